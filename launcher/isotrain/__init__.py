@@ -1,0 +1,55 @@
+"""Isotrain's whole public API. Names load on first use, so importing this imports no torch."""
+
+from importlib import import_module
+from typing import TYPE_CHECKING, Any
+
+if TYPE_CHECKING:
+    from isotrain.api import RunResult, train
+    from isotrain.batches.collate import MicroBatch
+    from isotrain.config.options import Mark, option
+    from isotrain.config.schema import Config
+    from isotrain.data.rows import IGNORE, Row
+    from isotrain.errors import IsotrainError, PluginError, RunFailed, RunStopped, UserError
+    from isotrain.hooks.specs import hookimpl
+    from isotrain.job import ModelFacts
+    from isotrain.training.run import Run
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "IGNORE",
+    "Config",
+    "IsotrainError",
+    "Mark",
+    "MicroBatch",
+    "ModelFacts",
+    "PluginError",
+    "Row",
+    "Run",
+    "RunFailed",
+    "RunResult",
+    "RunStopped",
+    "UserError",
+    "hookimpl",
+    "option",
+    "train",
+]
+
+_HOMES = {
+    "api": ("RunResult", "train"),
+    "batches.collate": ("MicroBatch",),
+    "config.options": ("Mark", "option"),
+    "config.schema": ("Config",),
+    "data.rows": ("IGNORE", "Row"),
+    "errors": ("IsotrainError", "PluginError", "RunFailed", "RunStopped", "UserError"),
+    "hooks.specs": ("hookimpl",),
+    "job": ("ModelFacts",),
+    "training.run": ("Run",),
+}
+
+
+def __getattr__(name: str) -> Any:
+    for home, names in _HOMES.items():
+        if name in names:
+            return getattr(import_module(f"{__name__}.{home}"), name)
+    raise AttributeError(f"module {__name__!r} has no attribute {name!r}")

@@ -1,0 +1,1 @@
+"""Decides which rows each step and rank gets, and collates them."""

@@ -1,0 +1,1 @@
+"""Checkpoints keyed by parameter name, which any layout can resume."""

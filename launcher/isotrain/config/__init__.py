@@ -1,0 +1,1 @@
+"""Composes and checks a run's config. Nothing here imports torch."""

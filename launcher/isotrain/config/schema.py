@@ -1,0 +1,44 @@
+"""The whole config, as frozen dataclasses."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from isotrain.config.options import Mark, option
+from isotrain.config.sections.cluster import ClusterConfig
+from isotrain.config.sections.data import DataConfig
+from isotrain.config.sections.model import ModelConfig
+from isotrain.config.sections.optimization import (
+    AdamWConfig,
+    DecayConfig,
+    OptimizerConfig,
+    ScheduleConfig,
+)
+from isotrain.config.sections.training import (
+    CheckpointConfig,
+    EvalConfig,
+    ParallelConfig,
+    RunConfig,
+    TrainConfig,
+)
+
+
+@dataclass(frozen=True)
+class Config:
+    model: ModelConfig = field(default_factory=ModelConfig)
+    data: DataConfig = field(default_factory=DataConfig)
+    train: TrainConfig = field(default_factory=TrainConfig)
+    optimizer: OptimizerConfig = field(default_factory=AdamWConfig)
+    schedule: ScheduleConfig = field(default_factory=DecayConfig)
+    cluster: ClusterConfig = field(default_factory=ClusterConfig)
+    parallel: ParallelConfig = field(default_factory=ParallelConfig)
+    checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
+    eval: EvalConfig = field(default_factory=EvalConfig)
+    run: RunConfig = field(default_factory=RunConfig)
+    plugins: Any = None
+    deepspeed: dict[str, Any] = option({}, "Settings passed to DeepSpeed.", mark=Mark.LAYOUT)
+    deepspeed_file: str | None = option(None, "A DeepSpeed JSON file.", mark=Mark.LAYOUT)
+
+    @property
+    def data_parallel(self) -> int:
+        """How many ranks take different rows."""
+        return self.cluster.world_size // (self.parallel.tensor * self.parallel.pipeline)

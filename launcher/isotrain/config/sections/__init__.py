@@ -1,0 +1,1 @@
+"""The schema, a dataclass per config section."""

@@ -1,0 +1,31 @@
+"""The `model` section."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from isotrain.config.options import Mark, option
+
+
+@dataclass(frozen=True)
+class ModelConfig:
+    name: str | None = option(
+        None, "Hugging Face id or folder. Without one, `model.config.model_type` names the model."
+    )
+    revision: str | None = option(None, "Branch, tag or commit on the Hub.")
+    pretrained: bool = option(True, "False starts from seeded random weights.")
+    config: dict[str, Any] = option({}, "Overrides of the model's own config.")
+    tokenizer: str | None = option(
+        None, "Id or folder of another tokenizer, or `bytes` for the built-in byte tokenizer."
+    )
+    chat_template: str | None = option(
+        None, "`chatml`, a Jinja file, or the id or folder of a model whose template to use."
+    )
+    add_tokens: list[str] = option([], "Special tokens to add to the tokenizer and the model.")
+    attention: str | None = option(
+        None,
+        "Attention implementation, such as `sdpa` or `eager`. Default: the model's own choice.",
+        mark=Mark.LAYOUT,
+    )
+    trust_remote_code: bool = option(
+        False, "Run code that ships with the model.", mark=Mark.NEITHER
+    )

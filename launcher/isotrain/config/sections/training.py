@@ -1,0 +1,85 @@
+"""The `train`, `parallel`, `checkpoint`, `eval` and `run` sections."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+from isotrain.config.options import Mark, option
+
+
+@dataclass(frozen=True)
+class TrainConfig:
+    steps: int | None = option(
+        None, "Optimizer steps. The last of this and `epochs` wins.", minimum=1
+    )
+    epochs: float | None = option(None, "Passes over the data. With neither given, one.", above=0)
+    global_batch: int = option(8, "Rows per optimizer step, over all ranks.", minimum=1)
+    micro_batch: int | Literal["auto"] = option(
+        2, "Most rows per forward pass on a rank.", mark=Mark.LAYOUT, minimum=1
+    )
+    precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
+        "auto", "`auto` is bf16 on a GPU that has it, fp16 on other GPUs, and fp32 on CPU."
+    )
+    clip: float | None = option(1.0, "Largest gradient norm; `null` does not clip.", above=0)
+    seed: int = option(
+        0, "Seeds the weights, the order, noise and dropout.", minimum=0, below=2**63
+    )
+    compile: bool = option(False, "Compile the transformer layers.", mark=Mark.LAYOUT)
+    loss: Literal["auto", "chunked", "model"] = option(
+        "auto",
+        "`chunked` never holds all the logits; `auto` uses it where it equals the model's own.",
+        mark=Mark.LAYOUT,
+    )
+    non_finite: Literal["stop", "skip"] = option(
+        "stop", "What a non-finite loss or gradient does to the run.", mark=Mark.NEITHER
+    )
+
+
+@dataclass(frozen=True)
+class ParallelConfig:
+    zero: int = option(0, "ZeRO stage.", mark=Mark.LAYOUT, minimum=0, maximum=3)
+    tensor: int = option(1, "Tensor-parallel degree.", mark=Mark.LAYOUT, minimum=1)
+    pipeline: int = option(1, "Pipeline stages.", mark=Mark.LAYOUT, minimum=1)
+    sequence: bool = option(
+        False, "Shard activations along the sequence between tensor regions.", mark=Mark.LAYOUT
+    )
+    offload: Literal["none", "optimizer", "all"] = option(
+        "none", "What to keep in host memory.", mark=Mark.LAYOUT
+    )
+
+
+@dataclass(frozen=True)
+class CheckpointConfig:
+    every: int | None = option(
+        None,
+        "Steps between checkpoints. The last step is always saved.",
+        mark=Mark.NEITHER,
+        minimum=1,
+    )
+    minutes: float | None = option(
+        30.0, "Most minutes between checkpoints.", mark=Mark.NEITHER, above=0
+    )
+    keep: int = option(2, "Checkpoints to keep.", mark=Mark.NEITHER, minimum=1)
+
+
+@dataclass(frozen=True)
+class EvalConfig:
+    every: int | None = option(
+        None,
+        "Steps between evaluations. The last step always evaluates.",
+        mark=Mark.NEITHER,
+        minimum=1,
+    )
+
+
+@dataclass(frozen=True)
+class RunConfig:
+    dir: str | None = option(
+        None, "The run's folder. Default: `runs/NAME-HASH`.", mark=Mark.NEITHER, per_host=True
+    )
+    name: str | None = option(
+        None, "NAME in the default folder. Default: the recipe's or the model's.", mark=Mark.NEITHER
+    )
+    tensorboard: bool = option(True, "Write TensorBoard events under `logs/`.", mark=Mark.NEITHER)
+    sample: str | None = option(
+        None, "A prompt that the trained model continues at the end.", mark=Mark.NEITHER
+    )

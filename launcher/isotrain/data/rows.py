@@ -1,0 +1,57 @@
+"""What the data layer hands to training."""
+
+from dataclasses import dataclass
+from typing import Any, Protocol
+
+import numpy as np
+from numpy.typing import NDArray
+
+IGNORE = -100
+
+Ints = NDArray[np.int64]
+
+
+@dataclass(frozen=True)
+class Row:
+    """One row of a batch.
+
+    For a decoder, `labels` lines up with `input_ids` and the loss shifts it, so the first label
+    of each example is never a target. For an encoder-decoder it is the decoder's target.
+    """
+
+    input_ids: Ints
+    labels: Ints
+    segments: tuple[int, ...] = ()  # lengths of its examples, if it holds more than one
+
+
+class Rows(Protocol):
+    """A data set in file order. It pickles as a small handle and reads rows on demand."""
+
+    def __len__(self) -> int: ...
+
+    def lengths(self, indices: Ints) -> Ints:
+        """Tokens that the model reads in each row, from the index alone."""
+
+    def targets(self, indices: Ints) -> Ints:
+        """Tokens that the loss counts in each row, from the index alone."""
+
+    def row(self, index: int, epoch: int = 0) -> Row: ...
+
+    def origin(self, index: int) -> str:
+        """Where a row came from, such as `chats.jsonl, line 212`."""
+
+
+@dataclass(frozen=True)
+class PreparedData:
+    train: Rows
+    eval: dict[str, Rows]  # one unnamed set has the key ""
+    task: str
+    seq_len: int
+    longest: int  # tokens in the longest row of any set
+    segmented: bool  # whether any row holds several examples
+    pad_id: int
+    stop_ids: tuple[int, ...]  # end-of-turn tokens that the trained model must stop at
+    fingerprint: str  # of the training rows' content; the same on every host
+    eval_fingerprint: str
+    counts: dict[str, Any]  # for summary.json
+    notes: tuple[str, ...]  # what was detected, and what the user should know

@@ -1,0 +1,34 @@
+"""The errors that reach users, each with its exit status."""
+
+
+class IsotrainError(Exception):
+    """Shown as its message alone, with no traceback."""
+
+    exit_status = 1
+
+
+class UserError(IsotrainError):
+    """The user's mistakes. Each message says what, where and what to do."""
+
+    exit_status = 2
+
+    def __init__(self, *messages: str) -> None:
+        super().__init__(*messages)
+        self.messages = messages
+
+    def __str__(self) -> str:
+        return "\n".join(self.messages)
+
+
+class RunFailed(IsotrainError):
+    """A run that started and could not go on."""
+
+
+class RunStopped(IsotrainError):
+    """A run that was asked to stop, and that the same command resumes."""
+
+    exit_status = 75
+
+
+class PluginError(IsotrainError):
+    """An error inside a plugin. The message names the plugin and the hook."""

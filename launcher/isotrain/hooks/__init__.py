@@ -1,0 +1,1 @@
+"""The plugin hooks, and the manager that calls them."""

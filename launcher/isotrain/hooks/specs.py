@@ -1,0 +1,137 @@
+"""Every hook, with its contract. An implementation names only the arguments that it needs."""
+
+from __future__ import annotations
+
+from collections.abc import Sequence
+from contextlib import AbstractContextManager
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+import pluggy
+
+if TYPE_CHECKING:
+    import torch
+    from torch import nn
+
+    from isotrain.batches.collate import MicroBatch
+    from isotrain.config.schema import Config
+    from isotrain.job import ModelFacts
+    from isotrain.training.run import Run
+
+hookspec = pluggy.HookspecMarker("isotrain")
+hookimpl = pluggy.HookimplMarker("isotrain")
+
+
+@hookspec
+def check_config(config: Config) -> list[str] | None:
+    """Before launch: return messages that refuse the run."""
+
+
+@hookspec
+def stand_down(config: Config, facts: ModelFacts) -> str | None:
+    """Before launch: return why this plugin does not apply.
+
+    With `enabled=auto` the run goes on without it; with `enabled=true` the run is refused.
+    """
+
+
+@hookspec
+def check_model(model: nn.Module, config: Config) -> list[str] | None:
+    """Before launch, on the untransformed model without weights: return messages that refuse it."""
+
+
+@hookspec
+def data_shapes(config: Config) -> list[Any] | None:
+    """Before launch: return `Shape`s, which are tried before the built-in ones."""
+
+
+@hookspec
+def transform_model(model: nn.Module, run: Run) -> nn.Module | None:
+    """Every rank, before sharding: change the model or return a replacement.
+
+    It has its whole structure and its own names, but its parameters are on the meta device;
+    `run.initial_value(parameter)` reads one. A new parameter that holds values keeps them.
+    Frozen flags and module hooks last.
+    """
+
+
+@hookspec
+def weights_loaded(model: nn.Module, run: Run) -> None:
+    """Every rank, once its share of the initial weights is in, before the engine is built."""
+
+
+@hookspec
+def configure_deepspeed(settings: dict[str, Any], run: Run) -> None:
+    """Every rank: edit DeepSpeed's settings in place."""
+
+
+@hookspec(firstresult=True)
+def build_optimizer(groups: list[dict[str, Any]], run: Run) -> torch.optim.Optimizer | None:
+    """Every rank: return an optimizer over these groups. It must work element by element."""
+
+
+@hookspec(firstresult=True)
+def stage_transfer(run: Run) -> Any:
+    """Every rank of a pipeline: return a `StageTransfer`, which packs what crosses stages."""
+
+
+@hookspec
+def before_training(run: Run) -> None:
+    """Every rank, once the engine is built and any checkpoint is restored."""
+
+
+@hookspec(firstresult=True)
+def split_batch(lengths: Sequence[int], run: Run) -> Sequence[int] | None:
+    """Every rank, ahead of the step: return the positions in the global batch that it loads.
+
+    The shares of the data-parallel ranks must cover each position once, and none may exceed
+    ceil(rows / ranks). It must be a pure function: it is called from a loading thread.
+    """
+
+
+@hookspec
+def wrap_step(run: Run) -> AbstractContextManager[Any] | None:
+    """Every rank: return a context around a step's forward and backward passes."""
+
+
+@hookspec(firstresult=True)
+def compute_loss(logits: torch.Tensor, batch: MicroBatch, run: Run) -> torch.Tensor | None:
+    """Return this micro-batch's summed loss, in place of the cross-entropy.
+
+    A filler micro-batch has `batch.rows == 0`, and its loss is given weight zero.
+    """
+
+
+@hookspec(firstresult=True)
+def loss_denominator(rows: int, tokens: int, run: Run) -> float | None:
+    """Return what a global batch's summed loss is divided by. Default: its labelled tokens."""
+
+
+@hookspec
+def after_step(metrics: dict[str, Any], run: Run) -> None:
+    """Every rank, after a step and its evaluation: may add keys. Rank 0's are written."""
+
+
+@hookspec
+def save_state(run: Run) -> dict[str, Any] | None:
+    """Every rank: return JSON values and tensors for the checkpoint. Rank 0's are written."""
+
+
+@hookspec
+def load_state(state: dict[str, Any], run: Run) -> None:
+    """Every rank, on resume: take back what `save_state` returned, before `weights_loaded`."""
+
+
+@hookspec
+def report(run: Run) -> dict[str, Any] | None:
+    """Every rank, at the end: return a dict for the summary. Rank 0's is written."""
+
+
+@hookspec
+def close(run: Run) -> None:
+    """Every rank, last, also after a failure: release what the plugin holds."""
+
+
+@hookspec
+def export_model(model: nn.Module, folder: Path, run: Run) -> nn.Module | None:
+    """One process, with all the trained weights: return the plain model that `folder` will hold."""

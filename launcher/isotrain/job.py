@@ -1,0 +1,77 @@
+"""What passes between the launcher and the ranks. Unpickling it imports no torch."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal, Protocol
+
+from isotrain.config.schema import Config
+from isotrain.data.rows import PreparedData
+
+
+@dataclass(frozen=True)
+class ModelFacts:
+    """What is known of the model and the machine before any weight is loaded."""
+
+    parameters: int
+    encoder_decoder: bool
+    device: Literal["cpu", "cuda"]
+    device_bytes: int  # memory that one rank may use
+
+
+@dataclass(frozen=True)
+class Agreement:
+    """What host 0 settles for all hosts."""
+
+    steps: int
+    micro_batch: int
+    plugins: tuple[str, ...]  # the active ones, in calling order
+    stood_down: dict[str, str]  # plugin -> reason
+    head: dict[str, float] | None  # how logits follow from the output layer; None: unknown
+
+
+@dataclass(frozen=True)
+class Job:
+    """A checked run, ready for ranks."""
+
+    config: Config  # with the values settled at the first start
+    dir: Path
+    data: PreparedData
+    facts: ModelFacts
+    agreement: Agreement
+    identity: dict[str, str]  # "training data", "model", ... -> digest; equal on every host
+    done_steps: int  # of the newest checkpoint; 0 for a new run
+    notes: tuple[str, ...]
+
+
+@dataclass(frozen=True)
+class Place:
+    """Where a rank stands in the cluster. Ranks are numbered host by host."""
+
+    rank: int = 0
+    world_size: int = 1
+    local_rank: int = 0  # its device on its host
+    host_rank: int = 0
+    threads: int = 1
+
+
+class Link(Protocol):
+    """A rank's line to its launcher."""
+
+    @property
+    def stop_requested(self) -> bool:
+        """Whether a signal or the launcher asked this rank to save and stop."""
+
+    def store(self) -> Any:
+        """The torch.distributed store where the ranks meet."""
+
+    def phase(self, text: str) -> None:
+        """Say where this rank stands, which also shows that it is alive. It is cheap."""
+
+    def note(self, text: str) -> None:
+        """Show the user a line."""
+
+    def progress(self, metrics: dict[str, Any]) -> None:
+        """Show a finished step. Rank 0 calls it."""
+
+
+Outcome = Literal["finished", "stopped"]

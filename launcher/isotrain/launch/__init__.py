@@ -1,0 +1,1 @@
+"""Starts, watches and stops the ranks. Nothing here imports torch at module level."""

@@ -1,0 +1,1 @@
+"""Builds unmodified Hugging Face models, one weight at a time."""

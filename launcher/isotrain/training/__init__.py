@@ -1,0 +1,1 @@
+"""What a rank does: assemble the run, then loop."""

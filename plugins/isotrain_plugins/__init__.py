@@ -1,0 +1,1 @@
+"""The built-in plugins, which use only the public isotrain API."""
