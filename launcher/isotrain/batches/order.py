@@ -1,0 +1,40 @@
+"""Which rows each step trains on: a pure function of seed, epoch and position."""
+
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from isotrain.data.rows import Ints
+from isotrain.randomness import permuted
+
+
+@dataclass(frozen=True)
+class Order:
+    rows: int
+    global_batch: int
+    seed: int
+    shuffle: bool
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.rows / self.global_batch)
+
+    def steps_for(self, epochs: float) -> int:
+        # Rounding first keeps 0.1 * 30 from becoming 4 steps.
+        return max(1, math.ceil(round(epochs * self.steps_per_epoch, 9)))
+
+    def epoch_rows(self, epoch: int) -> Ints:
+        return self._rows_at(epoch, 0, self.rows)
+
+    def step_rows(self, step: int) -> tuple[int, Ints]:
+        """The epoch (from 0) and the rows of a step (from 1). An epoch's last may be short."""
+        epoch, batch = divmod(step - 1, self.steps_per_epoch)
+        start = batch * self.global_batch
+        return epoch, self._rows_at(epoch, start, min(start + self.global_batch, self.rows))
+
+    def _rows_at(self, epoch: int, start: int, stop: int) -> Ints:
+        positions = np.arange(start, stop, dtype=np.int64)
+        if not self.shuffle:
+            return positions
+        return permuted(positions, self.rows, "order", self.seed, epoch)
