@@ -1,0 +1,103 @@
+"""Why an attempt ended badly, in words for the user and in a form that crosses the network."""
+
+import re
+import signal
+import traceback
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from isotrain.errors import IsotrainError, PluginError, RunFailed, RunStopped, UserError
+from isotrain.launch.secrets import redact
+
+MEMORY_ADVICE = """\
+To use less memory without changing the result:
+  - lower train.micro_batch, or set train.micro_batch=auto;
+  - with several devices, raise parallel.zero, parallel.tensor or parallel.pipeline;
+  - on a GPU, set parallel.offload=optimizer; on a CPU, lower cluster.devices.
+A lower data.seq_len or train.precision=bf16 also helps, and starts a new run.
+`isotrain plan`, with the same arguments, predicts the memory of each layout."""
+
+_OUT_OF_MEMORY = re.compile(
+    r"out of memory|can't allocate memory|cannot allocate memory|not enough memory"
+    r"|std::bad_alloc|_ALLOC_FAILED",
+    re.I,
+)
+_BROKEN_CONNECTION = re.compile(
+    r"Connection (closed|reset) by|Broken pipe|Socket closed|Timed out waiting|connectFullMesh"
+    r"|remote process exited|ncclRemoteError|communicator was aborted|gloo/transport"
+)
+_ERRORS = {kind.__name__: kind for kind in (UserError, RunFailed, RunStopped, PluginError)}
+
+
+@dataclass(frozen=True)
+class Failure:
+    message: str
+    error: str = "RunFailed"  # the class to raise, which sets the exit status
+    final: bool = False  # a restart would meet it again
+    echo: bool = False  # a broken connection: most likely the effect of another rank's failure
+
+    @classmethod
+    def of(cls, error: IsotrainError, prefix: str = "") -> "Failure":
+        kind = next((name for name in _ERRORS if isinstance(error, _ERRORS[name])), "RunFailed")
+        return cls(redact(f"{prefix}{error}"), kind, final=True)
+
+    def exception(self) -> IsotrainError:
+        return _ERRORS.get(self.error, RunFailed)(self.message)
+
+
+def log_of(rank: int) -> Path:
+    """A rank's log, relative to the run's folder."""
+    return Path("logs", f"rank-{rank}.log")
+
+
+def rank_raised(error: BaseException, where: str, log: str) -> Failure:
+    """`where` names the rank and its phase."""
+    if is_out_of_memory(error):
+        cause = str(error).strip().partition("\n")[0] or type(error).__name__
+        return out_of_memory(where, redact(cause), log)
+    echo = any(_is_broken_connection(cause) for cause in _chain(error))
+    if isinstance(error, IsotrainError):
+        known = Failure.of(error)
+        message = f"{known.message}\n{where} stopped the run. Its log: {log}"
+        # The core raises what it has diagnosed. A plugin's error may be a passing one.
+        return Failure(message, known.error, not echo and not isinstance(error, PluginError), echo)
+    trace = "".join(traceback.format_exception(error)).rstrip()
+    return Failure(redact(f"{where} failed:\n{trace}\nIts log: {log}"), echo=echo)
+
+
+def out_of_memory(where: str, cause: str, log: str) -> Failure:
+    message = f"{where} ran out of memory: {cause}\n{MEMORY_ADVICE}\nIts log: {log}"
+    return Failure(message, final=True)
+
+
+def describe_exit(code: int) -> str:
+    if code >= 0:
+        return f"exited with status {code} before its work was done"
+    try:
+        return f"was killed by {signal.Signals(-code).name} (signal {-code})"
+    except ValueError:
+        return f"was killed by signal {-code}"
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    return any(
+        isinstance(cause, MemoryError)
+        or (isinstance(cause, RuntimeError | OSError) and _OUT_OF_MEMORY.search(str(cause)))
+        for cause in _chain(error)
+    )
+
+
+def _is_broken_connection(error: BaseException) -> bool:
+    if type(error).__name__ in ("DistNetworkError", "DistStoreError"):
+        return True
+    return isinstance(error, RuntimeError) and bool(_BROKEN_CONNECTION.search(str(error)))
+
+
+def _chain(error: BaseException | None) -> Iterator[BaseException]:
+    """The error and those that it was raised from."""
+    seen: set[int] = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__

@@ -1,0 +1,61 @@
+"""What the launcher learns about this machine without importing torch."""
+
+import math
+import os
+from collections.abc import Iterator
+from pathlib import Path
+
+CGROUPS = Path("/sys/fs/cgroup")
+
+
+def cuda_present() -> bool:
+    """Whether a GPU driver shows a device to this process. `/dev/dxg` is WSL's, `/dev/kfd` AMD's."""
+    if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
+        return False
+    return any(Path("/dev", name).exists() for name in ("nvidiactl", "dxg", "kfd"))
+
+
+def usable_cores() -> int:
+    """Cores that this process may run on, cut down to its container's CPU quota."""
+    pinned = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if pinned else os.cpu_count() or 1
+    return max(1, math.floor(min([cores, *cpu_quotas(CGROUPS, _read("/proc/self/cgroup"))])))
+
+
+def cpu_quotas(root: Path, membership: str) -> Iterator[float]:
+    """The limit, in cores, of each cgroup that holds this process, in version 2 or 1."""
+    for folder in _cgroups(root, membership, "cpu"):
+        limit = _read(folder / "cpu.max").split() or [
+            _read(folder / "cpu.cfs_quota_us"),
+            _read(folder / "cpu.cfs_period_us"),
+        ]
+        if len(limit) == 2 and all(number.isdigit() for number in limit):
+            yield int(limit[0]) / int(limit[1])
+
+
+def oom_kills() -> int:
+    """How many processes the kernel has killed for memory, in the nearest scope that counts."""
+    folders = _cgroups(CGROUPS, _read("/proc/self/cgroup"), "memory")
+    files = [folder / name for folder in folders for name in ("memory.events", "memory.oom_control")]
+    for file in [*files, Path("/proc/vmstat")]:
+        for line in _read(file).splitlines():
+            if line.startswith("oom_kill "):
+                return int(line.split()[1])
+    return 0
+
+
+def _cgroups(root: Path, membership: str, controller: str) -> Iterator[Path]:
+    """This process's cgroup and its ancestors, innermost first."""
+    for line in membership.splitlines():
+        _, controllers, group = line.split(":", 2)
+        if not controllers or controller in controllers.split(","):
+            inside = Path(group.lstrip("/"))
+            for ancestor in (inside, *inside.parents):
+                yield root / (controller if controllers else "") / ancestor
+
+
+def _read(path: Path | str) -> str:
+    try:
+        return Path(path).read_text().strip()
+    except OSError:
+        return ""
