@@ -1,0 +1,61 @@
+"""Rows that are read from stores, through a table of which examples each row holds."""
+
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from isotrain.data.rows import IGNORE, Ints, Row
+from isotrain.data.store import Store, mapped
+
+MEMBER = np.dtype([("store", "<i4"), ("example", "<i8")])
+ROW = np.dtype([("first", "<i8"), ("members", "<i4"), ("length", "<i4"), ("targets", "<i4")])
+
+
+@dataclass(frozen=True)
+class StoredRows:
+    stores: tuple[Store, ...]
+    folder: Path  # holds `rows`, each of which is a range of `members`
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return StoredRows, (self.stores, self.folder)
+
+    @cached_property
+    def _rows(self) -> NDArray[Any]:
+        return mapped(self.folder / "rows", ROW)
+
+    @cached_property
+    def _members(self) -> NDArray[Any]:
+        return mapped(self.folder / "members", MEMBER)
+
+    def __len__(self) -> int:
+        return len(self._rows)
+
+    def lengths(self, indices: Ints) -> Ints:
+        return self._rows["length"][np.asarray(indices, np.int64)].astype(np.int64)
+
+    def targets(self, indices: Ints) -> Ints:
+        return self._rows["targets"][np.asarray(indices, np.int64)].astype(np.int64)
+
+    def row(self, index: int, epoch: int = 0) -> Row:
+        examples = [self.stores[store].example(number) for store, number in self._held(index)]
+        if len(examples) == 1:
+            return Row(*examples[0])
+        for _, labels in examples:
+            labels[0] = IGNORE
+        return Row(
+            np.concatenate([input_ids for input_ids, _ in examples]),
+            np.concatenate([labels for _, labels in examples]),
+            tuple(len(input_ids) for input_ids, _ in examples),
+        )
+
+    def origin(self, index: int) -> str:
+        origins = (self.stores[store].origin(number) for store, number in self._held(index))
+        return "; ".join(dict.fromkeys(origins))
+
+    def _held(self, index: int) -> list[tuple[int, int]]:
+        first, members, *_ = self._rows[index].item()
+        return list(self._members[first : first + members].tolist())

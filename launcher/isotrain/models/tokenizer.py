@@ -1,0 +1,163 @@
+"""Loads a model's tokenizer, with the tokens and the chat template that the config adds."""
+
+from __future__ import annotations
+
+import re
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+from isotrain.config.sections.model import ModelConfig
+from isotrain.errors import UserError
+
+BYTES = "bytes"
+CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
+CHATML = (
+    "{% for message in messages %}"
+    "{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
+    "{% endfor %}"
+    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
+)
+
+_TOKENIZER_FILES = ("tokenizer*.json", "*vocab*.json", "vocab.txt", "tekken.json", "*.model")
+_TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt")
+_RANGE = re.compile(r"\{(\d{1,5})\.\.(\d{1,5})\}")
+
+
+def load_tokenizer(model: ModelConfig) -> Any | None:
+    """The run's tokenizer, or None where `model.name` is a folder that holds none."""
+    name = model.tokenizer or model.name or BYTES
+    if name == BYTES and (model.tokenizer or not model.name):
+        tokenizer = byte_tokenizer()
+    elif model.tokenizer is None and _is_folder_without_tokenizer(name):
+        if model.add_tokens or model.chat_template:
+            key = "add_tokens" if model.add_tokens else "chat_template"
+            raise UserError(
+                f"model.{key} needs a tokenizer, and {name} holds none. "
+                "Name one with model.tokenizer=ID_OR_FOLDER, or model.tokenizer=bytes."
+            )
+        return None
+    else:
+        tokenizer = _load("model.tokenizer" if model.tokenizer else "model.name", name, model)
+    if tokens := tokens_to_add(model.add_tokens):
+        tokenizer.add_special_tokens(
+            {"extra_special_tokens": tokens}, replace_extra_special_tokens=False
+        )
+    if model.chat_template is not None:
+        tokenizer.chat_template = _chat_template(model.chat_template, model, tokenizer)
+    return tokenizer
+
+
+def byte_tokenizer() -> Any:
+    """Ids 0 to 255 are the bytes of UTF-8; 256, 257 and 258 are pad, bos and eos."""
+    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+    from transformers import PreTrainedTokenizerFast
+
+    # ByteLevel spells a visible byte as itself, and the others as U+0100 onward.
+    visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
+    others = [byte for byte in range(256) if byte not in visible]
+    vocabulary = {chr(byte): byte for byte in visible}
+    vocabulary |= {chr(256 + place): byte for place, byte in enumerate(others)}
+    backend = Tokenizer(models.BPE(vocabulary, []))
+    backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
+    backend.decoder = decoders.ByteLevel()
+    backend.add_special_tokens(["<|pad|>", "<|bos|>", "<|eos|>"])
+    return PreTrainedTokenizerFast(
+        tokenizer_object=backend,
+        pad_token="<|pad|>",
+        bos_token="<|bos|>",
+        eos_token="<|eos|>",
+        clean_up_tokenization_spaces=False,
+        model_input_names=["input_ids", "attention_mask"],
+    )
+
+
+def tokens_to_add(patterns: Sequence[str]) -> list[str]:
+    """`model.add_tokens`, with each range such as `<extra_id_{0..99}>` written out."""
+    tokens: list[str] = []
+    for pattern in patterns:
+        if not pattern.strip():
+            raise UserError("model.add_tokens holds an empty token. Remove it.")
+        if found := _RANGE.search(pattern):
+            first, last = sorted(map(int, found.groups()))
+            before, after = pattern[: found.start()], pattern[found.end() :]
+            tokens += [f"{before}{number}{after}" for number in range(first, last + 1)]
+        else:
+            tokens.append(pattern)
+    return list(dict.fromkeys(tokens))
+
+
+def add_tokens_override(tokens: Sequence[str]) -> str:
+    """The override that adds these tokens, as typed in a shell."""
+    return "'model.add_tokens=[" + ",".join(f'"{token}"' for token in tokens) + "]'"
+
+
+def missing_chatml_tokens(tokenizer: Any) -> list[str]:
+    known = tokenizer.get_added_vocab()
+    return [token for token in CHATML_TOKENS if token not in known]
+
+
+def _is_folder_without_tokenizer(name: str) -> bool:
+    folder = Path(name).expanduser()
+    return folder.is_dir() and not any(any(folder.glob(files)) for files in _TOKENIZER_FILES)
+
+
+def _load(key: str, name: str, model: ModelConfig) -> Any:
+    from transformers import AutoTokenizer
+
+    path = Path(name).expanduser()
+    if _is_folder_without_tokenizer(name):
+        raise UserError(f"{key}={name} holds no tokenizer files, such as tokenizer.json.")
+    if path.is_file():
+        raise UserError(f"{key}={name} is a file. Give the folder that holds the tokenizer.")
+    if not path.exists() and (name.startswith(("/", ".", "~")) or name.count("/") > 1):
+        raise UserError(f"{key}={name}: no such folder.")
+    try:
+        tokenizer = AutoTokenizer.from_pretrained(
+            str(path) if path.exists() else name,
+            revision=model.revision if name == model.name else None,
+            trust_remote_code=model.trust_remote_code,
+        )
+    except Exception as error:  # each tokenizer class and the Hub client raise their own kinds
+        if "trust_remote_code" in str(error):
+            raise UserError(
+                f"The tokenizer of {key}={name} runs code that ships with it. "
+                "If you trust that code, set model.trust_remote_code=true."
+            ) from error
+        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        raise UserError(
+            f"Cannot load a tokenizer from {key}={name}: {cause}. Check the name, or give "
+            "another tokenizer with model.tokenizer=ID_OR_FOLDER."
+        ) from error
+    # With no files to read, some classes build themselves from their special tokens alone.
+    if len(tokenizer) <= len(tokenizer.get_added_vocab()) + 1:
+        raise UserError(
+            f"{key}={name} has no vocabulary. Give a tokenizer with model.tokenizer=ID_OR_FOLDER."
+        )
+    return tokenizer
+
+
+def _chat_template(source: str, model: ModelConfig, tokenizer: Any) -> Any:
+    key = f"model.chat_template={source}"
+    path = Path(source).expanduser()
+    if source == "chatml":
+        if missing := missing_chatml_tokens(tokenizer):
+            raise UserError(
+                f"{key} needs tokens that this tokenizer lacks. "
+                f"Add them with {add_tokens_override([*model.add_tokens, *missing])}."
+            )
+        return CHATML
+    if "{{" in source or "{%" in source:
+        return source
+    if path.is_file():
+        from isotrain.data.files.decoding import read_text
+
+        template = read_text(path, source)
+        if path.suffix == ".json" or ("{{" not in template and "{%" not in template):
+            raise UserError(f"{key} is not a Jinja template. Give one, or a model's id or folder.")
+        return template
+    if path.suffix in _TEMPLATE_SUFFIXES:
+        raise UserError(f"{key}: no such file.")
+    if template := _load("model.chat_template", source, model).chat_template:
+        return template
+    raise UserError(f"{key} has no chat template either. Name a chat model, a file, or chatml.")
