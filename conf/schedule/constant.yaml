@@ -1,0 +1,2 @@
+# Warm-up, then the peak rate.
+name: constant

@@ -1,0 +1,2 @@
+# Warm-up, then half a cosine down to min_lr.
+name: cosine

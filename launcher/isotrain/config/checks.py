@@ -1,0 +1,79 @@
+"""Refuses combinations of keys that cannot work."""
+
+from collections.abc import Iterator
+
+from isotrain.config.schema import Config
+from isotrain.config.sections import cluster as cluster_section
+from isotrain.config.suggest import one_of
+from isotrain.hooks.manager import Plugins
+
+
+def check_combinations(config: Config) -> list[str]:
+    messages = [*_model(config), *_layout(config), *_schedule(config)]
+    if hasattr(cluster_section, "check_cluster"):
+        messages += cluster_section.check_cluster(config)
+    return messages
+
+
+def check_plugins(config: Config) -> list[str]:
+    messages = []
+    for name, result in Plugins(config).each("check_config", config=config):
+        for message in map(str, [result] if isinstance(result, str) else result):
+            messages.append(message if name in message else f"Plugin {name}: {message}")
+    return messages
+
+
+def _model(config: Config) -> Iterator[str]:
+    model = config.model
+    if model.name is None and "model_type" not in model.config:
+        yield "No model is named. Set model.name, or model.config.model_type to start from scratch."
+    elif model.name is None and model.pretrained:
+        yield "Without model.name there are no weights to load. Set model.pretrained=false."
+
+
+def _layout(config: Config) -> Iterator[str]:
+    cluster, parallel = config.cluster, config.parallel
+    zero, tensor, pipeline = parallel.zero, parallel.tensor, parallel.pipeline
+    if cluster.host_rank >= cluster.hosts:
+        yield (
+            f"cluster.host_rank={cluster.host_rank} is not below cluster.hosts={cluster.hosts}."
+            " Hosts are numbered from 0."
+        )
+    if cluster.world_size % (tensor * pipeline):
+        degrees = {"tensor": tensor, "pipeline": pipeline}
+        split = one_of((f"parallel.{k}={v}" for k, v in degrees.items() if v > 1), "times")
+        yield (
+            f"{split} needs a multiple of {tensor * pipeline} ranks, and cluster.hosts="
+            f"{cluster.hosts} times cluster.devices={cluster.devices} gives {cluster.world_size}."
+            " Change cluster.devices or the split."
+        )
+    if pipeline > 1 and zero > 1:
+        yield (
+            f"parallel.pipeline={pipeline} cannot run with parallel.zero={zero}, because each stage"
+            " accumulates whole gradients. Use parallel.zero=0 or 1."
+        )
+    if tensor > 1 and zero == 3:
+        yield (
+            f"parallel.tensor={tensor} cannot run with parallel.zero=3, because both split the"
+            " weights. Use parallel.zero=0, 1 or 2."
+        )
+    if parallel.sequence and tensor == 1:
+        yield "parallel.sequence=true shards among tensor ranks. Set parallel.tensor to 2 or more."
+    if parallel.offload != "none" and pipeline > 1:
+        yield (
+            f"parallel.offload={parallel.offload} cannot run with parallel.pipeline={pipeline}."
+            " Drop one of them."
+        )
+    elif parallel.offload == "optimizer" and zero == 0:
+        yield "parallel.offload=optimizer needs a sharded optimizer. Set parallel.zero=1, 2 or 3."
+    elif parallel.offload == "all" and zero != 3:
+        yield f"parallel.offload=all cannot run with parallel.zero={zero}. Set parallel.zero=3."
+
+
+def _schedule(config: Config) -> Iterator[str]:
+    min_lr = getattr(config.schedule, "min_lr", 0.0)
+    if min_lr > config.optimizer.lr:
+        yield (
+            f"schedule.min_lr={min_lr:g} is above optimizer.lr={config.optimizer.lr:g}, so the"
+            " rate would rise. Lower schedule.min_lr."
+        )

@@ -1,0 +1,174 @@
+"""A Config as plain values: to save, load, compare and name runs."""
+
+import dataclasses
+import hashlib
+import json
+import re
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Any
+
+from isotrain.config.keys import GROUPS, build_config, default_member, explain
+from isotrain.config.options import Mark, info_of
+from isotrain.config.plugins import plugin_mark, to_plain
+from isotrain.config.schema import Config
+from isotrain.config.validate import Problem, default_of, types_of
+from isotrain.config.yaml_file import dump_yaml, read_yaml
+from isotrain.errors import UserError
+
+
+def to_dict(config: Config) -> dict[str, Any]:
+    values: dict[str, Any] = to_plain(config)
+    return values | {"plugins": values["plugins"] or {}}
+
+
+def from_dict(values: dict[str, Any]) -> Config:
+    """Check each value's type and range. Keys that are left out take their defaults."""
+    return _checked(values, "", keep_absent_plugins=False)
+
+
+def saved_form(config: Config) -> dict[str, Any]:
+    """What config.yaml holds: a recipe, without per-host keys or unused plugins."""
+    values: dict[str, Any] = _map_text(_shared(config), escape)
+    return values
+
+
+def saved_text(config: Config) -> str:
+    """The text of config.yaml."""
+    return dump_yaml(saved_form(config))
+
+
+def load_saved(path: Path | str) -> Config:
+    """Read a config.yaml. A plugin that is gone fails only when something calls it."""
+    values = _map_text(read_yaml(Path(path)).values, _unescape)
+    return _checked(values, f"{path}: ", keep_absent_plugins=True)
+
+
+def escape(text: str) -> str:
+    """Keep a recipe from reading `${` as an interpolation."""
+    return re.sub(r"(\\*)\$\{", r"\1\1\\${", text)
+
+
+def recipe_text(config: Config) -> str:
+    """Every key, as a recipe."""
+    return dump_yaml(_map_text(to_dict(config), escape))
+
+
+def flatten(config: Config) -> dict[str, Any]:
+    """Every value by its dotted key. Mappings are opened, and lists are not."""
+    return _flatten(to_dict(config), "")
+
+
+def mark_of(config: Config, key: str) -> Mark:
+    """A key that this config lacks is looked up among its group's other members."""
+    head, *rest = key.split(".")
+    section: Any = config
+    mark = Mark.MEANING
+    if head == "plugins":
+        section = (config.plugins or {}).get(rest[0]) if rest else None
+        if section is None:
+            return mark
+        mark, path = plugin_mark(section), rest[1:]
+    elif head in GROUPS and rest and not hasattr(getattr(config, head), rest[0]):
+        members = GROUPS[head].values()
+        section, path = next((kind for kind in members if rest[0] in types_of(kind)), None), rest
+    else:
+        path = [head, *rest]
+    for name in path:
+        fields = dataclasses.fields(section) if dataclasses.is_dataclass(section) else ()
+        for field in (field for field in fields if field.name == name):
+            mark = info_of(field).mark or mark
+        section = getattr(section, name, None)
+    return mark
+
+
+def meaning_differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
+    """The keys that change the result, as (old, new). A value that one side lacks is None."""
+    before, after = flatten(old), flatten(new)
+    differences = {}
+    for key in before | after:
+        values = before.get(key), after.get(key)
+        if key.startswith("plugins."):
+            switch = f"plugins.{key.split('.')[1]}.enabled"
+            states = before.get(switch, False), after.get(switch, False)
+            if key == switch:
+                values = states
+            elif not all(states):
+                continue
+        if values[0] != values[1] and mark_of(new if key in after else old, key) is Mark.MEANING:
+            differences[key] = values
+    return differences
+
+
+def default_run_dir(config: Config) -> Path:
+    """runs/NAME-HASH. The hash leaves out default values, so a new key does not move it."""
+    chosen = _shared(config, without_defaults=True)
+    digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:8]
+    name = re.sub(r"[^\w.+-]+", "-", run_name(config)).strip("-.")[:80] or "run"
+    return Path("runs") / f"{name}-{digest}"
+
+
+def run_name(config: Config) -> str:
+    model = config.model.name and Path(config.model.name).name
+    return config.run.name or model or str(config.model.config.get("model_type", "run"))
+
+
+def _shared(config: Config, without_defaults: bool = False) -> dict[str, Any]:
+    """The values that all hosts of a run have in common."""
+    values = _shared_fields(config, without_defaults)
+    for group, members in GROUPS.items():
+        section = getattr(config, group)
+        if any(info_of(f).per_host for f in dataclasses.fields(section) if f.name == "name"):
+            # Without its name, the group loads as its default member.
+            kept = types_of(members[default_member(group)])
+            values[group] = {key: value for key, value in values[group].items() if key in kept}
+    values["plugins"] = {}
+    for name, section in (config.plugins or {}).items():
+        changed = _shared_fields(section, without_defaults=True)
+        if not section.enabled:
+            if "enabled" in changed and section.file is None:
+                values["plugins"][name] = {"enabled": False}
+        elif changed or plugin_mark(section) is Mark.MEANING:
+            own = _shared_fields(section, without_defaults)
+            values["plugins"][name] = {k: v for k, v in own.items() if (k, v) != ("file", None)}
+    return {key: value for key, value in values.items() if value or not without_defaults}
+
+
+def _shared_fields(section: Any, without_defaults: bool) -> dict[str, Any]:
+    values = {}
+    for field in dataclasses.fields(section):
+        value = getattr(section, field.name)
+        if info_of(field).per_host or not field.init:
+            continue
+        if dataclasses.is_dataclass(value):
+            values[field.name] = _shared_fields(value, without_defaults)
+        elif not (without_defaults and to_plain(value) == to_plain(default_of(field))):
+            values[field.name] = to_plain(value)
+    return values
+
+
+def _checked(values: dict[str, Any], where: str, keep_absent_plugins: bool) -> Config:
+    problems: list[Problem] = []
+    config = build_config(values, problems, keep_absent_plugins)
+    if problems:
+        raise UserError(*(where + explain(problem, config) for problem in problems))
+    return config
+
+
+def _flatten(values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+    flat = {}
+    for key, value in values.items():
+        flat |= _flatten(value, f"{prefix}{key}.") if type(value) is dict else {prefix + key: value}
+    return flat
+
+
+def _unescape(text: str) -> str:
+    return type(text)(re.sub(r"(\\*)\1\\\$\{", r"\1${", text))
+
+
+def _map_text(value: Any, change: Callable[[str], str]) -> Any:
+    if isinstance(value, dict):
+        return {key: _map_text(item, change) for key, item in value.items()}
+    if isinstance(value, list):
+        return [_map_text(item, change) for item in value]
+    return change(value) if isinstance(value, str) else value

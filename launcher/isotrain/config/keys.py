@@ -1,0 +1,101 @@
+"""What keys there are, and how loose values become a Config."""
+
+import dataclasses
+from collections.abc import Iterator, Mapping
+from typing import Any
+
+from isotrain.config.options import info_of
+from isotrain.config.plugins import build_plugins
+from isotrain.config.schema import Config
+from isotrain.config.sections.cluster import CLUSTERS
+from isotrain.config.sections.optimization import OPTIMIZERS, SCHEDULES
+from isotrain.config.suggest import nearest_key, one_of
+from isotrain.config.validate import Problem, build, is_section, read_value, show, types_of
+
+GROUPS: dict[str, Mapping[str, type]] = {
+    "optimizer": OPTIMIZERS,
+    "schedule": SCHEDULES,
+    "cluster": CLUSTERS,
+}
+
+
+def default_member(group: str) -> str:
+    return str(getattr(Config(), group).name)
+
+
+def core_keys() -> dict[str, Any]:
+    """The type of every core key, those of each group's members included."""
+    keys = {}
+    for name, kind in types_of(Config).items():
+        for member in GROUPS[name].values() if name in GROUPS else [kind]:
+            keys |= dict(_keys_under(name, member))
+    return keys
+
+
+def _keys_under(key: str, kind: Any) -> Iterator[tuple[str, Any]]:
+    yield key, kind
+    if is_section(kind):
+        for name, inner in types_of(kind).items():
+            yield from _keys_under(f"{key}.{name}", inner)
+
+
+def build_config(
+    values: dict[str, Any], problems: list[Problem], keep_absent_plugins: bool = False
+) -> Config:
+    """Return a Config with a default in place of each wrong value, which `problems` names."""
+    kinds, settled = types_of(Config), {}
+    for name in (name for name in values if name not in kinds):
+        problems += [Problem(key, None) for key in _leaves(str(name), values[name])]
+    for field in dataclasses.fields(Config):
+        name, given = field.name, values.get(field.name)
+        if name == "plugins":
+            settled[name] = build_plugins(given, problems, keep_absent_plugins)
+        elif name in GROUPS:
+            settled[name] = _build_member(name, given, problems)
+        elif is_section(kinds[name]):
+            settled[name] = build(kinds[name], given, name, problems)
+        elif given is not None:
+            settled[name] = read_value(kinds[name], given, name, info_of(field), problems)
+    return Config(**{name: value for name, value in settled.items() if value is not None})
+
+
+def _leaves(key: str, value: Any) -> list[str]:
+    if isinstance(value, dict) and value:
+        return [leaf for name, item in value.items() for leaf in _leaves(f"{key}.{name}", item)]
+    return [key]
+
+
+def _build_member(group: str, given: Any, problems: list[Problem]) -> Any:
+    members = GROUPS[group]
+    given = {"name": given} if isinstance(given, str) else given or {}
+    if not isinstance(given, dict):
+        given = {"name": given}
+    name = show(given.get("name", default_member(group)))
+    if name not in members:
+        problems.append(
+            Problem(f"{group}.name", f"{group}={name} is unknown. Use {one_of(members)}.")
+        )
+        return None
+    own = {"name": name}
+    for key, value in given.items():
+        owners = [f"{group}={other}" for other, kind in members.items() if key in types_of(kind)]
+        if owners and key not in types_of(members[name]):
+            text = f"{group}={name} has no {group}.{key}. Remove it, or use {one_of(owners)}."
+            problems.append(Problem(f"{group}.{key}", text))
+        else:
+            own[key] = value
+    return build(members[name], own, group, problems)
+
+
+def explain(problem: Problem, config: Config) -> str:
+    if problem.text is not None:
+        return problem.text
+    known = [*core_keys(), "recipe"]
+    for name, section in (config.plugins or {}).items():
+        known += [key for key, _ in _keys_under(f"plugins.{name}", type(section))]
+    if match := nearest_key(problem.key, known):
+        return f"{problem.key} is not a key. Did you mean {match}?"
+    parent = problem.key.rpartition(".")[0]
+    parent = parent if parent in known else ""
+    siblings = [key.rpartition(".")[2] for key in known if key.rpartition(".")[0] == parent]
+    return f"{problem.key} is not a key. {parent or 'A config'} has {one_of(siblings, 'and')}."

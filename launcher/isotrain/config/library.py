@@ -1,0 +1,96 @@
+"""Finds recipes and config groups: Isotrain's own, and those that plugins bring."""
+
+import functools
+import importlib.util
+from pathlib import Path
+
+from isotrain.config.keys import GROUPS
+from isotrain.config.suggest import did_you_mean, one_of
+from isotrain.errors import UserError
+from isotrain.hooks import catalog
+
+SUFFIXES = (".yaml", ".yml")
+
+
+def data_folder() -> Path:
+    """The folder that holds conf/ and recipes/: inside the package, or else the checkout."""
+    package = Path(__file__).resolve().parents[1]
+    return package / "_data" if (package / "_data").is_dir() else package.parents[1]
+
+
+class Library:
+    @functools.cached_property
+    def folders(self) -> dict[str, Path]:
+        """By plugin, with Isotrain's own first. No plugin is imported to find its folder."""
+        folders = {"": data_folder()}
+        for name, (source, *_) in catalog.installed().items():
+            top, *inner = str(source.module).partition(":")[0].strip().split(".")
+            try:
+                spec = importlib.util.find_spec(top)
+            except (ImportError, ValueError):
+                continue
+            for root in (spec and spec.submodule_search_locations) or ():
+                if Path(root, *inner).is_dir():
+                    folders.setdefault(name, Path(root, *inner))
+        return folders
+
+    @functools.cached_property
+    def recipes(self) -> dict[str, Path]:
+        """A plugin's recipe whose name is taken goes by PLUGIN/NAME."""
+        found: dict[str, Path] = {}
+        for owner, folder in self.folders.items():
+            for name, path in _yaml_files(folder / "recipes").items():
+                found[f"{owner}/{name}" if name in found else name] = path
+        return found
+
+    @functools.cached_property
+    def groups(self) -> dict[str, dict[str, Path | None]]:
+        """Each group's choices. A member of the schema needs no file."""
+        found: dict[str, dict[str, Path | None]] = {group: {} for group in GROUPS}
+        for owner, folder in self.folders.items():
+            for name, path in _yaml_files(folder / "conf").items():
+                group, _, choice = name.partition("/")
+                if choice and not (owner and choice in GROUPS.get(group, ())):
+                    found.setdefault(group, {}).setdefault(choice, path)
+        for group, members in GROUPS.items():
+            found[group] = dict.fromkeys(members) | found[group]
+        return found
+
+    def find_recipe(self, name: str, child: Path | None = None) -> Path:
+        """Find the recipe that the command line names, or that the recipe `child` extends."""
+        path = Path(name).expanduser()
+        stem = name.removeprefix("/recipe/")
+        nearby = [path]
+        if child is not None:
+            nearby = [child.parent / f"{stem}{suffix}" for suffix in ("", *SUFFIXES)]
+            nearby += [child.parent / path, path]
+            if path.suffix not in SUFFIXES:  # tiny.yaml may extend our `tiny`
+                nearby = [file for file in nearby if file.suffix in SUFFIXES and file != child]
+        elif name in self.recipes:
+            return self.recipes[name]
+        for file in nearby:
+            if file.exists() and not file.is_dir():
+                return file
+        owner, _, own_name = stem.partition("/")
+        if stem in self.recipes:
+            return self.recipes[stem]
+        if owner in self.folders and own_name in _yaml_files(self.folders[owner] / "recipes"):
+            return _yaml_files(self.folders[owner] / "recipes")[own_name]
+        files = [f"{name}{suffix}" for suffix in (*SUFFIXES, "/config.yaml")]
+        meant = next((f" Did you mean {file}?" for file in files if Path(file).is_file()), None)
+        raise UserError(
+            f"There is no recipe or file {name}.{meant or did_you_mean(name, self.recipes)}"
+            " `isotrain recipes` lists the recipes."
+        )
+
+    def find_choice(self, group: str, choice: str) -> Path | None:
+        if group not in self.groups:
+            raise UserError(f"{group} is not a config group. Use {one_of(self.groups)}.")
+        if choice not in self.groups[group]:
+            raise UserError(f"{group}={choice} is unknown. Use {one_of(self.groups[group])}.")
+        return self.groups[group][choice]
+
+
+def _yaml_files(folder: Path) -> dict[str, Path]:
+    files = sorted(path for path in folder.rglob("*") if path.suffix in SUFFIXES)
+    return {path.relative_to(folder).with_suffix("").as_posix(): path for path in files}

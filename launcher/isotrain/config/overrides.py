@@ -1,0 +1,33 @@
+"""Reads the command line's `key=value` words."""
+
+import re
+from dataclasses import dataclass
+
+from isotrain.config.suggest import OTHER_NAMES
+from isotrain.errors import UserError
+
+_OVERRIDE = re.compile(r"(\+\+|\+|~)?([\w$][\w$-]*(?:[./][\w$*-]+)*)(?:=(.*))?", re.DOTALL)
+
+
+@dataclass(frozen=True)
+class Override:
+    word: str  # as typed
+    key: str
+    text: str | None  # None: `~key`, which goes back to the default
+
+    @property
+    def for_hydra(self) -> bool:
+        return self.key.startswith(("hydra.", "hydra/"))
+
+
+def parse_override(word: str) -> Override:
+    match = _OVERRIDE.fullmatch(word)
+    if match and (match[1] == "~" or match[3] is not None):
+        return Override(word, match[2], None if match[1] == "~" else match[3])
+    if word.startswith("-"):
+        name = word.lstrip("-").partition("=")[0].replace("-", "_")
+        key = OTHER_NAMES.get(name, name if "." in name or name == "recipe" else "key")
+        raise UserError(f"{word} is not a flag of this command. Write settings as {key}=VALUE.")
+    if word.endswith((".yaml", ".yml")):
+        raise UserError(f"{word} is not a key=value setting. Did you mean recipe={word}?")
+    raise UserError(f"{word!r} is not a key=value setting. Leave no space around the `=`.")

@@ -1,0 +1,83 @@
+"""Finds what the user probably meant."""
+
+import difflib
+from collections.abc import Iterable
+
+# Names from transformers' Trainer, TRL and axolotl.
+OTHER_NAMES = {
+    "adam_beta1": "optimizer.betas",
+    "adam_beta2": "optimizer.betas",
+    "adam_epsilon": "optimizer.eps",
+    "attn_implementation": "model.attention",
+    "base_model": "model.name",
+    "batch_size": "train.global_batch",
+    "bf16": "train.precision",
+    "block_size": "data.seq_len",
+    "dataset_name": "data.train",
+    "datasets": "data.train",
+    "eval_steps": "eval.every",
+    "fp16": "train.precision",
+    "gradient_accumulation_steps": "train.global_batch",
+    "learning_rate": "optimizer.lr",
+    "lr_scheduler": "schedule",
+    "lr_scheduler_type": "schedule",
+    "max_grad_norm": "train.clip",
+    "max_length": "data.seq_len",
+    "max_seq_length": "data.seq_len",
+    "max_steps": "train.steps",
+    "micro_batch_size": "train.micro_batch",
+    "model_name_or_path": "model.name",
+    "nnodes": "cluster.hosts",
+    "node_rank": "cluster.host_rank",
+    "nproc_per_node": "cluster.devices",
+    "num_epochs": "train.epochs",
+    "num_train_epochs": "train.epochs",
+    "optim": "optimizer",
+    "output_dir": "run.dir",
+    "packing": "data.pack",
+    "per_device_train_batch_size": "train.micro_batch",
+    "run_name": "run.name",
+    "sample_packing": "data.pack",
+    "save_steps": "checkpoint.every",
+    "save_total_limit": "checkpoint.keep",
+    "sequence_len": "data.seq_len",
+    "tokenizer_name": "model.tokenizer",
+    "torch_compile": "train.compile",
+    "train_file": "data.train",
+    "val_set_size": "data.eval",
+    "validation_file": "data.eval",
+    "warmup_ratio": "schedule.warmup_steps",
+}
+
+
+def nearest(word: str, candidates: Iterable[str], cutoff: float = 0.6) -> str | None:
+    by_lower = {candidate.lower(): candidate for candidate in candidates}
+    matches = difflib.get_close_matches(word.lower(), by_lower, n=1, cutoff=cutoff)
+    return by_lower[matches[0]] if matches else None
+
+
+def did_you_mean(word: str, candidates: Iterable[str]) -> str:
+    """Return a sentence with a leading space, or nothing."""
+    match = nearest(word, candidates)
+    return f" Did you mean {match}?" if match else ""
+
+
+def one_of(choices: Iterable[str], joint: str = "or") -> str:
+    *first, last = list(choices) or ["none"]
+    return f"{', '.join(first)} {joint} {last}" if first else last
+
+
+def nearest_key(key: str, known: list[str]) -> str | None:
+    """Try a close sibling, another tool's name, the same name elsewhere, then any likeness."""
+    parent, _, name = key.rpartition(".")
+    siblings = {k.rpartition(".")[2]: k for k in known if k.rpartition(".")[0] == parent}
+    if match := nearest(name, siblings, cutoff=0.8):
+        return siblings[match]
+    if name in OTHER_NAMES and not key.startswith("plugins."):
+        return OTHER_NAMES[name]
+    moved = [k for k in known if k.endswith((f".{key}", f".{name}")) and k != key]
+    if moved:
+        return next((k for k in moved if k.endswith(f".{key}")), nearest(key, moved, cutoff=0))
+    if match := nearest(name, siblings):
+        return siblings[match]
+    return nearest(key, known, cutoff=0.85 if siblings and parent else 0.6)

@@ -1,0 +1,144 @@
+"""Reads and writes YAML without YAML 1.1's guesses: `no`, `007` and `1.10` stay as typed."""
+
+import codecs
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from isotrain.config.text import Unquoted, read_scalar
+from isotrain.errors import UserError
+
+KeyPath = tuple[str, ...]
+
+_TAG = "tag:yaml.org,2002:"
+
+
+@dataclass(frozen=True)
+class Document:
+    values: dict[str, Any]
+    lines: dict[KeyPath, int]
+    text: str
+
+
+def read_text(path: Path) -> str:
+    """Read a settings file, in UTF-8 or, as PowerShell writes them, in UTF-16."""
+    try:
+        data = path.read_bytes()
+    except OSError as error:
+        raise UserError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
+    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
+    try:
+        return data.decode("utf-16" if wide else "utf-8-sig")
+    except UnicodeDecodeError as error:
+        line = data[: error.start].count(b"\n") + 1
+        raise UserError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
+
+
+def read_yaml(path: Path) -> Document:
+    text = read_text(path)
+    try:
+        roots = [root for root in yaml.compose_all(text, _Loader) if not _is_null(root)]
+    except yaml.YAMLError as error:
+        raise UserError(_describe(path, text, error)) from None
+    if len(roots) > 1:
+        line = roots[1].start_mark.line + 1
+        raise UserError(f"{path}, line {line}: a second YAML document starts. Remove the `---`.")
+    if roots and not isinstance(roots[0], yaml.MappingNode):
+        line = roots[0].start_mark.line + 1
+        raise UserError(f"{path}, line {line}: expected `key: value` lines, such as `train:`.")
+    reader = _Reader(path)
+    values = reader.read(roots[0], (), ()) if roots else {}
+    if reader.problems:
+        raise UserError(*reader.problems)
+    return Document(values, reader.lines, text)
+
+
+def dump_yaml(values: dict[str, Any]) -> str:
+    return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
+
+
+class _Loader(yaml.SafeLoader):
+    """Resolves only nulls and merge keys; any other unquoted scalar gets the tag `?`."""
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        tag = super().resolve(kind, value, implicit)
+        unquoted = kind is yaml.ScalarNode and implicit[0]
+        return "?" if unquoted and tag not in (_TAG + "null", _TAG + "merge") else tag
+
+
+class _Dumper(yaml.SafeDumper):
+    def ignore_aliases(self, data: Any) -> bool:
+        return True
+
+    def represent_text(self, text: str) -> yaml.ScalarNode:
+        plain = read_scalar(text) == text and text != "???" and text.isprintable()
+        return self.represent_scalar(_TAG + "str", text, style=None if plain else '"')
+
+
+_Dumper.add_representer(str, _Dumper.represent_text)
+
+
+class _Reader:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.lines: dict[KeyPath, int] = {}
+        self.problems: list[str] = []
+
+    def refuse(self, node: yaml.Node, text: str) -> None:
+        self.problems.append(f"{self.path}, line {node.start_mark.line + 1}: {text}")
+
+    def read(self, node: yaml.Node, at: KeyPath, parents: tuple[yaml.Node, ...]) -> Any:
+        if node in parents:
+            return self.refuse(node, "this anchor contains itself. Write the value out.")
+        if node.tag != "?" and (not node.tag.startswith(_TAG) or "python/" in node.tag):
+            return self.refuse(node, f"the tag {node.tag} is not supported. Remove or quote it.")
+        if isinstance(node, yaml.SequenceNode):
+            inside = (*parents, node)
+            return [self.read(item, (*at, str(i)), inside) for i, item in enumerate(node.value)]
+        if isinstance(node, yaml.MappingNode):
+            return self.read_mapping(node, at, (*parents, node))
+        if _is_null(node):
+            return None
+        return node.value if node.tag == _TAG + "str" else Unquoted(node.value)
+
+    def read_mapping(
+        self, node: yaml.MappingNode, at: KeyPath, parents: tuple[yaml.Node, ...]
+    ) -> dict[str, Any]:
+        inherited: dict[str, Any] = {}
+        own: dict[str, Any] = {}
+        seen: dict[str, int] = {}
+        for key, value in node.value:
+            if not isinstance(key, yaml.ScalarNode):
+                self.refuse(key, "a key must be a word. Quote text that holds braces.")
+            elif key.tag == _TAG + "merge":
+                for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                    if isinstance(source, yaml.MappingNode):
+                        inherited = (self.read(source, at, parents) or {}) | inherited
+                    else:
+                        self.refuse(source, "`<<` takes a mapping, such as `<<: *base`.")
+            elif key.value in seen:
+                name = ".".join((*at, key.value))
+                self.refuse(
+                    key, f"{name} is given twice, first on line {seen[key.value]}. Keep one."
+                )
+            else:
+                seen[key.value] = self.lines[(*at, key.value)] = key.start_mark.line + 1
+                own[key.value] = self.read(value, (*at, key.value), parents)
+        return inherited | own
+
+
+def _is_null(node: yaml.Node) -> bool:
+    return bool(node.tag == _TAG + "null")
+
+
+def _describe(path: Path, text: str, error: yaml.YAMLError) -> str:
+    if not isinstance(error, yaml.MarkedYAMLError) or error.problem_mark is None:
+        line = text[: getattr(error, "position", 0)].count("\n") + 1
+        return f"{path}, line {line}: broken YAML: a control character. Save it as plain UTF-8."
+    line, problem = error.problem_mark.line + 1, str(error.problem)
+    if error.context_mark is not None and error.context_mark.line + 1 != line:
+        problem += f", {error.context} that starts on line {error.context_mark.line + 1}"
+    fix = "Indent with spaces." if "'\\t'" in problem else "Check indentation, colons and quotes."
+    return f"{path}, line {line}: broken YAML: {problem}. {fix}"
