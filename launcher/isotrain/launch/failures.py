@@ -35,6 +35,7 @@ class Failure:
     message: str
     error: str = "RunFailed"  # the class to raise, which sets the exit status
     final: bool = False  # a restart would meet it again
+    raised: bool = False  # by the rank's own code, unlike a kill, a hang or a lost host
     echo: bool = False  # a broken connection: most likely the effect of another rank's failure
 
     @classmethod
@@ -44,6 +45,20 @@ class Failure:
 
     def exception(self) -> IsotrainError:
         return _ERRORS.get(self.error, RunFailed)(self.message)
+
+
+class Failed(Exception):
+    """Ends an attempt."""
+
+    def __init__(self, failure: Failure, again: bool = False) -> None:
+        super().__init__(failure.message)
+        self.failure = failure
+        self.again = again  # another attempt follows
+
+
+def stopped(folder: Path | str, detail: str) -> Failure:
+    message = f"Stopped {detail}. To resume, run the same command again; its folder is {folder}."
+    return Failure(message, "RunStopped", final=True)
 
 
 def log_of(rank: int) -> Path:
@@ -61,9 +76,10 @@ def rank_raised(error: BaseException, where: str, log: str) -> Failure:
         known = Failure.of(error)
         message = f"{known.message}\n{where} stopped the run. Its log: {log}"
         # The core raises what it has diagnosed. A plugin's error may be a passing one.
-        return Failure(message, known.error, not echo and not isinstance(error, PluginError), echo)
+        final = not echo and not isinstance(error, PluginError)
+        return Failure(message, known.error, final, raised=not echo, echo=echo)
     trace = "".join(traceback.format_exception(error)).rstrip()
-    return Failure(redact(f"{where} failed:\n{trace}\nIts log: {log}"), echo=echo)
+    return Failure(redact(f"{where} failed:\n{trace}\nIts log: {log}"), raised=not echo, echo=echo)
 
 
 def out_of_memory(where: str, cause: str, log: str) -> Failure:

@@ -9,7 +9,7 @@ CGROUPS = Path("/sys/fs/cgroup")
 
 
 def cuda_present() -> bool:
-    """Whether a GPU driver shows a device to this process. `/dev/dxg` is WSL's, `/dev/kfd` AMD's."""
+    """Whether a GPU driver shows this process a device. `dxg` is WSL's, and `kfd` is AMD's."""
     if os.environ.get("CUDA_VISIBLE_DEVICES") in ("", "-1"):
         return False
     return any(Path("/dev", name).exists() for name in ("nvidiactl", "dxg", "kfd"))
@@ -36,7 +36,9 @@ def cpu_quotas(root: Path, membership: str) -> Iterator[float]:
 def oom_kills() -> int:
     """How many processes the kernel has killed for memory, in the nearest scope that counts."""
     folders = _cgroups(CGROUPS, _read("/proc/self/cgroup"), "memory")
-    files = [folder / name for folder in folders for name in ("memory.events", "memory.oom_control")]
+    files = [
+        folder / name for folder in folders for name in ("memory.events", "memory.oom_control")
+    ]
     for file in [*files, Path("/proc/vmstat")]:
         for line in _read(file).splitlines():
             if line.startswith("oom_kill "):

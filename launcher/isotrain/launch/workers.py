@@ -4,7 +4,6 @@ import atexit
 import contextlib
 import os
 import pickle
-import select
 import signal
 import socket
 import subprocess
@@ -117,6 +116,7 @@ class Child:
         self.channel = Connection(ours.detach())
         self._status, status = os.pipe()
         self._code: int | None = None
+        self._reading = threading.Lock()
         self.pid = 0
         try:
             with _lock, theirs:
@@ -140,15 +140,13 @@ class Child:
 
     def wait(self, seconds: float | None = None) -> int | None:
         """Its exit code, negative for a signal, or None if it still runs after `seconds`."""
-        if self._code is None:
-            poller = select.poll()
-            poller.register(self._status, select.POLLIN)
-            if poller.poll(None if seconds is None else seconds * 1000):
-                if report := os.read(self._status, NUMBER.size):
-                    (self._code,) = NUMBER.unpack(report)
-                else:  # the server was killed
-                    forkserver.kill_group(self.pid)
-                    self._code = -signal.SIGKILL
+        if self._code is None and wait([self._status], seconds):
+            with self._reading:
+                if self._code is None:
+                    report = os.read(self._status, NUMBER.size)
+                    if not report:  # the server was killed
+                        forkserver.kill_group(self.pid)
+                    self._code = NUMBER.unpack(report)[0] if report else -signal.SIGKILL
         return self._code
 
     def fileno(self) -> int:

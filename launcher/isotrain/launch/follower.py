@@ -1,0 +1,215 @@
+"""One attempt at a run, from any seat but 0: check, report, and do as seat 0 says."""
+
+import contextlib
+import dataclasses
+import socket
+import threading
+import time
+from collections.abc import Callable
+from queue import Empty, SimpleQueue
+
+from isotrain.errors import IsotrainError
+from isotrain.job import Job
+from isotrain.launch import failures, handshake, network, workers
+from isotrain.launch.failures import Failed, Failure
+from isotrain.launch.hangs import Standing
+from isotrain.launch.leader import PREPARE, Launcher, Result
+from isotrain.launch.network import Peer
+from isotrain.launch.ranks import Event, Inbox, LocalRanks, Start
+from isotrain.launch.signals import Interrupted
+from isotrain.launch.supervise import TICK
+from isotrain.launch.team import LATE_SECONDS
+
+_REPORT_SECONDS = 1.0  # between reports of where the ranks stand
+
+
+def follow(launcher: Launcher, may_restart: Callable[[Failure], bool]) -> Result:
+    """Raises `Failed`. Seat 0 decides on a restart, unless it is seat 0 that was lost."""
+    follower = _Follower(launcher, may_restart)
+    try:
+        return follower.attempt()
+    except Interrupted:
+        failure = failures.stopped(launcher.folder, "with nothing to save")
+        follower.give_up(failure, wait=False)
+    except IsotrainError as error:
+        failure = Failure.of(error)
+        follower.give_up(failure, wait=True)
+    finally:
+        follower.close()
+    raise Failed(failure)
+
+
+class _Follower:
+    def __init__(self, launcher: Launcher, may_restart: Callable[[Failure], bool]) -> None:
+        self._launcher = launcher
+        self._may_restart = may_restart
+        self._timeout = launcher.config.cluster.timeout
+        self._inbox: Inbox = SimpleQueue()
+        self._leader: Peer | None = None
+        self._obstacle = "no answer"
+        self._closed = threading.Event()
+        self._caller = threading.Thread(target=self._call, daemon=True)
+        self._last_failure: Failure | None = None
+
+    def attempt(self) -> Result:
+        launcher = self._launcher
+        with launcher.signals.interruptible():
+            self._caller.start()
+            job: Job = workers.call(PREPARE, launcher.config, launcher.folder)
+            leader = self._await_leader()
+            leader.send({"type": "ready", "identity": job.identity})
+            event = self._await("start")
+        if event["type"] == "start":
+            self._train(leader, handshake.accept(job, event["terms"]), event)
+            with launcher.signals.interruptible():
+                event = self._await("end")
+        return Result(event["summary"], "The run is finished. Its model is on host 0.")
+
+    def give_up(self, failure: Failure, wait: bool) -> None:
+        with contextlib.suppress(Interrupted):
+            if wait:
+                with self._launcher.signals.interruptible():
+                    self._caller.join(min(LATE_SECONDS, self._timeout))
+        if self._leader:
+            self._leader.send({"type": "failed", "failure": dataclasses.asdict(failure)})
+
+    def close(self) -> None:
+        self._closed.set()
+        if self._leader:
+            self._leader.close(4)
+
+    def _call(self) -> None:
+        """Reach seat 0 in the background, however much later it starts."""
+        seat = self._launcher.seat
+        hello = {
+            "type": "hello",
+            "seat": seat.index,
+            **handshake.introduction(self._launcher.config),
+        }
+        while not self._closed.is_set():
+            try:
+                port = seat.port
+                if seat.port_in_store:
+                    port = workers.call("isotrain.launch.network:exchange_port", None)
+                connection = socket.create_connection((seat.host, port), timeout=5)
+                if connection.getsockname() == connection.getpeername():
+                    connection.close()  # TCP can connect a free local port to itself
+                    continue
+                leader = Peer(connection, self._inbox, self._timeout)
+            except (OSError, IsotrainError) as error:
+                self._obstacle = getattr(error, "strerror", None) or str(error)
+                self._closed.wait(0.2)
+            else:
+                leader.send(hello)
+                self._leader = leader
+                if self._closed.is_set():
+                    leader.close(0)
+                return
+
+    def _await_leader(self) -> Peer:
+        seat = self._launcher.seat
+        self._caller.join(min(2, self._timeout))
+        if self._leader is None:
+            self._launcher.display.note(f"Waiting for host 0 at {seat.host}:{seat.port}.")
+            self._caller.join(self._timeout)
+        if self._leader is None:
+            message = (
+                f"Could not reach host 0 at {seat.host}:{seat.port} within cluster.timeout="
+                f"{self._timeout:g} seconds ({self._obstacle}). Start it, and check "
+                "cluster.address and the firewall."
+            )
+            raise Failed(Failure(message, final=True))
+        return self._leader
+
+    def _await(self, kind: str) -> Event:
+        while True:
+            event = self._next_event()
+            if event and "peer" in event and event["type"] in (kind, "end"):
+                return event
+
+    def _next_event(self) -> Event | None:
+        """Raises `Failed` at news that the attempt is over and did not finish."""
+        try:
+            event = self._inbox.get(timeout=TICK)
+        except Empty:
+            return None
+        if event["type"] == "end" and "failure" in event:
+            raise Failed(Failure(**event["failure"]), event["again"])
+        if event["type"] == "lost":
+            raise self._loss(event)
+        return event
+
+    def _loss(self, event: Event) -> Failed:
+        seat = self._launcher.seat
+        if not event["peer"].greeted:
+            message = (
+                f"What listens at {seat.host}:{seat.port} did not answer as host 0 of an Isotrain "
+                "run. Choose a free port in cluster.address."
+            )
+            return Failed(Failure(message, final=True))
+        message = f"Host 0 {event['reason']}: it died, or the network failed."
+        if self._last_failure:
+            message += f"\n{self._last_failure.message}"
+        failure = Failure(message)
+        return Failed(failure, not self._launcher.signals.requested and self._may_restart(failure))
+
+    def _train(self, leader: Peer, job: Job, order: Event) -> None:
+        launcher = self._launcher
+        # Over loopback we are on host 0's machine, and must use the interface that it uses.
+        beside = network.is_loopback(leader.local_address)
+        start = Start(
+            job,
+            launcher.seat.places(job.config, order["neighbours"]),
+            store_host=leader.remote_address,
+            store_port=order["store_port"],
+            environment=network.gloo_environment(
+                order["address"] if beside else leader.local_address
+            ),
+            logs=order["logs"],
+        )
+        with LocalRanks(start, self._inbox) as ranks:
+            launcher.display.note("Training. Host 0 shows the progress and keeps the logs.")
+            if self._relay(leader, ranks):
+                ranks.dismiss()
+        kept = []
+        while not self._inbox.empty():
+            event = self._inbox.get()
+            if "peer" in event:
+                kept.append(event)
+            else:
+                leader.send(event)
+        for event in kept:
+            self._inbox.put(event)
+        leader.send({"type": "answered"})
+
+    def _relay(self, leader: Peer, ranks: LocalRanks) -> bool:
+        """Pass events up and orders down until the halt. Returns whether all ranks ended well."""
+        signals = self._launcher.signals
+        asked_to_stop = False
+        reported = 0.0
+        while True:
+            event = self._next_event() or {"type": "tick", "peer": leader}
+            if "peer" not in event:
+                leader.send(event)
+                if "failure" in event and not event["failure"]["echo"]:
+                    self._last_failure = Failure(**event["failure"])
+            elif event["type"] == "halt":
+                return bool(event["well"])
+            elif event["type"] == "stop":
+                ranks.request_stop()
+            elif event["type"] == "examine":
+                leader.send({**_standings(ranks.examine()), "type": "examined"})
+            if signals.hurried:
+                detail = "at once; steps since the last save are lost"
+                raise failures.stopped(self._launcher.folder, detail).exception()
+            if not asked_to_stop and (signals.requested or ranks.signalled):
+                asked_to_stop = True
+                ranks.request_stop()
+                leader.send({"type": "stop"})
+            if time.monotonic() - reported > _REPORT_SECONDS:
+                reported = time.monotonic()
+                leader.send({**_standings(ranks.standings()), "overdue": ranks.overdue()})
+
+
+def _standings(standings: list[Standing]) -> Event:
+    return {"type": "standings", "standings": [dataclasses.asdict(one) for one in standings]}

@@ -1,0 +1,148 @@
+"""The inside of a rank's process: its line to the launcher, and how its end is reported."""
+
+import dataclasses
+import faulthandler
+import os
+import signal
+import struct
+import tempfile
+import threading
+import time
+import traceback
+from dataclasses import dataclass
+from datetime import timedelta
+from multiprocessing.connection import Connection
+from typing import Any
+
+from isotrain.job import Place
+from isotrain.launch import failures, forkserver
+
+DUMP_STACK = signal.SIGQUIT
+STARTING = "starting"
+
+
+@dataclass(frozen=True)
+class Meeting:
+    """Where the ranks of an attempt find each other."""
+
+    host: str
+    port: int
+    timeout: float
+
+
+class Board:
+    """A nameless file where a rank posts its phase, followed by its stack when asked.
+
+    A message per phase would wake the launcher several times a step, on cores that are training.
+    """
+
+    _RECORD = struct.Struct("d??246s")
+
+    def __init__(self, fd: int) -> None:
+        self.fd = fd
+
+    @classmethod
+    def create(cls) -> "Board":
+        if hasattr(os, "memfd_create"):  # works on a full disk
+            board = cls(os.memfd_create("isotrain-board"))
+        else:
+            with tempfile.TemporaryFile() as file:
+                board = cls(os.dup(file.fileno()))
+        board.post(STARTING, training=False, signalled=False)
+        os.lseek(board.fd, 0, os.SEEK_END)
+        return board
+
+    def post(self, phase: str, *, training: bool, signalled: bool) -> None:
+        record = self._RECORD.pack(time.monotonic(), training, signalled, phase.encode())
+        os.pwrite(self.fd, record, 0)
+
+    def read(self) -> tuple[float, bool, bool, str]:
+        """When it was posted, whether training began, whether a signal came, and the phase."""
+        *facts, phase = self._RECORD.unpack(os.pread(self.fd, self._RECORD.size, 0))
+        return facts[0], facts[1], facts[2], phase.rstrip(b"\0").decode(errors="ignore")
+
+    def stack(self) -> str:
+        return os.pread(self.fd, 1 << 20, self._RECORD.size).decode(errors="replace")
+
+
+class RankLink:
+    """The `Link` of job.py."""
+
+    def __init__(
+        self, channel: Connection, board: Board, place: Place, meeting: Meeting, listener: int
+    ) -> None:
+        self.current_phase = STARTING
+        self._channel = channel
+        self._board = board
+        self._place = place
+        self._meeting = meeting
+        self._listener = listener
+        self._sending = threading.Lock()  # the checkpoint's writer has a thread of its own
+        self._store: Any = None
+        self._training = False
+        self._signalled = False
+
+    @property
+    def stop_requested(self) -> bool:
+        # The launcher's only message asks to stop, and is left unread so that it keeps asking.
+        return self._signalled or self._channel.poll()
+
+    def store(self) -> Any:
+        if self._store is None:
+            from torch.distributed import TCPStore
+
+            first = self._place.rank == 0
+            self._store = TCPStore(
+                self._meeting.host,
+                self._meeting.port,
+                self._place.world_size,
+                is_master=first,
+                timeout=timedelta(seconds=self._meeting.timeout),
+                wait_for_workers=False,
+                master_listen_fd=self._listener if first else None,
+            )
+        return self._store
+
+    def phase(self, text: str) -> None:
+        self.current_phase = text
+        self._training = self._training or text.startswith("step ")
+        self._board.post(text, training=self._training, signalled=self._signalled)
+
+    def note(self, text: str) -> None:
+        print(text, flush=True)
+        self.send({"type": "note", "text": text})
+
+    def progress(self, metrics: dict[str, Any]) -> None:
+        plain = {key: value for key, value in metrics.items() if type(value) in (int, float)}
+        self.send({"type": "progress", "metrics": plain})
+
+    def send(self, event: dict[str, Any]) -> None:
+        with self._sending:
+            self._channel.send(event)
+
+    def catch_signal(self, *_: object) -> None:
+        self._signalled = True
+        self.phase(self.current_phase)
+
+
+def rank_main(channel: Connection, fds: list[int], arguments: bytes) -> None:
+    """`fds` holds the board, then on rank 0 the store's socket, then descriptors to keep open."""
+    board = Board(fds[0])
+    faulthandler.enable()
+    faulthandler.register(DUMP_STACK, file=board.fd)
+    run_rank, (job, place, meeting, title, log) = forkserver.load_call(arguments)
+    link = RankLink(channel, board, place, meeting, fds[1] if place.rank == 0 else -1)
+    for number in forkserver.STOP_SIGNALS:
+        signal.signal(number, link.catch_signal)
+        signal.siginterrupt(number, False)  # libraries below Python may not retry a system call
+    try:
+        ending = {"outcome": run_rank(job, place, link)}
+    except BaseException as error:
+        failure = failures.rank_raised(error, f"{title} ({link.current_phase})", log)
+        ending = {"failure": dataclasses.asdict(failure)}
+        traceback.print_exc()
+    forkserver.flush_output()
+    link.send({"type": "ended", **ending})
+    # Rank 0 holds the store, and any rank's exit breaks connections that a slower one still uses.
+    while channel.recv() != "leave":
+        pass

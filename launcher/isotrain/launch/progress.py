@@ -1,0 +1,86 @@
+"""What the user sees while a run goes on. It all goes to stderr."""
+
+import contextlib
+import sys
+import time
+from collections import deque
+from typing import Any
+
+from isotrain.launch.secrets import redact
+
+PLAIN_SECONDS = 10.0  # between lines, when stderr is not a terminal
+
+
+class Display:
+    """Notes, and between `begin` and `end` the steps: a bar on a terminal, or else plain lines."""
+
+    def __init__(self, quiet: bool = False) -> None:
+        self._quiet = quiet
+        self._bar: Any = None
+        self._steps = 0
+        self._recent: deque[tuple[float, float]] = deque(maxlen=20)  # seconds and tokens
+        self._last_line = float("-inf")
+
+    def note(self, text: str) -> None:
+        if self._quiet:
+            return
+        with contextlib.suppress(OSError):  # a closed terminal must not cost the run
+            if self._bar:
+                self._bar.console.out(redact(text), highlight=False)
+            else:
+                print(redact(text), file=sys.stderr, flush=True)
+
+    def begin(self, done_steps: int, steps: int) -> None:
+        self._steps = steps
+        self._recent.clear()
+        self._last_line = float("-inf")
+        if self._quiet or not sys.stderr.isatty():
+            return
+        from rich.console import Console
+        from rich.progress import BarColumn, Progress, TextColumn
+
+        self._bar = Progress(
+            TextColumn("step {task.completed}/{task.total}"),
+            BarColumn(bar_width=20),
+            TextColumn("{task.description}", markup=False),
+            console=Console(stderr=True),
+            refresh_per_second=2,
+            redirect_stdout=False,
+            redirect_stderr=False,
+        )
+        self._task = self._bar.add_task("starting", total=steps, completed=done_steps)
+        self._bar.start()
+
+    def step(self, metrics: dict[str, Any]) -> None:
+        step = metrics["step"]
+        tokens = metrics.get("input_tokens", metrics.get("tokens", 0))
+        self._recent.append((metrics.get("step_seconds", 0.0), tokens))
+        now = time.monotonic()
+        if self._bar:
+            self._bar.update(self._task, completed=step, description=self._figures(metrics))
+        elif now - self._last_line >= PLAIN_SECONDS or step == self._steps:
+            self._last_line = now
+            self.note(f"step {step}/{self._steps}  {self._figures(metrics)}")
+        losses = [f"{key} {metrics[key]:.4f}" for key in metrics if key.startswith("eval_loss")]
+        if losses:
+            self.note(f"step {step}/{self._steps}  {'  '.join(losses)}")
+
+    def end(self) -> None:
+        bar, self._bar = self._bar, None
+        if bar:
+            with contextlib.suppress(OSError):
+                bar.stop()
+
+    def _figures(self, metrics: dict[str, Any]) -> str:
+        figures = [f"loss {metrics['loss']:.4f}" if "loss" in metrics else "skipped"]
+        seconds, tokens = map(sum, zip(*self._recent, strict=True))
+        if seconds > 0:
+            left = (self._steps - metrics["step"]) * seconds / len(self._recent)
+            figures += [f"{tokens / seconds:,.0f} tokens/s", f"{_clock(left)} left"]
+        return "  ".join(figures)
+
+
+def _clock(seconds: float) -> str:
+    minutes, seconds = divmod(round(seconds), 60)
+    hours, minutes = divmod(minutes, 60)
+    return f"{hours}:{minutes:02}:{seconds:02}"

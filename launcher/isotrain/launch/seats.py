@@ -1,0 +1,172 @@
+"""A launcher's seat in its run. There is one launcher per host, or per task under srun."""
+
+import dataclasses
+import os
+import re
+import zlib
+from collections.abc import Mapping
+from dataclasses import dataclass
+
+from isotrain.config.schema import Config
+from isotrain.config.sections.cluster import SshConfig, split_address, ssh_nodes
+from isotrain.errors import UserError
+from isotrain.job import Place
+from isotrain.launch import machine
+
+_SLURM_LAST_STEP = 0xFFFFFFF0  # numbers above are the batch script and the interactive shell
+
+
+@dataclass(frozen=True)
+class Seat:
+    """Seat 0 leads: it holds rank 0 and the run's folder, and decides for all."""
+
+    index: int = 0
+    count: int = 1
+    per_host: int = 1  # launchers on each host
+    host: str = "127.0.0.1"  # where seat 0 listens
+    port: int = 0
+    port_in_store: bool = False  # torchrun's store holds `port`, and seat 0 posts its own there
+    outer: str | None = None  # the launcher that started us, if any
+
+    def title(self, index: int) -> str:
+        if self.per_host == 1:
+            return f"host {index}"
+        return f"task {index} on host {index // self.per_host}"
+
+    def places(self, config: Config, neighbours: int) -> tuple[Place, ...]:
+        """This launcher's ranks. `neighbours` counts the launchers on these cores, itself too."""
+        cluster = config.cluster
+        ranks = cluster.devices // self.per_host
+        threads = cluster.threads or max(1, machine.usable_cores() // (ranks * neighbours))
+        return tuple(
+            Place(
+                rank, cluster.world_size, rank % cluster.devices, rank // cluster.devices, threads
+            )
+            for rank in range(self.index * ranks, (self.index + 1) * ranks)
+        )
+
+
+def sized(config: Config, *, hosts_given: bool = False, devices_given: bool = False) -> Config:
+    """Fill in the hosts and devices that a host list or an outer launcher implies.
+
+    A count above 1 always counts as given. Calling this twice changes nothing.
+    """
+    cluster = config.cluster
+    hosts = cluster.hosts if hosts_given or cluster.hosts > 1 else None
+    devices = cluster.devices if devices_given or cluster.devices > 1 else None
+    if isinstance(cluster, SshConfig):
+        try:
+            nodes = ssh_nodes(cluster)[:hosts]
+        except ValueError:
+            return config  # check_cluster reports it
+        slots = {slots for _, slots in nodes if slots}
+        if devices is None and len(slots) > 1:
+            raise UserError(
+                f"{cluster.hostfile} gives its hosts different slots, and every host must run the "
+                f"same number of devices. Set cluster.devices={min(slots)}."
+            )
+        devices = devices or min(slots, default=1)
+        cluster = dataclasses.replace(cluster, hosts=hosts or len(nodes), devices=devices)
+    elif seat := _joined(config):
+        found = seat.count // seat.per_host
+        if hosts not in (None, found) or (
+            seat.per_host > 1 and devices not in (None, seat.per_host)
+        ):
+            raise UserError(
+                f"{seat.outer} started {seat.per_host} process(es) on each of {found} host(s), but "
+                f"the config has cluster.hosts={cluster.hosts} cluster.devices={cluster.devices}. "
+                "Remove those keys, or make them agree."
+            )
+        cluster = dataclasses.replace(
+            cluster,
+            hosts=found,
+            devices=devices or seat.per_host,
+            host_rank=seat.index // seat.per_host,
+        )
+    return dataclasses.replace(config, cluster=cluster)
+
+
+def seat_of(config: Config) -> Seat:
+    cluster = config.cluster
+    if seat := _joined(config):
+        return seat
+    if cluster.hosts == 1:
+        return Seat()
+    if cluster.address is None:
+        raise UserError(
+            f"cluster.hosts={cluster.hosts} needs cluster.address=HOST:PORT, where host 0 listens, "
+            "and each host's own cluster.host_rank. Or let cluster=ssh or cluster=slurm start them."
+        )
+    host, port = split_address(cluster.address)
+    return Seat(cluster.host_rank, cluster.hosts, host=host, port=port)
+
+
+def _joined(config: Config) -> Seat | None:
+    cluster = config.cluster
+    if cluster.name != "local" or cluster.address is not None:
+        return None
+    return outer_seat(os.environ)
+
+
+def outer_seat(environment: Mapping[str, str]) -> Seat | None:
+    """The seat that torchrun, deepspeed or srun gave this process, if it started several."""
+    try:
+        return _torch_seat(environment) or _slurm_seat(environment)
+    except (KeyError, ValueError) as error:
+        raise UserError(
+            "This process seems to run under torchrun, deepspeed or srun, but their variables are "
+            f"incomplete ({error}). Unset WORLD_SIZE and SLURM_STEP_ID to run on its own."
+        ) from None
+
+
+def _torch_seat(environment: Mapping[str, str]) -> Seat | None:
+    if not {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"} <= environment.keys():
+        return None
+    index, count = int(environment["RANK"]), int(environment["WORLD_SIZE"])
+    if count == 1:
+        return None
+    per_host = int(environment.get("LOCAL_WORLD_SIZE") or environment["LOCAL_SIZE"])
+    outer = "torchrun" if "TORCHELASTIC_RUN_ID" in environment else "deepspeed"
+    _check_even(outer, index, count, per_host, int(environment["LOCAL_RANK"]))
+    in_store = environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
+    host = "127.0.0.1" if per_host == count else environment["MASTER_ADDR"]
+    return Seat(index, count, per_host, host, int(environment["MASTER_PORT"]), in_store, outer)
+
+
+def _slurm_seat(environment: Mapping[str, str]) -> Seat | None:
+    step = int(environment.get("SLURM_STEP_ID", -1))
+    count = int(environment.get("SLURM_STEP_NUM_TASKS", 1))
+    if not 0 <= step < _SLURM_LAST_STEP or count == 1:
+        return None
+    index, hosts = int(environment["SLURM_PROCID"]), int(environment["SLURM_STEP_NUM_NODES"])
+    if "," in environment.get("SLURM_STEP_TASKS_PER_NODE", "") or count % hosts:
+        raise _uneven("srun")
+    _check_even("srun", index, count, count // hosts, int(environment["SLURM_LOCALID"]))
+    first = "127.0.0.1" if hosts == 1 else first_node(environment["SLURM_STEP_NODELIST"])
+    # Below the ports that Linux hands out by itself, and apart for jobs that share a node.
+    port = 20000 + zlib.crc32(f"{environment['SLURM_JOB_ID']}.{step}".encode()) % 12000
+    return Seat(
+        index,
+        count,
+        count // hosts,
+        host=environment.get("MASTER_ADDR", first),
+        port=int(environment.get("MASTER_PORT", port)),
+        outer="srun",
+    )
+
+
+def first_node(nodes: str) -> str:
+    """`gpu[07-09,12],cpu3` gives `gpu07`."""
+    return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]
+
+
+def _check_even(outer: str, index: int, count: int, per_host: int, local: int) -> None:
+    if per_host < 1 or count % per_host or index % per_host != local:
+        raise _uneven(outer)
+
+
+def _uneven(outer: str) -> UserError:
+    return UserError(
+        f"{outer} must start the same number of processes on every host, numbered host by host. "
+        "Give it a count per host."
+    )

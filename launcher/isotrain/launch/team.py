@@ -1,0 +1,191 @@
+"""Seat 0's side of the meeting: it admits the other launchers, and checks that all agree."""
+
+import contextlib
+import dataclasses
+import socket
+import threading
+import time
+from collections.abc import Callable
+from multiprocessing.connection import wait
+from queue import Empty, SimpleQueue
+from typing import Any
+
+from isotrain.config.schema import Config
+from isotrain.errors import UserError
+from isotrain.job import Job
+from isotrain.launch import handshake, network, workers
+from isotrain.launch.failures import Failed, Failure
+from isotrain.launch.network import Peer
+from isotrain.launch.progress import Display
+from isotrain.launch.ranks import Event, Inbox
+from isotrain.launch.seats import Seat
+from isotrain.launch.secrets import redact
+
+LATE_SECONDS = 20.0  # how long a refusal waits for hosts that have not yet arrived to hear it
+
+
+class Team:
+    """The launchers of one attempt, as seat 0 sees them. On one host there are no others."""
+
+    def __init__(
+        self, config: Config, seat: Seat, display: Display, listening: Callable[[int], None] | None
+    ) -> None:
+        self.inbox: Inbox = SimpleQueue()
+        self.peers: dict[int, Peer] = {}
+        self.seat = seat
+        self._timeout = config.cluster.timeout
+        self._display = display
+        self._introductions = {0: handshake.introduction(config) if seat.count > 1 else {}}
+        self._connections: list[Peer] = []
+        self._door: threading.Thread | None = None
+        self._door_open = True
+        self._port = seat.port
+        self._listening = listening
+
+    def open(self) -> None:
+        """Admit the others in the background, while this host runs its own checks."""
+        seat = self.seat
+        if seat.count == 1:
+            return
+        try:
+            listener = network.listen(seat.host, 0 if seat.port_in_store else seat.port)
+        except OSError as error:
+            raise UserError(
+                f"Host 0 cannot listen on {seat.host}:{seat.port}: {error.strerror}. Choose "
+                f"another port in {'MASTER_PORT' if seat.outer else 'cluster.address'}, and check "
+                "that only one host has number 0."
+            ) from None
+        self._port = listener.getsockname()[1]
+        self._door = threading.Thread(target=self._admit, args=(listener,), daemon=True)
+        self._door.start()
+        if seat.port_in_store:
+            workers.call("isotrain.launch.network:exchange_port", self._port)
+        if self._listening:
+            self._listening(self._port)
+
+    def title(self, index: int) -> str:
+        name = self._introductions.get(index, {}).get("name")
+        return self.seat.title(index).capitalize() + (f" ({name})" if name else "")
+
+    def gather(self, job: Job) -> None:
+        """Wait until every host has passed its checks with our config, data and model."""
+        ready = {0}
+        began = time.monotonic()
+        announced = False
+        while len(ready) < self.seat.count:
+            absent = [i for i in range(1, self.seat.count) if i not in self.peers]
+            waited = time.monotonic() - began
+            if absent and (waited > self._timeout or (waited > 2 and not announced)):
+                who = ", ".join(map(self.seat.title, absent[:8])) + ", ..." * (len(absent) > 8)
+                address = f"{self.seat.host}:{self._port}"
+                if waited > self._timeout:
+                    message = (
+                        f"No word from {who} within cluster.timeout={self._timeout:g} seconds. "
+                        f"Start the same command there, and check that it can reach {address}."
+                    )
+                    raise Failed(Failure(message, final=True))
+                self._display.note(f"Waiting at {address} for {who}.")
+                announced = True
+            event = self.next_event(0.2)
+            if event is None:
+                continue
+            index = event["peer"].index
+            if event["type"] == "ready":
+                title = self.seat.title(index)
+                if lines := handshake.identity_differences(job.identity, event["identity"], title):
+                    raise UserError(*lines)
+                ready.add(index)
+            elif event["type"] == "failed":
+                raise Failed(self.failure_of(event))
+            elif event["type"] == "lost":
+                raise Failed(Failure(f"{self.title(index)} {event['reason']} before the start."))
+        self._close_door()
+
+    def failure_of(self, event: Event) -> Failure:
+        failure = Failure(**event["failure"])
+        if failure.error == "RunStopped":
+            return failure
+        message = f"{self.title(event['peer'].index)} cannot run:\n{failure.message}"
+        return dataclasses.replace(failure, message=message)
+
+    def next_event(self, seconds: float) -> Event | None:
+        """The next event of a local rank or an admitted launcher."""
+        try:
+            event = self.inbox.get(timeout=seconds)
+        except Empty:
+            return None
+        peer = event.get("peer")
+        if peer is None or peer.index is not None:
+            if peer and event["type"] == "lost":
+                del self.peers[peer.index]
+            return event
+        if event["type"] == "hello":
+            self._welcome(peer, event)
+        elif event["type"] == "lost":
+            self._connections.remove(peer)
+            peer.close(0)
+        return None
+
+    def neighbours(self, index: int) -> int:
+        cores = [introduction.get("cores") for introduction in self._introductions.values()]
+        return cores.count(self._introductions[index].get("cores"))
+
+    def own_address(self) -> str:
+        """The address at which the other machines reached this one."""
+        addresses = [peer.local_address for peer in self.peers.values()]
+        return next((one for one in addresses if not network.is_loopback(one)), "127.0.0.1")
+
+    def broadcast(self, event: Event) -> None:
+        for peer in self.peers.values():
+            peer.send(event)
+
+    def await_latecomers(self) -> None:
+        deadline = time.monotonic() + min(LATE_SECONDS, self._timeout)
+        while self._door and len(self._introductions) < self.seat.count:
+            with contextlib.suppress(UserError):
+                self.next_event(0.2)
+            if time.monotonic() > deadline:
+                return
+
+    def disband(self, verdict: dict[str, Any] | None) -> None:
+        """Tell everyone how the attempt ended."""
+        self._close_door()
+        for peer in self._connections:
+            if verdict is not None:
+                peer.send({"type": "end", **verdict})
+            peer.hang_up()
+        deadline = time.monotonic() + 4
+        for peer in self._connections:
+            peer.close(max(0, deadline - time.monotonic()))
+
+    def _welcome(self, peer: Peer, hello: Event) -> None:
+        index = hello.get("seat")
+        if not isinstance(index, int) or not {"version", "config"} <= hello.keys():
+            peer.hang_up()
+            return
+        if index in self._introductions:
+            raise UserError(
+                f"Two launchers say that they are {self.seat.title(index)}. Give each host its "
+                "own cluster.host_rank, and each run its own cluster.address."
+            )
+        self._introductions[index] = hello
+        title = self.seat.title(index)
+        if lines := handshake.config_differences(self._introductions[0], hello, title):
+            raise UserError(*map(redact, lines))
+        peer.index = index
+        self.peers[index] = peer
+
+    def _admit(self, listener: socket.socket) -> None:
+        with listener:
+            listener.setblocking(False)
+            while self._door_open:
+                if wait([listener], 0.1):
+                    with contextlib.suppress(OSError):
+                        connection, _ = listener.accept()
+                        self._connections.append(Peer(connection, self.inbox, self._timeout))
+
+    def _close_door(self) -> None:
+        self._door_open = False
+        if self._door:
+            self._door.join()
+            self._door = None

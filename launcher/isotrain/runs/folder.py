@@ -1,0 +1,171 @@
+"""Claiming a run's folder, and the files in it that the launcher writes."""
+
+import contextlib
+import errno
+import fcntl
+import json
+import os
+import time
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import yaml
+
+from isotrain.errors import RunFailed, UserError
+
+CONFIG = "config.yaml"
+LOCK = ".lock"
+UNFINISHED = ".unfinished"  # from the start of training until model/ is written
+_PARTIAL_CONFIG = ".config.yaml.partial"
+_SECTIONS = {"model", "data", "train", "optimizer", "schedule", "parallel", "checkpoint"}
+_NOT_CONTENT = {LOCK, _PARTIAL_CONFIG, "lost+found", ".DS_Store"}
+_LOCK_SECONDS = 3.0  # the ranks of a killed launcher hold the lock until they are gone
+
+
+@contextlib.contextmanager
+def claim(folder: Path) -> Iterator[int]:
+    """Check, create and lock a run's folder, and remove it again if nothing was written.
+
+    Yields the lock's descriptor. The lock lasts while any process holds a copy of it.
+    """
+    check(folder)
+    with scratch(folder):
+        lock = _lock(folder)
+        try:
+            yield lock
+        finally:
+            with contextlib.suppress(OSError):
+                (folder / LOCK).unlink()
+            os.close(lock)
+
+
+@contextlib.contextmanager
+def scratch(folder: Path) -> Iterator[None]:
+    """Create a folder and its parents, and remove those of them that are empty at the end."""
+    created = []
+    try:
+        try:
+            created = [path for path in (folder, *folder.parents) if not path.exists()]
+            folder.mkdir(parents=True, exist_ok=True)
+        except OSError as error:
+            raise _unusable(folder, error) from None
+        yield
+    finally:
+        for path in created:
+            with contextlib.suppress(OSError):
+                path.rmdir()
+
+
+def check(folder: Path) -> None:
+    """Refuse a folder that is neither empty nor a run's."""
+    try:
+        if not folder.exists():
+            return
+        if not folder.is_dir():
+            raise UserError(f"run.dir={folder} is a file. Name a new or empty folder.")
+        content = sorted(path.name for path in folder.iterdir() if path.name not in _NOT_CONTENT)
+        if not content or _is_run(folder) or (content == ["logs"] and _only_our_logs(folder)):
+            return
+    except OSError as error:
+        raise _unusable(folder, error) from None
+    examples = ", ".join(content[:3]) + (", ..." if len(content) > 3 else "")
+    raise UserError(
+        f"run.dir={folder} holds files that are not an Isotrain run ({examples}). "
+        "Nothing was changed. Name a new or empty folder."
+    )
+
+
+def begin(folder: Path, config_text: str) -> None:
+    """Write config.yaml, and note that model/ is now behind the training."""
+    partial = folder / _PARTIAL_CONFIG
+    try:
+        (folder / "logs").mkdir(exist_ok=True)
+        with partial.open("w", encoding="utf-8") as file:
+            file.write(config_text)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(folder / CONFIG)
+        (folder / UNFINISHED).touch()
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        raise RunFailed(
+            f"Could not write {folder / CONFIG}: {error.strerror}. "
+            "Make room, or choose another run.dir."
+        ) from None
+
+
+def complete(folder: Path) -> None:
+    (folder / UNFINISHED).unlink(missing_ok=True)
+
+
+def is_complete(folder: Path) -> bool:
+    """Whether summary.json and model/ both come from the end of the latest training."""
+    results = (folder / "summary.json").is_file() and (folder / "model").is_dir()
+    return results and not (folder / UNFINISHED).exists()
+
+
+def read_summary(folder: Path) -> dict[str, Any]:
+    path = folder / "summary.json"
+    try:
+        summary: dict[str, Any] = json.loads(path.read_text(encoding="utf-8"))
+    except (OSError, ValueError) as error:
+        raise RunFailed(
+            f"Could not read {path}: {error}. Delete it, and the same command writes it again."
+        ) from None
+    return summary
+
+
+def _is_run(folder: Path) -> bool:
+    # A config.yaml on its own may be the user's recipe, which we must not write over.
+    if not any((folder / name).exists() for name in ("logs", "checkpoints", "metrics.jsonl")):
+        return False
+    try:
+        saved = yaml.safe_load((folder / CONFIG).read_bytes())
+    except (OSError, yaml.YAMLError):
+        return False
+    return isinstance(saved, dict) and saved.keys() >= _SECTIONS
+
+
+def _only_our_logs(folder: Path) -> bool:
+    """A scheduler's files can come before the run has started."""
+    logs = folder / "logs"
+    return logs.is_dir() and all(path.name == "slurm" for path in logs.iterdir())
+
+
+def _lock(folder: Path) -> int:
+    path = folder / LOCK
+    deadline = time.monotonic() + _LOCK_SECONDS
+    while True:
+        try:
+            folder.mkdir(parents=True, exist_ok=True)  # a refused launch may have just removed it
+            lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o666)
+        except OSError as error:
+            raise _unusable(folder, error) from None
+        try:
+            fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
+            # Its last holder may have unlinked the file between our two calls.
+            if os.path.samestat(os.fstat(lock), path.stat()):
+                return lock
+        except (BlockingIOError, FileNotFoundError):
+            pass
+        except OSError as error:
+            os.close(lock)
+            if error.errno not in (errno.ENOLCK, errno.ENOSYS, errno.EOPNOTSUPP):
+                raise _unusable(folder, error) from None
+            raise UserError(
+                f"run.dir={folder} is on a file system without locks, so nothing would keep two "
+                "launches out of one folder. Use another disk, or mount this one with `flock`."
+            ) from None
+        os.close(lock)
+        if time.monotonic() > deadline:
+            raise UserError(
+                f"Another launch is running in {folder}. Wait for it to end, stop it, "
+                "or give this one its own run.dir."
+            )
+        time.sleep(0.1)
+
+
+def _unusable(folder: Path, error: OSError) -> UserError:
+    return UserError(f"Cannot use run.dir={folder}: {error.strerror}. Name another folder.")
