@@ -21,6 +21,7 @@ COMMANDS = {
     "recipes": "List the recipes, or print one.",
     "plugins": "List the plugins, with their hooks and options.",
     "new-plugin": "Write a plugin package to start from.",
+    "completion": "Print a shell's completion script.",
 }
 
 
@@ -45,6 +46,8 @@ def main(argv: list[str] | None = None) -> int:
 
 
 def _dispatch(arguments: list[str]) -> int:
+    # The deepspeed launcher adds this flag; the environment says the same.
+    arguments = [word for word in arguments if not word.startswith("--local_rank=")]
     if arguments[:1] == ["--version"]:
         print(f"isotrain {isotrain.__version__}")
         return 0

@@ -2,18 +2,45 @@
 
 import argparse
 
+from isotrain.errors import UserError
+
+_EXAMPLES = """examples:
+  isotrain train
+  isotrain train model.name=HuggingFaceTB/SmolLM2-135M data.train=notes.txt
+  isotrain train recipe=smollm2-lora data.train=chats.jsonl cluster.devices=2 parallel.zero=2
+  isotrain train -m optimizer.lr=1e-3,3e-3 run.dir=runs/rates
+"""
+
 
 def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(prog="isotrain train", allow_abbrev=False)
-    parser.add_argument("--cfg", choices=["job"], help="print the composed config and stop")
+    parser = argparse.ArgumentParser(
+        prog="isotrain train",
+        usage="%(prog)s [-m] [--cfg job] [recipe=NAME|PATH.yaml] [key=value ...]",
+        description="Train a model. The same command again resumes.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "-m", "--multirun", action="store_true", help="sweep: a run for each of key=a,b,c"
+    )
+    parser.add_argument("-c", "--cfg", choices=["job"], help="print every key's value, and stop")
+    # Hydra's flag; --cfg always resolves.
+    parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)
     flags, overrides = parser.parse_known_args(arguments)
-
-    from isotrain.api import train
-    from isotrain.config.compose import compose
-    from isotrain.config.convert import recipe_text
-
+    if flags.cfg and flags.multirun:
+        raise UserError("--cfg prints one job's config. Drop -m, and give each key one value.")
     if flags.cfg:
+        from isotrain.config.compose import compose
+        from isotrain.config.convert import recipe_text
+
         print(recipe_text(compose(overrides)), end="")
+    elif flags.multirun:
+        from isotrain.cli.sweep import sweep
+
+        return sweep(overrides)
     else:
+        from isotrain.api import train
+
         train(overrides)
     return 0

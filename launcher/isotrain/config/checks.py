@@ -3,16 +3,20 @@
 from collections.abc import Iterator
 
 from isotrain.config.schema import Config
-from isotrain.config.sections import cluster as cluster_section
+from isotrain.config.sections.cluster import check_cluster
 from isotrain.config.suggest import one_of
 from isotrain.hooks.manager import Plugins
 
 
-def check_combinations(config: Config) -> list[str]:
-    messages = [*_model(config), *_layout(config), *_schedule(config)]
-    if hasattr(cluster_section, "check_cluster"):
-        messages += cluster_section.check_cluster(config)
-    return messages
+def check_combinations(config: Config, doubtful: set[str]) -> list[str]:
+    """A check is left out if a section that it reads has a mistake, which would mislead it."""
+    checks = [
+        (_model, {"model"}),
+        (_layout, {"cluster", "parallel"}),
+        (_schedule, {"optimizer", "schedule"}),
+        (check_cluster, {"cluster"}),
+    ]
+    return [text for check, reads in checks if not reads & doubtful for text in check(config)]
 
 
 def check_plugins(config: Config) -> list[str]:
@@ -34,11 +38,6 @@ def _model(config: Config) -> Iterator[str]:
 def _layout(config: Config) -> Iterator[str]:
     cluster, parallel = config.cluster, config.parallel
     zero, tensor, pipeline = parallel.zero, parallel.tensor, parallel.pipeline
-    if cluster.host_rank >= cluster.hosts:
-        yield (
-            f"cluster.host_rank={cluster.host_rank} is not below cluster.hosts={cluster.hosts}."
-            " Hosts are numbered from 0."
-        )
     if cluster.world_size % (tensor * pipeline):
         degrees = {"tensor": tensor, "pipeline": pipeline}
         split = one_of((f"parallel.{k}={v}" for k, v in degrees.items() if v > 1), "times")

@@ -2,38 +2,67 @@
 
 import dataclasses
 from collections.abc import Iterator
+from dataclasses import dataclass
 from typing import Any
 
-from isotrain.config import hydra_door
 from isotrain.config.checks import check_combinations, check_plugins
-from isotrain.config.convert import run_name, to_dict
-from isotrain.config.keys import GROUPS, build_config, explain
-from isotrain.config.layers import Layers, Setting, gather, nest
+from isotrain.config.convert import flatten, run_name, to_dict
+from isotrain.config.deepspeed_settings import fold
+from isotrain.config.gather import gather
+from isotrain.config.keys import GROUPS, build_config, explain, meant_key
+from isotrain.config.layers import Layers, Setting, nest
 from isotrain.config.plugins import to_plain
 from isotrain.config.schema import Config
-from isotrain.config.validate import Problem
+from isotrain.config.validate import Problem, show
 from isotrain.errors import UserError
+from isotrain.launch.seats import sized
+
+# Hydra's settings that would be ignored, with what to use.
+_NOT_HYDRAS = {
+    "hydra.run.dir": "Use run.dir.",
+    "hydra.sweep.": "Use run.dir, under which each job has a folder.",
+    "hydra.mode": "Use -m.",
+    "hydra.launcher": "Use cluster=NAME.",
+    "hydra.searchpath": "Name recipes by path, or ship them in a plugin.",
+    "hydra.callbacks": "Write a plugin.",
+    "hydra.job.env": "Set the variables in the shell.",
+}
+
+
+@dataclass(frozen=True)
+class Draft:
+    """A config with a default in place of each wrong value."""
+
+    config: Config
+    layers: Layers
+    messages: list[str]
+    doubtful: set[str]  # the sections that may not be what the user meant
 
 
 def compose(arguments: list[str]) -> Config:
     """Merge defaults, the recipe and overrides. A UserError holds all the mistakes found."""
-    messages: list[str] = []
-    layers = gather(arguments, messages)
-    settings = layers.settings
-    problems: list[Problem] = []
-    values = hydra_door.merge(layer_trees(layers), layers.hydra, problems)
-    config = build_config(values, problems)
-    messages += [_where(problem, settings) + explain(problem, config) for problem in problems]
-    # A wrong value was replaced by its default, which would make the checks below mislead.
-    sound = not messages
-    messages += _idle_options(config, settings)
-    if sound:
-        name = config.run.name or (layers.recipe.stem if layers.recipe else run_name(config))
-        config = dataclasses.replace(config, run=dataclasses.replace(config.run, name=name))
-        messages += check_combinations(config) + check_plugins(config)
+    result = draft(arguments)
+    if not result.messages and (result.config.deepspeed or result.config.deepspeed_file):
+        result = _with_deepspeed(result)
+    config, settings = result.config, result.layers.settings
+    messages = [
+        *result.messages,
+        *_idle_options(config, settings),
+        *_ignored_by_hydra(result.layers),
+        *_clock_readings(config, settings),
+        *check_combinations(config, result.doubtful),
+    ]
+    if not result.doubtful:
+        messages += check_plugins(config)
     if messages:
         raise UserError(*dict.fromkeys(messages))
     return config
+
+
+def draft(arguments: list[str]) -> Draft:
+    messages: list[str] = []
+    layers = gather(arguments, messages)
+    return _build(layers, messages)
 
 
 def layer_trees(layers: Layers) -> list[dict[str, Any]]:
@@ -42,7 +71,7 @@ def layer_trees(layers: Layers) -> list[dict[str, Any]]:
     for group, members in GROUPS.items():
         name = layers.member(group)
         defaults[group] = to_plain(members[name](name=name)) if name in members else {}
-    trees = [nest({path: s.value for path, s in layer.items()}) for layer in layers.layers if layer]
+    trees = [nest(layer) for layer in layers.layers if layer]
     for tree in trees:
         _make_room(defaults, tree)
     return [defaults, *trees]
@@ -57,6 +86,67 @@ def _make_room(defaults: dict[str, Any], tree: dict[str, Any]) -> None:
             defaults.pop(key, None)
 
 
+def _build(layers: Layers, messages: list[str]) -> Draft:
+    settings = layers.settings
+    problems: list[Problem] = []
+    if "${" not in show([setting.value for setting in settings.values()]):
+        # Hydra takes longer to load than all the rest, so a plain mistake is answered without it.
+        values = nest({path: s for layer in layers.layers for path, s in layer.items()})
+        values.pop("hydra", None)
+        config = build_config(values, problems)
+    if not problems:
+        from isotrain.config import hydra_door
+
+        config = build_config(
+            hydra_door.merge(layer_trees(layers), layers.hydra, problems), problems
+        )
+    doubtful = {field.name for field in dataclasses.fields(Config)} if messages else set()
+    for problem in problems:
+        keys = [problem.key, meant_key(problem, config) or problem.key]
+        doubtful |= {key.partition(".")[0] for key in keys}
+    name = config.run.name or (layers.recipe.stem if layers.recipe else run_name(config))
+    config = dataclasses.replace(config, run=dataclasses.replace(config.run, name=name))
+    found = [_where(problem, settings) + explain(problem, config) for problem in problems]
+    if "cluster" not in doubtful:
+        given = {key for key, setting in settings.items() if setting.by != "default"}
+        try:
+            config = sized(
+                config,
+                hosts_given="cluster.hosts" in given,
+                devices_given="cluster.devices" in given,
+            )
+        except UserError as error:
+            found += error.messages
+            doubtful.add("cluster")
+    return Draft(config, layers, messages + found, doubtful)
+
+
+def _with_deepspeed(before: Draft) -> Draft:
+    """Build again, with the DeepSpeed settings that are really ours as the last layer."""
+    layers = before.layers
+    chosen = {key: setting for key, setting in layers.settings.items() if setting.by != "default"}
+    if before.config.train.precision == "auto":
+        chosen.pop("train.precision", None)
+    folded = fold(before.config, chosen)
+    layers.add(
+        [(tuple(m.key.split(".")), Setting(m.value, m.source, "recipe")) for m in folded.moves]
+    )
+    after = _build(layers, folded.refusals)
+    old, new = flatten(before.config), flatten(after.config)
+    sources = {move.key: move.source for move in folded.moves}
+    messages = after.messages
+    for key in (key for key in chosen if key in old and not after.doubtful):
+        source = sources.get(key) or sources.get(f"{key.partition('.')[0]}.name")
+        if source and old[key] != new.get(key):
+            where = f" ({chosen[key].where})" if chosen[key].where else ""
+            messages.append(
+                f"{source} contradicts {key.removesuffix('.name')}={show(old[key])}{where}."
+                ' Remove one, or set DeepSpeed\'s to "auto".'
+            )
+    config = dataclasses.replace(after.config, deepspeed=folded.rest, deepspeed_file=None)
+    return dataclasses.replace(after, config=config, messages=messages)
+
+
 def _where(problem: Problem, settings: dict[str, Setting]) -> str:
     for key, setting in reversed(settings.items()):
         if f"{key}.".startswith(f"{problem.key}.") or problem.key.startswith(f"{key}."):
@@ -68,7 +158,28 @@ def _idle_options(config: Config, settings: dict[str, Setting]) -> Iterator[str]
     """Refuse a command line that sets an option of a plugin that is off."""
     typed = [key for key, setting in settings.items() if setting.by == "command line"]
     for key in (key for key in typed if key.startswith("plugins.") and key.count(".") > 1):
-        name = key.split(".")[1]
+        name, option = key.split(".")[1:3]
         section, switch = config.plugins.get(name), f"plugins.{name}.enabled"
-        if section is not None and not section.enabled and switch not in typed:
+        if hasattr(section, option) and not section.enabled and switch not in typed:
             yield f"{key} has no effect, because {name} is off. Add {switch}=true."
+
+
+def _ignored_by_hydra(layers: Layers) -> Iterator[str]:
+    values = {key: show(setting.value) for key, setting in layers.settings.items()}
+    values |= dict(word.lstrip("+~").partition("=")[::2] for word in layers.hydra)
+    for key, value in values.items():
+        if key == "hydra.job.chdir" and value.lower() != "false":
+            yield f"{key} cannot be used: the working directory never changes. Remove it."
+        for start, fix in _NOT_HYDRAS.items():
+            if key.replace("/", ".").startswith(start):
+                yield f"{key} cannot be used. {fix}"
+
+
+def _clock_readings(config: Config, settings: dict[str, Setting]) -> Iterator[str]:
+    if config.cluster.hosts > 1 and config.cluster.name == "local":
+        for key, setting in settings.items():
+            if "${now:" in show(setting.value):
+                yield (
+                    f"{key} reads the clock, so each of the {config.cluster.hosts} hosts would get"
+                    " its own value. Give the same fixed value on every host."
+                )

@@ -9,7 +9,7 @@ from isotrain.config.plugins import build_plugins
 from isotrain.config.schema import Config
 from isotrain.config.sections.cluster import CLUSTERS
 from isotrain.config.sections.optimization import OPTIMIZERS, SCHEDULES
-from isotrain.config.suggest import nearest_key, one_of
+from isotrain.config.suggest import OTHER_UNITS, nearest_key, one_of
 from isotrain.config.validate import Problem, build, is_section, read_value, show, types_of
 
 GROUPS: dict[str, Mapping[str, type]] = {
@@ -87,14 +87,25 @@ def _build_member(group: str, given: Any, problems: list[Problem]) -> Any:
     return build(members[name], own, group, problems)
 
 
+def known_keys(config: Config) -> dict[str, Any]:
+    """The type of every key, those of this config's plugins included."""
+    known = core_keys()
+    for name, section in (config.plugins or {}).items():
+        known |= dict(_keys_under(f"plugins.{name}", type(section)))
+    return known
+
+
+def meant_key(problem: Problem, config: Config) -> str | None:
+    return None if problem.text else nearest_key(problem.key, [*known_keys(config), "recipe"])
+
+
 def explain(problem: Problem, config: Config) -> str:
     if problem.text is not None:
         return problem.text
-    known = [*core_keys(), "recipe"]
-    for name, section in (config.plugins or {}).items():
-        known += [key for key, _ in _keys_under(f"plugins.{name}", type(section))]
-    if match := nearest_key(problem.key, known):
-        return f"{problem.key} is not a key. Did you mean {match}?"
+    if match := meant_key(problem, config):
+        note = OTHER_UNITS.get(problem.key.rpartition(".")[2], "")
+        return f"{problem.key} is not a key. Did you mean {match}? {note}".rstrip()
+    known = known_keys(config)
     parent = problem.key.rpartition(".")[0]
     parent = parent if parent in known else ""
     siblings = [key.rpartition(".")[2] for key in known if key.rpartition(".")[0] == parent]

@@ -10,6 +10,7 @@ from isotrain.errors import UserError
 from isotrain.hooks import catalog
 
 SUFFIXES = (".yaml", ".yml")
+PARENTS = "base/"  # recipes that are only for extending
 
 
 def data_folder() -> Path:

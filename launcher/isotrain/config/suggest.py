@@ -48,6 +48,11 @@ OTHER_NAMES = {
     "validation_file": "data.eval",
     "warmup_ratio": "schedule.warmup_steps",
 }
+# Where the value does not carry over as it is.
+OTHER_UNITS = {
+    "gradient_accumulation_steps": "It counts rows per step over all ranks; accumulation follows.",
+    "warmup_ratio": "It counts steps.",
+}
 
 
 def nearest(word: str, candidates: Iterable[str], cutoff: float = 0.6) -> str | None:

@@ -13,7 +13,7 @@ from typing import Any, Literal
 
 from isotrain.config.options import OptionInfo, info_of
 from isotrain.config.suggest import one_of
-from isotrain.config.text import Unquoted, read_brackets, read_scalar, read_untyped
+from isotrain.config.text import Unquoted, read_brackets, read_scalar, read_untyped, split_commas
 from isotrain.errors import UserError
 
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
@@ -147,6 +147,9 @@ def read_value(kind: Any, value: Any, key: str, info: OptionInfo, problems: list
         result = _convert(kind, value, key, problems)
     except _Mismatch:
         text = f"{key}={show(value)} is not valid. Use {describe(kind)}."
+        if isinstance(value, Unquoted) and len(split_commas(value)) > 1:
+            is_list = "a list" in describe(kind)
+            text += f" Write a list as [{value}]." if is_list else " To sweep values, add -m."
         problems.append(Problem(key, text))
         return None
     numbers = result if isinstance(result, list | tuple) else [result]

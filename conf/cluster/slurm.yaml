@@ -1,0 +1,2 @@
+# Submits the run to Slurm.
+name: slurm

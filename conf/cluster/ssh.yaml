@@ -1,0 +1,2 @@
+# Starts the hosts of cluster.nodes or cluster.hostfile through ssh.
+name: ssh

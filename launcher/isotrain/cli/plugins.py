@@ -1,0 +1,57 @@
+"""`isotrain plugins`."""
+
+import argparse
+import inspect
+from collections.abc import Iterator
+from importlib import metadata
+
+from isotrain.config.listing import entries
+from isotrain.config.options import Mark
+from isotrain.config.validate import show
+from isotrain.errors import UserError
+from isotrain.hooks import catalog
+from isotrain.hooks.catalog import Plugin
+
+_CHANGES = {
+    Mark.MEANING: "changes the result",
+    Mark.LAYOUT: "layout only",
+    Mark.NEITHER: "does not affect training",
+}
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="isotrain plugins",
+        description="List the installed plugins, with their hooks and options.",
+    )
+    parser.add_argument("names", nargs="*", metavar="NAME|FILE.py", help="list only these")
+    asked = parser.parse_args(arguments).names
+    sources = catalog.installed()
+    blocks, faults = [], []
+    for name in asked or sources:
+        file = name if name.endswith(".py") else None
+        name = "NAME" if file else name
+        try:
+            blocks.append("\n".join(_describe(catalog.load(catalog.locate(name, file, sources)))))
+        except UserError as error:
+            faults += error.messages
+            blocks.append("\n  ".join([f"{name}: BROKEN", *error.messages]))
+    if asked and faults:
+        raise UserError(*faults)
+    print("\n\n".join(blocks))
+    return 0
+
+
+def _describe(plugin: Plugin) -> Iterator[str]:
+    source = plugin.source
+    owner = source.distribution
+    origin = f"{owner} {metadata.version(owner)}" if owner else source.file
+    yield f"{source.name} ({origin}): {_CHANGES[plugin.mark]}, order {plugin.order}"
+    if summary := inspect.getdoc(plugin.module):
+        yield f"  {summary.splitlines()[0]}"
+    yield f"  hooks: {', '.join(plugin.hooks) or 'none'}"
+    prefix = f"plugins.{source.name}."
+    yield f"  {prefix}enabled={show(plugin.enabled)}"
+    for entry in entries(plugin.options, prefix) if plugin.options else ():
+        default = "(required)" if entry.default is None else entry.default
+        yield f"  {entry.key}={default}  ({entry.accepts})  {entry.help}".rstrip()

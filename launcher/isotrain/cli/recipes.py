@@ -1,0 +1,38 @@
+"""`isotrain recipes`."""
+
+import argparse
+import itertools
+from pathlib import Path
+
+from isotrain.config.library import PARENTS, Library
+from isotrain.config.yaml_file import read_text
+from isotrain.errors import UserError
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="isotrain recipes", description="List the recipes, those of plugins included."
+    )
+    parser.add_argument("name", nargs="?", help="print this recipe")
+    name = parser.parse_args(arguments).name
+    library = Library()
+    if name is not None:
+        print(read_text(library.find_recipe(name.removeprefix("recipe="))), end="")
+        return 0
+    width = max(map(len, library.recipes)) + 2
+    for name, path in sorted(library.recipes.items()):
+        if not name.startswith(PARENTS):
+            print(f"{name:<{width}}{_summary(path)}".rstrip())
+    print("\n`isotrain recipes NAME` prints one, with the command that runs it.")
+    return 0
+
+
+def _summary(path: Path) -> str:
+    """The first line of the opening comment that is not the command."""
+    try:
+        lines = read_text(path).splitlines()
+    except UserError as error:
+        return str(error)
+    comments = itertools.takewhile(lambda line: line.startswith("#"), lines)
+    texts = (comment.lstrip("# ") for comment in comments)
+    return next((text for text in texts if not text.startswith(("isotrain ", "@package"))), "")

@@ -1,0 +1,37 @@
+"""Reads a DeepSpeed JSON file as Trainer's users keep it."""
+
+import json
+import re
+from pathlib import Path
+from typing import Any
+
+from isotrain.config.yaml_file import read_text
+from isotrain.errors import UserError
+
+# DeepSpeed reads Hjson, so files in use have comments and trailing commas.
+_STRING = r'("(?:\\.|[^"\\\n])*")'
+_COMMENT = re.compile(_STRING + r"|(?://|#)[^\n]*|/\*.*?\*/", re.DOTALL)
+_TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*[}\]])")
+
+
+def read_deepspeed_file(name: str) -> dict[str, Any]:
+    path = Path(name).expanduser()
+
+    def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
+        keys = [key for key, _ in pairs]
+        if twice := [key for key in keys if keys.count(key) > 1]:
+            raise UserError(f'{path}: "{twice[0]}" is given twice. Keep one.')
+        return dict(pairs)
+
+    text = re.sub(r"\r\n?", "\n", read_text(path))
+    for pattern in (_COMMENT, _TRAILING_COMMA):
+        text = pattern.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text)
+    try:
+        settings = json.loads(text, object_pairs_hook=unique)
+    except json.JSONDecodeError as error:
+        raise UserError(
+            f"{path}, line {error.lineno}: broken JSON: {error.msg}. Check commas and quotes."
+        ) from None
+    if not isinstance(settings, dict):
+        raise UserError(f"{path} must hold one JSON object, of DeepSpeed's settings.")
+    return settings

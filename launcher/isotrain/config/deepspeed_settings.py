@@ -1,0 +1,233 @@
+"""Moves the DeepSpeed settings that are really ours, such as the ZeRO stage, to our own keys."""
+
+from collections.abc import Collection
+from dataclasses import dataclass, field
+from typing import Any
+
+from isotrain.config.deepspeed_file import read_deepspeed_file
+from isotrain.config.schema import Config
+from isotrain.config.validate import show
+
+_OPTIMIZERS = {"adam": "adamw", "adamw": "adamw", "sgd": "sgd"}
+_SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
+_OFFLOADS = {"none": (False, False), "optimizer": (True, False), "all": (True, True)}
+
+
+@dataclass(frozen=True)
+class Move:
+    key: str  # ours
+    value: Any
+    source: str  # the DeepSpeed setting, as the user should read it
+
+
+@dataclass
+class Folded:
+    rest: dict[str, Any] = field(default_factory=dict)  # what stays DeepSpeed's
+    moves: list[Move] = field(default_factory=list)
+    refusals: list[str] = field(default_factory=list)
+
+
+def fold(config: Config, chosen: Collection[str]) -> Folded:
+    """Put `deepspeed.*` over `deepspeed_file`. `chosen` holds the keys that the user set."""
+    folder = _Folder(config, chosen)
+    folder.move("zero_optimization.stage", "parallel.zero")
+    folder.clipping()
+    folder.offload()
+    folder.precision()
+    folder.batch()
+    folder.optimizer()
+    folder.scheduler()
+    folder.result.rest = _without_open(folder.settings)
+    return folder.result
+
+
+def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in over.items():
+        nested = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merged(base[key], value) if nested else value
+    return merged
+
+
+def _without_open(settings: dict[str, Any]) -> dict[str, Any]:
+    """A copy without "auto" values and empty blocks."""
+    inner = {k: _without_open(v) if isinstance(v, dict) else v for k, v in settings.items()}
+    return {key: value for key, value in inner.items() if value not in ("auto", {})}
+
+
+class _Folder:
+    def __init__(self, config: Config, chosen: Collection[str]) -> None:
+        self.config, self.chosen = config, chosen
+        file = read_deepspeed_file(config.deepspeed_file) if config.deepspeed_file else {}
+        self.settings = _without_open(_merged(file, config.deepspeed))
+        self.sources: dict[str, str] = {}
+        self.result = Folded()
+
+    def take(self, key: str) -> Any:
+        """Remove a setting, and return it or None."""
+        *blocks, name = key.split(".")
+        block: Any = self.settings
+        typed: Any = self.config.deepspeed
+        for step in blocks:
+            block = block.get(step) if isinstance(block, dict) else None
+            typed = typed.get(step) if isinstance(typed, dict) else None
+        value = block.pop(name, None) if isinstance(block, dict) else None
+        self.sources[key] = (
+            f"deepspeed.{key}={show(value)}"
+            if isinstance(typed, dict) and name in typed
+            else f"{key}={show(value)} in {self.config.deepspeed_file}"
+        )
+        return value
+
+    def take_checked(self, key: str, kind: type) -> Any:
+        value = self.take(key)
+        if kind is not bool and type(value) in (int, float) and value >= 0 and kind(value) == value:
+            return kind(value)
+        if value is not None and not (kind is bool and isinstance(value, bool)):
+            wanted = {bool: "true or false", int: "a whole number", float: "a number"}[kind]
+            return self.refuse(key, f'is not valid. Use {wanted}, or "auto".')
+        return value
+
+    def set(self, ours: str, value: Any, *keys: str) -> None:
+        source = " with ".join(self.sources[key] for key in keys)
+        self.result.moves.append(Move(ours, value, source))
+
+    def move(self, key: str, ours: str) -> None:
+        if (value := self.take(key)) is not None:
+            self.set(ours, value, key)
+
+    def refuse(self, key: str, text: str) -> None:
+        self.result.refusals.append(f"{self.sources[key]} {text}")
+
+    def refuse_rest(self, block: str, fix: str) -> None:
+        rest = self.settings.get(block)
+        if isinstance(rest, dict):
+            params = rest.get("params")
+            keys = [f"{block}.{name}" for name in rest if name != "params" or params]
+            if isinstance(params, dict) and params:
+                keys = [f"{block}.params.{name}" for name in params]
+        else:
+            keys = [] if rest is None else [block]
+        for key in keys:
+            self.take(key)
+            self.refuse(key, f"has no equal in Isotrain. {fix}")
+        self.settings.pop(block, None)
+
+    def clipping(self) -> None:
+        if (norm := self.take_checked("gradient_clipping", float)) is not None:
+            self.set("train.clip", norm or None, "gradient_clipping")
+
+    def offload(self) -> None:
+        wanted: list[bool | None] = []
+        keys = []
+        for block in ("zero_optimization.offload_optimizer", "zero_optimization.offload_param"):
+            device = self.take(key := f"{block}.device")
+            if device not in (None, "none", "cpu"):
+                return self.refuse(key, "is not supported. Use cpu or none.")
+            wanted.append(None if device is None else device == "cpu")
+            keys += [] if device is None else [key]
+            if device == "none":
+                self.take(block)
+        if (old := self.take_checked(key := "zero_optimization.cpu_offload", bool)) is not None:
+            wanted[0] = old or wanted[0] or False
+            keys.append(key)
+        fitting = [
+            name
+            for name, has in _OFFLOADS.items()
+            if all(want in (None, value) for want, value in zip(wanted, has, strict=True))
+        ]
+        if not fitting:
+            self.refuse(keys[-1], "needs the optimizer offloaded too. Use parallel.offload=all.")
+        elif self.config.parallel.offload not in fitting:
+            self.set("parallel.offload", fitting[0], *keys)
+
+    def precision(self) -> None:
+        if "bfloat16" in self.settings:  # DeepSpeed's older name
+            self.settings.setdefault("bf16", self.settings.pop("bfloat16"))
+        switches = {name: self.take_checked(f"{name}.enabled", bool) for name in ("bf16", "fp16")}
+        on = [name for name, enabled in switches.items() if enabled]
+        current = self.config.train.precision
+        current_kind = "bf16" if current == "auto" else current
+        if len(on) > 1:
+            self.refuse("bf16.enabled", f"contradicts {self.sources['fp16.enabled']}. Keep one.")
+        elif on:
+            self.set("train.precision", on[0], f"{on[0]}.enabled")
+        elif switches.get(current_kind) is False:
+            self.set("train.precision", "fp32", f"{current_kind}.enabled")
+
+    def batch(self) -> None:
+        keys = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
+        total, micro, passes = values = [self.take_checked(key, int) for key in keys]
+        given = [key for key, value in zip(keys, values, strict=True) if value is not None]
+        if total is not None:
+            self.set("train.global_batch", total, keys[0])
+        if micro is not None:
+            self.set("train.micro_batch", micro, keys[1])
+        if passes is None:
+            return
+        train, ranks = self.config.train, max(1, self.config.data_parallel)
+        if total is None and "train.global_batch" in self.chosen:
+            total = train.global_batch
+        if micro is None and (total is None or "train.micro_batch" in self.chosen):
+            micro = train.micro_batch
+        if micro == "auto" or passes == 0:
+            self.refuse(keys[2], "needs a fixed micro-batch and to be 1 or more. Remove it.")
+        elif total is None:
+            self.set("train.global_batch", micro * passes * ranks, *given)
+        elif micro is None and total % (passes * ranks) == 0:
+            self.set("train.micro_batch", total // (passes * ranks), *given)
+        elif micro is None or micro * passes * ranks != total:
+            stated = self.sources[keys[0]] if keys[0] in given else f"train.global_batch={total}"
+            size = f" and micro-batches of {micro}" if micro else ""
+            self.refuse(
+                keys[2],
+                f"contradicts {stated}, on {ranks} data-parallel rank(s){size}."
+                ' Set it to "auto": accumulation follows from the batch sizes.',
+            )
+
+    def optimizer(self) -> None:
+        kind = self.take("optimizer.type")
+        if kind is not None and str(kind).lower() not in _OPTIMIZERS:
+            self.settings.pop("optimizer")
+            fix = "Remove the optimizer block, and use optimizer=adamw, adamw_8bit or sgd."
+            return self.refuse("optimizer.type", f"is not supported. {fix}")
+        if kind is not None:
+            self.set("optimizer.name", _OPTIMIZERS[str(kind).lower()], "optimizer.type")
+        for name in ("lr", "betas", "eps", "weight_decay", "momentum"):
+            self.move(f"optimizer.params.{name}", f"optimizer.{name}")
+        self.take("optimizer.params.torch_adam")  # ours is torch's
+        for name in ("adam_w_mode", "bias_correction"):
+            if self.take(key := f"optimizer.params.{name}") not in (None, True):
+                self.refuse(key, "is not AdamW, which is the Adam that Isotrain has. Remove it.")
+        self.refuse_rest("optimizer", "Remove it.")
+
+    def scheduler(self) -> None:
+        kind = self.take("scheduler.type")
+        if kind is not None and str(kind) not in _SCHEDULES:
+            self.settings.pop("scheduler")
+            fix = "Remove the scheduler block, and use schedule=cosine, linear, constant or wsd."
+            return self.refuse("scheduler.type", f"is not supported. {fix}")
+        if kind is not None:
+            self.set("schedule.name", _SCHEDULES[kind], "scheduler.type")
+        at = "scheduler.params."
+        self.move(at + "total_num_steps", "schedule.decay_steps")
+        rates = [move.value for move in self.result.moves if move.key == "optimizer.lr"]
+        if (peak := self.take_checked(at + "warmup_max_lr", float)) is not None:
+            self.set("optimizer.lr", peak, at + "warmup_max_lr")
+            rates.append(peak)
+        if (ratio := self.take_checked(at + "cos_min_ratio", float)) is not None:
+            rate = rates[-1] if rates and type(rates[-1]) is float else self.config.optimizer.lr
+            self.set("schedule.min_lr", ratio * rate, at + "cos_min_ratio")
+        for name in ("warmup_min_lr", "warmup_min_ratio"):
+            if self.take(at + name):
+                self.refuse(at + name, "is not supported: warm-up starts from 0. Set it to 0.")
+        shape = self.take(at + "warmup_type")
+        if (steps := self.take_checked(at + "warmup_num_steps", int)) is not None:
+            self.set("schedule.warmup_steps", steps, at + "warmup_num_steps")
+        if shape not in (None, "linear") or (steps and shape is None):
+            self.refuse(
+                at + ("warmup_type" if shape else "warmup_num_steps"),
+                "asks for DeepSpeed's logarithmic warm-up, and Isotrain's is linear."
+                f" Add deepspeed.{at}warmup_type=linear to accept that.",
+            )
+        self.refuse_rest("scheduler", "Remove it.")
