@@ -18,6 +18,8 @@ To use less memory without changing the result:
 A lower data.seq_len or train.precision=bf16 also helps, and starts a new run.
 `isotrain plan`, with the same arguments, predicts the memory of each layout."""
 
+AT_ONCE = "at once; steps since the last save are lost"
+
 _OUT_OF_MEMORY = re.compile(
     r"out of memory|can't allocate memory|cannot allocate memory|not enough memory"
     r"|std::bad_alloc|_ALLOC_FAILED",
@@ -50,10 +52,11 @@ class Failure:
 class Failed(Exception):
     """Ends an attempt."""
 
-    def __init__(self, failure: Failure, again: bool = False) -> None:
+    def __init__(self, failure: Failure, again: bool = False, relayed: bool = False) -> None:
         super().__init__(failure.message)
         self.failure = failure
         self.again = again  # another attempt follows
+        self.relayed = relayed  # seat 0 told us, and so tells its user too
 
 
 def stopped(folder: Path | str, detail: str) -> Failure:

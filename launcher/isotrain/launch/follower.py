@@ -134,7 +134,7 @@ class _Follower:
         except Empty:
             return None
         if event["type"] == "end" and "failure" in event:
-            raise Failed(Failure(**event["failure"]), event["again"])
+            raise Failed(Failure(**event["failure"]), event["again"], relayed=True)
         if event["type"] == "lost":
             raise self._loss(event)
         return event
@@ -200,8 +200,7 @@ class _Follower:
             elif event["type"] == "examine":
                 leader.send({**_standings(ranks.examine()), "type": "examined"})
             if signals.hurried:
-                detail = "at once; steps since the last save are lost"
-                raise failures.stopped(self._launcher.folder, detail).exception()
+                raise failures.stopped(self._launcher.folder, failures.AT_ONCE).exception()
             if not asked_to_stop and (signals.requested or ranks.signalled):
                 asked_to_stop = True
                 ranks.request_stop()

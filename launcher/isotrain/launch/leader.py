@@ -58,7 +58,7 @@ def lead(launcher: Launcher, lock: int, may_restart: Callable[[Failure], bool]) 
         else:
             verdict = {"summary": result.summary}
             return result
-        again = not failure.final and not launcher.signals.requested and may_restart(failure)
+        again = not launcher.signals.requested and may_restart(failure)
         verdict = {"failure": dataclasses.asdict(failure), "again": again}
         raise Failed(failure, again)
     finally:

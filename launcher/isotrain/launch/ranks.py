@@ -20,7 +20,7 @@ from isotrain.launch import failures, machine
 from isotrain.launch.failures import Failure
 from isotrain.launch.hangs import Standing, innermost_frame
 from isotrain.launch.link import DUMP_STACK, STARTING, Board, Meeting
-from isotrain.launch.secrets import redact, secret_values
+from isotrain.launch.secrets import find_secrets, redact
 from isotrain.launch.workers import Child
 
 Event = dict[str, Any]
@@ -53,7 +53,7 @@ class _Rank:
         self.board = Board.create()
         self._inbox = inbox
         self._kills = machine.oom_kills()
-        self._secrets = secret_values()
+        self._secrets = find_secrets()
         self._partial = b""
         self._output, writer = os.pipe()
         os.set_blocking(self._output, False)

@@ -111,7 +111,7 @@ def _joined(config: Config) -> Seat | None:
 def outer_seat(environment: Mapping[str, str]) -> Seat | None:
     """The seat that torchrun, deepspeed or srun gave this process, if it started several."""
     try:
-        return _torch_seat(environment) or _slurm_seat(environment)
+        return _torch_seat(environment) or slurm_seat(environment)
     except (KeyError, ValueError) as error:
         raise UserError(
             "This process seems to run under torchrun, deepspeed or srun, but their variables are "
@@ -133,7 +133,7 @@ def _torch_seat(environment: Mapping[str, str]) -> Seat | None:
     return Seat(index, count, per_host, host, int(environment["MASTER_PORT"]), in_store, outer)
 
 
-def _slurm_seat(environment: Mapping[str, str]) -> Seat | None:
+def slurm_seat(environment: Mapping[str, str]) -> Seat | None:
     step = int(environment.get("SLURM_STEP_ID", -1))
     count = int(environment.get("SLURM_STEP_NUM_TASKS", 1))
     if not 0 <= step < _SLURM_LAST_STEP or count == 1:

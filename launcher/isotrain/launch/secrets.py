@@ -2,23 +2,44 @@
 
 import os
 import re
+from collections.abc import Mapping
+from typing import Any
+
+from isotrain.errors import UserError
 
 MASK = "[secret]"
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|(API)?KEY)(_|$)", re.I)
 _URL_PASSWORD = re.compile(r"://[^/:@\s]+:([^/@\s]+)@")
 _SHORTEST = 8  # anything shorter would also match ordinary text
+_SHORTEST_REFUSED = 16  # a refusal by coincidence costs more than a mask
 
 
-def secret_values() -> list[str]:
-    """Values of variables named like secrets, and passwords inside URLs; the longest first."""
-    found = {value for name, value in os.environ.items() if _SECRET_NAME.search(name)}
-    found = {value for value in found if not os.path.exists(value)}  # noqa: PTH110  (never raises)
-    found.update(match for value in os.environ.values() for match in _URL_PASSWORD.findall(value))
-    lines = {line.strip() for value in found for line in value.splitlines()}
-    return sorted((line for line in lines if len(line) >= _SHORTEST), key=len, reverse=True)
+def find_secrets() -> dict[str, str]:
+    """Each secret with its variable, the longest first. A value of several lines gives each."""
+    found = {}
+    for name, value in os.environ.items():
+        texts = _URL_PASSWORD.findall(value)
+        # A path to a key is no secret, and nor is a tokenizer's `<|token|>`.
+        if _SECRET_NAME.search(name) and not (os.path.lexists(value) or value.startswith("<")):
+            texts += [line.strip() for line in value.splitlines()]
+        found |= {text: name for text in texts if len(text) >= _SHORTEST}
+    return dict(sorted(found.items(), key=lambda item: -len(item[0])))
 
 
-def redact(text: str, secrets: list[str] | None = None) -> str:
-    for secret in secret_values() if secrets is None else secrets:
+def redact(text: str, secrets: Mapping[str, str] | None = None) -> str:
+    for secret in find_secrets() if secrets is None else secrets:
         text = text.replace(secret, MASK)
     return text
+
+
+def refuse_secrets(values: Mapping[str, Any]) -> None:
+    """A config is saved with its run, and runs get shared."""
+    messages = [
+        f"{key} holds the value of ${name}, which would be saved in the run's folder. "
+        "Leave it out of the config, and let the library that needs it read the variable."
+        for secret, name in find_secrets().items()
+        for key, value in values.items()
+        if len(secret) >= _SHORTEST_REFUSED and secret in str(value)
+    ]
+    if messages:
+        raise UserError(*messages)

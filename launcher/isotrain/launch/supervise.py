@@ -114,7 +114,7 @@ class Supervisor:
             return
         folder = self._job.dir
         if self._signals.hurried:
-            raise Failed(failures.stopped(folder, "at once; steps since the last save are lost"))
+            raise Failed(failures.stopped(folder, failures.AT_ONCE))
         if self._stop_at is None:
             self._stop_at = time.monotonic()
             self._ranks.request_stop()

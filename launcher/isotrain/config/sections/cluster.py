@@ -180,6 +180,8 @@ def _check_ssh(cluster: SshConfig) -> list[str]:
         for name in cluster.env
         if not _VARIABLE.fullmatch(name)
     ]
+    if re.search(r"[\x00-\x1f\\!]|^-", cluster.python or ""):  # shells quote these differently
+        messages.append(f"cluster.python={cluster.python!r} must be the plain path of a Python.")
     if cluster.ssh_config and not Path(cluster.ssh_config).expanduser().is_file():
         messages.append(f"cluster.ssh_config={cluster.ssh_config} is not a file.")
     try:

@@ -1,0 +1,198 @@
+"""`cluster=slurm`: write a batch script with submitit, submit it, and follow the job."""
+
+import contextlib
+import getpass
+import json
+import re
+import shlex
+import shutil
+import signal
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+import submitit
+from submitit.core.utils import FailedJobError, FailedSubmissionError
+
+from isotrain.config.convert import run_name
+from isotrain.config.schema import Config
+from isotrain.config.sections.cluster import SlurmConfig
+from isotrain.errors import UserError
+from isotrain.launch import failures
+from isotrain.launch.failures import Failed, Failure
+from isotrain.launch.leader import Result
+from isotrain.launch.orders import read_verdict, write_order
+from isotrain.launch.progress import Display
+from isotrain.launch.secrets import redact
+from isotrain.launch.signals import StopSignals
+from isotrain.launch.slurm_task import FILES, verdict_file
+from isotrain.launch.supervise import TICK
+from isotrain.runs import folder as run_folder
+
+_LONGEST_POLL = 30.0  # seconds; the controller serves the whole cluster
+
+
+class _Executor(submitit.SlurmExecutor):
+    """Runs a command in place of a pickled function, so that the script stands on its own."""
+
+    @classmethod
+    def affinity(cls) -> int:
+        return 1  # a script can be printed where there is no Slurm
+
+    def script(self, command: str) -> str:
+        return self._make_submission_file_text(command, "")
+
+    def submit_script(self, command: str) -> str:
+        return self._submit_command(command).job_id
+
+
+def run_on_slurm(
+    config: Config, cluster: SlurmConfig, folder: Path, signals: StopSignals, display: Display
+) -> Result:
+    files = folder.absolute() / FILES
+    if re.search(r"[\x00-\x1f\x7f%\\'\"]", str(files)):
+        raise UserError(
+            f"Slurm cannot log to {str(files)!r}, which holds a quote, a backslash, a % or a "
+            "control character. Choose a run.dir whose whole path has none."
+        )
+    executor = _executor(config, cluster, files)
+    order = write_order(config, folder, str(Path.cwd())) | {"requeues": cluster.requeues}
+    command = shlex.join(
+        [sys.executable, "-u", "-m", "isotrain.launch.slurm_task", json.dumps(order)]
+    )
+    if cluster.print_script:
+        run_folder.check(folder)
+        display.note(f"Before you submit this script: mkdir -p {shlex.quote(str(files))}")
+        return Result({}, executor.script(command))
+    if not shutil.which("sbatch"):
+        raise UserError(
+            "cluster=slurm needs `sbatch`, which is not on PATH. Run this on a login node, "
+            "or add cluster.print_script=true to see the script."
+        )
+    with run_folder.claim(folder), run_folder.scratch(files):
+        _refuse_a_second_job(folder, files)
+        job = _submit(executor, command, files)
+    message = f"Submitted Slurm job {job}. Its output goes to {files / f'{job}_0_log.err'}"
+    if not cluster.wait:
+        return Result({}, message)
+    display.note(message)
+    return _follow(job, folder, signals, display)
+
+
+def _executor(config: Config, cluster: SlurmConfig, files: Path) -> _Executor:
+    cpus = cluster.cpus or 4 * cluster.devices
+    gpus = cluster.devices if cluster.gpus is None else cluster.gpus
+    executor = _Executor(files)
+    executor.update_parameters(
+        job_name=re.sub(r"[^\w.+-]+", "-", run_name(config))[:80],
+        partition=cluster.partition,
+        account=cluster.account,
+        time=cluster.minutes,
+        nodes=cluster.hosts,
+        ntasks_per_node=1,  # the launcher, which starts its host's ranks
+        cpus_per_task=cpus,
+        gpus_per_node=gpus or None,
+        signal_delay_s=cluster.notice,
+        wckey=None,
+        additional_parameters={"requeue": True}
+        | {name.replace("_", "-"): value for name, value in cluster.sbatch.items()},
+        # Some versions of srun do not inherit the count. The launchers stop each other themselves.
+        srun_args=[f"--cpus-per-task={cpus}", "--kill-on-bad-exit=0", "--wait=0"],
+    )
+    return executor
+
+
+def _submit(executor: _Executor, command: str, files: Path) -> str:
+    try:
+        return executor.submit_script(command)
+    except (FailedJobError, FailedSubmissionError) as error:
+        raise UserError(
+            f"Slurm refused the job:\n{redact(str(error)).strip()}\n"
+            "See cluster.partition, .account, .gpus (0 for CPUs), .cpus, .minutes and .sbatch."
+        ) from None
+    finally:
+        for leftover in files.glob(".submission_file_*"):
+            leftover.unlink()
+
+
+def _refuse_a_second_job(folder: Path, files: Path) -> None:
+    """A job that waits in the queue holds no lock yet."""
+    earlier = {path.name.partition("_")[0] for path in files.glob("*_submission.sh")}
+    for job, state in (_queue() or {}).items() if earlier else ():
+        if job in earlier:
+            raise UserError(
+                f"Slurm job {job} for {folder} is still {state}. Wait for it, end it with "
+                f"`scancel {job}`, or give this launch its own run.dir."
+            )
+
+
+def _queue() -> dict[str, str] | None:
+    """This user's unfinished jobs with their states, or None if Slurm does not answer."""
+    command = ["squeue", "--noheader", "--all", f"--user={getpass.getuser()}", "--format=%i %T"]
+    listing = subprocess.run(command, capture_output=True, text=True, process_group=0)
+    if listing.returncode:
+        return None
+    return dict(line.partition(" ")[::2] for line in listing.stdout.splitlines())
+
+
+def _follow(job: str, folder: Path, signals: StopSignals, display: Display) -> Result:
+    log = _Tail(folder / FILES / f"{job}_0_log.err", display)
+    verdict = verdict_file(folder, job)
+    state: str | None = "PENDING"
+    began = asked = time.monotonic()
+    stop_sent = cancelled = False
+    while state is not None:
+        time.sleep(TICK)
+        log.show()
+        now = time.monotonic()
+        soon = signals.requested or verdict.exists()
+        if now - asked > (1 if soon else min(1 + (now - began) / 10, _LONGEST_POLL)):
+            asked, queue = now, _queue()
+            state = state if queue is None else queue.get(job)
+            if signals.requested and state and not cancelled:
+                if signal.SIGHUP in signals.received:
+                    message = f"The terminal closed. Slurm job {job} goes on."
+                    raise Failed(Failure(message, "RunStopped", final=True))
+                # Before its first line, the task may not catch signals yet.
+                cancelled = signals.hurried or state != "RUNNING" or not log.started
+                if cancelled or not stop_sent:
+                    stop_sent = True
+                    how = [] if cancelled else ["--signal=USR1"]
+                    subprocess.run(["scancel", *how, job], capture_output=True, process_group=0)
+    deadline = time.monotonic() + (0 if cancelled else 10)  # a shared disk may show it late
+    while not verdict.exists() and time.monotonic() < deadline:
+        time.sleep(TICK)
+    log.show()
+    if verdict.exists():
+        return read_verdict(json.loads(verdict.read_text()))
+    if signals.requested:
+        raise Failed(failures.stopped(folder, f"by cancelling Slurm job {job}"))
+    raise Failed(
+        Failure(
+            f"Slurm job {job} ended with no result: it was cancelled or killed, or its hosts "
+            f"cannot write to {folder}. See `sacct -j {job}` and {log.path}. "
+            "The same command resumes from the last checkpoint."
+        )
+    )
+
+
+class _Tail:
+    """Shows the lines that a file gains."""
+
+    def __init__(self, path: Path, display: Display) -> None:
+        self.path = path
+        self._display = display
+        self._offset = 0
+
+    @property
+    def started(self) -> bool:
+        return self._offset > 0
+
+    def show(self) -> None:
+        with contextlib.suppress(OSError), self.path.open("rb") as file:
+            file.seek(self._offset)
+            text, newline, _ = file.read().rpartition(b"\n")
+            self._offset += len(text + newline)
+            if newline:
+                self._display.note(text.decode(errors="replace"))

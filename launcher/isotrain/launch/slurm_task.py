@@ -1,0 +1,80 @@
+"""What `cluster=slurm` runs on each node. Its one argument is its order."""
+
+import json
+import os
+import signal
+import subprocess
+import sys
+from pathlib import Path
+
+from isotrain.launch.failures import Failure
+from isotrain.launch.orders import Verdict, carry_out
+from isotrain.launch.progress import Display
+from isotrain.launch.seats import Seat, slurm_seat
+from isotrain.launch.signals import StopSignals
+
+FILES = Path("logs", "slurm")
+
+
+def verdict_file(folder: Path, job: str) -> Path:
+    return folder / FILES / f"{job}_result.json"
+
+
+def main() -> int:
+    order = json.loads(sys.argv[1])
+    job = os.environ["SLURM_JOB_ID"]
+    seat = slurm_seat(os.environ) or Seat()
+    file = verdict_file(Path(order["workdir"], order["config"]["run"]["dir"]), job)
+    requeued = int(os.environ.get("SLURM_RESTART_COUNT", 0))
+    display = Display()
+    with StopSignals() as signals:
+        display.note(f"Slurm job {job} runs on {os.environ.get('SLURM_JOB_NODELIST')}.")
+        if seat.index == 0:
+            file.unlink(missing_ok=True)  # from before Slurm requeued the job
+        restarts = order["config"]["cluster"]["restarts"]
+        verdict = carry_out(order, seat, signals, display, restarts=restarts)
+        failure = Failure(**verdict["failure"]) if "failure" in verdict else None
+        print(failure.message if failure else verdict["result"]["report"], flush=True)
+        if seat.index == 0:
+            if failure and failure.error == "RunStopped" and _was_evicted(job, signals.received):
+                if requeued >= order["requeues"]:
+                    display.note(f"Not requeued: cluster.requeues={order['requeues']} is used up.")
+                elif _requeue(job, display):
+                    return 0
+            _write(file, verdict)
+    return failure.exception().exit_status if failure else 0
+
+
+def _was_evicted(job: str, received: list[int]) -> bool:
+    """Slurm gives notice of the time limit with SIGUSR2, and of pre-emption with SIGTERM.
+
+    `scancel` sends SIGTERM too, but only once the job has ceased to count as running.
+    """
+    if not {signal.SIGTERM, signal.SIGUSR2} & set(received):
+        return False
+    command = ["squeue", "--noheader", f"--jobs={job}", "--format=%T"]
+    return subprocess.run(command, capture_output=True, text=True).stdout.strip() == "RUNNING"
+
+
+def _requeue(job: str, display: Display) -> bool:
+    display.note(f"Requeueing Slurm job {job}.")
+    done = subprocess.run(
+        ["scontrol", "requeue", job],
+        capture_output=True,
+        text=True,
+        # Its own success sends the job SIGTERM.
+        preexec_fn=lambda: signal.signal(signal.SIGTERM, signal.SIG_IGN),
+    )
+    if done.returncode:
+        display.note(f"Slurm did not requeue it: {done.stderr.strip()}")
+    return done.returncode == 0
+
+
+def _write(file: Path, verdict: Verdict) -> None:
+    partial = file.with_suffix(".partial")
+    partial.write_text(json.dumps(verdict))
+    partial.replace(file)
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,236 @@
+"""`cluster=ssh`: start a launcher on each host, and stay until they have all ended."""
+
+import contextlib
+import dataclasses
+import json
+import math
+import os
+import shlex
+import shutil
+import socket
+import subprocess
+import sys
+import threading
+import time
+from collections import deque
+from pathlib import Path
+from queue import Empty, SimpleQueue
+
+from isotrain.config.schema import Config
+from isotrain.config.sections.cluster import SshConfig, split_address, ssh_nodes
+from isotrain.errors import UserError
+from isotrain.launch import failures, network
+from isotrain.launch.attempts import Restarts
+from isotrain.launch.failures import Failed, Failure
+from isotrain.launch.forkserver import kill_group
+from isotrain.launch.leader import Result
+from isotrain.launch.orders import Order, read_verdict, write_order
+from isotrain.launch.progress import Display
+from isotrain.launch.ranks import Event, Inbox
+from isotrain.launch.seats import Seat
+from isotrain.launch.secrets import redact
+from isotrain.launch.signals import StopSignals
+from isotrain.launch.ssh_host import MARK
+from isotrain.launch.supervise import TICK
+
+_LEADER_SECONDS = 5.0  # how long another host's failure waits for host 0's account of it
+
+
+def run_over_ssh(
+    config: Config, cluster: SshConfig, folder: Path, signals: StopSignals, display: Display
+) -> Result:
+    if not shutil.which("ssh"):
+        raise UserError("cluster=ssh needs the `ssh` command. Install an OpenSSH client.")
+    if unset := [name for name in cluster.env if name not in os.environ]:
+        raise UserError(f"cluster.env names {', '.join(unset)}, which this shell does not set.")
+    nodes = [node for node, _ in ssh_nodes(cluster)[: cluster.hosts]]
+    order = write_order(config, folder, cluster.workdir or str(Path.cwd()))
+    order["environment"] = {name: os.environ[name] for name in cluster.env}
+    host, port = (
+        split_address(cluster.address) if cluster.address else (_address(cluster, nodes), 0)
+    )
+    restarts = Restarts(cluster.restarts)
+
+    def attempt() -> Result:
+        fleet = _Fleet(cluster, nodes, order, Seat(0, len(nodes), host=host, port=port), display)
+        try:
+            return fleet.watch(signals, folder)
+        except Failed as failed:
+            again = not signals.requested and restarts.allow(failed.failure)
+            raise Failed(failed.failure, again) from None
+        finally:
+            fleet.close()
+
+    result = restarts.run(attempt, display)
+    return dataclasses.replace(result, report=f"{result.report} on {nodes[0]}")
+
+
+def command_for(cluster: SshConfig, node: str) -> list[str]:
+    """The remote shell reads this command. All else travels on stdin, where it is only data."""
+    python = cluster.python or sys.executable
+    if python.startswith("~/"):
+        python = f".{python[1:]}"  # a login starts at home, and a quoted `~` would stay as it is
+    patience = math.ceil(cluster.timeout / 3)
+    return [
+        *_ssh(cluster),
+        *("-T", "-o", "BatchMode=yes", "-o", f"ConnectTimeout={min(3 * patience, 60)}"),
+        *("-o", f"ServerAliveInterval={patience}", "-o", "ServerAliveCountMax=3"),
+        *("--", node, f"exec {shlex.quote(python)} -u -m isotrain.launch.ssh_host"),
+    ]
+
+
+def _ssh(cluster: SshConfig) -> list[str]:
+    return (
+        ["ssh", "-F", str(Path(cluster.ssh_config).expanduser())] if cluster.ssh_config else ["ssh"]
+    )
+
+
+def _address(cluster: SshConfig, nodes: list[str]) -> str:
+    """Host 0 as the others can reach it. They do not know the aliases of our ssh config."""
+
+    def real_name(node: str) -> str:
+        shown = subprocess.run([*_ssh(cluster), "-G", "--", node], capture_output=True, text=True)
+        settings = dict(line.partition(" ")[::2] for line in shown.stdout.splitlines())
+        return settings.get("hostname", node.rpartition("@")[2])
+
+    def is_here(name: str) -> bool:
+        return name == "localhost" or network.is_loopback(name)
+
+    first = real_name(nodes[0])
+    if is_here(first) and not all(is_here(real_name(node)) for node in nodes[1:]):
+        return socket.gethostname()
+    return first
+
+
+class _Session:
+    """One ssh process. Its host's news, and then a `closed` event, arrive in the inbox."""
+
+    def __init__(self, command: list[str], index: int, inbox: Inbox) -> None:
+        self.index = index
+        self.errors: deque[str] = deque(maxlen=20)
+        self._inbox = inbox
+        pipe = subprocess.PIPE
+        # In a group of its own, Ctrl-C does not cut the line that the request to save must take.
+        self._process = subprocess.Popen(
+            command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, process_group=0
+        )
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._reader.start()
+
+    def tell(self, message: Order) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(OSError):
+            self._process.stdin.write(json.dumps(message).encode() + b"\n")
+            self._process.stdin.flush()
+
+    def hang_up(self) -> None:
+        assert self._process.stdin
+        with contextlib.suppress(OSError):
+            self._process.stdin.close()
+
+    def close(self, seconds: float) -> None:
+        try:
+            self._process.wait(seconds)
+        except subprocess.TimeoutExpired:
+            kill_group(self._process.pid)
+            self._process.wait()
+
+    def _read(self) -> None:
+        assert self._process.stdout
+        with self._process.stdout as lines:
+            for line in (raw.decode(errors="replace").rstrip() for raw in lines):
+                if line.startswith(MARK):
+                    self._inbox.put({**json.loads(line.removeprefix(MARK)), "host": self.index})
+                elif line:
+                    self.errors.append(line)
+        self._inbox.put({"type": "closed", "host": self.index, "status": self._process.wait()})
+
+
+class _Fleet:
+    """The sessions of one attempt. Host 0 goes first, to find a free port for the others."""
+
+    def __init__(
+        self, cluster: SshConfig, nodes: list[str], order: Order, first: Seat, display: Display
+    ) -> None:
+        self._cluster = cluster
+        self._nodes = nodes
+        self._order = order
+        self._first = first
+        self._display = display
+        self._inbox: Inbox = SimpleQueue()
+        self._sessions: list[_Session] = []
+        self._judged: set[int] = set()
+        self._trouble: Failure | None = None
+        self._trouble_at = math.inf
+        self._training = False
+
+    def watch(self, signals: StopSignals, folder: Path) -> Result:
+        self._start(self._first)
+        stop_sent = False
+        while time.monotonic() - self._trouble_at < _LEADER_SECONDS:
+            if signals.hurried:
+                raise Failed(failures.stopped(folder, failures.AT_ONCE))
+            if signals.requested and not stop_sent:
+                stop_sent = True
+                self._sessions[0].tell({"stop": True})
+            with contextlib.suppress(Empty):
+                if result := self._take(self._inbox.get(timeout=TICK)):
+                    return result
+        assert self._trouble
+        raise Failed(self._trouble)
+
+    def close(self) -> None:
+        self._display.end()
+        for session in self._sessions:
+            session.hang_up()
+        deadline = time.monotonic() + 10
+        for session in self._sessions:
+            session.close(max(0, deadline - time.monotonic()))
+
+    def _start(self, seat: Seat) -> None:
+        command = command_for(self._cluster, self._nodes[seat.index])
+        self._sessions.append(_Session(command, seat.index, self._inbox))
+        self._sessions[-1].tell({**self._order, "seat": dataclasses.asdict(seat)})
+
+    def _take(self, event: Event) -> Result | None:
+        host = event["host"]
+        match event["type"]:
+            case "listening":
+                for index in range(1, len(self._nodes)):
+                    self._start(dataclasses.replace(self._first, index=index, port=event["port"]))
+            case "note":
+                self._display.note(event["text"])
+            case "begin":
+                self._training = True
+                self._display.begin(event["done_steps"], event["steps"])
+            case "step":
+                self._display.step(event["metrics"])
+            case "end":
+                self._display.end()
+            case "verdict" if host == 0:
+                return read_verdict(event["verdict"])
+            case "verdict":
+                self._judged.add(host)
+                if "failure" in event["verdict"]:
+                    self._note_trouble(Failure(**event["verdict"]["failure"]))
+            case "closed" if host not in self._judged:
+                failure = self._loss(host, event["status"])
+                if host == 0 or not self._training:
+                    raise Failed(failure)
+                self._note_trouble(failure)
+        return None
+
+    def _note_trouble(self, failure: Failure) -> None:
+        if self._trouble is None:
+            self._trouble, self._trouble_at = failure, time.monotonic()
+
+    def _loss(self, host: int, status: int) -> Failure:
+        node = self._nodes[host]
+        said = "".join(f"\n  {line}" for line in self._sessions[host].errors)
+        message = redact(f"ssh to host {host} ({node}) ended with status {status}.{said}")
+        if status in (126, 127) or "No module named" in said:
+            advice = "Install Isotrain there, and name its Python in cluster.python."
+            return Failure(f"{message}\n{advice}", "UserError", final=True)
+        if not self._training:
+            message += f"\nCheck that `ssh {node}` logs in without asking anything."
+        return Failure(message)

@@ -1,0 +1,76 @@
+"""What `cluster=ssh` runs on each host. Its order comes on stdin, and its news go to stdout."""
+
+import contextlib
+import json
+import os
+import signal
+import sys
+import threading
+from collections.abc import Callable
+from typing import Any, BinaryIO
+
+from isotrain.launch.orders import carry_out
+from isotrain.launch.progress import Display
+from isotrain.launch.seats import Seat
+from isotrain.launch.secrets import redact
+from isotrain.launch.signals import StopSignals
+
+MARK = "isotrain: "  # tells our lines from whatever the login shell prints
+
+
+class _Relay(Display):
+    """Has the machine that started us do the showing."""
+
+    def __init__(self, tell: Callable[..., None]) -> None:
+        super().__init__()
+        self._tell = tell
+
+    def note(self, text: str) -> None:
+        self._tell("note", text=redact(text))
+
+    def begin(self, done_steps: int, steps: int) -> None:
+        self._tell("begin", done_steps=done_steps, steps=steps)
+
+    def step(self, metrics: dict[str, Any]) -> None:
+        self._tell("step", metrics=metrics)
+
+    def end(self) -> None:
+        self._tell("end")
+
+
+def main() -> None:
+    news = os.fdopen(os.dup(1), "w")
+    os.dup2(2, 1)
+    orders = os.fdopen(os.dup(0), "rb")
+
+    def tell(kind: str, **fields: Any) -> None:
+        with contextlib.suppress(OSError):
+            print(f"\n{MARK}{json.dumps({'type': kind, **fields})}", file=news, flush=True)
+
+    with StopSignals() as signals:
+        order = json.loads(orders.readline() or sys.exit(1))
+        os.environ.update(order["environment"])
+        threading.Thread(target=_obey, args=(orders,), daemon=True).start()
+        seat = Seat(**order["seat"])
+        verdict = carry_out(
+            order,
+            seat,
+            signals,
+            Display(quiet=True) if seat.index else _Relay(tell),
+            restarts=0,  # the starter restarts, since only it can replace a host that died
+            listening=lambda port: tell("listening", port=port),
+        )
+        tell("verdict", verdict=verdict)
+        os._exit(0)  # an orderly exit would wait for the thread that reads stdin
+
+
+def _obey(orders: BinaryIO) -> None:
+    """Any further line asks to stop. The end of stdin means that nobody is watching any more."""
+    with contextlib.suppress(OSError):
+        for _ in orders:
+            os.kill(os.getpid(), signal.SIGTERM)
+    os._exit(1)
+
+
+if __name__ == "__main__":
+    main()
