@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from isotrain.errors import IsotrainError, PluginError, RunFailed, RunStopped, UserError
     from isotrain.hooks.specs import hookimpl
     from isotrain.job import ModelFacts
+    from isotrain.models.seeding import seeded_normal, seeded_uniform
+    from isotrain.models.skeleton import transformer_layers
     from isotrain.training.run import Run
 
 __version__ = "0.1.0"
@@ -32,7 +34,10 @@ __all__ = [
     "UserError",
     "hookimpl",
     "option",
+    "seeded_normal",
+    "seeded_uniform",
     "train",
+    "transformer_layers",
 ]
 
 _HOMES = {
@@ -44,6 +49,8 @@ _HOMES = {
     "errors": ("IsotrainError", "PluginError", "RunFailed", "RunStopped", "UserError"),
     "hooks.specs": ("hookimpl",),
     "job": ("ModelFacts",),
+    "models.seeding": ("seeded_normal", "seeded_uniform"),
+    "models.skeleton": ("transformer_layers",),
     "training.run": ("Run",),
 }
 

@@ -27,6 +27,7 @@ class Agreement:
     plugins: tuple[str, ...]  # the active ones, in calling order
     stood_down: dict[str, str]  # plugin -> reason
     head: dict[str, float] | None  # how logits follow from the output layer; None: unknown
+    checkpoint: str | None = None  # the one to resume, by its name in `checkpoints`
 
 
 @dataclass(frozen=True)

@@ -119,7 +119,7 @@ def save_state(run: Run) -> dict[str, Any] | None:
 
 @hookspec
 def load_state(state: dict[str, Any], run: Run) -> None:
-    """Every rank, on resume: take back what `save_state` returned, before `weights_loaded`."""
+    """Every rank, on resume: take back what `save_state` returned, before `transform_model`."""
 
 
 @hookspec

@@ -1,0 +1,58 @@
+"""Loads this rank's micro-batches for each global batch, ahead of the step that needs them."""
+
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+
+from isotrain.batches.collate import Collator, MicroBatch
+from isotrain.batches.micro import group_by_length, micro_batch_count
+from isotrain.data.rows import Ints, Rows
+from isotrain.errors import PluginError
+from isotrain.parallel.grid import Grid
+
+
+@dataclass(frozen=True)
+class GlobalBatch:
+    """One step's rows: the counts cover all ranks, the micro-batches are this rank's."""
+
+    indices: Ints
+    targets: int
+    input_tokens: int
+    micro_batches: list[MicroBatch]
+
+
+@dataclass(frozen=True)
+class Loader:
+    rows: Rows
+    grid: Grid
+    micro_batch: int
+    collate: Collator
+    split: Callable[[Sequence[int]], Sequence[int] | None]
+
+    def load(self, epoch: int, indices: Ints) -> GlobalBatch:
+        lengths = self.rows.lengths(indices).tolist()
+        data_rank, data_ranks = self.grid.data_rank, self.grid.data_ranks
+        share = self.split(lengths)
+        if share is None:
+            own = [self.rows.row(int(index), epoch) for index in indices][data_rank::data_ranks]
+        elif len(share) > (most := math.ceil(len(indices) / data_ranks)):
+            raise PluginError(f"split_batch gave one rank {len(share)} rows; the most is {most}.")
+        else:
+            own = [self.rows.row(int(indices[position]), epoch) for position in share]
+        count = micro_batch_count(len(indices), data_ranks, self.micro_batch)
+        groups = group_by_length([len(row.input_ids) for row in own], count)
+        micro_batches = [self.collate([own[position] for position in group]) for group in groups]
+        targets = int(self.rows.targets(indices).sum())
+        return GlobalBatch(indices, targets, sum(lengths), micro_batches)
+
+    def ahead(self, requests: Iterable[tuple[int, Ints]]) -> Iterator[GlobalBatch]:
+        """A batch for each (epoch, rows), the next one loading while the caller works."""
+        with ThreadPoolExecutor(1, "isotrain-loader") as pool:
+            pending = None
+            for request in requests:
+                ready, pending = pending, pool.submit(self.load, *request)
+                if ready:
+                    yield ready.result()
+            if pending:
+                yield pending.result()

@@ -1,0 +1,91 @@
+"""Puts a checkpoint into an engine of any layout."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from isotrain.checkpoint import catalog
+from isotrain.checkpoint.optimizer_state import MasterState, write_state
+from isotrain.checkpoint.reader import CheckpointReader, load_buffers
+from isotrain.engine.state import EngineState, Shard
+from isotrain.errors import UserError
+from isotrain.hooks.manager import Plugins
+from isotrain.models.holding import Holding
+from isotrain.parallel.grid import Grid
+from isotrain.training.run import Run
+
+
+class Restorer:
+    """Every rank makes one and calls the same methods, since rank 0 may have to read for all."""
+
+    def __init__(self, folder: Path, name: str, grid: Grid, shared_disk: bool) -> None:
+        self._grid, self._shared_disk = grid, shared_disk
+        small_parts: list[Any] = [None]
+        if shared_disk or grid.rank == 0:
+            checkpoint = catalog.read_checkpoint(folder / catalog.CHECKPOINTS / name)
+            self._reader = CheckpointReader(checkpoint)
+            small_parts = [
+                (checkpoint.manifest, self._reader.plugin_states(), self._reader.buffers())
+            ]
+        if grid.rank == 0:
+            catalog.set_aside_after(folder, checkpoint)
+        if not shared_disk:
+            dist.broadcast_object_list(small_parts, 0, group=grid.control_group)
+        self.manifest, self._plugin_states, self._buffers = small_parts[0]
+
+    def restore_plugins(self, run: Run, plugins: Plugins) -> None:
+        for name in plugins.implementers("load_state"):
+            if name in self._plugin_states:
+                plugins.call(name, "load_state", state=self._plugin_states[name], run=run)
+
+    @torch.no_grad()
+    def restore_engine(self, run: Run, holdings: Sequence[Holding], state: EngineState) -> None:
+        self._check_parameters(holdings)
+        optimizer = self.manifest["optimizer"]
+        held = {
+            master: {key: torch.zeros_like(master) for key in optimizer["per_element"]}
+            for master in state.masters
+        }
+        shards = defaultdict(list)
+        for shard in state.shards:
+            shards[shard.holding.name].append(shard)
+        for name in self.manifest["parameters"]:
+            for key in (None, *optimizer["per_element"]):
+                for shard, values in self._read(name, key, shards[name]):
+                    target = shard.master if key is None else held[shard.master][key]
+                    shard.view_in(target).copy_(values)
+        while held:
+            master, per_element = held.popitem()
+            write_state(state.optimizer, master, MasterState(per_element, optimizer["counters"]))
+        state.refresh_model()
+        load_buffers(run.model, self._buffers)
+        for key, value in self.manifest["loss_scaler"].items():
+            setattr(state.loss_scaler, key, value)
+
+    def _read(
+        self, name: str, key: str | None, shards: list[Shard]
+    ) -> list[tuple[Shard, torch.Tensor]]:
+        if self._shared_disk:
+            return [
+                (s, self._reader.part(name, key, s.holding.cut, s.start, s.stop)) for s in shards
+            ]
+        if self._grid.rank == 0:
+            whole = self._reader.whole(name, key).contiguous()
+        else:
+            whole = torch.empty(self.manifest["parameters"][name]["shape"])
+        dist.broadcast(whole, 0, group=self._grid.control_group)
+        return [(s, s.holding.part_of(whole).reshape(-1)[s.start : s.stop]) for s in shards]
+
+    def _check_parameters(self, holdings: Sequence[Holding]) -> None:
+        stored = self.manifest["parameters"]
+        for holding in holdings:
+            shape = tuple(stored[holding.name]["shape"]) if holding.name in stored else None
+            if shape != (holding.shape if holding.parameter.requires_grad else None):
+                raise UserError(
+                    f"The model no longer trains {holding.name} as the checkpoint did, so a plugin "
+                    "or the model's code has changed. Undo that, or use a new run.dir."
+                )

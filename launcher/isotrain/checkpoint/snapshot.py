@@ -1,0 +1,89 @@
+"""Copies a rank's part of the training state, so that it can be written while training goes on."""
+
+import math
+from collections import defaultdict
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+
+from isotrain.checkpoint.optimizer_state import read_state
+from isotrain.checkpoint.values import encode
+from isotrain.engine.state import EngineState
+from isotrain.errors import PluginError
+from isotrain.hooks.manager import Plugins
+from isotrain.models.weights import initial_name
+from isotrain.training.run import Run
+
+LOSS_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+
+
+@dataclass(frozen=True)
+class Snapshot:
+    file: str
+    tensors: dict[str, torch.Tensor]
+    parameters: dict[str, Any]  # the manifest's entries, with this rank's piece of each
+    optimizer: dict[str, Any]
+    shared: dict[str, Any]  # the manifest's other keys; only rank 0's count
+
+
+def file_of(rank: int) -> str:
+    return f"rank-{rank:05d}.safetensors"
+
+
+def state_key(name: str, key: str | None) -> str:
+    """Where a parameter's weights (`key` None) or a part of its optimizer state are stored."""
+    return name if key is None else f"{name}/{key}"
+
+
+def take_snapshot(run: Run, plugins: Plugins, state: EngineState) -> Snapshot:
+    file = file_of(run.rank)
+    tensors: dict[str, torch.Tensor] = {}
+    parameters: dict[str, Any] = {}
+    optimizer: dict[str, Any] = {}
+    by_master = defaultdict(list)
+    for shard in state.shards_to_save():
+        by_master[shard.master].append(shard)
+    for master, shards in by_master.items():
+        held = read_state(state.optimizer, master)
+        optimizer = {"per_element": sorted(held.per_element), "counters": held.counters}
+        for shard in shards:
+            holding, cut = shard.holding, shard.holding.cut
+            is_whole = shard.stop - shard.start == math.prod(holding.shape)
+            for key, source in ((None, master), *held.per_element.items()):
+                copy = shard.view_in(source).to("cpu", copy=True)
+                tensors[state_key(holding.name, key)] = (
+                    copy.view(holding.shape) if is_whole else copy
+                )
+            piece = {"file": file, "start": shard.start, "stop": shard.stop}
+            parameters[holding.name] = {
+                "shape": list(holding.shape),
+                "initial_name": initial_name(holding.parameter),
+                "pieces": [{**piece, "cut": cut and [cut.dim, cut.start, cut.stop]}],
+            }
+    plugin_states = plugins.each("save_state", run=run)
+    shared = _shared_state(run, plugin_states, state, tensors) if run.rank == 0 else {}
+    return Snapshot(file, tensors, parameters, optimizer, shared)
+
+
+def _shared_state(
+    run: Run,
+    plugin_states: list[tuple[str, Any]],
+    state: EngineState,
+    tensors: dict[str, torch.Tensor],
+) -> dict[str, Any]:
+    plugins = {}
+    for name, value in plugin_states:
+        try:
+            plugins[name] = encode(value, f"plugins/{name}", tensors)
+        except TypeError as error:
+            raise PluginError(f"Plugin {name} failed in save_state: {error}") from error
+    buffers = {name: b for name, b in run.model.named_buffers() if name in run.own_buffers}
+    scaler = state.loss_scaler
+    return {
+        "plugins": plugins,
+        "buffers": encode(buffers, "buffers", tensors),
+        "loss_scaler": {
+            key: getattr(scaler, key) for key in LOSS_SCALER_FIELDS if hasattr(scaler, key)
+        },
+    }

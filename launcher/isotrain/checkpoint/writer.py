@@ -1,0 +1,199 @@
+"""Writes checkpoints in the background: write, sync, then rename into view."""
+
+import json
+import os
+import secrets
+import shutil
+from collections.abc import Callable
+from concurrent.futures import Future, ThreadPoolExecutor
+from pathlib import Path
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from safetensors import SafetensorError
+from safetensors.torch import save_file
+
+from isotrain import randomness
+from isotrain.checkpoint import catalog
+from isotrain.checkpoint.snapshot import Snapshot
+from isotrain.errors import RunFailed
+from isotrain.parallel.grid import Grid
+
+_STREAM_BYTES = 1 << 24
+
+
+def sees_run_folder(folder: Path, grid: Grid) -> list[bool]:
+    """For each rank, whether its folder is rank 0's. Every rank must call this."""
+    staging = folder / catalog.STAGING
+    token = [secrets.token_hex(8)]
+    if grid.rank == 0:
+        shutil.rmtree(staging, ignore_errors=True)  # what a killed run left
+        staging.mkdir()
+        (staging / token[0]).touch()
+    if grid.world_size == 1:
+        return [True]
+    dist.broadcast_object_list(token, 0, group=grid.control_group)
+    seen = [0.0] * grid.world_size
+    seen[grid.rank] = float((staging / token[0]).exists())
+    return [bool(value) for value in grid.add_up(*seen)]
+
+
+class CheckpointWriter:
+    """Every rank makes one, and all call `save` for the same steps."""
+
+    def __init__(self, folder: Path, grid: Grid, shared_disk: list[bool], keep: int) -> None:
+        self._folder, self._grid, self._shared_disk, self._keep = folder, grid, shared_disk, keep
+        # Its own group, since the thread's collectives interleave freely with training's.
+        self._group = dist.new_group(backend="gloo") if grid.world_size > 1 else None
+        self._thread = ThreadPoolExecutor(1, "isotrain-checkpoint")
+        self._pending: Future[None] | None = None
+
+    def save(
+        self,
+        name: str,
+        snapshot: Callable[[], Snapshot],
+        fields: dict[str, Any],
+        synced_first: Callable[[], None],
+    ) -> None:
+        """Returns once the state is copied. `synced_first` runs on rank 0 before it counts."""
+        self.wait()  # at most one copy is in memory
+        self._pending = self._thread.submit(self._write, name, snapshot(), fields, synced_first)
+
+    def check(self) -> None:
+        """Raise the error of a save that has failed."""
+        if self._pending and self._pending.done():
+            self.wait()
+
+    def wait(self) -> None:
+        pending, self._pending = self._pending, None
+        if pending:
+            pending.result()
+
+    def close(self) -> None:
+        self.wait()
+        self._thread.shutdown()
+        if self._grid.rank == 0 or not self._shared_disk[self._grid.rank]:
+            shutil.rmtree(self._folder / catalog.STAGING, ignore_errors=True)
+
+    def _write(
+        self,
+        name: str,
+        snapshot: Snapshot,
+        fields: dict[str, Any],
+        synced_first: Callable[[], None],
+    ) -> None:
+        rank = self._grid.rank
+        staging = self._folder / catalog.STAGING / name
+        parts = self._gather(self._write_part(staging, snapshot))
+        failure = None
+        if rank == 0:
+            failure = next((part["error"] for part in parts if part["error"]), None)
+        if (failure := self._agreed(failure)) is None:
+            if rank == 0:
+                failure = self._receive_parts(staging, parts) or self._commit(
+                    staging, _manifest(fields | snapshot.shared, parts), synced_first
+                )
+            elif not self._shared_disk[rank]:
+                self._send_part(staging / snapshot.file)
+            if failure:
+                shutil.rmtree(staging, ignore_errors=True)
+            failure = self._agreed(failure)
+        if failure or not self._shared_disk[rank]:
+            shutil.rmtree(staging, ignore_errors=True)
+        if failure:
+            raise RunFailed(
+                f"Could not save {self._folder / catalog.CHECKPOINTS / name}: {failure}\n"
+                "Earlier checkpoints are intact. Make room on the disk, and run the same command "
+                "again to resume."
+            )
+
+    def _write_part(self, staging: Path, snapshot: Snapshot) -> dict[str, Any]:
+        part = {"file": snapshot.file, "error": None, "optimizer": snapshot.optimizer}
+        path = staging / snapshot.file
+        try:
+            staging.mkdir(parents=True, exist_ok=True)
+            save_file(snapshot.tensors, path)
+            snapshot.tensors.clear()
+            _sync(path)
+            return {**part, "record": catalog.file_record(path), "parameters": snapshot.parameters}
+        except (OSError, SafetensorError) as error:
+            return {**part, "error": f"rank {self._grid.rank} could not write {path}: {error}"}
+
+    def _send_part(self, path: Path) -> None:
+        with path.open("rb") as file:
+            while block := bytearray(file.read(_STREAM_BYTES)):
+                dist.send(torch.frombuffer(block, dtype=torch.uint8), 0, self._group)
+
+    def _receive_parts(self, staging: Path, parts: list[dict[str, Any]]) -> str | None:
+        failure = None
+        for rank, part in enumerate(parts):
+            if self._shared_disk[rank]:
+                continue
+            size = part["record"]["bytes"]
+            for start in range(0, size, _STREAM_BYTES):
+                block = torch.empty(min(_STREAM_BYTES, size - start), dtype=torch.uint8)
+                dist.recv(block, rank, self._group)  # also after a failure, or the sender hangs
+                try:
+                    with (staging / part["file"]).open("ab") as file:
+                        file.write(block.numpy().data)
+                except OSError as error:
+                    failure = failure or str(error)
+            if not failure and catalog.file_record(staging / part["file"]) != part["record"]:
+                failure = f"{part['file']} changed on its way from rank {rank}"
+        return failure
+
+    def _commit(
+        self, staging: Path, manifest: dict[str, Any], synced_first: Callable[[], None]
+    ) -> str | None:
+        checkpoints = self._folder / catalog.CHECKPOINTS
+        try:
+            synced_first()
+            (staging / catalog.MANIFEST).write_text(json.dumps(catalog.sealed(manifest)))
+            for path in (*staging.iterdir(), staging):
+                _sync(path)
+            checkpoints.mkdir(exist_ok=True)
+            staging.rename(checkpoints / staging.name)
+            _sync(checkpoints)
+            _sync(self._folder)
+            catalog.prune(self._folder, self._keep)
+        except OSError as error:
+            return str(error)
+        return None
+
+    def _gather(self, part: dict[str, Any]) -> list[Any]:
+        if self._group is None:
+            return [part]
+        parts: list[Any] = [None] * self._grid.world_size
+        dist.gather_object(part, parts if self._grid.rank == 0 else None, 0, self._group)
+        return parts
+
+    def _agreed(self, failure: str | None) -> str | None:
+        """Rank 0's verdict."""
+        verdict = [failure]
+        if self._group is not None:
+            dist.broadcast_object_list(verdict, 0, self._group)
+        return verdict[0]
+
+
+def _manifest(fields: dict[str, Any], parts: list[dict[str, Any]]) -> dict[str, Any]:
+    parameters: dict[str, Any] = {}
+    for part in parts:
+        for name, entry in part["parameters"].items():
+            parameters.setdefault(name, {**entry, "pieces": []})["pieces"] += entry["pieces"]
+    return {
+        "format_version": catalog.FORMAT_VERSION,
+        "randomness_version": randomness.VERSION,
+        **fields,
+        "optimizer": next(part["optimizer"] for part in parts if part["optimizer"]),
+        "files": {part["file"]: part["record"] for part in parts},
+        "parameters": parameters,
+    }
+
+
+def _sync(path: Path) -> None:
+    descriptor = os.open(path, os.O_RDONLY)
+    try:
+        os.fsync(descriptor)
+    finally:
+        os.close(descriptor)

@@ -1,0 +1,25 @@
+"""Chooses the engine for a layout."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+
+from isotrain.engine.interface import Engine, StepContext
+from isotrain.engine.plain import PlainEngine
+from isotrain.hooks.manager import Plugins
+from isotrain.models.holding import Holding
+from isotrain.training.loss import Loss
+from isotrain.training.run import Run
+
+
+def build_engine(
+    run: Run,
+    plugins: Plugins,
+    holdings: Sequence[Holding],
+    optimizer: torch.optim.Optimizer,
+    settings: dict[str, Any],
+    loss: Loss,
+    around_step: StepContext,
+) -> Engine:
+    return PlainEngine(run, holdings, optimizer, settings, loss, around_step)

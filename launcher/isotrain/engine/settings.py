@@ -1,0 +1,114 @@
+"""DeepSpeed's settings for a run: our defaults, with the user's over them."""
+
+import copy
+from difflib import get_close_matches
+from typing import Any
+
+from deepspeed.runtime.config import DeepSpeedConfig
+from pydantic import ValidationError
+
+from isotrain.config.schema import Config
+
+_LARGEST_BUCKET = 50_000_000  # elements
+
+# Features that take over what Isotrain does itself, and what to use in their place.
+_REPLACED = {
+    "tensor_parallel": "Use parallel.tensor.",
+    "sequence_parallel_size": "Use parallel.sequence.",
+    "data_parallel_size": "Data parallelism takes the ranks that the other splits leave.",
+    "expert_parallel": "Use parallel.zero=3 to shard the experts.",
+    "managed_gradient_accumulation": "Use train.global_batch and train.micro_batch.",
+    "data_efficiency": "Isotrain orders the rows itself. Remove it.",
+    "elasticity": "A run resumes on any number of ranks. Remove it.",
+    "autotuning": "Use `isotrain plan`.",
+    "hybrid_engine": "It serves generation inside RLHF. Remove it.",
+    "compile": "Use train.compile.",
+    "activation_checkpointing": "Hugging Face models ignore it; `isotrain plugins` lists ours.",
+    "torch_autocast": "Use train.precision.",
+    "checkpoint": "Isotrain writes its own checkpoints. Use checkpoint.every.",
+}
+
+
+def engine_settings(config: Config, micro_batch: int, parameters: int) -> dict[str, Any]:
+    parallel, precision = config.parallel, config.train.precision
+    bucket = min(_LARGEST_BUCKET, parameters + 1024)
+    zero: dict[str, Any] = {
+        "stage": parallel.zero,
+        "reduce_bucket_size": bucket,
+        "allgather_bucket_size": 10 * _LARGEST_BUCKET,
+    }
+    if parallel.offload != "none":
+        zero["offload_optimizer"] = {"device": "cpu"}
+    if parallel.offload == "all":
+        zero["offload_param"] = {"device": "cpu"}
+    settings = {
+        # The engine is told when a step ends, since the number of micro-batches may vary.
+        "train_micro_batch_size_per_gpu": micro_batch,
+        "gradient_accumulation_steps": 1,
+        "gradient_clipping": config.train.clip or 0.0,
+        "bf16": {"enabled": precision == "bf16"},
+        "fp16": {"enabled": precision == "fp16"},
+        "zero_optimization": zero,
+        "zero_allow_untested_optimizer": True,
+        "zero_force_ds_cpu_optimizer": False,
+        "timers": {"throughput": {"enabled": False}},
+    }
+    return _merged(settings, config.deepspeed)
+
+
+def check_settings(config: Config) -> list[str]:
+    """Why DeepSpeed would refuse or ignore the user's settings."""
+    if not config.deepspeed:
+        return []
+    problems = [
+        f"deepspeed.{key} cannot be used. {fix}"
+        for key, fix in _REPLACED.items()
+        if key in config.deepspeed
+    ]
+    settings = _Watched(engine_settings(config, 1, _LARGEST_BUCKET))
+    zero = settings["zero_optimization"]
+    for key in ("offload_optimizer", "offload_param") if isinstance(zero, dict) else ():
+        if isinstance(zero.get(key), dict) and zero[key].get("device") == "nvme":
+            problems.append(f"deepspeed.zero_optimization.{key}: NVMe is not supported. Use cpu.")
+    if problems:
+        return problems
+    try:
+        DeepSpeedConfig(settings)
+    except ValidationError as error:
+        return [
+            f"DeepSpeed refuses {'.'.join(map(str, item['loc']))} in its {error.title}: "
+            f"{item['msg']}. Correct or remove that deepspeed.* setting."
+            for item in error.errors()
+        ]
+    except Exception as error:
+        return [f"DeepSpeed refuses the deepspeed.* settings: {error}"]
+    for key in config.deepspeed:
+        if key not in settings.asked:
+            nearest = get_close_matches(key, settings.asked, n=1)
+            hint = f"Did you mean deepspeed.{nearest[0]}?" if nearest else "Remove it."
+            problems.append(f"deepspeed.{key} is not a DeepSpeed setting. {hint}")
+    return problems
+
+
+class _Watched(dict[str, Any]):
+    """Records the keys that DeepSpeed asks for: it has no list of them, and ignores the rest."""
+
+    def __init__(self, settings: dict[str, Any]) -> None:
+        super().__init__(settings)
+        self.asked: set[str] = set()
+
+    def get(self, key: str, default: Any = None) -> Any:
+        self.asked.add(key)
+        return super().get(key, default)
+
+    def __getitem__(self, key: str) -> Any:
+        self.asked.add(key)
+        return super().__getitem__(key)
+
+
+def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
+    merged = dict(base)
+    for key, value in over.items():
+        nested = isinstance(value, dict) and isinstance(base.get(key), dict)
+        merged[key] = _merged(base[key], value) if nested else copy.deepcopy(value)
+    return merged

@@ -1,0 +1,118 @@
+"""Reads and sets an engine's weights and optimizer state by parameter, at every ZeRO stage."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from isotrain.models.holding import Holding
+from isotrain.parallel.grid import Grid
+
+
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """Elements [start, stop) of a flattened holding, which stand at `offset` in `master`."""
+
+    holding: Holding
+    start: int
+    stop: int
+    master: torch.Tensor  # the fp32 tensor that the optimizer updates
+    offset: int = 0
+
+    def view_in(self, like_master: torch.Tensor) -> torch.Tensor:
+        return like_master.detach().view(-1).narrow(0, self.offset, self.stop - self.start)
+
+
+class EngineState:
+    def __init__(self, engine: Any, holdings: Sequence[Holding], grid: Grid) -> None:
+        self._engine, self._grid = engine, grid
+        self._stage = engine.zero_optimization_stage()
+        self._wrapper = engine.optimizer
+        self.optimizer: Any = engine.basic_optimizer
+        # Without ZeRO in 16 bits, DeepSpeed has already counted one step on zero gradients.
+        self.optimizer.state.clear()
+        self._replicated = not self._stage and not hasattr(self._wrapper, "bf16_groups")
+        trainable = {h.parameter: h for h in holdings if h.parameter.requires_grad}
+        self.shards = [s for s in self._find_shards(trainable) if s.stop > s.start]
+
+    @property
+    def masters(self) -> list[torch.Tensor]:
+        if self._stage == 3:
+            return list(self._wrapper.fp32_partitioned_groups_flat)
+        return [master for group in self.optimizer.param_groups for master in group["params"]]
+
+    def shards_to_save(self) -> Iterator[Shard]:
+        """Over all ranks, these cover each trainable element once."""
+        rank, ranks = self._grid.data_rank, self._grid.data_ranks
+        for shard in self.shards:
+            if not shard.holding.primary:
+                continue
+            if self._replicated:
+                start, stop = shard.stop * rank // ranks, shard.stop * (rank + 1) // ranks
+                shard = Shard(shard.holding, start, stop, shard.master, start)
+            if shard.stop > shard.start:
+                yield shard
+
+    def set_learning_rate(self, rate: float) -> None:
+        for group in self.optimizer.param_groups:
+            group["lr"] = rate * group.get("lr_scale", 1.0)
+
+    @property
+    def loss_scaler(self) -> Any:
+        """What holds fp16's `cur_scale`; None in other precisions."""
+        if not self._engine.fp16_enabled():
+            return None
+        return self._wrapper.loss_scaler if self._stage else self._wrapper.loss_scale_config
+
+    @property
+    def loss_scale_can_fall(self) -> bool:
+        """Whether another try at a step that overflowed would use a smaller scale."""
+        scaler = self.loss_scaler
+        if scaler is None or not self._engine.dynamic_loss_scale():
+            return False
+        floor = getattr(scaler, "min_scale", None) or getattr(scaler, "min_loss_scale", 1)
+        return bool(scaler.cur_scale > floor)
+
+    @torch.no_grad()
+    def refresh_model(self) -> None:
+        """Copy the masters into the weights that the model computes with. All ranks call it."""
+        wrapper = self._wrapper
+        if self._stage == 3:
+            wrapper._partition_all_parameters()
+            for group in range(len(wrapper.fp16_groups)):
+                wrapper._reassign_or_swap_out_partitioned_parameters(group)
+            if persistent := wrapper.persistent_parameters:
+                persistent[0].all_gather(persistent)
+        elif self._replicated:
+            for shard in self.shards:
+                shard.holding.parameter.copy_(shard.master)
+        else:
+            wrapper.update_lp_params()
+
+    def _find_shards(self, trainable: dict[Any, Holding]) -> Iterator[Shard]:
+        wrapper, masters = self._wrapper, self.masters
+        if self._stage == 3:
+            for parameter, holding in trainable.items():
+                group, offset, size = wrapper.grad_position[wrapper.get_param_id(parameter)]
+                start = size * dist.get_rank(parameter.ds_process_group)
+                stop = min(start + size, parameter.ds_numel)
+                yield Shard(holding, start, stop, masters[group], offset)
+        elif self._replicated:
+            groups = getattr(wrapper, "fp16_groups", [masters])
+            parameters = [parameter for group in groups for parameter in group]
+            for parameter, master in zip(parameters, masters, strict=True):
+                if parameter in trainable:
+                    yield Shard(trainable[parameter], 0, master.numel(), master)
+        else:
+            groups = getattr(wrapper, "bit16_groups", None) or wrapper.bf16_groups
+            for group, master in zip(groups, masters, strict=True):
+                for parameter in group:
+                    if parameter in trainable and (mapping := parameter._hp_mapping) is not None:
+                        part, offset = (
+                            mapping.lp_fragment_address,
+                            mapping.hp_fragment_address.start,
+                        )
+                        stop = part.start + part.numel
+                        yield Shard(trainable[parameter], part.start, stop, master, offset)

@@ -1,0 +1,1 @@
+"""Turns a checkpoint into a plain Hugging Face model folder."""

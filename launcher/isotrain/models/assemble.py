@@ -1,0 +1,110 @@
+"""Builds the model that a run uses: the skeleton, the plugins' transforms, then the weights."""
+
+from collections.abc import Callable, Iterable
+from pathlib import Path
+
+import torch
+from torch import nn
+
+from isotrain.checkpoint.catalog import Checkpoint, result_checkpoint
+from isotrain.checkpoint.reader import CheckpointReader, load_buffers
+from isotrain.config.convert import load_saved
+from isotrain.config.options import Mark
+from isotrain.config.schema import Config
+from isotrain.errors import UserError
+from isotrain.hooks.manager import Plugins
+from isotrain.models.holding import Holding, hold_whole
+from isotrain.models.skeleton import build_skeleton
+from isotrain.randomness import seed_of
+from isotrain.runs.description import stored_description
+from isotrain.training.run import Purpose, Run, to_stderr
+
+
+def transformed_skeleton(run: Run, plugins: Plugins) -> nn.Module:
+    """The whole model as the plugins leave it, still without its own weights."""
+    model = build_skeleton(run.description, run.dtype)
+    run.weights.adopt(model)
+    run.own_buffers = frozenset(name for name, _ in model.named_buffers()) & set(model.state_dict())
+    if run.own_buffers and run.purpose == "train":
+        run.weights.load_buffers(model)
+    torch.manual_seed(seed_of("transform", run.config.train.seed))
+    run.model = plugins.chain("transform_model", "model", model=model, run=run)
+    for parameter in run.model.parameters():
+        if parameter.is_floating_point() and parameter.dtype != run.dtype:
+            parameter.data = parameter.data.to(run.dtype)
+    return run.model
+
+
+def load_initial_weights(
+    run: Run, holdings: Iterable[Holding], shard: Callable[[nn.Parameter], None] | None = None
+) -> None:
+    """Fill these parameters one at a time, sharding each before the next is read."""
+    for holding in holdings:
+        whole = run.weights.value_in(run.model, holding.name, holding.parameter)
+        holding.fill(holding.part_of(whole) if whole.shape == holding.shape else whole, run.device)
+        if shard:
+            shard(holding.parameter)
+    move_buffers(run.model, run.device)
+
+
+def move_buffers(model: nn.Module, device: torch.device) -> None:
+    for module in model.modules():
+        for name, buffer in module._buffers.items():
+            if buffer is not None and not buffer.is_meta:
+                module._buffers[name] = buffer.to(device)
+
+
+def saved_config(folder: Path) -> Config:
+    if not (folder / "config.yaml").is_file():
+        raise UserError(f"{folder} is not a run folder: it has no config.yaml.")
+    return load_saved(folder / "config.yaml")
+
+
+def trained_model(
+    folder: Path,
+    config: Config | None = None,
+    *,
+    checkpoint: Checkpoint | None = None,
+    purpose: Purpose = "use",
+    plugins: Plugins | None = None,
+    place: Callable[[torch.Tensor], torch.Tensor] | None = None,
+) -> Run:
+    """A run's result in this one process, in evaluation mode, as `.model` of the returned run.
+
+    `place` may move each weight to other storage as it is read.
+    """
+    config = config or saved_config(folder)
+    checkpoint = checkpoint or result_checkpoint(folder, to_stderr)
+    reader = CheckpointReader(checkpoint)
+    plugins = plugins or Plugins(config, model_plugins(config))
+    use_gpu = purpose == "use" and torch.cuda.is_available()
+    run = Run(
+        config,
+        folder,
+        describe=lambda: stored_description(folder, config.model),
+        device=torch.device("cuda" if use_gpu else "cpu"),
+        purpose=purpose,
+        step=checkpoint.step,
+    )
+    run.weights.trained = reader.trained
+    for name, state in reader.plugin_states().items():
+        plugins.call(name, "load_state", state=state, run=run)
+    model = transformed_skeleton(run, plugins)
+    for holding in hold_whole(model):
+        if holding.name in reader.parameters:
+            value = reader.whole(holding.name)
+        else:
+            value = run.weights.value_in(model, holding.name, holding.parameter)
+        value = value.to(holding.parameter.dtype)
+        holding.fill(place(value) if place else value, run.device)
+    load_buffers(model, reader.buffers())
+    move_buffers(model, run.device)
+    plugins.each("weights_loaded", model=model, run=run)
+    model.eval()
+    return run
+
+
+def model_plugins(config: Config) -> list[str]:
+    """The enabled plugins that are part of the meaning; the rest serve training alone."""
+    enabled = Plugins(config)
+    return [name for name in enabled.names if enabled.mark(name) is Mark.MEANING]

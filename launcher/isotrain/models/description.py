@@ -1,0 +1,180 @@
+"""A model's config and tokenizer: all that is known of it without weights."""
+
+from __future__ import annotations
+
+import json
+from dataclasses import dataclass
+from difflib import get_close_matches
+from pathlib import Path
+from typing import Any
+
+from transformers import (
+    CONFIG_MAPPING,
+    MODEL_FOR_CAUSAL_LM_MAPPING,
+    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
+    AutoConfig,
+    AutoModelForCausalLM,
+    AutoModelForSeq2SeqLM,
+    PretrainedConfig,
+)
+
+from isotrain.config.sections.model import ModelConfig
+from isotrain.errors import UserError
+from isotrain.models.tokenizer import load_tokenizer
+
+_SPECIAL_IDS = ("pad_token_id", "bos_token_id", "eos_token_id")
+
+
+@dataclass(frozen=True)
+class ModelDescription:
+    options: ModelConfig
+    config: Any  # a PretrainedConfig, with the overrides applied
+    tokenizer: Any  # None for a folder that has none
+
+    @property
+    def auto_class(self) -> Any:
+        return AutoModelForSeq2SeqLM if self.config.is_encoder_decoder else AutoModelForCausalLM
+
+
+def describe(options: ModelConfig, *, with_tokenizer: bool = True) -> ModelDescription:
+    """Without the tokenizer, the vocabulary is that of the model's config."""
+    config = _stored_config(options) if options.name else _new_config(options)
+    _refuse_untrainable(config, options)
+    tokenizer = load_tokenizer(options) if with_tokenizer else None
+    if tokenizer is not None:
+        _fit_to_tokenizer(config, tokenizer, options)
+    return ModelDescription(options, config, tokenizer)
+
+
+def _new_config(options: ModelConfig) -> Any:
+    overrides = dict(options.config)
+    model_type = overrides.pop("model_type", None)
+    if model_type is None:
+        raise UserError(
+            "There is no model. Set model.name to a Hugging Face id or a folder, or set "
+            "model.config.model_type (such as llama) to start from scratch."
+        )
+    if options.pretrained:
+        raise UserError(
+            "Without model.name there are no weights to load. Set model.name, or "
+            "model.pretrained=false to start from scratch."
+        )
+    if model_type not in CONFIG_MAPPING:
+        raise UserError(
+            f"model.config.model_type={model_type} is not a model that transformers knows."
+            + _suggestion(model_type, list(CONFIG_MAPPING.keys()))
+        )
+    return _overridden(CONFIG_MAPPING[model_type](), {}, overrides)
+
+
+def _stored_config(options: ModelConfig) -> Any:
+    name = str(Path(str(options.name)).expanduser())
+    looks_local = Path(name).exists() or str(options.name)[0] in "./~" or name.count("/") > 1
+    if looks_local and not (Path(name) / "config.json").is_file():
+        inner = Path(name) / "model"
+        raise UserError(
+            f"model.name={options.name} is not a folder with a config.json. "
+            + (f"Use {inner}." if inner.is_dir() else "Give a model's folder or its Hub id.")
+        )
+    try:
+        stored, _ = PretrainedConfig.get_config_dict(name, revision=options.revision)
+        config = AutoConfig.from_pretrained(
+            name, revision=options.revision, trust_remote_code=options.trust_remote_code
+        )
+    except Exception as error:
+        if "trust_remote_code" in str(error):
+            raise UserError(
+                f"{options.name} brings its own code. Read it, then set "
+                "model.trust_remote_code=true."
+            ) from error
+        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+        raise UserError(
+            f"model.name={options.name} could not be loaded: {cause}\n"
+            "Check the spelling and the network; a gated model needs `hf auth login`."
+        ) from error
+    overrides = dict(options.config)
+    if overrides.pop("model_type", config.model_type) != config.model_type:
+        raise UserError(
+            f"model.config.model_type={options.config['model_type']} contradicts "
+            f"model.name={options.name}, which is a {config.model_type}. Remove one of them."
+        )
+    if overrides:
+        config = _overridden(config, stored, overrides)
+        config.name_or_path = name
+    return config
+
+
+def _overridden(config: Any, stored: dict[str, Any], overrides: dict[str, Any]) -> Any:
+    """Build the config anew, so that what it derives (a head's size, say) follows the overrides."""
+    known = {*config.to_dict(), *config.attribute_map, "tie_word_embeddings", *_SPECIAL_IDS}
+    if "rope_parameters" in known:
+        known |= {"rope_theta", "rope_scaling"}
+    if config.is_encoder_decoder:
+        known.add("decoder_start_token_id")
+    if unknown := [key for key in overrides if key not in known]:
+        raise UserError(
+            *(
+                f"model.config.{key} is not a setting of {config.model_type} models."
+                + _suggestion(key, sorted(known))
+                for key in unknown
+            )
+        )
+    values = json.loads(json.dumps(stored, default=str))
+    for key, value in overrides.items():
+        key = config.attribute_map.get(key, key)
+        if isinstance(value, dict) and isinstance(values.get(key), dict):
+            value = {**values[key], **value}
+        values[key] = value
+    if "rope_theta" in overrides and values.get("rope_parameters"):
+        values["rope_parameters"]["rope_theta"] = values.pop("rope_theta")
+    if values.get("layer_types") and "layer_types" not in overrides:
+        kinds, depth = values["layer_types"], values.get("num_hidden_layers")
+        values["layer_types"] = [kinds[i % len(kinds)] for i in range(depth or len(kinds))]
+    try:
+        return type(config).from_dict(values)
+    except Exception as error:
+        raise UserError(f"model.config: {' '.join(str(error).split())}") from error
+
+
+def _refuse_untrainable(config: Any, options: ModelConfig) -> None:
+    name = options.name or config.model_type
+    if getattr(config, "quantization_config", None):
+        raise UserError(f"{name} is stored quantised. Use its floating-point original.")
+    known = (
+        MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
+        if config.is_encoder_decoder
+        else MODEL_FOR_CAUSAL_LM_MAPPING
+    )
+    if type(config) not in known and not getattr(config, "auto_map", None):
+        raise UserError(
+            f"{name} is a {config.model_type} model, which generates no text. "
+            "Use a decoder or an encoder-decoder."
+        )
+
+
+def _fit_to_tokenizer(config: Any, tokenizer: Any, options: ModelConfig) -> None:
+    text = config.get_text_config()
+    given = options.config.get("vocab_size")
+    if given is not None:
+        # Rows of token ids need no tokenizer; the data check refuses ids that do not fit.
+        if options.add_tokens and given < len(tokenizer):
+            raise UserError(
+                f"model.config.vocab_size={given} has no room for model.add_tokens. "
+                f"Remove it, or use at least {len(tokenizer)}."
+            )
+    elif options.name is None or (options.tokenizer and not options.pretrained):
+        text.vocab_size = len(tokenizer)
+    elif options.add_tokens or options.tokenizer or options.chat_template:
+        text.vocab_size = max(text.vocab_size, len(tokenizer))
+    if options.name is None or options.tokenizer:
+        for key in _SPECIAL_IDS:
+            token = getattr(tokenizer, key)
+            if key not in options.config:
+                setattr(text, key, token if token is not None and token < text.vocab_size else None)
+        if config.is_encoder_decoder and "decoder_start_token_id" not in options.config:
+            config.decoder_start_token_id = text.pad_token_id or 0
+
+
+def _suggestion(word: str, known: list[str]) -> str:
+    nearest = get_close_matches(word, known, n=1)
+    return f" Did you mean {nearest[0]}?" if nearest else ""

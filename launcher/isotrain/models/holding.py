@@ -1,0 +1,45 @@
+"""Which part of which parameter a rank holds."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import nn
+
+
+@dataclass(frozen=True)
+class Cut:
+    """A tensor-parallel slice: [start, stop) along one dimension."""
+
+    dim: int
+    start: int
+    stop: int
+
+    def of(self, whole: torch.Tensor) -> torch.Tensor:
+        return whole.narrow(self.dim, self.start, self.stop - self.start)
+
+
+@dataclass(frozen=True, eq=False)
+class Holding:
+    """A parameter that this rank computes with, before ZeRO shards it."""
+
+    name: str  # in the whole model
+    parameter: nn.Parameter
+    shape: tuple[int, ...]  # of the whole parameter
+    cut: Cut | None = None
+    # Of the tensor and pipeline ranks that hold the same values, one counts and saves them.
+    primary: bool = True
+
+    def part_of(self, whole: torch.Tensor) -> torch.Tensor:
+        return self.cut.of(whole) if self.cut else whole
+
+    def fill(self, value: torch.Tensor, device: torch.device) -> None:
+        """Give the parameter these values. It stays the same object, so ties and flags last."""
+        old = self.parameter
+        data = value.to(device, old.dtype, copy=self.cut is not None).contiguous()
+        new = nn.Parameter(data, old.requires_grad)
+        vars(new).update(vars(old))
+        torch.utils.swap_tensors(old, new)
+
+
+def hold_whole(model: nn.Module) -> list[Holding]:
+    return [Holding(name, p, tuple(p.shape)) for name, p in model.named_parameters()]

@@ -1,0 +1,136 @@
+"""Reads a pretrained model's files one tensor at a time, under the model's own names."""
+
+import copy
+import json
+from collections import defaultdict
+from collections.abc import Callable
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import torch
+import xxhash
+from safetensors import SafetensorError, safe_open
+from transformers.conversion_mapping import get_model_conversion_mapping
+from transformers.core_model_loading import (
+    WeightConverter,
+    WeightRenaming,
+    dot_natural_key,
+    rename_source_key,
+)
+from transformers.utils import cached_file
+
+from isotrain.config.sections.model import ModelConfig
+from isotrain.errors import UserError
+
+_FILE_NAMES = ("model.safetensors", "pytorch_model.bin")
+_DIGEST_SAMPLES, _DIGEST_SAMPLE_BYTES = 1024, 4096
+
+
+def model_file(options: ModelConfig, name: str) -> Path | None:
+    """A file of the model's folder or Hub repository, downloaded if need be."""
+    found = cached_file(
+        str(Path(str(options.name)).expanduser()),
+        name,
+        revision=options.revision,
+        _raise_exceptions_for_missing_entries=False,
+        _raise_exceptions_for_connection_errors=False,
+    )
+    return Path(found) if found else None
+
+
+def weight_files(options: ModelConfig) -> list[Path]:
+    for name in _FILE_NAMES:
+        if single := model_file(options, name):
+            return [single]
+        if index := model_file(options, f"{name}.index.json"):
+            parts = sorted(set(json.loads(index.read_text())["weight_map"].values()))
+            files = {part: model_file(options, part) for part in parts}
+            if missing := [part for part, file in files.items() if file is None]:
+                raise UserError(f"{options.name} lacks {missing[0]}. Copy or download it again.")
+            return [file for file in files.values() if file]
+    raise UserError(
+        f"model.name={options.name} has no weights that could be fetched. Check the folder or the "
+        "network, or set model.pretrained=false to start from random ones."
+    )
+
+
+def weights_digest(files: list[Path]) -> str:
+    """Tells sets of weights apart from samples spread over each file, without reading it all."""
+    digest = xxhash.xxh3_128()
+    for path in files:
+        size = path.stat().st_size
+        with path.open("rb") as file:
+            for start in range(0, size, max(_DIGEST_SAMPLE_BYTES, size // _DIGEST_SAMPLES)):
+                file.seek(start)
+                digest.update(file.read(_DIGEST_SAMPLE_BYTES))
+    return digest.hexdigest()
+
+
+class PretrainedWeights:
+    """Stored tensors, renamed and merged by transformers' own rules for this model."""
+
+    def __init__(self, files: list[Path], skeleton: Any) -> None:
+        self._skeleton = skeleton
+        self._readers: dict[str, Callable[[], torch.Tensor]] = {}
+        self._stored_shapes: dict[str, tuple[int, ...]] = {}
+        for path in files:
+            try:
+                self._open(path)
+            except (SafetensorError, RuntimeError, EOFError) as error:
+                raise UserError(
+                    f"{path} is damaged ({error}). Copy or download it again."
+                ) from error
+        self._keys: dict[str, str] = {}
+        self._conversions: dict[str, tuple[Any, str, list[tuple[str, str]]]] = {}
+        self._match_names()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._keys or name in self._conversions
+
+    def shape(self, name: str) -> tuple[int, ...] | None:
+        """None where it takes a conversion to know."""
+        return self._stored_shapes[self._keys[name]] if name in self._keys else None
+
+    def read(self, name: str) -> torch.Tensor:
+        if name in self._keys:
+            return self._readers[self._keys[name]]()
+        rule, first_target, sources = self._conversions[name]
+        rule = copy.deepcopy(rule)
+        for key, pattern in sources:
+            rule.add_tensor(first_target, key, pattern, self._readers[key])
+        value = rule.convert(first_target, model=self._skeleton, config=self._skeleton.config)[name]
+        return value[0] if isinstance(value, list) else value
+
+    def _open(self, path: Path) -> None:
+        if path.suffix == ".bin":
+            for key, tensor in torch.load(path, "cpu", weights_only=True, mmap=True).items():
+                self._readers[key], self._stored_shapes[key] = tensor.clone, tuple(tensor.shape)
+            return
+        # Mapping the file instead would leave all of it in every rank's resident memory.
+        file = safe_open(path, framework="pt", backend="pread")
+        for key in file.keys():  # noqa: SIM118 (it is no dict)
+            self._readers[key] = partial(file.get_tensor, key)
+            self._stored_shapes[key] = tuple(file.get_slice(key).get_shape())
+
+    def _match_names(self) -> None:
+        rules = get_model_conversion_mapping(self._skeleton)
+        renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+        converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+        by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+        state, prefix = self._skeleton.state_dict(), self._skeleton.base_model_prefix
+        sources = defaultdict(list)
+        for key in sorted(self._readers, key=dot_natural_key):
+            target, pattern = rename_source_key(key, renamings, converters, prefix, state)
+            if target not in state and key in state:
+                target, pattern = key, None
+            if target not in state:
+                continue
+            if pattern is None:
+                self._keys[target] = key
+                continue
+            rule = by_pattern[pattern]
+            sources[target].append((key, pattern))
+            for other in rule.target_patterns:
+                name = target.replace(rule.target_patterns[0], other)
+                self._conversions[name] = (rule, target, sources[target])

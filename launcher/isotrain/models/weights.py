@@ -1,0 +1,135 @@
+"""Where each parameter's initial value comes from: the pretrained files, or the seed."""
+
+from collections import defaultdict
+from collections.abc import Callable
+from functools import cached_property
+from typing import Any
+
+import torch
+from torch import nn
+
+from isotrain.errors import UserError
+from isotrain.models.description import ModelDescription
+from isotrain.models.pretrained import PretrainedWeights, weight_files
+from isotrain.models.seeding import seeded_normal, seeded_value
+from isotrain.models.skeleton import build_skeleton
+
+_SOURCE = "initial_name"
+_NEW_TOKEN_SPREAD = 0.01  # of the old rows' spread: enough to tell new tokens apart
+
+
+def initial_name(parameter: torch.Tensor) -> str | None:
+    """A parameter's name before any transform; None for one that a plugin added."""
+    return vars(parameter).get(_SOURCE)
+
+
+class InitialWeights:
+    """Initial values by the untransformed model's names. It holds none of them in memory."""
+
+    def __init__(self, description: ModelDescription, seed: int) -> None:
+        self._description, self._seed = description, seed
+        # Where a finished run is used, its trained values come first.
+        self.trained: Callable[[str], torch.Tensor | None] = lambda name: None
+
+    @cached_property
+    def _skeleton(self) -> Any:
+        # Its own copy, since plugins change the one that trains.
+        return build_skeleton(self._description)
+
+    @cached_property
+    def _aliases(self) -> dict[str, list[str]]:
+        """Each parameter's names, the first being its own. Tied ones have several."""
+        names = defaultdict(list)
+        for name, parameter in self._skeleton.named_parameters(remove_duplicate=False):
+            names[parameter].append(name)
+        return {name: group for group in names.values() for name in group}
+
+    @cached_property
+    def _stored(self) -> PretrainedWeights | None:
+        options = self._description.options
+        if not options.pretrained:
+            return None
+        return PretrainedWeights(weight_files(options), self._skeleton)
+
+    def adopt(self, model: nn.Module) -> None:
+        """Let parameters remember their names, which a transform may change."""
+        for name, parameter in model.named_parameters():
+            vars(parameter)[_SOURCE] = name
+
+    def load_buffers(self, model: nn.Module) -> None:
+        for name, buffer in model.named_buffers():
+            if self._stored and name in self._stored:
+                buffer.copy_(self._stored.read(name))
+
+    def value_of(self, parameter: torch.Tensor) -> torch.Tensor:
+        """The initial value, in fp32 on the CPU, of a parameter of the adopted model."""
+        if _SOURCE in vars(parameter):
+            return self.value(vars(parameter)[_SOURCE])
+        if parameter.is_meta:
+            raise UserError("This parameter is not the model's own, and has no initial value.")
+        return parameter.detach().float().cpu()
+
+    def value_in(self, model: nn.Module, name: str, parameter: nn.Parameter) -> torch.Tensor:
+        """As `value_of`, but also for what a plugin added without values."""
+        if not parameter.is_meta:
+            return parameter.detach()
+        if _SOURCE in vars(parameter):
+            return self.value_of(parameter)
+        if name in self._aliases and self._skeleton.get_parameter(name).shape == parameter.shape:
+            return self.value(name)
+        return seeded_value(model, name, self._seed)
+
+    def value(self, name: str) -> torch.Tensor:
+        name = self._aliases[name][0]
+        if (trained := self.trained(name)) is not None:
+            return trained
+        stored_name = self._stored_name(name)
+        if self._stored is None or stored_name is None:
+            return seeded_value(self._skeleton, name, self._seed)
+        return self._with_new_tokens(name, self._stored.read(stored_name).float())
+
+    def check(self) -> list[str]:
+        """Refuse stored weights that do not fit the config, and note those that are missing."""
+        if self._stored is None:
+            return []
+        options, missing = self._description.options, []
+        for name, parameter in self._skeleton.named_parameters():
+            if (stored_name := self._stored_name(name)) is None:
+                missing.append(name)
+                continue
+            shape = self._stored.shape(stored_name)
+            if shape and not self._same_shape(name, shape) and not self._grows(name, shape):
+                raise UserError(
+                    f"{name} is {list(shape)} in {options.name}, but this config needs "
+                    f"{list(parameter.shape)}. Remove the model.config override that resizes it, "
+                    "or set model.pretrained=false."
+                )
+        if missing and len(missing) == len(list(self._skeleton.parameters())):
+            raise UserError(f"The weights in {options.name} are not those of its config.json.")
+        if not missing:
+            return []
+        return [
+            f"{len(missing)} weights, such as {missing[0]}, are not stored and start at random."
+        ]
+
+    def _stored_name(self, name: str) -> str | None:
+        stored = self._stored
+        return next((alias for alias in self._aliases[name] if stored and alias in stored), None)
+
+    def _same_shape(self, name: str, shape: tuple[int, ...]) -> bool:
+        return tuple(shape) == tuple(self._skeleton.get_parameter(name).shape)
+
+    def _grows(self, name: str, shape: tuple[int, ...]) -> bool:
+        rows, *rest = self._skeleton.get_parameter(name).shape or (0,)
+        vocabulary = self._description.config.get_text_config().vocab_size
+        return rows == vocabulary and shape[0] < rows and list(shape[1:]) == rest
+
+    def _with_new_tokens(self, name: str, value: torch.Tensor) -> torch.Tensor:
+        """New tokens start near the mean of the old, which barely moves the predictions."""
+        if not self._grows(name, tuple(value.shape)):
+            return value
+        added = self._skeleton.get_parameter(name).shape[0] - len(value)
+        noise = seeded_normal((added, *value.shape[1:]), self._seed, name)
+        old = value.double()  # so that the sums do not depend on the number of threads
+        rows = old.mean(0) + _NEW_TOKEN_SPREAD * old.std(0) * noise
+        return torch.cat([value, rows.float()])

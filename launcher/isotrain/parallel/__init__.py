@@ -1,0 +1,1 @@
+"""Splits a model across tensor and pipeline ranks."""

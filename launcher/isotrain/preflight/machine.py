@@ -1,0 +1,75 @@
+"""Whether this host can run the config: its devices, precision, compiler and disk."""
+
+import os
+import shutil
+from pathlib import Path
+from typing import Literal
+
+import psutil
+import torch
+
+from isotrain.config.schema import Config
+
+Device = Literal["cpu", "cuda"]
+_GIB = 2**30
+
+
+def device_type() -> Device:
+    return "cuda" if torch.cuda.is_available() else "cpu"
+
+
+def default_precision(device: Device) -> Literal["fp32", "bf16", "fp16"]:
+    if device == "cpu":
+        return "fp32"
+    return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+def device_bytes(config: Config, device: Device) -> int:
+    if config.cluster.memory_gb:
+        return int(config.cluster.memory_gb * _GIB)
+    if device == "cuda":
+        return torch.cuda.get_device_properties(0).total_memory
+    return _host_bytes() // config.cluster.devices
+
+
+def check_machine(config: Config, device: Device) -> list[str]:
+    problems = []
+    precision, devices = config.train.precision, config.cluster.devices
+    if device == "cuda" and devices > (present := torch.cuda.device_count()):
+        problems.append(
+            f"cluster.devices={devices}, but this host has {present} GPUs. Use at most {present}, "
+            'or set CUDA_VISIBLE_DEVICES="" to run on the CPU.'
+        )
+    if precision == "fp16" and device == "cpu":
+        problems.append("train.precision=fp16 needs a CUDA GPU. Use bf16 or fp32 on the CPU.")
+    if precision == "bf16" and device == "cuda" and default_precision(device) != "bf16":
+        problems.append("This GPU has no bf16. Use train.precision=fp16.")
+    if config.train.compile and not shutil.which(os.environ.get("CXX", "g++")):
+        problems.append(
+            "train.compile=true needs a C++ compiler, and there is none. Install g++ or set CXX, "
+            "or set train.compile=false."
+        )
+    return problems
+
+
+def disk_warning(config: Config, folder: Path, parameters: int) -> list[str]:
+    """Counts every parameter as trained, so it errs on the safe side."""
+    per_parameter = 8 if config.optimizer.name == "sgd" else 12
+    # A new checkpoint is complete before an old one goes.
+    needed = parameters * (per_parameter * (config.checkpoint.keep + 1) + 4)
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    held = sum(file.stat().st_size for file in folder.glob("checkpoints/*/*"))
+    free = shutil.disk_usage(existing).free
+    if needed <= free + held:
+        return []
+    return [
+        f"Warning: checkpoints and the model may need {needed / _GIB:.3g} GiB of disk, and "
+        f"{existing} has {free / _GIB:.3g} GiB free. Make room, or lower checkpoint.keep."
+    ]
+
+
+def _host_bytes() -> int:
+    limit = Path("/sys/fs/cgroup/memory.max")
+    text = limit.read_text().strip() if limit.is_file() else ""
+    total = psutil.virtual_memory().total
+    return min(total, int(text)) if text.isdigit() else total

@@ -1,0 +1,134 @@
+"""Checks a config against its model, data, machine and folder, and makes the job for the ranks."""
+
+import hashlib
+import json
+import math
+from dataclasses import replace
+from pathlib import Path
+
+from isotrain.batches.order import Order
+from isotrain.checkpoint.catalog import newest_checkpoint
+from isotrain.config.schema import Config
+from isotrain.data.prepare import prepare_data
+from isotrain.data.rows import PreparedData
+from isotrain.engine.settings import check_settings
+from isotrain.errors import UserError
+from isotrain.hooks.manager import Plugins
+from isotrain.job import Agreement, Job, ModelFacts
+from isotrain.models.description import ModelDescription, describe
+from isotrain.models.pretrained import model_file, weight_files, weights_digest
+from isotrain.models.skeleton import build_skeleton
+from isotrain.models.weights import InitialWeights
+from isotrain.parallel.split import check_split
+from isotrain.preflight import machine, remarks, resume
+from isotrain.preflight.head import choose_head
+from isotrain.preflight.micro_batch import with_micro_batch
+from isotrain.preflight.probe import check_rows_stay_apart, probe_model
+from isotrain.training import schedule
+
+
+def prepare(config: Config, folder: Path) -> Job:
+    """Runs once per host. It writes nothing in the folder."""
+    notes: list[str] = []
+    checkpoint = earlier = None
+    if config.cluster.host_rank == 0:
+        checkpoint = newest_checkpoint(folder, notes.append)
+        if earlier := resume.earlier_config(folder, checkpoint):
+            config = resume.inherit(config, earlier)
+    device = machine.device_type()
+    if config.train.precision == "auto":
+        precision = machine.default_precision(device)
+        config = replace(config, train=replace(config.train, precision=precision))
+
+    problems = [*machine.check_machine(config, device), *check_settings(config)]
+    try:
+        description = describe(config.model)
+        skeleton = build_skeleton(description)
+        facts = ModelFacts(
+            parameters=sum(parameter.numel() for parameter in skeleton.parameters()),
+            encoder_decoder=bool(description.config.is_encoder_decoder),
+            device=device,
+            device_bytes=machine.device_bytes(config, device),
+        )
+        plugins, stood_down = active_plugins(config, facts, problems)
+        problems += check_split(skeleton, description, config)
+        for _, messages in plugins.each("check_model", model=skeleton, config=config):
+            problems += messages
+        if config.run.sample is not None and description.tokenizer is None:
+            problems.append(
+                "run.sample needs a tokenizer. Set model.tokenizer, or run.sample=null."
+            )
+        shapes = [s for _, found in plugins.each("data_shapes", config=config) for s in found]
+        data = prepare_data(config, description.tokenizer, description.config, shapes)
+        probe = probe_model(description)
+        name = config.model.name or description.config.model_type
+        problems += check_rows_stay_apart(probe, name, data.segmented)
+        head, head_notes = choose_head(probe, description, config, plugins)
+        if not problems:  # only now is it worth a download
+            notes += InitialWeights(description, config.train.seed).check()
+    except UserError as error:
+        problems += error.messages
+    if problems:
+        raise UserError(*problems)
+
+    config, steps = _settled(config, data)
+    identity = {
+        "training data": data.fingerprint,
+        "evaluation data": data.eval_fingerprint,
+        "model": _model_digest(description),
+    }
+    if earlier:
+        resume.refuse_changed_meaning(folder, earlier, config, checkpoint, identity)
+    done = resume.steps_done(folder, checkpoint, steps)
+    most_rows = math.ceil(config.train.global_batch / config.data_parallel)
+    asked = config.train.micro_batch
+    agreement = Agreement(
+        steps=steps,
+        micro_batch=min(asked, most_rows) if isinstance(asked, int) else most_rows,
+        plugins=tuple(plugins.names),
+        stood_down=stood_down,
+        head=head,
+        checkpoint=checkpoint.path.name if checkpoint else None,
+    )
+    if done < steps:
+        notes += [*data.notes, *remarks.layout_notes(config, facts, agreement), *head_notes]
+        notes += remarks.exception_notes(config, description.config)
+        notes += machine.disk_warning(config, folder, facts.parameters)
+        notes += [f"Resuming after step {done}."] * bool(done)
+    job = Job(config, folder, data, facts, agreement, identity, done, tuple(notes))
+    return with_micro_batch(job) if done < steps else job
+
+
+def active_plugins(
+    config: Config, facts: ModelFacts, problems: list[str]
+) -> tuple[Plugins, dict[str, str]]:
+    """The plugins that apply, and why the others stand down. Adds refusals to `problems`."""
+    enabled = Plugins(config)
+    stood_down = dict(enabled.each("stand_down", config=config, facts=facts))
+    problems += [
+        f"plugins.{name}.enabled=true cannot work here: {reason.rstrip('.')}. Set it to auto or false."
+        for name, reason in stood_down.items()
+        if config.plugins[name].enabled is True
+    ]
+    return Plugins(config, [name for name in enabled.names if name not in stood_down]), stood_down
+
+
+def _settled(config: Config, data: PreparedData) -> tuple[Config, int]:
+    train = config.train
+    order = Order(len(data.train), train.global_batch, train.seed, config.data.shuffle)
+    steps = train.steps or order.steps_for(train.epochs or 1)
+    settled_data = replace(config.data, seq_len=data.seq_len, task=data.task)  # type: ignore[arg-type]
+    return replace(
+        config, data=settled_data, schedule=schedule.settled(config.schedule, steps)
+    ), steps
+
+
+def _model_digest(description: ModelDescription) -> str:
+    """Of what is stored, not of what transformers makes of it, so that an upgrade keeps it."""
+    options = description.options
+    stored: dict[str, object] = {"model_type": description.config.model_type}
+    if options.name and (path := model_file(options, "config.json")):
+        stored["config"] = json.loads(path.read_bytes())
+    if options.pretrained:
+        stored["weights"] = weights_digest(weight_files(options))
+    return hashlib.sha256(json.dumps(stored, sort_keys=True).encode()).hexdigest()

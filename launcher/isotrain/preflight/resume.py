@@ -1,0 +1,89 @@
+"""Decides whether a config continues the run in its folder."""
+
+import shlex
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from isotrain.checkpoint.catalog import Checkpoint
+from isotrain.config.convert import load_saved, meaning_differences
+from isotrain.config.schema import Config
+from isotrain.errors import UserError
+from isotrain.runs.metrics import read_metrics
+
+# Keys that name files, by the entry of a job's identity that stands for their content.
+CONTENT_KEYS = {
+    "training data": ("data.train",),
+    "evaluation data": ("data.eval",),
+    "model": ("model.name", "model.revision", "model.tokenizer", "model.chat_template"),
+}
+_LENGTH_KEYS = ("train.steps", "train.epochs")
+
+
+def earlier_config(folder: Path, checkpoint: Checkpoint | None) -> Config | None:
+    """None also for a run that never finished a step, since that has nothing to lose."""
+    if (folder / "config.yaml").is_file() and (checkpoint or read_metrics(folder)):
+        return load_saved(folder / "config.yaml")
+    return None
+
+
+def inherit(config: Config, earlier: Config) -> Config:
+    """Fill what this config leaves open with what the run's first start settled."""
+
+    def filled(section: Any, old: Any, *keys: str) -> Any:
+        open_keys = [key for key in keys if getattr(section, key, "") in (None, "auto")]
+        return replace(
+            section, **{key: getattr(old, key) for key in open_keys if hasattr(old, key)}
+        )
+
+    return replace(
+        config,
+        train=filled(config.train, earlier.train, "precision"),
+        data=filled(config.data, earlier.data, "seq_len", "task"),
+        schedule=filled(config.schedule, earlier.schedule, "decay_steps", "stable_steps"),
+    )
+
+
+def refuse_changed_meaning(
+    folder: Path,
+    earlier: Config,
+    config: Config,
+    checkpoint: Checkpoint | None,
+    identity: dict[str, str],
+) -> None:
+    changed = meaning_differences(earlier, config)
+    for key in _LENGTH_KEYS:
+        changed.pop(key, None)
+    contents = []
+    for part, keys in CONTENT_KEYS.items() if checkpoint else ():
+        assert checkpoint is not None
+        named = [key for key in changed if key.startswith(keys)]
+        if checkpoint.manifest["identity"][part] == identity[part]:
+            for key in named:
+                del changed[key]  # the same content in another place
+        elif not named:
+            contents.append(f"  {keys[0]}: the content of the {part} has changed")
+    if not changed and not contents:
+        return
+    lines = [f"  {key}: {old} -> {new}" for key, (old, new) in changed.items()] or contents
+    advice = "Undo that to resume it, or give this run a new run.dir."
+    if checkpoint:
+        advice += (
+            f"\nTo start from its weights: isotrain export {shlex.quote(str(folder))} WEIGHTS, then "
+            "train with model.name=WEIGHTS model.pretrained=true run.dir=NEW."
+        )
+    raise UserError(f"{folder} holds a run with another meaning:", *lines, advice)
+
+
+def steps_done(folder: Path, checkpoint: Checkpoint | None, steps: int) -> int:
+    """A run that a plugin ended early counts as done, until it is given more steps than before."""
+    if checkpoint is None:
+        return 0
+    if checkpoint.step > steps:
+        raise UserError(
+            f"{folder} has already trained {checkpoint.step} steps, and this config asks for "
+            f"{steps}. Raise train.steps, or use a new run.dir."
+        )
+    manifest = checkpoint.manifest
+    ended = manifest["ended_early"] and steps <= manifest["planned_steps"]
+    return steps if ended else checkpoint.step

@@ -1,0 +1,58 @@
+"""The order in which a rank puts its run together."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+
+from isotrain.checkpoint.restore import Restorer
+from isotrain.engine.build import build_engine
+from isotrain.engine.interface import Engine
+from isotrain.engine.settings import engine_settings
+from isotrain.engine.zero3 import parameter_sharder
+from isotrain.hooks.manager import Plugins
+from isotrain.job import Job
+from isotrain.models.assemble import load_initial_weights, transformed_skeleton
+from isotrain.models.skeleton import transformer_layers
+from isotrain.parallel.split import split_model
+from isotrain.training.loss import build_loss
+from isotrain.training.optimizer import build_optimizer, parameter_groups
+from isotrain.training.run import Run
+
+
+def assemble(run: Run, plugins: Plugins, job: Job, restorer: Restorer | None) -> Engine:
+    config = run.config
+    if restorer:
+        restorer.restore_plugins(run, plugins)
+    model = transformed_skeleton(run, plugins)
+    holdings = split_model(model, run)
+
+    settings = engine_settings(config, job.agreement.micro_batch, job.facts.parameters)
+    plugins.each("configure_deepspeed", settings=settings, run=run)
+
+    load_initial_weights(run, holdings, parameter_sharder(settings, run.dtype))
+    plugins.each("weights_loaded", model=model, run=run)
+    if config.train.compile:
+        for layer in transformer_layers(model):
+            layer.compile()
+
+    groups = parameter_groups(model, holdings, config.optimizer.weight_decay)
+    optimizer = plugins.first("build_optimizer", groups=groups, run=run)
+    optimizer = optimizer or build_optimizer(groups, config.optimizer)
+    for group in optimizer.param_groups:
+        # Each step sets its own rate, and a step that DeepSpeed takes on start must move nothing.
+        if config.optimizer.lr:
+            group["lr_scale"] = group["lr"] / config.optimizer.lr
+        group["lr"] = 0.0
+
+    @contextmanager
+    def around_step() -> Iterator[None]:
+        with ExitStack() as stack:
+            for _, context in plugins.each("wrap_step", run=run):
+                stack.enter_context(context)
+            yield
+
+    loss = build_loss(run, plugins, job.agreement.head)
+    run.engine = build_engine(run, plugins, holdings, optimizer, settings, loss, around_step)
+    if restorer:
+        restorer.restore_engine(run, holdings, run.engine.state)
+    plugins.each("before_training", run=run)
+    return run.engine

@@ -1,0 +1,45 @@
+"""Builds the optimizer that DeepSpeed wraps."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from isotrain.config.sections.optimization import AdamWConfig, OptimizerConfig, SgdConfig
+from isotrain.errors import UserError
+from isotrain.models.holding import Holding
+
+
+def parameter_groups(
+    model: nn.Module, holdings: Sequence[Holding], weight_decay: float
+) -> list[dict[str, Any]]:
+    """The trainable parameters, with biases and norms kept from decaying."""
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise UserError("Every parameter is frozen, so there is nothing to train.")
+    norms = {
+        parameter
+        for module in model.modules()
+        if type(module).__name__.endswith("Norm")
+        for parameter in module.parameters(recurse=False)
+    }
+    decays: dict[float, list[nn.Parameter]] = {weight_decay: [], 0.0: []}
+    for holding in holdings:
+        if holding.parameter.requires_grad:
+            is_bias = holding.name.rpartition(".")[2].endswith("bias")
+            exempt = len(holding.shape) < 2 or is_bias or holding.parameter in norms
+            decays[0.0 if exempt else weight_decay].append(holding.parameter)
+    return [{"params": group, "weight_decay": decay} for decay, group in decays.items() if group]
+
+
+def build_optimizer(
+    groups: list[dict[str, Any]], options: OptimizerConfig
+) -> torch.optim.Optimizer:
+    if isinstance(options, SgdConfig):
+        return torch.optim.SGD(groups, lr=options.lr, momentum=options.momentum)
+    assert isinstance(options, AdamWConfig)
+    if options.name == "adamw_8bit":
+        from isotrain.training.adam8bit import AdamW8bit
+
+        return AdamW8bit(groups, lr=options.lr, betas=options.betas, eps=options.eps)
+    return torch.optim.AdamW(groups, options.lr, options.betas, options.eps, fused=True)

@@ -1,0 +1,78 @@
+"""Everything that one rank does, from joining the others to the summary."""
+
+import gc
+
+import torch
+
+from isotrain.checkpoint.restore import Restorer
+from isotrain.checkpoint.writer import CheckpointWriter, sees_run_folder
+from isotrain.engine.backend import join
+from isotrain.hooks.manager import Plugins
+from isotrain.job import Job, Link, Outcome, Place
+from isotrain.models.description import describe
+from isotrain.parallel.grid import Grid
+from isotrain.runs.description import store_description
+from isotrain.runs.metrics import MetricsLog
+from isotrain.runs.summary import write_summary
+from isotrain.training.assembly import assemble
+from isotrain.training.loop import Loop
+from isotrain.training.run import Run
+from isotrain.training.saving import Saving
+from isotrain.training.steps import Steps
+
+
+def run_rank(job: Job, place: Place, link: Link) -> Outcome:
+    config = job.config
+    torch.set_num_threads(place.threads)
+    link.phase("connecting to the other ranks")
+    device = join(place, job.facts.device, link.store())
+    run = Run(
+        config,
+        job.dir,
+        describe=lambda: describe(config.model),
+        device=device,
+        step=job.done_steps,
+        steps=job.agreement.steps,
+        grid=Grid.of(config, place.rank).connected(),
+        data=job.data,
+        note=link.note if place.rank == 0 else print,
+    )
+    plugins = Plugins(config, job.agreement.plugins)
+    try:
+        outcome = _train(run, plugins, job, link)
+    finally:
+        plugins.each("close", run=run)
+    return outcome
+
+
+def _train(run: Run, plugins: Plugins, job: Job, link: Link) -> Outcome:
+    config, first = run.config, run.rank == 0
+    link.phase("building the model")
+    shared_disk = sees_run_folder(run.dir, run.grid)
+    if not all(shared_disk):
+        run.note("The hosts share no disk, so checkpoints stream to host 0.")
+    restorer, unevaluated = None, None
+    if job.agreement.checkpoint:
+        restorer = Restorer(run.dir, job.agreement.checkpoint, run.grid, all(shared_disk))
+        run.step, run.chosen_step = restorer.manifest["step"], restorer.manifest["chosen_step"]
+        unevaluated = restorer.manifest["unevaluated_metrics"]
+    elif first:
+        store_description(run.dir, run.description, job.data.stop_ids)
+    engine = assemble(run, plugins, job, restorer)
+    del restorer
+    gc.freeze()  # the collector then skips the model and the engine, whose objects all stay
+
+    logged_steps = run.step - (unevaluated is not None)
+    log = MetricsLog(run.dir, logged_steps, config.run.tensorboard) if first else None
+    writer = CheckpointWriter(run.dir, run.grid, shared_disk, config.checkpoint.keep)
+    saving = Saving(run, plugins, job, link, writer, log)
+    steps = Steps(run, plugins, engine, job, link)
+    outcome = Loop(run, plugins, job, link, steps, saving, log).train(unevaluated)
+
+    link.phase(f"step {run.step}, finishing the checkpoint")
+    writer.close()
+    if log:
+        log.close()
+    if outcome == "finished":
+        write_summary(run, plugins, job)
+    return outcome

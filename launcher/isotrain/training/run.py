@@ -1,0 +1,105 @@
+"""What hooks see of a run."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from isotrain.batches.collate import Collator, MicroBatch
+from isotrain.config.schema import Config
+from isotrain.data.rows import PreparedData, Row
+from isotrain.models.description import ModelDescription
+from isotrain.models.skeleton import DTYPES
+from isotrain.models.weights import InitialWeights
+from isotrain.parallel.grid import Grid
+
+Purpose = Literal["train", "export", "use"]
+
+
+def to_stderr(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+@dataclass(eq=False)
+class Run:
+    """One process's view of a run. docs/writing-a-plugin.md lists the public attributes."""
+
+    config: Config
+    dir: Path
+    describe: Callable[[], ModelDescription]
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    purpose: Purpose = "train"
+    step: int = 0  # steps finished
+    steps: int = 0  # steps planned
+    grid: Grid = field(default_factory=Grid)
+    data: PreparedData | None = None
+    note: Callable[[str], None] = to_stderr
+    model: Any = None
+    engine: Any = None
+    own_buffers: frozenset[str] = frozenset()  # stored buffers of the untransformed model
+    stop_wanted: bool = False
+    chosen_step: int | None = None
+    _states: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    @property
+    def rank(self) -> int:
+        return self.grid.rank
+
+    @property
+    def world_size(self) -> int:
+        return self.grid.world_size
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES.get(self.config.train.precision, torch.float32)
+
+    @cached_property
+    def description(self) -> ModelDescription:
+        return self.describe()
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.description.tokenizer
+
+    @cached_property
+    def weights(self) -> InitialWeights:
+        return InitialWeights(self.description, self.config.train.seed)
+
+    @cached_property
+    def collator(self) -> Collator:
+        model, parallel = self.description.config, self.config.parallel
+        return Collator(
+            pad_id=self.data.pad_id if self.data else 0,
+            encoder_decoder=bool(model.is_encoder_decoder),
+            mask_padding=bool(getattr(model, "output_router_logits", False)),
+            multiple=parallel.tensor if parallel.sequence and self.purpose == "train" else 1,
+        )
+
+    def collate(self, rows: Sequence[Row]) -> MicroBatch:
+        """Pad rows into a micro-batch on this run's device."""
+        return self.collator(rows).to(self.device)
+
+    def initial_value(self, parameter: torch.Tensor) -> torch.Tensor:
+        """A parameter's whole pretrained or seeded value, read now, in fp32 on the CPU."""
+        return self.weights.value_of(parameter)
+
+    def state(self, plugin: str) -> dict[str, Any]:
+        """A plugin's own scratch space, for this process and this run."""
+        return self._states.setdefault(plugin, {})
+
+    def request_stop(self) -> None:
+        """End the run after this step, as if it were the last. Any one rank may ask."""
+        self.stop_wanted = True
+
+    def choose_checkpoint(self) -> None:
+        """In `after_step`: save this step and keep it, and make `model/` from it.
+
+        A later choice replaces this one. Any one rank may ask.
+        """
+        self.chosen_step = self.step

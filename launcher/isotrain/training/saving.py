@@ -1,0 +1,58 @@
+"""When a run saves, and what it records about itself."""
+
+import time
+from typing import Any
+
+from isotrain.checkpoint.catalog import checkpoint_name
+from isotrain.checkpoint.snapshot import take_snapshot
+from isotrain.checkpoint.writer import CheckpointWriter
+from isotrain.hooks.manager import Plugins
+from isotrain.job import Job, Link
+from isotrain.runs.metrics import MetricsLog, plain
+from isotrain.training.run import Run
+
+
+class Saving:
+    def __init__(
+        self,
+        run: Run,
+        plugins: Plugins,
+        job: Job,
+        link: Link,
+        writer: CheckpointWriter,
+        log: MetricsLog | None,
+    ) -> None:
+        self._run, self._plugins, self._job, self._link = run, plugins, job, link
+        self.writer, self._log = writer, log
+        self._saved, self._saved_at = job.agreement.checkpoint, time.monotonic()
+
+    @property
+    def due(self) -> bool:
+        """This rank's view. Clocks differ, so the ranks must still agree."""
+        options, step = self._run.config.checkpoint, self._run.step
+        if options.every and step % options.every == 0:
+            return True
+        return bool(options.minutes and time.monotonic() - self._saved_at > 60 * options.minutes)
+
+    def save(self, *, ended: bool = False, unevaluated: dict[str, Any] | None = None) -> None:
+        """Start saving the current step. `unevaluated` is its metrics, if it was left half done."""
+        run = self._run
+        name = checkpoint_name(run.step, evaluated=unevaluated is None)
+        if name == self._saved or run.step == 0:
+            return
+        self._link.phase(f"step {run.step}, saving")
+        fields = {
+            "step": run.step,
+            "planned_steps": run.steps,
+            "ended_early": ended and run.step < run.steps,
+            "chosen_step": run.chosen_step,
+            "unevaluated_metrics": plain(unevaluated),
+            "identity": self._job.identity,
+        }
+        self.writer.save(
+            name,
+            lambda: take_snapshot(run, self._plugins, run.engine.state),
+            fields,
+            self._log.sync if self._log else lambda: None,
+        )
+        self._saved, self._saved_at = name, time.monotonic()
