@@ -1,87 +1,245 @@
-"""From the config's files to rows."""
+"""From the config's files to rows: find, tokenize, hold out, mix, pack."""
 
-import json
 from collections.abc import Sequence
+from dataclasses import asdict, dataclass
+from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from isotrain.config.schema import Config
-from isotrain.data.cache import cached, digest_of
-from isotrain.data.rows import PreparedData
-from isotrain.data.store import Store, StoreWriter
-from isotrain.data.stored_rows import MEMBER, ROW, StoredRows
+from isotrain.data import selection
+from isotrain.data.builtin_shapes import BUILTIN_SHAPES
+from isotrain.data.cache import Facts, cached, digest_of
+from isotrain.data.encoding.vocabulary import Vocabulary, tokenizer_identity
+from isotrain.data.report import Tokenized, counted, event_counts, mixture_note, source_notes
+from isotrain.data.rows import PreparedData, Rows
+from isotrain.data.settings import Settings, settle_pad_id, settle_seq_len, settle_task, text_config
+from isotrain.data.shapes import Shape, shape_identity
+from isotrain.data.sources import Source, Sources, find_sources
+from isotrain.data.span_corruption import CorruptedRows, Noise, noise_for
+from isotrain.data.store import Store, StoreWriter, token_type
+from isotrain.data.stored_rows import StoredRows
+from isotrain.data.tokenizing import SourceTokenizer, starts_with_text
 from isotrain.errors import UserError
+from isotrain.models.tokenizer import tokens_to_add
+
+
+@dataclass(frozen=True)
+class _Set:
+    rows: Rows
+    facts: Facts  # from `selection.write_rows`
+    counts: dict[str, int]
+    longest: int
 
 
 def prepare_data(
-    config: Config, tokenizer: Any, model_config: Any, shapes: Sequence[Any] = ()
+    config: Config, tokenizer: Any, model_config: Any, shapes: Sequence[Shape] = ()
 ) -> PreparedData:
     data = config.data
-    seq2seq = bool(getattr(model_config, "is_encoder_decoder", False))
-    seq_len = data.seq_len or min(1024, getattr(model_config, "max_position_embeddings", 1024))
+    sources = find_sources(data)
+    known_shapes = (*shapes, *BUILTIN_SHAPES)
+    undecided = data.task == "auto" and getattr(model_config, "is_encoder_decoder", False)
+    is_text = undecided and starts_with_text(sources.train[0], known_shapes)
+    task = settle_task(data, model_config, is_text)
+    seq_len, notes = settle_seq_len(data, model_config, tokenizer)
+    added = tokens_to_add(config.model.add_tokens)
+    vocabulary = None
+    if tokenizer is not None:
+        vocabulary = Vocabulary(tokenizer, added, data.parse_special_tokens)
+    noise = noise_for(data, vocabulary, seq_len) if task == "span_corruption" else None
+    text_length = noise.text_length(seq_len) if noise else seq_len
+    settings = Settings(task, seq_len, text_length, text_config(model_config).vocab_size, data.pack)
+    recipe = [
+        [tokenizer_identity(tokenizer), added, data.parse_special_tokens],
+        # Packing comes later; only a plugin's shape can be refused for it.
+        {**asdict(settings), "pack": data.pack and bool(shapes)},
+        [shape_identity(shape) for shape in shapes],
+        [version(package) for package in ("isotrain", "tokenizers", "transformers")],
+    ]
 
-    def store_of(name: Any) -> Store:
-        if name == "builtin:python-docs":
-            from pydoc_data.topics import topics
+    def tokenize(group: Sequence[Source]) -> list[Tokenized]:
+        return [_tokenize(source, known_shapes, settings, vocabulary, recipe) for source in group]
 
-            text = "\n".join(topics.values())
-        elif isinstance(name, str) and Path(name).is_file():
-            text = Path(name).read_text(encoding="utf-8")
-        else:
-            raise UserError(f"{name}: no such file.")
+    train_sources = tokenize(sources.train)
+    eval_sources = {name: tokenize(group) for name, group in sources.eval.items()}
+    everything = [*train_sources, *(one for group in eval_sources.values() for one in group)]
+    _refuse_idle_options(config, everything)
+    notes += [note for tokenized in everything for note in source_notes(tokenized, seq_len)]
 
-        def build(folder: Path) -> dict[str, Any]:
-            with StoreWriter(folder, "<u4", decoder=not seq2seq) as writer:
-                if name.endswith(".jsonl"):
-                    for line, row in enumerate(map(json.loads, text.splitlines()), 1):
-                        labels = np.array(row.get("labels", row["input_ids"]))
-                        writer.add(np.array(row["input_ids"]), labels, 0, line)
-                else:
-                    ids = np.array([*tokenizer(text)["input_ids"], tokenizer.eos_token_id])
-                    for start in range(0, len(ids), seq_len):
-                        writer.add(ids[start : start + seq_len], None, 0, 1)
-            return {}
+    train = _select(train_sources, "train", sources.fraction, settings, noise, config.train.seed)
+    # Held-out noise ignores the seed, so that runs with different seeds can be compared.
+    held_out = {
+        name: _select(group, "eval", None, settings, noise, 0)
+        for name, group in eval_sources.items()
+    }
+    if sources.fraction is not None:
+        held_out[""] = _select(train_sources, "eval", sources.fraction, settings, noise, 0)
+    _refuse_unlabelled(train, held_out, notes)
+    notes += _selection_notes(sources, train_sources, eval_sources, train, held_out, settings)
 
-        key = ["draft", text, seq_len, seq2seq, tokenizer and len(tokenizer)]
-        return Store(cached(key, build)[0], "<u4", ((name, "line"),))
-
-    def rows_of(store: Store, chosen: Any) -> StoredRows:
-        def build(folder: Path) -> dict[str, Any]:
-            members, rows = np.zeros(len(chosen), MEMBER), np.zeros(len(chosen), ROW)
-            members["example"] = chosen
-            rows["first"], rows["members"] = np.arange(len(chosen)), 1
-            for column in ("length", "targets"):
-                rows[column] = store.index[column][chosen]
-            members.tofile(folder / "members")
-            rows.tofile(folder / "rows")
-            return {}
-
-        return StoredRows((store,), cached([store.folder.name, chosen.tolist()], build)[0])
-
-    store = store_of(data.train or "builtin:python-docs")
-    everything = np.arange(len(store.index))
-    train, held_out = rows_of(store, everything), {}
-    if isinstance(data.eval, float):
-        order = np.argsort(store.index["input_digest"])
-        count = max(1, round(data.eval * len(order)))
-        train = rows_of(store, np.sort(order[count:]))
-        held_out[""] = rows_of(store, np.sort(order[:count]))
-    elif data.eval:
-        other = store_of(data.eval)
-        held_out[""] = rows_of(other, np.arange(len(other.index)))
+    sets = [train, *held_out.values()]
+    noise_key = asdict(noise) if noise else None
     return PreparedData(
-        train=train,
-        eval=dict(held_out),
-        task="seq2seq" if seq2seq else "causal",
+        train=train.rows,
+        eval={name: one.rows for name, one in held_out.items()},
+        task=task,
         seq_len=seq_len,
-        longest=max(int(r.lengths(np.arange(len(r))).max()) for r in (train, *held_out.values())),
-        segmented=False,
-        pad_id=getattr(tokenizer, "pad_token_id", None) or 0,
-        stop_ids=(),
-        fingerprint=train.folder.name,
-        eval_fingerprint=digest_of([rows.folder.name for rows in held_out.values()]),
-        counts={},
-        notes=(),
+        longest=max(one.longest for one in sets),
+        segmented=any(one.facts["segmented"] for one in sets),
+        pad_id=settle_pad_id(model_config, tokenizer, settings.vocab_size),
+        stop_ids=tuple(sorted({id_ for one in train_sources for id_ in one.facts["stop_ids"]})),
+        fingerprint=digest_of([train.facts["fingerprint"], noise_key]),
+        eval_fingerprint=digest_of(
+            [{name: one.facts["fingerprint"] for name, one in held_out.items()}, noise_key]
+        ),
+        counts={
+            "train": train.counts | event_counts(train_sources),
+            "eval": {
+                name: one.counts | (event_counts(eval_sources[name]) if eval_sources else {})
+                for name, one in held_out.items()
+            },
+            "cached": all(tokenized.cached for tokenized in everything),
+        },
+        notes=tuple(dict.fromkeys(notes)),
     )
+
+
+def _tokenize(
+    source: Source,
+    shapes: Sequence[Shape],
+    settings: Settings,
+    vocabulary: Vocabulary | None,
+    recipe: Any,
+) -> Tokenized:
+    tokens = token_type(settings.vocab_size)
+    digests = [file.digest() for file in source.inputs]
+
+    def build(folder: Path) -> Facts:
+        with StoreWriter(folder, tokens, decoder=settings.task == "causal") as writer:
+            findings = SourceTokenizer(source, shapes, settings, vocabulary, writer).run()
+        # Tokens of other content must never be kept under this key.
+        if [file.digest() for file in source.inputs] != digests:
+            raise UserError(f"{source.name} changed while it was read. Run the command again.")
+        return findings.as_facts()
+
+    folder, facts, found = cached(
+        ["examples", digests, source.columns, source.prefix, recipe], build
+    )
+    store = Store(folder, tokens, tuple((file.name, file.unit) for file in source.inputs))
+    if not len(store.index):
+        raise UserError(f"{source.name} holds no examples: it is empty, or only a header.")
+    return Tokenized(source, store, facts, found)
+
+
+def _select(
+    sources: Sequence[Tokenized],
+    side: Literal["train", "eval"],
+    fraction: float | None,
+    settings: Settings,
+    noise: Noise | None,
+    seed: int,
+) -> _Set:
+    stores = tuple(tokenized.store for tokenized in sources)
+    given = [tokenized.source.weight for tokenized in sources]
+    weights = [weight or 1.0 for weight in given] if side == "train" and any(given) else None
+    pack_to = settings.seq_len if settings.pack else None
+
+    def build(folder: Path) -> Facts:
+        groups = selection.groups_of(stores)
+        if fraction is not None:
+            groups = groups[selection.held_out(groups["digest"], fraction) == (side == "eval")]
+        sizes = np.bincount(groups["store"], minlength=len(stores)).tolist()
+        if weights:
+            groups = selection.mixed(groups, weights)
+        return {**selection.write_rows(folder, stores, groups, pack_to), "before_mixing": sizes}
+
+    key = ["rows", [store.folder.name for store in stores], side, fraction, weights, pack_to]
+    folder, facts, _ = cached(key, build)
+    rows: Rows = StoredRows(stores, folder)
+    if noise:
+        rows = CorruptedRows(rows, noise, seed)
+    lengths, targets = rows.lengths(np.arange(len(rows))), rows.targets(np.arange(len(rows)))
+    counts = {
+        "rows": len(rows),
+        "examples": facts["examples"],
+        "tokens": int(lengths.sum()),
+        "labelled_tokens": int(targets.sum()),
+    }
+    longest_labels = targets.max() if noise else facts["longest_labels"]
+    return _Set(rows, facts, counts, int(max(lengths.max(), longest_labels)))
+
+
+def _refuse_idle_options(config: Config, sources: Sequence[Tokenized]) -> None:
+    """A mapping or a prefix must reach at least one of the sources that it was given for."""
+    data = config.data
+    shared = _options(data.columns, data.prefix)
+    mistakes = []
+    for tokenized in sources:
+        source = tokenized.source
+        own = _options(source.columns, source.prefix).items() - shared.items()
+        for key, value in sorted(own):
+            if key not in tokenized.facts["options_used"]:
+                mistakes.append(_idle(f"{key}={value}", key, [tokenized]))
+    for key, value in shared.items():
+        if not any(key in tokenized.facts["options_used"] for tokenized in sources):
+            mistakes.append(_idle(f"data.{key}={value}", key, sources))
+    if mistakes:
+        raise UserError(*mistakes)
+
+
+def _options(columns: dict[str, str], prefix: str) -> dict[str, str]:
+    options = {f"columns.{ours}": theirs for ours, theirs in columns.items()}
+    return options | ({"prefix": prefix} if prefix else {})
+
+
+def _idle(setting: str, key: str, sources: Sequence[Tokenized]) -> str:
+    found = "; ".join(f"{one.source.name} is {one.facts['shapes'][0]}" for one in sources)
+    fix = "It goes before a prompt, source or instruction" if key == "prefix" else "Check its name"
+    return f"{setting} has no effect: {found}. {fix}, or remove it."
+
+
+def _refuse_unlabelled(train: _Set, held_out: dict[str, _Set], notes: list[str]) -> None:
+    sets = {"data.train": train} | {f"data.eval.{n}".rstrip("."): s for n, s in held_out.items()}
+    for key, one in sets.items():
+        if not one.counts["labelled_tokens"]:
+            raise UserError(
+                f"{key} has no labelled token, so it has no loss. If its prompts fill the rows, "
+                "raise data.seq_len.",
+                *notes,
+            )
+
+
+def _selection_notes(
+    sources: Sources,
+    train_sources: list[Tokenized],
+    eval_sources: dict[str, list[Tokenized]],
+    train: _Set,
+    held_out: dict[str, _Set],
+    settings: Settings,
+) -> list[str]:
+    notes = []
+    if sources.fraction is not None:
+        examples = counted(held_out[""].counts["examples"], "example")
+        notes.append(f"Held out for evaluation, by content: {examples}.")
+    if any(source.weight for source in sources.train):
+        facts = train.facts
+        notes.append(mixture_note(train_sources, facts["before_mixing"], facts["by_source"]))
+    if settings.pack:
+        counts = train.counts
+        notes.append(
+            f"Packed {counted(counts['examples'], 'example')} into {counted(counts['rows'], 'row')}"
+            f", {counts['tokens'] / counts['rows'] / settings.seq_len:.1%} full."
+        )
+    for tokenized in (one for group in eval_sources.values() for one in group):
+        digests = tokenized.store.index["input_digest"]
+        seen = np.zeros(len(digests), bool)
+        for trained in train_sources:
+            seen |= np.isin(digests, trained.store.index["input_digest"])
+        if seen.any():
+            notes.append(
+                f"Evaluation examples that are also trained on: {seen.sum():,} "
+                f"(the first in {tokenized.store.origin(int(seen.argmax()))})."
+            )
+    return notes

@@ -21,3 +21,17 @@ class DataConfig:
     pack: bool = option(False, "Pack several examples into each row.")
     shuffle: bool = option(True, "Shuffle the rows anew each epoch.")
     columns: dict[str, str] = option({}, "Our column names, mapped to those in your files.")
+    format: Literal["auto", "text", "json", "csv", "tsv", "parquet"] = option(
+        "auto", "How to read the files. `auto` goes by their names; `json` covers JSON Lines."
+    )
+    encoding: str | None = option(
+        None, "The files' encoding, such as `shift_jis`. Default: Unicode, or else Windows-1252."
+    )
+    prefix: str = option("", "Text put before each prompt, source or instruction.")
+    parse_special_tokens: bool = option(
+        False, "Read a special token that is typed in the data as that token, and not as text."
+    )
+    noise_density: float = option(
+        0.15, "Span corruption: the share of tokens that is masked.", above=0, below=1
+    )
+    noise_span: float = option(3.0, "Span corruption: the mean length of a masked span.", minimum=1)

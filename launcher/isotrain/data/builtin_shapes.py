@@ -1,0 +1,117 @@
+"""The shapes that Isotrain knows, in the order in which they are tried."""
+
+from functools import partial
+from typing import Any
+
+from isotrain.data.encoder import Encoder
+from isotrain.data.encoding.messages import read_turns
+from isotrain.data.encoding.values import (
+    as_ids,
+    as_list,
+    as_text,
+    is_blank,
+    optional_text,
+)
+from isotrain.data.files.records import Record
+from isotrain.data.rows import Row
+from isotrain.data.shapes import Shape
+from isotrain.errors import UserError
+
+
+def _token_ids(record: Record, encoder: Encoder) -> Row:
+    input_ids = as_ids(record["input_ids"], "input_ids")
+    labels = input_ids if is_blank(record["labels"]) else as_ids(record["labels"], "labels")
+    if not is_blank(record["attention_mask"]):
+        real = as_ids(record["attention_mask"], "attention_mask") != 0
+        if len(real) != len(input_ids):
+            raise UserError(
+                f'"attention_mask" has {len(real)} values, and "input_ids" has {len(input_ids)}.'
+            )
+        if not real.all():
+            encoder._findings.count("padded")
+            if labels is input_ids or (not encoder.encoder_decoder and len(labels) == len(real)):
+                labels = labels[real]
+            input_ids = input_ids[real]
+    return Row(input_ids, labels)
+
+
+def _chat(column: str, record: Record, encoder: Encoder) -> Row:
+    turns = read_turns(record[column], column)
+    if system := optional_text(record["system"], "system"):
+        opening = read_turns([{"role": "system", "content": system}], column)
+        if not turns or turns[0].message["role"] != "system":
+            turns = opening + turns
+        elif turns[0].message["content"] != system:
+            raise UserError(f'"system" and "{column}" give two system messages. Remove one.')
+    return encoder._chat(turns, record["tools"], column)
+
+
+def _prompt_completion(record: Record, encoder: Encoder) -> Row:
+    return encoder.pair(record["prompt"], record["completion"], record["tools"])
+
+
+def _source_target(record: Record, encoder: Encoder) -> Row:
+    source, target = as_text(record["source"], "source"), as_text(record["target"], "target")
+    if not encoder.encoder_decoder:
+        encoder._findings.remark("the model is a decoder, so a line feed follows each source")
+        source += "\n"
+    return encoder.pair(source, target)
+
+
+def _alpaca(record: Record, encoder: Encoder) -> Row:
+    request = [
+        as_text(record["instruction"], "instruction"),
+        optional_text(record["input"], "input"),
+    ]
+    system = optional_text(record["system"], "system")
+    exchanges = [*_history(record["history"]), (_paragraphs(*request), record["output"])]
+    *earlier, (question, answer) = [(q, as_text(a, "output")) for q, a in exchanges]
+    if encoder.encoder_decoder:
+        said = (text for exchange in earlier for text in exchange)
+        return encoder.pair(_paragraphs(system, *said, question), answer)
+    if encoder.has_chat_template:
+        messages = [{"role": "system", "content": system}] if system else []
+        for asked, replied in [*earlier, (encoder._prefixed(question), answer)]:
+            messages += [{"role": "user", "content": asked}]
+            messages += [{"role": "assistant", "content": replied}]
+        return encoder.chat(messages)
+    encoder._findings.remark(
+        "the model has no chat template, so prompts are written under ### Instruction:, "
+        "### Input: and ### Response: (model.chat_template gives a template)"
+    )
+    prompt = _paragraphs(
+        system,
+        *(f"### Instruction:\n{asked}\n\n### Response:\n{replied}" for asked, replied in earlier),
+        f"### Instruction:\n{request[0]}",
+        request[1] and f"### Input:\n{request[1]}",
+        "### Response:\n",
+    )
+    return encoder.pair(prompt, answer)
+
+
+def _history(history: Any) -> list[tuple[str, str]]:
+    pairs = [] if is_blank(history) else as_list(history, "history")
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise UserError('"history" must be a list of [instruction, response] pairs.')
+    return [(as_text(asked, "history"), as_text(replied, "history")) for asked, replied in pairs]
+
+
+def _paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _text(record: Record, encoder: Encoder) -> Row:
+    return encoder.text(record["text"])
+
+
+TOKEN_IDS = Shape("token ids", ("input_ids",), _token_ids, ("labels", "attention_mask"))
+TEXT = Shape("text", ("text",), _text)
+BUILTIN_SHAPES = (
+    TOKEN_IDS,
+    Shape("messages", ("messages",), partial(_chat, "messages"), ("system", "tools")),
+    Shape("ShareGPT", ("conversations",), partial(_chat, "conversations"), ("system", "tools")),
+    Shape("prompt/completion", ("prompt", "completion"), _prompt_completion, ("tools",)),
+    Shape("Alpaca", ("instruction", "output"), _alpaca, ("input", "system", "history")),
+    Shape("source/target", ("source", "target"), _source_target),
+    TEXT,
+)

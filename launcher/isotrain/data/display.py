@@ -1,0 +1,61 @@
+"""Rows as text, with the trained tokens in ⟦brackets⟧."""
+
+import re
+from collections.abc import Sequence
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from isotrain.data.report import counted
+from isotrain.data.rows import IGNORE, PreparedData, Row
+
+# Printed as they are, these would be commands to the terminal.
+_UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+
+
+def describe_row(row: Row, tokenizer: Any, task: str) -> str:
+    if task != "causal":
+        target = row.labels[row.labels != IGNORE].tolist()
+        source = _decoded(row.input_ids.tolist(), tokenizer)
+        return f"input:  {source}\ntarget: ⟦{_decoded(target, tokenizer)}⟧"
+    ends = np.cumsum(row.segments[:-1], dtype=np.int64)
+    examples = zip(np.split(row.input_ids, ends), np.split(row.labels, ends), strict=True)
+    return "\n--- next example in this row ---\n".join(
+        _marked(ids.tolist(), [False, *(labels[1:] != IGNORE)], tokenizer)
+        for ids, labels in examples
+    )
+
+
+def describe_counts(data: PreparedData) -> list[str]:
+    sets = {"train": data.counts["train"]}
+    sets |= {f"eval {name}".strip(): counts for name, counts in data.counts["eval"].items()}
+    return [
+        f"Task: {data.task}. Longest row: {data.longest:,} tokens, at data.seq_len={data.seq_len}.",
+        *(
+            f"{name}: {counted(counts['rows'], 'row')}, {counted(counts['tokens'], 'token')}, "
+            f"{counts['labelled_tokens']:,} labelled."
+            for name, counts in sets.items()
+        ),
+    ]
+
+
+def _marked(ids: list[int], trained: Sequence[bool], tokenizer: Any) -> str:
+    # Each run is decoded after those before it, since a token's text can depend on them.
+    shown, before, end = "", "", 0
+    for is_trained, run in groupby(trained):
+        start, end = end, end + len(list(run))
+        upto = _decoded(ids[:end], tokenizer)
+        text = (
+            upto[len(before) :] if upto.startswith(before) else _decoded(ids[start:end], tokenizer)
+        )
+        shown += f"⟦{text}⟧" if is_trained else text
+        before = upto
+    return shown
+
+
+def _decoded(ids: list[int], tokenizer: Any) -> str:
+    if tokenizer is None or max(ids, default=0) >= len(tokenizer):
+        return " ".join(map(str, ids))
+    text = tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+    return _UNPRINTABLE.sub(lambda found: f"\\x{ord(found[0]):02x}", text)

@@ -1,0 +1,150 @@
+"""The tokenizing and labelling that every shape shares, built-in or not."""
+
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from isotrain.data.encoding.chats import ChatEncoder
+from isotrain.data.encoding.messages import Turn, read_tools, read_turns
+from isotrain.data.encoding.values import as_text
+from isotrain.data.encoding.vocabulary import Vocabulary
+from isotrain.data.findings import Findings
+from isotrain.data.rows import IGNORE, Ints, Row
+from isotrain.data.settings import Settings
+from isotrain.errors import UserError
+
+
+class Encoder:
+    """What a `Shape` encodes a record with. Its public methods and properties are public API.
+
+    An example that comes out longer than `seq_len` is truncated and counted afterwards.
+    """
+
+    def __init__(
+        self, settings: Settings, vocabulary: Vocabulary | None, findings: Findings, prefix: str
+    ) -> None:
+        self._settings, self._findings, self._prefix = settings, findings, prefix
+        self._maybe_vocabulary = vocabulary
+
+    @property
+    def seq_len(self) -> int:
+        return self._settings.seq_len
+
+    @property
+    def encoder_decoder(self) -> bool:
+        return self._settings.task != "causal"
+
+    @property
+    def has_chat_template(self) -> bool:
+        return bool(self._vocabulary.tokenizer.chat_template)
+
+    def tokens(self, text: str) -> Ints:
+        """The text's own token ids: all of them, and no special token."""
+        return self._tokens(as_text(text, "text"), None)
+
+    def text(self, text: str) -> Row:
+        """A document for a decoder, ended with EOS and trained throughout."""
+        if self.encoder_decoder:
+            raise UserError("an encoder-decoder needs a source and a target, and this is one text.")
+        ids = self._ended(self._begun(self._tokens(as_text(text, "text"), self.seq_len)))
+        return Row(ids, ids)
+
+    def pair(self, prompt: Any, completion: Any, tools: Any = None) -> Row:
+        """A prompt and its completion, of which only the completion and its EOS are trained.
+
+        Both are text, or else either is a list of messages.
+        """
+        if isinstance(prompt, list) or isinstance(completion, list):
+            context = [Turn(turn.message, 0) for turn in _side(prompt, "prompt", "user")]
+            reply = _side(completion, "completion", "assistant")
+            return self._chat([*context, *reply], tools, "completion")
+        prompt = self._prefixed(as_text(prompt, "prompt"))
+        completion = as_text(completion, "completion")
+        if self.encoder_decoder:
+            row = self._source_and_target(prompt, completion)
+        else:
+            row = self._continuation(prompt, completion)
+        if completion.strip():
+            return row
+        self._findings.count("empty_answers")
+        return Row(row.input_ids, np.full_like(row.labels, IGNORE))
+
+    def chat(self, messages: Any, tools: Any = None) -> Row:
+        """A chat in the model's template. The assistant's turns are trained, with their ends."""
+        return self._chat(read_turns(messages, "messages"), tools, "messages")
+
+    @property
+    def _vocabulary(self) -> Vocabulary:
+        if self._maybe_vocabulary is None:
+            raise UserError(
+                "this is text, and the model's folder holds no tokenizer. Name one with "
+                'model.tokenizer=ID_OR_FOLDER or model.tokenizer=bytes, or give "input_ids".'
+            )
+        return self._maybe_vocabulary
+
+    @cached_property
+    def _chats(self) -> ChatEncoder:
+        return ChatEncoder(self._vocabulary, self._findings, self.seq_len)
+
+    def _chat(self, turns: list[Turn], tools: Any, column: str) -> Row:
+        if self.encoder_decoder:
+            raise UserError('an encoder-decoder takes "source" and "target" text, and not chats.')
+        if not any(turn.message["role"] == "assistant" for turn in turns):
+            raise UserError(f'"{column}" has no assistant turn, so there is nothing to train on.')
+        return self._chats.encode(turns, read_tools(tools))
+
+    def _prefixed(self, prompt: str) -> str:
+        self._findings.options_used.add("prefix")
+        return self._prefix + prompt
+
+    def _tokens(self, text: str, enough: int | None, *, target: bool = False) -> Ints:
+        typed = self._vocabulary.typed_special.findall(text)
+        self._findings.count("typed_control_tokens", len(typed))
+        return self._vocabulary.encode(text, enough, target=target)
+
+    def _begun(self, ids: Ints) -> Ints:
+        before = self._vocabulary.input_frame[0]
+        return ids if ids[: len(before)].tolist() == before else _joined(before, ids)
+
+    def _ended(self, ids: Ints) -> Ints:
+        ending = self._vocabulary.ending
+        self._findings.stop_ids.update(ending[-1:])
+        return ids if ids[len(ids) - len(ending) :].tolist() == ending else _joined(ids, ending)
+
+    def _continuation(self, prompt: str, completion: str) -> Row:
+        """The prompt has the tokens that it will have in use, when nothing follows it yet."""
+        encode = self._vocabulary.encode
+        context = self._tokens(prompt, self.seq_len)
+        rest = self._tokens(completion, self.seq_len)
+        # Alone, a completion may get the space that SentencePiece puts at the start of a text.
+        for lead, lead_ids in ((prompt, context), ("\n", encode("\n"))):
+            ids = encode(lead + completion, self.seq_len + 8)
+            if np.array_equal(ids[: len(lead_ids)], lead_ids):
+                rest = ids[len(lead_ids) :]
+                break
+        context, rest = self._begun(context), self._ended(rest)
+        return Row(_joined(context, rest), _joined([IGNORE] * len(context), rest))
+
+    def _source_and_target(self, source: str, target: str) -> Row:
+        vocabulary = self._vocabulary
+        sides, truncated = [], False
+        for ids, (before, after) in (
+            (self._tokens(source, self.seq_len), vocabulary.input_frame),
+            (self._tokens(target, self.seq_len, target=True), vocabulary.target_frame),
+        ):
+            room = max(0, self.seq_len - len(before) - len(after))
+            truncated |= len(ids) > room
+            sides.append(_joined(before, ids[:room], after))
+        self._findings.count("truncated", truncated)
+        self._findings.stop_ids.update(vocabulary.ending[-1:])
+        return Row(sides[0], sides[1])
+
+
+def _side(value: Any, column: str, role: str) -> list[Turn]:
+    messages = value if isinstance(value, list) else [{"role": role, "content": value}]
+    return read_turns(messages, column)
+
+
+def _joined(*parts: Ints | list[int]) -> Ints:
+    return np.concatenate([np.asarray(part, np.int64) for part in parts])

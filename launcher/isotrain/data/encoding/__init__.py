@@ -1,0 +1,1 @@
+"""Turns records and text into labelled tokens."""

@@ -1,0 +1,101 @@
+"""A chat's tokens, as the template gives them, with the assistant's turns labelled."""
+
+import re
+from collections.abc import Sequence
+from itertools import pairwise
+from typing import Any
+
+import numpy as np
+
+from isotrain.data.encoding.messages import Turn
+from isotrain.data.encoding.templates import Rendering, Reply, Template, Tools
+from isotrain.data.encoding.values import whole_characters
+from isotrain.data.encoding.vocabulary import NONCE, Vocabulary, alias_of, any_of, head_of
+from isotrain.data.findings import Findings
+from isotrain.data.rows import IGNORE, Row
+
+_HIDDEN = rf"{NONCE}9(\d{{7}})"
+
+
+class ChatEncoder:
+    def __init__(self, vocabulary: Vocabulary, findings: Findings, seq_len: int) -> None:
+        self._vocabulary, self._findings, self._seq_len = vocabulary, findings, seq_len
+        self._template = Template(vocabulary)
+        self._guarded = any_of(vocabulary.guarded)
+        self._hidden_or_real = re.compile(f"{_HIDDEN}|{self._guarded.pattern}")
+        self._spellings = {number: token for token, number in vocabulary.ids.items()}
+
+    def encode(self, turns: Sequence[Turn], tools: Tools) -> Row:
+        vocabulary = self._vocabulary
+        # An assistant writes tokens such as <think> itself, so there only special ones are hidden.
+        messages = [
+            self._hide(
+                turn.message,
+                vocabulary.typed_special if turn.message["role"] == "assistant" else self._guarded,
+            )
+            for turn in turns
+        ]
+        tools = self._hide(tools, self._guarded)
+        rendering = self._template.locate(messages, tools)
+        if tools and self._template.render(messages, None) == rendering.text:
+            self._findings.count("dropped_tool_lists")
+        replies = self._trained_replies(turns, rendering)
+        text = whole_characters(rendering.text, "messages")
+        eos = vocabulary.tokenizer.eos_token
+        if eos and replies and replies[-1].stop is None and turns[-1].trained:
+            replies[-1] = Reply(replies[-1].start, len(text) + len(eos), eos)
+            text += eos
+        self._findings.stop_ids.update(vocabulary.ids[r.stop] for r in replies if r.stop)
+        edges = [edge for reply in replies for edge in (reply.start, reply.end)]
+        backend = vocabulary.backend(frozenset())
+        if re.search(_HIDDEN, text):
+            parts = [self._reveal(text[a:b]) for a, b in pairwise([0, *edges, len(text)])]
+            text, edges = "".join(parts), np.cumsum([len(part) for part in parts[:-1]]).tolist()
+            backend = vocabulary.backend(vocabulary.guarded)
+        encoding = head_of(backend, text, self._seq_len)
+        ids = np.array(encoding.ids, np.int64)
+        starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
+        trained = np.zeros(len(ids), bool)
+        for start, end in zip(edges[::2], edges[1::2], strict=True):
+            trained |= (ends > start) & (starts < end)
+        return Row(ids, np.where(trained, ids, IGNORE))
+
+    def _trained_replies(self, turns: Sequence[Turn], rendering: Rendering) -> list[Reply]:
+        replies = []
+        for number, turn in enumerate(turns):
+            message = turn.message
+            said = bool(message["content"].strip()) or "tool_calls" in message
+            if turn.trained and number in rendering.replies:
+                replies.append(rendering.replies[number])
+            elif turn.trained:
+                self._findings.count("dropped_turns" if said else "empty_answers")
+            elif said and number not in rendering.shown:
+                self._findings.count("dropped_messages")
+            if turn.weight == 1 and not turn.trained:
+                self._findings.count("weighted_prompts")
+        return replies
+
+    def _hide(self, value: Any, tokens: re.Pattern[str]) -> Any:
+        """Swap typed control tokens for numbers, so that those in the text are the template's."""
+        if isinstance(value, str):
+            ids = self._vocabulary.ids
+            hidden, count = tokens.subn(lambda token: f"{NONCE}9{ids[token[0]]:07}", value)
+            self._findings.count("typed_control_tokens", count)
+            return hidden
+        if isinstance(value, dict):
+            return {
+                self._hide(key, tokens): self._hide(item, tokens) for key, item in value.items()
+            }
+        if isinstance(value, list):
+            return [self._hide(item, tokens) for item in value]
+        return value
+
+    def _reveal(self, text: str) -> str:
+        """Give typed tokens their spelling back, and the template's tokens their aliases."""
+
+        def spelt(found: re.Match[str]) -> str:
+            if found[1]:
+                return self._spellings.get(int(found[1]), found[0])
+            return alias_of(self._vocabulary.ids[found[0]])
+
+        return self._hidden_or_real.sub(spelt, text)

@@ -1,0 +1,151 @@
+"""Tokenizes documents of any length in bounded memory, with the tokens of the whole text.
+
+A document is read in windows that overlap. Each is tokenized alone, many at once, and two
+neighbours are joined in the middle of their overlap, where both begin a token.
+"""
+
+from bisect import bisect_left
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from isotrain.data.encoding.vocabulary import Vocabulary
+from isotrain.data.rows import Ints
+
+WINDOW = 1 << 15  # characters
+OVERLAP = 1 << 10
+_BATCH = 1 << 18
+
+
+@dataclass(frozen=True)
+class Document:
+    blocks: Iterable[str]
+    file: int
+    line: int | None  # of its record; None for a whole file, whose own lines count
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The next tokens of a document."""
+
+    ids: Ints
+    lines: Ints  # where each token is in its file
+    file: int
+    line: int  # where the piece is, should it have no token
+    last: bool
+    typed_tokens: int
+
+
+@dataclass(frozen=True)
+class _Window:
+    document: Document
+    text: str
+    line: int
+    last: bool
+    encoding: Any = None
+
+    def start_of(self, token: int) -> int:
+        return int(self.encoding.token_to_chars(token)[0])
+
+    def first_token_from(self, character: int) -> int:
+        return bisect_left(range(len(self.encoding)), character, key=self.start_of)
+
+
+def tokenize_documents(documents: Iterable[Document], vocabulary: Vocabulary) -> Iterator[Piece]:
+    if not vocabulary.fast:
+        yield from _without_offsets(documents, vocabulary)
+        return
+    held: _Window | None = None
+    skip = 0  # tokens of the held window that its predecessor gave
+    for window in _encoded(documents, vocabulary):
+        if held is not None:
+            stop, next_skip, window = _join(held, window, vocabulary)
+            yield _piece(held, skip, stop, vocabulary)
+            skip = next_skip
+        held = window
+        if window.last:
+            yield _piece(window, skip, len(window.encoding), vocabulary)
+            held, skip = None, 0
+
+
+def _windows(document: Document, overlap: int) -> Iterator[_Window]:
+    rest, line = "", 1
+    for block in document.blocks:
+        rest += block
+        start = 0
+        while len(rest) - start > WINDOW + overlap:
+            yield _Window(document, rest[start : start + WINDOW + overlap], line, last=False)
+            line += rest.count("\n", start, start + WINDOW)
+            start += WINDOW
+        rest = rest[start:]
+    yield _Window(document, rest, line, last=True)
+
+
+def _encoded(documents: Iterable[Document], vocabulary: Vocabulary) -> Iterator[_Window]:
+    def encode(windows: list[_Window]) -> Iterator[_Window]:
+        texts = [window.text for window in windows]
+        encodings = vocabulary.backend_for(texts).encode_batch(texts, add_special_tokens=False)
+        for window, encoding in zip(windows, encodings, strict=True):
+            yield _Window(window.document, window.text, window.line, window.last, encoding)
+
+    batch: list[_Window] = []
+    size = 0
+    for document in documents:
+        for window in _windows(document, OVERLAP):
+            batch.append(window)
+            size += len(window.text)
+            if size >= _BATCH:
+                yield from encode(batch)
+                batch, size = [], 0
+    yield from encode(batch)
+
+
+def _join(left: _Window, right: _Window, vocabulary: Vocabulary) -> tuple[int, int, _Window]:
+    """The token where the left window stops, and the one where the right one goes on."""
+    middle = len(left.text) - OVERLAP // 2
+    shift = len(left.text) - OVERLAP
+    first = left.first_token_from(middle)
+    for stop in range(first, left.first_token_from(middle + OVERLAP // 4)):
+        skip = right.first_token_from(left.start_of(stop) - shift)
+        if skip < len(right.encoding) and right.start_of(skip) + shift == left.start_of(stop):
+            return stop, skip, right
+    # Inside a long run of one character the two never fall into step, so the right one starts
+    # again at a token of the left. With no token there, the run is white space that gives none.
+    if first == len(left.encoding):
+        return first, right.first_token_from(middle - shift), right
+    cut = left.start_of(first) - shift
+    text = right.text[cut:]
+    encoding = vocabulary.backend_for([text]).encode(text, add_special_tokens=False)
+    line = right.line + right.text.count("\n", 0, cut)
+    return first, 0, replace(right, text=text, line=line, encoding=encoding)
+
+
+def _piece(window: _Window, skip: int, stop: int, vocabulary: Vocabulary) -> Piece:
+    ids = np.array(window.encoding.ids[skip:stop], np.int64)
+    if window.document.line is not None:
+        lines = np.full(len(ids), window.document.line)
+    else:
+        letters = np.frombuffer(window.text.encode("utf-32-le"), "<u4")
+        starts = np.array([start for start, _ in window.encoding.offsets[skip:stop]], np.int64)
+        lines = window.line + np.searchsorted(np.flatnonzero(letters == ord("\n")), starts)
+    own = len(window.text) - (0 if window.last else OVERLAP)
+    typed = sum(found.start() < own for found in vocabulary.typed_special.finditer(window.text))
+    line = window.document.line or window.line
+    return Piece(ids, lines, window.document.file, line, window.last, typed)
+
+
+def _without_offsets(documents: Iterable[Document], vocabulary: Vocabulary) -> Iterator[Piece]:
+    """A tokenizer written in Python tells no offsets, so its windows end before a space."""
+    for document in documents:
+        carried = ""
+        for window in _windows(document, 0):
+            text = carried + window.text
+            space = text.rfind(" ", len(text) - OVERLAP)
+            cut = len(text) if window.last or space < 0 else space
+            text, carried = text[:cut], text[cut:]
+            ids = vocabulary.encode(text)
+            lines = np.full(len(ids), document.line or window.line)
+            typed = len(vocabulary.typed_special.findall(text))
+            yield Piece(ids, lines, document.file, document.line or window.line, window.last, typed)

@@ -1,0 +1,1 @@
+"""Reads files into records and text, however they were saved."""

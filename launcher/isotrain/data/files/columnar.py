@@ -1,0 +1,48 @@
+"""Reads Parquet, and the rows of a `datasets` data set."""
+
+from collections.abc import Iterable
+from pathlib import Path
+from typing import Any
+
+from isotrain.data.files.records import MAX_RECORD, Record, Records, too_large
+from isotrain.errors import UserError
+
+_BATCH_ROWS = 256
+
+
+def parquet_records(path: Path, name: str) -> Records:
+    import pyarrow
+    import pyarrow.parquet
+
+    try:
+        with pyarrow.parquet.ParquetFile(path) as file:
+            batches = file.iter_batches(_BATCH_ROWS, use_threads=False)
+            rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
+            yield from arrow_records(rows, name)
+    except (pyarrow.ArrowException, OSError, UnicodeError, KeyError) as error:
+        cause = str(error).splitlines()[0].rstrip(".")
+        raise UserError(f"{name}: cannot read it as Parquet: {cause}.") from error
+
+
+def arrow_records(rows: Iterable[Record], name: str) -> Records:
+    for number, row in enumerate(rows, 1):
+        if _characters(row) > MAX_RECORD:
+            raise too_large(f"{name}, row {number}")
+        yield number, {column: _without_nulls(value) for column, value in row.items()}
+
+
+def _without_nulls(value: Any) -> Any:
+    """Arrow gives each object in a column the keys of all the others, filled with nulls."""
+    if isinstance(value, dict):
+        return {key: _without_nulls(item) for key, item in value.items() if item is not None}
+    if isinstance(value, list) and value and not isinstance(value[0], int):
+        return [_without_nulls(item) for item in value]
+    return value
+
+
+def _characters(value: Any) -> int:
+    if isinstance(value, dict):
+        return sum(map(_characters, value.values()))
+    if isinstance(value, list) and value and not isinstance(value[0], int):
+        return sum(map(_characters, value))
+    return len(value) if isinstance(value, str | list) else 0

@@ -1,0 +1,156 @@
+"""From a file's bytes to its text: compression, encoding and line ends."""
+
+import bz2
+import codecs
+import gzip
+import io
+import lzma
+import re
+import zlib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import IO, Any
+
+from isotrain.errors import UserError
+
+BLOCK = 1 << 20
+WINDOWS = "cp1252"
+
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
+_NOT_TEXT = {
+    b"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save it as CSV or text",
+    b"\xd0\xcf\x11\xe0": "an Office file. Save it as CSV or text",
+    b"%PDF-": "a PDF. Extract its text first",
+    b"{\\rtf": "rich text. Save it as plain text",
+    b"version https://git-lfs": "a Git LFS pointer. Fetch the real file with `git lfs pull`",
+}
+# Accents, curly quotes and emoji in UTF-8. In Windows-1252 they would be nonsense such as "Ã©".
+_SURELY_UTF8 = re.compile(rb"[\xc2\xc3][\x80-\xbf]|[\xe2-\xe8\xef][\x80-\xbf]{2}|\xf0\x9f")
+_HIGH_RUNS = re.compile(rb"[\x80-\xff]+")
+# Signs and capitals of Windows-1252 that are letters in Mac Roman, DOS and Central European text.
+_SIGN_IN_WORD = re.compile(
+    rb"[a-z][\x82-\x8a\x8e\x9f\xb3\xb9\xbf][a-z]|[a-z]{2}[\x82\x83\x88\x8a\x8e\x9f]"
+    rb"|[a-z]\xd5(?:s|t|ll|re|ve)\b"
+)
+
+
+@contextmanager
+def open_bytes(path: Path, name: str) -> Iterator[IO[bytes]]:
+    """The file's bytes, decompressed if they begin as gzip, bzip2, xz or Zstandard do."""
+    try:
+        with path.open("rb") as file:
+            start = file.read(10)
+            file.seek(0)
+            stream: Any = file
+            if start.startswith(b"\x1f\x8b"):
+                stream = gzip.GzipFile(fileobj=file)
+            elif start.startswith(b"BZh") and start[4:] == b"1AY&SY":
+                stream = bz2.BZ2File(file)
+            elif start.startswith(b"\xfd7zXZ\x00"):
+                stream = lzma.LZMAFile(file)  # noqa: SIM115 (closed with the file under it)
+            elif start.startswith(b"\x28\xb5\x2f\xfd"):
+                import pyarrow
+
+                stream = io.BufferedReader(pyarrow.CompressedInputStream(file, "zstd"))
+            yield stream
+    except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
+        raise UserError(f"{name}: the compressed file is damaged or cut short: {error}.") from error
+    except OSError as error:
+        raise UserError(f"{name}: cannot read it: {error.strerror or error}.") from error
+
+
+@contextmanager
+def open_text(path: Path, name: str, encoding: str) -> Iterator[IO[str]]:
+    """The file's text, with every kind of line end read as a line feed."""
+    try:
+        with open_bytes(path, name) as stream:
+            yield io.TextIOWrapper(stream, encoding, newline=None)
+    except UnicodeError as error:
+        raise _undecodable(path, name, encoding) from error
+
+
+def read_text(path: Path, name: str) -> str:
+    with open_text(path, name, find_encoding(path, name, None)) as text:
+        return text.read()
+
+
+def find_encoding(path: Path, name: str, given: str | None) -> str:
+    """A byte-order mark decides; then the user; then UTF-8, if all of the file is that."""
+    with open_bytes(path, name) as stream:
+        start = stream.read(4096)
+    for signature, kind in _NOT_TEXT.items():
+        if start.startswith(signature):
+            raise UserError(f"{name} is {kind}.")
+    for mark, encoding in _MARKS:
+        if start.startswith(mark):
+            return encoding
+    if given:
+        return given
+    if b"\0" in start:
+        return _unmarked_utf16(start, name)
+    if _first_fault(path, name, "utf-8") is None:
+        return "utf-8"
+    if _reads_as_windows(path, name):
+        return WINDOWS
+    raise _undecodable(path, name, "utf-8")
+
+
+def _unmarked_utf16(start: bytes, name: str) -> str:
+    even, odd = start[0::2].count(0), start[1::2].count(0)
+    if max(even, odd) > len(start) / 16 and min(even, odd) <= max(even, odd) / 16:
+        encoding = "utf-16-le" if odd > even else "utf-16-be"
+        if not re.search("[\x00-\x08]", start.decode(encoding, "replace")):
+            return encoding
+    line = start.count(b"\n", 0, start.index(0)) + 1
+    raise UserError(
+        f"{name}, line {line}: a NUL byte, so this is not text. Isotrain reads text, JSON, "
+        "JSON Lines, CSV, TSV and Parquet. If it is text, name its encoding with data.encoding."
+    )
+
+
+def _reads_as_windows(path: Path, name: str) -> bool:
+    """Whether the file is Western text, and not damaged UTF-8 or another alphabet."""
+    high = in_words = signs = 0
+    with open_bytes(path, name) as stream:
+        while block := stream.read(BLOCK):
+            if _SURELY_UTF8.search(block) or re.search(rb"[\x81\x8d\x8f\x90\x9d]", block):
+                return False
+            runs = _HIGH_RUNS.findall(block)
+            high += sum(map(len, runs))
+            in_words += sum(len(run) for run in runs if len(run) > 3 and len(set(run)) > 2)
+            signs += len(_SIGN_IN_WORD.findall(block))
+    return in_words <= high / 3 and signs <= high / 20
+
+
+def _first_fault(path: Path, name: str, encoding: str) -> tuple[int, bytes] | None:
+    """The line and the bytes where decoding first fails."""
+    decoder = codecs.getincrementaldecoder(encoding)()
+    line = 1
+    with open_bytes(path, name) as stream:
+        while True:
+            block = stream.read(BLOCK)
+            try:
+                line += decoder.decode(block, final=not block).count("\n")
+            except UnicodeDecodeError as error:
+                before = error.object[: error.start].decode(encoding, "replace")
+                return line + before.count("\n"), error.object[error.start : error.end]
+            except UnicodeError:
+                return line, block[:2]
+            if not block:
+                return None
+
+
+def _undecodable(path: Path, name: str, encoding: str) -> UserError:
+    line, fault = _first_fault(path, name, encoding) or (1, b"")
+    return UserError(
+        f"{name}, line {line}: 0x{fault.hex()} is not valid {encoding.removesuffix('-sig')}. "
+        "The file is damaged, mixes encodings or has another one. Save it as UTF-8, or name its "
+        "encoding, as in data.encoding=cp1251."
+    )

@@ -1,0 +1,91 @@
+"""Data sets that the `datasets` library loads: from the Hub, or from `save_to_disk`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import xxhash
+
+from isotrain.data.files.columnar import arrow_records
+from isotrain.data.files.inputs import IsHeader, Remark
+from isotrain.data.files.records import Records
+from isotrain.errors import UserError
+
+_HELD_OUT_SPLITS = ("validation", "valid", "dev", "test")
+
+
+@dataclass(frozen=True)
+class Dataset:
+    name: str
+    dataset: Any
+    unit: str = "row"
+
+    def digest(self) -> str:
+        digest = xxhash.xxh3_128()
+        for table in self.dataset.with_format("arrow").iter(1024):
+            digest.update(" ".join(table.column_names).encode())
+            for batch in table.to_batches():
+                digest.update(batch.serialize())
+        return digest.hexdigest()
+
+    def records(self, is_header: IsHeader, remark: Remark) -> Records:
+        import datasets
+
+        media = (datasets.Image, datasets.Audio, datasets.Video)
+        unread = [name for name, kind in self.dataset.features.items() if isinstance(kind, media)]
+        return arrow_records(self.dataset.remove_columns(unread).with_format(None), self.name)
+
+
+def is_saved_dataset(folder: Path) -> bool:
+    return (folder / "dataset_dict.json").is_file() or (
+        (folder / "state.json").is_file() and (folder / "dataset_info.json").is_file()
+    )
+
+
+def saved_dataset(folder: Path, name: str, split: str | None, held_out: bool) -> Dataset:
+    import datasets
+
+    try:
+        loaded = datasets.load_from_disk(str(folder))
+    except Exception as error:  # Arrow, JSON and the file system each raise their own kinds
+        raise UserError(f"{name}: cannot load this saved data set: {_cause(error)}.") from error
+    if isinstance(loaded, dict):
+        return _one_split(loaded, name, split, held_out)
+    if split:
+        raise UserError(f"{name} has no splits. Remove `split: {split}`.")
+    return Dataset(name, loaded)
+
+
+def hub_dataset(
+    name: str, subset: str | None, split: str | None, revision: str | None, held_out: bool
+) -> Dataset:
+    import datasets
+
+    try:
+        loaded = datasets.load_dataset(
+            name.removeprefix("hf:"), name=subset, split=split, revision=revision
+        )
+    except Exception as error:  # the library and the Hub client raise many kinds
+        start = "" if name.startswith("hf:") else "no such file or folder, and "
+        raise UserError(
+            f"{name}: {start}it did not load as a Hub dataset: {_cause(error)}. Check the name; "
+            f"to choose a part, write [{{path: {name}, subset: NAME, split: NAME}}]."
+        ) from error
+    if split:
+        return Dataset(f"{name} ({split})", loaded)
+    return _one_split(loaded, name, None, held_out)
+
+
+def _one_split(splits: dict[str, Any], name: str, split: str | None, held_out: bool) -> Dataset:
+    wanted = (split,) if split else _HELD_OUT_SPLITS if held_out else ("train",)
+    for candidate in wanted:
+        if candidate in splits:
+            return Dataset(f"{name} ({candidate})", splits[candidate])
+    raise UserError(
+        f"{name} has no split named {' or '.join(wanted)}. It has {', '.join(splits)}: "
+        f"choose one with [{{path: {name}, split: NAME}}]."
+    )
+
+
+def _cause(error: Exception) -> str:
+    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__

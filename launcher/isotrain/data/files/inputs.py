@@ -1,0 +1,153 @@
+"""The things that data comes from, behind one interface: files, and text that ships with Python."""
+
+import json
+from collections.abc import Callable, Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Protocol
+
+import xxhash
+
+from isotrain.data.files.columnar import parquet_records
+from isotrain.data.files.decoding import BLOCK, WINDOWS, find_encoding, open_bytes, open_text
+from isotrain.data.files.json_records import json_records
+from isotrain.data.files.records import Records
+from isotrain.data.files.tables import table_records
+from isotrain.errors import UserError
+
+FORMATS = {
+    **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
+    **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
+    **dict.fromkeys((".parquet", ".pq"), "parquet"),
+    ".csv": "csv",
+    ".tsv": "tsv",
+}
+_COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst")
+
+Remark = Callable[[str], None]
+IsHeader = Callable[[Sequence[str]], bool]
+
+
+class Input(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def unit(self) -> str:
+        """What its positions count: `line` or `row`."""
+
+    def digest(self) -> str:
+        """Of its content and of how it is read, and not of where it is."""
+
+
+class TextInput(Input, Protocol):
+    def blocks(self, remark: Remark) -> Iterator[str]: ...
+
+
+class RecordInput(Input, Protocol):
+    def records(self, is_header: IsHeader, remark: Remark) -> Records: ...
+
+
+def format_by_name(path: Path) -> str | None:
+    named = path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path
+    return FORMATS.get(named.suffix.lower())
+
+
+def file_input(path: Path, name: str, format: str, encoding: str | None) -> "TextFile | RecordFile":
+    if not path.is_file():
+        raise UserError(f"{name} is not a regular file. Save its content to a file first.")
+    chosen = format != "auto"
+    if not chosen:
+        format = format_by_name(path) or _format_by_content(path, name)
+    if format == "text":
+        return TextFile(path, name, format, encoding, chosen)
+    return RecordFile(path, name, format, encoding, chosen)
+
+
+def _format_by_content(path: Path, name: str) -> str:
+    with open_bytes(path, name) as stream:
+        start = stream.read(BLOCK)
+    if start.startswith(b"PAR1"):
+        return "parquet"
+    return "json" if _starts_as_json_lines(start.decode("utf-8-sig", "replace")) else "text"
+
+
+def _starts_as_json_lines(text: str) -> bool:
+    try:
+        return isinstance(json.loads(text.lstrip().partition("\n")[0]), dict)
+    except (ValueError, RecursionError):
+        return False
+
+
+@dataclass(frozen=True)
+class _File:
+    path: Path
+    name: str
+    format: str
+    encoding: str | None
+    format_chosen: bool
+
+    @property
+    def unit(self) -> str:
+        return "row" if self.format == "parquet" else "line"
+
+    def digest(self) -> str:
+        digest = xxhash.xxh3_128(f"{self.format} {self.format_chosen} {self.encoding}\n".encode())
+        try:
+            with self.path.open("rb") as file:
+                while block := file.read(BLOCK):
+                    digest.update(block)
+        except OSError as error:
+            raise UserError(f"{self.name}: cannot read it: {error.strerror}.") from error
+        return digest.hexdigest()
+
+    def _find_encoding(self, remark: Remark) -> str:
+        encoding = find_encoding(self.path, self.name, self.encoding)
+        if encoding == WINDOWS and not self.encoding:
+            remark("it is not UTF-8, and is read as Windows-1252 (data.encoding names another)")
+        return encoding
+
+
+class TextFile(_File):
+    def blocks(self, remark: Remark) -> Iterator[str]:
+        with open_text(self.path, self.name, self._find_encoding(remark)) as text:
+            block = text.read(BLOCK)
+            if not self.format_chosen and _starts_as_json_lines(block):
+                remark("it looks like JSON Lines, but is read as text (see data.format)")
+            while block:
+                yield block
+                block = text.read(BLOCK)
+
+
+class RecordFile(_File):
+    def records(self, is_header: IsHeader, remark: Remark) -> Records:
+        if self.format == "parquet":
+            yield from parquet_records(self.path, self.name)
+            return
+        encoding = self._find_encoding(remark)
+        if self.format == "json":
+            with open_text(self.path, self.name, encoding) as text:
+                yield from json_records(text, self.name)
+        else:
+            yield from table_records(
+                lambda: open_text(self.path, self.name, encoding), self.name, is_header, remark
+            )
+
+
+class PythonDocs:
+    """The language reference that ships inside CPython."""
+
+    name = "builtin:python-docs"
+    unit = "line"
+
+    def digest(self) -> str:
+        return xxhash.xxh3_128_hexdigest(self._text().encode())
+
+    def blocks(self, remark: Remark) -> Iterator[str]:
+        yield self._text()
+
+    @staticmethod
+    def _text() -> str:
+        from pydoc_data.topics import topics
+
+        return "\n".join(topics.values())

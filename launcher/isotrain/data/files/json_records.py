@@ -1,0 +1,164 @@
+"""Reads JSON and JSON Lines, a record at a time, whichever of the two the file's name says."""
+
+import json
+import re
+from collections import Counter
+from collections.abc import Iterator
+from itertools import chain, islice
+from typing import IO, Any, Self
+
+from isotrain.data.files.decoding import BLOCK
+from isotrain.data.files.records import MAX_RECORD, Record, Records, column_key, too_large
+from isotrain.errors import UserError
+
+# Files joined with `cat` keep their byte-order marks, and DOS ends a file with Ctrl-Z.
+_BETWEEN_RECORDS = re.compile(r"[\s,\ufeff\x1a\x1e]*")
+_LONGEST_LITERAL = 32
+
+
+class WrittenNumber(float):
+    """A number that remembers its spelling, since 1.50 as an answer is not 1.5."""
+
+    spelling: str
+
+    def __new__(cls, spelling: str) -> Self:
+        number = super().__new__(cls, spelling)
+        number.spelling = spelling
+        return number
+
+
+def _object(pairs: list[tuple[str, Any]]) -> Record:
+    record = dict(pairs)
+    if len(record) < len(pairs):
+        key = Counter(key for key, _ in pairs).most_common(1)[0][0]
+        raise ValueError(f'the key "{key}" appears twice')
+    return record
+
+
+_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=WrittenNumber, strict=False)
+
+
+def json_records(text: IO[str], name: str) -> Records:
+    values = _Scanner(text, name).values()
+    first = list(islice(values, 2))
+    if len(first) == 1 and not first[0][2] and (inner := _unwrapped(first[0][1])) is not None:
+        values = ((first[0][0], value, True) for value in inner)
+        first = []
+    for line, value, _ in chain(first, values):
+        if isinstance(value, dict):
+            yield line, value
+        elif isinstance(value, str):
+            yield line, {"text": value}
+        elif isinstance(value, list) and value and all(map(_is_message, value)):
+            yield line, {"messages": value}
+        else:
+            raise UserError(
+                f"{name}, line {line}: a record must be an object, such as "
+                f'{{"text": "..."}}, and this is {json.dumps(value)[:40]}.'
+            )
+
+
+def _is_message(value: Any) -> bool:
+    return isinstance(value, dict) and any(column_key(key) in ("role", "from") for key in value)
+
+
+def _unwrapped(whole: Any) -> list[Any] | None:
+    """The records of a file that is one object: `{"data": [...]}`, or a table by columns."""
+    if not isinstance(whole, dict) or not whole:
+        return None
+    columns = list(whole.values())
+    tables = [
+        column
+        for column in columns
+        if isinstance(column, list) and column and all(isinstance(row, dict) for row in column)
+    ]
+    if len(tables) == 1 and not any(map(_is_message, tables[0])):
+        return tables[0]
+    if all(
+        isinstance(column, dict) and column.keys() == columns[0].keys() for column in columns
+    ) and all(key.isdigit() for key in columns[0]):
+        return [{name: column[key] for name, column in whole.items()} for key in columns[0]]
+    if all(
+        isinstance(column, list) and len(column) == len(columns[0]) for column in columns
+    ) and any(isinstance(cell, str | list) for column in columns for cell in column[:1]):
+        return [dict(zip(whole, row, strict=True)) for row in zip(*columns, strict=True)]
+    return None
+
+
+class _Scanner:
+    """Walks a file's top level, and the inside of a top-level array, in bounded memory."""
+
+    def __init__(self, text: IO[str], name: str) -> None:
+        self._text, self._name = text, name
+        self._buffer = ""
+        self._at = 0
+        self._line = 1
+
+    def values(self) -> Iterator[tuple[int, Any, bool]]:
+        """Each value, after its line and before whether it stood in an array."""
+        array_line = None
+        while letter := self._next_letter():
+            if letter == "[" and array_line is None:
+                array_line = self._line
+                self._at += 1
+            elif letter == "]" and array_line is not None:
+                array_line = None
+                self._at += 1
+            else:
+                yield self._line, self._value(), array_line is not None
+        if array_line is not None:
+            raise UserError(
+                f"{self._name}, line {self._line}: the file ends before the [ of line "
+                f"{array_line} is closed, so it may be cut short."
+            )
+
+    def _next_letter(self) -> str:
+        while True:
+            gap = _BETWEEN_RECORDS.match(self._buffer, self._at)
+            self._advance(gap.end() if gap else self._at)
+            if self._at < len(self._buffer):
+                return self._buffer[self._at]
+            if not self._read_more():
+                return ""
+
+    def _value(self) -> Any:
+        where = f"{self._name}, line {self._line}"
+        while True:
+            try:
+                value, end = _DECODER.raw_decode(self._buffer, self._at)
+            except json.JSONDecodeError as error:
+                at_edge = error.pos > len(self._buffer) - _LONGEST_LITERAL
+                if at_edge or error.msg.startswith("Unterminated"):
+                    if len(self._buffer) - self._at > MAX_RECORD:
+                        raise too_large(where) from None
+                    if self._read_more():
+                        continue
+                raise UserError(f"{where}: {self._explain(error)}") from None
+            except RecursionError:
+                raise UserError(f"{where}: this record is nested too deeply.") from None
+            except ValueError as error:
+                raise UserError(f"{where}: {error}.") from None
+            if end - self._at > MAX_RECORD:
+                raise too_large(where)
+            self._advance(end)
+            return value
+
+    def _explain(self, error: json.JSONDecodeError) -> str:
+        line = self._line + self._buffer.count("\n", self._at, error.pos)
+        near = self._buffer[error.pos : error.pos + 30].partition("\n")[0]
+        place = f"before `{near}`" if near else "where the text ends"
+        if line != self._line:
+            place += f" in line {line}"
+        cause = error.msg.removesuffix(" at").removesuffix(" starting")
+        return f"this record is not valid JSON: {cause[0].lower()}{cause[1:]}, {place}."
+
+    def _advance(self, to: int) -> None:
+        self._line += self._buffer.count("\n", self._at, to)
+        self._at = to
+
+    def _read_more(self) -> bool:
+        # Doubling keeps the retries on one long record linear in its length.
+        more = self._text.read(max(BLOCK, len(self._buffer) - self._at))
+        if more:
+            self._buffer, self._at = self._buffer[self._at :] + more, 0
+        return bool(more)

@@ -1,0 +1,29 @@
+"""What every reader yields, and the limits that they share."""
+
+import re
+import unicodedata
+from collections.abc import Iterator
+from functools import lru_cache
+from typing import Any
+
+from isotrain.errors import UserError
+
+MAX_RECORD = 32_000_000  # characters
+
+Record = dict[str, Any]
+Records = Iterator[tuple[int, Record]]  # each with its line, or its row where there are no lines
+
+
+def too_large(where: str) -> UserError:
+    return UserError(
+        f"{where}: this record is over the limit of {MAX_RECORD:,} characters. Check for a quote "
+        "or bracket that never closes, write one record per line, or put long text in a .txt file."
+    )
+
+
+@lru_cache(maxsize=4096)
+def column_key(name: str) -> str:
+    """A column's name, without the differences that people do not mean: case and spacing."""
+    name = unicodedata.normalize("NFKC", name)
+    visible = "".join(letter for letter in name if unicodedata.category(letter) != "Cf")
+    return re.sub(r"[\s_-]+", "_", visible.strip()).casefold()

@@ -1,0 +1,164 @@
+"""Reads CSV and TSV. Every cell is text, so `NA`, `null` and `007` stay what they are."""
+
+import csv
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager
+from dataclasses import dataclass, replace
+from itertools import islice
+from typing import IO
+
+from isotrain.data.files.records import MAX_RECORD, Records, column_key, too_large
+from isotrain.errors import UserError
+
+_DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
+_ONE_COLUMN = "\x1f"  # a delimiter that text does not hold
+_HEAD_LINES = 50
+
+Opener = Callable[[], AbstractContextManager[IO[str]]]
+
+
+@dataclass(frozen=True)
+class _Layout:
+    header_line: int
+    header: list[str]
+    delimiter: str
+    spaced: bool = False  # a space follows every delimiter
+    quoted: bool = True
+
+
+def table_records(
+    open_text: Opener,
+    name: str,
+    is_header: Callable[[Sequence[str]], bool],
+    remark: Callable[[str], None],
+) -> Records:
+    """The rows under the first line that `is_header` accepts, whichever delimiter it has."""
+    csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
+    with open_text() as text:
+        head = list(islice(_lines(text, name), _HEAD_LINES))
+    layout = _find_layout(head, is_header)
+    if layout is None:
+        return
+    if layout.delimiter == "\t":
+        layout = _settle_quoting(open_text, name, layout)
+    if layout.delimiter in ";|":
+        remark(f"cells are separated by {_DELIMITERS[layout.delimiter]}")
+    if layout.spaced:
+        remark("the space after each delimiter is skipped")
+    if any(line.strip() for line in head[: layout.header_line - 1]):
+        remark(f"the header is line {layout.header_line}, and what is above it is skipped")
+    keys = [column_key(cell) for cell in layout.header]
+    for place, key in enumerate(keys):
+        if key and key in keys[:place]:
+            raise UserError(
+                f'{name}, line {layout.header_line}: two columns are named "{key}". Rename one.'
+            )
+    for line, cells in _rows(open_text, name, layout):
+        if len(keys) > 1 and _repeats(cells, keys):
+            remark("a repeat of the header is skipped")
+            continue
+        named = zip(layout.header, [*cells, *[None] * len(keys)], strict=False)
+        yield line, {column: cell for column, cell in named if column.strip()}
+
+
+def _repeats(cells: list[str], keys: list[str]) -> bool:
+    return len(cells) == len(keys) and all(
+        len(cell) < 200 and column_key(cell) == key for cell, key in zip(cells, keys, strict=True)
+    )
+
+
+def _lines(text: IO[str], name: str) -> Iterator[str]:
+    for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD + 1), ""), 1):
+        if len(line) > MAX_RECORD:
+            raise too_large(f"{name}, line {number}")
+        if line != "\x1a":  # DOS ends a file with Ctrl-Z
+            yield line
+
+
+def _find_layout(head: list[str], is_header: Callable[[Sequence[str]], bool]) -> _Layout | None:
+    readings = [
+        _Layout(number, next(csv.reader([line], delimiter=mark, skipinitialspace=True)), mark)
+        for number, line in enumerate(head, 1)
+        if line.strip()
+        for mark in _DELIMITERS
+    ]
+    if not readings:
+        return None
+    headers = [reading for reading in readings if is_header(reading.header)]
+    if not headers:
+        # The widest of the first lines gives the best list of columns for the refusal.
+        return max(readings[: 3 * len(_DELIMITERS)], key=_named_columns)
+    first = [reading for reading in headers if reading.header_line == headers[0].header_line]
+    layout = max(first, key=lambda reading: len(reading.header))
+    if len(layout.header) == 1:
+        return replace(layout, delimiter=_ONE_COLUMN)
+    return replace(layout, spaced=_is_spaced(head[layout.header_line - 1 :], layout))
+
+
+def _named_columns(layout: _Layout) -> int:
+    return sum(bool(cell.strip()) and len(cell) < 40 for cell in layout.header)
+
+
+def _is_spaced(lines: list[str], layout: _Layout) -> bool:
+    """Whether the header and the rows alike are typed as `a, b`."""
+    mark = layout.delimiter
+    if f"{mark} " not in lines[0] or f" {mark}" in lines[0]:
+        return False
+    plain = [
+        line for line in lines if '"' not in line and line.count(mark) == len(layout.header) - 1
+    ]
+    if any(f'{mark} "' in line for line in lines[1:]):
+        return not any(f'{mark}"' in line for line in lines[:2])
+    return all(line.count(mark) == line.count(f"{mark} ") for line in plain)
+
+
+def _settle_quoting(open_text: Opener, name: str, layout: _Layout) -> _Layout:
+    """Spreadsheets quote the cells of a TSV; other tools write a quote as any other character."""
+    for candidate in (layout, replace(layout, quoted=False)):
+        try:
+            if all(len(row) == len(layout.header) for _, row in _rows(open_text, name, candidate)):
+                return candidate
+        except UserError:
+            continue
+    return layout
+
+
+def _rows(open_text: Opener, name: str, layout: _Layout) -> Iterator[tuple[int, list[str]]]:
+    width = len(layout.header)
+    with open_text() as text:
+        reader = csv.reader(
+            islice(_lines(text, name), layout.header_line, None),
+            delimiter=layout.delimiter,
+            quoting=csv.QUOTE_MINIMAL if layout.quoted else csv.QUOTE_NONE,
+            skipinitialspace=layout.spaced,
+            strict=True,
+        )
+        while True:
+            line = layout.header_line + reader.line_num + 1
+            try:
+                cells = next(reader)
+            except StopIteration:
+                return
+            except csv.Error as error:
+                raise _broken(f"{name}, line {line}", error) from None
+            # A cell under no name is one too many, unless it is a row number in the first column.
+            names = [*layout.header, *[""] * (len(cells) - width)]
+            if any(c.strip() and not n.strip() for c, n in zip(cells[1:], names[1:], strict=False)):
+                raise UserError(
+                    f"{name}, line {line}: this row has more cells than the header in line "
+                    f"{layout.header_line} has names. Put quotes around a cell that holds "
+                    f"{_DELIMITERS.get(layout.delimiter, 'the delimiter')}, or name the column."
+                )
+            if any(cell.strip() for cell in cells):
+                yield line, cells
+
+
+def _broken(where: str, error: csv.Error) -> UserError:
+    if "field limit" in str(error):
+        return too_large(where)
+    cause = (
+        "a quote never closes" if "end of data" in str(error) else "text follows a closing quote"
+    )
+    return UserError(
+        f'{where}: {cause}. Put quotes around the whole cell, and write a quote inside it as "".'
+    )

@@ -1,0 +1,56 @@
+"""What tokenizing a source found that the user should know, kept with the cached tokens."""
+
+from collections import Counter
+from dataclasses import dataclass, field
+from typing import Any
+
+# The names are keys of summary.json.
+EVENTS = {
+    "truncated": "Examples cut short at data.seq_len={seq_len}",
+    "unlabelled": "Examples with no token to train on",
+    "unknown_tokens": "Pieces of text that the tokenizer can only write as its unknown token",
+    "typed_control_tokens": (
+        "Control tokens typed in the data, which stay text unless data.parse_special_tokens=true"
+    ),
+    "dropped_turns": (
+        "Assistant turns, such as tool calls, that the chat template drops, left unlabelled"
+    ),
+    "dropped_messages": "Other messages that the chat template drops",
+    "dropped_tool_lists": "Chats whose list of tools the chat template drops",
+    "empty_answers": "Empty answers, left unlabelled",
+    "empty_documents": "Empty texts, skipped",
+    "weighted_prompts": "Messages of weight 1 that are not the assistant's, and are not trained",
+    "padded": "Examples whose padding (attention_mask 0) was removed",
+}
+
+
+@dataclass
+class Findings:
+    place: tuple[int, int] = (0, 1)  # the file and line being read
+    counts: Counter[str] = field(default_factory=Counter)
+    first: dict[str, tuple[int, int]] = field(default_factory=dict)
+    remarks: dict[str, list[int]] = field(default_factory=dict)  # each with its files
+    shapes: dict[str, None] = field(default_factory=dict)  # descriptions, in order
+    options_used: set[str] = field(default_factory=set)
+    stop_ids: set[int] = field(default_factory=set)
+
+    def count(self, event: str, times: int = 1, place: tuple[int, int] | None = None) -> None:
+        if times:
+            place = place or self.place
+            self.counts[event] += times
+            self.first[event] = min(self.first.get(event, place), place)
+
+    def remark(self, text: str) -> None:
+        files = self.remarks.setdefault(text, [])
+        if self.place[0] not in files[-1:]:
+            files.append(self.place[0])
+
+    def as_facts(self) -> dict[str, Any]:
+        return {
+            "counts": dict(self.counts),
+            "first": self.first,
+            "remarks": self.remarks,
+            "shapes": list(self.shapes),
+            "options_used": sorted(self.options_used),
+            "stop_ids": sorted(self.stop_ids),
+        }

@@ -1,0 +1,88 @@
+"""Settles the task and the row length from the config and the model."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from isotrain.config.sections.data import DataConfig
+from isotrain.errors import UserError
+
+_DEFAULT_SEQ_LEN = 1024
+_LIMIT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
+_COMPUTED_POSITIONS = ("rope_parameters", "rope_theta", "relative_attention_num_buckets")
+
+
+@dataclass(frozen=True)
+class Settings:
+    """All that decides a record's tokens, besides the record and the tokenizer."""
+
+    task: str
+    seq_len: int
+    text_length: int  # tokens in a stored example: seq_len, or more before span corruption
+    vocab_size: int
+    pack: bool
+
+
+def text_config(model_config: Any) -> Any:
+    """A model of several parts keeps the sizes of its language model one level down."""
+    return getattr(model_config, "text_config", None) or model_config
+
+
+def settle_task(data: DataConfig, model_config: Any, first_is_text: bool) -> str:
+    encoder_decoder = bool(getattr(model_config, "is_encoder_decoder", False))
+    task: str = data.task
+    if task == "auto":
+        task = (
+            "causal" if not encoder_decoder else "span_corruption" if first_is_text else "seq2seq"
+        )
+    mistakes = []
+    if task == "causal" and encoder_decoder:
+        mistakes.append(
+            "data.task=causal needs a decoder, and this model is an encoder-decoder. "
+            "Use data.task=seq2seq or data.task=span_corruption."
+        )
+    if task != "causal" and not encoder_decoder:
+        mistakes.append(
+            f"data.task={task} needs an encoder-decoder such as T5, and this model is a decoder. "
+            "Use data.task=causal, which also trains on source and target."
+        )
+    if data.pack and encoder_decoder:
+        mistakes.append(
+            "data.pack=true does not work with an encoder-decoder, whose packed examples would "
+            "attend to each other. Use data.pack=false."
+        )
+    for key in ("noise_density", "noise_span"):
+        if task != "span_corruption" and getattr(data, key) != getattr(DataConfig(), key):
+            mistakes.append(
+                f"data.{key} is for span corruption, and the task is {task}. Remove it."
+            )
+    if mistakes:
+        raise UserError(*mistakes)
+    return task
+
+
+def settle_seq_len(data: DataConfig, model_config: Any, tokenizer: Any) -> tuple[int, list[str]]:
+    """The row length, and a note if it is more than the model was made for."""
+    config = text_config(model_config)
+    limits = (getattr(config, key, None) for key in _LIMIT_KEYS)
+    limit = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+    if data.seq_len is None:
+        usual = limit or getattr(tokenizer, "model_max_length", _DEFAULT_SEQ_LEN)
+        return int(min(_DEFAULT_SEQ_LEN, usual)), []
+    if limit is None or data.seq_len <= limit:
+        return data.seq_len, []
+    if any(getattr(config, key, None) for key in _COMPUTED_POSITIONS):
+        note = f"data.seq_len={data.seq_len} is more than the {limit} positions in the config."
+        return data.seq_len, [note]
+    raise UserError(
+        f"data.seq_len={data.seq_len} is more than the {limit} positions that this model has. "
+        f"Use data.seq_len={limit} or less."
+    )
+
+
+def settle_pad_id(model_config: Any, tokenizer: Any, vocab_size: int) -> int:
+    """Padding is told by position and never by id, so any id of the vocabulary will do."""
+    owners = (tokenizer, text_config(model_config))
+    ids = (
+        getattr(owner, key, None) for key in ("pad_token_id", "eos_token_id") for owner in owners
+    )
+    return next((id_ for id_ in ids if isinstance(id_, int) and 0 <= id_ < vocab_size), 0)

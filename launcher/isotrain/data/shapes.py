@@ -1,0 +1,151 @@
+"""A shape is a kind of record: the columns that identify it, and how it becomes tokens."""
+
+from __future__ import annotations
+
+import difflib
+import functools
+import inspect
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from isotrain.data.files.records import Record, column_key
+from isotrain.data.rows import Row
+from isotrain.errors import UserError
+
+if TYPE_CHECKING:
+    from isotrain.data.encoder import Encoder
+
+
+@dataclass(frozen=True)
+class Shape:
+    """A file whose records have all of `columns` is read with `encode(record, encoder)`.
+
+    The record holds `columns` and `optional` under these names, with None for an optional one
+    that is absent. `encode` returns one example, or several, which stay together in one row as
+    its `segments`. It refuses a record with a `UserError`, which is given the file and the line.
+
+    Its tokens are cached. The key covers the file that defines `encode` and the values that
+    `encode` closes over; change `version` when anything else changes the result.
+    """
+
+    name: str
+    columns: Sequence[str]
+    encode: Callable[[dict[str, Any], Encoder], Row | Sequence[Row]]
+    optional: Sequence[str] = ()
+    version: str = ""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.columns, str) or isinstance(self.optional, str) or not self.columns:
+            raise TypeError(f"the shape {self.name!r} needs a sequence of column names")
+
+
+def shape_identity(shape: Shape) -> Any:
+    return [shape.name, [*shape.columns], [*shape.optional], shape.version, _code(shape.encode)]
+
+
+def _code(function: Any, depth: int = 0) -> Any:
+    if depth > 4 or not callable(function) or inspect.isclass(function):
+        return repr(function)
+    if isinstance(function, functools.partial):
+        return [_code(function.func, depth + 1), repr(function.args), repr(function.keywords)]
+    if inspect.ismethod(function):
+        state = getattr(function.__self__, "__dict__", function.__self__)
+        return [_code(function.__func__, depth + 1), repr(state)]
+    if not inspect.isfunction(function):
+        return _code(function.__call__, depth + 1)
+    code = function.__code__
+    file = Path(code.co_filename)
+    constants = [value for value in code.co_consts if not inspect.iscode(value)]
+    return [
+        file.read_bytes().hex() if file.is_file() else [code.co_names, repr(constants)],
+        [function.__qualname__, code.co_firstlineno, code.co_code.hex()],
+        repr((function.__defaults__, function.__kwdefaults__)),
+        [_code(cell.cell_contents, depth + 1) for cell in function.__closure__ or ()],
+    ]
+
+
+class Columns:
+    """Finds our columns in a user's records, whatever their case and through `data.columns`."""
+
+    def __init__(self, shapes: Sequence[Shape], mapping: Mapping[str, str]) -> None:
+        self._shapes, self._mapping = shapes, dict(mapping)
+        known = list(dict.fromkeys(name for shape in shapes for name in _names(shape)))
+        for ours, theirs in mapping.items():
+            if ours not in known:
+                near = difflib.get_close_matches(str(ours), known, 1)
+                fix = f"Did you mean {near[0]}?" if near else f"Ours are {', '.join(known)}."
+                if theirs in known:
+                    fix = f"Our name goes on the left: data.columns.{theirs}={ours}."
+                raise UserError(f"data.columns.{ours} is not a column of any shape. {fix}")
+
+    def is_header(self, names: Sequence[str]) -> bool:
+        return bool(self._matches(dict.fromkeys(name for name in names if len(name) < 200)))
+
+    def detect(self, record: Record) -> Shape:
+        """The first shape that fits, of those that take the most from `data.columns`."""
+        if matches := self._matches(record):
+            return max(matches, key=lambda shape: len(self.mapped(shape, record)))
+        found = ", ".join(f'"{str(name)[:30]}"' for name in list(record)[:12]) or "none"
+        kinds = "; ".join(" + ".join(shape.columns) for shape in self._shapes)
+        absent = [name for name in self._mapping.values() if self._find(record, name) is None]
+        fix = "Map yours with data.columns, as in data.columns.text=body or "
+        fix += "data.columns.prompt=question data.columns.completion=answer."
+        if absent:
+            fix = f'data.columns names "{absent[0]}", which is not among them.'
+        raise UserError(f"its columns ({found}) fit no known shape ({kinds}). {fix}")
+
+    def mapped(self, shape: Shape, record: Record) -> list[str]:
+        """The shape's columns that this record gives through `data.columns`."""
+        return [
+            name
+            for name in _names(shape)
+            if name in self._mapping and self._find(record, self._mapping[name]) is not None
+        ]
+
+    def unused(self, shape: Shape, record: Record) -> list[str]:
+        used = {path[0] for name in _names(shape) if (path := self._path(record, name))}
+        return [str(name) for name in record if name not in used]
+
+    def select(self, shape: Shape, record: Record) -> Record:
+        selected: Record = {}
+        for name in _names(shape):
+            path = self._path(record, name)
+            if path is None and name in shape.columns:
+                raise UserError(
+                    f'this record has no "{self._mapping.get(name, name)}". The file\'s first '
+                    f"record has the shape {shape.name}, and a file holds one shape."
+                )
+            selected[name] = functools.reduce(dict.__getitem__, path, record) if path else None
+        return selected
+
+    def _matches(self, record: Record) -> list[Shape]:
+        return [s for s in self._shapes if all(self._path(record, name) for name in s.columns)]
+
+    def _path(self, record: Record, name: str) -> list[str] | None:
+        if name in self._mapping and (path := self._find(record, self._mapping[name])):
+            return path
+        # A column that is mapped to another of our names no longer stands for its own.
+        if any(column_key(theirs) == name for theirs in self._mapping.values()):
+            return None
+        return self._find(record, name)
+
+    def _find(self, record: Any, name: str) -> list[str] | None:
+        """The keys that lead to a column. `translation.en` looks inside an object."""
+        if not isinstance(record, dict):
+            return None
+        keys = [key for key in record if column_key(str(key)) == column_key(name)]
+        if len(keys) > 1:
+            raise UserError(f'"{keys[0]}" and "{keys[1]}" name the same column. Remove one.')
+        if keys:
+            return keys
+        outer, dot, inner = name.partition(".")
+        if dot and (start := self._find(record, outer)):
+            rest = self._find(record[start[0]], inner)
+            return start + rest if rest else None
+        return None
+
+
+def _names(shape: Shape) -> list[str]:
+    return [*shape.columns, *shape.optional]

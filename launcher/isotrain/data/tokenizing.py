@@ -1,0 +1,226 @@
+"""Reads one source from end to end, and writes its examples to a store."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+
+from isotrain.data.builtin_shapes import BUILTIN_SHAPES, TEXT, TOKEN_IDS
+from isotrain.data.encoder import Encoder
+from isotrain.data.encoding.documents import Document, tokenize_documents
+from isotrain.data.encoding.values import optional_text
+from isotrain.data.encoding.vocabulary import Vocabulary
+from isotrain.data.files.records import Record
+from isotrain.data.findings import Findings
+from isotrain.data.rows import IGNORE, Ints, Row
+from isotrain.data.settings import Settings
+from isotrain.data.shapes import Columns, Shape
+from isotrain.data.sources import Source
+from isotrain.data.store import StoreWriter
+from isotrain.errors import IsotrainError, PluginError, UserError
+
+_Item = Document | tuple[Shape, Record, tuple[int, int]]
+
+
+def starts_with_text(source: Source, shapes: Sequence[Shape]) -> bool:
+    first: Any = source.inputs[0]
+    if not hasattr(first, "records"):
+        return True
+    columns = Columns(shapes, source.columns)
+    for line, record in first.records(columns.is_header, lambda _: None):
+        try:
+            return columns.detect(record) is TEXT
+        except UserError as error:
+            raise UserError(f"{first.name}, {first.unit} {line}: {error}") from None
+    return False
+
+
+class SourceTokenizer:
+    def __init__(
+        self,
+        source: Source,
+        shapes: Sequence[Shape],
+        settings: Settings,
+        vocabulary: Vocabulary | None,
+        writer: StoreWriter,
+    ) -> None:
+        self._source, self._settings, self._writer = source, settings, writer
+        self._vocabulary = vocabulary
+        self._columns = Columns(shapes, source.columns)
+        self._findings = Findings()
+        self._encoder = Encoder(settings, vocabulary, self._findings, source.prefix)
+
+    def run(self) -> Findings:
+        items: Any
+        for documents, items in groupby(self._items(), lambda item: isinstance(item, Document)):
+            if documents:
+                self._write_documents(items)
+            else:
+                for shape, record, place in items:
+                    self._write_record(shape, record, place)
+        return self._findings
+
+    def _where(self, place: tuple[int, int]) -> str:
+        file = self._source.inputs[place[0]]
+        return f"{file.name}, {file.unit} {place[1]}"
+
+    def _items(self) -> Iterator[_Item]:
+        findings = self._findings
+        file: Any
+        for number, file in enumerate(self._source.inputs):
+            findings.place = (number, 1)
+            if not hasattr(file, "records"):
+                self._admit(TEXT, file.name)
+                findings.shapes["plain text"] = None
+                yield Document(file.blocks(findings.remark), number, None)
+                continue
+            shape = None
+            for line, record in file.records(self._columns.is_header, findings.remark):
+                findings.place = place = (number, line)
+                try:
+                    detected = shape or self._detect(record)
+                    selected = self._columns.select(detected, record)
+                    text = optional_text(selected["text"], "text") if detected is TEXT else ""
+                except UserError as error:
+                    raise UserError(f"{self._where(place)}: {error}") from None
+                if shape is None:
+                    self._admit(shape := detected, file.name)
+                yield Document([text], number, line) if shape is TEXT else (shape, selected, place)
+
+    def _detect(self, record: Record) -> Shape:
+        shape = self._columns.detect(record)
+        unused = self._columns.unused(shape, record)
+        listed = ", ".join(unused[:8]) + (", ..." if len(unused) > 8 else "")
+        self._findings.shapes[shape.name + (f" (not read: {listed})" if unused else "")] = None
+        mapped = self._columns.mapped(shape, record)
+        self._findings.options_used.update(f"columns.{name}" for name in mapped)
+        return shape
+
+    def _admit(self, shape: Shape, name: str) -> None:
+        """Refuse a file whose shape the task or the tokenizer cannot take."""
+        task = self._settings.task
+        if shape is TEXT and task == "seq2seq":
+            raise UserError(
+                f'{name} is plain text, and sequence to sequence needs "source" and "target". '
+                "data.task=span_corruption trains on plain text."
+            )
+        if task == "span_corruption" and shape is not TEXT and shape is not TOKEN_IDS:
+            raise UserError(
+                f"{name} has the shape {shape.name}, and span corruption needs plain text. "
+                "Use data.task=seq2seq, or choose one column with data.columns.text=NAME."
+            )
+        if shape is TEXT:
+            try:
+                self._encoder.tokens("")
+            except UserError as error:
+                raise UserError(f"{name}: {error}") from None
+
+    def _write_documents(self, documents: Iterator[Document]) -> None:
+        """Cut each document into examples of the row length. No token is dropped."""
+        vocabulary, findings = self._vocabulary, self._findings
+        assert vocabulary is not None
+        size = self._settings.text_length
+        causal = self._settings.task == "causal"
+        before, after = (vocabulary.input_frame[0], vocabulary.ending) if causal else ([], [])
+        findings.stop_ids.update(vocabulary.ending[-1:])
+        frame = np.array([*before, *after], np.int64)
+        ids = lines = np.empty(0, np.int64)
+        for piece in tokenize_documents(documents, vocabulary):
+            place = (piece.file, int(piece.lines[0]) if len(piece.lines) else piece.line)
+            findings.count("typed_control_tokens", piece.typed_tokens, place)
+            try:
+                self._check_range(np.concatenate([piece.ids, frame]), "text")
+            except UserError as error:
+                raise UserError(f"{self._where(place)}: {error}") from None
+            if not len(ids) and len(piece.ids) and piece.ids[: len(before)].tolist() != before:
+                ids, lines = np.array(before, np.int64), np.full(len(before), place[1])
+            ids, lines = np.concatenate([ids, piece.ids]), np.concatenate([lines, piece.lines])
+            if piece.last and not len(ids):
+                findings.count("empty_documents", place=place)
+            elif piece.last and ids[len(ids) - len(after) :].tolist() != after:
+                ids = np.concatenate([ids, np.array(after, np.int64)])
+                lines = np.concatenate([lines, np.full(len(after), lines[-1])])
+            # Something is held back until the end, which shows that the document has begun.
+            stop = len(ids) if piece.last else max(0, len(ids) - 1) // size * size
+            for start in range(0, stop, size):
+                example = ids[start : start + size]
+                self._write(Row(example, example), (piece.file, int(lines[start])))
+            ids, lines = ids[stop:], lines[stop:]
+
+    def _write_record(self, shape: Shape, record: Record, place: tuple[int, int]) -> None:
+        self._findings.place = place
+        try:
+            examples = [self._checked(example) for example in self._encode(shape, record)]
+            if len(examples) > 1 and (self._settings.pack or self._encoder.encoder_decoder):
+                raise UserError(
+                    f"the shape {shape.name} keeps several examples in one row, which "
+                    "needs a decoder and data.pack=false."
+                )
+        except UserError as error:
+            raise UserError(f"{self._where(place)}: {error}") from None
+        for number, example in enumerate(examples):
+            self._write(example, place, joined=number > 0)
+
+    def _encode(self, shape: Shape, record: Record) -> list[Row]:
+        try:
+            encoded = shape.encode(record, self._encoder)
+            examples = [encoded] if isinstance(encoded, Row) else list(encoded)
+            if not examples or not all(
+                isinstance(row, Row) and not row.segments for row in examples
+            ):
+                raise TypeError("encode must return a Row without segments, or a list of them")
+            return [Row(_ints(row.input_ids), _ints(row.labels)) for row in examples]
+        except RecursionError:
+            raise UserError("this record is nested too deeply.") from None
+        except Exception as error:
+            if isinstance(error, IsotrainError) or shape in BUILTIN_SHAPES:
+                raise
+            raise PluginError(
+                f"The data shape {shape.name}, from a plugin's data_shapes hook, failed on "
+                f"{self._where(self._findings.place)}: {type(error).__name__}: {error}"
+            ) from error
+
+    def _checked(self, example: Row) -> Row:
+        input_ids, labels = example.input_ids, example.labels
+        if not len(input_ids) or not len(labels):
+            raise UserError(f"this record has no {'labels' if len(input_ids) else 'input tokens'}.")
+        task, limit = self._settings.task, self._settings.text_length
+        if task == "causal" and len(labels) != len(input_ids):
+            raise UserError(
+                f'"labels" has {len(labels)} values, and "input_ids" has {len(input_ids)}. For a '
+                f"decoder they line up, unshifted, with {IGNORE} where nothing is trained."
+            )
+        if task == "span_corruption" and not np.array_equal(labels, input_ids):
+            raise UserError('span corruption makes its own "labels". Use data.task=seq2seq.')
+        for column, ids in (("input_ids", input_ids), ("labels", labels[labels != IGNORE])):
+            self._check_range(ids, column)
+        if max(len(input_ids), len(labels)) <= limit:
+            return example
+        self._findings.count("truncated")
+        return replace(example, input_ids=input_ids[:limit], labels=labels[:limit])
+
+    def _check_range(self, ids: Ints, column: str) -> None:
+        size = self._settings.vocab_size
+        if len(outside := ids[(ids < 0) | (ids >= size)]):
+            raise UserError(
+                f'"{column}" holds the token id {outside[0]}, outside the model\'s vocabulary of '
+                f"{size} (0 to {size - 1}). Use the tokenizer that belongs to this model."
+            )
+
+    def _write(self, example: Row, place: tuple[int, int], joined: bool = False) -> None:
+        targets = self._writer.add(example.input_ids, example.labels, *place, joined)
+        self._findings.count("unlabelled", not targets, place)
+        if self._vocabulary and (unknown := self._vocabulary.unknown) is not None:
+            found = np.count_nonzero(example.input_ids == unknown)
+            if self._settings.task == "seq2seq":
+                found += np.count_nonzero(example.labels == unknown)
+            self._findings.count("unknown_tokens", int(found), place)
+
+
+def _ints(values: Any) -> Ints:
+    array = np.asarray(values)
+    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
+        raise TypeError("input_ids and labels must be flat sequences of whole numbers")
+    return array.astype(np.int64, copy=False)
