@@ -1,0 +1,76 @@
+"""Which layers the patterns choose."""
+
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+
+def _matches(name: str, patterns: list[str]) -> bool:
+    return any(fnmatchcase(name, p) or fnmatchcase(name, f"*.{p}") for p in patterns)
+
+
+def linear_layers(model: Any, output_layer: bool) -> dict[str, nn.Module]:
+    """The model's own linear layers, by the names that they had before any adapter wrapped them."""
+    output = None if output_layer else model.get_output_embeddings()
+    outside = set(output.modules()) if output is not None else set()
+    return {
+        name.replace(".base_layer", ""): module
+        for name, module in model.named_modules()
+        # A subclass with its own forward computes something else. What a plugin added has values.
+        if type(module).forward in (nn.Linear.forward, Conv1D.forward)
+        and module.weight.is_meta
+        and module not in outside
+    }
+
+
+def chosen_layers(model: nn.Module, options: Any) -> dict[str, nn.Module]:
+    return {
+        name: layer
+        for name, layer in linear_layers(model, options.output_layer).items()
+        if _matches(name, options.targets) and not _matches(name, options.skip)
+    }
+
+
+def mistakes(model: nn.Module, options: Any) -> list[str]:
+    names = list(linear_layers(model, options.output_layer))
+    if not names:
+        return ["plugins.int8 finds no nn.Linear or Conv1D layer in this model. Turn it off."]
+    endings = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
+    found = [
+        f"plugins.int8.{key}: {pattern!r} matches no linear layer. Their names end in {endings}; "
+        "the output layer counts only with plugins.int8.output_layer=true."
+        for key in ("targets", "skip")
+        for pattern in getattr(options, key)
+        if not any(_matches(name, [pattern]) for name in names)
+    ]
+    if not found and not chosen_layers(model, options):
+        found.append("plugins.int8.targets and .skip leave no layer to convert. Widen them.")
+    found += [
+        f"plugins.int8 cannot convert {name}, to which a plugin has added parameters. "
+        "List it in plugins.int8.skip."
+        for name, layer in chosen_layers(model, options).items()
+        if {key for key, _ in layer.named_parameters()} - {"weight", "bias"}
+    ]
+    return found
+
+
+def output_layer_mistakes(model: Any, config: Any) -> list[str]:
+    """What an int8 output layer cannot be trained with."""
+    options, output = config.plugins.int8, model.get_output_embeddings()
+    if output not in chosen_layers(model, options).values():
+        return []
+    found = []
+    if config.train.loss != "model":
+        found.append(
+            "plugins.int8.output_layer=true needs train.loss=model, because the chunked loss "
+            "multiplies by the float weights."
+        )
+    tied = output.weight is model.get_input_embeddings().weight
+    if tied and options.mode == "frozen" and "lora" not in config.plugins:
+        found.append(
+            "plugins.int8.output_layer=true would freeze a copy of the tied embeddings while they "
+            "train. Remove it, or add plugins.lora.enabled=true."
+        )
+    return found
