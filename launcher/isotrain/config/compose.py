@@ -47,7 +47,7 @@ def compose(arguments: list[str]) -> Config:
     config, settings = result.config, result.layers.settings
     messages = [
         *result.messages,
-        *_idle_options(config, settings),
+        *_idle_options(result),
         *_ignored_by_hydra(result.layers),
         *_clock_readings(config, settings),
         *check_combinations(config, result.doubtful),
@@ -67,11 +67,13 @@ def draft(arguments: list[str]) -> Draft:
 
 def layer_trees(layers: Layers) -> list[dict[str, Any]]:
     """The layers as Hydra takes them, over the defaults, to which interpolations may refer."""
+    trees = [nest(layer) for layer in layers.layers if layer] or [{}]
+    if not layers.interpolates and not layers.hydra:
+        return trees
     defaults = to_dict(Config())
     for group, members in GROUPS.items():
         name = layers.member(group)
         defaults[group] = to_plain(members[name](name=name)) if name in members else {}
-    trees = [nest(layer) for layer in layers.layers if layer]
     for tree in trees:
         _make_room(defaults, tree)
     return [defaults, *trees]
@@ -89,7 +91,7 @@ def _make_room(defaults: dict[str, Any], tree: dict[str, Any]) -> None:
 def _build(layers: Layers, messages: list[str]) -> Draft:
     settings = layers.settings
     problems: list[Problem] = []
-    if "${" not in show([setting.value for setting in settings.values()]):
+    if not layers.interpolates:
         # Hydra takes longer to load than all the rest, so a plain mistake is answered without it.
         values = nest({path: s for layer in layers.layers for path, s in layer.items()})
         values.pop("hydra", None)
@@ -154,13 +156,16 @@ def _where(problem: Problem, settings: dict[str, Setting]) -> str:
     return ""
 
 
-def _idle_options(config: Config, settings: dict[str, Setting]) -> Iterator[str]:
+def _idle_options(result: Draft) -> Iterator[str]:
     """Refuse a command line that sets an option of a plugin that is off."""
+    config, settings = result.config, result.layers.settings
     typed = [key for key, setting in settings.items() if setting.by == "command line"]
     for key in (key for key in typed if key.startswith("plugins.") and key.count(".") > 1):
         name, option = key.split(".")[1:3]
         section, switch = config.plugins.get(name), f"plugins.{name}.enabled"
-        if hasattr(section, option) and not section.enabled and switch not in typed:
+        # Without a section and without a mistake, a plugin is off and lacks a required option.
+        off = not section.enabled if hasattr(section, option) else "plugins" not in result.doubtful
+        if off and switch not in typed:
             yield f"{key} has no effect, because {name} is off. Add {switch}=true."
 
 

@@ -213,6 +213,9 @@ class _Folder:
         self.move(at + "total_num_steps", "schedule.decay_steps")
         rates = [move.value for move in self.result.moves if move.key == "optimizer.lr"]
         if (peak := self.take_checked(at + "warmup_max_lr", float)) is not None:
+            if rates and rates[0] != peak:
+                other = self.sources["optimizer.params.lr"]
+                self.refuse(at + "warmup_max_lr", f"contradicts {other}. Make them equal.")
             self.set("optimizer.lr", peak, at + "warmup_max_lr")
             rates.append(peak)
         if (ratio := self.take_checked(at + "cos_min_ratio", float)) is not None:

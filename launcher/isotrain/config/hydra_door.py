@@ -17,7 +17,7 @@ from hydra.core.utils import setup_globals
 from hydra.errors import HydraException
 from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict
-from omegaconf.errors import OmegaConfBaseException
+from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
 from isotrain.config.library import data_folder
 from isotrain.config.text import Unquoted, read_scalar, read_untyped
@@ -26,6 +26,7 @@ from isotrain.errors import UserError
 
 # OmegaConf keeps no subclass of str, so text crosses it with a private-use character for a flag.
 _QUOTED, _OPEN = "\U0010fffd", "\U0010fffc"
+_LITERAL = "For a literal `${`, write `\\${`."
 _STORE_GROUP = "isotrain_layers"
 _store_lock = threading.Lock()
 
@@ -124,6 +125,9 @@ def _compose(layers: list[dict[str, Any]], overrides: list[str], mode: RunMode) 
             # Not hydra.compose, whose global state would clash with a caller's own use of Hydra.
             loader = ConfigLoaderImpl(_search_path())
             return loader.load_configuration("isotrain", [chosen, *overrides], mode, False)
+        except GrammarParseError as error:
+            text = f"{error.full_key}: {_first_lines(error)}. {_LITERAL}"
+            raise UserError(text) from error
         except (HydraException, OmegaConfBaseException) as error:
             raise UserError(f"Hydra refuses the config: {_explain(error)}.") from error
         finally:
@@ -149,7 +153,7 @@ def _resolve(node: Any, keys: list[Any], prefix: str, problems: list[Problem]) -
         try:
             value = node[key]
         except OmegaConfBaseException as error:
-            text = f"{prefix}{key}: {_first_lines(error)}. For a literal `${{`, write `\\${{`."
+            text = f"{prefix}{key}: {_first_lines(error)}. {_LITERAL}"
             problems.append(Problem(f"{prefix}{key}", text))
             continue
         if isinstance(value, DictConfig):

@@ -35,6 +35,10 @@ class Layers:
     def settings(self) -> dict[str, Setting]:
         return {".".join(path): value for layer in self.layers for path, value in layer.items()}
 
+    @property
+    def interpolates(self) -> bool:
+        return any("${" in show(setting.value) for setting in self.settings.values())
+
     def member(self, group: str) -> str:
         chosen = self.settings.get(f"{group}.name")
         return show(chosen.value) if chosen else default_member(group)

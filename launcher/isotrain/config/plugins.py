@@ -146,8 +146,14 @@ def _reduce(section: Any) -> tuple[Any, ...]:
 
 def _restore(source: Source, values: dict[str, Any]) -> Any:
     problems: list[Problem] = []
-    section = build(section_class(catalog.load(source)), values, f"plugins.{source.name}", problems)
-    if problems:
-        keys = ", ".join(problem.key for problem in problems)
-        raise UserError(f"Plugin {source} no longer accepts the value of {keys}. Start again.")
+    try:
+        plugin = catalog.load(source)
+        section = build(section_class(plugin), values, f"plugins.{source.name}", problems)
+        if problems:
+            keys = ", ".join(problem.key for problem in problems)
+            raise UserError(f"Plugin {source} changed, and no longer accepts {keys}. Start again.")
+    except UserError as error:
+        if values["enabled"]:
+            raise
+        return _absent_section(values, str(error))  # a plugin that is off fails no run
     return section

@@ -79,7 +79,8 @@ def _end_of(text: str, start: int) -> int | None:
     waiting = [_CLOSERS.get(text[start], text[start])]
     for index in range(start + 1, len(text)):
         quoted = waiting[-1] in "'\""
-        if text[index] == waiting[-1] and not (quoted and text[index - 1] == "\\"):
+        inner = quoted and (text[index - 1] == "\\" or text[index + 1 : index + 2].isalpha())
+        if text[index] == waiting[-1] and not inner:
             waiting.pop()
             if not waiting:
                 return index

@@ -5,6 +5,7 @@ import functools
 import hashlib
 import importlib
 import inspect
+import os
 import sys
 import types
 from dataclasses import dataclass
@@ -57,6 +58,15 @@ class Plugin:
 
 def installed() -> dict[str, list[Source]]:
     """Every entry point, by name. Two distributions may claim one name."""
+    # Installing or removing a package changes its folder's time.
+    folders = [Path(entry).absolute() for entry in sys.path]
+    return _scan(
+        tuple((path, path.stat().st_mtime_ns) for path in folders if os.access(path, os.F_OK))
+    )
+
+
+@functools.lru_cache(maxsize=1)
+def _scan(state: tuple[tuple[Path, int], ...]) -> dict[str, list[Source]]:
     found: dict[str, list[Source]] = {}
     for entry in metadata.entry_points(group=ENTRY_POINT_GROUP):
         source = Source(entry.name, entry.value, distribution=entry.dist and entry.dist.name)
