@@ -1,0 +1,1 @@
+"""Predicts a layout's memory and traffic from the model's config alone."""
