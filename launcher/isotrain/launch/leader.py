@@ -1,6 +1,7 @@
 """One attempt at a run, from seat 0: check, agree, train, export."""
 
 import dataclasses
+import re
 from collections.abc import Callable
 from dataclasses import dataclass
 from pathlib import Path
@@ -22,6 +23,7 @@ from isotrain.runs import folder as run_folder
 
 PREPARE = "isotrain.preflight.prepare:prepare"
 FINISH = "isotrain.export.finish:finish"
+_CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 @dataclass(frozen=True)
@@ -91,7 +93,9 @@ def _attempt(launcher: Launcher, team: Team, lock: int) -> Result:
         sample = workers.call(FINISH, job)
     run_folder.complete(folder)
     report = f"The model is in {model}"
-    return Result(run_folder.read_summary(folder), f"{sample}\n\n{report}" if sample else report)
+    if sample:  # a young model also writes control characters, which a terminal would obey
+        report = f"{_CONTROL.sub(chr(0xFFFD), sample)}\n\n{report}"
+    return Result(run_folder.read_summary(folder), report)
 
 
 def _train(launcher: Launcher, job: Job, team: Team, lock: int) -> None:
