@@ -13,7 +13,7 @@ from isotrain.job import Job
 from isotrain.launch import failures, handshake, network, workers
 from isotrain.launch.failures import Failed, Failure
 from isotrain.launch.hangs import Standing
-from isotrain.launch.leader import PREPARE, Launcher, Result
+from isotrain.launch.leader import Launcher, Result
 from isotrain.launch.network import Peer
 from isotrain.launch.ranks import Event, Inbox, LocalRanks, Start
 from isotrain.launch.signals import Interrupted
@@ -55,7 +55,7 @@ class _Follower:
         launcher = self._launcher
         with launcher.signals.interruptible():
             self._caller.start()
-            job: Job = workers.call(PREPARE, launcher.config, launcher.folder)
+            job = launcher.prepare(launcher.config, launcher.folder)
             leader = self._await_leader()
             leader.send({"type": "ready", "identity": job.identity})
             event = self._await("start")

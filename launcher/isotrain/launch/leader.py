@@ -26,6 +26,11 @@ FINISH = "isotrain.export.finish:finish"
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
+def prepare_in_a_worker(config: Config, folder: Path) -> Job:
+    job: Job = workers.call(PREPARE, config, folder)
+    return job
+
+
 @dataclass(frozen=True)
 class Launcher:
     """What stays the same over the attempts of one launch."""
@@ -36,6 +41,7 @@ class Launcher:
     signals: StopSignals
     display: Display
     listening: Callable[[int], None] | None = None  # told seat 0's port
+    prepare: Callable[[Config, Path], Job] = prepare_in_a_worker
 
 
 @dataclass(frozen=True)
@@ -72,7 +78,7 @@ def _attempt(launcher: Launcher, team: Team, lock: int) -> Result:
     with launcher.signals.interruptible():
         team.open()
         try:
-            job: Job = workers.call(PREPARE, launcher.config, folder)
+            job = launcher.prepare(launcher.config, folder)
             team.gather(job)
         except (IsotrainError, Failed):
             team.await_latecomers()

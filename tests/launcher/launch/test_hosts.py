@@ -9,8 +9,8 @@ import socket
 import pytest
 
 from support import tiny
-from support.faults import planted
 from support.hosts import Hosts, survivors
+from support.mishaps import planted
 from support.reference import assert_follows, assert_identical, plain_loop
 
 

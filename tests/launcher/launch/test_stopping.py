@@ -5,8 +5,8 @@ import signal
 
 import pytest
 
-from support.faults import planted
 from support.hosts import survivors
+from support.mishaps import planted
 from support.reference import assert_identical, read_metrics
 
 
