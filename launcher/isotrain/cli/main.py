@@ -1,5 +1,6 @@
 """The `isotrain` command. Each subcommand is a module with `main(arguments) -> int`."""
 
+import io
 import os
 import signal
 import sys
@@ -26,6 +27,8 @@ COMMANDS = {
 
 
 def main(argv: list[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
+        sys.stdout.reconfigure(errors="backslashreplace")  # a sample must not fail a finished run
     try:
         status = _dispatch(sys.argv[1:] if argv is None else list(argv))
         sys.stdout.flush()

@@ -89,6 +89,7 @@ class _Sweep:
                     raise
             if self.keeps_record and (results := Path(scratch, _OPTIMIZER_RESULTS)).exists():
                 shutil.copyfile(results, self.folder / _OPTIMIZER_RESULTS)
+        self.show_errors()
         self.print_results()
         if self.count("failed"):
             return 1
@@ -140,9 +141,11 @@ class _Sweep:
 
     def run_job(self, values: dict[str, str]) -> float | None:
         job = self.foresee(values)
-        if not self.sweeper.optimizes and all(job.config is None for job in self.jobs.values()):
+        if self.is_hopeless():
             messages = (message for job in self.jobs.values() for message in job.messages)
             raise _Abort(UserError(*dict.fromkeys(messages)))
+        if not any(other.config for other in self.jobs.values()):
+            return None
         self.show_errors()
         if job.status == "waiting" and job.config is not None:
             number = list(self.jobs.values()).index(job) + 1
@@ -152,6 +155,13 @@ class _Sweep:
             self.train(job, job.config)
             self.show_errors()
         return job.eval_loss
+
+    def is_hopeless(self) -> bool:
+        """Whether all of a grid is refused, or a search's first trials are, for one reason."""
+        if any(job.config for job in self.jobs.values()):
+            return False
+        reasons = {job.messages for job in self.jobs.values()}
+        return not self.sweeper.optimizes or (len(self.jobs) > 1 and len(reasons) == 1)
 
     def train(self, job: _Job, config: Config) -> None:
         from isotrain.launch.run import launch

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from isotrain.config.yaml_file import read_text
+from isotrain.config.yaml_file import pasting_fault, read_text
 from isotrain.errors import UserError
 
 # DeepSpeed reads Hjson, so files in use have comments and trailing commas.
@@ -29,9 +29,10 @@ def read_deepspeed_file(name: str) -> dict[str, Any]:
     try:
         settings = json.loads(text, object_pairs_hook=unique)
     except json.JSONDecodeError as error:
-        raise UserError(
-            f"{path}, line {error.lineno}: broken JSON: {error.msg}. Check commas and quotes."
-        ) from None
+        fix = pasting_fault(text) or (
+            "Check commas and quotes." if text.strip() else "It is empty."
+        )
+        raise UserError(f"{path}, line {error.lineno}: broken JSON: {error.msg}. {fix}") from None
     if not isinstance(settings, dict):
         raise UserError(f"{path} must hold one JSON object, of DeepSpeed's settings.")
     return settings

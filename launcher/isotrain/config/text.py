@@ -1,11 +1,12 @@
 """Reads values from text. Unquoted text stays as typed until its key's type is known."""
 
+import math
 import re
 from typing import Any
 
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]*|[1-9][0-9]{0,2}(_[0-9]{3})+)")
 _FLOAT = re.compile(r"[-+]?(((0|[1-9][0-9]*)\.[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|[0-9]+e[-+]?[0-9]+)")
-_WORDS = {"true": True, "false": False, ".inf": float("inf"), "-.inf": float("-inf")}
+_WORDS = {"true": True, "false": False, ".inf": math.inf, "-.inf": -math.inf, ".nan": math.nan}
 _CLOSERS = {"[": "]", "{": "}", "(": ")"}
 
 

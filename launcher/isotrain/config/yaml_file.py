@@ -36,6 +36,16 @@ def read_text(path: Path) -> str:
         raise UserError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None
 
 
+def pasting_fault(text: str) -> str | None:
+    """Name what copying from a web page may have left in a file that does not parse."""
+    for number, line in enumerate(text.split("\n"), 1):
+        if line.startswith("```"):
+            return f"Remove the Markdown fence on line {number}."
+        if "\N{NO-BREAK SPACE}" in line:
+            return f"Line {number} has a no-break space: type a plain one."
+    return None
+
+
 def read_yaml(path: Path) -> Document:
     text = read_text(path)
     try:
@@ -141,4 +151,4 @@ def _describe(path: Path, text: str, error: yaml.YAMLError) -> str:
     if error.context_mark is not None and error.context_mark.line + 1 != line:
         problem += f", {error.context} that starts on line {error.context_mark.line + 1}"
     fix = "Indent with spaces." if "'\\t'" in problem else "Check indentation, colons and quotes."
-    return f"{path}, line {line}: broken YAML: {problem}. {fix}"
+    return f"{path}, line {line}: broken YAML: {problem}. {pasting_fault(text) or fix}"

@@ -1,3 +1,4 @@
+import io
 import os
 import shutil
 import subprocess
@@ -10,6 +11,12 @@ import yaml
 from isotrain import PluginError, RunFailed, RunStopped, UserError
 from isotrain.cli.completion import complete
 from isotrain.cli.main import COMMANDS, main
+
+
+def test_an_ascii_terminal_gets_escapes(monkeypatch):
+    monkeypatch.setattr(sys, "stdout", io.TextIOWrapper(io.BytesIO(), encoding="ascii"))
+    assert main(["train", "--cfg", "job", "run.sample=é"]) == 0
+    assert b"sample: \\xe9" in sys.stdout.buffer.getvalue()
 
 
 def test_quick_answers_import_no_torch_and_leave_no_files(tmp_path):

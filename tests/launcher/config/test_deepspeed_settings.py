@@ -56,7 +56,8 @@ def test_a_trainer_file_is_folded_in_and_the_saved_config_stands_alone(tmp_path)
         ("ds.fp16.enabled=false train.precision=bf16", {"train.precision": "bf16"}),
         ("ds.train_batch_size=48", {"train.global_batch": 48}),
         (
-            "ds.train_micro_batch_size_per_gpu=3 ds.gradient_accumulation_steps=5 cluster.devices=2",
+            "ds.train_micro_batch_size_per_gpu=3 ds.gradient_accumulation_steps=5"
+            " cluster.devices=2",
             {"train.global_batch": 30, "train.micro_batch": 3},
         ),
         (

@@ -99,6 +99,8 @@ def test_an_open_value_must_be_given(tmp_path):
         (b"run:\n  name: \x00", "line 2: broken YAML"),
         (b"run:\n  name: \xe9", "line 2: this is not UTF-8"),
         (b"train:\n  seed:1", "line 1: train=seed:1: train is a section"),
+        (b"```yaml\ntrain: {}\n```", "Markdown fence on line 1"),
+        (b"train:\n  seed: 1\n  steps:\xc2\xa02\nrun: {}", "Line 3 has a no-break space"),
         (b"- train", "line 1: expected `key: value`"),
         (b"a: 1\n---\nb: 2", "a second YAML document"),
         (b"run: !!python/object:os.system {}", "is not supported"),

@@ -1,0 +1,119 @@
+"""Each shipped recipe composes, plans at its real size, and trains as a shrunken copy."""
+
+import json
+import math
+import re
+import shlex
+
+import pytest
+
+import isotrain
+from isotrain.cli.main import main
+from isotrain.config.compose import compose
+from isotrain.config.library import PARENTS, Library, data_folder
+from support.tiny import save_model
+
+RECIPES = {
+    name: path
+    for name, path in Library().recipes.items()
+    if path.is_relative_to(data_folder() / "recipes") and not name.startswith(PARENTS)
+}
+
+
+def decoder(model_type, layers, width, inner, heads, groups, vocabulary, **more):
+    return {
+        "model_type": model_type,
+        "num_hidden_layers": layers,
+        "hidden_size": width,
+        "intermediate_size": inner,
+        "num_attention_heads": heads,
+        "num_key_value_heads": groups,
+        "vocab_size": vocabulary,
+        "max_position_embeddings": 8192,
+        **more,
+    }
+
+
+# The models' sizes, so that no test needs the Hub.
+MODELS = {
+    "openai-community/gpt2": {"model_type": "gpt2"},
+    "google-t5/t5-small": {"model_type": "t5", "decoder_start_token_id": 0},
+    "HuggingFaceTB/SmolLM2-135M-Instruct": decoder(
+        "llama", 30, 576, 1536, 9, 3, 49152, tie_word_embeddings=True
+    ),
+    "meta-llama/Meta-Llama-3-8B-Instruct": decoder("llama", 32, 4096, 14336, 32, 8, 128256),
+    "meta-llama/Meta-Llama-3-70B-Instruct": decoder("llama", 80, 8192, 28672, 64, 8, 128256),
+    "Qwen/Qwen3-8B": decoder("qwen3", 36, 4096, 12288, 32, 8, 151936, head_dim=128),
+    "mistralai/Mistral-7B-Instruct-v0.3": decoder(
+        "mistral", 32, 4096, 14336, 32, 8, 32768, sliding_window=None
+    ),
+}
+
+
+def command_of(name):
+    """The overrides in the recipe's opening line."""
+    words = shlex.split(RECIPES[name].read_text().splitlines()[0])
+    assert words[:3] == ["#", "isotrain", "train"]
+    return [word for word in words[3:] if word != "-m"]
+
+
+@pytest.fixture(params=RECIPES)
+def name(request, tmp_path, monkeypatch):
+    if "optuna" in request.param:
+        pytest.importorskip("hydra_plugins.hydra_optuna_sweeper")
+    monkeypatch.chdir(tmp_path)
+    return request.param
+
+
+def write_data(folder):
+    sums = [(f"{n} and {n}?", f"{2 * n}.") for n in range(60)]
+    chats = [
+        {"messages": [{"role": "user", "content": ask}, {"role": "assistant", "content": reply}]}
+        for ask, reply in sums
+    ]
+    pairs = [{"source": ask, "target": reply} for ask, reply in sums]
+    for file, rows in {"chats.jsonl": chats, "pairs.jsonl": pairs}.items():
+        (folder / file).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    for number, file in enumerate(("notes.txt", "train.txt", "val.txt")):
+        (folder / file).write_text(" ".join(str(n * n + number) for n in range(300)))
+
+
+def test_the_opening_command_composes(name):
+    assert compose(command_of(name)).run.name == name
+    assert "Needs" in RECIPES[name].read_text().splitlines()[1]
+
+
+def test_a_shrunken_copy_trains(name, tmp_path):
+    config = compose(command_of(name))
+    write_data(tmp_path)
+    tensor, pipeline = min(config.parallel.tensor, 2), min(config.parallel.pipeline, 2)
+    devices = max(tensor * pipeline, min(config.cluster.devices, 2))
+    smaller = ["cluster=local", "cluster.hosts=1", f"cluster.devices={devices}"]
+    smaller += [f"parallel.tensor={tensor}", f"parallel.pipeline={pipeline}"]
+    smaller += ["train.steps=2", "train.global_batch=2", "schedule.warmup_steps=0"]
+    smaller += ["data.seq_len=64", "run.sample=null", "run.tensorboard=false"]
+    if config.model.name:
+        model_type = MODELS[config.model.name]["model_type"]
+        smaller += [f"model.name={save_model(tmp_path / 'model', model_type)}"]
+        smaller += ["model.tokenizer=bytes"]
+    if config.data.train == "chats.jsonl":
+        smaller += ["model.chat_template=chatml"]
+    if config.data.task == "span_corruption":
+        smaller += ["model.add_tokens=['<extra_id_{0..9}>']"]
+    summary = isotrain.train([*command_of(name), *smaller]).summary
+    assert summary["steps"] == 2
+    assert math.isfinite(summary["eval_loss"])
+    on = {plugin for plugin, section in config.plugins.items() if section.enabled is True}
+    assert on <= set(summary["plugins"])
+
+
+def test_the_plan_fits_the_memory_that_the_recipe_names(name, tmp_path, capsys):
+    config = compose(command_of(name))
+    words = [word for word in command_of(name) if not word.startswith("data.")]
+    if config.model.name:
+        (tmp_path / "model").mkdir()
+        (tmp_path / "model/config.json").write_text(json.dumps(MODELS[config.model.name]))
+        words.append("model.name=./model")
+    needs = re.search(r"(\d+) GB GPU", RECIPES[name].read_text())
+    assert main(["plan", *words, f"cluster.memory_gb={needs[1] if needs else 8}", "--json"]) == 0
+    assert json.loads(capsys.readouterr().out)["fits"] is True
