@@ -1,0 +1,94 @@
+"""cluster=ssh, against a real sshd."""
+
+import os
+import signal
+
+import pytest
+
+from support import daemons
+from support.hosts import Launcher, survivors
+from support.mishaps import planted
+from support.reference import assert_identical
+
+AWKWARD = "it's $(touch one) `touch two`; touch three"
+
+
+@pytest.fixture(scope="module")
+def ssh_config(tmp_path_factory):
+    with daemons.sshd(tmp_path_factory.mktemp("sshd")) as config:
+        yield config
+
+
+@pytest.fixture
+def over_ssh(job, ssh_config, tmp_path):
+    launchers = []
+
+    def start(*overrides, cwd=tmp_path, **options):
+        passed = "cluster.env=[ISOTRAIN_CACHE,CUDA_VISIBLE_DEVICES]"
+        cluster = ["cluster=ssh", f"cluster.ssh_config={ssh_config}", passed, "run.dir=run"]
+        launchers.append(Launcher(["train", *job, *cluster, *overrides], cwd=cwd, **options))
+        return launchers[-1]
+
+    yield start
+    for launcher in launchers:
+        launcher.close()
+    assert not survivors(tmp_path)
+
+
+def test_a_hostfile_run_stops_on_ctrl_c_and_resumes(
+    over_ssh, start, tmp_path, unbroken, ssh_config
+):
+    workdir = tmp_path / AWKWARD
+    workdir.mkdir()
+    (workdir / "hostfile").write_text("# two hosts\nnode-a slots=1\nnode-b slots=1\n")
+    run = [f"run.dir={AWKWARD}", "cluster.hostfile=hostfile"]
+    launcher = over_ssh(*run, *planted("hold", rank=1, step=3), cwd=workdir)
+    launcher.until((workdir / "struck").exists)
+    os.killpg(launcher.pid, signal.SIGINT)
+    launcher.until(lambda: "Stopping" in launcher.stderr)
+    (workdir / "go").touch()
+    ended = launcher.wait()
+    assert ended.status == 75 and "step 1/6" in ended.stderr
+    assert "Stopped after step 3" in ended.stderr
+
+    assert start(f"run.dir={workdir / AWKWARD}").wait().status == 0
+    assert_identical(workdir / AWKWARD, unbroken)
+    for place in (tmp_path, ssh_config.parent):
+        assert not {"one", "two", "three"} & {path.name for path in place.rglob("*")}
+
+
+def test_one_hosts_failure_stops_all_and_shows_no_secret(over_ssh, tmp_path):
+    token = "hf_0123456789abcdefghij"
+    overrides = ["cluster.nodes=[node-a,node-b]", "cluster.env=[HF_TOKEN,CUDA_VISIBLE_DEVICES]"]
+    ended = over_ssh(*overrides, *planted("leak", rank=1), env={"HF_TOKEN": token}).wait()
+    assert ended.status == 1 and "Rank 1 on host 1" in ended.stderr
+    assert ended.stderr.count("bad token [secret]") == 1
+    assert "my token is [secret]" in (tmp_path / "run/logs/rank-1.log").read_text()
+
+
+def test_a_host_that_is_down_is_named(over_ssh):
+    ended = over_ssh("cluster.nodes=[node-a,down]", "cluster.restarts=1").wait()
+    assert ended.status == 1 and "Restart 1 of 1" in ended.stderr
+    assert "host 1 (down)" in ended.stderr and "Connection refused" in ended.stderr
+
+
+def test_a_missing_python_says_which_key_to_set(over_ssh, tmp_path):
+    ended = over_ssh("cluster.nodes=[node-a]", f"cluster.python=python; touch {tmp_path}/x").wait()
+    assert ended.status == 2 and "cluster.python" in ended.stderr
+    assert not list(tmp_path.iterdir())
+
+
+def test_killing_the_starter_ends_the_hosts(over_ssh, tmp_path):
+    launcher = over_ssh("cluster.nodes=[node-a,node-b]")
+    launcher.until(
+        lambda: (
+            sum(
+                "ssh_host" in " ".join(p.cmdline()) and p.name() != "ssh"
+                for p in survivors(tmp_path, seconds=0)
+            )
+            == 2
+        )
+    )
+    os.kill(launcher.pid, signal.SIGKILL)
+    assert not survivors(tmp_path)
+    assert not (tmp_path / "run/model").exists()
