@@ -7,6 +7,7 @@ from typing import Any
 from isotrain.models.description import ModelDescription
 
 _DEPTHS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
+_KEY_HEADS = ("num_key_value_heads", "num_kv_heads")
 _HEAD_SIZES = ("head_dim", "d_kv")
 _WIDTHS = (
     "intermediate_size",
@@ -20,6 +21,7 @@ _WIDTHS = (
     "shared_expert_intermediate_size",
 )
 _HEAD_SIZE = 16
+_WINDOW = 16  # shorter than the rows that a small model is given
 
 
 def shrunken_sizes(config: Any, layers: int = 2, tensor: int = 1) -> dict[str, Any]:
@@ -42,12 +44,14 @@ def shrunken_sizes(config: Any, layers: int = 2, tensor: int = 1) -> dict[str, A
 
     heads = getattr(config, "num_attention_heads", None)
     width = getattr(config, "hidden_size", None)
-    few_heads = 4 * tensor
-    if isinstance(heads, int) and width and heads >= few_heads and width > few_heads * _HEAD_SIZE:
-        grouped = (getattr(config, "num_key_value_heads", None) or heads) < heads
-        limit("num_attention_heads", few_heads)
-        limit("decoder_attention_heads", few_heads)
-        limit("num_key_value_heads", tensor if grouped else few_heads)
+    few_heads = min(4 * tensor, heads) if isinstance(heads, int) else 4 * tensor
+    if isinstance(heads, int) and width and width > few_heads * _HEAD_SIZE:
+        if heads > few_heads:
+            limit("num_attention_heads", few_heads)
+            limit("decoder_attention_heads", few_heads)
+            for key in _KEY_HEADS:
+                grouped = (getattr(config, key, None) or heads) < heads
+                limit(key, max(2, tensor) if grouped else few_heads)
         limit("hidden_size", few_heads * _HEAD_SIZE)
         limit("word_embed_proj_dim", few_heads * _HEAD_SIZE)
         limit("rotary_dim", _HEAD_SIZE // 2)
@@ -55,6 +59,8 @@ def shrunken_sizes(config: Any, layers: int = 2, tensor: int = 1) -> dict[str, A
             limit(key, _HEAD_SIZE)
     for key in _WIDTHS:
         limit(key, 2 * few_heads * _HEAD_SIZE)
+    limit("sliding_window", _WINDOW)
+    limit("first_k_dense_replace", layers - 1)  # leaves a layer of experts
     return sizes
 
 

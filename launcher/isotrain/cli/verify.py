@@ -1,0 +1,61 @@
+"""`isotrain verify`."""
+
+import argparse
+import functools
+import sys
+
+from isotrain.errors import UserError
+from isotrain.verify.request import Request
+
+_EXAMPLES = """examples:
+  isotrain verify cluster.devices=2 parallel.zero=3
+  isotrain verify cluster.devices=2 plugins.mine.file=mine.py
+  isotrain verify cluster.devices=2 train.precision=bf16 --real-precision
+"""
+_MOST_STEPS = 10  # later, rounding grows between two plain loops too
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="isotrain verify",
+        usage="%(prog)s [options] [recipe=NAME|PATH.yaml] [key=value ...]",
+        description="Compare a few steps of this config with a plain PyTorch loop. On a mismatch, "
+        "find the plugin or setting at fault, and exit 1.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--steps", type=int, default=Request.steps, help="steps to compare (default: %(default)s)"
+    )
+    parser.add_argument(
+        "--ranks",
+        type=int,
+        default=Request.ranks,
+        help="shrink a cluster of more ranks than this (default: %(default)s)",
+    )
+    parser.add_argument(
+        "--full-size", action="store_true", help="keep the model, its weights, the batch and rows"
+    )
+    parser.add_argument(
+        "--real-precision",
+        action="store_true",
+        help="keep train.precision and the optimizer, at wider tolerances",
+    )
+    flags, overrides = parser.parse_known_args(arguments)
+    if not 2 <= flags.steps <= _MOST_STEPS:
+        raise UserError(f"--steps {flags.steps} is outside what can be judged. Use 2 to 10.")
+    if flags.ranks < 1:
+        raise UserError(f"--ranks {flags.ranks} is no number of ranks. Use 1 or more.")
+
+    from isotrain.config.compose import compose
+
+    config = compose(overrides)
+
+    from isotrain.verify.check import check, open_bench
+
+    request = Request(flags.steps, flags.ranks, flags.full_size, flags.real_precision)
+    say = functools.partial(print, flush=True)
+    with open_bench() as bench:
+        verdict = check(config, request, bench, say, functools.partial(say, file=sys.stderr))
+    return 0 if verdict.matches else 1

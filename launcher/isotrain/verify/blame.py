@@ -1,0 +1,128 @@
+"""Finds what is at fault, by turning plugins and settings off in turn."""
+
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+
+from isotrain.config.convert import flatten
+from isotrain.config.options import Mark
+from isotrain.config.plugins import plugin_mark, plugin_of
+from isotrain.config.schema import Config
+from isotrain.config.validate import show
+from isotrain.verify import no_dropout
+from isotrain.verify.variants import Changes, changed, enabled_plugins, layout_options
+
+_DATA_RANKS = "data ranks"  # stands in a suspect's changes for the keys that follow from it
+
+
+@dataclass(frozen=True)
+class Suspect:
+    name: str
+    off: Changes
+
+
+@dataclass(frozen=True)
+class Blame:
+    culprits: tuple[Suspect, ...]  # without all of these the sides agree; empty if nothing helps
+    needed: tuple[Suspect, ...]  # the run is refused without these, so they are not cleared
+
+
+def find_culprits(
+    suspects: Sequence[Suspect], agrees_without: Callable[[list[Suspect]], bool | None]
+) -> Blame:
+    """`agrees_without` answers None for a config that is refused.
+
+    Suspects go off one after another and stay off, so two faults cannot cover for each other.
+    The one whose going cures the run is a culprit; the search then repeats among those before it.
+    """
+    culprits: list[Suspect] = []
+    needed: list[Suspect] = []
+    left = list(suspects)
+    while left:
+        off: list[Suspect] = []
+        for suspect in left:
+            # In a later round, all of `left` going off is the trial that ended the round before.
+            known = bool(culprits) and len(off) == len(left) - 1
+            agrees = known or agrees_without([*off, suspect, *culprits])
+            if agrees:
+                culprits.insert(0, suspect)
+                break
+            (needed if agrees is None else off).append(suspect)
+        else:
+            culprits = [*off, *culprits] if culprits else []
+            break
+        left = [] if not off or agrees_without(culprits) else off
+    return Blame(tuple(culprits), tuple(s for s in needed if s not in culprits))
+
+
+def suspects_in(config: Config, active: Sequence[str]) -> list[Suspect]:
+    """In the order in which they go off: third parties' plugins first, and the ranks last."""
+
+    def turn(name: str) -> tuple[bool, bool]:
+        section = config.plugins[name]
+        return plugin_of(section).source.built_in, plugin_mark(section) is Mark.MEANING
+
+    values = flatten(config)
+
+    def setting(key: str, default: object, also: Changes | None = None) -> list[Suspect]:
+        off = {key: default, **(also or {})}
+        return [Suspect(f"{key}={show(values[key])}", off)] if values[key] != default else []
+
+    found = [one for key, value in layout_options(config).items() for one in setting(key, value)]
+    found += [
+        Suspect(f"plugin {name}", {f"plugins.{name}.enabled": False})
+        for name in sorted(active, key=turn)
+        if name != no_dropout.NAME
+    ]
+    found += [
+        Suspect(f"{key}={show(value)}", {key: None})
+        for key, value in values.items()
+        if key.startswith("deepspeed.")
+    ]
+    found += [
+        *setting("train.precision", "fp32"),
+        *(setting("optimizer.name", "adamw") if config.optimizer.name == "adamw_8bit" else ()),
+        *setting("train.compile", False),
+        *setting("train.loss", "model"),
+        *setting("model.attention", None),
+        *setting("parallel.offload", "none"),
+        *setting("parallel.sequence", False),
+        *setting("parallel.zero", 0, {"parallel.offload": "none"}),
+        *setting("parallel.tensor", 1, {"parallel.sequence": False}),
+        *setting("parallel.pipeline", 1),
+        *setting("cluster.hosts", 1),
+    ]
+    rows, micro_batch = config.train.global_batch, config.train.micro_batch
+    if config.data_parallel > 1:
+        found.append(
+            Suspect(f"data parallelism over {config.data_parallel} ranks", {_DATA_RANKS: 1})
+        )
+    if micro_batch == "auto" or micro_batch < rows:
+        passes = "" if micro_batch == "auto" else f" over {math.ceil(rows / micro_batch)} passes"
+        found.append(Suspect(f"gradient accumulation{passes}", {"train.micro_batch": rows}))
+    if rows > 1 and micro_batch != 1:
+        found.append(Suspect("several rows in one pass", {"train.micro_batch": 1}))
+    return found
+
+
+def without(config: Config, suspects: Sequence[Suspect]) -> Config:
+    # A plugin that no longer applies may now stand down, where it would have refused the run.
+    changes = {f"plugins.{name}.enabled": "auto" for name in enabled_plugins(config)}
+    removed = set()
+    for suspect in suspects:
+        for key, value in suspect.off.items():
+            if key.startswith("deepspeed."):
+                removed.add(key)
+            else:
+                changes[key] = value
+    kept = {
+        key: value
+        for key, value in flatten(config).items()
+        if key.startswith("deepspeed.") and key not in removed
+    }
+    data_ranks = changes.pop(_DATA_RANKS, config.data_parallel)
+    now = flatten(config) | changes
+    ranks = data_ranks * now["parallel.tensor"] * now["parallel.pipeline"]
+    hosts = math.gcd(ranks, now["cluster.hosts"])
+    cluster = {"cluster.hosts": hosts, "cluster.devices": ranks // hosts}
+    return changed(config, {"deepspeed": {}, **kept, **changes, **cluster})

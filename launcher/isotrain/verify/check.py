@@ -1,0 +1,115 @@
+"""The whole check: scale the config down, try it, and on a mismatch find what is at fault."""
+
+import contextlib
+import os
+import tempfile
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+
+from isotrain.config.schema import Config
+from isotrain.config.suggest import one_of
+from isotrain.errors import UserError
+from isotrain.job import Job
+from isotrain.launch import workers
+from isotrain.launch.signals import Interrupted, StopSignals
+from isotrain.verify import no_dropout
+from isotrain.verify.blame import Blame, Suspect, find_culprits, suspects_in, without
+from isotrain.verify.request import Request, Scaled
+from isotrain.verify.sizes import Ranks
+from isotrain.verify.trial import Bench, Trial
+
+Say = Callable[[str], None]
+
+
+@dataclass(frozen=True)
+class Verdict:
+    trial: Trial
+    blame: Blame | None = None  # None if the sides agree
+
+    @property
+    def matches(self) -> bool:
+        return self.blame is None
+
+
+@contextlib.contextmanager
+def open_bench() -> Iterator[Bench]:
+    """A stop signal ends the block as Ctrl-C would, and the scratch folder goes in any case."""
+    workers.warm_up()
+    try:
+        with StopSignals() as signals, tempfile.TemporaryDirectory(prefix="isotrain-") as scratch:
+            yield Bench(Path(scratch), signals)
+    except Interrupted:
+        raise KeyboardInterrupt from None
+
+
+def check(config: Config, request: Request, bench: Bench, say: Say, progress: Say) -> Verdict:
+    """`say` takes the report, piece by piece. Raises a UserError where `train` would."""
+    with bench.signals.interruptible():
+        scaled: Scaled = workers.call("isotrain.verify.scale:scale", config, request)
+    small = scaled.config
+
+    def agrees_without(suspects: list[Suspect]) -> bool | None:
+        names = one_of([suspect.name for suspect in suspects], "and")
+        try:
+            problems = bench.trial(without(small, suspects), scaled.row_tokens).problems
+        except UserError:
+            progress(f"Without {names}: refused.")
+            return None
+        progress(f"Without {names}: {'still wrong' if problems else 'the sides agree'}.")
+        return not problems
+
+    with _gpus_hidden() if scaled.hide_gpus else contextlib.nullcontext():
+        trial = bench.trial(small, scaled.row_tokens, lambda job: say(_heading(job, scaled)))
+        if trial.comparison:
+            say(f"\n{trial.comparison.table()}")
+        if not trial.problems:
+            assert trial.comparison
+            steps, tolerances = len(trial.comparison.plain), trial.comparison.tolerances.name
+            say(f"\nMatch: {steps} steps follow the plain loop, at the {tolerances} tolerances.")
+            return Verdict(trial)
+        say("\nMismatch. " + "\n".join(trial.problems))
+        blame = find_culprits(suspects_in(small, trial.plugins), agrees_without)
+    say(_accusation(blame))
+    return Verdict(trial, blame)
+
+
+def _heading(job: Job, scaled: Scaled) -> str:
+    config, parallel = job.config, job.config.parallel
+    ranks = Ranks(config.cluster.hosts, config.data_parallel, parallel.tensor, parallel.pipeline)
+    plugins = [name for name in job.agreement.plugins if name != no_dropout.NAME]
+    lines = [
+        f"Checking {job.agreement.steps} steps of up to {config.train.global_batch} rows in "
+        f"{config.train.precision} on the {'GPU' if job.facts.device == 'cuda' else 'CPU'}: "
+        f"{ranks}, ZeRO-{parallel.zero}.",
+        f"Plugins, in order: {', '.join(plugins) or 'none'}.",
+        "For this check:",
+        *(f"  {note.rstrip('.')}." for note in (*scaled.notes, *job.notes)),
+    ]
+    return "\n".join(lines)
+
+
+def _accusation(blame: Blame) -> str:
+    culprits = one_of([suspect.name for suspect in blame.culprits], "and") if blame.culprits else ""
+    if culprits:
+        them = "them" if len(blame.culprits) > 1 else "it"
+        text = f"At fault: {culprits}. Without {them} the run follows the plain loop."
+    else:
+        text = "Turning plugins and settings off does not help. Look at the model and the data."
+    plugins = [suspect.name for suspect in blame.needed if suspect.name.startswith("plugin ")]
+    if plugins and not any(suspect.name.startswith("plugin ") for suspect in blame.culprits):
+        text += f"\nThe run cannot go without {one_of(plugins, 'and')}, so the cause may lie there."
+    return text
+
+
+@contextlib.contextmanager
+def _gpus_hidden() -> Iterator[None]:
+    before = os.environ.get("CUDA_VISIBLE_DEVICES")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ["CUDA_VISIBLE_DEVICES"]
+        else:
+            os.environ["CUDA_VISIBLE_DEVICES"] = before

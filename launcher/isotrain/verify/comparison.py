@@ -1,0 +1,114 @@
+"""Both sides' figures, whether they agree, and their table."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+from isotrain.config.plugins import plugin_of
+from isotrain.job import Job
+
+
+@dataclass(frozen=True)
+class Tolerances:
+    name: str
+    loss: float  # absolute up to a loss of 10, and in proportion above
+    norm: float  # relative
+    weight: float  # absolute
+    update: float  # a tensor's difference, as a share of how far it moved
+
+
+EXACT = Tolerances("fp32", loss=1e-4, norm=1e-3, weight=5e-4, update=1e-2)
+# Rounding flips the sign of Adam's step for single weights, so they have no bound of their own.
+ROUNDED = Tolerances("rounded", loss=2e-2, norm=5e-2, weight=math.inf, update=0.5)
+
+
+def tolerances_for(job: Job) -> Tolerances:
+    config = job.config
+    modules = (plugin_of(config.plugins[name]).module for name in job.agreement.plugins)
+    exact = config.train.precision == "fp32" and config.optimizer.name != "adamw_8bit"
+    return EXACT if exact and not any(getattr(m, "ROUNDS", False) for m in modules) else ROUNDED
+
+
+@dataclass(frozen=True)
+class WeightGap:
+    """The trained weights after the last step."""
+
+    moved: float  # root mean square of the plain loop's change
+    largest: float  # difference of one weight
+    share: float  # the worst tensor's difference, as a share of its change
+    worst: str  # that tensor
+    norms: tuple[float, float]  # its norm on each side
+    unpaired: tuple[str, ...]  # trained on one side only, or of two shapes
+
+
+@dataclass(frozen=True)
+class _Line:
+    what: str
+    ours: float
+    theirs: float
+    difference: float
+    limit: float
+
+    @property
+    def agrees(self) -> bool:
+        return self.difference <= self.limit  # false for NaN
+
+
+@dataclass(frozen=True)
+class Comparison:
+    engine: list[dict[str, Any]]  # each step's metrics
+    plain: list[dict[str, Any]]
+    weights: WeightGap
+    tolerances: Tolerances
+
+    @property
+    def problems(self) -> list[str]:
+        """Empty if the two sides agree."""
+        found = []
+        if differing := [line.what for line in self._lines() if not line.agrees]:
+            found.append(f"The two sides first differ in: {differing[0]}.")
+        if len(self.engine) != len(self.plain):
+            found.append(f"It ran {len(self.engine)} steps, and the plain loop {len(self.plain)}.")
+        if unpaired := self.weights.unpaired:
+            more = f" and {len(unpaired) - 1} more" if len(unpaired) > 1 else ""
+            found.append(f"The two sides do not train the same parameters: {unpaired[0]}{more}.")
+        if not any(record.get("grad_norm") for record in self.plain) or not self.weights.moved:
+            found.append("The plain loop had no gradient or moved no weight, so nothing is proved.")
+        return found
+
+    def table(self) -> str:
+        rows = [f"{'':<22}{'Isotrain':>13}{'plain loop':>13}{'difference':>12}{'limit':>9}"]
+        for line in self._lines():
+            if line.agrees and line.what.endswith("tokens"):
+                continue
+            sides = "".join(
+                f"{'' if math.isinf(value) else format(value, '.6f'):>13}"
+                for value in (line.ours, line.theirs)
+            )
+            limit = "" if math.isinf(line.limit) else f"{line.limit:.0e}"
+            mark = "" if line.agrees else "  MISMATCH"
+            rows.append(f"{line.what:<22}{sides}{line.difference:>12.1e}{limit:>9}{mark}".rstrip())
+        rows.append(
+            f"The worst tensor is {self.weights.worst}: its norms are shown, and its difference "
+            f"as a share of its change.\nThe weights moved by {self.weights.moved:.1e} (root mean "
+            "square). Gradient norms' differences are relative."
+        )
+        return "\n".join(rows)
+
+    def _lines(self) -> list[_Line]:
+        limits, gap, lines = self.tolerances, self.weights, []
+        for ours, theirs in zip(self.engine, self.plain, strict=False):
+            for key in ("tokens", "loss", "grad_norm", "eval_loss"):
+                if key not in theirs:
+                    continue
+                a, b = (math.nan if side.get(key) is None else side[key] for side in (ours, theirs))
+                difference, limit = abs(a - b), limits.loss * max(1.0, abs(b) / 10)
+                if key == "grad_norm":
+                    difference, limit = difference / (abs(b) or 1.0), limits.norm
+                what = f"step {theirs['step']} {key}"
+                lines.append(_Line(what, a, b, difference, 0 if key == "tokens" else limit))
+        lines.append(_Line("weights, worst tensor", *gap.norms, gap.share, limits.update))
+        lines.append(
+            _Line("weights, worst element", math.inf, math.inf, gap.largest, limits.weight)
+        )
+        return lines

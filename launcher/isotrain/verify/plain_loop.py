@@ -1,0 +1,76 @@
+"""The plain PyTorch loop. Each example runs alone: nothing is padded, packed, split or reduced.
+
+It shares no loss, split or reduction code with the engine, and a test keeps it so.
+"""
+
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack
+from typing import Any
+
+import torch
+from torch.nn.functional import cross_entropy
+
+from isotrain.batches.collate import MicroBatch
+from isotrain.data.rows import IGNORE, Row
+from isotrain.hooks.manager import Plugins
+from isotrain.training.run import Run
+
+
+def plain_loop(
+    run: Run, plugins: Plugins, optimizer: Any, batches: list[list[Row]], held_out: list[Row]
+) -> Iterator[dict[str, Any]]:
+    """Yields each step's metrics. The rate falls linearly, to half by the end of the run."""
+    trained = [parameter for parameter in run.model.parameters() if parameter.requires_grad]
+    peaks = [group["lr"] for group in optimizer.param_groups]
+    for step, rows in enumerate(batches, 1):
+        decay = 1 - (step - 1) / (2 * run.steps)
+        for group, peak in zip(optimizer.param_groups, peaks, strict=True):
+            group["lr"] = peak * decay
+        for parameter in trained:
+            parameter.grad = torch.zeros_like(parameter)
+        with ExitStack() as stack:
+            for _, context in plugins.each("wrap_step", run=run):
+                stack.enter_context(context)
+            metrics = {"step": step, **_mean_loss(run, plugins, rows)}
+        norm = torch.nn.utils.clip_grad_norm_(trained, run.config.train.clip or float("inf"))
+        optimizer.step()
+        run.step = step
+        metrics |= {"grad_norm": norm.item(), "lr": run.config.optimizer.lr * decay}
+        if held_out and step == len(batches):
+            with torch.no_grad():
+                run.model.eval()
+                metrics["eval_loss"] = _mean_loss(run, plugins, held_out)["loss"]
+        plugins.each("after_step", metrics=metrics, run=run)
+        yield metrics
+
+
+def _mean_loss(run: Run, plugins: Plugins, rows: Sequence[Row]) -> dict[str, Any]:
+    """The loss of these rows. Where gradients are on, it adds theirs to the parameters'."""
+    first = 0 if run.description.config.is_encoder_decoder else 1
+    counts = [int((row.labels[first:] != IGNORE).sum()) for row in rows]
+    chosen = plugins.first("loss_denominator", rows=len(rows), tokens=sum(counts), run=run)
+    denominator, total = (sum(counts) if chosen is None else chosen) or 1, 0.0
+    for row, count in zip(rows, counts, strict=True):
+        ids, labels = (
+            torch.tensor(x, device=run.device)[None] for x in (row.input_ids, row.labels)
+        )
+        inputs, lengths = {"input_ids": ids}, row.segments or (ids.shape[1],)
+        if first == 0:  # the labels are also the decoder's input
+            inputs["attention_mask"] = torch.ones_like(ids)
+            logits = run.model(**inputs, labels=labels, use_cache=False).logits
+        else:
+            examples = ids.split(list(lengths), dim=1)
+            logits = torch.cat(
+                [run.model(input_ids=x, use_cache=False).logits for x in examples], 1
+            )
+        if len(lengths) > 1:
+            inputs["position_ids"] = torch.cat([torch.arange(n) for n in lengths])[None].to(ids)
+        batch = MicroBatch(inputs, labels, rows=1, targets=count, segments=(lengths,))
+        loss = plugins.first("compute_loss", logits=logits, batch=batch, run=run)
+        if loss is None:
+            targets = labels[0, first:]
+            loss = cross_entropy(logits[0, : len(targets)], targets, reduction="sum")
+        if loss.requires_grad:
+            (loss / denominator).backward()
+        total += loss.item()
+    return {"loss": total / denominator, "tokens": sum(counts)}

@@ -1,0 +1,93 @@
+"""The few rows that a check trains and evaluates on."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+
+from isotrain.batches.order import Order
+from isotrain.config.schema import Config
+from isotrain.data.rows import IGNORE, Ints, Row, Rows
+from isotrain.job import Job
+from isotrain.preflight.prepare import prepare
+
+_EVALUATION_ROWS = 5  # which few rank counts divide
+_SHORTEST = 4  # tokens that an example keeps
+
+
+@dataclass(frozen=True)
+class ListedRows:
+    rows: tuple[Row, ...]
+    origins: tuple[str, ...]
+    encoder_decoder: bool
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def lengths(self, indices: Ints) -> Ints:
+        return np.array([len(self.rows[index].input_ids) for index in indices], np.int64)
+
+    def targets(self, indices: Ints) -> Ints:
+        first = 0 if self.encoder_decoder else 1
+        return np.array([(self.rows[i].labels[first:] != IGNORE).sum() for i in indices], np.int64)
+
+    def row(self, index: int, epoch: int = 0) -> Row:
+        return self.rows[index]
+
+    def origin(self, index: int) -> str:
+        return self.origins[index]
+
+
+def prepare_sample(config: Config, folder: Path, row_tokens: int | None) -> Job:
+    """The job, on the run's first rows. They run out in the last step, which is thus short."""
+    job = prepare(config, folder)
+    data, train = job.data, job.config.train
+    last = min(train.global_batch, train.global_batch // 2 | 1)
+    wanted = (job.agreement.steps - 1) * train.global_batch + last
+    _, first = Order(len(data.train), wanted, train.seed, config.data.shuffle).step_rows(1)
+
+    def listed(rows: Rows, indices: Sequence[int]) -> ListedRows:
+        chosen = [rows.row(index) for index in indices]
+        longest = max(max(len(row.input_ids), len(row.labels)) for row in chosen)
+        if row_tokens and longest > row_tokens:
+            share = row_tokens / longest
+            chosen = [shortened(row, share, job.facts.encoder_decoder) for row in chosen]
+        origins = tuple(map(rows.origin, indices))
+        return ListedRows(tuple(chosen), origins, job.facts.encoder_decoder)
+
+    held_out: dict[str, Rows] = {
+        name: listed(rows, range(min(len(rows), _EVALUATION_ROWS)))
+        for name, rows in data.eval.items()
+    }
+    sample = listed(data.train, first.tolist())
+    notes = []
+    if (real := int(data.train.lengths(first).max())) > (
+        short := max(len(row.input_ids) for row in sample.rows)
+    ):
+        notes.append(f"rows: shortened in proportion, the longest from {real:,} tokens to {short}")
+    notes += [f"plugins: {n} stands down: {why}" for n, why in job.agreement.stood_down.items()]
+    return replace(
+        job,
+        config=replace(job.config, data=replace(job.config.data, shuffle=False)),
+        data=replace(data, train=sample, eval=held_out),
+        notes=tuple(notes),
+    )
+
+
+def shortened(row: Row, share: float, encoder_decoder: bool) -> Row:
+    """Each example keeps this share of its tokens, around the place where its labels begin."""
+    if encoder_decoder:
+        sides = (row.input_ids, row.labels)
+        return Row(*(side[: max(_SHORTEST, math.ceil(len(side) * share))] for side in sides))
+    ids, labels, start = [], [], 0
+    for length in row.segments or (len(row.input_ids),):
+        kept = min(length, max(_SHORTEST, math.floor(length * share)))
+        first_label = int(np.argmax(row.labels[start : start + length] != IGNORE))
+        begin = start + min(max(0, first_label - kept // 4), length - kept)
+        ids.append(row.input_ids[begin : begin + kept])
+        labels.append(np.concatenate([[IGNORE], row.labels[begin + 1 : begin + kept]]))
+        start += length
+    segments = tuple(map(len, ids)) if row.segments else ()
+    return Row(np.concatenate(ids), np.concatenate(labels), segments)

@@ -1,0 +1,200 @@
+"""Turns a config into the small, repeatable one that is checked, and says how."""
+
+import re
+from typing import Any
+
+import torch
+
+from isotrain.config.convert import flatten
+from isotrain.config.options import Mark
+from isotrain.config.plugins import plugin_mark, plugin_of
+from isotrain.config.schema import Config
+from isotrain.config.sections.cluster import ClusterConfig
+from isotrain.errors import UserError
+from isotrain.hooks.manager import Plugins
+from isotrain.models.description import ModelDescription, describe
+from isotrain.models.shrink import shrunken_sizes
+from isotrain.models.skeleton import build_skeleton
+from isotrain.parallel.split import check_split
+from isotrain.verify import no_dropout
+from isotrain.verify.request import Request, Scaled
+from isotrain.verify.sizes import Ranks, fewer_ranks, smaller_batch
+from isotrain.verify.variants import changed, enabled_plugins
+
+_SMALL_MODEL = 20_000_000  # parameters
+_LARGEST_MODEL = 400_000_000  # after shrinking
+_ROW_TOKENS, _SHRUNKEN_ROW_TOKENS = 256, 64
+_PERSISTENT = 500  # elements: the norms of a shrunken model, and none of its matrices
+_SECONDS, _COMPILING_SECONDS = 120.0, 600.0
+_ADAM_RATES, _LOWEST_SGD_RATE = (1e-4, 1e-3), 1e-2
+_RANDOM = re.compile(r"(?!summary_|classifier_).*(dropout|pdrop|layerdrop|jitter)")
+
+
+def scale(config: Config, request: Request) -> Scaled:
+    """Runs in a worker."""
+    description = describe(config.model)
+    skeleton = build_skeleton(description)
+    _refuse_at_real_size(config, description, skeleton)
+    parameters = sum(parameter.numel() for parameter in skeleton.parameters())
+    shrink = parameters > _SMALL_MODEL and not request.full_size
+
+    notes: list[str] = []
+    changes = _cluster(config, request, notes)
+    if parameters <= _SMALL_MODEL and not config.cluster.threads:
+        changes["cluster"]["threads"] = 1  # more would mostly wait for each other
+    config = changed(config, changes | _steps(config, request, notes))
+    config = _without_chance(config, description, request, notes)
+    if shrink:
+        config = _shrunken_model(config, description, parameters, notes)
+    gpus, cluster = torch.cuda.device_count(), config.cluster
+    hide_gpus = gpus > 0 and (cluster.devices > gpus or cluster.hosts > 1)
+    if hide_gpus:
+        notes.append("device: the CPU, since each rank and each host would need its own GPUs")
+    row_tokens = None if request.full_size else _SHRUNKEN_ROW_TOKENS if shrink else _ROW_TOKENS
+    return Scaled(config, row_tokens, hide_gpus, tuple(notes))
+
+
+def _refuse_at_real_size(config: Config, description: ModelDescription, skeleton: Any) -> None:
+    """A shrunken model would hide that the real one cannot be split this way."""
+    problems = check_split(skeleton, description, config)
+    certain = [name for name, one in enabled_plugins(config).items() if one.enabled is True]
+    for _, messages in Plugins(config, certain).each("check_model", model=skeleton, config=config):
+        problems += messages
+    if problems:
+        raise UserError(*problems)
+
+
+def _cluster(config: Config, request: Request, notes: list[str]) -> dict[str, Any]:
+    parallel, train = config.parallel, config.train
+    real = Ranks(config.cluster.hosts, config.data_parallel, parallel.tensor, parallel.pipeline)
+    small = fewer_ranks(real, request.ranks)
+    if small != real:
+        notes.append(f"cluster: {real} shrink to {small}")
+    if small.hosts > 1 or config.cluster.name != "local":
+        notes.append("hosts: all on this machine, over loopback")
+    rows, micro_batch = train.global_batch, train.micro_batch
+    if not request.full_size:
+        given = micro_batch if isinstance(micro_batch, int) else 2
+        rows, micro_batch = smaller_batch(rows, given, real, small)
+    if (rows, micro_batch) != (train.global_batch, train.micro_batch):
+        notes.append(
+            f"batch: train.global_batch={rows} train.micro_batch={micro_batch}, "
+            f"for {train.global_batch} and {train.micro_batch}"
+        )
+    timeout = config.cluster.timeout
+    if timeout == ClusterConfig.timeout and not request.full_size:
+        timeout = _COMPILING_SECONDS if train.compile else _SECONDS
+    return {
+        "cluster": {
+            "hosts": small.hosts,
+            "devices": small.count // small.hosts,
+            "threads": config.cluster.threads if small == real else None,
+            "memory_gb": config.cluster.memory_gb,
+            "timeout": timeout,
+        },
+        "parallel.tensor": small.tensor,
+        "parallel.pipeline": small.pipeline,
+        "train.global_batch": rows,
+        "train.micro_batch": micro_batch,
+    }
+
+
+def _steps(config: Config, request: Request, notes: list[str]) -> dict[str, Any]:
+    """Every step must move the weights well past their rounding, and the rate must vary."""
+    peak, steps = config.optimizer.lr, request.steps
+    if config.optimizer.name == "sgd":
+        rate = max(peak, _LOWEST_SGD_RATE)
+    else:  # at a higher rate, Adam makes visible steps out of rounding noise
+        rate = min(max(peak, _ADAM_RATES[0]), _ADAM_RATES[1])
+    replaced = f" (for optimizer.lr={peak:g})" if rate != peak else ""
+    notes.append(f"rate: falls from {rate:g}{replaced}, with no warm-up")
+    changes = {
+        "optimizer.lr": rate,
+        "schedule": {"name": "linear", "decay_steps": 2 * steps},
+        "train.steps": steps,
+        "train.epochs": None,
+        "train.non_finite": "stop",
+        "eval.every": config.eval.every and steps,
+        "checkpoint": {},
+        "run": {"name": config.run.name, "tensorboard": False},
+    }
+    for name, section in enabled_plugins(config).items():
+        reason = getattr(plugin_of(section).module, "SKIP_VERIFY", None)
+        if reason and plugin_mark(section) is Mark.NEITHER:
+            changes[f"plugins.{name}.enabled"] = False
+            notes.append(f"plugins: {name} is left out, because {reason}")
+    return changes
+
+
+def _without_chance(
+    config: Config, description: ModelDescription, request: Request, notes: list[str]
+) -> Config:
+    """Turn off what is known to depend on the layout."""
+    settings, prefix = _text_settings(description)
+    changes: dict[str, Any] = {
+        prefix + key: 0.0 for key, value in settings.items() if _is_random(key, value)
+    }
+    for key, value in flatten(config).items():
+        head, *path = key.split(".")
+        if head == "plugins" and config.plugins[path[0]].enabled and _is_random(path[-1], value):
+            changes[key] = 0.0
+    if changes:
+        notes.append(f"dropout: off ({', '.join(changes)})")
+    if settings.get("output_router_logits"):
+        changes[prefix + "output_router_logits"] = False
+        notes.append("experts: no balance loss, since it depends on the layout")
+    plugins = Plugins(config)
+    if any(plugins.mark(name) is Mark.MEANING for name in plugins.implementers("transform_model")):
+        changes[f"plugins.{no_dropout.NAME}.file"] = no_dropout.__file__
+    if request.real_precision:
+        return changed(config, changes)
+    changes["train.precision"] = "fp32"
+    if config.train.precision not in ("fp32", "auto"):
+        notes.append(f"precision: fp32, for {config.train.precision}; see --real-precision")
+    if config.optimizer.name == "adamw_8bit":
+        changes["optimizer.name"] = "adamw"
+        notes.append("optimizer: adamw, for adamw_8bit; see --real-precision")
+    if "flash" in (config.model.attention or ""):
+        changes["model.attention"] = "sdpa"
+        notes.append(f"attention: sdpa, since {config.model.attention} has no fp32")
+    return changed(config, changes)
+
+
+def _is_random(key: str, value: Any) -> bool:
+    return isinstance(value, float) and value > 0 and bool(_RANDOM.match(key))
+
+
+def _text_settings(description: ModelDescription) -> tuple[dict[str, Any], str]:
+    """The language model's settings, and what their overrides start with."""
+    whole = description.config
+    text = whole.get_text_config()
+    inner = [f"{key}." for key, value in vars(whole).items() if value is text]
+    return text.to_dict(), "model.config." + "".join(inner[:1])
+
+
+def _shrunken_model(
+    config: Config, description: ModelDescription, parameters: int, notes: list[str]
+) -> Config:
+    parallel = config.parallel
+    # One layer more than there are stages makes them unequal.
+    layers = parallel.pipeline + 1
+    sizes = shrunken_sizes(description.config.get_text_config(), layers, parallel.tensor)
+    _, prefix = _text_settings(description)
+    changes = {prefix + key: value for key, value in sizes.items()} | {"model.pretrained": False}
+    threshold = "deepspeed.zero_optimization.stage3_param_persistence_threshold"
+    if parallel.zero == 3:  # DeepSpeed would keep such small parameters whole on every rank
+        changes[threshold] = min(_PERSISTENT, flatten(config).get(threshold, _PERSISTENT))
+    small = changed(config, changes)
+    fix = "Give it small sizes with model.config.* and model.pretrained=false, or add --full-size."
+    try:
+        left = sum(p.numel() for p in build_skeleton(describe(small.model)).parameters())
+    except UserError as error:
+        raise UserError(f"This model could not be shrunk. {fix}", *error.messages) from error
+    if left > _LARGEST_MODEL:
+        raise UserError(f"This model still has {left / 1e6:,.0f}M parameters when shrunk. {fix}")
+    shown = " ".join(f"{key}={value}" for key, value in sizes.items() if isinstance(value, int))
+    notes.append(
+        f"model: {parameters / 1e6:,.1f}M parameters shrink to {left / 1e6:,.1f}M, with random "
+        f"weights ({shown})"
+    )
+    return small

@@ -1,0 +1,54 @@
+"""How far a cluster and a batch shrink. Each keeps every kind of split that it had."""
+
+import math
+from dataclasses import dataclass
+
+_MOST_ROWS = 16  # in a global batch that is left as it is
+_MICRO_BATCH = 2  # the smallest with padding
+_PASSES = 2  # the fewest with accumulation
+
+
+@dataclass(frozen=True)
+class Ranks:
+    hosts: int
+    data: int
+    tensor: int
+    pipeline: int
+
+    @property
+    def count(self) -> int:
+        return self.data * self.tensor * self.pipeline
+
+    def __str__(self) -> str:
+        degrees = {"data": self.data, "tensor": self.tensor, "pipeline": self.pipeline}
+        split = " x ".join(f"{name} {degree}" for name, degree in degrees.items() if degree > 1)
+        where = f" on {self.hosts} hosts" if self.hosts > 1 else ""
+        return f"{self.count} ranks{where} ({split})" if split else "1 rank"
+
+
+def fewer_ranks(ranks: Ranks, most: int) -> Ranks:
+    """At most `most` ranks, unless it takes more to keep each split."""
+    if ranks.count <= most:
+        return ranks
+    tensor = _smallest_factor(ranks.tensor)  # divides whatever the real degree divides
+    pipeline, data = min(ranks.pipeline, 2), min(ranks.data, 2)
+    data = min(ranks.data, max(data, most // (tensor * pipeline)))
+    pipeline = min(ranks.pipeline, max(pipeline, most // (tensor * data)))
+    # Hosts divide the slowest of the splits, as they do in the real cluster.
+    slowest = next((degree for degree in (pipeline, data, tensor) if degree > 1), 1)
+    return Ranks(_smallest_factor(slowest) if ranks.hosts > 1 else 1, data, tensor, pipeline)
+
+
+def smaller_batch(rows: int, micro_batch: int, real: Ranks, small: Ranks) -> tuple[int, int]:
+    """The global batch and micro-batch, with padding and accumulation where they were."""
+    if rows <= _MOST_ROWS and small.data == real.data:
+        return rows, micro_batch
+    share = math.ceil(rows / real.data)
+    passes = min(math.ceil(share / micro_batch), max(_PASSES, small.pipeline + 1))
+    micro_batch = min(micro_batch, share, _MICRO_BATCH)
+    even = small.data * min(share, micro_batch * passes)
+    return (even - 1 if rows % real.data and small.data > 1 else even), micro_batch
+
+
+def _smallest_factor(number: int) -> int:
+    return next((factor for factor in range(2, number + 1) if number % factor == 0), 1)

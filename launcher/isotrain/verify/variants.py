@@ -1,0 +1,60 @@
+"""Configs made from another."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from isotrain.config.convert import flatten, from_dict, mark_of, to_dict
+from isotrain.config.options import Mark
+from isotrain.config.plugins import plugin_mark, to_plain
+from isotrain.config.schema import Config
+from isotrain.config.validate import default_of
+
+Changes = Mapping[str, Any]  # by dotted key
+
+
+def changed(config: Config, changes: Changes) -> Config:
+    values = to_dict(config)
+    for key, value in changes.items():
+        *path, leaf = key.split(".")
+        section = values
+        for name in path:
+            section = section.setdefault(name, {})
+        section[leaf] = value
+    return from_dict(values)
+
+
+def enabled_plugins(config: Config) -> dict[str, Any]:
+    return {name: section for name, section in (config.plugins or {}).items() if section.enabled}
+
+
+def layout_options(config: Config) -> dict[str, Any]:
+    """The defaults of the layout options that this config sets on plugins of the meaning."""
+    values, found = flatten(config), {}
+    for name, section in enabled_plugins(config).items():
+        if plugin_mark(section) is not Mark.MEANING:
+            continue
+        for option, field in section.__dataclass_fields__.items():
+            key, default = f"plugins.{name}.{option}", to_plain(default_of(field))
+            if values.get(key, default) != default and mark_of(config, key) is Mark.LAYOUT:
+                found[key] = default
+    return found
+
+
+def meaning_of(config: Config, active: tuple[str, ...]) -> Config:
+    """The same run in one process and fp32, with those of the active plugins that are meaning."""
+    off = {
+        f"plugins.{name}.enabled": False
+        for name, section in enabled_plugins(config).items()
+        if name not in active or plugin_mark(section) is not Mark.MEANING
+    }
+    plain = {
+        "cluster": {"timeout": config.cluster.timeout},
+        "parallel": {},
+        "deepspeed": {},
+        "model.attention": None,
+        "train.micro_batch": 1,
+        "train.precision": "fp32",
+        "train.compile": False,
+        "train.loss": "model",
+    }
+    return changed(config, plain | layout_options(config) | off)
