@@ -1,11 +1,13 @@
 """Joins the process group and readies DeepSpeed, without a compiler."""
 
 import logging
+from importlib import import_module
 from typing import Any
 
 import deepspeed
 import torch
 import torch.distributed as dist
+from deepspeed.runtime import compiler
 
 from isotrain.job import Place
 
@@ -13,8 +15,7 @@ from isotrain.job import Place
 def join(place: Place, device_type: str, store: Any) -> torch.device:
     """Connect this rank to the others, and return its device."""
     deepspeed.utils.logger.setLevel(logging.WARNING)
-    # Otherwise DeepSpeed compiles a shared-memory op that only inference uses.
-    deepspeed.ops.__compatible_ops__["deepspeed_shm_comm"] = False
+    _skip_unused_compilation()
     device = torch.device("cpu")
     if device_type == "cuda":
         device = torch.device("cuda", place.local_rank)
@@ -30,3 +31,16 @@ def join(place: Place, device_type: str, store: Any) -> torch.device:
     )
     deepspeed.init_distributed(backend, auto_mpi_discovery=False)
     return device
+
+
+def _skip_unused_compilation() -> None:
+    # DeepSpeed would spend a second probing which ops it can compile, only to learn whether to
+    # spend a minute on a shared-memory op that serves inference.
+    deepspeed.ops.__compatible_ops__ = {}
+    # ZeRO imports Muon to see that our optimizer is another, and Muon's torch.compile decorators
+    # load the whole compiler, for two more seconds.
+    decorator, compiler.compile = compiler.compile, lambda: lambda function: function
+    try:
+        import_module("deepspeed.runtime.zero.muon.muon_optimizer")
+    finally:
+        compiler.compile = decorator

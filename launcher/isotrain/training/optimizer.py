@@ -7,7 +7,6 @@ import torch
 from torch import nn
 
 from isotrain.config.sections.optimization import AdamWConfig, OptimizerConfig, SgdConfig
-from isotrain.errors import UserError
 from isotrain.models.holding import Holding
 
 
@@ -15,8 +14,6 @@ def parameter_groups(
     model: nn.Module, holdings: Sequence[Holding], weight_decay: float
 ) -> list[dict[str, Any]]:
     """The trainable parameters, with biases and norms kept from decaying."""
-    if not any(parameter.requires_grad for parameter in model.parameters()):
-        raise UserError("Every parameter is frozen, so there is nothing to train.")
     norms = {
         parameter
         for module in model.modules()
@@ -29,7 +26,8 @@ def parameter_groups(
             is_bias = holding.name.rpartition(".")[2].endswith("bias")
             exempt = len(holding.shape) < 2 or is_bias or holding.parameter in norms
             decays[0.0 if exempt else weight_decay].append(holding.parameter)
-    return [{"params": group, "weight_decay": decay} for decay, group in decays.items() if group]
+    groups = [{"params": group, "weight_decay": decay} for decay, group in decays.items() if group]
+    return groups or [{"params": [], "weight_decay": weight_decay}]  # a stage may be all frozen
 
 
 def build_optimizer(
