@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 from isotrain.data.encoder import Encoder
-from isotrain.data.encoding.messages import read_turns
 from isotrain.data.encoding.values import (
     as_ids,
     as_list,
@@ -28,7 +27,7 @@ def _token_ids(record: Record, encoder: Encoder) -> Row:
                 f'"attention_mask" has {len(real)} values, and "input_ids" has {len(input_ids)}.'
             )
         if not real.all():
-            encoder._findings.count("padded")
+            encoder.note("padding, where attention_mask is 0, is removed")
             if labels is input_ids or (not encoder.encoder_decoder and len(labels) == len(real)):
                 labels = labels[real]
             input_ids = input_ids[real]
@@ -36,14 +35,7 @@ def _token_ids(record: Record, encoder: Encoder) -> Row:
 
 
 def _chat(column: str, record: Record, encoder: Encoder) -> Row:
-    turns = read_turns(record[column], column)
-    if system := optional_text(record["system"], "system"):
-        opening = read_turns([{"role": "system", "content": system}], column)
-        if not turns or turns[0].message["role"] != "system":
-            turns = opening + turns
-        elif turns[0].message["content"] != system:
-            raise UserError(f'"system" and "{column}" give two system messages. Remove one.')
-    return encoder._chat(turns, record["tools"], column)
+    return encoder.chat(record[column], record["tools"], system=record["system"], column=column)
 
 
 def _prompt_completion(record: Record, encoder: Encoder) -> Row:
@@ -53,7 +45,7 @@ def _prompt_completion(record: Record, encoder: Encoder) -> Row:
 def _source_target(record: Record, encoder: Encoder) -> Row:
     source, target = as_text(record["source"], "source"), as_text(record["target"], "target")
     if not encoder.encoder_decoder:
-        encoder._findings.remark("the model is a decoder, so a line feed follows each source")
+        encoder.note("the model is a decoder, so a line feed follows each source")
         source += "\n"
     return encoder.pair(source, target)
 
@@ -70,12 +62,12 @@ def _alpaca(record: Record, encoder: Encoder) -> Row:
         said = (text for exchange in earlier for text in exchange)
         return encoder.pair(_paragraphs(system, *said, question), answer)
     if encoder.has_chat_template:
-        messages = [{"role": "system", "content": system}] if system else []
-        for asked, replied in [*earlier, (encoder._prefixed(question), answer)]:
+        messages = []
+        for asked, replied in [*earlier, (encoder.prefixed(question), answer)]:
             messages += [{"role": "user", "content": asked}]
             messages += [{"role": "assistant", "content": replied}]
-        return encoder.chat(messages)
-    encoder._findings.remark(
+        return encoder.chat(messages, system=system)
+    encoder.note(
         "the model has no chat template, so prompts are written under ### Instruction:, "
         "### Input: and ### Response: (model.chat_template gives a template)"
     )

@@ -7,7 +7,7 @@ import numpy as np
 
 from isotrain.data.encoding.chats import ChatEncoder
 from isotrain.data.encoding.messages import Turn, read_tools, read_turns
-from isotrain.data.encoding.values import as_text
+from isotrain.data.encoding.values import as_text, optional_text
 from isotrain.data.encoding.vocabulary import Vocabulary
 from isotrain.data.findings import Findings
 from isotrain.data.rows import IGNORE, Ints, Row
@@ -59,7 +59,7 @@ class Encoder:
             context = [Turn(turn.message, 0) for turn in _side(prompt, "prompt", "user")]
             reply = _side(completion, "completion", "assistant")
             return self._chat([*context, *reply], tools, "completion")
-        prompt = self._prefixed(as_text(prompt, "prompt"))
+        prompt = self.prefixed(as_text(prompt, "prompt"))
         completion = as_text(completion, "completion")
         if self.encoder_decoder:
             row = self._source_and_target(prompt, completion)
@@ -70,9 +70,29 @@ class Encoder:
         self._findings.count("empty_answers")
         return Row(row.input_ids, np.full_like(row.labels, IGNORE))
 
-    def chat(self, messages: Any, tools: Any = None) -> Row:
-        """A chat in the model's template. The assistant's turns are trained, with their ends."""
-        return self._chat(read_turns(messages, "messages"), tools, "messages")
+    def chat(
+        self, messages: Any, tools: Any = None, *, system: Any = None, column: str = "messages"
+    ) -> Row:
+        """A chat in the model's template. The assistant's turns are trained, with their ends.
+
+        `system` goes before the messages, and `column` is their name in a refusal.
+        """
+        turns = read_turns(messages, column)
+        if system := optional_text(system, "system"):
+            if not turns or turns[0].message["role"] != "system":
+                turns.insert(0, Turn({"role": "system", "content": system}, None))
+            elif turns[0].message["content"] != system:
+                raise UserError(f'"system" and "{column}" give two system messages. Remove one.')
+        return self._chat(turns, tools, column)
+
+    def prefixed(self, prompt: str) -> str:
+        """The prompt after `data.prefix`. `pair` applies it to a text prompt itself."""
+        self._findings.options_used.add("prefix")
+        return self._prefix + prompt
+
+    def note(self, text: str) -> None:
+        """Tell the user something about the file being read, once however often it is called."""
+        self._findings.remark(text)
 
     @property
     def _vocabulary(self) -> Vocabulary:
@@ -93,10 +113,6 @@ class Encoder:
         if not any(turn.message["role"] == "assistant" for turn in turns):
             raise UserError(f'"{column}" has no assistant turn, so there is nothing to train on.')
         return self._chats.encode(turns, read_tools(tools))
-
-    def _prefixed(self, prompt: str) -> str:
-        self._findings.options_used.add("prefix")
-        return self._prefix + prompt
 
     def _tokens(self, text: str, enough: int | None, *, target: bool = False) -> Ints:
         typed = self._vocabulary.typed_special.findall(text)

@@ -20,7 +20,6 @@ EVENTS = {
     "empty_answers": "Empty answers, left unlabelled",
     "empty_documents": "Empty texts, skipped",
     "weighted_prompts": "Messages of weight 1 that are not the assistant's, and are not trained",
-    "padded": "Examples whose padding (attention_mask 0) was removed",
 }
 
 

@@ -81,7 +81,8 @@ class Columns:
                 raise UserError(f"data.columns.{ours} is not a column of any shape. {fix}")
 
     def is_header(self, names: Sequence[str]) -> bool:
-        return bool(self._matches(dict.fromkeys(name for name in names if len(name) < 200)))
+        keys = (column_key(name) for name in names if len(name) < 200)
+        return bool(self._matches(dict.fromkeys(keys)))
 
     def detect(self, record: Record) -> Shape:
         """The first shape that fits, of those that take the most from `data.columns`."""

@@ -50,6 +50,7 @@ class SourceTokenizer:
         self._vocabulary = vocabulary
         self._columns = Columns(shapes, source.columns)
         self._findings = Findings()
+        self._record = 0  # its number in its file, where it shares a line with the one before
         self._encoder = Encoder(settings, vocabulary, self._findings, source.prefix)
 
     def run(self) -> Findings:
@@ -64,20 +65,23 @@ class SourceTokenizer:
 
     def _where(self, place: tuple[int, int]) -> str:
         file = self._source.inputs[place[0]]
-        return f"{file.name}, {file.unit} {place[1]}"
+        among = f", record {self._record}" if self._record and place == self._findings.place else ""
+        return f"{file.name}, {file.unit} {place[1]}{among}"
 
     def _items(self) -> Iterator[_Item]:
         findings = self._findings
         file: Any
         for number, file in enumerate(self._source.inputs):
-            findings.place = (number, 1)
+            findings.place, self._record = (number, 1), 0
             if not hasattr(file, "records"):
                 self._admit(TEXT, file.name)
                 findings.shapes["plain text"] = None
                 yield Document(file.blocks(findings.remark), number, None)
                 continue
             shape = None
-            for line, record in file.records(self._columns.is_header, findings.remark):
+            records = file.records(self._columns.is_header, findings.remark)
+            for count, (line, record) in enumerate(records, 1):
+                self._record = count if count > 1 and findings.place == (number, line) else 0
                 findings.place = place = (number, line)
                 try:
                     detected = shape or self._detect(record)
@@ -150,7 +154,6 @@ class SourceTokenizer:
             ids, lines = ids[stop:], lines[stop:]
 
     def _write_record(self, shape: Shape, record: Record, place: tuple[int, int]) -> None:
-        self._findings.place = place
         try:
             examples = [self._checked(example) for example in self._encode(shape, record)]
             if len(examples) > 1 and (self._settings.pack or self._encoder.encoder_decoder):

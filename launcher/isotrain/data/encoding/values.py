@@ -8,6 +8,7 @@ import datetime
 import decimal
 import json
 import math
+import re
 from typing import Any
 
 import numpy as np
@@ -81,12 +82,18 @@ def as_ids(value: Any, column: str) -> Ints:
     items = as_list(value, column)
     if set(map(type, items)) - {int}:
         for item in items:
-            if not (type(item) is int or (isinstance(item, float) and item.is_integer())):
+            if not _is_whole_number(item):
                 raise UserError(f'"{column}" must hold whole numbers, and holds {described(item)}.')
     try:
         return np.array([int(item) for item in items], np.int64)
     except OverflowError:
         raise UserError(f'"{column}" holds a number that is too large for a token id.') from None
+
+
+def _is_whole_number(item: Any) -> bool:
+    if isinstance(item, str):
+        return re.fullmatch(r"-?[0-9]{1,18}", item.strip()) is not None
+    return type(item) is int or (isinstance(item, float) and item.is_integer())
 
 
 def described(value: Any) -> str:

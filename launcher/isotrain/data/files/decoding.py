@@ -33,6 +33,7 @@ _NOT_TEXT = {
 }
 # Accents, curly quotes and emoji in UTF-8. In Windows-1252 they would be nonsense such as "Ã©".
 _SURELY_UTF8 = re.compile(rb"[\xc2\xc3][\x80-\xbf]|[\xe2-\xe8\xef][\x80-\xbf]{2}|\xf0\x9f")
+_CONTROL_BYTES = re.compile(rb"(?:[^\x00-\x06\x10-\x19]*+[\x00-\x06\x10-\x19]){100}")
 _HIGH_RUNS = re.compile(rb"[\x80-\xff]+")
 # Signs and capitals of Windows-1252 that are letters in Mac Roman, DOS and Central European text.
 _SIGN_IN_WORD = re.compile(
@@ -93,7 +94,7 @@ def find_encoding(path: Path, name: str, given: str | None) -> str:
             return encoding
     if given:
         return given
-    if b"\0" in start:
+    if start.count(0) > max(1, len(start) / 100) or _CONTROL_BYTES.match(start):
         return _unmarked_utf16(start, name)
     if _first_fault(path, name, "utf-8") is None:
         return "utf-8"
@@ -108,9 +109,9 @@ def _unmarked_utf16(start: bytes, name: str) -> str:
         encoding = "utf-16-le" if odd > even else "utf-16-be"
         if not re.search("[\x00-\x08]", start.decode(encoding, "replace")):
             return encoding
-    line = start.count(b"\n", 0, start.index(0)) + 1
+    line = start.count(b"\n", 0, max(0, start.find(0))) + 1
     raise UserError(
-        f"{name}, line {line}: a NUL byte, so this is not text. Isotrain reads text, JSON, "
+        f"{name}, line {line}: these bytes are not text. Isotrain reads text, JSON, "
         "JSON Lines, CSV, TSV and Parquet. If it is text, name its encoding with data.encoding."
     )
 

@@ -7,8 +7,7 @@ from typing import Any
 import xxhash
 
 from isotrain.data.files.columnar import arrow_records
-from isotrain.data.files.inputs import IsHeader, Remark
-from isotrain.data.files.records import Records
+from isotrain.data.files.records import IsHeader, Records, Remark
 from isotrain.errors import UserError
 
 _HELD_OUT_SPLITS = ("validation", "valid", "dev", "test")

@@ -1,7 +1,7 @@
 """The things that data comes from, behind one interface: files, and text that ships with Python."""
 
 import json
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Protocol
@@ -11,7 +11,7 @@ import xxhash
 from isotrain.data.files.columnar import parquet_records
 from isotrain.data.files.decoding import BLOCK, WINDOWS, find_encoding, open_bytes, open_text
 from isotrain.data.files.json_records import json_records
-from isotrain.data.files.records import Records
+from isotrain.data.files.records import IsHeader, Records, Remark
 from isotrain.data.files.tables import table_records
 from isotrain.errors import UserError
 
@@ -23,9 +23,6 @@ FORMATS = {
     ".tsv": "tsv",
 }
 _COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst")
-
-Remark = Callable[[str], None]
-IsHeader = Callable[[Sequence[str]], bool]
 
 
 class Input(Protocol):
@@ -127,7 +124,7 @@ class RecordFile(_File):
         encoding = self._find_encoding(remark)
         if self.format == "json":
             with open_text(self.path, self.name, encoding) as text:
-                yield from json_records(text, self.name)
+                yield from json_records(text, self.name, is_header)
         else:
             yield from table_records(
                 lambda: open_text(self.path, self.name, encoding), self.name, is_header, remark

@@ -8,11 +8,16 @@ from itertools import chain, islice
 from typing import IO, Any, Self
 
 from isotrain.data.files.decoding import BLOCK
-from isotrain.data.files.records import MAX_RECORD, Record, Records, column_key, too_large
+from isotrain.data.files.records import MAX_RECORD, IsHeader, Record, Records, column_key, too_large
 from isotrain.errors import UserError
 
 # Files joined with `cat` keep their byte-order marks, and DOS ends a file with Ctrl-Z.
-_BETWEEN_RECORDS = re.compile(r"[\s,\ufeff\x1a\x1e]*")
+_COMMENT = r"(?://|#|```).*"
+_BETWEEN_RECORDS = re.compile(rf"(?:[\s,\ufeff\x1a\x1e]+|{_COMMENT})*+")
+_TRAILING_COMMA = re.compile(r",(?=\s*[}\]])")
+_STRING_OR_TRAILING_COMMA = re.compile(
+    rf'("(?:[^"\\]+|\\.)*+"?|{_COMMENT})|{_TRAILING_COMMA.pattern}'
+)
 _LONGEST_LITERAL = 32
 
 
@@ -38,12 +43,13 @@ def _object(pairs: list[tuple[str, Any]]) -> Record:
 _DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=WrittenNumber, strict=False)
 
 
-def json_records(text: IO[str], name: str) -> Records:
+def json_records(text: IO[str], name: str, is_header: IsHeader) -> Records:
     values = _Scanner(text, name).values()
     first = list(islice(values, 2))
-    if len(first) == 1 and not first[0][2] and (inner := _unwrapped(first[0][1])) is not None:
-        values = ((first[0][0], value, True) for value in inner)
-        first = []
+    if len(first) == 1:
+        line, whole, in_array = first[0]
+        if not in_array and (inner := _unwrapped(whole, is_header)) is not None:
+            first = [(line, value, True) for value in inner]
     for line, value, _ in chain(first, values):
         if isinstance(value, dict):
             yield line, value
@@ -62,7 +68,7 @@ def _is_message(value: Any) -> bool:
     return isinstance(value, dict) and any(column_key(key) in ("role", "from") for key in value)
 
 
-def _unwrapped(whole: Any) -> list[Any] | None:
+def _unwrapped(whole: Any, is_header: IsHeader) -> list[Any] | None:
     """The records of a file that is one object: `{"data": [...]}`, or a table by columns."""
     if not isinstance(whole, dict) or not whole:
         return None
@@ -72,7 +78,8 @@ def _unwrapped(whole: Any) -> list[Any] | None:
         for column in columns
         if isinstance(column, list) and column and all(isinstance(row, dict) for row in column)
     ]
-    if len(tables) == 1 and not any(map(_is_message, tables[0])):
+    is_record = len(whole) > 1 and is_header(list(whole))
+    if len(tables) == 1 and not is_record and not any(map(_is_message, tables[0])):
         return tables[0]
     if all(
         isinstance(column, dict) and column.keys() == columns[0].keys() for column in columns
@@ -133,6 +140,8 @@ class _Scanner:
                         raise too_large(where) from None
                     if self._read_more():
                         continue
+                if self._blank_trailing_commas(error.pos):
+                    continue
                 raise UserError(f"{where}: {self._explain(error)}") from None
             except RecursionError:
                 raise UserError(f"{where}: this record is nested too deeply.") from None
@@ -142,6 +151,16 @@ class _Scanner:
                 raise too_large(where)
             self._advance(end)
             return value
+
+    def _blank_trailing_commas(self, fault: int) -> bool:
+        """If the fault is a comma before a closing bracket, mend all of those in the buffer."""
+        comma = self._buffer.rfind(",", self._at, fault + 1)
+        if comma < 0 or not _TRAILING_COMMA.match(self._buffer, comma):
+            return False
+        rest = self._buffer[self._at :]
+        mended = _STRING_OR_TRAILING_COMMA.sub(lambda found: found[1] or " ", rest)
+        self._buffer = self._buffer[: self._at] + mended
+        return mended != rest
 
     def _explain(self, error: json.JSONDecodeError) -> str:
         line = self._line + self._buffer.count("\n", self._at, error.pos)
@@ -159,6 +178,7 @@ class _Scanner:
     def _read_more(self) -> bool:
         # Doubling keeps the retries on one long record linear in its length.
         more = self._text.read(max(BLOCK, len(self._buffer) - self._at))
+        more += self._text.readline(BLOCK)  # so that no comment is cut in two
         if more:
             self._buffer, self._at = self._buffer[self._at :] + more, 0
         return bool(more)

@@ -2,7 +2,7 @@
 
 import re
 import unicodedata
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
@@ -12,6 +12,8 @@ MAX_RECORD = 32_000_000  # characters
 
 Record = dict[str, Any]
 Records = Iterator[tuple[int, Record]]  # each with its line, or its row where there are no lines
+IsHeader = Callable[[Sequence[str]], bool]  # whether these column names fit a shape
+Remark = Callable[[str], None]  # tells the user of a guess about the file
 
 
 def too_large(where: str) -> UserError:

@@ -1,18 +1,19 @@
 """Reads CSV and TSV. Every cell is text, so `NA`, `null` and `007` stay what they are."""
 
 import csv
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import IO
 
-from isotrain.data.files.records import MAX_RECORD, Records, column_key, too_large
+from isotrain.data.files.records import MAX_RECORD, IsHeader, Records, Remark, column_key, too_large
 from isotrain.errors import UserError
 
 _DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 _ONE_COLUMN = "\x1f"  # a delimiter that text does not hold
 _HEAD_LINES = 50
+_WIDEST_HEADER = 100_000
 
 Opener = Callable[[], AbstractContextManager[IO[str]]]
 
@@ -29,8 +30,8 @@ class _Layout:
 def table_records(
     open_text: Opener,
     name: str,
-    is_header: Callable[[Sequence[str]], bool],
-    remark: Callable[[str], None],
+    is_header: IsHeader,
+    remark: Remark,
 ) -> Records:
     """The rows under the first line that `is_header` accepts, whichever delimiter it has."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
@@ -53,7 +54,10 @@ def table_records(
             raise UserError(
                 f'{name}, line {layout.header_line}: two columns are named "{key}". Rename one.'
             )
+    fenced = any(line.startswith("```") for line in head[: layout.header_line - 1])
     for line, cells in _rows(open_text, name, layout):
+        if fenced and cells == ["```"]:
+            continue
         if len(keys) > 1 and _repeats(cells, keys):
             remark("a repeat of the header is skipped")
             continue
@@ -75,9 +79,13 @@ def _lines(text: IO[str], name: str) -> Iterator[str]:
             yield line
 
 
-def _find_layout(head: list[str], is_header: Callable[[Sequence[str]], bool]) -> _Layout | None:
+def _find_layout(head: list[str], is_header: IsHeader) -> _Layout | None:
     readings = [
-        _Layout(number, next(csv.reader([line], delimiter=mark, skipinitialspace=True)), mark)
+        _Layout(
+            number,
+            next(csv.reader([line[:_WIDEST_HEADER]], delimiter=mark, skipinitialspace=True)),
+            mark,
+        )
         for number, line in enumerate(head, 1)
         if line.strip()
         for mark in _DELIMITERS
