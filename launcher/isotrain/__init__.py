@@ -8,12 +8,16 @@ if TYPE_CHECKING:
     from isotrain.batches.collate import MicroBatch
     from isotrain.config.options import Mark, option
     from isotrain.config.schema import Config
+    from isotrain.data.encoder import Encoder
     from isotrain.data.rows import IGNORE, Row
+    from isotrain.data.shapes import Shape
     from isotrain.errors import IsotrainError, PluginError, RunFailed, RunStopped, UserError
     from isotrain.hooks.specs import hookimpl
     from isotrain.job import ModelFacts
     from isotrain.models.seeding import seeded_normal, seeded_uniform
     from isotrain.models.skeleton import transformer_layers
+    from isotrain.parallel.transfer import StageTransfer
+    from isotrain.plan.cost import Memory, RankCost, Traffic
     from isotrain.training.run import Run
 
 __version__ = "0.1.0"
@@ -21,16 +25,22 @@ __version__ = "0.1.0"
 __all__ = [
     "IGNORE",
     "Config",
+    "Encoder",
     "IsotrainError",
     "Mark",
+    "Memory",
     "MicroBatch",
     "ModelFacts",
     "PluginError",
+    "RankCost",
     "Row",
     "Run",
     "RunFailed",
     "RunResult",
     "RunStopped",
+    "Shape",
+    "StageTransfer",
+    "Traffic",
     "UserError",
     "hookimpl",
     "option",
@@ -45,12 +55,16 @@ _HOMES = {
     "batches.collate": ("MicroBatch",),
     "config.options": ("Mark", "option"),
     "config.schema": ("Config",),
+    "data.encoder": ("Encoder",),
     "data.rows": ("IGNORE", "Row"),
+    "data.shapes": ("Shape",),
     "errors": ("IsotrainError", "PluginError", "RunFailed", "RunStopped", "UserError"),
     "hooks.specs": ("hookimpl",),
     "job": ("ModelFacts",),
     "models.seeding": ("seeded_normal", "seeded_uniform"),
     "models.skeleton": ("transformer_layers",),
+    "parallel.transfer": ("StageTransfer",),
+    "plan.cost": ("Memory", "RankCost", "Traffic"),
     "training.run": ("Run",),
 }
 

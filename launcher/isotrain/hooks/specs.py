@@ -15,7 +15,10 @@ if TYPE_CHECKING:
 
     from isotrain.batches.collate import MicroBatch
     from isotrain.config.schema import Config
+    from isotrain.data.shapes import Shape
     from isotrain.job import ModelFacts
+    from isotrain.parallel.transfer import StageTransfer
+    from isotrain.plan.cost import RankCost
     from isotrain.training.run import Run
 
 hookspec = pluggy.HookspecMarker("isotrain")
@@ -41,7 +44,16 @@ def check_model(model: nn.Module, config: Config) -> list[str] | None:
 
 
 @hookspec
-def data_shapes(config: Config) -> list[Any] | None:
+def estimate(cost: RankCost, run: Run) -> None:
+    """When planning: amend one rank's predicted memory and traffic in place.
+
+    Only for what a trace of the transformed model cannot show. It is called for many layouts,
+    which `run.config` and `run.grid` describe, so it must be plain arithmetic.
+    """
+
+
+@hookspec
+def data_shapes(config: Config) -> list[Shape] | None:
     """Before launch: return `Shape`s, which are tried before the built-in ones."""
 
 
@@ -51,7 +63,9 @@ def transform_model(model: nn.Module, run: Run) -> nn.Module | None:
 
     It has its whole structure and its own names, but its parameters are on the meta device;
     `run.initial_value(parameter)` reads one. A new parameter that holds values keeps them.
-    Frozen flags and module hooks last.
+    Frozen flags and module hooks last. It is called again whenever the model is rebuilt, as
+    `run.purpose` says: to "export" it, to "use" it, or to "plan", which has no weights, data or
+    process groups, and runs the result on fake tensors.
     """
 
 
@@ -71,7 +85,7 @@ def build_optimizer(groups: list[dict[str, Any]], run: Run) -> torch.optim.Optim
 
 
 @hookspec(firstresult=True)
-def stage_transfer(run: Run) -> Any:
+def stage_transfer(run: Run) -> StageTransfer | None:
     """Every rank of a pipeline: return a `StageTransfer`, which packs what crosses stages."""
 
 
