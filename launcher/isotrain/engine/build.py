@@ -6,9 +6,12 @@ from typing import Any
 import torch
 
 from isotrain.engine.interface import Engine, StepContext
+from isotrain.engine.pipeline import PipelineEngine
 from isotrain.engine.plain import PlainEngine
 from isotrain.hooks.manager import Plugins
 from isotrain.models.holding import Holding
+from isotrain.parallel.cut import add_up_partial_gradients, peers_of
+from isotrain.parallel.split import stage_of
 from isotrain.training.loss import Loss
 from isotrain.training.run import Run
 
@@ -22,4 +25,10 @@ def build_engine(
     loss: Loss,
     around_step: StepContext,
 ) -> Engine:
+    add_up_partial_gradients(holdings, peers_of(run.grid))
+    if stage := stage_of(run.model):
+        transfer = plugins.first("stage_transfer", run=run)
+        return PipelineEngine(
+            run, stage, holdings, optimizer, settings, loss, around_step, transfer
+        )
     return PlainEngine(run, holdings, optimizer, settings, loss, around_step)

@@ -1,16 +1,19 @@
 """Runs a global batch on DeepSpeed's ordinary engine, at any ZeRO stage."""
 
 from collections.abc import Sequence
+from dataclasses import dataclass
 from typing import Any
 
 import deepspeed
 import torch
+import torch.distributed as dist
 
 from isotrain.batches.collate import MicroBatch
 from isotrain.engine.interface import StepContext, StepResult
 from isotrain.engine.state import EngineState
-from isotrain.engine.update import GuardedUpdate
+from isotrain.engine.update import GuardedUpdate, weighted
 from isotrain.models.holding import Holding
+from isotrain.parallel.grid import Grid
 from isotrain.training.loss import Loss
 from isotrain.training.run import Run
 
@@ -26,8 +29,9 @@ class PlainEngine:
         around_step: StepContext,
     ) -> None:
         self._run, self._loss, self._around_step = run, loss, around_step
+        groups = _Groups(run.grid) if run.grid.tensor_ranks > 1 else None
         self.deepspeed = deepspeed.initialize(
-            model=run.model, optimizer=optimizer, config=settings
+            model=run.model, optimizer=optimizer, config=settings, mpu=groups
         )[0]
         if run.grid.data_ranks == 1 and not self.deepspeed.zero_optimization():
             self.deepspeed.enable_backward_allreduce = False  # it would only copy the gradients
@@ -38,8 +42,7 @@ class PlainEngine:
         engine, device = self.deepspeed, self._run.device
         if not engine.module.training:
             engine.train()
-        # DeepSpeed averages over the data-parallel ranks, where the sum is wanted.
-        weight = self._run.grid.data_ranks / denominator
+        weight = self._update.loss_weight(denominator)
         total = torch.zeros((), dtype=torch.float64, device=device)
         with self._around_step():
             for number, batch in enumerate(batches, 1):
@@ -58,6 +61,29 @@ class PlainEngine:
         return sum(self._loss(engine, batch.to(self._run.device)).item() for batch in batches)
 
 
-def weighted(loss: torch.Tensor, weight: float) -> torch.Tensor:
-    """The loss to differentiate. One that is not finite gives NaN gradients, so no step is taken."""
-    return loss * (loss.detach() * 0 + weight)
+@dataclass(frozen=True)
+class _Groups:
+    """The grid under the names that DeepSpeed asks a "model parallel unit" for."""
+
+    grid: Grid
+
+    def get_data_parallel_group(self) -> Any:
+        return self.grid.data_group
+
+    def get_data_parallel_group_ranks(self) -> list[int]:
+        return dist.get_process_group_ranks(self.grid.data_group)
+
+    def get_data_parallel_rank(self) -> int:
+        return self.grid.data_rank
+
+    def get_data_parallel_world_size(self) -> int:
+        return self.grid.data_ranks
+
+    def get_model_parallel_group(self) -> Any:
+        return self.grid.tensor_group
+
+    def get_model_parallel_rank(self) -> int:
+        return self.grid.tensor_rank
+
+    def get_model_parallel_world_size(self) -> int:
+        return self.grid.tensor_ranks

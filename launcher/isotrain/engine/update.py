@@ -1,11 +1,14 @@
 """The gradient norm and the guarded update, where DeepSpeed's own are missing or wrong."""
 
+import itertools
 import math
 from collections.abc import Sequence
 from typing import Any
 
 import torch
 import torch.distributed as dist
+from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
+from torch import nn
 
 from isotrain.models.holding import Holding
 from isotrain.parallel.grid import Grid
@@ -15,23 +18,50 @@ class GuardedUpdate:
     """Makes every engine's step report the true norm, and skip when it is not finite.
 
     In fp32 without ZeRO, DeepSpeed reports no norm, applies NaN gradients, and clips by a norm
-    that leaves out later pipeline stages. In fp16 without ZeRO, its norm includes the loss scale.
+    that leaves out later pipeline stages. In 16 bits without ZeRO, its norm leaves out all but the
+    first tensor rank; in fp16 it also includes the loss scale, which the backward pass omits.
     """
 
     def __init__(self, engine: Any, holdings: Sequence[Holding], grid: Grid) -> None:
         self.norm = math.nan
         self._engine, self._grid = engine, grid
         self._trainable = [holding for holding in holdings if holding.parameter.requires_grad]
+        self._copies = {holding.parameter for holding in holdings if not holding.primary}
+        for holding in self._trainable:
+            _mark_for_norm(holding.parameter, holding.primary)
         self._take_step = engine._take_model_step
         unwrapped = engine.optimizer is engine.basic_optimizer
         if unwrapped:
             engine.clip_fp32_gradients = lambda: None
         engine._take_model_step = self._clip_and_step if unwrapped else self._step
 
-    def _step(self, *arguments: Any) -> None:
+    def loss_weight(self, denominator: float) -> float:
+        """What to multiply a summed loss by. DeepSpeed averages over the data-parallel ranks."""
+        return self._grid.data_ranks / denominator * self._own_scale
+
+    def gradient_of(self, parameter: Any) -> torch.Tensor:
+        """Where this parameter's gradient has been added up, before any reduction."""
+        wrapper = self._engine.optimizer
+        if hasattr(wrapper, "bf16_groups"):
+            return parameter._hp_grad
+        if getattr(wrapper, "use_grad_accum_attribute", False):
+            return parameter.grad_accum
+        return _gradient(parameter)
+
+    @property
+    def _own_scale(self) -> float:
+        """The loss scale where DeepSpeed leaves it to us."""
         engine = self._engine
         scaled = engine.fp16_enabled() and not engine.zero_optimization()
-        scale = engine.optimizer.loss_scale_config.cur_scale if scaled else 1.0
+        return float(engine.optimizer.loss_scale_config.cur_scale) if scaled else 1.0
+
+    def _step(self, *arguments: Any) -> None:
+        engine, scale = self._engine, self._own_scale
+        # This optimizer looks for the marks on the gradients, and a group with none would make
+        # it skip a collective.
+        if isinstance(engine.optimizer, FP16_UnfusedOptimizer):
+            for parameter in itertools.chain(*engine.optimizer.fp16_groups):
+                _mark_for_norm(_gradient(parameter), parameter not in self._copies)
         self._take_step(*arguments)
         applied = engine.was_step_applied()
         self.norm = float(engine.get_global_grad_norm()) / scale if applied else math.nan
@@ -39,13 +69,9 @@ class GuardedUpdate:
     def _clip_and_step(self, *arguments: Any) -> None:
         gradients, counted = [], []
         for holding in self._trainable:
-            parameter = holding.parameter
-            if parameter.grad is None:
-                # ZeRO cannot tell an unused parameter from one with a zero gradient.
-                parameter.grad = torch.zeros_like(parameter)
-            gradients.append(parameter.grad)
+            gradients.append(_gradient(holding.parameter))
             if holding.primary:
-                counted.append(parameter.grad)
+                counted.append(gradients[-1])
         square = _sum_of_squares(counted).to(self._engine.device)
         if self._grid.stages * self._grid.tensor_ranks > 1:
             dist.all_reduce(square, group=self._grid.model_group)
@@ -57,6 +83,41 @@ class GuardedUpdate:
         if 0 < limit < self.norm + 1e-6 and gradients:
             torch._foreach_mul_(gradients, limit / (self.norm + 1e-6))
         self._take_step(*arguments)
+
+
+def weighted(loss: torch.Tensor, weight: float) -> torch.Tensor:
+    """The loss to differentiate. One that is not finite gives NaN gradients, and so no step."""
+    return loss * (loss.detach() * 0 + weight)
+
+
+def pad_groups(
+    optimizer: torch.optim.Optimizer, grid: Grid, dtype: torch.dtype, device: torch.device
+) -> list[nn.Parameter]:
+    """Give every stage as many parameter groups, with new parameters that nothing uses.
+
+    DeepSpeed takes the norm over all stages once per group, and needs at least one.
+    """
+    groups = optimizer.param_groups
+    counts = [0] * grid.world_size
+    counts[grid.rank] = sum(bool(group["params"]) for group in groups)
+    missing = int(max(grid.add_up(*counts))) - counts[grid.rank]
+    size = 2 * grid.data_ranks  # so that every shard of it has elements
+    padding = [nn.Parameter(torch.zeros(size, dtype=dtype, device=device)) for _ in range(missing)]
+    for parameter in padding:
+        optimizer.add_param_group({**groups[0], "params": [parameter]})
+    return padding
+
+
+def _mark_for_norm(tensor: Any, counted: bool) -> None:
+    tensor.tensor_model_parallel = True  # whichever tensor rank this is
+    tensor.ds_pipe_replicated = not counted
+
+
+def _gradient(parameter: torch.Tensor) -> torch.Tensor:
+    if parameter.grad is None:
+        # ZeRO cannot tell an unused parameter from one with a zero gradient.
+        parameter.grad = torch.zeros_like(parameter)
+    return parameter.grad
 
 
 def _sum_of_squares(tensors: list[torch.Tensor]) -> torch.Tensor:

@@ -28,6 +28,8 @@ class Holding:
     cut: Cut | None = None
     # Of the tensor and pipeline ranks that hold the same values, one counts and saves them.
     primary: bool = True
+    partial: bool = False  # each tensor rank finds only its own term of the gradient
+    shared: bool = False  # the first and the last stage both hold it, and add their gradients
 
     def part_of(self, whole: torch.Tensor) -> torch.Tensor:
         return self.cut.of(whole) if self.cut else whole

@@ -1,20 +1,128 @@
-"""Cuts the model down to this rank's stage and tensor shard."""
+"""Checks a split before launch, and applies it on each rank."""
+
+from typing import Any
 
 from torch import nn
 
 from isotrain.config.schema import Config
+from isotrain.errors import UserError
 from isotrain.models.description import ModelDescription
 from isotrain.models.holding import Holding, hold_whole
+from isotrain.models.weights import initial_name
+from isotrain.parallel.balance import stage_ranges
+from isotrain.parallel.checks import size_problems
+from isotrain.parallel.cut import Split, cut_model
+from isotrain.parallel.proof import make_probe, pipeline_fault, tensor_fault
+from isotrain.parallel.stage import Stage
 from isotrain.training.run import Run
+
+_STAGE = "_isotrain_stage"
+_UNPROVEN = "no copy small enough to try can be built"
 
 
 def check_split(model: nn.Module, description: ModelDescription, config: Config) -> list[str]:
     """Why this model cannot be split as the config asks."""
-    if config.parallel.tensor > 1 or config.parallel.pipeline > 1:
-        return ["parallel.tensor and parallel.pipeline are not available. Set both to 1."]
-    return []
+    parallel = config.parallel
+    if problems := size_problems(model, parallel.tensor, parallel.pipeline):
+        return problems
+    if parallel.pipeline > 1:
+        problems += _pipeline_settings(config.deepspeed)
+        problems += _prove_pipeline(model, description, parallel.pipeline)
+    if parallel.tensor > 1:
+        problems += _prove_tensor(description, parallel.tensor, parallel.sequence)
+    return problems
 
 
 def split_model(model: nn.Module, run: Run) -> list[Holding]:
     """Change the model in place, and return the parameters that this rank must load."""
-    return hold_whole(model)
+    if not any(parameter.requires_grad for parameter in model.parameters()):
+        raise UserError("Every parameter is frozen, so there is nothing to train.")
+    grid = run.grid
+    if grid.stages * grid.tensor_ranks == 1:
+        return hold_whole(model)
+    if problems := size_problems(model, grid.tensor_ranks, grid.stages):
+        raise UserError(*problems)  # a plugin has changed the model since the check
+    whole = sum(parameter.numel() for parameter in model.parameters())
+    ranges = stage_ranges(model, grid.stages) if grid.stages > 1 else None
+    split = cut_model(
+        model,
+        grid,
+        run.config.parallel.sequence,
+        ranges=ranges,
+        added={parameter for parameter in model.parameters() if not initial_name(parameter)},
+        value_of=lambda name, parameter: run.weights.value_in(model, name, parameter),
+    )
+    vars(model)[_STAGE] = split.stage
+    _describe(run, split, whole, ranges)
+    return split.holdings
+
+
+def stage_of(model: nn.Module) -> Stage | None:
+    return vars(model).get(_STAGE)
+
+
+def _describe(run: Run, split: Split, whole: int, ranges: list[range] | None) -> None:
+    grid = run.grid
+    held = [0] * grid.world_size
+    held[grid.rank] = sum(holding.parameter.numel() for holding in split.holdings)
+    largest = max(grid.add_up(*held))
+    if grid.rank > 0:
+        return
+    stages = f"The stages have {', '.join(str(len(r)) for r in ranges)} layers. " if ranges else ""
+    run.note(f"{stages}A rank holds at most {largest / whole:.0%} of the parameters.")
+    if grid.devices % grid.tensor_ranks:
+        run.note(
+            "Tensor groups span hosts, so every layer waits for the network. Make cluster.devices "
+            "a multiple of parallel.tensor, and cross hosts with parallel.pipeline."
+        )
+
+
+def _pipeline_settings(settings: dict[str, Any]) -> list[str]:
+    problems = []
+    if "pipeline" in settings:
+        problems.append(
+            "deepspeed.pipeline cannot be used: Isotrain cuts the stages and packs what crosses "
+            "them itself. Remove it."
+        )
+    zero = settings.get("zero_optimization")
+    if isinstance(zero, dict) and zero.get("overlap_comm"):
+        problems.append(
+            "deepspeed.zero_optimization.overlap_comm would reduce a stage's gradients before "
+            "they are complete. Remove it, or use parallel.pipeline=1."
+        )
+    return problems
+
+
+def _prove_pipeline(model: nn.Module, description: ModelDescription, stages: int) -> list[str]:
+    """At full depth, since what layers share may begin anywhere. Failing that, at every cut."""
+    ranges = stage_ranges(model, stages)
+    probe = make_probe(description, ranges[-1].stop)
+    if probe is None and (probe := make_probe(description, 2)):
+        depth = probe.model.config.get_text_config().num_hidden_layers
+        ranges = [range(layer, layer + 1) for layer in range(depth)]
+    fault = pipeline_fault(probe, ranges) if probe else _UNPROVEN
+    if fault is None:
+        return []
+    return [
+        f"parallel.pipeline={stages} needs layers that pass on nothing but the hidden state, and "
+        f"a trial on this {description.config.model_type} model failed ({fault}). "
+        "Use parallel.pipeline=1, with parallel.zero or parallel.tensor."
+    ]
+
+
+def _prove_tensor(description: ModelDescription, degree: int, sequence: bool) -> list[str]:
+    ranks = next(factor for factor in range(2, degree + 1) if degree % factor == 0)
+    probe = make_probe(description, 2, ranks)
+    fault = tensor_fault(probe, ranks, sequence) if probe else _UNPROVEN
+    if fault is None:
+        return []
+    model = f"this {description.config.model_type} model"
+    if probe and sequence and tensor_fault(probe, ranks, False) is None:
+        return [
+            f"parallel.sequence=true needs layers that mix positions only where they are split, "
+            f"and a trial on {model} failed ({fault}). Set parallel.sequence=false."
+        ]
+    return [
+        f"parallel.tensor={degree} follows transformers' plan for {model}, and a trial of it "
+        f"failed ({fault}). Use parallel.tensor=1, with parallel.pipeline or parallel.zero."
+    ]

@@ -1,0 +1,173 @@
+"""Runs a global batch on DeepSpeed's pipeline engine, one stage of the model on each rank."""
+
+import contextlib
+import io
+import itertools
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.pipe import PipelineModule
+from deepspeed.runtime.pipe.schedule import InferenceSchedule, ReduceTiedGrads, TrainSchedule
+from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
+from torch import nn
+
+from isotrain.batches.collate import MicroBatch
+from isotrain.engine.boundary import Boundary, use_short_headers
+from isotrain.engine.interface import StepContext, StepResult
+from isotrain.engine.state import EngineState
+from isotrain.engine.update import GuardedUpdate, pad_groups, weighted
+from isotrain.models.holding import Holding
+from isotrain.parallel.grid import Grid
+from isotrain.parallel.stage import Stage, place_stand_ins
+from isotrain.parallel.transfer import StageTransfer
+from isotrain.training.loss import Loss
+from isotrain.training.run import Run
+
+
+class PipelineEngine:
+    def __init__(
+        self,
+        run: Run,
+        stage: Stage,
+        holdings: Sequence[Holding],
+        optimizer: torch.optim.Optimizer,
+        settings: dict[str, Any],
+        loss: Loss,
+        around_step: StepContext,
+        transfer: StageTransfer | None,
+    ) -> None:
+        self._run, self._around_step = run, around_step
+        grid = run.grid
+        place_stand_ins(stage, run.device)
+        parameters = [holding.parameter for holding in holdings]
+        parameters += pad_groups(optimizer, grid, run.dtype, run.device)
+        self._pass = _StagePass(stage, parameters, loss, Boundary(transfer), run.device)
+        # DeepSpeed's own partial transfers crash or hang once lengths vary.
+        whole = {"pipe_partitioned": False, "grad_partitioned": False}
+        self.deepspeed = deepspeed.initialize(
+            model=_pipeline_module(self._pass, grid),
+            optimizer=optimizer,
+            config={**settings, "pipeline": whole},
+        )[0]
+        use_short_headers(self.deepspeed)
+        if grid.data_ranks == 1 and not self.deepspeed.zero_optimization():
+            self.deepspeed.pipeline_enable_backward_allreduce = False  # it would only copy
+        self._shared = [h.parameter for h in holdings if h.shared and h.parameter.requires_grad]
+        self._ends = _group_of_ends(grid)
+        self._update = GuardedUpdate(self.deepspeed, holdings, grid)
+        self.state = EngineState(self.deepspeed, holdings, grid)
+
+    def train(self, batches: Sequence[MicroBatch], denominator: float) -> StepResult:
+        grid = self._run.grid
+        schedule = TrainSchedule(len(batches), grid.stages, grid.stage)
+        commands = _commands(schedule)
+        tie = [type(command) for command in commands].index(ReduceTiedGrads)
+        self._start(batches, training=True)
+        self._pass.weight = self._update.loss_weight(denominator)
+        with self._around_step():
+            self._execute(commands[:tie], schedule)
+        for parameter in self._shared:
+            dist.all_reduce(self._update.gradient_of(parameter), group=self._ends)
+        self._execute(commands[tie + 1 :], schedule)
+        return StepResult(self._pass.loss_sum.item(), self._update.norm)
+
+    @torch.no_grad()
+    def evaluate(self, batches: Sequence[MicroBatch]) -> float:
+        grid = self._run.grid
+        schedule = InferenceSchedule(len(batches), grid.stages, grid.stage)
+        self._start(batches, training=False)
+        self._execute(_commands(schedule), schedule)
+        return self._pass.loss_sum.item()
+
+    def _start(self, batches: Sequence[MicroBatch], training: bool) -> None:
+        """`train_batch` would fix the number of micro-batches, and send the loss to all stages."""
+        engine, model = self.deepspeed, self._run.model
+        if model.training != training:
+            model.train(training)
+        engine.module.train(training)
+        self._pass.start(batches)
+        nothing = torch.empty(0)  # each stage reads the batch itself
+        engine.set_dataiterator(itertools.repeat((nothing, nothing)))
+        engine.total_loss, engine._compute_loss = None, False
+
+    def _execute(self, commands: list[Any], schedule: Any) -> None:
+        self.deepspeed._exec_schedule(_Excerpt(commands, schedule.num_pipe_buffers()))
+        for buffers in self.deepspeed.pipe_buffers.values():
+            buffers[:] = [None] * len(buffers)
+
+
+class _StagePass(nn.Module):
+    """All that DeepSpeed sees of the model: this stage's parameters, and one function."""
+
+    def __init__(
+        self,
+        stage: Stage,
+        parameters: Sequence[nn.Parameter],
+        loss: Loss,
+        boundary: Boundary,
+        device: torch.device,
+    ) -> None:
+        super().__init__()
+        self.held = nn.ParameterList(parameters)
+        self._stage, self._boundary, self._device = stage, boundary, device
+        self._loss = loss
+        self.weight = 1.0
+        self.start([])
+
+    def start(self, batches: Sequence[MicroBatch]) -> None:
+        self._batches = deque(batches)
+        self.loss_sum = torch.zeros((), dtype=torch.float64, device=self._device)
+
+    def forward(self, received: torch.Tensor) -> torch.Tensor:
+        stage, batch = self._stage, self._batches.popleft().to(self._device)
+        receive = None if stage.first else partial(self._boundary.unpack, received)
+        forward = partial(stage.forward, receive)
+        if stage.last:
+            loss = self._loss(forward, batch)
+            self.loss_sum += loss.detach()
+            return weighted(loss, self.weight)
+        packed = self._boundary.pack(forward(**batch.inputs, use_cache=False))
+        # DeepSpeed runs a backward pass even through a stage in which everything is frozen.
+        return packed if packed.requires_grad else packed.requires_grad_(self.training)
+
+
+@dataclass(frozen=True)
+class _Excerpt:
+    """Some of a schedule's commands, in the form in which DeepSpeed takes a whole one."""
+
+    commands: list[Any]
+    buffers: int
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        yield self.commands
+
+    def num_pipe_buffers(self) -> int:
+        return self.buffers
+
+
+def _commands(schedule: Any) -> list[Any]:
+    return [command for step in schedule.steps() for command in step]
+
+
+def _pipeline_module(stage: nn.Module, grid: Grid) -> PipelineModule:
+    topology = PipeModelDataParallelTopology(
+        num_pp=grid.stages, num_mp=grid.tensor_ranks, num_dp=grid.data_ranks
+    )
+    layers = [stage if number == grid.stage else nn.Identity() for number in range(grid.stages)]
+    with contextlib.redirect_stdout(io.StringIO()):  # it prints its layers
+        return PipelineModule(
+            layers, topology=topology, partition_method="uniform", dynamic_shape=True
+        )
+
+
+def _group_of_ends(grid: Grid) -> Any:
+    """This rank and its like in the opposite end stage. Every rank must call this."""
+    width = grid.data_ranks * grid.tensor_ranks
+    pairs = [[rank, rank + (grid.stages - 1) * width] for rank in range(width)]
+    return dist.new_subgroups_by_enumeration(pairs)[0]

@@ -1,0 +1,45 @@
+"""Changes what a module is called with or returns, leaving its class and its name alone."""
+
+import functools
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import nn
+
+from isotrain.parallel.collectives import Operation
+
+_HIDDEN = "hidden_states"  # the name under which transformers passes it
+
+
+def hidden_in(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> torch.Tensor:
+    return arguments[0] if arguments else keywords[_HIDDEN]
+
+
+def change_input(module: nn.Module, change: Operation) -> None:
+    """Change the hidden state on its way in, before any other hook sees it."""
+
+    def hook(_: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
+        changed = change(hidden_in(arguments, keywords))
+        if arguments:
+            return (changed, *arguments[1:]), keywords
+        return arguments, {**keywords, _HIDDEN: changed}
+
+    module.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
+
+
+def change_output(module: nn.Module, change: Operation) -> None:
+    """Change the hidden state on its way out, after every other hook."""
+
+    def hook(_: nn.Module, arguments: Any, output: Any) -> Any:
+        if isinstance(output, torch.Tensor):
+            return change(output)
+        return type(output)((change(output[0]), *output[1:]))
+
+    module.register_forward_hook(hook)
+
+
+def wrap_forward(module: nn.Module, around: Callable[..., torch.Tensor]) -> None:
+    """Have `around(forward, *arguments)` run inside the module's hooks, which then miss it."""
+    inner = module.forward
+    module.forward = functools.wraps(inner)(functools.partial(around, inner))

@@ -1,0 +1,75 @@
+"""Cuts a model down to what one coordinate of the grid computes with. It talks to no other rank."""
+
+from collections.abc import Callable, Collection, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from isotrain.models.holding import Holding
+from isotrain.parallel.balance import stage_ranges
+from isotrain.parallel.collectives import Peers
+from isotrain.parallel.grid import Grid
+from isotrain.parallel.regions import decoder_layers
+from isotrain.parallel.stage import Stage
+from isotrain.parallel.tensor import TensorSplit, split_sequence, split_tensors
+
+
+@dataclass(frozen=True)
+class Split:
+    holdings: list[Holding]
+    stage: Stage | None  # None without a pipeline
+
+
+def cut_model(
+    model: Any,
+    grid: Grid,
+    sequence: bool = False,
+    *,
+    peers: Peers | None = None,
+    ranges: Sequence[range] | None = None,
+    added: Collection[nn.Parameter] = (),
+    value_of: Callable[[str, nn.Parameter], torch.Tensor] | None = None,
+) -> Split:
+    """Change the model in place. `value_of` gives whole values to the `added` that are sliced."""
+    peers = peers or peers_of(grid)
+    named = list(model.named_parameters())
+    layers = decoder_layers(model)
+    tensors, stage = TensorSplit({}, set()), None
+    if grid.stages > 1:
+        ranges = ranges or stage_ranges(model, grid.stages)
+    if peers.size > 1:
+        tensors = split_tensors(model, peers, sequence, added)
+    if ranges and layers:
+        stage = Stage(model, layers, ranges[grid.stage])
+    if sequence and layers:
+        split_sequence(model, layers, peers)
+
+    holdings = []
+    for name, parameter in named:
+        if stage and parameter not in stage.parameters:
+            continue
+        cut, shared = tensors.cuts.get(parameter), bool(stage and parameter in stage.shared)
+        primary = (cut is not None or peers.rank == 0) and not (shared and grid.stage > 0)
+        partial = parameter in tensors.partial
+        holding = Holding(name, parameter, tuple(parameter.shape), cut, primary, partial, shared)
+        holdings.append(holding)
+        if cut:
+            whole = value_of(name, parameter) if value_of and parameter in added else parameter
+            holding.fill(cut.of(whole.detach()), whole.device)
+    return Split(holdings, stage)
+
+
+def peers_of(grid: Grid) -> Peers:
+    return Peers(grid.tensor_rank, grid.tensor_ranks, grid.tensor_group)
+
+
+def add_up_partial_gradients(holdings: Sequence[Holding], peers: Peers) -> None:
+    """Call it once the weights are in, since filling a parameter drops its hooks.
+
+    Each micro-batch's gradient is summed as it comes, before ZeRO can reduce it.
+    """
+    for holding in holdings:
+        if holding.partial and holding.parameter.requires_grad:
+            holding.parameter.register_hook(peers.sum)

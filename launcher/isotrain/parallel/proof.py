@@ -1,0 +1,163 @@
+"""Proves a split before launch: a narrow copy of the model, cut for real, against the whole one.
+
+Tensor ranks are threads here, and a thread runs its stages one after another.
+"""
+
+import copy
+import threading
+from collections.abc import Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from isotrain.models.description import ModelDescription
+from isotrain.models.holding import hold_whole
+from isotrain.models.shrink import shrunken, shrunken_sizes
+from isotrain.models.skeleton import build_skeleton
+from isotrain.parallel.collectives import SEQUENCE, Peers
+from isotrain.parallel.cut import Split, add_up_partial_gradients, cut_model
+from isotrain.parallel.grid import Grid
+from isotrain.parallel.regions import decoder_layers
+
+_VOCABULARY = 64
+_MOST_PARAMETERS = 100_000_000
+_TOLERANCE = 1e-3  # of a gradient's norm
+_PATIENCE = 120  # seconds that a thread waits for a peer that has taken another path
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A small model with weights, and the gradients that it gives when it is whole."""
+
+    model: Any
+    inputs: dict[str, Any]
+    gradients: dict[str, torch.Tensor]
+
+
+def make_probe(description: ModelDescription, layers: int, tensor: int = 1) -> Probe | None:
+    """None if the model has sizes that we do not know how to shrink."""
+    generator = torch.Generator().manual_seed(0)
+    try:
+        model = build_skeleton(_small(description, layers, tensor)).eval()
+        if sum(parameter.numel() for parameter in model.parameters()) > _MOST_PARAMETERS:
+            return None
+        for holding in hold_whole(model):
+            values = 0.1 * torch.randn(holding.shape, generator=generator)
+            is_scale = len(holding.shape) == 1 and not holding.name.endswith("bias")
+            holding.fill(values + is_scale, torch.device("cpu"))
+        if str(model.config._attn_implementation).startswith(("fl", "kernels")):
+            model.set_attn_implementation("eager")  # the probe runs on the CPU
+        tokens = model.config.get_text_config().vocab_size
+        ids = torch.randint(tokens, (2, 4 * tensor), generator=generator)
+        inputs = {"input_ids": ids, "labels": ids, "use_cache": False}
+        whole = copy.deepcopy(model)
+        whole(**inputs).loss.backward()
+    except Exception:
+        return None
+    return Probe(model, inputs, {name: _gradient(p) for name, p in whole.named_parameters()})
+
+
+def _small(description: ModelDescription, layers: int, tensor: int) -> ModelDescription:
+    """Shrunken, but with heads enough for this many tensor ranks."""
+    small, real = shrunken(description, _VOCABULARY, layers), description.config.get_text_config()
+    wider = shrunken_sizes(real, layers, tensor)
+    for key in shrunken_sizes(real, layers):
+        setattr(small.config.get_text_config(), key, wider.get(key, getattr(real, key)))
+    return small
+
+
+def pipeline_fault(probe: Probe, ranges: Sequence[range]) -> str | None:
+    """How these stages differ from the whole model; None if they do not."""
+    if ranges[-1].stop != len(decoder_layers(probe.model) or ()):
+        return "its depth cannot be kept"
+    return _fault(probe, ranges, 1, False)
+
+
+def tensor_fault(probe: Probe, degree: int, sequence: bool) -> str | None:
+    return _fault(probe, None, degree, sequence)
+
+
+def _fault(probe: Probe, ranges: Sequence[range] | None, degree: int, sequence: bool) -> str | None:
+    meeting = _Meeting(threading.Barrier(degree, timeout=_PATIENCE))
+
+    def run(rank: int) -> str | None:
+        try:
+            peers = _ThreadPeers(rank, degree, meeting)
+            return _wrong_gradient(probe, _differentiated(probe, ranges, peers, sequence))
+        except threading.BrokenBarrierError:
+            return "its ranks fall out of step"
+        except Exception as error:
+            meeting.errors.append(f"{type(error).__name__}: {' '.join(str(error).split())[:200]}")
+            meeting.barrier.abort()
+            return None
+
+    with ThreadPoolExecutor(degree) as pool:
+        faults = list(pool.map(run, range(degree)))
+    return next(filter(None, (*meeting.errors, *faults)), None)
+
+
+def _differentiated(
+    probe: Probe, ranges: Sequence[range] | None, peers: Peers, sequence: bool
+) -> list[Split]:
+    """Each stage of this tensor rank, after one forward and backward pass."""
+    stages, splits = len(ranges) if ranges else 1, []
+    output: Any = None
+    for number in range(stages):
+        model = copy.deepcopy(probe.model)
+        split = cut_model(model, Grid(number, stages), sequence, peers=peers, ranges=ranges)
+        add_up_partial_gradients(split.holdings, peers)
+        splits.append(split)
+        if split.stage:
+            output = split.stage.forward(
+                lambda shape, sent=output: sent.view(shape), **probe.inputs
+            )  # type: ignore[misc]
+        else:
+            output = model(**probe.inputs)
+    output.loss.backward()
+    return splits
+
+
+def _wrong_gradient(probe: Probe, splits: Sequence[Split]) -> str | None:
+    holdings = [holding for split in splits for holding in split.holdings]
+    found: dict[str, Any] = {}
+    for holding in holdings:
+        found[holding.name] = found.get(holding.name, 0) + _gradient(holding.parameter)
+    # Some gradients, such as that of the keys' bias, are nothing but rounding.
+    noise = 1e-2 * max(gradient.norm() for gradient in probe.gradients.values())
+    for holding in holdings:
+        expected = holding.part_of(probe.gradients[holding.name])
+        error = (found[holding.name] - expected).norm()
+        if not error <= _TOLERANCE * (expected.norm() + noise):
+            return f"the gradient of {holding.name} changes"
+    return None
+
+
+def _gradient(parameter: torch.Tensor) -> torch.Tensor:
+    return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+
+
+@dataclass(frozen=True)
+class _Meeting:
+    barrier: threading.Barrier
+    offered: dict[int, torch.Tensor] = field(default_factory=dict)
+    errors: list[str] = field(default_factory=list)
+
+
+class _ThreadPeers(Peers):
+    def all(self, own: torch.Tensor) -> list[torch.Tensor]:
+        meeting = self.group
+        meeting.offered[self.rank] = own
+        meeting.barrier.wait()
+        parts = [meeting.offered[rank].clone() for rank in range(self.size)]
+        meeting.barrier.wait()
+        return parts
+
+    def sum_own_positions(self, term: torch.Tensor) -> torch.Tensor:
+        return self.own(self.sum(term), SEQUENCE).clone()
+
+    def _reduced(self, term: torch.Tensor, operation: Any) -> torch.Tensor:
+        terms = torch.stack(self.all(term))
+        return terms.amax(0) if operation == dist.ReduceOp.MAX else terms.sum(0)

@@ -1,0 +1,192 @@
+"""Runs part of an unmodified model.
+
+A stage calls the model's own forward, so masks and positions are made as usual. The layers of
+other stages are empty; the received hidden state goes in at the first layer that is real, and
+the pass ends after the last.
+"""
+
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, suppress
+from typing import Any
+
+import torch
+from torch import nn
+
+from isotrain.errors import UserError
+from isotrain.parallel.calls import change_input, hidden_in
+
+# Takes the shape that the hidden state has here, and returns the previous stage's.
+Receive = Callable[[torch.Size], torch.Tensor]
+
+
+class Stage:
+    """Making one cuts the model in place, and frees what other stages hold."""
+
+    def __init__(self, model: nn.Module, layers: nn.ModuleList, own: range) -> None:
+        self.model, self.layers = model, own
+        self.first, self.last = own.start == 0, own.stop == len(layers)
+        self._receive: Receive | None = None
+        self._running = False
+        before, after = _outer_parameters(model, layers)
+        self.shared = before & after if self.first or self.last else set()
+        kept = {p for index in own for p in layers[index].parameters()}
+        kept |= (before if self.first else set()) | (after if self.last else set())
+        self.parameters = kept
+        for index, layer in enumerate(layers):
+            if index not in own:
+                layers[index] = _Earlier(layer) if index < own.start else _Later(layer)
+        for module, name, parameter in _slots(model):
+            if parameter not in kept:
+                module._parameters[name] = _stand_in(parameter)
+        if not self.first:
+            change_input(layers[own.start], self._received)
+            _skip_lookup(model.get_input_embeddings())  # type: ignore[operator]
+        model.register_forward_pre_hook(self._check_caller, prepend=True)
+
+    def forward(self, receive: Receive | None, /, **inputs: Any) -> Any:
+        """The hidden state for the next stage; on the last stage, the model's output."""
+        self._receive, self._running = receive, True
+        try:
+            return self.model(**inputs)
+        except _StageEnd as end:
+            return end.hidden
+        finally:
+            self._receive, self._running = None, False
+
+    @torch.compiler.disable
+    def _received(self, local: torch.Tensor) -> torch.Tensor:
+        assert self._receive is not None
+        return self._receive(local.shape)
+
+    def _check_caller(self, *_: Any) -> None:
+        if not self._running:
+            raise RuntimeError(
+                f"With parallel.pipeline this rank holds only layers {self.layers.start} to "
+                f"{self.layers.stop - 1}, so the model cannot be called outside a step."
+            )
+
+
+class _StageEnd(Exception):
+    def __init__(self, hidden: torch.Tensor) -> None:
+        self.hidden = hidden
+
+
+class _Absent(nn.Module):
+    """Another stage's layer. It keeps the plain attributes by which a model picks its mask."""
+
+    def __init__(self, layer: nn.Module) -> None:
+        super().__init__()
+        for key, value in vars(layer).items():
+            if isinstance(value, str | int | float | None) and not key.startswith("_"):
+                setattr(self, key, value)
+        for key, child in layer.named_children():
+            self.add_module(key, _Absent(child))
+
+
+class _Earlier(_Absent):
+    def forward(self, *arguments: Any, **keywords: Any) -> torch.Tensor:
+        return hidden_in(arguments, keywords).detach().as_subclass(_Unread)
+
+
+class _Later(_Absent):
+    def forward(self, *arguments: Any, **keywords: Any) -> torch.Tensor:
+        raise _StageEnd(hidden_in(arguments, keywords))
+
+
+class _Unread(torch.Tensor):
+    """Stands for a layer's result, whether the model expects a tensor or a tuple around one."""
+
+    __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
+
+    def __getitem__(self, index: Any) -> Any:
+        return self if isinstance(index, int) else super().__getitem__(index)
+
+
+def _slots(model: nn.Module) -> Iterator[tuple[nn.Module, str, nn.Parameter]]:
+    """Every place that holds a parameter. A tied one has several."""
+    for module in model.modules():
+        for name, parameter in list(module.named_parameters(recurse=False, remove_duplicate=False)):
+            yield module, name, parameter
+
+
+def _stand_in(parameter: torch.Tensor) -> nn.Parameter:
+    """Zeros of the same shape, which take the room of one element."""
+    zero = torch.zeros((), dtype=parameter.dtype, device="cpu")
+    return nn.Parameter(zero.expand(parameter.shape), requires_grad=False)
+
+
+def place_stand_ins(stage: Stage, device: torch.device) -> None:
+    for _, _, parameter in _slots(stage.model):
+        if parameter not in stage.parameters:
+            parameter.data = parameter.new_zeros((), device=device).expand(parameter.shape)
+
+
+def _skip_lookup(embedding: Any) -> None:
+    """Later stages need only the embedding's shape, and a split one would talk to its peers."""
+    if isinstance(embedding, nn.Embedding):
+        width, weight = embedding.embedding_dim, embedding.weight
+        embedding.forward = lambda ids, *_, **__: torch.zeros(  # type: ignore[method-assign]
+            *ids.shape, width, dtype=weight.dtype, device=ids.device
+        )
+
+
+def _outer_parameters(
+    model: nn.Module, layers: nn.ModuleList
+) -> tuple[set[nn.Parameter], set[nn.Parameter]]:
+    """The parameters that are needed before the layers, and those needed after them."""
+    inner = set(layers.modules())
+    enclosing = {module for module in model.modules() if layers in module.modules()}
+    early = {
+        part for module in _called_before(model, layers) - enclosing for part in module.modules()
+    }
+    before, after = set(), set()
+    for module, _, parameter in _slots(model):
+        if module in inner:
+            continue
+        if module in early or module in enclosing:
+            before.add(parameter)
+        if module not in early:
+            after.add(parameter)
+    _refuse_ties_between_layers(model, layers)
+    return before, after
+
+
+def _refuse_ties_between_layers(model: nn.Module, layers: nn.ModuleList) -> None:
+    layer_of = {module: layer for layer in layers for module in layer.modules()}
+    users: dict[nn.Parameter, nn.Module | None] = {}
+    places = [(p, layer) for layer in layers for p in layer.parameters()]
+    places += [(p, None) for module, _, p in _slots(model) if module not in layer_of]
+    for parameter, user in places:
+        if users.setdefault(parameter, user) is not user:
+            name = next(name for name, p in model.named_parameters() if p is parameter)
+            raise UserError(
+                f"{name} belongs to more than one layer, and a stage holds only its own. "
+                "Use parallel.zero in place of parallel.pipeline."
+            )
+
+
+def _called_before(model: nn.Module, layers: nn.ModuleList) -> set[nn.Module]:
+    """Run two tokens up to the first layer, without weights, and see which modules take part."""
+    called: set[nn.Module] = set()
+    inner = set(layers.modules())
+    with ExitStack() as undo, torch.no_grad(), torch.random.fork_rng(devices=[]):
+        for module, name, parameter in _slots(model):
+            if module not in inner:
+                module._parameters[name] = _stand_in(parameter)
+                undo.callback(module._parameters.__setitem__, name, parameter)
+        for module in set(model.modules()) - inner:
+            undo.enter_context(module.register_forward_pre_hook(lambda m, _: called.add(m)))
+        embedding: Any = model.get_input_embeddings()  # type: ignore[operator]
+        undo.callback(_restore_forward, embedding, vars(embedding).get("forward"))
+        _skip_lookup(embedding)
+        undo.callback(layers.__setitem__, 0, layers[0])
+        layers[0] = _Later(layers[0])
+        with suppress(_StageEnd):
+            model(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False)
+    return called
+
+
+def _restore_forward(module: nn.Module, forward: Any) -> None:
+    vars(module).pop("forward", None)
+    if forward:
+        module.forward = forward

@@ -1,0 +1,141 @@
+"""Tensor and sequence parallelism, as hooks on an unmodified model.
+
+Inside a region every rank computes one term of the output. So the gradient of whatever is whole
+there, its input included, is also one term of a sum.
+"""
+
+from collections.abc import Callable, Collection
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+from isotrain.errors import UserError
+from isotrain.models.holding import Cut
+from isotrain.parallel.calls import change_input, change_output, wrap_forward
+from isotrain.parallel.collectives import Peers, exchange
+from isotrain.parallel.dropout import Streams, draws_at_random
+from isotrain.parallel.regions import COLUMNS, ROWS, Region, decoder_layers, find_regions
+from isotrain.parallel.vocabulary import split_vocabulary
+
+Forward = Callable[..., torch.Tensor]
+_OTHER_SPLITS = "Use parallel.pipeline or parallel.zero in place of parallel.tensor."
+
+
+@dataclass(frozen=True)
+class TensorSplit:
+    cuts: dict[nn.Parameter, Cut]
+    partial: set[nn.Parameter]  # whole, with a gradient that the ranks must add up
+
+
+def split_tensors(
+    model: Any, peers: Peers, sequence: bool, added: Collection[nn.Parameter] = ()
+) -> TensorSplit:
+    """Install the exchanges, and say how to cut the parameters. `added` are those of plugins."""
+    cuts = split_vocabulary(model, peers)
+    inside: set[nn.Parameter] = set()
+    for region in find_regions(model):
+        _refuse_additions(region, added)
+        cuts |= _split_region(region, peers, sequence)
+        inside.update(region.module.parameters())
+    if sequence:
+        inside.update(p for layer in decoder_layers(model) or () for p in layer.parameters())
+    return TensorSplit(cuts, inside - cuts.keys())
+
+
+def split_sequence(model: nn.Module, layers: nn.ModuleList, peers: Peers) -> None:
+    """Each rank keeps its own positions from the first layer to the last."""
+    own, join = peers.own_positions, peers.join_positions
+    change_input(layers[0], lambda hidden: exchange(hidden, forward=own, backward=join))
+    change_output(layers[-1], lambda hidden: exchange(hidden, forward=join, backward=own))
+    if draws_at_random(layers):
+        streams = Streams(peers.rank)
+        layers[0].register_forward_pre_hook(streams.part, prepend=True)
+        layers[-1].register_forward_hook(streams.rejoin)
+        model.register_forward_hook(streams.rejoin, always_call=True)  # a stage leaves earlier
+
+
+def _split_region(region: Region, peers: Peers, sequence: bool) -> dict[nn.Parameter, Cut]:
+    join, add = (peers.join_positions, peers.sum_own_positions) if sequence else (None, peers.sum)
+    change_input(region.module, lambda hidden: exchange(hidden, forward=join, backward=add))
+    streams = None
+    if not sequence and draws_at_random(region.module):
+        streams = Streams(peers.rank)
+        region.module.register_forward_pre_hook(streams.part)
+
+    cuts: dict[nn.Parameter, Cut] = {}
+    for attribute, style in region.styles.items():
+        layer = region.module.get_submodule(attribute)
+        base, *adapters = _chains(layer, f"{region.name}.{attribute}")
+        if style in COLUMNS:
+            cut = peers.cut(0, base[0].out_features)
+            cuts |= {p: cut for chain in (base, *adapters) for p in chain[-1].parameters()}
+            if COLUMNS[style]:
+                _join_output(layer, base[0].out_features, peers)
+            continue
+        cut = peers.cut(1, base[0].in_features)
+        for chain in (base, *adapters):
+            cuts[chain[0].weight] = cut
+            _add_bias_once(chain[-1], peers)
+
+        def add_terms(
+            forward: Forward, features: torch.Tensor, whole: bool = ROWS[style]
+        ) -> torch.Tensor:
+            term = forward(peers.own(features, -1) if whole else features)
+            if streams:
+                streams.rejoin()
+            return exchange(term, forward=add, backward=join)
+
+        wrap_forward(layer, add_terms)
+    return cuts
+
+
+def _chains(layer: Any, name: str) -> list[list[nn.Linear]]:
+    """A layer as a sum of chains of linear layers: its own, then each of PEFT's low-rank pairs."""
+    chains = [[layer]]
+    if hasattr(layer, "lora_A") and not getattr(layer, "lora_variant", None):
+        pairs = ([layer.lora_A[key], layer.lora_B[key]] for key in layer.lora_A)
+        chains = [[layer.base_layer], *pairs]
+    for link in (link for chain in chains for link in chain):
+        if type(link).forward is not nn.Linear.forward:
+            raise UserError(
+                f"{name} is a {type(link).__name__}, and only plain linear layers and low-rank "
+                f"adapters split across tensor ranks. {_OTHER_SPLITS}"
+            )
+    return chains
+
+
+def _refuse_additions(region: Region, added: Collection[nn.Parameter]) -> None:
+    """Whether such a parameter acts on one term or on the sum decides its gradient."""
+    understood = {
+        parameter
+        for attribute in region.styles
+        for chain in _chains(region.module.get_submodule(attribute), f"{region.name}.{attribute}")
+        for link in chain
+        for parameter in (link.weight, link.bias)
+    }
+    for name, parameter in region.module.named_parameters(prefix=region.name):
+        if parameter in added and parameter not in understood:
+            raise UserError(
+                f"A plugin added {name} to a module that is split across tensor ranks, and nothing "
+                f"says how it splits. Add it to the layer around that module. Or: {_OTHER_SPLITS}"
+            )
+
+
+def _join_output(layer: nn.Module, features: int, peers: Peers) -> None:
+    def join(forward: Forward, hidden: torch.Tensor) -> torch.Tensor:
+        return exchange(
+            forward(hidden),
+            forward=lambda own: peers.join_features(own, features),
+            backward=lambda gradient: peers.own(peers.sum(gradient), -1),
+        )
+
+    wrap_forward(layer, join)
+
+
+def _add_bias_once(linear: Any, peers: Peers) -> None:
+    if linear.bias is not None and peers.rank > 0:
+        # Times zero, so that every rank has a gradient to add up.
+        linear.forward = lambda features: F.linear(features, linear.weight, linear.bias * 0)

@@ -1,0 +1,75 @@
+"""Splits the embedding and the output layer by token."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import nn
+
+from isotrain.models.holding import Cut
+from isotrain.parallel.calls import change_input, wrap_forward
+from isotrain.parallel.collectives import Peers, exchange
+
+
+@dataclass(frozen=True)
+class VocabularyShard:
+    """The tokens [start, stop) that an output layer scores. It is that layer's attribute."""
+
+    start: int
+    stop: int
+    peers: Peers
+
+
+def split_vocabulary(model: Any, peers: Peers) -> dict[nn.Parameter, Cut]:
+    """A layer that a plugin has replaced stays whole, and so does one that is tied to it."""
+    embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
+    plain: list[Any] = []
+    if isinstance(embedding, nn.Embedding) and len(list(embedding.parameters())) == 1:
+        plain.append(embedding)
+    if type(head) is nn.Linear:
+        plain.append(head)
+    # An adapter's wrapper may hand out the plain layer inside it, and add a whole term of its own.
+    wrapped = {getattr(module, "base_layer", None) for module in model.modules()}
+    plain = [layer for layer in plain if layer not in wrapped]
+    held_elsewhere = {
+        parameter
+        for module in model.modules()
+        if module not in plain
+        for parameter in module.parameters(recurse=False)
+    }
+    cuts: dict[nn.Parameter, Cut] = {}
+    for layer in plain:
+        if layer.weight in held_elsewhere or len(layer.weight) < peers.size:
+            continue
+        cut = peers.cut(0, len(layer.weight))
+        cuts |= dict.fromkeys(layer.parameters(), cut)
+        (_split_embedding if layer is embedding else _split_head)(layer, cut, peers)
+    return cuts
+
+
+def _split_embedding(embedding: Any, cut: Cut, peers: Peers) -> None:
+    if (padding := embedding.padding_idx) is not None:
+        embedding.padding_idx = padding - cut.start if cut.start <= padding < cut.stop else None
+
+    def look_up(forward: Callable[..., torch.Tensor], ids: torch.Tensor) -> torch.Tensor:
+        foreign = (ids < cut.start) | (ids >= cut.stop)
+        rows = forward((ids - cut.start).masked_fill(foreign, 0))
+        return exchange(rows.masked_fill(foreign.unsqueeze(-1), 0), forward=peers.sum)
+
+    wrap_forward(embedding, look_up)
+
+
+def _split_head(head: Any, cut: Cut, peers: Peers) -> None:
+    tokens = len(head.weight)
+
+    def score(forward: Callable[..., torch.Tensor], hidden: torch.Tensor) -> torch.Tensor:
+        return exchange(
+            forward(hidden),
+            forward=lambda own: peers.join_features(own, tokens),
+            backward=lambda gradient: peers.own(gradient, -1),
+        )
+
+    head.vocabulary_shard = VocabularyShard(cut.start, cut.stop, peers)
+    change_input(head, lambda hidden: exchange(hidden, backward=peers.sum))
+    wrap_forward(head, score)
