@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from isotrain import Config, ModelFacts, Run
 
 ORDER = 60  # after lora, whose base layers it replaces
+ROUNDS = True  # a last-bit difference between layouts can move a value to the next integer
 
 
 @dataclass(frozen=True)
@@ -103,9 +104,12 @@ def load_state(state: dict[str, Any], run: Run) -> None:
 
 @hookimpl
 def transform_model(model: nn.Module, run: Run) -> None:
+    from isotrain_plugins.int8.planning import stand_in
     from isotrain_plugins.int8.transform import transform
 
-    if run.purpose != "export":
+    if run.purpose == "plan":
+        stand_in(model, run.config.plugins.int8)
+    elif run.purpose != "export":
         transform(model, run)
 
 

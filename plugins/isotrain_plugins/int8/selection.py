@@ -21,6 +21,7 @@ def linear_layers(model: Any, output_layer: bool) -> dict[str, nn.Module]:
         # A subclass with its own forward computes something else. What a plugin added has values.
         if type(module).forward in (nn.Linear.forward, Conv1D.forward)
         and module.weight.is_meta
+        and ".lora_" not in name  # in a plan, adapters have no values either
         and module not in outside
     }
 
@@ -62,10 +63,10 @@ def output_layer_mistakes(model: Any, config: Any) -> list[str]:
     if output not in chosen_layers(model, options).values():
         return []
     found = []
-    if config.train.loss != "model":
+    if config.train.loss == "chunked":
         found.append(
-            "plugins.int8.output_layer=true needs train.loss=model, because the chunked loss "
-            "multiplies by the float weights."
+            "plugins.int8.output_layer=true cannot work with train.loss=chunked, which multiplies "
+            "by the float weights. Use train.loss=auto."
         )
     tied = output.weight is model.get_input_embeddings().weight
     if tied and options.mode == "frozen" and "lora" not in config.plugins:

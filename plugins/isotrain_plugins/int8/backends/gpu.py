@@ -106,6 +106,7 @@ class Triton(Backend):
             padded(outputs),
             inputs.shape[1],
             0 if outliers is None else outliers.shape[1],
+            enable_fp_fusion=False,
             **tile,
         )
         return output

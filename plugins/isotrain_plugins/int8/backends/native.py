@@ -53,8 +53,9 @@ def library() -> ctypes.CDLL:
     features = torch.cpu.get_capabilities()
     if not all(features.get(feature) for feature in ("avx2", "fma3", "f16c")):
         raise Unavailable("this processor has no AVX2")
-    cache = Path(os.environ.get("XDG_CACHE_HOME") or Path("~/.cache").expanduser())
-    return _library(cache / "isotrain" / "int8", os.environ.get("CXX"))
+    default = Path(os.environ.get("XDG_CACHE_HOME") or "~/.cache") / "isotrain"
+    cache = Path(os.environ.get("ISOTRAIN_CACHE") or default).expanduser().absolute()
+    return _library(cache / "int8", os.environ.get("CXX"))
 
 
 @functools.cache
@@ -76,7 +77,7 @@ def _library(cache: Path, compiler: str | None) -> ctypes.CDLL:
             return _load(_build(command, Path(folder) / path.name))
     except OSError as error:
         raise Unavailable(
-            f"the kernels cannot be kept in {cache} ({error}); set XDG_CACHE_HOME to another folder"
+            f"the kernels cannot be kept in {cache} ({error}); set ISOTRAIN_CACHE to another folder"
         ) from error
 
 

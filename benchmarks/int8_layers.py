@@ -1,0 +1,186 @@
+"""Times one int8 layer beside fp32, bf16, bitsandbytes and torchao, on the CPU or on CUDA.
+
+    python benchmarks/int8_layers.py [--device cuda] [--tokens 512] [--widths 2048 4096]
+
+Every time includes quantising the inputs, and in mode=train the weights as well, on every pass.
+"""
+
+import argparse
+import copy
+import logging
+import statistics
+import time
+from collections.abc import Callable
+
+import bitsandbytes
+import cpuinfo
+import torch
+from torch import nn
+
+from isotrain_plugins.int8.backends.choice import choose
+from isotrain_plugins.int8.layers import FrozenLinear, TrainedLinear
+from isotrain_plugins.int8.measure import outlier_columns, outlier_count
+from isotrain_plugins.int8.weights import Int8Weight
+
+OUTLIER_FEATURES = 8  # inputs that pass bitsandbytes' threshold, as in a language model
+ENOUGH_SECONDS = 3.0  # a slow contender gets no more rounds after this long
+Work = Callable[[], object]
+
+
+def machine(device: torch.device) -> str:
+    if device.type == "cuda":
+        return torch.cuda.get_device_name(device)
+    features, info = torch.cpu.get_capabilities(), cpuinfo.get_cpu_info()
+    wanted = ("avx2", "avx_vnni", "avx512_vnni", "avx512_bf16", "amx_int8")
+    flags = ", ".join(name if features.get(name) else f"no {name}" for name in wanted)
+    name = f"{info.get('brand_raw')} (family {info.get('family')}, model {info.get('model')})"
+    return f"{name}, {torch.get_num_threads()} threads, {flags}"
+
+
+def median_seconds(
+    works: dict[str, Work], device: torch.device, rounds: int, enough: float = ENOUGH_SECONDS
+) -> dict[str, float]:
+    """Contenders take turns, so that a drift in the machine's speed touches all alike."""
+    repeats = 20 if device.type == "cuda" else 1
+
+    def once(work: Work) -> float:
+        torch.get_device_module(device).synchronize()
+        start = time.perf_counter()
+        for _ in range(repeats):
+            work()
+        torch.get_device_module(device).synchronize()
+        return (time.perf_counter() - start) / repeats
+
+    for work in works.values():
+        work()
+    times = {name: [] for name in works}
+    for _ in range(rounds):
+        for name, work in works.items():
+            if sum(times[name]) < enough:
+                times[name].append(once(work))
+    return {name: statistics.median(values) for name, values in times.items()}
+
+
+def linear8bit(layer: nn.Linear, device: torch.device) -> nn.Module:
+    peer = bitsandbytes.nn.Linear8bitLt(
+        layer.in_features, layer.out_features, layer.bias is not None, False, threshold=6.0
+    )
+    peer.load_state_dict(layer.state_dict())
+    return peer.requires_grad_(False).to(device)
+
+
+def torchao_layers(layer: nn.Linear) -> dict[str, nn.Module]:
+    try:
+        from torchao import quantization
+        from torchao.prototype import quantized_training
+    except ImportError:
+        return {}
+    configs = {
+        "frozen": quantization.Int8DynamicActivationInt8WeightConfig(),
+        "train": quantized_training.Int8MixedPrecisionTrainingConfig(grad_weight=False),
+    }
+    layers = {mode: nn.Sequential(copy.deepcopy(layer)) for mode in configs}
+    for mode, config in configs.items():
+        quantization.quantize_(layers[mode], config)
+    return layers
+
+
+def forward(layer: nn.Module, x: torch.Tensor) -> Work:
+    layer.eval()
+    return torch.no_grad()(lambda: layer(x))
+
+
+def with_backward(layer: nn.Module, x: torch.Tensor) -> Work:
+    x, gradient = x.clone().requires_grad_(), torch.randn_like(x)
+    wanted = [x, *(p for p in layer.parameters() if p.requires_grad)]
+
+    def work() -> object:
+        if isinstance(layer, TrainedLinear):
+            layer.forget()
+        return torch.autograd.grad(layer(x), wanted, gradient)
+
+    layer.train()
+    return work
+
+
+def show(title: str, seconds: dict[str, float]) -> None:
+    ours, floats = seconds["isotrain"], [seconds[n] for n in ("fp32", "bf16") if n in seconds]
+    times = ", ".join(f"{name} {1000 * value:.2f}" for name, value in seconds.items())
+    ratios = {"float": min(floats)} | {
+        name: value for name, value in seconds.items() if name not in ("isotrain", "fp32", "bf16")
+    }
+    speeds = ", ".join(f"{value / ours:.2f}x {name}" for name, value in ratios.items())
+    print(f"{title}\n  ms: {times}\n  isotrain is {speeds}", flush=True)
+
+
+def compare(width: int, arguments: argparse.Namespace, backend) -> None:
+    device = arguments.device
+    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
+    layer = nn.Linear(width, width, device=device)
+    nn.init.normal_(layer.weight, std=0.02)
+    x = torch.randn(arguments.tokens, width, device=device)
+    x[:, torch.randperm(width)[:OUTLIER_FEATURES]] *= 20
+    columns = outlier_columns(x, outlier_count("auto", width))
+    base = copy.deepcopy(layer).to(dtype)
+    torchao = torchao_layers(base)
+
+    trained = {
+        "fp32": (layer, x),
+        "bf16": (copy.deepcopy(layer).bfloat16(), x.bfloat16()),
+        "isotrain": (TrainedLinear(base.weight, base.bias, backend), x.to(dtype)),
+    }
+    frozen = {
+        name: (copy.deepcopy(trained[name][0]).requires_grad_(False), trained[name][1])
+        for name in ("fp32", "bf16")
+    }
+    bias = nn.Parameter(base.bias.detach(), requires_grad=False)
+    ours = FrozenLinear(Int8Weight.of(layer.weight, columns, backend), bias, backend)
+    frozen["isotrain"] = (ours, x.to(dtype))
+    frozen["bitsandbytes"] = (linear8bit(layer, device), x.half() if x.is_cuda else x)
+    inference = dict(frozen)
+    if torchao:
+        inference["torchao"] = (torchao["frozen"], x.to(dtype))
+        trained["torchao"] = (torchao["train"], x.to(dtype))
+
+    for title, contenders, kind in (
+        (f"frozen, {len(columns)} outliers, forward", inference, forward),
+        ("frozen, with backward", frozen, with_backward),
+        ("mode=train, with backward", trained, with_backward),
+    ):
+        works = {
+            name: kind(*pair) for name, pair in contenders.items() if name not in arguments.skip
+        }
+        if kind is with_backward and not arguments.bf16_backward:
+            works.pop("bf16", None)
+        show(f"width {width}: {title}", median_seconds(works, device, arguments.rounds))
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("--device", type=torch.device, default="cpu")
+    parser.add_argument("--backend", default="auto")
+    parser.add_argument("--tokens", type=int, default=512)
+    parser.add_argument("--widths", type=int, nargs="+", default=[2048, 4096])
+    parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument(
+        "--skip", nargs="+", default=[], choices=["bf16", "bitsandbytes", "torchao"]
+    )
+    parser.add_argument(
+        "--no-bf16-backward",
+        dest="bf16_backward",
+        action="store_false",
+        help="without bf16 instructions, these passes take minutes",
+    )
+    arguments = parser.parse_args()
+    logging.getLogger("bitsandbytes").setLevel(logging.ERROR)
+    torch.manual_seed(0)
+    backend = choose(arguments.device, arguments.backend).backend
+    print(f"{machine(arguments.device)}; {arguments.tokens} tokens; back end {backend.name}")
+    print("bitsandbytes: Linear8bitLt, int8 weights, threshold 6; eval mode for the forward alone")
+    print("torchao, if installed: eager; dynamic int8 (frozen) and int8 mixed precision (train)")
+    for width in arguments.widths:
+        compare(width, arguments, backend)
+
+
+if __name__ == "__main__":
+    main()

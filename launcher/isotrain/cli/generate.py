@@ -1,0 +1,92 @@
+"""`isotrain generate`."""
+
+import argparse
+import dataclasses
+import io
+import json
+import math
+import sys
+
+from isotrain.errors import UserError
+from isotrain.inference.settings import MODEL_KEYS, config_for_use, run_folder
+
+_EXAMPLES = """examples:
+  isotrain generate runs/chat --prompt "Name three rivers."
+  isotrain generate runs/plays --prompt "ROMEO:" --temperature 0.8 --max-tokens 200
+"""
+_CUT_SHORT = {
+    "max_tokens": "Stopped after {} tokens. --max-tokens allows more.",
+    "positions": "Stopped after {} tokens, at the model's last position.",
+}
+
+
+def main(arguments: list[str]) -> int:
+    flags, overrides = _parser().parse_known_args(arguments)
+    _check(flags)
+    folder = run_folder(flags.run)
+    config = config_for_use(folder, overrides, MODEL_KEYS)
+    texts = [sys.stdin.read() if text == "-" else text for text in flags.prompt]
+
+    # These import torch, which a mistake above should not wait for.
+    from isotrain.inference.generation import Sampling, encode_prompt, generate
+    from isotrain.inference.loading import open_run
+    from isotrain.runs.description import stored_description
+
+    description = stored_description(folder, config.model)
+    prompts = [encode_prompt(text, flags.system, flags.raw, description, config) for text in texts]
+    sampling = Sampling(flags.max_tokens, flags.temperature, flags.top_p or 1.0, flags.seed or 0)
+    run = open_run(folder, config, flags.step)
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
+    for text, prompt in zip(texts, prompts, strict=True):
+        answer = generate(run, prompt, sampling)
+        if flags.json:
+            print(json.dumps({"prompt": text, **dataclasses.asdict(answer)}), flush=True)
+            continue
+        print(answer.text, flush=True)
+        if answer.ended_by in _CUT_SHORT:
+            print(_CUT_SHORT[answer.ended_by].format(len(answer.token_ids)), file=sys.stderr)
+    return 0
+
+
+def _parser() -> argparse.ArgumentParser:
+    parser = argparse.ArgumentParser(
+        prog="isotrain generate",
+        usage="%(prog)s RUN --prompt TEXT [flags] [key=value ...]",
+        description="Continue a prompt with a run's model, in its chat template if it has one.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    add = parser.add_argument
+    add("run", metavar="RUN", help="a run's folder")
+    add("--prompt", action="append", required=True, metavar="TEXT", help="repeatable; - is stdin")
+    add("--system", metavar="TEXT", help="a system message for the chat template")
+    add("--raw", action="store_true", help="use neither the chat template nor data.prefix")
+    add("--max-tokens", type=int, default=256, metavar="N", help="most new tokens (default: 256)")
+    add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, the likeliest")
+    add("--top-p", type=float, metavar="P", help="sample from this much of the probability")
+    add("--seed", type=int, metavar="N", help="seeds the sampling (default: 0)")
+    add("--step", type=int, metavar="N", help="use this step's checkpoint")
+    add("--json", action="store_true", help="print a JSON line per prompt")
+    return parser
+
+
+def _check(flags: argparse.Namespace) -> None:
+    mistakes = []
+    if flags.max_tokens < 1:
+        mistakes.append(f"--max-tokens {flags.max_tokens} must be 1 or more.")
+    if not (flags.temperature == 0 or 1e-4 <= flags.temperature < math.inf):
+        mistakes.append(f"--temperature {flags.temperature} must be 0, or at least 0.0001.")
+    if flags.top_p is not None and not 0 < flags.top_p <= 1:
+        mistakes.append(f"--top-p {flags.top_p} must be above 0 and at most 1.")
+    if flags.seed is not None and not 0 <= flags.seed < 2**63:
+        mistakes.append(f"--seed {flags.seed} must be from 0 to 2**63 - 1.")
+    if flags.temperature == 0:
+        mistakes += [
+            f"{name} has no effect without sampling. Add --temperature, such as 0.8."
+            for name, value in (("--top-p", flags.top_p), ("--seed", flags.seed))
+            if value is not None
+        ]
+    if mistakes:
+        raise UserError(*mistakes)

@@ -1,0 +1,1 @@
+"""Uses a finished run in one process: generation and evaluation."""

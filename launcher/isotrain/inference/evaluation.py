@@ -1,0 +1,93 @@
+"""A model's loss on held-out rows, counted as training counts it."""
+
+import dataclasses
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from isotrain.batches.loader import Loader
+from isotrain.batches.order import Order
+from isotrain.config.schema import Config
+from isotrain.data.prepare import prepare_data
+from isotrain.data.rows import PreparedData
+from isotrain.errors import UserError
+from isotrain.hooks.manager import Plugins
+from isotrain.models.description import ModelDescription
+from isotrain.preflight.probe import check_rows_stay_apart, probe_model
+from isotrain.training.loss import build_loss
+from isotrain.training.run import Run
+
+
+def held_out_data(config: Config, description: ModelDescription, plugins: Plugins) -> PreparedData:
+    """The evaluation sets. The training files are read only where they bear on them."""
+    shapes = [shape for _, some in plugins.each("data_shapes", config=config) for shape in some]
+
+    def prepared(config: Config) -> PreparedData:
+        return prepare_data(config, description.tokenizer, description.config, shapes)
+
+    def alone(sources: Any) -> PreparedData:
+        data = dataclasses.replace(config.data, train=sources, eval=None)
+        train = dataclasses.replace(config.train, seed=0)  # as for held-out noise in training
+        try:
+            return prepared(dataclasses.replace(config, data=data, train=train))
+        except UserError as error:
+            renamed = (message.replace("data.train", "data.eval") for message in error.messages)
+            raise UserError(*renamed) from error
+
+    wanted = config.data.eval
+    if _is_fraction(wanted) or config.data.columns or config.data.prefix:
+        data = prepared(config)
+    else:
+        named = wanted if isinstance(wanted, Mapping) and "path" not in wanted else {"": wanted}
+        sets = {str(name): alone(sources) for name, sources in named.items()}
+        data = dataclasses.replace(
+            next(iter(sets.values())),
+            eval={name: one.train for name, one in sets.items()},
+            segmented=any(one.segmented for one in sets.values()),
+            notes=tuple(note for one in sets.values() for note in one.notes),
+        )
+    name = config.model.name or description.config.model_type
+    if data.segmented and (leaks := check_rows_stay_apart(probe_model(description), name, True)):
+        raise UserError(*leaks)
+    return data
+
+
+def _is_fraction(value: Any) -> bool:
+    try:
+        float(value)
+    except (TypeError, ValueError):
+        return False
+    return True
+
+
+@torch.no_grad()
+def evaluate(run: Run, data: PreparedData, plugins: Plugins) -> dict[str, Any]:
+    """The keys of an evaluating step in metrics.jsonl, and the perplexity."""
+    train = run.config.train
+    micro_batch = train.micro_batch if isinstance(train.micro_batch, int) else 1
+    collate = dataclasses.replace(run.collator, pad_id=data.pad_id)
+    summed_loss = build_loss(run, plugins, None)
+    totals, tokens = {}, 0
+    for name, rows in data.eval.items():
+        order = Order(len(rows), train.global_batch, seed=0, shuffle=False)
+        requests = (order.step_rows(n) for n in range(1, order.steps_per_epoch + 1))
+        loss = weight = 0.0
+        for batch in Loader(rows, run.grid, micro_batch, collate, lambda _: None).ahead(requests):
+            for part in batch.micro_batches:
+                loss += float(summed_loss(run.model, part.to(run.device)))
+            own = plugins.first(
+                "loss_denominator", rows=len(batch.indices), tokens=batch.targets, run=run
+            )
+            weight += batch.targets if own is None else own
+            tokens += batch.targets
+        totals[name] = (loss, weight)
+
+    losses, weights = zip(*totals.values(), strict=True)
+    mean = sum(losses) / (sum(weights) or 1.0)
+    results = {"step": run.step, "eval_loss": mean, "eval_tokens": tokens}
+    if not plugins.implementers("compute_loss") and not plugins.implementers("loss_denominator"):
+        results["perplexity"] = math.inf if mean > 700 else math.exp(mean)
+    named = {name: loss / (weight or 1.0) for name, (loss, weight) in totals.items() if name}
+    return results | {f"eval_loss/{name}": loss for name, loss in named.items()}

@@ -1,0 +1,59 @@
+"""A run's saved config, with the overrides that make sense after training. It imports no torch."""
+
+import dataclasses
+import tempfile
+from collections.abc import Sequence
+from pathlib import Path
+
+from isotrain.config.compose import compose
+from isotrain.config.convert import load_saved, saved_form
+from isotrain.config.options import Mark
+from isotrain.config.overrides import parse_override
+from isotrain.config.plugins import plugin_mark
+from isotrain.config.schema import Config
+from isotrain.config.sections.cluster import ClusterConfig
+from isotrain.config.suggest import one_of
+from isotrain.config.yaml_file import dump_yaml
+from isotrain.errors import UserError
+
+MODEL_KEYS = ("plugins.*", "train.precision", "model.name", "model.attention")
+_OF_TRAINING_ALONE = ("cluster", "parallel", "deepspeed", "deepspeed_file")
+
+
+def run_folder(typed: str) -> Path:
+    folder = Path(typed).expanduser()
+    if (folder / "config.yaml").is_file():
+        return folder
+    if (folder.parent / "config.yaml").is_file() and folder.exists():
+        raise UserError(f"{typed} is inside a run. Give the run's own folder, {folder.parent}.")
+    if "=" in typed and not folder.exists():
+        raise UserError(f"{typed} is not a run folder. Give the folder first, then the settings.")
+    problem = "it has no config.yaml" if folder.is_dir() else "there is no such folder"
+    raise UserError(f"{typed} is not a run folder: {problem}. Give the run.dir of a trained run.")
+
+
+def config_for_use(folder: Path, overrides: Sequence[str], allowed: Sequence[str]) -> Config:
+    """`allowed` lists the keys that have an effect; `section.*` stands for a whole section."""
+    starts = [key.removesuffix("*").rstrip(".") + "." for key in allowed]
+    keys = [parse_override(word).key for word in overrides]
+    if idle := [key for key in keys if not f"{key}.".startswith(tuple(starts))]:
+        raise UserError(
+            *(f"{key} has no effect here. This command takes {one_of(allowed)}." for key in idle)
+        )
+
+    saved = load_saved(folder / "config.yaml")
+    values = {k: v for k, v in saved_form(saved).items() if k not in _OF_TRAINING_ALONE}
+    values["plugins"] = {
+        name: options
+        for name, options in values["plugins"].items()
+        if plugin_mark(saved.plugins[name]) is Mark.MEANING
+    }
+    with tempfile.TemporaryDirectory() as scratch:
+        recipe = Path(scratch) / "config.yaml"
+        recipe.write_text(dump_yaml(values), encoding="utf-8")
+        config = compose([f"recipe={recipe}", *overrides])
+
+    named = {key.split(".")[1] for key in keys if key.startswith("plugins.")}
+    if idle := sorted(n for n in named if plugin_mark(config.plugins[n]) is not Mark.MEANING):
+        raise UserError(*(f"plugins.{n} serves training alone. Remove its settings." for n in idle))
+    return dataclasses.replace(config, cluster=ClusterConfig())

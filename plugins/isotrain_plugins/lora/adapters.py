@@ -1,0 +1,87 @@
+"""Chooses layers, and wraps them in PEFT's adapters with seeded values."""
+
+import copy
+import warnings
+from fnmatch import fnmatchcase
+from typing import Any
+
+import peft
+import torch
+from torch import nn
+from transformers.pytorch_utils import Conv1D
+
+from isotrain import seeded_uniform
+from isotrain_plugins.lora import Options
+
+ADAPTER = "default"  # PEFT's name for it, which is part of the checkpoint's keys
+
+
+def _linear_layers(model: Any) -> dict[str, nn.Module]:
+    output = model.get_output_embeddings()
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if isinstance(module, nn.Linear | Conv1D) and module is not output
+    }
+
+
+def _matches(name: str, pattern: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")
+
+
+def peft_config(model: Any, options: Options) -> Any:
+    layers = {
+        name: layer
+        for name, layer in _linear_layers(model).items()
+        if any(_matches(name, pattern) for pattern in options.targets)
+    }
+    return peft.LoraConfig(
+        task_type="SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",
+        r=options.rank,
+        lora_alpha=options.alpha or 2 * options.rank,
+        lora_dropout=options.dropout,
+        target_modules=list(layers),
+        fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
+    )
+
+
+def mistakes(model: nn.Module, options: Options) -> list[str]:
+    names = list(_linear_layers(model))
+    endings = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
+    if not options.targets:
+        return [f"plugins.lora.targets is empty. Use '*', or some of {endings}."]
+    if found := [
+        f"plugins.lora.targets: {pattern!r} matches no linear layer. Their names end in {endings}."
+        for pattern in options.targets
+        if not any(_matches(name, pattern) for name in names)
+    ]:
+        return found
+    try:
+        with warnings.catch_warnings(action="ignore"):
+            inject(copy.deepcopy(model), options)
+    except (ValueError, TypeError) as error:
+        cause = " ".join(str(error).split())
+        return [f"plugins.lora.targets: PEFT cannot adapt these layers ({cause}). Name others."]
+    return []
+
+
+def inject(model: nn.Module, options: Options) -> dict[str, Any]:
+    """Freeze the model, and add adapters that have no values yet."""
+    peft.inject_adapter_in_model(
+        peft_config(model, options), model, ADAPTER, low_cpu_mem_usage=True
+    )
+    return adapted_layers(model)
+
+
+def initialise(layers: dict[str, Any], seed: int) -> None:
+    """As PEFT does, A uniform and B zero, but from the seed and the layer's name alone."""
+    for name, layer in layers.items():
+        a, b = layer.lora_A[ADAPTER], layer.lora_B[ADAPTER]
+        uniform = seeded_uniform(a.weight.shape, seed, f"{name}.lora_A")
+        a.weight = nn.Parameter((2 * uniform - 1) * a.in_features**-0.5)
+        b.weight = nn.Parameter(torch.zeros(b.weight.shape))
+
+
+def adapted_layers(model: nn.Module) -> dict[str, Any]:
+    kind = peft.tuners.lora.LoraLayer
+    return {name: module for name, module in model.named_modules() if isinstance(module, kind)}

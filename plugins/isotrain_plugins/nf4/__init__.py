@@ -1,0 +1,61 @@
+"""Frozen linear layers in bitsandbytes' 4-bit NormalFloat, as a base for LoRA (QLoRA)."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
+
+from isotrain import UserError, hookimpl, option
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from isotrain import Config, Run
+
+ORDER = 60  # after lora, whose base layers it replaces
+
+
+@dataclass(frozen=True)
+class Options:
+    skip: list[str] = option([], "Patterns for the ends of the names of layers to leave in float.")
+
+
+@hookimpl
+def check_config(config: Config) -> list[str]:
+    found = []
+    if "int8" in config.plugins:
+        found.append("plugins.nf4 and plugins.int8 replace the same layers. Turn one of them off.")
+    if config.parallel.tensor > 1:
+        found.append(
+            "plugins.nf4 does not work with parallel.tensor, which splits float layers only. "
+            "Use parallel.pipeline or parallel.zero instead."
+        )
+    return found
+
+
+@hookimpl
+def check_model(model: nn.Module, config: Config) -> list[str]:
+    from isotrain_plugins.nf4.layers import mistakes
+
+    return mistakes(model, config.plugins.nf4.skip)
+
+
+@hookimpl
+def transform_model(model: nn.Module, run: Run) -> None:
+    from isotrain_plugins.nf4.layers import convert, mistakes
+
+    if run.purpose == "export":
+        return
+    if found := mistakes(model, run.config.plugins.nf4.skip):
+        raise UserError(*found)
+    run.state("nf4").update(convert(model, run))
+    if run.purpose == "train" and run.rank == 0 and "lora" not in run.config.plugins:
+        run.note(
+            "nf4: the converted layers are frozen, so only the rest of the model trains. To adapt "
+            "them, add plugins.lora.enabled=true."
+        )
+
+
+@hookimpl
+def report(run: Run) -> dict[str, Any]:
+    return dict(run.state("nf4"))

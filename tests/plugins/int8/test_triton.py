@@ -1,0 +1,73 @@
+"""The Triton kernels, without a GPU: interpreted, and compiled."""
+
+import os
+import re
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+
+from isotrain_plugins.int8.backends.gpu import TILES
+
+triton = pytest.importorskip("triton")
+kernels = pytest.importorskip("isotrain_plugins.int8.backends.triton_kernels")
+
+SMALLEST_SHARED_MEMORY = 99 * 1024  # per block, on sm_86 and sm_89
+
+
+def test_kernels_give_the_plain_result_in_the_interpreter():
+    script = Path(__file__).with_name("triton_interpreted.py")
+    environment = os.environ | {"TRITON_INTERPRET": "1"}
+    done = subprocess.run([sys.executable, script], env=environment, capture_output=True, text=True)
+    assert done.stdout == "passed\n", done.stderr
+
+
+@pytest.fixture(autouse=True)
+def fresh_cache(monkeypatch, tmp_path):
+    monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
+
+
+def compiled(kernel, capability, pointers, constants, **options):
+    """As a launch on that GPU would compile it, with sizes that are multiples of 16."""
+    from triton.backends.compiler import GPUTarget
+    from triton.compiler import ASTSource
+
+    names = kernel.arg_names
+    types = {n: "constexpr" if n in constants else pointers.get(n, "i32") for n in names}
+    aligned = {(i,): [["tt.divisibility", 16]] for i, n in enumerate(names) if n not in constants}
+    source = ASTSource(kernel, types, constants, aligned)
+    return triton.compile(
+        source,
+        target=GPUTarget("cuda", capability, 32),
+        options=options | {"enable_fp_fusion": False},
+    )
+
+
+@pytest.mark.parametrize(
+    ("capability", "tile", "instruction"),
+    [
+        (80, -1, r"mma\.sync\S*\.s32\.s8\.s8\.s32"),
+        (90, -1, r"wgmma\.mma_async\S*\.s32\.s8\.s8"),
+        (80, 1, r"mma\.sync\S*\.s32\.s8\.s8\.s32"),
+        (90, 0, r"mma\S*\.s32\.s8\.s8"),
+    ],
+)
+def test_the_product_compiles_to_int8_matrix_instructions(capability, tile, instruction):
+    sizes = dict(TILES[tile][1])
+    options = {key: sizes.pop(key) for key in ("num_warps", "num_stages")}
+    pointers = {"quantised": "*i8", "weights": "*i8", "output": "*bf16", "outlier_inputs": "*bf16"}
+    pointers |= dict.fromkeys(("row_scales", "output_scales", "bias", "kept"), "*fp32")
+    kernel = compiled(kernels.multiply, capability, pointers, sizes, **options)
+    assert re.search(instruction, kernel.asm["ptx"])
+    assert kernel.metadata.shared <= SMALLEST_SHARED_MEMORY
+
+
+@pytest.mark.parametrize("factors", [{}, {"factors": None}])
+def test_quantising_compiles_without_fused_rounding(factors):
+    pointers = {"x": "*fp16", "factors": "*fp32", "quantised": "*i8", "scales": "*fp32"}
+    constants = {"BLOCK": 1024, **factors}
+    ptx = compiled(kernels.quantise, 80, pointers, constants).asm["ptx"]
+    assert "div.rn.f32" in ptx
+    assert "fma." not in ptx
+    assert "0f4B400000" in ptx, "the compiler must not cancel the addition that rounds"
