@@ -5,4 +5,3 @@ plugins:
   lora:
     enabled: true
     rank: 16
-    alpha: 32

@@ -91,13 +91,15 @@ def test_a_shrunken_copy_trains(name, tmp_path):
     smaller = ["cluster=local", "cluster.hosts=1", f"cluster.devices={devices}"]
     smaller += [f"parallel.tensor={tensor}", f"parallel.pipeline={pipeline}"]
     smaller += ["train.steps=2", "train.global_batch=2", "schedule.warmup_steps=0"]
-    smaller += ["data.seq_len=64", "run.sample=null", "run.tensorboard=false"]
+    smaller += ["data.seq_len=64", "run.sample=null", "run.tensorboard=false", "cluster.threads=1"]
     if config.model.name:
         model_type = MODELS[config.model.name]["model_type"]
         smaller += [f"model.name={save_model(tmp_path / 'model', model_type)}"]
         smaller += ["model.tokenizer=bytes"]
+    if config.data.train.startswith("builtin:"):
+        smaller += ["data.eval=0.002"]
     if config.data.train == "chats.jsonl":
-        smaller += ["model.chat_template=chatml"]
+        smaller += ["model.chat_template=chatml", "model.add_tokens=[<|im_start|>,<|im_end|>]"]
     if config.data.task == "span_corruption":
         smaller += ["model.add_tokens=['<extra_id_{0..9}>']"]
     summary = isotrain.train([*command_of(name), *smaller]).summary

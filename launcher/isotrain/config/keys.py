@@ -9,7 +9,7 @@ from isotrain.config.plugins import build_plugins
 from isotrain.config.schema import Config
 from isotrain.config.sections.cluster import CLUSTERS
 from isotrain.config.sections.optimization import OPTIMIZERS, SCHEDULES
-from isotrain.config.suggest import OTHER_UNITS, nearest_key, one_of
+from isotrain.config.suggest import OTHER_UNITS, OTHER_WAYS, nearest_key, one_of
 from isotrain.config.validate import Problem, build, is_section, read_value, show, types_of
 
 GROUPS: dict[str, Mapping[str, type]] = {
@@ -54,6 +54,8 @@ def build_config(
             settled[name] = _build_member(name, given, problems)
         elif is_section(kinds[name]):
             settled[name] = build(kinds[name], given, name, problems)
+        elif name == "deepspeed" and isinstance(given, str):
+            problems.append(Problem(name, f"deepspeed is a section. Use deepspeed_file={given}."))
         elif given is not None:
             settled[name] = read_value(kinds[name], given, name, info_of(field), problems)
     return Config(**{name: value for name, value in settled.items() if value is not None})
@@ -105,8 +107,12 @@ def explain(problem: Problem, config: Config) -> str:
     if match := meant_key(problem, config):
         note = OTHER_UNITS.get(problem.key.rpartition(".")[2], "")
         return f"{problem.key} is not a key. Did you mean {match}? {note}".rstrip()
+    if way := OTHER_WAYS.get(problem.key.rpartition(".")[2]):
+        return f"{problem.key} is not a key. {way}"
     known = known_keys(config)
     parent = problem.key.rpartition(".")[0]
     parent = parent if parent in known else ""
     siblings = [key.rpartition(".")[2] for key in known if key.rpartition(".")[0] == parent]
-    return f"{problem.key} is not a key. {parent or 'A config'} has {one_of(siblings, 'and')}."
+    listing = f"{parent or 'A config'} has {one_of(siblings, 'and')}."
+    more = "" if parent else " `isotrain plugins` lists the plugins' options."
+    return f"{problem.key} is not a key. {listing}{more}"

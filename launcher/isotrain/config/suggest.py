@@ -53,6 +53,19 @@ OTHER_UNITS = {
     "gradient_accumulation_steps": "It counts rows per step over all ranks; accumulation follows.",
     "warmup_ratio": "It counts steps.",
 }
+# Where no core key answers to the name.
+_A_PLUGINS_JOB = "A plugin does this: `isotrain plugins` lists them."
+OTHER_WAYS = {
+    "adapter": _A_PLUGINS_JOB,
+    "fsdp": "Use parallel.zero=3.",
+    "gradient_checkpointing": _A_PLUGINS_JOB,
+    "load_best_model_at_end": _A_PLUGINS_JOB,
+    "load_in_4bit": _A_PLUGINS_JOB,
+    "load_in_8bit": _A_PLUGINS_JOB,
+    "logging_steps": "Every step is logged.",
+    "report_to": _A_PLUGINS_JOB,
+    "resume_from_checkpoint": "The same command again resumes.",
+}
 
 
 def nearest(word: str, candidates: Iterable[str], cutoff: float = 0.6) -> str | None:
@@ -80,9 +93,18 @@ def nearest_key(key: str, known: list[str]) -> str | None:
         return siblings[match]
     if name in OTHER_NAMES and not key.startswith("plugins."):
         return OTHER_NAMES[name]
+    if name in OTHER_WAYS:
+        return None
     moved = [k for k in known if k.endswith((f".{key}", f".{name}")) and k != key]
     if moved:
         return next((k for k in moved if k.endswith(f".{key}")), nearest(key, moved, cutoff=0))
     if match := nearest(name, siblings):
         return siblings[match]
-    return nearest(key, known, cutoff=0.85 if siblings and parent else 0.6)
+    if parent and (longer := [sibling for sibling in siblings if sibling.startswith(name)]):
+        return siblings[longer[0]]
+    if parent and siblings:
+        return None
+    others = [k for k in known if not key.startswith(f"{k}.")]
+    flat = {k.removeprefix("plugins."): k for k in others}
+    match = nearest(key.replace("_", "."), flat, cutoff=0.7)
+    return flat[match] if match else nearest(key, others)
