@@ -1,17 +1,95 @@
 """Whether the loss can be computed in chunks, without all the logits."""
 
+from dataclasses import asdict, replace
 from typing import Any
 
+import numpy as np
+import torch
+
+from isotrain.batches.collate import Collator, MicroBatch
 from isotrain.config.schema import Config
-from isotrain.errors import UserError
+from isotrain.data.rows import IGNORE, Row
 from isotrain.hooks.manager import Plugins
 from isotrain.models.description import ModelDescription
+from isotrain.training.chunked_loss import ChunkedLoss, obstacle
+from isotrain.training.cross_entropy import Head
+from isotrain.training.loss import Loss, fallback_note, model_loss, refusal
+
+_TINY, _HUGE = 2.0**-20, 2.0**30  # where a soft cap is a straight line, and where it is flat
+_GAINS = (1.0, 200.0)  # large logits bring out a cap, and a penalty on their size
+_TOLERANCE = 1e-5
 
 
 def choose_head(
     probe: Any, description: ModelDescription, config: Config, plugins: Plugins
 ) -> tuple[dict[str, float] | None, list[str]]:
     """How logits follow from the output layer (None: use the model's own loss), and notes."""
+    if config.train.loss == "model":
+        return None, []
+    names = plugins.implementers("compute_loss")
+    found = f"the plugin {names[0]} computes the loss" if names else proven_head(probe)
+    if isinstance(found, Head):
+        return asdict(found), []
     if config.train.loss == "chunked":
-        raise UserError("train.loss=chunked is not available. Use auto.")
-    return None, []
+        raise refusal(found)
+    return None, [] if names else [fallback_note(found)]
+
+
+def proven_head(model: Any) -> Head | str:
+    """The head with which the chunked loss equals this small model's own, or why there is none."""
+    if model is None:
+        return "no small copy of the model could be built to compare the two on"
+    if reason := obstacle(model):
+        return reason
+    batch = _batch(model)
+    try:
+        model.train()  # some terms of a loss count only in training
+        with torch.no_grad(), torch.random.fork_rng(devices=[]):
+            head = _guess(model, batch)
+            if _agrees(model, head, batch):
+                return head
+    except Exception as error:
+        return f"the model's forward pass does not allow chunks ({type(error).__name__}: {error})"
+    finally:
+        model.eval()
+    return "the model's loss is more than the cross-entropy of its output layer"
+
+
+def _batch(model: Any) -> MicroBatch:
+    ids = np.arange(3, 12) % model.config.get_text_config().vocab_size
+    labels = np.concatenate([[IGNORE, IGNORE], ids[2:]])
+    collate = Collator(pad_id=0, encoder_decoder=bool(model.config.is_encoder_decoder))
+    return collate([Row(ids, labels), Row(ids[4:], ids[4:])])
+
+
+def _guess(model: Any, batch: MicroBatch) -> Head:
+    """Read the scale and the cap off the logits that two known values become."""
+
+    def known_values(module: Any, args: Any, output: torch.Tensor) -> torch.Tensor:
+        output = torch.full_like(output, _TINY)
+        output[..., 1] = _HUGE
+        return output
+
+    with model.get_output_embeddings().register_forward_hook(known_values):
+        output = model(**batch.inputs, labels=batch.labels, use_cache=False)
+    tiny, huge = output.logits[0, 0, :2].tolist()
+    scale = tiny / _TINY
+    head = Head(scale, cap=huge if huge < _HUGE * scale / 2 else 0.0)
+    if torch.is_tensor(getattr(output, "aux_loss", None)):
+        weight = getattr(model.config.get_text_config(), "router_aux_loss_coef", 0.0)
+        return replace(head, auxiliary=float(weight))
+    return head
+
+
+def _agrees(model: Any, head: Head, batch: MicroBatch) -> bool:
+    def value(loss: Loss, gain: float) -> float:
+        torch.default_generator.manual_seed(0)  # the same dropout for both
+        layer = model.get_output_embeddings()
+        with layer.register_forward_pre_hook(lambda _, args: (args[0] * gain,)):
+            return float(loss(model, batch))
+
+    for gain in _GAINS:
+        own, chunked = value(model_loss, gain), value(ChunkedLoss(model, head), gain)
+        if not abs(chunked - own) <= _TOLERANCE * abs(own):
+            return False
+    return True

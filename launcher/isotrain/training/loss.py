@@ -7,18 +7,44 @@ from typing import Any
 import torch
 
 from isotrain.batches.collate import MicroBatch
+from isotrain.errors import UserError
 from isotrain.hooks.manager import Plugins
+from isotrain.training.chunked_loss import ChunkedLoss, obstacle
+from isotrain.training.cross_entropy import Head
 from isotrain.training.run import Run
 
 # Takes the callable that runs the model (it may be an engine around it), and a micro-batch.
 Loss = Callable[[Callable[..., Any], MicroBatch], torch.Tensor]
 
+_STATE = "isotrain.loss"
+
 
 def build_loss(run: Run, plugins: Plugins, head: dict[str, float] | None) -> Loss:
     """Called once the weights are in, before the engine is built."""
     if plugins.implementers("compute_loss"):
+        run.state(_STATE)["used"] = "plugin"
         return _PluginLoss(run, plugins)
-    return model_loss
+    if head is None:
+        return model_loss
+    if reason := obstacle(run.model):
+        return _fall_back(run, reason)
+    run.state(_STATE)["used"] = "chunked"
+    chunked = ChunkedLoss(run.model, Head(**head))
+    # A plan's tensors have no values to check.
+    return chunked if run.purpose == "plan" else _CheckedOnce(run, chunked)
+
+
+def loss_used(run: Run) -> str:
+    """The loss that this rank computes: `chunked`, `model` or `plugin`."""
+    return str(run.state(_STATE).get("used", "model"))
+
+
+def refusal(reason: str) -> UserError:
+    return UserError(f"train.loss=chunked cannot work here: {reason}. Use auto or model.")
+
+
+def fallback_note(reason: str) -> str:
+    return f"The model's own loss is used, which holds all the logits: {reason}."
 
 
 def model_loss(forward: Callable[..., Any], batch: MicroBatch) -> torch.Tensor:
@@ -29,6 +55,44 @@ def model_loss(forward: Callable[..., Any], batch: MicroBatch) -> torch.Tensor:
         labels = labels.clone()
         labels[0, -1] = 0
     return forward(**batch.inputs, labels=labels, use_cache=False).loss.float() * batch.targets
+
+
+def _fall_back(run: Run, reason: str) -> Loss:
+    if run.config.train.loss == "chunked":
+        raise refusal(reason)
+    run.note(fallback_note(reason))
+    run.state(_STATE)["used"] = "model"
+    return model_loss
+
+
+class _CheckedOnce:
+    """The chunked loss, if the first micro-batch bears out what the probe found."""
+
+    def __init__(self, run: Run, chunked: ChunkedLoss) -> None:
+        self._run, self._chunked = run, chunked
+        self._settled: Loss | None = None
+
+    def __call__(self, forward: Callable[..., Any], batch: MicroBatch) -> torch.Tensor:
+        if self._settled is None:
+            reason = obstacle(self._run.model)  # a plugin may have added hooks since
+            if reason is None and (loss := self._try(forward, batch)) is not None:
+                self._settled = self._chunked
+                return loss
+            reason = reason or "the model changes its logits after the output layer"
+            self._settled = _fall_back(self._run, reason)
+        return self._settled(forward, batch)
+
+    def _try(self, forward: Callable[..., Any], batch: MicroBatch) -> torch.Tensor | None:
+        """A pass that fails leaves the random state as it was, for the one that replaces it."""
+        generators = [torch.default_generator]
+        if self._run.device.type == "cuda":
+            generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
+        states = [generator.get_state() for generator in generators]
+        loss = self._chunked.checked(forward, batch)
+        if loss is None:
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
+        return loss
 
 
 @dataclass(frozen=True)

@@ -1,0 +1,132 @@
+"""Runs a model's own forward pass with the chunked loss in place of its output layer."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from isotrain.batches.collate import MicroBatch
+from isotrain.data.rows import IGNORE
+from isotrain.training.cross_entropy import Head, summed_cross_entropy
+
+# Their hooks gather weights and place tensors, and change no value.
+_NEUTRAL_HOOKS = ("deepspeed.", "isotrain.", "transformers.")
+
+
+def obstacle(model: Any) -> str | None:
+    """What keeps this model's loss from being chunked, as far as its structure shows."""
+    if not isinstance(model, PreTrainedModel) or not _from(type(model), ("transformers",)):
+        return "a plugin replaced the model"
+    if "_loss_function" in vars(model) or _altered(model):
+        return "a plugin changes the model's output"
+    layer = model.get_output_embeddings()
+    if type(layer) is not nn.Linear or set(layer._parameters) != {"weight", "bias"}:
+        return "the output layer is not a plain linear layer"
+    if _altered(layer):
+        return "a plugin changes the output layer"
+    return None
+
+
+@dataclass(frozen=True)
+class ChunkedLoss:
+    model: Any
+    head: Head
+
+    def __call__(self, forward: Callable[..., Any], batch: MicroBatch) -> Tensor:
+        return self._run(forward, batch, self._decoy(batch))[0]
+
+    def checked(self, forward: Callable[..., Any], batch: MicroBatch) -> Tensor | None:
+        """The loss; None if this model does more to its logits than `head` says.
+
+        A small copy cannot show what depends on the real sizes or on stored values.
+        """
+        decoy = self._decoy(batch)
+        sample = decoy[0, 0, ::7]
+        sample.copy_(torch.linspace(-200, 200, len(sample)))
+        expected = self.head.logits(decoy.clone())
+        loss, logits = self._run(forward, batch, decoy)
+        if logits is None or logits.shape != expected.shape:
+            return None
+        return loss if torch.allclose(logits.float(), expected, rtol=1e-5, atol=1e-6) else None
+
+    def _decoy(self, batch: MicroBatch) -> Tensor:
+        """One position's logits, for the rest of the model's forward pass to work on."""
+        size = self.model.config.get_text_config().vocab_size
+        return torch.zeros(1, 1, size, device=batch.labels.device)
+
+    def _run(
+        self, forward: Callable[..., Any], batch: MicroBatch, decoy: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """The summed loss, and what the model made of the decoy."""
+        layer, inputs, targets = self.model.get_output_embeddings(), batch.inputs, batch.labels
+        if self.model.config.is_encoder_decoder:
+            inputs = {**inputs, "decoder_input_ids": self._decoder_inputs(targets)}
+        else:
+            targets = F.pad(targets[:, 1:], (0, 1), value=IGNORE)
+        losses: list[Tensor] = []
+
+        # ZeRO-3 holds the whole weight only inside the layer's own forward pass.
+        def loss_of(hidden: Tensor) -> Tensor:
+            if hidden.shape[:-1] != targets.shape or losses:
+                raise ValueError("the output layer does not see each position once")
+            shard = getattr(layer, "vocabulary_shard", None)
+            return summed_cross_entropy(
+                hidden, layer.weight, layer.bias, targets, batch.targets, self.head, shard
+            )
+
+        def set_aside(module: nn.Module, args: Any, loss: Tensor) -> Tensor:
+            losses.append(loss)
+            return decoy
+
+        def hand_back(module: nn.Module, args: Any, output: Any) -> Any:
+            loss = losses[0]
+            if self.head.auxiliary:
+                loss = loss + output.aux_loss.float() * (self.head.auxiliary * batch.targets)
+            return type(output)(loss=loss, logits=output.logits)
+
+        # The loss passes through DeepSpeed's hooks on both outputs, which start its backward pass.
+        with (
+            _forward_replaced(layer, loss_of),
+            layer.register_forward_hook(set_aside),
+            self.model.register_forward_hook(hand_back, prepend=True),
+        ):
+            output = forward(**inputs, use_cache=False)
+        return output.loss, output.logits
+
+    def _decoder_inputs(self, labels: Tensor) -> Tensor:
+        if hasattr(self.model, "prepare_decoder_input_ids_from_labels"):
+            return self.model.prepare_decoder_input_ids_from_labels(labels)
+        config = self.model.config
+        shifted = F.pad(labels[:, :-1], (1, 0), value=config.decoder_start_token_id)
+        return shifted.masked_fill(shifted == IGNORE, config.pad_token_id)
+
+
+@contextmanager
+def _forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    attributes = vars(module)
+    before = attributes.get("forward")
+    attributes["forward"] = forward
+    try:
+        yield
+    finally:
+        del attributes["forward"]
+        if before is not None:
+            attributes["forward"] = before
+
+
+def _altered(module: nn.Module) -> bool:
+    changes = [*module._forward_hooks.values(), *module._backward_hooks.values()]
+    changes += [*module._backward_pre_hooks.values(), vars(module).get("forward")]
+    return not all(change is None or _from(change, _NEUTRAL_HOOKS) for change in changes)
+
+
+def _from(code: Any, packages: tuple[str, ...]) -> bool:
+    code = getattr(code, "func", code)  # of a partial
+    # A wrapper may have copied the module name of what it wraps; its globals tell the truth.
+    home = getattr(code, "__globals__", {}).get("__name__") or getattr(code, "__module__", "")
+    return str(home).startswith(packages)

@@ -1,0 +1,174 @@
+"""An output layer and its summed cross-entropy, a chunk of positions at a time."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from isotrain.data.rows import IGNORE
+
+_CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**26}
+_FEWEST_ROWS = 128  # below this, reading the weight costs more than multiplying by it
+_MOST_ROUNDINGS = 16  # each chunk rounds a 16-bit weight gradient once more
+_WORTH_SELECTING = 0.9  # the labelled share below which leaving positions out pays for the copy
+
+
+@dataclass(frozen=True)
+class Head:
+    """How a model's logits and loss follow from its output layer's result z."""
+
+    scale: float = 1.0
+    cap: float = 0.0  # if not 0, the logits are cap * tanh(scale * z / cap)
+    auxiliary: float = 0.0  # the weight of the output's `aux_loss`
+
+    def logits(self, raw: Tensor) -> Tensor:
+        if self.cap:
+            return torch.tanh(raw * (self.scale / self.cap)) * self.cap
+        return raw if self.scale == 1 else raw * self.scale
+
+
+@dataclass(frozen=True)
+class Problem:
+    """What needs no gradient."""
+
+    targets: Tensor
+    head: Head
+    rows: int  # per chunk
+    shard: Any  # the rank's part of the vocabulary: start, stop and peers; None for all of it
+
+
+def summed_cross_entropy(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    labelled: int,
+    head: Head,
+    shard: Any = None,
+) -> Tensor:
+    """In fp32. `labelled` counts the targets that are not IGNORE, which spares a GPU a wait."""
+    hidden, targets = hidden.reshape(-1, hidden.shape[-1]), targets.reshape(-1)
+    rows = chunk_rows(labelled, weight, shard)
+    whole = shard is None and len(targets) <= rows
+    if not (whole and labelled >= _WORTH_SELECTING * len(targets)):
+        positions = torch.nonzero_static(targets != IGNORE, size=labelled).squeeze(1)
+        hidden, targets = hidden.index_select(0, positions), targets.index_select(0, positions)
+    if shard is None and labelled <= rows:
+        logits = head.logits(F.linear(hidden, weight, bias).float())
+        return F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="sum")
+    even_rows = math.ceil(labelled / math.ceil(labelled / rows)) if labelled else 1
+    problem = Problem(targets, head, even_rows, shard)
+    if not torch.is_grad_enabled():
+        return _sweep(hidden, weight, bias, problem, (False, False, False))[0]
+    return _Chunked.apply(hidden, weight, bias, problem)
+
+
+def chunk_rows(labelled: int, weight: Tensor, shard: Any = None) -> int:
+    # Shards may differ in size, and their ranks must still agree on the chunks.
+    by_size = 0 if shard else _CHUNK_LOGITS[weight.device.type] // len(weight)
+    rounded = weight.requires_grad and weight.dtype != torch.float32
+    by_rounding = math.ceil(labelled / _MOST_ROUNDINGS) if rounded or shard else 0
+    return max(_FEWEST_ROWS, by_size, by_rounding)
+
+
+class _Chunked(torch.autograd.Function):
+    """Takes the gradients while each chunk's logits are at hand, so none is computed twice.
+
+    fp16 cannot: without the loss scale, which arrives in the backward pass, they would underflow.
+    """
+
+    @staticmethod
+    def forward(
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, problem: Problem
+    ) -> Tensor:
+        if weight.dtype == torch.float16:
+            ctx.problem, ctx.gradients = problem, None
+            ctx.save_for_backward(hidden, weight, bias)
+            return _sweep(hidden, weight, bias, problem, (False, False, False))[0]
+        loss, ctx.gradients = _sweep(hidden, weight, bias, problem, ctx.needs_input_grad[:3])
+        return loss
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
+        gradients = ctx.gradients
+        del ctx.gradients  # autograd copies a gradient that anything else refers to
+        if gradients is None:
+            hidden, weight, bias = ctx.saved_tensors
+            wanted = ctx.needs_input_grad[:3]
+            return *_sweep(hidden, weight, bias, ctx.problem, wanted, factor)[1], None
+        return *(None if each is None else each.mul_(factor) for each in gradients), None
+
+
+def _sweep(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    problem: Problem,
+    wanted: tuple[bool, ...],
+    factor: Tensor | None = None,
+) -> tuple[Tensor, list[Tensor | None]]:
+    """The loss, and the wanted gradients of `factor` times it, for hidden, weight and bias."""
+    fresh = torch.empty_like if len(hidden) else torch.zeros_like
+    for_hidden = torch.empty_like(hidden) if wanted[0] else None
+    for_weight = fresh(weight) if wanted[1] else None
+    for_bias = hidden.new_zeros(len(weight), dtype=torch.float32) if wanted[2] else None
+    loss = hidden.new_zeros((), dtype=torch.float32)
+    # Every chunk uses the same buffers: fresh ones this large would be paged in each time.
+    narrow_buffer = hidden.new_empty(problem.rows, len(weight))
+    in_fp32 = hidden.dtype == torch.float32
+    wide_buffer = narrow_buffer if in_fp32 else torch.empty_like(narrow_buffer, dtype=torch.float32)
+    for start in range(0, len(hidden), problem.rows):
+        part = slice(start, start + problem.rows)
+        states = hidden[part]
+        narrow, wide = narrow_buffer[: len(states)], wide_buffer[: len(states)]
+        torch.mm(states, weight.T, out=narrow)
+        if not in_fp32:
+            wide.copy_(narrow)
+        if bias is not None:
+            wide.add_(bias)
+        loss += _loss_in_place(wide, problem.targets[part], problem, any(wanted))
+        if not any(wanted):
+            continue
+        if factor is not None:
+            wide.mul_(factor)
+        if not in_fp32:
+            narrow.copy_(wide)
+        if for_hidden is not None:
+            torch.mm(narrow, weight, out=for_hidden[part])
+        if for_weight is not None:
+            for_weight.addmm_(narrow.T, states, beta=1 if start else 0)
+        if for_bias is not None:
+            for_bias += wide.sum(0)
+    return loss, [for_hidden, for_weight, for_bias]
+
+
+def _loss_in_place(raw: Tensor, targets: Tensor, problem: Problem, gradient: bool) -> Tensor:
+    """A chunk's summed loss. If asked, `raw` is left holding the loss's gradient for it."""
+    head, shard = problem.head, problem.shard
+    slope: Tensor | float = head.scale
+    if head.cap:
+        raw.mul_(head.scale / head.cap).tanh_()
+        if gradient:
+            slope = raw.square().neg_().add_(1).mul_(head.scale)
+        raw.mul_(head.cap)
+    elif head.scale != 1:
+        raw.mul_(head.scale)
+
+    columns = (targets - shard.start if shard else targets)[:, None]
+    here = ((columns >= 0) & (columns < raw.shape[1])).float()
+    columns = columns.clamp(0, raw.shape[1] - 1)
+    largest = raw.amax(1, keepdim=True)
+    raw.sub_(shard.peers.max(largest) if shard else largest)
+    picked = raw.gather(1, columns) * here
+    total = raw.exp_().sum(1, keepdim=True)
+    if shard:
+        total, picked = shard.peers.sum(torch.stack([total, picked]))
+    if gradient:
+        raw.div_(total).scatter_add_(1, columns, -here)
+        if head.cap or head.scale != 1:
+            raw.mul_(slope)
+    return (total.log() - picked).sum()

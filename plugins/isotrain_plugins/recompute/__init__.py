@@ -1,0 +1,120 @@
+"""Drops activations in the forward pass, and computes them again in the backward pass."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from isotrain import hookimpl, option
+from isotrain_plugins.recompute.selection import chosen_layers
+
+if TYPE_CHECKING:
+    from torch import nn
+
+    from isotrain import Config, Run
+
+API_VERSION = 1
+LAYOUT_ONLY = True
+ORDER = 150  # after the plugins that replace modules
+
+_NOTHING_SAVED = 0.98  # of the baseline's bytes
+
+
+@dataclass(frozen=True)
+class Options:
+    scope: Literal["attention", "layer"] = option(
+        "layer", "Recompute whole transformer layers, or only core attention."
+    )
+    every: int = option(1, "Recompute every n-th layer, starting with the first.", minimum=1)
+    share: float = option(
+        1.0, "Recompute this share of the layers, evenly spread.", above=0, maximum=1
+    )
+
+
+@hookimpl
+def check_config(config: Config) -> list[str]:
+    options = config.plugins.recompute
+    if options.every > 1 and options.share < 1:
+        return [
+            f"plugins.recompute.every={options.every} and plugins.recompute.share={options.share} "
+            "both choose the layers. Set only one."
+        ]
+    return []
+
+
+@hookimpl
+def check_model(model: nn.Module, config: Config) -> list[str]:
+    from isotrain import transformer_layers
+    from isotrain_plugins.recompute.attention import attention_modules
+
+    options, layers = config.plugins.recompute, transformer_layers(model)
+    name = type(model).__name__
+    if not layers:
+        return [
+            f"plugins.recompute finds no transformer layers in {name}. Name their class in the "
+            "model's _no_split_modules, or set plugins.recompute.enabled=false."
+        ]
+    chosen = chosen_layers(len(layers), options.every, options.share)
+    if options.scope == "attention" and not any(attention_modules(layers[n]) for n in chosen):
+        return [
+            f"plugins.recompute.scope=attention finds no attention in the chosen layers of {name}. "
+            "Use scope=layer."
+        ]
+    return []
+
+
+@hookimpl
+def transform_model(model: nn.Module, run: Run) -> None:
+    from isotrain import transformer_layers
+    from isotrain_plugins.recompute.attention import attention_modules, recompute_attention
+    from isotrain_plugins.recompute.regions import Recomputer
+
+    config, layers = run.config, transformer_layers(model)
+    options = config.plugins.recompute
+    chosen = chosen_layers(len(layers), options.every, options.share)
+    training = run.purpose == "train"
+    recomputer = Recomputer(compiled=training and config.train.compile)
+    core_only = True
+    for number, layer in enumerate(layers):
+        if options.scope == "attention" and number in chosen:
+            for module in attention_modules(layer):
+                core_only &= recompute_attention(module, recomputer)
+        whole = options.scope == "layer" and number in chosen
+        if whole or training:
+            recomputer.wrap(layer, recompute=whole, measure=training)
+    run.state("recompute").update(
+        recomputer=recomputer, layers=len(layers), chosen=chosen, core_only=core_only
+    )
+
+
+@hookimpl
+def report(run: Run) -> dict[str, Any]:
+    state, scope = run.state("recompute"), run.config.plugins.recompute.scope
+    meter = state["recomputer"].meter
+    result = {"scope": scope, "layers": state["layers"], "recomputed_layers": state["chosen"]}
+    if not meter.layers:
+        return result | {"note": "No step ran in this process, so nothing was measured."}
+    result |= {
+        "measured_on": {"layers": meter.layers, "tokens": meter.tokens},
+        "activation_bytes": meter.kept_bytes,
+    }
+    if scope == "attention" and state["core_only"] and run.config.train.compile:
+        return result | {"note": "The compiler recomputes attention, and shows no baseline."}
+    share = meter.kept_bytes / (meter.baseline_bytes or 1)
+    result |= {
+        "share_kept": share,
+        "second_passes": state["recomputer"].second_passes,
+        "baseline": {
+            "what": "the same pass through the same layers, with nothing recomputed",
+            "activation_bytes": meter.baseline_bytes,
+        },
+    }
+    if scope == "attention" and not state["core_only"]:
+        result["note"] = "This model's attention is one piece, so its projections are recomputed."
+    elif scope == "attention" and share > _NOTHING_SAVED:
+        result["note"] = (
+            "Attention runs in a fused kernel that keeps no scores, so there is nothing to save. "
+            "Use scope=layer."
+        )
+        run.note(f"plugins.recompute: {result['note']}")
+    return result

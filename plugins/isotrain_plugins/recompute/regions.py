@@ -1,0 +1,73 @@
+"""Stands in for a forward method, to recompute it or to measure it."""
+
+import inspect
+from collections.abc import Callable
+from contextlib import nullcontext
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+from transformers import Cache
+
+from isotrain_plugins.recompute.meter import Meter
+from isotrain_plugins.recompute.state import LayerState, rewound
+
+Forward = Callable[..., Any]
+
+
+class Recomputer:
+    """Runs functions so that the backward pass runs them again."""
+
+    def __init__(self, compiled: bool = False) -> None:
+        self.meter = Meter()
+        self.second_passes = 0
+        self._compiled = compiled
+        if compiled:
+            # Both passes must pick the same graph, even if another shape came between them.
+            torch._C._dynamo.eval_frame._set_lru_cache(False)
+
+    def run(self, function: Forward, state: LayerState, args: Any, kwargs: dict[str, Any]) -> Any:
+        # A cache would take the same tokens twice.
+        caches = any(isinstance(value, Cache) for value in (*args, *kwargs.values()))
+        if caches or not torch.is_grad_enabled():
+            return function(*args, **kwargs)
+        # Autograd watches only a checkpoint's positional tensors for changes in place.
+        named = {name: value for name, value in kwargs.items() if isinstance(value, torch.Tensor)}
+        names, count, first = tuple(named), len(args), True
+        others = {name: value for name, value in kwargs.items() if name not in named}
+
+        def either_pass(*inputs: Any) -> Any:
+            nonlocal first
+            self.second_passes += not first
+            with self.meter.inside_checkpoint() if first else rewound(before):
+                first = False
+                tensors = dict(zip(names, inputs[count:], strict=True))
+                return function(*inputs[:count], **tensors, **others)
+
+        with state.remembered() as before, self.meter.around_checkpoint((args, kwargs)):
+            # The reentrant kind gives no gradient behind frozen inputs.
+            return checkpoint(either_pass, *args, *named.values(), use_reentrant=False)
+
+    def wrap(self, module: nn.Module, *, recompute: bool, measure: bool) -> None:
+        """Replace `forward`, so that the module's own hooks stay outside and run once.
+
+        The compiler works inside the checkpoint. Around it, any graph break would leave the
+        whole module uncompiled.
+        """
+        inner = torch.compile(module.forward) if self._compiled else module.forward
+        state = LayerState(module)
+        unmeasured = measure
+
+        def forward(*args: Any, **kwargs: Any) -> Any:
+            nonlocal unmeasured
+            if not (module.training and torch.is_grad_enabled()):
+                return inner(*args, **kwargs)
+            context = self.meter.layer(module, (args, kwargs)) if unmeasured else nullcontext()
+            unmeasured = False
+            with context:
+                return self.run(inner, state, args, kwargs) if recompute else inner(*args, **kwargs)
+
+        # Others read a layer's arguments from its signature.
+        forward.__signature__ = inspect.signature(module.forward)  # type: ignore[attr-defined]
+        module.forward = torch.compiler.disable(forward) if self._compiled else forward
