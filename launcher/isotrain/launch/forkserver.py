@@ -104,6 +104,19 @@ def serve(control: socket.socket, defaults: dict[str, str]) -> NoReturn:
         os._exit(0)
 
 
+def catch_stop_signals(handler: Callable[..., None]) -> None:
+    """For this child alone: a process pool inside it ends its members with SIGTERM."""
+
+    def restore() -> None:
+        for number in STOP_SIGNALS:
+            signal.signal(number, signal.SIG_DFL)
+
+    for number in STOP_SIGNALS:
+        signal.signal(number, handler)
+        signal.siginterrupt(number, False)  # libraries below Python may not retry a system call
+    os.register_at_fork(after_in_child=restore)
+
+
 def _ignore_stop_signals() -> None:
     # A scheduler signals every process of a job, and the ranks need time to save.
     for number in STOP_SIGNALS:
@@ -174,7 +187,10 @@ def _be_child(server: int, fds: list[int], defaults: dict[str, str]) -> NoReturn
         for fd in (channel_fd, *extra):
             os.set_inheritable(fd, False)
         channel = Connection(channel_fd)
-        task: Task = channel.recv()
+        try:
+            task: Task = channel.recv()
+        except (EOFError, ConnectionError):
+            os._exit(1)  # the caller was interrupted while it waited for the imports
         _take_on(task, defaults)
         resolve(task.target)(channel, extra, task.arguments)
         code = 0

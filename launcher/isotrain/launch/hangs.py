@@ -9,6 +9,7 @@ from isotrain.launch.failures import Failure, log_of
 
 _FRAME = re.compile(r'File "(.*)", line (\d+) in (.*)')
 _COMMUNICATION = re.compile(r"/(torch/distributed|deepspeed/comm)/")
+_IDLE = re.compile(r"/(threading|queue|concurrent/futures/\w+)\.py$")
 _WAITS_FOR_PEERS = re.compile(r"(work|handle|request)\w*\.wait\(|synchronize\(|TCPStore\(")
 
 
@@ -21,15 +22,17 @@ class Standing:
     phase: str
     silent: float  # seconds since it entered that phase
     frozen: bool = False  # by SIGSTOP or a debugger
-    frame: str = ""  # the innermost Python frame of its main thread
+    frame: str = ""  # the innermost Python frame
     waiting: bool = False  # that frame is an exchange with other ranks
 
 
 def innermost_frame(stack: str) -> tuple[str, bool]:
-    """From faulthandler's dump, where the main thread comes last."""
-    match = _FRAME.search(stack.rpartition("(most recent call first):")[2])
-    if not match:
+    """From faulthandler's dump: the main thread's, or if it waits for a thread, that one's."""
+    threads = reversed(stack.split("(most recent call first):"))  # the main thread comes last
+    frames = [match for thread in threads if (match := _FRAME.search(thread))]
+    if not frames:
         return "", False
+    match = next((frame for frame in frames if not _IDLE.search(frame[1])), frames[0])
     file, line, function = match.groups()
     source = linecache.getline(file, int(line))
     waiting = bool(_COMMUNICATION.search(file) or _WAITS_FOR_PEERS.search(source))

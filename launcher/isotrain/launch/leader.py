@@ -27,7 +27,7 @@ _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def prepare_in_a_worker(config: Config, folder: Path) -> Job:
-    job: Job = workers.call(PREPARE, config, folder)
+    job: Job = workers.call(PREPARE, config, folder, stdout=2)  # our stdout is for results
     return job
 
 
@@ -96,7 +96,7 @@ def _attempt(launcher: Launcher, team: Team, lock: int) -> Result:
     run_folder.begin(folder, saved_text(job.config))
     _train(launcher, job, team, lock)
     with launcher.signals.interruptible():
-        sample = workers.call(FINISH, job)
+        sample = workers.call(FINISH, job, stdout=2)
     run_folder.complete(folder)
     report = f"The model is in {model}"
     if sample:  # a young model also writes control characters, which a terminal would obey

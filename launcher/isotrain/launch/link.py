@@ -132,9 +132,7 @@ def rank_main(channel: Connection, fds: list[int], arguments: bytes) -> None:
     faulthandler.register(DUMP_STACK, file=board.fd)
     run_rank, (job, place, meeting, title, log) = forkserver.load_call(arguments)
     link = RankLink(channel, board, place, meeting, fds[1] if place.rank == 0 else -1)
-    for number in forkserver.STOP_SIGNALS:
-        signal.signal(number, link.catch_signal)
-        signal.siginterrupt(number, False)  # libraries below Python may not retry a system call
+    forkserver.catch_stop_signals(link.catch_signal)
     try:
         ending = {"outcome": run_rank(job, place, link)}
     except BaseException as error:

@@ -84,6 +84,11 @@ class _Rank:
             raise
         finally:
             os.close(writer)
+        now = time.strftime("%Y-%m-%d %H:%M:%S")
+        began = (
+            f"{self.title} starts at {now} on {socket.gethostname()}, as pid {self.child.pid}.\n"
+        )
+        self.post({"type": "log", "text": began})
         self._watcher = threading.Thread(target=self._watch, daemon=True)
         self._watcher.start()
 

@@ -1,5 +1,6 @@
 """Launch a composed config, and see it through to its model."""
 
+import time
 from pathlib import Path
 from typing import Any
 
@@ -41,6 +42,7 @@ def launch(config: Config, *, quiet: bool = False) -> tuple[Path, dict[str, Any]
     except Failed as failed:
         error = failed.failure.exception()
         if echo and failed.relayed:
+            time.sleep(1)  # at the first exit, torchrun kills the task that has the explanation
             error = type(error)(f"{seat.title(seat.index).capitalize()} ends too. Task 0 says why.")
         raise error from None
     if not (quiet or echo):

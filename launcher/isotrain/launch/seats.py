@@ -120,14 +120,21 @@ def outer_seat(environment: Mapping[str, str]) -> Seat | None:
 
 
 def _torch_seat(environment: Mapping[str, str]) -> Seat | None:
-    if not {"RANK", "LOCAL_RANK", "WORLD_SIZE", "MASTER_ADDR"} <= environment.keys():
+    if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= environment.keys():
         return None
     index, count = int(environment["RANK"]), int(environment["WORLD_SIZE"])
     if count == 1:
         return None
-    per_host = int(environment.get("LOCAL_WORLD_SIZE") or environment["LOCAL_SIZE"])
-    outer = "torchrun" if "TORCHELASTIC_RUN_ID" in environment else "deepspeed"
-    _check_even(outer, index, count, per_host, int(environment["LOCAL_RANK"]))
+    if stated := environment.get("LOCAL_WORLD_SIZE") or environment.get("LOCAL_SIZE"):
+        per_host = int(stated)
+    elif "LOCAL_RANK" not in environment:
+        per_host = 1  # as where a cluster's operator starts one process per machine
+    elif environment["MASTER_ADDR"] in ("localhost", "127.0.0.1", "::1"):
+        per_host = count
+    else:
+        raise KeyError("LOCAL_WORLD_SIZE")
+    outer = "torchrun" if "TORCHELASTIC_RUN_ID" in environment else "The outer launcher"
+    _check_even(outer, index, count, per_host, int(environment.get("LOCAL_RANK", 0)))
     in_store = environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     host = "127.0.0.1" if per_host == count else environment["MASTER_ADDR"]
     return Seat(index, count, per_host, host, int(environment["MASTER_PORT"]), in_store, outer)
@@ -161,7 +168,7 @@ def first_node(nodes: str) -> str:
 
 
 def _check_even(outer: str, index: int, count: int, per_host: int, local: int) -> None:
-    if per_host < 1 or count % per_host or index % per_host != local:
+    if per_host < 1 or not 0 <= index < count or count % per_host or index % per_host != local:
         raise _uneven(outer)
 
 

@@ -72,6 +72,8 @@ class _Server:
         return not wait([self.control], 0)  # it never writes, so readable means closed
 
     def close(self) -> None:
+        with contextlib.suppress(OSError):
+            self.control.shutdown(socket.SHUT_RDWR)
         self.control.close()
         if hasattr(self, "_process"):
             self._process.wait()
@@ -190,10 +192,10 @@ def warm_up(*, from_here: bool = False) -> None:
         _server()
 
 
-def call(target: str, *args: Any) -> Any:
+def call(target: str, *args: Any, stdout: int = 1) -> Any:
     """Run `package.module:function` in a fresh process, and return its result."""
     kills = machine.oom_kills()
-    with Child(f"{__name__}:_answer", target, *args) as child:
+    with Child(f"{__name__}:_answer", target, *args, output=(stdout, 2)) as child:
         wait([child.channel, child.fileno()])
         try:
             answer = child.channel.recv() if child.channel.poll() else None
@@ -212,7 +214,7 @@ def call(target: str, *args: Any) -> Any:
 
 
 def _answer(channel: Connection, fds: list[int], arguments: bytes) -> None:
-    # Stop signals stay ignored: the launcher decides when this process ends.
+    forkserver.catch_stop_signals(lambda *_: None)  # the launcher decides when this process ends
     try:
         function, args = forkserver.load_call(arguments)
         answer = pickle.dumps((function(*args), None))

@@ -23,6 +23,7 @@ _SBATCH_OWN = {
     **{"gpus-per-node": "cluster.gpus", "cpus-per-task": "cluster.cpus"},
     **{"ntasks": "cluster.devices", "ntasks-per-node": "cluster.devices", "array": "-m"},
     **{"output": "run.dir", "error": "run.dir", "open-mode": "run.dir", "job-name": "run.name"},
+    **{"wrap": "a batch script of your own", "wait": "cluster.wait"},
 }
 
 
@@ -161,7 +162,7 @@ def check_cluster(config: "Config") -> list[str]:
             f"cluster.host_rank={cluster.host_rank} is not among cluster.hosts={cluster.hosts}. "
             "Hosts count from 0, and each needs the total in cluster.hosts."
         )
-    elif cluster.address is not None and cluster.hosts == 1 and cluster.name == "local":
+    elif cluster.address is not None and cluster.hosts == 1 and cluster.name != "slurm":
         messages.append(
             "cluster.address is set, but cluster.hosts is 1. Give the number of hosts, "
             "or remove the address."

@@ -1,0 +1,98 @@
+import os
+import signal
+import subprocess
+import sys
+
+import psutil
+import pytest
+
+from isotrain import RunFailed, UserError
+from isotrain.launch import workers
+
+MODULE = """
+import multiprocessing, os, subprocess, time
+from isotrain import UserError
+
+def surroundings():
+    print("to stdout")
+    return os.getcwd(), os.environ.get("ISOTRAIN_TEST_VALUE")
+
+def refuse():
+    raise UserError("first", "second")
+
+def exhaust():
+    raise MemoryError
+
+def leave_a_process():
+    return subprocess.Popen(["sleep", "600"]).pid
+
+def end_a_forked_process():
+    started = multiprocessing.Event()
+    process = multiprocessing.get_context("fork").Process(
+        target=lambda: (started.set(), time.sleep(100))
+    )
+    process.start()
+    started.wait()
+    process.terminate()
+    process.join()
+    return process.exitcode
+"""
+
+
+@pytest.fixture(autouse=True)
+def chores(tmp_path, monkeypatch):
+    (tmp_path / "chores.py").write_text(MODULE)
+    monkeypatch.syspath_prepend(tmp_path)
+
+
+def test_a_worker_has_the_callers_current_surroundings(tmp_path, monkeypatch, capfd):
+    server = workers.call("os:getppid")
+    monkeypatch.chdir(tmp_path)
+    monkeypatch.setenv("ISOTRAIN_TEST_VALUE", "new")
+    assert workers.call("chores:surroundings") == (str(tmp_path), "new")
+    assert capfd.readouterr().out == "to stdout\n"
+    assert workers.call("os:getppid") == server
+
+
+def test_a_variable_that_imports_read_gets_its_own_server(monkeypatch):
+    server = workers.call("os:getppid")
+    with monkeypatch.context() as patch:
+        patch.setattr(workers, "PRELOAD", "a_module_that_is_missing")
+        patch.setenv("HF_ISOTRAIN_TEST", "1")
+        other = workers.call("os:getppid")
+        assert other != server
+        os.kill(other, signal.SIGKILL)
+        psutil.Process(other).wait(120)
+        assert workers.call("os:getppid") not in (server, other)
+    assert workers.call("os:getppid") == server
+
+
+def test_errors_cross_back():
+    with pytest.raises(UserError) as refused:
+        workers.call("chores:refuse")
+    assert refused.value.messages == ("first", "second")
+    with pytest.raises(RunFailed, match=r"(?s)Traceback.*ValueError"):
+        workers.call("math:sqrt", -1)
+    with pytest.raises(RunFailed, match="killed by SIGKILL"):
+        workers.call("signal:raise_signal", signal.SIGKILL)
+    with pytest.raises(RunFailed, match=r"train\.micro_batch"):
+        workers.call("chores:exhaust")
+
+
+def test_what_a_worker_started_ends_with_it():
+    pid = workers.call("chores:leave_a_process")
+    try:
+        process = psutil.Process(pid)
+        psutil.wait_procs([process], timeout=5)
+        assert process.status() == psutil.STATUS_ZOMBIE
+    except psutil.NoSuchProcess:
+        pass
+
+
+def test_a_worker_can_end_its_own_pool():
+    assert workers.call("chores:end_a_forked_process") == -signal.SIGTERM
+
+
+def test_the_launcher_imports_no_torch():
+    code = "import sys, isotrain.launch.run, isotrain.launch.slurm; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
