@@ -1,0 +1,59 @@
+"""`isotrain compare`."""
+
+import argparse
+import contextlib
+import sys
+from pathlib import Path
+
+from isotrain.errors import UserError
+
+_EXAMPLES = """examples:
+  isotrain compare runs/first runs/second
+  isotrain compare runs/rates --html rates.html
+"""
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="isotrain compare",
+        description="Show the settings in which runs differ, and their results.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument("runs", nargs="+", metavar="RUN", help="a run, a sweep, or their parent")
+    parser.add_argument(
+        "--html", metavar="FILE", help="also write a page with the curves and the plugins' reports"
+    )
+    flags = parser.parse_intermixed_args(arguments)
+
+    from isotrain.compare import tables
+    from isotrain.compare.page import page
+    from isotrain.compare.runs import read_runs
+    from isotrain.compare.settings import differences
+
+    runs = read_runs(flags.runs)
+    found = differences(runs)
+    if flags.html is not None:
+        _write(Path(flags.html).expanduser(), page(runs, found))
+    shown = [*([tables.settings(runs, found)] if found else []), tables.results(runs)]
+    pieces = [*map(tables.for_terminal, shown), *filter(None, [tables.remark(runs, found)])]
+    encoding = sys.stdout.encoding or "utf-8"
+    print("\n\n".join(pieces).encode(encoding, "backslashreplace").decode(encoding))
+    if flags.html is not None:
+        print(f"The page is in {flags.html}", file=sys.stderr)
+    return 0
+
+
+def _write(path: Path, html: str) -> None:
+    if path.is_dir() or (path.exists() and path.suffix.lower() not in (".html", ".htm")):
+        raise UserError(f"--html {path} exists and is not a page. Name a file such as runs.html.")
+    partial = path.with_name(f".{path.name}.partial")
+    try:
+        path.parent.mkdir(parents=True, exist_ok=True)
+        partial.write_text(html, encoding="utf-8")
+        partial.replace(path)
+    except OSError as error:
+        with contextlib.suppress(OSError):
+            partial.unlink()
+        raise UserError(f"Could not write {path}: {error.strerror}. Name another file.") from None

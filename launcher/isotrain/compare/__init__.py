@@ -1,0 +1,1 @@
+"""Reads run folders, and shows how they differ. It imports no torch."""

@@ -1,0 +1,106 @@
+"""The comparison's tables, as plain text in cells, and their form on a terminal."""
+
+import json
+import unicodedata
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any
+
+from rich.cells import cell_len
+
+from isotrain.compare.runs import RunRecord, is_number
+from isotrain.compare.settings import Difference
+from isotrain.config.options import Mark
+
+NOTHING = "-"
+_WIDEST = 60  # of a setting's value on a terminal
+
+
+@dataclass(frozen=True)
+class Table:
+    header: list[str]
+    rows: list[list[str]]
+    first_number: int | None = None  # the columns from here on are set to the right
+
+
+def results(runs: Sequence[RunRecord]) -> Table:
+    evaluated = any(run.curve("eval_loss") for run in runs)
+    losses = {"loss": "loss", "eval_loss": "eval"} if evaluated else {"loss": "loss"}
+    header = ["run", "status", "steps"]
+    header += [f"{which} {name}" for name in losses.values() for which in ("final", "best")]
+    rows = []
+    for run in runs:
+        row = [run.name, run.status, f"{len(run.metrics):,}"]
+        for key in losses:
+            last = next((line for line in reversed(run.metrics) if key in line), None)
+            final = NOTHING if last is None else "nan"  # which metrics.jsonl writes as null
+            best = min((value for _, value in run.curve(key)), default=None)
+            row.append(f"{last[key]:.4f}" if last and is_number(last[key]) else final)
+            row.append(NOTHING if best is None else f"{best:.4f}")
+        speed, peak = run.tokens_per_second, run.summary.get("peak_memory_bytes")
+        row.append(NOTHING if speed is None else f"{speed:,.0f}")
+        rows.append([*row, size(peak) if is_number(peak) else NOTHING])
+    return Table([*header, "tokens/s", "peak memory"], rows, first_number=2)
+
+
+def settings(runs: Sequence[RunRecord], found: Sequence[Difference]) -> Table:
+    """Whichever are fewer, the runs or the settings, become the columns."""
+    if len(found) < len(runs):
+        header = ["run", *(f"{one.key} ({one.mark.value})" for one in found)]
+        rows = [[run.name, *(text(one.values[i]) for one in found)] for i, run in enumerate(runs)]
+        return Table(header, rows)
+    rows = [[one.key, one.mark.value, *map(text, one.values)] for one in found]
+    return Table(["setting", "changes", *(run.name for run in runs)], rows)
+
+
+def remark(runs: Sequence[RunRecord], found: Sequence[Difference]) -> str | None:
+    if sum(bool(run.config) for run in runs) < 2:
+        return None
+    if not found:
+        return "The settings are the same."
+    if all(one.mark is not Mark.MEANING for one in found):
+        return "No setting differs in meaning, so on the same data the losses should agree."
+    return None
+
+
+def text(value: Any) -> str:
+    if value is None:
+        return NOTHING
+    return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
+
+
+def size(count: float) -> str:
+    for power, unit in ((30, "GiB"), (20, "MiB"), (10, "KiB")):
+        if abs(count) >= 2**power:
+            return f"{count / 2**power:,.1f} {unit}"
+    return f"{count:,.0f} B"
+
+
+def visible(cell: str, keep: str = "") -> str:
+    """With the characters that a terminal or a browser would obey written out."""
+    return "".join(
+        ascii(char)[1:-1] if _is_control(char) and char not in keep else char for char in cell
+    )
+
+
+def _is_control(char: str) -> bool:
+    reorders = "\u202a" <= char <= "\u202e" or "\u2066" <= char <= "\u2069"
+    return reorders or unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp")
+
+
+def for_terminal(table: Table) -> str:
+    lines = [[visible(cell) for cell in table.header]]
+    lines += [[visible(name), *map(_shortened, map(visible, rest))] for name, *rest in table.rows]
+    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
+    right = len(widths) if table.first_number is None else table.first_number
+
+    def padded(column: int, cell: str) -> str:
+        room = " " * (widths[column] - cell_len(cell))
+        return room + cell if column >= right else cell + room
+
+    return "\n".join("  ".join(map(padded, range(len(line)), line)).rstrip() for line in lines)
+
+
+def _shortened(cell: str) -> str:
+    half = _WIDEST // 2
+    return cell if len(cell) <= _WIDEST else f"{cell[: half - 3]}...{cell[-half:]}"

@@ -1,0 +1,164 @@
+"""`isotrain compare`, on one real run and on folders written here."""
+
+import json
+import re
+import subprocess
+import sys
+from html.parser import HTMLParser
+
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from isotrain.cli.main import main
+from isotrain.compare.chart import chart, thinned
+from isotrain.config.compose import compose
+from isotrain.config.convert import saved_text
+from isotrain.testing import tiny_run
+
+MARKUP = "<script>alert(1)</script>\"'><img src=x onerror=alert(2)>&amp;"
+
+
+def write_run(folder, *overrides, losses=(3.0, 1.0, 2.0), finished=True, plugins=None):
+    (folder / "logs").mkdir(parents=True)
+    (folder / "config.yaml").write_text(saved_text(compose(list(overrides))))
+    lines = [
+        {"step": step, "loss": loss, "input_tokens": 500, "step_seconds": 9 if step == 1 else 0.25}
+        for step, loss in enumerate(losses, 1)
+    ]
+    (folder / "metrics.jsonl").write_text("".join(json.dumps(line) + "\n" for line in lines))
+    summary = {"peak_memory_bytes": 3 * 2**29, "plugins": plugins or {}}
+    (folder / "summary.json").write_text(json.dumps(summary))
+    if not finished:
+        (folder / ".unfinished").touch()
+    return folder
+
+
+@pytest.fixture
+def compare(capsys):
+    """Gives each printed line as its cells."""
+
+    def run(*arguments):
+        capsys.readouterr()
+        assert main(["compare", *map(str, arguments)]) == 0
+        return [re.split(r" {2,}", line) for line in capsys.readouterr().out.splitlines()]
+
+    return run
+
+
+class Page(HTMLParser):
+    def __init__(self, path):
+        super().__init__()
+        self.tags, self.attributes, self.texts = [], set(), []
+        self.feed(path.read_text())
+
+    def handle_starttag(self, tag, attributes):
+        self.tags.append(tag)
+        self.attributes |= {name for name, _ in attributes}
+
+    def handle_data(self, data):
+        self.texts.append(data)
+
+
+def test_a_real_run_shows_its_summary(compare):
+    run = tiny_run()
+    summary = run.summary
+    (_, row) = compare(run.dir)
+    assert row[1:4] == ["finished", "3", f"{summary['loss']:.4f}"]
+    assert row[5:8] == [
+        f"{summary['eval_loss']:.4f}",
+        f"{summary['best_eval_loss']:.4f}",
+        f"{summary['throughput']['tokens_per_second']:,.0f}",
+    ]
+
+
+def test_only_what_differs_is_shown_with_its_mark(tmp_path, compare):
+    first = write_run(tmp_path / "a", "plugins.host_split.enabled=false")
+    second = write_run(tmp_path / "b", "optimizer=sgd", "optimizer.lr=4e-3", "parallel.zero=2")
+    assert compare(first, second) == [
+        ["setting", "changes", "a", "b"],
+        ["optimizer.name", "meaning", "adamw", "sgd"],
+        ["parallel.zero", "layout", "0", "2"],
+        ["plugins.host_split.enabled", "layout", "false", "auto"],
+        [""],
+        ["run", "status", "steps", "final loss", "best loss", "tokens/s", "peak memory"],
+        ["a", "finished", "3", "2.0000", "1.0000", "2,000", "1.5 GiB"],
+        ["b", "finished", "3", "2.0000", "1.0000", "2,000", "1.5 GiB"],
+    ]
+
+
+def test_a_sweep_with_unfinished_and_refused_jobs(tmp_path, compare):
+    write_run(tmp_path / "z0")
+    killed = write_run(tmp_path / "z1", "parallel.zero=1", losses=(3.0, None), finished=False)
+    with (killed / "metrics.jsonl").open("a") as file:
+        file.write('{"step": 3, "lo')
+    write_run(tmp_path / "z2", "parallel.zero=2", losses=(), finished=False)
+    statuses = {"z0": "finished", "z1": "failed", "z2": "waiting", "z9": "refused"}
+    jobs = {name: {"status": status} for name, status in statuses.items()}
+    (tmp_path / "sweep.json").write_text(json.dumps({"isotrain_sweep": 1, "jobs": jobs}))
+    lines = compare(tmp_path, killed, "--html", tmp_path / "page.html")
+    assert lines[:3] == [["run", "parallel.zero (layout)"], ["z0", "0"], ["z1", "1"]]
+    assert lines[8:11] == [
+        ["z1", "failed", "2", "nan", "3.0000", "2,000", "-"],
+        ["z2", "unfinished", "0", "-", "-", "-", "-"],
+        ["z9", "refused", "0", "-", "-", "-", "-"],
+    ]
+    assert "should agree" in lines[-1][0]
+    assert Page(tmp_path / "page.html").tags.count("g") == 2
+
+
+def test_the_page_is_self_contained_and_text_stays_text(tmp_path, compare):
+    report = {
+        MARKUP: MARKUP,
+        "sent_bytes": 2**20,
+        "samples": [{MARKUP: MARKUP}],
+        "baseline": {"what": MARKUP, "sent_bytes": 2**22},
+    }
+    odd = write_run(tmp_path / "<b>\x1b[2J", f"run.sample={MARKUP}", plugins={MARKUP: report})
+    line = {"step": 4, f"eval_loss/{MARKUP}": 1.0}
+    with (odd / "metrics.jsonl").open("a") as file:
+        file.write(json.dumps(line) + "\n")
+    lines = compare(odd, write_run(tmp_path / "plain"), "--html", tmp_path / "new" / "page.html")
+    assert "<b>\\x1b[2J" in [line[0] for line in lines]
+
+    page = Page(tmp_path / "new" / "page.html")
+    assert not {"script", "img", "b", "link", "a"} & set(page.tags)
+    assert not {"src", "href", "onerror"} & page.attributes
+    assert sum(MARKUP in text for text in page.texts) == 8
+    assert {"1.0 MiB", "4.0 MiB", "-75.0%"} <= set(page.texts)
+
+
+def test_it_imports_no_torch_and_runs_no_plugin_of_a_run(tmp_path):
+    plugin = tmp_path / "mine.py"
+    plugin.write_text("")
+    runs = [write_run(tmp_path / "a", f"plugins.mine.file={plugin}"), write_run(tmp_path / "b")]
+    plugin.write_text("import torch")
+    code = "import sys; from isotrain.cli.main import main; assert main(sys.argv[1:]) == 0; "
+    code += "assert 'torch' not in sys.modules"
+    command = [sys.executable, "-c", code, "compare", *runs, "--html", tmp_path / "page.html"]
+    assert "plugins.mine.enabled" in subprocess.check_output(command, text=True)
+
+
+def test_mistakes_are_refused_and_overwrite_nothing(tmp_path, capsys):
+    run = write_run(tmp_path / "run")
+    (tmp_path / "empty").mkdir()
+    assert main(["compare", str(tmp_path / "empty"), str(tmp_path / "absent"), str(run)]) == 2
+    assert re.search("empty holds no run.*\n.*absent cannot be read", capsys.readouterr().err)
+    before = (run / "config.yaml").read_bytes()
+    assert main(["compare", str(run), "--html", str(run / "config.yaml")]) == 2
+    assert (run / "config.yaml").read_bytes() == before
+
+
+@given(st.lists(st.floats(-1e38, 1e38, allow_subnormal=False), min_size=1, max_size=8))
+def test_any_curve_stays_inside_its_chart(values):
+    drawing = chart("loss", [("run", list(enumerate(values, 1)))])
+    path = re.search(r'</title><path d="M([^"]*)"', drawing)[1]
+    for place in path.split("L"):
+        x, y = map(float, place.split())
+        assert 0 < x < 560 and 0 < y < 320
+
+
+def test_a_long_curve_is_averaged():
+    points = thinned([(step, step % 2) for step in range(100_000)])
+    assert len(points) == 500
+    assert [value for _, value in points] == pytest.approx([0.5] * 500)
