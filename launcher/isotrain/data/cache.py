@@ -4,11 +4,13 @@ import hashlib
 import json
 import os
 import shutil
+import sys
 from collections.abc import Callable
+from contextlib import AbstractContextManager
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock
+from filelock import FileLock, Timeout
 
 from isotrain.errors import UserError
 
@@ -16,6 +18,7 @@ from isotrain.errors import UserError
 FORMAT = 1
 
 _MANIFEST = "manifest.json"
+_QUIET_SECONDS = 10
 
 Facts = dict[str, Any]
 
@@ -44,7 +47,7 @@ def cached(key: Any, build: Callable[[Path], Facts]) -> tuple[Path, Facts, bool]
         return folder, facts, True
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with FileLock(folder.with_suffix(".lock")):
+        with _acquired(FileLock(folder.with_suffix(".lock"))):
             if (facts := _read(folder)) is not None:
                 return folder, facts, True
             return folder, _build(folder, build), False
@@ -53,6 +56,15 @@ def cached(key: Any, build: Callable[[Path], Facts]) -> tuple[Path, Facts, bool]
             f"Cannot write the data cache in {folder.parent}: {error.strerror or error}. "
             "Make room there, or set ISOTRAIN_CACHE to another folder."
         ) from error
+
+
+def _acquired(lock: Any) -> AbstractContextManager[Any]:
+    try:
+        held: AbstractContextManager[Any] = lock.acquire(timeout=_QUIET_SECONDS)
+    except Timeout:
+        print("Waiting for another run that is preparing the same data.", file=sys.stderr)
+        held = lock.acquire()
+    return held
 
 
 def _read(folder: Path) -> Facts | None:

@@ -62,20 +62,17 @@ class StoreWriter:
             for file in self._files:
                 file.close()
 
-    def add(
-        self, input_ids: Ints, labels: Ints | None, file: int, line: int, joined: bool = False
-    ) -> int:
+    def add(self, input_ids: Ints, labels: Ints, file: int, line: int, joined: bool = False) -> int:
         """Store an example, and return how many of its tokens the loss counts."""
-        if labels is None:
-            labels = input_ids
         label_start = -1
+        input_digest = label_digest = _digest(input_ids)
         if labels is not input_ids and not np.array_equal(labels, input_ids):
-            label_start = self._labels
+            label_start, label_digest = self._labels, _digest(labels)
             self._labels += len(labels)
             self._files[1].write(labels.astype(_LABEL).tobytes())
         targets = int(np.count_nonzero(labels[int(self._decoder) :] != IGNORE))
         sizes = (self._tokens, label_start, len(input_ids), len(labels), targets)
-        self._entries.append((*sizes, file, line, _digest(input_ids), _digest(labels), joined))
+        self._entries.append((*sizes, file, line, input_digest, label_digest, joined))
         self._tokens += len(input_ids)
         self._files[0].write(input_ids.astype(self._token_type).tobytes())
         if len(self._entries) >= _INDEX_BLOCK:

@@ -1,5 +1,7 @@
 """Reads one source from end to end, and writes its examples to a store."""
 
+import sys
+import time
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
 from itertools import groupby
@@ -20,6 +22,8 @@ from isotrain.data.shapes import Columns, Shape
 from isotrain.data.sources import Source
 from isotrain.data.store import StoreWriter
 from isotrain.errors import IsotrainError, PluginError, UserError
+
+_PROGRESS_SECONDS = 20
 
 _Item = Document | tuple[Shape, Record, tuple[int, int]]
 
@@ -50,6 +54,7 @@ class SourceTokenizer:
         self._vocabulary = vocabulary
         self._columns = Columns(shapes, source.columns)
         self._findings = Findings()
+        self._next_progress = time.monotonic() + _PROGRESS_SECONDS
         self._record = 0  # its number in its file, where it shares a line with the one before
         self._encoder = Encoder(settings, vocabulary, self._findings, source.prefix)
 
@@ -130,28 +135,30 @@ class SourceTokenizer:
         before, after = (vocabulary.input_frame[0], vocabulary.ending) if causal else ([], [])
         findings.stop_ids.update(vocabulary.ending[-1:])
         frame = np.array([*before, *after], np.int64)
-        ids = lines = np.empty(0, np.int64)
+        held, held_place = np.empty(0, np.int64), (0, 1)  # the start of an example
         for piece in tokenize_documents(documents, vocabulary):
-            place = (piece.file, int(piece.lines[0]) if len(piece.lines) else piece.line)
+            place = piece.place_of(0)
             findings.count("typed_control_tokens", piece.typed_tokens, place)
             try:
                 self._check_range(np.concatenate([piece.ids, frame]), "text")
             except UserError as error:
                 raise UserError(f"{self._where(place)}: {error}") from None
-            if not len(ids) and len(piece.ids) and piece.ids[: len(before)].tolist() != before:
-                ids, lines = np.array(before, np.int64), np.full(len(before), place[1])
-            ids, lines = np.concatenate([ids, piece.ids]), np.concatenate([lines, piece.lines])
+            if not len(held) and len(piece.ids) and piece.ids[: len(before)].tolist() != before:
+                held, held_place = np.array(before, np.int64), place
+            ids = np.concatenate([held, piece.ids])
             if piece.last and not len(ids):
                 findings.count("empty_documents", place=place)
             elif piece.last and ids[len(ids) - len(after) :].tolist() != after:
                 ids = np.concatenate([ids, np.array(after, np.int64)])
-                lines = np.concatenate([lines, np.full(len(after), lines[-1])])
             # Something is held back until the end, which shows that the document has begun.
             stop = len(ids) if piece.last else max(0, len(ids) - 1) // size * size
-            for start in range(0, stop, size):
-                example = ids[start : start + size]
-                self._write(Row(example, example), (piece.file, int(lines[start])))
-            ids, lines = ids[stop:], lines[stop:]
+            for start in range(0, len(ids), size):
+                if start >= len(held):
+                    held_place = piece.place_of(start - len(held))
+                if start < stop:
+                    example = ids[start : start + size]
+                    self._write(Row(example, example), held_place)
+            held = ids[stop:]
 
     def _write_record(self, shape: Shape, record: Record, place: tuple[int, int]) -> None:
         try:
@@ -215,6 +222,9 @@ class SourceTokenizer:
     def _write(self, example: Row, place: tuple[int, int], joined: bool = False) -> None:
         targets = self._writer.add(example.input_ids, example.labels, *place, joined)
         self._findings.count("unlabelled", not targets, place)
+        if time.monotonic() > self._next_progress:
+            print(f"Tokenizing {self._where(place)}", file=sys.stderr, flush=True)
+            self._next_progress = time.monotonic() + _PROGRESS_SECONDS
         if self._vocabulary and (unknown := self._vocabulary.unknown) is not None:
             found = np.count_nonzero(example.input_ids == unknown)
             if self._settings.task == "seq2seq":

@@ -27,18 +27,6 @@ class Document:
 
 
 @dataclass(frozen=True)
-class Piece:
-    """The next tokens of a document."""
-
-    ids: Ints
-    lines: Ints  # where each token is in its file
-    file: int
-    line: int  # where the piece is, should it have no token
-    last: bool
-    typed_tokens: int
-
-
-@dataclass(frozen=True)
 class _Window:
     document: Document
     text: str
@@ -51,6 +39,29 @@ class _Window:
 
     def first_token_from(self, character: int) -> int:
         return bisect_left(range(len(self.encoding)), character, key=self.start_of)
+
+
+@dataclass(frozen=True)
+class Piece:
+    """The next tokens of a document."""
+
+    ids: Ints
+    typed_tokens: int
+    _window: _Window
+    _skipped: int
+
+    @property
+    def last(self) -> bool:
+        return self._window.last
+
+    def place_of(self, token: int) -> tuple[int, int]:
+        """A token's file and line. One past the end counts as the last."""
+        window = self._window
+        line = window.document.line or window.line
+        if window.document.line is None and window.encoding is not None and len(self.ids):
+            start = window.start_of(self._skipped + min(token, len(self.ids) - 1))
+            line += window.text.count("\n", 0, start)
+        return window.document.file, line
 
 
 def tokenize_documents(documents: Iterable[Document], vocabulary: Vocabulary) -> Iterator[Piece]:
@@ -124,16 +135,9 @@ def _join(left: _Window, right: _Window, vocabulary: Vocabulary) -> tuple[int, i
 
 def _piece(window: _Window, skip: int, stop: int, vocabulary: Vocabulary) -> Piece:
     ids = np.array(window.encoding.ids[skip:stop], np.int64)
-    if window.document.line is not None:
-        lines = np.full(len(ids), window.document.line)
-    else:
-        letters = np.frombuffer(window.text.encode("utf-32-le"), "<u4")
-        starts = np.array([start for start, _ in window.encoding.offsets[skip:stop]], np.int64)
-        lines = window.line + np.searchsorted(np.flatnonzero(letters == ord("\n")), starts)
     own = len(window.text) - (0 if window.last else OVERLAP)
     typed = sum(found.start() < own for found in vocabulary.typed_special.finditer(window.text))
-    line = window.document.line or window.line
-    return Piece(ids, lines, window.document.file, line, window.last, typed)
+    return Piece(ids, typed, window, skip)
 
 
 def _without_offsets(documents: Iterable[Document], vocabulary: Vocabulary) -> Iterator[Piece]:
@@ -146,6 +150,5 @@ def _without_offsets(documents: Iterable[Document], vocabulary: Vocabulary) -> I
             cut = len(text) if window.last or space < 0 else space
             text, carried = text[:cut], text[cut:]
             ids = vocabulary.encode(text)
-            lines = np.full(len(ids), document.line or window.line)
             typed = len(vocabulary.typed_special.findall(text))
-            yield Piece(ids, lines, document.file, document.line or window.line, window.last, typed)
+            yield Piece(ids, typed, window, 0)
