@@ -2,9 +2,14 @@
 
 import functools
 
+from transformers import AutoConfig
+
 import isotrain
+from isotrain.config.sections.model import ModelConfig
+from isotrain.models.description import ModelDescription
+from isotrain.models.skeleton import build_skeleton
 from support.reference import Meaning, plain_loop
-from support.tiny import make_rows, save_model, save_rows
+from support.tiny import VOCABULARY, make_rows, save_model, save_rows
 
 reference = functools.cache(plain_loop)
 
@@ -21,6 +26,15 @@ _MODELS = {
     "gpt2": ("gpt2", {"n_layer": 3}),
     "gpt_neox": ("gpt_neox", {"num_hidden_layers": 3}),
 }
+_LLAMA = {
+    "hidden_size": 32,
+    "intermediate_size": 72,
+    "num_hidden_layers": 4,
+    "num_attention_heads": 4,
+    "num_key_value_heads": 2,
+    "head_dim": 8,
+}
+_OWN_NAMES = ("t5", "gpt2", "bloom", "opt", "gpt_neox")  # these keep their default sizes
 
 
 def meanings_in(folder):
@@ -49,3 +63,12 @@ def train(meaning, folder, *overrides):
     return isotrain.train(
         [*meaning.overrides(), f"run.dir={folder}", "run.tensorboard=false", *overrides]
     )
+
+
+def skeleton(family, **sizes):
+    """A small model without weights, and its description."""
+    ids = {"vocab_size": VOCABULARY, "pad_token_id": 0, "bos_token_id": 1, "eos_token_id": 2}
+    shape = {} if family in _OWN_NAMES else _LLAMA
+    config = AutoConfig.for_model(family, **ids | shape | sizes)
+    description = ModelDescription(ModelConfig(pretrained=False), config, None)
+    return build_skeleton(description), description

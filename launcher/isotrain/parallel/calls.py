@@ -16,8 +16,8 @@ def hidden_in(arguments: tuple[Any, ...], keywords: dict[str, Any]) -> torch.Ten
     return arguments[0] if arguments else keywords[_HIDDEN]
 
 
-def change_input(module: nn.Module, change: Operation) -> None:
-    """Change the hidden state on its way in, before any other hook sees it."""
+def change_input(module: nn.Module, change: Operation, *, first: bool = False) -> None:
+    """Change the hidden state on its way in: after the module's other hooks, or `first`."""
 
     def hook(_: nn.Module, arguments: tuple[Any, ...], keywords: dict[str, Any]) -> Any:
         changed = change(hidden_in(arguments, keywords))
@@ -25,7 +25,7 @@ def change_input(module: nn.Module, change: Operation) -> None:
             return (changed, *arguments[1:]), keywords
         return arguments, {**keywords, _HIDDEN: changed}
 
-    module.register_forward_pre_hook(hook, with_kwargs=True, prepend=True)
+    module.register_forward_pre_hook(hook, with_kwargs=True, prepend=first)
 
 
 def change_output(module: nn.Module, change: Operation) -> None:

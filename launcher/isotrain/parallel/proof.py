@@ -5,8 +5,9 @@ Tensor ranks are threads here, and a thread runs its stages one after another.
 
 import copy
 import threading
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -37,6 +38,18 @@ class Probe:
     gradients: dict[str, torch.Tensor]
 
 
+@contextmanager
+def _one_thread() -> Iterator[None]:
+    """On tensors this small, torch's threads spend their time waiting for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@_one_thread()
 def make_probe(description: ModelDescription, layers: int, tensor: int = 1) -> Probe | None:
     """None if the model has sizes that we do not know how to shrink."""
     generator = torch.Generator().manual_seed(0)
@@ -80,6 +93,7 @@ def tensor_fault(probe: Probe, degree: int, sequence: bool) -> str | None:
     return _fault(probe, None, degree, sequence)
 
 
+@_one_thread()
 def _fault(probe: Probe, ranges: Sequence[range] | None, degree: int, sequence: bool) -> str | None:
     meeting = _Meeting(threading.Barrier(degree, timeout=_PATIENCE))
 

@@ -39,7 +39,7 @@ class Stage:
             if parameter not in kept:
                 module._parameters[name] = _stand_in(parameter)
         if not self.first:
-            change_input(layers[own.start], self._received)
+            change_input(layers[own.start], self._received, first=True)
             _skip_lookup(model.get_input_embeddings())  # type: ignore[operator]
         model.register_forward_pre_hook(self._check_caller, prepend=True)
 

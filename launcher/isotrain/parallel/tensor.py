@@ -48,7 +48,7 @@ def split_tensors(
 def split_sequence(model: nn.Module, layers: nn.ModuleList, peers: Peers) -> None:
     """Each rank keeps its own positions from the first layer to the last."""
     own, join = peers.own_positions, peers.join_positions
-    change_input(layers[0], lambda hidden: exchange(hidden, forward=own, backward=join))
+    change_input(layers[0], lambda hidden: exchange(hidden, forward=own, backward=join), first=True)
     change_output(layers[-1], lambda hidden: exchange(hidden, forward=join, backward=own))
     if draws_at_random(layers):
         streams = Streams(peers.rank)

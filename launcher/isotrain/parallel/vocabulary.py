@@ -22,16 +22,13 @@ class VocabularyShard:
 
 
 def split_vocabulary(model: Any, peers: Peers) -> dict[nn.Parameter, Cut]:
-    """A layer that a plugin has replaced stays whole, and so does one that is tied to it."""
+    """A layer that a plugin has changed stays whole, and so does one that is tied to it."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    plain: list[Any] = []
-    if isinstance(embedding, nn.Embedding) and len(list(embedding.parameters())) == 1:
-        plain.append(embedding)
-    if type(head) is nn.Linear:
-        plain.append(head)
+    plain: list[Any] = [embedding] * isinstance(embedding, nn.Embedding)
+    plain += [head] * (type(head) is nn.Linear)
     # An adapter's wrapper may hand out the plain layer inside it, and add a whole term of its own.
     wrapped = {getattr(module, "base_layer", None) for module in model.modules()}
-    plain = [layer for layer in plain if layer not in wrapped]
+    plain = [layer for layer in plain if layer not in wrapped and _unchanged(layer)]
     held_elsewhere = {
         parameter
         for module in model.modules()
@@ -46,6 +43,11 @@ def split_vocabulary(model: Any, peers: Peers) -> dict[nn.Parameter, Cut]:
         cuts |= dict.fromkeys(layer.parameters(), cut)
         (_split_embedding if layer is embedding else _split_head)(layer, cut, peers)
     return cuts
+
+
+def _unchanged(layer: nn.Module) -> bool:
+    names = {name for name, _ in layer.named_parameters()}
+    return names <= {"weight", "bias"} and "forward" not in vars(layer)
 
 
 def _split_embedding(embedding: Any, cut: Cut, peers: Peers) -> None:

@@ -1,0 +1,85 @@
+"""What each coordinate of the grid holds. No process group is needed to tell."""
+
+from collections import defaultdict
+
+import pytest
+import torch
+from torch import nn
+
+from isotrain import UserError
+from isotrain.parallel.cut import cut_model
+from isotrain.parallel.grid import Grid
+from support.splits import skeleton
+
+
+@pytest.mark.parametrize("tied", [False, True])
+@pytest.mark.parametrize(("stages", "tensor"), [(3, 1), (1, 2), (2, 2)])
+def test_primary_holdings_cover_every_weight_once(stages, tensor, tied):
+    sizes = {"tie_word_embeddings": tied, "intermediate_size": 71, "attention_bias": True}
+    whole = dict(skeleton("qwen3", **sizes)[0].named_parameters())
+    times = {name: torch.zeros(parameter.shape) for name, parameter in whole.items()}
+    stages_of = defaultdict(set)
+    for rank in range(stages * tensor):
+        grid, model = Grid(rank, stages, 1, tensor), skeleton("qwen3", **sizes)[0]
+        holdings = cut_model(model, grid).holdings
+        for holding in holdings:
+            assert holding.parameter.shape == holding.part_of(whole[holding.name]).shape
+            holding.part_of(times[holding.name]).add_(holding.primary)
+            stages_of[holding.name].add(grid.stage)
+        others = set(model.parameters()) - {holding.parameter for holding in holdings}
+        assert all(other.untyped_storage().nbytes() == 4 for other in others)
+        matrices = [holding for holding in holdings if len(holding.shape) == 2]
+        assert all(bool(holding.cut) == (tensor > 1) for holding in matrices)
+    assert all(count.eq(1).all() for count in times.values())
+    on_several = {name: found for name, found in stages_of.items() if len(found) > 1}
+    ends = {"model.embed_tokens.weight": {0, stages - 1}}
+    assert on_several == (ends if tied and stages > 1 else {})
+
+
+def test_weights_outside_the_layers_go_where_they_are_used():
+    # OPT registers its last norm and projection ahead of its layers.
+    sizes = {"hidden_size": 32, "word_embed_proj_dim": 16, "num_attention_heads": 4}
+    outer = []
+    for rank in range(2):
+        holdings = cut_model(skeleton("opt", **sizes)[0], Grid(rank, 2)).holdings
+        outer.append({h.name.split(".")[2] for h in holdings} - {"layers"})
+    assert outer == [
+        {"embed_tokens", "embed_positions", "project_in"},
+        {"embed_tokens", "final_layer_norm", "project_out"},
+    ]
+
+
+def test_a_stage_says_why_it_cannot_be_called_like_a_model():
+    model, _ = skeleton("llama")
+    cut_model(model, Grid(0, 2))
+    with pytest.raises(RuntimeError, match="holds only layers 0 to 1"):
+        model(input_ids=torch.ones(1, 2, dtype=torch.long))
+
+
+def test_a_weight_that_two_layers_share_is_refused():
+    model, _ = skeleton("llama")
+    model.model.layers[3].mlp = model.model.layers[0].mlp
+    with pytest.raises(UserError, match=r"layers\.0\.mlp\.gate_proj\.weight belongs to more"):
+        cut_model(model, Grid(0, 2))
+
+
+def test_a_replaced_layer_in_a_split_module_is_refused():
+    model, _ = skeleton("llama")
+    mlp = model.model.layers[1].mlp
+    mlp.down_proj = nn.Sequential(mlp.down_proj, nn.Tanh())
+    with pytest.raises(UserError, match=r"layers\.1\.mlp\.down_proj is a Sequential"):
+        cut_model(model, Grid(tensor_ranks=2))
+
+
+def test_a_new_parameter_in_a_split_module_is_refused():
+    model, _ = skeleton("llama")
+    gain = model.model.layers[1].mlp.gain = nn.Parameter(torch.ones(1))
+    with pytest.raises(UserError, match=r"A plugin added model\.layers\.1\.mlp\.gain"):
+        cut_model(model, Grid(tensor_ranks=2), added={gain})
+
+
+def test_a_changed_output_layer_stays_whole_with_the_embedding_tied_to_it():
+    model, _ = skeleton("llama", tie_word_embeddings=True)
+    model.lm_head.extra = nn.Parameter(torch.ones(3, 32))
+    cuts = {h.name: h.cut for h in cut_model(model, Grid(tensor_ranks=2)).holdings}
+    assert cuts["model.embed_tokens.weight"] is cuts["lm_head.extra"] is None
