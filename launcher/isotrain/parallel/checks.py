@@ -10,10 +10,10 @@ _HEADS = {"num_attention_heads": "attention heads", "num_key_value_heads": "key-
 
 
 def size_problems(model: Any, tensor: int = 1, pipeline: int = 1) -> list[str]:
+    if tensor == pipeline == 1:
+        return []
     asked = {"tensor": tensor, "pipeline": pipeline}
     split = one_of((f"parallel.{key}={n}" for key, n in asked.items() if n > 1), "and")
-    if not split:
-        return []
     if (layers := decoder_layers(model)) is None:
         what = "is an encoder-decoder" if model.config.is_encoder_decoder else "is not"
         return [

@@ -29,6 +29,10 @@ def test_other_families_split_every_way(family, sizes):
     assert problems(family, sizes, pipeline=3, tensor=2, sequence=True) == []
 
 
+def test_a_model_that_cannot_be_split_may_stay_whole():
+    assert problems("t5") == []
+
+
 def test_layers_that_return_tuples_make_stages():
     assert problems("bloom", {"n_layer": 8}, pipeline=2) == []
 

@@ -67,7 +67,8 @@ def transform_model(model, run):
 @hookimpl
 def report(run):
     whole = {n: p.tolist() for n, p in run.model.named_parameters() if "norm" in n}
-    (run.dir / f"seen{run.rank}.json").write_text(json.dumps({**run.state("watch"), "whole": whole}))
+    seen = {**run.state("watch"), "whole": whole}
+    (run.dir / f"seen{run.rank}.json").write_text(json.dumps(seen))
 """
 
 
