@@ -15,12 +15,13 @@ class Memory:
     optimizer: int = 0  # its state, and the fp32 masters
     activations: int = 0
     logits: int = 0  # what the output layer and the loss allocate
-    buffers: int = 0  # buckets, gathered weights and other working copies
+    buckets: int = 0  # the copies in which gradients are reduced
+    buffers: int = 0  # gathered weights and other working copies
 
     @property
     def total(self) -> int:
         held = self.weights + self.gradients + self.optimizer
-        return held + self.activations + self.logits + self.buffers
+        return held + self.activations + self.logits + self.buckets + self.buffers
 
 
 @dataclass(slots=True)

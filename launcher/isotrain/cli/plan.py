@@ -1,0 +1,71 @@
+"""`isotrain plan`."""
+
+import argparse
+import contextlib
+import json
+import math
+import sys
+
+from isotrain.config.compose import compose
+from isotrain.errors import UserError
+
+_EXAMPLES = """examples:
+  isotrain plan recipe=smollm2 cluster.devices=2 parallel.zero=2
+  isotrain plan recipe=llama3-70b cluster.hosts=8 cluster.memory_gb=80 --device cuda
+"""
+_SPEEDS = {
+    "tflops": "TFLOP/s that a device sustains",
+    "within_gbit": "Gbit/s from a device to the others of its host",
+    "between_gbit": "Gbit/s from a host to the others",
+}
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="isotrain plan",
+        usage="%(prog)s [--device cpu|cuda] [--json] [recipe=NAME|PATH.yaml] [key=value ...]",
+        description="Predict memory and traffic per rank from the model's config, and propose a "
+        "layout. It needs no GPU, weights or data.",
+        epilog=_EXAMPLES,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--device", choices=["cpu", "cuda"], help="what to plan for (default: what train would use)"
+    )
+    parser.add_argument("--json", action="store_true", help="print the plan as JSON")
+    parser.add_argument(
+        "--top", type=int, default=5, metavar="N", help="layouts to list (default: 5; 0 tries none)"
+    )
+    for name, text in _SPEEDS.items():
+        flag = f"--{name.replace('_', '-')}"
+        parser.add_argument(flag, type=_speed, metavar="X", help=f"for the ranking: {text}")
+    flags, overrides = parser.parse_known_args(arguments)
+    if flags.top < 0:
+        raise UserError(f"--top {flags.top} must be 0 or more.")
+    speeds = {name: speed for name in _SPEEDS if (speed := getattr(flags, name))}
+    config = compose(overrides)
+
+    def accepts(more: list[str]) -> bool:
+        """A DeepSpeed file, say, may fix what a layout would change."""
+        try:
+            compose([*overrides, *more])
+        except UserError:
+            return False
+        return True
+
+    with contextlib.redirect_stdout(sys.stderr):  # DeepSpeed and plugins print there
+        # These import torch, which a mistyped key should not wait for.
+        from isotrain.plan.display import as_json, as_text
+        from isotrain.plan.planning import make_plan
+
+        plan = make_plan(config, flags.device, top=flags.top, speeds=speeds, accepts=accepts)
+    print(json.dumps(as_json(plan), indent=2) if flags.json else as_text(plan))
+    return 0
+
+
+def _speed(text: str) -> float:
+    with contextlib.suppress(ValueError):
+        if 0 < (speed := float(text)) < math.inf:
+            return speed
+    raise argparse.ArgumentTypeError(f"{text} is not a number above 0")

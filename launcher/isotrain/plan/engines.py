@@ -1,0 +1,276 @@
+"""What DeepSpeed holds and sends below ZeRO-3. benchmarks/plan_accuracy.py checks it against runs."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+from isotrain.config.schema import Config
+from isotrain.config.sections.optimization import SgdConfig
+from isotrain.plan.cost import Memory, Traffic
+from isotrain.plan.ledger import Ledger
+from isotrain.plan.trace import Weight
+
+FP32, FP64 = 4, 8
+_ALL_REDUCE_BUCKET = 500_000_000  # elements; without ZeRO it cannot be set
+_SIZES = {"fp32": 4, "bf16": 2, "fp16": 2, "bfp16": 2}
+_MODELLED = {
+    *("stage", "offload_optimizer", "offload_param", "overlap_comm", "sub_group_size"),
+    *("reduce_bucket_size", "allgather_bucket_size", "prefetch_bucket_size"),
+    *("max_live_parameters", "max_reuse_distance", "param_persistence_threshold"),
+}
+
+
+@dataclass(frozen=True)
+class EngineFacts:
+    """The layout and DeepSpeed's settings, as far as they decide memory and traffic."""
+
+    zero: dict[str, Any]
+    ranks: int  # data-parallel
+    micro_batches: int
+    pipeline: bool
+    gloo: bool  # its collectives work on copies, and its reduce-scatter is an all-reduce
+    itemsize: int
+    sum_itemsize: int  # of accumulated gradients
+    wire_itemsize: int
+    state_bytes: float  # the optimizer's, per element
+
+    @classmethod
+    def of(
+        cls, config: Config, settings: dict[str, Any], micro_batches: int, device: str
+    ) -> "EngineFacts":
+        itemsize = _SIZES[config.train.precision]
+        return cls(
+            settings["zero_optimization"],
+            config.data_parallel,
+            micro_batches,
+            config.parallel.pipeline > 1,
+            device == "cpu",
+            itemsize,
+            _SIZES.get(settings.get("data_types", {}).get("grad_accum_dtype"), itemsize),
+            _SIZES.get(settings.get("communication_data_type", ""), itemsize),
+            _state_bytes(config),
+        )
+
+    def offloads(self, what: str) -> bool:
+        return bool((self.zero.get(f"offload_{what}") or {}).get("device", "none") != "none")
+
+    def setting(self, key: str, default: float) -> int:
+        return int(float(self.zero.get(f"stage3_{key}", self.zero.get(key, default))))
+
+
+def unmodelled_settings(settings: dict[str, Any]) -> list[str]:
+    """The user's ZeRO settings that could change memory or traffic behind the plan's back."""
+    keys = settings.get("zero_optimization") or {}
+    unknown = (key for key in keys if key.removeprefix("stage3_") not in _MODELLED)
+    return [f"deepspeed.zero_optimization.{key}" for key in unknown]
+
+
+def _state_bytes(config: Config) -> float:
+    if isinstance(config.optimizer, SgdConfig):
+        return FP32 if config.optimizer.momentum else 0
+    eight_bit = config.optimizer.name == "adamw_8bit"
+    return 2 * (1 + FP32 / 256) if eight_bit else 2 * FP32  # a scale for each block of 256
+
+
+class EngineModel:
+    """Follows a step's events in a ledger. This one is the engine without ZeRO."""
+
+    def __init__(self, facts: EngineFacts, weights: Sequence[Weight], ledger: Ledger) -> None:
+        self.facts, self.ledger, self.now = facts, ledger, ledger.now
+        self.weights = weights
+        self.trained = [weight for weight in weights if weight.trained]
+        self.elements = sum(weight.elements for weight in self.trained)
+        self.host_bytes = 0  # offloaded
+        self._with_gradient: set[Weight] = set()
+        self.start()
+
+    def start(self) -> None:
+        facts = self.facts
+        self.now.weights += sum(weight.bytes for weight in self.weights)
+        masters = FP32 if facts.itemsize < FP32 else 0
+        self.now.optimizer += int(self.elements * (masters + facts.state_bytes))
+
+    def begin_pass(self, uses: Sequence[tuple[Weight, ...]]) -> None:
+        """A micro-batch starts, whose modules will use these weights in turn."""
+
+    def use(self, weights: tuple[Weight, ...]) -> None:
+        """A module starts to compute."""
+
+    def gradient(self, weight: Weight) -> None:
+        self.ledger.look(buffers=weight.bytes)
+        self._hold(weight)
+
+    def end_pass(self, last: bool) -> None:
+        if not last:
+            return
+        for weight in self.trained:
+            self._hold(weight)
+        if self.facts.ranks > 1:
+            most = max(weight.elements for weight in self.trained) + _ALL_REDUCE_BUCKET
+            self.ledger.look(buckets=self._reduced_copy(min(self.elements, most)))
+
+    def update(self) -> Memory:
+        """The peak of the optimizer's step. It is called after the last pass."""
+        in_fp32 = FP32 * self.elements if self.facts.itemsize < FP32 else 0
+        return replace(self.now, gradients=self.now.gradients + in_fp32)
+
+    def traffic(self) -> dict[str, Traffic]:
+        return {"gradients": self.ring(2 * self.elements * self.facts.wire_itemsize)}
+
+    def ring(self, size: int) -> Traffic:
+        return Traffic("data", size * (self.facts.ranks - 1) // self.facts.ranks)
+
+    def keep_on_host(self, part: str, size: float) -> None:
+        """On the CPU, offloading moves nothing."""
+        if self.facts.gloo:
+            setattr(self.now, part, getattr(self.now, part) + int(size))
+        else:
+            self.host_bytes += int(size)
+
+    def _hold(self, weight: Weight) -> None:
+        if weight not in self._with_gradient:
+            self._with_gradient.add(weight)
+            self.now.gradients += weight.bytes
+
+    def _reduced_copy(self, elements: int) -> int:
+        facts = self.facts
+        converted = facts.wire_itemsize if facts.wire_itemsize != facts.itemsize else 0
+        return elements * (facts.itemsize + converted)
+
+
+class ShardedOptimizer(EngineModel):
+    """ZeRO-1 and ZeRO-2: both all-reduce through a bucket, and keep what touches their shard."""
+
+    def start(self) -> None:
+        facts = self.facts
+        self._every_pass = facts.zero["stage"] == 2 or bool(facts.zero.get("overlap_comm"))
+        self._offloaded = facts.offloads("optimizer")
+        self._bucket = facts.setting("reduce_bucket_size", 5e8)
+        self._filled = self._oversize = self._received = self._accumulated = 0
+        self.groups = _by_group(self.trained)
+        self.shard = sum(math.ceil(_elements(group) / facts.ranks) for group in self.groups)
+        self.now.weights += sum(weight.bytes for weight in self.weights)
+        state = self.shard * (FP32 + facts.state_bytes)
+        if not self._offloaded:
+            self.now.optimizer += int(state)
+            return
+        largest = max(weight.bytes for weight in self.trained)
+        summed = facts.itemsize if self._every_pass and facts.micro_batches > 1 else 0
+        self.keep_on_host("optimizer", state)
+        self.keep_on_host("gradients", self.shard * (FP32 + summed))
+        self.keep_on_host("buffers", self.shard * facts.itemsize + largest)
+        self.now.buffers += largest
+
+    def gradient(self, weight: Weight) -> None:
+        copies = 2 if self.facts.zero.get("overlap_comm") else 1
+        self.now.buckets = copies * self._bucket * self.facts.itemsize
+        if self._every_pass:
+            self.now.gradients += weight.bytes
+            self._queue(weight)
+        else:
+            super().gradient(weight)
+
+    def end_pass(self, last: bool) -> None:
+        if last and not self._every_pass:
+            for weight in itertools.chain(*self.groups):
+                self._hold(weight)
+                self._queue(weight)
+        if last or self._every_pass:
+            self._reduce()
+            self.now.buckets = 0
+            # The first pass's gradients stay, and later ones are added to them.
+            self.now.gradients -= self._received if self._accumulated else 0
+            self._accumulated, self._received = self._received, 0
+
+    def update(self) -> Memory:
+        facts, now = self.facts, self.now
+        largest = max(math.ceil(_elements(group) / facts.ranks) for group in self.groups)
+        gathered = largest * facts.ranks * facts.itemsize if facts.gloo and facts.ranks > 1 else 0
+        gathering = replace(now, gradients=now.gradients - self._accumulated)
+        moments = [replace(gathering, buffers=now.buffers + gathered)]
+        if not self._offloaded:
+            piece = min(largest, max(weight.elements for weight in self.trained))
+            flat = largest * (facts.itemsize + (FP32 if facts.itemsize < FP32 else 0))
+            moments.append(replace(now, buffers=now.buffers + piece * FP64))  # for the norm
+            moments.append(replace(now, gradients=now.gradients + flat))
+        return max(moments, key=lambda memory: memory.total)
+
+    def traffic(self) -> dict[str, Traffic]:
+        facts = self.facts
+        reductions = facts.micro_batches if self._every_pass else 1
+        return {
+            "gradients": self.ring(2 * reductions * self.elements * facts.wire_itemsize),
+            "weights": self.ring(self.elements * facts.itemsize),
+        }
+
+    def _queue(self, weight: Weight) -> None:
+        if self._filled + weight.elements > self._bucket:
+            self._reduce()
+        self._filled += weight.elements
+        self.ledger.look()
+        if weight.elements > self._bucket:
+            self._oversize = weight.bytes  # it is reduced where it is, when the next one comes
+        else:
+            self.now.gradients -= weight.bytes
+
+    def _reduce(self) -> None:
+        if not self._filled:
+            return
+        if self.facts.ranks > 1 and not self._oversize:
+            self.ledger.look(buckets=self._reduced_copy(self._filled))
+        if self._offloaded:
+            piece = min(self._filled, self.shard, max(weight.elements for weight in self.trained))
+            self.ledger.look(buffers=piece * FP64)  # for the norm
+        elif not self._received:
+            self._received = self._own_gradient_bytes()
+            self.now.gradients += self._received
+            self.ledger.look()
+        self.now.gradients -= self._oversize
+        self._filled = self._oversize = 0
+
+    def _own_gradient_bytes(self) -> int:
+        """A rank keeps the whole gradient of each parameter that reaches into its shard."""
+        facts = self.facts
+        if facts.sum_itemsize != facts.itemsize:
+            return self.shard * facts.sum_itemsize
+        kept = [0] * facts.ranks
+        for group in self.groups:
+            size, start = math.ceil(_elements(group) / facts.ranks), 0
+            for weight in group:
+                for rank in range(start // size, (start + weight.elements - 1) // size + 1):
+                    kept[rank] += weight.bytes
+                start += weight.elements
+        return max(kept)
+
+
+class MasterGradients(EngineModel):
+    """DeepSpeed's bf16 optimizer, which serves pipelines and ZeRO-1 with sums in fp32."""
+
+    def start(self) -> None:
+        facts = self.facts
+        self.shard = math.ceil(self.elements / facts.ranks)
+        self.now.weights += sum(weight.bytes for weight in self.weights)
+        self.now.optimizer += int(self.shard * (FP32 + facts.state_bytes))
+        self.now.gradients += self.elements * facts.sum_itemsize
+        for weight in self.trained:
+            self._hold(weight)  # they are zeroed, and never freed
+
+    def update(self) -> Memory:
+        facts, now = self.facts, self.now
+        in_fp32 = self.shard * FP32 if facts.sum_itemsize < FP32 else 0
+        gathered = self.elements * facts.itemsize if facts.gloo and facts.ranks > 1 else 0
+        return replace(now, buffers=now.buffers + max(in_fp32, gathered))
+
+    def traffic(self) -> dict[str, Traffic]:
+        return {**super().traffic(), "weights": self.ring(self.elements * self.facts.itemsize)}
+
+
+def _by_group(weights: Sequence[Weight]) -> list[list[Weight]]:
+    numbers = sorted({weight.group for weight in weights})
+    return [[weight for weight in weights if weight.group == number] for number in numbers]
+
+
+def _elements(weights: Sequence[Weight]) -> int:
+    return sum(weight.elements for weight in weights)

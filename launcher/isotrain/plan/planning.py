@@ -1,0 +1,83 @@
+"""The whole of `isotrain plan`: the config's own layout, and the best ones that fit."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+
+from isotrain.config.schema import Config
+from isotrain.config.sections.cluster import SlurmConfig
+from isotrain.engine.settings import check_settings
+from isotrain.errors import UserError
+from isotrain.parallel.split import check_split
+from isotrain.plan.engines import unmodelled_settings
+from isotrain.plan.fitting import planned_micro_batch
+from isotrain.plan.predict import Layout, Planner, Prediction
+from isotrain.plan.ranking import Ranked, Speeds, rank_layouts
+from isotrain.plan.workload import Workload
+from isotrain.preflight import machine
+from isotrain.preflight.prepare import active_plugins
+
+
+@dataclass(frozen=True)
+class Plan:
+    workload: Workload
+    given: Prediction
+    speeds: Speeds
+    ranked: list[Ranked] | None  # None if no ranking was asked for
+    notes: list[str]
+
+
+def make_plan(
+    config: Config,
+    device: machine.Device | None = None,
+    *,
+    top: int = 5,
+    speeds: dict[str, float] | None = None,
+    accepts: Callable[[list[str]], bool] = lambda overrides: True,
+) -> Plan:
+    """`accepts` may veto a layout's overrides."""
+    on_slurm_gpus = isinstance(config.cluster, SlurmConfig) and config.cluster.gpus != 0
+    device = device or ("cuda" if on_slurm_gpus else machine.device_type())
+    config = _with_precision(config, device)
+    if problems := check_settings(config):
+        raise UserError(*problems)
+    workload = Workload.of_config(config, device)
+    plugins, _ = active_plugins(config, workload.facts, problems)
+    problems += check_split(workload.skeleton, workload.without_weights, config)
+    for _, messages in plugins.each("check_model", model=workload.skeleton, config=config):
+        problems += messages
+    if problems:
+        raise UserError(*problems)
+
+    planner, layout = Planner(workload), Layout(config, plugins, 1)
+    if isinstance(asked := config.train.micro_batch, int):
+        given = planner.predict(layout.evened(asked))
+    else:
+        given = planner.predict(replace(layout, rows=planned_micro_batch(planner, layout) or 1))
+    assumed = replace(Speeds.usual(device, config.train.precision), **speeds or {})
+    ranked = rank_layouts(planner, config, assumed, top, accepts) if top else None
+    return Plan(workload, given, assumed, ranked, _notes(given))
+
+
+def _with_precision(config: Config, device: machine.Device) -> Config:
+    precision = config.train.precision
+    if precision == "fp16" and device == "cpu":
+        raise UserError(
+            "train.precision=fp16 needs a CUDA GPU. Plan for one with --device cuda, or use bf16."
+        )
+    if precision == "auto":
+        here = device == "cpu" or device == machine.device_type()
+        precision = machine.default_precision(device) if here else "bf16"
+    return replace(config, train=replace(config.train, precision=precision))
+
+
+def _notes(given: Prediction) -> list[str]:
+    config = given.layout.config
+    notes = [
+        f"The plan leaves out what {name} does to the model. {error}"
+        for name, error in given.left_out.items()
+    ]
+    if config.train.compile:
+        notes.append("The trace is not compiled, so train.compile's activations will differ.")
+    if keys := unmodelled_settings(config.deepspeed):
+        notes.append(f"The plan does not know the effect of {', '.join(keys)}.")
+    return notes

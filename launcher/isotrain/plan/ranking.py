@@ -1,0 +1,182 @@
+"""Tries the layouts that a cluster allows, and orders those that fit by a step's likely time."""
+
+import itertools
+from collections.abc import Callable, Hashable, Iterator
+from dataclasses import dataclass, replace
+from typing import Any
+
+from isotrain.config.checks import check_combinations, check_plugins
+from isotrain.config.options import Mark
+from isotrain.config.plugins import PluginSections, plugin_of
+from isotrain.config.schema import Config
+from isotrain.config.sections.training import ParallelConfig
+from isotrain.config.validate import show
+from isotrain.errors import UserError
+from isotrain.parallel.checks import size_problems
+from isotrain.parallel.split import check_split
+from isotrain.plan.predict import Layout, Planner, Prediction
+from isotrain.preflight.prepare import active_plugins
+
+Switches = dict[str, Any]  # plugin -> the value of its `enabled`
+
+_SECONDS_PER_OPERATION = 1e-5  # to start a kernel, which is why larger micro-batches are faster
+
+
+@dataclass(frozen=True)
+class Speeds:
+    """Assumed, not measured. They only order the layouts."""
+
+    tflops: float  # that one device sustains
+    within_gbit: float  # from one device to the others of its host
+    between_gbit: float  # from one host to the others
+
+    @classmethod
+    def usual(cls, device: str, precision: str) -> "Speeds":
+        if device == "cpu":
+            return cls(0.05, 20, 10)
+        return cls(30 if precision == "fp32" else 300, 1600, 400)
+
+    def seconds(self, prediction: Prediction) -> float:
+        computing = max(
+            stage.flops / (self.tflops * 1e12) + stage.operations * _SECONDS_PER_OPERATION
+            for stage in prediction.stages
+        )
+        wire = prediction.wire
+        bits = 8 * (wire.most_within / self.within_gbit + wire.most_between / self.between_gbit)
+        return computing / (1 - prediction.bubble) + bits / 1e9
+
+
+@dataclass(frozen=True)
+class Ranked:
+    prediction: Prediction
+    seconds: float
+    overrides: list[str]  # that turn the given config into this layout
+
+
+def rank_layouts(
+    planner: Planner,
+    config: Config,
+    speeds: Speeds,
+    count: int,
+    accepts: Callable[[list[str]], bool] = lambda overrides: True,
+) -> list[Ranked]:
+    """The fastest layouts that fit. Offloading is a last resort, since its cost is not modelled."""
+    search = _Search(planner, config, speeds)
+    for offload in ("none", "optimizer", "all")[: 3 if planner.workload.facts.device == "cuda" else 1]:
+        confirmed = (found for found in search.best_first(offload) if accepts(found.overrides))
+        if ranked := list(itertools.islice(confirmed, count)):
+            return sorted(ranked, key=lambda found: found.seconds)
+    return []
+
+
+class _Search:
+    def __init__(self, planner: Planner, config: Config, speeds: Speeds) -> None:
+        self._planner, self._config, self._speeds = planner, config, speeds
+        self._verdicts: dict[Hashable, bool] = {}
+        plugins = {name: plugin_of(section) for name, section in config.plugins.items()}
+        plugins = {name: plugin for name, plugin in plugins.items() if plugin.mark is Mark.LAYOUT}
+        on = {n: config.plugins[n].enabled or plugin.enabled or True for n, plugin in plugins.items()}
+        # Those that change the passes are tried both ways; the others stay on where they fit.
+        self._either = {n: on[n] for n in plugins if "transform_model" in plugins[n].hooks}
+        self._preferred = {
+            n: on[n] for n in plugins if "estimate" in plugins[n].hooks and n not in self._either
+        }
+
+    def best_first(self, offload: Any) -> Iterator[Ranked]:
+        """Rough predictions order the candidates, and an exact one confirms each in turn."""
+        speeds, done = self._speeds, set()
+        candidates = [
+            (speeds.seconds(rough), rough.peak_bytes, number, rough.layout)
+            for number, (parallel, switches) in enumerate(self._families(offload))
+            for rough in self._micro_batches(parallel, switches)
+        ]
+        for _, _, family, layout in sorted(candidates, key=lambda candidate: candidate[:2]):
+            if family in done or not self._splits(layout.config):
+                continue
+            if (exact := self._planner.predict(layout)).fits:
+                done.add(family)
+                yield Ranked(exact, speeds.seconds(exact), overrides(self._config, layout))
+
+    def _families(self, offload: Any) -> Iterator[tuple[ParallelConfig, Switches]]:
+        cluster, skeleton = self._config.cluster, self._planner.workload.skeleton
+        choices = [[(name, False), (name, on)] for name, on in self._either.items()]
+        for tensor in _divisors(cluster.devices):  # a tensor group talks too much to leave its host
+            for pipeline in _divisors(cluster.world_size // tensor):
+                if size_problems(skeleton, tensor, pipeline):
+                    continue
+                alone = cluster.world_size == tensor * pipeline and offload == "none"
+                for zero, switches in itertools.product(
+                    range(1 if alone else 4), itertools.product(*choices)
+                ):
+                    yield ParallelConfig(zero, tensor, pipeline, False, offload), dict(switches)
+
+    def _micro_batches(self, parallel: ParallelConfig, switches: Switches) -> Iterator[Prediction]:
+        """The family's first member that fits, at each micro-batch that does."""
+        off = dict.fromkeys(self._preferred, False)
+        for others, sequence in itertools.product((self._preferred, off), (False, True)):
+            layout = self._layout(replace(parallel, sequence=sequence), switches | others)
+            if layout is None or not (rough := self._rough(layout)):
+                continue
+            yield rough
+            most = layout.most_rows
+            sizes = {layout.evened(min(2**n, most)).rows for n in range(1, most.bit_length() + 1)}
+            for rows in sorted(sizes - {1}):
+                if not (rough := self._rough(replace(layout, rows=rows))):
+                    break
+                yield rough
+            return
+
+    def _rough(self, layout: Layout) -> Prediction | None:
+        try:
+            prediction = self._planner.predict(layout, rough=True)
+        except UserError:  # such as a plugin that refuses this split
+            return None
+        return prediction if prediction.fits else None
+
+    def _layout(self, parallel: ParallelConfig, switches: Switches) -> Layout | None:
+        """None if `train` would refuse it."""
+        sections, workload = self._config.plugins, self._planner.workload
+        switched = {name: replace(sections[name], enabled=on) for name, on in switches.items()}
+        plugins = PluginSections({**sections, **switched})
+        config = replace(self._config, parallel=parallel, plugins=plugins)
+        if problems := check_combinations(config, set()) or check_plugins(config):
+            return None
+        config = replace(config, train=replace(config.train, micro_batch=1))
+        active, _ = active_plugins(config, workload.facts, problems)
+        key = tuple(active.implementers("check_model"))
+        if key not in self._verdicts:
+            results = active.each("check_model", model=workload.skeleton, config=config)
+            self._verdicts[key] = not any(messages for _, messages in results)
+        return Layout(config, active, 1) if self._verdicts[key] and not problems else None
+
+    def _splits(self, config: Config) -> bool:
+        """Whether the trials before launch pass. They are slow, so one stands for its kind."""
+        workload, parallel = self._planner.workload, config.parallel
+        kinds = {
+            ("tensor", parallel.tensor > 1, parallel.sequence): replace(parallel, pipeline=1),
+            ("pipeline", parallel.pipeline > 1): replace(parallel, tensor=1, sequence=False),
+        }
+        for kind, alone in kinds.items():
+            if kind not in self._verdicts:
+                tried = replace(config, parallel=alone)
+                problems = check_split(workload.skeleton, workload.without_weights, tried)
+                self._verdicts[kind] = not problems
+        return all(self._verdicts[kind] for kind in kinds)
+
+
+def overrides(given: Config, layout: Layout) -> list[str]:
+    chosen = layout.config
+    values = {
+        f"parallel.{key}": value
+        for key, value in vars(chosen.parallel).items()
+        if value != getattr(given.parallel, key)
+    }
+    values["train.micro_batch"] = layout.rows
+    for name, section in chosen.plugins.items():
+        if section.enabled != given.plugins[name].enabled:
+            values[f"plugins.{name}.enabled"] = section.enabled
+    return [f"{key}={show(value)}" for key, value in values.items()]
+
+
+def _divisors(number: int) -> list[int]:
+    return [divisor for divisor in range(1, number + 1) if number % divisor == 0]

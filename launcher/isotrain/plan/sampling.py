@@ -1,0 +1,78 @@
+"""Chooses the few layers whose traces stand for all the others."""
+
+from collections.abc import Callable, Hashable, Sequence
+from functools import partial
+from typing import Any
+
+from torch import nn
+
+_NUMBERINGS = ("layer_idx", "layer_id", "layer_index", "layer_number")
+
+
+def representatives(stacks: Sequence[Sequence[nn.Module]]) -> list[int]:
+    """For each layer, the number of the traced layer that is like it.
+
+    A stack's first and last layers stand only for themselves, since what all its layers share
+    is made in the first, and its gradient in the last.
+    """
+    chosen: list[int] = []
+    for stack in stacks:
+        kinds: dict[Hashable, int] = {}
+        trained_below = False  # if not, the backward pass may stop before this layer
+        for position, layer in enumerate(stack):
+            number = len(chosen)
+            at_an_end = position in (0, len(stack) - 1)
+            kind = (trained_below, _kind(layer))
+            chosen.append(number if at_an_end else kinds.setdefault(kind, number))
+            trained_below |= any(parameter.requires_grad for parameter in layer.parameters())
+    return chosen
+
+
+class SkippedLayer(nn.Module):
+    """Stands in for a layer that is not traced, and answers as the one before it did."""
+
+    def __init__(self, layer: nn.Module, answer: Callable[[], Any]) -> None:
+        super().__init__()
+        vars(self).update(_layer=layer, _answer=answer)
+
+    def __getattr__(self, name: str) -> Any:
+        return getattr(vars(self)["_layer"], name)
+
+    def forward(self, *args: Any, **kwargs: Any) -> Any:
+        return self._answer()
+
+
+def _kind(layer: nn.Module) -> Hashable:
+    return tuple(_describe(module) for module in layer.modules())
+
+
+def _describe(module: nn.Module) -> Hashable:
+    tensors = [*module._parameters.values(), *module._buffers.values()]
+    hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
+    settings = {key: value for key, value in vars(module).items() if key not in _NUMBERINGS}
+    return (
+        type(module),
+        tuple((t.shape, t.dtype, t.requires_grad) for t in tensors if t is not None),
+        tuple((key, _setting(value)) for key, value in settings.items()),
+        tuple(map(_setting, hooks)),
+    )
+
+
+def _setting(value: Any, depth: int = 3) -> Hashable:
+    """A plugin that wraps a method keeps its choice for this layer inside the wrapper."""
+    if isinstance(value, bool | int | str | None):
+        return value
+    inside = []
+    if isinstance(value, partial):
+        inside = [value.func, *value.args, *value.keywords.values()]
+    elif callable(value) and not isinstance(value, nn.Module):
+        inside = [_contents(cell) for cell in getattr(value, "__closure__", None) or ()]
+    code = getattr(value, "__code__", type(value))
+    return (code, *(_setting(item, depth - 1) for item in inside if depth))
+
+
+def _contents(cell: Any) -> Any:
+    try:
+        return cell.cell_contents
+    except ValueError:  # a variable that was never set
+        return None

@@ -1,0 +1,10 @@
+"""Bytes, as people read them."""
+
+_UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
+
+
+def size(count: int) -> str:
+    power = min(len(_UNITS) - 1, max(0, count.bit_length() - 1) // 10)
+    if not power:
+        return f"{count} B" if count else "0"
+    return f"{count / 1024**power:.1f} {_UNITS[power]}"

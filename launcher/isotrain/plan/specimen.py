@@ -1,0 +1,121 @@
+"""The model that is traced: transformed and split as in a run, but without weights."""
+
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from isotrain.config.schema import Config
+from isotrain.errors import PluginError, UserError
+from isotrain.hooks.manager import Plugins
+from isotrain.models.skeleton import layer_lists
+from isotrain.models.weights import initial_name
+from isotrain.parallel.collectives import Peers
+from isotrain.parallel.cut import cut_model
+from isotrain.parallel.grid import Grid
+from isotrain.plan.sampling import representatives
+from isotrain.plan.tensor_group import CountingGroup
+from isotrain.plan.trace import Weight
+from isotrain.plan.workload import Workload
+from isotrain.training.optimizer import parameter_groups
+from isotrain.training.run import Run
+
+
+class PlannedRun(Run):
+    """What hooks see while planning."""
+
+    def initial_value(self, parameter: Tensor) -> Tensor:
+        raise RuntimeError("a plan has no weights to read")
+
+
+def planned_run(workload: Workload, config: Config, grid: Grid, device: torch.device) -> Run:
+    return PlannedRun(
+        config,
+        Path(config.run.dir or "."),
+        describe=lambda: workload.without_weights,
+        device=device,
+        purpose="plan",
+        grid=grid,
+        note=lambda text: None,
+    )
+
+
+def transform(run: Run, workload: Workload, plugins: Plugins) -> dict[str, str]:
+    """Set `run.model`. Returns the errors of the plugins whose transforms had to be left out."""
+    left_out: dict[str, str] = {}
+    while failed := _try_transforms(run, workload, plugins, left_out):
+        left_out |= failed  # it may have done half its work, so the model is built anew
+    for parameter in run.model.parameters():
+        if parameter.is_floating_point() and parameter.dtype != run.dtype:
+            parameter.data = parameter.data.to(run.dtype)
+    if not any(parameter.requires_grad for parameter in run.model.parameters()):
+        raise UserError("Every parameter is frozen, so there is nothing to train.")
+    return left_out
+
+
+def _try_transforms(
+    run: Run, workload: Workload, plugins: Plugins, left_out: dict[str, str]
+) -> dict[str, str]:
+    run.model = workload.new_skeleton()
+    run.weights.adopt(run.model)
+    for name in plugins.implementers("transform_model"):
+        if name not in left_out:
+            try:
+                replaced = plugins.call(name, "transform_model", model=run.model, run=run)
+            except PluginError as error:
+                return {name: str(error)}
+            run.model = run.model if replaced is None else replaced
+    return {}
+
+
+class Specimen:
+    """One tensor-parallel rank's part of the model, with the layers of all stages."""
+
+    def __init__(
+        self, workload: Workload, config: Config, plugins: Plugins, device: torch.device, rank: int
+    ) -> None:
+        config = replace(config, train=replace(config.train, compile=False))
+        ranks = config.parallel.tensor
+        self.plugins = plugins
+        self.group = CountingGroup(ranks, gloo=workload.facts.device == "cpu")
+        grid = replace(Grid.of(config, rank), tensor_group=self.group)
+        self.run = planned_run(workload, config, grid, device)
+        self.left_out = transform(self.run, workload, plugins)
+        self.model = model = self.run.model
+        tied = _untie(model) if config.parallel.pipeline > 1 else []
+        self.peers = Peers(grid.tensor_rank, ranks, self.group)
+        added = {p for p in model.parameters() if not initial_name(p) and p not in tied}
+        sequence = config.parallel.sequence
+        self.holdings = cut_model(model, Grid(), sequence, peers=self.peers, added=added).holdings
+
+        self.stacks = layer_lists(model)
+        self.layers = [layer for stack in self.stacks for layer in stack]
+        if not self.layers:
+            raise UserError(
+                f"Isotrain finds no transformer layers in {type(model).__name__}, so it cannot "
+                "plan for it. Name their class in the model's _no_split_modules."
+            )
+        self.like = representatives([list(stack) for stack in self.stacks])
+        groups = parameter_groups(model, self.holdings, config.optimizer.weight_decay)
+        group_of = {p: number for number, group in enumerate(groups) for p in group["params"]}
+        self.weights = {
+            p: Weight(p.numel(), p.nbytes, p.requires_grad, group_of.get(p, 0), p in tied)
+            for p in model.parameters()
+        }
+
+
+def ties_embeddings(model: Any) -> bool:
+    weight = getattr(model.get_output_embeddings(), "weight", None)
+    return weight is not None and weight is getattr(model.get_input_embeddings(), "weight", None)
+
+
+def _untie(model: Any) -> set[nn.Parameter]:
+    """Give the last stage its own copy of a tied embedding, and return both."""
+    if not ties_embeddings(model):
+        return set()
+    head = model.get_output_embeddings()
+    weight = head.weight
+    head.weight = nn.Parameter(torch.empty_like(weight), weight.requires_grad)
+    return {weight, head.weight}

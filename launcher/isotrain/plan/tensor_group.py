@@ -1,0 +1,48 @@
+"""A tensor-parallel group with no other ranks in it, which counts what it is asked to send."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+
+class _Done(dist.Work):
+    def wait(self, timeout: Any = None) -> bool:
+        return True
+
+
+class CountingGroup(dist.ProcessGroup):
+    """Counts as a ring does. `gloo` reduce-scatters by way of an all-reduce of a copy."""
+
+    def __init__(self, ranks: int, gloo: bool) -> None:
+        super().__init__(0, ranks)
+        self.count: Callable[[int], None] = lambda size: None
+        self._ranks, self._gloo = ranks, gloo
+
+    def allreduce(self, tensors: list[Tensor], *options: Any) -> dist.Work:  # type: ignore[override]
+        return self._send(2 * sum(tensor.nbytes for tensor in tensors))
+
+    def all_gather_single(self, output: Tensor, own: Tensor, *options: Any) -> dist.Work:  # type: ignore[override]
+        output.zero_()
+        if self._gloo:
+            torch.empty_like(output)
+        return self._send(output.nbytes)
+
+    def allgather(self, outputs: list[list[Tensor]], *rest: Any) -> dist.Work:  # type: ignore[override]
+        return self._send(sum(output.zero_().nbytes for output in outputs[0]))
+
+    def reduce_scatter_single(self, own: Tensor, whole: Tensor, *options: Any) -> dist.Work:  # type: ignore[override]
+        own.zero_()
+        if self._gloo:
+            torch.empty_like(whole)
+        return self._send(whole.nbytes * (2 if self._gloo else 1))
+
+    def all_to_all_single(self, output: Tensor, own: Tensor, *options: Any) -> dist.Work:  # type: ignore[override]
+        output.zero_()
+        return self._send(own.nbytes)
+
+    def _send(self, size: int) -> dist.Work:
+        self.count(size * (self._ranks - 1) // self._ranks)
+        return _Done()

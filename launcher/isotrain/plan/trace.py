@@ -1,0 +1,69 @@
+"""What one micro-batch does to a rank's memory, as plain values."""
+
+from dataclasses import dataclass
+from typing import NamedTuple
+
+
+@dataclass(frozen=True, eq=False)
+class Weight:
+    """A parameter, as one tensor-parallel rank holds it."""
+
+    elements: int
+    bytes: int
+    trained: bool
+    group: int  # the optimizer's
+    tied: bool = False  # the first and the last stage each hold a copy
+
+
+class Live(NamedTuple):
+    """Bytes that the passes themselves allocate."""
+
+    activations: int = 0
+    logits: int = 0
+    new_gradients: int = 0  # computed, and not yet handed to the engine
+
+
+class Span(NamedTuple):
+    """The time from one event that concerns the engine to the next."""
+
+    uses: tuple[Weight, ...]  # a module starts to compute with these
+    gradient: Weight | None  # or this one's gradient is handed over
+    high: Live  # relative to the span's start
+    change: Live
+
+
+@dataclass(frozen=True)
+class Pass:
+    spans: tuple[Span, ...] = ()
+    flops: int = 0
+    operations: int = 0
+    sent: int = 0  # bytes, to the tensor group
+
+
+@dataclass(frozen=True)
+class Block:
+    """A transformer layer, or what runs before or after the layers."""
+
+    weights: tuple[Weight, ...]
+    buffer_bytes: int
+    forward: Pass
+    backward: Pass
+
+
+@dataclass(frozen=True)
+class Trace:
+    rows: int
+    before: Block
+    layers: tuple[Block, ...]
+    after: Block
+    hidden_bytes: int  # of what enters a layer, and so crosses between stages
+    most_bytes: int  # that the traced layers held at once
+
+    def stage(self, layers: range) -> list[Block]:
+        first, last = layers.start == 0, layers.stop == len(self.layers)
+        own = self.layers[layers.start : layers.stop]
+        return [*[self.before] * first, *own, *[self.after] * last]
+
+
+def weights_of(blocks: list[Block]) -> list[Weight]:
+    return list(dict.fromkeys(weight for block in blocks for weight in block.weights))

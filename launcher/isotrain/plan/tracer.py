@@ -1,0 +1,186 @@
+"""Runs a micro-batch through a specimen's sampled layers, and repeats them for the rest."""
+
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import ExitStack, contextmanager, nullcontext
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+from transformers.utils import logging
+
+from isotrain.parallel.cut import add_up_partial_gradients
+from isotrain.plan.fakes import Fakes, cuda_kernels
+from isotrain.plan.recorder import BEFORE, Recorder
+from isotrain.plan.sampling import SkippedLayer
+from isotrain.plan.specimen import Specimen
+from isotrain.plan.trace import Block, Pass, Trace, Weight
+from isotrain.plan.workload import Workload
+from isotrain.training.loss import build_loss
+
+
+class Tracer:
+    """With `real`, the passes compute, on weights that all share one block of zeros."""
+
+    def __init__(
+        self, workload: Workload, specimen: Specimen, head: dict[str, float] | None, real: bool
+    ) -> None:
+        self._workload, self._specimen = workload, specimen
+        self._fakes = None if real else Fakes()
+        self._recorder: Recorder
+        self._answer: Any = None  # the latest layer's output
+        self._hidden_bytes = 0
+        model, layers = specimen.model, specimen.layers
+        self._buffer_bytes = [_bytes(layer.buffers()) for layer in layers]
+        self._other_buffer_bytes = _bytes(model.buffers()) - sum(self._buffer_bytes)
+        self._layer_weights = [self._weights(layer.parameters()) for layer in layers]
+        self._skip_layers()
+        self._fill(self._fakes.like if self._fakes else _zeros_like(model, specimen.run.device))
+        self._watch()
+        if self._fakes and "flash" in str(model.config._attn_implementation):
+            model.set_attn_implementation("sdpa")  # it saves the same, and needs no GPU
+        self._loss = build_loss(specimen.run, specimen.plugins, head)
+
+    def trace(self, rows: int, limit: int | None = None) -> Trace:
+        """Raises MemoryError once the passes hold more than `limit` bytes."""
+        specimen, run = self._specimen, self._specimen.run
+        batch = run.collate(self._workload.rows(rows))
+        execute = self._fakes.call if self._fakes else self._call
+        self._recorder = recorder = Recorder(len(specimen.layers), execute, limit)
+        specimen.group.count = recorder.count_sent
+        emulated = self._fakes and self._workload.facts.device == "cuda"
+        with ExitStack() as stack:
+            stack.enter_context(_quiet())
+            stack.enter_context(cuda_kernels() if emulated else nullcontext())
+            stack.callback(setattr, self, "_answer", None)
+            with recorder:
+                loss = self._loss(specimen.model, batch)
+                recorder.start_backward()
+                loss.backward()
+                del loss
+        return self._extrapolated(rows, recorder)
+
+    def _call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._specimen.run.device.type != "cuda":
+            return operator(*args, **kwargs)
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        result = operator(*args, **kwargs)
+        self._recorder.workspace(torch.cuda.max_memory_allocated() - before)
+        return result
+
+    def _skip_layers(self) -> None:
+        places = [(stack, index) for stack in self._specimen.stacks for index in range(len(stack))]
+        for number, (stack, index) in enumerate(places):
+            if self._specimen.like[number] != number:
+                stack[index] = SkippedLayer(stack[index], lambda: self._answer)
+            else:
+                enter = partial(self._enter_layer, number)
+                stack[index].register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
+                last = index == len(stack) - 1
+                stack[index].register_forward_hook(partial(self._leave_layer, number, last))
+
+    def _enter_layer(self, number: int, layer: nn.Module, args: Any, kwargs: Any) -> None:
+        self._answer = None
+        self._recorder.enter_layer(number)
+
+    def _leave_layer(self, number: int, last: bool, layer: Any, args: Any, output: Any) -> None:
+        if torch._C._current_autograd_node() is None:  # not a recomputation
+            self._answer = None if last else output
+            if number == 0:
+                self._hidden_bytes = next(t for t in tree_leaves(output) if t is not None).nbytes
+        self._recorder.leave_layer(number)
+
+    def _fill(self, like: Callable[[Tensor], Tensor]) -> None:
+        """Parameters stay the same objects, since wrappers and ties refer to them."""
+        model, device = self._specimen.model, self._specimen.run.device
+        for parameter in model.parameters():
+            filled = like(parameter).requires_grad_(parameter.requires_grad)
+            if self._fakes:
+                vars(filled)["_is_param"] = True
+            else:
+                filled = nn.Parameter(filled, parameter.requires_grad)
+            vars(filled).update(vars(parameter))
+            torch.utils.swap_tensors(parameter, filled)
+        for module in model.modules():
+            for name, buffer in module._buffers.items():
+                if buffer is not None:
+                    module._buffers[name] = like(buffer) if buffer.is_meta else buffer.to(device)
+
+    def _watch(self) -> None:
+        model = self._specimen.model
+        add_up_partial_gradients(self._specimen.holdings, self._specimen.peers)
+        for module in model.modules():
+            if own := tuple(module.parameters(recurse=False)):
+                module.register_forward_pre_hook(lambda *_, own=own: self._recorder.use(own))
+        for p in (p for p in model.parameters() if p.requires_grad):
+            p.register_hook(lambda gradient, p=p: self._recorder.gradient_computed(p, gradient))
+            p.register_post_accumulate_grad_hook(lambda p: self._recorder.gradient_stored(p))
+
+    def _weights(self, parameters: Iterable[nn.Parameter]) -> tuple[Weight, ...]:
+        return tuple(self._specimen.weights[parameter] for parameter in parameters)
+
+    def _extrapolated(self, rows: int, recorder: Recorder) -> Trace:
+        specimen, logs = self._specimen, recorder.logs
+        count, weights = len(specimen.layers), specimen.weights
+        layers = []
+        for number, like in enumerate(specimen.like):
+            own = self._layer_weights[number]
+            forward, backward = logs[like, False, False], logs[like, False, True]
+            if like == number:
+                forward, backward = forward + logs[like, True, False], logs[like, True, True] + backward
+            renamed = dict(zip(self._layer_weights[like], own, strict=True))
+            passes = (_renamed(log.as_pass(weights), renamed) for log in (forward, backward))
+            layers.append(Block(own, self._buffer_bytes[number], *passes))
+
+        first, last = (
+            [logs[block, False, backward].as_pass(weights) for backward in (False, True)]
+            for block in (BEFORE, count)
+        )
+        in_layers = {weight for own in self._layer_weights for weight in own}
+        early, late = ({w for span in ends[0].spans for w in span.uses} for ends in (first, last))
+        late |= {span.gradient for span in last[1].spans if span.gradient}
+        outside = [weight for weight in weights.values() if weight not in in_layers]
+        before = tuple(weight for weight in outside if weight in early or weight not in late)
+        return Trace(
+            rows,
+            Block(before, self._other_buffer_bytes, *first),
+            tuple(layers),
+            Block(tuple(weight for weight in outside if weight in late), 0, *last),
+            self._hidden_bytes,
+            recorder.most_bytes,
+        )
+
+
+def _renamed(traced: Pass, names: dict[Any, Weight]) -> Pass:
+    spans = (
+        span._replace(
+            uses=tuple(names.get(weight, weight) for weight in span.uses),
+            gradient=names.get(span.gradient, span.gradient),
+        )
+        for span in traced.spans
+    )
+    return replace(traced, spans=tuple(spans))
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def _zeros_like(model: nn.Module, device: torch.device) -> Callable[[Tensor], Tensor]:
+    largest = max(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    storage = torch.zeros(largest, dtype=torch.uint8, device=device).untyped_storage()
+    return lambda like: torch.empty(0, dtype=like.dtype, device=device).set_(storage, 0, like.shape)
+
+
+@contextmanager
+def _quiet() -> Iterator[None]:
+    """The run itself will give the model's warnings."""
+    level = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(level)

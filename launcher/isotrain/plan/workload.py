@@ -1,0 +1,92 @@
+"""What stays the same from one layout to the next: the model, its rows and the device."""
+
+import copy
+from dataclasses import dataclass, replace
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+
+from isotrain.config.schema import Config
+from isotrain.data.rows import Row
+from isotrain.data.settings import settle_seq_len
+from isotrain.errors import UserError
+from isotrain.job import Job, ModelFacts
+from isotrain.models.description import ModelDescription, describe
+from isotrain.models.skeleton import DTYPES, build_skeleton
+from isotrain.models.tokenizer import BYTES
+from isotrain.preflight import machine
+
+GIB = 2**30
+# Room for what is not a tensor: the CUDA context, NCCL and gaps in the allocator; or on the CPU,
+# Python, the libraries and other programs.
+_RESERVED = {"cuda": (0.05, GIB), "cpu": (0.15, GIB // 2)}
+
+
+@dataclass(frozen=True, eq=False)
+class Workload:
+    description: ModelDescription
+    skeleton: Any  # untransformed, in the run's precision; never changed
+    facts: ModelFacts
+    usable_bytes: int  # of a device's memory, for tensors
+    length: int  # of a row
+    packed: bool
+
+    @classmethod
+    def of_config(cls, config: Config, device: machine.Device) -> "Workload":
+        """Reads the model's config, and nothing else. The precision must be settled."""
+        if device != machine.device_type() and not config.cluster.memory_gb:
+            raise UserError(
+                f"A plan for {device} devices needs their memory, which this machine cannot "
+                "measure. Give it, such as cluster.memory_gb=80."
+            )
+        model = config.model
+        built_in = model.tokenizer == BYTES or not (model.tokenizer or model.name)
+        description = describe(model, with_tokenizer=built_in)
+        skeleton = build_skeleton(description, DTYPES[config.train.precision])
+        facts = ModelFacts(
+            parameters=sum(parameter.numel() for parameter in skeleton.parameters()),
+            encoder_decoder=bool(description.config.is_encoder_decoder),
+            device=device,
+            device_bytes=machine.device_bytes(config, device),
+        )
+        length, _ = settle_seq_len(config.data, description.config, description.tokenizer)
+        usable = usable_bytes(config, facts)
+        return cls(description, skeleton, facts, usable, length, config.data.pack)
+
+    @classmethod
+    def of_job(cls, job: Job, description: ModelDescription) -> "Workload":
+        skeleton = build_skeleton(description, DTYPES[job.config.train.precision])
+        usable = usable_bytes(job.config, job.facts)
+        return cls(description, skeleton, job.facts, usable, job.data.longest, job.data.segmented)
+
+    @cached_property
+    def without_weights(self) -> ModelDescription:
+        """A description through which nothing can start a download of the weights."""
+        options = replace(self.description.options, pretrained=False)
+        return replace(self.description, options=options)
+
+    def new_skeleton(self) -> Any:
+        return copy.deepcopy(self.skeleton)
+
+    def rows(self, count: int) -> list[Row]:
+        """The costliest rows: full length, every token labelled, and one padded among several."""
+        vocabulary = self.description.config.get_text_config().vocab_size
+        rows = []
+        for number in range(count):
+            length = self.length - (number == 1 and self.length > 2)
+            ids = np.arange(length) % vocabulary
+            rows.append(Row(ids, ids, (1, length - 1) if self.packed else ()))
+        return rows
+
+
+def usable_bytes(config: Config, facts: ModelFacts) -> int:
+    """On the CPU, `cluster.memory_gb` is the user's own budget for tensors."""
+    if facts.device == "cpu" and config.cluster.memory_gb:
+        return facts.device_bytes
+    return less_reserve(facts.device_bytes, facts.device)
+
+
+def less_reserve(memory: int, device: machine.Device) -> int:
+    share, fixed = _RESERVED[device]
+    return int(memory * (1 - share)) - min(fixed, memory // 4)
