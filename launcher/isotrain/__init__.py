@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from isotrain.data.encoder import Encoder
     from isotrain.data.rows import IGNORE, Row
     from isotrain.data.shapes import Shape
+    from isotrain.engine.reduction import GradientShards, Span
     from isotrain.errors import IsotrainError, PluginError, RunFailed, RunStopped, UserError
     from isotrain.hooks.specs import hookimpl
     from isotrain.job import ModelFacts
@@ -26,6 +27,7 @@ __all__ = [
     "IGNORE",
     "Config",
     "Encoder",
+    "GradientShards",
     "IsotrainError",
     "Mark",
     "Memory",
@@ -39,6 +41,7 @@ __all__ = [
     "RunResult",
     "RunStopped",
     "Shape",
+    "Span",
     "StageTransfer",
     "Traffic",
     "UserError",
@@ -58,6 +61,7 @@ _HOMES = {
     "data.encoder": ("Encoder",),
     "data.rows": ("IGNORE", "Row"),
     "data.shapes": ("Shape",),
+    "engine.reduction": ("GradientShards", "Span"),
     "errors": ("IsotrainError", "PluginError", "RunFailed", "RunStopped", "UserError"),
     "hooks.specs": ("hookimpl",),
     "job": ("ModelFacts",),

@@ -16,6 +16,10 @@ class ModelFacts:
     encoder_decoder: bool
     device: Literal["cpu", "cuda"]
     device_bytes: int  # memory that one rank may use
+    # None where the model was not tried, as in a plan.
+    attention: str | None = None
+    keeps_examples_apart: bool | None = None  # in a packed row
+    third_party_changes: tuple[str, ...] = ()  # plugins that change the model, batches or loss
 
 
 @dataclass(frozen=True)

@@ -73,15 +73,15 @@ def mean_loss(model, rows):
     return total / max(tokens, 1), tokens
 
 
-def plain_loop(meaning, prepare=None):
-    """`prepare(model)` may change the model first, as a plugin would."""
+def plain_loop(meaning, prepare=None, reorder=list):
+    """`prepare(model)` may change the model first, and `reorder` an epoch's batches."""
     torch.set_num_threads(1)
     model = load_model(meaning.model).train()
     if prepare:
         prepare(model)
     rows = [json.loads(line) for line in meaning.data.read_text().splitlines()]
     size = meaning.global_batch
-    batches = [rows[start : start + size] for start in range(0, len(rows), size)]
+    batches = reorder([rows[start : start + size] for start in range(0, len(rows), size)])
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
     groups = [
         {"params": [p for p in trained if p.dim() > 1], "weight_decay": meaning.weight_decay},

@@ -5,9 +5,9 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
-from isotrain.batches.collate import Collator, MicroBatch
+from isotrain.batches.collate import MicroBatch
 from isotrain.batches.micro import group_by_length, micro_batch_count
-from isotrain.data.rows import Ints, Rows
+from isotrain.data.rows import Ints, Row, Rows
 from isotrain.errors import PluginError
 from isotrain.parallel.grid import Grid
 
@@ -27,7 +27,7 @@ class Loader:
     rows: Rows
     grid: Grid
     micro_batch: int
-    collate: Collator
+    collate: Callable[[Sequence[Row]], MicroBatch]
     split: Callable[[Sequence[int]], Sequence[int] | None]
 
     def load(self, epoch: int, indices: Ints) -> GlobalBatch:

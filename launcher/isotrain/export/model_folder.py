@@ -3,26 +3,41 @@
 import itertools
 import shutil
 from collections.abc import Callable
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import psutil
 import torch
 from safetensors import SafetensorError
+from transformers.utils import logging
 
-from isotrain.checkpoint.catalog import Checkpoint
+from isotrain.checkpoint.catalog import Checkpoint, checkpoint_at, result_checkpoint
 from isotrain.config.schema import Config
 from isotrain.errors import RunFailed
 from isotrain.hooks.manager import Plugins
-from isotrain.models.assemble import model_plugins, trained_model
+from isotrain.models.assemble import model_plugins, saved_config, trained_model
 from isotrain.runs.description import stored_generation_config
-from isotrain.training.run import Run
+from isotrain.training.run import Run, to_stderr
 
 _SHARD_SIZE = "5GB"
 
 
+def export_step(folder: Path, target: Path, step: int | None, precision: Any) -> int:
+    """Export the checkpoint of a step, or the run's result. Returns its step."""
+    config = saved_config(folder)
+    if precision:
+        config = replace(config, train=replace(config.train, precision=precision))
+    checkpoint = (
+        result_checkpoint(folder, to_stderr) if step is None else checkpoint_at(folder, step)
+    )
+    export_model(folder, config, checkpoint, target)
+    return checkpoint.step
+
+
 def export_model(folder: Path, config: Config, checkpoint: Checkpoint, target: Path) -> Run:
     """Replace `target` once the new model is whole. The returned run holds that model."""
+    logging.disable_progress_bar()
     staging = target.with_name(f".{target.name}.partial")
     shutil.rmtree(staging, ignore_errors=True)
     plugins = Plugins(config, model_plugins(config))
@@ -44,7 +59,8 @@ def export_model(folder: Path, config: Config, checkpoint: Checkpoint, target: P
         model.save_pretrained(staging, max_shard_size=_SHARD_SIZE)
         if run.tokenizer is not None:
             run.tokenizer.save_pretrained(staging)
-        shutil.rmtree(target, ignore_errors=True)
+        if target.exists() and any(target.iterdir()):
+            shutil.rmtree(target)
         staging.rename(target)
     except (OSError, SafetensorError) as error:
         raise RunFailed(

@@ -104,6 +104,15 @@ def split_batch(lengths: Sequence[int], run: Run) -> Sequence[int] | None:
 
 
 @hookspec
+def transform_batch(batch: MicroBatch, run: Run) -> MicroBatch | None:
+    """Every rank, ahead of the step: return a replacement for a collated micro-batch.
+
+    It must keep `batch.targets` labelled tokens, and draw nothing from the global random state,
+    since it is called from a loading thread.
+    """
+
+
+@hookspec
 def wrap_step(run: Run) -> AbstractContextManager[Any] | None:
     """Every rank: return a context around a step's forward and backward passes."""
 
@@ -119,6 +128,14 @@ def compute_loss(logits: torch.Tensor, batch: MicroBatch, run: Run) -> torch.Ten
 @hookspec(firstresult=True)
 def loss_denominator(rows: int, tokens: int, run: Run) -> float | None:
     """Return what a global batch's summed loss is divided by. Default: its labelled tokens."""
+
+
+@hookspec
+def after_evaluation(metrics: dict[str, Any], run: Run) -> None:
+    """Every rank, after each evaluation: may add keys to the step's metrics.
+
+    It comes before `after_step`, except for the last evaluation of a run that a plugin ends early.
+    """
 
 
 @hookspec

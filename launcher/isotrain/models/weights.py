@@ -13,6 +13,7 @@ from isotrain.models.description import ModelDescription
 from isotrain.models.pretrained import PretrainedWeights, weight_files
 from isotrain.models.seeding import seeded_normal, seeded_value
 from isotrain.models.skeleton import build_skeleton
+from isotrain.models.tokenizer import tokens_to_add
 
 _SOURCE = "initial_name"
 _NEW_TOKEN_SPREAD = 0.01  # of the old rows' spread: enough to tell new tokens apart
@@ -87,6 +88,17 @@ class InitialWeights:
         if self._stored is None or stored_name is None:
             return seeded_value(self._skeleton, name, self._seed)
         return self._with_new_tokens(name, self._stored.read(stored_name).float())
+
+    def new_token_ids(self) -> tuple[int, ...]:
+        """Those of `model.add_tokens`, and any past the end of the stored embedding."""
+        tokenizer, added = self._description.tokenizer, self._description.options.add_tokens
+        ids = set(tokenizer.convert_tokens_to_ids(tokens_to_add(added))) if added else set()
+        embedding = self._skeleton.get_input_embeddings().weight
+        name = next(name for name, p in self._skeleton.named_parameters() if p is embedding)
+        stored_name = self._stored_name(name)
+        if self._stored and stored_name and (shape := self._stored.shape(stored_name)):
+            ids.update(range(shape[0], len(embedding)))
+        return tuple(sorted(ids))
 
     def check(self) -> list[str]:
         """Refuse stored weights that do not fit the config, and note those that are missing."""

@@ -8,6 +8,7 @@ from pathlib import Path
 
 from isotrain.batches.order import Order
 from isotrain.checkpoint.catalog import newest_checkpoint
+from isotrain.config.plugins import plugin_of
 from isotrain.config.schema import Config
 from isotrain.data.prepare import prepare_data
 from isotrain.data.rows import PreparedData
@@ -23,7 +24,7 @@ from isotrain.parallel.split import check_split
 from isotrain.preflight import machine, remarks, resume
 from isotrain.preflight.head import choose_head
 from isotrain.preflight.micro_batch import with_micro_batch
-from isotrain.preflight.probe import check_rows_stay_apart, probe_model
+from isotrain.preflight.probe import check_rows_stay_apart, keeps_examples_apart, probe_model
 from isotrain.training import schedule
 
 
@@ -44,11 +45,15 @@ def prepare(config: Config, folder: Path) -> Job:
     try:
         description = describe(config.model)
         skeleton = build_skeleton(description)
+        probe = probe_model(description)
         facts = ModelFacts(
             parameters=sum(parameter.numel() for parameter in skeleton.parameters()),
             encoder_decoder=bool(description.config.is_encoder_decoder),
             device=device,
             device_bytes=machine.device_bytes(config, device),
+            attention=skeleton.config._attn_implementation,
+            keeps_examples_apart=keeps_examples_apart(probe),
+            third_party_changes=_third_party_changes(config),
         )
         plugins, stood_down = active_plugins(config, facts, problems)
         problems += check_split(skeleton, description, config)
@@ -60,7 +65,6 @@ def prepare(config: Config, folder: Path) -> Job:
             )
         shapes = [s for _, found in plugins.each("data_shapes", config=config) for s in found]
         data = prepare_data(config, description.tokenizer, description.config, shapes)
-        probe = probe_model(description)
         name = config.model.name or description.config.model_type
         problems += check_rows_stay_apart(probe, name, data.segmented)
         head, head_notes = choose_head(probe, description, config, plugins)
@@ -94,7 +98,7 @@ def prepare(config: Config, folder: Path) -> Job:
         notes += [*data.notes, *remarks.layout_notes(config, facts, agreement), *head_notes]
         notes += remarks.exception_notes(config, description.config)
         notes += machine.disk_warning(config, folder, facts.parameters)
-        notes += [f"Resuming after step {done}."] * bool(done)
+        notes += remarks.resume_notes(checkpoint)
     job = Job(config, folder, data, facts, agreement, identity, done, tuple(notes))
     return with_micro_batch(job) if done < steps else job
 
@@ -106,11 +110,24 @@ def active_plugins(
     enabled = Plugins(config)
     stood_down = dict(enabled.each("stand_down", config=config, facts=facts))
     problems += [
-        f"plugins.{name}.enabled=true cannot work here: {reason.rstrip('.')}. Set it to auto or false."
+        f"plugins.{name}.enabled=true cannot work here: {reason.rstrip('.')}. "
+        "Set it to auto or false."
         for name, reason in stood_down.items()
         if config.plugins[name].enabled is True
     ]
     return Plugins(config, [name for name in enabled.names if name not in stood_down]), stood_down
+
+
+def _third_party_changes(config: Config) -> tuple[str, ...]:
+    hooks = {"transform_model", "weights_loaded", "transform_batch", "compute_loss"}
+    enabled = {
+        name: plugin_of(section) for name, section in config.plugins.items() if section.enabled
+    }
+    return tuple(
+        name
+        for name, plugin in enabled.items()
+        if not plugin.source.built_in and hooks & set(plugin.hooks)
+    )
 
 
 def _settled(config: Config, data: PreparedData) -> tuple[Config, int]:
@@ -125,8 +142,13 @@ def _settled(config: Config, data: PreparedData) -> tuple[Config, int]:
 
 def _model_digest(description: ModelDescription) -> str:
     """Of what is stored, not of what transformers makes of it, so that an upgrade keeps it."""
-    options = description.options
+    options, tokenizer = description.options, description.tokenizer
     stored: dict[str, object] = {"model_type": description.config.model_type}
+    if tokenizer is not None and (options.tokenizer or options.chat_template):
+        stored["tokenizer"] = [
+            tokenizer.get_vocab(),
+            options.chat_template and tokenizer.chat_template,
+        ]
     if options.name and (path := model_file(options, "config.json")):
         stored["config"] = json.loads(path.read_bytes())
     if options.pretrained:

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from isotrain.batches.collate import Collator
-from isotrain.data.rows import Row
+from isotrain.data.rows import Ints, Row
 from isotrain.models.description import ModelDescription
 from isotrain.models.holding import hold_whole
 from isotrain.models.seeding import seeded_normal, seeded_value
@@ -51,23 +51,33 @@ def check_rows_stay_apart(model: Any, name: str, segmented: bool) -> list[str]:
         return [unproven] if segmented else []
     if model.config.is_encoder_decoder:
         return []
-    size = model.config.get_text_config().vocab_size
-    first, second = (np.arange(3, 8) % size, np.arange(20, 27) % size)
-    both = np.concatenate([first, second])
+    first, _, both = _examples(model)
     if not _same(_logits(model, Row(both, both))[: len(first)], _logits(model, Row(first, first))):
         return [
             f"In {name}, a token sees the ones after it, so there is nothing to predict. "
             "Use a causal model (for BERT's family, model.config.is_decoder=true)."
         ]
-    if not segmented:
-        return []
+    if segmented and not keeps_examples_apart(model):
+        return [f"In {name}, the examples of one row would see each other. Set data.pack=false."]
+    return []
+
+
+def keeps_examples_apart(model: Any) -> bool:
+    """Whether an example gives the same logits after another in a packed row as it does alone."""
+    if model is None or model.config.is_encoder_decoder:
+        return False
+    first, second, both = _examples(model)
     try:
         packed = _logits(model, Row(both, both, (len(first), len(second))))[len(first) :]
-        if _same(packed, _logits(model, Row(second, second))):
-            return []
-    except (TypeError, ValueError):
-        pass  # it takes no positions
-    return [f"In {name}, the examples of one row would see each other. Set data.pack=false."]
+    except (TypeError, ValueError, RuntimeError):
+        return False  # it takes no positions
+    return _same(packed, _logits(model, Row(second, second)))
+
+
+def _examples(model: Any) -> tuple[Ints, Ints, Ints]:
+    size = model.config.get_text_config().vocab_size
+    first, second = np.arange(3, 8) % size, np.arange(20, 27) % size
+    return first, second, np.concatenate([first, second])
 
 
 @torch.no_grad()

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+from isotrain.checkpoint.catalog import Checkpoint
 from isotrain.config.schema import Config
 from isotrain.job import Agreement, ModelFacts
 
@@ -22,6 +23,18 @@ def layout_notes(config: Config, facts: ModelFacts, agreement: Agreement) -> lis
         f"Plugins, in order: {', '.join(agreement.plugins) or 'none'}.",
         *(f"{name} stands down: {reason}" for name, reason in agreement.stood_down.items()),
     ]
+
+
+def resume_notes(checkpoint: Checkpoint | None) -> list[str]:
+    if checkpoint is None:
+        return []
+    notes = [f"Resuming after step {checkpoint.step}."]
+    if chosen := checkpoint.manifest["chosen_step"]:
+        notes.append(
+            f"A plugin chose step {chosen} for model/, which holds unless one chooses again. "
+            "`isotrain export --step` gives any other."
+        )
+    return notes
 
 
 def exception_notes(config: Config, model_config: Any) -> list[str]:

@@ -55,22 +55,22 @@ def refuse_changed_meaning(
     for key in _LENGTH_KEYS:
         changed.pop(key, None)
     contents = []
-    for part, keys in CONTENT_KEYS.items() if checkpoint else ():
-        assert checkpoint is not None
+    for part, digest in checkpoint.manifest["identity"].items() if checkpoint else ():
+        keys = CONTENT_KEYS[part]
         named = [key for key in changed if key.startswith(keys)]
-        if checkpoint.manifest["identity"][part] == identity[part]:
+        if digest == identity[part]:
             for key in named:
                 del changed[key]  # the same content in another place
         elif not named:
             contents.append(f"  {keys[0]}: the content of the {part} has changed")
     if not changed and not contents:
         return
-    lines = [f"  {key}: {old} -> {new}" for key, (old, new) in changed.items()] or contents
+    lines = [f"  {key}: {old} -> {new}" for key, (old, new) in changed.items()] + contents
     advice = "Undo that to resume it, or give this run a new run.dir."
     if checkpoint:
         advice += (
-            f"\nTo start from its weights: isotrain export {shlex.quote(str(folder))} WEIGHTS, then "
-            "train with model.name=WEIGHTS model.pretrained=true run.dir=NEW."
+            f"\nTo start from its weights: isotrain export {shlex.quote(str(folder))} WEIGHTS, "
+            "then train with model.name=WEIGHTS model.pretrained=true run.dir=NEW."
         )
     raise UserError(f"{folder} holds a run with another meaning:", *lines, advice)
 

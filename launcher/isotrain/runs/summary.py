@@ -14,6 +14,7 @@ from isotrain import __version__
 from isotrain.hooks.manager import Plugins
 from isotrain.job import Job
 from isotrain.runs.metrics import plain, read_metrics
+from isotrain.training.loss import loss_used
 from isotrain.training.run import Run
 
 FORMAT_VERSION = 1
@@ -56,7 +57,7 @@ def write_summary(run: Run, plugins: Plugins, job: Job) -> None:
             "zero": config.parallel.zero,
             "offload": config.parallel.offload,
             "micro_batch": job.agreement.micro_batch,
-            "loss": "model" if job.agreement.head is None else "chunked",
+            "loss": loss_used(run),
         },
         "throughput": _throughput(records),
         "peak_memory_bytes": max(peaks),

@@ -64,10 +64,12 @@ class Loop:
             run.chosen_step == run.step,
             self.saving.due,
         )
+        if end and "eval_loss" not in metrics:
+            if not self._evaluate(metrics):
+                return "stopped"
+            (chosen,) = run.grid.add_up(run.chosen_step == run.step)
         if chosen:
             run.chosen_step = run.step
-        if end and "eval_loss" not in metrics and not self._evaluate(metrics):
-            return "stopped"
         self._record(metrics)
         if end or stop or chosen or due:
             self.saving.save(ended=bool(end))
@@ -84,6 +86,7 @@ class Loop:
             self.saving.save(unevaluated=metrics)
             return False
         metrics.update(results)
+        self.plugins.each("after_evaluation", metrics=metrics, run=self.run)
         return True
 
     def _record(self, metrics: dict[str, Any]) -> None:

@@ -11,6 +11,7 @@ from isotrain.hooks.manager import Plugins
 from isotrain.job import Job, Link, Outcome, Place
 from isotrain.models.description import describe
 from isotrain.parallel.grid import Grid
+from isotrain.plan.fitting import confirm_micro_batch
 from isotrain.runs.description import store_description
 from isotrain.runs.metrics import MetricsLog
 from isotrain.runs.summary import write_summary
@@ -47,6 +48,7 @@ def run_rank(job: Job, place: Place, link: Link) -> Outcome:
 
 def _train(run: Run, plugins: Plugins, job: Job, link: Link) -> Outcome:
     config, first = run.config, run.rank == 0
+    job = confirm_micro_batch(job, run, plugins, link)
     link.phase("building the model")
     shared_disk = sees_run_folder(run.dir, run.grid)
     if not all(shared_disk):

@@ -19,7 +19,7 @@ from isotrain.models.skeleton import DTYPES
 from isotrain.models.weights import InitialWeights
 from isotrain.parallel.grid import Grid
 
-Purpose = Literal["train", "export", "use"]
+Purpose = Literal["train", "plan", "export", "use"]
 
 
 def to_stderr(text: str) -> None:
@@ -72,18 +72,31 @@ class Run:
         return InitialWeights(self.description, self.config.train.seed)
 
     @cached_property
+    def new_token_ids(self) -> tuple[int, ...]:
+        """The tokens that the run adds, whose embeddings the pretrained model never learnt."""
+        return self.weights.new_token_ids()
+
+    @cached_property
     def collator(self) -> Collator:
         model, parallel = self.description.config, self.config.parallel
         return Collator(
             pad_id=self.data.pad_id if self.data else 0,
             encoder_decoder=bool(model.is_encoder_decoder),
             mask_padding=bool(getattr(model, "output_router_logits", False)),
-            multiple=parallel.tensor if parallel.sequence and self.purpose == "train" else 1,
+            multiple=parallel.tensor
+            if parallel.sequence and self.purpose in ("train", "plan")
+            else 1,
         )
 
     def collate(self, rows: Sequence[Row]) -> MicroBatch:
         """Pad rows into a micro-batch on this run's device."""
         return self.collator(rows).to(self.device)
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """The token ids that `isotrain generate` would give the model for this prompt."""
+        from isotrain.inference.generation import encode_prompt
+
+        return list(encode_prompt(text, None, False, self.description, self.config).ids)
 
     def initial_value(self, parameter: torch.Tensor) -> torch.Tensor:
         """A parameter's whole pretrained or seeded value, read now, in fp32 on the CPU."""
@@ -98,7 +111,7 @@ class Run:
         self.stop_wanted = True
 
     def choose_checkpoint(self) -> None:
-        """In `after_step`: save this step and keep it, and make `model/` from it.
+        """In `after_evaluation` or `after_step`: save this step and keep it, and make `model/` from it.
 
         A later choice replaces this one. Any one rank may ask.
         """

@@ -29,7 +29,9 @@ class Steps:
             rows,
             run.grid,
             self._job.agreement.micro_batch,
-            run.collator,
+            lambda rows: self._plugins.chain(
+                "transform_batch", "batch", batch=run.collator(rows), run=run
+            ),
             lambda lengths: self._plugins.first("split_batch", lengths=lengths, run=run),
         )
 

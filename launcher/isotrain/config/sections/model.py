@@ -18,9 +18,11 @@ class ModelConfig:
         None, "Id or folder of another tokenizer, or `bytes` for the built-in byte tokenizer."
     )
     chat_template: str | None = option(
-        None, "`chatml`, a Jinja file, or the id or folder of a model whose template to use."
+        None, "`chatml`, Jinja text or a file of it, or a model whose template to use."
     )
-    add_tokens: list[str] = option([], "Special tokens to add to the tokenizer and the model.")
+    add_tokens: list[str] = option(
+        [], "Special tokens to add; `<id_{0..99}>` stands for a hundred of them."
+    )
     attention: str | None = option(
         None,
         "Attention implementation, such as `sdpa` or `eager`. Default: the model's own choice.",

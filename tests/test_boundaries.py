@@ -1,0 +1,49 @@
+"""The rules between the core and its plugins that import-linter cannot see."""
+
+import ast
+import re
+import subprocess
+import sys
+import tomllib
+from pathlib import Path
+
+import isotrain
+
+ROOT = Path(__file__).parent.parent
+PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
+BUILT_IN = PROJECT["entry-points"]["isotrain"]
+
+
+def nodes(folder, kind):
+    for path in sorted((ROOT / folder).rglob("*.py")):
+        yield from ((path, n) for n in ast.walk(ast.parse(path.read_text())) if isinstance(n, kind))
+
+
+def test_each_plugin_folder_has_its_entry_point():
+    folders = {path.parent.name for path in ROOT.glob("plugins/isotrain_plugins/*/__init__.py")}
+    assert {name: f"isotrain_plugins.{name}" for name in folders} == BUILT_IN
+
+
+def test_the_core_names_no_plugin():
+    names = "|".join(BUILT_IN)
+    naming = re.compile(rf"\bplugins\.({names})\b|isotrain_plugins")
+    texts = [(path, node.value) for path, node in nodes("launcher", ast.Constant)]
+    texts += [(path, ast.unparse(node)) for path, node in nodes("launcher", ast.Attribute)]
+    assert [(path.name, text) for path, text in texts if naming.search(str(text))] == []
+
+
+def test_plugins_use_only_exported_names():
+    imports = [node for _, node in nodes("plugins", ast.ImportFrom) if node.module == "isotrain"]
+    used = {alias.name for node in imports for alias in node.names}
+    assert "hookimpl" in used and used <= set(isotrain.__all__)
+
+
+def test_every_exported_name_loads():
+    assert all(getattr(isotrain, name) is not None for name in isotrain.__all__)
+    assert {name for names in isotrain._HOMES.values() for name in names} == set(isotrain.__all__)
+
+
+def test_the_launcher_and_the_plugins_options_import_no_torch():
+    modules = ["isotrain.api", "isotrain.launch.run", "isotrain.job", *BUILT_IN.values()]
+    check = f"import sys, {', '.join(modules)}; print('torch' in sys.modules)"
+    assert subprocess.check_output([sys.executable, "-c", check], text=True) == "False\n"
