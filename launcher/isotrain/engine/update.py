@@ -42,9 +42,13 @@ class GuardedUpdate:
     def gradient_of(self, parameter: Any) -> torch.Tensor:
         """Where this parameter's gradient has been added up, before any reduction."""
         wrapper = self._engine.optimizer
-        if hasattr(wrapper, "bf16_groups"):
-            return parameter._hp_grad
+        for number, group in enumerate(getattr(wrapper, "bf16_groups", ())):
+            for index in (index for index, member in enumerate(group) if member is parameter):
+                wrapper.fp32_groups_has_gradients[number][index] = True  # or it escapes clipping
+                return wrapper.fp32_groups_gradients[number][index]
         if getattr(wrapper, "use_grad_accum_attribute", False):
+            _gradient(parameter)
+            wrapper._fill_param_grad_accum_attribute(parameter)
             return parameter.grad_accum
         return _gradient(parameter)
 

@@ -58,7 +58,8 @@ def make_probe(description: ModelDescription, layers: int, tensor: int = 1) -> P
         if sum(parameter.numel() for parameter in model.parameters()) > _MOST_PARAMETERS:
             return None
         for holding in hold_whole(model):
-            values = 0.1 * torch.randn(holding.shape, generator=generator)
+            values = torch.randn(holding.shape, generator=generator)
+            values /= max((1, *holding.shape[-1:])) ** 0.5
             is_scale = len(holding.shape) == 1 and not holding.name.endswith("bias")
             holding.fill(values + is_scale, torch.device("cpu"))
         if str(model.config._attn_implementation).startswith(("fl", "kernels")):

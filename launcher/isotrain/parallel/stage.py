@@ -72,23 +72,32 @@ class _StageEnd(Exception):
 
 
 class _Absent(nn.Module):
-    """Another stage's layer. It keeps the plain attributes by which a model picks its mask."""
+    """Another stage's layer, without parameters.
+
+    It keeps the plain attributes by which a model picks a layer's mask, and the stored buffers,
+    since rank 0 saves those for the whole model.
+    """
 
     def __init__(self, layer: nn.Module) -> None:
         super().__init__()
         for key, value in vars(layer).items():
             if isinstance(value, str | int | float | None) and not key.startswith("_"):
                 setattr(self, key, value)
+        for key, buffer in layer.named_buffers(recurse=False):
+            if key not in layer._non_persistent_buffers_set:
+                self.register_buffer(key, buffer)
         for key, child in layer.named_children():
             self.add_module(key, _Absent(child))
 
 
 class _Earlier(_Absent):
+    @torch.compiler.disable
     def forward(self, *arguments: Any, **keywords: Any) -> torch.Tensor:
         return hidden_in(arguments, keywords).detach().as_subclass(_Unread)
 
 
 class _Later(_Absent):
+    @torch.compiler.disable
     def forward(self, *arguments: Any, **keywords: Any) -> torch.Tensor:
         raise _StageEnd(hidden_in(arguments, keywords))
 

@@ -49,6 +49,13 @@ def test_weights_outside_the_layers_go_where_they_are_used():
     ]
 
 
+def test_the_rank_that_saves_buffers_keeps_those_of_every_stage():
+    model, _ = skeleton("llama")
+    model.model.layers[3].mlp.register_buffer("routing_bias", torch.arange(3.0))
+    cut_model(model, Grid(0, 2))
+    assert model.get_buffer("model.layers.3.mlp.routing_bias").tolist() == [0, 1, 2]
+
+
 def test_a_stage_says_why_it_cannot_be_called_like_a_model():
     model, _ = skeleton("llama")
     cut_model(model, Grid(0, 2))

@@ -107,3 +107,27 @@ def test_one_bad_gradient_makes_every_rank_skip_the_step(meaning_of, tmp_path, s
     losses = [line["loss"] for line in metrics]
     assert losses[0] > losses[1] == losses[2] > losses[3]
     assert all(torch.isfinite(weight).all() for weight in curve_of(run.dir).weights.values())
+
+
+def test_a_transfer_may_change_the_type_of_what_crosses(meaning_of, tmp_path):
+    body = """
+        class Doubled:
+            def pack(self, tensor):
+                self.packed = getattr(self, "packed", 0) + 1
+                return tensor.double().flatten() * 2
+
+            def unpack(self, packed, shape):
+                return (packed / 2).float().view(shape)
+
+        @hookimpl
+        def stage_transfer(run):
+            return run.state("doubled").setdefault("transfer", Doubled())
+
+        @hookimpl
+        def report(run):
+            return {"packed": run.grid.add_up(run.state("doubled")["transfer"].packed)[0]}
+    """
+    meaning, plugin = meaning_of("tied").but(steps=2), local_plugin(tmp_path, "doubled", body)
+    run = train(meaning, tmp_path / "run", *layout(pipeline=2), "train.micro_batch=7", *plugin)
+    assert_follows(run.dir, plain_loop(meaning))
+    assert run.summary["plugins"]["doubled"]["packed"] == 4
