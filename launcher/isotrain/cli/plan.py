@@ -2,9 +2,11 @@
 
 import argparse
 import contextlib
+import gc
 import json
 import math
 import sys
+from collections.abc import Iterator
 
 from isotrain.config.compose import compose
 from isotrain.errors import UserError
@@ -54,7 +56,8 @@ def main(arguments: list[str]) -> int:
             return False
         return True
 
-    with contextlib.redirect_stdout(sys.stderr):  # DeepSpeed and plugins print there
+    # DeepSpeed and plugins print to stdout.
+    with contextlib.redirect_stdout(sys.stderr), _few_collections():
         # These import torch, which a mistyped key should not wait for.
         from isotrain.plan.display import as_json, as_text
         from isotrain.plan.planning import make_plan
@@ -62,6 +65,17 @@ def main(arguments: list[str]) -> int:
         plan = make_plan(config, flags.device, top=flags.top, speeds=speeds, accepts=accepts)
     print(json.dumps(as_json(plan), indent=2) if flags.json else as_text(plan))
     return 0
+
+
+@contextlib.contextmanager
+def _few_collections() -> Iterator[None]:
+    """Imports and copies of the model make many objects, which are slow to look through."""
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000, 50, 50)
+    try:
+        yield
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _speed(text: str) -> float:

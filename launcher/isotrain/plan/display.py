@@ -57,7 +57,7 @@ def _outcome(prediction: Prediction) -> dict[str, Any]:
             **dataclasses.asdict(config.parallel),
             "micro_batch": layout.rows,
             "micro_batches": layout.micro_batches,
-            "loss": "chunked" if prediction.chunked_loss else "model",
+            "loss": prediction.loss,
             "plugins": list(layout.plugins.names),
         },
     }

@@ -1,8 +1,8 @@
 """Runs a model on fake tensors, which have sizes and no values."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 from unittest import mock
 
 import torch
@@ -10,12 +10,14 @@ import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
-from torch.utils._pytree import tree_leaves
+from torch.utils._pytree import tree_leaves, tree_map_only
 
 from isotrain.training.cross_entropy import _CHUNK_LOGITS
 
 aten = torch.ops.aten
 
+_CPU = torch.device("cpu")
+_NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _MOST_REAL_INTEGERS = 2**21
 _MOST_REAL_FLOATS = 2**12
 # What a model learns when it asks about values that a fake tensor lacks.
@@ -26,29 +28,70 @@ _ANSWERS = {
 }
 
 
+class _Shape(NamedTuple):
+    size: tuple[int, ...]
+    stride: tuple[int, ...]
+    dtype: torch.dtype
+
+    @classmethod
+    def of(cls, tensor: Tensor) -> "_Shape":
+        return cls(tuple(tensor.shape), tensor.stride(), tensor.dtype)
+
+
 class Fakes:
     """Keeps ids, labels and positions real, since models choose their masks by those values."""
 
     def __init__(self) -> None:
         self._mode = FakeTensorMode(allow_non_fake_inputs=True, allow_fallback_kernels=False)
+        # torch's own cache misses calls with a real tensor among the fakes, and is slow to hit.
+        self._known: dict[Hashable, Callable[[Any, dict[str, Any]], Any]] = {}
 
     def like(self, tensor: Tensor) -> Tensor:
-        meta = torch.empty(tensor.shape, dtype=tensor.dtype, device="meta")
-        return FakeTensor(self._mode, meta, torch.device("cpu"))
+        return self._new(_Shape.of(tensor))
 
     def call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if any(isinstance(leaf, FakeTensor) for leaf in tree_leaves((args, kwargs))):
-            if operator in _ANSWERS:
-                return _ANSWERS[operator]
-            with self._mode:
-                return operator(*args, **kwargs)
-        needs_values = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
-        if operator.is_view or operator._schema.is_mutable or needs_values & set(operator.tags):
+        tensors: list[Tensor] = []
+        key = (operator, _signature((args, *kwargs.items()), tensors))
+        if known := self._known.get(key):
+            return known(args, kwargs)
+        all_real = not any(isinstance(tensor, FakeTensor) for tensor in tensors)
+        if not all_real and operator in _ANSWERS:
+            return _ANSWERS[operator]
+        changes = operator._schema.is_mutable
+        if all_real and (operator.is_view or changes or _NEEDS_VALUES & set(operator.tags)):
             return operator(*args, **kwargs)
         with self._mode:
             result = operator(*args, **kwargs)
-        small = all(_is_small(leaf) for leaf in tree_leaves(result) if isinstance(leaf, Tensor))
-        return operator(*args, **kwargs) if small else result
+        results = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
+        if all_real and all(map(_is_small, results)):
+            self._known[key] = lambda args, kwargs: operator(*args, **kwargs)
+            return operator(*args, **kwargs)
+        if changes and result is args[0] and torch.Tag.inplace_view not in operator.tags:
+            self._known[key] = lambda args, kwargs: args[0]
+        elif not (changes or operator.is_view or _storages(results) & _storages(tensors)):
+            shapes = tree_map_only(Tensor, _Shape.of, result)
+            self._known[key] = lambda args, kwargs: self._new(shapes)
+        return result
+
+    def _new(self, shapes: Any) -> Any:
+        if isinstance(shapes, _Shape):
+            meta = torch.empty_strided(*shapes[:2], dtype=shapes.dtype, device="meta")
+            return FakeTensor(self._mode, meta, _CPU)
+        return type(shapes)(map(self._new, shapes)) if isinstance(shapes, list | tuple) else shapes
+
+
+def _signature(value: Any, tensors: list[Tensor]) -> Hashable:
+    """All that the size of an operator's result depends on. It also collects the tensors."""
+    if isinstance(value, Tensor):
+        tensors.append(value)
+        return type(value), value.shape, value.stride(), value.dtype
+    if isinstance(value, list | tuple):
+        return tuple(_signature(item, tensors) for item in value)
+    return type(value), value
+
+
+def _storages(tensors: list[Tensor]) -> set[int]:
+    return {tensor.untyped_storage()._cdata for tensor in tensors}
 
 
 def _is_small(tensor: Tensor) -> bool:

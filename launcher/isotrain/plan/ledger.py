@@ -13,7 +13,9 @@ class Ledger:
         self.peak_apart_from_gradients = Memory()
         self._most = self._most_apart = 0
 
-    def look(self, activations: int = 0, logits: int = 0, buckets: int = 0, buffers: int = 0) -> None:
+    def look(
+        self, activations: int = 0, logits: int = 0, buckets: int = 0, buffers: int = 0
+    ) -> None:
         """Note a moment at which these bytes come on top of those held."""
         now = self.now
         apart = now.activations + activations + now.logits + logits + now.buffers + buffers

@@ -9,7 +9,6 @@ from typing import Any
 
 import torch
 
-from isotrain.config.options import Mark
 from isotrain.config.schema import Config
 from isotrain.engine.settings import engine_settings
 from isotrain.errors import IsotrainError, UserError
@@ -19,6 +18,7 @@ from isotrain.parallel.balance import stage_ranges
 from isotrain.parallel.grid import Grid
 from isotrain.plan.cost import Memory, RankCost
 from isotrain.plan.engines import EngineFacts
+from isotrain.plan.fakes import Fakes
 from isotrain.plan.network import Wire, wire
 from isotrain.plan.specimen import Specimen, planned_run, ties_embeddings, transform
 from isotrain.plan.step import Played, Stage, play
@@ -27,6 +27,7 @@ from isotrain.plan.tracer import Tracer
 from isotrain.plan.workload import GIB, Workload
 from isotrain.preflight.head import choose_head
 from isotrain.preflight.probe import probe_model
+from isotrain.training.loss import loss_used
 
 _MOST_REAL_BYTES = GIB // 2  # for a model that cannot run on fake tensors
 
@@ -79,7 +80,7 @@ class Prediction:
     layout: Layout
     stages: tuple[StageCost, ...]
     usable_bytes: int
-    chunked_loss: bool
+    loss: str  # chunked, model or plugin
     left_out: dict[str, str]  # plugin -> why its transform is not counted
 
     @property
@@ -111,16 +112,16 @@ class Planner:
         self.workload, self._real_on, self._rank = workload, real_on, rank
         self._whole: Any = None  # the transformed model before any split
         self._ranges: dict[int, list[range]] = {}
-        self._tracers: dict[Hashable, tuple[Specimen, Tracer, bool]] = {}
+        self._tracers: dict[Hashable, tuple[Specimen, Tracer]] = {}
         self._traces: dict[tuple[Hashable, int], Trace] = {}
         self._heads: dict[Hashable, dict[str, float] | None] = {}
-        self._needs_values = False
+        self._fakes, self._needs_values = Fakes(), False
 
     def predict(self, layout: Layout, *, rough: bool = False) -> Prediction:
         """A rough prediction scales the trace of one row, and may find too little for the loss."""
         config, plugins = layout.config, layout.plugins
         trace = self.trace(replace(layout, rows=1) if rough else layout)
-        specimen, _, chunked = self._tracers[self._variant(layout)]
+        specimen, _ = self._tracers[self._variant(layout)]
         count, micro_batches = config.parallel.pipeline, layout.micro_batches
         step_rows = config.train.global_batch / config.data_parallel
         per_stage, device = config.cluster.world_size // count, self.workload.facts.device
@@ -145,7 +146,7 @@ class Planner:
                 )
             )
         usable = self.workload.usable_bytes
-        return Prediction(layout, tuple(stages), usable, chunked, specimen.left_out)
+        return Prediction(layout, tuple(stages), usable, loss_used(specimen.run), specimen.left_out)
 
     def trace(self, layout: Layout) -> Trace:
         key = (self._variant(layout), layout.rows)
@@ -178,16 +179,17 @@ class Planner:
         if key not in self._tracers:
             device = self._real_on or torch.device("cpu")
             specimen = Specimen(workload, layout.config, layout.plugins, device, self._rank)
-            head, real = self._head(layout), bool(self._real_on) or self._needs_values
-            self._tracers[key] = specimen, Tracer(workload, specimen, head, real), head is not None
+            fakes = None if self._real_on or self._needs_values else self._fakes
+            self._tracers[key] = specimen, Tracer(workload, specimen, self._head(layout), fakes)
         return self._tracers[key][1]
 
     def _head(self, layout: Layout) -> dict[str, float] | None:
         config, plugins = layout.config, layout.plugins
-        meaning = tuple(name for name in plugins.names if plugins.mark(name) is Mark.MEANING)
-        key = (meaning, config.parallel.zero == 3, config.parallel.tensor > 1)
+        key = tuple(plugins.implementers("compute_loss"))
         if key not in self._heads:
-            self._heads[key] = choose_head(self._probe, self.workload.description, config, plugins)[0]
+            self._heads[key] = choose_head(self._probe, self.workload.description, config, plugins)[
+                0
+            ]
         return self._heads[key]
 
     @cached_property
@@ -200,7 +202,8 @@ class Planner:
         transforms = layout.plugins.implementers("transform_model")
         untied = parallel.pipeline > 1 and ties_embeddings(self.workload.skeleton)
         options = tuple(repr(sections[name]) for name in transforms)
-        return (parallel.tensor, parallel.sequence, untied, parallel.zero == 3, options)
+        gathers = parallel.zero == 3 and bool(transforms)  # a transform may allow for that
+        return (parallel.tensor, parallel.sequence, untied, gathers, options)
 
     def _stage_ranges(self, layout: Layout, layers: int) -> list[range]:
         stages = layout.config.parallel.pipeline

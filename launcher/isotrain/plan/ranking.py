@@ -62,7 +62,9 @@ def rank_layouts(
 ) -> list[Ranked]:
     """The fastest layouts that fit. Offloading is a last resort, since its cost is not modelled."""
     search = _Search(planner, config, speeds)
-    for offload in ("none", "optimizer", "all")[: 3 if planner.workload.facts.device == "cuda" else 1]:
+    for offload in ("none", "optimizer", "all")[
+        : 3 if planner.workload.facts.device == "cuda" else 1
+    ]:
         confirmed = (found for found in search.best_first(offload) if accepts(found.overrides))
         if ranked := list(itertools.islice(confirmed, count)):
             return sorted(ranked, key=lambda found: found.seconds)
@@ -75,7 +77,9 @@ class _Search:
         self._verdicts: dict[Hashable, bool] = {}
         plugins = {name: plugin_of(section) for name, section in config.plugins.items()}
         plugins = {name: plugin for name, plugin in plugins.items() if plugin.mark is Mark.LAYOUT}
-        on = {n: config.plugins[n].enabled or plugin.enabled or True for n, plugin in plugins.items()}
+        on = {
+            n: config.plugins[n].enabled or plugin.enabled or True for n, plugin in plugins.items()
+        }
         # Those that change the passes are tried both ways; the others stay on where they fit.
         self._either = {n: on[n] for n in plugins if "transform_model" in plugins[n].hooks}
         self._preferred = {
@@ -112,42 +116,48 @@ class _Search:
 
     def _micro_batches(self, parallel: ParallelConfig, switches: Switches) -> Iterator[Prediction]:
         """The family's first member that fits, at each micro-batch that does."""
-        off = dict.fromkeys(self._preferred, False)
-        for others, sequence in itertools.product((self._preferred, off), (False, True)):
-            layout = self._layout(replace(parallel, sequence=sequence), switches | others)
-            if layout is None or not (rough := self._rough(layout)):
-                continue
-            yield rough
-            most = layout.most_rows
-            sizes = {layout.evened(min(2**n, most)).rows for n in range(1, most.bit_length() + 1)}
-            for rows in sorted(sizes - {1}):
-                if not (rough := self._rough(replace(layout, rows=rows))):
-                    break
-                yield rough
+        for others in (self._preferred, dict.fromkeys(self._preferred, False)):
+            chosen = switches | others
+            rough = self._rough(parallel, chosen, rows=1)
+            if rough and not rough.fits and parallel.tensor > 1 and _fits_but_for_passes(rough):
+                rough = self._rough(replace(parallel, sequence=True), chosen, rows=1) or rough
+            if rough and rough.fits:
+                break
+            if rough and not set(rough.layout.plugins.names) & set(self._preferred):
+                return
+        else:
             return
+        yield rough
+        layout, most = rough.layout, rough.layout.most_rows
+        sizes = {layout.evened(min(2**n, most)).rows for n in range(1, most.bit_length() + 1)}
+        for rows in sorted(sizes - {1}):
+            larger = self._rough(layout.config.parallel, chosen, rows)
+            if not (larger and larger.fits):
+                return
+            yield larger
 
-    def _rough(self, layout: Layout) -> Prediction | None:
+    def _rough(self, parallel: ParallelConfig, switches: Switches, rows: int) -> Prediction | None:
+        layout = self._layout(parallel, switches, rows)
         try:
-            prediction = self._planner.predict(layout, rough=True)
+            return self._planner.predict(layout, rough=True) if layout else None
         except UserError:  # such as a plugin that refuses this split
             return None
-        return prediction if prediction.fits else None
 
-    def _layout(self, parallel: ParallelConfig, switches: Switches) -> Layout | None:
+    def _layout(self, parallel: ParallelConfig, switches: Switches, rows: int) -> Layout | None:
         """None if `train` would refuse it."""
         sections, workload = self._config.plugins, self._planner.workload
         switched = {name: replace(sections[name], enabled=on) for name, on in switches.items()}
         plugins = PluginSections({**sections, **switched})
-        config = replace(self._config, parallel=parallel, plugins=plugins)
+        train = replace(self._config.train, micro_batch=rows)
+        config = replace(self._config, parallel=parallel, plugins=plugins, train=train)
         if problems := check_combinations(config, set()) or check_plugins(config):
             return None
-        config = replace(config, train=replace(config.train, micro_batch=1))
         active, _ = active_plugins(config, workload.facts, problems)
         key = tuple(active.implementers("check_model"))
         if key not in self._verdicts:
             results = active.each("check_model", model=workload.skeleton, config=config)
             self._verdicts[key] = not any(messages for _, messages in results)
-        return Layout(config, active, 1) if self._verdicts[key] and not problems else None
+        return Layout(config, active, rows) if self._verdicts[key] and not problems else None
 
     def _splits(self, config: Config) -> bool:
         """Whether the trials before launch pass. They are slow, so one stands for its kind."""
@@ -173,10 +183,16 @@ def overrides(given: Config, layout: Layout) -> list[str]:
     }
     values["train.micro_batch"] = layout.rows
     for name, section in chosen.plugins.items():
-        if section.enabled != given.plugins[name].enabled:
+        before = given.plugins[name].enabled
+        stays_off = before is False and name not in layout.plugins.names
+        if section.enabled != before and not stays_off:
             values[f"plugins.{name}.enabled"] = section.enabled
     return [f"{key}={show(value)}" for key, value in values.items()]
 
 
 def _divisors(number: int) -> list[int]:
     return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
+
+
+def _fits_but_for_passes(prediction: Prediction) -> bool:
+    return all(stage.cost.update.total <= prediction.usable_bytes for stage in prediction.stages)

@@ -22,13 +22,17 @@ from isotrain.training.loss import build_loss
 
 
 class Tracer:
-    """With `real`, the passes compute, on weights that all share one block of zeros."""
+    """Without `fakes`, the passes compute, on weights that all share one block of zeros."""
 
     def __init__(
-        self, workload: Workload, specimen: Specimen, head: dict[str, float] | None, real: bool
+        self,
+        workload: Workload,
+        specimen: Specimen,
+        head: dict[str, float] | None,
+        fakes: Fakes | None,
     ) -> None:
         self._workload, self._specimen = workload, specimen
-        self._fakes = None if real else Fakes()
+        self._fakes = fakes
         self._recorder: Recorder
         self._answer: Any = None  # the latest layer's output
         self._hidden_bytes = 0
@@ -38,10 +42,10 @@ class Tracer:
         self._layer_weights = [self._weights(layer.parameters()) for layer in layers]
         self._skip_layers()
         self._fill(self._fakes.like if self._fakes else _zeros_like(model, specimen.run.device))
-        self._watch()
         if self._fakes and "flash" in str(model.config._attn_implementation):
             model.set_attn_implementation("sdpa")  # it saves the same, and needs no GPU
         self._loss = build_loss(specimen.run, specimen.plugins, head)
+        self._watch()
 
     def trace(self, rows: int, limit: int | None = None) -> Trace:
         """Raises MemoryError once the passes hold more than `limit` bytes."""
@@ -130,7 +134,10 @@ class Tracer:
             own = self._layer_weights[number]
             forward, backward = logs[like, False, False], logs[like, False, True]
             if like == number:
-                forward, backward = forward + logs[like, True, False], logs[like, True, True] + backward
+                forward, backward = (
+                    forward + logs[like, True, False],
+                    logs[like, True, True] + backward,
+                )
             renamed = dict(zip(self._layer_weights[like], own, strict=True))
             passes = (_renamed(log.as_pass(weights), renamed) for log in (forward, backward))
             layers.append(Block(own, self._buffer_bytes[number], *passes))

@@ -49,6 +49,7 @@ class Workload:
             encoder_decoder=bool(description.config.is_encoder_decoder),
             device=device,
             device_bytes=machine.device_bytes(config, device),
+            attention=skeleton.config._attn_implementation,
         )
         length, _ = settle_seq_len(config.data, description.config, description.tokenizer)
         usable = usable_bytes(config, facts)

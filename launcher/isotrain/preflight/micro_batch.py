@@ -29,7 +29,9 @@ def with_micro_batch(job: Job) -> Job:
     if rows:
         return replace(job, agreement=replace(job.agreement, micro_batch=rows))
     one_row = planner.predict(layout)
-    others = rank_layouts(planner, config, Speeds.usual(job.facts.device, config.train.precision), 1)
+    others = rank_layouts(
+        planner, config, Speeds.usual(job.facts.device, config.train.precision), 1
+    )
     raise UserError(
         f"train.micro_batch=auto: one row of {job.data.longest:,} tokens needs "
         f"{size(one_row.peak_bytes)}, and a device has {size(one_row.usable_bytes)} for tensors.",
