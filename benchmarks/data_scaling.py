@@ -72,7 +72,7 @@ def main() -> None:
     parser.add_argument("--text", type=Path, help="default: Python's own documentation")
     parser.add_argument("--megabytes", type=float, nargs=2, default=[20, 200])
     parser.add_argument("--tokenizer", default="bytes")
-    parser.add_argument("--steps", type=int, default=100)
+    parser.add_argument("--steps", type=int, default=300)
     arguments = parser.parse_args()
     source = arguments.text.read_text("utf-8") if arguments.text else "\n".join(topics.values())
     results = []

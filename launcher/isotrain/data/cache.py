@@ -6,7 +6,7 @@ import os
 import shutil
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager
+from contextlib import AbstractContextManager, suppress
 from pathlib import Path
 from typing import Any
 
@@ -80,6 +80,10 @@ def _read(folder: Path) -> Facts | None:
 
 def _build(folder: Path, build: Callable[[Path], Facts]) -> Facts:
     partial = folder.with_suffix(".partial")
+    for other in folder.parent.glob("*.partial"):
+        if other != partial:
+            with suppress(OSError), FileLock(other.with_suffix(".lock"), timeout=0):
+                shutil.rmtree(other)
     for remains in (partial, folder):
         shutil.rmtree(remains, ignore_errors=True)
     partial.mkdir()

@@ -1,6 +1,5 @@
 """One source's examples on disk: a file of tokens, a file of labels, and an index of both."""
 
-import mmap
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -8,8 +7,9 @@ from typing import Any, Self
 
 import numpy as np
 import xxhash
-from numpy.typing import DTypeLike, NDArray
+from numpy.typing import NDArray
 
+from isotrain.data.mapped import Mapped
 from isotrain.data.rows import IGNORE, Ints
 
 INDEX = np.dtype(
@@ -32,14 +32,6 @@ _INDEX_BLOCK = 4096
 
 def token_type(vocabulary: int) -> str:
     return "<u2" if vocabulary <= 2**16 else "<u4"
-
-
-def mapped(path: Path, dtype: DTypeLike) -> NDArray[Any]:
-    """A file as a read-only array, whose pages load as they are read."""
-    with path.open("rb") as file:
-        if path.stat().st_size == 0:
-            return np.empty(0, dtype)
-        return np.frombuffer(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ), dtype)
 
 
 class StoreWriter:
@@ -100,25 +92,29 @@ class Store:
         return Store, (self.folder, self.token_type, self.files)
 
     @cached_property
+    def _index(self) -> Mapped:
+        return Mapped(self.folder / "index", INDEX)
+
+    @cached_property
+    def _tokens(self) -> Mapped:
+        return Mapped(self.folder / "tokens", self.token_type)
+
+    @cached_property
+    def _labels(self) -> Mapped:
+        return Mapped(self.folder / "labels", _LABEL)
+
+    @property
     def index(self) -> NDArray[Any]:
-        return mapped(self.folder / "index", INDEX)
-
-    @cached_property
-    def _tokens(self) -> NDArray[Any]:
-        return mapped(self.folder / "tokens", self.token_type)
-
-    @cached_property
-    def _labels(self) -> NDArray[Any]:
-        return mapped(self.folder / "labels", _LABEL)
+        return self._index.array
 
     def example(self, number: int) -> tuple[Ints, Ints]:
-        start, label_start, length, label_length, *_ = self.index[number].item()
-        input_ids = self._tokens[start : start + length].astype(np.int64)
+        start, label_start, length, label_length, *_ = self._index.span(number, 1).item()
+        input_ids = self._tokens.span(start, length).astype(np.int64)
         if label_start < 0:
             return input_ids, input_ids.copy()
-        return input_ids, self._labels[label_start : label_start + label_length].astype(np.int64)
+        return input_ids, self._labels.span(label_start, label_length).astype(np.int64)
 
     def origin(self, number: int) -> str:
-        entry = self.index[number]
+        (entry,) = self._index.span(number, 1)
         name, unit = self.files[entry["file"]]
         return f"{name}, {unit} {entry['line']}"

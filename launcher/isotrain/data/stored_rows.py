@@ -6,10 +6,10 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from numpy.typing import NDArray
 
+from isotrain.data.mapped import Mapped
 from isotrain.data.rows import IGNORE, Ints, Row
-from isotrain.data.store import Store, mapped
+from isotrain.data.store import Store
 
 MEMBER = np.dtype([("store", "<i4"), ("example", "<i8")])
 ROW = np.dtype([("first", "<i8"), ("members", "<i4"), ("length", "<i4"), ("targets", "<i4")])
@@ -24,21 +24,21 @@ class StoredRows:
         return StoredRows, (self.stores, self.folder)
 
     @cached_property
-    def _rows(self) -> NDArray[Any]:
-        return mapped(self.folder / "rows", ROW)
+    def _rows(self) -> Mapped:
+        return Mapped(self.folder / "rows", ROW)
 
     @cached_property
-    def _members(self) -> NDArray[Any]:
-        return mapped(self.folder / "members", MEMBER)
+    def _members(self) -> Mapped:
+        return Mapped(self.folder / "members", MEMBER)
 
     def __len__(self) -> int:
-        return len(self._rows)
+        return len(self._rows.array)
 
     def lengths(self, indices: Ints) -> Ints:
-        return self._rows["length"][np.asarray(indices, np.int64)].astype(np.int64)
+        return self._rows.take(indices, "length")
 
     def targets(self, indices: Ints) -> Ints:
-        return self._rows["targets"][np.asarray(indices, np.int64)].astype(np.int64)
+        return self._rows.take(indices, "targets")
 
     def row(self, index: int, epoch: int = 0) -> Row:
         examples = [self.stores[store].example(number) for store, number in self._held(index)]
@@ -57,5 +57,7 @@ class StoredRows:
         return "; ".join(dict.fromkeys(origins))
 
     def _held(self, index: int) -> list[tuple[int, int]]:
-        first, members, *_ = self._rows[index].item()
-        return list(self._members[first : first + members].tolist())
+        if not 0 <= index < len(self):
+            raise IndexError(f"row {index} of {len(self)}")
+        first, members, *_ = self._rows.span(int(index), 1).item()
+        return list(self._members.span(first, members).tolist())

@@ -1,15 +1,17 @@
 """Tokens are cached by content, and no race, kill or damage leaves a wrong entry."""
 
 import pickle
+import re
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import pytest
 
 from isotrain import UserError
 from isotrain.data import cache, tokenizing
-from support.corpus import PROSE, prepared, texts
+from support.corpus import PROSE, all_rows, prepared, texts
 
 BUILDER = """
 import sys
@@ -91,6 +93,17 @@ def test_a_killed_builder_leaves_nothing_that_counts(builder):
     assert not list(cache.cache_root().glob("*.partial"))
 
 
+def test_any_build_clears_what_a_killed_one_left_and_spares_a_live_one(builder):
+    other = builder("other")
+    assert other.stdout.readline() == "building\n"
+    cache.cached("while it lives", lambda _: {})
+    assert len(list(cache.cache_root().glob("*.partial"))) == 1
+    other.kill()
+    other.wait()
+    cache.cached("afterwards", lambda _: {})
+    assert not list(cache.cache_root().glob("*.partial"))
+
+
 def test_a_damaged_entry_is_built_again(notes):
     expected = texts(prepared(notes).train)
     (tokens,) = cache.cache_root().glob("*/tokens")
@@ -128,3 +141,12 @@ def test_prepared_data_is_a_small_handle_that_needs_no_heavy_library(notes, kind
     )
     output = subprocess.check_output([sys.executable, "-c", script], input=handle, timeout=120)
     assert output.decode() == f"{expected} set()\n"
+
+
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+def test_reading_every_row_leaves_none_of_them_resident(notes):
+    notes.write_text(PROSE * 3, encoding="utf-8")
+    rows = prepared(notes, seq_len=256).train
+    assert len(all_rows(rows)) > 700
+    tokens = Path("/proc/self/smaps").read_text().split(str(rows.stores[0].folder / "tokens"))[1]
+    assert re.search(r"Rss: +(\d+) kB", tokens)[1] == "0"

@@ -10,10 +10,11 @@ import lzma
 import pyarrow
 import pyarrow.parquet
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from isotrain import UserError
+from isotrain.data.builtin_shapes import BUILTIN_SHAPES
 from isotrain.data.files import json_records, records
 from support.corpus import prepared, texts
 
@@ -133,6 +134,7 @@ def test_one_column_keeps_its_commas_and_a_cell_its_spaces(tmp_path):
 def test_another_encoding_is_refused_until_it_is_named(tmp_path):
     for text, encoding in (
         ("a\nПривет, мир", "cp1251"),  # noqa: RUF001
+        ("an English title of some length\nодин, пять, шесть, семь", "cp1251"),  # noqa: RUF001
         ("a\n日本語の文章", "shift_jis"),
         ("a\nle café est très bon", "mac_roman"),
     ):
@@ -140,6 +142,11 @@ def test_another_encoding_is_refused_until_it_is_named(tmp_path):
             read(tmp_path, "a.txt", text.encode(encoding))
         data = read(tmp_path, "a.txt", text.encode(encoding), encoding=encoding)
         assert texts(data.train) == [text + "<|eos|>"]
+
+
+def test_western_letters_in_a_row_are_still_windows_1252(tmp_path):
+    text = "German has äöüß, and “café…” is French.\n" * 9
+    assert texts(read(tmp_path, "a.txt", text.encode("cp1252")).train) == [text + "<|eos|>"]
 
 
 GOOD = '{"text": "a"}\n'
@@ -207,3 +214,37 @@ def test_json_reads_the_same_wherever_its_blocks_end(values, block, array):
         patch.setattr(json_records, "BLOCK", block)
         found = list(json_records.json_records(io.StringIO(text), "a.json", any))
     assert found == list(enumerate(objects, 1))
+
+
+KEYS = st.sampled_from(
+    ["role", "from", "content", "value", "type", "text", "tool_calls", "function", "name", "weight"]
+)
+ODD = st.recursive(
+    st.sampled_from(
+        [None, True, 1, -1, 1.5, 1e999, "", "user", "assistant", "text", "[", "\ud800"]
+    ),
+    lambda inner: st.lists(inner, max_size=2) | st.dictionaries(KEYS, inner, max_size=3),
+    max_leaves=5,
+)
+MESSAGES = st.lists(
+    st.builds(
+        lambda role, odd: {"role": role, "content": "a", **odd},
+        st.sampled_from(["user", "assistant", "tool", "function_call"]),
+        st.dictionaries(KEYS, ODD, max_size=2),
+    ),
+    max_size=3,
+)
+
+
+@settings(max_examples=150)
+@given(st.sampled_from(BUILTIN_SHAPES), st.data())
+def test_an_odd_record_is_trained_or_refused_with_its_file(tmp_path_factory, shape, data):
+    values = MESSAGES | ODD
+    record = {name: data.draw(values) for name in shape.columns}
+    record |= data.draw(st.fixed_dictionaries({}, optional=dict.fromkeys(shape.optional, values)))
+    path = tmp_path_factory.getbasetemp() / "odd.jsonl"
+    path.write_text(json.dumps(record) + "\n" + json.dumps(record))
+    try:
+        assert len(prepared(path, "qwen3").train) == 2
+    except UserError as error:
+        assert "odd.jsonl" in str(error)

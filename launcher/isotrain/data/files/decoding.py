@@ -6,6 +6,7 @@ import gzip
 import io
 import lzma
 import re
+import string
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -118,16 +119,20 @@ def _unmarked_utf16(start: bytes, name: str) -> str:
 
 def _reads_as_windows(path: Path, name: str) -> bool:
     """Whether the file is Western text, and not damaged UTF-8 or another alphabet."""
-    high = in_words = signs = 0
+    high = letters = signs = 0
+    words: set[bytes] = set()  # with no ASCII letter in them, as another alphabet's are
     with open_bytes(path, name) as stream:
         while block := stream.read(BLOCK):
             if _SURELY_UTF8.search(block) or re.search(rb"[\x81\x8d\x8f\x90\x9d]", block):
                 return False
             runs = _HIGH_RUNS.findall(block)
             high += sum(map(len, runs))
-            in_words += sum(len(run) for run in runs if len(run) > 3 and len(set(run)) > 2)
+            letters += len(block) - len(block.translate(None, string.ascii_letters.encode()))
             signs += len(_SIGN_IN_WORD.findall(block))
-    return in_words <= high / 3 and signs <= high / 20
+            words.update(run for run in runs if len(set(run)) > 3)
+            if len(words) > 3 and len(words) > high / 200:
+                return False
+    return not (words and high > letters) and signs <= high / 20
 
 
 def _first_fault(path: Path, name: str, encoding: str) -> tuple[int, bytes] | None:
