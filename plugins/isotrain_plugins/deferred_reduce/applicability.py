@@ -1,0 +1,80 @@
+"""Where deferring the reduction cannot work, or would not pay."""
+
+from __future__ import annotations
+
+import math
+from typing import TYPE_CHECKING
+
+if TYPE_CHECKING:
+    from isotrain import Config, ModelFacts
+
+_GIB = 2**30
+_USABLE = 0.8  # of a device's memory; the rest is left to activations and buffers
+
+# These make DeepSpeed reduce in a way of its own.
+_OWN_REDUCTION = (
+    "data_types.grad_accum_dtype",
+    "gradient_predivide_factor",
+    "prescale_gradients",
+    "sparse_gradients",
+    "zero_optimization.mics_shard_size",
+    "zero_optimization.zenflow",
+    "zero_optimization.zero_quantized_gradients",
+)
+
+
+def reason_to_stand_down(config: Config, facts: ModelFacts) -> str | None:
+    parallel = config.parallel
+    if parallel.pipeline > 1:
+        return "a pipeline already reduces gradients once per step"
+    if config.data_parallel == 1:
+        return "there is one data-parallel rank, so no gradient is reduced"
+    if parallel.zero == 0:
+        return "parallel.zero=0 has no shards, and already reduces once per step"
+    for key in _OWN_REDUCTION:
+        if _is_set(config, key):
+            return f"deepspeed.{key} asks for DeepSpeed's own reduction"
+    if config.plugins.deferred_reduce.enabled == "auto" and _gains_nothing(config, facts):
+        return "ZeRO-3 on GPUs already reduce-scatters a step's only micro-batch"
+    return _does_not_fit(config, facts)
+
+
+def _is_set(config: Config, key: str) -> bool:
+    value: object = config.deepspeed
+    for part in key.split("."):
+        value = value.get(part) if isinstance(value, dict) else None
+    neutral = {"gradient_predivide_factor": 1, "zero_optimization.mics_shard_size": -1}
+    return value not in (None, neutral.get(key, False))
+
+
+def _gains_nothing(config: Config, facts: ModelFacts) -> bool:
+    rows, most = (
+        math.ceil(config.train.global_batch / config.data_parallel),
+        config.train.micro_batch,
+    )
+    single = isinstance(most, int) and rows <= most
+    return single and facts.device == "cuda" and config.parallel.zero == 3
+
+
+def _does_not_fit(config: Config, facts: ModelFacts) -> str | None:
+    parallel, ranks = config.parallel, config.data_parallel
+    in_fp32 = config.train.precision == "fp32"
+    if parallel.zero == 1 and in_fp32:
+        return None  # ZeRO-1 holds this gradient anyway
+    if "lora" in config.plugins and config.plugins["lora"].enabled:
+        return None  # only the adapters have gradients
+    trained = facts.parameters / parallel.tensor  # at most
+    on_device = facts.device == "cpu" or parallel.offload == "none"
+    weights = trained * (4 if in_fp32 else 2) / (ranks if parallel.zero == 3 else 1)
+    if facts.device == "cuda" and parallel.offload == "all":
+        weights = 0
+    state = {"sgd": 8, "adamw_8bit": 6}.get(config.optimizer.name, 12)  # with the fp32 masters
+    shards = trained / ranks * (4 + state * on_device)
+    gradient = 4 * trained
+    needed = weights + shards + gradient
+    if needed <= _USABLE * facts.device_bytes:
+        return None
+    return (
+        f"an unsharded fp32 gradient of {gradient / _GIB:.3g} GiB does not fit: a rank would hold "
+        f"{needed / _GIB:.3g} GiB before activations, of its {facts.device_bytes / _GIB:.3g} GiB"
+    )

@@ -1,0 +1,95 @@
+"""Adds up a step's gradients in fp32, and reduce-scatters the sums."""
+
+from collections import Counter
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import astuple
+from functools import partial
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from isotrain import GradientShards, Run
+from isotrain_plugins.deferred_reduce.buckets import Bucket, plan_buckets
+
+
+class Reducer:
+    def __init__(self, run: Run, bucket_bytes: int) -> None:
+        self._shards = GradientShards(run)
+        self._grid, self._device = run.grid, run.device
+        self.wire_dtype = self._shards.wire_dtype
+        self.counts: Counter[str] = Counter()  # over all steps
+        self.most_held_bytes = 0
+        self._sums: dict[int, Tensor] = {}
+        self._additions: Counter[int] = Counter()
+
+        ranks = self._grid.data_ranks
+        shares: list[Any] = [None] * ranks
+        own = [astuple(span) for span in self._shards.spans]
+        dist.all_gather_object(shares, own, group=self._grid.data_group)
+        width = max(1, bucket_bytes // self.wire_dtype.itemsize // ranks)
+        self._buckets = plan_buckets(shares, width)
+        self.elements = sum(stop - start for share in shares for _, start, stop in share)
+        for number, parameter in enumerate(self._shards.parameters):
+            parameter.register_post_accumulate_grad_hook(partial(self._add, number))
+
+    @contextmanager
+    def step(self) -> Iterator[None]:
+        """Around a step's backward passes. After a failure nothing is sent, so no rank waits."""
+        self._sums.clear()
+        self._additions.clear()
+        yield
+        held = sum(total.nbytes for total in self._sums.values())
+        self.most_held_bytes = max(self.most_held_bytes, held)
+        self.counts.update(steps=1, micro_batches=max(self._additions.values(), default=0))
+        with torch.no_grad(), self._shards.filling() as spans:
+            self._reduce(spans)
+
+    def _add(self, number: int, parameter: nn.Parameter) -> None:
+        """Autograd has already merged the uses of a tied or repeated parameter."""
+        gradient, parameter.grad = parameter.grad, None
+        if gradient is None:
+            return
+        self._additions[number] += 1
+        if number in self._sums:
+            self._sums[number].add_(gradient)
+        else:
+            self._sums[number] = gradient.to_dense().float().contiguous()
+
+    def _reduce(self, spans: list[Tensor]) -> None:
+        ranks = self._grid.data_ranks
+        size = ranks * max(bucket.width for bucket in self._buckets)
+        outgoing = torch.empty(size, dtype=self.wire_dtype, device=self._device)
+        native = dist.get_backend(self._grid.data_group) == "nccl"
+        incoming = outgoing.new_empty(size // ranks if native else size)
+        for bucket in self._buckets:
+            rows = outgoing[: ranks * bucket.width].view(ranks, bucket.width)
+            self._pack(bucket, rows)
+            if native:
+                total = incoming[: bucket.width]
+                dist.reduce_scatter_single(total, rows.view(-1), group=self._grid.data_group)
+            else:
+                # gloo's own reduce-scatter is an all-reduce, at twice the bytes.
+                parts = incoming[: rows.numel()].view_as(rows)
+                dist.all_to_all_single(parts, rows, group=self._grid.data_group)
+                total = parts.sum(0, dtype=torch.float32)
+            for piece in bucket.rows[self._grid.data_rank]:
+                target = spans[piece.span].narrow(0, piece.offset, piece.size)
+                target.copy_(total.narrow(0, piece.column, piece.size))
+            self.counts.update(collectives=1, bytes=rows[1:].nbytes)
+
+    def _pack(self, bucket: Bucket, rows: Tensor) -> None:
+        """Dividing before the sum keeps fp16 in range."""
+        for row, pieces in zip(rows, bucket.rows, strict=True):
+            for piece in pieces:
+                target = row.narrow(0, piece.column, piece.size)
+                if (total := self._sums.get(piece.parameter)) is None:
+                    target.zero_()  # no gradient on this rank; another may have one
+                else:
+                    source = total.view(-1).narrow(0, piece.start, piece.size)
+                    torch.div(source, len(rows), out=target)
+            row[sum(piece.size for piece in pieces) :].zero_()
+        for parameter in bucket.finished:
+            self._sums.pop(parameter, None)
