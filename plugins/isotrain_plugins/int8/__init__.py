@@ -46,6 +46,10 @@ class Options:
     )
 
 
+def with_lora(config: Config) -> bool:
+    return "lora" in config.plugins and bool(config.plugins.lora.enabled)
+
+
 @hookimpl
 def check_config(config: Config) -> list[str]:
     options, found = config.plugins.int8, []
@@ -64,7 +68,7 @@ def check_config(config: Config) -> list[str]:
             "plugins.int8.outliers applies to mode=frozen only, since outliers move while weights "
             "train. Remove it, or use plugins.int8.max_error to keep layers in floating point."
         )
-    if options.mode == "train" and "lora" in config.plugins:
+    if options.mode == "train" and with_lora(config):
         found.append(
             "plugins.int8.mode=train trains the weights that plugins.lora freezes. "
             "Use plugins.int8.mode=frozen."

@@ -11,7 +11,7 @@ from isotrain_plugins.int8.weights import Int8Weight
 
 
 class _Int8Function(torch.autograd.Function):
-    """int8 products for the output and the input's gradient; floats for the weight's (SwitchBack)."""
+    """int8 for the output and the input's gradient; floats for the weight's (SwitchBack)."""
 
     @staticmethod
     def forward(

@@ -6,6 +6,8 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from isotrain_plugins.int8 import with_lora
+
 
 def _matches(name: str, patterns: list[str]) -> bool:
     return any(fnmatchcase(name, p) or fnmatchcase(name, f"*.{p}") for p in patterns)
@@ -69,7 +71,7 @@ def output_layer_mistakes(model: Any, config: Any) -> list[str]:
             "by the float weights. Use train.loss=auto."
         )
     tied = output.weight is model.get_input_embeddings().weight
-    if tied and options.mode == "frozen" and "lora" not in config.plugins:
+    if tied and options.mode == "frozen" and not with_lora(config):
         found.append(
             "plugins.int8.output_layer=true would freeze a copy of the tied embeddings while they "
             "train. Remove it, or add plugins.lora.enabled=true."

@@ -20,7 +20,7 @@ def save_and_merge(model: Any, folder: Path, run: Run) -> nn.Module:
     # Wrapped afresh as a PeftModel, so that PEFT alone decides the names and files.
     config = peft_config(model, run.config.plugins.lora)
     if layers := new_tokens.fold(model, run.new_token_ids):
-        config.trainable_token_indices = dict.fromkeys(layers, list(run.new_token_ids))
+        config.trainable_token_indices = {name: list(run.new_token_ids) for name in layers}
     wrapped = peft.get_peft_model(model, config, ADAPTER)
     for name, layer in adapted_layers(model).items():
         layer.lora_A.load_state_dict(trained[name].lora_A.state_dict())

@@ -20,10 +20,14 @@ class Options:
     skip: list[str] = option([], "Patterns for the ends of the names of layers to leave in float.")
 
 
+def _is_on(plugin: str, config: Config) -> bool:
+    return plugin in config.plugins and bool(config.plugins[plugin].enabled)
+
+
 @hookimpl
 def check_config(config: Config) -> list[str]:
     found = []
-    if "int8" in config.plugins:
+    if _is_on("int8", config):
         found.append("plugins.nf4 and plugins.int8 replace the same layers. Turn one of them off.")
     if config.parallel.tensor > 1:
         found.append(
@@ -49,7 +53,7 @@ def transform_model(model: nn.Module, run: Run) -> None:
     if found := mistakes(model, run.config.plugins.nf4.skip):
         raise UserError(*found)
     run.state("nf4").update(convert(model, run))
-    if run.purpose == "train" and run.rank == 0 and "lora" not in run.config.plugins:
+    if run.purpose == "train" and run.rank == 0 and not _is_on("lora", run.config):
         run.note(
             "nf4: the converted layers are frozen, so only the rest of the model trains. To adapt "
             "them, add plugins.lora.enabled=true."

@@ -22,7 +22,9 @@ class Nf4Linear(nn.Module):
     def __init__(self, weight: Tensor, bias: nn.Parameter | None) -> None:
         super().__init__()
         self.out_features, self.in_features = weight.shape
-        packed, scales = self._quantised(weight)
+        # Two weights share a byte. With an odd width, bitsandbytes compiles a fallback per shape.
+        self.padding = self.in_features % 2
+        packed, scales = self._quantised(nn.functional.pad(weight, (0, self.padding)))
         # As integers, so that casting the model leaves them alone; as int8, because T5 casts its
         # activations to any other dtype that a weight has.
         self.register_buffer("weight", packed.view(torch.int8), persistent=False)
@@ -39,13 +41,15 @@ class Nf4Linear(nn.Module):
     def forward(self, x: Tensor) -> Tensor:
         state = bitsandbytes.functional.QuantState(
             absmax=self.scales.view(torch.float32),
-            shape=torch.Size((self.out_features, self.in_features)),
+            shape=torch.Size((self.out_features, self.in_features + self.padding)),
             blocksize=BLOCK,
             quant_type="nf4",
             dtype=x.dtype,
         )
         # Its bias gradient sums over one dimension only.
         rows = x.reshape(-1, self.in_features)
+        if self.padding:
+            rows = nn.functional.pad(rows, (0, self.padding))
         output = bitsandbytes.matmul_4bit(
             rows, self.weight.view(torch.uint8), state, bias=self.bias
         )

@@ -97,7 +97,8 @@ def test_an_encoder_decoder_gets_its_prefix_and_its_held_out_fraction(tmp_path, 
     rows = [{"source": f"{n}", "target": f"={n % 2}"} for n in range(20)]
     settings = f"""model.name={save_model(tmp_path / "t5", "t5")} model.pretrained=false
         model.tokenizer=bytes data.train={save_rows(tmp_path / "rows.jsonl", rows)} data.eval=0.3
-        data.prefix=odd: train.steps=30 train.micro_batch=8 optimizer.lr=1e-2 run.dir={tmp_path / "run"}"""
+        data.prefix=odd: train.steps=30 train.micro_batch=8 optimizer.lr=1e-2
+        run.dir={tmp_path / "run"}"""
     run = isotrain.train(settings.split()).dir
     recorded = read_metrics(run)[-1]["eval_loss"]
     assert command(capsys, "eval", run)[0]["eval_loss"] == pytest.approx(recorded, abs=1e-5)
