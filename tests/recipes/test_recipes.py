@@ -117,5 +117,9 @@ def test_the_plan_fits_the_memory_that_the_recipe_names(name, tmp_path, capsys):
         (tmp_path / "model/config.json").write_text(json.dumps(MODELS[config.model.name]))
         words.append("model.name=./model")
     needs = re.search(r"(\d+) GB GPU", RECIPES[name].read_text())
-    assert main(["plan", *words, f"cluster.memory_gb={needs[1] if needs else 8}", "--json"]) == 0
-    assert json.loads(capsys.readouterr().out)["fits"] is True
+    words += (
+        [f"cluster.memory_gb={needs[1]}", "--device=cuda"] if needs else ["cluster.memory_gb=8"]
+    )
+    assert main(["plan", *words, "--top=0", "--json"]) == 0
+    plan = json.loads(capsys.readouterr().out)
+    assert plan["fits"] is True, f"{plan['peak_bytes'] / 2**30:.1f} GiB"

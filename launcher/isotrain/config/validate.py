@@ -59,6 +59,17 @@ def is_section(kind: Any) -> bool:
     return isinstance(kind, type) and dataclasses.is_dataclass(kind)
 
 
+def is_supported(kind: Any, seen: tuple[Any, ...] = ()) -> bool:
+    """Whether values of this type can be read from a command line, and saved."""
+    origin = typing.get_origin(kind) or kind
+    if origin in (*_LISTS, *_MAPPINGS, typing.Union, types.UnionType):
+        return all(inner is ... or is_supported(inner, seen) for inner in typing.get_args(kind))
+    if is_section(kind):
+        inner_kinds = types_of(kind).values()
+        return kind not in seen and all(is_supported(inner, (*seen, kind)) for inner in inner_kinds)
+    return kind in (*_NAMES, Path, Any, object, type(None)) or bool(choices_of(kind))
+
+
 def is_text(kind: Any) -> bool:
     return all(member in (str, Path, type(None)) for member in members_of(kind))
 
@@ -128,6 +139,8 @@ def build(section: type, values: Any, at: str, problems: list[Problem]) -> Any:
             value = read_value(kinds[field.name], values[field.name], key, info_of(field), problems)
             if len(problems) == before:
                 settled[field.name] = value
+            elif _is_default(values[field.name], field):
+                del problems[before:]  # as in a plugin's `name: str = None`
         if field.name not in settled and default_of(field) is dataclasses.MISSING:
             complete = False
             if field.name not in values:
@@ -137,6 +150,12 @@ def build(section: type, values: Any, at: str, problems: list[Problem]) -> Any:
     except (ValueError, TypeError, AssertionError, UserError) as error:  # from __post_init__
         problems.append(Problem(at, f"{at}: {error}"))
         return None
+
+
+def _is_default(value: Any, field: dataclasses.Field[Any]) -> bool:
+    return default_of(field) is not dataclasses.MISSING and show(read_untyped(value)) == show(
+        default_of(field)
+    )
 
 
 def read_value(kind: Any, value: Any, key: str, info: OptionInfo, problems: list[Problem]) -> Any:

@@ -17,7 +17,7 @@ import pluggy
 
 from isotrain.config.options import Mark
 from isotrain.config.suggest import did_you_mean, one_of
-from isotrain.config.validate import types_of
+from isotrain.config.validate import is_supported, types_of
 from isotrain.errors import UserError
 from isotrain.hooks import specs
 
@@ -202,5 +202,10 @@ def _options_faults(options: Any) -> list[str]:
         names = types_of(options)
     except NameError as error:
         return [f"an annotation in Options cannot be resolved: {error}. Import it at the top."]
-    taken = [name for name in ("enabled", "file") if name in names]
-    return [f"every plugin already has the option {name}. Rename yours." for name in taken]
+    faults = []
+    for name, kind in names.items():
+        if name in ("enabled", "file"):
+            faults.append(f"every plugin already has the option {name}. Rename yours.")
+        elif not is_supported(kind):
+            faults.append(f"a config cannot hold Options.{name}, a {kind}. Use a simpler type.")
+    return faults

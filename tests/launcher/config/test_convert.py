@@ -30,6 +30,8 @@ class Options:
     folder: Path | None = None
     sizes: tuple[int, ...] = ()
     inner: Inner | None = None
+    loosely_typed: str = None
+    limit: float = float("inf")
     verbose: bool = option(False, "", mark=Mark.NEITHER)
 """
 BASE = compose(["model.name=org/model", "data.train=a.txt"])

@@ -89,6 +89,7 @@ def test_an_option_without_a_default_is_needed_only_when_the_plugin_is_on(add):
         ("@hookimpl(tryfirst=True)\ndef report(run): ...", "Set ORDER"),
         ("class Options:\n    x = 1", "Add @dataclass"),
         ("@dataclass\nclass Options:\n    enabled: int = 1", "already has the option enabled"),
+        ("@dataclass\nclass Options:\n    names: set[str] = None", "cannot hold Options.names"),
         ("MARK = 'layout'", "Use a member of isotrain.Mark"),
     ],
 )
