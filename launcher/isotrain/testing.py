@@ -81,6 +81,7 @@ def _arguments(overrides: Sequence[str]) -> list[str]:
     recipe: dict[str, dict[str, object]] = {
         "train": {"steps": 3, "global_batch": 7, "micro_batch": 2},
         "optimizer": {"lr": 1e-3},
+        "cluster": {"threads": 1},
         "run": {"name": "tiny", "tensorboard": False},
     }
     if "model.config.model_type" in keys and "model.name" not in keys:

@@ -77,7 +77,8 @@ class Comparison:
         return found
 
     def table(self) -> str:
-        rows = [f"{'':<22}{'Isotrain':>13}{'plain loop':>13}{'difference':>12}{'limit':>9}"]
+        width = max(len(line.what) for line in self._lines())
+        rows = [f"{'':<{width}}{'Isotrain':>13}{'plain loop':>13}{'difference':>12}{'limit':>9}"]
         for line in self._lines():
             if line.agrees and line.what.endswith("tokens"):
                 continue
@@ -87,7 +88,8 @@ class Comparison:
             )
             limit = "" if math.isinf(line.limit) else f"{line.limit:.0e}"
             mark = "" if line.agrees else "  MISMATCH"
-            rows.append(f"{line.what:<22}{sides}{line.difference:>12.1e}{limit:>9}{mark}".rstrip())
+            figures = f"{sides}{line.difference:>12.1e}{limit:>9}{mark}"
+            rows.append(f"{line.what:<{width}}{figures}".rstrip())
         rows.append(
             f"The worst tensor is {self.weights.worst}: its norms are shown, and its difference "
             f"as a share of its change.\nThe weights moved by {self.weights.moved:.1e} (root mean "
@@ -98,7 +100,8 @@ class Comparison:
     def _lines(self) -> list[_Line]:
         limits, gap, lines = self.tolerances, self.weights, []
         for ours, theirs in zip(self.engine, self.plain, strict=False):
-            for key in ("tokens", "loss", "grad_norm", "eval_loss"):
+            named_sets = (key for key in theirs if key.startswith("eval_loss/"))
+            for key in ("tokens", "loss", "grad_norm", "eval_loss", *named_sets):
                 if key not in theirs:
                     continue
                 a, b = (math.nan if side.get(key) is None else side[key] for side in (ours, theirs))

@@ -3,7 +3,8 @@
 It shares no loss, split or reduction code with the engine, and a test keeps it so.
 """
 
-from collections.abc import Iterator, Sequence
+import time
+from collections.abc import Iterator
 from contextlib import ExitStack
 from typing import Any
 
@@ -15,37 +16,50 @@ from isotrain.data.rows import IGNORE, Row
 from isotrain.hooks.manager import Plugins
 from isotrain.training.run import Run
 
+Rows = list[Row]
+
 
 def plain_loop(
-    run: Run, plugins: Plugins, optimizer: Any, batches: list[list[Row]], held_out: list[Row]
+    run: Run, plugins: Plugins, optimizer: Any, batches: list[Rows], held_out: dict[str, Rows]
 ) -> Iterator[dict[str, Any]]:
     """Yields each step's metrics. The rate falls linearly, to half by the end of the run."""
     trained = [parameter for parameter in run.model.parameters() if parameter.requires_grad]
     peaks = [group["lr"] for group in optimizer.param_groups]
     for step, rows in enumerate(batches, 1):
-        decay = 1 - (step - 1) / (2 * run.steps)
+        started, decay = time.perf_counter(), 1 - (step - 1) / (2 * run.steps)
         for group, peak in zip(optimizer.param_groups, peaks, strict=True):
             group["lr"] = peak * decay
+        run.model.train()
         for parameter in trained:
             parameter.grad = torch.zeros_like(parameter)
         with ExitStack() as stack:
             for _, context in plugins.each("wrap_step", run=run):
                 stack.enter_context(context)
-            metrics = {"step": step, **_mean_loss(run, plugins, rows)}
+            loss, tokens = _mean_loss(run, plugins, rows)
         norm = torch.nn.utils.clip_grad_norm_(trained, run.config.train.clip or float("inf"))
         optimizer.step()
         run.step = step
-        metrics |= {"grad_norm": norm.item(), "lr": run.config.optimizer.lr * decay}
-        if held_out and step == len(batches):
-            with torch.no_grad():
-                run.model.eval()
-                metrics["eval_loss"] = _mean_loss(run, plugins, held_out)["loss"]
+        metrics = {"step": step, "loss": loss, "grad_norm": norm.item(), "tokens": tokens}
+        metrics["lr"] = run.config.optimizer.lr * decay
+        metrics["input_tokens"] = sum(len(row.input_ids) for row in rows)
+        metrics["step_seconds"] = time.perf_counter() - started
+        if held_out and (step % (run.config.eval.every or step) == 0 or step == len(batches)):
+            metrics |= _evaluation(run, plugins, held_out)
+            plugins.each("after_evaluation", metrics=metrics, run=run)
         plugins.each("after_step", metrics=metrics, run=run)
         yield metrics
 
 
-def _mean_loss(run: Run, plugins: Plugins, rows: Sequence[Row]) -> dict[str, Any]:
-    """The loss of these rows. Where gradients are on, it adds theirs to the parameters'."""
+@torch.no_grad()
+def _evaluation(run: Run, plugins: Plugins, sets: dict[str, Rows]) -> dict[str, Any]:
+    run.model.eval()
+    loss, tokens = _mean_loss(run, plugins, [row for rows in sets.values() for row in rows])
+    named = {f"eval_loss/{n}": _mean_loss(run, plugins, rows)[0] for n, rows in sets.items() if n}
+    return {"eval_loss": loss, "eval_tokens": tokens, **named}
+
+
+def _mean_loss(run: Run, plugins: Plugins, rows: Rows) -> tuple[float, int]:
+    """The rows' loss and labelled tokens. Where gradients are on, it adds theirs up."""
     first = 0 if run.description.config.is_encoder_decoder else 1
     counts = [int((row.labels[first:] != IGNORE).sum()) for row in rows]
     chosen = plugins.first("loss_denominator", rows=len(rows), tokens=sum(counts), run=run)
@@ -73,4 +87,4 @@ def _mean_loss(run: Run, plugins: Plugins, rows: Sequence[Row]) -> dict[str, Any
         if loss.requires_grad:
             (loss / denominator).backward()
         total += loss.item()
-    return {"loss": total / denominator, "tokens": sum(counts)}
+    return total / denominator, sum(counts)

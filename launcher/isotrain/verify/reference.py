@@ -42,8 +42,11 @@ def compare_with_plain_loop(job: Job, shelf: Path) -> Comparison:
     metrics = read_metrics(job.dir)
     config = meaning_of(job.config, job.agreement.plugins)
     plugins, meaning = Plugins(config), saved_form(config)
-    meaning["plugins"] = {name: meaning["plugins"][name] for name in plugins.names}
-    key = json.dumps([meaning, job.config.train.precision, len(metrics)])
+    meaning["plugins"] = {
+        name: meaning["plugins"][name] | {"enabled": True} for name in plugins.names
+    }
+    rows = [job.data.train.row(index).input_ids.tolist() for index in range(len(job.data.train))]
+    key = json.dumps([meaning, rows, job.config.train.precision, len(metrics)])
     path = shelf / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.pt"
     if not path.exists():
         torch.save(vars(_run(config, plugins, job, len(metrics), path.with_suffix(""))), path)
@@ -67,10 +70,10 @@ def _run(config: Config, plugins: Plugins, job: Job, steps: int, folder: Path) -
         data=job.data,
         note=lambda text: None,
     )
-    rows, held_out = job.data.train, job.data.eval.values()
+    rows, sets = job.data.train, job.data.eval
     order = Order(len(rows), config.train.global_batch, config.train.seed, shuffle=False)
     batches = [[rows.row(i) for i in order.step_rows(step)[1]] for step in range(1, steps + 1)]
-    eval_rows = [one.row(index) for one in held_out for index in range(len(one))]
+    held_out = {name: [one.row(index) for index in range(len(one))] for name, one in sets.items()}
 
     signal.signal(signal.SIGALRM, _give_up)
     signal.setitimer(signal.ITIMER_REAL, config.cluster.timeout)
@@ -88,7 +91,7 @@ def _run(config: Config, plugins: Plugins, job: Job, steps: int, folder: Path) -
         optimizer = _optimizer(run, plugins)
         plugins.each("before_training", run=run)
         metrics = []
-        for record in plain_loop(run, plugins, optimizer, batches, eval_rows):
+        for record in plain_loop(run, plugins, optimizer, batches, held_out):
             signal.setitimer(signal.ITIMER_REAL, config.cluster.timeout)
             metrics.append(plain(record))
             if run.stop_wanted:

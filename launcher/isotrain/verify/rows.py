@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
+import torch
 
 from isotrain.batches.order import Order
 from isotrain.config.schema import Config
@@ -42,6 +43,7 @@ class ListedRows:
 
 def prepare_sample(config: Config, folder: Path, row_tokens: int | None) -> Job:
     """The job, on the run's first rows. They run out in the last step, which is thus short."""
+    torch.set_num_threads(1)
     job = prepare(config, folder)
     data, train = job.data, job.config.train
     last = min(train.global_batch, train.global_batch // 2 | 1)

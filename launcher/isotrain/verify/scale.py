@@ -32,6 +32,7 @@ _RANDOM = re.compile(r"(?!summary_|classifier_).*(dropout|pdrop|layerdrop|jitter
 
 def scale(config: Config, request: Request) -> Scaled:
     """Runs in a worker."""
+    torch.set_num_threads(1)
     description = describe(config.model)
     skeleton = build_skeleton(description)
     _refuse_at_real_size(config, description, skeleton)
@@ -40,8 +41,6 @@ def scale(config: Config, request: Request) -> Scaled:
 
     notes: list[str] = []
     changes = _cluster(config, request, notes)
-    if parameters <= _SMALL_MODEL and not config.cluster.threads:
-        changes["cluster"]["threads"] = 1  # more would mostly wait for each other
     config = changed(config, changes | _steps(config, request, notes))
     config = _without_chance(config, description, request, notes)
     if shrink:
@@ -88,7 +87,8 @@ def _cluster(config: Config, request: Request, notes: list[str]) -> dict[str, An
         "cluster": {
             "hosts": small.hosts,
             "devices": small.count // small.hosts,
-            "threads": config.cluster.threads if small == real else None,
+            # On a small model, more threads would mostly wait for each other.
+            "threads": config.cluster.threads if request.full_size else 1,
             "memory_gb": config.cluster.memory_gb,
             "timeout": timeout,
         },
@@ -114,7 +114,8 @@ def _steps(config: Config, request: Request, notes: list[str]) -> dict[str, Any]
         "train.steps": steps,
         "train.epochs": None,
         "train.non_finite": "stop",
-        "eval.every": config.eval.every and steps,
+        # One evaluation falls between steps, which it must not disturb.
+        "eval.every": (steps + 1) // 2 if config.data.eval else None,
         "checkpoint": {},
         "run": {"name": config.run.name, "tensorboard": False},
     }
@@ -147,6 +148,8 @@ def _without_chance(
     if any(plugins.mark(name) is Mark.MEANING for name in plugins.implementers("transform_model")):
         changes[f"plugins.{no_dropout.NAME}.file"] = no_dropout.__file__
     if request.real_precision:
+        if config.train.precision == "auto":
+            notes.append("precision: what auto means here; set train.precision to check another")
         return changed(config, changes)
     changes["train.precision"] = "fp32"
     if config.train.precision not in ("fp32", "auto"):

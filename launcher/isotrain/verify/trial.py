@@ -10,7 +10,7 @@ from pathlib import Path
 
 from isotrain.config.checks import check_combinations, check_plugins
 from isotrain.config.schema import Config
-from isotrain.errors import IsotrainError, RunStopped, UserError
+from isotrain.errors import IsotrainError, PluginError, RunStopped, UserError
 from isotrain.job import Job
 from isotrain.launch import workers
 from isotrain.launch.attempts import Restarts, take_seat
@@ -23,6 +23,7 @@ from isotrain.verify.comparison import Comparison
 
 _PREPARE = "isotrain.verify.rows:prepare_sample"
 _COMPARE = "isotrain.verify.reference:compare_with_plain_loop"
+_NO_ENGINE = "There, run.engine is None. A plugin that needs it should set LAYOUT_ONLY = True."
 # The folder is gone by the time a message is read, and it has nothing to resume.
 _OF_THE_FOLDER = re.compile(r"\s?Its log: .*|\nIt did not reach the weights.*")
 
@@ -69,7 +70,10 @@ class Bench:
         except IsotrainError as error:
             if isinstance(error, UserError) and side == "The run":
                 raise UserError(_OF_THE_FOLDER.sub("", str(error))) from None
-            return Trial(active, None, f"{side} failed:\n{_OF_THE_FOLDER.sub('', str(error))}")
+            failure = f"{side} failed:\n{_OF_THE_FOLDER.sub('', str(error))}"
+            if isinstance(error, PluginError) and side != "The run":
+                failure += f"\n{_NO_ENGINE}"
+            return Trial(active, None, failure)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 

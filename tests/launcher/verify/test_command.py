@@ -123,14 +123,17 @@ def test_a_plugin_of_the_meaning_applies_to_both_sides(verify, tmp_path):
             return rows
 
         @hookimpl
-        def after_step(run):
+        def after_step(metrics, run):
+            assert {"lr", "input_tokens", "step_seconds", "eval_tokens"} <= metrics.keys()
             run.state("all")["scale"] *= run.grid.add_up(1)[0] / run.world_size / 2
     """
+    held_out = save_rows(tmp_path / "held.jsonl", make_rows(7, seed=1))
     status, output = verify(
-        "cluster.devices=2 data.eval=0.2", local_plugin(tmp_path, "all", body, "MEANING")
+        f"cluster.devices=2 data.eval.held={held_out}",
+        local_plugin(tmp_path, "all", body, "MEANING"),
     )
     assert status == 0, output
-    assert "step 2 eval_loss" in output
+    assert "step 2 eval_loss/held" in output
 
 
 def test_a_layout_plugin_applies_to_the_engine_alone(verify, tmp_path):
