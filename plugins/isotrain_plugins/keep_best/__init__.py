@@ -1,0 +1,100 @@
+"""Keeps the checkpoint of the best evaluation, and makes `model/` from it."""
+
+from __future__ import annotations
+
+import math
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
+
+from isotrain import Mark, UserError, hookimpl, option
+
+if TYPE_CHECKING:
+    from isotrain import Config, Run
+
+API_VERSION = 1
+MARK = Mark.NEITHER
+ORDER = 800  # after the plugins that add metrics
+STATE_VERSION = 1
+
+
+@dataclass(frozen=True)
+class Options:
+    metric: str = option("eval_loss", "The key in metrics.jsonl that each evaluation is judged by.")
+    goal: Literal["min", "max"] = option("min", "Whether lower or higher is better.")
+
+
+@hookimpl
+def check_config(config: Config) -> list[str]:
+    metric, sets = config.plugins.keep_best.metric, config.data.eval
+    if not sets or not config.eval.every:
+        return ["plugins.keep_best chooses among evaluations. Set data.eval and eval.every."]
+    names = sets if isinstance(sets, dict) else ()
+    known = ["eval_loss", *(f"eval_loss/{name}" for name in names)]
+    if metric.startswith("eval_los") and metric not in known:
+        return [f"plugins.keep_best.metric={metric} is not measured. Use {' or '.join(known)}."]
+    return []
+
+
+@hookimpl
+def after_step(metrics: dict[str, Any], run: Run) -> None:
+    """It judges here, where the metrics that other plugins add to a step are in too."""
+    run.state("keep_best.loop")["step"] = run.step
+    if "eval_loss" in metrics:
+        _judge(metrics, run)
+
+
+@hookimpl
+def after_evaluation(metrics: dict[str, Any], run: Run) -> None:
+    """A run that a plugin ends between evaluations gets a last one, after `after_step`."""
+    is_late = run.state("keep_best.loop").get("step") == run.step
+    if is_late and run.config.plugins.keep_best.metric in metrics:
+        _judge(metrics, run)
+
+
+def _judge(metrics: dict[str, Any], run: Run) -> None:
+    if run.rank != 0:  # its metrics are the ones that are written
+        return
+    options, state = run.config.plugins.keep_best, run.state("keep_best")
+    if options.metric not in metrics:
+        raise UserError(
+            f"plugins.keep_best.metric={options.metric} is not among the metrics of step "
+            f"{run.step}. Use one of {', '.join(metrics)}."
+        )
+    value, sign = float(metrics[options.metric]), 1 if options.goal == "min" else -1
+    state["last"] = value
+    if math.isfinite(value) and ("best" not in state or sign * value < sign * state["best"]):
+        state.update(best=value, step=run.step)
+        run.choose_checkpoint()
+
+
+@hookimpl
+def save_state(run: Run) -> dict[str, Any]:
+    options, state = run.config.plugins.keep_best, run.state("keep_best")
+    finite = {key: value for key, value in state.items() if math.isfinite(value)}
+    return {"version": STATE_VERSION, "judge": [options.metric, options.goal], "record": finite}
+
+
+@hookimpl
+def load_state(state: dict[str, Any], run: Run) -> None:
+    if state["version"] > STATE_VERSION:
+        raise UserError("This run's keep_best state is from a newer Isotrain. Upgrade Isotrain.")
+    options = run.config.plugins.keep_best
+    if state["judge"] == [options.metric, options.goal]:
+        run.state("keep_best").update(state["record"])
+    elif run.rank == 0:
+        run.note("keep_best: the metric or the goal has changed, so the choice starts anew.")
+
+
+@hookimpl
+def report(run: Run) -> dict[str, Any]:
+    metric, state = run.config.plugins.keep_best.metric, run.state("keep_best")
+    if run.rank == 0 and "best" in state:
+        run.note(
+            f"keep_best: the model is step {state['step']}'s, at {metric} {state['best']:.4f}."
+        )
+    return {
+        "metric": metric,
+        "step": state.get("step"),
+        "value": state.get("best"),
+        "baseline": {"what": "the last evaluation", "value": state.get("last")},
+    }
