@@ -72,6 +72,7 @@ def _stage(stage: StageCost) -> dict[str, Any]:
         "passes": dataclasses.asdict(cost.passes),
         "update": dataclasses.asdict(cost.update),
         "offloaded_bytes": stage.host_bytes,
+        "checkpoint_bytes": stage.checkpoint_bytes,
         "sent_bytes": {name: sent.bytes for name, sent in cost.traffic.items() if sent.bytes},
     }
 
@@ -118,8 +119,10 @@ def _verdict(plan: Plan) -> Iterator[str]:
         f"{size(wire.between_hosts)} between hosts."
     )
     yield f"Pipeline bubble: {given.bubble:.0%}."
-    if offloaded := max(stage.host_bytes for stage in given.stages):
-        yield f"Offloaded: {size(offloaded)} of the host's memory for each rank."
+    saving = max(stage.checkpoint_bytes for stage in given.stages)
+    offloaded = max(stage.host_bytes for stage in given.stages)
+    always = f"{size(offloaded)} offloaded, and " if offloaded else ""
+    yield f"Host memory for each rank: {always}{size(saving)} while a checkpoint is written."
     yield (
         f"It {'fits' if given.fits else 'does not fit'}: the peak is {size(given.peak_bytes)}, "
         f"and a device has {size(given.usable_bytes)} for tensors."

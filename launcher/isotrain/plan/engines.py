@@ -1,4 +1,4 @@
-"""What DeepSpeed holds and sends below ZeRO-3. benchmarks/plan_accuracy.py checks it against runs."""
+"""What DeepSpeed holds and sends below ZeRO-3. benchmarks/plan_accuracy.py checks it."""
 
 import itertools
 import math

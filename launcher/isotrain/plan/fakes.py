@@ -57,6 +57,8 @@ class Fakes:
         all_real = not any(isinstance(tensor, FakeTensor) for tensor in tensors)
         if not all_real and operator in _ANSWERS:
             return _ANSWERS[operator]
+        if not all_real and operator is aten._grouped_mm.default:
+            return self._new(_grouped_product(*tensors[:3]))
         changes = operator._schema.is_mutable
         if all_real and (operator.is_view or changes or _NEEDS_VALUES & set(operator.tags)):
             return operator(*args, **kwargs)
@@ -78,6 +80,14 @@ class Fakes:
             meta = torch.empty_strided(*shapes[:2], dtype=shapes.dtype, device="meta")
             return FakeTensor(self._mode, meta, _CPU)
         return type(shapes)(map(self._new, shapes)) if isinstance(shapes, list | tuple) else shapes
+
+
+def _grouped_product(left: Tensor, right: Tensor, offsets: Tensor | None = None) -> _Shape:
+    """The experts' product, whose size torch can tell only in bf16."""
+    size = [left.shape[-2], right.shape[-1]]
+    if left.dim() == right.dim():
+        size.insert(0, len(left if offsets is None else offsets))
+    return _Shape.of(torch.empty(size, dtype=left.dtype, device="meta"))
 
 
 def _signature(value: Any, tensors: list[Tensor]) -> Hashable:

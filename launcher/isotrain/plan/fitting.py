@@ -70,20 +70,28 @@ def _try_sizes(job: Job, run: Run, layout: Layout, link: Link) -> int:
     workload = Workload.of_job(job, run.description)
     workload = replace(workload, usable_bytes=_room(job, run.device))
     planner = Planner(workload, real_on=run.device, rank=run.rank)
+    left_out: dict[str, str] = {}
 
     def fits(rows: int) -> bool:
         link.phase(f"trying micro-batches of {rows} rows")
         try:
-            stage = planner.predict(replace(layout, rows=rows)).stages[run.grid.stage]
+            tried = planner.predict(replace(layout, rows=rows))
         except Exception as error:
             if not is_out_of_memory(error):
-                raise
+                raise UserError(
+                    f"train.micro_batch=auto could not try {rows} rows before training starts "
+                    f"({type(error).__name__}: {error}). Give train.micro_batch a number."
+                ) from error
         else:
-            return stage.peak.total <= workload.usable_bytes
+            left_out.update(tried.left_out)
+            return tried.stages[run.grid.stage].peak.total <= tried.usable_bytes
         _release_memory(run.device)  # only now has the error let go of the pass's tensors
         return False
 
-    return largest_fitting(fits, layout.most_rows, layout.rows)
+    found = largest_fitting(fits, layout.most_rows, layout.rows)
+    for name, error in left_out.items() if run.rank == 0 else ():
+        run.note(f"train.micro_batch=auto leaves out what {name} does to the model. {error}")
+    return found
 
 
 def _room(job: Job, device: torch.device) -> int:

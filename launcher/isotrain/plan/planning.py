@@ -1,7 +1,10 @@
 """The whole of `isotrain plan`: the config's own layout, and the best ones that fit."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
+
+import torch
 
 from isotrain.config.schema import Config
 from isotrain.config.sections.cluster import SlurmConfig
@@ -26,6 +29,18 @@ class Plan:
     notes: list[str]
 
 
+@contextmanager
+def one_thread() -> Iterator[None]:
+    """A plan's real tensors are small, and threads would only wait for each other."""
+    threads = torch.get_num_threads()
+    torch.set_num_threads(1)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(threads)
+
+
+@one_thread()
 def make_plan(
     config: Config,
     device: machine.Device | None = None,

@@ -3,21 +3,24 @@
 import copy
 import math
 from collections.abc import Hashable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
 from functools import cached_property
-from typing import Any
+from numbers import Real
+from typing import Any, get_args
 
 import torch
 
 from isotrain.config.schema import Config
+from isotrain.config.sections.optimization import SgdConfig
+from isotrain.config.suggest import one_of
 from isotrain.engine.settings import engine_settings
-from isotrain.errors import IsotrainError, UserError
+from isotrain.errors import PluginError, UserError
 from isotrain.hooks.manager import Plugins
 from isotrain.launch.failures import is_out_of_memory
 from isotrain.parallel.balance import stage_ranges
 from isotrain.parallel.grid import Grid
-from isotrain.plan.cost import Memory, RankCost
-from isotrain.plan.engines import EngineFacts
+from isotrain.plan.cost import Along, Memory, RankCost
+from isotrain.plan.engines import FP32, EngineFacts
 from isotrain.plan.fakes import Fakes
 from isotrain.plan.network import Wire, wire
 from isotrain.plan.specimen import Specimen, planned_run, ties_embeddings, transform
@@ -66,7 +69,8 @@ class StageCost:
     ranks: range
     layers: range
     cost: RankCost
-    host_bytes: int
+    host_bytes: int  # offloaded
+    checkpoint_bytes: int  # the copy in host memory from which a checkpoint is written
     flops: float  # in a step
     operations: int
 
@@ -141,11 +145,14 @@ class Planner:
                     layers=layers,
                     cost=_amended(played, micro_batches, plugins, run),
                     host_bytes=played.host_bytes,
+                    checkpoint_bytes=played.trained * _saved_bytes(config) // facts.ranks,
                     flops=sum(p.flops for p in passes) * layout.most_rows / trace.rows,
                     operations=sum(p.operations for p in passes) * micro_batches,
                 )
             )
         usable = self.workload.usable_bytes
+        if device == "cpu" and not config.cluster.memory_gb:  # training goes on beside the copy
+            usable = max(0, usable - max(stage.checkpoint_bytes for stage in stages))
         return Prediction(layout, tuple(stages), usable, loss_used(specimen.run), specimen.left_out)
 
     def trace(self, layout: Layout) -> Trace:
@@ -161,7 +168,7 @@ class Planner:
             return tracer.trace(layout.rows, self.workload.usable_bytes)
         try:
             return tracer.trace(layout.rows, _MOST_REAL_BYTES if self._needs_values else None)
-        except IsotrainError:
+        except UserError:
             raise
         except Exception as error:
             if self._needs_values or not self._may_run_for_real(layout):
@@ -223,9 +230,36 @@ def _amended(played: Played, micro_batches: int, plugins: Plugins, run: Any) -> 
     for moment in played.passes:
         traffic = {key: copy.copy(value) for key, value in played.traffic.items()}
         cost = RankCost(played.trained, micro_batches, moment, replace(played.update), traffic)
-        plugins.each("estimate", cost=cost, run=run)
+        for name in plugins.implementers("estimate"):
+            plugins.call(name, "estimate", cost=cost, run=run)
+            _tidy(cost, name)
         costs.append(cost)
     return max(costs, key=lambda cost: cost.passes.total)
+
+
+def _tidy(cost: RankCost, plugin: str) -> None:
+    """Round what a plugin wrote to whole bytes, and refuse what cannot be a size or a group."""
+    sizes: list[tuple[Any, str]] = [(traffic, "bytes") for traffic in cost.traffic.values()]
+    sizes += [
+        (memory, part.name) for memory in (cost.passes, cost.update) for part in fields(Memory)
+    ]
+    for owner, name in sizes:
+        value = getattr(owner, name, None)
+        if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+            raise PluginError(f"Plugin {plugin} failed in estimate: it set {name} to {value!r}.")
+        setattr(owner, name, round(float(value)))
+    for traffic in cost.traffic.values():
+        if traffic.along not in get_args(Along):
+            raise PluginError(
+                f"Plugin {plugin} failed in estimate: traffic goes along "
+                f"{one_of(get_args(Along))}, not {traffic.along!r}."
+            )
+
+
+def _saved_bytes(config: Config) -> int:
+    """For each element, a checkpoint holds the weight and the optimizer's moments in fp32."""
+    optimizer = config.optimizer
+    return FP32 * (1 + (bool(optimizer.momentum) if isinstance(optimizer, SgdConfig) else 2))
 
 
 def _untraceable(error: Exception) -> Untraceable:

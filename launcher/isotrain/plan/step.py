@@ -1,4 +1,4 @@
-"""Plays one step of one pipeline stage: the traced passes, with the engine's buffers beside them."""
+"""Plays one step of one pipeline stage: the traced passes, beside the engine's buffers."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace

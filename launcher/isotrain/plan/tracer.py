@@ -1,5 +1,6 @@
 """Runs a micro-batch through a specimen's sampled layers, and repeats them for the rest."""
 
+import logging
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack, contextmanager, nullcontext
 from dataclasses import replace
@@ -9,7 +10,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
-from transformers.utils import logging
 
 from isotrain.parallel.cut import add_up_partial_gradients
 from isotrain.plan.fakes import Fakes, cuda_kernels
@@ -184,10 +184,10 @@ def _zeros_like(model: nn.Module, device: torch.device) -> Callable[[Tensor], Te
 
 @contextmanager
 def _quiet() -> Iterator[None]:
-    """The run itself will give the model's warnings."""
-    level = logging.get_verbosity()
-    logging.set_verbosity_error()
+    """The run itself will give the model's warnings, and an operator's error is raised anyway."""
+    level = logging.root.manager.disable
+    logging.disable(logging.ERROR)
     try:
         yield
     finally:
-        logging.set_verbosity(level)
+        logging.disable(level)

@@ -29,7 +29,7 @@ class ShardedWeights(EngineModel):
         small = facts.setting("param_persistence_threshold", 1e5)
         self._persistent = {weight for weight in self.weights if weight.elements <= small}
         self._queued: list[Weight] = []
-        self._filled = self._gathered_bytes = 0
+        self._filled = self._gathered_bytes = self._copying = 0
 
         self.shard = sum(math.ceil(weight.elements / facts.ranks) for weight in self.trained)
         shards = sum(math.ceil(weight.bytes / facts.ranks) for weight in self.weights)
@@ -65,6 +65,7 @@ class ShardedWeights(EngineModel):
         self._release()
         self._position += 1
         self._gather([weight for weight in weights if self._is_absent(weight)])
+        self._finish_copies()
         for weight in weights:
             self._unpack(weight)
         self._ahead = max(self._ahead, self._position + 1)
@@ -83,7 +84,7 @@ class ShardedWeights(EngineModel):
             self.now.gradients -= weight.bytes
 
     def end_pass(self, last: bool) -> None:
-        self._release()
+        self._finish_copies()
         self._reduce()
         for weight in list(self._present):
             self._unpack(weight)
@@ -138,8 +139,15 @@ class ShardedWeights(EngineModel):
         self._present.update(dict.fromkeys(weights, shared))
         self._live += sum(weight.elements for weight in weights)
         self._gathered_bytes += size
-        self.now.buffers += size
-        self.ledger.look(buffers=size if self.facts.gloo else 0)
+        # gloo gathers into a copy, in the background, and so beside whatever happens next.
+        copy = size if self.facts.gloo else 0
+        self._copying += copy
+        self.now.buffers += size + copy
+        self.ledger.look()
+
+    def _finish_copies(self) -> None:
+        self.now.buffers -= self._copying
+        self._copying = 0
 
     def _unpack(self, weight: Weight) -> None:
         gather = self._present.get(weight)
