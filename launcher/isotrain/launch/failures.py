@@ -41,9 +41,9 @@ class Failure:
     echo: bool = False  # a broken connection: most likely the effect of another rank's failure
 
     @classmethod
-    def of(cls, error: IsotrainError, prefix: str = "") -> "Failure":
+    def of(cls, error: IsotrainError) -> "Failure":
         kind = next((name for name in _ERRORS if isinstance(error, _ERRORS[name])), "RunFailed")
-        return cls(redact(f"{prefix}{error}"), kind, final=True)
+        return cls(redact(str(error)), kind, final=True)
 
     def exception(self) -> IsotrainError:
         return _ERRORS.get(self.error, RunFailed)(self.message)

@@ -18,7 +18,7 @@ from isotrain.launch.network import Peer
 from isotrain.launch.ranks import Event, Inbox, LocalRanks, Start
 from isotrain.launch.signals import Interrupted
 from isotrain.launch.supervise import TICK
-from isotrain.launch.team import LATE_SECONDS
+from isotrain.launch.team import LATE_NOTE, LATE_SECONDS
 
 _REPORT_SECONDS = 1.0  # between reports of where the ranks stand
 
@@ -67,7 +67,8 @@ class _Follower:
 
     def give_up(self, failure: Failure, wait: bool) -> None:
         with contextlib.suppress(Interrupted):
-            if wait:
+            if wait and self._leader is None:
+                self._launcher.display.note(LATE_NOTE)
                 with self._launcher.signals.interruptible():
                     self._caller.join(min(LATE_SECONDS, self._timeout))
         if self._leader:

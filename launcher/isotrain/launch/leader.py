@@ -1,5 +1,6 @@
 """One attempt at a run, from seat 0: check, agree, train, export."""
 
+import contextlib
 import dataclasses
 import re
 from collections.abc import Callable
@@ -53,7 +54,7 @@ class Result:
 def lead(launcher: Launcher, lock: int, may_restart: Callable[[Failure], bool]) -> Result:
     """Raises `Failed`, after telling the other hosts why and whether they go again."""
     team = Team(launcher.config, launcher.seat, launcher.display, launcher.listening)
-    verdict = None
+    verdict: dict[str, Any] | None = None
     try:
         try:
             result = _attempt(launcher, team, lock)
@@ -81,7 +82,8 @@ def _attempt(launcher: Launcher, team: Team, lock: int) -> Result:
             job = launcher.prepare(launcher.config, folder)
             team.gather(job)
         except (IsotrainError, Failed):
-            team.await_latecomers()
+            with contextlib.suppress(Interrupted):  # the error matters more than the signal
+                team.await_latecomers()
             raise
     for note in job.notes:
         display.note(note)

@@ -46,7 +46,7 @@ def carry_out(
         launcher = Launcher(config, folder, seat, signals, display, listening)
         return {"result": dataclasses.asdict(take_seat(launcher, Restarts(restarts)))}
     except IsotrainError as error:
-        failure = Failure.of(error, f"On {seat.title(seat.index)}: " * (seat.count > 1))
+        failure = Failure.of(error)
     except Failed as failed:
         failure = failed.failure
     return {"failure": dataclasses.asdict(failure)}

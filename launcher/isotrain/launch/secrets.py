@@ -16,7 +16,7 @@ _SHORTEST_REFUSED = 16  # a refusal by coincidence costs more than a mask
 
 def find_secrets() -> dict[str, str]:
     """Each secret with its variable, the longest first. A value of several lines gives each."""
-    found = {}
+    found: dict[str, str] = {}
     for name, value in os.environ.items():
         texts = _URL_PASSWORD.findall(value)
         # A path to a key is no secret, and nor is a tokenizer's `<|token|>`.

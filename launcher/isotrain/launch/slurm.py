@@ -59,7 +59,7 @@ def run_on_slurm(
     executor = _executor(config, cluster, files)
     order = write_order(config, folder, str(Path.cwd())) | {"requeues": cluster.requeues}
     command = shlex.join(
-        [sys.executable, "-u", "-m", "isotrain.launch.slurm_task", json.dumps(order)]
+        [sys.executable, "-uP", "-m", "isotrain.launch.slurm_task", json.dumps(order)]
     )
     if cluster.print_script:
         run_folder.check(folder)
@@ -146,7 +146,7 @@ def _follow(job: str, folder: Path, signals: StopSignals, display: Display) -> R
         time.sleep(TICK)
         log.show()
         now = time.monotonic()
-        soon = signals.requested or verdict.exists()
+        soon = signals.requested or (state != "PENDING" and verdict.exists())
         if now - asked > (1 if soon else min(1 + (now - began) / 10, _LONGEST_POLL)):
             asked, queue = now, _queue()
             state = state if queue is None else queue.get(job)

@@ -10,9 +10,9 @@ import shutil
 import socket
 import subprocess
 import sys
+import tempfile
 import threading
 import time
-from collections import deque
 from pathlib import Path
 from queue import Empty, SimpleQueue
 
@@ -75,7 +75,7 @@ def command_for(cluster: SshConfig, node: str) -> list[str]:
         *_ssh(cluster),
         *("-T", "-o", "BatchMode=yes", "-o", f"ConnectTimeout={min(3 * patience, 60)}"),
         *("-o", f"ServerAliveInterval={patience}", "-o", "ServerAliveCountMax=3"),
-        *("--", node, f"exec {shlex.quote(python)} -u -m isotrain.launch.ssh_host"),
+        *("--", node, f"exec {shlex.quote(python)} -uP -m isotrain.launch.ssh_host"),
     ]
 
 
@@ -107,12 +107,12 @@ class _Session:
 
     def __init__(self, command: list[str], index: int, inbox: Inbox) -> None:
         self.index = index
-        self.errors: deque[str] = deque(maxlen=20)
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115  (closed with the session)
         self._inbox = inbox
         pipe = subprocess.PIPE
         # In a group of its own, Ctrl-C does not cut the line that the request to save must take.
         self._process = subprocess.Popen(
-            command, stdin=pipe, stdout=pipe, stderr=subprocess.STDOUT, process_group=0
+            command, stdin=pipe, stdout=pipe, stderr=self._errors, process_group=0
         )
         self._reader = threading.Thread(target=self._read, daemon=True)
         self._reader.start()
@@ -134,6 +134,12 @@ class _Session:
         except subprocess.TimeoutExpired:
             kill_group(self._process.pid)
             self._process.wait()
+        self._errors.close()
+
+    def last_errors(self) -> list[str]:
+        start = max(0, os.fstat(self._errors.fileno()).st_size - 4096)
+        text = os.pread(self._errors.fileno(), 4096, start).decode(errors="replace")
+        return [line for line in text.splitlines() if line.strip()][-20:]
 
     def _read(self) -> None:
         assert self._process.stdout
@@ -141,8 +147,6 @@ class _Session:
             for line in (raw.decode(errors="replace").rstrip() for raw in lines):
                 if line.startswith(MARK):
                     self._inbox.put({**json.loads(line.removeprefix(MARK)), "host": self.index})
-                elif line:
-                    self.errors.append(line)
         self._inbox.put({"type": "closed", "host": self.index, "status": self._process.wait()})
 
 
@@ -212,7 +216,9 @@ class _Fleet:
             case "verdict":
                 self._judged.add(host)
                 if "failure" in event["verdict"]:
-                    self._note_trouble(Failure(**event["verdict"]["failure"]))
+                    failure = Failure(**event["verdict"]["failure"])
+                    message = f"Host {host} ({self._nodes[host]}) says:\n{failure.message}"
+                    self._note_trouble(dataclasses.replace(failure, message=message))
             case "closed" if host not in self._judged:
                 failure = self._loss(host, event["status"])
                 if host == 0 or not self._training:
@@ -226,7 +232,7 @@ class _Fleet:
 
     def _loss(self, host: int, status: int) -> Failure:
         node = self._nodes[host]
-        said = "".join(f"\n  {line}" for line in self._sessions[host].errors)
+        said = "".join(f"\n  {line}" for line in self._sessions[host].last_errors())
         message = redact(f"ssh to host {host} ({node}) ended with status {status}.{said}")
         if status in (126, 127) or "No module named" in said:
             advice = "Install Isotrain there, and name its Python in cluster.python."

@@ -22,6 +22,7 @@ from isotrain.launch.seats import Seat
 from isotrain.launch.secrets import redact
 
 LATE_SECONDS = 20.0  # how long a refusal waits for hosts that have not yet arrived to hear it
+LATE_NOTE = "The run cannot start. Waiting briefly to tell the other hosts why; Ctrl-C skips this."
 
 
 class Team:
@@ -122,7 +123,8 @@ class Team:
         if event["type"] == "hello":
             self._welcome(peer, event)
         elif event["type"] == "lost":
-            self._connections.remove(peer)
+            with contextlib.suppress(ValueError):  # it left before it was even listed
+                self._connections.remove(peer)
             peer.close(0)
         return None
 
@@ -140,12 +142,18 @@ class Team:
             peer.send(event)
 
     def await_latecomers(self) -> None:
-        deadline = time.monotonic() + min(LATE_SECONDS, self._timeout)
+        """Give hosts that have not arrived a moment to hear why the run cannot start."""
+        began = time.monotonic()
+        announced = False
         while self._door and len(self._introductions) < self.seat.count:
             with contextlib.suppress(UserError):
                 self.next_event(0.2)
-            if time.monotonic() > deadline:
+            waited = time.monotonic() - began
+            if waited > min(LATE_SECONDS, self._timeout):
                 return
+            if waited > 1 and not announced:
+                announced = True
+                self._display.note(LATE_NOTE)
 
     def disband(self, verdict: dict[str, Any] | None) -> None:
         """Tell everyone how the attempt ended."""

@@ -155,6 +155,16 @@ def test_hosts_that_never_meet_say_where_they_waited(job, tmp_path):
     assert second.status == 1 and f"Could not reach host 0 at {other.address}" in second.stderr
 
 
+@pytest.mark.parametrize("host", [0, 1])
+def test_ctrl_c_does_not_hide_why_a_lone_host_cannot_start(job, tmp_path, host):
+    with Hosts(2, isolate=False) as hosts:
+        launcher = hosts.start(host, [*job, *planted("refuse", at="preflight")], cwd=tmp_path)
+        launcher.until(lambda: "cannot start" in launcher.stderr)
+        os.kill(launcher.pid, signal.SIGINT)
+        ended = launcher.wait()
+    assert ended.status == 2 and "planted refusal" in ended.stderr
+
+
 def test_a_taken_port_is_refused(job, tmp_path):
     with Hosts(2, isolate=False) as hosts:
         host, port = hosts.address.split(":")
