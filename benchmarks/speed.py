@@ -120,7 +120,8 @@ def lora_start(network: Any, lora: dict[str, Any], scratch: Path) -> str:
     start = {}
     for name, weight in inject_adapter_in_model(LoraConfig(**lora), network).named_parameters():
         if "lora_A" in name:
-            start[name] = (2 * seeded_uniform(weight.shape, 0, name) - 1) / weight.shape[1] ** 0.5
+            uniform = seeded_uniform(weight.shape, 0, name.removesuffix(".default.weight"))
+            start[name] = (2 * uniform - 1) * weight.shape[1] ** -0.5
         elif "lora_B" in name:
             start[name] = torch.zeros(weight.shape)
     torch.save(start, scratch / "lora.pt")

@@ -1,4 +1,4 @@
-"""Copies a rank's part of the training state, so that it can be written while training goes on."""
+"""Collects a rank's part of the training state."""
 
 import math
 from collections import defaultdict
@@ -21,7 +21,7 @@ LOSS_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hyster
 @dataclass(frozen=True)
 class Snapshot:
     file: str
-    tensors: dict[str, torch.Tensor]
+    tensors: dict[str, torch.Tensor]  # views, which hold until the next optimizer step
     parameters: dict[str, Any]  # the manifest's entries, with this rank's piece of each
     optimizer: dict[str, Any]
     shared: dict[str, Any]  # the manifest's other keys; only rank 0's count
@@ -51,10 +51,8 @@ def take_snapshot(run: Run, plugins: Plugins, state: EngineState) -> Snapshot:
             holding, cut = shard.holding, shard.holding.cut
             is_whole = shard.stop - shard.start == math.prod(holding.shape)
             for key, source in ((None, master), *held.per_element.items()):
-                copy = shard.view_in(source).to("cpu", copy=True)
-                tensors[state_key(holding.name, key)] = (
-                    copy.view(holding.shape) if is_whole else copy
-                )
+                view = shard.view_in(source)
+                tensors[state_key(holding.name, key)] = view.view(holding.shape if is_whole else -1)
             piece = {"file": file, "start": shard.start, "stop": shard.stop}
             parameters[holding.name] = {
                 "shape": list(holding.shape),

@@ -47,18 +47,31 @@ class CheckpointWriter:
         # Its own group, since the thread's collectives interleave freely with training's.
         self._group = dist.new_group(backend="gloo") if grid.world_size > 1 else None
         self._thread = ThreadPoolExecutor(1, "isotrain-checkpoint")
+        self._copying: Future[None] | None = None
         self._pending: Future[None] | None = None
 
     def save(
         self,
         name: str,
-        snapshot: Callable[[], Snapshot],
+        snapshot: Snapshot,
         fields: dict[str, Any],
         synced_first: Callable[[], None],
+        *,
+        copy: bool,
     ) -> None:
-        """Returns once the state is copied. `synced_first` runs on rank 0 before it counts."""
-        self.wait()  # at most one copy is in memory
-        self._pending = self._thread.submit(self._write, name, snapshot(), fields, synced_first)
+        """Returns at once. `synced_first` runs on rank 0 before the checkpoint counts.
+
+        Call `wait` first, so that at most one copy is in memory. With `copy`, the state may change
+        after `wait_for_copy`; without, only after the next `wait`.
+        """
+        if copy:
+            self._copying = self._thread.submit(_copy_in_place, snapshot.tensors)
+        self._pending = self._thread.submit(self._write, name, snapshot, fields, synced_first)
+
+    def wait_for_copy(self) -> None:
+        copying, self._copying = self._copying, None
+        if copying:
+            copying.result()
 
     def check(self) -> None:
         """Raise the error of a save that has failed."""
@@ -174,6 +187,15 @@ class CheckpointWriter:
         if self._group is not None:
             dist.broadcast_object_list(verdict, 0, self._group)
         return verdict[0]
+
+
+def _copy_in_place(tensors: dict[str, torch.Tensor]) -> None:
+    for key, tensor in tensors.items():
+        if tensor.is_cpu and tensor.dtype == torch.float32:
+            # numpy copies on this thread alone, where torch would start a second team of them.
+            tensors[key] = torch.from_numpy(tensor.numpy().copy())
+        else:
+            tensors[key] = tensor.to("cpu", copy=True)
 
 
 def _manifest(fields: dict[str, Any], parts: list[dict[str, Any]]) -> dict[str, Any]:

@@ -12,6 +12,7 @@ from isotrain.config.plugins import plugin_of
 from isotrain.config.schema import Config
 from isotrain.data.prepare import prepare_data
 from isotrain.data.rows import PreparedData
+from isotrain.engine.reduction_paths import check_paths
 from isotrain.engine.settings import check_settings
 from isotrain.errors import UserError
 from isotrain.hooks.manager import Plugins
@@ -67,6 +68,7 @@ def prepare(config: Config, folder: Path) -> Job:
         data = prepare_data(config, description.tokenizer, description.config, shapes)
         name = config.model.name or description.config.model_type
         problems += check_rows_stay_apart(probe, name, data.segmented)
+        problems += check_paths(probe, description.config, config, plugins)
         head, head_notes = choose_head(probe, description, config, plugins)
         if not problems:  # only now is it worth a download
             notes += InitialWeights(description, config.train.seed).check()

@@ -3,6 +3,7 @@
 import json
 import platform
 import resource
+import statistics
 import sys
 from importlib.metadata import version
 from pathlib import Path
@@ -21,7 +22,7 @@ FORMAT_VERSION = 1
 _LIBRARIES = ("torch", "transformers", "deepspeed", "hydra-core", "pluggy")
 
 
-def write_summary(run: Run, plugins: Plugins, job: Job) -> None:
+def write_summary(run: Run, plugins: Plugins, job: Job, save_stalls: list[float]) -> None:
     """Every rank must call this; rank 0 writes."""
     reports = dict(plugins.each("report", run=run))
     peaks = [0] * run.world_size
@@ -62,6 +63,7 @@ def write_summary(run: Run, plugins: Plugins, job: Job) -> None:
         "throughput": _throughput(records),
         "peak_memory_bytes": max(peaks),
         "peak_memory_bytes_by_rank": peaks,
+        "checkpoint_stall_seconds": statistics.median(save_stalls) if save_stalls else None,
         "data": job.data.counts,
         "plugins": {name: reports.get(name, {}) for name in plugins.names},
         "stood_down": job.agreement.stood_down,

@@ -72,7 +72,7 @@ class Loop:
             run.chosen_step = run.step
         self._record(metrics)
         if end or stop or chosen or due:
-            self.saving.save(ended=bool(end))
+            self.saving.save(last=bool(end or stop), finished=bool(end))
         self.saving.writer.check()
         return "finished" if end else "stopped" if stop else None
 
@@ -83,7 +83,7 @@ class Loop:
         results = self.steps.evaluate()
         if results is None:
             self._record(metrics)
-            self.saving.save(unevaluated=metrics)
+            self.saving.save(last=True, unevaluated=metrics)
             return False
         metrics.update(results)
         self.plugins.each("after_evaluation", metrics=metrics, run=self.run)
@@ -104,7 +104,7 @@ class Loop:
             metrics["skipped"] = True
             self.run.note(f"{problem} The step is skipped.")
             return
-        self.saving.save()
+        self.saving.save(last=True)
         self.saving.writer.wait()
         raise RunFailed(
             f"{problem}\nIt did not reach the weights. Check those rows or lower optimizer.lr, or "

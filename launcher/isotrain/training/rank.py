@@ -76,5 +76,5 @@ def _train(run: Run, plugins: Plugins, job: Job, link: Link) -> Outcome:
     if log:
         log.close()
     if outcome == "finished":
-        write_summary(run, plugins, job)
+        write_summary(run, plugins, job, saving.stalls)
     return outcome

@@ -111,8 +111,8 @@ class Run:
         self.stop_wanted = True
 
     def choose_checkpoint(self) -> None:
-        """In `after_evaluation` or `after_step`: save this step and keep it, and make `model/` from it.
+        """Save this step and keep it, and make `model/` from it unless a later one is chosen.
 
-        A later choice replaces this one. Any one rank may ask.
+        Any one rank may ask, in `after_evaluation` or `after_step`.
         """
         self.chosen_step = self.step

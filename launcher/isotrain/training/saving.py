@@ -25,6 +25,8 @@ class Saving:
         self._run, self._plugins, self._job, self._link = run, plugins, job, link
         self.writer, self._log = writer, log
         self._saved, self._saved_at = job.agreement.checkpoint, time.monotonic()
+        self.stalls: list[float] = []  # seconds for which each save held up training
+        run.engine.state.optimizer.register_step_pre_hook(self._before_update)
 
     @property
     def due(self) -> bool:
@@ -34,8 +36,13 @@ class Saving:
             return True
         return bool(options.minutes and time.monotonic() - self._saved_at > 60 * options.minutes)
 
-    def save(self, *, ended: bool = False, unevaluated: dict[str, Any] | None = None) -> None:
-        """Start saving the current step. `unevaluated` is its metrics, if it was left half done."""
+    def save(
+        self, *, last: bool, finished: bool = False, unevaluated: dict[str, Any] | None = None
+    ) -> None:
+        """Start saving the current step.
+
+        `last` says that no step follows. `unevaluated` is the metrics of a step left half done.
+        """
         run = self._run
         name = checkpoint_name(run.step, evaluated=unevaluated is None)
         if name == self._saved or run.step == 0:
@@ -44,15 +51,23 @@ class Saving:
         fields = {
             "step": run.step,
             "planned_steps": run.steps,
-            "ended_early": ended and run.step < run.steps,
+            "ended_early": finished and run.step < run.steps,
             "chosen_step": run.chosen_step,
             "unevaluated_metrics": plain(unevaluated),
             "identity": self._job.identity,
         }
-        self.writer.save(
-            name,
-            lambda: take_snapshot(run, self._plugins, run.engine.state),
-            fields,
-            self._log.sync if self._log else lambda: None,
-        )
+        started = time.perf_counter()
+        self.writer.wait()
+        snapshot = take_snapshot(run, self._plugins, run.engine.state)
+        sync_log = self._log.sync if self._log else lambda: None
+        self.writer.save(name, snapshot, fields, sync_log, copy=not last)
+        if not last:
+            self.stalls.append(time.perf_counter() - started)
         self._saved, self._saved_at = name, time.monotonic()
+
+    def _before_update(self, *_: Any) -> None:
+        """The state is copied during the next forward and backward passes, which only read it."""
+        started = time.perf_counter()
+        self.writer.wait_for_copy()
+        if self.stalls:
+            self.stalls[-1] += time.perf_counter() - started

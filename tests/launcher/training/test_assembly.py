@@ -40,7 +40,7 @@ def test_flags_hooks_and_wrappers_last_and_no_rank_holds_the_whole_model(meaning
         def transform_model(model, run):
             model.model.embed_tokens.weight.requires_grad_(False)
             model.model.layers[1].mlp.register_forward_hook(lambda module, x, y: 2 * y)
-            run.state("change")["before"] = sum(p.numel() for p in model.parameters() if not p.is_meta)
+            run.state("change")["before"] = sum(not p.is_meta for p in model.parameters())
             return WithoutKwargs(model)
 
         @hookimpl
