@@ -1,5 +1,5 @@
 # isotrain train -m recipe=tiny-optuna
-# Searches for the tiny model's best learning rate. Needs `pip install 'isotrain[optuna]'`.
+# Searches for the tiny model's best learning rate. Needs `pip install 'hydra-optuna-sweeper<1.4'`.
 defaults:
   - tiny
   - override hydra/sweeper: optuna

@@ -7,7 +7,6 @@ import shutil
 import string
 from pathlib import Path
 
-import isotrain
 from isotrain.config.plugins import PluginSections
 from isotrain.errors import UserError
 from isotrain.hooks import catalog
@@ -34,7 +33,6 @@ def main(arguments: list[str]) -> int:
         "name": name,
         "package": f"isotrain_{name.replace('-', '_')}",
         "section": f'plugins["{name}"]' if _needs_brackets(name) else f"plugins.{name}",
-        "version": isotrain.__version__,
         "api": str(catalog.API_VERSION),
     }
     _write(Path(name), fields)

@@ -27,7 +27,8 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("names", nargs="*", metavar="NAME|FILE.py", help="list only these")
     asked = parser.parse_args(arguments).names
     sources = catalog.installed()
-    blocks, faults = [], []
+    blocks: list[str] = []
+    faults: list[str] = []
     for name in asked or sources:
         file = name if name.endswith(".py") else None
         name = "NAME" if file else name

@@ -156,7 +156,7 @@ def _checked(values: dict[str, Any], where: str, keep_absent_plugins: bool) -> C
 
 
 def _flatten(values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         flat |= _flatten(value, f"{prefix}{key}.") if type(value) is dict else {prefix + key: value}
     return flat

@@ -171,7 +171,7 @@ def _resolve(node: Any, keys: list[Any], prefix: str, problems: list[Problem]) -
 def _explain(error: Exception) -> str:
     text = _first_lines(error)
     if "hydra/sweeper/optuna" in text:
-        return "the Optuna sweeper is not installed. Run `pip install 'isotrain[optuna]'`"
+        return "Optuna's sweeper is missing. Run `pip install 'hydra-optuna-sweeper<1.4'`"
     if "does not support sweep type" in text:
         return "a grid cannot cover an interval. Add hydra/sweeper=optuna, or list the values"
     return text

@@ -25,7 +25,7 @@ def default_member(group: str) -> str:
 
 def core_keys() -> dict[str, Any]:
     """The type of every core key, those of each group's members included."""
-    keys = {}
+    keys: dict[str, Any] = {}
     for name, kind in types_of(Config).items():
         for member in GROUPS[name].values() if name in GROUPS else [kind]:
             keys |= dict(_keys_under(name, member))
@@ -43,7 +43,8 @@ def build_config(
     values: dict[str, Any], problems: list[Problem], keep_absent_plugins: bool = False
 ) -> Config:
     """Return a Config with a default in place of each wrong value, which `problems` names."""
-    kinds, settled = types_of(Config), {}
+    kinds = types_of(Config)
+    settled: dict[str, Any] = {}
     for name in (name for name in values if name not in kinds):
         problems += [Problem(key, None) for key in _leaves(str(name), values[name])]
     for field in dataclasses.fields(Config):

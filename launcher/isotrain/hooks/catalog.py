@@ -69,7 +69,7 @@ def installed() -> dict[str, list[Source]]:
 def _scan(state: tuple[tuple[Path, int], ...]) -> dict[str, list[Source]]:
     found: dict[str, list[Source]] = {}
     for entry in metadata.entry_points(group=ENTRY_POINT_GROUP):
-        source = Source(entry.name, entry.value, distribution=entry.dist and entry.dist.name)
+        source = Source(entry.name, entry.value, distribution=getattr(entry.dist, "name", None))
         found.setdefault(entry.name, []).append(source)
     return dict(sorted(found.items()))
 

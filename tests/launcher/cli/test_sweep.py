@@ -12,7 +12,7 @@ from isotrain.cli.sweep import folder_name
 from support.plugin_packages import HEADER, write
 
 needs_optuna = pytest.mark.skipif(
-    importlib.util.find_spec("optuna") is None, reason="needs isotrain[optuna]"
+    importlib.util.find_spec("optuna") is None, reason="needs hydra-optuna-sweeper"
 )
 CRASH = """
 @hookimpl
