@@ -24,7 +24,6 @@ from isotrain.parallel.grid import Grid
 from isotrain.parallel.regions import decoder_layers
 
 _VOCABULARY = 64
-_MOST_PARAMETERS = 100_000_000
 _TOLERANCE = 1e-3  # of a gradient's norm
 _PATIENCE = 120  # seconds that a thread waits for a peer that has taken another path
 
@@ -50,12 +49,14 @@ def _one_thread() -> Iterator[None]:
 
 
 @_one_thread()
-def make_probe(description: ModelDescription, layers: int, tensor: int = 1) -> Probe | None:
-    """None if the model has sizes that we do not know how to shrink."""
+def make_probe(
+    description: ModelDescription, layers: int, tensor: int = 1, most: int = 200_000_000
+) -> Probe | None:
+    """None if we do not know how to shrink the model to at most this many parameters."""
     generator = torch.Generator().manual_seed(0)
     try:
         model = build_skeleton(_small(description, layers, tensor)).eval()
-        if sum(parameter.numel() for parameter in model.parameters()) > _MOST_PARAMETERS:
+        if sum(parameter.numel() for parameter in model.parameters()) > most:
             return None
         for holding in hold_whole(model):
             values = torch.randn(holding.shape, generator=generator)
@@ -80,6 +81,10 @@ def _small(description: ModelDescription, layers: int, tensor: int) -> ModelDesc
     wider = shrunken_sizes(real, layers, tensor)
     for key in shrunken_sizes(real, layers):
         setattr(small.config.get_text_config(), key, wider.get(key, getattr(real, key)))
+    for name in small.config.sub_configs:  # such as an image encoder, which text never reaches
+        part = getattr(small.config, name, None)
+        if part is not None and part is not small.config.get_text_config():
+            part.update(shrunken_sizes(part))
     return small
 
 

@@ -17,6 +17,7 @@ from isotrain.parallel.stage import Stage
 from isotrain.training.run import Run
 
 _STAGE = "_isotrain_stage"
+_DEEP_PROBE = 20_000_000  # parameters; a larger one would hold up the launch
 _UNPROVEN = "no copy small enough to try can be built"
 
 
@@ -96,7 +97,7 @@ def _pipeline_settings(settings: dict[str, Any]) -> list[str]:
 def _prove_pipeline(model: nn.Module, description: ModelDescription, stages: int) -> list[str]:
     """At full depth, since what layers share may begin anywhere. Failing that, at every cut."""
     ranges = stage_ranges(model, stages)
-    probe = make_probe(description, ranges[-1].stop)
+    probe = make_probe(description, ranges[-1].stop, most=_DEEP_PROBE)
     if probe is None and (probe := make_probe(description, 2)):
         depth = probe.model.config.get_text_config().num_hidden_layers
         ranges = [range(layer, layer + 1) for layer in range(depth)]
