@@ -26,6 +26,7 @@ class GradientShards:
 
     Backward passes then leave each parameter's whole local gradient in its `grad`. Before every
     optimizer step, the plugin clears those and writes this rank's `spans` through `filling`.
+    A plugin that does so declares `REDUCES_GRADIENTS = True`.
     """
 
     def __init__(self, run: Run) -> None:

@@ -9,6 +9,7 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from isotrain.data.rows import IGNORE
+from isotrain.training.loss_products import products_for
 
 _CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**26}
 _FEWEST_ROWS = 128  # below this, reading the weight costs more than multiplying by it
@@ -117,32 +118,21 @@ def _sweep(
     for_weight = fresh(weight) if wanted[1] else None
     for_bias = hidden.new_zeros(len(weight), dtype=torch.float32) if wanted[2] else None
     loss = hidden.new_zeros((), dtype=torch.float32)
-    # Every chunk uses the same buffers: fresh ones this large would be paged in each time.
-    narrow_buffer = hidden.new_empty(problem.rows, len(weight))
-    in_fp32 = hidden.dtype == torch.float32
-    wide_buffer = narrow_buffer if in_fp32 else torch.empty_like(narrow_buffer, dtype=torch.float32)
+    products = products_for(weight, problem.rows)
     for start in range(0, len(hidden), problem.rows):
         part = slice(start, start + problem.rows)
-        states = hidden[part]
-        narrow, wide = narrow_buffer[: len(states)], wide_buffer[: len(states)]
-        torch.mm(states, weight.T, out=narrow)
-        if not in_fp32:
-            wide.copy_(narrow)
+        raw = products.scores(hidden[part])
         if bias is not None:
-            wide.add_(bias)
-        loss += _loss_in_place(wide, problem.targets[part], problem, any(wanted))
+            raw.add_(bias)
+        loss += _loss_in_place(raw, problem.targets[part], problem, any(wanted))
         if not any(wanted):
             continue
         if factor is not None:
-            wide.mul_(factor)
-        if not in_fp32:
-            narrow.copy_(wide)
-        if for_hidden is not None:
-            torch.mm(narrow, weight, out=for_hidden[part])
-        if for_weight is not None:
-            for_weight.addmm_(narrow.T, states, beta=1 if start else 0)
+            raw.mul_(factor)
+        for_states = None if for_hidden is None else for_hidden[part]
+        products.gradients(raw, hidden[part], for_states, for_weight, first=start == 0)
         if for_bias is not None:
-            for_bias += wide.sum(0)
+            for_bias += raw.sum(0)
     return loss, [for_hidden, for_weight, for_bias]
 
 

@@ -16,6 +16,7 @@ API_VERSION = 1
 ENABLED = "auto"
 LAYOUT_ONLY = True
 ORDER = 10  # its context encloses the others', so that the reduction comes last
+REDUCES_GRADIENTS = True
 
 _WIRE_BYTES = {"fp32": 4, "bf16": 2, "bfp16": 2, "fp16": 2}
 
@@ -59,7 +60,8 @@ def estimate(cost: RankCost, run: Run) -> None:
     # The reduction, not the optimizer's step, is now the peak after the passes.
     cost.update.gradients = offloaded + whole + whole // ranks
     cost.update.buckets = bucket + (bucket if on_cpu else bucket // ranks)
-    cost.update.buffers = 0
+    # On the CPU, two 16-bit rows of a bucket are widened at a time, to be added.
+    cost.update.buffers = 4 * bucket // ranks if on_cpu and sent < whole else 0
     cost.traffic["gradients"] = Traffic("data", sent * (ranks - 1) // ranks, ring=False)
 
 

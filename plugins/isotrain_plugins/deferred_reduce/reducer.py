@@ -71,14 +71,28 @@ class Reducer:
                 total = incoming[: bucket.width]
                 dist.reduce_scatter_single(total, rows.view(-1), group=self._grid.data_group)
             else:
-                # gloo's own reduce-scatter is an all-reduce, at twice the bytes.
-                parts = incoming[: rows.numel()].view_as(rows)
-                dist.all_to_all_single(parts, rows, group=self._grid.data_group)
-                total = parts.sum(0, dtype=torch.float32)
+                total = self._swap_rows(rows, incoming[: rows.numel()].view_as(rows))
             for piece in bucket.rows[self._grid.data_rank]:
                 target = spans[piece.span].narrow(0, piece.offset, piece.size)
                 target.copy_(total.narrow(0, piece.column, piece.size))
             self.counts.update(collectives=1, bytes=rows[1:].nbytes)
+
+    def _swap_rows(self, rows: Tensor, parts: Tensor) -> Tensor:
+        """A reduce-scatter for gloo, whose own is an all-reduce at twice the bytes.
+
+        Receives are posted first. gloo's all-to-all sends first, so the word that a rank is ready
+        to receive waits behind its own data, and the link is used in one direction at a time.
+        """
+        group, own, ranks = self._grid.data_group, self._grid.data_rank, len(rows)
+        peers = [(own + distance) % ranks for distance in range(1, ranks)]
+        transfers = [dist.irecv(parts[peer], group=group, group_src=peer) for peer in peers]
+        transfers += [dist.isend(rows[peer], group=group, group_dst=peer) for peer in peers]
+        total = rows[own].float()
+        for transfer in filter(None, transfers):
+            transfer.wait()
+        for peer in peers:
+            total.add_(parts[peer])
+        return total
 
     def _pack(self, bucket: Bucket, rows: Tensor) -> None:
         """Dividing before the sum keeps fp16 in range."""

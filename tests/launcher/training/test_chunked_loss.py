@@ -16,7 +16,7 @@ import isotrain
 from isotrain.batches.collate import Collator
 from isotrain.data.rows import IGNORE, Row
 from isotrain.preflight.head import proven_head
-from isotrain.training import cross_entropy
+from isotrain.training import cross_entropy, loss_products
 from isotrain.training.chunked_loss import ChunkedLoss, obstacle
 from isotrain.training.cross_entropy import Head, summed_cross_entropy
 from isotrain.training.loss import model_loss
@@ -82,7 +82,10 @@ def test_chunks_give_the_plain_loss_and_gradients(small_chunks, positions, share
 
 
 @pytest.mark.parametrize(("dtype", "error"), [(torch.bfloat16, 1e-2), (torch.float16, 2e-3)])
-def test_16_bits_stay_within_their_rounding_over_many_positions(small_chunks, dtype, error):
+@pytest.mark.parametrize("emulated", [False, True])
+def test_16_bits_stay_within_their_rounding(small_chunks, monkeypatch, dtype, error, emulated):
+    monkeypatch.setattr(loss_products, "emulated", lambda _: emulated)
+    monkeypatch.setattr(loss_products, "_TILE_ELEMENTS", 80)
     tensors, targets = problem(4000, 4000)
     tensors = [(tensor / 2).to(dtype) for tensor in tensors]
     actual = differentiated(summed_cross_entropy, tensors, targets, Head(), dtype)
@@ -199,17 +202,25 @@ def train(meaning, folder, *overrides):
     return isotrain.train([*meaning.overrides(), f"run.dir={folder}", *overrides])
 
 
-@pytest.mark.parametrize("tied", [False, True])
-def test_several_chunks_under_zero_3_with_fillers_and_evaluation(tmp_path, tied):
-    # 65,536 words make chunks of 128 rows. A batch of 3 rows leaves one rank a filler.
+@pytest.mark.parametrize(
+    ("tied", "layout"),
+    [
+        (False, "parallel.zero=3 plugins.deferred_reduce.enabled=false"),
+        (True, "parallel.zero=3"),
+        (True, "parallel.tensor=2"),
+    ],
+)
+def test_several_chunks_with_fillers_and_evaluation(tmp_path, tied, layout):
+    # 65,537 words make chunks of 128 rows. A batch of 3 rows leaves one rank a filler.
     rows = [{**row, "labels": row["input_ids"]} for row in make_rows(3, shortest=135, longest=140)]
-    sizes = {"vocab_size": 2**16, "hidden_size": 8, "tie_word_embeddings": tied}
+    for row in rows:
+        row["input_ids"][1::2] = [token + 60_000 for token in row["input_ids"][1::2]]
+    sizes = {"vocab_size": 2**16 + 1, "hidden_size": 8, "tie_word_embeddings": tied}
     model = save_model(tmp_path / "model", **sizes)
     data = save_rows(tmp_path / "rows.jsonl", rows)
     meaning = Meaning(model, data, steps=2, global_batch=3, optimizer="sgd", lr=0.5)
-    layout = "cluster.devices=2 parallel.zero=3 train.micro_batch=1 train.loss=chunked"
-    reduction = f"plugins.deferred_reduce.enabled={str(tied).lower()}"
-    result = train(meaning, tmp_path / "run", *layout.split(), reduction, f"data.eval={data}")
+    layout += " cluster.devices=2 train.micro_batch=1 train.loss=chunked"
+    result = train(meaning, tmp_path / "run", *layout.split(), f"data.eval={data}")
     assert_follows(result.dir, plain_loop(meaning))
     with torch.no_grad():
         expected = mean_loss(load_model(result.dir / "model"), rows)[0].item()

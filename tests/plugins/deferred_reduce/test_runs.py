@@ -28,11 +28,11 @@ COUNTER = """
 
         def __torch_dispatch__(self, function, types, args=(), kwargs=None):
             name = function.name()
-            if name.startswith("c10d::") and ("reduce" in name or "alltoall" in name):
+            if name.startswith("c10d::") and ("reduce" in name or "send" in name):
                 size = max(leaf.nbytes for leaf in tree_leaves(args) if torch.is_tensor(leaf))
-                # Between two ranks, gloo sends half of an all-to-all and all of a reduction.
+                # Between two ranks, gloo sends as many bytes as a reduction's input holds.
                 self.calls += 1
-                self.sent += size // 2 if "alltoall" in name else size
+                self.sent += size
             return function(*args, **kwargs or {})
 
     @hookimpl
@@ -183,6 +183,20 @@ def test_ranks_that_route_to_different_experts(tmp_path, model_type, layout):
     meaning = Meaning(model, data, steps=3, global_batch=4, optimizer="sgd", lr=0.5)
     result = train(meaning, tmp_path / "run", f"{layout} cluster.timeout=120")
     assert_follows(result.dir, plain_loop(meaning))
+
+
+def test_experts_that_are_separate_modules_need_the_plugin_and_whole_weights(tmp_path):
+    sizes = {"d_model": 32, "d_ff": 32, "d_kv": 8, "num_heads": 4, "num_experts": 8}
+    sizes |= {"num_layers": 2, "num_decoder_layers": 2, "decoder_start_token_id": 0}
+    sizes |= {"num_sparse_encoder_layers": 1, "num_sparse_decoder_layers": 1}
+    sizes |= {"dropout_rate": 0.0, "router_jitter_noise": 0.0}
+    model = save_model(tmp_path / "model", "switch_transformers", **sizes)
+    data = save_rows(tmp_path / "rows.jsonl", make_rows(8, shortest=3, longest=3))
+    meaning = Meaning(model, data, 2, global_batch=4, optimizer="sgd", lr=0.5, weight_decay=0.0)
+    assert_follows(train(meaning, tmp_path / "run", "parallel.zero=2").dir, plain_loop(meaning))
+    for layout in (f"parallel.zero=2 {OFF}", "parallel.zero=3"):
+        with pytest.raises(isotrain.UserError, match="every rank to run the same modules"):
+            train(meaning, tmp_path / "refused", layout)
 
 
 @pytest.mark.gpu

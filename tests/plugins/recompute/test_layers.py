@@ -1,5 +1,6 @@
 """Recompute on models in this process: gradients, saved bytes and layer state."""
 
+import functools
 import types
 
 import pytest
@@ -96,6 +97,41 @@ def test_dropout_is_bit_identical_in_fewer_bytes(name, scope):
     assert report["measured_on"] == {"layers": 4, "tokens": 192}
     one_piece = scope == "attention" and name in ("bloom", "gpt2-upcast")
     assert ("projections" in report.get("note", "")) == one_piece
+
+
+@pytest.mark.parametrize("scope", ["layer", "attention"])
+def test_compiled_layers_are_bit_identical_in_fewer_bytes(monkeypatch, scope):
+    # This backend traces and partitions as the default one does, and skips the C++ compiler.
+    monkeypatch.setattr(torch, "compile", functools.partial(torch.compile, backend="aot_eager"))
+    torch.compiler.reset()
+    plain, model = build("llama-eager"), build("llama-eager")
+    recompute.transform_model(model, run_with(compiled=True, scope=scope))
+    results = []
+    for each in (plain, model):
+        for layer in isotrain.transformer_layers(each):
+            layer.compile()
+        results.append(step(each))
+    (expected, all_bytes), (actual, kept_bytes) = results
+    torch.testing.assert_close(actual, expected, rtol=0, atol=0)
+    assert kept_bytes < all_bytes * {"layer": 0.15, "attention": 0.7}[scope]
+
+
+@pytest.mark.parametrize("scope", ["layer", "attention"])
+@pytest.mark.parametrize("name", ["fused", "llama-eager"])
+def test_packed_examples_stay_apart_in_both_passes(name, scope):
+    model = build(name)
+    for layer in isotrain.transformer_layers(model):
+        layer.self_attn.attention_dropout = 0.0
+    recompute.transform_model(model, run_with(scope=scope))
+    results = []
+    for lengths in ([5, 7], [7]):
+        model.zero_grad()
+        ids = torch.arange(20 - sum(lengths), 20)[None]
+        positions = torch.cat([torch.arange(length) for length in lengths])[None]
+        logits = model(input_ids=ids, position_ids=positions, use_cache=False).logits[0, -7:]
+        logits.logsumexp(-1).sum().backward()
+        results.append([logits, *(parameter.grad for parameter in model.parameters())])
+    torch.testing.assert_close(*results)
 
 
 def test_a_fused_kernel_leaves_nothing_to_save():

@@ -35,7 +35,7 @@ def train(meaning, folder, layout, scope=None):
 @pytest.mark.parametrize(
     ("scope", "layout"),
     [
-        ("layer", "parallel.zero=0"),
+        ("layer", "cluster.devices=2 parallel.pipeline=2"),
         ("attention", "cluster.devices=2 parallel.zero=1"),
         ("layer", "cluster.devices=2 parallel.zero=2 plugins.deferred_reduce.enabled=false"),
         ("attention", "cluster.devices=2 parallel.zero=3 plugins.deferred_reduce.enabled=false"),
@@ -61,3 +61,17 @@ def test_frozen_inputs_and_dropout_under_zero_3_are_bit_identical(meaning, tmp_p
     assert min(curve_of(plain).norms) > 0
     for scope in ("layer", "attention"):
         assert_identical(train(meaning, tmp_path / scope, layout, scope).dir, plain)
+
+
+def test_dropout_under_tensor_and_sequence_parallelism_is_bit_identical(meaning, tmp_path):
+    layout = f"{DROPOUT} cluster.devices=2 parallel.tensor=2 parallel.sequence=true"
+    plain = train(meaning, tmp_path / "plain", layout).dir
+    assert_identical(train(meaning, tmp_path / "layer", layout, "layer").dir, plain)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("scope", ["layer", "attention"])
+def test_cuda_dropout_is_the_same_in_both_passes(meaning, tmp_path, scope):
+    layout = f"{DROPOUT} model.attention=eager train.precision=fp32"
+    plain = curve_of(train(meaning, tmp_path / "plain", layout).dir)
+    assert_follows(train(meaning, tmp_path / scope, layout, scope).dir, plain)

@@ -1,0 +1,84 @@
+"""The output layer's matrix products for one chunk of positions at a time."""
+
+import torch
+from torch import Tensor
+
+_TILE_ELEMENTS = 2**20
+
+
+class Products:
+    """Every chunk uses the same buffers: fresh ones this large would be paged in each time."""
+
+    def __init__(self, weight: Tensor, rows: int) -> None:
+        self._weight = weight
+        self._wide = weight.new_empty(rows, len(weight), dtype=torch.float32)
+        in_fp32 = weight.dtype == torch.float32
+        self._narrow = None if in_fp32 else weight.new_empty(rows, len(weight))
+
+    def scores(self, states: Tensor) -> Tensor:
+        """`states @ weight.T` in fp32, valid until the next call."""
+        wide = self._wide[: len(states)]
+        if self._narrow is None:
+            return torch.mm(states, self._weight.T, out=wide)
+        return wide.copy_(torch.mm(states, self._weight.T, out=self._narrow[: len(states)]))
+
+    def gradients(
+        self,
+        for_scores: Tensor,
+        states: Tensor,
+        for_states: Tensor | None,
+        for_weight: Tensor | None,
+        first: bool,
+    ) -> None:
+        """Write `for_states`, and add to `for_weight`, which holds nothing before the first."""
+        if self._narrow is not None:
+            for_scores = self._narrow[: len(states)].copy_(for_scores)
+        if for_states is not None:
+            torch.mm(for_scores, self._weight, out=for_states)
+        if for_weight is not None:
+            for_weight.addmm_(for_scores.T, states, beta=0 if first else 1)
+
+
+class WidenedProducts:
+    """The same in fp32, a few words at a time, for CPUs that only emulate 16-bit products."""
+
+    def __init__(self, weight: Tensor, rows: int) -> None:
+        self._weight = weight
+        self._wide = weight.new_empty(rows, len(weight), dtype=torch.float32)
+        words = max(1, _TILE_ELEMENTS // weight.shape[1])
+        self._tiles = [slice(start, start + words) for start in range(0, len(weight), words)]
+
+    def scores(self, states: Tensor) -> Tensor:
+        wide, states = self._wide[: len(states)], states.float()
+        for tile in self._tiles:
+            wide[:, tile] = states @ self._weight[tile].float().T
+        return wide
+
+    def gradients(
+        self,
+        for_scores: Tensor,
+        states: Tensor,
+        for_states: Tensor | None,
+        for_weight: Tensor | None,
+        first: bool,
+    ) -> None:
+        states = states.float()
+        total = torch.zeros_like(states)
+        for tile in self._tiles:
+            if for_states is not None:
+                total.addmm_(for_scores[:, tile], self._weight[tile].float())
+            if for_weight is not None:
+                product = for_scores[:, tile].T @ states
+                for_weight[tile] = product if first else product.add_(for_weight[tile])
+        if for_states is not None:
+            for_states.copy_(total)
+
+
+def products_for(weight: Tensor, rows: int) -> Products | WidenedProducts:
+    return (WidenedProducts if emulated(weight) else Products)(weight, rows)
+
+
+def emulated(weight: Tensor) -> bool:
+    if weight.device.type != "cpu" or weight.dtype == torch.float32:
+        return False
+    return not (weight.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())
