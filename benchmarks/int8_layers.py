@@ -37,8 +37,12 @@ def machine(device: torch.device) -> str:
     return f"{name}, {torch.get_num_threads()} threads, {flags}"
 
 
-def median_seconds(
-    works: dict[str, Work], device: torch.device, rounds: int, enough: float = ENOUGH_SECONDS
+def timed(
+    works: dict[str, Work],
+    device: torch.device,
+    rounds: int,
+    best: bool,
+    enough: float = ENOUGH_SECONDS,
 ) -> dict[str, float]:
     """Contenders take turns, so that a drift in the machine's speed touches all alike."""
     repeats = 20 if device.type == "cuda" else 1
@@ -58,7 +62,7 @@ def median_seconds(
         for name, work in works.items():
             if sum(times[name]) < enough:
                 times[name].append(once(work))
-    return {name: statistics.median(values) for name, values in times.items()}
+    return {name: (min if best else statistics.median)(values) for name, values in times.items()}
 
 
 def linear8bit(layer: nn.Linear, device: torch.device) -> nn.Module:
@@ -152,7 +156,7 @@ def compare(width: int, arguments: argparse.Namespace, backend) -> None:
         }
         if kind is with_backward and not arguments.bf16_backward:
             works.pop("bf16", None)
-        show(f"width {width}: {title}", median_seconds(works, device, arguments.rounds))
+        show(f"width {width}: {title}", timed(works, device, arguments.rounds, arguments.best))
 
 
 def main() -> None:
@@ -162,6 +166,7 @@ def main() -> None:
     parser.add_argument("--tokens", type=int, default=512)
     parser.add_argument("--widths", type=int, nargs="+", default=[2048, 4096])
     parser.add_argument("--rounds", type=int, default=9)
+    parser.add_argument("--best", action="store_true", help="the best round, not the median")
     parser.add_argument(
         "--skip", nargs="+", default=[], choices=["bf16", "bitsandbytes", "torchao"]
     )

@@ -17,7 +17,7 @@ import torch
 from torch import nn
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
-from int8_layers import Work, linear8bit, machine, median_seconds, show
+from int8_layers import Work, linear8bit, machine, show, timed
 from isotrain_plugins.int8 import Options
 from isotrain_plugins.int8.backends.choice import choose
 from isotrain_plugins.int8.convert import Converter
@@ -120,11 +120,17 @@ def main() -> None:
 
     names = ["fp32", "bf16", "isotrain", "bitsandbytes"]
     works = {name: decoding(one, rows[-1:, :1]) for name, one in variants.of(model, names).items()}
-    show(f"decoding {DECODED} tokens", median_seconds(works, device, arguments.rounds, math.inf))
+    show(
+        f"decoding {DECODED} tokens",
+        timed(works, device, arguments.rounds, best=True, enough=math.inf),
+    )
     adapted = peft.get_peft_model(model, peft.LoraConfig(r=16, target_modules="all-linear"))
     models = variants.of(adapted, [n for n in names if n != "bf16" or arguments.bf16_backward])
     works = {name: lora_step(one, rows[-1:]) for name, one in models.items()}
-    show(f"a LoRA step on {ROW} tokens", median_seconds(works, device, arguments.rounds, math.inf))
+    show(
+        f"a LoRA step on {ROW} tokens",
+        timed(works, device, arguments.rounds, best=True, enough=math.inf),
+    )
 
 
 if __name__ == "__main__":

@@ -44,20 +44,35 @@ inconvenience. Le train pour Lyon part à huit heures. Der Zug nach Bern fährt 
 
 
 def calibration_inputs(run: Run, tokens: int) -> dict[str, Any]:
-    """A batch of about this many tokens, from rows spread evenly over the training data."""
-    if run.data is None:
-        limit = getattr(run.description.config, "max_position_embeddings", None) or tokens
-        ids = np.array(run.tokenizer(FALLBACK_TEXT)["input_ids"][: min(tokens, limit)])
-        return dict(run.collate([Row(ids, ids)]).inputs)
-    train = run.data.train
+    """The model's arguments for a batch of about this many tokens."""
+    rows = [_fallback_row(run, tokens)] if run.data is None else _spread(run.data.train, tokens)
+    batch = run.collate(rows)
+    # An encoder-decoder makes its decoder's input from the labels.
+    labels = {"labels": batch.labels} if run.description.config.is_encoder_decoder else {}
+    return {**batch.inputs, **labels, "use_cache": False}
 
-    def spread(count: int) -> Any:
+
+def _spread(train: Any, tokens: int) -> list[Row]:
+    """Rows spread evenly over the data: as many as fit once padded, and at least one."""
+
+    def indices(count: int) -> Any:
         return np.arange(count) * len(train) // count
 
     count = min(len(train), tokens)
-    while count > 1 and count * (longest := int(train.lengths(spread(count)).max())) > tokens:
+    while count > 1 and count * (longest := int(train.lengths(indices(count)).max())) > tokens:
         count = max(count // 2, tokens // longest)
-    return dict(run.collate([train.row(int(index)) for index in spread(count)]).inputs)
+    return [train.row(int(index)) for index in indices(count)]
+
+
+def _fallback_row(run: Run, tokens: int) -> Row:
+    config, tokenizer = run.description.config.get_text_config(), run.tokenizer
+    if tokenizer is None:
+        ids = list(FALLBACK_TEXT.encode())
+    else:
+        ids = tokenizer(FALLBACK_TEXT, verbose=False)["input_ids"]
+    most = min(tokens, getattr(config, "max_position_embeddings", None) or tokens)
+    row = np.array(ids[:most], dtype=np.int64) % config.vocab_size
+    return Row(row, row)
 
 
 class _ReadOnUse(TorchFunctionMode):

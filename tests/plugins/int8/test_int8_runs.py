@@ -25,10 +25,15 @@ def frozen(meaning, tmp_path_factory):
     return train(meaning, tmp_path_factory.mktemp("run"), FROZEN, f"data.eval={meaning.data}")
 
 
-def test_lora_over_int8_follows_lora_over_float(meaning, frozen, tmp_path):
+def test_lora_over_int8_follows_lora_over_float(meaning, frozen, tmp_path, capsys):
     float_run = train(meaning, tmp_path, LORA).dir
     assert_near(frozen.dir, float_run, meaning, FROM_FLOAT)
     assert curve_of(frozen.dir).losses != curve_of(float_run).losses
+
+    # The float run has no stored outliers, no rows and no tokenizer to calibrate with.
+    words = ("eval", float_run, f"data.eval={meaning.data}", "plugins.int8.enabled=true")
+    expected = read_metrics(frozen.dir)[-1]["eval_loss"]
+    assert command(capsys, *words)[0]["eval_loss"] == pytest.approx(expected, abs=3e-3)
 
 
 def test_the_summary_describes_each_layer(frozen):

@@ -58,7 +58,7 @@ class Triton(Backend):
         try:
             self.kernels: Any = import_module(f"{__package__}.triton_kernels")
         except ImportError as error:
-            raise Unavailable("Triton is missing; run pip install 'isotrain[triton]'") from error
+            raise Unavailable("Triton is missing; run pip install triton") from error
 
     def quantise(self, x: Tensor, factors: Tensor | None = None) -> tuple[Tensor, Tensor]:
         rows, inputs = x.shape
