@@ -23,7 +23,7 @@ _HEAD = """<!doctype html>
 body { font: 15px/1.45 system-ui, sans-serif; max-width: 76rem;
   margin: 2rem auto; padding: 0 1rem; }
 h2 { margin: 2rem 0 .5rem; } h3 { margin: 1.25rem 0 .25rem; } p { margin: .25rem 0; }
-.scroll { overflow-x: auto; }
+.scroll { overflow-x: auto; margin-bottom: .6rem; }
 table { border-collapse: collapse; font-variant-numeric: tabular-nums; }
 th, td { padding: .3rem .7rem; border-bottom: 1px solid #8884; text-align: left;
   vertical-align: top; white-space: pre-wrap; overflow-wrap: break-word; max-width: 34rem; }

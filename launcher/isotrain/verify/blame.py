@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 from isotrain.config.convert import flatten
 from isotrain.config.options import Mark
@@ -10,7 +11,7 @@ from isotrain.config.plugins import plugin_mark, plugin_of
 from isotrain.config.schema import Config
 from isotrain.config.validate import show
 from isotrain.verify import no_dropout
-from isotrain.verify.variants import Changes, changed, enabled_plugins, layout_options
+from isotrain.verify.variants import Changes, changed, layout_options
 
 _DATA_RANKS = "data ranks"  # stands in a suspect's changes for the keys that follow from it
 
@@ -106,8 +107,7 @@ def suspects_in(config: Config, active: Sequence[str]) -> list[Suspect]:
 
 
 def without(config: Config, suspects: Sequence[Suspect]) -> Config:
-    # A plugin that no longer applies may now stand down, where it would have refused the run.
-    changes = {f"plugins.{name}.enabled": "auto" for name in enabled_plugins(config)}
+    changes: dict[str, Any] = {}
     removed = set()
     for suspect in suspects:
         for key, value in suspect.off.items():

@@ -18,6 +18,7 @@ from isotrain.verify.blame import Blame, Suspect, find_culprits, suspects_in, wi
 from isotrain.verify.request import Request, Scaled
 from isotrain.verify.sizes import Ranks
 from isotrain.verify.trial import Bench, Trial
+from isotrain.verify.variants import changed, enabled_plugins
 
 Say = Callable[[str], None]
 
@@ -51,13 +52,16 @@ def check(config: Config, request: Request, bench: Bench, say: Say, progress: Sa
 
     def agrees_without(suspects: list[Suspect]) -> bool | None:
         names = one_of([suspect.name for suspect in suspects], "and")
-        try:
-            problems = bench.trial(without(small, suspects), scaled.row_tokens).problems
-        except UserError:
-            progress(f"Without {names}: refused.")
-            return None
-        progress(f"Without {names}: {'still wrong' if problems else 'the sides agree'}.")
-        return not problems
+        # What stood down stays off. What now refuses the run may stand down, at a second try.
+        idle = dict.fromkeys(enabled_plugins(small).keys() - set(trial.plugins), False)
+        for switches in (idle, dict.fromkeys(trial.plugins, "auto") | idle):
+            base = changed(small, {f"plugins.{n}.enabled": on for n, on in switches.items()})
+            with contextlib.suppress(UserError):
+                problems = bench.trial(without(base, suspects), scaled.row_tokens).problems
+                progress(f"Without {names}: {'still wrong' if problems else 'the sides agree'}.")
+                return not problems
+        progress(f"Without {names}: refused.")
+        return None
 
     with _gpus_hidden() if scaled.hide_gpus else contextlib.nullcontext():
         trial = bench.trial(small, scaled.row_tokens, lambda job: say(_heading(job, scaled)))

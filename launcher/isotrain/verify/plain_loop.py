@@ -65,26 +65,36 @@ def _mean_loss(run: Run, plugins: Plugins, rows: Rows) -> tuple[float, int]:
     chosen = plugins.first("loss_denominator", rows=len(rows), tokens=sum(counts), run=run)
     denominator, total = (sum(counts) if chosen is None else chosen) or 1, 0.0
     for row, count in zip(rows, counts, strict=True):
-        ids, labels = (
-            torch.tensor(x, device=run.device)[None] for x in (row.input_ids, row.labels)
-        )
-        inputs, lengths = {"input_ids": ids}, row.segments or (ids.shape[1],)
-        if first == 0:  # the labels are also the decoder's input
-            inputs["attention_mask"] = torch.ones_like(ids)
-            logits = run.model(**inputs, labels=labels, use_cache=False).logits
-        else:
-            examples = ids.split(list(lengths), dim=1)
-            logits = torch.cat(
-                [run.model(input_ids=x, use_cache=False).logits for x in examples], 1
-            )
-        if len(lengths) > 1:
-            inputs["position_ids"] = torch.cat([torch.arange(n) for n in lengths])[None].to(ids)
-        batch = MicroBatch(inputs, labels, rows=1, targets=count, segments=(lengths,))
+        batch = plugins.chain("transform_batch", "batch", batch=_alone(row, count, first), run=run)
+        batch = batch.to(run.device)
+        logits = _logits(run.model, batch, first)
         loss = plugins.first("compute_loss", logits=logits, batch=batch, run=run)
         if loss is None:
-            targets = labels[0, first:]
-            loss = cross_entropy(logits[0, : len(targets)], targets, reduction="sum")
+            targets = batch.labels[:, first:]
+            scores = logits[:, : targets.shape[1]].flatten(0, 1)
+            loss = cross_entropy(scores, targets.flatten(), reduction="sum")
         if loss.requires_grad:
             (loss / denominator).backward()
         total += loss.item()
     return total / denominator, sum(counts)
+
+
+def _alone(row: Row, targets: int, first: int) -> MicroBatch:
+    """One row, in the form in which hooks take it."""
+    inputs = {"input_ids": torch.tensor(row.input_ids)[None]}
+    lengths = row.segments or (len(row.input_ids),)
+    if first == 0:
+        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
+    elif len(lengths) > 1:
+        inputs["position_ids"] = torch.cat([torch.arange(length) for length in lengths])[None]
+    return MicroBatch(inputs, torch.tensor(row.labels)[None], 1, targets, (lengths,))
+
+
+def _logits(model: Any, batch: MicroBatch, first: int) -> torch.Tensor:
+    if first == 0:  # an encoder-decoder makes its decoder's input from the labels
+        return model(**batch.inputs, labels=batch.labels, use_cache=False).logits
+    if len(lengths := list(batch.segments[0])) == 1:
+        return model(**batch.inputs, use_cache=False).logits
+    parts = {key: value.split(lengths, dim=1) for key, value in batch.inputs.items()}
+    examples = ({key: part[n] for key, part in parts.items()} for n in range(len(lengths)))
+    return torch.cat([model(**inputs, use_cache=False).logits for inputs in examples], dim=1)

@@ -144,8 +144,11 @@ def _without_chance(
     if settings.get("output_router_logits"):
         changes[prefix + "output_router_logits"] = False
         notes.append("experts: no balance loss, since it depends on the layout")
-    plugins = Plugins(config)
-    if any(plugins.mark(name) is Mark.MEANING for name in plugins.implementers("transform_model")):
+    # Only where a third party changes the model already, since other plugins may act on that.
+    changers = (
+        plugin_of(config.plugins[n]) for n in Plugins(config).implementers("transform_model")
+    )
+    if any(one.mark is Mark.MEANING and not one.source.built_in for one in changers):
         changes[f"plugins.{no_dropout.NAME}.file"] = no_dropout.__file__
     if request.real_precision:
         if config.train.precision == "auto":

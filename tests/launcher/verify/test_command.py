@@ -110,6 +110,10 @@ def test_a_plugin_of_the_meaning_applies_to_both_sides(verify, tmp_path):
             yield
 
         @hookimpl
+        def transform_batch(batch):
+            batch.inputs["input_ids"] = batch.inputs["input_ids"] // 2
+
+        @hookimpl
         def build_optimizer(groups, run):
             return torch.optim.RMSprop(groups, lr=run.config.optimizer.lr / 2)
 
