@@ -40,9 +40,8 @@ def check_config(config: Config) -> list[str]:
     uri, found = config.plugins.mlflow.uri, []
     packages = ["mlflow"] + ["sqlalchemy", "alembic"] * _uri(config).startswith(_DATABASES)
     if missing := [name for name in packages if not _is_installed(name)]:
-        found.append(
-            f"plugins.mlflow needs {' and '.join(missing)}. Run: pip install 'isotrain[mlflow]'"
-        )
+        names = " ".join(missing).replace("mlflow", "mlflow-skinny")
+        found.append(f"plugins.mlflow lacks packages that it needs. Run: pip install {names}")
     try:
         if uri and urlsplit(uri).password:
             found.append(

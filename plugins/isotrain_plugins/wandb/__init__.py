@@ -37,7 +37,7 @@ def check_config(config: Config) -> list[str]:
     found = importlib.util.find_spec("wandb")
     if found and found.origin:  # a folder named wandb is found too, with no origin
         return []
-    return ["plugins.wandb needs the wandb package. Run: pip install 'isotrain[wandb]'"]
+    return ["plugins.wandb needs the wandb package. Run: pip install wandb"]
 
 
 @hookimpl

@@ -15,7 +15,7 @@ from support.reference import read_metrics
 ON = "plugins.mlflow.enabled=true"
 installed = pytest.mark.skipif(
     not all(map(importlib.util.find_spec, ("mlflow", "sqlalchemy", "alembic"))),
-    reason="needs isotrain[mlflow]",
+    reason="needs the mlflow extra",
 )
 
 
@@ -129,7 +129,7 @@ def test_an_outage_loses_nothing_and_an_unknown_run_starts_anew(tmp_path, file_s
 
 def test_without_the_package_it_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "mlflow", None)
-    with pytest.raises(UserError, match=r"pip install 'isotrain\[mlflow\]'"):
+    with pytest.raises(UserError, match="pip install mlflow-skinny"):
         tiny_run(ON)
 
 

@@ -45,7 +45,7 @@ def values(items):
     return {".".join(i.nested_key) or i.key: json.loads(i.value_json) for i in items}
 
 
-@pytest.mark.skipif(not importlib.util.find_spec("wandb"), reason="needs isotrain[wandb]")
+@pytest.mark.skipif(not importlib.util.find_spec("wandb"), reason="needs wandb")
 def test_a_resumed_run_logs_each_step_to_one_wandb_run(tmp_path):
     words = [*ON, "plugins.wandb.tags=[small]", "cluster.devices=2", f"run.dir={tmp_path / 'mine'}"]
     with pytest.raises(RunStopped):
@@ -71,5 +71,5 @@ def test_a_resumed_run_logs_each_step_to_one_wandb_run(tmp_path):
 
 def test_without_the_package_it_gives_the_install_command(monkeypatch):
     monkeypatch.setitem(sys.modules, "wandb", None)
-    with pytest.raises(UserError, match=r"pip install 'isotrain\[wandb\]'"):
+    with pytest.raises(UserError, match="pip install wandb"):
         tiny_run(*ON)
