@@ -57,7 +57,9 @@ def measure(text: Path, tokenizer: str, steps: int) -> dict[str, float]:
     first, second = prepare_afresh(overrides), prepare_afresh(overrides)
     if first["cached"] or not second["cached"]:
         raise SystemExit("The first start must tokenize, and the second must not.")
-    run = isotrain.train([*overrides, "run.sample=null", f"run.dir={text.with_suffix('.run')}"])
+    run = isotrain.train(
+        [*overrides, "run.sample=null", "cluster.threads=1", f"run.dir={text.with_suffix('.run')}"]
+    )
     return {
         "first start, s": first["seconds"],
         "first start, CPU s": first["cpu"],
