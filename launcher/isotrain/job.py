@@ -1,11 +1,15 @@
 """What passes between the launcher and the ranks. Unpickling it imports no torch."""
 
+from __future__ import annotations
+
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal, Protocol
+from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from isotrain.config.schema import Config
-from isotrain.data.rows import PreparedData
+
+if TYPE_CHECKING:
+    from isotrain.data.rows import PreparedData
 
 
 @dataclass(frozen=True)

@@ -1,5 +1,6 @@
 """Writes checkpoints in the background: write, sync, then rename into view."""
 
+import contextlib
 import json
 import os
 import secrets
@@ -128,6 +129,7 @@ class CheckpointWriter:
             staging.mkdir(parents=True, exist_ok=True)
             save_file(snapshot.tensors, path)
             snapshot.tensors.clear()
+            share_as_its_folder(path)
             _sync(path)
             return {**part, "record": catalog.file_record(path), "parameters": snapshot.parameters}
         except (OSError, SafetensorError) as error:
@@ -187,6 +189,12 @@ class CheckpointWriter:
         if self._group is not None:
             dist.broadcast_object_list(verdict, 0, self._group)
         return verdict[0]
+
+
+def share_as_its_folder(path: Path) -> None:
+    """safetensors writes files that only their owner can read, whatever the umask."""
+    with contextlib.suppress(OSError):  # some file systems have no modes
+        path.chmod(path.parent.stat().st_mode & 0o666)
 
 
 def _copy_in_place(tensors: dict[str, torch.Tensor]) -> None:

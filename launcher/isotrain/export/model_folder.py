@@ -13,6 +13,7 @@ from safetensors import SafetensorError
 from transformers.utils import logging
 
 from isotrain.checkpoint.catalog import Checkpoint, checkpoint_at, result_checkpoint
+from isotrain.checkpoint.writer import share_as_its_folder
 from isotrain.config.schema import Config
 from isotrain.errors import RunFailed
 from isotrain.hooks.manager import Plugins
@@ -59,6 +60,8 @@ def export_model(folder: Path, config: Config, checkpoint: Checkpoint, target: P
         model.save_pretrained(staging, max_shard_size=_SHARD_SIZE)
         if run.tokenizer is not None:
             run.tokenizer.save_pretrained(staging)
+        for path in staging.rglob("*.safetensors"):
+            share_as_its_folder(path)
         if target.exists() and any(target.iterdir()):
             shutil.rmtree(target)
         staging.rename(target)

@@ -52,6 +52,8 @@ def test_only_the_newest_are_kept_and_nothing_is_pickled(four_steps):
     newest = four_steps / "checkpoints" / "step-00000004"
     assert {path.suffix for path in newest.iterdir()} == {".json", ".safetensors"}
     assert json.loads((newest / "manifest.json").read_text())["format_version"] == 1
+    files = [four_steps / "config.yaml", *four_steps.rglob("*.safetensors")]
+    assert len({path.stat().st_mode for path in files}) == 1, "readable by the same people"
     stored = load_file(newest / "rank-00000.safetensors")
     for name, parameter in load_model(four_steps / "model").named_parameters():
         assert torch.equal(stored[name], parameter)
