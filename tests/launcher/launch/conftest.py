@@ -16,7 +16,9 @@ def meaning(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def job(meaning):
-    return [*meaning.overrides(), "cluster.threads=1", "run.tensorboard=false"]
+    # unpad would stand down beside a planted fault, and those runs would round differently.
+    fixed = ["cluster.threads=1", "plugins.unpad.enabled=false", "run.tensorboard=false"]
+    return [*meaning.overrides(), *fixed]
 
 
 @pytest.fixture(scope="session")
