@@ -35,7 +35,8 @@ def run(tmp_path_factory):
         model.pretrained=false model.tokenizer=bytes model.chat_template=chatml
         model.add_tokens=["<|im_start|>","<|im_end|>"] data.train={data}
         data.eval={{seen:{seen},new:{new}}} train.steps=150 train.global_batch=4 train.micro_batch=4
-        optimizer.lr=5e-3 checkpoint.every=75 eval.every=75 run.dir={folder / "run"}"""
+        cluster.threads=1 optimizer.lr=5e-3 checkpoint.every=75 eval.every=75
+        run.dir={folder / "run"}"""
     isotrain.train(settings.split())
     data.unlink()
     return shutil.move(folder / "run", folder / "moved")
@@ -97,7 +98,7 @@ def test_an_encoder_decoder_gets_its_prefix_and_its_held_out_fraction(tmp_path, 
     rows = [{"source": f"{n}", "target": f"={n % 2}"} for n in range(20)]
     settings = f"""model.name={save_model(tmp_path / "t5", "t5")} model.pretrained=false
         model.tokenizer=bytes data.train={save_rows(tmp_path / "rows.jsonl", rows)} data.eval=0.3
-        data.prefix=odd: train.steps=30 train.micro_batch=8 optimizer.lr=1e-2
+        data.prefix=odd: cluster.threads=1 train.steps=10 train.micro_batch=8 optimizer.lr=1e-2
         run.dir={tmp_path / "run"}"""
     run = isotrain.train(settings.split()).dir
     recorded = read_metrics(run)[-1]["eval_loss"]
