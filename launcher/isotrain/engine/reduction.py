@@ -66,7 +66,7 @@ class GradientShards:
                 norm = torch.linalg.vector_norm(view, dtype=torch.float64)
                 optimizer.norm_for_param_grads[optimizer.get_param_id(parameter)] = norm
             for master, flat in flats.items():
-                master.grad.copy_(flat)  # type: ignore[union-attr]
+                master.grad.copy_(flat)
             return
         for group, flat in enumerate(flats.values()):
             optimizer.averaged_gradients[group] = self._as_list(group, flat, by_parameter)

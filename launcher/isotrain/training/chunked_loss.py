@@ -120,7 +120,7 @@ def _forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterato
 
 
 def _altered(module: nn.Module) -> bool:
-    changes = [*module._forward_hooks.values(), *module._backward_hooks.values()]
+    changes: list[Any] = [*module._forward_hooks.values(), *module._backward_hooks.values()]
     changes += [*module._backward_pre_hooks.values(), vars(module).get("forward")]
     return not all(change is None or _from(change, _NEUTRAL_HOOKS) for change in changes)
 

@@ -25,7 +25,7 @@ class Recomputer:
         self._compiled = compiled
         if compiled:
             # Both passes must pick the same graph, even if another shape came between them.
-            torch._C._dynamo.eval_frame._set_lru_cache(False)
+            torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
 
     def run(self, function: Forward, state: LayerState, args: Any, kwargs: dict[str, Any]) -> Any:
         # A cache would take the same tokens twice.

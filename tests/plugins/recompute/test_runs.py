@@ -45,6 +45,7 @@ def train(meaning, folder, layout, scope=None):
 def test_follows_the_plain_loop(meaning, tmp_path, scope, layout):
     result = train(meaning, tmp_path, f"{layout} model.attention=eager", scope)
     assert_follows(result.dir, reference(meaning))
+    assert result.summary["layout"]["loss"] == "chunked"
     report = result.summary["plugins"]["recompute"]
     assert 0 < report["share_kept"] < {"layer": 0.12, "attention": 0.95}[scope]
     assert report["second_passes"] >= 2 * meaning.steps
