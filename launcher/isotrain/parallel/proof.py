@@ -131,9 +131,7 @@ def _differentiated(
         add_up_partial_gradients(split.holdings, peers)
         splits.append(split)
         if split.stage:
-            output = split.stage.forward(
-                lambda shape, sent=output: sent.view(shape), **probe.inputs
-            )  # type: ignore[misc]
+            output = split.stage.forward(output.view if number else None, **probe.inputs)
         else:
             output = model(**probe.inputs)
     output.loss.backward()

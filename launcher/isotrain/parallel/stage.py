@@ -163,6 +163,7 @@ def _outer_parameters(
 def _refuse_ties_between_layers(model: nn.Module, layers: nn.ModuleList) -> None:
     layer_of = {module: layer for layer in layers for module in layer.modules()}
     users: dict[nn.Parameter, nn.Module | None] = {}
+    places: list[tuple[nn.Parameter, nn.Module | None]]
     places = [(p, layer) for layer in layers for p in layer.parameters()]
     places += [(p, None) for module, _, p in _slots(model) if module not in layer_of]
     for parameter, user in places:

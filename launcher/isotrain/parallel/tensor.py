@@ -92,7 +92,7 @@ def _split_region(region: Region, peers: Peers, sequence: bool) -> dict[nn.Param
     return cuts
 
 
-def _chains(layer: Any, name: str) -> list[list[nn.Linear]]:
+def _chains(layer: Any, name: str) -> list[list[Any]]:
     """A layer as a sum of chains of linear layers: its own, then each of PEFT's low-rank pairs."""
     chains = [[layer]]
     if hasattr(layer, "lora_A") and not getattr(layer, "lora_variant", None):
