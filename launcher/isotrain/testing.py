@@ -7,6 +7,7 @@ import shutil
 import tempfile
 from collections.abc import Sequence
 from pathlib import Path
+from typing import Any
 
 from isotrain.api import RunResult, train
 from isotrain.config.compose import compose
@@ -25,7 +26,7 @@ LAYOUTS = (
     "cluster.devices=2 parallel.pipeline=2",
 )
 
-_MODEL = {
+_MODEL: dict[str, Any] = {
     "pretrained": False,
     "tokenizer": "bytes",
     "config": {"num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 4},
@@ -87,7 +88,7 @@ def _arguments(overrides: Sequence[str]) -> list[str]:
     if "model.config.model_type" in keys and "model.name" not in keys:
         recipe["model"] = _MODEL
     elif "model.name" not in keys:
-        recipe["model"] = {**_MODEL, "config": _MODEL["config"] | _LLAMA}  # type: ignore[operator]
+        recipe["model"] = {**_MODEL, "config": _MODEL["config"] | _LLAMA}
     if "data.train" not in keys:
         recipe["data"] = {"train": _counting(range(24)), "eval": _counting(range(24, 29))}
     with tempfile.NamedTemporaryFile("w", suffix=".yaml", dir=_scratch(), delete=False) as file:

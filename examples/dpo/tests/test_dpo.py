@@ -107,7 +107,7 @@ def test_a_chat_gives_the_same_rows_in_each_of_its_forms(tmp_path):
         {"prompt": [question], "chosen": "4", "rejected": "five"},
         {"prompt": "2 + 2?", "chosen": [question, yes], "rejected": [question, no]},
     ]
-    words = [ON, "model.chat_template=chatml", "train.steps=2"]
+    words = [ON, "model.chat_template=chatml", "model.add_tokens=[<|im_start|>,<|im_end|>]"]
     files = [write(tmp_path / f"{number}.jsonl", [form]) for number, form in enumerate(forms)]
     first, second = (metrics(tiny_run(*words, f"data.train={file}").dir)[-1] for file in files)
     assert first["loss"] == second["loss"] < math.log(2)

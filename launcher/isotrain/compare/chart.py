@@ -1,7 +1,7 @@
 """Curves as inline SVG."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from html import escape
 
 Points = Sequence[tuple[float, float]]
@@ -45,7 +45,7 @@ def chart(title: str, curves: Sequence[tuple[str, Points]]) -> str:
     steps, values = zip(*(point for _, points in curves for point in points), strict=True)
     # One run that blew up must not flatten all the others.
     logarithmic = min(values) > 0 and max(values) > 100 * min(values)
-    scaled = math.log10 if logarithmic else float
+    scaled: Callable[[float], float] = math.log10 if logarithmic else float
     across = ticks(0, max(steps), whole=True)
     up = ticks(scaled(min(values)), scaled(max(values)), whole=logarithmic)
 

@@ -130,8 +130,9 @@ def _figures(figures: dict[str, Any], baseline: dict[str, Any]) -> str:
         ours, theirs = figures.get(key), baseline.get(key)
         rows.append([key.replace("_", " "), _figure(key, ours)])
         if baseline:
-            comparable = is_number(ours) and is_number(theirs) and theirs
-            change = f"{ours / theirs - 1:+.1%}" if comparable else ""  # type: ignore[operator]
+            change = ""
+            if is_number(ours) and is_number(theirs) and theirs:
+                change = f"{ours / theirs - 1:+.1%}"
             rows[-1] += [_figure(key, theirs) if key in baseline else "", change]
     header = ["", "this run", "baseline", "change"] if baseline else ["", "this run"]
     return _table(tables.Table(header, rows)) if rows else ""

@@ -6,7 +6,7 @@ import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeGuard
 
 from isotrain.config.text import read_untyped
 from isotrain.config.yaml_file import read_yaml
@@ -28,7 +28,7 @@ class RunRecord:
     def curve(self, key: str) -> list[tuple[float, float]]:
         """Each step that has a finite value, with that value."""
         points = ((line.get("step"), line.get(key)) for line in self.metrics)
-        return [(step, value) for step, value in points if is_number(step) and is_number(value)]  # type: ignore[misc]
+        return [(step, value) for step, value in points if is_number(step) and is_number(value)]
 
     @property
     def tokens_per_second(self) -> float | None:
@@ -40,7 +40,7 @@ class RunRecord:
         return tokens / seconds if seconds > 0 else None
 
 
-def is_number(value: Any) -> bool:
+def is_number(value: Any) -> TypeGuard[float]:
     return type(value) in (int, float) and math.isfinite(value)
 
 

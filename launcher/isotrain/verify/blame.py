@@ -98,9 +98,8 @@ def suspects_in(config: Config, active: Sequence[str]) -> list[Suspect]:
         found.append(
             Suspect(f"data parallelism over {config.data_parallel} ranks", {_DATA_RANKS: 1})
         )
-    if micro_batch == "auto" or micro_batch < rows:
-        passes = "" if micro_batch == "auto" else f" over {math.ceil(rows / micro_batch)} passes"
-        found.append(Suspect(f"gradient accumulation{passes}", {"train.micro_batch": rows}))
+    if isinstance(micro_batch, str) or micro_batch < rows:
+        found.append(Suspect("gradient accumulation", {"train.micro_batch": rows}))
     if rows > 1 and micro_batch != 1:
         found.append(Suspect("several rows in one pass", {"train.micro_batch": 1}))
     return found

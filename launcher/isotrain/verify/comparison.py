@@ -98,7 +98,8 @@ class Comparison:
         return "\n".join(rows)
 
     def _lines(self) -> list[_Line]:
-        limits, gap, lines = self.tolerances, self.weights, []
+        limits, gap = self.tolerances, self.weights
+        lines = []
         for ours, theirs in zip(self.engine, self.plain, strict=False):
             named_sets = (key for key in theirs if key.startswith("eval_loss/"))
             for key in ("tokens", "loss", "grad_norm", "eval_loss", *named_sets):

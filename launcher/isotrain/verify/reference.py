@@ -108,7 +108,9 @@ def _give_up(*_: object) -> NoReturn:
 
 
 def _optimizer(run: Run, plugins: Plugins) -> torch.optim.Optimizer:
-    options, decaying, exempt = run.config.optimizer, [], []
+    options = run.config.optimizer
+    decaying: list[torch.Tensor] = []
+    exempt: list[torch.Tensor] = []
     for name, parameter in run.model.named_parameters():
         if parameter.requires_grad:
             in_norm = type(run.model.get_submodule(name.rpartition(".")[0])).__name__[-4:] == "Norm"

@@ -82,7 +82,8 @@ def shortened(row: Row, share: float, encoder_decoder: bool) -> Row:
     """Each example keeps this share of its tokens, around the place where its labels begin."""
     if encoder_decoder:
         sides = (row.input_ids, row.labels)
-        return Row(*(side[: max(_SHORTEST, math.ceil(len(side) * share))] for side in sides))
+        source, target = (side[: max(_SHORTEST, math.ceil(len(side) * share))] for side in sides)
+        return Row(source, target)
     ids, labels, start = [], [], 0
     for length in row.segments or (len(row.input_ids),):
         kept = min(length, max(_SHORTEST, math.floor(length * share)))

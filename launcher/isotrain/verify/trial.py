@@ -80,7 +80,7 @@ class Bench:
     def _train(self, job: Job) -> None:
         """Host 0 runs here, and each other host in a thread that starts once host 0 listens."""
         hosts = job.config.cluster.hosts
-        threads = []
+        threads: list[threading.Thread] = []
 
         def launcher(index: int, port: int, signals: StopSignals) -> Launcher:
             config = replace(job.config, cluster=replace(job.config.cluster, host_rank=index))
