@@ -84,13 +84,13 @@ LAYOUTS = [
     ("gpt2", "1 rank, recompute attention", f"{RECOMPUTE} plugins.recompute.scope=attention"),
     ("gpt2", "ZeRO-1 x 2, 8-bit Adam", f"{TWO} parallel.zero=1 optimizer=adamw_8bit"),
     ("gpt2", "pipeline 2 x ZeRO-1 x 2", f"{FOUR} parallel.pipeline=2 parallel.zero=1"),
-    ("gemma2", "tensor 2 x ZeRO-2 x 2", f"{FOUR} parallel.tensor=2 parallel.zero=2"),
+    ("gemma2", "tensor 2 x ZeRO-2 x 2, stock", f"{FOUR} parallel.tensor=2 parallel.zero=2 {STOCK}"),
     (
         "gemma2",
         "pipeline 2, every 2nd recomputed",
         f"{TWO} parallel.pipeline=2 {RECOMPUTE} plugins.recompute.every=2",
     ),
-    ("mixtral", "ZeRO-2 x 2, SGD", f"{TWO} parallel.zero=2 optimizer=sgd"),
+    ("mixtral", "ZeRO-2 x 2, stock, SGD", f"{TWO} parallel.zero=2 optimizer=sgd {STOCK}"),
     ("t5", "ZeRO-0 x 2", TWO),
     ("t5", "ZeRO-3 x 2, recompute", f"{TWO} parallel.zero=3 {RECOMPUTE}"),
 ]

@@ -24,7 +24,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "parameters": workload.facts.parameters,
         "seq_len": workload.length,
         "device_bytes": workload.facts.device_bytes,
-        "usable_bytes": workload.usable_bytes,
+        "usable_bytes": given.usable_bytes,
         "stages": [_stage(stage) for stage in given.stages],
         "assumed_speeds": dataclasses.asdict(plan.speeds),
         "best_overrides": ranked[0].overrides if ranked else None,

@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from isotrain.training import loss_products
 from isotrain.training.cross_entropy import _CHUNK_LOGITS
 
 aten = torch.ops.aten
@@ -20,6 +21,7 @@ _CPU = torch.device("cpu")
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _MOST_REAL_INTEGERS = 2**21
 _MOST_REAL_FLOATS = 2**12
+_MOST_TILED_ELEMENTS = 2**23
 # What a model learns when it asks about values that a fake tensor lacks.
 _ANSWERS = {
     aten._local_scalar_dense.default: 0,
@@ -90,7 +92,7 @@ def _grouped_product(left: Tensor, right: Tensor, offsets: Tensor | None = None)
     return _Shape.of(torch.empty(size, dtype=left.dtype, device="meta"))
 
 
-def _signature(value: Any, tensors: list[Tensor]) -> Hashable:
+def _signature(value: Any, tensors: list[Tensor]) -> Any:
     """All that the size of an operator's result depends on. It also collects the tensors."""
     if isinstance(value, Tensor):
         tensors.append(value)
@@ -107,6 +109,18 @@ def _storages(tensors: list[Tensor]) -> set[int]:
 def _is_small(tensor: Tensor) -> bool:
     most = _MOST_REAL_FLOATS if tensor.is_floating_point() else _MOST_REAL_INTEGERS
     return tensor.numel() <= most
+
+
+@contextmanager
+def cpu_kernels() -> Iterator[None]:
+    """Trace a large output layer whole: its tiles take many operators, and little memory."""
+    emulated = loss_products.emulated
+
+    def tiled(weight: Tensor) -> bool:
+        return weight.numel() <= _MOST_TILED_ELEMENTS and emulated(weight)
+
+    with mock.patch.object(loss_products, "emulated", tiled):
+        yield
 
 
 @contextmanager
@@ -144,5 +158,6 @@ def cuda_kernels() -> Iterator[None]:
     with (
         mock.patch.multiple(F, scaled_dot_product_attention=attention, dropout=dropout),
         mock.patch.dict(_CHUNK_LOGITS, cpu=_CHUNK_LOGITS["cuda"]),
+        mock.patch.object(loss_products, "emulated", lambda weight: False),
     ):
         yield

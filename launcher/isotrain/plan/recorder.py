@@ -83,7 +83,8 @@ class Recorder(TorchDispatchMode):
         self.most_bytes = self._bytes = 0
         self._layers, self._execute, self._limit = layers, execute, limit
         self._live: dict[int, _Allocation] = {}
-        self._place, self._next_place = _Place(BEFORE), None
+        self._place = _Place(BEFORE)
+        self._next_place: _Place | None = None
         # Autograd numbers its nodes as they are made, which tells where each one comes from.
         self._numbers: list[int] = []
         self._places: list[_Place] = []

@@ -1,6 +1,6 @@
 """Chooses the few layers whose traces stand for all the others."""
 
-from collections.abc import Callable, Hashable, Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from typing import Any
 
@@ -17,7 +17,7 @@ def representatives(stacks: Sequence[Sequence[nn.Module]]) -> list[int]:
     """
     chosen: list[int] = []
     for stack in stacks:
-        kinds: dict[Hashable, int] = {}
+        kinds: dict[Any, int] = {}
         trained_below = False  # if not, the backward pass may stop before this layer
         for position, layer in enumerate(stack):
             number = len(chosen)
@@ -42,11 +42,11 @@ class SkippedLayer(nn.Module):
         return self._answer()
 
 
-def _kind(layer: nn.Module) -> Hashable:
+def _kind(layer: nn.Module) -> Any:
     return tuple(_describe(module) for module in layer.modules())
 
 
-def _describe(module: nn.Module) -> Hashable:
+def _describe(module: nn.Module) -> Any:
     tensors = [*module._parameters.values(), *module._buffers.values()]
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
     settings = {key: value for key, value in vars(module).items() if key not in _NUMBERINGS}
@@ -58,7 +58,7 @@ def _describe(module: nn.Module) -> Hashable:
     )
 
 
-def _setting(value: Any, depth: int = 3) -> Hashable:
+def _setting(value: Any, depth: int = 3) -> Any:
     """A plugin that wraps a method keeps its choice for this layer inside the wrapper."""
     if isinstance(value, bool | int | str | None):
         return value

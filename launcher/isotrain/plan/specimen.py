@@ -117,5 +117,8 @@ def _untie(model: Any) -> set[nn.Parameter]:
         return set()
     head = model.get_output_embeddings()
     weight = head.weight
-    head.weight = nn.Parameter(torch.empty_like(weight), weight.requires_grad)
-    return {weight, head.weight}
+    own = nn.Parameter(torch.empty_like(weight), weight.requires_grad)
+    for module in head.modules():  # an adapter may have wrapped the layer that holds it
+        if module._parameters.get("weight") is weight:
+            module.weight = own
+    return {weight, own}

@@ -17,14 +17,14 @@ class CountingGroup(dist.ProcessGroup):
     """Counts as a ring does. `gloo` reduce-scatters by way of an all-reduce of a copy."""
 
     def __init__(self, ranks: int, gloo: bool) -> None:
-        super().__init__(0, ranks)
+        super().__init__(0, ranks)  # type: ignore[call-arg, arg-type]
         self.count: Callable[[int], None] = lambda size: None
         self._ranks, self._gloo = ranks, gloo
 
     def allreduce(self, tensors: list[Tensor], *options: Any) -> dist.Work:  # type: ignore[override]
         return self._send(2 * sum(tensor.nbytes for tensor in tensors))
 
-    def all_gather_single(self, output: Tensor, own: Tensor, *options: Any) -> dist.Work:  # type: ignore[override]
+    def all_gather_single(self, output: Tensor, own: Tensor, *options: Any) -> dist.Work:
         output.zero_()
         if self._gloo:
             torch.empty_like(output)
@@ -33,13 +33,13 @@ class CountingGroup(dist.ProcessGroup):
     def allgather(self, outputs: list[list[Tensor]], *rest: Any) -> dist.Work:  # type: ignore[override]
         return self._send(sum(output.zero_().nbytes for output in outputs[0]))
 
-    def reduce_scatter_single(self, own: Tensor, whole: Tensor, *options: Any) -> dist.Work:  # type: ignore[override]
+    def reduce_scatter_single(self, own: Tensor, whole: Tensor, *options: Any) -> dist.Work:
         own.zero_()
         if self._gloo:
             torch.empty_like(whole)
         return self._send(whole.nbytes * (2 if self._gloo else 1))
 
-    def all_to_all_single(self, output: Tensor, own: Tensor, *options: Any) -> dist.Work:  # type: ignore[override]
+    def all_to_all_single(self, output: Tensor, own: Tensor, *options: Any) -> dist.Work:
         output.zero_()
         return self._send(own.nbytes)
 

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from isotrain.parallel.cut import add_up_partial_gradients
-from isotrain.plan.fakes import Fakes, cuda_kernels
+from isotrain.plan.fakes import Fakes, cpu_kernels, cuda_kernels
 from isotrain.plan.recorder import BEFORE, Recorder
 from isotrain.plan.sampling import SkippedLayer
 from isotrain.plan.specimen import Specimen
@@ -54,10 +54,10 @@ class Tracer:
         execute = self._fakes.call if self._fakes else self._call
         self._recorder = recorder = Recorder(len(specimen.layers), execute, limit)
         specimen.group.count = recorder.count_sent
-        emulated = self._fakes and self._workload.facts.device == "cuda"
+        kernels = cuda_kernels if self._workload.facts.device == "cuda" else cpu_kernels
         with ExitStack() as stack:
             stack.enter_context(_quiet())
-            stack.enter_context(cuda_kernels() if emulated else nullcontext())
+            stack.enter_context(kernels() if self._fakes else nullcontext())
             stack.callback(setattr, self, "_answer", None)
             with recorder:
                 loss = self._loss(specimen.model, batch)

@@ -2,12 +2,14 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 from isotrain.plan.cost import Memory, Traffic
 from isotrain.plan.engines import FP32, FP64, EngineModel
 from isotrain.plan.trace import Weight
+
+_GLOO_THREADS = 2
 
 
 @dataclass
@@ -29,7 +31,8 @@ class ShardedWeights(EngineModel):
         small = facts.setting("param_persistence_threshold", 1e5)
         self._persistent = {weight for weight in self.weights if weight.elements <= small}
         self._queued: list[Weight] = []
-        self._filled = self._gathered_bytes = self._copying = 0
+        self._copying: list[list[Weight]] = []
+        self._filled = self._gathered_bytes = 0
 
         self.shard = sum(math.ceil(weight.elements / facts.ranks) for weight in self.trained)
         shards = sum(math.ceil(weight.bytes / facts.ranks) for weight in self.weights)
@@ -65,7 +68,7 @@ class ShardedWeights(EngineModel):
         self._release()
         self._position += 1
         self._gather([weight for weight in weights if self._is_absent(weight)])
-        self._finish_copies()
+        self._finish_copies(lambda gathered: not set(weights).isdisjoint(gathered))
         for weight in weights:
             self._unpack(weight)
         self._ahead = max(self._ahead, self._position + 1)
@@ -84,7 +87,7 @@ class ShardedWeights(EngineModel):
             self.now.gradients -= weight.bytes
 
     def end_pass(self, last: bool) -> None:
-        self._finish_copies()
+        self._finish_copies(lambda gathered: True)
         self._reduce()
         for weight in list(self._present):
             self._unpack(weight)
@@ -139,15 +142,18 @@ class ShardedWeights(EngineModel):
         self._present.update(dict.fromkeys(weights, shared))
         self._live += sum(weight.elements for weight in weights)
         self._gathered_bytes += size
-        # gloo gathers into a copy, in the background, and so beside whatever happens next.
-        copy = size if self.facts.gloo else 0
-        self._copying += copy
-        self.now.buffers += size + copy
+        self.now.buffers += size
+        if self.facts.gloo:
+            # Its threads gather into copies, and may take until the weights are needed.
+            self._finish_copies(lambda gathered: gathered in self._copying[: 1 - _GLOO_THREADS])
+            self._copying.append(weights)
+            self.now.buffers += size
         self.ledger.look()
 
-    def _finish_copies(self) -> None:
-        self.now.buffers -= self._copying
-        self._copying = 0
+    def _finish_copies(self, is_done: Callable[[list[Weight]], bool]) -> None:
+        for gathered in list(filter(is_done, self._copying)):
+            self._copying.remove(gathered)
+            self.now.buffers -= self._copy_bytes(gathered)
 
     def _unpack(self, weight: Weight) -> None:
         gather = self._present.get(weight)

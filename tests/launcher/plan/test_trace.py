@@ -2,8 +2,9 @@ import pytest
 import torch
 
 from isotrain import UserError
+from isotrain.config.compose import compose
 from isotrain.plan import predict, specimen
-from isotrain.plan.planning import one_thread
+from isotrain.plan.planning import make_plan, one_thread
 from isotrain.plan.predict import Planner
 from support.faults import local_plugin
 from support.planning import config_only, plan_of, workload_and_layout
@@ -82,6 +83,13 @@ def test_attention_with_dropout_keeps_its_scores_only_on_the_cpu(tmp_path):
 
     assert growth("cuda") == pytest.approx(4, rel=0.05)
     assert growth("cpu") > 12
+
+
+@pytest.mark.parametrize("device", ["cpu", "cuda"])
+def test_a_large_output_layer_does_not_lengthen_the_trace(tmp_path, device):
+    model = config_only(tmp_path, hidden_size=8192, vocab_size=128256)
+    config = compose([*model, "cluster.memory_gb=80", "train.precision=bf16", "data.seq_len=2048"])
+    assert make_plan(config, device, top=0).given.stages[0].operations < 20_000
 
 
 def test_a_model_that_needs_values_is_run_for_real_or_refused(tmp_path, monkeypatch):
