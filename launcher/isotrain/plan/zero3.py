@@ -49,7 +49,7 @@ class ShardedWeights(EngineModel):
             now.optimizer += int(state) + (self.shard * FP32 if facts.itemsize < FP32 else 0)
             now.gradients += gradients
         now.buckets += self._bucket * facts.wire_itemsize
-        now.buffers += self._copy_bytes(self._persistent)
+        now.weights += self._copy_bytes(self._persistent)
 
     def begin_pass(self, uses: Sequence[tuple[Weight, ...]]) -> None:
         self._uses, self._position, self._ahead = uses, -1, 0
