@@ -34,7 +34,7 @@ def differences(runs: Sequence[RunRecord]) -> list[Difference]:
 
 
 def flattened(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat = {}
+    flat: dict[str, Any] = {}
     for key, value in values.items():
         path = f"{prefix}{key}"
         flat |= flattened(value, f"{path}.") if isinstance(value, dict) else {path: value}

@@ -52,7 +52,8 @@ class _KeyedDraws(TorchDispatchMode):
         target, *given = args
         if target.is_meta:
             return target
-        first, second = (*given, *(0.0, 1.0)[len(given) :])
+        first = given[0] if given else 0.0  # the mean and deviation, or the two ends
+        second = given[1] if len(given) > 1 else 1.0
         key = self.name if self.draws == 0 else f"{self.name}#{self.draws}"
         self.draws += 1
         if func is fills[0]:

@@ -6,19 +6,21 @@ from typing import Any
 import torch
 from torch import nn
 from torch.nn.modules.module import register_module_parameter_registration_hook
+from torch.overrides import TorchFunctionMode
 from transformers.modeling_layers import GradientCheckpointingLayer
 
 from isotrain.errors import UserError
 from isotrain.models.description import ModelDescription
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
+_HUGE = 2**28  # elements: far more than any buffer has
 
 
 def build_skeleton(description: ModelDescription, dtype: torch.dtype = torch.float32) -> Any:
     """The model with its parameters on the meta device and its buffers real."""
     options = description.options
     extra = {"attn_implementation": options.attention} if options.attention else {}
-    with register_module_parameter_registration_hook(_without_values):
+    with register_module_parameter_registration_hook(_without_values), _HugeOnMeta():
         try:
             model = description.auto_class.from_config(
                 copy.deepcopy(description.config),
@@ -34,7 +36,19 @@ def build_skeleton(description: ModelDescription, dtype: torch.dtype = torch.flo
     return model.train()
 
 
-def _without_values(module: nn.Module, name: str, parameter: Any) -> nn.Parameter | None:
+class _HugeOnMeta(TorchFunctionMode):
+    """A layer's stacked experts may be too large to allocate even for a moment."""
+
+    def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs = kwargs or {}
+        if func in (torch.empty, torch.zeros):
+            blank = func(*args, **kwargs | {"device": "meta"})
+            if blank.numel() >= _HUGE:
+                return blank
+        return func(*args, **kwargs)
+
+
+def _without_values(module: nn.Module, name: str, parameter: Any) -> Any:
     if parameter is None or parameter.is_meta:
         return None
     empty = nn.Parameter(parameter.detach().to("meta"), parameter.requires_grad)

@@ -17,7 +17,7 @@ class CountingGroup(dist.ProcessGroup):
     """Counts as a ring does. `gloo` reduce-scatters by way of an all-reduce of a copy."""
 
     def __init__(self, ranks: int, gloo: bool) -> None:
-        super().__init__(0, ranks)  # type: ignore[call-arg, arg-type]
+        super().__init__(0, ranks)  # type: ignore[call-arg]
         self.count: Callable[[int], None] = lambda size: None
         self._ranks, self._gloo = ranks, gloo
 

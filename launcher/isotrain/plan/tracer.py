@@ -178,8 +178,14 @@ def _bytes(tensors: Iterable[Tensor]) -> int:
 
 def _zeros_like(model: nn.Module, device: torch.device) -> Callable[[Tensor], Tensor]:
     largest = max(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
-    storage = torch.zeros(largest, dtype=torch.uint8, device=device).untyped_storage()
-    return lambda like: torch.empty(0, dtype=like.dtype, device=device).set_(storage, 0, like.shape)
+    zeros = torch.zeros(largest, dtype=torch.uint8, device=device)
+    storage = zeros.untyped_storage()
+
+    def blank(like: torch.Tensor) -> torch.Tensor:
+        strides = torch.empty(like.shape, device="meta").stride()
+        return zeros.new_empty(0, dtype=like.dtype).set_(storage, 0, like.shape, strides)
+
+    return blank
 
 
 @contextmanager

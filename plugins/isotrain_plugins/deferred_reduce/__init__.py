@@ -60,8 +60,7 @@ def estimate(cost: RankCost, run: Run) -> None:
     # The reduction, not the optimizer's step, is now the peak after the passes.
     cost.update.gradients = offloaded + whole + whole // ranks
     cost.update.buckets = bucket + (bucket if on_cpu else bucket // ranks)
-    # On the CPU, two 16-bit rows of a bucket are widened at a time, to be added.
-    cost.update.buffers = 4 * bucket // ranks if on_cpu and sent < whole else 0
+    cost.update.buffers = 0  # 16-bit rows are widened only after their larger sums are freed
     cost.traffic["gradients"] = Traffic("data", sent * (ranks - 1) // ranks, ring=False)
 
 

@@ -62,7 +62,8 @@ class Converter:
         keep_on: torch.device,
     ) -> dict[str, dict[str, Any]]:
         """Convert the layers that are fit for it, and describe every one for the summary."""
-        described, replacements = {}, {}
+        described: dict[str, dict[str, Any]] = {}
+        replacements = {}
         for name, layer in layers.items():
             finding = findings[name]
             if finding.unfit:

@@ -98,6 +98,12 @@ def test_options_that_do_not_fit_the_model_are_refused(tmp_path, options, messag
         initial(save_model(tmp_path), **options)
 
 
+def test_a_skeleton_may_be_far_larger_than_the_memory():
+    sizes = {"model_type": "mixtral", "num_hidden_layers": 1, "num_local_experts": 8192}
+    skeleton = build_skeleton(describe(ModelConfig(pretrained=False, config=sizes)))
+    assert sum(parameter.numel() for parameter in skeleton.parameters()) > 1e12
+
+
 def test_missing_and_damaged_files_are_refused(tmp_path):
     with pytest.raises(UserError, match=r"not a folder with a config\.json"):
         initial(tmp_path / "absent")

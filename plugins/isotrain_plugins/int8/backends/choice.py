@@ -36,8 +36,9 @@ def choose(device: torch.device, name: str = "auto", tensor_cores: bool = True) 
                 f"plugins.int8.backend={name} cannot be used: {cause}. "
                 "With plugins.int8.backend=auto, one that works here is picked."
             ) from cause
-    passed_over = {}
-    for kind in [*(_fast_ones(device) if tensor_cores else []), Plain]:
+    passed_over: dict[str, str] = {}
+    kinds: list[type[Backend]] = [*(_fast_ones(device) if tensor_cores else []), Plain]
+    for kind in kinds:
         try:
             return Choice(_proved(kind, device), passed_over)
         except Unavailable as cause:
