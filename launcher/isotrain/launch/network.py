@@ -34,8 +34,9 @@ class Peer:
         self._timeout = timeout
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
         self._outbox.put(GREETING)
+        # The reader starts last: its first event may lead to `close`, which joins both.
         self._threads = [
-            threading.Thread(target=job, daemon=True) for job in (self._read, self._write)
+            threading.Thread(target=job, daemon=True) for job in (self._write, self._read)
         ]
         for thread in self._threads:
             thread.start()

@@ -139,7 +139,9 @@ def test_a_stop_in_the_last_evaluation_is_made_up_for(meaning, tmp_path):
             model.get_input_embeddings().register_forward_pre_hook(stop)
         """,
     )
-    meaning, run, evaluate = meaning.but(steps=2), tmp_path / "run", f"data.eval={meaning.data}"
+    # unpad would stand down beside that plugin alone, and the two runs would round differently.
+    evaluate = f"data.eval={meaning.data} plugins.unpad.enabled=false"
+    meaning, run = meaning.but(steps=2), tmp_path / "run"
     with pytest.raises(isotrain.RunStopped):
         train(meaning, run, evaluate, *stop_in_evaluation)
     assert ["eval_loss" in line for line in read_metrics(run)] == [False, False]
