@@ -38,8 +38,8 @@ def test_a_stored_run_exports_and_resumes(stored, tmp_path, monkeypatch):
     resumed, expected = metrics(Path("run/metrics.jsonl")), metrics(Path("uninterrupted.jsonl"))
     assert resumed[:3] == metrics(stored / "run" / "metrics.jsonl"), "it must not start over"
     for key in ("step", "tokens", "lr", "loss", "grad_norm", "eval_loss"):
-        assert [line.get(key) for line in resumed] == pytest.approx(
-            [line.get(key) for line in expected], rel=1e-4
+        assert [line.get(key, 0) for line in resumed] == pytest.approx(
+            [line.get(key, 0) for line in expected], rel=1e-4
         )
 
 
