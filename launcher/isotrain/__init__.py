@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from isotrain.job import ModelFacts
     from isotrain.models.seeding import seeded_normal, seeded_uniform
     from isotrain.models.skeleton import transformer_layers
+    from isotrain.native import CannotBuild, native_library
     from isotrain.parallel.transfer import StageTransfer
     from isotrain.plan.cost import Memory, RankCost, Traffic
     from isotrain.training.run import Run
@@ -25,6 +26,7 @@ __version__ = "0.1.0"
 
 __all__ = [
     "IGNORE",
+    "CannotBuild",
     "Config",
     "Encoder",
     "GradientShards",
@@ -46,6 +48,7 @@ __all__ = [
     "Traffic",
     "UserError",
     "hookimpl",
+    "native_library",
     "option",
     "seeded_normal",
     "seeded_uniform",
@@ -67,6 +70,7 @@ _HOMES = {
     "job": ("ModelFacts",),
     "models.seeding": ("seeded_normal", "seeded_uniform"),
     "models.skeleton": ("transformer_layers",),
+    "native": ("CannotBuild", "native_library"),
     "parallel.transfer": ("StageTransfer",),
     "plan.cost": ("Memory", "RankCost", "Traffic"),
     "training.run": ("Run",),

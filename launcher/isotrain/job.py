@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
@@ -24,6 +24,7 @@ class ModelFacts:
     attention: str | None = None
     keeps_examples_apart: bool | None = None  # in a packed row
     third_party_changes: tuple[str, ...] = ()  # plugins that change the model, batches or loss
+    model_config: dict[str, Any] = field(default_factory=dict)  # as in its config.json
 
 
 @dataclass(frozen=True)

@@ -13,6 +13,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from isotrain.errors import UserError
+from isotrain.user_cache import user_cache
 
 # Raise it when the stored layout changes, or when the same input would give other tokens.
 FORMAT = 1
@@ -24,11 +25,7 @@ Facts = dict[str, Any]
 
 
 def cache_root() -> Path:
-    if chosen := os.environ.get("ISOTRAIN_CACHE"):
-        root = Path(chosen).expanduser()
-    else:
-        root = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "isotrain"
-    return root.absolute() / "data" / f"v{FORMAT}"
+    return user_cache() / "data" / f"v{FORMAT}"
 
 
 def digest_of(value: Any) -> str:

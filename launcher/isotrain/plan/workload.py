@@ -16,6 +16,7 @@ from isotrain.models.description import ModelDescription, describe
 from isotrain.models.skeleton import DTYPES, build_skeleton
 from isotrain.models.tokenizer import BYTES
 from isotrain.preflight import machine
+from isotrain.preflight.prepare import third_party_changes
 
 GIB = 2**30
 # Room for what is not a tensor: the CUDA context, NCCL and gaps in the allocator; or on the CPU,
@@ -50,6 +51,8 @@ class Workload:
             device=device,
             device_bytes=machine.device_bytes(config, device),
             attention=skeleton.config._attn_implementation,
+            third_party_changes=third_party_changes(config),
+            model_config=description.config.to_dict(),
         )
         length, _ = settle_seq_len(config.data, description.config, description.tokenizer)
         usable = usable_bytes(config, facts)

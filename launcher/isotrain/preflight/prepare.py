@@ -54,7 +54,8 @@ def prepare(config: Config, folder: Path) -> Job:
             device_bytes=machine.device_bytes(config, device),
             attention=skeleton.config._attn_implementation,
             keeps_examples_apart=keeps_examples_apart(probe),
-            third_party_changes=_third_party_changes(config),
+            third_party_changes=third_party_changes(config),
+            model_config=description.config.to_dict(),
         )
         plugins, stood_down = active_plugins(config, facts, problems)
         problems += check_split(skeleton, description, config)
@@ -120,7 +121,7 @@ def active_plugins(
     return Plugins(config, [name for name in enabled.names if name not in stood_down]), stood_down
 
 
-def _third_party_changes(config: Config) -> tuple[str, ...]:
+def third_party_changes(config: Config) -> tuple[str, ...]:
     hooks = {"transform_model", "weights_loaded", "transform_batch", "compute_loss"}
     enabled = {
         name: plugin_of(section) for name, section in config.plugins.items() if section.enabled

@@ -1,0 +1,140 @@
+"""The C++ kernels, as functions of contiguous fp32 tensors with a row per token."""
+
+import ctypes
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor
+from torch._subclasses.fake_tensor import FakeTensor
+
+from isotrain import native_library
+
+_SOURCE = Path(__file__).parent / "kernels" / "entries.cpp"
+_FLAGS = {"avx2": "-mavx2", "fma3": "-mfma", "avx512_f": "-mavx512f"}
+
+
+def library(*extra_flags: str) -> ctypes.CDLL:
+    features = torch.cpu.get_capabilities()
+    flags = [flag for feature, flag in _FLAGS.items() if features.get(feature)]
+    return native_library("fused_layers", _SOURCE, ["-O2", "-fno-math-errno", *flags, *extra_flags])
+
+
+class Positions(NamedTuple):
+    cos: Tensor  # [tokens or a row's length, a head's width]
+    sin: Tensor
+    earliest: Tensor  # int32 [tokens]: the first token that each one sees
+
+
+class Attention(NamedTuple):
+    """The struct of kernels/attention.h. Queries, keys and values are not yet rotated."""
+
+    queries: Tensor  # [tokens, heads, width]
+    keys: Tensor
+    values: Tensor
+    cos: Tensor
+    sin: Tensor
+    earliest: Tensor
+    outputs: Tensor
+    log_sums: Tensor
+
+
+class _AttentionStruct(ctypes.Structure):
+    _fields_ = (
+        ("sizes", ctypes.c_int64 * 5),
+        ("scale", ctypes.c_double),
+        ("tensors", ctypes.c_void_p * len(Attention._fields)),
+    )
+
+
+@dataclass(frozen=True)
+class Kernels:
+    library: ctypes.CDLL
+
+    def norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
+        output, width = torch.empty_like(x), len(weight)
+        self._call("norm", x.numel() // width, width, epsilon, x, weight, output)
+        return output
+
+    def norm_backward(
+        self,
+        gradient: Tensor,
+        x: Tensor,
+        weight: Tensor,
+        epsilon: float,
+        residual: Tensor | None,
+        trained: bool,
+    ) -> Tensor | None:
+        """Leaves the input's gradient plus `residual` in `gradient`, and returns the weight's."""
+        width = len(weight)
+        parts = x.new_zeros(torch.get_num_threads(), width) if trained else None
+        rows = x.numel() // width
+        self._call("norm_backward", rows, width, epsilon, x, weight, residual, gradient, parts)
+        return None if parts is None else parts.sum(0)
+
+    def swiglu(self, gate: Tensor, up: Tensor) -> Tensor:
+        output = torch.empty_like(gate)
+        self._call("swiglu", gate.numel(), gate, up, output)
+        return output
+
+    def swiglu_backward(self, gradient: Tensor, gate: Tensor, up: Tensor) -> None:
+        """In place, `gate` and `up` become their gradients, and `gradient` becomes the output."""
+        self._call("swiglu_backward", gate.numel(), gate, up, gradient)
+
+    def attend(
+        self, queries: Tensor, keys: Tensor, values: Tensor, positions: Positions, scale: float
+    ) -> Attention:
+        outputs, log_sums = torch.empty_like(queries), queries.new_empty(queries.shape[1::-1])
+        attention = Attention(queries, keys, values, *positions, outputs, log_sums)
+        if not _planned(attention):
+            self._call("attend", _struct(attention, scale))
+        return attention
+
+    def attend_backward(self, gradient: Tensor, attention: Attention, scale: float) -> list[Tensor]:
+        """The gradients of the queries, the keys and the values."""
+        results = [torch.empty_like(attention.queries) for _ in range(3)]
+        if not _planned(attention):
+            self._call("attend_backward", _struct(attention, scale), gradient, *results)
+        if attention.keys.shape != attention.queries.shape:
+            tokens, key_heads, width = attention.keys.shape
+            results[1:] = [each.view(tokens, key_heads, -1, width).sum(2) for each in results[1:]]
+        return results
+
+    def earliest(self, mask: Tensor) -> Tensor | None:
+        """From a boolean [rows, 1, length, length]; None unless each token sees a run up to it."""
+        rows, length = len(mask), mask.shape[-1]
+        earliest = mask.new_empty(rows * length, dtype=torch.int32)
+        irregular = self._call("read_mask", rows, length, mask.contiguous(), earliest)
+        return None if irregular else earliest
+
+    def _call(self, entry: str, *arguments: Any) -> int:
+        if _planned(arguments):
+            return 0
+        converted = map(_converted, (torch.get_num_threads(), *arguments))
+        return getattr(self.library, entry)(*converted)
+
+
+def _planned(values: tuple[Any, ...]) -> bool:
+    """A plan's tensors have sizes alone, so there is nothing to compute."""
+    return FakeTensor in map(type, values)
+
+
+def _converted(value: Any) -> Any:
+    if isinstance(value, Tensor):
+        return ctypes.c_void_p(_address(value))
+    if isinstance(value, int):
+        return ctypes.c_int64(value)
+    return ctypes.c_double(value) if isinstance(value, float) else value
+
+
+def _address(tensor: Tensor) -> int:
+    if not tensor.is_contiguous():
+        raise ValueError(f"a kernel was given a tensor with strides {tensor.stride()}")
+    return tensor.data_ptr()
+
+
+def _struct(attention: Attention, scale: float) -> Any:
+    tokens, heads, width = attention.queries.shape
+    sizes = (tokens, heads, attention.keys.shape[1], width, len(attention.cos))
+    return ctypes.byref(_AttentionStruct(sizes, scale, tuple(map(_address, attention))))

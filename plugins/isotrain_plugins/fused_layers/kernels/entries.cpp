@@ -1,0 +1,7 @@
+// Everything that ../kernels.py loads. An entry's first argument is the number of threads.
+#ifndef _OPENMP
+#error "on one thread these kernels would lose to PyTorch, so they need OpenMP"
+#endif
+
+#include "attention.h"
+#include "rows.h"

@@ -1,0 +1,28 @@
+"""Measures the activations that a layer keeps for its backward pass."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor
+
+TOKENS = 64
+
+
+def kept_bytes_per_token(layer: Any, forward: Callable[..., Any]) -> int:
+    hidden = torch.ones(1, TOKENS, layer.hidden_size, requires_grad=True)
+    angles = torch.ones(1, TOKENS, layer.self_attn.head_dim)
+    kept: dict[int, Tensor] = {}
+
+    def keep(tensor: Tensor) -> Tensor:
+        kept[_place(tensor)] = tensor.detach()  # held, so that no other takes its place
+        return kept[_place(tensor)]
+
+    with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda held: held):
+        forward(layer, hidden, position_embeddings=(angles, angles))
+    shared = {_place(tensor) for tensor in (angles, *layer.parameters())}
+    return sum(kept[place].untyped_storage().nbytes() for place in kept.keys() - shared) // TOKENS
+
+
+def _place(tensor: Tensor) -> int:
+    return tensor.untyped_storage().data_ptr()

@@ -1,0 +1,98 @@
+"""Norms and linear layers by name, forward and backward, outside of autograd."""
+
+from collections.abc import Set
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from isotrain_plugins.fused_layers.kernels import Kernels
+
+
+@dataclass(frozen=True)
+class Parts:
+    """The modules of half a layer."""
+
+    kernels: Kernels
+    weights: dict[str, Tensor]  # NAME.weight and .bias; an adapter's NAME.a and .b
+    numbers: dict[str, float]  # a norm's epsilon; an adapter's scale
+
+
+@dataclass(frozen=True)
+class Tape:
+    """One pass. What the forward pass stores here, the backward pass finds again."""
+
+    parts: Parts
+    tensors: dict[str, Tensor]
+    trained: Set[str] = frozenset()
+    gradients: dict[str, Tensor] = field(default_factory=dict)
+
+    def __getitem__(self, name: str) -> Tensor:
+        return self.tensors[name]
+
+    def __setitem__(self, name: str, tensor: Tensor) -> None:
+        self.tensors[name] = tensor
+
+    @property
+    def kernels(self) -> Kernels:
+        return self.parts.kernels
+
+    def has(self, name: str) -> bool:
+        return f"{name}.weight" in self.tensors
+
+    def norm(self, name: str, x: Tensor) -> Tensor:
+        return self.kernels.norm(x, self[f"{name}.weight"], self.parts.numbers[name])
+
+    def norm_backward(
+        self, name: str, gradient: Tensor, x: Tensor, residual: Tensor | None = None
+    ) -> Tensor:
+        """The input's gradient, in the place of `gradient`."""
+        key = f"{name}.weight"
+        for_weight = self.kernels.norm_backward(
+            gradient, x, self[key], self.parts.numbers[name], residual, key in self.trained
+        )
+        if for_weight is not None:
+            self.gradients[key] = for_weight
+        return gradient
+
+    def project(self, name: str, x: Tensor, onto: Tensor | None = None) -> Tensor:
+        weight = self[f"{name}.weight"].T
+        output = torch.mm(x, weight) if onto is None else torch.addmm(onto, x, weight)
+        if f"{name}.bias" in self.tensors:
+            output.add_(self[f"{name}.bias"])
+        if name in self.parts.numbers:
+            narrow = self[f"{name}.narrow"] = torch.mm(x, self[f"{name}.a"].T)
+            output.addmm_(narrow, self[f"{name}.b"].T, alpha=self.parts.numbers[name])
+        return output
+
+    def project_backward(
+        self, name: str, gradient: Tensor, x: Tensor, total: Tensor | None = None
+    ) -> Tensor:
+        """The input's gradient, added in place to `total` if there is one."""
+        for_x, for_adapter = self.input_gradient(name, gradient, total)
+        self.weight_gradients(name, gradient, x, for_adapter)
+        return for_x
+
+    def input_gradient(
+        self, name: str, gradient: Tensor, total: Tensor | None = None
+    ) -> tuple[Tensor, Tensor | None]:
+        """Also returns the gradient between an adapter's two matrices."""
+        weight = self[f"{name}.weight"]
+        total = torch.mm(gradient, weight) if total is None else total.addmm_(gradient, weight)
+        if name not in self.parts.numbers:
+            return total, None
+        for_adapter = torch.mm(gradient, self[f"{name}.b"]).mul_(self.parts.numbers[name])
+        return total.addmm_(for_adapter, self[f"{name}.a"]), for_adapter
+
+    def weight_gradients(
+        self, name: str, gradient: Tensor, x: Tensor, for_adapter: Tensor | None
+    ) -> None:
+        if (key := f"{name}.weight") in self.trained:
+            self.gradients[key] = torch.mm(gradient.T, x)
+        if (key := f"{name}.bias") in self.trained:
+            self.gradients[key] = gradient.sum(0)
+        if for_adapter is not None and (key := f"{name}.a") in self.trained:
+            self.gradients[key] = torch.mm(for_adapter.T, x)
+        if (key := f"{name}.b") in self.trained:
+            narrow = self[f"{name}.narrow"] * self.parts.numbers[name]
+            self.gradients[key] = torch.mm(gradient.T, narrow)
