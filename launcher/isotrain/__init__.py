@@ -20,6 +20,7 @@ if TYPE_CHECKING:
     from isotrain.native import CannotBuild, native_library
     from isotrain.parallel.transfer import StageTransfer
     from isotrain.plan.cost import Memory, RankCost, Traffic
+    from isotrain.training.loss_products import MatrixProduct
     from isotrain.training.run import Run
 
 __version__ = "0.1.0"
@@ -32,6 +33,7 @@ __all__ = [
     "GradientShards",
     "IsotrainError",
     "Mark",
+    "MatrixProduct",
     "Memory",
     "MicroBatch",
     "ModelFacts",
@@ -73,6 +75,7 @@ _HOMES = {
     "native": ("CannotBuild", "native_library"),
     "parallel.transfer": ("StageTransfer",),
     "plan.cost": ("Memory", "RankCost", "Traffic"),
+    "training.loss_products": ("MatrixProduct",),
     "training.run": ("Run",),
 }
 

@@ -1,5 +1,6 @@
 """Which rows each step trains on: a pure function of seed, epoch and position."""
 
+import functools
 import math
 from dataclasses import dataclass
 
@@ -7,6 +8,8 @@ import numpy as np
 
 from isotrain.data.rows import Ints
 from isotrain.randomness import permuted
+
+_ROWS_AT_ONCE = 4096  # a shuffle of a few rows takes as long as one of this many
 
 
 @dataclass(frozen=True)
@@ -31,10 +34,16 @@ class Order:
         """The epoch (from 0) and the rows of a step (from 1). An epoch's last may be short."""
         epoch, batch = divmod(step - 1, self.steps_per_epoch)
         start = batch * self.global_batch
-        return epoch, self._rows_at(epoch, start, min(start + self.global_batch, self.rows))
+        span = math.ceil(_ROWS_AT_ONCE / self.global_batch) * self.global_batch
+        first, offset = start - start % span, start % span
+        ahead = _remembered_rows(self, epoch, first, min(first + span, self.rows))
+        return epoch, ahead[offset : offset + self.global_batch].copy()
 
     def _rows_at(self, epoch: int, start: int, stop: int) -> Ints:
         positions = np.arange(start, stop, dtype=np.int64)
         if not self.shuffle:
             return positions
         return permuted(positions, self.rows, "order", self.seed, epoch)
+
+
+_remembered_rows = functools.lru_cache(maxsize=2)(Order._rows_at)

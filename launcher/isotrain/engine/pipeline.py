@@ -19,6 +19,7 @@ from torch import nn
 
 from isotrain.batches.collate import MicroBatch
 from isotrain.engine.boundary import Boundary, use_short_headers
+from isotrain.engine.buckets import reduce_in_buckets
 from isotrain.engine.interface import StepContext, StepResult
 from isotrain.engine.state import EngineState
 from isotrain.engine.update import GuardedUpdate, pad_groups, weighted
@@ -56,6 +57,7 @@ class PipelineEngine:
             config={**settings, "pipeline": whole},
         )[0]
         use_short_headers(self.deepspeed)
+        reduce_in_buckets(self.deepspeed)
         if grid.data_ranks == 1 and not self.deepspeed.zero_optimization():
             self.deepspeed.pipeline_enable_backward_allreduce = False  # it would only copy
         self._shared = [h.parameter for h in holdings if h.shared and h.parameter.requires_grad]

@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 
 from isotrain.batches.collate import MicroBatch
+from isotrain.engine.buckets import reduce_in_buckets
 from isotrain.engine.interface import StepContext, StepResult
 from isotrain.engine.state import EngineState
 from isotrain.engine.update import GuardedUpdate, weighted
@@ -33,6 +34,7 @@ class PlainEngine:
         self.deepspeed = deepspeed.initialize(
             model=run.model, optimizer=optimizer, config=settings, mpu=groups
         )[0]
+        reduce_in_buckets(self.deepspeed)
         if run.grid.data_ranks == 1 and not self.deepspeed.zero_optimization():
             self.deepspeed.enable_backward_allreduce = False  # it would only copy the gradients
         self._update = GuardedUpdate(self.deepspeed, holdings, run.grid)

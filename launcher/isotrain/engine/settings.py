@@ -10,6 +10,7 @@ from pydantic import ValidationError
 from isotrain.config.schema import Config
 
 _LARGEST_BUCKET = 50_000_000  # elements
+_BUCKET_WITHOUT_ZERO = 5_000_000  # about DDP's; it closes after the weight that overfills it
 
 # Features that take over what Isotrain does itself, and what to use in their place.
 _REPLACED = {
@@ -31,7 +32,7 @@ _REPLACED = {
 
 def engine_settings(config: Config, micro_batch: int, parameters: int) -> dict[str, Any]:
     parallel, precision = config.parallel, config.train.precision
-    bucket = min(_LARGEST_BUCKET, parameters + 1024)
+    bucket = min(_LARGEST_BUCKET if parallel.zero else _BUCKET_WITHOUT_ZERO, parameters + 1024)
     zero: dict[str, Any] = {
         "stage": parallel.zero,
         "reduce_bucket_size": bucket,

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from isotrain.job import ModelFacts
     from isotrain.parallel.transfer import StageTransfer
     from isotrain.plan.cost import RankCost
+    from isotrain.training.loss_products import MatrixProduct
     from isotrain.training.run import Run
 
 hookspec = pluggy.HookspecMarker("isotrain")
@@ -82,6 +83,15 @@ def configure_deepspeed(settings: dict[str, Any], run: Run) -> None:
 @hookspec(firstresult=True)
 def build_optimizer(groups: list[dict[str, Any]], run: Run) -> torch.optim.Optimizer | None:
     """Every rank: return an optimizer over these groups. It must work element by element."""
+
+
+@hookspec(firstresult=True)
+def matrix_product(run: Run) -> MatrixProduct | None:
+    """Every rank: return a `MatrixProduct` for the chunked loss to use on fp32 matrices.
+
+    It is called as `(left, right, addend, out)`, writes `left @ right + addend` to `out`, and
+    returns that. The addend is None or `out` itself. In a plan the tensors are fake.
+    """
 
 
 @hookspec(firstresult=True)

@@ -13,7 +13,6 @@ from isotrain.plan.ledger import Ledger
 from isotrain.plan.trace import Weight
 
 FP32, FP64 = 4, 8
-_ALL_REDUCE_BUCKET = 500_000_000  # elements; without ZeRO it cannot be set
 _SIZES = {"fp32": 4, "bf16": 2, "fp16": 2, "bfp16": 2}
 _MODELLED = {
     *("stage", "offload_optimizer", "offload_param", "overlap_comm", "sub_group_size"),
@@ -108,8 +107,7 @@ class EngineModel:
         for weight in self.trained:
             self._hold(weight)
         if self.facts.ranks > 1:
-            most = max(weight.elements for weight in self.trained) + _ALL_REDUCE_BUCKET
-            self.ledger.look(buckets=self._reduced_copy(min(self.elements, most)))
+            self.ledger.look(buckets=self._reduced_copy(self._largest_bucket()))
 
     def update(self) -> Memory:
         """The peak of the optimizer's step. It is called after the last pass."""
@@ -133,6 +131,17 @@ class EngineModel:
         if weight not in self._with_gradient:
             self._with_gradient.add(weight)
             self.now.gradients += weight.bytes
+
+    def _largest_bucket(self) -> int:
+        """In elements. A weight that has a bucket to itself is reduced where it lies."""
+        limit, bucket, largest = self.facts.setting("reduce_bucket_size", 5e8), [], 0
+        for weight in self.trained:
+            bucket.append(weight.elements)
+            if len(bucket) > 1 or self.facts.wire_itemsize != self.facts.itemsize:
+                largest = max(largest, sum(bucket))
+            if sum(bucket) > limit:
+                bucket = []
+        return largest
 
     def _reduced_copy(self, elements: int) -> int:
         facts = self.facts

@@ -13,6 +13,7 @@ from transformers import PreTrainedModel
 from isotrain.batches.collate import MicroBatch
 from isotrain.data.rows import IGNORE
 from isotrain.training.cross_entropy import Head, summed_cross_entropy
+from isotrain.training.loss_products import MatrixProduct
 
 # Their hooks gather weights and place tensors, and change no value.
 _NEUTRAL_HOOKS = ("deepspeed.", "isotrain.", "transformers.")
@@ -36,6 +37,7 @@ def obstacle(model: Any) -> str | None:
 class ChunkedLoss:
     model: Any
     head: Head
+    multiply: MatrixProduct | None = None
 
     def __call__(self, forward: Callable[..., Any], batch: MicroBatch) -> Tensor:
         return self._run(forward, batch, self._decoy(batch))[0]
@@ -75,8 +77,9 @@ class ChunkedLoss:
             if hidden.shape[:-1] != targets.shape or losses:
                 raise ValueError("the output layer does not see each position once")
             shard = getattr(layer, "vocabulary_shard", None)
+            weight, bias = layer.weight, layer.bias
             return summed_cross_entropy(
-                hidden, layer.weight, layer.bias, targets, batch.targets, self.head, shard
+                hidden, weight, bias, targets, batch.targets, self.head, shard, self.multiply
             )
 
         def set_aside(module: nn.Module, args: Any, loss: Tensor) -> Tensor:

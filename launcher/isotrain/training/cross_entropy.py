@@ -9,11 +9,12 @@ import torch.nn.functional as F
 from torch import Tensor
 
 from isotrain.data.rows import IGNORE
-from isotrain.training.loss_products import products_for
+from isotrain.training.loss_products import MatrixProduct, products_for
 
 _CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**26}
 _FEWEST_ROWS = 128  # below this, reading the weight costs more than multiplying by it
 _MOST_ROUNDINGS = 16  # each chunk rounds a 16-bit weight gradient once more
+_WORTH_A_PLUGIN = 2**19  # logits from which a faster product outweighs the chunks' bookkeeping
 _WORTH_SELECTING = 0.9  # the labelled share below which leaving positions out pays for the copy
 
 
@@ -39,6 +40,7 @@ class Problem:
     head: Head
     rows: int  # per chunk
     shard: Any  # the rank's part of the vocabulary: start, stop and peers; None for all of it
+    multiply: MatrixProduct | None
 
 
 def summed_cross_entropy(
@@ -49,19 +51,22 @@ def summed_cross_entropy(
     labelled: int,
     head: Head,
     shard: Any = None,
+    multiply: MatrixProduct | None = None,
 ) -> Tensor:
     """In fp32. `labelled` counts the targets that are not IGNORE, which spares a GPU a wait."""
     hidden, targets = hidden.reshape(-1, hidden.shape[-1]), targets.reshape(-1)
     rows = chunk_rows(labelled, weight, shard)
-    whole = shard is None and len(targets) <= rows
-    if not (whole and labelled >= _WORTH_SELECTING * len(targets)):
+    at_once = shard is None and labelled <= rows
+    if multiply and labelled * len(weight) > _WORTH_A_PLUGIN:
+        at_once = False
+    if not (at_once and len(targets) <= rows and labelled >= _WORTH_SELECTING * len(targets)):
         positions = torch.nonzero_static(targets != IGNORE, size=labelled).squeeze(1)
         hidden, targets = hidden.index_select(0, positions), targets.index_select(0, positions)
-    if shard is None and labelled <= rows:
+    if at_once:
         logits = head.logits(F.linear(hidden, weight, bias).float())
         return F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="sum")
     even_rows = math.ceil(labelled / math.ceil(labelled / rows)) if labelled else 1
-    problem = Problem(targets, head, even_rows, shard)
+    problem = Problem(targets, head, even_rows, shard, multiply)
     if not torch.is_grad_enabled():
         return _sweep(hidden, weight, bias, problem, (False, False, False))[0]
     return _Chunked.apply(hidden, weight, bias, problem)
@@ -118,7 +123,7 @@ def _sweep(
     for_weight = fresh(weight) if wanted[1] else None
     for_bias = hidden.new_zeros(len(weight), dtype=torch.float32) if wanted[2] else None
     loss = hidden.new_zeros((), dtype=torch.float32)
-    products = products_for(weight, problem.rows)
+    products = products_for(weight, problem.rows, problem.multiply)
     for start in range(0, len(hidden), problem.rows):
         part = slice(start, start + problem.rows)
         raw = products.scores(hidden[part])

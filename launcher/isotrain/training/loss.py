@@ -29,7 +29,7 @@ def build_loss(run: Run, plugins: Plugins, head: dict[str, float] | None) -> Los
     if reason := obstacle(run.model):
         return _fall_back(run, reason)
     run.state(_STATE)["used"] = "chunked"
-    chunked = ChunkedLoss(run.model, Head(**head))
+    chunked = ChunkedLoss(run.model, Head(**head), plugins.first("matrix_product", run=run))
     # A plan's tensors have no values to check.
     return chunked if run.purpose == "plan" else _CheckedOnce(run, chunked)
 

@@ -1,16 +1,29 @@
 """The output layer's matrix products for one chunk of positions at a time."""
 
+from typing import Protocol
+
 import torch
 from torch import Tensor
 
 _TILE_ELEMENTS = 2**20
 
 
+class MatrixProduct(Protocol):
+    def __call__(self, left: Tensor, right: Tensor, addend: Tensor | None, out: Tensor) -> Tensor:
+        """Write `left @ right + addend` to `out`, which may be the addend, and return it."""
+
+
+def torch_product(left: Tensor, right: Tensor, addend: Tensor | None, out: Tensor) -> Tensor:
+    if addend is None:
+        return torch.mm(left, right, out=out)
+    return torch.addmm(addend, left, right, out=out)
+
+
 class Products:
     """Every chunk uses the same buffers: fresh ones this large would be paged in each time."""
 
-    def __init__(self, weight: Tensor, rows: int) -> None:
-        self._weight = weight
+    def __init__(self, weight: Tensor, rows: int, multiply: MatrixProduct) -> None:
+        self._weight, self._multiply = weight, multiply
         self._wide = weight.new_empty(rows, len(weight), dtype=torch.float32)
         in_fp32 = weight.dtype == torch.float32
         self._narrow = None if in_fp32 else weight.new_empty(rows, len(weight))
@@ -19,8 +32,8 @@ class Products:
         """`states @ weight.T` in fp32, valid until the next call."""
         wide = self._wide[: len(states)]
         if self._narrow is None:
-            return torch.mm(states, self._weight.T, out=wide)
-        return wide.copy_(torch.mm(states, self._weight.T, out=self._narrow[: len(states)]))
+            return self._multiply(states, self._weight.T, None, wide)
+        return wide.copy_(self._multiply(states, self._weight.T, None, self._narrow[: len(states)]))
 
     def gradients(
         self,
@@ -34,9 +47,9 @@ class Products:
         if self._narrow is not None:
             for_scores = self._narrow[: len(states)].copy_(for_scores)
         if for_states is not None:
-            torch.mm(for_scores, self._weight, out=for_states)
+            self._multiply(for_scores, self._weight, None, for_states)
         if for_weight is not None:
-            for_weight.addmm_(for_scores.T, states, beta=0 if first else 1)
+            self._multiply(for_scores.T, states, None if first else for_weight, for_weight)
 
 
 class WidenedProducts:
@@ -74,8 +87,13 @@ class WidenedProducts:
             for_states.copy_(total)
 
 
-def products_for(weight: Tensor, rows: int) -> Products | WidenedProducts:
-    return (WidenedProducts if emulated(weight) else Products)(weight, rows)
+def products_for(
+    weight: Tensor, rows: int, multiply: MatrixProduct | None
+) -> Products | WidenedProducts:
+    if emulated(weight):
+        return WidenedProducts(weight, rows)
+    in_fp32 = weight.dtype == torch.float32
+    return Products(weight, rows, multiply if multiply and in_fp32 else torch_product)
 
 
 def emulated(weight: Tensor) -> bool:

@@ -2,20 +2,28 @@
 
 from __future__ import annotations
 
-from typing import TYPE_CHECKING, Any
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Literal
 
-from isotrain import CannotBuild, hookimpl
+from isotrain import CannotBuild, hookimpl, option
 from isotrain_plugins.fused_layers.applicability import reason_to_stand_down
 
 if TYPE_CHECKING:
     from torch import nn
 
-    from isotrain import Config, ModelFacts, Run
+    from isotrain import Config, MatrixProduct, ModelFacts, Run
 
 API_VERSION = 1
 ENABLED = "auto"
 LAYOUT_ONLY = True
 ORDER = 140  # after the plugins that replace modules, and inside a recomputed layer
+
+
+@dataclass(frozen=True)
+class Options:
+    matmul: Literal["auto", "own", "torch"] = option(
+        "auto", "Whose matrix product to use. auto is the plugin's own on AMD processors."
+    )
 
 
 @hookimpl
@@ -34,16 +42,28 @@ def stand_down(config: Config, facts: ModelFacts) -> str | None:
 @hookimpl
 def transform_model(model: nn.Module, run: Run) -> None:
     from isotrain import transformer_layers
-    from isotrain_plugins.fused_layers.kernels import Kernels, library
+    from isotrain_plugins.fused_layers.embedding import share_gradient
+    from isotrain_plugins.fused_layers.kernels import Kernels, library, own_matmul_wins
     from isotrain_plugins.fused_layers.layer import Fuser
 
+    asked = run.config.plugins.fused_layers.matmul
     try:
-        fuser = run.state("fused_layers")["fuser"] = Fuser(Kernels(library()), run.note)
+        kernels = Kernels(library(), own_matmul_wins() if asked == "auto" else asked == "own")
     except CannotBuild as error:  # host 0 could, and it chose the plugins
         run.note(f"plugins.fused_layers leaves rank {run.rank} to the model's own code: {error}.")
         return
+    fuser = Fuser(kernels, run.note)
+    run.state("fused_layers").update(kernels=kernels, fuser=fuser)
     for layer in transformer_layers(model):
         fuser.fuse(layer)
+    if run.config.parallel.pipeline == 1:
+        share_gradient(model)
+
+
+@hookimpl
+def matrix_product(run: Run) -> MatrixProduct | None:
+    kernels = run.state("fused_layers").get("kernels")
+    return kernels.multiply if kernels and kernels.own_matmul else None
 
 
 @hookimpl
@@ -53,7 +73,12 @@ def report(run: Run) -> dict[str, Any] | None:
 
     if (fuser := run.state("fused_layers").get("fuser")) is None:
         return None
-    passes = {"fused_passes": fuser.fused_passes, "stock_passes": dict(fuser.stock_passes)}
+    own_matmul = run.state("fused_layers")["kernels"].own_matmul
+    passes = {
+        "matmul": "own" if own_matmul else "torch",
+        "fused_passes": fuser.fused_passes,
+        "stock_passes": dict(fuser.stock_passes),
+    }
     if (layer := fuser.latest) is None:
         return passes
     try:

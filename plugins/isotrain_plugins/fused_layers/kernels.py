@@ -21,6 +21,12 @@ def library(*extra_flags: str) -> ctypes.CDLL:
     return native_library("fused_layers", _SOURCE, ["-O2", "-fno-math-errno", *flags, *extra_flags])
 
 
+def own_matmul_wins() -> bool:
+    """PyTorch multiplies with Intel's MKL, which leaves a part of AMD's processors idle."""
+    name = str(torch.cpu.get_capabilities().get("cpu_name"))
+    return torch.backends.mkl.is_available() and name.startswith("AMD")
+
+
 class Positions(NamedTuple):
     cos: Tensor  # [tokens or a row's length, a head's width]
     sin: Tensor
@@ -51,6 +57,26 @@ class _AttentionStruct(ctypes.Structure):
 @dataclass(frozen=True)
 class Kernels:
     library: ctypes.CDLL
+    own_matmul: bool = True
+
+    def multiply(
+        self, left: Tensor, right: Tensor, addend: Tensor | None = None, out: Tensor | None = None
+    ) -> Tensor:
+        """`left @ right + addend`, in `out`, which may be the addend."""
+        (rows, depth), (right_rows, columns) = left.shape, right.shape
+        fits = depth == right_rows and all(
+            each is None or (each.shape == (rows, columns) and each.is_contiguous())
+            for each in (addend, out)
+        )
+        dense = rows and columns and depth and 1 in left.stride() and 1 in right.stride()
+        if not (self.own_matmul and fits and dense) or _watched():
+            if addend is None:
+                return torch.mm(left, right, out=out)
+            return torch.addmm(addend, left, right, out=out)
+        out = left.new_empty(rows, columns) if out is None else out
+        operands = [each for m in (left, right) for each in (_pointer(m), *m.stride())]
+        self._call("matmul", rows, columns, depth, *operands, addend, out)
+        return out
 
     def norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
         output, width = torch.empty_like(x), len(weight)
@@ -118,6 +144,15 @@ class Kernels:
 def _planned(values: tuple[Any, ...]) -> bool:
     """A plan's tensors have sizes alone, so there is nothing to compute."""
     return FakeTensor in map(type, values)
+
+
+def _watched() -> bool:
+    """Whether a plan is counting the operators, which must then be PyTorch's own."""
+    return torch._C._len_torch_dispatch_stack() > 0
+
+
+def _pointer(tensor: Tensor) -> ctypes.c_void_p:
+    return ctypes.c_void_p(tensor.data_ptr())
 
 
 def _converted(value: Any) -> Any:

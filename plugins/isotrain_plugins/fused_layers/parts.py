@@ -93,10 +93,10 @@ def _own(module: nn.Module, ending: str) -> Any:
 def _untouched(module: nn.Module) -> Any:
     attributes = vars(module)
     hooks: list[Callable[..., Any]] = [h for kind in _HOOKS for h in attributes[kind].values()]
-    if "forward" in attributes or (hooks and not all(map(_only_watches, hooks))):
+    if "forward" in attributes or (hooks and not all(map(only_watches, hooks))):
         raise Unfusable(f"a {type(module).__name__} has a hook, or a forward method of its own")
     return module
 
 
-def _only_watches(hook: Callable[..., Any]) -> bool:
+def only_watches(hook: Callable[..., Any]) -> bool:
     return str(getattr(hook, "__module__", "")).startswith(_PLAN)

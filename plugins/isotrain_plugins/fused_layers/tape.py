@@ -3,7 +3,6 @@
 from collections.abc import Set
 from dataclasses import dataclass, field
 
-import torch
 from torch import Tensor
 
 from isotrain_plugins.fused_layers.kernels import Kernels
@@ -56,13 +55,14 @@ class Tape:
         return gradient
 
     def project(self, name: str, x: Tensor, onto: Tensor | None = None) -> Tensor:
-        weight = self[f"{name}.weight"].T
-        output = torch.mm(x, weight) if onto is None else torch.addmm(onto, x, weight)
+        multiply = self.kernels.multiply
+        output = multiply(x, self[f"{name}.weight"].T, onto)
         if f"{name}.bias" in self.tensors:
             output.add_(self[f"{name}.bias"])
         if name in self.parts.numbers:
-            narrow = self[f"{name}.narrow"] = torch.mm(x, self[f"{name}.a"].T)
-            output.addmm_(narrow, self[f"{name}.b"].T, alpha=self.parts.numbers[name])
+            narrow = multiply(x, self[f"{name}.a"].T).mul_(self.parts.numbers[name])
+            self[f"{name}.narrow"] = narrow
+            multiply(narrow, self[f"{name}.b"].T, output, output)
         return output
 
     def project_backward(
@@ -77,22 +77,22 @@ class Tape:
         self, name: str, gradient: Tensor, total: Tensor | None = None
     ) -> tuple[Tensor, Tensor | None]:
         """Also returns the gradient between an adapter's two matrices."""
-        weight = self[f"{name}.weight"]
-        total = torch.mm(gradient, weight) if total is None else total.addmm_(gradient, weight)
+        multiply = self.kernels.multiply
+        total = multiply(gradient, self[f"{name}.weight"], total, total)
         if name not in self.parts.numbers:
             return total, None
-        for_adapter = torch.mm(gradient, self[f"{name}.b"]).mul_(self.parts.numbers[name])
-        return total.addmm_(for_adapter, self[f"{name}.a"]), for_adapter
+        for_adapter = multiply(gradient, self[f"{name}.b"]).mul_(self.parts.numbers[name])
+        return multiply(for_adapter, self[f"{name}.a"], total, total), for_adapter
 
     def weight_gradients(
         self, name: str, gradient: Tensor, x: Tensor, for_adapter: Tensor | None
     ) -> None:
+        multiply = self.kernels.multiply
         if (key := f"{name}.weight") in self.trained:
-            self.gradients[key] = torch.mm(gradient.T, x)
+            self.gradients[key] = multiply(gradient.T, x)
         if (key := f"{name}.bias") in self.trained:
             self.gradients[key] = gradient.sum(0)
         if for_adapter is not None and (key := f"{name}.a") in self.trained:
-            self.gradients[key] = torch.mm(for_adapter.T, x)
+            self.gradients[key] = multiply(for_adapter.T, x)
         if (key := f"{name}.b") in self.trained:
-            narrow = self[f"{name}.narrow"] * self.parts.numbers[name]
-            self.gradients[key] = torch.mm(gradient.T, narrow)
+            self.gradients[key] = multiply(gradient.T, self[f"{name}.narrow"])

@@ -3,12 +3,10 @@
 // Tensors are [tokens, heads, width]. Token t sees the tokens from earliest[t] to t, which
 // describes plain rows, packed rows and sliding windows alike.
 #pragma once
-#include <vector>
-
-#include "products.h"
+#include "tiles.h"
 
 constexpr Index MOST_QUERIES = 32, MOST_KEYS = 256;  // in a tile of scores
-constexpr Index SCORE_ROW = MOST_KEYS + 16;          // a power of two would crowd a few cache sets
+constexpr Index SCORE_ROW = MOST_KEYS + LINE;        // a power of two would crowd a few cache sets
 constexpr float MASKED = -__builtin_inff();
 
 // `Attention` in ../kernels.py mirrors this, field for field.
@@ -31,12 +29,8 @@ class Head {
   Head(const Attention& attention, Index first, Index stop, Index head)
       : a(attention), first(first), length(stop - first), head(head),
         padded(rounded_up(a.width, PANEL)), size(rounded_up(length, MOST_QUERIES) * padded),
-        queries_at_once(length > 128 ? MOST_QUERIES : PANEL) {
-    static thread_local std::vector<float> space;
-    const size_t needed = 8 * size + MOST_QUERIES * (2 * SCORE_ROW + padded) + 16;
-    if (space.size() < needed) space.resize(needed);
-    next = (float*)rounded_up((Index)space.data(), 64);
-  }
+        queries_at_once(length > 128 ? MOST_QUERIES : PANEL),
+        next(thread_space(8 * size + MOST_QUERIES * (2 * SCORE_ROW + padded))) {}
 
   void forward() {
     const float* queries = rotated(own(a.queries), a.heads, a.scale);

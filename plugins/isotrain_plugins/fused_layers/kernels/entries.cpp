@@ -4,4 +4,5 @@
 #endif
 
 #include "attention.h"
+#include "matmul.h"
 #include "rows.h"

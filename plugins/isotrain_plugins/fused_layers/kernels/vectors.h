@@ -2,6 +2,7 @@
 #pragma once
 #include <cstdint>
 #include <cstring>
+#include <vector>
 
 #ifndef LANES
 #if defined(__AVX512F__)
@@ -20,9 +21,19 @@ using Floats = float __attribute__((vector_size(4 * LANES)));
 typedef float Unaligned __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 using Ints = int32_t __attribute__((vector_size(4 * LANES)));
 
+constexpr Index LINE = 16;          // floats in a cache line
+constexpr Index PANEL = 2 * LANES;  // columns of a product whose sums stay in registers
+
 INLINE Index least(Index a, Index b) { return a < b ? a : b; }
 INLINE Index most(Index a, Index b) { return a > b ? a : b; }
 INLINE Index rounded_up(Index n, Index unit) { return (n + unit - 1) / unit * unit; }
+
+// Room for this many floats, until the thread's next call.
+static float* thread_space(size_t floats) {
+  static thread_local std::vector<float> space;
+  if (space.size() < floats + LINE) space.resize(floats + LINE);
+  return (float*)rounded_up((Index)space.data(), 4 * LINE);
+}
 
 INLINE Floats all(float value) { return value - Floats{}; }
 

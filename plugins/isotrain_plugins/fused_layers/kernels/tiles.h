@@ -1,8 +1,8 @@
-// Small matrix products, on operands that are padded to whole tiles.
+// Attention's small matrix products, on operands that are padded to whole tiles.
 #pragma once
 #include "vectors.h"
 
-constexpr Index TILE_ROWS = 4, PANEL = 2 * LANES;
+constexpr Index TILE_ROWS = 4;
 
 // Element (row, step) is at data[row * per_row + step * per_step].
 struct Left {
@@ -17,7 +17,7 @@ struct Right {
 };
 
 // result[rows, columns] = left[rows, depth] right[depth, columns], plus what it held if `add`.
-inline void multiply(Left left, Right right, float* result, Index per_row, Index rows,
+static void multiply(Left left, Right right, float* result, Index per_row, Index rows,
                      Index columns, Index depth, bool add) {
   for (Index column = 0; column < columns; column += PANEL)
     for (Index row = 0; row < rows; row += TILE_ROWS) {
