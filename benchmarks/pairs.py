@@ -19,6 +19,7 @@ from isotrain.testing import check_layouts
 PLUGINS = (
     "host_split",
     "unpad",
+    "fused_layers",
     "recompute",
     "deferred_reduce",
     "partial_transfer",

@@ -3,9 +3,10 @@
     python benchmarks/speed.py pretrain TEXT.txt
     python benchmarks/speed.py chat|lora ALPACA.json
 
-All three get the same weights, token ids, global batch, precision and cores, and take turns. Each
-tries every micro-batch size and is shown at its fastest. Times are from the clock at each step's
-end, so they include logging; the first step counts toward start-up alone.
+All three get the same weights, token ids, global batch, precision and cores, and take turns. In the
+first round each tries ever larger micro-batches, and in the others it uses its fastest. Times are
+from the clock at each step's end, so they include logging; the first step counts toward start-up
+alone. A ratio is taken within each round, since a machine's speed may drift.
 """
 
 import argparse
@@ -31,12 +32,14 @@ SMALL_LLAMA = {
     "tie_word_embeddings": True,
 }
 JOBS = {
-    "pretrain": {"steps": 100, "global_batch": 12, "lr": 1e-3, "micro_batches": [12]},
-    "chat": {"steps": 4, "global_batch": 4, "lr": 2e-5, "micro_batches": [1, 2]},
-    "lora": {"steps": 4, "global_batch": 4, "lr": 2e-4, "micro_batches": [1, 2]},
+    "pretrain": {"steps": 100, "global_batch": 12, "lr": 1e-3, "micro_batches": [3, 6, 12]},
+    "chat": {"steps": 4, "global_batch": 4, "lr": 2e-5, "micro_batches": [1, 2, 4]},
+    "lora": {"steps": 4, "global_batch": 4, "lr": 2e-4, "micro_batches": [1, 2, 4]},
 }
 CONTENDERS = ("isotrain", "trainer", "bare")
+MEASURES = ("seconds", "peak", "first_step")
 LOSS_TOLERANCE = {"fp32": 1e-3, "bf16": 5e-2}
+CLEARLY_SLOWER = 1.25  # than a smaller micro-batch, so that no larger one is tried
 COMPARED_STEPS = 10  # rounding noise grows after that, as between two plain loops
 
 CLOCK_PLUGIN = """
@@ -67,7 +70,7 @@ def main() -> None:
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2])
     parser.add_argument("--zero", type=int, default=0)
     parser.add_argument("--precision", choices=LOSS_TOLERANCE, default="fp32")
-    parser.add_argument("--rounds", type=int, default=1, help="the median round is shown")
+    parser.add_argument("--rounds", type=int, default=3, help="medians are shown")
     parser.add_argument("--steps", type=int)
     parser.add_argument("--global-batch", type=int)
     parser.add_argument("--micro-batches", type=int, nargs="+")
@@ -137,25 +140,30 @@ def model_flops(network: Any, lengths: list[int], frozen: bool) -> float:
     return (4 if frozen else 6) * weights * sum(lengths) + attention
 
 
-def contest(job: dict[str, Any], ranks: int, scratch: Path) -> dict[str, Result]:
+def contest(job: dict[str, Any], ranks: int, scratch: Path) -> dict[str, list[Result]]:
+    """Each contender's result in each round."""
     sizes = sorted({min(size, job["global_batch"] // ranks) for size in job["micro_batches"]})
-    results: dict[tuple[str, int], list[Result]] = {}
-    for _ in range(job["rounds"]):
-        for size in sizes:
-            for name in CONTENDERS:
-                with tempfile.TemporaryDirectory(dir=scratch) as out:
-                    result = measure(name, job | {"micro_batch": size, "out": out}, ranks)
-                print(f"  {name}, micro-batch {size}: {result.seconds:.2f} s", file=sys.stderr)
-                results.setdefault((name, size), []).append(result)
 
-    def median(rounds: list[Result]) -> Result:
-        seconds = statistics.median_low(result.seconds for result in rounds)
-        return next(result for result in rounds if result.seconds == seconds)
+    def attempt(name: str, size: int) -> Result:
+        with tempfile.TemporaryDirectory(dir=scratch) as out:
+            result = measure(name, job | {"micro_batch": size, "out": out}, ranks)
+        print(f"  {name}, micro-batch {size}: {result.seconds:.2f} s", file=sys.stderr)
+        return result
 
-    return {
-        name: min((median(results[name, size]) for size in sizes), key=lambda r: r.seconds)
-        for name in CONTENDERS
-    }
+    def fastest(name: str) -> Result:
+        best = attempt(name, sizes[0])
+        for size in sizes[1:]:
+            result = attempt(name, size)
+            if result.seconds > CLEARLY_SLOWER * best.seconds:
+                break
+            best = min(best, result, key=lambda each: each.seconds)
+        return best
+
+    results = {name: [fastest(name)] for name in CONTENDERS}
+    for _ in range(job["rounds"] - 1):
+        for name, rounds in results.items():
+            rounds.append(attempt(name, rounds[0].micro_batch))
+    return results
 
 
 def measure(name: str, job: dict[str, Any], ranks: int) -> Result:
@@ -207,31 +215,41 @@ def overrides(job: dict[str, Any], ranks: int) -> list[str]:
     return [f"{key}={value}" for key, value in settings.items()]
 
 
-def show(job: dict[str, Any], ranks: int, results: dict[str, Result]) -> None:
+def show(job: dict[str, Any], ranks: int, results: dict[str, list[Result]]) -> None:
     peak_flops = gpu_peak_flops(job)
     print(f"\n{job['job']}, {ranks} rank(s), ZeRO-{job['zero']}, {job['precision']}")
     print(
         "           micro-batch  tokens/s  peak MiB  first step  loss gap",
         "  MFU" * bool(peak_flops),
     )
-    reference = results["bare"].losses[:COMPARED_STEPS]
-    for name, result in results.items():
-        gap = max(abs(a - b) for a, b in zip(result.losses, reference, strict=False))
-        use = f"{job['flops'] / result.seconds / ranks / peak_flops:6.1%}" if peak_flops else ""
-        print(
-            f"{name:10} {result.micro_batch:11} {job['tokens'] / result.seconds:9,.0f} "
-            f"{result.peak / 2**20:9,.0f} {result.first_step:9.1f} s {gap:9.1e} {use}"
+    reference = results["bare"][0].losses[:COMPARED_STEPS]
+    for name, rounds in results.items():
+        gaps = [abs(a - b) for r in rounds for a, b in zip(r.losses, reference, strict=False)]
+        seconds, peak, first_step = (
+            statistics.median(getattr(result, key) for result in rounds) for key in MEASURES
         )
-        if not gap <= LOSS_TOLERANCE[job["precision"]]:
-            sys.exit(f"{name} did not train the same job: {result.losses} against {reference}")
+        use = f"{job['flops'] / seconds / ranks / peak_flops:6.1%}" if peak_flops else ""
+        print(
+            f"{name:10} {rounds[0].micro_batch:11} {job['tokens'] / seconds:9,.0f} "
+            f"{peak / 2**20:9,.0f} {first_step:9.1f} s {max(gaps):9.1e} {use}"
+        )
+        if not all(gap <= LOSS_TOLERANCE[job["precision"]] for gap in gaps):
+            sys.exit(f"{name} did not train the same job: {rounds[0].losses} against {reference}")
     ours = results["isotrain"]
     for name in CONTENDERS[1:]:
         peer = results[name]
         print(
-            f"against {name}: {peer.seconds / ours.seconds:.2f} x the speed, "
-            f"{ours.peak / peer.peak:.2f} of the memory, "
-            f"{ours.first_step / peer.first_step:.2f} of the time to the first step"
+            f"against {name}: {ratio(peer, ours, 'seconds')} x the speed, "
+            f"{ratio(ours, peer, 'peak')} of the memory, "
+            f"{ratio(ours, peer, 'first_step')} of the time to the first step",
+            flush=True,
         )
+
+
+def ratio(above: list[Result], below: list[Result], key: str) -> str:
+    """The median over the rounds, with the range."""
+    ratios = [getattr(a, key) / getattr(b, key) for a, b in zip(above, below, strict=True)]
+    return f"{statistics.median(ratios):.2f} ({min(ratios):.2f} to {max(ratios):.2f})"
 
 
 def gpu_peak_flops(job: dict[str, Any]) -> float | None:

@@ -5,9 +5,8 @@ Tensor ranks are threads here, and a thread runs its stages one after another.
 
 import copy
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import contextmanager
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -22,6 +21,7 @@ from isotrain.parallel.collectives import SEQUENCE, Peers
 from isotrain.parallel.cut import Split, add_up_partial_gradients, cut_model
 from isotrain.parallel.grid import Grid
 from isotrain.parallel.regions import decoder_layers
+from isotrain.threads import one_thread
 
 _VOCABULARY = 64
 _TOLERANCE = 1e-3  # of a gradient's norm
@@ -37,18 +37,7 @@ class Probe:
     gradients: dict[str, torch.Tensor]
 
 
-@contextmanager
-def _one_thread() -> Iterator[None]:
-    """On tensors this small, torch's threads spend their time waiting for each other."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
-
-
-@_one_thread()
+@one_thread()
 def make_probe(
     description: ModelDescription, layers: int, tensor: int = 1, most: int = 200_000_000
 ) -> Probe | None:
@@ -99,7 +88,7 @@ def tensor_fault(probe: Probe, degree: int, sequence: bool) -> str | None:
     return _fault(probe, None, degree, sequence)
 
 
-@_one_thread()
+@one_thread()
 def _fault(probe: Probe, ranges: Sequence[range] | None, degree: int, sequence: bool) -> str | None:
     meeting = _Meeting(threading.Barrier(degree, timeout=_PATIENCE))
 

@@ -1,10 +1,7 @@
 """The whole of `isotrain plan`: the config's own layout, and the best ones that fit."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-
-import torch
 
 from isotrain.config.schema import Config
 from isotrain.config.sections.cluster import SlurmConfig
@@ -18,6 +15,7 @@ from isotrain.plan.ranking import Ranked, Speeds, rank_layouts
 from isotrain.plan.workload import Workload
 from isotrain.preflight import machine
 from isotrain.preflight.prepare import active_plugins
+from isotrain.threads import one_thread
 
 
 @dataclass(frozen=True)
@@ -27,17 +25,6 @@ class Plan:
     speeds: Speeds
     ranked: list[Ranked] | None  # None if no ranking was asked for
     notes: list[str]
-
-
-@contextmanager
-def one_thread() -> Iterator[None]:
-    """A plan's real tensors are small, and threads would only wait for each other."""
-    threads = torch.get_num_threads()
-    torch.set_num_threads(1)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(threads)
 
 
 @one_thread()

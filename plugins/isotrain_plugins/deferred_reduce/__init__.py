@@ -19,6 +19,7 @@ ORDER = 10  # its context encloses the others', so that the reduction comes last
 REDUCES_GRADIENTS = True
 
 _WIRE_BYTES = {"fp32": 4, "bf16": 2, "bfp16": 2, "fp16": 2}
+_UNUSED_SETTINGS = ("overlap_comm", "contiguous_gradients", "reduce_scatter", "reduce_bucket_size")
 
 
 @dataclass(frozen=True)
@@ -38,6 +39,13 @@ def before_training(run: Run) -> None:
     from isotrain_plugins.deferred_reduce.reducer import Reducer
 
     run.state("deferred_reduce")["reducer"] = Reducer(run, _bucket_bytes(run))
+    given = run.config.deepspeed.get("zero_optimization") or {}
+    if run.rank == 0 and (idle := [key for key in _UNUSED_SETTINGS if key in given]):
+        run.note(
+            f"deferred_reduce replaces DeepSpeed's reduction, so {', '.join(idle)} in "
+            "deepspeed.zero_optimization will not apply. To use DeepSpeed's, set "
+            "plugins.deferred_reduce.enabled=false."
+        )
 
 
 @hookimpl

@@ -1,4 +1,4 @@
-"""Runs Llama-like layers on the CPU in a few fused kernels, and keeps half their activations."""
+"""Runs Llama-like layers on the CPU in a few fused kernels, and keeps fewer activations."""
 
 from __future__ import annotations
 
@@ -47,8 +47,9 @@ def transform_model(model: nn.Module, run: Run) -> None:
     from isotrain_plugins.fused_layers.layer import Fuser
 
     asked = run.config.plugins.fused_layers.matmul
+    own = own_matmul_wins() if asked == "auto" else asked == "own"
     try:
-        kernels = Kernels(library(), own_matmul_wins() if asked == "auto" else asked == "own")
+        kernels = Kernels(library(), own and run.purpose != "plan")  # a plan counts torch's FLOPs
     except CannotBuild as error:  # host 0 could, and it chose the plugins
         run.note(f"plugins.fused_layers leaves rank {run.rank} to the model's own code: {error}.")
         return

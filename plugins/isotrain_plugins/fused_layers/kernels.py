@@ -69,7 +69,7 @@ class Kernels:
             for each in (addend, out)
         )
         dense = rows and columns and depth and 1 in left.stride() and 1 in right.stride()
-        if not (self.own_matmul and fits and dense) or _watched():
+        if not (self.own_matmul and fits and dense):
             if addend is None:
                 return torch.mm(left, right, out=out)
             return torch.addmm(addend, left, right, out=out)
@@ -144,11 +144,6 @@ class Kernels:
 def _planned(values: tuple[Any, ...]) -> bool:
     """A plan's tensors have sizes alone, so there is nothing to compute."""
     return FakeTensor in map(type, values)
-
-
-def _watched() -> bool:
-    """Whether a plan is counting the operators, which must then be PyTorch's own."""
-    return torch._C._len_torch_dispatch_stack() > 0
 
 
 def _pointer(tensor: Tensor) -> ctypes.c_void_p:

@@ -1,9 +1,13 @@
 """Chooses layers, and wraps them in PEFT's adapters with seeded values."""
 
 import copy
+import sys
 import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import Any
+from unittest import mock
 
 import peft
 import torch
@@ -67,10 +71,24 @@ def mistakes(model: nn.Module, options: Options) -> list[str]:
 
 def inject(model: nn.Module, options: Options) -> dict[str, Any]:
     """Freeze the model, and add adapters that have no values yet."""
-    peft.inject_adapter_in_model(
-        peft_config(model, options), model, ADAPTER, low_cpu_mem_usage=True
-    )
+    with without_bitsandbytes():
+        config = peft_config(model, options)
+        peft.inject_adapter_in_model(config, model, ADAPTER, low_cpu_mem_usage=True)
     return adapted_layers(model)
+
+
+@contextmanager
+def without_bitsandbytes() -> Iterator[None]:
+    """PEFT spends seconds importing it, to look for layers that cannot exist until it is."""
+    if "bitsandbytes" in sys.modules:
+        yield
+        return
+    absent = dict.fromkeys(("is_bnb_available", "is_bnb_4bit_available"), lambda: False)
+    with (
+        mock.patch.multiple("peft.tuners.lora.model", **absent),
+        mock.patch.multiple("peft.utils.quantization_utils", **absent),
+    ):
+        yield
 
 
 def initialise(layers: dict[str, Any], seed: int) -> None:

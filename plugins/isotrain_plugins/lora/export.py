@@ -8,7 +8,12 @@ from torch import nn
 
 from isotrain import Run
 from isotrain_plugins.lora import new_tokens
-from isotrain_plugins.lora.adapters import ADAPTER, adapted_layers, peft_config
+from isotrain_plugins.lora.adapters import (
+    ADAPTER,
+    adapted_layers,
+    peft_config,
+    without_bitsandbytes,
+)
 
 
 def save_and_merge(model: Any, folder: Path, run: Run) -> nn.Module:
@@ -21,7 +26,8 @@ def save_and_merge(model: Any, folder: Path, run: Run) -> nn.Module:
     config = peft_config(model, run.config.plugins.lora)
     if layers := new_tokens.fold(model, run.new_token_ids):
         config.trainable_token_indices = {name: list(run.new_token_ids) for name in layers}
-    wrapped = peft.get_peft_model(model, config, ADAPTER)
+    with without_bitsandbytes():
+        wrapped = peft.get_peft_model(model, config, ADAPTER)
     for name, layer in adapted_layers(model).items():
         layer.lora_A.load_state_dict(trained[name].lora_A.state_dict())
         layer.lora_B.load_state_dict(trained[name].lora_B.state_dict())

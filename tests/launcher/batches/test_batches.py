@@ -1,5 +1,5 @@
 import numpy as np
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 
 from isotrain import Row
@@ -9,6 +9,8 @@ from isotrain.batches.order import Order
 
 
 @given(st.integers(1, 60), st.integers(1, 20), st.integers(0, 3), st.booleans())
+@example(9001, 7, 1, True)  # rows are shuffled some thousands at a time
+@example(11_000, 5000, 0, True)
 def test_each_epoch_takes_every_row_once(rows, global_batch, epoch, shuffle):
     order = Order(rows, global_batch, seed=1, shuffle=shuffle)
     first = epoch * order.steps_per_epoch + 1

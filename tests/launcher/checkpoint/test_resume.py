@@ -139,8 +139,9 @@ def test_a_stop_in_the_last_evaluation_is_made_up_for(meaning, tmp_path):
             model.get_input_embeddings().register_forward_pre_hook(stop)
         """,
     )
-    # unpad would stand down beside that plugin alone, and the two runs would round differently.
-    evaluate = f"data.eval={meaning.data} plugins.unpad.enabled=false"
+    # These would stand down beside that plugin alone, and the two runs would round differently.
+    off = "plugins.unpad.enabled=false plugins.fused_layers.enabled=false"
+    evaluate = f"data.eval={meaning.data} {off}"
     meaning, run = meaning.but(steps=2), tmp_path / "run"
     with pytest.raises(isotrain.RunStopped):
         train(meaning, run, evaluate, *stop_in_evaluation)

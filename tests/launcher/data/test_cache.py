@@ -10,7 +10,7 @@ from pathlib import Path
 import pytest
 
 from isotrain import UserError
-from isotrain.data import cache, tokenizing
+from isotrain.data import cache, prepare, tokenizing
 from support.corpus import PROSE, all_rows, prepared, texts
 
 BUILDER = """
@@ -150,3 +150,14 @@ def test_reading_every_row_leaves_none_of_them_resident(notes):
     assert len(all_rows(rows)) > 700
     tokens = Path("/proc/self/smaps").read_text().split(str(rows.stores[0].folder / "tokens"))[1]
     assert re.search(r"Rss: +(\d+) kB", tokens)[1] == "0"
+
+
+def test_another_release_leaves_the_cache_whole_and_gets_the_same_rows(notes, monkeypatch):
+    """Each release tokenizes anew, and a run begun by the earlier one must still resume."""
+    with monkeypatch.context() as patch:
+        patch.setattr(prepare, "version", lambda package: "0.0.1")
+        before = prepared(f"data.train={notes}")
+    kept = {path: path.read_bytes() for path in cache.cache_root().glob("*/*")}
+    after = prepared(f"data.train={notes}")
+    assert kept and kept == {path: path.read_bytes() for path in kept}
+    assert not after.counts["cached"] and after.fingerprint == before.fingerprint

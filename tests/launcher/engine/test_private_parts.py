@@ -17,6 +17,12 @@ USES = {
         build_shm_op: ["__compatible_ops__.get("],
         original_muon: ["@compiler.compile()"],
     },
+    "buckets.py": {
+        deepspeed.DeepSpeedEngine: [
+            "self.buffered_allreduce_fallback(grads=grads, elements_per_buffer=",
+            "def buffered_allreduce_fallback(self, grads=None, elements_per_buffer=",
+        ]
+    },
     "zero3.py": {deepspeed.zero.Init: ["def _convert_to_deepspeed_param", "param.partition = "]},
     "update.py": {
         deepspeed.DeepSpeedEngine: [

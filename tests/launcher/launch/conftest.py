@@ -16,8 +16,9 @@ def meaning(tmp_path_factory):
 
 @pytest.fixture(scope="session")
 def job(meaning):
-    # unpad would stand down beside a planted fault, and those runs would round differently.
-    fixed = ["cluster.threads=1", "plugins.unpad.enabled=false", "run.tensorboard=false"]
+    # Two plugins would stand down beside a planted fault, and those runs would round differently.
+    fixed = ["cluster.threads=1", "run.tensorboard=false"]
+    fixed += ["plugins.unpad.enabled=false", "plugins.fused_layers.enabled=false"]
     return [*meaning.overrides(), *fixed]
 
 

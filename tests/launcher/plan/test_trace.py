@@ -4,8 +4,9 @@ import torch
 from isotrain import UserError
 from isotrain.config.compose import compose
 from isotrain.plan import predict, specimen
-from isotrain.plan.planning import make_plan, one_thread
+from isotrain.plan.planning import make_plan
 from isotrain.plan.predict import Planner
+from isotrain.threads import one_thread
 from support.faults import local_plugin
 from support.planning import config_only, plan_of, workload_and_layout
 

@@ -209,3 +209,9 @@ def test_nccl_follows_the_plain_loop(meanings, tmp_path, zero, precision):
     result = train(meaning, tmp_path, f"{ON} parallel.zero={zero} train.precision={precision}")
     rounding = {} if precision == "fp32" else {"loss": 5e-3, "norm": 1e-2, "weights": 8e-3}
     assert_follows(result.dir, reference(meaning), **rounding)
+
+
+def test_it_names_the_settings_that_it_leaves_unused(meanings, tmp_path, capfd):
+    given = "deepspeed.zero_optimization.reduce_bucket_size=1000"
+    train(meanings["tied"].but(steps=1), tmp_path, f"parallel.zero=2 {given}")
+    assert "so reduce_bucket_size in deepspeed.zero_optimization" in capfd.readouterr().err

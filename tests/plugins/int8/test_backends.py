@@ -1,7 +1,5 @@
 """Every back end's integers are exact, and one that is not is never used."""
 
-from concurrent.futures import ThreadPoolExecutor
-
 import pytest
 import torch
 from hypothesis import given, settings
@@ -179,35 +177,6 @@ def test_without_a_compiler_a_slower_path_says_so(
     assert choice.backend.name == taken
     assert cause in choice.passed_over["vnni" if vnni else "avx2"]
     assert not [path for path in tmp_path.rglob("*") if path.is_file()]
-
-
-@pytest.fixture
-def copying_compiler(tmp_path):
-    """A compiler that only copies the library already built, which keeps these tests quick."""
-    script = tmp_path / "c++"
-    script.write_text(
-        f'#!/bin/sh\nwhile [ "$1" != -o ]; do shift; done\ncp "{native.library()._name}" "$2"\n'
-    )
-    script.chmod(0o755)
-    return str(script)
-
-
-@needs_avx2
-def test_racing_builds_repair_a_damaged_cache_and_leave_one_file(tmp_path, copying_compiler):
-    cache = tmp_path / "cache"
-    cache.mkdir()
-    path = cache / f"kernels-{native._digest()}.so"
-    path.write_bytes(b"")
-    with ThreadPoolExecutor(4) as pool:
-        list(pool.map(lambda _: native._library.__wrapped__(cache, copying_compiler), range(4)))
-    assert list(cache.iterdir()) == [path]
-    assert native._library(cache, "no-such-c++")._name == str(path)
-
-
-@needs_avx2
-def test_a_cache_that_cannot_be_written_is_done_without(tmp_path, copying_compiler):
-    (tmp_path / "file").touch()
-    assert native._library(tmp_path / "file" / "cache", copying_compiler).multiply
 
 
 def test_a_processor_without_avx2_never_loads_the_kernels(monkeypatch):

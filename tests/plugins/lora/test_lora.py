@@ -10,6 +10,7 @@ from transformers import AutoTokenizer
 import isotrain
 from isotrain.models.assemble import trained_model
 from support.adapting import LORA, command, refusal, tiny_meaning, train
+from support.faults import local_plugin
 from support.reference import assert_follows, load_model, plain_loop
 from support.tiny import save_model, save_rows
 
@@ -117,3 +118,20 @@ def test_added_tokens_are_learnt_and_exported(tmp_path, capsys, tied, layout):
 def test_refusals(meaning, tmp_path, settings, message):
     with pytest.raises(isotrain.UserError, match=message):
         train(meaning, tmp_path, LORA, settings)
+
+
+def test_adapting_does_not_wait_for_bitsandbytes_to_import(meaning, tmp_path):
+    body = """
+        import sys
+
+        @hookimpl
+        def export_model():
+            assert "peft" in sys.modules and "bitsandbytes" not in sys.modules
+
+        @hookimpl
+        def report():
+            return {"imported": "bitsandbytes" in sys.modules}
+    """
+    spy = local_plugin(tmp_path, "spy", body, mark="MEANING")
+    _, summary = train(meaning.but(steps=1), tmp_path / "run", LORA, *spy)
+    assert summary["plugins"]["spy"] == {"imported": False}
