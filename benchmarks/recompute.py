@@ -35,6 +35,7 @@ def train(folder: Path, arguments: argparse.Namespace, *overrides: str) -> tuple
             f"data.seq_len={arguments.tokens}",
             f"train.steps={arguments.steps}",
             "cluster.threads=1",
+            "plugins.fused_layers.enabled=false",  # the model's own layers, as on a GPU
             "data.eval=null",
             f"run.dir={tempfile.mkdtemp(dir=folder)}",
             *overrides,

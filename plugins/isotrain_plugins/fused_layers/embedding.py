@@ -3,6 +3,7 @@
 PyTorch would first spread them over zeros of the whole table's size.
 """
 
+from types import MethodType
 from typing import Any
 
 import torch
@@ -17,17 +18,16 @@ def share_gradient(model: Any) -> None:
         return
     if embedding.max_norm or embedding.scale_grad_by_freq or embedding.sparse:
         return
-    stock = embedding.forward
 
-    def forward(input: Tensor) -> Tensor:
+    def forward(embedding: nn.Embedding, input: Tensor) -> Tensor:
         table = embedding.weight
         tied = table is getattr(head, "weight", None) and table.requires_grad
         # A hook on the gradient would run before the rows are in it.
         if tied and all(map(only_watches, (table._backward_hooks or {}).values())):
             return _Lookup.apply(input, table, embedding.padding_idx)
-        return stock(input)
+        return nn.Embedding.forward(embedding, input)
 
-    embedding.forward = forward  # type: ignore[method-assign]
+    embedding.forward = MethodType(forward, embedding)  # type: ignore[method-assign]
 
 
 class _Lookup(torch.autograd.Function):

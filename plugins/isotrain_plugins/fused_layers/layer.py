@@ -3,6 +3,7 @@
 import inspect
 from collections import Counter
 from collections.abc import Callable
+from types import MethodType
 from typing import Any
 
 import torch
@@ -24,23 +25,24 @@ class Fuser:
         self.latest: Any = None  # the layer of the latest fused pass
 
     def fuse(self, layer: nn.Module) -> None:
-        stock, replaced = layer.forward, "forward" in vars(layer)
+        if "forward" in vars(layer):
+            self._note("plugins.fused_layers leaves a layer whose forward method was replaced.")
+            return
+        stock = type(layer).forward
 
-        def forward(*args: Any, **kwargs: Any) -> Any:
+        def forward(layer: nn.Module, *args: Any, **kwargs: Any) -> Any:
             try:
-                if replaced:
-                    raise Unfusable("another plugin replaced a layer's forward method")
                 output = self.forward(layer, *args, **kwargs)
             except Unfusable as reason:
                 self._count_stock(str(reason))
             else:
                 self.fused_passes, self.latest = self.fused_passes + 1, layer
                 return output
-            return stock(*args, **kwargs)
+            return stock(layer, *args, **kwargs)
 
         # Others read a layer's arguments from its signature.
         forward.__signature__ = inspect.signature(stock)  # type: ignore[attr-defined]
-        layer.forward = forward
+        layer.forward = MethodType(forward, layer)  # a copy of the model then runs its own weights
 
     def forward(self, layer: Any, *args: Any, **kwargs: Any) -> Tensor:
         """Raises `Unfusable` before it computes anything."""
@@ -76,9 +78,7 @@ class Fuser:
 
     def _count_stock(self, reason: str) -> None:
         if torch.is_grad_enabled() and reason not in self.stock_passes:
-            self._note(
-                f"plugins.fused_layers leaves some passes to the model's own code: {reason}."
-            )
+            self._note(f"plugins.fused_layers leaves passes to the model's own code: {reason}.")
         self.stock_passes[reason] += 1
 
 

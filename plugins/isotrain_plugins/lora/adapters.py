@@ -83,7 +83,7 @@ def without_bitsandbytes() -> Iterator[None]:
     if "bitsandbytes" in sys.modules:
         yield
         return
-    absent = dict.fromkeys(("is_bnb_available", "is_bnb_4bit_available"), lambda: False)
+    absent: Any = dict.fromkeys(("is_bnb_available", "is_bnb_4bit_available"), lambda: False)
     with (
         mock.patch.multiple("peft.tuners.lora.model", **absent),
         mock.patch.multiple("peft.utils.quantization_utils", **absent),

@@ -3,6 +3,7 @@
 import inspect
 from collections.abc import Callable
 from contextlib import nullcontext
+from types import MethodType
 from typing import Any
 
 import torch
@@ -55,12 +56,15 @@ class Recomputer:
         The compiler works inside the checkpoint. Around it, any graph break would leave the
         whole module uncompiled.
         """
-        inner = torch.compile(module.forward) if self._compiled else module.forward
+        before = module.forward
+        inner = torch.compile(before) if self._compiled else before
         state = LayerState(module)
         unmeasured = measure
 
-        def forward(*args: Any, **kwargs: Any) -> Any:
+        def forward(owner: nn.Module, *args: Any, **kwargs: Any) -> Any:
             nonlocal unmeasured
+            if owner is not module and isinstance(before, MethodType):
+                return before.__func__(owner, *args, **kwargs)  # a copy has weights of its own
             if not (module.training and torch.is_grad_enabled()):
                 return inner(*args, **kwargs)
             context = self.meter.layer(module, (args, kwargs)) if unmeasured else nullcontext()
@@ -69,5 +73,7 @@ class Recomputer:
                 return self.run(inner, state, args, kwargs) if recompute else inner(*args, **kwargs)
 
         # Others read a layer's arguments from its signature.
-        forward.__signature__ = inspect.signature(module.forward)  # type: ignore[attr-defined]
-        module.forward = torch.compiler.disable(forward) if self._compiled else forward
+        signature = inspect.signature(getattr(before, "__func__", type(module).forward))
+        forward.__signature__ = signature  # type: ignore[attr-defined]
+        method = torch.compiler.disable(forward) if self._compiled else forward
+        module.forward = MethodType(method, module)

@@ -156,8 +156,8 @@ def test_another_release_leaves_the_cache_whole_and_gets_the_same_rows(notes, mo
     """Each release tokenizes anew, and a run begun by the earlier one must still resume."""
     with monkeypatch.context() as patch:
         patch.setattr(prepare, "version", lambda package: "0.0.1")
-        before = prepared(f"data.train={notes}")
+        before = prepared(notes)
     kept = {path: path.read_bytes() for path in cache.cache_root().glob("*/*")}
-    after = prepared(f"data.train={notes}")
+    after = prepared(notes)
     assert kept and kept == {path: path.read_bytes() for path in kept}
     assert not after.counts["cached"] and after.fingerprint == before.fingerprint

@@ -100,3 +100,27 @@ def test_beside_a_plugin_with_a_hook_it_stands_down_or_leaves_that_layer(tmp_pat
     report = summary["plugins"]["fused_layers"]
     assert list(report["stock_passes"].values()) == [report["fused_passes"]]
     assert "LlamaMLP has a hook" in capfd.readouterr().err
+
+
+@pytest.mark.parametrize("other", ["", "plugins.recompute.enabled=true"])
+def test_a_plugins_copy_of_the_model_keeps_its_own_weights(tmp_path, other):
+    body = """
+        import copy
+
+        def logits(model):
+            return model(input_ids=torch.arange(3, 9)[None], use_cache=False).logits
+
+        @hookimpl
+        def before_training(run):
+            run.state("twin").update(model=copy.deepcopy(run.model), logits=logits(run.model))
+
+        @hookimpl
+        def report(run):
+            state = run.state("twin")
+            models = {"twin": state["model"], "trained": run.model}
+            return {k: (logits(m) - state["logits"]).abs().max() for k, m in models.items()}
+    """
+    meaning = meaning_of(tmp_path, tie_word_embeddings=True)
+    twin = local_plugin(tmp_path, "twin", body)
+    moved = train(meaning, tmp_path / "run", ON, other, *twin).summary["plugins"]["twin"]
+    assert moved["twin"] < 1e-6 and moved["trained"] > 1e-2

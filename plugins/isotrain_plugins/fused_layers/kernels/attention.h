@@ -9,7 +9,7 @@ constexpr Index MOST_QUERIES = 32, MOST_KEYS = 256;  // in a tile of scores
 constexpr Index SCORE_ROW = MOST_KEYS + LINE;        // a power of two would crowd a few cache sets
 constexpr float MASKED = -__builtin_inff();
 
-// `Attention` in ../kernels.py mirrors this, field for field.
+// `_AttentionStruct` in ../kernels.py mirrors this, field for field.
 struct Attention {
   Index tokens, heads, key_heads, width, angles;  // token t has row t % angles of cos and sin
   double scale;
@@ -77,9 +77,11 @@ class Head {
       const Index rows = least(queries_at_once, length - q);
       float expected[MOST_QUERIES];  // each row's mean gradient of a weight, under its weights
       for (Index r = 0; r < rows; ++r) {
+        const float *gradient = incoming + (q + r) * padded;
+        const float *output = own(a.outputs) + (q + r) * stride;
         Floats sum{};
         each_vector(a.width, [&](Index i, Index n) {
-          sum += load(incoming + (q + r) * padded + i) * load(own(a.outputs) + (q + r) * stride + i, n);
+          sum += load(gradient + i) * load(output + i, n);
         });
         expected[r] = sum_of(sum);
       }
@@ -131,7 +133,8 @@ class Head {
 
   float* copied(const float* from, Index heads) {
     float* copy = zeros(size);
-    for (Index t = 0; t < length; ++t) memcpy(copy + t * padded, from + t * heads * a.width, 4 * a.width);
+    for (Index t = 0; t < length; ++t)
+      memcpy(copy + t * padded, from + t * heads * a.width, 4 * a.width);
     return copy;
   }
 
@@ -195,7 +198,8 @@ class Head {
   // Turns scores into weights, relative to the largest so far, and rescales the earlier sums to it.
   void soften(float* scores, Index columns, float& largest, float& total, float* sums) const {
     Floats peaks = all(largest), added{};
-    for (Index c = 0; c < columns; c += LANES) peaks = load(scores + c) > peaks ? load(scores + c) : peaks;
+    for (Index c = 0; c < columns; c += LANES)
+      peaks = load(scores + c) > peaks ? load(scores + c) : peaks;
     const float peak = largest_of(peaks);
     for (Index c = 0; c < columns; c += LANES) {
       store(scores + c, exponential(load(scores + c) - peak));

@@ -75,7 +75,9 @@ static void band(const float* left, Index stride, const float* panels, Index row
 }
 
 // The size of the fewest equal parts that are within the limit.
-INLINE Index even_part(Index size, Index limit) { return (size - 1) / ((size - 1) / limit + 1) + 1; }
+INLINE Index even_part(Index size, Index limit) {
+  return (size - 1) / ((size - 1) / limit + 1) + 1;
+}
 
 static void rectangle(Matrix left, Matrix right, Target target, Index rows, Index columns,
                       Index depth) {
@@ -87,16 +89,17 @@ static void rectangle(Matrix left, Matrix right, Target target, Index rows, Inde
     for (Index step = 0; step < depth; step += block_depth) {
       const Index width = least(block_width, columns - column);
       const Index steps = least(block_depth, depth - step);
-      const Target block = (step ? Target{target.data, target.data, target.per_row} : target);
+      Target block = target.from(0, column);
+      if (step) block.addend = block.data;
       copy_panels(right.from(step, column), steps, width, panels);
       if (left.per_column == 1) {
-        band<false>(left.at(0, step), left.per_row, panels, rows, steps, width, block.from(0, column));
+        band<false>(left.at(0, step), left.per_row, panels, rows, steps, width, block);
         continue;
       }
       for (Index row = 0; row < rows; row += BAND) {
         const Index height = least(BAND, rows - row);
         copy_strips(left.from(row, step), height, steps, strips);
-        band<true>(strips, steps, panels, height, steps, width, block.from(row, column));
+        band<true>(strips, steps, panels, height, steps, width, block.from(row, 0));
       }
     }
 }

@@ -74,11 +74,12 @@ extern "C" void swiglu(Index threads, Index size, const float* gates, const floa
   });
 }
 
-// In place, `gates` and `ups` become their gradients, and the outputs' gradient becomes the outputs.
+// In place, `gates` and `ups` become their gradients, and `gradients` the outputs.
 extern "C" void swiglu_backward(Index threads, Index size, float* gates, float* ups,
                                 float* gradients) {
   each_vector_in_parallel(threads, size, [=](Index i, Index n) {
-    const Floats gate = load(gates + i, n), up = load(ups + i, n), gradient = load(gradients + i, n);
+    const Floats gate = load(gates + i, n), up = load(ups + i, n);
+    const Floats gradient = load(gradients + i, n);
     const Floats open = sigmoid(gate), silu = gate * open;
     store(gates + i, gradient * up * (open + silu * (1 - open)), n);
     store(ups + i, gradient * silu, n);

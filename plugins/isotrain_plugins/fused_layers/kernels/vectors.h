@@ -77,11 +77,11 @@ INLINE float largest_of(Floats value) {
 // As 2^n e^r, with r in [-ln 2 / 2, ln 2 / 2] and e^r from its series. NaN stays NaN.
 INLINE Floats exponential(Floats given) {
   const float lowest = -87, highest = 88;
-  const float shift = 3 << 22;  // adding it rounds to a whole number, and leaves that in the low bits
+  const float shift = 3 << 22;  // adding it leaves the nearest whole number in the low bits
   Floats x = given < lowest ? all(lowest) : given;
   x = x > highest ? all(highest) : x;
   const Floats shifted = x * 1.44269504f + shift, n = shifted - shift;
-  const Floats r = x - n * (355.f / 512) + n * 2.12194440e-4f;  // ln 2, in an exact part and the rest
+  const Floats r = x - n * (355.f / 512) + n * 2.12194440e-4f;  // ln 2 in two parts, one exact
   Floats series = r * (1.f / 5040) + 1.f / 720;
   series = ((series * r + 1.f / 120) * r + 1.f / 24) * r + 1.f / 6;
   series = ((series * r + 0.5f) * r + 1.f) * r + 1.f;
