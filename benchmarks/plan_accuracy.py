@@ -133,8 +133,10 @@ def predicted(overrides):
     return as_json(make_plan(compose(overrides), top=0))
 
 
-def measured(overrides, folder):
+def measured(overrides, folder, plan):
     """None for a layout on two hosts, where namespaces cannot be made."""
+    if "fused_layers" in plan["layout"]["plugins"]:  # it would stand down beside the meter
+        overrides = [*overrides, "plugins.fused_layers.enabled=true"]
     if "cluster.hosts=2" not in overrides:
         return isotrain.train([*overrides, f"run.dir={folder}"]).summary["plugins"]["meter"]
     sys.path.append(str(HERE.parent / "tests"))
@@ -171,7 +173,8 @@ def main():
             if not re.search(flags.only, f"{model} {name}"):
                 continue
             overrides = [*overrides_for(model, MODELS[model], data), *layout.split()]
-            plan, run = predicted(overrides), measured([*overrides, *meter], folder / str(number))
+            plan = predicted(overrides)
+            run = measured([*overrides, *meter], folder / str(number), plan)
             if run is None:
                 lines.append(f"| {model} | {name} | skipped: no network namespaces | | |")
                 continue

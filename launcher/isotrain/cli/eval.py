@@ -5,6 +5,7 @@ import json
 import math
 import sys
 
+from isotrain.cli.flags import parse_flags
 from isotrain.errors import RunFailed, UserError
 from isotrain.inference.settings import MODEL_KEYS, config_for_use, run_folder
 
@@ -26,7 +27,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("run", metavar="RUN", help="a run's folder")
     parser.add_argument("--step", type=int, metavar="N", help="use this step's checkpoint")
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
-    flags, overrides = parser.parse_known_args(arguments)
+    flags, overrides = parse_flags(parser, arguments)
     folder = run_folder(flags.run)
     config = config_for_use(folder, overrides, ("data.*", "train.micro_batch", *MODEL_KEYS))
     if not config.data.eval:

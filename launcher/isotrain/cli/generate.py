@@ -7,6 +7,7 @@ import json
 import math
 import sys
 
+from isotrain.cli.flags import parse_flags
 from isotrain.errors import UserError
 from isotrain.inference.settings import MODEL_KEYS, config_for_use, run_folder
 
@@ -21,7 +22,7 @@ _CUT_SHORT = {
 
 
 def main(arguments: list[str]) -> int:
-    flags, overrides = _parser().parse_known_args(arguments)
+    flags, overrides = parse_flags(_parser(), arguments)
     _check(flags)
     folder = run_folder(flags.run)
     config = config_for_use(folder, overrides, MODEL_KEYS)

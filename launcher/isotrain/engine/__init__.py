@@ -1,6 +1,8 @@
 """The only door to DeepSpeed."""
 
+import logging
 import sys
+from contextlib import redirect_stdout
 from importlib import import_module
 
 
@@ -10,10 +12,12 @@ def _import_deepspeed() -> None:
     if hidden:
         sys.modules["mlflow"] = None  # type: ignore[assignment]
     try:
-        import_module("deepspeed")
+        with redirect_stdout(sys.stderr):  # its logger keeps the stream, and ours is for results
+            import_module("deepspeed")
     finally:
         if hidden:
             del sys.modules["mlflow"]
 
 
+logging.getLogger("DeepSpeed").addFilter(lambda line: "accelerator to CPU" not in line.getMessage())
 _import_deepspeed()

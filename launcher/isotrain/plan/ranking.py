@@ -66,9 +66,19 @@ def rank_layouts(
         : 3 if planner.workload.facts.device == "cuda" else 1
     ]:
         confirmed = (found for found in search.best_first(offload) if accepts(found.overrides))
-        if ranked := list(itertools.islice(confirmed, count)):
+        if ranked := list(itertools.islice(_worth_listing(confirmed), count)):
             return sorted(ranked, key=lambda found: found.seconds)
     return []
+
+
+def _worth_listing(fastest_first: Iterator[Ranked]) -> Iterator[Ranked]:
+    """Leaves out a slower way to run the same split, unless it takes less memory."""
+    least: dict[ParallelConfig, int] = {}
+    for found in fastest_first:
+        parallel, peak = found.prediction.layout.config.parallel, found.prediction.peak_bytes
+        if parallel not in least or peak < least[parallel]:
+            least[parallel] = peak
+            yield found
 
 
 class _Search:

@@ -54,7 +54,7 @@ def transform_model(model: nn.Module, run: Run) -> None:
         run.note(f"plugins.fused_layers leaves rank {run.rank} to the model's own code: {error}.")
         return
     fuser = Fuser(kernels, run.note)
-    run.state("fused_layers").update(kernels=kernels, fuser=fuser)
+    run.state("fused_layers").update(product=kernels.multiply if own else None, fuser=fuser)
     for layer in transformer_layers(model):
         fuser.fuse(layer)
     if run.config.parallel.pipeline == 1:
@@ -63,8 +63,7 @@ def transform_model(model: nn.Module, run: Run) -> None:
 
 @hookimpl
 def matrix_product(run: Run) -> MatrixProduct | None:
-    kernels = run.state("fused_layers").get("kernels")
-    return kernels.multiply if kernels and kernels.own_matmul else None
+    return run.state("fused_layers").get("product")
 
 
 @hookimpl
@@ -74,9 +73,8 @@ def report(run: Run) -> dict[str, Any] | None:
 
     if (fuser := run.state("fused_layers").get("fuser")) is None:
         return None
-    own_matmul = run.state("fused_layers")["kernels"].own_matmul
     passes = {
-        "matmul": "own" if own_matmul else "torch",
+        "matmul": "own" if matrix_product(run) else "torch",
         "fused_passes": fuser.fused_passes,
         "stock_passes": dict(fuser.stock_passes),
     }

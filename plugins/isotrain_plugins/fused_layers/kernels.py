@@ -18,11 +18,16 @@ _FLAGS = {"avx2": "-mavx2", "fma3": "-mfma", "avx512_f": "-mavx512f"}
 def library(*extra_flags: str) -> ctypes.CDLL:
     features = torch.cpu.get_capabilities()
     flags = [flag for feature, flag in _FLAGS.items() if features.get(feature)]
-    return native_library("fused_layers", _SOURCE, ["-O2", "-fno-math-errno", *flags, *extra_flags])
+    flags += ["-O2", "-fno-math-errno", *extra_flags]
+    loaded = native_library("fused_layers", _SOURCE, flags)
+    size, address = ctypes.c_int64, ctypes.c_void_p
+    matrix = (address, size, size)
+    loaded.matmul.argtypes = (size, size, size, size, *matrix, *matrix, address, address)
+    return loaded
 
 
 def own_matmul_wins() -> bool:
-    """PyTorch multiplies with Intel's MKL, which leaves a part of AMD's processors idle."""
+    """PyTorch multiplies with Intel's MKL, which is not tuned for AMD's processors."""
     name = str(torch.cpu.get_capabilities().get("cpu_name"))
     return torch.backends.mkl.is_available() and name.startswith("AMD")
 
@@ -64,18 +69,23 @@ class Kernels:
     ) -> Tensor:
         """`left @ right + addend`, in `out`, which may be the addend."""
         (rows, depth), (right_rows, columns) = left.shape, right.shape
-        fits = depth == right_rows and all(
-            each is None or (each.shape == (rows, columns) and each.is_contiguous())
-            for each in (addend, out)
-        )
-        dense = rows and columns and depth and 1 in left.stride() and 1 in right.stride()
-        if not (self.own_matmul and fits and dense):
+        strides = left.stride(), right.stride()
+        usable = self.own_matmul and depth == right_rows and rows * depth * columns > 0
+        usable = usable and 1 in strides[0] and 1 in strides[1]
+        for given in (addend, out):
+            if usable and given is not None:
+                usable = given.shape == (rows, columns) and given.is_contiguous()
+        if not usable:
             if addend is None:
                 return torch.mm(left, right, out=out)
             return torch.addmm(addend, left, right, out=out)
-        out = left.new_empty(rows, columns) if out is None else out
-        operands = [each for m in (left, right) for each in (_pointer(m), *m.stride())]
-        self._call("matmul", rows, columns, depth, *operands, addend, out)
+        out = left.new_empty((rows, columns)) if out is None else out
+        # Not through `_call`, since a small model feels what each of its many products costs.
+        self.library.matmul(
+            *(torch.get_num_threads(), rows, columns, depth),
+            *(left.data_ptr(), *strides[0], right.data_ptr(), *strides[1]),
+            *(None if addend is None else addend.data_ptr(), out.data_ptr()),
+        )
         return out
 
     def norm(self, x: Tensor, weight: Tensor, epsilon: float) -> Tensor:
@@ -144,10 +154,6 @@ class Kernels:
 def _planned(values: tuple[Any, ...]) -> bool:
     """A plan's tensors have sizes alone, so there is nothing to compute."""
     return FakeTensor in map(type, values)
-
-
-def _pointer(tensor: Tensor) -> ctypes.c_void_p:
-    return ctypes.c_void_p(tensor.data_ptr())
 
 
 def _converted(value: Any) -> Any:

@@ -47,7 +47,22 @@ def read_layer(layer: Any, kernels: Kernels) -> tuple[Parts, Parts]:
         _read_linear(halves[1], name, getattr(mlp, name))
     if any(w.dtype != torch.float32 for half in halves for w in half.weights.values()):
         raise Unfusable("a weight is not in fp32")
+    if not _sizes_agree(halves[0].weights, halves[1].weights, attention.head_dim):
+        raise Unfusable("the sizes of a layer's parts do not fit together")
     return halves
+
+
+def _sizes_agree(attention: dict[str, Any], mlp: dict[str, Any], head: int) -> bool:
+    """The kernels trust these, where PyTorch would check them."""
+    queries, keys, values = (attention[f"{name}_proj.weight"].shape[0] for name in "qkv")
+    head_norms = (attention.get(f"{name}_norm.weight") for name in "qk")
+    return (
+        keys == values
+        and queries % keys == 0
+        and all(norm is None or norm.shape == (head,) for norm in head_norms)
+        and attention["norm.weight"].shape == mlp["norm.weight"].shape
+        and mlp["gate_proj.weight"].shape == mlp["up_proj.weight"].shape
+    )
 
 
 def _read_norm(parts: Parts, name: str, module: nn.Module) -> None:

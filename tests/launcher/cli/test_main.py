@@ -55,6 +55,8 @@ def test_flags_may_stand_anywhere(capsys, line):
         ("trian", "Did you mean train?"),
         ("recipe=tiny", "Did you mean `isotrain train recipe=tiny`?"),
         ("train --output_dir x", "run.dir=VALUE"),
+        ("generate run --prompt a --max-new-tokens 9", "Did you mean --max-tokens?"),
+        ("plan --devise=cuda", "Did you mean --device?"),
         ("train --cfg hydra", "invalid choice"),
         ("train -m --cfg job", "Drop -m"),
         ("recipes tinny", "Did you mean tiny?"),

@@ -1,8 +1,11 @@
 """`generate` and `eval` on finished runs."""
 
 import io
+import json
 import math
 import shutil
+import subprocess
+import sys
 
 import pytest
 import torch
@@ -59,6 +62,15 @@ def test_generate_prints_the_answer_alone(run, capsys, monkeypatch):
     printed = capsys.readouterr()
     assert printed.out == "gre\n"
     assert "Stopped after 3 tokens" in printed.err
+
+
+def test_no_library_writes_among_the_results(run):
+    words = ["generate", run, "--json", "--prompt", "sky?"]
+    done = subprocess.run(
+        [sys.executable, "-m", "isotrain", *words], capture_output=True, text=True
+    )
+    assert json.loads(done.stdout)["text"] == "blue"
+    assert "accelerator" not in done.stderr
 
 
 def test_a_raw_prompt_continues_as_the_exported_model_does(run, capsys):

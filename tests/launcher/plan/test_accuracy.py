@@ -27,8 +27,8 @@ def compare(tmp_path_factory):
 
     def predicted_and_measured(layout, run_folder):
         overrides = [*bench.overrides_for("llama", SIZES, data, 48, 256), *layout.split()]
-        measured = bench.measured([*overrides, *meter], run_folder)
-        return bench.compare(bench.predicted(overrides), measured)
+        plan = bench.predicted(overrides)
+        return bench.compare(plan, bench.measured([*overrides, *meter], run_folder, plan))
 
     return predicted_and_measured
 

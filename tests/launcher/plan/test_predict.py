@@ -86,7 +86,8 @@ def test_a_transform_that_needs_weights_is_left_out_and_named(model, tmp_path):
     plan = plan_of([*model, *local_plugin(tmp_path, "prune", body, "MEANING")])
     (note,) = plan["notes"]
     assert "prune" in note and "no weights" in note
-    assert plan["peak_bytes"] == plan_of(model)["peak_bytes"]
+    unfused = plan_of([*model, "plugins.fused_layers.enabled=false"])  # as beside that plugin
+    assert plan["peak_bytes"] == unfused["peak_bytes"]
 
 
 def test_a_deepspeed_setting_of_unknown_effect_is_named(model):

@@ -43,6 +43,12 @@ def test_recompute_is_proposed_only_where_memory_asks_for_it(tmp_path):
     assert "plugins.recompute.enabled=true" in tight["best_overrides"]
 
 
+def test_a_slower_way_to_run_a_split_is_listed_only_if_it_is_smaller(tmp_path):
+    ranking = plan_of([*config_only(tmp_path), "data.seq_len=512"], top=5)["ranking"]
+    peaks = [found["peak_bytes"] for found in ranking]
+    assert len(peaks) > 1 and peaks == sorted(set(peaks), reverse=True)
+
+
 def test_offloading_is_the_last_resort(tmp_path):
     model = config_only(tmp_path, hidden_size=2048, intermediate_size=8192, num_hidden_layers=16)
 

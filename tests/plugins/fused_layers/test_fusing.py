@@ -124,6 +124,12 @@ def test_so_does_a_pass_that_the_kernels_cannot_do(make, settings, inputs, reaso
     assert fuser.fused_passes == 0 and reason in notes[0]
 
 
+def test_heads_that_do_not_divide_fail_as_they_do_unfused(make):
+    for model in make(num_key_value_heads=3)[:2]:
+        with pytest.raises(RuntimeError):
+            loss_of(model)
+
+
 def test_generating_uses_the_cache_without_a_remark(make):
     stock, fused, fuser, notes = make()
     texts = [m.generate(IDS[1:, 1:], max_new_tokens=4, do_sample=False) for m in (stock, fused)]

@@ -1,0 +1,18 @@
+"""Tells a command's flags from its overrides."""
+
+import argparse
+
+from isotrain.config.suggest import OTHER_NAMES, nearest
+from isotrain.errors import UserError
+
+
+def parse_flags(
+    parser: argparse.ArgumentParser, arguments: list[str]
+) -> tuple[argparse.Namespace, list[str]]:
+    """A flag that is like none of the command's is left among the overrides, which refuse it."""
+    flags, overrides = parser.parse_known_args(arguments)
+    for flag in (word.partition("=")[0] for word in overrides if word.startswith("--")):
+        is_setting = flag[2:].replace("-", "_") in OTHER_NAMES or "." in flag
+        if not is_setting and (meant := nearest(flag, parser._option_string_actions, cutoff=0.75)):
+            raise UserError(f"{flag} is not a flag of this command. Did you mean {meant}?")
+    return flags, overrides
