@@ -69,7 +69,7 @@ def cell(pair: tuple[str, str], layout: str, reasons: list[str]) -> str:
         with contextlib.redirect_stdout(io.StringIO()):
             check_layouts(*overrides(pair), layouts=[layout])
     except UserError as error:
-        found = [" ".join(message.split()) for message in error.messages]
+        found = str(error).splitlines()
         reasons += [reason for reason in found if reason not in reasons]
         return ", ".join(str(reasons.index(reason) + 1) for reason in found)
     except AssertionError as error:
