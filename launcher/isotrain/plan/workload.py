@@ -16,7 +16,7 @@ from isotrain.models.description import ModelDescription, describe
 from isotrain.models.skeleton import DTYPES, build_skeleton
 from isotrain.models.tokenizer import BYTES
 from isotrain.preflight import machine
-from isotrain.preflight.prepare import third_party_changes
+from isotrain.preflight.prepare import model_facts
 
 GIB = 2**30
 # Room for what is not a tensor: the CUDA context, NCCL and gaps in the allocator; or on the CPU,
@@ -45,15 +45,7 @@ class Workload:
         built_in = model.tokenizer == BYTES or not (model.tokenizer or model.name)
         description = describe(model, with_tokenizer=built_in)
         skeleton = build_skeleton(description, DTYPES[config.train.precision])
-        facts = ModelFacts(
-            parameters=sum(parameter.numel() for parameter in skeleton.parameters()),
-            encoder_decoder=bool(description.config.is_encoder_decoder),
-            device=device,
-            device_bytes=machine.device_bytes(config, device),
-            attention=skeleton.config._attn_implementation,
-            third_party_changes=third_party_changes(config),
-            model_config=description.config.to_dict(),
-        )
+        facts = model_facts(config, description, skeleton, device)
         length, _ = settle_seq_len(config.data, description.config, description.tokenizer)
         usable = usable_bytes(config, facts)
         return cls(description, skeleton, facts, usable, length, config.data.pack)

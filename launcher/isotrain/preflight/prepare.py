@@ -5,6 +5,7 @@ import json
 import math
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 from isotrain.batches.order import Order
 from isotrain.checkpoint.catalog import newest_checkpoint
@@ -47,16 +48,8 @@ def prepare(config: Config, folder: Path) -> Job:
         description = describe(config.model)
         skeleton = build_skeleton(description)
         probe = probe_model(description)
-        facts = ModelFacts(
-            parameters=sum(parameter.numel() for parameter in skeleton.parameters()),
-            encoder_decoder=bool(description.config.is_encoder_decoder),
-            device=device,
-            device_bytes=machine.device_bytes(config, device),
-            attention=skeleton.config._attn_implementation,
-            keeps_examples_apart=keeps_examples_apart(probe),
-            third_party_changes=third_party_changes(config),
-            model_config=description.config.to_dict(),
-        )
+        facts = model_facts(config, description, skeleton, device)
+        facts = replace(facts, keeps_examples_apart=keeps_examples_apart(probe))
         plugins, stood_down = active_plugins(config, facts, problems)
         problems += check_split(skeleton, description, config)
         for _, messages in plugins.each("check_model", model=skeleton, config=config):
@@ -106,6 +99,21 @@ def prepare(config: Config, folder: Path) -> Job:
     return with_micro_batch(job) if done < steps else job
 
 
+def model_facts(
+    config: Config, description: ModelDescription, skeleton: Any, device: machine.Device
+) -> ModelFacts:
+    """What is known without running the model."""
+    return ModelFacts(
+        parameters=sum(parameter.numel() for parameter in skeleton.parameters()),
+        encoder_decoder=bool(description.config.is_encoder_decoder),
+        device=device,
+        device_bytes=machine.device_bytes(config, device),
+        attention=skeleton.config._attn_implementation,
+        third_party_changes=_third_party_changes(config),
+        model_config=description.config.to_dict(),
+    )
+
+
 def active_plugins(
     config: Config, facts: ModelFacts, problems: list[str]
 ) -> tuple[Plugins, dict[str, str]]:
@@ -121,7 +129,7 @@ def active_plugins(
     return Plugins(config, [name for name in enabled.names if name not in stood_down]), stood_down
 
 
-def third_party_changes(config: Config) -> tuple[str, ...]:
+def _third_party_changes(config: Config) -> tuple[str, ...]:
     hooks = {"transform_model", "weights_loaded", "transform_batch", "compute_loss"}
     enabled = {
         name: plugin_of(section) for name, section in config.plugins.items() if section.enabled
