@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING, Any
 
 if TYPE_CHECKING:
     from isotrain.api import RunResult, train
+    from isotrain.attention.boundaries import Boundaries
     from isotrain.batches.collate import MicroBatch
     from isotrain.config.options import Mark, option
     from isotrain.config.schema import Config
@@ -18,8 +19,11 @@ if TYPE_CHECKING:
     from isotrain.models.seeding import seeded_normal, seeded_uniform
     from isotrain.models.skeleton import transformer_layers
     from isotrain.native import CannotBuild, native_library
+    from isotrain.parallel.collectives import reduce_scatter
+    from isotrain.parallel.shares import LayerShare
     from isotrain.parallel.transfer import StageTransfer
     from isotrain.plan.cost import Memory, RankCost, Traffic
+    from isotrain.self_check import Check, check_kernel, check_model_change, random_inputs
     from isotrain.training.loss_products import MatrixProduct
     from isotrain.training.run import Run
 
@@ -27,11 +31,14 @@ __version__ = "0.1.0"
 
 __all__ = [
     "IGNORE",
+    "Boundaries",
     "CannotBuild",
+    "Check",
     "Config",
     "Encoder",
     "GradientShards",
     "IsotrainError",
+    "LayerShare",
     "Mark",
     "MatrixProduct",
     "Memory",
@@ -49,9 +56,13 @@ __all__ = [
     "StageTransfer",
     "Traffic",
     "UserError",
+    "check_kernel",
+    "check_model_change",
     "hookimpl",
     "native_library",
     "option",
+    "random_inputs",
+    "reduce_scatter",
     "seeded_normal",
     "seeded_uniform",
     "train",
@@ -60,6 +71,7 @@ __all__ = [
 
 _HOMES = {
     "api": ("RunResult", "train"),
+    "attention.boundaries": ("Boundaries",),
     "batches.collate": ("MicroBatch",),
     "config.options": ("Mark", "option"),
     "config.schema": ("Config",),
@@ -73,8 +85,11 @@ _HOMES = {
     "models.seeding": ("seeded_normal", "seeded_uniform"),
     "models.skeleton": ("transformer_layers",),
     "native": ("CannotBuild", "native_library"),
+    "parallel.collectives": ("reduce_scatter",),
+    "parallel.shares": ("LayerShare",),
     "parallel.transfer": ("StageTransfer",),
     "plan.cost": ("Memory", "RankCost", "Traffic"),
+    "self_check": ("Check", "check_kernel", "check_model_change", "random_inputs"),
     "training.loss_products": ("MatrixProduct",),
     "training.run": ("Run",),
 }

@@ -11,6 +11,9 @@ from isotrain.config.schema import Config
 if TYPE_CHECKING:
     from isotrain.data.rows import PreparedData
 
+# How the examples of a row are kept apart: see docs/gpus.md.
+AttentionRoute = Literal["varlen", "by_example", "flash", "mask"]
+
 
 @dataclass(frozen=True)
 class ModelFacts:
@@ -25,6 +28,7 @@ class ModelFacts:
     keeps_examples_apart: bool | None = None  # in a packed row
     third_party_changes: tuple[str, ...] = ()  # plugins that change the model, batches or loss
     model_config: dict[str, Any] = field(default_factory=dict)  # as in its config.json
+    planning: bool = False  # the device may not be at hand, so nothing can be tried on it
 
 
 @dataclass(frozen=True)
@@ -37,6 +41,8 @@ class Agreement:
     stood_down: dict[str, str]  # plugin -> reason
     head: dict[str, float] | None  # how logits follow from the output layer; None: unknown
     checkpoint: str | None = None  # the one to resume, by its name in `checkpoints`
+    attention: AttentionRoute = "mask"
+    choice: int | None = None  # among the plugins' `memory_choices`; None if they offer none
 
 
 @dataclass(frozen=True)

@@ -3,7 +3,7 @@ defaults: [finetune]
 data:
   seq_len: 2048
 train:
-  micro_batch: 1
+  micro_batch: auto
   precision: bf16
 optimizer:
   lr: 1e-5
@@ -11,3 +11,8 @@ plugins:
   recompute:
     enabled: true
     scope: layer
+    share: auto
+run:
+  formerly: # keeps the default folders of runs that began with these values
+    train: {micro_batch: 1}
+    plugins: {recompute: {share: 1.0}}

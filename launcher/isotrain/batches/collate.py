@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -19,11 +20,42 @@ class MicroBatch:
     targets: int  # tokens that the cross-entropy counts
     segments: tuple[tuple[int, ...], ...]  # for each real row, the lengths of its examples
 
+    @cached_property
+    def example_lengths(self) -> tuple[int, ...] | None:
+        """As the inputs tell a decoder, row after row. None where only a mask can tell it.
+
+        A plugin may have changed the inputs and left `segments` alone, so that is not asked.
+        """
+        if (ids := self.inputs.get("input_ids")) is None or ids.shape != self.labels.shape:
+            return None
+        whole_rows = (ids.shape[1],) * len(ids)
+        if (mask := self.inputs.get("attention_mask")) is not None:
+            seen = mask.cpu().bool().numpy()
+            padded_on_the_right = seen.shape == ids.shape and (seen[:, 1:] <= seen[:, :-1]).all()
+            return whole_rows if padded_on_the_right else None
+        if (positions := self.inputs.get("position_ids")) is None:
+            return whole_rows
+        if positions.dim() != 2:
+            return None
+        starts = np.ones(ids.shape, dtype=bool)
+        starts[:, 1:] = np.diff(positions.cpu().numpy()) != 1
+        return tuple(np.diff(np.flatnonzero(starts), append=starts.size).tolist())
+
     def to(self, device: torch.device) -> "MicroBatch":
+        lengths = self.example_lengths  # read now, since reading a GPU's copy would wait for it
         if device.type == "cpu":
             return self
-        inputs = {key: value.to(device, non_blocking=True) for key, value in self.inputs.items()}
-        return replace(self, inputs=inputs, labels=self.labels.to(device, non_blocking=True))
+        inputs = {key: to_device(value, device) for key, value in self.inputs.items()}
+        moved = replace(self, inputs=inputs, labels=to_device(self.labels, device))
+        vars(moved)["example_lengths"] = lengths
+        return moved
+
+
+def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
+    """Only a copy from pinned memory lets the host go on while a GPU is still busy."""
+    if device.type == "cuda" and tensor.is_cpu:
+        tensor = tensor.pin_memory()
+    return tensor.to(device, non_blocking=True)
 
 
 @dataclass(frozen=True)

@@ -6,7 +6,12 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from isotrain.batches.collate import MicroBatch
-from isotrain.batches.micro import group_by_length, micro_batch_count
+from isotrain.batches.micro import (
+    fewest_for_pipeline,
+    group_by_length,
+    group_by_tokens,
+    micro_batch_count,
+)
 from isotrain.data.rows import Ints, Row, Rows
 from isotrain.errors import PluginError
 from isotrain.parallel.grid import Grid
@@ -29,6 +34,8 @@ class Loader:
     micro_batch: int
     collate: Callable[[Sequence[Row]], MicroBatch]
     split: Callable[[Sequence[int]], Sequence[int] | None]
+    micro_tokens: int | None = None  # if given, it fills the micro-batches in place of rows
+    joined: bool = False  # whether `collate` lays rows end to end
 
     def load(self, epoch: int, indices: Ints) -> GlobalBatch:
         lengths = self.rows.lengths(indices).tolist()
@@ -40,8 +47,7 @@ class Loader:
             raise PluginError(f"split_batch gave one rank {len(share)} rows; the most is {most}.")
         else:
             own = [self.rows.row(int(indices[position]), epoch) for position in share]
-        count = micro_batch_count(len(indices), data_ranks, self.micro_batch)
-        groups = group_by_length([len(row.input_ids) for row in own], count)
+        groups = self._groups([len(row.input_ids) for row in own], len(indices))
         micro_batches = [self.collate([own[position] for position in group]) for group in groups]
         targets = int(self.rows.targets(indices).sum())
         return GlobalBatch(indices, targets, sum(lengths), micro_batches)
@@ -53,6 +59,25 @@ class Loader:
             for request in requests:
                 ready, pending = pending, pool.submit(self.load, *request)
                 if ready:
-                    yield ready.result()
+                    yield self._in_step(ready.result())
             if pending:
-                yield pending.result()
+                yield self._in_step(pending.result())
+
+    def _groups(self, lengths: list[int], all_rows: int) -> list[list[int]]:
+        grid = self.grid
+        if self.micro_tokens is None:
+            count = micro_batch_count(all_rows, grid.data_ranks, self.micro_batch)
+            return group_by_length(lengths, count)
+        most = self.micro_tokens
+        if grid.stages > 1:
+            most = min(most, max(1, math.ceil(sum(lengths) / fewest_for_pipeline(grid.stages))))
+        return group_by_tokens(lengths, most, self.joined)
+
+    def _in_step(self, batch: GlobalBatch) -> GlobalBatch:
+        """Every rank runs as many micro-batches, and by tokens it knows only its own count."""
+        if self.micro_tokens is None or self.grid.data_ranks == 1:
+            return batch
+        own = len(batch.micro_batches)
+        missing = int(max(self.grid.gather(own))) - own
+        batch.micro_batches.extend(self.collate([]) for _ in range(missing))
+        return batch

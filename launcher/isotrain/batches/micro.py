@@ -1,5 +1,6 @@
 """Groups a rank's rows into micro-batches."""
 
+import heapq
 import math
 from collections.abc import Sequence
 
@@ -17,3 +18,42 @@ def group_by_length(lengths: Sequence[int], count: int) -> list[list[int]]:
     bounds = [len(lengths) * group // used for group in range(used + 1)] if used else []
     groups = [longest_first[bounds[group] : bounds[group + 1]] for group in range(used)]
     return groups + [[] for _ in range(count - used)]
+
+
+def group_by_tokens(lengths: Sequence[int], most: int, joined: bool) -> list[list[int]]:
+    """Positions in few groups of at most this many tokens each. A longer row goes alone.
+
+    Rows that will be `joined` count their own tokens; others count as long as their group's first.
+    """
+    longest_first = sorted(range(len(lengths)), key=lambda position: -lengths[position])
+    if joined:
+        count = min(len(lengths), math.ceil(sum(min(n, most) for n in lengths) / most))
+        while (groups := _evenly(longest_first, lengths, count, most)) is None:
+            count += 1
+        return groups
+    padded: list[list[int]] = []
+    for position in longest_first:
+        if not padded or lengths[padded[-1][0]] * (len(padded[-1]) + 1) > most:
+            padded.append([])
+        padded[-1].append(position)
+    return padded
+
+
+def fewest_for_pipeline(stages: int) -> int:
+    """Micro-batches with which the stages wait for at most a fifth of a step."""
+    return max(1, 4 * (stages - 1))
+
+
+def _evenly(
+    longest_first: list[int], lengths: Sequence[int], count: int, most: int
+) -> list[list[int]] | None:
+    """Each row goes to the emptiest group. None if that overfills one."""
+    groups: list[list[int]] = [[] for _ in range(count)]
+    loads = [(0, number) for number in range(count)]
+    for position in longest_first:
+        load, number = loads[0]
+        if load and load + lengths[position] > most:
+            return None
+        groups[number].append(position)
+        heapq.heapreplace(loads, (load + lengths[position], number))
+    return groups

@@ -35,9 +35,7 @@ def sees_run_folder(folder: Path, grid: Grid) -> list[bool]:
     if grid.world_size == 1:
         return [True]
     dist.broadcast_object_list(token, 0, group=grid.control_group)
-    seen = [0.0] * grid.world_size
-    seen[grid.rank] = float((staging / token[0]).exists())
-    return [bool(value) for value in grid.add_up(*seen)]
+    return [bool(seen) for seen in grid.gather((staging / token[0]).exists())]
 
 
 class CheckpointWriter:

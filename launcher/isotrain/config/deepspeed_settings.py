@@ -169,7 +169,8 @@ class _Folder:
         if total is None and "train.global_batch" in self.chosen:
             total = train.global_batch
         if micro is None and (total is None or "train.micro_batch" in self.chosen):
-            micro = train.micro_batch
+            # The global batch that follows from it must not change with the recipe's layout.
+            micro = self.config.run.formerly.get("train", {}).get("micro_batch", train.micro_batch)
         if micro == "auto" or passes == 0:
             self.refuse(keys[2], "needs a fixed micro-batch and to be 1 or more. Remove it.")
         elif total is None:

@@ -82,6 +82,7 @@ class _Gatherer:
                 if not self.is_set(path) and override.key not in self.kinds:
                     self.messages.append(f"{override.word}: {override.key} is not set. Check it.")
                 self.result.remove(path)
+                self.result.forget(path)
             pending += settings
         self.result.add(pending)
 

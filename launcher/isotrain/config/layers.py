@@ -10,7 +10,11 @@ from isotrain.config.options import info_of
 from isotrain.config.validate import show
 from isotrain.config.yaml_file import KeyPath
 
-_RIVALS = {("train", "steps"): ("train", "epochs"), ("train", "epochs"): ("train", "steps")}
+_RIVALS = {
+    ("train", one): ("train", other)
+    for pair in (("steps", "epochs"), ("micro_batch", "micro_tokens"))
+    for one, other in (pair, pair[::-1])
+}
 
 
 @dataclass(frozen=True)
@@ -48,8 +52,15 @@ class Layers:
             for old in [old for old in layer if old[: len(path)] == path[: len(old)]]:
                 del layer[old]
 
+    def forget(self, path: KeyPath) -> None:
+        """What a recipe's key used to be no longer matters once a later layer decides the key."""
+        if path[0] != "run":
+            self.remove(("run", "formerly", *path))
+
     def add(self, settings: list[tuple[KeyPath, Setting]]) -> None:
         for path, setting in settings:
+            if setting.value != {}:
+                self.forget(path)
             if path[0] in GROUPS and path[1:] == ("name",):
                 self._switch(path[0], show(setting.value))
         self.layers.append({})

@@ -4,12 +4,14 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from deepspeed.runtime.pipe import p2p
+import torch.distributed as dist
 
 from isotrain.parallel.collectives import exchange
+from isotrain.parallel.grid import Grid
 from isotrain.parallel.transfer import StageTransfer
 
 _HEADER = 8  # numbers: the type, the count of dimensions, and their sizes
+_TAG = 1  # on the CPU, the tensors themselves take the same connections
 
 
 @dataclass(frozen=True)
@@ -40,22 +42,37 @@ class Boundary:
         )
 
 
-def use_short_headers(engine: Any) -> None:
-    """DeepSpeed's own take a kilobyte, and hold sizes in 32 bits, which a flat slice can pass."""
+class Headers:
+    """Replaces DeepSpeed's, which take a kilobyte, and hold sizes in 32 bits.
 
-    def send(tensor: torch.Tensor, stage: int) -> None:
-        numbers = [engine.DTYPE_TO_ID[tensor.dtype], tensor.dim(), *tensor.shape]
+    These go from host to host, since reading one off a GPU would wait for all its work.
+    """
+
+    def __init__(self, engine: Any, grid: Grid) -> None:
+        self._engine, self._grid = engine, grid
+        self._sending: list[Any] = []
+        engine._send_tensor_meta, engine._recv_tensor_meta = self._send, self._receive
+
+    def finish(self) -> None:
+        while self._sending:
+            self._sending.pop().wait()
+
+    def _send(self, tensor: torch.Tensor, stage: int) -> None:
+        numbers = [self._engine.DTYPE_TO_ID[tensor.dtype], tensor.dim(), *tensor.shape]
         if len(numbers) > _HEADER:
             raise ValueError(f"At most {_HEADER - 2} dimensions cross stages, not {tensor.dim()}.")
-        numbers += [0] * (_HEADER - len(numbers))
-        p2p.send(torch.tensor(numbers, dtype=torch.int64, device=engine.device), stage)
+        header = torch.tensor(numbers + [0] * (_HEADER - len(numbers)), dtype=torch.int64)
+        group = self._grid.control_group
+        self._sending.append(dist.isend(header, self._peer(stage), group, _TAG))
 
-    def receive(stage: int) -> torch.Tensor:
-        header = torch.empty(_HEADER, dtype=torch.int64, device=engine.device)
-        p2p.recv(header, stage)
+    def _receive(self, stage: int) -> torch.Tensor:
+        header, engine = torch.empty(_HEADER, dtype=torch.int64), self._engine
+        dist.recv(header, self._peer(stage), self._grid.control_group, _TAG)
         dtype, dimensions, *sizes = header.tolist()
         return torch.empty(
             sizes[:dimensions], dtype=engine.ID_TO_DTYPE[dtype], device=engine.device
         )
 
-    engine._send_tensor_meta, engine._recv_tensor_meta = send, receive
+    def _peer(self, stage: int) -> int:
+        grid = self._grid
+        return grid.rank + (stage - grid.stage) * grid.data_ranks * grid.tensor_ranks

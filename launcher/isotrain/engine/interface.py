@@ -5,7 +5,10 @@ from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from typing import Any, Protocol
 
+from torch import nn
+
 from isotrain.batches.collate import MicroBatch
+from isotrain.engine.accumulation import GradientSums
 from isotrain.engine.state import EngineState
 
 StepContext = Callable[[], AbstractContextManager[Any]]
@@ -20,6 +23,8 @@ class StepResult:
 class Engine(Protocol):
     deepspeed: Any
     state: EngineState
+    sums: GradientSums
+    shared: list[nn.Parameter]  # trained on the first and on the last stage of a pipeline
 
     def train(self, batches: Sequence[MicroBatch], denominator: float) -> StepResult:
         """One optimizer step on the sum of all ranks' losses over `denominator`.

@@ -18,7 +18,8 @@ from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
 from torch import nn
 
 from isotrain.batches.collate import MicroBatch
-from isotrain.engine.boundary import Boundary, use_short_headers
+from isotrain.engine.accumulation import GradientSums
+from isotrain.engine.boundary import Boundary, Headers
 from isotrain.engine.buckets import reduce_in_buckets
 from isotrain.engine.interface import StepContext, StepResult
 from isotrain.engine.state import EngineState
@@ -48,7 +49,7 @@ class PipelineEngine:
         place_stand_ins(stage, run.device)
         parameters = [holding.parameter for holding in holdings]
         parameters += pad_groups(optimizer, grid, run.dtype, run.device)
-        self._pass = _StagePass(stage, parameters, loss, Boundary(transfer), run.device)
+        self._pass = _StagePass(run, stage, parameters, loss, Boundary(transfer))
         # DeepSpeed's own partial transfers crash or hang once lengths vary.
         whole = {"pipe_partitioned": False, "grad_partitioned": False}
         self.deepspeed = deepspeed.initialize(
@@ -56,11 +57,12 @@ class PipelineEngine:
             optimizer=optimizer,
             config={**settings, "pipeline": whole},
         )[0]
-        use_short_headers(self.deepspeed)
+        self._headers = Headers(self.deepspeed, grid)
         reduce_in_buckets(self.deepspeed)
-        if grid.data_ranks == 1 and not self.deepspeed.zero_optimization():
+        if grid.data_ranks == 1 and run.config.parallel.zero == 0:
             self.deepspeed.pipeline_enable_backward_allreduce = False  # it would only copy
-        self._shared = [h.parameter for h in holdings if h.shared and h.parameter.requires_grad]
+        self.sums = GradientSums(self.deepspeed, parameters)
+        self.shared = [h.parameter for h in holdings if h.shared and h.parameter.requires_grad]
         self._ends = _group_of_ends(grid)
         self._update = GuardedUpdate(self.deepspeed, holdings, grid)
         self.state = EngineState(self.deepspeed, holdings, grid)
@@ -73,9 +75,11 @@ class PipelineEngine:
         self._start(batches, training=True)
         self._pass.weight = self._update.loss_weight(denominator)
         with self._around_step():
+            self.sums.widen()
             self._execute(commands[:tie], schedule)
-        for parameter in self._shared:
-            dist.all_reduce(self._update.gradient_of(parameter), group=self._ends)
+            self.sums.narrow()
+            for parameter in self.shared:
+                dist.all_reduce(self._update.gradient_of(parameter), group=self._ends)
         self._execute(commands[tie + 1 :], schedule)
         return StepResult(self._pass.loss_sum.item(), self._update.norm)
 
@@ -100,6 +104,7 @@ class PipelineEngine:
 
     def _execute(self, commands: list[Any], schedule: Any) -> None:
         self.deepspeed._exec_schedule(_Excerpt(commands, schedule.num_pipe_buffers()))
+        self._headers.finish()
         for buffers in self.deepspeed.pipe_buffers.values():
             buffers[:] = [None] * len(buffers)
 
@@ -109,32 +114,33 @@ class _StagePass(nn.Module):
 
     def __init__(
         self,
+        run: Run,
         stage: Stage,
         parameters: Sequence[nn.Parameter],
         loss: Loss,
         boundary: Boundary,
-        device: torch.device,
     ) -> None:
         super().__init__()
         self.held = nn.ParameterList(parameters)
-        self._stage, self._boundary, self._device = stage, boundary, device
+        self._run, self._stage, self._boundary = run, stage, boundary
         self._loss = loss
         self.weight = 1.0
         self.start([])
 
     def start(self, batches: Sequence[MicroBatch]) -> None:
         self._batches = deque(batches)
-        self.loss_sum = torch.zeros((), dtype=torch.float64, device=self._device)
+        self.loss_sum = torch.zeros((), dtype=torch.float64, device=self._run.device)
 
     def forward(self, received: torch.Tensor) -> torch.Tensor:
-        stage, batch = self._stage, self._batches.popleft().to(self._device)
+        stage, batch = self._stage, self._batches.popleft().to(self._run.device)
         receive = None if stage.first else partial(self._boundary.unpack, received)
         forward = partial(stage.forward, receive)
         if stage.last:
             loss = self._loss(forward, batch)
             self.loss_sum += loss.detach()
             return weighted(loss, self.weight)
-        packed = self._boundary.pack(forward(**batch.inputs, use_cache=False))
+        hidden = self._run.with_boundaries(forward, batch)(**batch.inputs, use_cache=False)
+        packed = self._boundary.pack(hidden)
         # DeepSpeed runs a backward pass even through a stage in which everything is frozen.
         return packed if packed.requires_grad else packed.requires_grad_(self.training)
 

@@ -7,8 +7,10 @@ from typing import Any
 import deepspeed
 import torch
 import torch.distributed as dist
+from torch import nn
 
 from isotrain.batches.collate import MicroBatch
+from isotrain.engine.accumulation import GradientSums, add_up_on_the_host
 from isotrain.engine.buckets import reduce_in_buckets
 from isotrain.engine.interface import StepContext, StepResult
 from isotrain.engine.state import EngineState
@@ -37,6 +39,9 @@ class PlainEngine:
         reduce_in_buckets(self.deepspeed)
         if run.grid.data_ranks == 1 and not self.deepspeed.zero_optimization():
             self.deepspeed.enable_backward_allreduce = False  # it would only copy the gradients
+        add_up_on_the_host(self.deepspeed)
+        self.sums = GradientSums(self.deepspeed, (holding.parameter for holding in holdings))
+        self.shared: list[nn.Parameter] = []
         self._update = GuardedUpdate(self.deepspeed, holdings, run.grid)
         self.state = EngineState(self.deepspeed, holdings, run.grid)
 
@@ -47,7 +52,11 @@ class PlainEngine:
         weight = self._update.loss_weight(denominator)
         total = torch.zeros((), dtype=torch.float64, device=device)
         with self._around_step():
+            if len(batches) > 2:
+                self.sums.widen()
             for number, batch in enumerate(batches, 1):
+                if number == len(batches) > 2:  # DeepSpeed reduces during the last backward pass
+                    self.sums.narrow()
                 engine.set_gradient_accumulation_boundary(number == len(batches))
                 loss = self._loss(engine, batch.to(device))
                 total += loss.detach()
@@ -60,7 +69,8 @@ class PlainEngine:
         engine = self.deepspeed
         if engine.module.training:
             engine.eval()
-        return sum(self._loss(engine, batch.to(self._run.device)).item() for batch in batches)
+        losses = [self._loss(engine, batch.to(self._run.device)) for batch in batches]
+        return sum(torch.stack(losses).tolist())
 
 
 @dataclass(frozen=True)

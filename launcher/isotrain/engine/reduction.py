@@ -26,6 +26,7 @@ class GradientShards:
 
     Backward passes then leave each parameter's whole local gradient in its `grad`. Before every
     optimizer step, the plugin clears those and writes this rank's `spans` through `filling`.
+    Those at the positions in `shared` must stay in `grad` until `wrap_step` closes.
     A plugin that does so declares `REDUCES_GRADIENTS = True`.
     """
 
@@ -33,8 +34,8 @@ class GradientShards:
         engine, state = run.engine.deepspeed, run.engine.state
         self._optimizer, self._device = engine.optimizer, run.device
         self._stage = engine.zero_optimization_stage()
-        if run.grid.stages > 1 or not hasattr(self._optimizer, "averaged_gradients"):
-            raise ValueError("gradients are sharded only by ZeRO 1 to 3, without a pipeline")
+        if not hasattr(self._optimizer, "averaged_gradients"):
+            raise ValueError("gradients are sharded only by ZeRO 1 to 3")
         self._groups = getattr(self._optimizer, "bit16_groups", None) or self._optimizer.fp16_groups
         self._masters, self._shards = state.masters, state.shards
 
@@ -43,8 +44,13 @@ class GradientShards:
         position = {parameter: number for number, parameter in enumerate(self.parameters)}
         self.spans = [Span(position[s.holding.parameter], s.start, s.stop) for s in self._shards]
         self.wire_dtype: torch.dtype = engine.communication_data_type
+        # The two ends of a pipeline add up their gradients of these after the last backward pass.
+        shared = set(run.engine.shared)
+        self.shared = {position[parameter] for parameter in shared}
 
-        engine.enable_backward_allreduce = False
+        sums = run.engine.sums
+        sums.parameters = [parameter for parameter in sums.parameters if parameter in shared]
+        engine.enable_backward_allreduce = engine.pipeline_enable_backward_allreduce = False
         for hook in self._optimizer._grad_acc_hooks:
             hook.remove()
         if self._stage == 3:

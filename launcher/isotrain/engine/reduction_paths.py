@@ -7,7 +7,6 @@ import torch
 from deepspeed.runtime.zero.leaf_module_config import DEFAULT_LEAF_MODULE_CLASSES
 from torch import nn
 
-from isotrain.config.plugins import plugin_of
 from isotrain.config.schema import Config
 from isotrain.hooks.manager import Plugins
 
@@ -17,8 +16,7 @@ _LENGTHS = (2, 2, 2, 16)  # short rows reach few experts, and a long one reaches
 def check_paths(probe: Any, model_config: Any, config: Config, plugins: Plugins) -> list[str]:
     """`probe` is a small copy of the model, or None."""
     stage = config.parallel.zero
-    modules = (plugin_of(config.plugins[name]).module for name in plugins.names)
-    taken_over = any(getattr(module, "REDUCES_GRADIENTS", False) for module in modules)
+    taken_over = plugins.declare("REDUCES_GRADIENTS")
     if stage == 0 or config.data_parallel == 1 or (stage < 3 and taken_over):
         return []
     needs = f"parallel.zero={stage} needs every rank to run the same modules"

@@ -54,6 +54,13 @@ def engine_settings(config: Config, micro_batch: int, parameters: int) -> dict[s
         "zero_force_ds_cpu_optimizer": False,
         "timers": {"throughput": {"enabled": False}},
     }
+    # accumulation.py adds up in fp32 in the other layouts.
+    in_pipeline = parallel.pipeline > 1 and parallel.zero == 0 and precision == "bf16"
+    sharded = parallel.zero == 3 or (parallel.zero == 2 and parallel.offload == "none")
+    if in_pipeline or (sharded and precision in ("bf16", "fp16")):
+        settings["data_types"] = {"grad_accum_dtype": "fp32"}
+    if in_pipeline and "data_types" not in config.deepspeed:
+        zero["stage"] = 1  # it takes the same optimizer at stage 0, but refuses it fp32 sums
     return _merged(settings, config.deepspeed)
 
 

@@ -33,6 +33,8 @@ class GuardedUpdate:
         unwrapped = engine.optimizer is engine.basic_optimizer
         if unwrapped:
             engine.clip_fp32_gradients = lambda: None
+        if isinstance(engine.optimizer, FP16_UnfusedOptimizer):
+            engine.optimizer.overflow_checker.has_overflow_serial = _any_not_finite
         engine._take_model_step = self._clip_and_step if unwrapped else self._step
 
     def loss_weight(self, denominator: float) -> float:
@@ -102,9 +104,8 @@ def pad_groups(
     DeepSpeed takes the norm over all stages once per group, and needs at least one.
     """
     groups = optimizer.param_groups
-    counts = [0] * grid.world_size
-    counts[grid.rank] = sum(bool(group["params"]) for group in groups)
-    missing = int(max(grid.add_up(*counts))) - counts[grid.rank]
+    own = sum(bool(group["params"]) for group in groups)
+    missing = int(max(grid.gather(own))) - own
     size = 2 * grid.data_ranks  # so that every shard of it has elements
     padding = [nn.Parameter(torch.zeros(size, dtype=dtype, device=device)) for _ in range(missing)]
     for parameter in padding:
@@ -122,6 +123,14 @@ def _gradient(parameter: torch.Tensor) -> torch.Tensor:
         # ZeRO cannot tell an unused parameter from one with a zero gradient.
         parameter.grad = torch.zeros_like(parameter)
     return parameter.grad
+
+
+def _any_not_finite(parameters: Sequence[torch.Tensor]) -> bool:
+    """DeepSpeed would wait for a GPU once for each parameter."""
+    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
+    if not gradients:
+        return False
+    return not torch.stack(torch._foreach_norm(gradients, 2, torch.float32)).isfinite().all()
 
 
 def _sum_of_squares(tensors: list[torch.Tensor]) -> torch.Tensor:

@@ -39,6 +39,10 @@ class Plugins:
     def mark(self, name: str) -> Mark:
         return self._plugins[name].mark
 
+    def declare(self, trait: str) -> bool:
+        """Whether any of these plugins' modules sets this attribute, such as `JOINS_ROWS`."""
+        return any(getattr(plugin.module, trait, False) for plugin in self._plugins.values())
+
     def implementers(self, hook: str) -> list[str]:
         return list(self._hooks[hook])
 

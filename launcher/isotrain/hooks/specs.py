@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from isotrain.job import ModelFacts
     from isotrain.parallel.transfer import StageTransfer
     from isotrain.plan.cost import RankCost
+    from isotrain.self_check import Check
     from isotrain.training.loss_products import MatrixProduct
     from isotrain.training.run import Run
 
@@ -32,16 +33,32 @@ def check_config(config: Config) -> list[str] | None:
 
 
 @hookspec
-def stand_down(config: Config, facts: ModelFacts) -> str | None:
+def stand_down(config: Config, facts: ModelFacts, probe: nn.Module | None) -> str | None:
     """Before launch: return why this plugin does not apply.
 
     With `enabled=auto` the run goes on without it; with `enabled=true` the run is refused.
+    `probe` is a small copy of the model for `check_model_change`, which must stay as it is. It is
+    None in a plan, and where none can be built.
     """
+
+
+@hookspec
+def check_device(device: torch.device) -> list[Check] | None:
+    """For `isotrain doctor`: try each of this plugin's kernels, offline and in a few seconds."""
 
 
 @hookspec
 def check_model(model: nn.Module, config: Config) -> list[str] | None:
     """Before launch, on the untransformed model without weights: return messages that refuse it."""
+
+
+@hookspec
+def memory_choices(model: nn.Module, config: Config) -> list[dict[str, Any]] | None:
+    """Before launch: return values for this plugin's layout options, each leaner than the last.
+
+    The run takes the first with which a micro-batch fits, and its hooks then find those values in
+    `run.config`. The model is untransformed, and has no weights.
+    """
 
 
 @hookspec

@@ -14,7 +14,13 @@ from isotrain.data.prepare import prepare_data
 from isotrain.data.rows import PreparedData
 from isotrain.errors import UserError
 from isotrain.hooks.manager import Plugins
+from isotrain.job import AttentionRoute
+from isotrain.models.authorship import reader_of_masks
 from isotrain.models.description import ModelDescription
+from isotrain.models.skeleton import build_skeleton
+from isotrain.preflight.attention import choose_attention
+from isotrain.preflight.machine import device_type
+from isotrain.preflight.prepare import model_facts
 from isotrain.preflight.probe import check_rows_stay_apart, probe_model
 from isotrain.training.loss import build_loss
 from isotrain.training.run import Run
@@ -62,6 +68,18 @@ def _is_fraction(value: Any) -> bool:
     return True
 
 
+def _attention(run: Run, data: PreparedData) -> AttentionRoute:
+    """Only packed rows need their boundaries."""
+    if not data.segmented:
+        return "mask"
+    description = run.description
+    facts = model_facts(run.config, description, build_skeleton(description), device_type())
+    chosen = choose_attention(probe_model(description), description.config, run.config, facts)
+    if problems := chosen.problems(description.config.model_type, segmented=True):
+        raise UserError(*problems)
+    return "mask" if chosen.route != "flash" and reader_of_masks(run.model) else chosen.route
+
+
 @torch.no_grad()
 def evaluate(run: Run, data: PreparedData, plugins: Plugins) -> dict[str, Any]:
     """The keys of an evaluating step in metrics.jsonl, and the perplexity."""
@@ -69,6 +87,7 @@ def evaluate(run: Run, data: PreparedData, plugins: Plugins) -> dict[str, Any]:
     micro_batch = train.micro_batch if isinstance(train.micro_batch, int) else 1
     collate = dataclasses.replace(run.collator, pad_id=data.pad_id)
     summed_loss = build_loss(run, plugins, None)
+    run.attention = _attention(run, data)
     totals, tokens = {}, 0
     for name, rows in data.eval.items():
         order = Order(len(rows), train.global_batch, seed=0, shuffle=False)

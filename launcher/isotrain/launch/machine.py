@@ -5,6 +5,8 @@ import os
 from collections.abc import Iterator
 from pathlib import Path
 
+import psutil
+
 CGROUPS = Path("/sys/fs/cgroup")
 
 
@@ -31,6 +33,27 @@ def cpu_quotas(root: Path, membership: str) -> Iterator[float]:
         ]
         if len(limit) == 2 and all(number.isdigit() for number in limit):
             yield int(limit[0]) / int(limit[1])
+
+
+def total_memory() -> int:
+    """This machine's, cut down to the limit of this process's container or job."""
+    limits = memory_limits(CGROUPS, _read("/proc/self/cgroup"))
+    return min([psutil.virtual_memory().total, *(limit for limit, _ in limits)])
+
+
+def free_memory() -> int:
+    limits = memory_limits(CGROUPS, _read("/proc/self/cgroup"))
+    return min([psutil.virtual_memory().available, *(limit - used for limit, used in limits)])
+
+
+def memory_limits(root: Path, membership: str) -> Iterator[tuple[int, int]]:
+    """Each cgroup's limit, and its use apart from cached files, in version 2 or 1."""
+    for folder in _cgroups(root, membership, "memory"):
+        limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
+        if limit.isdigit():
+            counts = dict(line.split() for line in _read(folder / "memory.stat").splitlines())
+            held = ("anon", "shmem") if "anon" in counts else ("total_rss", "total_shmem")
+            yield int(limit), sum(int(counts.get(key, 0)) for key in held)
 
 
 def oom_kills() -> int:

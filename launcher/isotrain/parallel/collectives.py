@@ -14,6 +14,12 @@ Operation = Callable[[torch.Tensor], torch.Tensor]
 SEQUENCE = 1  # the dimension of a hidden state that counts positions
 
 
+def reduce_scatter(own: torch.Tensor, whole: torch.Tensor, group: Any) -> None:
+    """Write this rank's part of the ranks' sum to `own`. torch 2.13 renamed this collective."""
+    named = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+    named(own, whole, group=group)
+
+
 @dataclass(frozen=True)
 class Peers:
     """One rank's view of its tensor group. Nothing here is differentiable or works in place."""
@@ -69,7 +75,7 @@ class Peers:
         outgoing = torch.stack(term.chunk(self.size, SEQUENCE))
         if term.is_cuda:
             total = torch.empty_like(outgoing[0])
-            dist.reduce_scatter_tensor(total, outgoing, group=self.group)
+            reduce_scatter(total, outgoing, self.group)
             return total
         # gloo's reduce-scatter is an all-reduce in disguise.
         incoming = torch.empty_like(outgoing)

@@ -80,6 +80,12 @@ class Grid:
         dist.all_reduce(total, group=self.control_group)
         return total.tolist()
 
+    def gather(self, value: float) -> list[float]:
+        """Each rank's value. Every rank must call this."""
+        values = [0.0] * self.world_size
+        values[self.rank] = value
+        return self.add_up(*values)
+
     def _own_group(self, members: np.ndarray) -> Any:
         if len(members) == 1:
             return dist.group.WORLD

@@ -64,9 +64,7 @@ def stage_of(model: nn.Module) -> Stage | None:
 
 def _describe(run: Run, split: Split, whole: int, ranges: list[range] | None) -> None:
     grid = run.grid
-    held = [0] * grid.world_size
-    held[grid.rank] = sum(holding.parameter.numel() for holding in split.holdings)
-    largest = max(grid.add_up(*held))
+    largest = max(grid.gather(sum(holding.parameter.numel() for holding in split.holdings)))
     if grid.rank > 0:
         return
     stages = f"The stages have {', '.join(str(len(r)) for r in ranges)} layers. " if ranges else ""

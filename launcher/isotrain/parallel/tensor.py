@@ -18,6 +18,7 @@ from isotrain.parallel.calls import change_input, change_output, wrap_forward
 from isotrain.parallel.collectives import Peers, exchange
 from isotrain.parallel.dropout import Streams, draws_at_random
 from isotrain.parallel.regions import COLUMNS, ROWS, Region, decoder_layers, find_regions
+from isotrain.parallel.shares import LayerShare
 from isotrain.parallel.vocabulary import split_vocabulary
 
 Forward = Callable[..., torch.Tensor]
@@ -71,14 +72,16 @@ def _split_region(region: Region, peers: Peers, sequence: bool) -> dict[nn.Param
         base, *adapters = _chains(layer, f"{region.name}.{attribute}")
         if style in COLUMNS:
             cut = peers.cut(0, base[0].out_features)
-            cuts |= {p: cut for chain in (base, *adapters) for p in chain[-1].parameters()}
+            for chain in (base, *adapters):
+                cuts |= dict.fromkeys(chain[-1].parameters(), cut)
+                _hand_share(chain[-1], LayerShare("outputs", cut.start, cut.stop, peers))
             if COLUMNS[style]:
                 _join_output(layer, base[0].out_features, peers)
             continue
         cut = peers.cut(1, base[0].in_features)
         for chain in (base, *adapters):
-            cuts[chain[0].weight] = cut
-            _add_bias_once(chain[-1], peers)
+            cuts |= {p: cut for name, p in chain[0].named_parameters() if name == "weight"}
+            _hand_share(chain[-1], LayerShare("inputs", cut.start, cut.stop, peers))
 
         def add_terms(
             forward: Forward, features: torch.Tensor, whole: bool = ROWS[style]
@@ -99,10 +102,10 @@ def _chains(layer: Any, name: str) -> list[list[Any]]:
         pairs = ([layer.lora_A[key], layer.lora_B[key]] for key in layer.lora_A)
         chains = [[layer.base_layer], *pairs]
     for link in (link for chain in chains for link in chain):
-        if type(link).forward is not nn.Linear.forward:
+        if type(link).forward is not nn.Linear.forward and not hasattr(link, "take_share"):
             raise UserError(
-                f"{name} is a {type(link).__name__}, and only plain linear layers and low-rank "
-                f"adapters split across tensor ranks. {_OTHER_SPLITS}"
+                f"{name} is a {type(link).__name__}, and only plain linear layers, low-rank "
+                f"adapters and layers with take_share split across tensor ranks. {_OTHER_SPLITS}"
             )
     return chains
 
@@ -114,7 +117,8 @@ def _refuse_additions(region: Region, added: Collection[nn.Parameter]) -> None:
         for attribute in region.styles
         for chain in _chains(region.module.get_submodule(attribute), f"{region.name}.{attribute}")
         for link in chain
-        for parameter in (link.weight, link.bias)
+        for name, parameter in link.named_parameters()
+        if name in ("weight", "bias")
     }
     for name, parameter in region.module.named_parameters(prefix=region.name):
         if parameter in added and parameter not in understood:
@@ -135,7 +139,8 @@ def _join_output(layer: nn.Module, features: int, peers: Peers) -> None:
     wrap_forward(layer, join)
 
 
-def _add_bias_once(linear: Any, peers: Peers) -> None:
-    if linear.bias is not None and peers.rank > 0:
-        # Times zero, so that every rank has a gradient to add up.
-        linear.forward = lambda features: F.linear(features, linear.weight, linear.bias * 0)
+def _hand_share(linear: Any, share: LayerShare) -> None:
+    if hasattr(linear, "take_share"):
+        linear.take_share(share)
+    elif linear.bias is not None and share.of == "inputs" and share.peers.rank > 0:
+        linear.forward = lambda features: F.linear(features, linear.weight, share.bias(linear.bias))

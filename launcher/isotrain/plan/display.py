@@ -36,6 +36,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
             }
             for found in ranked
         ],
+        "chosen": plan.chosen,
         "notes": plan.notes,
     }
 
@@ -98,6 +99,10 @@ def _heading(plan: Plan) -> Iterator[str]:
         f"{layout.micro_batches} x {_count(layout.rows, 'row')} of {workload.length:,} tokens."
     )
     yield f"Plugins: {', '.join(layout.plugins.names) or 'none'}."
+    for key, value in plan.chosen.items():
+        yield f"{key}=auto is {value}." + " The ranking counts it at its leanest." * bool(
+            plan.ranked
+        )
 
 
 def _memory(prediction: Prediction) -> list[str]:

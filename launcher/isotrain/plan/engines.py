@@ -55,6 +55,12 @@ class EngineFacts:
     def offloads(self, what: str) -> bool:
         return bool((self.zero.get(f"offload_{what}") or {}).get("device", "none") != "none")
 
+    @property
+    def widens(self) -> bool:
+        """Whether gradients wait in fp32 for the reduction, as engine/accumulation.py has them."""
+        several = self.pipeline or self.micro_batches > 2
+        return several and self.zero["stage"] < 2 and self.sum_itemsize < FP32
+
     def setting(self, key: str, default: float) -> int:
         return int(float(self.zero.get(f"stage3_{key}", self.zero.get(key, default))))
 
@@ -83,6 +89,7 @@ class EngineModel:
         self.elements = sum(weight.elements for weight in self.trained)
         self.host_bytes = 0  # offloaded
         self._with_gradient: set[Weight] = set()
+        self._widened = facts.widens
         self.start()
 
     def start(self) -> None:
@@ -98,12 +105,22 @@ class EngineModel:
         """A module starts to compute."""
 
     def gradient(self, weight: Weight) -> None:
-        self.ledger.look(buffers=weight.bytes)
+        widened = FP32 * weight.elements if self._widened else 0
+        self.ledger.look(buffers=weight.bytes + widened)
         self._hold(weight)
+
+    def narrow(self) -> None:
+        """The fp32 sums are rounded, one after another."""
+        if self._widened:
+            held = [weight.bytes for weight in self._with_gradient]
+            self.ledger.look(buffers=max(held, default=0))
+            self.now.gradients -= sum(held)
+            self._widened = False
 
     def end_pass(self, last: bool) -> None:
         if not last:
             return
+        self.narrow()
         for weight in self.trained:
             self._hold(weight)
         if self.facts.ranks > 1:
@@ -130,7 +147,7 @@ class EngineModel:
     def _hold(self, weight: Weight) -> None:
         if weight not in self._with_gradient:
             self._with_gradient.add(weight)
-            self.now.gradients += weight.bytes
+            self.now.gradients += FP32 * weight.elements if self._widened else weight.bytes
 
     def _largest_bucket(self) -> int:
         """In elements. A weight that has a bucket to itself is reduced where it lies."""
@@ -166,9 +183,8 @@ class ShardedOptimizer(EngineModel):
             self.now.optimizer += int(state)
             return
         largest = max(weight.bytes for weight in self.trained)
-        summed = facts.itemsize if self._every_pass and facts.micro_batches > 1 else 0
         self.keep_on_host("optimizer", state)
-        self.keep_on_host("gradients", self.shard * (FP32 + summed))
+        self.keep_on_host("gradients", self.shard * FP32)
         self.keep_on_host("buffers", self.shard * facts.itemsize + largest)
         self.now.buffers += largest
 
@@ -183,6 +199,7 @@ class ShardedOptimizer(EngineModel):
 
     def end_pass(self, last: bool) -> None:
         if last and not self._every_pass:
+            self.narrow()
             for weight in itertools.chain(*self.groups):
                 self._hold(weight)
                 self._queue(weight)
@@ -202,6 +219,7 @@ class ShardedOptimizer(EngineModel):
         if not self._offloaded:
             piece = min(largest, max(weight.elements for weight in self.trained))
             flat = largest * (facts.itemsize + (FP32 if facts.itemsize < FP32 else 0))
+            flat *= facts.sum_itemsize == facts.itemsize  # wider sums are flat already
             moments.append(replace(now, buffers=now.buffers + piece * FP64))  # for the norm
             moments.append(replace(now, gradients=now.gradients + flat))
         return max(moments, key=lambda memory: memory.total)

@@ -12,6 +12,7 @@ from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
+from isotrain.attention import routing
 from isotrain.training import loss_products
 from isotrain.training.cross_entropy import _CHUNK_LOGITS
 
@@ -159,5 +160,6 @@ def cuda_kernels() -> Iterator[None]:
         mock.patch.multiple(F, scaled_dot_product_attention=attention, dropout=dropout),
         mock.patch.dict(_CHUNK_LOGITS, cpu=_CHUNK_LOGITS["cuda"]),
         mock.patch.object(loss_products, "emulated", lambda weight: False),
+        mock.patch.object(routing, "_repeats_keys", lambda boundaries: not boundaries.varlen),
     ):
         yield

@@ -1,19 +1,27 @@
-"""Chooses `train.micro_batch=auto`: first by the plan, then by real passes on every rank."""
+"""Settles what is left to memory: first by the plan, then by real passes on every rank.
+
+The plugins' choices come first, and take the fastest with which the smallest micro-batch fits,
+since saving memory costs more time than a larger micro-batch gains. `auto` then takes what is left.
+"""
 
 import gc
+import math
 import random
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
-import psutil
 import torch
 
+from isotrain.batches.micro import fewest_for_pipeline
+from isotrain.config.schema import Config
 from isotrain.errors import UserError
 from isotrain.hooks.manager import Plugins
 from isotrain.job import Job, Link
 from isotrain.launch.failures import MEMORY_ADVICE, is_out_of_memory
+from isotrain.launch.machine import free_memory
+from isotrain.plan.choices import Choice, memory_choices, shown, with_choice
 from isotrain.plan.predict import Layout, Planner
 from isotrain.plan.search import largest_fitting
 from isotrain.plan.workload import Workload, less_reserve, usable_bytes
@@ -21,77 +29,147 @@ from isotrain.preflight import machine
 from isotrain.training.run import Run
 
 
-def planned_micro_batch(planner: Planner, layout: Layout) -> int:
-    """The most rows that fit by the plan; 0 if one does not."""
-
-    def fits(rows: int, rough: bool = False) -> bool:
-        return planner.predict(replace(layout, rows=rows), rough=rough).fits
-
-    most = layout.most_rows
-    # A step of one micro-batch may fit where smaller ones do not: no gradients wait beside it.
-    if fits(most, rough=True) and fits(most):
-        return most
-    guess = largest_fitting(lambda rows: fits(rows, rough=True), most, 1)
-    return largest_fitting(fits, most, guess)
+def leaves_rows_open(config: Config) -> bool:
+    return config.train.micro_batch == "auto" and config.train.micro_tokens is None
 
 
-def confirm_micro_batch(job: Job, run: Run, plugins: Plugins, link: Link) -> Job:
-    """The job with the micro-batch that fits on all ranks. They all call this, before the engine.
+def smallest_layout(config: Config, plugins: Plugins, length: int) -> Layout:
+    """With the rows of this length that the config asks for, or one where it leaves that open."""
+    layout, train = Layout(config, plugins, 1), config.train
+    if train.micro_tokens:
+        return replace(layout, rows=min(layout.most_rows, math.ceil(train.micro_tokens / length)))
+    return layout if train.micro_batch == "auto" else layout.evened(train.micro_batch)
+
+
+@dataclass(frozen=True)
+class Fitting:
+    smallest: Layout
+    choices: list[Choice]
+
+    @classmethod
+    def of(cls, config: Config, plugins: Plugins, workload: Workload) -> "Fitting":
+        smallest = smallest_layout(config, plugins, workload.length)
+        return cls(smallest, memory_choices(config, plugins, workload.skeleton))
+
+    @property
+    def most_rows(self) -> int:
+        stages = self.smallest.config.parallel.pipeline
+        return max(1, self.smallest.most_rows // fewest_for_pipeline(stages))
+
+    def layout(self, choice: int, rows: int | None = None) -> Layout:
+        config = with_choice(self.smallest.config, self.choices[choice])
+        return replace(self.smallest, config=config, rows=rows or self.smallest.rows)
+
+    def first_choice(self, fits: Callable[[Layout], bool], guess: int) -> int:
+        """The fastest that fits, or else the leanest."""
+        count = len(self.choices)
+        if count == 1:
+            return 0
+        fitting = largest_fitting(lambda n: fits(self.layout(count - n)), count, count - guess)
+        return count - max(1, fitting)
+
+    def planned_choice(self, planner: Planner) -> int:
+        def excess(choice: int) -> int:
+            prediction = planner.predict(self.layout(choice))
+            return prediction.peak_bytes - prediction.usable_bytes
+
+        last = len(self.choices) - 1
+        if last == 0 or (fastest := excess(0)) <= 0:
+            return 0
+        if (leanest := excess(last)) > 0:
+            return last
+        guess = math.ceil(last * fastest / (fastest - leanest))
+        return self.first_choice(lambda layout: planner.predict(layout).fits, guess)
+
+    def planned_rows(self, planner: Planner, choice: int) -> int:
+        """The most that fit by the plan; 0 if one does not."""
+
+        def fits(rows: int, rough: bool = False) -> bool:
+            return planner.predict(self.layout(choice, rows), rough=rough).fits
+
+        most = self.most_rows
+        # A step of one micro-batch may fit where smaller ones do not: no gradients wait beside it.
+        if fits(most, rough=True) and fits(most):
+            return most
+        guess = largest_fitting(lambda rows: fits(rows, rough=True), most, 1)
+        return largest_fitting(fits, most, guess)
+
+
+def confirm_fit(job: Job, run: Run, plugins: Plugins, link: Link) -> Job:
+    """Settle on what fits on all ranks, in the job and the run. They all call this first.
 
     The passes run on a model of their own and talk to no other rank, so one that runs out of
     memory harms nothing.
     """
-    layout = Layout(job.config, plugins, job.agreement.micro_batch)
-    if job.config.train.micro_batch != "auto":
+    config, planned = job.config, job.agreement
+    run.micro_tokens = config.train.micro_tokens
+    if not leaves_rows_open(config) and planned.choice is None:
         return job
+    rows = planned.micro_batch
     with _leaving_no_trace(run.device):
-        own = _try_sizes(job, run, layout, link)
-    sizes = [0] * run.world_size
-    sizes[run.rank] = own
-    found = run.grid.add_up(*sizes)
-    agreed = int(min(found))
-    if not agreed:
+        workload = Workload.of_job(job, run.description)
+        workload = replace(workload, usable_bytes=_room(job, run.device))
+        fitting, trials = Fitting.of(config, plugins, workload), _Trials(workload, run, link)
+        choice = int(max(run.grid.gather(fitting.first_choice(trials.fits, planned.choice or 0))))
+        if leaves_rows_open(config):
+            most = fitting.most_rows
+            rows = largest_fitting(lambda n: trials.fits(fitting.layout(choice, n)), most, rows)
+        notes = trials.close()
+    found = run.grid.gather(rows)
+    if not (rows := int(min(found))):
         raise UserError(
             f"train.micro_batch=auto: one row of {job.data.longest:,} tokens does not fit in the "
             f"memory that is free on rank {found.index(0)}.\n{advice_for_one_row()}"
         )
-    if run.rank == 0:
-        run.note(
-            f"train.micro_batch=auto is {agreed}, for rows of up to {job.data.longest:,} tokens."
-        )
-    return replace(job, agreement=replace(job.agreement, micro_batch=agreed))
+    run.config = fitting.layout(choice).config
+    notes += [f"{key}=auto is {value}." for key, value in shown(fitting.choices[choice]).items()]
+    if leaves_rows_open(config):
+        size = f"{rows}, for rows of up to {job.data.longest:,} tokens"
+        if not job.facts.encoder_decoder:  # the lengths of its targets are not known ahead
+            run.micro_tokens = rows * job.data.longest
+            size += f". Shorter rows share those {run.micro_tokens:,} tokens"
+        notes.append(f"train.micro_batch=auto is {size}.")
+    for note in notes if run.rank == 0 else ():
+        run.note(note)
+    return replace(job, agreement=replace(planned, micro_batch=rows))
 
 
 def advice_for_one_row() -> str:
     return "\n".join(line for line in MEMORY_ADVICE.splitlines() if "micro_batch" not in line)
 
 
-def _try_sizes(job: Job, run: Run, layout: Layout, link: Link) -> int:
-    workload = Workload.of_job(job, run.description)
-    workload = replace(workload, usable_bytes=_room(job, run.device))
-    planner = Planner(workload, real_on=run.device, rank=run.rank)
-    left_out: dict[str, str] = {}
+class _Trials:
+    """Real passes on this rank's device."""
 
-    def fits(rows: int) -> bool:
-        link.phase(f"trying micro-batches of {rows} rows")
+    def __init__(self, workload: Workload, run: Run, link: Link) -> None:
+        self._planner = Planner(workload, real_on=run.device, rank=run.rank)
+        self._run, self._link = run, link
+        self._left_out: dict[str, str] = {}
+
+    def fits(self, layout: Layout) -> bool:
+        self._link.phase(f"trying micro-batches of {layout.rows} rows")
         try:
-            tried = planner.predict(replace(layout, rows=rows))
+            tried = self._planner.predict(layout)
         except Exception as error:
             if not is_out_of_memory(error):
                 raise UserError(
-                    f"train.micro_batch=auto could not try {rows} rows before training starts "
-                    f"({type(error).__name__}: {error}). Give train.micro_batch a number."
+                    f"A micro-batch of {layout.rows} rows could not be tried before training "
+                    f"({type(error).__name__}: {error}). Give train.micro_batch a number, and "
+                    "likewise any plugin's option that is auto."
                 ) from error
         else:
-            left_out.update(tried.left_out)
-            return tried.stages[run.grid.stage].peak.total <= tried.usable_bytes
-        _release_memory(run.device)  # only now has the error let go of the pass's tensors
+            self._left_out.update(tried.left_out)
+            return tried.stages[self._run.grid.stage].peak.total <= tried.usable_bytes
+        _release_memory(self._run.device)  # only now has the error let go of the pass's tensors
         return False
 
-    found = largest_fitting(fits, layout.most_rows, layout.rows)
-    for name, error in left_out.items() if run.rank == 0 else ():
-        run.note(f"train.micro_batch=auto leaves out what {name} does to the model. {error}")
-    return found
+    def close(self) -> list[str]:
+        """Let go of the trials' model, and return what the user should know."""
+        del self._planner
+        return [
+            f"The trial of memory leaves out what {name} does to the model. {error}"
+            for name, error in self._left_out.items()
+        ]
 
 
 def _room(job: Job, device: torch.device) -> int:
@@ -101,7 +179,7 @@ def _room(job: Job, device: torch.device) -> int:
     usable = usable_bytes(config, replace(job.facts, device_bytes=size))
     if device.type == "cuda":
         return min(usable, less_reserve(torch.cuda.mem_get_info(device)[0], "cuda"))
-    return min(usable, psutil.virtual_memory().available // config.cluster.devices)
+    return min(usable, free_memory() // config.cluster.devices)
 
 
 @contextmanager

@@ -2,15 +2,17 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
+from typing import Any
 
 from isotrain.config.schema import Config
 from isotrain.config.sections.cluster import SlurmConfig
 from isotrain.engine.settings import check_settings
 from isotrain.errors import UserError
 from isotrain.parallel.split import check_split
+from isotrain.plan.choices import shown
 from isotrain.plan.engines import unmodelled_settings
-from isotrain.plan.fitting import planned_micro_batch
-from isotrain.plan.predict import Layout, Planner, Prediction
+from isotrain.plan.fitting import Fitting, leaves_rows_open
+from isotrain.plan.predict import Planner, Prediction
 from isotrain.plan.ranking import Ranked, Speeds, rank_layouts
 from isotrain.plan.workload import Workload
 from isotrain.preflight import machine
@@ -25,6 +27,7 @@ class Plan:
     speeds: Speeds
     ranked: list[Ranked] | None  # None if no ranking was asked for
     notes: list[str]
+    chosen: dict[str, Any]  # the plugins' options that were left to memory
 
 
 @one_thread()
@@ -50,14 +53,13 @@ def make_plan(
     if problems:
         raise UserError(*problems)
 
-    planner, layout = Planner(workload), Layout(config, plugins, 1)
-    if isinstance(asked := config.train.micro_batch, int):
-        given = planner.predict(layout.evened(asked))
-    else:
-        given = planner.predict(replace(layout, rows=planned_micro_batch(planner, layout) or 1))
+    planner, fitting = Planner(workload), Fitting.of(config, plugins, workload)
+    choice = fitting.planned_choice(planner)
+    rows = fitting.planned_rows(planner, choice) if leaves_rows_open(config) else None
+    given = planner.predict(fitting.layout(choice, rows))
     assumed = replace(Speeds.usual(device, config.train.precision), **speeds or {})
     ranked = rank_layouts(planner, config, assumed, top, accepts) if top else None
-    return Plan(workload, given, assumed, ranked, _notes(given))
+    return Plan(workload, given, assumed, ranked, _notes(given), shown(fitting.choices[choice]))
 
 
 def _with_precision(config: Config, device: machine.Device) -> Config:

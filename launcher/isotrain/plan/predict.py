@@ -1,6 +1,7 @@
 """Predicts a layout's memory and traffic, with the plugins' amendments."""
 
 import copy
+import gc
 import math
 from collections.abc import Hashable
 from dataclasses import dataclass, fields, replace
@@ -16,6 +17,7 @@ from isotrain.config.suggest import one_of
 from isotrain.engine.settings import engine_settings
 from isotrain.errors import PluginError, UserError
 from isotrain.hooks.manager import Plugins
+from isotrain.job import AttentionRoute
 from isotrain.launch.failures import is_out_of_memory
 from isotrain.parallel.balance import stage_ranges
 from isotrain.parallel.grid import Grid
@@ -28,6 +30,7 @@ from isotrain.plan.step import Played, Stage, play
 from isotrain.plan.trace import Trace
 from isotrain.plan.tracer import Tracer
 from isotrain.plan.workload import GIB, Workload
+from isotrain.preflight.attention import choose_attention
 from isotrain.preflight.head import choose_head
 from isotrain.preflight.probe import probe_model
 from isotrain.training.loss import loss_used
@@ -119,6 +122,7 @@ class Planner:
         self._tracers: dict[Hashable, tuple[Specimen, Tracer]] = {}
         self._traces: dict[tuple[Hashable, int], Trace] = {}
         self._heads: dict[Hashable, dict[str, float] | None] = {}
+        self._route = workload.attention
         self._fakes, self._needs_values = Fakes(), False
 
     def predict(self, layout: Layout, *, rough: bool = False) -> Prediction:
@@ -185,7 +189,12 @@ class Planner:
         key, workload = self._variant(layout), self.workload
         if key not in self._tracers:
             device = self._real_on or torch.device("cpu")
+            if self._real_on:  # each holds real memory
+                self._tracers.clear()
+                self._traces.clear()
+                gc.collect()
             specimen = Specimen(workload, layout.config, layout.plugins, device, self._rank)
+            specimen.run.attention = self._attention(layout.config)
             fakes = None if self._real_on or self._needs_values else self._fakes
             self._tracers[key] = specimen, Tracer(workload, specimen, self._head(layout), fakes)
         return self._tracers[key][1]
@@ -198,6 +207,12 @@ class Planner:
                 0
             ]
         return self._heads[key]
+
+    def _attention(self, config: Config) -> AttentionRoute:
+        if self._route is None:
+            description, facts = self.workload.description, self.workload.facts
+            self._route = choose_attention(self._probe, description.config, config, facts).route
+        return self._route
 
     @cached_property
     def _probe(self) -> Any:

@@ -14,6 +14,7 @@ from isotrain.config.validate import show
 from isotrain.errors import UserError
 from isotrain.parallel.checks import size_problems
 from isotrain.parallel.split import check_split
+from isotrain.plan.choices import memory_choices, with_choice
 from isotrain.plan.predict import Layout, Planner, Prediction
 from isotrain.preflight.prepare import active_plugins
 
@@ -158,7 +159,7 @@ class _Search:
         sections, workload = self._config.plugins, self._planner.workload
         switched = {name: replace(sections[name], enabled=on) for name, on in switches.items()}
         plugins = PluginSections({**sections, **switched})
-        train = replace(self._config.train, micro_batch=rows)
+        train = replace(self._config.train, micro_batch=rows, micro_tokens=None)
         config = replace(self._config, parallel=parallel, plugins=plugins, train=train)
         if problems := check_combinations(config, set()) or check_plugins(config):
             return None
@@ -167,7 +168,10 @@ class _Search:
         if key not in self._verdicts:
             results = active.each("check_model", model=workload.skeleton, config=config)
             self._verdicts[key] = not any(messages for _, messages in results)
-        return Layout(config, active, rows) if self._verdicts[key] and not problems else None
+        if problems or not self._verdicts[key]:
+            return None
+        leanest = memory_choices(config, active, workload.skeleton)[-1]
+        return Layout(with_choice(config, leanest), active, rows)
 
     def _splits(self, config: Config) -> bool:
         """Whether the trials before launch pass. They are slow, so one stands for its kind."""

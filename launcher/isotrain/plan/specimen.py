@@ -1,6 +1,6 @@
 """The model that is traced: transformed and split as in a run, but without weights."""
 
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -23,8 +23,15 @@ from isotrain.training.optimizer import parameter_groups
 from isotrain.training.run import Run
 
 
+@dataclass(eq=False)
 class PlannedRun(Run):
     """What hooks see while planning."""
+
+    planned_for: str = "cpu"
+
+    @property
+    def device_type(self) -> str:
+        return self.planned_for
 
     def initial_value(self, parameter: Tensor) -> Tensor:
         raise RuntimeError("a plan has no weights to read")
@@ -39,6 +46,7 @@ def planned_run(workload: Workload, config: Config, grid: Grid, device: torch.de
         purpose="plan",
         grid=grid,
         note=lambda text: None,
+        planned_for=workload.facts.device,
     )
 
 

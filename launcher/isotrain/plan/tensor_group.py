@@ -43,6 +43,10 @@ class CountingGroup(dist.ProcessGroup):
         output.zero_()
         return self._send(own.nbytes)
 
+    # Their names before torch 2.13.
+    _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single  # type: ignore[assignment]
+    alltoall_base = all_to_all_single  # type: ignore[assignment]
+
     def _send(self, size: int) -> dist.Work:
         self.count(size * (self._ranks - 1) // self._ranks)
         return _Done()

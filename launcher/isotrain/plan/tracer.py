@@ -11,6 +11,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
+from isotrain.attention.routing import is_flash
+from isotrain.models.authorship import reader_of_masks
 from isotrain.parallel.cut import add_up_partial_gradients
 from isotrain.plan.fakes import Fakes, cpu_kernels, cuda_kernels
 from isotrain.plan.recorder import BEFORE, Recorder
@@ -42,8 +44,11 @@ class Tracer:
         self._layer_weights = [self._weights(layer.parameters()) for layer in layers]
         self._skip_layers()
         self._fill(self._fakes.like if self._fakes else _zeros_like(model, specimen.run.device))
-        if self._fakes and "flash" in str(model.config._attn_implementation):
+        if self._fakes and is_flash(model.config._attn_implementation):
             model.set_attn_implementation("sdpa")  # it saves the same, and needs no GPU
+            specimen.run.attention = "varlen"
+        if specimen.run.attention != "flash" and reader_of_masks(model):
+            specimen.run.attention = "mask"
         self._loss = build_loss(specimen.run, specimen.plugins, head)
         self._watch()
 

@@ -11,7 +11,7 @@ from isotrain.config.schema import Config
 from isotrain.data.rows import Row
 from isotrain.data.settings import settle_seq_len
 from isotrain.errors import UserError
-from isotrain.job import Job, ModelFacts
+from isotrain.job import AttentionRoute, Job, ModelFacts
 from isotrain.models.description import ModelDescription, describe
 from isotrain.models.skeleton import DTYPES, build_skeleton
 from isotrain.models.tokenizer import BYTES
@@ -32,6 +32,7 @@ class Workload:
     usable_bytes: int  # of a device's memory, for tensors
     length: int  # of a row
     packed: bool
+    attention: AttentionRoute | None = None  # None: not chosen yet
 
     @classmethod
     def of_config(cls, config: Config, device: machine.Device) -> "Workload":
@@ -45,7 +46,7 @@ class Workload:
         built_in = model.tokenizer == BYTES or not (model.tokenizer or model.name)
         description = describe(model, with_tokenizer=built_in)
         skeleton = build_skeleton(description, DTYPES[config.train.precision])
-        facts = model_facts(config, description, skeleton, device)
+        facts = replace(model_facts(config, description, skeleton, device), planning=True)
         length, _ = settle_seq_len(config.data, description.config, description.tokenizer)
         usable = usable_bytes(config, facts)
         return cls(description, skeleton, facts, usable, length, config.data.pack)
@@ -54,7 +55,9 @@ class Workload:
     def of_job(cls, job: Job, description: ModelDescription) -> "Workload":
         skeleton = build_skeleton(description, DTYPES[job.config.train.precision])
         usable = usable_bytes(job.config, job.facts)
-        return cls(description, skeleton, job.facts, usable, job.data.longest, job.data.segmented)
+        data, facts = job.data, replace(job.facts, planning=True)
+        attention = job.agreement.attention
+        return cls(description, skeleton, facts, usable, data.longest, data.segmented, attention)
 
     @cached_property
     def without_weights(self) -> ModelDescription:

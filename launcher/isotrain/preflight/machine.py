@@ -5,10 +5,10 @@ import shutil
 from pathlib import Path
 from typing import Literal
 
-import psutil
 import torch
 
 from isotrain.config.schema import Config
+from isotrain.launch.machine import total_memory
 
 Device = Literal["cpu", "cuda"]
 _GIB = 2**30
@@ -29,7 +29,7 @@ def device_bytes(config: Config, device: Device) -> int:
         return int(config.cluster.memory_gb * _GIB)
     if device == "cuda":
         return torch.cuda.get_device_properties(0).total_memory
-    return _host_bytes() // config.cluster.devices
+    return total_memory() // config.cluster.devices
 
 
 def check_machine(config: Config, device: Device) -> list[str]:
@@ -66,10 +66,3 @@ def disk_warning(config: Config, folder: Path, parameters: int) -> list[str]:
         f"Warning: checkpoints and the model may need {needed / _GIB:.3g} GiB of disk, and "
         f"{existing} has {free / _GIB:.3g} GiB free. Make room, or lower checkpoint.keep."
     ]
-
-
-def _host_bytes() -> int:
-    limit = Path("/sys/fs/cgroup/memory.max")
-    text = limit.read_text().strip() if limit.is_file() else ""
-    total = psutil.virtual_memory().total
-    return min(total, int(text)) if text.isdigit() else total

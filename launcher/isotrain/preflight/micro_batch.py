@@ -1,34 +1,39 @@
-"""Gives `train.micro_batch=auto` its first value, which the ranks then confirm."""
+"""Gives what is left to memory its first values, which the ranks then confirm."""
 
 from dataclasses import replace
+from typing import Any
 
 from isotrain.errors import UserError
 from isotrain.hooks.manager import Plugins
 from isotrain.job import Job
-from isotrain.models.description import describe
+from isotrain.models.description import ModelDescription
+from isotrain.plan.choices import memory_choices
 
 
-def with_micro_batch(job: Job) -> Job:
-    """The job with `agreement.micro_batch` chosen, where the config leaves it open."""
-    config = job.config
-    if config.train.micro_batch != "auto":
-        return job
+def fitted(job: Job, description: ModelDescription, skeleton: Any, plugins: Plugins) -> Job:
+    """The job with `agreement.micro_batch` and `.choice`, where the config leaves them open."""
     # The planner imports the checks that call this.
-    from isotrain.plan.fitting import advice_for_one_row, planned_micro_batch
-    from isotrain.plan.predict import Layout, Planner, Untraceable
+    from isotrain.plan.fitting import Fitting, advice_for_one_row, leaves_rows_open
+    from isotrain.plan.predict import Planner, Untraceable
     from isotrain.plan.ranking import Speeds, rank_layouts
     from isotrain.plan.sizes import size
     from isotrain.plan.workload import Workload
 
-    planner = Planner(Workload.of_job(job, describe(config.model)))
-    layout = Layout(config, Plugins(config, job.agreement.plugins), rows=1)
+    config, rows = job.config, job.agreement.micro_batch
+    offered = any(memory_choices(config, plugins, skeleton))
+    if not (offered or leaves_rows_open(config)):
+        return job
+    planner = Planner(Workload.of_job(job, description))
+    fitting = Fitting.of(config, plugins, planner.workload)
     try:
-        rows = planned_micro_batch(planner, layout)
-    except Untraceable:
-        rows = 1  # the ranks search upward from here
+        choice = fitting.planned_choice(planner)
+        rows = fitting.planned_rows(planner, choice) if leaves_rows_open(config) else rows
+    except Untraceable:  # the ranks search from the safest
+        choice, rows = len(fitting.choices) - 1, 1 if leaves_rows_open(config) else rows
     if rows:
-        return replace(job, agreement=replace(job.agreement, micro_batch=rows))
-    one_row = planner.predict(layout)
+        settled = replace(job.agreement, micro_batch=rows, choice=choice if offered else None)
+        return replace(job, agreement=settled)
+    one_row = planner.predict(fitting.layout(choice))
     others = rank_layouts(
         planner, config, Speeds.usual(job.facts.device, config.train.precision), 1
     )

@@ -24,8 +24,9 @@ from isotrain.models.skeleton import build_skeleton
 from isotrain.models.weights import InitialWeights
 from isotrain.parallel.split import check_split
 from isotrain.preflight import machine, remarks, resume
+from isotrain.preflight.attention import choose_attention
 from isotrain.preflight.head import choose_head
-from isotrain.preflight.micro_batch import with_micro_batch
+from isotrain.preflight.micro_batch import fitted
 from isotrain.preflight.probe import check_rows_stay_apart, keeps_examples_apart, probe_model
 from isotrain.training import schedule
 
@@ -49,8 +50,10 @@ def prepare(config: Config, folder: Path) -> Job:
         skeleton = build_skeleton(description)
         probe = probe_model(description)
         facts = model_facts(config, description, skeleton, device)
-        facts = replace(facts, keeps_examples_apart=keeps_examples_apart(probe))
-        plugins, stood_down = active_plugins(config, facts, problems)
+        attention = choose_attention(probe, description.config, config, facts)
+        apart = keeps_examples_apart(probe) and attention.leak is None
+        facts = replace(facts, keeps_examples_apart=apart)
+        plugins, stood_down = active_plugins(config, facts, problems, probe)
         problems += check_split(skeleton, description, config)
         for _, messages in plugins.each("check_model", model=skeleton, config=config):
             problems += messages
@@ -58,10 +61,16 @@ def prepare(config: Config, folder: Path) -> Job:
             problems.append(
                 "run.sample needs a tokenizer. Set model.tokenizer, or run.sample=null."
             )
+        if config.train.micro_tokens and facts.encoder_decoder:
+            problems.append(
+                "train.micro_tokens counts a decoder's tokens, and this model is an "
+                "encoder-decoder. Use train.micro_batch."
+            )
         shapes = [s for _, found in plugins.each("data_shapes", config=config) for s in found]
         data = prepare_data(config, description.tokenizer, description.config, shapes)
         name = config.model.name or description.config.model_type
         problems += check_rows_stay_apart(probe, name, data.segmented)
+        problems += attention.problems(name, data.segmented)
         problems += check_paths(probe, description.config, config, plugins)
         head, head_notes = choose_head(probe, description, config, plugins)
         if not problems:  # only now is it worth a download
@@ -81,7 +90,8 @@ def prepare(config: Config, folder: Path) -> Job:
         resume.refuse_changed_meaning(folder, earlier, config, checkpoint, identity)
     done = resume.steps_done(folder, checkpoint, steps)
     most_rows = math.ceil(config.train.global_batch / config.data_parallel)
-    asked = config.train.micro_batch
+    asked, tokens = config.train.micro_batch, config.train.micro_tokens
+    asked = math.ceil(tokens / data.longest) if tokens else asked
     agreement = Agreement(
         steps=steps,
         micro_batch=min(asked, most_rows) if isinstance(asked, int) else most_rows,
@@ -89,14 +99,16 @@ def prepare(config: Config, folder: Path) -> Job:
         stood_down=stood_down,
         head=head,
         checkpoint=checkpoint.path.name if checkpoint else None,
+        attention=attention.route,
     )
     if done < steps:
         notes += [*data.notes, *remarks.layout_notes(config, facts, agreement), *head_notes]
+        notes += attention.notes(data.segmented)
         notes += remarks.exception_notes(config, description.config)
         notes += machine.disk_warning(config, folder, facts.parameters)
         notes += remarks.resume_notes(checkpoint)
     job = Job(config, folder, data, facts, agreement, identity, done, tuple(notes))
-    return with_micro_batch(job) if done < steps else job
+    return fitted(job, description, skeleton, plugins) if done < steps else job
 
 
 def model_facts(
@@ -115,11 +127,11 @@ def model_facts(
 
 
 def active_plugins(
-    config: Config, facts: ModelFacts, problems: list[str]
+    config: Config, facts: ModelFacts, problems: list[str], probe: Any = None
 ) -> tuple[Plugins, dict[str, str]]:
     """The plugins that apply, and why the others stand down. Adds refusals to `problems`."""
     enabled = Plugins(config)
-    stood_down = dict(enabled.each("stand_down", config=config, facts=facts))
+    stood_down = dict(enabled.each("stand_down", config=config, facts=facts, probe=probe))
     problems += [
         f"plugins.{name}.enabled=true cannot work here: {reason.rstrip('.')}. "
         "Set it to auto or false."

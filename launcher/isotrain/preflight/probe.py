@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import torch
 
+from isotrain.attention.routing import is_flash
 from isotrain.batches.collate import Collator
 from isotrain.data.rows import Ints, Row
 from isotrain.models.description import ModelDescription
@@ -30,8 +31,8 @@ def probe_model(description: ModelDescription) -> Any:
             # Noise on top keeps a branch that starts at zero from hiding a fault.
             noise = 0.05 * seeded_normal(holding.shape, 1, holding.name)
             holding.fill(value + noise, torch.device("cpu"))
-        if "flash" in str(model.config._attn_implementation):
-            model.set_attn_implementation("sdpa")  # the probe runs on the CPU
+        if is_flash(model.config._attn_implementation):  # the probe runs on the CPU
+            model.set_attn_implementation("sdpa" if model._supports_sdpa else "eager")
         model.eval()
         ids = torch.ones(1, 4, dtype=torch.long)
         with torch.no_grad():

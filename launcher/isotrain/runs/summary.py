@@ -25,9 +25,7 @@ _LIBRARIES = ("torch", "transformers", "deepspeed", "hydra-core", "pluggy")
 def write_summary(run: Run, plugins: Plugins, job: Job, save_stalls: list[float]) -> None:
     """Every rank must call this; rank 0 writes."""
     reports = dict(plugins.each("report", run=run))
-    peaks = [0] * run.world_size
-    peaks[run.rank] = peak_memory(run.device)
-    peaks = [int(peak) for peak in run.grid.add_up(*peaks)]
+    peaks = [int(peak) for peak in run.grid.gather(peak_memory(run.device))]
     if run.rank != 0:
         return
     config, records = run.config, read_metrics(run.dir)
@@ -58,7 +56,9 @@ def write_summary(run: Run, plugins: Plugins, job: Job, save_stalls: list[float]
             "zero": config.parallel.zero,
             "offload": config.parallel.offload,
             "micro_batch": job.agreement.micro_batch,
+            "micro_tokens": run.micro_tokens,
             "loss": loss_used(run),
+            "attention": run.attention,
         },
         "throughput": _throughput(records),
         "peak_memory_bytes": max(peaks),

@@ -11,6 +11,7 @@ from isotrain.engine.zero3 import parameter_sharder
 from isotrain.hooks.manager import Plugins
 from isotrain.job import Job
 from isotrain.models.assemble import load_initial_weights, transformed_skeleton
+from isotrain.models.authorship import reader_of_masks
 from isotrain.models.skeleton import transformer_layers
 from isotrain.parallel.split import split_model
 from isotrain.training.loss import build_loss
@@ -55,4 +56,19 @@ def assemble(run: Run, plugins: Plugins, job: Job, restorer: Restorer | None) ->
     if restorer:
         restorer.restore_engine(run, holdings, run.engine.state)
     plugins.each("before_training", run=run)
+    _keep_masks_for_third_parties(run)
     return run.engine
+
+
+def _keep_masks_for_third_parties(run: Run) -> None:
+    """A plugin may have been written for masks that are tensors. All ranks must agree."""
+    if run.config.train.packed_attention != "auto" or run.attention in ("flash", "mask"):
+        return
+    reader = reader_of_masks(run.model)
+    if run.grid.add_up(reader is not None)[0]:
+        fast, run.attention = run.attention, "mask"
+        if run.rank == 0:
+            run.note(
+                f"Attention keeps its masks, which a plugin's code in {reader or 'a later stage'} "
+                f"may read. If it does not, train.packed_attention={fast} is faster."
+            )

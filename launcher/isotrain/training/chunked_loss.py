@@ -12,6 +12,7 @@ from transformers import PreTrainedModel
 
 from isotrain.batches.collate import MicroBatch
 from isotrain.data.rows import IGNORE
+from isotrain.models.authorship import written_in
 from isotrain.training.cross_entropy import Head, summed_cross_entropy
 from isotrain.training.loss_products import MatrixProduct
 
@@ -21,7 +22,7 @@ _NEUTRAL_HOOKS = ("deepspeed.", "isotrain.", "transformers.")
 
 def obstacle(model: Any) -> str | None:
     """What keeps this model's loss from being chunked, as far as its structure shows."""
-    if not isinstance(model, PreTrainedModel) or not _from(type(model), ("transformers",)):
+    if not isinstance(model, PreTrainedModel) or not written_in(type(model), ("transformers",)):
         return "a plugin replaced the model"
     if "_loss_function" in vars(model) or _altered(model):
         return "a plugin changes the model's output"
@@ -125,11 +126,4 @@ def _forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterato
 def _altered(module: nn.Module) -> bool:
     changes: list[Any] = [*module._forward_hooks.values(), *module._backward_hooks.values()]
     changes += [*module._backward_pre_hooks.values(), vars(module).get("forward")]
-    return not all(change is None or _from(change, _NEUTRAL_HOOKS) for change in changes)
-
-
-def _from(code: Any, packages: tuple[str, ...]) -> bool:
-    code = getattr(code, "func", code)  # of a partial
-    # A wrapper may have copied the module name of what it wraps; its globals tell the truth.
-    home = getattr(code, "__globals__", {}).get("__name__") or getattr(code, "__module__", "")
-    return str(home).startswith(packages)
+    return not all(change is None or written_in(change, _NEUTRAL_HOOKS) for change in changes)

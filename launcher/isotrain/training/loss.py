@@ -21,6 +21,11 @@ _STATE = "isotrain.loss"
 
 def build_loss(run: Run, plugins: Plugins, head: dict[str, float] | None) -> Loss:
     """Called once the weights are in, before the engine is built."""
+    loss = _choose_loss(run, plugins, head)
+    return lambda forward, batch: loss(run.with_boundaries(forward, batch), batch)
+
+
+def _choose_loss(run: Run, plugins: Plugins, head: dict[str, float] | None) -> Loss:
     if plugins.implementers("compute_loss"):
         run.state(_STATE)["used"] = "plugin"
         return _PluginLoss(run, plugins)

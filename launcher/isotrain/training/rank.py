@@ -11,7 +11,7 @@ from isotrain.hooks.manager import Plugins
 from isotrain.job import Job, Link, Outcome, Place
 from isotrain.models.description import describe
 from isotrain.parallel.grid import Grid
-from isotrain.plan.fitting import confirm_micro_batch
+from isotrain.plan.fitting import confirm_fit
 from isotrain.runs.description import store_description
 from isotrain.runs.metrics import MetricsLog
 from isotrain.runs.summary import write_summary
@@ -36,7 +36,9 @@ def run_rank(job: Job, place: Place, link: Link) -> Outcome:
         steps=job.agreement.steps,
         grid=Grid.of(config, place.rank).connected(),
         data=job.data,
+        attention=job.agreement.attention,
         note=link.note if place.rank == 0 else print,
+        phase=link.phase,
     )
     plugins = Plugins(config, job.agreement.plugins)
     try:
@@ -48,7 +50,7 @@ def run_rank(job: Job, place: Place, link: Link) -> Outcome:
 
 def _train(run: Run, plugins: Plugins, job: Job, link: Link) -> Outcome:
     config, first = run.config, run.rank == 0
-    job = confirm_micro_batch(job, run, plugins, link)
+    job = confirm_fit(job, run, plugins, link)
     link.phase("building the model")
     shared_disk = sees_run_folder(run.dir, run.grid)
     if not all(shared_disk):

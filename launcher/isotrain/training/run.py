@@ -11,9 +11,11 @@ from typing import Any, Literal
 
 import torch
 
+from isotrain.attention.routing import Forward, with_boundaries
 from isotrain.batches.collate import Collator, MicroBatch
 from isotrain.config.schema import Config
 from isotrain.data.rows import PreparedData, Row
+from isotrain.job import AttentionRoute
 from isotrain.models.description import ModelDescription
 from isotrain.models.skeleton import DTYPES
 from isotrain.models.weights import InitialWeights
@@ -40,6 +42,9 @@ class Run:
     grid: Grid = field(default_factory=Grid)
     data: PreparedData | None = None
     note: Callable[[str], None] = to_stderr
+    phase: Callable[[str], None] = lambda text: None  # says where it stands, and that it lives
+    attention: AttentionRoute = "mask"
+    micro_tokens: int | None = None  # the most in a micro-batch, where tokens fill it
     model: Any = None
     engine: Any = None
     own_buffers: frozenset[str] = frozenset()  # stored buffers of the untransformed model
@@ -54,6 +59,11 @@ class Run:
     @property
     def world_size(self) -> int:
         return self.grid.world_size
+
+    @property
+    def device_type(self) -> str:
+        """What the run trains on. A plan for GPUs holds its tensors elsewhere."""
+        return self.device.type
 
     @property
     def dtype(self) -> torch.dtype:
@@ -91,6 +101,10 @@ class Run:
     def collate(self, rows: Sequence[Row]) -> MicroBatch:
         """Pad rows into a micro-batch on this run's device."""
         return self.collator(rows).to(self.device)
+
+    def with_boundaries(self, forward: Forward, batch: MicroBatch) -> Forward:
+        """`forward`, such as the model, for a call that keeps this micro-batch's examples apart."""
+        return with_boundaries(forward, batch, self.attention)
 
     def encode_prompt(self, text: str) -> list[int]:
         """The token ids that `isotrain generate` would give the model for this prompt."""

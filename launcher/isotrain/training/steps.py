@@ -33,6 +33,9 @@ class Steps:
                 "transform_batch", "batch", batch=run.collator(rows), run=run
             ),
             lambda lengths: self._plugins.first("split_batch", lengths=lengths, run=run),
+            run.micro_tokens,
+            # With a mask, long rows stay apart.
+            joined=self._plugins.declare("JOINS_ROWS") and run.attention != "mask",
         )
 
     def train(self, step: int, batch: GlobalBatch) -> dict[str, Any]:

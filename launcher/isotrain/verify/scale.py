@@ -16,6 +16,7 @@ from isotrain.models.description import ModelDescription, describe
 from isotrain.models.shrink import shrunken_sizes
 from isotrain.models.skeleton import build_skeleton
 from isotrain.parallel.split import check_split
+from isotrain.plan.choices import memory_choices, shown, with_choice
 from isotrain.verify import no_dropout
 from isotrain.verify.request import Request, Scaled
 from isotrain.verify.sizes import Ranks, fewer_ranks, smaller_batch
@@ -40,8 +41,10 @@ def scale(config: Config, request: Request) -> Scaled:
     shrink = parameters > _SMALL_MODEL and not request.full_size
 
     notes: list[str] = []
+    by_tokens = config.train.micro_tokens or config.train.micro_batch == "auto"
     changes = _cluster(config, request, notes)
     config = changed(config, changes | _steps(config, request, notes))
+    config = _at_its_leanest(config, skeleton, notes)
     config = _without_chance(config, description, request, notes)
     if shrink:
         config = _shrunken_model(config, description, parameters, notes)
@@ -50,6 +53,11 @@ def scale(config: Config, request: Request) -> Scaled:
     if hide_gpus:
         notes.append("device: the CPU, since each rank and each host would need its own GPUs")
     row_tokens = None if request.full_size else _SHRUNKEN_ROW_TOKENS if shrink else _ROW_TOKENS
+    if by_tokens and row_tokens and not description.config.is_encoder_decoder:
+        tokens = 2 * min(row_tokens, config.data.seq_len or row_tokens)
+        tokens = min(tokens, config.train.micro_tokens or tokens)
+        config = changed(config, {"train.micro_tokens": tokens})
+        notes.append(f"micro-batches: filled by tokens, up to {tokens}")
     return Scaled(config, row_tokens, hide_gpus, tuple(notes))
 
 
@@ -125,6 +133,13 @@ def _steps(config: Config, request: Request, notes: list[str]) -> dict[str, Any]
             changes[f"plugins.{name}.enabled"] = False
             notes.append(f"plugins: {name} is left out, because {reason}")
     return changes
+
+
+def _at_its_leanest(config: Config, skeleton: Any, notes: list[str]) -> Config:
+    """A small model would fit with every saving off, and so leave the savings unchecked."""
+    leanest = memory_choices(config, Plugins(config), skeleton)[-1]
+    notes += [f"memory: {key}={value}, for auto" for key, value in shown(leanest).items()]
+    return with_choice(config, leanest)
 
 
 def _without_chance(

@@ -53,8 +53,10 @@ def meaning_of(config: Config, active: tuple[str, ...]) -> Config:
         "deepspeed": {},
         "model.attention": None,
         "train.micro_batch": 1,
+        "train.micro_tokens": None,
         "train.precision": "fp32",
         "train.compile": False,
         "train.loss": "model",
+        "train.packed_attention": "mask",
     }
     return changed(config, plain | layout_options(config) | off)

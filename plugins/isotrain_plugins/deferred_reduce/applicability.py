@@ -25,8 +25,6 @@ _OWN_REDUCTION = (
 
 def reason_to_stand_down(config: Config, facts: ModelFacts) -> str | None:
     parallel = config.parallel
-    if parallel.pipeline > 1:
-        return "a pipeline already reduces gradients once per step"
     if config.data_parallel == 1:
         return "there is one data-parallel rank, so no gradient is reduced"
     if parallel.zero == 0:
@@ -34,8 +32,12 @@ def reason_to_stand_down(config: Config, facts: ModelFacts) -> str | None:
     for key in _OWN_REDUCTION:
         if _is_set(config, key):
             return f"deepspeed.{key} asks for DeepSpeed's own reduction"
-    if config.plugins.deferred_reduce.enabled == "auto" and _gains_nothing(config, facts):
-        return "ZeRO-3 on GPUs already reduce-scatters a step's only micro-batch"
+    auto = config.plugins.deferred_reduce.enabled == "auto"
+    if auto and facts.device == "cuda" and parallel.zero == 3:
+        if config.cluster.hosts == 1:
+            return "ZeRO-3 within one host of GPUs already hides its reduction behind the passes"
+        if _one_micro_batch(config):
+            return "ZeRO-3 on GPUs already reduce-scatters a step's only micro-batch"
     return _does_not_fit(config, facts)
 
 
@@ -47,13 +49,12 @@ def _is_set(config: Config, key: str) -> bool:
     return value not in (None, neutral.get(key, False))
 
 
-def _gains_nothing(config: Config, facts: ModelFacts) -> bool:
-    rows, most = (
-        math.ceil(config.train.global_batch / config.data_parallel),
-        config.train.micro_batch,
+def _one_micro_batch(config: Config) -> bool:
+    train = config.train
+    by_rows = isinstance(train.micro_batch, int) and train.micro_tokens is None
+    return by_rows and math.ceil(train.global_batch / config.data_parallel) <= int(
+        train.micro_batch
     )
-    single = isinstance(most, int) and rows <= most
-    return single and facts.device == "cuda" and config.parallel.zero == 3
 
 
 def _does_not_fit(config: Config, facts: ModelFacts) -> str | None:
@@ -63,7 +64,7 @@ def _does_not_fit(config: Config, facts: ModelFacts) -> str | None:
         return None  # ZeRO-1 holds this gradient anyway
     if "lora" in config.plugins and config.plugins["lora"].enabled:
         return None  # only the adapters have gradients
-    trained = facts.parameters / parallel.tensor  # at most
+    trained = facts.parameters / (parallel.tensor * parallel.pipeline)
     on_device = facts.device == "cpu" or parallel.offload == "none"
     weights = trained * (4 if in_fp32 else 2) / (ranks if parallel.zero == 3 else 1)
     if facts.device == "cuda" and parallel.offload == "all":

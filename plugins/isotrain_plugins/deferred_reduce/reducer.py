@@ -11,7 +11,7 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from isotrain import GradientShards, Run
+from isotrain import GradientShards, Run, reduce_scatter
 from isotrain_plugins.deferred_reduce.buckets import Bucket, plan_buckets
 
 
@@ -33,7 +33,8 @@ class Reducer:
         self._buckets = plan_buckets(shares, width)
         self.elements = sum(stop - start for share in shares for _, start, stop in share)
         for number, parameter in enumerate(self._shards.parameters):
-            parameter.register_post_accumulate_grad_hook(partial(self._add, number))
+            if number not in self._shards.shared:
+                parameter.register_post_accumulate_grad_hook(partial(self._add, number))
 
     @contextmanager
     def step(self) -> Iterator[None]:
@@ -41,6 +42,8 @@ class Reducer:
         self._sums.clear()
         self._additions.clear()
         yield
+        for number in self._shards.shared:
+            self._add(number, self._shards.parameters[number])
         held = sum(total.nbytes for total in self._sums.values())
         self.most_held_bytes = max(self.most_held_bytes, held)
         self.counts.update(steps=1, micro_batches=max(self._additions.values(), default=0))
@@ -60,7 +63,8 @@ class Reducer:
 
     def _reduce(self, spans: list[Tensor]) -> None:
         ranks = self._grid.data_ranks
-        size = ranks * max(bucket.width for bucket in self._buckets)
+        # A stage of a pipeline may have nothing to train.
+        size = ranks * max((bucket.width for bucket in self._buckets), default=0)
         outgoing = torch.empty(size, dtype=self.wire_dtype, device=self._device)
         native = dist.get_backend(self._grid.data_group) == "nccl"
         incoming = outgoing.new_empty(size // ranks if native else size)
@@ -69,7 +73,7 @@ class Reducer:
             self._pack(bucket, rows)
             if native:
                 total = incoming[: bucket.width]
-                dist.reduce_scatter_single(total, rows.view(-1), group=self._grid.data_group)
+                reduce_scatter(total, rows.view(-1), self._grid.data_group)
             else:
                 total = self._swap_rows(rows, incoming[: rows.numel()].view_as(rows))
             for piece in bucket.rows[self._grid.data_rank]:

@@ -9,9 +9,10 @@ from isotrain import CannotBuild, hookimpl, option
 from isotrain_plugins.fused_layers.applicability import reason_to_stand_down
 
 if TYPE_CHECKING:
+    import torch
     from torch import nn
 
-    from isotrain import Config, MatrixProduct, ModelFacts, Run
+    from isotrain import Check, Config, MatrixProduct, ModelFacts, Run
 
 API_VERSION = 1
 ENABLED = "auto"
@@ -27,7 +28,7 @@ class Options:
 
 
 @hookimpl
-def stand_down(config: Config, facts: ModelFacts) -> str | None:
+def stand_down(config: Config, facts: ModelFacts, probe: nn.Module | None) -> str | None:
     if reason := reason_to_stand_down(config, facts):
         return reason
     from isotrain_plugins.fused_layers.kernels import library
@@ -36,18 +37,29 @@ def stand_down(config: Config, facts: ModelFacts) -> str | None:
         library()
     except CannotBuild as error:
         return str(error)
-    return None
+    if probe is None:
+        return None
+    from isotrain_plugins.fused_layers.checks import check_small_copy
+
+    check = check_small_copy(probe, config.plugins.fused_layers.matmul)
+    return None if check.ok else f"it fails on a small copy of the model: {check.detail}"
+
+
+@hookimpl
+def check_device(device: torch.device) -> list[Check]:
+    from isotrain_plugins.fused_layers.checks import check_layer
+
+    return [check_layer()] if device.type == "cpu" else []
 
 
 @hookimpl
 def transform_model(model: nn.Module, run: Run) -> None:
     from isotrain import transformer_layers
     from isotrain_plugins.fused_layers.embedding import share_gradient
-    from isotrain_plugins.fused_layers.kernels import Kernels, library, own_matmul_wins
+    from isotrain_plugins.fused_layers.kernels import Kernels, library, uses_own_matmul
     from isotrain_plugins.fused_layers.layer import Fuser
 
-    asked = run.config.plugins.fused_layers.matmul
-    own = own_matmul_wins() if asked == "auto" else asked == "own"
+    own = uses_own_matmul(run.config.plugins.fused_layers.matmul)
     try:
         kernels = Kernels(library(), own and run.purpose != "plan")  # a plan counts torch's FLOPs
     except CannotBuild as error:  # host 0 could, and it chose the plugins

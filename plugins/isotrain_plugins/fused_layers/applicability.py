@@ -33,6 +33,8 @@ def reason_to_stand_down(config: Config, facts: ModelFacts) -> str | None:
     for name in ("int8", "nf4"):
         if name in plugins and plugins[name].enabled:
             return f"{name} has linear layers of its own"
+    if "liger" in plugins and plugins["liger"].enabled is True:
+        return "liger is asked to fuse the same layers"
     if "lora" in plugins and plugins["lora"].enabled and plugins["lora"].dropout:
         return "its adapters have no dropout"
     if plugins.fused_layers.enabled == "auto" and facts.third_party_changes:

@@ -26,8 +26,10 @@ def library(*extra_flags: str) -> ctypes.CDLL:
     return loaded
 
 
-def own_matmul_wins() -> bool:
+def uses_own_matmul(asked: str) -> bool:
     """PyTorch multiplies with Intel's MKL, which is not tuned for AMD's processors."""
+    if asked != "auto":
+        return asked == "own"
     name = str(torch.cpu.get_capabilities().get("cpu_name"))
     return torch.backends.mkl.is_available() and name.startswith("AMD")
 

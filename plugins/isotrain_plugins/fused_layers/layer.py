@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from isotrain import Boundaries
 from isotrain_plugins.fused_layers.halves import AttentionHalf, MlpHalf, run_half
 from isotrain_plugins.fused_layers.kernels import Kernels, Positions
 from isotrain_plugins.fused_layers.parts import Unfusable, read_layer
@@ -66,6 +67,8 @@ class Fuser:
         if mask is None:
             starts = torch.arange(0, rows * length, length, dtype=torch.int32)
             return starts[:, None].expand(rows, length).flatten().contiguous()
+        if isinstance(mask, Boundaries) and mask.shape == (rows, length):
+            return mask.earliest
         shapes = [(1, 1, length, length), (rows, 1, length, length)]
         if not (isinstance(mask, Tensor) and mask.dtype == torch.bool and mask.shape in shapes):
             raise Unfusable("the attention mask is not a boolean square for each row")

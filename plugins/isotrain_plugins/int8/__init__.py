@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -10,9 +11,10 @@ from typing import TYPE_CHECKING, Any, Literal
 from isotrain import Mark, UserError, hookimpl, option
 
 if TYPE_CHECKING:
+    import torch
     from torch import nn
 
-    from isotrain import Config, ModelFacts, Run
+    from isotrain import Check, Config, ModelFacts, Run
 
 ORDER = 60  # after lora, whose base layers it replaces
 ROUNDS = True  # a last-bit difference between layouts can move a value to the next integer
@@ -44,6 +46,20 @@ class Options:
     tensor_cores: bool = option(
         True, "False avoids int8 instructions, and takes the plain back end.", mark=Mark.LAYOUT
     )
+    transposed_copy: bool | Literal["auto"] = option(
+        "auto",
+        "Hold the int8 weights twice, for a GPU's backward pass. `auto`: on a GPU in mode=train.",
+        mark=Mark.LAYOUT,
+    )
+
+
+def two_copies(run: Run) -> bool:
+    options = run.config.plugins.int8
+    if options.transposed_copy == "auto":
+        wanted = options.mode == "train" and run.device_type == "cuda"
+    else:
+        wanted = options.transposed_copy
+    return wanted and run.purpose in ("train", "plan")
 
 
 def with_lora(config: Config) -> bool:
@@ -53,11 +69,6 @@ def with_lora(config: Config) -> bool:
 @hookimpl
 def check_config(config: Config) -> list[str]:
     options, found = config.plugins.int8, []
-    if config.parallel.tensor > 1:
-        found.append(
-            "plugins.int8 does not work with parallel.tensor, which splits float layers only. "
-            "Use parallel.pipeline or parallel.zero instead."
-        )
     if not options.tensor_cores and options.backend not in ("auto", "plain"):
         found.append(
             f"plugins.int8.tensor_cores=false contradicts plugins.int8.backend={options.backend}. "
@@ -112,7 +123,7 @@ def transform_model(model: nn.Module, run: Run) -> None:
     from isotrain_plugins.int8.transform import transform
 
     if run.purpose == "plan":
-        stand_in(model, run.config.plugins.int8)
+        stand_in(model, run.config.plugins.int8, two_copies(run))
     elif run.purpose != "export":
         transform(model, run)
 
@@ -121,9 +132,10 @@ def transform_model(model: nn.Module, run: Run) -> None:
 def weights_loaded(model: nn.Module, run: Run) -> None:
     from isotrain_plugins.int8.layers import FrozenLinear
 
-    for layer in model.modules():
+    for name, layer in model.named_modules():
         if isinstance(layer, FrozenLinear):
-            layer.quantised = layer.quantised.to(run.device)
+            run.phase(f"quantising {name}")
+            layer.load()
 
 
 @hookimpl
@@ -149,9 +161,21 @@ def save_state(run: Run) -> dict[str, Any]:
 @hookimpl
 def report(run: Run) -> dict[str, Any]:
     summary = run.state("int8")["summary"]
-    if counts := [layer.times_quantised for layer in _trained_layers(run)]:
-        return {**summary, "times_quantised": max(counts)}
-    return summary
+    if not (layers := _trained_layers(run)):
+        return summary
+    done: Counter[str] = sum((layer.multiply_adds for layer in layers), Counter())
+    return summary | {
+        "times_quantised": max(layer.times_quantised for layer in layers),
+        "float_multiply_adds": done["float"],
+        "baseline": summary["baseline"] | {"float_multiply_adds": done.total()},
+    }
+
+
+@hookimpl
+def check_device(device: torch.device) -> list[Check]:
+    from isotrain_plugins.int8.checks import check_back_end
+
+    return check_back_end(device)
 
 
 def _trained_layers(run: Run) -> list[Any]:

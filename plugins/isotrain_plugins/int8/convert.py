@@ -13,7 +13,8 @@ from isotrain_plugins.int8.backends.choice import Choice
 from isotrain_plugins.int8.calibration import observe
 from isotrain_plugins.int8.layers import FrozenLinear, TrainedLinear
 from isotrain_plugins.int8.measure import outlier_columns, outlier_count, relative_error
-from isotrain_plugins.int8.weights import Int8Weight
+from isotrain_plugins.int8.selection import shape_of
+from isotrain_plugins.int8.weights import held_bytes
 
 
 @dataclass(frozen=True)
@@ -59,7 +60,7 @@ class Converter:
         model: nn.Module,
         layers: Mapping[str, Any],
         findings: Mapping[str, Finding],
-        keep_on: torch.device,
+        two_copies: bool = False,
     ) -> dict[str, dict[str, Any]]:
         """Convert the layers that are fit for it, and describe every one for the summary."""
         described: dict[str, dict[str, Any]] = {}
@@ -77,16 +78,22 @@ class Converter:
             described[name] = {"backend": backend.name, "error": finding.error}
             new: nn.Module
             if self.options.mode == "frozen":
-                quantised = Int8Weight.of(self._weight(layer), finding.columns, backend)
-                new = FrozenLinear(quantised.to(keep_on), layer.bias, backend)
-                described[name] |= {"outlier_columns": finding.columns, "bytes": quantised.nbytes}
+                shape, read = shape_of(layer), self._reader(layer)
+                new = FrozenLinear(shape, read, finding.columns, layer.bias, backend, two_copies)
+                size = held_bytes(*shape, len(finding.columns), two_copies)
+                described[name] |= {"outlier_columns": finding.columns, "bytes": size}
             else:
-                new = TrainedLinear(layer.weight, layer.bias, backend, isinstance(layer, Conv1D))
+                conv1d = isinstance(layer, Conv1D)
+                new = TrainedLinear(layer.weight, layer.bias, backend, conv1d, two_copies)
             replacements[layer] = new.train(layer.training)
         for name, module in list(model.named_modules(remove_duplicate=False)):
             if module in replacements:
                 model.set_submodule(name, replacements[module])
         return described
+
+    def _reader(self, layer: Any) -> Callable[[], Tensor]:
+        """A function, which a deep copy of the model shares where it would copy a partial."""
+        return lambda: self._weight(layer)
 
     def _weight(self, layer: Any) -> Tensor:
         weight = self.read(layer.weight).to(self.device)

@@ -1,11 +1,13 @@
 """The modules that stand in for `nn.Linear` and GPT-2's `Conv1D`."""
 
-from collections.abc import Callable
+from collections import Counter
+from collections.abc import Callable, Sequence
 from typing import Any, Self
 
 import torch
 from torch import Tensor, nn
 
+from isotrain import LayerShare
 from isotrain_plugins.int8.backends.base import Backend
 from isotrain_plugins.int8.weights import Int8Weight
 
@@ -20,20 +22,23 @@ class _Int8Function(torch.autograd.Function):
         weight: Tensor | None,
         bias: Tensor | None,
         quantised: Int8Weight,
-        backend: Backend,
+        layer: "Int8Linear",
     ) -> Tensor:
-        ctx.quantised, ctx.backend = quantised, backend
+        ctx.quantised, ctx.layer = quantised, layer
         if ctx.needs_input_grad[1]:
             ctx.save_for_backward(x)
-        return quantised.forward(x, bias, backend)
+        layer.multiply_adds["int8"] += x.numel() * quantised.outputs
+        return quantised.forward(x, bias, layer.backend)
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
         for_input, for_weight, for_bias = ctx.needs_input_grad[:3]
-        gradient = gradient.contiguous()
+        gradient, size = gradient.contiguous(), gradient.numel() * ctx.quantised.inputs
+        ctx.layer.multiply_adds["int8"] += size * for_input
+        ctx.layer.multiply_adds["float"] += size * for_weight
         return (
-            ctx.quantised.backward(gradient, ctx.backend) if for_input else None,
+            ctx.quantised.backward(gradient, ctx.layer.backend) if for_input else None,
             gradient.T @ ctx.saved_tensors[0] if for_weight else None,
             gradient.sum(0) if for_bias else None,
             None,
@@ -45,43 +50,70 @@ class Int8Linear(nn.Module):
     """What the two modes share."""
 
     def __init__(
-        self, inputs: int, outputs: int, bias: nn.Parameter | None, backend: Backend
+        self, shape: Sequence[int], bias: nn.Parameter | None, backend: Backend, two_copies: bool
     ) -> None:
         super().__init__()
-        self.in_features, self.out_features = inputs, outputs
+        self.out_features, self.in_features = shape
         self.bias = bias
-        self.backend = backend
+        self.backend, self.two_copies = backend, two_copies
+        self.share: LayerShare | None = None
+        self.multiply_adds: Counter[str] = Counter()  # in training passes
+
+    def take_share(self, share: LayerShare) -> None:
+        self.share = share
 
     def extra_repr(self) -> str:
         return f"{self.in_features}, {self.out_features}, backend={self.backend.name}"
 
+    def _held(self, quantised: Int8Weight) -> Int8Weight:
+        return quantised.with_transposed_copy() if self.two_copies else quantised
+
     def _product(self, x: Tensor, weight: Tensor | None, quantised: Int8Weight) -> Tensor:
+        bias = self.share.bias(self.bias) if self.share else self.bias
         if not torch.is_grad_enabled():  # decoding is short enough for autograd's cost to show
-            return quantised.forward(x, self.bias, self.backend)
-        rows = x.reshape(-1, x.shape[-1])
-        output = _Int8Function.apply(rows, weight, self.bias, quantised, self.backend)
-        return output.view(*x.shape[:-1], self.out_features)
+            return quantised.forward(x, bias, self.backend)
+        output = _Int8Function.apply(x.reshape(-1, x.shape[-1]), weight, bias, quantised, self)
+        return output.view(*x.shape[:-1], quantised.outputs)
 
 
 class FrozenLinear(Int8Linear):
-    """Holds no float weights, except those of its outlier columns (LLM.int8())."""
+    """Holds no float weights, except those of its outlier columns (LLM.int8()).
 
-    def __init__(self, quantised: Int8Weight, bias: nn.Parameter | None, backend: Backend) -> None:
-        super().__init__(quantised.inputs, quantised.outputs, bias, backend)
-        self.quantised = quantised
+    It reads them only when they are first needed, by when a split has said which it keeps.
+    """
+
+    def __init__(
+        self,
+        shape: Sequence[int],
+        read: Callable[[], Tensor],
+        columns: list[int],
+        bias: nn.Parameter | None,
+        backend: Backend,
+        two_copies: bool = False,
+    ) -> None:
+        super().__init__(shape, bias, backend, two_copies)
+        self._read, self._columns = read, columns
+        self._quantised: Int8Weight | None = None
+
+    def load(self) -> Int8Weight:
+        if self._quantised is None:
+            part = Int8Weight.of_whole(self._read(), self._columns, self.backend, self.share)
+            self._quantised = self._held(part)
+            del self._read  # it may hold the float layer
+        return self._quantised
 
     @property
     def weight(self) -> Tensor:
         """For models that ask a layer's device and dtype, as T5 does."""
-        return self.quantised.values
+        return self.load().values
 
     @torch.compiler.disable
     def forward(self, x: Tensor) -> Tensor:
-        return self._product(x, None, self.quantised)
+        return self._product(x, None, self.load())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
         # Not buffers, because these follow the model to its device but never take its dtype.
-        self.quantised = self.quantised.to(fn(self.weight.new_empty(0)).device)
+        self._quantised = self.load().to(fn(self.weight.new_empty(0)).device)
         return super()._apply(fn, recurse)
 
 
@@ -94,9 +126,9 @@ class TrainedLinear(Int8Linear):
         bias: nn.Parameter | None,
         backend: Backend,
         conv1d: bool = False,
+        two_copies: bool = False,
     ) -> None:
-        outputs, inputs = reversed(weight.shape) if conv1d else weight.shape
-        super().__init__(inputs, outputs, bias, backend)
+        super().__init__(weight.shape[::-1] if conv1d else weight.shape, bias, backend, two_copies)
         self.weight = weight
         self.conv1d = conv1d
         self.quantised: Int8Weight | None = None
@@ -110,6 +142,6 @@ class TrainedLinear(Int8Linear):
     def forward(self, x: Tensor) -> Tensor:
         weight = self.weight.T if self.conv1d else self.weight
         if self.quantised is None:
-            self.quantised = Int8Weight.of(weight, [], self.backend)
+            self.quantised = self._held(Int8Weight.of_part(weight, self.backend, self.share))
             self.times_quantised += 1
         return self._product(x, weight, self.quantised)

@@ -6,10 +6,11 @@ import torch
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
+from isotrain import LayerShare
 from isotrain_plugins.int8 import Options
-from isotrain_plugins.int8.backends.base import padded
 from isotrain_plugins.int8.measure import outlier_count
-from isotrain_plugins.int8.selection import chosen_layers
+from isotrain_plugins.int8.selection import chosen_layers, shape_of
+from isotrain_plugins.int8.weights import held_bytes
 
 
 class _SavesNothing(torch.autograd.Function):
@@ -24,32 +25,44 @@ class _SavesNothing(torch.autograd.Function):
 
 
 class _StandIn(nn.Module):
-    def __init__(self, outputs: int, bias: nn.Parameter | None, weight: Tensor) -> None:
+    int8_copy: Tensor
+
+    def __init__(self, layer: Any, options: Options, two_copies: bool) -> None:
         super().__init__()
-        self.out_features, self.bias = outputs, bias
-        self.register_buffer("weight", weight, persistent=False)
+        self.out_features, self.in_features = shape_of(layer)
+        self.bias, self.conv1d, self.two_copies = layer.bias, isinstance(layer, Conv1D), two_copies
+        self.trained = options.mode == "train"
+        self.outliers = 0 if self.trained else outlier_count(options.outliers, self.in_features)
+        self._hold(self.out_features, self.in_features, self.outliers)
+        if self.trained:
+            self.weight = layer.weight
+
+    def __getattr__(self, name: str) -> Any:
+        """T5 asks a layer's weight for its type."""
+        frozen = name == "weight" and not self.trained
+        return super().__getattr__("int8_copy" if frozen else name)
+
+    def take_share(self, share: LayerShare) -> None:
+        own = share.stop - share.start
+        if share.of == "outputs":
+            self._hold(own, self.in_features, self.outliers)
+        else:
+            self._hold(self.out_features, own, self.outliers * own // self.in_features)
+
+    def _hold(self, outputs: int, inputs: int, outliers: int) -> None:
+        size, self.outputs = held_bytes(outputs, inputs, outliers, self.two_copies), outputs
+        held = torch.empty(size, dtype=torch.int8, device="meta")
+        self.register_buffer("int8_copy", held, persistent=False)
 
     def forward(self, x: Tensor) -> Tensor:
-        output = _SavesNothing.apply(x, self.out_features)
+        if self.trained:
+            return nn.functional.linear(x, self.weight.T if self.conv1d else self.weight, self.bias)
+        output = _SavesNothing.apply(x, self.outputs)
         return output if self.bias is None else output.add_(self.bias)
 
 
-def held_bytes(inputs: int, outputs: int, outliers: int) -> int:
-    """`Int8Weight.nbytes`, from the shape alone."""
-    mask = 4 * inputs if outliers else 0
-    return padded(outputs) * (padded(inputs) + 4 + 4 * outliers) + 8 * outliers + mask
-
-
-def stand_in(model: nn.Module, options: Options) -> None:
+def stand_in(model: nn.Module, options: Options, two_copies: bool) -> None:
     """`max_error` needs weights, so every chosen layer counts as converted."""
     names = {module: name for name, module in model.named_modules()}
-    layer: Any
     for layer in chosen_layers(model, options).values():
-        shape = layer.weight.shape
-        outputs, inputs = reversed(shape) if isinstance(layer, Conv1D) else shape
-        outliers = outlier_count(options.outliers, inputs) if options.mode == "frozen" else 0
-        held = torch.empty(held_bytes(inputs, outputs, outliers), dtype=torch.int8, device="meta")
-        if options.mode == "frozen":
-            model.set_submodule(names[layer], _StandIn(outputs, layer.bias, held))
-        else:
-            layer.register_buffer("int8_copy", held, persistent=False)
+        model.set_submodule(names[layer], _StandIn(layer, options, two_copies))

@@ -28,6 +28,12 @@ def linear_layers(model: Any, output_layer: bool) -> dict[str, nn.Module]:
     }
 
 
+def shape_of(layer: Any) -> tuple[int, int]:
+    """Its outputs and its inputs."""
+    first, second = layer.weight.shape
+    return (second, first) if isinstance(layer, Conv1D) else (first, second)
+
+
 def chosen_layers(model: nn.Module, options: Any) -> dict[str, nn.Module]:
     return {
         name: layer

@@ -9,7 +9,7 @@ import torch
 from torch import distributed, nn
 
 from isotrain import Run, UserError
-from isotrain_plugins.int8 import with_lora
+from isotrain_plugins.int8 import two_copies, with_lora
 from isotrain_plugins.int8.backends.choice import Choice, choose
 from isotrain_plugins.int8.calibration import calibration_inputs
 from isotrain_plugins.int8.convert import Converter, Finding
@@ -33,9 +33,7 @@ def transform(model: nn.Module, run: Run) -> None:
         state["calibration"] = {"version": STATE_VERSION, "settings": settings, "layers": surveyed}
     findings = {name: Finding(**entry) for name, entry in state["calibration"]["layers"].items()}
 
-    # A pipeline stage is about to drop most layers, which must not fill its GPU until then.
-    keep_on = torch.device("cpu") if run.config.parallel.pipeline > 1 else run.device
-    described = converter.replace(model, layers, findings, keep_on)
+    described = converter.replace(model, layers, findings, two_copies(run))
     state["summary"] = _summary(options.mode, choice, described, layers, run.dtype)
     for line in _notes(state["summary"], run):
         run.note(line)
@@ -96,6 +94,7 @@ def _summary(
         "float_bytes": float_bytes,
         "bytes": held,
         "bytes_saved": float_bytes - held,
+        "baseline": {"what": "the same layers in floating point", "bytes": float_bytes},
         "layers": described,
     }
 
@@ -110,6 +109,11 @@ def _notes(summary: dict[str, Any], run: Run) -> list[str]:
     ]
     if backend == "dequantised":
         notes.append("int8: as a last resort, weights are dequantised and multiplied as floats.")
+    if backend == "bitsandbytes" and run.purpose == "train" and not two_copies(run):
+        notes.append(
+            "int8: this back end transposes each weight in each backward pass. If memory allows, "
+            "plugins.int8.transposed_copy=true spares that."
+        )
     left = {name: entry["reason"] for name, entry in summary["layers"].items() if "reason" in entry}
     for reason in dict.fromkeys(left.values()):
         names = [name for name in left if left[name] == reason]

@@ -6,7 +6,8 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from isotrain_plugins.int8.backends.base import Backend, Product, pad
+from isotrain import LayerShare
+from isotrain_plugins.int8.backends.base import Backend, Product, pad, padded
 
 
 @dataclass(frozen=True)
@@ -18,21 +19,50 @@ class Int8Weight:
     columns: Tensor | None  # the outlier columns
     kept: Tensor | None  # their weights in fp32: [columns, outputs padded]
     mask: Tensor | None  # [inputs]: 0 in the outlier columns, 1 elsewhere
+    transposed: Tensor | None = None  # a copy of `values.T`, for the backward pass
+    # Where it is one rank's part of a layer. All scales are then the whole layer's.
+    share: LayerShare | None = None
 
     @classmethod
-    def of(cls, weight: Tensor, columns: list[int], backend: Backend) -> "Int8Weight":
+    def of(
+        cls, weight: Tensor, columns: list[int], backend: Backend, scales: Tensor | None = None
+    ) -> "Int8Weight":
         """Quantise [outputs, inputs], with a scale per output."""
-        weight = weight.detach().contiguous()
-        if weight.dtype == torch.float64:
-            weight = weight.float()
+        weight = _readable(weight)
         outputs, inputs = weight.shape
-        indices = kept = mask = None
+        indices = kept = None
         if columns:
             indices = torch.tensor(columns, dtype=torch.int64, device=weight.device)
             kept = pad(weight[:, indices].T.float()).contiguous()
-            mask = weight.new_ones(inputs, dtype=torch.float32).index_fill_(0, indices, 0)
-        values, scales = backend.quantise(weight, mask)
+        mask = _without(columns, weight)
+        values, scales = backend.quantise(weight, mask, scales)
         return cls(inputs, outputs, pad(values, 0), pad(scales), indices, kept, mask)
+
+    @classmethod
+    def of_whole(
+        cls, whole: Tensor, columns: list[int], backend: Backend, share: LayerShare | None
+    ) -> "Int8Weight":
+        """This rank's part of the layer, from all of its weights."""
+        if share is None:
+            return cls.of(whole, columns, backend)
+        if share.of == "outputs":
+            part = cls.of(whole[share.start : share.stop], columns, backend)
+        else:
+            scales = backend.scales(_readable(whole), _without(columns, whole))
+            own = [column - share.start for column in columns if share.start <= column < share.stop]
+            part = cls.of(whole[:, share.start : share.stop], own, backend, scales)
+        return dataclasses.replace(part, share=share)
+
+    @classmethod
+    def of_part(cls, part: Tensor, backend: Backend, share: LayerShare | None) -> "Int8Weight":
+        """The same without outliers, from this rank's weights. Its peers must call it too."""
+        scales = None
+        if share and share.of == "inputs":
+            scales = share.largest(backend.scales(_readable(part)))
+        return dataclasses.replace(cls.of(part, [], backend, scales), share=share)
+
+    def with_transposed_copy(self) -> "Int8Weight":
+        return dataclasses.replace(self, transposed=self.values.T.contiguous())
 
     def _tensors(self) -> dict[str, Tensor]:
         return {name: value for name, value in vars(self).items() if isinstance(value, Tensor)}
@@ -54,18 +84,23 @@ class Int8Weight:
         product = Product(
             self.values, self.outputs, False, self.mask, self.scales, bias, self.columns, self.kept
         )
-        return _multiply(x, product, backend)
+        return _multiply(x, product, backend, self._sharing("inputs"))
 
     def backward(self, gradient: Tensor, backend: Backend) -> Tensor:
         """`gradient @ weight`. The scales go into the gradient, so the same integers serve."""
         product = Product(self.values, self.inputs, True, self.scales[: self.outputs])
-        result = _multiply(gradient, product, backend)
+        if self.transposed is not None:
+            product = product._replace(weights=self.transposed, transposed=False)
+        result = _multiply(gradient, product, backend, self._sharing("outputs"))
         if self.columns is not None and self.kept is not None:
             # Narrow floats are slow on most CPUs, and fp32 is on GPUs.
             dtype = gradient.dtype if gradient.is_cuda else torch.float32
             exact = gradient.to(dtype) @ self.kept[:, : self.outputs].T.to(dtype)
             result.index_copy_(-1, self.columns, exact.to(result.dtype))
         return result
+
+    def _sharing(self, features: str) -> LayerShare | None:
+        return self.share if self.share and self.share.of == features else None
 
     def _check(self, tensor: Tensor, width: int) -> None:
         """The kernels take bare addresses, and would read past a wrong tensor's end."""
@@ -76,10 +111,34 @@ class Int8Weight:
             )
 
 
-def _multiply(x: Tensor, product: Product, backend: Backend) -> Tensor:
+def held_bytes(outputs: int, inputs: int, outliers: int, two_copies: bool = False) -> int:
+    """`Int8Weight.nbytes`, from the shape alone."""
+    values, mask = padded(inputs) * (1 + two_copies), 4 * inputs if outliers else 0
+    return padded(outputs) * (values + 4 + 4 * outliers) + 8 * outliers + mask
+
+
+def _readable(weight: Tensor) -> Tensor:
+    weight = weight.detach().contiguous()
+    return weight.float() if weight.dtype == torch.float64 else weight
+
+
+def _without(columns: list[int], weight: Tensor) -> Tensor | None:
+    if not columns:
+        return None
+    mask = weight.new_ones(weight.shape[1], dtype=torch.float32)
+    mask[columns] = 0
+    return mask
+
+
+def _multiply(x: Tensor, product: Product, backend: Backend, share: LayerShare | None) -> Tensor:
+    """With a `share`, other ranks hold the rest of each row of `x`."""
     if x.dtype == torch.float64:
-        return _multiply(x.float(), product, backend).double()
+        return _multiply(x.float(), product, backend, share).double()
     shape = (*x.shape[:-1], product.outputs)
     if x.numel() == 0:
         return x.new_zeros(shape)
-    return backend.multiply(x.reshape(-1, x.shape[-1]).contiguous(), product).view(shape)
+    rows = x.reshape(-1, x.shape[-1]).contiguous()
+    if share:
+        scales = share.largest(backend.scales(rows, product.input_factors))
+        product = product._replace(row_scales=scales)
+    return backend.multiply(rows, product).view(shape)

@@ -8,9 +8,10 @@ from typing import TYPE_CHECKING, Any
 from isotrain import UserError, hookimpl, option
 
 if TYPE_CHECKING:
+    import torch
     from torch import nn
 
-    from isotrain import Config, Run
+    from isotrain import Check, Config, Run
 
 ORDER = 60  # after lora, whose base layers it replaces
 
@@ -26,27 +27,21 @@ def _is_on(plugin: str, config: Config) -> bool:
 
 @hookimpl
 def check_config(config: Config) -> list[str]:
-    found = []
     if _is_on("int8", config):
-        found.append("plugins.nf4 and plugins.int8 replace the same layers. Turn one of them off.")
-    if config.parallel.tensor > 1:
-        found.append(
-            "plugins.nf4 does not work with parallel.tensor, which splits float layers only. "
-            "Use parallel.pipeline or parallel.zero instead."
-        )
-    return found
+        return ["plugins.nf4 and plugins.int8 replace the same layers. Turn one of them off."]
+    return []
 
 
 @hookimpl
 def check_model(model: nn.Module, config: Config) -> list[str]:
-    from isotrain_plugins.nf4.layers import mistakes
+    from isotrain_plugins.nf4.convert import mistakes
 
     return mistakes(model, config.plugins.nf4.skip)
 
 
 @hookimpl
 def transform_model(model: nn.Module, run: Run) -> None:
-    from isotrain_plugins.nf4.layers import convert, mistakes
+    from isotrain_plugins.nf4.convert import convert, mistakes
 
     if run.purpose == "export":
         return
@@ -58,6 +53,23 @@ def transform_model(model: nn.Module, run: Run) -> None:
             "nf4: the converted layers are frozen, so only the rest of the model trains. To adapt "
             "them, add plugins.lora.enabled=true."
         )
+
+
+@hookimpl
+def weights_loaded(model: nn.Module, run: Run) -> None:
+    from isotrain_plugins.nf4.layers import Nf4Linear
+
+    for name, layer in model.named_modules():
+        if isinstance(layer, Nf4Linear):
+            run.phase(f"quantising {name}")
+            layer.load()
+
+
+@hookimpl
+def check_device(device: torch.device) -> list[Check]:
+    from isotrain_plugins.nf4.layers import check_product
+
+    return [check_product(device)]
 
 
 @hookimpl

@@ -1,71 +1,124 @@
-"""The 4-bit layer, and which layers become one."""
+"""The 4-bit layer."""
 
-from fnmatch import fnmatchcase
+import math
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import bitsandbytes
 import torch
 from torch import Tensor, nn
-from transformers.pytorch_utils import Conv1D
 
-from isotrain import Run
+from isotrain import Check, LayerShare, check_kernel, random_inputs
 
 BLOCK = 64  # weights per scale
+_ROUNDING = 0.12  # of a result's norm
+
+
+def held_bytes(outputs: int, inputs: int) -> int:
+    weights = outputs * (inputs + inputs % 2)
+    return weights // 2 + 4 * math.ceil(weights / BLOCK)
 
 
 class Nf4Linear(nn.Module):
-    """bitsandbytes' product without its `Linear4bit`, which cannot train after it evaluates."""
+    """bitsandbytes' product without its `Linear4bit`, which cannot train after it evaluates.
+
+    It reads its weights only when they are first needed, by when a split has said which it keeps.
+    """
 
     weight: Tensor
     scales: Tensor
 
-    def __init__(self, weight: Tensor, bias: nn.Parameter | None) -> None:
+    def __init__(
+        self, shape: Sequence[int], read: Callable[[], Tensor], bias: nn.Parameter | None
+    ) -> None:
         super().__init__()
-        self.out_features, self.in_features = weight.shape
+        self.out_features, self.in_features = shape
+        self.bias, self._read = bias, read
+        self.share: LayerShare | None = None
         # Two weights share a byte. With an odd width, bitsandbytes compiles a fallback per shape.
-        self.padding = self.in_features % 2
-        packed, scales = self._quantised(nn.functional.pad(weight, (0, self.padding)))
+        self._width = self.in_features + self.in_features % 2
+        self._own = {"outputs": range(self.out_features), "inputs": range(self.in_features)}
+        self._held = {"outputs": range(self.out_features), "inputs": range(self._width)}
+
+    def take_share(self, share: LayerShare) -> None:
+        """It holds whole blocks, and so the whole layer's codes, at the cost of a few more."""
+        if share.of == "outputs":
+            step = BLOCK // math.gcd(BLOCK, self._width)
+        else:
+            step = self._width if self._width % BLOCK else BLOCK
+        start, stop = share.start - share.start % step, share.stop + -share.stop % step
+        self.share, self._own[share.of] = share, range(share.start, share.stop)
+        self._held[share.of] = self._held[share.of][start:stop]
+
+    def load(self) -> None:
+        if "scales" in self._buffers:
+            return
+        outputs, inputs = self._held.values()
+        whole = nn.functional.pad(self._read(), (0, self._width - self.in_features))
+        held = whole[outputs.start : outputs.stop, inputs.start : inputs.stop].contiguous()
+        packed, state = bitsandbytes.functional.quantize_4bit(
+            held, blocksize=BLOCK, quant_type="nf4"
+        )
         # As integers, so that casting the model leaves them alone; as int8, because T5 casts its
         # activations to any other dtype that a weight has.
         self.register_buffer("weight", packed.view(torch.int8), persistent=False)
-        self.register_buffer("scales", scales.view(torch.int32), persistent=False)
-        self.bias = bias
+        self.register_buffer("scales", state.absmax.view(torch.int32), persistent=False)
 
-    def _quantised(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        """On the CPU, where they wait until a pipeline stage has dropped the others' layers."""
-        packed, state = bitsandbytes.functional.quantize_4bit(
-            weight.contiguous(), blocksize=BLOCK, quant_type="nf4"
-        )
-        return packed.cpu(), state.absmax.cpu()
+    def __getattr__(self, name: str) -> Any:
+        if name == "weight":
+            self.load()
+        return super().__getattr__(name)
 
     def forward(self, x: Tensor) -> Tensor:
+        (outputs, inputs), own = self._held.values(), self._own
+        # Its bias gradient sums over one dimension only.
+        rows = x.reshape(-1, x.shape[-1])
+        if inputs != own["inputs"]:
+            around = own["inputs"].start - inputs.start, inputs.stop - own["inputs"].stop
+            rows = nn.functional.pad(rows, around)
+        bias = self.share.bias(self.bias) if self.share else self.bias
+        if outputs == own["outputs"]:
+            output = self._product(rows, bias)
+        else:
+            first = own["outputs"].start - outputs.start
+            output = self._product(rows, None).narrow(1, first, len(own["outputs"]))
+            output = output.contiguous() if bias is None else output + bias
+        return output.view(*x.shape[:-1], output.shape[-1])
+
+    def _product(self, rows: Tensor, bias: Tensor | None) -> Tensor:
+        codes = self.weight.view(torch.uint8)
         state = bitsandbytes.functional.QuantState(
             absmax=self.scales.view(torch.float32),
-            shape=torch.Size((self.out_features, self.in_features + self.padding)),
+            shape=torch.Size(map(len, self._held.values())),
             blocksize=BLOCK,
             quant_type="nf4",
-            dtype=x.dtype,
+            dtype=rows.dtype,
         )
-        # Its bias gradient sums over one dimension only.
-        rows = x.reshape(-1, self.in_features)
-        if self.padding:
-            rows = nn.functional.pad(rows, (0, self.padding))
-        output = bitsandbytes.matmul_4bit(
-            rows, self.weight.view(torch.uint8), state, bias=self.bias
-        )
-        return output.view(*x.shape[:-1], self.out_features)
+        return bitsandbytes.matmul_4bit(rows, codes, state, bias=bias)
 
 
-class _PlannedLinear(Nf4Linear):
+class PlannedLinear(Nf4Linear):
     """For `isotrain plan`: it takes the same memory, and computes nothing."""
 
-    def _quantised(self, weight: Tensor) -> tuple[Tensor, Tensor]:
-        packed = torch.empty(-(-weight.numel() // 2), dtype=torch.uint8, device="meta")
-        return packed, packed.new_empty(-(-weight.numel() // BLOCK), dtype=torch.float32)
+    def __init__(self, *arguments: Any) -> None:
+        super().__init__(*arguments)
+        self._hold()
 
-    def forward(self, x: Tensor) -> Tensor:
-        output = _PlannedProduct.apply(x, self.out_features)
-        return output if self.bias is None else output + self.bias
+    def take_share(self, share: LayerShare) -> None:
+        super().take_share(share)
+        self._hold()
+
+    def load(self) -> None:
+        """It has nothing to read."""
+
+    def _hold(self) -> None:
+        size = held_bytes(*map(len, self._held.values()))
+        held = torch.empty(size, dtype=torch.int8, device="meta")
+        self.register_buffer("weight", held, persistent=False)
+
+    def _product(self, rows: Tensor, bias: Tensor | None) -> Tensor:
+        output = _PlannedProduct.apply(rows, len(self._held["outputs"]))
+        return output if bias is None else output + bias
 
 
 class _PlannedProduct(torch.autograd.Function):
@@ -81,52 +134,12 @@ class _PlannedProduct(torch.autograd.Function):
         return gradient @ gradient.new_empty((gradient.shape[-1], ctx.inputs)), None
 
 
-def _linear_layers(model: Any) -> dict[str, Any]:
-    """The model's own: a layer that a plugin added has values already."""
-    output = model.get_output_embeddings()
-    return {
-        name: module
-        for name, module in model.named_modules()
-        if type(module).forward in (nn.Linear.forward, Conv1D.forward)
-        and module.weight.is_meta
-        and ".lora_" not in name  # in a plan, adapters have no values either
-        and module is not output
-    }
-
-
-def _matches(name: str, patterns: list[str]) -> bool:
-    name = name.removesuffix(".base_layer")
-    return any(fnmatchcase(name, p) or fnmatchcase(name, f"*.{p}") for p in patterns)
-
-
-def mistakes(model: nn.Module, skip: list[str]) -> list[str]:
-    names = list(_linear_layers(model))
-    if all(_matches(name, skip) for name in names):
-        return ["plugins.nf4 has no linear layer to convert. Shorten plugins.nf4.skip."]
-    return [
-        f"plugins.nf4.skip: {pattern!r} matches no linear layer. One is named {names[0]}."
-        for pattern in skip
-        if not any(_matches(name, [pattern]) for name in names)
-    ]
-
-
-def convert(model: nn.Module, run: Run) -> dict[str, int]:
-    """Quantise one layer at a time, and return the figures for the summary."""
-    converted = float_bytes = held = 0
-    for name, layer in _linear_layers(model).items():
-        if _matches(name, run.config.plugins.nf4.skip):
-            continue
-        planning = run.purpose == "plan"
-        weight = layer.weight if planning else run.initial_value(layer.weight).to(run.device)
-        kind = _PlannedLinear if planning else Nf4Linear
-        new = kind(weight.T if isinstance(layer, Conv1D) else weight, layer.bias)
-        model.set_submodule(name, new)
-        converted += 1
-        float_bytes += weight.numel() * run.dtype.itemsize
-        held += new.weight.nbytes + new.scales.nbytes
-    return {
-        "converted": converted,
-        "float_bytes": float_bytes,
-        "bytes": held,
-        "bytes_saved": float_bytes - held,
-    }
+def check_product(device: torch.device) -> Check:
+    on_gpu = device.type == "cuda"
+    tokens, width = (4096, 4096) if on_gpu else (256, 1024)
+    dtype = torch.float16 if on_gpu else torch.float32
+    x, drawn = random_inputs([(tokens, width), (width, width)], device, dtype)
+    weight = drawn.detach() / width**0.5
+    layer = Nf4Linear(weight.shape, weight.float, None)
+    fast, plain = lambda x, _: layer(x), nn.functional.linear
+    return check_kernel("nf4", fast, plain, [x, weight], limit=_ROUNDING, timed=True)

@@ -26,15 +26,18 @@ class Options:
         "layer", "Recompute whole transformer layers, or only core attention."
     )
     every: int = option(1, "Recompute every n-th layer, starting with the first.", minimum=1)
-    share: float = option(
-        1.0, "Recompute this share of the layers, evenly spread.", above=0, maximum=1
+    share: float | Literal["auto"] = option(
+        1.0,
+        "Recompute this share of the layers, evenly spread. `auto`: as few as memory allows.",
+        above=0,
+        maximum=1,
     )
 
 
 @hookimpl
 def check_config(config: Config) -> list[str]:
     options = config.plugins.recompute
-    if options.every > 1 and options.share < 1:
+    if options.every > 1 and options.share not in (1, "auto"):
         return [
             f"plugins.recompute.every={options.every} and plugins.recompute.share={options.share} "
             "both choose the layers. Set only one."
@@ -61,6 +64,16 @@ def check_model(model: nn.Module, config: Config) -> list[str]:
             "Use scope=layer."
         ]
     return []
+
+
+@hookimpl
+def memory_choices(model: nn.Module, config: Config) -> list[dict[str, Any]] | None:
+    from isotrain import transformer_layers
+
+    options, layers = config.plugins.recompute, len(transformer_layers(model))
+    if options.share != "auto" or options.every > 1 or not layers:
+        return None
+    return [{"share": count / layers} for count in range(layers + 1)]
 
 
 @hookimpl
@@ -109,7 +122,9 @@ def report(run: Run) -> dict[str, Any]:
             "activation_bytes": meter.baseline_bytes,
         },
     }
-    if scope == "attention" and not state["core_only"]:
+    if not state["chosen"]:
+        result["note"] = "Everything fits, so no layer is recomputed."
+    elif scope == "attention" and not state["core_only"]:
         result["note"] = "This model's attention is one piece, so its projections are recomputed."
     elif scope == "attention" and share > _NOTHING_SAVED:
         result["note"] = (

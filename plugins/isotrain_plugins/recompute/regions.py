@@ -74,6 +74,6 @@ class Recomputer:
 
         # Others read a layer's arguments from its signature.
         signature = inspect.signature(getattr(before, "__func__", type(module).forward))
-        forward.__signature__ = signature  # type: ignore[attr-defined]
+        vars(forward).update(__signature__=signature, __wrapped__=before)
         method = torch.compiler.disable(forward) if self._compiled else forward
         module.forward = MethodType(method, module)

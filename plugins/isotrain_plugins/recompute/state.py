@@ -1,5 +1,6 @@
 """Lets a second forward pass see the state that the first one saw, and change none of it."""
 
+import functools
 from collections.abc import Iterator
 from contextlib import contextmanager
 from typing import Any
@@ -18,6 +19,7 @@ class LayerState:
 
     def __init__(self, module: nn.Module | None) -> None:
         self._module = module
+        self._homes: list[dict[str, Any]] | None = None
         self._constant: set[tuple[int, str]] | None = None
 
     @contextmanager
@@ -37,11 +39,14 @@ class LayerState:
                     before[position] = (home, name, home[name])
 
     def _entries(self) -> Iterator[Entry]:
-        for module in self._module.modules() if self._module is not None else ():
-            for home in (vars(module), module._buffers):
-                for name, value in home.items():
-                    if isinstance(value, int | float | Tensor):
-                        yield home, name, value
+        # A GPU would wait for a walk through the modules at every pass.
+        if self._homes is None:
+            modules = self._module.modules() if self._module is not None else ()
+            self._homes = [home for module in modules for home in (vars(module), module._buffers)]
+        for home in self._homes:
+            for name, value in home.items():
+                if _is_state(type(value)):
+                    yield home, name, value
 
 
 @contextmanager
@@ -57,9 +62,15 @@ def rewound(before: list[Entry]) -> Iterator[None]:
             home[name] = value
 
 
+@functools.cache
+def _is_state(kind: type) -> bool:
+    """By type, since `isinstance` is slow to say no for a tensor."""
+    return issubclass(kind, int | float | Tensor)
+
+
 def _copy(value: Any) -> Any:
-    is_state = isinstance(value, Tensor) and not value.requires_grad
-    return value.clone() if is_state else value
+    is_number = isinstance(value, int | float)
+    return value if is_number or value.requires_grad else value.clone()
 
 
 def _large_and_equal(old: Any, new: Any) -> bool:

@@ -14,59 +14,50 @@ API_VERSION = 1
 ENABLED = "auto"
 LAYOUT_ONLY = True
 ORDER = 200  # after the plugins that work on whole rows
+JOINS_ROWS = True
 
 _LEAST_PADDING = 0.05  # below this share, attending example by example costs more than it saves
-_LONGEST = 8192  # the model builds a mask of this many tokens squared
+_LONGEST_MASKED = 8192  # tokens, for a model that builds a mask of their square
 
 
 @hookimpl
 def stand_down(config: Config, facts: ModelFacts) -> str | None:
     if facts.encoder_decoder or facts.keeps_examples_apart is False:
         return "this model does not keep the examples of one row apart"
-    if facts.attention not in (None, "sdpa"):
-        return f"it works with sdpa attention, not {facts.attention}"
-    if config.parallel.sequence:
-        return "parallel.sequence needs lengths that the tensor degree divides"
+    if facts.attention not in (None, "sdpa", "eager") and "flash" not in str(facts.attention):
+        return f"it works with sdpa, eager and flash attention, not {facts.attention}"
     if config.train.compile:
         return "train.compile would compile anew for each mix of lengths"
-    if config.plugins.unpad.enabled is True:
-        return None
-    if facts.device != "cpu":
-        return "its speed is unmeasured on a GPU"
-    if config.parallel.tensor * config.parallel.pipeline > 1:
-        return "its speed is unmeasured on a split model"
-    if facts.third_party_changes:
+    if config.plugins.unpad.enabled is not True and facts.third_party_changes:
         return f"{facts.third_party_changes[0]} may expect one row per example"
     return None
-
-
-@hookimpl
-def before_training(run: Run) -> None:
-    from isotrain_plugins.unpad.attention import attend_by_example
-
-    limit = getattr(run.description.config, "max_position_embeddings", None)
-    state = run.state("unpad")
-    state["longest"] = min(_LONGEST, limit or _LONGEST)
-    state["counts"] = Counter()
-    state["restore"] = attend_by_example()
 
 
 @hookimpl
 def transform_batch(batch: MicroBatch, run: Run) -> MicroBatch | None:
     from isotrain_plugins.unpad.joining import joined
 
-    state = run.state("unpad")
     padded, real = batch.labels.numel(), sum(map(sum, batch.segments))
-    packed = "position_ids" in batch.inputs
-    worth_it = batch.rows > 1 and (packed or padded - real >= _LEAST_PADDING * padded)
-    join = worth_it and real <= state["longest"]
-    state["counts"].update(real=real, padded=padded, computed=real if join else padded)
-    return joined(batch) if join else None
+    result = joined(batch, run) if _worth_joining(batch, padded, real, run) else batch
+    _counts(run).update(real=real, padded=padded, computed=result.labels.numel())
+    return result
+
+
+def _worth_joining(batch: MicroBatch, padded: int, real: int, run: Run) -> bool:
+    if batch.rows < 2 or real == padded:
+        return False
+    if run.attention == "mask":
+        limit = getattr(run.description.config, "max_position_embeddings", None)
+        if real > min(_LONGEST_MASKED, limit or _LONGEST_MASKED):
+            return False
+    by_example = run.attention in ("by_example", "mask") and "position_ids" not in batch.inputs
+    # A micro-batch that was filled by its real tokens has no room for padding.
+    return not by_example or bool(run.micro_tokens) or padded - real >= _LEAST_PADDING * padded
 
 
 @hookimpl
 def report(run: Run) -> dict[str, Any]:
-    counts = run.state("unpad")["counts"]
+    counts = _counts(run)
     return {
         "real_tokens": counts["real"],
         "positions_computed": counts["computed"],
@@ -77,7 +68,6 @@ def report(run: Run) -> dict[str, Any]:
     }
 
 
-@hookimpl
-def close(run: Run) -> None:
-    if restore := run.state("unpad").pop("restore", None):
-        restore()
+def _counts(run: Run) -> Counter[str]:
+    counts: Counter[str] = run.state("unpad").setdefault("counts", Counter())
+    return counts

@@ -2,17 +2,16 @@
 
 from dataclasses import replace
 
-import torch
+import numpy as np
 
-from isotrain import IGNORE, MicroBatch
+from isotrain import IGNORE, MicroBatch, Row, Run
 
 
-def joined(batch: MicroBatch) -> MicroBatch:
-    lengths = torch.tensor([sum(row) for row in batch.segments])
-    real = torch.arange(batch.labels.shape[1]) < lengths[:, None]
+def joined(batch: MicroBatch, run: Run) -> MicroBatch:
+    lengths = np.array([sum(row) for row in batch.segments])
+    real = np.arange(batch.labels.shape[1]) < lengths[:, None]
     segments = tuple(length for row in batch.segments for length in row)
-    positions = torch.cat([torch.arange(length) for length in segments])
+    ids, labels = batch.inputs["input_ids"].numpy()[real], batch.labels.numpy()[real]
     # A row's first label was never a target, and must not become one of the row before it.
-    labels = batch.labels[real].masked_fill(positions == 0, IGNORE)
-    inputs = {"input_ids": batch.inputs["input_ids"][real][None], "position_ids": positions[None]}
-    return replace(batch, inputs=inputs, labels=labels[None], rows=1, segments=(segments,))
+    labels[lengths.cumsum() - lengths] = IGNORE
+    return replace(run.collator([Row(ids, labels, segments)]), targets=batch.targets)

@@ -2,26 +2,9 @@
 
 import pytest
 
-from support.faults import local_plugin
+from support.faults import ALLOW_FP16, local_plugin
 from support.reference import assert_follows
 from support.splits import layout, meanings_in, reference, train
-
-ALLOW_FP16 = """
-@hookimpl
-def configure_deepspeed(settings, run):
-    from deepspeed.accelerator import get_accelerator
-
-    get_accelerator().is_fp16_supported = lambda: True
-    settings["fp16"] = {"enabled": True, "initial_scale_power": 20}  # it must overflow, and fall
-
-@hookimpl
-def transform_model(run):
-    object.__setattr__(run.config.train, "precision", "fp16" if run.purpose == "train" else "fp32")
-
-@hookimpl
-def report(run):
-    return {"scale": run.engine.state.loss_scaler.cur_scale}
-"""
 
 
 @pytest.mark.parametrize(

@@ -2,9 +2,9 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from isotrain_plugins.unpad.attention import blocks_of
 
 import isotrain
-from isotrain_plugins.unpad.attention import blocks_of
 from support.faults import local_plugin
 from support.reference import Meaning, assert_follows, plain_loop
 from support.tiny import make_rows, save_model, save_rows

@@ -1,7 +1,7 @@
 """The `train`, `parallel`, `checkpoint`, `eval` and `run` sections."""
 
 from dataclasses import dataclass
-from typing import Literal
+from typing import Any, Literal
 
 from isotrain.config.options import Mark, option
 
@@ -14,7 +14,16 @@ class TrainConfig:
     epochs: float | None = option(None, "Passes over the data. With neither given, one.", above=0)
     global_batch: int = option(8, "Rows per optimizer step, over all ranks.", minimum=1)
     micro_batch: int | Literal["auto"] = option(
-        2, "Most rows per forward pass on a rank.", mark=Mark.LAYOUT, minimum=1
+        2,
+        "Most rows per forward pass on a rank. `auto` fills each pass with the tokens that fit.",
+        mark=Mark.LAYOUT,
+        minimum=1,
+    )
+    micro_tokens: int | None = option(
+        None,
+        "Most tokens per forward pass, or one row. The last of this and `micro_batch` wins.",
+        mark=Mark.LAYOUT,
+        minimum=1,
     )
     precision: Literal["auto", "fp32", "bf16", "fp16"] = option(
         "auto", "`auto` is bf16 on a GPU that has it, fp16 on other GPUs, and fp32 on CPU."
@@ -27,6 +36,11 @@ class TrainConfig:
     loss: Literal["auto", "chunked", "model"] = option(
         "auto",
         "`chunked` never holds all the logits; `auto` uses it where it equals the model's own.",
+        mark=Mark.LAYOUT,
+    )
+    packed_attention: Literal["auto", "varlen", "by_example", "mask"] = option(
+        "auto",
+        "How attention keeps a row's examples apart. `auto` takes the first that passes its check.",
         mark=Mark.LAYOUT,
     )
     non_finite: Literal["stop", "skip"] = option(
@@ -82,4 +96,10 @@ class RunConfig:
     tensorboard: bool = option(True, "Write TensorBoard events under `logs/`.", mark=Mark.NEITHER)
     sample: str | None = option(
         None, "A prompt that the trained model continues at the end.", mark=Mark.NEITHER
+    )
+    savings: bool = option(False, "End with a table of what each plugin saved.", mark=Mark.NEITHER)
+    formerly: dict[str, Any] = option(
+        {},
+        "Values that a recipe used to have. They name the default folder, so that it stays put.",
+        mark=Mark.NEITHER,
     )

@@ -15,6 +15,10 @@ class Unavailable(Exception):
     """Why a back end cannot be used here, and what to do about it."""
 
 
+class Faulty(Unavailable):
+    """A back end that has all that it needs, and still fails its self-test."""
+
+
 class Product(NamedTuple):
     """One direction of a linear layer: everything but its input `x`.
 
@@ -31,6 +35,7 @@ class Product(NamedTuple):
     bias: Tensor | None = None  # [outputs], padded
     columns: Tensor | None = None  # int64 [outliers]
     kept: Tensor | None = None  # [outliers, outputs], the latter padded
+    row_scales: Tensor | None = None  # [rows]: given where `x` is only a part of each row
 
 
 def padded(size: int) -> int:
@@ -53,10 +58,17 @@ class Backend:
     def __init__(self, device: torch.device) -> None:
         """Raise `Unavailable` if it cannot run on this device."""
 
-    def quantise(self, x: Tensor, factors: Tensor | None = None) -> tuple[Tensor, Tensor]:
-        """Each row as padded int8 in [-127, 127], and its scale: not finite if the row is not."""
+    def scales(self, x: Tensor, factors: Tensor | None = None) -> Tensor:
+        """Each row's scale: not finite if the row is not."""
         x = x.float() if factors is None else x * factors
-        scales = x.abs().amax(dim=1).clamp_min(SMALLEST_MAGNITUDE) * (1 / 127)
+        return x.abs().amax(dim=1).clamp_min(SMALLEST_MAGNITUDE) * (1 / 127)
+
+    def quantise(
+        self, x: Tensor, factors: Tensor | None = None, scales: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        """Each row as padded int8 in [-127, 127], and its scale."""
+        x = x.float() if factors is None else x * factors
+        scales = self.scales(x) if scales is None else scales
         return pad((x * scales.reciprocal()[:, None]).round_().to(torch.int8)), scales
 
     def sums(self, inputs: Tensor, weights: Tensor, transposed: bool) -> Tensor:
@@ -65,7 +77,7 @@ class Backend:
 
     def multiply(self, x: Tensor, product: Product) -> Tensor:
         """Apply the product to contiguous rows, at least one. The result has their dtype."""
-        inputs, row_scales = self.quantise(x, product.input_factors)
+        inputs, row_scales = self.quantise(x, product.input_factors, product.row_scales)
         scales = row_scales[:, None]
         if product.output_scales is not None:
             scales = scales * product.output_scales

@@ -7,7 +7,7 @@ import torch
 
 from isotrain import UserError
 from isotrain_plugins.int8.backends import cpu, gpu
-from isotrain_plugins.int8.backends.base import Backend, Product, Unavailable, padded
+from isotrain_plugins.int8.backends.base import Backend, Faulty, Product, Unavailable, padded
 from isotrain_plugins.int8.backends.portable import Dequantised, Plain
 
 BACKENDS: dict[str, type[Backend]] = {
@@ -19,6 +19,7 @@ BACKENDS: dict[str, type[Backend]] = {
 class Choice:
     backend: Backend
     passed_over: dict[str, str]  # faster back ends, and why each was not taken
+    faulty: frozenset[str] = frozenset()  # those of them that failed the self-test
 
     def for_shape(self, shape: Sequence[int], device: torch.device) -> Backend:
         """The back end of one layer. The backward pass sums over its outputs."""
@@ -37,13 +38,15 @@ def choose(device: torch.device, name: str = "auto", tensor_cores: bool = True) 
                 "With plugins.int8.backend=auto, one that works here is picked."
             ) from cause
     passed_over: dict[str, str] = {}
+    faulty: frozenset[str] = frozenset()
     kinds: list[type[Backend]] = [*(_fast_ones(device) if tensor_cores else []), Plain]
     for kind in kinds:
         try:
-            return Choice(_proved(kind, device), passed_over)
+            return Choice(_proved(kind, device), passed_over, faulty)
         except Unavailable as cause:
             passed_over[kind.name] = str(cause)
-    return Choice(Dequantised(device), passed_over)
+            faulty |= {kind.name} if isinstance(cause, Faulty) else set()
+    return Choice(Dequantised(device), passed_over, faulty)
 
 
 def _fast_ones(device: torch.device) -> list[type[Backend]]:
@@ -61,7 +64,7 @@ def _proved(kind: type[Backend], device: torch.device) -> Backend:
         raise
     except Exception as error:  # cuBLASLt, Triton and the drivers each raise their own kinds
         cause = " ".join(str(error).split())[:300]
-        raise Unavailable(f"its self-test raised {type(error).__name__}: {cause}") from error
+        raise Faulty(f"its self-test raised {type(error).__name__}: {cause}") from error
     return backend
 
 
@@ -83,7 +86,7 @@ def _test_sums(backend: Backend, device: torch.device) -> None:
             if not torch.equal(
                 backend.sums(inputs[:rows], right, transposed).cpu().long(), expected[:rows]
             ):
-                raise Unavailable("its integer sums are not exact on this device")
+                raise Faulty("its integer sums are not exact on this device")
 
 
 def _test_scaling(backend: Backend, device: torch.device) -> None:
@@ -98,6 +101,7 @@ def _test_scaling(backend: Backend, device: torch.device) -> None:
     product = Product(
         weights, 27, False, floats(45), floats(32), floats(32), columns, floats(2, 32)
     )
-    expected = Plain(device).multiply(x, product)
-    if not torch.allclose(backend.multiply(x, product), expected, rtol=1e-3, atol=1e-2):
-        raise Unavailable("its scaled results differ from the plain back end's on this device")
+    for one in (product, product._replace(row_scales=2 * backend.scales(x))):
+        expected = Plain(device).multiply(x, one)
+        if not torch.allclose(backend.multiply(x, one), expected, rtol=1e-3, atol=1e-2):
+            raise Faulty("its scaled results differ from the plain back end's on this device")

@@ -53,7 +53,11 @@ class Avx2(Backend):
         _require_cpu(device)
         self.kernels = native.library()
 
-    def quantise(self, x: Tensor, factors: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def quantise(
+        self, x: Tensor, factors: Tensor | None = None, scales: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        if scales is not None:
+            return super().quantise(x, factors, scales)
         rows, inputs = x.shape
         quantised = x.new_empty((rows, padded(inputs)), dtype=torch.int8)
         scales = x.new_empty(rows, dtype=torch.float32)
@@ -73,6 +77,8 @@ class Avx2(Backend):
         return sums
 
     def multiply(self, x: Tensor, product: Product) -> Tensor:
+        if product.row_scales is not None:  # the kernel finds its own
+            return super().multiply(x, product)
         output = x.new_empty((x.shape[0], product.outputs))
         self.kernels.multiply(_call(x, product, output))
         return output
@@ -103,7 +109,7 @@ class Vnni(Avx2):
     def multiply(self, x: Tensor, product: Product) -> Tensor:
         if x.shape[0] <= FEW_ROWS and not product.transposed:
             return super().multiply(x, product)
-        inputs, scales = self.quantise(x, product.input_factors)
+        inputs, scales = self.quantise(x, product.input_factors, product.row_scales)
         sums = self.sums(inputs, product.weights, product.transposed).contiguous()
         output = x.new_empty((x.shape[0], product.outputs))
         call = _call(x, product, output)

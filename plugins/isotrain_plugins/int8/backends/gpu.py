@@ -26,11 +26,6 @@ def _require_capability(device: torch.device, least: tuple[int, int]) -> None:
         )
 
 
-def _depth_last(weights: Tensor, transposed: bool) -> Tensor:
-    """int8 TensorCores read both operands along the depth. The copy lives for one product."""
-    return weights.T.contiguous() if transposed else weights
-
-
 class Bitsandbytes(Backend):
     """Its integer product alone: its own scaling goes through fp16, which overflows."""
 
@@ -42,7 +37,9 @@ class Bitsandbytes(Backend):
         import_module("bitsandbytes")  # registers its operators
 
     def sums(self, inputs: Tensor, weights: Tensor, transposed: bool) -> Tensor:
-        return torch.ops.bitsandbytes.int8_linear_matmul(inputs, _depth_last(weights, transposed))
+        # cuBLASLt reads both operands along the depth. plugins.int8.transposed_copy spares this.
+        along_depth = weights.T.contiguous() if transposed else weights
+        return torch.ops.bitsandbytes.int8_linear_matmul(inputs, along_depth)
 
 
 class Triton(Backend):
@@ -60,15 +57,27 @@ class Triton(Backend):
         except ImportError as error:
             raise Unavailable("Triton is missing; run pip install triton") from error
 
-    def quantise(self, x: Tensor, factors: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def scales(self, x: Tensor, factors: Tensor | None = None) -> Tensor:
+        scales = x.new_empty(len(x), dtype=torch.float32)
+        self._quantise(x, factors, None, scales, given=False)
+        return scales
+
+    def quantise(
+        self, x: Tensor, factors: Tensor | None = None, scales: Tensor | None = None
+    ) -> tuple[Tensor, Tensor]:
+        quantised = x.new_empty((len(x), padded(x.shape[1])), dtype=torch.int8)
+        found = x.new_empty(len(x), dtype=torch.float32) if scales is None else scales
+        self._quantise(x, factors, quantised, found, given=scales is not None)
+        return quantised, found
+
+    def _quantise(
+        self, x: Tensor, factors: Tensor | None, into: Tensor | None, scales: Tensor, given: bool
+    ) -> None:
         rows, inputs = x.shape
-        quantised = x.new_empty((rows, padded(inputs)), dtype=torch.int8)
-        scales = x.new_empty(rows, dtype=torch.float32)
         # Without fused multiply-adds, it rounds exactly as the other back ends do.
         self.kernels.quantise[(rows,)](
-            x, factors, quantised, scales, inputs, padded(inputs), 1024, enable_fp_fusion=False
+            x, factors, into, scales, inputs, padded(inputs), 1024, given, enable_fp_fusion=False
         )
-        return quantised, scales
 
     def sums(self, inputs: Tensor, weights: Tensor, transposed: bool) -> Tensor:
         product = Product(weights, weights.shape[transposed], transposed)
@@ -76,7 +85,7 @@ class Triton(Backend):
         return self._launch(inputs, product, output, None, None)
 
     def multiply(self, x: Tensor, product: Product) -> Tensor:
-        inputs, scales = self.quantise(x, product.input_factors)
+        inputs, scales = self.quantise(x, product.input_factors, product.row_scales)
         outliers = None if product.columns is None else x.index_select(1, product.columns)
         output = x.new_empty((len(x), product.outputs))
         return self._launch(inputs, product, output, scales, outliers)
@@ -94,7 +103,7 @@ class Triton(Backend):
         programs = -(-rows // tile["ROWS"]) * -(-outputs // tile["OUTPUTS"])
         self.kernels.multiply[(programs,)](
             inputs,
-            _depth_last(product.weights, product.transposed),
+            product.weights,
             output,
             scales,
             product.output_scales,
@@ -106,6 +115,7 @@ class Triton(Backend):
             padded(outputs),
             inputs.shape[1],
             0 if outliers is None else outliers.shape[1],
+            TRANSPOSED=product.transposed,
             enable_fp_fusion=False,
             **tile,
         )

@@ -24,22 +24,30 @@ def quantise(
     inputs: int,
     depth: int,
     BLOCK: tl.constexpr,
+    GIVEN: tl.constexpr,
 ) -> None:
-    """One row per program, as `Backend.quantise`. `depth` is `inputs`, padded."""
+    """One row per program, as `Backend.quantise`. `depth` is `inputs`, padded.
+
+    It reads the scales if they are GIVEN. Without `quantised` it only finds them.
+    """
     row = tl.program_id(0).to(tl.int64)
     x += row * inputs
-    # Magnitudes are compared as integers, where NaN is the largest and so reaches the scale.
-    largest = tl.full((BLOCK,), 1e-30, tl.float32).to(tl.int32, bitcast=True)
-    for start in range(0, depth, BLOCK):
-        values = _load_inputs(x, factors, start + tl.arange(0, BLOCK), inputs)
-        largest = tl.maximum(largest, values.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
-    scale = tl.max(largest, 0).to(tl.float32, bitcast=True) * (1 / 127)
-    tl.store(scales + row, scale)
-    inverse = tl.div_rn(1.0, scale)
-    for start in range(0, depth, BLOCK):
-        k = start + tl.arange(0, BLOCK)
-        rounded = (_load_inputs(x, factors, k, inputs) * inverse + ROUNDER) - ROUNDER
-        tl.store(quantised + row * depth + k, rounded.to(tl.int8), k < depth)
+    if GIVEN:
+        scale = tl.load(scales + row)
+    else:
+        # Magnitudes are compared as integers, where NaN is the largest and so reaches the scale.
+        largest = tl.full((BLOCK,), 1e-30, tl.float32).to(tl.int32, bitcast=True)
+        for start in range(0, depth, BLOCK):
+            values = _load_inputs(x, factors, start + tl.arange(0, BLOCK), inputs)
+            largest = tl.maximum(largest, values.to(tl.int32, bitcast=True) & 0x7FFFFFFF)
+        scale = tl.max(largest, 0).to(tl.float32, bitcast=True) * (1 / 127)
+        tl.store(scales + row, scale)
+    if quantised is not None:
+        inverse = tl.div_rn(1.0, scale)
+        for start in range(0, depth, BLOCK):
+            k = start + tl.arange(0, BLOCK)
+            rounded = (_load_inputs(x, factors, k, inputs) * inverse + ROUNDER) - ROUNDER
+            tl.store(quantised + row * depth + k, rounded.to(tl.int8), k < depth)
 
 
 @triton.jit
@@ -60,8 +68,12 @@ def multiply(
     ROWS: tl.constexpr,
     OUTPUTS: tl.constexpr,
     DEPTH: tl.constexpr,
+    TRANSPOSED: tl.constexpr,
 ) -> None:
-    """One tile of `quantised @ weights.T` per program. Without `row_scales` it stores the sums."""
+    """One tile of `quantised @ weights.T` per program. Without `row_scales` it stores the sums.
+
+    TRANSPOSED weights are [depth, outputs], and are read where they lie.
+    """
     per_group = GROUP * tl.cdiv(outputs, OUTPUTS)
     first_tile = tl.program_id(0) // per_group * GROUP
     tiles = tl.minimum(tl.cdiv(rows, ROWS) - first_tile, GROUP)
@@ -74,7 +86,8 @@ def multiply(
     for start in range(0, depth, DEPTH):
         k = start + tl.arange(0, DEPTH)
         a = tl.load(quantised + m * depth + k[None, :], in_rows & (k[None, :] < depth), 0)
-        b = tl.load(weights + n * depth + k[:, None], in_outputs & (k[:, None] < depth), 0)
+        at = k[:, None].to(tl.int64) * padded_outputs + n if TRANSPOSED else n * depth + k[:, None]
+        b = tl.load(weights + at, (n < padded_outputs) & (k[:, None] < depth), 0)
         sums = tl.dot(a, b, sums, out_dtype=tl.int32)
 
     to = output + m * outputs + n
@@ -95,5 +108,9 @@ def multiply(
                     outlier_inputs + m * outliers + across, in_rows & (across < outliers), 0
                 )
                 w = tl.load(kept + down * padded_outputs + n, in_outputs & (down < outliers), 0.0)
-                y = tl.dot(x.to(tl.float32), w, y, input_precision="tf32x3")
+                # 16-bit inputs fit TF32, and the finer product's registers would halve occupancy.
+                if outlier_inputs.dtype.element_ty == tl.float32:
+                    y = tl.dot(x, w, y, input_precision="tf32x3")
+                else:
+                    y = tl.dot(x.to(tl.float32), w, y, input_precision="tf32")
         tl.store(to, y.to(output.dtype.element_ty), in_rows & in_outputs)

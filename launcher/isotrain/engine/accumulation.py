@@ -1,0 +1,60 @@
+"""Adds up 16-bit gradients in fp32, where DeepSpeed has no setting for it.
+
+In bf16 itself the sum of 256 micro-batches is off by over 1%, so it would depend on the layout.
+"""
+
+from collections.abc import Iterable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import nn
+
+
+class GradientSums:
+    """For ZeRO 0 and 1, under which a step's gradients wait in `grad`."""
+
+    def __init__(self, engine: Any, parameters: Iterable[nn.Parameter]) -> None:
+        own_sums = (
+            hasattr(engine.optimizer, "bf16_groups") or engine.get_data_types()[1].itemsize > 2
+        )
+        applies = engine.zero_optimization_stage() < 2 and not own_sums
+        self.parameters = [p for p in parameters if p.requires_grad and applies]
+
+    def widen(self) -> None:
+        for parameter in self.parameters:
+            gradient, parameter.grad = parameter.grad, None
+            parameter.grad_dtype = torch.float32
+            parameter.grad = None if gradient is None else gradient.float()
+
+    def narrow(self) -> None:
+        """Round each sum once, since DeepSpeed takes gradients in the model's type."""
+        for parameter in self.parameters:
+            total, parameter.grad = parameter.grad, None
+            parameter.grad_dtype = parameter.dtype
+            parameter.grad = None if total is None else total.to(parameter.dtype)
+
+
+def add_up_on_the_host(engine: Any) -> None:
+    """For offloaded ZeRO-2, whose own fp32 sums would stay on the device."""
+    optimizer = engine.optimizer
+    offloaded = engine.zero_optimization_stage() == 2 and optimizer.cpu_offload
+    if offloaded and engine.get_data_types()[1].itemsize == 2:
+        masters = optimizer.single_partition_of_fp32_groups
+        optimizer.accumulated_grads_in_cpu = [master.grad for master in masters]
+        optimizer.async_accumulate_grad_in_cpu_via_gpu = partial(_add_to_host, optimizer)
+
+
+def _add_to_host(optimizer: Any, parameter: Any) -> None:
+    """As in DeepSpeed's own method, the parameter's gradient is left holding the sum so far."""
+    number = optimizer.get_param_id(parameter)
+    optimizer._wait_for_offload_copies()
+    _, start, _, size = optimizer.grad_position[number]
+    own = parameter.grad.view(-1).narrow(0, start, size)
+    held, total = optimizer._get_cpu_offload_accumulator_slice(parameter), own.float()
+    if number in optimizer._offload_accumulated_param_ids:
+        total += held.to(total.device, non_blocking=True)
+    own.copy_(total)
+    held.copy_(total, non_blocking=True)
+    optimizer._offload_partition_only_param_ids.discard(number)
+    optimizer._record_offload_copy()

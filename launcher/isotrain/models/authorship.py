@@ -1,0 +1,35 @@
+"""Tells a third party's code in a model from that of the libraries and of Isotrain."""
+
+import inspect
+from collections.abc import Iterator
+from typing import Any
+
+from torch import nn
+
+_KNOWN = ("transformers", "kernels.", "torch.", "peft.", "deepspeed.", "isotrain.", "isotrain_plugins.")
+
+
+def written_in(code: Any, packages: tuple[str, ...]) -> bool:
+    code = getattr(code, "func", code)  # of a partial
+    # A wrapper may have copied the module name of what it wraps; its globals tell the truth.
+    home = getattr(code, "__globals__", {}).get("__name__") or getattr(code, "__module__", "")
+    return str(home).startswith(packages)
+
+
+def reader_of_masks(model: nn.Module) -> str | None:
+    """The name of a module in which a third party's code may be handed an attention mask."""
+    for name, module in model.named_modules():
+        foreign = not all(written_in(code, _KNOWN) for code in _sees_arguments(module))
+        if foreign and len(inspect.signature(type(module).forward).parameters) > 2:
+            return name or "the model"
+    return None
+
+
+def _sees_arguments(module: nn.Module) -> Iterator[Any]:
+    yield type(module).forward
+    yield from module._forward_pre_hooks.values()
+    yield from (module._forward_hooks[key] for key in module._forward_hooks_with_kwargs)
+    forward = vars(module).get("forward")
+    while forward is not None:
+        yield forward
+        forward = getattr(forward, "__wrapped__", None)

@@ -1,0 +1,139 @@
+"""Compares a fast path with the plain one, on the device that will run it."""
+
+import copy
+import math
+import time
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from isotrain.threads import one_thread
+
+# Of a result's norm. A wrong kernel is off by far more, and 16-bit rounding by about a fifth.
+_LIMITS = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
+_TIMING_SECONDS = 0.2
+
+Kernel = Callable[..., Tensor | Sequence[Tensor]]
+
+
+@dataclass(frozen=True)
+class Check:
+    name: str
+    ok: bool
+    detail: str = ""  # what was found; after a failure, its cause
+    error: float | None = None  # relative to the plain path's result
+    speed: float | None = None  # as a multiple of the plain path's
+    skipped: bool = False  # it does not apply to this machine
+
+    @classmethod
+    def skip(cls, name: str, reason: str) -> "Check":
+        return cls(name, True, reason, skipped=True)
+
+    @classmethod
+    def raised(cls, name: str, error: Exception) -> "Check":
+        cause = " ".join(str(error).split())[:300]
+        return cls(name, False, f"it raised {type(error).__name__}: {cause}")
+
+
+def check_kernel(
+    name: str,
+    fast: Kernel,
+    plain: Kernel,
+    inputs: Sequence[Tensor],
+    *,
+    limit: float | None = None,
+    timed: bool = False,
+) -> Check:
+    """Compare the results, and the gradients of the inputs that require one.
+
+    `plain` is judged in fp32, and timed in the inputs' own type.
+    """
+    widened = [t.float() if t.is_floating_point() else t for t in inputs]
+    try:
+        with torch.enable_grad():
+            error = _error(_differentiated(fast, inputs), _differentiated(plain, widened))
+            speed = _seconds(plain, inputs) / _seconds(fast, inputs) if timed else None
+    except Exception as raised:  # compilers, libraries and drivers each raise their own kinds
+        return Check.raised(name, raised)
+    return _verdict(name, error, limit or _LIMITS[inputs[0].dtype], speed)
+
+
+@one_thread()
+def check_model_change(
+    name: str, probe: nn.Module, change: Callable[[nn.Module], object], device: torch.device
+) -> Check:
+    """Compare the loss and the gradients of a small model in fp32, before and after a change."""
+
+    def results(model: Any) -> list[Tensor]:
+        size = model.config.get_text_config().vocab_size
+        ids = torch.arange(3, 45, device=device).view(2, -1) % size
+        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+        gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+        return [loss, torch.cat([gradient.flatten() for gradient in gradients])]
+
+    try:
+        with torch.enable_grad():
+            model = copy.deepcopy(probe).to(device)
+            expected = results(model)
+            change(model)
+            error = _error(results(model), expected)
+    except Exception as raised:
+        return Check.raised(name, raised)
+    return _verdict(name, error, _LIMITS[torch.float32])
+
+
+def random_inputs(
+    shapes: Sequence[Sequence[int]], device: torch.device, dtype: torch.dtype
+) -> list[Tensor]:
+    """Standard normal tensors that require gradients, drawn apart from the global random state."""
+    generator = torch.Generator(device).manual_seed(0)
+    drawn = (torch.randn(tuple(shape), generator=generator, device=device) for shape in shapes)
+    return [tensor.to(dtype).requires_grad_() for tensor in drawn]
+
+
+def _verdict(name: str, error: float, limit: float, speed: float | None = None) -> Check:
+    if error <= limit:
+        return Check(name, True, error=error, speed=speed)
+    detail = f"its result is {error:.1e} from the plain path's, and the limit is {limit:.0e}"
+    return Check(name, False, detail, error if math.isfinite(error) else None, speed)
+
+
+def _differentiated(kernel: Kernel, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Some kernels overwrite their inputs and the gradients that they are given, so all are new."""
+    leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in inputs]
+    result = kernel(*(leaf.clone() for leaf in leaves))
+    outputs = [result] if isinstance(result, Tensor) else list(result)
+    if not (wanted := [leaf for leaf in leaves if leaf.requires_grad]):
+        return outputs
+    seeds = [torch.arange(1, 1 + o.numel(), device=o.device).sin().view(o.shape) for o in outputs]
+    kept = [output.detach().clone() for output in outputs]
+    given = [seed.to(output.dtype) for seed, output in zip(seeds, outputs, strict=True)]
+    return [*kept, *torch.autograd.grad(outputs, wanted, given)]
+
+
+def _error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    errors = [
+        (ours.detach().float() - theirs.detach()).norm() / theirs.detach().norm()
+        for ours, theirs in zip(found, expected, strict=True)
+    ]
+    return float(torch.stack(errors).max())  # torch's maximum keeps a NaN
+
+
+def _seconds(kernel: Kernel, inputs: Sequence[Tensor]) -> float:
+    """The fastest of the passes that fit in a moment, and of at least two."""
+    leaves = [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in inputs]
+    wanted, device = [leaf for leaf in leaves if leaf.requires_grad], inputs[0].device
+    times: list[float] = []
+    while len(times) < 2 or sum(times[1:]) < _TIMING_SECONDS:
+        started = time.perf_counter()
+        result = kernel(*leaves)
+        outputs = [result] if isinstance(result, Tensor) else list(result)
+        if wanted:
+            torch.autograd.grad(outputs, wanted, [torch.ones_like(output) for output in outputs])
+        if device.type == "cuda":
+            torch.cuda.synchronize(device)
+        times.append(time.perf_counter() - started)
+    return min(times)

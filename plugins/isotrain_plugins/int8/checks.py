@@ -1,0 +1,37 @@
+"""For `isotrain doctor`: the back end that a run would take, beside a float layer."""
+
+from functools import partial
+
+import torch
+from torch import Tensor
+
+from isotrain import Check, check_kernel, random_inputs
+from isotrain_plugins.int8.backends.choice import choose
+from isotrain_plugins.int8.layers import FrozenLinear
+
+_ROUNDING = 0.03  # of a result's norm
+
+
+def check_back_end(device: torch.device) -> list[Check]:
+    choice, on_gpu = choose(device), device.type == "cuda"
+    # A machine may well lack a back end's hardware or compiler, which is no fault.
+    checks = [
+        Check(f"int8, {name}", False, cause)
+        if name in choice.faulty
+        else Check.skip(f"int8, {name}", cause)
+        for name, cause in choice.passed_over.items()
+    ]
+    tokens, width = (4096, 4096) if on_gpu else (256, 1024)
+    dtype = torch.float16 if on_gpu else torch.float32
+    x, drawn = random_inputs([(tokens, width), (width, width)], device, dtype)
+    weight = drawn.detach() / width**0.5
+
+    def plain(x: Tensor, weight: Tensor) -> Tensor:
+        return x @ weight.T
+
+    for copies in (False, True) if on_gpu else (False,):
+        layer = FrozenLinear(weight.shape, weight.float, [0, 5], None, choice.backend, copies)
+        name = f"int8, {choice.backend.name}" + ", transposed copy" * copies
+        fast = partial(lambda layer, x, _: layer(x), layer)
+        checks.append(check_kernel(name, fast, plain, [x, weight], limit=_ROUNDING, timed=True))
+    return checks

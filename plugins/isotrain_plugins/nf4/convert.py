@@ -1,0 +1,69 @@
+"""Which layers become 4-bit ones."""
+
+from collections.abc import Callable
+from fnmatch import fnmatchcase
+from typing import Any
+
+from torch import Tensor, nn
+from transformers.pytorch_utils import Conv1D
+
+from isotrain import Run
+from isotrain_plugins.nf4.layers import Nf4Linear, PlannedLinear, held_bytes
+
+
+def _linear_layers(model: Any) -> dict[str, Any]:
+    """The model's own: a layer that a plugin added has values already."""
+    output = model.get_output_embeddings()
+    return {
+        name: module
+        for name, module in model.named_modules()
+        if type(module).forward in (nn.Linear.forward, Conv1D.forward)
+        and module.weight.is_meta
+        and ".lora_" not in name  # in a plan, adapters have no values either
+        and module is not output
+    }
+
+
+def _matches(name: str, patterns: list[str]) -> bool:
+    name = name.removesuffix(".base_layer")
+    return any(fnmatchcase(name, p) or fnmatchcase(name, f"*.{p}") for p in patterns)
+
+
+def mistakes(model: nn.Module, skip: list[str]) -> list[str]:
+    names = list(_linear_layers(model))
+    if all(_matches(name, skip) for name in names):
+        return ["plugins.nf4 has no linear layer to convert. Shorten plugins.nf4.skip."]
+    return [
+        f"plugins.nf4.skip: {pattern!r} matches no linear layer. One is named {names[0]}."
+        for pattern in skip
+        if not any(_matches(name, [pattern]) for name in names)
+    ]
+
+
+def convert(model: nn.Module, run: Run) -> dict[str, Any]:
+    """Replace the layers, and return the figures for the summary."""
+    converted = float_bytes = held = 0
+    for name, layer in _linear_layers(model).items():
+        if _matches(name, run.config.plugins.nf4.skip):
+            continue
+        shape = layer.weight.shape[::-1] if isinstance(layer, Conv1D) else layer.weight.shape
+        kind = PlannedLinear if run.purpose == "plan" else Nf4Linear
+        model.set_submodule(name, kind(shape, _reader(layer, run), layer.bias))
+        converted += 1
+        float_bytes += layer.weight.numel() * run.dtype.itemsize
+        held += held_bytes(*shape)
+    return {
+        "converted": converted,
+        "float_bytes": float_bytes,
+        "bytes": held,
+        "bytes_saved": float_bytes - held,
+        "baseline": {"what": "the same layers in floating point", "bytes": float_bytes},
+    }
+
+
+def _reader(layer: Any, run: Run) -> Callable[[], Tensor]:
+    def read() -> Tensor:
+        weight = run.initial_value(layer.weight).to(run.device)
+        return weight.T if isinstance(layer, Conv1D) else weight
+
+    return read
