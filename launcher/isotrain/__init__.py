@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from isotrain.engine.reduction import GradientShards, Span
     from isotrain.errors import IsotrainError, PluginError, RunFailed, RunStopped, UserError
     from isotrain.hooks.specs import hookimpl
-    from isotrain.job import ModelFacts
+    from isotrain.job import Check, ModelFacts
     from isotrain.models.seeding import seeded_normal, seeded_uniform
     from isotrain.models.skeleton import transformer_layers
     from isotrain.native import CannotBuild, native_library
@@ -23,7 +23,7 @@ if TYPE_CHECKING:
     from isotrain.parallel.shares import LayerShare
     from isotrain.parallel.transfer import StageTransfer
     from isotrain.plan.cost import Memory, RankCost, Traffic
-    from isotrain.self_check import Check, check_kernel, check_model_change, random_inputs
+    from isotrain.self_check import check_kernel, check_model_change, random_inputs
     from isotrain.training.loss_products import MatrixProduct
     from isotrain.training.run import Run
 
@@ -81,7 +81,7 @@ _HOMES = {
     "engine.reduction": ("GradientShards", "Span"),
     "errors": ("IsotrainError", "PluginError", "RunFailed", "RunStopped", "UserError"),
     "hooks.specs": ("hookimpl",),
-    "job": ("ModelFacts",),
+    "job": ("Check", "ModelFacts"),
     "models.seeding": ("seeded_normal", "seeded_uniform"),
     "models.skeleton": ("transformer_layers",),
     "native": ("CannotBuild", "native_library"),
@@ -89,7 +89,7 @@ _HOMES = {
     "parallel.shares": ("LayerShare",),
     "parallel.transfer": ("StageTransfer",),
     "plan.cost": ("Memory", "RankCost", "Traffic"),
-    "self_check": ("Check", "check_kernel", "check_model_change", "random_inputs"),
+    "self_check": ("check_kernel", "check_model_change", "random_inputs"),
     "training.loss_products": ("MatrixProduct",),
     "training.run": ("Run",),
 }

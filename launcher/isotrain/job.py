@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
@@ -57,6 +58,7 @@ class Job:
     identity: dict[str, str]  # "training data", "model", ... -> digest; equal on every host
     done_steps: int  # of the newest checkpoint; 0 for a new run
     notes: tuple[str, ...]
+    revision: str | None = None  # the model's commit on the Hub
 
 
 @dataclass(frozen=True)
@@ -68,6 +70,33 @@ class Place:
     local_rank: int = 0  # its device on its host
     host_rank: int = 0
     threads: int = 1
+
+
+@dataclass(frozen=True)
+class HostNeeds:
+    memory_bytes: int
+    checkpoint_bytes: int  # that its ranks write in a save
+
+
+@dataclass(frozen=True)
+class Check:
+    """How a fast path, or a part of the machine, fared when it was tried."""
+
+    name: str
+    ok: bool
+    detail: str = ""  # what was found; after a failure, its cause
+    error: float | None = None  # relative to the plain path's result
+    speed: float | None = None  # as a multiple of the plain path's
+    skipped: bool = False  # it does not apply to this machine
+
+    @classmethod
+    def skip(cls, name: str, reason: str) -> Check:
+        return cls(name, True, reason, skipped=True)
+
+    @classmethod
+    def raised(cls, name: str, error: Exception) -> Check:
+        cause = " ".join(str(error).split())[:300]
+        return cls(name, False, f"it raised {type(error).__name__}: {cause}")
 
 
 class Link(Protocol):
@@ -82,6 +111,9 @@ class Link(Protocol):
 
     def phase(self, text: str) -> None:
         """Say where this rank stands, which also shows that it is alive. It is cheap."""
+
+    def watch(self, counts: Callable[[], dict[str, int]]) -> None:
+        """From now on, keep the launcher told how many collectives this rank has started."""
 
     def note(self, text: str) -> None:
         """Show the user a line."""

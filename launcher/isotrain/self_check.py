@@ -4,12 +4,12 @@ import copy
 import math
 import time
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from isotrain.job import Check
 from isotrain.threads import one_thread
 
 # Of a result's norm. A wrong kernel is off by far more, and 16-bit rounding by about a fifth.
@@ -17,25 +17,6 @@ _LIMITS = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 _TIMING_SECONDS = 0.2
 
 Kernel = Callable[..., Tensor | Sequence[Tensor]]
-
-
-@dataclass(frozen=True)
-class Check:
-    name: str
-    ok: bool
-    detail: str = ""  # what was found; after a failure, its cause
-    error: float | None = None  # relative to the plain path's result
-    speed: float | None = None  # as a multiple of the plain path's
-    skipped: bool = False  # it does not apply to this machine
-
-    @classmethod
-    def skip(cls, name: str, reason: str) -> "Check":
-        return cls(name, True, reason, skipped=True)
-
-    @classmethod
-    def raised(cls, name: str, error: Exception) -> "Check":
-        cause = " ".join(str(error).split())[:300]
-        return cls(name, False, f"it raised {type(error).__name__}: {cause}")
 
 
 def check_kernel(

@@ -14,8 +14,8 @@ from isotrain.attention.boundaries import Boundaries
 from isotrain.attention.routing import with_boundaries
 from isotrain.batches.collate import Collator, MicroBatch
 from isotrain.data.rows import Row
-from isotrain.job import AttentionRoute
-from isotrain.self_check import Check, check_kernel, random_inputs
+from isotrain.job import AttentionRoute, Check
+from isotrain.self_check import check_kernel, random_inputs
 
 # The second is longer than a small model's sliding window.
 _PACKED, _ALONE = [(5, 23, 1, 7), (19, 2)], [(23,), (9,)]
@@ -44,8 +44,8 @@ def check_attention(
         return attend(module, *(tensor.transpose(1, 2) for tensor in inputs), boundaries)[0]
 
     def plain(*inputs: Tensor) -> Tensor:
-        each = (t.repeat_interleave(queries // t.shape[2], 2).transpose(1, 2) for t in inputs)
-        return F.scaled_dot_product_attention(*each, attn_mask=square).transpose(1, 2)  # type: ignore[misc]
+        q, k, v = (t.repeat_interleave(queries // t.shape[2], 2).transpose(1, 2) for t in inputs)
+        return F.scaled_dot_product_attention(q, k, v, square).transpose(1, 2)
 
     shapes = [(1, sum(lengths), count, width) for count in (queries, keys, keys)]
     inputs = random_inputs(shapes, device, dtype)

@@ -30,8 +30,11 @@ def varlen(
     if not options:
         key, value = with_own_keys(query, key, value)
     offsets, longest, window = boundaries.offsets, boundaries.longest, boundaries.window
+    query, key, value = (_by_token(tensor).contiguous() for tensor in (query, key, value))
     output = varlen_attn(
-        *(_by_token(tensor).contiguous() for tensor in (query, key, value)),  # type: ignore[arg-type]
+        query,
+        key,
+        value,
         cu_seq_q=offsets,
         cu_seq_k=offsets,
         max_q=longest,

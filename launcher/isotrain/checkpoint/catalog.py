@@ -4,6 +4,7 @@ import json
 import re
 import shutil
 from collections.abc import Callable
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -16,6 +17,7 @@ FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 CHECKPOINTS = "checkpoints"
 STAGING = ".saving"  # beside `checkpoints`, which holds complete ones only
+_READERS = 16  # a cluster's disk gives one stream a fraction of its rate
 _DAMAGED = "damaged-checkpoints"
 _NAME = re.compile(r"step-(\d+)(-unevaluated)?")
 
@@ -84,13 +86,17 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 def verified_checkpoint(path: Path) -> Checkpoint:
     checkpoint = read_checkpoint(path)
-    for name, record in checkpoint.manifest["files"].items():
+    files = checkpoint.manifest["files"]
+    for name, record in files.items():
         if not (path / name).is_file():
             raise Damaged(f"{name} is missing")
         if (size := (path / name).stat().st_size) != record["bytes"]:
             raise Damaged(f"{name} has {size} of its {record['bytes']} bytes")
-        if file_record(path / name) != record:
-            raise Damaged(f"{name} fails its checksum")
+    with ThreadPoolExecutor(_READERS) as pool:
+        found = pool.map(file_record, (path / name for name in files))
+        for name, record in zip(files, found, strict=True):
+            if record != files[name]:
+                raise Damaged(f"{name} fails its checksum")
     return checkpoint
 
 
@@ -125,9 +131,14 @@ def checkpoint_at(folder: Path, step: int) -> Checkpoint:
     raise UserError(f"{folder} has no checkpoint of step {step}. It has: {steps}.")
 
 
-def result_checkpoint(folder: Path, warn: Callable[[str], None]) -> Checkpoint:
-    """The checkpoint that stands for the run: the one that a plugin chose, else the newest."""
-    newest = newest_checkpoint(folder, warn)
+def result_checkpoint(folder: Path, warn: Callable[[str], None], fresh: bool = False) -> Checkpoint:
+    """The checkpoint that stands for the run: the one that a plugin chose, else the newest.
+
+    A `fresh` newest one has just been written or checked, and is not read again.
+    """
+    newest = (
+        read_checkpoint(checkpoint_paths(folder)[0]) if fresh else newest_checkpoint(folder, warn)
+    )
     if newest is None:
         raise UserError(f"{folder} has no checkpoint yet. Train first, or set checkpoint.every.")
     chosen = newest.manifest["chosen_step"]

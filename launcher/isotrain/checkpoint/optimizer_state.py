@@ -14,9 +14,14 @@ class MasterState:
     counters: dict[str, Any]  # the same for every master, such as Adam's step
 
 
+def converts_state(optimizer: Any) -> bool:
+    """Whether checkpoints hold another form of its state, which it makes anew in host memory."""
+    return hasattr(optimizer, "portable_state")
+
+
 def read_state(optimizer: Any, master: torch.Tensor) -> MasterState:
-    portable = getattr(optimizer, "portable_state", None)
-    state = portable(master) if portable else optimizer.state.get(master, {})
+    converts = converts_state(optimizer)
+    state = optimizer.portable_state(master) if converts else optimizer.state.get(master, {})
     per_element, counters = {}, {}
     for key, value in state.items():
         if not isinstance(value, torch.Tensor):

@@ -9,7 +9,7 @@ import torch
 import torch.distributed as dist
 
 from isotrain.checkpoint import catalog
-from isotrain.checkpoint.optimizer_state import MasterState, write_state
+from isotrain.checkpoint.optimizer_state import MasterState, converts_state, write_state
 from isotrain.checkpoint.reader import CheckpointReader, load_buffers
 from isotrain.engine.state import EngineState, Shard
 from isotrain.errors import UserError
@@ -46,14 +46,19 @@ class Restorer:
     def restore_engine(self, run: Run, holdings: Sequence[Holding], state: EngineState) -> None:
         self._check_parameters(holdings)
         optimizer = self.manifest["optimizer"]
+        # An optimizer that converts its state has no room on the device for the stored form.
+        device = "cpu" if converts_state(state.optimizer) else None
         held = {
-            master: {key: torch.zeros_like(master) for key in optimizer["per_element"]}
+            master: {
+                key: torch.zeros_like(master, device=device) for key in optimizer["per_element"]
+            }
             for master in state.masters
         }
         shards = defaultdict(list)
         for shard in state.shards:
             shards[shard.holding.name].append(shard)
         for name in self.manifest["parameters"]:
+            run.phase(f"restoring {name}")
             for key in (None, *optimizer["per_element"]):
                 for shard, values in self._read(name, key, shards[name]):
                     target = shard.master if key is None else held[shard.master][key]

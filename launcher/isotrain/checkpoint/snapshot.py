@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from isotrain.checkpoint.optimizer_state import read_state
+from isotrain.checkpoint.optimizer_state import converts_state, read_state
 from isotrain.checkpoint.values import encode
 from isotrain.engine.state import EngineState
 from isotrain.errors import PluginError
@@ -22,6 +22,7 @@ LOSS_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hyster
 class Snapshot:
     file: str
     tensors: dict[str, torch.Tensor]  # views, which hold until the next optimizer step
+    changing: list[str]  # those of them that are no copies already
     parameters: dict[str, Any]  # the manifest's entries, with this rank's piece of each
     optimizer: dict[str, Any]
     shared: dict[str, Any]  # the manifest's other keys; only rank 0's count
@@ -41,6 +42,7 @@ def take_snapshot(run: Run, plugins: Plugins, state: EngineState) -> Snapshot:
     tensors: dict[str, torch.Tensor] = {}
     parameters: dict[str, Any] = {}
     optimizer: dict[str, Any] = {}
+    changing, converted = [], converts_state(state.optimizer)
     by_master = defaultdict(list)
     for shard in state.shards_to_save():
         by_master[shard.master].append(shard)
@@ -53,6 +55,8 @@ def take_snapshot(run: Run, plugins: Plugins, state: EngineState) -> Snapshot:
             for key, source in ((None, master), *held.per_element.items()):
                 view = shard.view_in(source)
                 tensors[state_key(holding.name, key)] = view.view(holding.shape if is_whole else -1)
+                if key is None or not converted:
+                    changing.append(state_key(holding.name, key))
             piece = {"file": file, "start": shard.start, "stop": shard.stop}
             parameters[holding.name] = {
                 "shape": list(holding.shape),
@@ -61,7 +65,7 @@ def take_snapshot(run: Run, plugins: Plugins, state: EngineState) -> Snapshot:
             }
     plugin_states = plugins.each("save_state", run=run)
     shared = _shared_state(run, plugin_states, state, tensors) if run.rank == 0 else {}
-    return Snapshot(file, tensors, parameters, optimizer, shared)
+    return Snapshot(file, tensors, changing, parameters, optimizer, shared)
 
 
 def _shared_state(

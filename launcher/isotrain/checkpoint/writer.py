@@ -1,6 +1,5 @@
 """Writes checkpoints in the background: write, sync, then rename into view."""
 
-import contextlib
 import json
 import os
 import secrets
@@ -12,12 +11,11 @@ from typing import Any
 
 import torch
 import torch.distributed as dist
-from safetensors import SafetensorError
-from safetensors.torch import save_file
 
 from isotrain import randomness
 from isotrain.checkpoint import catalog
 from isotrain.checkpoint.snapshot import Snapshot
+from isotrain.checkpoint.streaming import HostCopier, write_safetensors
 from isotrain.errors import RunFailed
 from isotrain.parallel.grid import Grid
 
@@ -41,12 +39,15 @@ def sees_run_folder(folder: Path, grid: Grid) -> list[bool]:
 class CheckpointWriter:
     """Every rank makes one, and all call `save` for the same steps."""
 
-    def __init__(self, folder: Path, grid: Grid, shared_disk: list[bool], keep: int) -> None:
+    def __init__(
+        self, folder: Path, grid: Grid, shared_disk: list[bool], keep: int, device: torch.device
+    ) -> None:
+        self._device = device
         self._folder, self._grid, self._shared_disk, self._keep = folder, grid, shared_disk, keep
         # Its own group, since the thread's collectives interleave freely with training's.
         self._group = dist.new_group(backend="gloo") if grid.world_size > 1 else None
         self._thread = ThreadPoolExecutor(1, "isotrain-checkpoint")
-        self._copying: Future[None] | None = None
+        self._copying: Future[Any] | None = None
         self._pending: Future[None] | None = None
 
     def save(
@@ -60,12 +61,16 @@ class CheckpointWriter:
     ) -> None:
         """Returns at once. `synced_first` runs on rank 0 before the checkpoint counts.
 
-        Call `wait` first, so that at most one copy is in memory. With `copy`, the state may change
-        after `wait_for_copy`; without, only after the next `wait`.
+        Call `wait` first, so that at most one copy is in memory. The state may change after
+        `wait_for_copy`, which without `copy` waits until this rank's file is written.
         """
-        if copy:
-            self._copying = self._thread.submit(_copy_in_place, snapshot.tensors)
-        self._pending = self._thread.submit(self._write, name, snapshot, fields, synced_first)
+        copier, staging = HostCopier(self._device), self._folder / catalog.STAGING / name
+        copied = self._thread.submit(_copy_in_place, snapshot, copier) if copy else None
+        part = self._thread.submit(self._write_part, staging, snapshot, copier)
+        self._copying = copied or part
+        self._pending = self._thread.submit(
+            lambda: self._write(staging, part.result(), fields | snapshot.shared, synced_first)
+        )
 
     def wait_for_copy(self) -> None:
         copying, self._copying = self._copying, None
@@ -90,24 +95,22 @@ class CheckpointWriter:
 
     def _write(
         self,
-        name: str,
-        snapshot: Snapshot,
+        staging: Path,
+        own: dict[str, Any],
         fields: dict[str, Any],
         synced_first: Callable[[], None],
     ) -> None:
-        rank = self._grid.rank
-        staging = self._folder / catalog.STAGING / name
-        parts = self._gather(self._write_part(staging, snapshot))
+        rank, parts = self._grid.rank, self._gather(own)
         failure = None
         if rank == 0:
             failure = next((part["error"] for part in parts if part["error"]), None)
         if (failure := self._agreed(failure)) is None:
             if rank == 0:
                 failure = self._receive_parts(staging, parts) or self._commit(
-                    staging, _manifest(fields | snapshot.shared, parts), synced_first
+                    staging, _manifest(fields, parts), synced_first
                 )
             elif not self._shared_disk[rank]:
-                self._send_part(staging / snapshot.file)
+                self._send_part(staging / own["file"])
             if failure:
                 shutil.rmtree(staging, ignore_errors=True)
             failure = self._agreed(failure)
@@ -115,22 +118,21 @@ class CheckpointWriter:
             shutil.rmtree(staging, ignore_errors=True)
         if failure:
             raise RunFailed(
-                f"Could not save {self._folder / catalog.CHECKPOINTS / name}: {failure}\n"
+                f"Could not save {self._folder / catalog.CHECKPOINTS / staging.name}: {failure}\n"
                 "Earlier checkpoints are intact. Make room on the disk, and run the same command "
                 "again to resume."
             )
 
-    def _write_part(self, staging: Path, snapshot: Snapshot) -> dict[str, Any]:
+    def _write_part(self, staging: Path, snapshot: Snapshot, copier: HostCopier) -> dict[str, Any]:
         part = {"file": snapshot.file, "error": None, "optimizer": snapshot.optimizer}
         path = staging / snapshot.file
         try:
             staging.mkdir(parents=True, exist_ok=True)
-            save_file(snapshot.tensors, path)
+            record = write_safetensors(snapshot.tensors, path, copier)
             snapshot.tensors.clear()
-            share_as_its_folder(path)
             _sync(path)
-            return {**part, "record": catalog.file_record(path), "parameters": snapshot.parameters}
-        except (OSError, SafetensorError) as error:
+            return {**part, "record": record, "parameters": snapshot.parameters}
+        except OSError as error:
             return {**part, "error": f"rank {self._grid.rank} could not write {path}: {error}"}
 
     def _send_part(self, path: Path) -> None:
@@ -189,19 +191,9 @@ class CheckpointWriter:
         return verdict[0]
 
 
-def share_as_its_folder(path: Path) -> None:
-    """safetensors writes files that only their owner can read, whatever the umask."""
-    with contextlib.suppress(OSError):  # some file systems have no modes
-        path.chmod(path.parent.stat().st_mode & 0o666)
-
-
-def _copy_in_place(tensors: dict[str, torch.Tensor]) -> None:
-    for key, tensor in tensors.items():
-        if tensor.is_cpu and tensor.dtype == torch.float32:
-            # numpy copies on this thread alone, where torch would start a second team of them.
-            tensors[key] = torch.from_numpy(tensor.numpy().copy())
-        else:
-            tensors[key] = tensor.to("cpu", copy=True)
+def _copy_in_place(snapshot: Snapshot, copier: HostCopier) -> None:
+    for key in snapshot.changing:
+        snapshot.tensors[key] = copier.copy(snapshot.tensors[key])
 
 
 def _manifest(fields: dict[str, Any], parts: list[dict[str, Any]]) -> dict[str, Any]:

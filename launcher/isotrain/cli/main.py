@@ -15,6 +15,7 @@ COMMANDS = {
     "data": "Prepare the data, and show rows as the model will see them.",
     "plan": "Predict memory and traffic per rank, and propose a layout.",
     "verify": "Compare a few steps of this config with a plain PyTorch loop.",
+    "doctor": "Check this machine, and each fast path on it.",
     "eval": "Evaluate a run's model.",
     "generate": "Continue a prompt with a run's model.",
     "export": "Write a run's model to a folder.",

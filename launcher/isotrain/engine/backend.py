@@ -9,6 +9,7 @@ import torch
 import torch.distributed as dist
 from deepspeed.runtime import compiler
 
+from isotrain.devices import ready
 from isotrain.job import Place
 
 
@@ -18,9 +19,13 @@ def join(place: Place, device_type: str, store: Any) -> torch.device:
     _skip_unused_compilation()
     device = torch.device("cpu")
     if device_type == "cuda":
-        device = torch.device("cuda", place.local_rank)
+        device = ready(torch.device("cuda", place.local_rank))
         torch.cuda.set_device(device)
     backend = "nccl" if device_type == "cuda" else "gloo"
+    # Ours and DeepSpeed's later groups take these, and NCCL's own would end a run after 10 minutes.
+    vars(dist.distributed_c10d).update(
+        default_pg_timeout=store.timeout, default_pg_nccl_timeout=store.timeout
+    )
     dist.init_process_group(
         backend,
         store=store,
@@ -44,3 +49,9 @@ def _skip_unused_compilation() -> None:
         import_module("deepspeed.runtime.zero.muon.muon_optimizer")
     finally:
         compiler.compile = decorator
+
+
+def collectives_started() -> dict[str, int]:
+    """For each of this rank's process groups, how many collectives the rank has started in it."""
+    groups: list[Any] = list(dist.distributed_c10d._world.pg_map)
+    return {group.group_name: group._get_sequence_number_for_group() for group in groups}

@@ -1,22 +1,40 @@
 """Shards parameters for ZeRO-3 one at a time, so that no rank builds the whole model."""
 
-from collections.abc import Callable
+import math
 from typing import Any
 
 import deepspeed
 import torch
+import torch.distributed as dist
 from torch import nn
 
+from isotrain.models.holding import Cut
 
-def parameter_sharder(settings: dict[str, Any], dtype: torch.dtype) -> Callable[[Any], None] | None:
-    """What to call on each filled parameter; None below stage 3."""
-    if settings["zero_optimization"]["stage"] != 3:
-        return None
-    context = deepspeed.zero.Init(module=nn.Module(), config_dict_or_path=settings, dtype=dtype)
 
-    def shard(parameter: Any) -> None:
-        # Every rank has the same values already, so DeepSpeed's broadcast is left out.
-        context._convert_to_deepspeed_param(parameter)
+class Sharder:
+    def __init__(self, settings: dict[str, Any], dtype: torch.dtype) -> None:
+        self._context = deepspeed.zero.Init(
+            module=nn.Module(), config_dict_or_path=settings, dtype=dtype
+        )
+        self._keeps_more = settings["zero_optimization"].get("zero_hpz_partition_size", 1) > 1
+
+    def rows_kept(self, shape: tuple[int, ...]) -> Cut | None:
+        """The rows of a parameter that reach into this rank's shard; None for all of them."""
+        ranks = dist.get_world_size()
+        if ranks == 1 or len(shape) < 2 or 0 in shape or self._keeps_more:
+            return None
+        size, width = math.ceil(math.prod(shape) / ranks), math.prod(shape[1:])
+        start = size * dist.get_rank()
+        return Cut(
+            0, min(start // width, shape[0] - 1), min(math.ceil((start + size) / width), shape[0])
+        )
+
+    def __call__(self, parameter: Any) -> None:
+        # Every rank has its own values already, so DeepSpeed's broadcast is left out.
+        self._context._convert_to_deepspeed_param(parameter)
         parameter.partition()
 
-    return shard
+
+def parameter_sharder(settings: dict[str, Any], dtype: torch.dtype) -> Sharder | None:
+    """What to call on each filled parameter; None below stage 3."""
+    return Sharder(settings, dtype) if settings["zero_optimization"]["stage"] == 3 else None

@@ -1,19 +1,30 @@
 """What follows the ranks' last step: `model/`, and a sample of its text."""
 
+import contextlib
+
+import torch
+
 from isotrain.checkpoint.catalog import result_checkpoint
 from isotrain.export.model_folder import export_model
+from isotrain.hooks.manager import Plugins
 from isotrain.inference.generation import Sampling, encode_prompt, generate
 from isotrain.job import Job
+from isotrain.models.assemble import trained_model
 from isotrain.training.run import Run, to_stderr
 
 _SAMPLE_TOKENS = 200
 
 
 def finish(job: Job) -> str | None:
-    checkpoint = result_checkpoint(job.dir, to_stderr)
-    run = export_model(job.dir, job.config, checkpoint, job.dir / "model")
-    text = job.config.run.sample
-    return None if text is None else _sample(run, text, job.data.seq_len)
+    config, checkpoint = job.config, result_checkpoint(job.dir, to_stderr, fresh=True)
+    run = export_model(job.dir, config, checkpoint, job.dir / "model")
+    if config.run.sample is None:
+        return None
+    if job.facts.device == "cuda" or Plugins(config).declare("SHRINKS_WEIGHTS"):
+        # As `generate` opens it, which is faster on a GPU, and smaller over a quantised base.
+        with contextlib.suppress(torch.OutOfMemoryError):
+            run = trained_model(job.dir, config, checkpoint=checkpoint, note=lambda text: None)
+    return _sample(run, config.run.sample, job.data.seq_len)
 
 
 def _sample(run: Run, text: str, seq_len: int) -> str:

@@ -1,22 +1,20 @@
 """Writes a checkpoint as a folder that plain `from_pretrained` loads."""
 
-import itertools
+import contextlib
 import shutil
-from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-import psutil
-import torch
 from safetensors import SafetensorError
 from transformers.utils import logging
 
 from isotrain.checkpoint.catalog import Checkpoint, checkpoint_at, result_checkpoint
-from isotrain.checkpoint.writer import share_as_its_folder
 from isotrain.config.schema import Config
 from isotrain.errors import RunFailed
+from isotrain.export.spilling import spilling
 from isotrain.hooks.manager import Plugins
+from isotrain.launch.machine import free_memory
 from isotrain.models.assemble import model_plugins, saved_config, trained_model
 from isotrain.runs.description import stored_generation_config
 from isotrain.training.run import Run, to_stderr
@@ -44,24 +42,18 @@ def export_model(folder: Path, config: Config, checkpoint: Checkpoint, target: P
     plugins = Plugins(config, model_plugins(config))
     try:
         staging.mkdir(parents=True)
-        run = trained_model(
-            folder,
-            config,
-            checkpoint=checkpoint,
-            purpose="export",
-            plugins=plugins,
-            place=_spilling_to(staging),
-        )
-        model: Any = plugins.chain(
-            "export_model", "model", model=run.model, folder=staging, run=run
-        )
-        run.model = model = _pretrained_model_in(model)
-        model.generation_config = stored_generation_config(folder)
-        model.save_pretrained(staging, max_shard_size=_SHARD_SIZE)
-        if run.tokenizer is not None:
-            run.tokenizer.save_pretrained(staging)
-        for path in staging.rglob("*.safetensors"):
-            share_as_its_folder(path)
+        # The float model of a quantised run is larger than anything that its training held.
+        room = 0 if plugins.declare("SHRINKS_WEIGHTS") else free_memory() // 2
+        with spilling(staging, room) as place:
+            run = trained_model(
+                folder,
+                config,
+                checkpoint=checkpoint,
+                purpose="export",
+                plugins=plugins,
+                place=place,
+            )
+            _save(run, plugins, staging)
         if target.exists() and any(target.iterdir()):
             shutil.rmtree(target)
         staging.rename(target)
@@ -75,24 +67,15 @@ def export_model(folder: Path, config: Config, checkpoint: Checkpoint, target: P
     return run
 
 
-def _pretrained_model_in(model: torch.nn.Module) -> Any:
-    """A plugin may have wrapped the model in a module of its own."""
-    return next(module for module in model.modules() if hasattr(module, "save_pretrained"))
-
-
-def _spilling_to(folder: Path) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Keeps weights in memory up to half of what is free, and maps the rest from the disk."""
-    room = psutil.virtual_memory().available // 2
-    numbers = itertools.count()
-
-    def place(value: torch.Tensor) -> torch.Tensor:
-        nonlocal room
-        room -= value.nbytes
-        if room >= 0:
-            return value
-        path = folder / f"spill-{next(numbers)}"
-        mapped = torch.from_file(str(path), shared=True, size=value.numel(), dtype=value.dtype)
-        path.unlink()  # the mapping keeps it, and nothing is left behind
-        return mapped.view(value.shape).copy_(value)
-
-    return place
+def _save(run: Run, plugins: Plugins, folder: Path) -> None:
+    exported = plugins.chain("export_model", "model", model=run.model, folder=folder, run=run)
+    # A plugin may have wrapped the model in a module of its own.
+    run.model = next(module for module in exported.modules() if hasattr(module, "save_pretrained"))
+    run.model.generation_config = stored_generation_config(run.dir)
+    run.model.save_pretrained(folder, max_shard_size=_SHARD_SIZE)
+    if run.tokenizer is not None:
+        run.tokenizer.save_pretrained(folder)
+    for path in folder.rglob("*.safetensors"):
+        # safetensors writes files that only their owner can read, whatever the umask.
+        with contextlib.suppress(OSError):  # some file systems have no modes
+            path.chmod(path.parent.stat().st_mode & 0o666)

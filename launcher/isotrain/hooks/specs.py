@@ -16,10 +16,9 @@ if TYPE_CHECKING:
     from isotrain.batches.collate import MicroBatch
     from isotrain.config.schema import Config
     from isotrain.data.shapes import Shape
-    from isotrain.job import ModelFacts
+    from isotrain.job import Check, ModelFacts
     from isotrain.parallel.transfer import StageTransfer
     from isotrain.plan.cost import RankCost
-    from isotrain.self_check import Check
     from isotrain.training.loss_products import MatrixProduct
     from isotrain.training.run import Run
 

@@ -57,7 +57,7 @@ class _Follower:
             self._caller.start()
             job = launcher.prepare(launcher.config, launcher.folder)
             leader = self._await_leader()
-            leader.send({"type": "ready", "identity": job.identity})
+            leader.send({"type": "ready", "identity": job.identity, "device": job.facts.device})
             event = self._await("start")
         if event["type"] == "start":
             self._train(leader, handshake.accept(job, event["terms"]), event)

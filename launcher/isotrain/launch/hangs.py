@@ -2,8 +2,9 @@
 
 import linecache
 import re
+from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 from isotrain.launch.failures import Failure, log_of
 
@@ -24,6 +25,7 @@ class Standing:
     frozen: bool = False  # by SIGSTOP or a debugger
     frame: str = ""  # the innermost Python frame
     waiting: bool = False  # that frame is an exchange with other ranks
+    collectives: dict[str, int] = field(default_factory=dict)  # that it has started, by group
 
 
 def innermost_frame(stack: str) -> tuple[str, bool]:
@@ -40,12 +42,27 @@ def innermost_frame(stack: str) -> tuple[str, bool]:
 
 
 def culprits(standings: Sequence[Standing]) -> list[Standing]:
-    """Frozen ranks; else, of those not seen waiting, the ones in the oldest phase."""
+    """Frozen ranks; else, of those that others wait for, the ones in the oldest phase."""
     if frozen := [standing for standing in standings if standing.frozen]:
         return frozen
-    suspects = [standing for standing in standings if not standing.waiting] or standings
+    not_waiting = [standing for standing in standings if not standing.waiting]
+    suspects = _behind(standings) or not_waiting or standings
     oldest = max(suspects, key=lambda standing: standing.silent)
     return [standing for standing in suspects if standing.phase == oldest.phase]
+
+
+def _behind(standings: Sequence[Standing]) -> list[Standing]:
+    """The ranks that have not started a collective that others have, and are ahead in no group."""
+    counts = defaultdict(list)
+    for standing in standings:
+        for group, count in standing.collectives.items():
+            counts[group].append(count)
+    return [
+        standing
+        for standing in standings
+        if any(own < max(counts[group]) for group, own in standing.collectives.items())
+        and not any(own > min(counts[group]) for group, own in standing.collectives.items())
+    ]
 
 
 def hang(standings: Sequence[Standing], timeout: float, logs: str) -> Failure:

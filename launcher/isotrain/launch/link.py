@@ -2,6 +2,7 @@
 
 import dataclasses
 import faulthandler
+import json
 import os
 import signal
 import struct
@@ -9,6 +10,7 @@ import tempfile
 import threading
 import time
 import traceback
+from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import Connection
@@ -31,12 +33,13 @@ class Meeting:
 
 
 class Board:
-    """A nameless file where a rank posts its phase, followed by its stack when asked.
+    """A nameless file where a rank posts its phase and its counts, then its stack when asked.
 
     A message per phase would wake the launcher several times a step, on cores that are training.
     """
 
     _RECORD = struct.Struct("d??246s")
+    _COUNTS = struct.Struct("4096s")
 
     def __init__(self, fd: int) -> None:
         self.fd = fd
@@ -49,6 +52,7 @@ class Board:
             with tempfile.TemporaryFile() as file:
                 board = cls(os.dup(file.fileno()))
         board.post(STARTING, training=False, signalled=False)
+        board.post_counts({})
         os.lseek(board.fd, 0, os.SEEK_END)
         return board
 
@@ -61,8 +65,19 @@ class Board:
         *facts, phase = self._RECORD.unpack(os.pread(self.fd, self._RECORD.size, 0))
         return facts[0], facts[1], facts[2], phase.rstrip(b"\0").decode(errors="ignore")
 
+    def post_counts(self, counts: dict[str, int]) -> None:
+        os.pwrite(self.fd, self._COUNTS.pack(json.dumps(counts).encode()), self._RECORD.size)
+
+    def counts(self) -> dict[str, int]:
+        text = os.pread(self.fd, self._COUNTS.size, self._RECORD.size).rstrip(b"\0")
+        try:
+            return dict(json.loads(text))
+        except ValueError:  # there are more groups than it has room for
+            return {}
+
     def stack(self) -> str:
-        return os.pread(self.fd, 1 << 20, self._RECORD.size).decode(errors="replace")
+        start = self._RECORD.size + self._COUNTS.size
+        return os.pread(self.fd, 1 << 20, start).decode(errors="replace")
 
 
 class RankLink:
@@ -107,6 +122,14 @@ class RankLink:
         self.current_phase = text
         self._training = self._training or text.startswith("step ")
         self._board.post(text, training=self._training, signalled=self._signalled)
+
+    def watch(self, counts: Callable[[], dict[str, int]]) -> None:
+        def post() -> None:
+            while True:
+                self._board.post_counts(counts())
+                time.sleep(1)
+
+        threading.Thread(target=post, daemon=True).start()
 
     def note(self, text: str) -> None:
         print(text, flush=True)

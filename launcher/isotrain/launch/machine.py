@@ -17,6 +17,12 @@ def cuda_present() -> bool:
     return any(Path("/dev", name).exists() for name in ("nvidiactl", "dxg", "kfd"))
 
 
+def nvidia_present() -> bool:
+    """As `cuda_present`, but not for the graphics that most laptops have."""
+    signs = ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1")
+    return cuda_present() and any(Path(sign).exists() for sign in signs)
+
+
 def usable_cores() -> int:
     """Cores that this process may run on, cut down to its container's CPU quota."""
     pinned = hasattr(os, "sched_getaffinity")

@@ -215,7 +215,11 @@ class LocalRanks:
             frame, waiting = innermost_frame(stack)
             standings.append(
                 dataclasses.replace(
-                    self._standing(rank), frozen=rank.number in frozen, frame=frame, waiting=waiting
+                    self._standing(rank),
+                    frozen=rank.number in frozen,
+                    frame=frame,
+                    waiting=waiting,
+                    collectives=rank.board.counts(),
                 )
             )
         return standings

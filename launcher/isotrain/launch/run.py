@@ -11,10 +11,12 @@ from isotrain.launch import seats
 from isotrain.launch.attempts import Restarts, take_seat
 from isotrain.launch.failures import Failed
 from isotrain.launch.leader import Launcher
+from isotrain.launch.one_machine import gpus_hidden, take_all_seats
 from isotrain.launch.progress import Display
 from isotrain.launch.secrets import refuse_secrets
 from isotrain.launch.signals import StopSignals
 from isotrain.launch.ssh import run_over_ssh
+from isotrain.runs.savings import savings_table
 
 
 def launch(config: Config, *, quiet: bool = False) -> tuple[Path, dict[str, Any]]:
@@ -36,6 +38,9 @@ def launch(config: Config, *, quiet: bool = False) -> tuple[Path, dict[str, Any]
                 from isotrain.launch.slurm import run_on_slurm  # submitit is slow to import
 
                 result = run_on_slurm(config, cluster, folder, signals, display)
+            elif seat.count < cluster.hosts:
+                with gpus_hidden():
+                    result = take_all_seats(Launcher(config, folder, seat, signals, display))
             else:
                 launcher = Launcher(config, folder, seat, signals, display)
                 result = take_seat(launcher, Restarts(cluster.restarts))
@@ -46,5 +51,6 @@ def launch(config: Config, *, quiet: bool = False) -> tuple[Path, dict[str, Any]
             error = type(error)(f"{seat.title(seat.index).capitalize()} ends too. Task 0 says why.")
         raise error from None
     if not (quiet or echo):
-        print(result.report, flush=True)
+        table = savings_table(result.summary) if config.run.savings else ""
+        print(f"{result.report}\n\n{table}" if table else result.report, flush=True)
     return folder, result.summary

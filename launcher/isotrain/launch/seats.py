@@ -90,12 +90,13 @@ def seat_of(config: Config) -> Seat:
     cluster = config.cluster
     if seat := _joined(config):
         return seat
-    if cluster.hosts == 1:
+    if cluster.hosts == 1 or (cluster.one_machine and cluster.address is None):
         return Seat()
     if cluster.address is None:
         raise UserError(
             f"cluster.hosts={cluster.hosts} needs cluster.address=HOST:PORT, where host 0 listens, "
-            "and each host's own cluster.host_rank. Or let cluster=ssh or cluster=slurm start them."
+            "and each host's own cluster.host_rank. Or let cluster=ssh or cluster=slurm start "
+            "them, or try them all here with cluster.one_machine=true."
         )
     host, port = split_address(cluster.address)
     return Seat(cluster.host_rank, cluster.hosts, host=host, port=port)

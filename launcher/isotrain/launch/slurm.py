@@ -26,6 +26,7 @@ from isotrain.launch.orders import read_verdict, write_order
 from isotrain.launch.progress import Display
 from isotrain.launch.secrets import redact
 from isotrain.launch.signals import StopSignals
+from isotrain.launch.slurm_needs import with_needs
 from isotrain.launch.slurm_task import FILES, verdict_file
 from isotrain.launch.supervise import TICK
 from isotrain.runs import folder as run_folder
@@ -56,8 +57,15 @@ def run_on_slurm(
             f"Slurm cannot log to {str(files)!r}, which holds a quote, a backslash, a % or a "
             "control character. Choose a run.dir whose whole path has none."
         )
+    if not (cluster.print_script or shutil.which("sbatch")):
+        raise UserError(
+            "cluster=slurm needs `sbatch`, which is not on PATH. Run this on a login node, "
+            "or add cluster.print_script=true to see the script."
+        )
+    cluster = with_needs(config, cluster, display)
     executor = _executor(config, cluster, files)
-    order = write_order(config, folder, str(Path.cwd())) | {"requeues": cluster.requeues}
+    order = write_order(config, folder, str(Path.cwd()))
+    order |= {"requeues": cluster.requeues, "notice": cluster.notice}
     command = shlex.join(
         [sys.executable, "-uP", "-m", "isotrain.launch.slurm_task", json.dumps(order)]
     )
@@ -65,11 +73,6 @@ def run_on_slurm(
         run_folder.check(folder)
         display.note(f"Before you submit this script: mkdir -p {shlex.quote(str(files))}")
         return Result({}, executor.script(command))
-    if not shutil.which("sbatch"):
-        raise UserError(
-            "cluster=slurm needs `sbatch`, which is not on PATH. Run this on a login node, "
-            "or add cluster.print_script=true to see the script."
-        )
     with run_folder.claim(folder), run_folder.scratch(files):
         _refuse_a_second_job(folder, files)
         job = _submit(executor, command, files)
@@ -92,10 +95,10 @@ def _executor(config: Config, cluster: SlurmConfig, files: Path) -> _Executor:
         nodes=cluster.hosts,
         ntasks_per_node=1,  # the launcher, which starts its host's ranks
         cpus_per_task=cpus,
-        gpus_per_node=gpus or None,
         signal_delay_s=cluster.notice,
         wckey=None,
         additional_parameters={"requeue": True}
+        | ({"gpus-per-node": gpus} if gpus else {})
         | {name.replace("_", "-"): value for name, value in cluster.sbatch.items()},
         # Some versions of srun do not inherit the count. The launchers stop each other themselves.
         srun_args=[f"--cpus-per-task={cpus}", "--kill-on-bad-exit=0", "--wait=0"],

@@ -5,6 +5,8 @@ import os
 import signal
 import subprocess
 import sys
+import threading
+import time
 from pathlib import Path
 
 from isotrain.launch.failures import Failure
@@ -14,6 +16,7 @@ from isotrain.launch.seats import Seat, slurm_seat
 from isotrain.launch.signals import StopSignals
 
 FILES = Path("logs", "slurm")
+_LAST_SECONDS = 20  # before the time limit
 
 
 def verdict_file(folder: Path, job: str) -> Path:
@@ -31,6 +34,9 @@ def main() -> int:
         display.note(f"Slurm job {job} runs on {os.environ.get('SLURM_JOB_NODELIST')}.")
         if seat.index == 0:
             file.unlink(missing_ok=True)  # from before Slurm requeued the job
+            arguments = (job, signals, order.get("notice", 120), display)
+            if requeued < order["requeues"]:
+                threading.Thread(target=_requeue_in_time, args=arguments, daemon=True).start()
         restarts = order["config"]["cluster"]["restarts"]
         verdict = carry_out(order, seat, signals, display, restarts=restarts)
         failure = Failure(**verdict["failure"]) if "failure" in verdict else None
@@ -43,6 +49,18 @@ def main() -> int:
                     return 0
             _write(file, verdict)
     return failure.exception().exit_status if failure else 0
+
+
+def _requeue_in_time(job: str, signals: StopSignals, notice: int, display: Display) -> None:
+    """Slurm does not requeue a job that reaches its limit, so a slow save must not hold it up."""
+    while signal.SIGUSR2 not in signals.received:
+        time.sleep(0.2)
+    time.sleep(max(notice - _LAST_SECONDS, notice / 2))
+    if _was_evicted(job, signals.received):
+        display.note(
+            "The time limit is near, so the job will go on from its last whole checkpoint."
+        )
+        _requeue(job, display)
 
 
 def _was_evicted(job: str, received: list[int]) -> bool:

@@ -45,7 +45,8 @@ def run_over_ssh(
         raise UserError(f"cluster.env names {', '.join(unset)}, which this shell does not set.")
     nodes = [node for node, _ in ssh_nodes(cluster)[: cluster.hosts]]
     order = write_order(config, folder, cluster.workdir or str(Path.cwd()))
-    order["environment"] = {name: os.environ[name] for name in cluster.env}
+    passed = [*cluster.env, *(name for name in os.environ if name.startswith("NCCL_"))]
+    order["environment"] = {name: os.environ[name] for name in passed}
     host, port = (
         split_address(cluster.address) if cluster.address else (_address(cluster, nodes), 0)
     )

@@ -95,6 +95,11 @@ class Team:
                 title = self.seat.title(index)
                 if lines := handshake.identity_differences(job.identity, event["identity"], title):
                     raise UserError(*lines)
+                if event["device"] != job.facts.device:
+                    raise UserError(
+                        f"Host 0 would train on {job.facts.device}, and {title} on "
+                        f"{event['device']}. Run `isotrain doctor` on the one without a GPU."
+                    )
                 ready.add(index)
             elif event["type"] == "failed":
                 raise Failed(self.failure_of(event))

@@ -192,11 +192,12 @@ def warm_up(*, from_here: bool = False) -> None:
         _server()
 
 
-def call(target: str, *args: Any, stdout: int = 1) -> Any:
+def call(target: str, *args: Any, stdout: int = 1, seconds: float | None = None) -> Any:
     """Run `package.module:function` in a fresh process, and return its result."""
     kills = machine.oom_kills()
     with Child(f"{__name__}:_answer", target, *args, output=(stdout, 2)) as child:
-        wait([child.channel, child.fileno()])
+        if not wait([child.channel, child.fileno()], seconds):
+            raise RunFailed(f"The process that ran {target} gave no answer in {seconds:g} seconds.")
         try:
             answer = child.channel.recv() if child.channel.poll() else None
         except (EOFError, ConnectionError):

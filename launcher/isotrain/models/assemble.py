@@ -1,22 +1,26 @@
 """Builds the model that a run uses: the skeleton, the plugins' transforms, then the weights."""
 
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Container, Iterable
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import torch
 from torch import nn
 
+from isotrain.attention.routing import is_flash
 from isotrain.checkpoint.catalog import Checkpoint, result_checkpoint
 from isotrain.checkpoint.reader import CheckpointReader, load_buffers
 from isotrain.config.convert import load_saved
 from isotrain.config.options import Mark
 from isotrain.config.schema import Config
+from isotrain.devices import ready
 from isotrain.errors import UserError
 from isotrain.hooks.manager import Plugins
-from isotrain.models.holding import Holding, hold_whole
+from isotrain.models.holding import Cut, Holding, hold_whole
 from isotrain.models.skeleton import build_skeleton
 from isotrain.randomness import seed_of
-from isotrain.runs.description import stored_description
+from isotrain.runs.description import check_base, stored_description
 from isotrain.training.run import Purpose, Run, to_stderr
 
 
@@ -36,15 +40,36 @@ def transformed_skeleton(run: Run, plugins: Plugins) -> nn.Module:
 
 
 def load_initial_weights(
-    run: Run, holdings: Iterable[Holding], shard: Callable[[nn.Parameter], None] | None = None
+    run: Run, holdings: Iterable[Holding], shard: Any = None, overwritten: Container[str] = ()
 ) -> None:
-    """Fill these parameters one at a time, sharding each before the next is read."""
+    """Fill these parameters one at a time, sharding each before the next is read.
+
+    Those that a checkpoint is about to overwrite are not read.
+    """
     for holding in holdings:
-        whole = run.weights.value_in(run.model, holding.name, holding.parameter)
-        holding.fill(holding.part_of(whole) if whole.shape == holding.shape else whole, run.device)
+        run.phase(f"loading {holding.name}")
+        parameter = holding.parameter
+        if holding.name in overwritten:
+            value = torch.zeros_like(parameter, device=run.device)
+        else:
+            value = _initial_part(run, holding, shard.rows_kept(holding.shape) if shard else None)
+        holding.fill(value, run.device)
         if shard:
-            shard(holding.parameter)
+            shard(parameter)
     move_buffers(run.model, run.device)
+
+
+def _initial_part(run: Run, holding: Holding, rows: Cut | None) -> torch.Tensor:
+    """Where only some `rows` will be kept, the others may be left zero."""
+    stored = run.weights.stored_part(holding.parameter, holding.cut or rows)
+    if stored is None:
+        whole = run.weights.value_in(run.model, holding.name, holding.parameter)
+        return holding.part_of(whole) if whole.shape == holding.shape else whole
+    if rows is None:
+        return stored
+    value = torch.zeros_like(holding.parameter, device=run.device)
+    rows.of(value).copy_(stored)
+    return value
 
 
 def move_buffers(model: nn.Module, device: torch.device) -> None:
@@ -68,6 +93,7 @@ def trained_model(
     purpose: Purpose = "use",
     plugins: Plugins | None = None,
     place: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    note: Callable[[str], None] = to_stderr,
 ) -> Run:
     """A run's result in this one process, in evaluation mode, as `.model` of the returned run.
 
@@ -78,15 +104,20 @@ def trained_model(
     reader = CheckpointReader(checkpoint)
     plugins = plugins or Plugins(config, model_plugins(config))
     use_gpu = purpose == "use" and torch.cuda.is_available()
+    if is_flash(config.model.attention) and not use_gpu:
+        config = replace(config, model=replace(config.model, attention=None))
     run = Run(
         config,
         folder,
         describe=lambda: stored_description(folder, config.model),
-        device=torch.device("cuda" if use_gpu else "cpu"),
+        device=ready(torch.device("cuda" if use_gpu else "cpu")),
         purpose=purpose,
         step=checkpoint.step,
+        note=note,
     )
     run.weights.trained = reader.trained
+    identity = checkpoint.manifest["identity"]["model"]
+    run.weights.check_source = lambda: check_base(folder, run.description, identity, to_stderr)
     for name, state in reader.plugin_states().items():
         plugins.call(name, "load_state", state=state, run=run)
     model = transformed_skeleton(run, plugins)
@@ -94,7 +125,7 @@ def trained_model(
         if holding.name in reader.parameters:
             value = reader.whole(holding.name)
         else:
-            value = run.weights.value_in(model, holding.name, holding.parameter)
+            value = _initial_part(run, holding, None)
         value = value.to(holding.parameter.dtype)
         holding.fill(place(value) if place else value, run.device)
     load_buffers(model, reader.buffers())

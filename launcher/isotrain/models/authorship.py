@@ -6,7 +6,15 @@ from typing import Any
 
 from torch import nn
 
-_KNOWN = ("transformers", "kernels.", "torch.", "peft.", "deepspeed.", "isotrain.", "isotrain_plugins.")
+_KNOWN = (
+    "transformers",
+    "kernels.",
+    "torch.",
+    "peft.",
+    "deepspeed.",
+    "isotrain.",
+    "isotrain_plugins.",
+)
 
 
 def written_in(code: Any, packages: tuple[str, ...]) -> bool:

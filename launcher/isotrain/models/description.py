@@ -20,6 +20,7 @@ from transformers import (
 
 from isotrain.config.sections.model import ModelConfig
 from isotrain.errors import UserError
+from isotrain.models.hub import pinned
 from isotrain.models.tokenizer import load_tokenizer
 
 _SPECIAL_IDS = ("pad_token_id", "bos_token_id", "eos_token_id")
@@ -38,6 +39,7 @@ class ModelDescription:
 
 def describe(options: ModelConfig, *, with_tokenizer: bool = True) -> ModelDescription:
     """Without the tokenizer, the vocabulary is that of the model's config."""
+    options = pinned(options)
     config = _stored_config(options) if options.name else _new_config(options)
     _refuse_untrainable(config, options)
     tokenizer = load_tokenizer(options) if with_tokenizer else None

@@ -1,7 +1,8 @@
 """Reads a pretrained model's files one tensor at a time, under the model's own names."""
 
 import copy
-import json
+import pickle
+import zipfile
 from collections import defaultdict
 from collections.abc import Callable
 from functools import partial
@@ -18,41 +19,11 @@ from transformers.core_model_loading import (
     dot_natural_key,
     rename_source_key,
 )
-from transformers.utils import cached_file
 
-from isotrain.config.sections.model import ModelConfig
 from isotrain.errors import UserError
+from isotrain.models.holding import Cut
 
-_FILE_NAMES = ("model.safetensors", "pytorch_model.bin")
 _DIGEST_SAMPLES, _DIGEST_SAMPLE_BYTES = 1024, 4096
-
-
-def model_file(options: ModelConfig, name: str) -> Path | None:
-    """A file of the model's folder or Hub repository, downloaded if need be."""
-    found = cached_file(
-        str(Path(str(options.name)).expanduser()),
-        name,
-        revision=options.revision,
-        _raise_exceptions_for_missing_entries=False,
-        _raise_exceptions_for_connection_errors=False,
-    )
-    return Path(found) if found else None
-
-
-def weight_files(options: ModelConfig) -> list[Path]:
-    for name in _FILE_NAMES:
-        if single := model_file(options, name):
-            return [single]
-        if index := model_file(options, f"{name}.index.json"):
-            parts = sorted(set(json.loads(index.read_text())["weight_map"].values()))
-            files = {part: model_file(options, part) for part in parts}
-            if missing := [part for part, file in files.items() if file is None]:
-                raise UserError(f"{options.name} lacks {missing[0]}. Copy or download it again.")
-            return [file for file in files.values() if file]
-    raise UserError(
-        f"model.name={options.name} has no weights that could be fetched. Check the folder or the "
-        "network, or set model.pretrained=false to start from random ones."
-    )
 
 
 def weights_digest(files: list[Path]) -> str:
@@ -74,10 +45,11 @@ class PretrainedWeights:
         self._skeleton = skeleton
         self._readers: dict[str, Callable[[], torch.Tensor]] = {}
         self._stored_shapes: dict[str, tuple[int, ...]] = {}
+        self._slices: dict[str, Any] = {}
         for path in files:
             try:
                 self._open(path)
-            except (SafetensorError, RuntimeError, EOFError) as error:
+            except (SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
                 raise UserError(
                     f"{path} is damaged ({error}). Copy or download it again."
                 ) from error
@@ -92,6 +64,11 @@ class PretrainedWeights:
         """None where it takes a conversion to know."""
         return self._stored_shapes[self._keys[name]] if name in self._keys else None
 
+    def read_part(self, name: str, cut: Cut | None) -> torch.Tensor:
+        if cut and (stored := self._slices.get(self._keys.get(name, ""))) is not None:
+            return stored[(slice(None),) * cut.dim + (slice(cut.start, cut.stop),)]
+        return cut.of(self.read(name)) if cut else self.read(name)
+
     def read(self, name: str) -> torch.Tensor:
         if name in self._keys:
             return self._readers[self._keys[name]]()
@@ -104,14 +81,16 @@ class PretrainedWeights:
 
     def _open(self, path: Path) -> None:
         if path.suffix == ".bin":
-            for key, tensor in torch.load(path, "cpu", weights_only=True, mmap=True).items():
+            mapped = zipfile.is_zipfile(path)  # torch's older format can only be read whole
+            for key, tensor in torch.load(path, "cpu", weights_only=True, mmap=mapped).items():
                 self._readers[key], self._stored_shapes[key] = tensor.clone, tuple(tensor.shape)
             return
         # Mapping the file instead would leave all of it in every rank's resident memory.
         file = safe_open(path, framework="pt", backend="pread")
         for key in file.keys():  # noqa: SIM118 (it is no dict)
             self._readers[key] = partial(file.get_tensor, key)
-            self._stored_shapes[key] = tuple(file.get_slice(key).get_shape())
+            self._slices[key] = file.get_slice(key)
+            self._stored_shapes[key] = tuple(self._slices[key].get_shape())
 
     def _match_names(self) -> None:
         rules = get_model_conversion_mapping(self._skeleton)

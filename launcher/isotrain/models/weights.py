@@ -10,7 +10,9 @@ from torch import nn
 
 from isotrain.errors import UserError
 from isotrain.models.description import ModelDescription
-from isotrain.models.pretrained import PretrainedWeights, weight_files
+from isotrain.models.holding import Cut
+from isotrain.models.hub import weight_files
+from isotrain.models.pretrained import PretrainedWeights
 from isotrain.models.seeding import seeded_normal, seeded_value
 from isotrain.models.skeleton import build_skeleton
 from isotrain.models.tokenizer import tokens_to_add
@@ -31,6 +33,8 @@ class InitialWeights:
         self._description, self._seed = description, seed
         # Where a finished run is used, its trained values come first.
         self.trained: Callable[[str], torch.Tensor | None] = lambda name: None
+        # There, the pretrained files must also still be those that it began with.
+        self.check_source: Callable[[], None] = lambda: None
 
     @cached_property
     def _skeleton(self) -> Any:
@@ -50,6 +54,7 @@ class InitialWeights:
         options = self._description.options
         if not options.pretrained:
             return None
+        self.check_source()
         return PretrainedWeights(weight_files(options), self._skeleton)
 
     def adopt(self, model: nn.Module) -> None:
@@ -79,6 +84,17 @@ class InitialWeights:
         if name in self._aliases and self._skeleton.get_parameter(name).shape == parameter.shape:
             return self.value(name)
         return seeded_value(model, name, self._seed)
+
+    def stored_part(self, parameter: nn.Parameter, cut: Cut | None) -> torch.Tensor | None:
+        """A part of its initial value in the stored type, if the files hold that value as it is."""
+        name = initial_name(parameter)
+        if name is None or not parameter.is_meta or self._stored is None:
+            return None
+        stored_name = self._stored_name(name)
+        shape = self._stored.shape(stored_name) if stored_name else None
+        if stored_name is None or shape is None or not self._same_shape(name, shape):
+            return None
+        return self._stored.read_part(stored_name, cut)
 
     def value(self, name: str) -> torch.Tensor:
         name = self._aliases[name][0]

@@ -1,7 +1,7 @@
 """A plan as text, and as JSON."""
 
 import dataclasses
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator
 from typing import Any
 
 from isotrain.plan.cost import Memory
@@ -9,6 +9,7 @@ from isotrain.plan.planning import Plan
 from isotrain.plan.predict import Prediction, StageCost
 from isotrain.plan.ranking import Ranked
 from isotrain.plan.sizes import size
+from isotrain.tables import table
 
 FORMAT_VERSION = 1
 _PARTS = [part.name for part in dataclasses.fields(Memory)]
@@ -114,7 +115,7 @@ def _memory(prediction: Prediction) -> list[str]:
             sizes = [getattr(memory, part) for part in _PARTS]
             rows.append([ranks, moment, *map(size, sizes), size(memory.total)])
             ranks = ""
-    return _table(rows, left={0, 1})
+    return table(rows, left={0, 1})
 
 
 def _verdict(plan: Plan) -> Iterator[str]:
@@ -150,7 +151,7 @@ def _ranking(plan: Plan) -> Iterator[str]:
     )
     names = ["data", "tensor", "pipeline", "zero", "micro", "peak", "within", "between", "bubble"]
     rows = [[*names, "time", "with"], *(_ranked(found, best) for found in plan.ranked)]
-    yield from _table(rows, left={len(names) + 1})
+    yield from table(rows, left={len(names) + 1})
     yield f"\nFor the best, add:\n  {' '.join(best.overrides)}"
 
 
@@ -170,17 +171,6 @@ def _ranked(found: Ranked, best: Ranked) -> list[str]:
         f"{prediction.bubble:.0%}",
         f"{found.seconds / best.seconds:.2f}",
         ", ".join(extras),
-    ]
-
-
-def _table(rows: Sequence[Sequence[str]], left: set[int]) -> list[str]:
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(
-            cell.ljust(width) if number in left else cell.rjust(width)
-            for number, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in rows
     ]
 
 

@@ -40,7 +40,7 @@ def make_plan(
     accepts: Callable[[list[str]], bool] = lambda overrides: True,
 ) -> Plan:
     """`accepts` may veto a layout's overrides."""
-    on_slurm_gpus = isinstance(config.cluster, SlurmConfig) and config.cluster.gpus != 0
+    on_slurm_gpus = isinstance(config.cluster, SlurmConfig) and config.cluster.on_gpus
     device = device or ("cuda" if on_slurm_gpus else machine.device_type())
     config = _with_precision(config, device)
     if problems := check_settings(config):

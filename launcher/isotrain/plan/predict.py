@@ -203,9 +203,7 @@ class Planner:
         config, plugins = layout.config, layout.plugins
         key = tuple(plugins.implementers("compute_loss"))
         if key not in self._heads:
-            self._heads[key] = choose_head(self._probe, self.workload.description, config, plugins)[
-                0
-            ]
+            self._heads[key] = choose_head(self._probe, config, plugins)[0]
         return self._heads[key]
 
     def _attention(self, config: Config) -> AttentionRoute:

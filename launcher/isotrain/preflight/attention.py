@@ -8,6 +8,7 @@ import torch
 from isotrain.attention.checks import check_attention, flash_keeps_apart, takes_boundaries
 from isotrain.attention.routing import MASKED, is_flash
 from isotrain.config.schema import Config
+from isotrain.devices import ready
 from isotrain.errors import UserError
 from isotrain.job import AttentionRoute, ModelFacts
 from isotrain.models.skeleton import DTYPES
@@ -43,7 +44,10 @@ class Attention:
 def choose_attention(probe: Any, model_config: Any, config: Config, facts: ModelFacts) -> Attention:
     """`probe` is a small copy of the model, or None. A plan trusts the device's kernels."""
     asked = config.train.packed_attention
-    device, dtype = torch.device(facts.device), DTYPES.get(config.train.precision, torch.float32)
+    device, dtype = (
+        ready(torch.device(facts.device)),
+        DTYPES.get(config.train.precision, torch.float32),
+    )
     if is_flash(facts.attention) and not facts.encoder_decoder:
         if asked != "auto":
             raise _refusal(asked, f"{facts.attention} takes the boundaries itself")

@@ -5,14 +5,17 @@ from typing import Any
 
 import numpy as np
 import torch
+import torch.nn.functional as F
 
 from isotrain.batches.collate import Collator, MicroBatch
 from isotrain.config.schema import Config
 from isotrain.data.rows import IGNORE, Row
 from isotrain.hooks.manager import Plugins
-from isotrain.models.description import ModelDescription
+from isotrain.job import Check
+from isotrain.models.skeleton import DTYPES
+from isotrain.self_check import check_kernel, random_inputs
 from isotrain.training.chunked_loss import ChunkedLoss, obstacle
-from isotrain.training.cross_entropy import Head
+from isotrain.training.cross_entropy import Head, summed_cross_entropy
 from isotrain.training.loss import Loss, fallback_note, model_loss, refusal
 
 _TINY, _HUGE = 2.0**-20, 2.0**30  # where a soft cap is a straight line, and where it is flat
@@ -21,18 +24,49 @@ _TOLERANCE = 1e-5
 
 
 def choose_head(
-    probe: Any, description: ModelDescription, config: Config, plugins: Plugins
+    probe: Any, config: Config, plugins: Plugins, device: torch.device | None = None
 ) -> tuple[dict[str, float] | None, list[str]]:
-    """How logits follow from the output layer (None: use the model's own loss), and notes."""
+    """How logits follow from the output layer (None: use the model's own loss), and notes.
+
+    With a `device`, the chunks' arithmetic is tried there too.
+    """
     if config.train.loss == "model":
         return None, []
     names = plugins.implementers("compute_loss")
     found = f"the plugin {names[0]} computes the loss" if names else proven_head(probe)
+    if isinstance(found, Head) and device:
+        check = check_chunks(device, DTYPES[config.train.precision])
+        found = (
+            found if check.ok else f"the chunked loss fails on this device, where {check.detail}"
+        )
     if isinstance(found, Head):
         return asdict(found), []
     if config.train.loss == "chunked":
         raise refusal(found)
     return None, [] if names else [fallback_note(found)]
+
+
+def check_chunks(
+    device: torch.device,
+    dtype: torch.dtype,
+    sizes: tuple[int, int, int] = (24, 64, 32),
+    rows: int | None = 5,
+    timed: bool = False,
+) -> Check:
+    """`sizes` counts positions, words and features, and `rows` the positions of a chunk."""
+    positions, words, width = sizes
+    targets = torch.arange(positions, device=device) * 7 % words
+    targets[: positions // 4] = IGNORE
+
+    def chunked(hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        labelled = positions - positions // 4
+        return summed_cross_entropy(hidden, weight, None, targets, labelled, Head(), rows=rows)
+
+    def plain(hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
+        return F.cross_entropy(F.linear(hidden, weight).float(), targets, reduction="sum")
+
+    hidden, weight = random_inputs([(positions, width), (words, width)], device, dtype)
+    return check_kernel("chunked loss", chunked, plain, [hidden, weight / width**0.5], timed=timed)
 
 
 def proven_head(model: Any) -> Head | str:

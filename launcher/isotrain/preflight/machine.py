@@ -8,10 +8,11 @@ from typing import Literal
 import torch
 
 from isotrain.config.schema import Config
-from isotrain.launch.machine import total_memory
+from isotrain.launch.machine import nvidia_present, total_memory
 
 Device = Literal["cpu", "cuda"]
 _GIB = 2**30
+_GPUS_GIVEN = ("CUDA_VISIBLE_DEVICES", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
 
 
 def device_type() -> Device:
@@ -35,6 +36,10 @@ def device_bytes(config: Config, device: Device) -> int:
 def check_machine(config: Config, device: Device) -> list[str]:
     problems = []
     precision, devices = config.train.precision, config.cluster.devices
+    # A CPU build of torch is a choice, unless the job was given GPUs.
+    meant = torch.version.cuda or any(os.environ.get(name) for name in _GPUS_GIVEN)
+    if meant and (cause := unusable_gpu()):
+        problems.append(f'{cause} To train on the CPU, set CUDA_VISIBLE_DEVICES="".')
     if device == "cuda" and devices > (present := torch.cuda.device_count()):
         problems.append(
             f"cluster.devices={devices}, but this host has {present} GPUs. Use at most {present}, "
@@ -50,6 +55,41 @@ def check_machine(config: Config, device: Device) -> list[str]:
             "or set train.compile=false."
         )
     return problems
+
+
+def unusable_gpu() -> str | None:
+    """Why torch cannot use a GPU that this host has."""
+    if torch.cuda.is_available() or not nvidia_present():
+        return None
+    if torch.version.cuda is None:
+        return (
+            f"This host has an NVIDIA GPU, and torch {torch.__version__} is built for CPUs. "
+            "Install a CUDA build of torch."
+        )
+    return (
+        f"This host has an NVIDIA GPU that torch {torch.__version__} cannot use. `nvidia-smi` must "
+        f"show CUDA {torch.version.cuda} or later: update the driver, or install an older build."
+    )
+
+
+def device_notes(config: Config, device: Device) -> list[str]:
+    if cause := unusable_gpu():
+        return [f"Warning: this run trains on the CPU. {cause}"]
+    notes, used = [], config.cluster.devices
+    if device == "cuda" and (present := torch.cuda.device_count()) > used:
+        notes.append(
+            f"This run uses {used} of {present} GPUs. cluster.devices={present} takes all."
+        )
+    if (
+        device == "cuda"
+        and config.optimizer.name == "adamw_8bit"
+        and config.parallel.offload != "none"
+    ):
+        notes.append(
+            "Warning: offloaded, adamw_8bit runs on the CPU, over ten times as slowly as adamw. "
+            "Use optimizer=adamw unless the host's memory is short."
+        )
+    return notes
 
 
 def disk_warning(config: Config, folder: Path, parameters: int) -> list[str]:

@@ -1,11 +1,11 @@
 """Checks a config against its model, data, machine and folder, and makes the job for the ranks."""
 
-import hashlib
-import json
 import math
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
+
+import torch
 
 from isotrain.batches.order import Order
 from isotrain.checkpoint.catalog import newest_checkpoint
@@ -19,7 +19,7 @@ from isotrain.errors import UserError
 from isotrain.hooks.manager import Plugins
 from isotrain.job import Agreement, Job, ModelFacts
 from isotrain.models.description import ModelDescription, describe
-from isotrain.models.pretrained import model_file, weight_files, weights_digest
+from isotrain.models.identity import model_digest
 from isotrain.models.skeleton import build_skeleton
 from isotrain.models.weights import InitialWeights
 from isotrain.parallel.split import check_split
@@ -28,6 +28,7 @@ from isotrain.preflight.attention import choose_attention
 from isotrain.preflight.head import choose_head
 from isotrain.preflight.micro_batch import fitted
 from isotrain.preflight.probe import check_rows_stay_apart, keeps_examples_apart, probe_model
+from isotrain.runs.description import as_first_read
 from isotrain.training import schedule
 
 
@@ -46,7 +47,7 @@ def prepare(config: Config, folder: Path) -> Job:
 
     problems = [*machine.check_machine(config, device), *check_settings(config)]
     try:
-        description = describe(config.model)
+        description = describe(as_first_read(folder, config.model) if earlier else config.model)
         skeleton = build_skeleton(description)
         probe = probe_model(description)
         facts = model_facts(config, description, skeleton, device)
@@ -72,7 +73,7 @@ def prepare(config: Config, folder: Path) -> Job:
         problems += check_rows_stay_apart(probe, name, data.segmented)
         problems += attention.problems(name, data.segmented)
         problems += check_paths(probe, description.config, config, plugins)
-        head, head_notes = choose_head(probe, description, config, plugins)
+        head, head_notes = choose_head(probe, config, plugins, torch.device(device))
         if not problems:  # only now is it worth a download
             notes += InitialWeights(description, config.train.seed).check()
     except UserError as error:
@@ -84,7 +85,7 @@ def prepare(config: Config, folder: Path) -> Job:
     identity = {
         "training data": data.fingerprint,
         "evaluation data": data.eval_fingerprint,
-        "model": _model_digest(description),
+        "model": model_digest(description),
     }
     if earlier:
         resume.refuse_changed_meaning(folder, earlier, config, checkpoint, identity)
@@ -105,9 +106,11 @@ def prepare(config: Config, folder: Path) -> Job:
         notes += [*data.notes, *remarks.layout_notes(config, facts, agreement), *head_notes]
         notes += attention.notes(data.segmented)
         notes += remarks.exception_notes(config, description.config)
+        notes += machine.device_notes(config, device)
         notes += machine.disk_warning(config, folder, facts.parameters)
         notes += remarks.resume_notes(checkpoint)
-    job = Job(config, folder, data, facts, agreement, identity, done, tuple(notes))
+    revision = description.options.revision
+    job = Job(config, folder, data, facts, agreement, identity, done, tuple(notes), revision)
     return fitted(job, description, skeleton, plugins) if done < steps else job
 
 
@@ -161,19 +164,3 @@ def _settled(config: Config, data: PreparedData) -> tuple[Config, int]:
     return replace(
         config, data=settled_data, schedule=schedule.settled(config.schedule, steps)
     ), steps
-
-
-def _model_digest(description: ModelDescription) -> str:
-    """Of what is stored, not of what transformers makes of it, so that an upgrade keeps it."""
-    options, tokenizer = description.options, description.tokenizer
-    stored: dict[str, object] = {"model_type": description.config.model_type}
-    if tokenizer is not None and (options.tokenizer or options.chat_template):
-        stored["tokenizer"] = [
-            tokenizer.get_vocab(),
-            options.chat_template and tokenizer.chat_template,
-        ]
-    if options.name and (path := model_file(options, "config.json")):
-        stored["config"] = json.loads(path.read_bytes())
-    if options.pretrained:
-        stored["weights"] = weights_digest(weight_files(options))
-    return hashlib.sha256(json.dumps(stored, sort_keys=True).encode()).hexdigest()

@@ -1,37 +1,75 @@
 """The model's config and tokenizer, kept with the run so that it opens without their source."""
 
+import json
 import shutil
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from isotrain.config.sections.model import ModelConfig
+from isotrain.errors import UserError
 from isotrain.models.description import ModelDescription, describe
-from isotrain.models.pretrained import model_file
+from isotrain.models.hub import model_file, weight_files
+from isotrain.models.identity import model_digest
+from isotrain.models.pretrained import weights_digest
 
 _FOLDER = "description"
+_SOURCE = "source.json"  # runs that are older than this file go without it
 
 
-def store_description(folder: Path, description: ModelDescription, stop_ids: Sequence[int]) -> None:
-    staging = folder / f".{_FOLDER}"
+def store_description(
+    folder: Path, description: ModelDescription, stop_ids: Sequence[int], asked: str | None
+) -> None:
+    """`asked` is `model.revision`, which the description has turned into a commit."""
+    options, staging = description.options, folder / f".{_FOLDER}"
     shutil.rmtree(staging, ignore_errors=True)
     description.config.save_pretrained(staging)
     _generation_config(description, stop_ids).to_json_file(staging / "generation_config.json")
     if description.tokenizer is not None:
         description.tokenizer.save_pretrained(staging)
+    source = {"name": options.name, "revision": asked, "commit": options.revision}
+    source["weights"] = weights_digest(weight_files(options)) if options.pretrained else None
+    (staging / _SOURCE).write_text(json.dumps(source, indent=2) + "\n")
     shutil.rmtree(folder / _FOLDER, ignore_errors=True)
     staging.rename(folder / _FOLDER)
 
 
 def stored_description(folder: Path, options: ModelConfig) -> ModelDescription:
-    stored = folder / _FOLDER
+    stored, options = folder / _FOLDER, as_first_read(folder, options)
     if options.trust_remote_code or not stored.is_dir():
         return describe(options)  # the model's code lives with its source
     has_tokenizer = (stored / "tokenizer_config.json").is_file()
     tokenizer = AutoTokenizer.from_pretrained(stored) if has_tokenizer else None
     return ModelDescription(options, AutoConfig.from_pretrained(stored), tokenizer)
+
+
+def as_first_read(folder: Path, options: ModelConfig) -> ModelConfig:
+    """With the commit that the run began from, even if the branch has moved on."""
+    source = _source(folder)
+    same = source and (source["name"], source["revision"]) == (options.name, options.revision)
+    return replace(options, revision=source["commit"]) if same else options
+
+
+def check_base(
+    folder: Path, description: ModelDescription, identity: str, warn: Callable[[str], None]
+) -> None:
+    """Checkpoints leave frozen weights out, so those must be the ones that the run trained over."""
+    options, source = description.options, _source(folder)
+    problem = f"model.name={options.name} is no longer the model that {folder} was trained over."
+    if source:
+        if source["weights"] not in (None, weights_digest(weight_files(options))):
+            raise UserError(f"{problem} Put that one back; {folder / 'model'} does not need it.")
+    # The older digest also covers config.json and a tokenizer, where a change may be harmless.
+    elif not (options.tokenizer or options.chat_template) and model_digest(description) != identity:
+        warn(f"Warning: {problem} If its weights have changed, the result will be wrong.")
+
+
+def _source(folder: Path) -> dict[str, Any]:
+    path = folder / _FOLDER / _SOURCE
+    return json.loads(path.read_bytes()) if path.is_file() else {}
 
 
 def stored_generation_config(folder: Path) -> Any:

@@ -29,7 +29,11 @@ def assemble(run: Run, plugins: Plugins, job: Job, restorer: Restorer | None) ->
     settings = engine_settings(config, job.agreement.micro_batch, job.facts.parameters)
     plugins.each("configure_deepspeed", settings=settings, run=run)
 
-    load_initial_weights(run, holdings, parameter_sharder(settings, run.dtype))
+    # A third party's `weights_loaded` may want the initial weights, also on resume.
+    stored = (
+        restorer.manifest["parameters"] if restorer and not job.facts.third_party_changes else ()
+    )
+    load_initial_weights(run, holdings, parameter_sharder(settings, run.dtype), stored)
     plugins.each("weights_loaded", model=model, run=run)
     if config.train.compile:
         for layer in transformer_layers(model):

@@ -15,7 +15,7 @@ _CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**26}
 _FEWEST_ROWS = 128  # below this, reading the weight costs more than multiplying by it
 _MOST_ROUNDINGS = 16  # each chunk rounds a 16-bit weight gradient once more
 _WORTH_A_PLUGIN = 2**19  # logits from which a faster product outweighs the chunks' bookkeeping
-_WORTH_SELECTING = 0.9  # the labelled share below which leaving positions out pays for the copy
+_WORTH_SELECTING = 0.9  # the labelled share below which a CPU gains by leaving positions out
 
 
 @dataclass(frozen=True)
@@ -52,14 +52,16 @@ def summed_cross_entropy(
     head: Head,
     shard: Any = None,
     multiply: MatrixProduct | None = None,
+    rows: int | None = None,
 ) -> Tensor:
     """In fp32. `labelled` counts the targets that are not IGNORE, which spares a GPU a wait."""
     hidden, targets = hidden.reshape(-1, hidden.shape[-1]), targets.reshape(-1)
-    rows = chunk_rows(labelled, weight, shard)
+    rows = rows or chunk_rows(labelled, weight, shard)
     at_once = shard is None and labelled <= rows
     if multiply and labelled * len(weight) > _WORTH_A_PLUGIN:
         at_once = False
-    if not (at_once and len(targets) <= rows and labelled >= _WORTH_SELECTING * len(targets)):
+    nearly_all = hidden.is_cpu and labelled >= _WORTH_SELECTING * len(targets)
+    if not (at_once and len(targets) <= rows and nearly_all):
         positions = torch.nonzero_static(targets != IGNORE, size=labelled).squeeze(1)
         hidden, targets = hidden.index_select(0, positions), targets.index_select(0, positions)
     if at_once:

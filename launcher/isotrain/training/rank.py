@@ -1,12 +1,13 @@
 """Everything that one rank does, from joining the others to the summary."""
 
 import gc
+from dataclasses import replace
 
 import torch
 
 from isotrain.checkpoint.restore import Restorer
 from isotrain.checkpoint.writer import CheckpointWriter, sees_run_folder
-from isotrain.engine.backend import join
+from isotrain.engine.backend import collectives_started, join
 from isotrain.hooks.manager import Plugins
 from isotrain.job import Job, Link, Outcome, Place
 from isotrain.models.description import describe
@@ -23,14 +24,16 @@ from isotrain.training.steps import Steps
 
 
 def run_rank(job: Job, place: Place, link: Link) -> Outcome:
-    config = job.config
+    config, model = job.config, replace(job.config.model, revision=job.revision)
     torch.set_num_threads(place.threads)
     link.phase("connecting to the other ranks")
     device = join(place, job.facts.device, link.store())
+    if device.type == "cuda":  # NCCL's calls return at once, so no stack shows who waits for whom
+        link.watch(collectives_started)
     run = Run(
         config,
         job.dir,
-        describe=lambda: describe(config.model),
+        describe=lambda: describe(model),
         device=device,
         step=job.done_steps,
         steps=job.agreement.steps,
@@ -61,14 +64,14 @@ def _train(run: Run, plugins: Plugins, job: Job, link: Link) -> Outcome:
         run.step, run.chosen_step = restorer.manifest["step"], restorer.manifest["chosen_step"]
         unevaluated = restorer.manifest["unevaluated_metrics"]
     elif first:
-        store_description(run.dir, run.description, job.data.stop_ids)
+        store_description(run.dir, run.description, job.data.stop_ids, config.model.revision)
     engine = assemble(run, plugins, job, restorer)
     del restorer
     gc.freeze()  # the collector then skips the model and the engine, whose objects all stay
 
     logged_steps = run.step - (unevaluated is not None)
     log = MetricsLog(run.dir, logged_steps, config.run.tensorboard) if first else None
-    writer = CheckpointWriter(run.dir, run.grid, shared_disk, config.checkpoint.keep)
+    writer = CheckpointWriter(run.dir, run.grid, shared_disk, config.checkpoint.keep, run.device)
     saving = Saving(run, plugins, job, link, writer, log)
     steps = Steps(run, plugins, engine, job, link)
     outcome = Loop(run, plugins, job, link, steps, saving, log).train(unevaluated)

@@ -4,12 +4,16 @@ import time
 from typing import Any
 
 from isotrain.checkpoint.catalog import checkpoint_name
-from isotrain.checkpoint.snapshot import take_snapshot
+from isotrain.checkpoint.snapshot import Snapshot, take_snapshot
 from isotrain.checkpoint.writer import CheckpointWriter
 from isotrain.hooks.manager import Plugins
 from isotrain.job import Job, Link
+from isotrain.launch.machine import free_memory
+from isotrain.plan.sizes import size
 from isotrain.runs.metrics import MetricsLog, plain
 from isotrain.training.run import Run
+
+_USABLE = 0.9  # of the free memory
 
 
 class Saving:
@@ -60,10 +64,23 @@ class Saving:
         self.writer.wait()
         snapshot = take_snapshot(run, self._plugins, run.engine.state)
         sync_log = self._log.sync if self._log else lambda: None
-        self.writer.save(name, snapshot, fields, sync_log, copy=not last)
+        self.writer.save(
+            name, snapshot, fields, sync_log, copy=not last and self._has_room(snapshot)
+        )
         if not last:
             self.stalls.append(time.perf_counter() - started)
         self._saved, self._saved_at = name, time.monotonic()
+
+    def _has_room(self, snapshot: Snapshot) -> bool:
+        """Whether the host can hold its ranks' copies. If not, the next update awaits the disk."""
+        copied = sum(snapshot.tensors[key].nbytes for key in snapshot.changing)
+        needed, free = copied * self._run.config.cluster.devices, free_memory()
+        if needed > _USABLE * free and self._run.rank == 0 and not self.stalls:
+            self._run.note(
+                f"A copy of the state would take {size(needed)} of this host's memory, and "
+                f"{size(free)} is free. So training waits while each checkpoint is written."
+            )
+        return needed <= _USABLE * free
 
     def _before_update(self, *_: Any) -> None:
         """The state is copied during the next forward and backward passes, which only read it."""

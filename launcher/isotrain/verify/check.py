@@ -1,7 +1,6 @@
 """The whole check: scale the config down, try it, and on a mismatch find what is at fault."""
 
 import contextlib
-import os
 import tempfile
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -12,6 +11,7 @@ from isotrain.config.suggest import one_of
 from isotrain.errors import UserError
 from isotrain.job import Job
 from isotrain.launch import workers
+from isotrain.launch.one_machine import gpus_hidden
 from isotrain.launch.signals import Interrupted, StopSignals
 from isotrain.verify import no_dropout
 from isotrain.verify.blame import Blame, Suspect, find_culprits, suspects_in, without
@@ -63,7 +63,7 @@ def check(config: Config, request: Request, bench: Bench, say: Say, progress: Sa
         progress(f"Without {names}: refused.")
         return None
 
-    with _gpus_hidden() if scaled.hide_gpus else contextlib.nullcontext():
+    with gpus_hidden() if scaled.hide_gpus else contextlib.nullcontext():
         trial = bench.trial(small, scaled.row_tokens, lambda job: say(_heading(job, scaled)))
         if trial.comparison:
             say(f"\n{trial.comparison.table()}")
@@ -104,16 +104,3 @@ def _accusation(blame: Blame) -> str:
     if plugins and not any(suspect.name.startswith("plugin ") for suspect in blame.culprits):
         text += f"\nThe run cannot go without {one_of(plugins, 'and')}, so the cause may lie there."
     return text
-
-
-@contextlib.contextmanager
-def _gpus_hidden() -> Iterator[None]:
-    before = os.environ.get("CUDA_VISIBLE_DEVICES")
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ["CUDA_VISIBLE_DEVICES"]
-        else:
-            os.environ["CUDA_VISIBLE_DEVICES"] = before

@@ -17,6 +17,7 @@ from isotrain.checkpoint.reader import CheckpointReader
 from isotrain.config.convert import saved_form
 from isotrain.config.schema import Config
 from isotrain.config.sections.optimization import AdamWConfig, SgdConfig
+from isotrain.devices import ready
 from isotrain.hooks.manager import Plugins
 from isotrain.job import Job
 from isotrain.models.assemble import load_initial_weights, transformed_skeleton
@@ -65,7 +66,7 @@ def _run(config: Config, plugins: Plugins, job: Job, steps: int, folder: Path) -
         config,
         folder,
         describe=lambda: describe(config.model),
-        device=torch.device(job.facts.device),
+        device=ready(torch.device(job.facts.device)),
         steps=job.agreement.steps,
         data=job.data,
         note=lambda text: None,

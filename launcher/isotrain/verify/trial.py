@@ -1,9 +1,7 @@
 """One trial: a config on real ranks in a scratch folder, then the plain loop beside it."""
 
-import contextlib
 import re
 import shutil
-import threading
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
@@ -13,9 +11,9 @@ from isotrain.config.schema import Config
 from isotrain.errors import IsotrainError, PluginError, RunStopped, UserError
 from isotrain.job import Job
 from isotrain.launch import workers
-from isotrain.launch.attempts import Restarts, take_seat
 from isotrain.launch.failures import Failed
 from isotrain.launch.leader import Launcher
+from isotrain.launch.one_machine import take_all_seats
 from isotrain.launch.progress import Display
 from isotrain.launch.seats import Seat
 from isotrain.launch.signals import Interrupted, StopSignals
@@ -78,35 +76,13 @@ class Bench:
             shutil.rmtree(folder, ignore_errors=True)
 
     def _train(self, job: Job) -> None:
-        """Host 0 runs here, and each other host in a thread that starts once host 0 listens."""
-        hosts = job.config.cluster.hosts
-        threads: list[threading.Thread] = []
+        def prepared(config: Config, folder: Path) -> Job:
+            return replace(job, config=config)
 
-        def launcher(index: int, port: int, signals: StopSignals) -> Launcher:
-            config = replace(job.config, cluster=replace(job.config.cluster, host_rank=index))
-            return Launcher(
-                config,
-                job.dir,
-                Seat(index, hosts, port=port),
-                signals,
-                Display(quiet=True),
-                listening=start_others,
-                prepare=lambda *_: replace(job, config=config),
-            )
-
-        def follow(index: int, port: int) -> None:
-            with contextlib.suppress(Failed):  # host 0 reports it
-                take_seat(launcher(index, port, StopSignals()), Restarts(0))
-
-        def start_others(port: int) -> None:
-            for index in range(1, hosts):
-                threads.append(threading.Thread(target=follow, args=(index, port), daemon=True))
-                threads[-1].start()
-
+        quiet = Display(quiet=True)
         try:
-            take_seat(launcher(0, 0, self.signals), Restarts(0))
+            take_all_seats(
+                Launcher(job.config, job.dir, Seat(), self.signals, quiet, prepare=prepared)
+            )
         except Failed as failed:
             raise failed.failure.exception() from None
-        finally:
-            for thread in threads:
-                thread.join(30)

@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from isotrain import Check, Config, ModelFacts, Run
 
 ORDER = 60  # after lora, whose base layers it replaces
+SHRINKS_WEIGHTS = True
 ROUNDS = True  # a last-bit difference between layouts can move a value to the next integer
 
 

@@ -32,7 +32,7 @@ def save_and_merge(model: Any, folder: Path, run: Run) -> nn.Module:
         layer.lora_A.load_state_dict(trained[name].lora_A.state_dict())
         layer.lora_B.load_state_dict(trained[name].lora_B.state_dict())
 
-    base, stored = run.config.model, wrapped.peft_config[ADAPTER]
+    base, stored = run.description.options, wrapped.peft_config[ADAPTER]
     stored.base_model_name_or_path, stored.revision = base.name, base.revision
     wrapped.save_pretrained(folder, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)  # an empty model card

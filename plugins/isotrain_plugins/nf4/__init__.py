@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from isotrain import Check, Config, Run
 
 ORDER = 60  # after lora, whose base layers it replaces
+SHRINKS_WEIGHTS = True
 
 
 @dataclass(frozen=True)

@@ -45,7 +45,7 @@ class LayerState:
             self._homes = [home for module in modules for home in (vars(module), module._buffers)]
         for home in self._homes:
             for name, value in home.items():
-                if _is_state(type(value)):
+                if _is_state(type(value)):  # type: ignore[arg-type]
                     yield home, name, value
 
 

@@ -15,6 +15,7 @@ if TYPE_CHECKING:
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+)):(\d{1,5})", re.ASCII)
 _NODE = re.compile(r"(\w[\w.-]*@)?(\w[\w.-]*|[0-9A-Fa-f]*:[0-9A-Fa-f:.]*:[0-9A-Fa-f.]*)", re.ASCII)
 _VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
+_GPUS = re.compile(r"(?:[\w.-]+:)?([0-9]+)", re.ASCII)
 _SBATCH_NAME = re.compile(r"[a-z][a-z_-]*")
 _SBATCH_VALUE = re.compile(r"[^\x00-\x1f\x7f'\"\\]*")
 _SBATCH_OWN = {
@@ -51,6 +52,12 @@ class ClusterConfig:
         above=0,
         maximum=1_000_000,
     )
+    one_machine: bool = option(
+        False,
+        "Without `address`, start all the hosts on this machine's CPU, to try a layout out.",
+        mark=Mark.NEITHER,
+        per_host=True,
+    )
     restarts: int = option(0, "Times to resume after a failure.", mark=Mark.NEITHER, minimum=0)
 
     @property
@@ -70,7 +77,7 @@ class SshConfig(ClusterConfig):
     hostfile: str | None = _starter(None, "A DeepSpeed hostfile, in place of `nodes`.")
     python: str | None = _starter(None, "Python on the hosts. Default: the path of this one.")
     workdir: str | None = _starter(None, "Working directory on the hosts. Default: this one.")
-    env: list[str] = _starter([], "Names of environment variables to pass to the hosts.")
+    env: list[str] = _starter([], "Environment variables to pass to the hosts, besides `NCCL_*`.")
     ssh_config: str | None = _starter(None, "A file for `ssh -F`: ports, users, keys.")
 
 
@@ -80,15 +87,25 @@ class SlurmConfig(ClusterConfig):
     partition: str | None = _starter(None, "The partition. Default: the cluster's.")
     account: str | None = _starter(None, "The account to charge.")
     minutes: int = _starter(240, "Time limit. A run that needs longer is requeued.", minimum=1)
-    gpus: int | None = _starter(None, "GPUs per host. Default: `devices`; 0 for CPUs.", minimum=0)
+    gpus: int | str | None = _starter(
+        None, "GPUs per host, such as `8` or `h100:8`. Default: `devices`; 0 for CPUs.", minimum=0
+    )
     cpus: int | None = _starter(None, "CPUs per host. Default: 4 per device.", minimum=1)
-    notice: int = _starter(
-        120, "Seconds before the time limit at which to save.", minimum=1, maximum=65535
+    notice: int | None = _starter(
+        None,
+        "Seconds before the time limit at which to save. Default: 120, and more for a large model.",
+        minimum=1,
+        maximum=65535,
     )
     requeues: int = _starter(20, "Times to requeue after pre-emption or the limit.", minimum=0)
     sbatch: dict[str, Any] = _starter({}, "More sbatch options, such as `mem` or `qos`.")
     wait: bool = _starter(True, "Follow the job to its end. False returns once it is queued.")
     print_script: bool = _starter(False, "Print the batch script, and submit nothing.")
+
+    @property
+    def on_gpus(self) -> bool:
+        """Some sites give GPUs only through `gres`."""
+        return self.gpus != 0 or "gpu" in str(self.sbatch.get("gres", ""))
 
 
 CLUSTERS: dict[str, type[ClusterConfig]] = {
@@ -207,12 +224,15 @@ def _check_slurm(cluster: SlurmConfig) -> list[str]:
     messages = []
     if cluster.address is not None:
         messages.append("cluster=slurm learns host 0's address from Slurm. Remove cluster.address.")
-    if cluster.notice >= cluster.minutes * 60:
+    if cluster.notice and cluster.notice >= cluster.minutes * 60:
         messages.append(
             f"cluster.notice={cluster.notice} seconds leaves no time to train within "
             f"cluster.minutes={cluster.minutes}. Raise the limit or lower the notice."
         )
-    if cluster.gpus and cluster.gpus < cluster.devices:
+    gpus = _GPUS.fullmatch(str(cluster.gpus or 0))
+    if not gpus:
+        messages.append(f"cluster.gpus={cluster.gpus} is not a count, or TYPE:COUNT as in h100:8.")
+    elif cluster.gpus and int(gpus[1]) < cluster.devices:
         messages.append(
             f"cluster.gpus={cluster.gpus} is too few for cluster.devices={cluster.devices}. "
             "Remove cluster.gpus to get one per device."

@@ -1,0 +1,48 @@
+"""`isotrain doctor`."""
+
+import argparse
+import dataclasses
+import json
+import os
+
+from isotrain.doctor.examine import Findings, examine
+from isotrain.launch.secrets import redact
+from isotrain.tables import table
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="isotrain doctor",
+        description="Check this machine, and each fast path on it, offline. Paste the output into "
+        "a bug report. The exit status is 1 if a check fails.",
+    )
+    parser.add_argument("--json", action="store_true", help="print the findings as JSON")
+    flags = parser.parse_args(arguments)
+    os.environ["HF_HUB_OFFLINE"] = "1"  # bitsandbytes would look for a kernel there
+    findings = examine()
+    text = json.dumps(dataclasses.asdict(findings), indent=2) if flags.json else _text(findings)
+    print(redact(text))
+    return 0 if all(check.ok for check in findings.checks) else 1
+
+
+def _text(findings: Findings) -> str:
+    rows = [
+        [
+            check.name,
+            "skipped" if check.skipped else "ok" if check.ok else "FAILED",
+            "" if check.error is None else f"{check.error:.0e}",
+            "" if check.speed is None else f"{check.speed:.2f}x",
+            check.detail,
+        ]
+        for check in findings.checks
+    ]
+    failed = sum(not check.ok for check in findings.checks)
+    lines = [
+        ", ".join(f"{name} {version or 'absent'}" for name, version in findings.versions.items()),
+        "",
+        *table([["check", "result", "error", "speed", ""], *rows], left={0, 1, 4}),
+        "",
+        f"Error and speed are relative to the plain path on the {findings.device} device. "
+        + (f"Checks that failed: {failed}." if failed else "No check failed."),
+    ]
+    return "\n".join(lines)

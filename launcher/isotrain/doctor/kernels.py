@@ -1,0 +1,63 @@
+"""Tries torch's device, then each fast path on it: the core's, and those of every plugin."""
+
+from collections.abc import Iterator
+
+import torch
+
+from isotrain.attention.checks import check_attention
+from isotrain.devices import ready
+from isotrain.errors import UserError
+from isotrain.hooks import catalog
+from isotrain.job import Check
+from isotrain.launch.machine import total_memory, usable_cores
+from isotrain.models.skeleton import DTYPES
+from isotrain.plan.sizes import size
+from isotrain.preflight import machine
+from isotrain.preflight.head import check_chunks
+
+# On a GPU, these are the sizes of an 8B model and a row of 4,096 tokens.
+_HEADS = {"cuda": (32, 8, 128), "cpu": (8, 2, 64)}
+_EXAMPLES = {"cuda": (1500, 37, 900, 1, 1210, 448), "cpu": (375, 9, 225, 1, 302, 112)}
+_LOSS = {"cuda": (2048, 128256, 4096), "cpu": (1024, 32768, 256)}
+
+
+def examine() -> tuple[int, list[Check]]:
+    """The number of GPUs, and the checks, of which torch's own is the first."""
+    kind = machine.device_type()
+    device, dtype = ready(torch.device(kind)), DTYPES[machine.default_precision(kind)]
+    torch.set_num_threads(usable_cores())
+    sizes = (device, dtype, _HEADS[kind], _EXAMPLES[kind])
+    checks = [_torch(), check_attention("by_example", *sizes, timed=True)]
+    if kind == "cuda" and torch.cuda.get_device_capability() >= (8, 0):
+        checks.append(check_attention("varlen", *sizes, timed=True))
+    else:
+        checks.append(Check.skip("attention, varlen", "it needs a GPU of compute capability 8.0"))
+    checks.append(check_chunks(device, dtype, _LOSS[kind], rows=None, timed=True))
+    return torch.cuda.device_count() * (kind == "cuda"), [*checks, *_plugins(device)]
+
+
+def _torch() -> Check:
+    if cause := machine.unusable_gpu():
+        return Check("torch", False, cause)
+    host = f"{usable_cores()} cores and {size(total_memory())}"
+    if not torch.cuda.is_available():
+        features = torch.backends.cpu.get_cpu_capability()
+        return Check("torch", True, f"no GPU; {host}, with {features}")
+    gpu = torch.cuda.get_device_properties(0)
+    gpus = f"{torch.cuda.device_count()} x {gpu.name} of {size(gpu.total_memory)}"
+    return Check(
+        "torch", True, f"{gpus}, sm_{gpu.major}{gpu.minor}, CUDA {torch.version.cuda}; {host}"
+    )
+
+
+def _plugins(device: torch.device) -> Iterator[Check]:
+    for name, (source, *_) in catalog.installed().items():
+        manager = catalog.new_manager()
+        try:
+            manager.register(catalog.load(source).module, name)
+            for checks in manager.hook.check_device(device=device):
+                yield from checks
+        except UserError as error:
+            yield Check(name, False, str(error))
+        except Exception as error:
+            yield Check.raised(name, error)

@@ -1,0 +1,59 @@
+"""Keeps the weights of an export in a file where memory is short."""
+
+import mmap
+import os
+import tempfile
+import threading
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from pathlib import Path
+from typing import IO
+
+import torch
+from torch import Tensor
+
+_SEGMENT_BYTES = 1 << 32  # each mapping holds a file descriptor, so one serves many weights
+_RELEASE_SECONDS = 0.01
+
+
+@contextmanager
+def spilling(folder: Path, room: int) -> Iterator[Callable[[Tensor], Tensor]]:
+    """Yields what leaves the first `room` bytes of weights in memory, and maps the rest.
+
+    Merging and saving touch every page, so a thread keeps handing them back to the file.
+    """
+    segments: list[mmap.mmap] = []
+    files, done = ExitStack(), threading.Event()
+    file: IO[bytes]
+
+    def place(value: Tensor) -> Tensor:
+        nonlocal room, file
+        room -= value.nbytes
+        if room >= 0 or not value.nbytes:
+            return value
+        if not segments or file.tell() + value.nbytes > len(segments[-1]):
+            # It is sparse and has no name, so it takes what is written, and leaves nothing.
+            file = files.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
+            file.truncate(max(_SEGMENT_BYTES, value.nbytes))
+            segments.append(mmap.mmap(file.fileno(), 0))
+        start = file.tell()
+        # Written, since a full disk would answer a store into the mapping with SIGBUS.
+        file.write(value.contiguous().view(-1).view(torch.uint8).numpy().data)
+        file.seek(-value.nbytes % mmap.PAGESIZE, os.SEEK_CUR)
+        file.flush()
+        flat = torch.frombuffer(segments[-1], dtype=value.dtype, count=value.numel(), offset=start)
+        return flat.view(value.shape)
+
+    def release() -> None:
+        while not done.wait(_RELEASE_SECONDS):
+            for segment in segments:
+                segment.madvise(mmap.MADV_DONTNEED)
+
+    thread = threading.Thread(target=release, daemon=True)
+    thread.start()
+    try:
+        with files:
+            yield place
+    finally:
+        done.set()
+        thread.join()

@@ -1,0 +1,54 @@
+"""Runs all the hosts of a run on this machine, over loopback."""
+
+import contextlib
+import os
+import threading
+from collections.abc import Iterator
+from dataclasses import replace
+
+from isotrain.launch.attempts import Restarts, take_seat
+from isotrain.launch.failures import Failed
+from isotrain.launch.follower import follow
+from isotrain.launch.leader import Launcher, Result
+from isotrain.launch.progress import Display
+from isotrain.launch.seats import Seat
+from isotrain.launch.signals import StopSignals
+
+
+def take_all_seats(first: Launcher) -> Result:
+    """Host 0 runs here, and each other host in a thread that starts once host 0 listens."""
+    config, hosts = first.config, first.config.cluster.hosts
+    threads: list[threading.Thread] = []
+
+    def take_part(index: int, port: int) -> None:
+        own = replace(config, cluster=replace(config.cluster, host_rank=index))
+        seat, quiet = Seat(index, hosts, port=port), Display(quiet=True)
+        launcher = Launcher(own, first.folder, seat, StopSignals(), quiet, prepare=first.prepare)
+        with contextlib.suppress(Failed):  # host 0 reports it, and starts the others anew
+            follow(launcher, may_restart=lambda failure: False)
+
+    def start_others(port: int) -> None:
+        for index in range(1, hosts):
+            threads.append(threading.Thread(target=take_part, args=(index, port), daemon=True))
+            threads[-1].start()
+
+    try:
+        leader = replace(first, seat=Seat(0, hosts), listening=start_others)
+        return take_seat(leader, Restarts(config.cluster.restarts))
+    finally:
+        for thread in threads:
+            thread.join(30)
+
+
+@contextlib.contextmanager
+def gpus_hidden() -> Iterator[None]:
+    """Each host would take the same GPUs."""
+    before = os.environ.get("CUDA_VISIBLE_DEVICES")
+    os.environ["CUDA_VISIBLE_DEVICES"] = ""
+    try:
+        yield
+    finally:
+        if before is None:
+            del os.environ["CUDA_VISIBLE_DEVICES"]
+        else:
+            os.environ["CUDA_VISIBLE_DEVICES"] = before
