@@ -2,6 +2,9 @@
 
     python benchmarks/int8_layers.py [--device cuda] [--tokens 512] [--widths 2048 4096]
 
+Each line compares layers whose inputs have one type: int8 with fp32 inputs beside an fp32 layer,
+and with bf16 inputs beside a bf16 one.
+
 Every time includes quantising the inputs, and in mode=train the weights as well, on every pass.
 """
 
@@ -20,8 +23,8 @@ from torch import nn
 from isotrain_plugins.int8.backends.choice import choose
 from isotrain_plugins.int8.layers import FrozenLinear, TrainedLinear
 from isotrain_plugins.int8.measure import outlier_columns, outlier_count
-from isotrain_plugins.int8.weights import Int8Weight
 
+DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16}
 OUTLIER_FEATURES = 8  # inputs that pass bitsandbytes' threshold, as in a language model
 ENOUGH_SECONDS = 3.0  # a slow contender gets no more rounds after this long
 Work = Callable[[], object]
@@ -108,55 +111,52 @@ def with_backward(layer: nn.Module, x: torch.Tensor) -> Work:
 
 
 def show(title: str, seconds: dict[str, float]) -> None:
-    ours, floats = seconds["isotrain"], [seconds[n] for n in ("fp32", "bf16") if n in seconds]
+    ours = seconds["isotrain"]
     times = ", ".join(f"{name} {1000 * value:.2f}" for name, value in seconds.items())
-    ratios = {"float": min(floats)} | {
-        name: value for name, value in seconds.items() if name not in ("isotrain", "fp32", "bf16")
-    }
-    speeds = ", ".join(f"{value / ours:.2f}x {name}" for name, value in ratios.items())
+    speeds = ", ".join(
+        f"{v / ours:.2f}x {name}" for name, v in seconds.items() if name != "isotrain"
+    )
     print(f"{title}\n  ms: {times}\n  isotrain is {speeds}", flush=True)
 
 
-def compare(width: int, arguments: argparse.Namespace, backend) -> None:
-    device = arguments.device
-    dtype = torch.bfloat16 if device.type == "cuda" else torch.float32
-    layer = nn.Linear(width, width, device=device)
+def compare(width: int, precision: str, arguments: argparse.Namespace, backend) -> None:
+    device, dtype = arguments.device, DTYPES[precision]
+    layer = nn.Linear(width, width, device=device, dtype=dtype)
     nn.init.normal_(layer.weight, std=0.02)
-    x = torch.randn(arguments.tokens, width, device=device)
+    x = torch.randn(arguments.tokens, width, device=device, dtype=dtype)
     x[:, torch.randperm(width)[:OUTLIER_FEATURES]] *= 20
     columns = outlier_columns(x, outlier_count("auto", width))
-    base = copy.deepcopy(layer).to(dtype)
-    torchao = torchao_layers(base)
+    torchao = torchao_layers(layer)
 
+    on_gpu = device.type == "cuda"
     trained = {
-        "fp32": (layer, x),
-        "bf16": (copy.deepcopy(layer).bfloat16(), x.bfloat16()),
-        "isotrain": (TrainedLinear(base.weight, base.bias, backend), x.to(dtype)),
+        precision: (layer, x),
+        "isotrain": (TrainedLinear(layer.weight, layer.bias, backend, two_copies=on_gpu), x),
     }
+    still = copy.deepcopy(layer).requires_grad_(False)
+    ours = FrozenLinear(still.weight.shape, still.weight.float, columns, still.bias, backend)
     frozen = {
-        name: (copy.deepcopy(trained[name][0]).requires_grad_(False), trained[name][1])
-        for name in ("fp32", "bf16")
+        precision: (still, x),
+        "isotrain": (ours, x),
+        "bitsandbytes": (linear8bit(layer, device), x.half() if on_gpu else x),
     }
-    bias = nn.Parameter(base.bias.detach(), requires_grad=False)
-    ours = FrozenLinear(Int8Weight.of(layer.weight, columns, backend), bias, backend)
-    frozen["isotrain"] = (ours, x.to(dtype))
-    frozen["bitsandbytes"] = (linear8bit(layer, device), x.half() if x.is_cuda else x)
     inference = dict(frozen)
     if torchao:
-        inference["torchao"] = (torchao["frozen"], x.to(dtype))
-        trained["torchao"] = (torchao["train"], x.to(dtype))
+        inference["torchao"] = (torchao["frozen"], x)
+        trained["torchao"] = (torchao["train"], x)
 
     for title, contenders, kind in (
         (f"frozen, {len(columns)} outliers, forward", inference, forward),
         ("frozen, with backward", frozen, with_backward),
         ("mode=train, with backward", trained, with_backward),
     ):
+        if kind is with_backward and precision == "bf16" and not arguments.bf16_backward:
+            continue
         works = {
             name: kind(*pair) for name, pair in contenders.items() if name not in arguments.skip
         }
-        if kind is with_backward and not arguments.bf16_backward:
-            works.pop("bf16", None)
-        show(f"width {width}: {title}", timed(works, device, arguments.rounds, arguments.best))
+        seconds = timed(works, device, arguments.rounds, arguments.best)
+        show(f"width {width}, {precision}: {title}", seconds)
 
 
 def main() -> None:
@@ -168,7 +168,7 @@ def main() -> None:
     parser.add_argument("--rounds", type=int, default=9)
     parser.add_argument("--best", action="store_true", help="the best round, not the median")
     parser.add_argument(
-        "--skip", nargs="+", default=[], choices=["bf16", "bitsandbytes", "torchao"]
+        "--skip", nargs="+", default=[], choices=[*DTYPES, "bitsandbytes", "torchao"]
     )
     parser.add_argument(
         "--no-bf16-backward",
@@ -184,7 +184,8 @@ def main() -> None:
     print("bitsandbytes: Linear8bitLt, int8 weights, threshold 6; eval mode for the forward alone")
     print("torchao, if installed: eager; dynamic int8 (frozen) and int8 mixed precision (train)")
     for width in arguments.widths:
-        compare(width, arguments, backend)
+        for precision in (name for name in DTYPES if name not in arguments.skip):
+            compare(width, precision, arguments, backend)
 
 
 if __name__ == "__main__":

@@ -47,7 +47,7 @@ class Variants:
         models = {name: copy.deepcopy(model) for name in names}
         layers = base_layers(models["isotrain"])
         findings = dict(zip(layers, self.findings, strict=True))
-        described = self.converter.replace(models["isotrain"], layers, findings, self.device)
+        described = self.converter.replace(models["isotrain"], layers, findings)
         fp32_bytes = sum(4 * layer.weight.numel() for layer in layers.values())
         self.share = sum(entry["bytes"] for entry in described.values()) / fp32_bytes
         for name, layer in base_layers(models["bitsandbytes"]).items():

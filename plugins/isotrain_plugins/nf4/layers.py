@@ -61,8 +61,8 @@ class Nf4Linear(nn.Module):
         )
         # As integers, so that casting the model leaves them alone; as int8, because T5 casts its
         # activations to any other dtype that a weight has.
-        self.register_buffer("weight", packed.view(torch.int8), persistent=False)
         self.register_buffer("scales", state.absmax.view(torch.int32), persistent=False)
+        self.register_buffer("weight", packed.view(torch.int8), persistent=False)
 
     def __getattr__(self, name: str) -> Any:
         if name == "weight":

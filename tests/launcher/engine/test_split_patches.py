@@ -5,16 +5,17 @@ from types import SimpleNamespace
 
 import pytest
 import torch
+import torch.distributed as dist
 from deepspeed.runtime import utils
 from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
-from deepspeed.runtime.pipe import p2p, schedule
+from deepspeed.runtime.pipe import schedule
 from deepspeed.runtime.pipe.engine import PipelineEngine
 from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
-from isotrain.engine.boundary import use_short_headers
+from isotrain.engine.boundary import Headers
 from isotrain.parallel.grid import Grid
 
 MARKS = ["ds_pipe_replicated", "is_model_parallel_parameter("]
@@ -30,7 +31,12 @@ RELIED_ON = {
         (PipelineEngine._exec_reduce_grads, ["self.pipeline_enable_backward_allreduce"]),
         (PipelineEngine._reserve_pipe_buffers, ["self.pipe_buffers[key]"]),
     ],
+    "accumulation.py": [
+        (DeepSpeedZeroOptimizer.copy_grads_in_partition, ["async_accumulate_grad_in_cpu_via_gpu("]),
+        (DeepSpeedZeroOptimizer._get_cpu_offload_accumulator_slice, ["accumulated_grads_in_cpu["]),
+    ],
     "update.py": [
+        (utils.CheckOverflow.has_overflow, ["self.has_overflow_serial(params)"]),
         (PipelineEngine._exec_optimizer_step, ["self._take_model_step("]),
         (DeepSpeedEngine.step, ["self._take_model_step("]),
         (DeepSpeedEngine._take_model_step, ["self.clip_fp32_gradients()"]),
@@ -75,14 +81,17 @@ def test_deepspeed_numbers_ranks_as_the_grid_does():
         assert (grid.stage, grid.data_rank, grid.tensor_rank) == tuple(theirs)
 
 
-def test_a_header_holds_a_size_past_two_to_the_31(monkeypatch):
+def test_a_header_holds_a_size_past_two_to_the_31_and_stays_on_the_host(monkeypatch):
     wire = []
-    monkeypatch.setattr(p2p, "send", lambda tensor, stage: wire.append(tensor))
-    monkeypatch.setattr(p2p, "recv", lambda tensor, stage: tensor.copy_(wire.pop()))
+    monkeypatch.setattr(dist, "isend", lambda tensor, *where: wire.append(tensor))
+    monkeypatch.setattr(dist, "recv", lambda tensor, *where: tensor.copy_(wire.pop()))
     engine = SimpleNamespace(
-        DTYPE_TO_ID=PipelineEngine.DTYPE_TO_ID, ID_TO_DTYPE=PipelineEngine.ID_TO_DTYPE, device="cpu"
+        DTYPE_TO_ID=PipelineEngine.DTYPE_TO_ID,
+        ID_TO_DTYPE=PipelineEngine.ID_TO_DTYPE,
+        device="meta",
     )
-    use_short_headers(engine)
+    Headers(engine, Grid(stages=2))
     engine._send_tensor_meta(torch.empty(2**31 + 7, dtype=torch.bfloat16, device="meta"), 1)
-    buffer = engine._recv_tensor_meta(0)  # never touched, so it takes no memory
-    assert (buffer.shape, buffer.dtype) == ((2**31 + 7,), torch.bfloat16)
+    assert wire[0].is_cpu
+    buffer = engine._recv_tensor_meta(0)
+    assert (buffer.shape, buffer.dtype, buffer.is_meta) == ((2**31 + 7,), torch.bfloat16, True)

@@ -39,7 +39,7 @@ def out_of_memory(folder, condition):
         @hookimpl
         def transform_model(model, run):
             def check(module, args, output):
-                rows = len(output)
+                rows = output.shape[:2].numel() / {LONGEST}
                 if not isinstance(output, FakeTensor) and {condition}:
                     raise torch.OutOfMemoryError("CUDA out of memory.")
 
@@ -54,7 +54,9 @@ def test_auto_takes_the_most_long_rows_that_fit_and_changes_no_bit(meaning, tmp_
     auto = isotrain.train([*noisy, AUTO, limit, f"run.dir={tmp_path / 'auto'}"])
     assert auto.summary["layout"]["micro_batch"] == 5
     assert plan_of([*noisy, AUTO, limit, f"data.seq_len={LONGEST}"])["layout"]["micro_batch"] == 5
-    fixed = isotrain.train([*noisy, "train.micro_batch=5", f"run.dir={tmp_path / 'fixed'}"])
+    assert auto.summary["layout"]["micro_tokens"] == 5 * LONGEST
+    tokens = f"train.micro_tokens={5 * LONGEST}"
+    fixed = isotrain.train([*noisy, tokens, f"run.dir={tmp_path / 'fixed'}"])
     assert_identical(auto.dir, fixed.dir)
 
 
@@ -68,9 +70,9 @@ def test_all_ranks_take_what_the_most_crowded_one_confirms(meaning, tmp_path):
 
 def test_auto_works_in_a_split_model(meaning, tmp_path):
     layout = ["cluster.devices=4", "parallel.tensor=2", "parallel.pipeline=2", AUTO]
-    crowded = out_of_memory(tmp_path, "run.grid.stage == 1 and rows > 7")
+    crowded = out_of_memory(tmp_path, "run.grid.stage == 1 and rows > 2")
     result = isotrain.train([*meaning.overrides(), *layout, *crowded, f"run.dir={tmp_path / 'r'}"])
-    assert result.summary["layout"]["micro_batch"] == 7
+    assert result.summary["layout"]["micro_batch"] == 2
     assert_follows(result.dir, plain_loop(meaning))
 
 

@@ -45,6 +45,7 @@ def test_the_float_model_is_never_whole():
 
     run.initial_value = watched
     assert convert(run)["converted"] >= 14
+    Plugins(run.config, ["int8"]).each("weights_loaded", model=run.model, run=run)
     assert 1 <= most <= 2
     assert all(parameter.is_meta for parameter in run.model.parameters())
     assert type(run.model.get_output_embeddings()) is nn.Linear
@@ -97,7 +98,7 @@ def test_layers_that_are_not_simply_called_stay_in_float():
     layers = dict(model.named_children())
     converter = Converter(Options(), choose(CPU), lambda p: torch.randn(p.shape), CPU)
     findings = converter.survey(model, layers, {"x": torch.randn(4, 8)})
-    described = converter.replace(model, layers, findings, CPU)
+    described = converter.replace(model, layers, findings)
     assert [type(layer) for layer in model.children()] == [FrozenLinear, nn.Linear, nn.Linear]
     assert "directly" in described["read"]["reason"]
     assert "never reach" in described["unused"]["reason"]

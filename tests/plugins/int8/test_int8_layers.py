@@ -12,8 +12,7 @@ from transformers.pytorch_utils import Conv1D
 from isotrain_plugins.int8.backends.choice import choose
 from isotrain_plugins.int8.layers import FrozenLinear, TrainedLinear
 from isotrain_plugins.int8.measure import outlier_columns, outlier_count, relative_error
-from isotrain_plugins.int8.planning import held_bytes
-from isotrain_plugins.int8.weights import Int8Weight
+from isotrain_plugins.int8.weights import Int8Weight, held_bytes
 
 BOUND = 0.02  # on the relative error of outputs and input gradients; docs/int8.md states it
 
@@ -41,7 +40,7 @@ def converted(layer, mode, backend, columns=()):
     if mode == "train":
         return TrainedLinear(layer.weight, layer.bias, backend, conv1d)
     weight = layer.weight.T if conv1d else layer.weight
-    return FrozenLinear(Int8Weight.of(weight, list(columns), backend), layer.bias, backend)
+    return FrozenLinear(weight.shape, lambda: weight, list(columns), layer.bias, backend)
 
 
 def error(actual, expected):
@@ -156,7 +155,7 @@ def test_outlier_columns_are_found_and_cut_the_error(backend):
 def test_bytes_are_as_planned_and_under_30_percent(backend, shape):
     outliers = outlier_count("auto", shape[1])
     held = Int8Weight.of(torch.randn(shape), list(range(outliers)), backend).nbytes
-    assert held == held_bytes(shape[1], shape[0], outliers)
+    assert held == held_bytes(*shape, outliers)
     assert held <= 0.3 * 4 * shape[0] * shape[1] or shape[0] == 17  # padded to 32
 
 

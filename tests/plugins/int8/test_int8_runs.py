@@ -97,7 +97,6 @@ def test_an_encoder_decoder_in_bf16_with_an_int8_output_layer(tmp_path):
         ("plugins.int8.backend=triton", "backend=triton cannot be used: it needs a GPU"),
         ("plugins.int8.backend=avx2 plugins.int8.tensor_cores=false", "contradicts"),
         ("plugins.int8.mode=train plugins.int8.outliers=4", "mode=frozen only"),
-        ("cluster.devices=2 parallel.tensor=2", "does not work with parallel.tensor"),
     ],
 )
 def test_refusals_come_before_launch(meaning, tmp_path, settings, message):

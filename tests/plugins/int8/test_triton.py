@@ -53,20 +53,38 @@ def compiled(kernel, capability, pointers, constants, **options):
         (90, 0, r"mma\S*\.s32\.s8\.s8"),
     ],
 )
-def test_the_product_compiles_to_int8_matrix_instructions(capability, tile, instruction):
-    sizes = dict(TILES[tile][1])
+@pytest.mark.parametrize("transposed", [False, True])
+def test_the_product_compiles_to_int8_matrix_instructions(
+    capability, tile, instruction, transposed
+):
+    kernel = compiled_product(capability, tile, transposed)
+    assert re.search(instruction, kernel.asm["ptx"])
+    assert kernel.metadata.shared <= SMALLEST_SHARED_MEMORY
+
+
+@pytest.mark.parametrize("transposed", [False, True])
+def test_two_blocks_of_the_largest_tile_fit_an_h100s_registers(tmp_path, transposed):
+    kernel = compiled_product(90, -1, transposed)
+    (tmp_path / "kernel.cubin").write_bytes(kernel.asm["cubin"])
+    command = [triton.knobs.nvidia.cuobjdump.path, "-res-usage", tmp_path / "kernel.cubin"]
+    usage = re.search(r"REG:(\d+) STACK:(\d+)", subprocess.check_output(command, text=True))
+    assert 2 * int(usage[1]) * 32 * kernel.metadata.num_warps <= 65536 and usage[2] == "0"
+
+
+def compiled_product(capability, tile, transposed):
+    sizes = dict(TILES[tile][1], TRANSPOSED=transposed)
     options = {key: sizes.pop(key) for key in ("num_warps", "num_stages")}
     pointers = {"quantised": "*i8", "weights": "*i8", "output": "*bf16", "outlier_inputs": "*bf16"}
     pointers |= dict.fromkeys(("row_scales", "output_scales", "bias", "kept"), "*fp32")
-    kernel = compiled(kernels.multiply, capability, pointers, sizes, **options)
-    assert re.search(instruction, kernel.asm["ptx"])
-    assert kernel.metadata.shared <= SMALLEST_SHARED_MEMORY
+    if transposed:  # the backward pass has none of these
+        sizes |= dict.fromkeys(("output_scales", "bias", "outlier_inputs", "kept"))
+    return compiled(kernels.multiply, capability, pointers, sizes, **options)
 
 
 @pytest.mark.parametrize("factors", [{}, {"factors": None}])
 def test_quantising_compiles_without_fused_rounding(factors):
     pointers = {"x": "*fp16", "factors": "*fp32", "quantised": "*i8", "scales": "*fp32"}
-    constants = {"BLOCK": 1024, **factors}
+    constants = {"BLOCK": 1024, "GIVEN": False, **factors}
     ptx = compiled(kernels.quantise, 80, pointers, constants).asm["ptx"]
     assert "div.rn.f32" in ptx
     assert "fma." not in ptx

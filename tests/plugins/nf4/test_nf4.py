@@ -25,7 +25,7 @@ def rounded(weight):
 def test_a_layer_trains_after_it_evaluates(device, inputs, outputs):
     torch.manual_seed(0)
     weight, bias = torch.randn(outputs, inputs, device=device), torch.randn(outputs, device=device)
-    layer = Nf4Linear(weight, nn.Parameter(bias)).to(device)
+    layer = Nf4Linear(weight.shape, lambda: weight, nn.Parameter(bias))
     x = torch.randn(2, 3, inputs, device=device, requires_grad=True)
     with torch.no_grad():
         evaluated = layer.eval()(x)

@@ -1,27 +1,9 @@
 import pytest
-import torch
-from hypothesis import given
-from hypothesis import strategies as st
-from isotrain_plugins.unpad.attention import blocks_of
 
 import isotrain
 from support.faults import local_plugin
 from support.reference import Meaning, assert_follows, plain_loop
 from support.tiny import make_rows, save_model, save_rows
-
-
-@given(st.lists(st.integers(1, 9), min_size=1, max_size=5), st.integers(2, 9))
-def test_blocks_are_the_examples_and_keep_their_windows(lengths, window):
-    examples = [torch.ones(n, n, dtype=torch.bool).tril().triu(1 - window) for n in lengths]
-    blocks = blocks_of(torch.block_diag(*examples)[None, None])
-    assert [size for size, _ in blocks] == lengths
-    for (size, mask), example in zip(blocks, examples, strict=True):
-        assert mask is None if size <= window else torch.equal(mask[0, 0], example)
-
-
-def test_a_mask_that_looks_ahead_is_left_whole():
-    ((size, mask),) = blocks_of(torch.ones(1, 1, 3, 3, dtype=torch.bool))
-    assert size == 3 and mask.all()
 
 
 def meaning_of(tmp_path, model_type="llama", **settings):
@@ -38,11 +20,15 @@ def meaning_of(tmp_path, model_type="llama", **settings):
         ("mistral", {"sliding_window": 9}, "cluster.devices=2 parallel.zero=3"),
         ("gpt2", {}, "plugins.recompute.enabled=true plugins.recompute.scope=attention"),
         ("llama", {}, "cluster.devices=4 parallel.pipeline=2 parallel.tensor=2"),
+        ("llama", {}, "cluster.devices=2 parallel.tensor=2 parallel.sequence=true"),
+        ("gemma2", {"sliding_window": 9}, "model.attention=eager"),
+        # The joined rows are longer than the model has positions.
+        ("gpt2", {"n_positions": 25}, "data.seq_len=25"),
     ],
 )
 def test_joined_rows_train_as_separate_ones(tmp_path, model_type, settings, layout):
     meaning = meaning_of(tmp_path, model_type, **settings)
-    options = ["train.micro_batch=4", "plugins.unpad.enabled=true", *layout.split()]
+    options = ["train.micro_batch=4", *layout.split()]
     run, summary = isotrain.train([*meaning.overrides(), *options, f"run.dir={tmp_path / 'run'}"])
     assert_follows(run, plain_loop(meaning))
     report = summary["plugins"]["unpad"]

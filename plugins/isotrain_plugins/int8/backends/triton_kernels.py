@@ -98,8 +98,6 @@ def multiply(
         if output_scales is not None:
             scales = scales * tl.load(output_scales + n, in_outputs, 0.0)
         y = sums.to(tl.float32) * scales
-        if bias is not None:
-            y += tl.load(bias + n, in_outputs, 0.0)
         if kept is not None:
             for start in range(0, outliers, 16):
                 i = start + tl.arange(0, 16)
@@ -113,4 +111,6 @@ def multiply(
                     y = tl.dot(x, w, y, input_precision="tf32x3")
                 else:
                     y = tl.dot(x.to(tl.float32), w, y, input_precision="tf32")
+        if bias is not None:
+            y += tl.load(bias + n, in_outputs, 0.0)
         tl.store(to, y.to(output.dtype.element_ty), in_rows & in_outputs)
