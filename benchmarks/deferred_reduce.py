@@ -40,7 +40,13 @@ def after_step(metrics, run):
 
 
 def measure(
-    hosts: Hosts, folder: Path, steps: int, stage: int, deferred: bool, micro_batches: int
+    hosts: Hosts,
+    folder: Path,
+    steps: int,
+    stage: int,
+    deferred: bool,
+    micro_batches: int,
+    *more: str,
 ) -> tuple[float, float, int]:
     """Bytes and seconds of a step after the first, and the model's bytes."""
     run = Path(tempfile.mkdtemp(dir=folder))
@@ -56,14 +62,28 @@ def measure(
         f"plugins.counter.file={folder / 'counter.py'}",
         # ZeRO-3 would keep all of so small a model's weights gathered, as it cannot a large one's.
         "deepspeed.zero_optimization.stage3_param_persistence_threshold=0",
+        *more,
     ]
-    for ended in hosts.train(overrides, [run, run], seconds=600):
+    for ended in hosts.train(overrides, [run] * hosts.count, seconds=600):
         if ended.status:
             sys.exit(ended.stderr)
     records = [json.loads(line) for line in (run / "metrics.jsonl").read_text().splitlines()]
     sent = records[-1]["link_bytes"] - records[-2]["link_bytes"]
     seconds = statistics.median(record["step_seconds"] for record in records[1:])
     return sent, seconds, 4 * json.loads((run / "summary.json").read_text())["parameters"]
+
+
+def under_a_pipeline(folder: Path, steps: int) -> None:
+    """Each rank is a host. Hidden states are counted too, and short rows keep them small."""
+    (folder / "short.jsonl").write_text(64 * (json.dumps({"input_ids": [1, 2, 3, 4]}) + "\n"))
+    split = ("parallel.pipeline=2", f"data.train={folder / 'short.jsonl'}")
+    with Hosts(4) as hosts:
+        for deferred in (False, True):
+            sent, _, model_bytes = measure(hosts, folder, steps, 1, deferred, 8, *split)
+            print(
+                f"pipeline 2 x data 2, ZeRO-1, {'deferred' if deferred else 'stock'}: "
+                f"{sent / 1e6:.2f} MB a step, {sent / (2 * model_bytes):.3f} times the least"
+            )
 
 
 def main() -> None:
@@ -86,6 +106,7 @@ def main() -> None:
                 f"{sent / 1e6:>8.2f} {sent / (2 * model_bytes):>15.3f} {seconds[case]:>7.2f}",
                 flush=True,
             )
+        under_a_pipeline(folder, arguments.steps)
     print(f"The model has {model_bytes / 1e6:.2f} MB. Speed over stock DeepSpeed:")
     for ours, stock in ((2, 2), (2, 1), (3, 3)):
         ratio = seconds[stock, False, 8] / seconds[ours, True, 8]

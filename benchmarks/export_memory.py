@@ -57,7 +57,8 @@ def main():
     print(f"{run.summary['parameters'] / 1e6:.0f}M parameters in {run.summary['precision']}")
     for plugin, (training, export) in peaks.items():
         print(
-            f"{plugin}: training {training / 2**20:,.0f} MiB, export {export / 2**20:,.0f} MiB, {export / training:.2f}"
+            f"{plugin}: training {training / 2**20:,.0f} MiB, export {export / 2**20:,.0f} MiB, "
+            f"or {export / training:.2f} of it"
         )
     sys.exit(any(export > training for training, export in peaks.values()))
 

@@ -175,7 +175,7 @@ def table(results):
         return f"| {title} | {speeds} | {one['peak'] / other['peak']:.2f} | {loss:.0e} | {target} |"
 
     lines = [
-        "| job | tokens/s | the other's | speed | memory | first losses differ by | target on an H100 |",
+        "| job | tokens/s | the other's | speed | memory | first loss, apart | H100 target |",
         "|---|---|---|---|---|---|---|",
         versus("LoRA, packed rows, beside Trainer", "packed", "peer-packed", "14,000, and 1.15"),
         versus("LoRA, chats, beside Trainer", "chats", "peer-chats", "1.5, in 0.8 of the memory"),

@@ -22,6 +22,7 @@ from liger_kernel.ops import rms_norm, swiglu  # noqa: E402
 from torch._subclasses.fake_tensor import FakeTensorMode  # noqa: E402
 from torch.utils._python_dispatch import TorchDispatchMode  # noqa: E402
 from torch.utils._pytree import tree_leaves  # noqa: E402
+from transformers.utils import import_utils  # noqa: E402
 
 from isotrain import Row  # noqa: E402
 from isotrain.config.compose import compose  # noqa: E402
@@ -100,6 +101,7 @@ def without_a_driver(watch):
     torch.cuda.get_device_properties = lambda _: SimpleNamespace(multi_processor_count=132)
     torch.cuda.get_device_capability = lambda *_: (9, 0)
     rms_norm.device_context = swiglu.device_context = contextlib.nullcontext
+    import_utils.is_fake_tensor = lambda _: False  # or transformers would skip what it waits for
     # A run's very first micro-batch reads one result, to check the chunked loss.
     loss._CheckedOnce._try = lambda once, forward, batch: once._chunked(forward, batch)
 

@@ -10,14 +10,11 @@ from pathlib import Path
 import pytest
 import torch
 
-from support.planning import config_only
+from support.planning import LLAMA_8B, config_only
 
 pytest.importorskip("liger_kernel")
 
 HERE = Path(__file__).parent
-LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
-LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
-LLAMA_8B |= {"vocab_size": 128256, "max_position_embeddings": 8192}
 
 
 @pytest.fixture(scope="module")
@@ -48,8 +45,8 @@ def test_it_never_waits_for_the_gpu_and_holds_no_square(step):
     assert {"lora", "liger", "recompute", "unpad"} <= set(found["plugins"])
     assert found["gradients"] == ["cuda:0 torch.bfloat16"]
     assert found["waits"] == found["squares"] == []
-    # Two micro-batches hold several examples, and a quarter of the layers run twice.
-    assert (found["attention"], found["varlen_calls"]) == ("varlen", 2 * (32 + 8))
+    # In each of four micro-batches, a quarter of the layers run twice.
+    assert (found["attention"], found["varlen_calls"]) == ("varlen", 4 * (32 + 8))
     assert len(found["kernels"]) == 5
 
 

@@ -88,6 +88,7 @@ def test_a_shrunken_copy_trains(name, tmp_path):
     write_data(tmp_path)
     tensor, pipeline = min(config.parallel.tensor, 2), min(config.parallel.pipeline, 2)
     devices = max(tensor * pipeline, min(config.cluster.devices, 2))
+    devices *= 2 if config.plugins.deferred_reduce.enabled is True else 1
     smaller = ["cluster=local", "cluster.hosts=1", f"cluster.devices={devices}"]
     smaller += [f"parallel.tensor={tensor}", f"parallel.pipeline={pipeline}"]
     smaller += ["train.steps=2", "train.global_batch=2", "schedule.warmup_steps=0"]

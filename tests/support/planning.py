@@ -17,6 +17,9 @@ SMALL_LLAMA = {
     "num_key_value_heads": 2,
     "head_dim": 16,
 }
+LLAMA_8B = {"hidden_size": 4096, "intermediate_size": 14336, "num_hidden_layers": 32}
+LLAMA_8B |= {"num_attention_heads": 32, "num_key_value_heads": 8, "head_dim": 128}
+LLAMA_8B |= {"vocab_size": 128256, "max_position_embeddings": 8192}
 
 
 def config_only(folder, model_type="llama", **sizes):

@@ -86,7 +86,9 @@ def _mask(stock: Forward, needs_mask: bool, *args: Any, **asked: Any) -> Any:
     # A model that refuses None reads its mask, and eager attention's scores are square anyway.
     if needs_mask or not asked.get("allow_is_causal_skip", True):
         return stock(**asked)
-    return boundaries if boundaries.window or _repeats_keys(boundaries) else None
+    # Left to itself on a GPU, sdpa might choose a kernel that holds all the scores.
+    own_kernel = boundaries.varlen or _repeats_keys(boundaries)
+    return boundaries if boundaries.window or own_kernel else None
 
 
 def _rules_in(function: Any) -> set[str]:

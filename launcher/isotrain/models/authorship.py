@@ -6,15 +6,15 @@ from typing import Any
 
 from torch import nn
 
-_KNOWN = (
-    "transformers",
-    "kernels.",
-    "torch.",
-    "peft.",
-    "deepspeed.",
-    "isotrain.",
-    "isotrain_plugins.",
-)
+from isotrain.hooks.catalog import installed
+
+_LIBRARIES = ("transformers", "kernels.", "torch.", "peft.", "deepspeed.", "isotrain.")
+
+
+def known_packages() -> tuple[str, ...]:
+    """The libraries, the core and the built-in plugins."""
+    sources = (source for claims in installed().values() for source in claims)
+    return _LIBRARIES + tuple(str(source.module) for source in sources if source.built_in)
 
 
 def written_in(code: Any, packages: tuple[str, ...]) -> bool:
@@ -26,8 +26,9 @@ def written_in(code: Any, packages: tuple[str, ...]) -> bool:
 
 def reader_of_masks(model: nn.Module) -> str | None:
     """The name of a module in which a third party's code may be handed an attention mask."""
+    known = known_packages()
     for name, module in model.named_modules():
-        foreign = not all(written_in(code, _KNOWN) for code in _sees_arguments(module))
+        foreign = not all(written_in(code, known) for code in _sees_arguments(module))
         if foreign and len(inspect.signature(type(module).forward).parameters) > 2:
             return name or "the model"
     return None

@@ -1,6 +1,8 @@
 """Reads a pretrained model's files one tensor at a time, under the model's own names."""
 
 import copy
+import json
+import math
 import pickle
 import zipfile
 from collections import defaultdict
@@ -9,6 +11,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import torch
 import xxhash
 from safetensors import SafetensorError, safe_open
@@ -23,6 +26,7 @@ from transformers.core_model_loading import (
 from isotrain.errors import UserError
 from isotrain.models.holding import Cut
 
+_FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 _DIGEST_SAMPLES, _DIGEST_SAMPLE_BYTES = 1024, 4096
 
 
@@ -38,6 +42,15 @@ def weights_digest(files: list[Path]) -> str:
     return digest.hexdigest()
 
 
+def _read_rows(
+    path: Path, start: int, shape: tuple[int, ...], dtype: torch.dtype, cut: Cut
+) -> torch.Tensor:
+    """Unless it maps the file, safetensors reads a whole tensor for any slice of it."""
+    row, count = math.prod(shape[1:]) * dtype.itemsize, cut.stop - cut.start
+    stored = np.fromfile(path, np.uint8, count * row, offset=start + cut.start * row)
+    return torch.from_numpy(stored).view(dtype).view(count, *shape[1:])
+
+
 class PretrainedWeights:
     """Stored tensors, renamed and merged by transformers' own rules for this model."""
 
@@ -45,7 +58,7 @@ class PretrainedWeights:
         self._skeleton = skeleton
         self._readers: dict[str, Callable[[], torch.Tensor]] = {}
         self._stored_shapes: dict[str, tuple[int, ...]] = {}
-        self._slices: dict[str, Any] = {}
+        self._rows: dict[str, Callable[[Cut], torch.Tensor]] = {}
         for path in files:
             try:
                 self._open(path)
@@ -65,8 +78,8 @@ class PretrainedWeights:
         return self._stored_shapes[self._keys[name]] if name in self._keys else None
 
     def read_part(self, name: str, cut: Cut | None) -> torch.Tensor:
-        if cut and (stored := self._slices.get(self._keys.get(name, ""))) is not None:
-            return stored[(slice(None),) * cut.dim + (slice(cut.start, cut.stop),)]
+        if cut and cut.dim == 0 and (rows := self._rows.get(self._keys.get(name, ""))):
+            return rows(cut)
         return cut.of(self.read(name)) if cut else self.read(name)
 
     def read(self, name: str) -> torch.Tensor:
@@ -87,10 +100,15 @@ class PretrainedWeights:
             return
         # Mapping the file instead would leave all of it in every rank's resident memory.
         file = safe_open(path, framework="pt", backend="pread")
+        with path.open("rb") as raw:
+            header = json.loads(raw.read(int.from_bytes(raw.read(8), "little")))
+            data = raw.tell()
         for key in file.keys():  # noqa: SIM118 (it is no dict)
             self._readers[key] = partial(file.get_tensor, key)
-            self._slices[key] = file.get_slice(key)
-            self._stored_shapes[key] = tuple(self._slices[key].get_shape())
+            self._stored_shapes[key] = shape = tuple(header[key]["shape"])
+            if dtype := _FLOATS.get(header[key]["dtype"]):
+                start = data + header[key]["data_offsets"][0]
+                self._rows[key] = partial(_read_rows, path, start, shape, dtype)
 
     def _match_names(self) -> None:
         rules = get_model_conversion_mapping(self._skeleton)

@@ -87,7 +87,7 @@ class Prediction:
     layout: Layout
     stages: tuple[StageCost, ...]
     usable_bytes: int
-    loss: str  # chunked, model or plugin
+    loss: str  # chunked, labelled, model or plugin
     left_out: dict[str, str]  # plugin -> why its transform is not counted
 
     @property

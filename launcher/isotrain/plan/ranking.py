@@ -114,7 +114,11 @@ class _Search:
 
     def _families(self, offload: Any) -> Iterator[tuple[ParallelConfig, Switches]]:
         cluster, skeleton = self._config.cluster, self._planner.workload.skeleton
-        choices = [[(name, False), (name, on)] for name, on in self._either.items()]
+        # Among equals the first wins, so a plugin that makes no difference stays as it is given.
+        choices = [
+            [(name, on), (name, False)][:: 1 if self._config.plugins[name].enabled else -1]
+            for name, on in self._either.items()
+        ]
         for tensor in _divisors(cluster.devices):  # a tensor group talks too much to leave its host
             for pipeline in _divisors(cluster.world_size // tensor):
                 if size_problems(skeleton, tensor, pipeline):

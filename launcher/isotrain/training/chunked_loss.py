@@ -12,7 +12,7 @@ from transformers import PreTrainedModel
 
 from isotrain.batches.collate import MicroBatch
 from isotrain.data.rows import IGNORE
-from isotrain.models.authorship import written_in
+from isotrain.models.authorship import known_packages, written_in
 from isotrain.training.cross_entropy import Head, summed_cross_entropy
 from isotrain.training.loss_products import MatrixProduct
 
@@ -22,16 +22,41 @@ _NEUTRAL_HOOKS = ("deepspeed.", "isotrain.", "transformers.")
 
 def obstacle(model: Any) -> str | None:
     """What keeps this model's loss from being chunked, as far as its structure shows."""
-    if not isinstance(model, PreTrainedModel) or not written_in(type(model), ("transformers",)):
-        return "a plugin replaced the model"
-    if "_loss_function" in vars(model) or _altered(model):
-        return "a plugin changes the model's output"
+    if reason := _around_the_layer(model):
+        return reason
     layer = model.get_output_embeddings()
     if type(layer) is not nn.Linear or set(layer._parameters) != {"weight", "bias"}:
         return "the output layer is not a plain linear layer"
     if _altered(layer):
         return "a plugin changes the output layer"
     return None
+
+
+def takes_any_positions(model: Any) -> bool:
+    """Whether `labelled_loss` suits this decoder: no third party has a hand in its output."""
+    if _around_the_layer(model) or model.config.is_encoder_decoder:
+        return False
+    known = known_packages()
+    return all(
+        written_in(type(part), known)
+        and not _altered(part, known)
+        and all(written_in(hook, known) for hook in part._forward_pre_hooks.values())
+        for part in model.get_output_embeddings().modules()
+    )
+
+
+def labelled_loss(model: Any, forward: Callable[..., Any], batch: MicroBatch) -> Tensor:
+    """The cross-entropy, from an output layer that is called on the labelled positions alone."""
+    targets = F.pad(batch.labels[:, 1:], (0, 1), value=IGNORE).flatten()
+    # A filler takes its first position, which has no target either.
+    chosen = torch.nonzero_static(targets != IGNORE, size=max(1, batch.targets), fill_value=0)[:, 0]
+
+    def select(layer: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+        return arguments[0].flatten(0, 1).index_select(0, chosen)[None]
+
+    with model.get_output_embeddings().register_forward_pre_hook(select):
+        logits = forward(**batch.inputs, use_cache=False).logits[0].float()
+    return F.cross_entropy(logits, targets.index_select(0, chosen), reduction="sum")
 
 
 @dataclass(frozen=True)
@@ -123,7 +148,15 @@ def _forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterato
             attributes["forward"] = before
 
 
-def _altered(module: nn.Module) -> bool:
+def _around_the_layer(model: Any) -> str | None:
+    if not isinstance(model, PreTrainedModel) or not written_in(type(model), ("transformers",)):
+        return "a plugin replaced the model"
+    if "_loss_function" in vars(model) or _altered(model):
+        return "a plugin changes the model's output"
+    return None
+
+
+def _altered(module: nn.Module, neutral: tuple[str, ...] = _NEUTRAL_HOOKS) -> bool:
     changes: list[Any] = [*module._forward_hooks.values(), *module._backward_hooks.values()]
     changes += [*module._backward_pre_hooks.values(), vars(module).get("forward")]
-    return not all(change is None or written_in(change, _NEUTRAL_HOOKS) for change in changes)
+    return not all(change is None or written_in(change, neutral) for change in changes)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import torch
@@ -9,7 +10,7 @@ import torch
 from isotrain.batches.collate import MicroBatch
 from isotrain.errors import UserError
 from isotrain.hooks.manager import Plugins
-from isotrain.training.chunked_loss import ChunkedLoss, obstacle
+from isotrain.training.chunked_loss import ChunkedLoss, labelled_loss, obstacle, takes_any_positions
 from isotrain.training.cross_entropy import Head
 from isotrain.training.run import Run
 
@@ -32,6 +33,10 @@ def _choose_loss(run: Run, plugins: Plugins, head: dict[str, float] | None) -> L
     if head is None:
         return model_loss
     if reason := obstacle(run.model):
+        asked = run.config.train.loss
+        if asked == "auto" and not head["auxiliary"] and takes_any_positions(run.model):
+            run.state(_STATE)["used"] = "labelled"
+            return partial(labelled_loss, run.model)
         return _fall_back(run, reason)
     run.state(_STATE)["used"] = "chunked"
     chunked = ChunkedLoss(run.model, Head(**head), plugins.first("matrix_product", run=run))
@@ -40,7 +45,7 @@ def _choose_loss(run: Run, plugins: Plugins, head: dict[str, float] | None) -> L
 
 
 def loss_used(run: Run) -> str:
-    """The loss that this rank computes: `chunked`, `model` or `plugin`."""
+    """The loss that this rank computes: `chunked`, `labelled`, `model` or `plugin`."""
     return str(run.state(_STATE).get("used", "model"))
 
 

@@ -85,6 +85,8 @@ def suspects_in(config: Config, active: Sequence[str]) -> list[Suspect]:
         *(setting("optimizer.name", "adamw") if config.optimizer.name == "adamw_8bit" else ()),
         *setting("train.compile", False),
         *setting("train.loss", "model"),
+        *setting("train.packed_attention", "mask"),
+        *setting("train.micro_tokens", None),
         *setting("model.attention", None),
         *setting("parallel.offload", "none"),
         *setting("parallel.sequence", False),

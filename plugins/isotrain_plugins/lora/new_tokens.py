@@ -14,12 +14,13 @@ from torch import Tensor, nn
 PARAMETER = "new_rows"  # part of the checkpoint's keys
 
 
-@dataclass(frozen=True)
+@dataclass(eq=False)
 class _AddRows:
     ids: Tensor  # sorted
 
     def __call__(self, layer: Any, args: tuple[Tensor, ...], output: Tensor) -> Tensor:
-        ids, rows, x = self.ids.to(output.device), getattr(layer, PARAMETER), args[0]
+        self.ids = self.ids.to(output.device)  # once, since each copy would wait for a GPU
+        ids, rows, x = self.ids, getattr(layer, PARAMETER), args[0]
         if not isinstance(layer, nn.Embedding):
             return output.index_add(-1, ids, nn.functional.linear(x, rows))
         places = torch.searchsorted(ids, x.contiguous()).clamp_max(len(ids) - 1)

@@ -33,7 +33,8 @@ def test_a_plugins_wrong_kernel_fails_it(tmp_path, monkeypatch, capsys):
         "def check_device(device):\n"
         "    import torch\n"
         "    inputs = random_inputs([(9,)], device, torch.float32)\n"
-        "    return [check_kernel('sine', lambda x: x.sin() + (x - x.detach()), torch.sin, inputs)]\n"
+        "    wrong_gradient = lambda x: x.sin() + (x - x.detach())\n"
+        "    return [check_kernel('sine', wrong_gradient, torch.sin, inputs)]\n"
     )
     (package := tmp_path / "off_by_one-1.dist-info").mkdir()
     (package / "METADATA").write_text("Name: off-by-one\nVersion: 1\n")

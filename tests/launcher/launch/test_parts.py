@@ -81,6 +81,13 @@ def test_the_culprit_of_a_hang():
     assert guilty(ahead | {"waiting": True}, behind | {"waiting": True}) == [1]
 
 
+def test_where_collectives_do_not_block_the_culprit_is_the_one_that_others_are_ahead_of():
+    # Rank 1 waits for rank 3 in their tensor group, and so holds up rank 0 in the data group.
+    counts = [{"data": 8, "t0": 5}, {"data": 7, "t1": 6}, {"t0": 5}, {"t1": 5}]
+    standings = [Standing(n, "", "step 3", 9, collectives=own) for n, own in enumerate(counts)]
+    assert [standing.rank for standing in hangs.culprits(standings)] == [3]
+
+
 def test_a_main_thread_that_waits_for_the_writer_is_judged_by_the_writer():
     def dump(*files):
         thread = 'Thread 0x1 (most recent call first):\n  File "{}", line 1 in f\n'
@@ -175,7 +182,9 @@ def test_progress_shows_loss_speed_time_left_and_evaluations(monkeypatch, termin
         ("cluster=ssh cluster.nodes=[a] cluster.env=['A=b']", "only names"),
         ("cluster=ssh cluster.nodes=[a] cluster.ssh_config=missing", "not a file"),
         ("cluster=ssh cluster.hostfile=missing", "Cannot read cluster.hostfile"),
-        ("cluster=slurm cluster.minutes=1", "leaves no time"),
+        ("cluster=slurm cluster.minutes=1 cluster.notice=60", "leaves no time"),
+        ("cluster=slurm cluster.gpus=h100", "TYPE:COUNT"),
+        ("cluster=slurm cluster.gpus=h100:1 cluster.devices=2", "too few"),
         ("cluster=slurm cluster.gpus=1 cluster.devices=2", "too few"),
         ("cluster=slurm cluster.sbatch.nodes=2", "Use cluster.hosts"),
         ("cluster=slurm cluster.sbatch.wrap=ls", "cluster.sbatch.wrap"),

@@ -11,6 +11,7 @@ import pytest
 
 import isotrain
 from isotrain.launch import machine
+from support.faults import local_plugin
 from support.hosts import survivors
 from support.mishaps import planted
 from support.reference import assert_identical
@@ -72,3 +73,25 @@ def test_a_secret_in_the_config_is_refused(job, tmp_path, monkeypatch):
 def test_ranks_start_cold_where_there_is_a_gpu(job, tmp_path):
     assert machine.cuda_present() or sys.platform != "linux"
     assert isotrain.train([*job, f"run.dir={tmp_path}"]).summary
+
+
+def test_every_process_group_gets_the_runs_timeout_and_shows_its_count(job, tmp_path):
+    body = """
+        @hookimpl
+        def report(run):
+            from isotrain.engine.backend import collectives_started
+
+            groups = torch.distributed.distributed_c10d._world.pg_map
+            limits = [group._get_backend(run.device).options._timeout for group in groups]
+            before = collectives_started()
+            run.grid.add_up(0)
+            started = sum(collectives_started().values()) - sum(before.values())
+            return {"seconds": [limit.total_seconds() for limit in limits], "started": started}
+    """
+    layout = ["cluster.devices=4", "parallel.pipeline=2", "parallel.zero=1", "cluster.timeout=5000"]
+    spy = local_plugin(tmp_path, "spy", body)
+    seen = isotrain.train([*job, *layout, *spy, f"run.dir={tmp_path / 'run'}"]).summary["plugins"][
+        "spy"
+    ]
+    assert len(seen["seconds"]) > 4 and set(seen["seconds"]) == {5120}
+    assert seen["started"] == 1

@@ -2,6 +2,7 @@
 
 import json
 import os
+import re
 import shlex
 import signal
 import sys
@@ -14,6 +15,7 @@ import isotrain
 from support import daemons
 from support.hosts import ISOTRAIN
 from support.mishaps import planted
+from support.planning import LLAMA_8B, config_only
 from support.reference import assert_identical
 
 SLURM = ["cluster=slurm", "cluster.gpus=0", "cluster.cpus=4"]
@@ -43,6 +45,32 @@ def test_a_job_saves_and_requeues_at_the_notice_of_its_limit(slurm, start, tmp_p
     assert "Resuming after step 3" in ended.stderr
     assert "Restarts=1" in slurm(f"scontrol show job {job}")
     assert_identical(tmp_path / "run", unbroken)
+
+
+def test_a_job_that_cannot_save_in_time_still_requeues(slurm, start, tmp_path, unbroken):
+    stuck = [*planted("hold", step=3, once="true"), "checkpoint.every=2", "cluster.notice=4"]
+    launcher = start(*SLURM, *stuck, env=slurm.env)
+    job = job_of(launcher)
+    launcher.until((tmp_path / "struck").exists)
+    slurm(f"scancel --signal=USR2 {job}")
+    launcher.until(lambda: "The time limit is near" in launcher.stderr)
+    launcher.until(lambda: "Restarts=1" in slurm(f"scontrol show job {job}"))
+    (tmp_path / "go").touch()
+    assert launcher.wait().status == 0
+    assert_identical(tmp_path / "run", unbroken)
+
+
+def test_a_large_job_asks_for_the_memory_and_the_notice_of_its_saves(tmp_path, capfd, monkeypatch):
+    monkeypatch.setattr("shutil.which", lambda name: None)  # no sinfo limits the request
+    words = ["recipe=llama3-8b", *config_only(tmp_path / "model", **LLAMA_8B), "cluster=slurm"]
+    isotrain.train(
+        [*words, "cluster.print_script=true", "cluster.gpus=h100:8", f"run.dir={tmp_path / 'run'}"]
+    )
+    options = dict(re.findall(r"#SBATCH --([\w-]+)=(\S+)", capfd.readouterr().out))
+    saved = 12 * 8.03e9
+    assert 1.25 * saved < int(options["mem"].removesuffix("M")) * 2**20 < 3 * saved
+    assert 600 < int(options["signal"].removeprefix("USR2@")) < 1200
+    assert options["gpus-per-node"] == "h100:8"
 
 
 def test_a_preempted_job_saves_and_waits_in_the_queue(slurm, start, tmp_path):

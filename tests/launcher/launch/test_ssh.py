@@ -1,11 +1,13 @@
 """cluster=ssh, against a real sshd."""
 
+import json
 import os
 import signal
 
 import pytest
 
 from support import daemons
+from support.faults import local_plugin
 from support.hosts import Launcher, survivors
 from support.mishaps import planted
 from support.reference import assert_identical
@@ -64,6 +66,18 @@ def test_one_hosts_failure_stops_all_and_shows_no_secret(over_ssh, tmp_path):
     assert ended.status == 1 and "Rank 1 on host 1" in ended.stderr
     assert ended.stderr.count("bad token [secret]") == 1
     assert "my token is [secret]" in (tmp_path / "run/logs/rank-1.log").read_text()
+
+
+def test_nccls_variables_reach_the_hosts_unasked(over_ssh, tmp_path):
+    body = """
+        @hookimpl
+        def report():
+            return {name: os.environ.get(name) for name in ("NCCL_DEBUG", "OTHER")}
+    """
+    spy, variables = local_plugin(tmp_path, "spy", body), {"NCCL_DEBUG": "WARN", "OTHER": "1"}
+    assert over_ssh("cluster.nodes=[node-a,node-b]", *spy, env=variables).wait().status == 0
+    seen = json.loads((tmp_path / "run/summary.json").read_text())["plugins"]["spy"]
+    assert seen == {"NCCL_DEBUG": "WARN", "OTHER": None}
 
 
 def test_a_host_that_is_down_is_named(over_ssh):

@@ -20,7 +20,7 @@ from isotrain.training import cross_entropy, loss_products
 from isotrain.training.chunked_loss import ChunkedLoss, obstacle
 from isotrain.training.cross_entropy import Head, summed_cross_entropy
 from isotrain.training.loss import model_loss
-from support.reference import Meaning, assert_follows, load_model, mean_loss, plain_loop
+from support.reference import Meaning, assert_follows, curve_of, load_model, mean_loss, plain_loop
 from support.tiny import make_rows, save_model, save_rows
 
 BART = {
@@ -263,3 +263,17 @@ def test_cuda_gives_the_plain_loss_and_gradients(small_chunks, dtype):
     expected = differentiated(plain, tensors, targets, Head(0.5, 3.0), torch.float64)
     for got, wanted in zip(actual, expected, strict=True):
         assert (got - wanted).norm() < 1e-2 * wanted.norm()
+
+
+@pytest.mark.parametrize("layout", ["parallel.zero=3", "parallel.tensor=2"])
+def test_an_adapted_output_layer_sees_only_labelled_positions(tmp_path, layout):
+    rows = make_rows(3)
+    meaning = Meaning(save_model(tmp_path / "model"), save_rows(tmp_path / "rows.jsonl", rows))
+    meaning = meaning.but(steps=2, global_batch=3, optimizer="sgd", lr=0.5)
+    adapted = ["plugins.lora.enabled=true", "model.tokenizer=bytes", "model.add_tokens=[<new>]"]
+    own = train(meaning, tmp_path / "own", *adapted, "train.loss=model")
+    ours = train(
+        meaning, tmp_path / "ours", *adapted, "cluster.devices=2", layout, "train.micro_batch=1"
+    )
+    assert ours.summary["layout"]["loss"] == "labelled"
+    assert_follows(ours.dir, curve_of(own.dir))

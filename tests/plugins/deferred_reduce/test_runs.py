@@ -101,6 +101,27 @@ def test_one_reduction_of_the_least_bytes_and_a_true_report(meanings, tmp_path, 
     assert theirs["sent"] == pytest.approx(report["baseline"]["bytes_sent_per_step"], rel=0.01)
 
 
+@pytest.mark.parametrize(("name", "trained"), [("tied", ""), ("untied", "layers.1.")])
+def test_each_stage_of_a_pipeline_reduces_once_to_its_shards(meanings, tmp_path, name, trained):
+    """With a tied embedding, and with a first stage that has nothing to train."""
+    body = f"""
+        @hookimpl
+        def transform_model(model):
+            for name, parameter in model.named_parameters():
+                parameter.requires_grad_({trained!r} in name)
+    """
+
+    def freeze(model):
+        for name, parameter in model.named_parameters():
+            parameter.requires_grad_(trained in name)
+
+    meaning, plugin = meanings[name], local_plugin(tmp_path, "freeze", body, mark="MEANING")
+    layout = "cluster.devices=4 parallel.pipeline=2 parallel.zero=1"
+    result = train(meaning, tmp_path / "run", layout, *plugin)
+    assert_follows(result.dir, plain_loop(meaning, freeze))
+    assert result.summary["plugins"]["deferred_reduce"]["reductions_per_step"] == 1
+
+
 @pytest.mark.parametrize("zero", [1, 3])
 def test_bf16_adds_up_in_fp32(meanings, tmp_path, zero):
     # In bf16, 256 + 1 is 256: the three small gradients would be lost, and the norm would be 0.

@@ -5,9 +5,8 @@ from isotrain import ModelFacts
 from isotrain.config.compose import compose
 from isotrain_plugins.deferred_reduce import stand_down
 
-SHARDED = (
-    "recipe=tiny cluster.devices=8 train.precision=bf16 train.global_batch=256 parallel.zero=3"
-)
+SHARDED = "recipe=tiny cluster.hosts=2 cluster.devices=4 train.precision=bf16 parallel.zero=3"
+SHARDED += " train.global_batch=256"
 
 
 def reason(overrides, billions=1):
@@ -19,8 +18,8 @@ def reason(overrides, billions=1):
     ("overrides", "billions", "words"),
     [
         ("parallel.zero=0", 1, "no shards"),
-        ("cluster.devices=1", 1, "one data-parallel rank"),
-        ("parallel.zero=1 parallel.pipeline=2", 1, "pipeline"),
+        ("cluster.hosts=1 cluster.devices=1", 1, "one data-parallel rank"),
+        ("cluster.hosts=1 cluster.devices=8", 1, "within one host"),
         ("train.global_batch=8", 1, "only micro-batch"),
         ("deepspeed.zero_optimization.zero_quantized_gradients=true", 1, "own reduction"),
         ("", 14, "gradient of 52.2 GiB does not fit"),
@@ -35,6 +34,7 @@ def test_stands_down_with_its_reason(overrides, billions, words):
     ("overrides", "billions"),
     [
         ("", 9),
+        ("parallel.zero=1 parallel.pipeline=4", 14),
         ("parallel.offload=optimizer", 14),
         ("plugins.lora.enabled=true", 70),
         ("train.global_batch=8 plugins.deferred_reduce.enabled=true", 1),

@@ -2,6 +2,7 @@ import pytest
 
 import isotrain
 from isotrain.runs.metrics import read_metrics
+from isotrain.testing import tiny_run
 from support.faults import local_plugin
 from support.reference import Meaning, assert_follows, plain_loop
 from support.tiny import make_rows, save_model, save_rows
@@ -124,3 +125,18 @@ def test_a_plugins_copy_of_the_model_keeps_its_own_weights(tmp_path, other):
     twin = local_plugin(tmp_path, "twin", body)
     moved = train(meaning, tmp_path / "run", ON, other, *twin).summary["plugins"]["twin"]
     assert moved["twin"] < 1e-6 and moved["trained"] > 1e-2
+
+
+def test_a_wrong_kernel_makes_it_stand_down_before_launch(tmp_path):
+    body = """
+        ORDER = 0
+
+        @hookimpl
+        def stand_down():
+            from isotrain_plugins.fused_layers.kernels import Kernels
+
+            right = Kernels.attend_backward
+            Kernels.attend_backward = lambda *given: [0.99 * each for each in right(*given)]
+    """
+    summary = tiny_run(*local_plugin(tmp_path, "broken", body)).summary
+    assert "fails on a small copy of the model" in summary["stood_down"]["fused_layers"]

@@ -111,7 +111,8 @@ def test_an_int8_run_keeps_its_result(meaning, tmp_path, plugin, split):
     whole = train(meaning, tmp_path / "whole", plugin).dir
     train(meaning.but(steps=2), tmp_path / "split", plugin, split, "parallel.tensor=2")
     train(meaning, tmp_path / "split", plugin)
-    assert_near(tmp_path / "split", whole, meaning, 0.03 if "train" in plugin else 0.005)
+    # At this width, last bits move a frozen run by 0.006 of its change, and float is 0.015 away.
+    assert_near(tmp_path / "split", whole, meaning, 0.03 if "train" in plugin else 0.01)
 
 
 def test_a_4_bit_run_keeps_its_result(meaning, tmp_path):

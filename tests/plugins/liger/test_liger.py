@@ -60,14 +60,12 @@ def meaning_in(folder, family, **sizes):
 @pytest.mark.parametrize(
     ("family", "split"),
     [
-        ("gemma2", [*layout(data=2, zero=3), SHARDED]),
+        ("gemma3_text", [*layout(data=2, zero=3), SHARDED]),
         ("qwen3", layout(pipeline=2, tensor=2, sequence=True)),
     ],
 )
 def test_the_gpu_path_follows_the_plain_loop(interpreted, tmp_path, family, split):
-    meaning = meaning_in(
-        tmp_path, family, **{"attn_logit_softcapping": None} if family == "gemma2" else {}
-    )
+    meaning = meaning_in(tmp_path, family, sliding_window=5)
     run = train(meaning, tmp_path / "run", *GPU_PATH, *split, "plugins.recompute.enabled=true")
     assert all(run.summary["plugins"]["liger"].values())
     assert_follows(run.dir, reference(meaning))

@@ -1,0 +1,39 @@
+"""cluster.one_machine: every host of a run, here."""
+
+from dataclasses import replace
+
+import pytest
+
+from isotrain.config.compose import compose
+from isotrain.launch.failures import Failed
+from isotrain.launch.leader import Launcher, prepare_in_a_worker
+from isotrain.launch.one_machine import take_all_seats
+from isotrain.launch.progress import Display
+from isotrain.launch.seats import Seat
+from isotrain.launch.signals import StopSignals
+from support.mishaps import planted
+from support.reference import assert_identical
+
+
+def test_its_hosts_restart_together(start, tmp_path, unbroken):
+    hosts = [
+        "cluster.hosts=2",
+        "cluster.devices=1",
+        "cluster.one_machine=true",
+        "cluster.restarts=1",
+    ]
+    ended = start(*hosts, *planted("SIGKILL", rank=1, step=3, once="true")).wait()
+    assert ended.status == 0 and "Rank 1 on host 1" in ended.stderr
+    assert_identical(tmp_path / "run", unbroken)
+
+
+def test_hosts_that_would_train_on_different_devices_are_refused(job, tmp_path):
+    def prepare(config, folder):
+        found = prepare_in_a_worker(config, folder)
+        device = "cuda" if config.cluster.host_rank else "cpu"
+        return replace(found, facts=replace(found.facts, device=device))
+
+    config = compose([*job, "cluster.hosts=2"])
+    launcher = Launcher(config, tmp_path, Seat(), StopSignals(), Display(True), prepare=prepare)
+    with pytest.raises(Failed, match="Host 0 would train on cpu, and host 1 on cuda"):
+        take_all_seats(launcher)
