@@ -54,11 +54,22 @@ AS_IF_LARGE = (
     f"{_ZERO}.stage3_param_persistence_threshold=1000"
 )
 TWO, FOUR = "cluster.devices=2", "cluster.devices=4"
+SUMMED = "train.precision=bf16 train.micro_batch=1"  # 16-bit gradients, which add up in fp32
 LAYOUTS = [
     ("llama", "1 rank", "train.micro_batch=8"),
     ("llama", "1 rank, model's loss, eager", "train.loss=model model.attention=eager"),
     ("llama", "ZeRO-0 x 2", TWO),
     ("llama", "ZeRO-0 x 2, bf16", f"{TWO} train.precision=bf16"),
+    ("llama", "ZeRO-0 x 2, bf16, 4 micro-batches", f"{TWO} {SUMMED}"),
+    ("llama", "ZeRO-1 x 2, bf16, stock", f"{TWO} parallel.zero=1 {SUMMED} {STOCK}"),
+    ("llama", "ZeRO-2 x 2, bf16, stock", f"{TWO} parallel.zero=2 {SUMMED} {STOCK}"),
+    ("llama", "ZeRO-3 x 2, bf16, stock", f"{TWO} parallel.zero=3 {SUMMED} {STOCK}"),
+    ("llama", "pipeline 2, bf16", f"{TWO} parallel.pipeline=2 {SUMMED}"),
+    (
+        "llama",
+        "pipeline 2 x ZeRO-1 x 2, bf16",
+        f"{FOUR} parallel.pipeline=2 parallel.zero=1 {SUMMED}",
+    ),
     ("llama", "ZeRO-1 x 2, stock", f"{TWO} parallel.zero=1 {STOCK}"),
     ("llama", "ZeRO-2 x 2, stock", f"{TWO} parallel.zero=2 {STOCK}"),
     ("llama", "ZeRO-2 x 3, deferred", "cluster.devices=3 parallel.zero=2 train.micro_batch=1"),
@@ -81,6 +92,11 @@ LAYOUTS = [
     ),
     ("llama", "2 hosts: ZeRO-1 x 4", f"cluster.hosts=2 {TWO} parallel.zero=1 train.micro_batch=1"),
     ("llama", "LoRA over int8 x 2", f"{TWO} plugins.lora.enabled=true plugins.int8.enabled=true"),
+    (
+        "llama",
+        "int8, tensor 2",
+        f"{TWO} parallel.tensor=2 plugins.int8.enabled=true plugins.int8.mode=train",
+    ),
     ("gpt2", "1 rank, recompute attention", f"{RECOMPUTE} plugins.recompute.scope=attention"),
     ("gpt2", "ZeRO-1 x 2, 8-bit Adam", f"{TWO} parallel.zero=1 optimizer=adamw_8bit"),
     ("gpt2", "pipeline 2 x ZeRO-1 x 2", f"{FOUR} parallel.pipeline=2 parallel.zero=1"),

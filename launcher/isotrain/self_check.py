@@ -52,7 +52,8 @@ def check_model_change(
         size = model.config.get_text_config().vocab_size
         ids = torch.arange(3, 45, device=device).view(2, -1) % size
         loss = model(input_ids=ids, labels=ids, use_cache=False).loss
-        gradients = torch.autograd.grad(loss, list(model.parameters()), materialize_grads=True)
+        trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
+        gradients = torch.autograd.grad(loss, trained, materialize_grads=True)
         return [loss, torch.cat([gradient.flatten() for gradient in gradients])]
 
     try:

@@ -101,9 +101,7 @@ def _heading(plan: Plan) -> Iterator[str]:
     )
     yield f"Plugins: {', '.join(layout.plugins.names) or 'none'}."
     for key, value in plan.chosen.items():
-        yield f"{key}=auto is {value}." + " The ranking counts it at its leanest." * bool(
-            plan.ranked
-        )
+        yield f"{key}=auto is {value}."
 
 
 def _memory(prediction: Prediction) -> list[str]:

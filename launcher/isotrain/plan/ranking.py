@@ -15,6 +15,7 @@ from isotrain.errors import UserError
 from isotrain.parallel.checks import size_problems
 from isotrain.parallel.split import check_split
 from isotrain.plan.choices import memory_choices, with_choice
+from isotrain.plan.fitting import Fitting
 from isotrain.plan.predict import Layout, Planner, Prediction
 from isotrain.preflight.prepare import active_plugins
 
@@ -91,10 +92,12 @@ class _Search:
         on = {
             n: config.plugins[n].enabled or plugin.enabled or True for n, plugin in plugins.items()
         }
-        # Those that change the passes are tried both ways; the others stay on where they fit.
-        self._either = {n: on[n] for n in plugins if "transform_model" in plugins[n].hooks}
+        # Those that change the passes are tried both ways, unless they decide for themselves.
+        # The others stay on where they fit.
+        changing = [name for name in plugins if "transform_model" in plugins[name].hooks]
+        self._either = {n: on[n] for n in changing if config.plugins[n].enabled != "auto"}
         self._preferred = {
-            n: on[n] for n in plugins if "estimate" in plugins[n].hooks and n not in self._either
+            n: on[n] for n in plugins if "estimate" in plugins[n].hooks and n not in changing
         }
 
     def best_first(self, offload: Any) -> Iterator[Ranked]:
@@ -110,7 +113,23 @@ class _Search:
                 continue
             if (exact := self._planner.predict(layout)).fits:
                 done.add(family)
-                yield Ranked(exact, speeds.seconds(exact), overrides(self._config, layout))
+                exact = self._settled(layout) or exact
+                yield Ranked(exact, speeds.seconds(exact), overrides(self._config, exact.layout))
+
+    def _settled(self, leanest: Layout) -> Prediction | None:
+        """With the memory choices and the rows that a run would take; None if it has no choice."""
+        sections = leanest.config.plugins
+        given = {
+            n: replace(s, enabled=sections[n].enabled) for n, s in self._config.plugins.items()
+        }
+        train = replace(leanest.config.train, micro_batch="auto")
+        config = replace(leanest.config, plugins=PluginSections(given), train=train)
+        fitting = Fitting.of(config, leanest.plugins, self._planner.workload)
+        if len(fitting.choices) == 1:
+            return None
+        choice = fitting.planned_choice(self._planner)
+        rows = fitting.planned_rows(self._planner, choice)
+        return self._planner.predict(fitting.layout(choice).evened(rows)) if rows else None
 
     def _families(self, offload: Any) -> Iterator[tuple[ParallelConfig, Switches]]:
         cluster, skeleton = self._config.cluster, self._planner.workload.skeleton
