@@ -1,8 +1,8 @@
-"""A rank's peak memory with one long packed row, and with the same examples as separate rows.
+"""A rank's peak memory with one long packed row, and with the same tokens unpacked in one pass.
 
     python benchmarks/packed_memory.py [OVERRIDES...]
 
-It exits 1 if the packed row takes over 1.25 times as much.
+It exits 1 if the packed row takes over 1.25 times as much as either unpacked form.
 """
 
 import json
@@ -20,28 +20,29 @@ UNPACKED = [
     f"train.micro_batch={EXAMPLES}",
 ]
 PACKED = [f"data.seq_len={EXAMPLES * LENGTH}", "data.pack=true", "train.global_batch=1"]
-CASES = {
-    "separate rows": UNPACKED,
-    "one packed row": PACKED,
-    "one packed row, with a mask": [*PACKED, "train.packed_attention=mask"],
+CASES = {  # the length of an example, and the overrides
+    "separate rows": (LENGTH, UNPACKED),
+    "one long example": (EXAMPLES * LENGTH, [*PACKED, "data.pack=false"]),
+    "one packed row": (LENGTH, PACKED),
+    "one packed row, with a mask": (LENGTH, [*PACKED, "train.packed_attention=mask"]),
 }
 
 
 def main():
-    rng, peaks = random.Random(0), {}
+    tokens, peaks = random.Random(0).choices(range(256), k=EXAMPLES * LENGTH), {}
     with tempfile.TemporaryDirectory() as name:
         rows = Path(name, "rows.jsonl")
-        examples = ({"input_ids": rng.choices(range(256), k=LENGTH)} for _ in range(EXAMPLES))
-        rows.write_text("".join(json.dumps(example) + "\n" for example in examples))
         common = ["recipe=tiny", f"data.train={rows}", "data.eval=null", "train.steps=1"]
         common += ["model.config.max_position_embeddings=32768", "run.sample=null", *sys.argv[1:]]
-        for number, (case, words) in enumerate(CASES.items()):
+        for number, (case, (length, words)) in enumerate(CASES.items()):
+            examples = (tokens[start : start + length] for start in range(0, len(tokens), length))
+            rows.write_text("".join(json.dumps({"input_ids": ids}) + "\n" for ids in examples))
             summary = isotrain.train([*common, *words, f"run.dir={name}/{number}"]).summary
             peaks[case] = summary["peak_memory_bytes"], summary["loss"]
+    unpacked = min(peaks["separate rows"][0], peaks["one long example"][0])
     for case, (peak, loss) in peaks.items():
-        ratio = peak / peaks["separate rows"][0]
-        print(f"{case:<30}{peak / 2**20:>8,.0f} MiB {ratio:>6.2f}   loss {loss:.6f}")
-    sys.exit(peaks["one packed row"][0] > TARGET * peaks["separate rows"][0])
+        print(f"{case:<30}{peak / 2**20:>8,.0f} MiB {peak / unpacked:>6.2f}   loss {loss:.6f}")
+    sys.exit(peaks["one packed row"][0] > TARGET * unpacked)
 
 
 if __name__ == "__main__":

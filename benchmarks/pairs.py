@@ -36,7 +36,7 @@ LAYOUTS = {
     "ZeRO-2": "cluster.devices=2 parallel.zero=2",
     "ZeRO-3": "cluster.devices=2 parallel.zero=3",
     "tensor": "cluster.devices=2 parallel.tensor=2",
-    "pipeline": "cluster.devices=2 parallel.pipeline=2",
+    "pipeline, ZeRO-1": "cluster.devices=4 parallel.pipeline=2 parallel.zero=1",
     "tensor and pipeline": "cluster.devices=4 parallel.tensor=2 parallel.pipeline=2",
 }
 PAGE = Path(__file__).parent.parent / "docs" / "combinations.md"
@@ -51,7 +51,7 @@ Both plugins have `enabled=true` and all others are off; with `enabled=auto`, a 
 apply stands down instead. `int8` is frozen beside `lora` and trains otherwise. `nf4` only freezes
 weights, so without `lora` the rest of the model trains. "watchers" is
 {", ".join(f"`{name}`" for name in WATCHERS)} together. `verify` leaves out `wandb` and `mlflow`,
-which only read the metrics.
+which only read the metrics. [`liger`](gpus.md#the-liger-plugin) is for GPUs, and is tested apart.
 """
 
 

@@ -1,7 +1,6 @@
 """A Config as plain values: to save, load, compare and name runs."""
 
 import dataclasses
-import functools
 import hashlib
 import json
 import re
@@ -10,6 +9,7 @@ from pathlib import Path
 from typing import Any
 
 from isotrain.config.keys import GROUPS, build_config, default_member, explain
+from isotrain.config.merging import merged
 from isotrain.config.options import Mark, info_of
 from isotrain.config.plugins import plugin_mark, to_plain
 from isotrain.config.schema import Config
@@ -103,22 +103,17 @@ def meaning_differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
 
 def default_run_dir(config: Config) -> Path:
     """runs/NAME-HASH. The hash leaves out default values, so a new key does not move it."""
-    chosen = _shared(_as_formerly(config), without_defaults=True)
+    chosen = _shared(as_formerly(config), without_defaults=True)
     digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:8]
     name = re.sub(r"[^\w.+-]+", "-", run_name(config)).strip("-.")[:80] or "run"
     return Path("runs") / f"{name}-{digest}"
 
 
-def _as_formerly(config: Config) -> Config:
+def as_formerly(config: Config) -> Config:
     if not (formerly := config.run.formerly):
         return config
-    values = to_dict(config)
-    values["run"]["formerly"] = {}
-    for key, value in _flatten(formerly, "").items():
-        *path, leaf = key.split(".")
-        functools.reduce(lambda section, name: section.setdefault(name, {}), path, values)[leaf] = (
-            value
-        )
+    own = dataclasses.replace(config, run=dataclasses.replace(config.run, formerly={}))
+    values = merged(to_dict(own), formerly)
     return _checked(values, "run.formerly: ", keep_absent_plugins=True)
 
 

@@ -4,7 +4,9 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+from isotrain.config.convert import as_formerly
 from isotrain.config.deepspeed_file import read_deepspeed_file
+from isotrain.config.merging import merged
 from isotrain.config.schema import Config
 from isotrain.config.validate import show
 
@@ -41,14 +43,6 @@ def fold(config: Config, chosen: Collection[str]) -> Folded:
     return folder.result
 
 
-def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    merged = dict(base)
-    for key, value in over.items():
-        nested = isinstance(value, dict) and isinstance(base.get(key), dict)
-        merged[key] = _merged(base[key], value) if nested else value
-    return merged
-
-
 def _without_open(settings: dict[str, Any]) -> dict[str, Any]:
     """A copy without "auto" values and empty blocks."""
     inner = {k: _without_open(v) if isinstance(v, dict) else v for k, v in settings.items()}
@@ -59,7 +53,7 @@ class _Folder:
     def __init__(self, config: Config, chosen: Collection[str]) -> None:
         self.config, self.chosen = config, chosen
         file = read_deepspeed_file(config.deepspeed_file) if config.deepspeed_file else {}
-        self.settings = _without_open(_merged(file, config.deepspeed))
+        self.settings = _without_open(merged(file, config.deepspeed))
         self.sources: dict[str, str] = {}
         self.result = Folded()
 
@@ -170,7 +164,7 @@ class _Folder:
             total = train.global_batch
         if micro is None and (total is None or "train.micro_batch" in self.chosen):
             # The global batch that follows from it must not change with the recipe's layout.
-            micro = self.config.run.formerly.get("train", {}).get("micro_batch", train.micro_batch)
+            micro = as_formerly(self.config).train.micro_batch
         if micro == "auto" or passes == 0:
             self.refuse(keys[2], "needs a fixed micro-batch and to be 1 or more. Remove it.")
         elif total is None:

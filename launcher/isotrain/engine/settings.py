@@ -1,12 +1,12 @@
 """DeepSpeed's settings for a run: our defaults, with the user's over them."""
 
-import copy
 from difflib import get_close_matches
 from typing import Any
 
 from deepspeed.runtime.config import DeepSpeedConfig
 from pydantic import ValidationError
 
+from isotrain.config.merging import merged
 from isotrain.config.schema import Config
 
 _LARGEST_BUCKET = 50_000_000  # elements
@@ -61,7 +61,7 @@ def engine_settings(config: Config, micro_batch: int, parameters: int) -> dict[s
         settings["data_types"] = {"grad_accum_dtype": "fp32"}
     if in_pipeline and "data_types" not in config.deepspeed:
         zero["stage"] = 1  # it takes the same optimizer at stage 0, but refuses it fp32 sums
-    return _merged(settings, config.deepspeed)
+    return merged(settings, config.deepspeed)
 
 
 def check_settings(config: Config) -> list[str]:
@@ -112,11 +112,3 @@ class _Watched(dict[str, Any]):
     def __getitem__(self, key: str) -> Any:
         self.asked.add(key)
         return super().__getitem__(key)
-
-
-def _merged(base: dict[str, Any], over: dict[str, Any]) -> dict[str, Any]:
-    merged = dict(base)
-    for key, value in over.items():
-        nested = isinstance(value, dict) and isinstance(base.get(key), dict)
-        merged[key] = _merged(base[key], value) if nested else copy.deepcopy(value)
-    return merged

@@ -4,6 +4,7 @@ from pathlib import Path
 
 import pytest
 
+from isotrain import UserError
 from isotrain.config.compose import compose
 from isotrain.config.convert import default_run_dir, saved_text
 
@@ -38,3 +39,9 @@ def test_a_saved_config_leads_back_to_its_folder(tmp_path):
     config = compose([f"recipe={tmp_path / 'config.yaml'}"])
     assert config.train.micro_batch == config.plugins.recompute.share == "auto"
     assert default_run_dir(config).name == FOLDERS["recipe=qwen3-8b"]
+
+
+@pytest.mark.parametrize("word", ["train=3", "train.steps.x=3", "nope.x=3", "train.micro_batch=no"])
+def test_a_former_value_is_checked_like_any_other(word):
+    with pytest.raises(UserError, match=r"run\.formerly: "):
+        default_run_dir(compose(["recipe=tiny", f"run.formerly.{word}"]))
