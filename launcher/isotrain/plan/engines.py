@@ -184,7 +184,9 @@ class ShardedOptimizer(EngineModel):
             return
         largest = max(weight.bytes for weight in self.trained)
         self.keep_on_host("optimizer", state)
-        self.keep_on_host("gradients", self.shard * FP32)
+        # 16-bit gradients add up in the masters' own, and fp32 ones in a second buffer.
+        summed = facts.itemsize == FP32 and self._every_pass and facts.micro_batches > 1
+        self.keep_on_host("gradients", self.shard * FP32 * (1 + summed))
         self.keep_on_host("buffers", self.shard * facts.itemsize + largest)
         self.now.buffers += largest
 

@@ -185,8 +185,11 @@ class ShardedWeights(EngineModel):
         self.now.buffers -= self._copy_bytes([weight])
 
     def _reduce(self) -> None:
-        size = self._filled * self.facts.wire_itemsize
+        facts = self.facts
+        size = self._filled * facts.wire_itemsize
         reordered = size if len(self._queued) > 1 else 0
-        self.ledger.look(buckets=reordered + (size if self.facts.gloo else 0))
+        own = self._filled // facts.ranks * facts.sum_itemsize
+        converted = own if facts.sum_itemsize != facts.wire_itemsize else 0
+        self.ledger.look(buckets=reordered + (size if facts.gloo else 0) + converted)
         self.now.gradients -= sum(w.bytes for w in self._queued if w.elements > self._bucket)
         self._queued, self._filled = [], 0

@@ -62,8 +62,9 @@ def estimate(cost: RankCost, run: Run) -> None:
     whole, sent = 4 * cost.trained, _WIRE_BYTES.get(wire_type, 4) * cost.trained
     offloaded = whole // ranks if on_cpu and config.parallel.offload != "none" else 0
     bucket = min(sent, _bucket_bytes(run))
-    # A lone micro-batch's gradients arrive as its activations go.
-    cost.passes.gradients = offloaded + (whole if cost.micro_batches > 1 else 0)
+    if run.grid.stages == 1:  # a pipeline's stage holds whole fp32 sums without this plugin too
+        # A lone micro-batch's gradients arrive as its activations go.
+        cost.passes.gradients = offloaded + (whole if cost.micro_batches > 1 else 0)
     cost.passes.buckets = 0
     # The reduction, not the optimizer's step, is now the peak after the passes.
     cost.update.gradients = offloaded + whole + whole // ranks

@@ -39,6 +39,7 @@ def compare(tmp_path_factory):
         "cluster.devices=2 parallel.zero=2 plugins.deferred_reduce.enabled=false",
         "cluster.devices=2 parallel.zero=3 plugins.recompute.enabled=true",
         "cluster.devices=4 parallel.pipeline=2 parallel.tensor=2",
+        "cluster.devices=4 parallel.pipeline=2 parallel.zero=1",
     ],
 )
 def test_a_run_uses_the_memory_and_traffic_of_its_plan(compare, layout, tmp_path):
