@@ -109,12 +109,16 @@ def _seconds(kernel: Kernel, inputs: Sequence[Tensor]) -> float:
     leaves = [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in inputs]
     wanted, device = [leaf for leaf in leaves if leaf.requires_grad], inputs[0].device
     times: list[float] = []
+    gradients: list[Tensor] = []
     while len(times) < 2 or sum(times[1:]) < _TIMING_SECONDS:
         started = time.perf_counter()
         result = kernel(*leaves)
         outputs = [result] if isinstance(result, Tensor) else list(result)
         if wanted:
-            torch.autograd.grad(outputs, wanted, [torch.ones_like(output) for output in outputs])
+            # Drawn, since equal values are the slowest case of an int8 product.
+            shapes, dtype = [output.shape for output in outputs], outputs[0].dtype
+            gradients = gradients or [t.detach() for t in random_inputs(shapes, device, dtype)]
+            torch.autograd.grad(outputs, wanted, gradients)
         if device.type == "cuda":
             torch.cuda.synchronize(device)
         times.append(time.perf_counter() - started)

@@ -38,6 +38,7 @@ def check_layer() -> Check:
         return Check.skip(_NAME, str(error))
     sizes = {"hidden_size": 512, "intermediate_size": 1536, "num_attention_heads": 8}
     layer = LlamaDecoderLayer(LlamaConfig(**sizes, attn_implementation="sdpa"), 0)
+    layer.requires_grad_(False)  # only the fused pass would compute the weights' gradients
     hidden, half = random_inputs([(1, 256, 512), (1, 256, 32)], _CPU, torch.float32)
     angles: Tensor = half.detach().repeat(1, 1, 2)
     given = {"position_embeddings": (angles.cos(), angles.sin())}
