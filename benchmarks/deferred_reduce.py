@@ -76,7 +76,7 @@ def measure(
 def under_a_pipeline(folder: Path, steps: int) -> None:
     """Each rank is a host. Hidden states are counted too, and short rows keep them small."""
     (folder / "short.jsonl").write_text(64 * (json.dumps({"input_ids": [1, 2, 3, 4]}) + "\n"))
-    split = ("parallel.pipeline=2", f"data.train={folder / 'short.jsonl'}")
+    split = ("parallel.pipeline=2", f"data.train={folder / 'short.jsonl'}", "data.eval=null")
     with Hosts(4) as hosts:
         for deferred in (False, True):
             sent, _, model_bytes = measure(hosts, folder, steps, 1, deferred, 8, *split)

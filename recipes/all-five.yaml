@@ -1,5 +1,5 @@
 # isotrain train recipe=all-five
-# The five built-in systems in one run of eight processes. Needs 4 GB of memory, and no download.
+# The five built-in systems in one run of eight processes. Needs 2 GB of memory, and no download.
 defaults: [tiny]
 model:
   config:
