@@ -63,6 +63,11 @@ class PretrainedWeights:
             try:
                 self._open(path)
             except (SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+                if "not in the zipfile format" in str(error):
+                    raise UserError(
+                        f"{path} is damaged, or in the format from before torch 1.6, which torch "
+                        f"{torch.__version__} will not read safely. Convert it to safetensors."
+                    ) from error
                 raise UserError(
                     f"{path} is damaged ({error}). Copy or download it again."
                 ) from error

@@ -87,7 +87,11 @@ def test_weights_in_torchs_older_format_load(tmp_path):
         load_file(file), meaning.model / "pytorch_model.bin", _use_new_zipfile_serialization=False
     )
     file.unlink()
-    assert_follows(train(meaning, tmp_path / "run").dir, expected)
+    if torch.__version__ < "2.16":
+        assert_follows(train(meaning, tmp_path / "run").dir, expected)
+    else:
+        with pytest.raises(UserError, match="Convert it to safetensors"):
+            train(meaning, tmp_path / "run")
 
 
 COUNTER = """

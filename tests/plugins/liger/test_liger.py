@@ -14,7 +14,7 @@ from isotrain import check_model_change
 from isotrain_plugins.liger.fusing import fuse
 from isotrain_plugins.liger.kernels import PLAIN
 from support.faults import local_plugin
-from support.gpu_path import GPU_PATH
+from support.gpu_path import GPU_PATH, need_the_interpreter
 from support.planning import config_only, plan_of
 from support.reference import Meaning, assert_follows, curve_of
 from support.splits import layout, reference, train
@@ -49,6 +49,7 @@ def test_modules_are_fused_by_what_they_compute(family, counts):
 
 @pytest.fixture
 def interpreted(monkeypatch):
+    need_the_interpreter()
     monkeypatch.setenv("TRITON_INTERPRET", "1")
 
 
