@@ -18,6 +18,7 @@ if TYPE_CHECKING:
     from isotrain.job import Check, ModelFacts
     from isotrain.models.seeding import seeded_normal, seeded_uniform
     from isotrain.models.skeleton import transformer_layers
+    from isotrain.models.towers import in_tower
     from isotrain.native import CannotBuild, native_library
     from isotrain.parallel.collectives import reduce_scatter
     from isotrain.parallel.shares import LayerShare
@@ -59,6 +60,7 @@ __all__ = [
     "check_kernel",
     "check_model_change",
     "hookimpl",
+    "in_tower",
     "native_library",
     "option",
     "random_inputs",
@@ -84,6 +86,7 @@ _HOMES = {
     "job": ("Check", "ModelFacts"),
     "models.seeding": ("seeded_normal", "seeded_uniform"),
     "models.skeleton": ("transformer_layers",),
+    "models.towers": ("in_tower",),
     "native": ("CannotBuild", "native_library"),
     "parallel.collectives": ("reduce_scatter",),
     "parallel.shares": ("LayerShare",),

@@ -3,11 +3,13 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
 import torch
 
 from isotrain.data.rows import IGNORE, Ints, Row
+from isotrain.models.rotary import switch_length
 
 _FILLER_LENGTH = 2  # the shortest row that has a position to predict
 
@@ -66,6 +68,15 @@ class Collator:
     # mask. Experts' balance losses still need one, to leave the padding out.
     mask_padding: bool = False
     multiple: int = 1  # of the padded length
+    # Where the positions tell the model an example's length, padding must not continue them.
+    restart_padding: bool = False
+
+    @classmethod
+    def for_model(cls, config: Any, pad_id: int = 0, multiple: int = 1) -> "Collator":
+        encoder_decoder = bool(config.is_encoder_decoder)
+        mask_padding = bool(getattr(config, "output_router_logits", False))
+        restart_padding = not encoder_decoder and switch_length(config) is not None
+        return cls(pad_id, encoder_decoder, mask_padding, multiple, restart_padding)
 
     def __call__(self, rows: Sequence[Row]) -> MicroBatch:
         real = len(rows)
@@ -75,11 +86,12 @@ class Collator:
         inputs = {"input_ids": self._padded([row.input_ids for row in rows], self.pad_id)}
         labels = self._padded([row.labels for row in rows], IGNORE)
         width = inputs["input_ids"].shape[1]
-        if any(len(lengths) > 1 for lengths in segments):
+        packed = any(len(lengths) > 1 for lengths in segments)
+        if packed or (self.restart_padding and any(sum(one) < width for one in segments)):
             # Restarting positions keeps examples apart, but only if no mask is given.
             positions = [_positions(lengths, width) for lengths in segments]
             inputs["position_ids"] = torch.from_numpy(np.stack(positions))
-        elif self.encoder_decoder or self.mask_padding:
+        if not packed and (self.encoder_decoder or self.mask_padding):
             inputs["attention_mask"] = self._padded([np.ones_like(r.input_ids) for r in rows], 0)
         counted = labels if self.encoder_decoder else labels[:, 1:]
         targets = int(np.count_nonzero(counted.numpy() != IGNORE))

@@ -42,6 +42,8 @@ def saved_text(config: Config) -> str:
 def load_saved(path: Path | str) -> Config:
     """Read a config.yaml. A plugin that is gone fails only when something calls it."""
     values = _map_text(read_yaml(Path(path)).values, _unescape)
+    if isinstance(values.get("model"), dict):
+        values["model"].setdefault("rules", 1)  # the first release did not record them
     return _checked(values, f"{path}: ", keep_absent_plugins=True)
 
 

@@ -16,7 +16,7 @@ from isotrain.export.spilling import spilling
 from isotrain.hooks.manager import Plugins
 from isotrain.launch.machine import free_memory
 from isotrain.models.assemble import model_plugins, saved_config, trained_model
-from isotrain.runs.description import stored_generation_config
+from isotrain.runs.description import export_preprocessing, stored_generation_config
 from isotrain.training.run import Run, to_stderr
 
 _SHARD_SIZE = "5GB"
@@ -72,9 +72,12 @@ def _save(run: Run, plugins: Plugins, folder: Path) -> None:
     # A plugin may have wrapped the model in a module of its own.
     run.model = next(module for module in exported.modules() if hasattr(module, "save_pretrained"))
     run.model.generation_config = stored_generation_config(run.dir)
+    if run.config.model.untie and not run.model.all_tied_weights_keys:
+        # Other programs go by the flag alone, and would drop the output layer.
+        for part in (run.model.config, run.model.config.get_text_config()):
+            part.tie_word_embeddings = False
     run.model.save_pretrained(folder, max_shard_size=_SHARD_SIZE)
-    if run.tokenizer is not None:
-        run.tokenizer.save_pretrained(folder)
+    export_preprocessing(run.dir, run.tokenizer, folder)
     for path in folder.rglob("*.safetensors"):
         # safetensors writes files that only their owner can read, whatever the umask.
         with contextlib.suppress(OSError):  # some file systems have no modes

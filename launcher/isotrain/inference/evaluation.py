@@ -55,8 +55,10 @@ def held_out_data(config: Config, description: ModelDescription, plugins: Plugin
             notes=tuple(note for one in sets.values() for note in one.notes),
         )
     name = config.model.name or description.config.model_type
-    if data.segmented and (leaks := check_rows_stay_apart(probe_model(description), name, True)):
-        raise UserError(*leaks)
+    if data.segmented:
+        probe = probe_model(description)
+        if leaks := check_rows_stay_apart(probe, name, True, data.seq_len):
+            raise UserError(*leaks)
     return data
 
 

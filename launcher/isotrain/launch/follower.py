@@ -57,8 +57,12 @@ class _Follower:
             self._caller.start()
             job = launcher.prepare(launcher.config, launcher.folder)
             leader = self._await_leader()
-            leader.send({"type": "ready", "identity": job.identity, "device": job.facts.device})
-            event = self._await("start")
+            event = self._offer(leader, job)
+            if event["type"] == "rules":  # the run is older than this host could see
+                model = dataclasses.replace(launcher.config.model, rules=event["rules"])
+                config = dataclasses.replace(launcher.config, model=model)
+                job = launcher.prepare(config, launcher.folder)
+                event = self._offer(leader, job)
         if event["type"] == "start":
             self._train(leader, handshake.accept(job, event["terms"]), event)
             with launcher.signals.interruptible():
@@ -122,10 +126,15 @@ class _Follower:
             raise Failed(Failure(message, final=True))
         return self._leader
 
-    def _await(self, kind: str) -> Event:
+    def _offer(self, leader: Peer, job: Job) -> Event:
+        facts = {"device": job.facts.device, "rules": job.config.model.rules}
+        leader.send({"type": "ready", "identity": job.identity, **facts})
+        return self._await("start", "rules")
+
+    def _await(self, *kinds: str) -> Event:
         while True:
             event = self._next_event()
-            if event and "peer" in event and event["type"] in (kind, "end"):
+            if event and "peer" in event and event["type"] in (*kinds, "end"):
                 return event
 
     def _next_event(self) -> Event | None:

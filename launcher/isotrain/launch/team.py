@@ -91,7 +91,9 @@ class Team:
             if event is None:
                 continue
             index = event["peer"].index
-            if event["type"] == "ready":
+            if event["type"] == "ready" and event["rules"] != job.config.model.rules:
+                event["peer"].send({"type": "rules", "rules": job.config.model.rules})
+            elif event["type"] == "ready":
                 title = self.seat.title(index)
                 if lines := handshake.identity_differences(job.identity, event["identity"], title):
                     raise UserError(*lines)

@@ -2,28 +2,29 @@
 
 from __future__ import annotations
 
-import json
 from dataclasses import dataclass
-from difflib import get_close_matches
 from pathlib import Path
 from typing import Any
 
 from transformers import (
     CONFIG_MAPPING,
-    MODEL_FOR_CAUSAL_LM_MAPPING,
-    MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING,
     AutoConfig,
     AutoModelForCausalLM,
+    AutoModelForMultimodalLM,
     AutoModelForSeq2SeqLM,
     PretrainedConfig,
 )
+from transformers.models.auto.modeling_auto import (
+    MODEL_FOR_CAUSAL_LM_MAPPING_NAMES,
+    MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
+)
 
 from isotrain.config.sections.model import ModelConfig
+from isotrain.config.suggest import did_you_mean
 from isotrain.errors import UserError
 from isotrain.models.hub import pinned
+from isotrain.models.overrides import SPECIAL_IDS, overridden
 from isotrain.models.tokenizer import load_tokenizer
-
-_SPECIAL_IDS = ("pad_token_id", "bos_token_id", "eos_token_id")
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,7 @@ class ModelDescription:
 
     @property
     def auto_class(self) -> Any:
-        return AutoModelForSeq2SeqLM if self.config.is_encoder_decoder else AutoModelForCausalLM
+        return _auto_class(self.config, self.options)
 
 
 def describe(options: ModelConfig, *, with_tokenizer: bool = True) -> ModelDescription:
@@ -64,9 +65,9 @@ def _new_config(options: ModelConfig) -> Any:
     if model_type not in CONFIG_MAPPING:
         raise UserError(
             f"model.config.model_type={model_type} is not a model that transformers knows."
-            + _suggestion(model_type, list(CONFIG_MAPPING.keys()))
+            + did_you_mean(model_type, CONFIG_MAPPING.keys())
         )
-    return _overridden(CONFIG_MAPPING[model_type](), {}, overrides)
+    return overridden(CONFIG_MAPPING[model_type](), {}, overrides, options.first_rules)
 
 
 def _stored_config(options: ModelConfig) -> Any:
@@ -101,57 +102,38 @@ def _stored_config(options: ModelConfig) -> Any:
             f"model.name={options.name}, which is a {config.model_type}. Remove one of them."
         )
     if overrides:
-        config = _overridden(config, stored, overrides)
+        config = overridden(config, stored, overrides, options.first_rules)
         config.name_or_path = name
     return config
-
-
-def _overridden(config: Any, stored: dict[str, Any], overrides: dict[str, Any]) -> Any:
-    """Build the config anew, so that what it derives (a head's size, say) follows the overrides."""
-    known = {*config.to_dict(), *config.attribute_map, "tie_word_embeddings", *_SPECIAL_IDS}
-    if "rope_parameters" in known:
-        known |= {"rope_theta", "rope_scaling"}
-    if config.is_encoder_decoder:
-        known.add("decoder_start_token_id")
-    if unknown := [key for key in overrides if key not in known]:
-        raise UserError(
-            *(
-                f"model.config.{key} is not a setting of {config.model_type} models."
-                + _suggestion(key, sorted(known))
-                for key in unknown
-            )
-        )
-    values = json.loads(json.dumps(stored, default=str))
-    for key, value in overrides.items():
-        key = config.attribute_map.get(key, key)
-        if isinstance(value, dict) and isinstance(values.get(key), dict):
-            value = {**values[key], **value}
-        values[key] = value
-    if "rope_theta" in overrides and values.get("rope_parameters"):
-        values["rope_parameters"]["rope_theta"] = values.pop("rope_theta")
-    if values.get("layer_types") and "layer_types" not in overrides:
-        kinds, depth = values["layer_types"], values.get("num_hidden_layers")
-        values["layer_types"] = [kinds[i % len(kinds)] for i in range(depth or len(kinds))]
-    try:
-        return type(config).from_dict(values)
-    except Exception as error:
-        raise UserError(f"model.config: {' '.join(str(error).split())}") from error
 
 
 def _refuse_untrainable(config: Any, options: ModelConfig) -> None:
     name = options.name or config.model_type
     if getattr(config, "quantization_config", None):
         raise UserError(f"{name} is stored quantised. Use its floating-point original.")
-    known = (
-        MODEL_FOR_SEQ_TO_SEQ_CAUSAL_LM_MAPPING
-        if config.is_encoder_decoder
-        else MODEL_FOR_CAUSAL_LM_MAPPING
+    if type(config) in _auto_class(config, options)._model_mapping or hasattr(config, "auto_map"):
+        return
+    if config.is_encoder_decoder:
+        cause = "whose encoder does not read text"
+    else:
+        cause = "for which transformers has no class that continues a text"
+    raise UserError(
+        f"{name} is a {config.model_type} model, {cause}. Use a decoder, with or without a vision "
+        "tower, or an encoder-decoder for text."
     )
-    if type(config) not in known and not getattr(config, "auto_map", None):
-        raise UserError(
-            f"{name} is a {config.model_type} model, which generates no text. "
-            "Use a decoder or an encoder-decoder."
-        )
+
+
+def _auto_class(config: Any, options: ModelConfig) -> Any:
+    """The one that holds all that the model's files do."""
+    if config.is_encoder_decoder:
+        return AutoModelForSeq2SeqLM
+    whole = MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(config.model_type)
+    text_only = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
+    own_code = options.trust_remote_code and hasattr(config, "auto_map")
+    no_tower = config.architectures == [text_only] or (text_only and options.name is None)
+    if whole is None or options.first_rules or own_code or no_tower:
+        return AutoModelForCausalLM
+    return AutoModelForMultimodalLM
 
 
 def _fit_to_tokenizer(config: Any, tokenizer: Any, options: ModelConfig) -> None:
@@ -169,14 +151,9 @@ def _fit_to_tokenizer(config: Any, tokenizer: Any, options: ModelConfig) -> None
     elif options.add_tokens or options.tokenizer or options.chat_template:
         text.vocab_size = max(text.vocab_size, len(tokenizer))
     if options.name is None or options.tokenizer:
-        for key in _SPECIAL_IDS:
+        for key in SPECIAL_IDS:
             token = getattr(tokenizer, key)
             if key not in options.config:
                 setattr(text, key, token if token is not None and token < text.vocab_size else None)
         if config.is_encoder_decoder and "decoder_start_token_id" not in options.config:
             config.decoder_start_token_id = text.pad_token_id or 0
-
-
-def _suggestion(word: str, known: list[str]) -> str:
-    nearest = get_close_matches(word, known, n=1)
-    return f" Did you mean {nearest[0]}?" if nearest else ""

@@ -13,7 +13,6 @@ from typing import Any
 
 import numpy as np
 import torch
-import xxhash
 from safetensors import SafetensorError, safe_open
 from transformers.conversion_mapping import get_model_conversion_mapping
 from transformers.core_model_loading import (
@@ -27,19 +26,6 @@ from isotrain.errors import UserError
 from isotrain.models.holding import Cut
 
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-_DIGEST_SAMPLES, _DIGEST_SAMPLE_BYTES = 1024, 4096
-
-
-def weights_digest(files: list[Path]) -> str:
-    """Tells sets of weights apart from samples spread over each file, without reading it all."""
-    digest = xxhash.xxh3_128()
-    for path in files:
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for start in range(0, size, max(_DIGEST_SAMPLE_BYTES, size // _DIGEST_SAMPLES)):
-                file.seek(start)
-                digest.update(file.read(_DIGEST_SAMPLE_BYTES))
-    return digest.hexdigest()
 
 
 def _read_rows(
@@ -73,6 +59,7 @@ class PretrainedWeights:
                 ) from error
         self._keys: dict[str, str] = {}
         self._conversions: dict[str, tuple[Any, str, list[tuple[str, str]]]] = {}
+        self.unused: list[str] = []  # stored tensors for which the model has no place
         self._match_names()
 
     def __contains__(self, name: str) -> bool:
@@ -127,6 +114,7 @@ class PretrainedWeights:
             if target not in state and key in state:
                 target, pattern = key, None
             if target not in state:
+                self.unused.append(key)
                 continue
             if pattern is None:
                 self._keys[target] = key

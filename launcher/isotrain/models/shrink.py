@@ -1,78 +1,214 @@
-"""A small model of the same architecture, for probes and for `verify`."""
+"""A small model of the same architecture, for probes and for `verify`.
 
-import copy
-import dataclasses
+transformers has no common names for sizes, so a setting's kind is read from the words in its name.
+What that gets wrong shows when the small model is tried, and a milder cut is tried next.
+"""
+
+import re
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
 from typing import Any
 
+import numpy as np
+
 from isotrain.models.description import ModelDescription
+from isotrain.models.overrides import SPECIAL_IDS, Values, overridden, parts_of
 
-_DEPTHS = ("num_hidden_layers", "num_decoder_layers", "decoder_layers")
-_KEY_HEADS = ("num_key_value_heads", "num_kv_heads")
-_HEAD_SIZES = ("head_dim", "d_kv")
-_WIDTHS = (
-    "intermediate_size",
-    "n_inner",
-    "d_ff",
-    "ffn_dim",
-    "ffn_hidden_size",
-    "encoder_ffn_dim",
-    "decoder_ffn_dim",
-    "moe_intermediate_size",
-    "shared_expert_intermediate_size",
-)
-_HEAD_SIZE = 16
-_WINDOW = 16  # shorter than the rows that a small model is given
+LENGTH = 8  # shorter than the rows that a small model is given
+_HEAD_SIZE, _EXPERTS, _TABLE = 16, 8, 1024
+
+# A setting is of the first kind that its name fits.
+_KINDS = {
+    "fixed": r"token_(id|index)|patch|image_size|kernel|multiple|divisible|scal(ar|e_)|offset|^_",
+    "table": r"vocab",
+    "dense_layers": r"first_k_dense|dense_layers$|layer_start_index",
+    "depth": r"^(n|num)_.*layers?(_per_stack)?$|coder_layers$|^depth$|^num_blocks$|layer_end_index",
+    "length": r"(sliding|keep|attention|^)_?window(_size|_len)?$|chunk_(size|length)$|floor"
+    r"|^local_attention$|original_max_position|^index(er)?_(topk|budget|pool_size|num_.*tokens)$",
+    "chosen_experts": r"per_tok|^moe_(top_?)?k$|^(n|num_expert|o)_groups?$|index_compression",
+    "chosen_groups": r"topk_group",
+    "experts": r"experts$|expert_num$",
+    "state_head_size": r"mamba_(d_head|head_?dim)",
+    "head_size": r"head_(dim|size)|^d_(kv|head)$|dim_head|kv_channels|rotary_dim",
+    "key_heads": r"(key_value|kv|kv_n)_heads|query_groups",
+    "heads": r"heads(_per_layer)?$|^n_head$",
+    "rank": r"rank$|d_state$|state_size$",
+    "width": r"size(_mlp|_per_layer_input|_global)?$|dim$|width$|channels?$|ff$|^n_(embd|inner)$"
+    r"|^d_(model|inner)$|d_ssm$",
+}
+_LAYER_NUMBERS = re.compile(r"(layers|layer_ids|idxs|indexes|indices)$")
 
 
-def shrunken_sizes(config: Any, layers: int = 2, tensor: int = 1) -> dict[str, Any]:
-    """Overrides that shrink depth and width, and keep heads divisible by the tensor degree."""
-    sizes: dict[str, Any] = {}
+@dataclass(frozen=True)
+class _Cut:
+    layers: int | None  # the fewest to keep; None keeps them all
+    tensor: int
+    real_heads: bool  # whether heads keep their size
+    vocabulary: int | None  # None keeps it
 
-    def limit(key: str, most: int) -> None:
-        value = getattr(config, key, None)
-        settable = not isinstance(getattr(type(config), key, None), property)
-        if isinstance(value, int) and value > most and settable:
-            sizes[config.attribute_map.get(key, key)] = most
 
-    if kinds := getattr(config, "layer_types", None):
-        # Keep a layer of every kind.
-        layers = max(layers, max(kinds.index(kind) for kind in kinds) + 1)
-        if len(kinds) > layers and "layer_types" in config.to_dict():
-            sizes["layer_types"] = list(kinds[:layers])
-    for key in _DEPTHS:
-        limit(key, layers)
+def shrunken_sizes(
+    config: Any, layers: int = 2, tensor: int = 1, vocabulary: int | None = None
+) -> Iterator[Values]:
+    """Overrides of the config, the smallest first. Heads stay divisible by the tensor degree."""
+    for fewest in (layers, None):
+        for real_heads in (False, True):
+            yield _sizes(config, _Cut(fewest, tensor, real_heads, vocabulary))
 
-    heads = getattr(config, "num_attention_heads", None)
-    width = getattr(config, "hidden_size", None)
-    few_heads = min(4 * tensor, heads) if isinstance(heads, int) else 4 * tensor
-    if isinstance(heads, int) and width and width > few_heads * _HEAD_SIZE:
-        if heads > few_heads:
-            limit("num_attention_heads", few_heads)
-            limit("decoder_attention_heads", few_heads)
-            for key in _KEY_HEADS:
-                grouped = (getattr(config, key, None) or heads) < heads
-                limit(key, max(2, tensor) if grouped else few_heads)
-        limit("hidden_size", few_heads * _HEAD_SIZE)
-        limit("word_embed_proj_dim", few_heads * _HEAD_SIZE)
-        limit("rotary_dim", _HEAD_SIZE // 2)
-        for key in _HEAD_SIZES:
-            limit(key, _HEAD_SIZE)
-    for key in _WIDTHS:
-        limit(key, 2 * few_heads * _HEAD_SIZE)
-    limit("sliding_window", _WINDOW)
-    limit("first_k_dense_replace", layers - 1)  # leaves a layer of experts
+
+def shorter_lengths(config: Any, most: int, below: float = float("inf")) -> Values:
+    """Overrides that cut windows, chunks and other lengths in tokens, if they are `below` that."""
+
+    def cut(values: Values) -> Values:
+        found: Values = {}
+        # Dynamic scaling begins at the model's last position, which is otherwise only a limit.
+        dynamic = "'dynamic'" in str(values.get("rope_parameters"))
+        for key, value in values.items():
+            if isinstance(value, dict) and (inner := cut(value)):
+                found[key] = inner if "model_type" in value else value | inner
+            elif _kind(key) == "length" or (dynamic and key == "max_position_embeddings"):
+                found |= {key: most} if type(value) is int and most < value < below else {}
+        return found
+
+    return cut(config.to_dict())
+
+
+def shortest_length(config: Any) -> int | None:
+    """Of those that a small model has shorter."""
+
+    def real(values: Values, cuts: Values) -> Iterator[int]:
+        for key, cut in cuts.items():
+            if isinstance(cut, dict):
+                yield from real(values[key], cut)
+            elif cut != values[key]:
+                yield values[key]
+
+    return min(real(config.to_dict(), shorter_lengths(config, LENGTH)), default=None)
+
+
+def with_sizes(description: ModelDescription, sizes: Values) -> ModelDescription:
+    """With random weights, since the stored ones would not fit."""
+    config = overridden(description.config, description.config.to_dict(), sizes)
+    options = replace(description.options, pretrained=False)
+    return ModelDescription(options, config, description.tokenizer)
+
+
+def _kind(key: str) -> str | None:
+    return next((kind for kind, words in _KINDS.items() if re.search(words, str(key))), None)
+
+
+def _sizes(config: Any, cut: _Cut, outer: Values | None = None) -> Values:
+    values, parts = config.to_dict(), parts_of(config)
+    text = config.get_text_config()
+    # A part without a width of its own is a group of the outer model's settings.
+    facts = _facts(config) if "hidden_size" in _facts(config) or not outer else outer
+    facts = facts or _facts(text)
+    depth = facts.get("num_hidden_layers", 0)
+    layers = depth if cut.layers is None else _fewest_layers(config, values, depth, cut.layers)
+    sizes = _scaled({k: v for k, v in values.items() if k not in parts}, facts, cut, layers)
+    for name, part in parts.items():
+        tower = part is not text and text is not config and not config.is_encoder_decoder
+        sizes[name] = _sizes(part, replace(cut, layers=1, vocabulary=None) if tower else cut, facts)
+    if by_layer := values.get("per_layer_config"):
+        kept = {number: own for number, own in by_layer.items() if int(number) < layers}
+        sizes["per_layer_config"] = {
+            n: own | _scaled(own, facts | _heads_of(own), cut, layers) for n, own in kept.items()
+        }
+    if values.get("num_kv_shared_layers") and layers < depth:
+        sizes["num_kv_shared_layers"] = layers // 2
+    if cut.vocabulary and "vocab_size" in sizes:
+        for key in (*SPECIAL_IDS, "decoder_start_token_id"):
+            if values.get(key) is not None and np.max(values[key], initial=0) >= cut.vocabulary:
+                sizes[key] = 0
     return sizes
 
 
-def shrunken(description: ModelDescription, vocabulary: int, layers: int = 2) -> ModelDescription:
-    """The same architecture, small, with random weights and at most this vocabulary."""
-    config = copy.deepcopy(description.config)
-    text = config.get_text_config()
-    for key, value in shrunken_sizes(text, layers).items():
-        setattr(text, key, value)
-    text.vocab_size = min(text.vocab_size, vocabulary)
-    for key in ("pad_token_id", "decoder_start_token_id"):
-        if (getattr(text, key, None) or 0) >= text.vocab_size:
-            setattr(text, key, 0)
-    options = dataclasses.replace(description.options, pretrained=False)
-    return ModelDescription(options, config, description.tokenizer)
+def _heads_of(layer: Values) -> Values:
+    return {key: value for key, value in layer.items() if key == "num_attention_heads"}
+
+
+def _facts(config: Any) -> Values:
+    """The main sizes, by the names that transformers maps each model's own to."""
+    values = config.to_dict()
+    keys = ("hidden_size", "num_attention_heads", "num_hidden_layers", "head_dim", "vocab_size")
+    found = {key: values.get(config.attribute_map.get(key, key)) for key in keys}
+    found["num_hidden_layers"] = getattr(config, "num_hidden_layers", None)
+    found["expand"] = values.get("mamba_expand", values.get("expand"))
+    return {key: value for key, value in found.items() if type(value) is int}
+
+
+def _fewest_layers(config: Any, values: Values, depth: int, least: int) -> int:
+    """The shortest start of the stack that has a layer of every kind."""
+    lists = [getattr(config, key, None) for key in ("layer_types", "layers_block_type")]
+    for key, value in values.items():
+        if isinstance(value, list) and len(value) == depth and len(set(map(str, value))) < 5:
+            lists.append(value)
+        elif isinstance(value, list) and _LAYER_NUMBERS.search(key):
+            lists.append([layer in value for layer in range(depth)])
+    needed = max((kinds.index(kind) + 1 for kinds in lists if kinds for kind in kinds), default=1)
+    if values.get("num_kv_shared_layers"):  # each kind once more, reading the first one's keys
+        needed *= 2
+    return min(depth or least, max(least, needed))
+
+
+def _scaled(values: Values, facts: Values, cut: _Cut, layers: int) -> Values:
+    sizes: Values = {}
+    depth = facts.get("num_hidden_layers", 0)
+    for key, value in values.items():
+        if type(value) is int and _kind(key) not in (None, "fixed", "length"):
+            sizes[key] = _size(key, value, facts, cut, layers)
+        elif isinstance(value, list) and len(value) == depth and not key.endswith("token_id"):
+            sizes[key] = [
+                _size(key, one, facts, cut, layers)
+                if type(one) is int and _kind(key) in ("width", "heads")
+                else one
+                for one in value[:layers]
+            ]
+        elif isinstance(value, list) and _LAYER_NUMBERS.search(key):
+            sizes[key] = [one for one in value if type(one) is not int or one < layers]
+    rope = values.get("rope_parameters") or {}
+    if factors := {key: rope[key] for key in ("short_factor", "long_factor") if key in rope}:
+        step = _head_scale(facts, cut)
+        sizes["rope_parameters"] = {key: one[::step] for key, one in factors.items()}
+    if sections := rope.get("mrope_section"):
+        others = [one // _head_scale(facts, cut) for one in sections[1:]]
+        first = sum(sections) // _head_scale(facts, cut) - sum(others)
+        sizes["rope_parameters"] = {"mrope_section": [first, *others]}
+    return sizes
+
+
+def _head_scale(facts: Values, cut: _Cut) -> int:
+    """By how much every size of a head is divided, so that their proportions hold."""
+    usual = facts.get("hidden_size", 0) // facts.get("num_attention_heads", 1)
+    return 1 if cut.real_heads else max(1, facts.get("head_dim", usual) // _HEAD_SIZE)
+
+
+def _size(key: str, value: int, facts: Values, cut: _Cut, layers: int) -> int:
+    kind, depth = _kind(key), facts.get("num_hidden_layers", 0)
+    heads, width = facts.get("num_attention_heads", 0), facts.get("hidden_size", 0)
+    few_heads = min(4 * cut.tensor, heads or 4 * cut.tensor)
+    head_size = width // heads if cut.real_heads and heads else _HEAD_SIZE
+    narrow = few_heads * head_size
+    if kind in ("heads", "key_heads", "head_size", "state_head_size") and 0 < width <= narrow:
+        return value
+    if kind == "state_head_size" or (kind == "head_size" and not heads and "expand" in facts):
+        return head_size * facts.get("expand", 2)  # together, they are as wide as the mixer
+    if kind == "head_size":
+        return min(value, max(2, value // _head_scale(facts, cut) // 2 * 2))
+    if kind == "key_heads" and heads <= few_heads:
+        return value
+    if kind == "table":
+        own = value == facts.get("vocab_size") or "unpadded" in key or "per_layer" in key
+        return min(value, (cut.vocabulary or value) if own else _TABLE)
+    limits = {
+        "depth": value if layers == depth else layers,
+        "dense_layers": value if layers == depth else layers - 1,
+        "chosen_experts": 2,
+        "chosen_groups": 1,
+        "experts": _EXPERTS,
+        "heads": few_heads,
+        "key_heads": few_heads if value >= heads else max(2, cut.tensor),
+        "rank": _HEAD_SIZE,
+        "width": narrow if value == width else 2 * narrow,
+    }
+    return min(value, limits[str(kind)])

@@ -1,6 +1,7 @@
 """A model's structure without its weights."""
 
 import copy
+import re
 from typing import Any
 
 import torch
@@ -11,6 +12,8 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from isotrain.errors import UserError
 from isotrain.models.description import ModelDescription
+from isotrain.models.rotary import rotate_by_example
+from isotrain.models.towers import freeze_towers, in_tower
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _HUGE = 2**28  # elements: far more than any buffer has
@@ -33,7 +36,36 @@ def build_skeleton(description: ModelDescription, dtype: torch.dtype = torch.flo
                 f"The model cannot be built: {' '.join(str(error).split())}\n"
                 "Check model.config and model.attention."
             ) from error
+    rotate_by_example(model)
+    if not options.first_rules:
+        freeze_towers(model)
+        _untie(model, options.untie or [])
+        for name in kept_in_fp32(model, dict(model.named_buffers())):
+            model.get_buffer(name).data = model.get_buffer(name).float()
     return model.train()
+
+
+def kept_in_fp32(model: Any, tensors: dict[str, torch.Tensor]) -> list[str]:
+    """Those that `from_pretrained` would hold in fp32, although they are 16-bit here."""
+    names = []
+    for name, tensor in tensors.items():
+        patterns = [*(model._keep_in_fp32_modules_strict or ())]
+        patterns += (model._keep_in_fp32_modules or ()) if tensor.dtype == torch.float16 else ()
+        narrow = tensor.dtype in (torch.float16, torch.bfloat16)
+        if narrow and any(re.search(pattern, name) for pattern in patterns):
+            names.append(name)
+    return names
+
+
+def _untie(model: Any, names: list[str]) -> None:
+    parameters = dict(model.named_parameters(remove_duplicate=False))
+    for name in names:
+        tied = parameters.get(name)
+        if sum(parameter is tied for parameter in parameters.values()) < 2:
+            raise UserError(f"model.untie: {name} is not a tied parameter. Remove it.")
+        owner, _, leaf = name.rpartition(".")
+        setattr(model.get_submodule(owner), leaf, copy.deepcopy(tied))
+        model.all_tied_weights_keys.pop(name, None)
 
 
 class _HugeOnMeta(TorchFunctionMode):
@@ -59,7 +91,10 @@ def _without_values(module: nn.Module, name: str, parameter: Any) -> Any:
 
 
 def layer_lists(model: nn.Module) -> list[nn.ModuleList]:
-    """Each stack of transformer layers: one in a decoder, two in an encoder-decoder."""
+    """Each stack of transformer layers: one in a decoder, two in an encoder-decoder.
+
+    Those of a frozen tower are left out, since text never passes through them.
+    """
     whole = {name for m in model.modules() for name in getattr(m, "_no_split_modules", None) or ()}
     found: list[nn.ModuleList] = []
 
@@ -71,7 +106,8 @@ def layer_lists(model: nn.Module) -> list[nn.ModuleList]:
             found.append(module)
         else:
             for child in module.children():
-                search(child)
+                if not in_tower(child):
+                    search(child)
 
     search(model)
     return found

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import json
 import re
 from collections.abc import Sequence
 from pathlib import Path
@@ -45,6 +46,8 @@ def load_tokenizer(model: ModelConfig) -> Any | None:
         )
     if model.chat_template is not None:
         tokenizer.chat_template = _chat_template(model.chat_template, model, tokenizer)
+    elif model.name and not (tokenizer.chat_template or model.tokenizer or model.first_rules):
+        tokenizer.chat_template = _processor_template(model)
     return tokenizer
 
 
@@ -135,6 +138,13 @@ def _load(key: str, name: str, model: ModelConfig) -> Any:
             f"{key}={name} has no vocabulary. Give a tokenizer with model.tokenizer=ID_OR_FOLDER."
         )
     return tokenizer
+
+
+def _processor_template(model: ModelConfig) -> str | None:
+    from isotrain.models.hub import model_file
+
+    path = model_file(model, "chat_template.json")
+    return json.loads(path.read_bytes())["chat_template"] if path else None
 
 
 def _chat_template(source: str, model: ModelConfig, tokenizer: Any) -> Any:

@@ -1,5 +1,6 @@
 """Where each parameter's initial value comes from: the pretrained files, or the seed."""
 
+import re
 from collections import defaultdict
 from collections.abc import Callable
 from functools import cached_property
@@ -11,7 +12,7 @@ from torch import nn
 from isotrain.errors import UserError
 from isotrain.models.description import ModelDescription
 from isotrain.models.holding import Cut
-from isotrain.models.hub import weight_files
+from isotrain.models.hub import model_file, weight_files
 from isotrain.models.pretrained import PretrainedWeights
 from isotrain.models.seeding import seeded_normal, seeded_value
 from isotrain.models.skeleton import build_skeleton
@@ -19,6 +20,11 @@ from isotrain.models.tokenizer import tokens_to_add
 
 _SOURCE = "initial_name"
 _NEW_TOKEN_SPREAD = 0.01  # of the old rows' spread: enough to tell new tokens apart
+_COMPUTED = re.compile(r"(inv_freq|position_ids|attn\.bias|attention\.bias|masked_bias)$")
+
+
+def _some(names: list[str]) -> str:
+    return f"{len(names)} weights, such as {names[0]}, are" if names[1:] else f"{names[0]} is"
 
 
 def initial_name(parameter: torch.Tensor) -> str | None:
@@ -117,7 +123,7 @@ class InitialWeights:
         return tuple(sorted(ids))
 
     def check(self) -> list[str]:
-        """Refuse stored weights that do not fit the config, and note those that are missing."""
+        """Refuse stored weights that do not fit the config, and note what is not as stored."""
         if self._stored is None:
             return []
         options, missing = self._description.options, []
@@ -134,11 +140,35 @@ class InitialWeights:
                 )
         if missing and len(missing) == len(list(self._skeleton.parameters())):
             raise UserError(f"The weights in {options.name} are not those of its config.json.")
-        if not missing:
+        notes = self._left_aside(self._stored)
+        if missing:
+            notes.append(f"{_some(missing)} not stored, and will start at random.")
+        if options.untie:
+            notes.append(f"{_some(options.untie)} kept apart, though the config says tied.")
+        return notes
+
+    def stored_apart(self) -> list[str]:
+        """Tied parameters with stored values of their own. `from_pretrained` leaves them untied."""
+        if (stored := self._stored) is None:
             return []
-        return [
-            f"{len(missing)} weights, such as {missing[0]}, are not stored and start at random."
-        ]
+        apart = []
+        for name, _ in self._skeleton.named_parameters():
+            first, *others = [alias for alias in self._aliases[name] if alias in stored] or [name]
+            apart += [one for one in others if not stored.read(one).equal(stored.read(first))]
+        return apart
+
+    def _left_aside(self, stored: PretrainedWeights) -> list[str]:
+        options, notes = self._description.options, []
+        if unused := [key for key in stored.unused if not _COMPUTED.search(key)]:
+            kind = type(self._skeleton).__name__
+            notes.append(f"{_some(unused)} stored, but no part of {kind}, and will be left out.")
+        if model_file(options, "adapter_config.json"):
+            notes.append(
+                f"The adapter in {options.name} is not applied. To start from it, merge it first."
+            )
+        if apart := self.stored_apart():
+            notes.append(f"{_some(apart)} tied in this run, and not read from the files.")
+        return notes
 
     def _stored_name(self, name: str) -> str | None:
         stored = self._stored

@@ -14,16 +14,15 @@ import torch
 import torch.distributed as dist
 
 from isotrain.models.description import ModelDescription
-from isotrain.models.holding import hold_whole
-from isotrain.models.shrink import shrunken, shrunken_sizes
-from isotrain.models.skeleton import build_skeleton
+from isotrain.models.holding import Holding
+from isotrain.models.miniature import miniature
+from isotrain.models.shrink import LENGTH
 from isotrain.parallel.collectives import SEQUENCE, Peers
 from isotrain.parallel.cut import Split, add_up_partial_gradients, cut_model
 from isotrain.parallel.grid import Grid
 from isotrain.parallel.regions import decoder_layers
 from isotrain.threads import one_thread
 
-_VOCABULARY = 64
 _TOLERANCE = 1e-3  # of a gradient's norm
 _PATIENCE = 120  # seconds that a thread waits for a peer that has taken another path
 
@@ -43,38 +42,24 @@ def make_probe(
 ) -> Probe | None:
     """None if we do not know how to shrink the model to at most this many parameters."""
     generator = torch.Generator().manual_seed(0)
+
+    def values(model: Any, holding: Holding) -> torch.Tensor:
+        noise = torch.randn(holding.shape, generator=generator)
+        is_scale = len(holding.shape) == 1 and not holding.name.endswith("bias")
+        return noise / max((1, *holding.shape[-1:])) ** 0.5 + is_scale
+
+    small = miniature(description, layers, tensor, most=most, values=values)
+    if isinstance(small, str):
+        return None
+    tokens = small.model.config.get_text_config().vocab_size
+    ids = torch.randint(tokens, (2, (LENGTH // tensor + 2) * tensor), generator=generator)
+    inputs = {"input_ids": ids, "labels": ids, "use_cache": False}
     try:
-        model = build_skeleton(_small(description, layers, tensor)).eval()
-        if sum(parameter.numel() for parameter in model.parameters()) > most:
-            return None
-        for holding in hold_whole(model):
-            values = torch.randn(holding.shape, generator=generator)
-            values /= max((1, *holding.shape[-1:])) ** 0.5
-            is_scale = len(holding.shape) == 1 and not holding.name.endswith("bias")
-            holding.fill(values + is_scale, torch.device("cpu"))
-        if str(model.config._attn_implementation).startswith(("fl", "kernels")):
-            model.set_attn_implementation("eager")  # the probe runs on the CPU
-        tokens = model.config.get_text_config().vocab_size
-        ids = torch.randint(tokens, (2, 4 * tensor), generator=generator)
-        inputs = {"input_ids": ids, "labels": ids, "use_cache": False}
-        whole = copy.deepcopy(model)
+        whole = copy.deepcopy(small.model)
         whole(**inputs).loss.backward()
     except Exception:
         return None
-    return Probe(model, inputs, {name: _gradient(p) for name, p in whole.named_parameters()})
-
-
-def _small(description: ModelDescription, layers: int, tensor: int) -> ModelDescription:
-    """Shrunken, but with heads enough for this many tensor ranks."""
-    small, real = shrunken(description, _VOCABULARY, layers), description.config.get_text_config()
-    wider = shrunken_sizes(real, layers, tensor)
-    for key in shrunken_sizes(real, layers):
-        setattr(small.config.get_text_config(), key, wider.get(key, getattr(real, key)))
-    for name in small.config.sub_configs:  # such as an image encoder, which text never reaches
-        part = getattr(small.config, name, None)
-        if part is not None and part is not small.config.get_text_config():
-            part.update(shrunken_sizes(part))
-    return small
+    return Probe(small.model, inputs, {name: _gradient(p) for name, p in whole.named_parameters()})
 
 
 def pipeline_fault(probe: Probe, ranges: Sequence[range]) -> str | None:

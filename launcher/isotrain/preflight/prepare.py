@@ -11,6 +11,7 @@ from isotrain.batches.order import Order
 from isotrain.checkpoint.catalog import newest_checkpoint
 from isotrain.config.plugins import plugin_of
 from isotrain.config.schema import Config
+from isotrain.config.sections.model import RULES
 from isotrain.data.prepare import prepare_data
 from isotrain.data.rows import PreparedData
 from isotrain.engine.reduction_paths import check_paths
@@ -27,7 +28,12 @@ from isotrain.preflight import machine, remarks, resume
 from isotrain.preflight.attention import choose_attention
 from isotrain.preflight.head import choose_head
 from isotrain.preflight.micro_batch import fitted
-from isotrain.preflight.probe import check_rows_stay_apart, keeps_examples_apart, probe_model
+from isotrain.preflight.probe import (
+    check_padding,
+    check_rows_stay_apart,
+    keeps_examples_apart,
+    probe_model,
+)
 from isotrain.runs.description import as_first_read
 from isotrain.training import schedule
 
@@ -40,6 +46,9 @@ def prepare(config: Config, folder: Path) -> Job:
         checkpoint = newest_checkpoint(folder, notes.append)
         if earlier := resume.earlier_config(folder, checkpoint):
             config = resume.inherit(config, earlier)
+    elif earlier_rules := resume.earlier_rules(folder):
+        config = _with_model(config, rules=config.model.rules or earlier_rules)
+    config = _with_model(config, rules=config.model.rules or RULES)
     device = machine.device_type()
     if config.train.precision == "auto":
         precision = machine.default_precision(device)
@@ -70,12 +79,17 @@ def prepare(config: Config, folder: Path) -> Job:
         shapes = [s for _, found in plugins.each("data_shapes", config=config) for s in found]
         data = prepare_data(config, description.tokenizer, description.config, shapes)
         name = config.model.name or description.config.model_type
-        problems += check_rows_stay_apart(probe, name, data.segmented)
+        problems += check_rows_stay_apart(probe, name, data.segmented, data.longest)
+        problems += check_padding(probe, name, config)
         problems += attention.problems(name, data.segmented)
         problems += check_paths(probe, description.config, config, plugins)
         head, head_notes = choose_head(probe, config, plugins, torch.device(device))
         if not problems:  # only now is it worth a download
-            notes += InitialWeights(description, config.train.seed).check()
+            weights = InitialWeights(description, config.train.seed)
+            settled = config.model.untie is not None or config.model.first_rules
+            if not settled and (untie := weights.stored_apart()):
+                return prepare(_with_model(config, untie=untie), folder)
+            notes += weights.check()
     except UserError as error:
         problems += error.messages
     if problems:
@@ -142,6 +156,10 @@ def active_plugins(
         if config.plugins[name].enabled is True
     ]
     return Plugins(config, [name for name in enabled.names if name not in stood_down]), stood_down
+
+
+def _with_model(config: Config, **values: Any) -> Config:
+    return replace(config, model=replace(config.model, **values))
 
 
 def _third_party_changes(config: Config) -> tuple[str, ...]:

@@ -5,85 +5,124 @@ from typing import Any
 import numpy as np
 import torch
 
-from isotrain.attention.routing import is_flash
 from isotrain.batches.collate import Collator
+from isotrain.config.schema import Config
 from isotrain.data.rows import Ints, Row
 from isotrain.models.description import ModelDescription
-from isotrain.models.holding import hold_whole
+from isotrain.models.holding import Holding
+from isotrain.models.miniature import miniature
 from isotrain.models.seeding import seeded_normal, seeded_value
-from isotrain.models.shrink import shrunken
-from isotrain.models.skeleton import build_skeleton
+from isotrain.models.shrink import LENGTH, shortest_length
 
-PROBE_VOCABULARY = 64
-_MOST_PARAMETERS = 200_000_000
 _TOLERANCE = 1e-4
+_LIMIT = "_isotrain_packing_limit"
 
 
 def probe_model(description: ModelDescription) -> Any:
-    """The same architecture, small, in fp32 and evaluation mode; None if none can be built."""
-    try:
-        model = build_skeleton(shrunken(description, PROBE_VOCABULARY))
-        if sum(parameter.numel() for parameter in model.parameters()) > _MOST_PARAMETERS:
-            return None
-        holdings = hold_whole(model)
-        values = [seeded_value(model, holding.name, seed=0) for holding in holdings]
-        for holding, value in zip(holdings, values, strict=True):
-            # Noise on top keeps a branch that starts at zero from hiding a fault.
-            noise = 0.05 * seeded_normal(holding.shape, 1, holding.name)
-            holding.fill(value + noise, torch.device("cpu"))
-        if is_flash(model.config._attn_implementation):  # the probe runs on the CPU
-            model.set_attn_implementation("sdpa" if model._supports_sdpa else "eager")
-        model.eval()
-        ids = torch.ones(1, 4, dtype=torch.long)
-        with torch.no_grad():
-            model(input_ids=ids, labels=ids, use_cache=False)
-    except Exception:
-        return None  # its sizes are not ones that we know how to shrink
-    return model
+    """The same architecture, small, in fp32 and evaluation mode; None if none can be built.
+
+    Its windows and other lengths are shorter than the rows that it is given, unless only that
+    makes its examples meet. Then it keeps its lengths, and stands for rows that are shorter.
+    """
+    short, length = _small(description, short=True), shortest_length(description.config)
+    if length is None or (short and (_is_seq2seq(short) or _packs(short))):
+        return short
+    real = _small(description, short=False)
+    if real and short and _packs(real):
+        vars(real)[_LIMIT] = length
+        return real
+    return short or real
 
 
-def check_rows_stay_apart(model: Any, name: str, segmented: bool) -> list[str]:
-    """Refuse a decoder in which padding, or one example of a row, changes another example."""
+def _small(description: ModelDescription, short: bool) -> Any:
+    found = miniature(description, short=short, values=_values)
+    return None if isinstance(found, str) else found.model
+
+
+def _values(model: Any, holding: Holding) -> torch.Tensor:
+    """Noise on top keeps a branch that starts at zero from hiding a fault."""
+    noise = 0.05 * seeded_normal(holding.shape, 1, holding.name)
+    return seeded_value(model, holding.name, seed=0) + noise
+
+
+def check_rows_stay_apart(model: Any, name: str, segmented: bool, longest: int = 0) -> list[str]:
+    """Refuse a decoder in which later tokens, or one example of a row, change another example."""
     if model is None:
         unproven = (
             f"Isotrain could not build a small {name} to prove that it keeps the examples of one "
             "row apart. Set data.pack=false."
         )
         return [unproven] if segmented else []
-    if model.config.is_encoder_decoder:
+    if _is_seq2seq(model):
         return []
-    first, _, both = _examples(model)
-    if not _same(_logits(model, Row(both, both))[: len(first)], _logits(model, Row(first, first))):
+    if not _is_causal(model):
         return [
             f"In {name}, a token sees the ones after it, so there is nothing to predict. "
             "Use a causal model (for BERT's family, model.config.is_decoder=true)."
         ]
-    if segmented and not keeps_examples_apart(model):
+    if segmented and not _packs(model):
         return [f"In {name}, the examples of one row would see each other. Set data.pack=false."]
+    if segmented and longest >= (limit := vars(model).get(_LIMIT, float("inf"))):
+        return [
+            f"From {limit:,} tokens on, {name} treats a token by its place in the row, and not "
+            f"in its example. Set data.seq_len={limit - 1} or less, or data.pack=false."
+        ]
     return []
 
 
 def keeps_examples_apart(model: Any) -> bool:
-    """Whether an example gives the same logits after another in a packed row as it does alone."""
-    if model is None or model.config.is_encoder_decoder:
+    """Whether an example gives the same logits in a packed row of any length as it does alone."""
+    return model is not None and _LIMIT not in vars(model) and _packs(model)
+
+
+def check_padding(model: Any, name: str, config: Config) -> list[str]:
+    """Refuse micro-batches in which a row would give other logits than it does alone."""
+    alone = config.train.micro_batch == 1 and not config.train.micro_tokens
+    if alone or model is None or _is_seq2seq(model) or not _is_causal(model):
+        return []
+    long, short = _examples(model)
+    beside = _logits(model, Row(short, short), Row(long, long))[: len(short)]
+    if _same(beside, _logits(model, Row(short, short))):
+        return []
+    return [
+        f"In {name}, a row's result depends on the length of its neighbours. "
+        "Set train.micro_batch=1, without train.micro_tokens."
+    ]
+
+
+def _is_seq2seq(model: Any) -> bool:
+    return bool(model.config.is_encoder_decoder)
+
+
+def _is_causal(model: Any) -> bool:
+    ids, ending = _examples(model)
+    other = np.concatenate([ids[: -len(ending)], ending])
+    return _same(*(_logits(model, Row(one, one))[: -len(ending)] for one in (ids, other)))
+
+
+def _packs(model: Any) -> bool:
+    if _is_seq2seq(model):
         return False
-    first, second, both = _examples(model)
+    long, short = _examples(model)
+    examples = [long, short, long[::-1].copy()]
+    ids = np.concatenate(examples)
     try:
-        packed = _logits(model, Row(both, both, (len(first), len(second))))[len(first) :]
-    except (TypeError, ValueError, RuntimeError):
+        packed = _logits(model, Row(ids, ids, tuple(map(len, examples))))
+    except Exception:
         return False  # it takes no positions
-    return _same(packed, _logits(model, Row(second, second)))
+    return _same(packed, torch.cat([_logits(model, Row(one, one)) for one in examples]))
 
 
-def _examples(model: Any) -> tuple[Ints, Ints, Ints]:
+def _examples(model: Any) -> tuple[Ints, Ints]:
+    """One on each side of the small model's lengths."""
     size = model.config.get_text_config().vocab_size
-    first, second = np.arange(3, 8) % size, np.arange(20, 27) % size
-    return first, second, np.concatenate([first, second])
+    return np.arange(3, 8 + LENGTH) % size, np.arange(40, 37 + LENGTH) % size
 
 
 @torch.no_grad()
-def _logits(model: Any, row: Row) -> torch.Tensor:
-    return model(**Collator(pad_id=0)([row]).inputs, use_cache=False).logits[0]
+def _logits(model: Any, *rows: Row) -> torch.Tensor:
+    """Of the first row."""
+    return model(**Collator.for_model(model.config)(rows).inputs, use_cache=False).logits[0]
 
 
 def _same(left: torch.Tensor, right: torch.Tensor) -> bool:

@@ -27,6 +27,12 @@ def earlier_config(folder: Path, checkpoint: Checkpoint | None) -> Config | None
     return None
 
 
+def earlier_rules(folder: Path) -> int | None:
+    """For a host other than 0, which may or may not see the run's folder."""
+    earlier = earlier_config(folder, None)
+    return earlier.model.rules if earlier else None
+
+
 def inherit(config: Config, earlier: Config) -> Config:
     """Fill what this config leaves open with what the run's first start settled."""
 
@@ -38,6 +44,7 @@ def inherit(config: Config, earlier: Config) -> Config:
 
     return replace(
         config,
+        model=filled(config.model, earlier.model, "rules", "untie"),
         train=filled(config.train, earlier.train, "precision"),
         data=filled(config.data, earlier.data, "seq_len", "task"),
         schedule=filled(config.schedule, earlier.schedule, "decay_steps", "stable_steps"),

@@ -12,12 +12,18 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 from isotrain.config.sections.model import ModelConfig
 from isotrain.errors import UserError
 from isotrain.models.description import ModelDescription, describe
-from isotrain.models.hub import model_file, weight_files
-from isotrain.models.identity import model_digest
-from isotrain.models.pretrained import weights_digest
+from isotrain.models.hub import model_file
+from isotrain.models.identity import model_digest, weights_digest
 
 _FOLDER = "description"
 _SOURCE = "source.json"  # runs that are older than this file go without it
+_PROCESSOR_TEMPLATE = "chat_template.json"
+_PROCESSOR_FILES = (
+    "processor_config.json",
+    "preprocessor_config.json",
+    "video_preprocessor_config.json",
+    _PROCESSOR_TEMPLATE,
+)
 
 
 def store_description(
@@ -28,13 +34,31 @@ def store_description(
     shutil.rmtree(staging, ignore_errors=True)
     description.config.save_pretrained(staging)
     _generation_config(description, stop_ids).to_json_file(staging / "generation_config.json")
-    if description.tokenizer is not None:
-        description.tokenizer.save_pretrained(staging)
+    for name in _PROCESSOR_FILES if options.name else ():
+        replaced = name == _PROCESSOR_TEMPLATE and (options.chat_template or options.tokenizer)
+        if not replaced and (path := model_file(options, name)):
+            shutil.copyfile(path, staging / name)
+    _save_tokenizer(description.tokenizer, staging)
     source = {"name": options.name, "revision": asked, "commit": options.revision}
-    source["weights"] = weights_digest(weight_files(options)) if options.pretrained else None
+    source["weights"] = weights_digest(options) if options.pretrained else None
     (staging / _SOURCE).write_text(json.dumps(source, indent=2) + "\n")
     shutil.rmtree(folder / _FOLDER, ignore_errors=True)
     staging.rename(folder / _FOLDER)
+
+
+def export_preprocessing(folder: Path, tokenizer: Any, target: Path) -> None:
+    """The tokenizer, and the files of the processor that goes with the model's towers."""
+    for name in _PROCESSOR_FILES:
+        if (path := folder / _FOLDER / name).is_file():
+            shutil.copyfile(path, target / name)
+    _save_tokenizer(tokenizer, target)
+
+
+def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
+    if tokenizer is not None:
+        # A processor would prefer the tokenizer's template, if it had a file, to its own.
+        own_template = (folder / _PROCESSOR_TEMPLATE).is_file()
+        tokenizer.save_pretrained(folder, save_jinja_files=not own_template)
 
 
 def stored_description(folder: Path, options: ModelConfig) -> ModelDescription:
@@ -60,7 +84,7 @@ def check_base(
     options, source = description.options, _source(folder)
     problem = f"model.name={options.name} is no longer the model that {folder} was trained over."
     if source:
-        if source["weights"] not in (None, weights_digest(weight_files(options))):
+        if source["weights"] not in (None, weights_digest(options)):
             raise UserError(f"{problem} Put that one back; {folder / 'model'} does not need it.")
     # The older digest also covers config.json and a tokenizer, where a change may be harmless.
     elif not (options.tokenizer or options.chat_template) and model_digest(description) != identity:

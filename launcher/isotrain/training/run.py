@@ -88,14 +88,12 @@ class Run:
 
     @cached_property
     def collator(self) -> Collator:
-        model, parallel = self.description.config, self.config.parallel
-        return Collator(
+        parallel = self.config.parallel
+        by_position = parallel.sequence and self.purpose in ("train", "plan")
+        return Collator.for_model(
+            self.description.config,
             pad_id=self.data.pad_id if self.data else 0,
-            encoder_decoder=bool(model.is_encoder_decoder),
-            mask_padding=bool(getattr(model, "output_router_logits", False)),
-            multiple=parallel.tensor
-            if parallel.sequence and self.purpose in ("train", "plan")
-            else 1,
+            multiple=parallel.tensor if by_position else 1,
         )
 
     def collate(self, rows: Sequence[Row]) -> MicroBatch:

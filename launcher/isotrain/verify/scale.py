@@ -10,22 +10,22 @@ from isotrain.config.options import Mark
 from isotrain.config.plugins import plugin_mark, plugin_of
 from isotrain.config.schema import Config
 from isotrain.config.sections.cluster import ClusterConfig
+from isotrain.data.settings import settle_seq_len
 from isotrain.errors import UserError
 from isotrain.hooks.manager import Plugins
 from isotrain.models.description import ModelDescription, describe
-from isotrain.models.shrink import shrunken_sizes
 from isotrain.models.skeleton import build_skeleton
 from isotrain.parallel.split import check_split
 from isotrain.plan.choices import memory_choices, shown, with_choice
+from isotrain.preflight.probe import check_rows_stay_apart, probe_model
 from isotrain.verify import no_dropout
 from isotrain.verify.request import Request, Scaled
 from isotrain.verify.sizes import Ranks, fewer_ranks, smaller_batch
+from isotrain.verify.small_model import with_shorter_lengths, with_smaller_model
 from isotrain.verify.variants import changed, enabled_plugins
 
 _SMALL_MODEL = 20_000_000  # parameters
-_LARGEST_MODEL = 400_000_000  # after shrinking
 _ROW_TOKENS, _SHRUNKEN_ROW_TOKENS = 256, 64
-_PERSISTENT = 500  # elements: the norms of a shrunken model, and none of its matrices
 _SECONDS, _COMPILING_SECONDS = 120.0, 600.0
 _ADAM_RATES, _LOWEST_SGD_RATE = (1e-4, 1e-3), 1e-2
 _RANDOM = re.compile(r"(?!summary_|classifier_).*(dropout|pdrop|layerdrop|jitter)")
@@ -46,13 +46,15 @@ def scale(config: Config, request: Request) -> Scaled:
     config = changed(config, changes | _steps(config, request, notes))
     config = _at_its_leanest(config, skeleton, notes)
     config = _without_chance(config, description, request, notes)
+    row_tokens = None if request.full_size else _SHRUNKEN_ROW_TOKENS if shrink else _ROW_TOKENS
+    if row_tokens:
+        config = with_shorter_lengths(config, description, row_tokens, notes)
     if shrink:
-        config = _shrunken_model(config, description, parameters, notes)
+        config = with_smaller_model(config, parameters, notes)
     gpus, cluster = torch.cuda.device_count(), config.cluster
     hide_gpus = gpus > 0 and (cluster.devices > gpus or cluster.hosts > 1)
     if hide_gpus:
         notes.append("device: the CPU, since each rank and each host would need its own GPUs")
-    row_tokens = None if request.full_size else _SHRUNKEN_ROW_TOKENS if shrink else _ROW_TOKENS
     if by_tokens and row_tokens and not description.config.is_encoder_decoder:
         tokens = 2 * min(row_tokens, config.data.seq_len or row_tokens)
         tokens = min(tokens, config.train.micro_tokens or tokens)
@@ -62,8 +64,12 @@ def scale(config: Config, request: Request) -> Scaled:
 
 
 def _refuse_at_real_size(config: Config, description: ModelDescription, skeleton: Any) -> None:
-    """A shrunken model would hide that the real one cannot be split this way."""
+    """A shrunken model would hide that the real one cannot be split or packed this way."""
     problems = check_split(skeleton, description, config)
+    if config.data.pack:
+        seq_len, _ = settle_seq_len(config.data, description.config, description.tokenizer)
+        name = config.model.name or description.config.model_type
+        problems += check_rows_stay_apart(probe_model(description), name, True, seq_len)
     certain = [name for name, one in enabled_plugins(config).items() if one.enabled is True]
     for _, messages in Plugins(config, certain).each("check_model", model=skeleton, config=config):
         problems += messages
@@ -191,31 +197,3 @@ def _text_settings(description: ModelDescription) -> tuple[dict[str, Any], str]:
     text = whole.get_text_config()
     inner = [f"{key}." for key, value in vars(whole).items() if value is text]
     return text.to_dict(), "model.config." + "".join(inner[:1])
-
-
-def _shrunken_model(
-    config: Config, description: ModelDescription, parameters: int, notes: list[str]
-) -> Config:
-    parallel = config.parallel
-    # One layer more than there are stages makes them unequal.
-    layers = parallel.pipeline + 1
-    sizes = shrunken_sizes(description.config.get_text_config(), layers, parallel.tensor)
-    _, prefix = _text_settings(description)
-    changes = {prefix + key: value for key, value in sizes.items()} | {"model.pretrained": False}
-    threshold = "deepspeed.zero_optimization.stage3_param_persistence_threshold"
-    if parallel.zero == 3:  # DeepSpeed would keep such small parameters whole on every rank
-        changes[threshold] = min(_PERSISTENT, flatten(config).get(threshold, _PERSISTENT))
-    small = changed(config, changes)
-    fix = "Give it small sizes with model.config.* and model.pretrained=false, or add --full-size."
-    try:
-        left = sum(p.numel() for p in build_skeleton(describe(small.model)).parameters())
-    except UserError as error:
-        raise UserError(f"This model could not be shrunk. {fix}", *error.messages) from error
-    if left > _LARGEST_MODEL:
-        raise UserError(f"This model still has {left / 1e6:,.0f}M parameters when shrunk. {fix}")
-    shown = " ".join(f"{key}={value}" for key, value in sizes.items() if isinstance(value, int))
-    notes.append(
-        f"model: {parameters / 1e6:,.1f}M parameters shrink to {left / 1e6:,.1f}M, with random "
-        f"weights ({shown})"
-    )
-    return small

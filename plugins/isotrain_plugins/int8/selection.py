@@ -6,6 +6,7 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
+from isotrain import in_tower
 from isotrain_plugins.int8 import with_lora
 
 
@@ -25,6 +26,7 @@ def linear_layers(model: Any, output_layer: bool) -> dict[str, nn.Module]:
         and module.weight.is_meta
         and ".lora_" not in name  # in a plan, adapters have no values either
         and module not in outside
+        and not in_tower(module)
     }
 
 

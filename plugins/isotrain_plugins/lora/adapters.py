@@ -11,10 +11,11 @@ from unittest import mock
 
 import peft
 import torch
+from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from isotrain import seeded_uniform
+from isotrain import in_tower, seeded_uniform
 from isotrain_plugins.lora import Options
 
 ADAPTER = "default"  # PEFT's name for it, which is part of the checkpoint's keys
@@ -25,8 +26,31 @@ def _linear_layers(model: Any) -> dict[str, nn.Module]:
     return {
         name: module
         for name, module in model.named_modules()
-        if isinstance(module, nn.Linear | Conv1D) and module is not output
+        if isinstance(module, nn.Linear | Conv1D)
+        and module is not output
+        and not in_tower(module)
+        and _acts_as_linear(module)
     }
+
+
+def _acts_as_linear(layer: Any) -> bool:
+    """A router may be a subclass that returns its choices, to which no adapter's output adds."""
+    if type(layer).forward in (nn.Linear.forward, Conv1D.forward):
+        return True
+    try:
+        inputs = layer.weight.new_empty(2, layer.in_features)
+        return bool(layer.forward(inputs).shape == (2, layer.out_features))
+    except Exception:
+        return False
+
+
+def _peft_takes(model: Any, name: str) -> bool:
+    """Mamba's kernels read some layers' weights, and would pass their adapters by."""
+    try:
+        _check_lora_target_modules_mamba(peft.LoraConfig(), model, name.rpartition(".")[2])
+    except ValueError:
+        return False
+    return True
 
 
 def _matches(name: str, pattern: str) -> bool:
@@ -38,6 +62,7 @@ def peft_config(model: Any, options: Options) -> Any:
         name: layer
         for name, layer in _linear_layers(model).items()
         if any(_matches(name, pattern) for pattern in options.targets)
+        and (options.targets != Options().targets or _peft_takes(model, name))
     }
     return peft.LoraConfig(
         task_type="SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",

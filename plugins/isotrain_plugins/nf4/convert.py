@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from isotrain import Run
+from isotrain import Run, in_tower
 from isotrain_plugins.nf4.layers import Nf4Linear, PlannedLinear, held_bytes
 
 
@@ -21,6 +21,7 @@ def _linear_layers(model: Any) -> dict[str, Any]:
         and module.weight.is_meta
         and ".lora_" not in name  # in a plan, adapters have no values either
         and module is not output
+        and not in_tower(module)
     }
 
 

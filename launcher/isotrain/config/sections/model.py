@@ -5,6 +5,8 @@ from typing import Any
 
 from isotrain.config.options import Mark, option
 
+RULES = 2  # the newest; docs/resume.md says what each version changed
+
 
 @dataclass(frozen=True)
 class ModelConfig:
@@ -23,6 +25,17 @@ class ModelConfig:
     add_tokens: list[str] = option(
         [], "Special tokens to add; `<id_{0..99}>` stands for a hundred of them."
     )
+    untie: list[str] | None = option(
+        None,
+        "Parameters that the config ties, to keep apart. Default: those stored with own values.",
+    )
+    rules: int | None = option(
+        None,
+        "Version of the rules for reading the model and the data. Default: the newest; a run "
+        "keeps the one that it began with.",
+        minimum=1,
+        maximum=RULES,
+    )
     attention: str | None = option(
         None,
         "Attention implementation, such as `sdpa` or `eager`. Default: the model's own choice.",
@@ -31,3 +44,7 @@ class ModelConfig:
     trust_remote_code: bool = option(
         False, "Run code that ships with the model.", mark=Mark.NEITHER
     )
+
+    @property
+    def first_rules(self) -> bool:
+        return self.rules == 1

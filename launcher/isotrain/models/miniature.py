@@ -1,0 +1,85 @@
+"""Builds a small copy of a model that is known to run."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from transformers.utils import logging
+
+from isotrain.config.merging import merged
+from isotrain.models.description import ModelDescription
+from isotrain.models.holding import Holding, hold_whole
+from isotrain.models.overrides import Values
+from isotrain.models.shrink import LENGTH, shorter_lengths, shrunken_sizes, with_sizes
+from isotrain.models.skeleton import build_skeleton
+
+VOCABULARY = 64
+_MOST_PARAMETERS = 200_000_000
+
+
+@dataclass(frozen=True)
+class Miniature:
+    model: Any  # in fp32 and evaluation mode, on the CPU
+    sizes: Values  # the overrides that make it, but for its lengths
+
+
+@contextmanager
+def _quietly() -> Iterator[None]:
+    """What transformers says of the copy, such as that it has no GPU, is untrue of the model."""
+    verbosity = logging.get_verbosity()
+    logging.set_verbosity_error()
+    try:
+        yield
+    finally:
+        logging.set_verbosity(verbosity)
+
+
+@_quietly()
+def miniature(
+    description: ModelDescription,
+    layers: int = 2,
+    tensor: int = 1,
+    *,
+    vocabulary: int | None = VOCABULARY,
+    short: bool = True,
+    most: int = _MOST_PARAMETERS,
+    values: Callable[[Any, Holding], torch.Tensor] | None = None,
+) -> Miniature | str:
+    """The first cut of at most this many parameters that runs, or else why none does.
+
+    `short` cuts its lengths too.
+    """
+    lengths = shorter_lengths(description.config, LENGTH) if short else {}
+    causes = []
+    for sizes in shrunken_sizes(description.config, layers, tensor, vocabulary):
+        try:
+            model = build_skeleton(with_sizes(description, merged(lengths, sizes)))
+            if (count := sum(p.numel() for p in model.parameters() if p.requires_grad)) <= most:
+                _fill_and_try(model, values or _zeros)
+                return Miniature(model, sizes)
+            causes.append(f"it still has {count / 1e6:,.0f}M parameters")
+        except Exception as error:  # a model's own code may raise anything on sizes it dislikes
+            cause = error.__cause__ or error
+            causes.append(f"{type(cause).__name__}: {' '.join(str(cause).split())[:200]}")
+    return causes[0]
+
+
+def _zeros(model: Any, holding: Holding) -> torch.Tensor:
+    return torch.zeros(holding.shape)
+
+
+@torch.no_grad()
+def _fill_and_try(model: Any, values: Callable[[Any, Holding], torch.Tensor]) -> None:
+    trained = [holding for holding in hold_whole(model) if holding.parameter.requires_grad]
+    for holding, value in [(holding, values(model, holding)) for holding in trained]:
+        holding.fill(value, torch.device("cpu"))
+    for frozen in (parameter for parameter in model.parameters() if parameter.is_meta):
+        # A tower may not shrink, and these zeros take the room of one element.
+        zeros = torch.nn.Parameter(torch.zeros(()).expand(frozen.shape), requires_grad=False)
+        torch.utils.swap_tensors(frozen, zeros)
+    if model.config._attn_implementation not in ("sdpa", "eager"):  # the others need a GPU
+        model.set_attn_implementation("sdpa" if model._supports_sdpa else "eager")
+    ids = torch.ones(1, 4, dtype=torch.long)
+    model.eval()(input_ids=ids, labels=ids, use_cache=False)
