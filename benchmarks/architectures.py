@@ -23,6 +23,10 @@ from multiprocessing import get_context
 from pathlib import Path
 from typing import Any
 
+import torch
+import transformers as hf
+from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
+
 from isotrain import UserError
 from isotrain.launch import workers
 from isotrain.testing import check_layouts
@@ -56,16 +60,11 @@ Results = dict[str, dict[str, str]]
 
 
 def model_types() -> list[str]:
-    from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_NAMES
-
     return sorted({*MODEL_FOR_CAUSAL_LM_MAPPING_NAMES, *WITH_TOWERS})
 
 
 def save_default_config(name: str, folder: str) -> str | None:
     """Returns why transformers itself cannot build this model, if it cannot."""
-    import torch
-    import transformers as hf
-
     try:
         config = hf.AutoConfig.for_model(name, **COMPLETIONS.get(name, {}))
         config.is_encoder_decoder = False  # BART and its kin count as their decoders
@@ -83,8 +82,9 @@ def save_default_config(name: str, folder: str) -> str | None:
 
 def row(name: str) -> dict[str, str]:
     with tempfile.TemporaryDirectory() as folder:
-        if cause := workers.call("architectures:save_default_config", name, folder):
+        if cause := save_default_config(name, folder):
             return {"plain": UNBUILT + cause}
+        workers.warm_up(from_here=True)  # so that no worker imports the model's code again
         words = [f"model.name={folder}", "model.pretrained=false", "model.tokenizer=bytes"]
         cells: dict[str, str] = {}
         for title, layout in LAYOUTS.items():
@@ -144,12 +144,14 @@ def main() -> None:
     parser.add_argument("--results", type=Path, help="a JSON file that keeps the cells")
     parser.add_argument("--jobs", type=int, default=2, help="architectures at a time")
     options = parser.parse_args()
-    kept, every = options.results, workers.call("architectures:model_types")
+    kept, every = options.results, model_types()
     results: Results = json.loads(kept.read_text()) if kept and kept.exists() else {}
     names = options.names or [name for name in every if name not in results]
     with tempfile.TemporaryDirectory() as scratch:
-        os.environ["ISOTRAIN_CACHE"] = scratch
-        with ProcessPoolExecutor(options.jobs, get_context("spawn")) as pool:
+        os.environ |= {"ISOTRAIN_CACHE": scratch, "TRANSFORMERS_VERBOSITY": "error"}
+        context = get_context("forkserver")
+        context.set_forkserver_preload([workers.PRELOAD, "isotrain.verify.scale", "peft"])
+        with ProcessPoolExecutor(options.jobs, context, max_tasks_per_child=1) as pool:
             for name, cells in zip(names, pool.map(row, names), strict=True):
                 results[name] = cells
                 print(name, *(f"{key}: {text[:7]}" for key, text in cells.items()), flush=True)

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from isotrain.engine.reduction import GradientShards, Span
     from isotrain.errors import IsotrainError, PluginError, RunFailed, RunStopped, UserError
     from isotrain.hooks.specs import hookimpl
-    from isotrain.job import Check, ModelFacts
+    from isotrain.job import Check, ModelFacts, NotNeeded
     from isotrain.models.seeding import seeded_normal, seeded_uniform
     from isotrain.models.skeleton import transformer_layers
     from isotrain.models.towers import in_tower
@@ -45,6 +45,7 @@ __all__ = [
     "Memory",
     "MicroBatch",
     "ModelFacts",
+    "NotNeeded",
     "PluginError",
     "RankCost",
     "Row",
@@ -83,7 +84,7 @@ _HOMES = {
     "engine.reduction": ("GradientShards", "Span"),
     "errors": ("IsotrainError", "PluginError", "RunFailed", "RunStopped", "UserError"),
     "hooks.specs": ("hookimpl",),
-    "job": ("Check", "ModelFacts"),
+    "job": ("Check", "ModelFacts", "NotNeeded"),
     "models.seeding": ("seeded_normal", "seeded_uniform"),
     "models.skeleton": ("transformer_layers",),
     "models.towers": ("in_tower",),

@@ -1,5 +1,8 @@
 """The errors that reach users, each with its exit status."""
 
+import errno
+import os
+
 
 class IsotrainError(Exception):
     """Shown as its message alone, with no traceback."""
@@ -32,3 +35,12 @@ class RunStopped(IsotrainError):
 
 class PluginError(IsotrainError):
     """An error inside a plugin. The message names the plugin and the hook."""
+
+
+def disk_advice(error: Exception | str) -> str:
+    """What mends a failed write. Libraries pass on the system's words, and not its number."""
+    if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
+        return "Make room on the disk"
+    if any(os.strerror(code) in str(error) for code in (errno.EROFS, errno.EACCES, errno.EPERM)):
+        return "Make the folder writable"
+    return "Check the disk"

@@ -32,6 +32,10 @@ class ModelFacts:
     planning: bool = False  # the device may not be at hand, so nothing can be tried on it
 
 
+class NotNeeded(str):
+    """A reason to stand down that is not printed, since nobody would expect the plugin here."""
+
+
 @dataclass(frozen=True)
 class Agreement:
     """What host 0 settles for all hosts."""

@@ -16,7 +16,7 @@ from isotrain.errors import UserError
 FORMAT_VERSION = 1
 MANIFEST = "manifest.json"
 CHECKPOINTS = "checkpoints"
-STAGING = ".saving"  # beside `checkpoints`, which holds complete ones only
+STAGING = ".saving"
 _READERS = 16  # a cluster's disk gives one stream a fraction of its rate
 _DAMAGED = "damaged-checkpoints"
 _NAME = re.compile(r"step-(\d+)(-unevaluated)?")
@@ -38,6 +38,18 @@ class Checkpoint:
 
 def checkpoint_name(step: int, evaluated: bool) -> str:
     return f"step-{step:08d}" + ("" if evaluated else "-unevaluated")
+
+
+def staging_folder(folder: Path) -> Path:
+    """Where a checkpoint is written, to be renamed into view once it is whole."""
+    return _same_disk(folder) / STAGING
+
+
+def _same_disk(folder: Path) -> Path:
+    """Nothing can be renamed from one disk to another, and `checkpoints` may lead to one."""
+    checkpoints = folder / CHECKPOINTS
+    elsewhere = checkpoints.is_dir() and (checkpoints.is_symlink() or checkpoints.is_mount())
+    return checkpoints if elsewhere else folder
 
 
 def checkpoint_paths(folder: Path) -> list[Path]:
@@ -139,6 +151,8 @@ def result_checkpoint(folder: Path, warn: Callable[[str], None], fresh: bool = F
     newest = (
         read_checkpoint(checkpoint_paths(folder)[0]) if fresh else newest_checkpoint(folder, warn)
     )
+    if newest is None and (folder / "model").is_dir():
+        raise UserError(f"{folder} has no checkpoints left. Its result is in {folder / 'model'}.")
     if newest is None:
         raise UserError(f"{folder} has no checkpoint yet. Train first, or set checkpoint.every.")
     chosen = newest.manifest["chosen_step"]
@@ -150,7 +164,7 @@ def set_aside_after(folder: Path, sound: Checkpoint) -> None:
     for path in checkpoint_paths(folder):
         if path.name == sound.path.name:
             return
-        target = folder / _DAMAGED / path.name
+        target = _same_disk(folder) / _DAMAGED / path.name
         target.parent.mkdir(exist_ok=True)
         shutil.rmtree(target, ignore_errors=True)
         path.rename(target)
@@ -168,7 +182,7 @@ def prune(folder: Path, keep: int) -> None:
     for path in paths[keep:]:
         if _step_of(path) not in chosen:
             # Renamed first, so that a kill leaves no half of a checkpoint in view.
-            doomed = path.rename(folder / STAGING / f"old-{path.name}")
+            doomed = path.rename(staging_folder(folder) / f"old-{path.name}")
             shutil.rmtree(doomed)
 
 

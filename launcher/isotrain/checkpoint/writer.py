@@ -16,7 +16,7 @@ from isotrain import randomness
 from isotrain.checkpoint import catalog
 from isotrain.checkpoint.snapshot import Snapshot
 from isotrain.checkpoint.streaming import HostCopier, write_safetensors
-from isotrain.errors import RunFailed
+from isotrain.errors import RunFailed, disk_advice
 from isotrain.parallel.grid import Grid
 
 _STREAM_BYTES = 1 << 24
@@ -24,7 +24,7 @@ _STREAM_BYTES = 1 << 24
 
 def sees_run_folder(folder: Path, grid: Grid) -> list[bool]:
     """For each rank, whether its folder is rank 0's. Every rank must call this."""
-    staging = folder / catalog.STAGING
+    staging = catalog.staging_folder(folder)
     token = [secrets.token_hex(8)]
     if grid.rank == 0:
         shutil.rmtree(staging, ignore_errors=True)  # what a killed run left
@@ -42,7 +42,7 @@ class CheckpointWriter:
     def __init__(
         self, folder: Path, grid: Grid, shared_disk: list[bool], keep: int, device: torch.device
     ) -> None:
-        self._device = device
+        self._device, self._staging = device, catalog.staging_folder(folder)
         self._folder, self._grid, self._shared_disk, self._keep = folder, grid, shared_disk, keep
         # Its own group, since the thread's collectives interleave freely with training's.
         self._group = dist.new_group(backend="gloo") if grid.world_size > 1 else None
@@ -64,7 +64,7 @@ class CheckpointWriter:
         Call `wait` first, so that at most one copy is in memory. The state may change after
         `wait_for_copy`, which without `copy` waits until this rank's file is written.
         """
-        copier, staging = HostCopier(self._device), self._folder / catalog.STAGING / name
+        copier, staging = HostCopier(self._device), self._staging / name
         copied = self._thread.submit(_copy_in_place, snapshot, copier) if copy else None
         part = self._thread.submit(self._write_part, staging, snapshot, copier)
         self._copying = copied or part
@@ -91,7 +91,7 @@ class CheckpointWriter:
         self.wait()
         self._thread.shutdown()
         if self._grid.rank == 0 or not self._shared_disk[self._grid.rank]:
-            shutil.rmtree(self._folder / catalog.STAGING, ignore_errors=True)
+            shutil.rmtree(self._staging, ignore_errors=True)
 
     def _write(
         self,
@@ -119,7 +119,7 @@ class CheckpointWriter:
         if failure:
             raise RunFailed(
                 f"Could not save {self._folder / catalog.CHECKPOINTS / staging.name}: {failure}\n"
-                "Earlier checkpoints are intact. Make room on the disk, and run the same command "
+                f"Earlier checkpoints are intact. {disk_advice(failure)}, and run the same command "
                 "again to resume."
             )
 

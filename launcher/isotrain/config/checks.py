@@ -51,7 +51,13 @@ def _layout(config: Config) -> Iterator[str]:
             f"parallel.pipeline={pipeline} cannot run with parallel.zero={zero}, because each stage"
             " accumulates whole gradients. Use parallel.zero=0 or 1."
         )
-    if tensor > 1 and zero == 3:
+    if tensor > 1 and parallel.offload == "all" and pipeline == 1:
+        yield (
+            f"parallel.tensor={tensor} cannot run with parallel.offload=all, which needs ZeRO-3."
+            " Use parallel.tensor=1 with parallel.zero=3, or parallel.offload=optimizer with"
+            " parallel.zero=1 or 2."
+        )
+    elif tensor > 1 and zero == 3:
         yield (
             f"parallel.tensor={tensor} cannot run with parallel.zero=3, because both split the"
             " weights. Use parallel.zero=0, 1 or 2."
@@ -65,7 +71,7 @@ def _layout(config: Config) -> Iterator[str]:
         )
     elif parallel.offload == "optimizer" and zero == 0:
         yield "parallel.offload=optimizer needs a sharded optimizer. Set parallel.zero=1, 2 or 3."
-    elif parallel.offload == "all" and zero != 3:
+    elif parallel.offload == "all" and zero != 3 and tensor == 1:
         yield f"parallel.offload=all cannot run with parallel.zero={zero}. Set parallel.zero=3."
 
 

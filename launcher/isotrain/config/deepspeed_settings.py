@@ -130,8 +130,11 @@ class _Folder:
             for name, has in _OFFLOADS.items()
             if all(want in (None, value) for want, value in zip(wanted, has, strict=True))
         ]
-        if not fitting:
-            self.refuse(keys[-1], "needs the optimizer offloaded too. Use parallel.offload=all.")
+        # To DeepSpeed, a file that is silent on the optimizer keeps it on the device.
+        unasked = wanted == [None, True] and self.config.parallel.offload == "none"
+        if not fitting or unasked:
+            fix = "Use parallel.offload=all" + ("." if unasked else ", without offload_optimizer.")
+            self.refuse(keys[-1], f"needs the optimizer offloaded too. {fix}")
         elif self.config.parallel.offload not in fitting:
             self.set("parallel.offload", fitting[0], *keys)
 

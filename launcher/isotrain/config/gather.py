@@ -9,12 +9,13 @@ from isotrain.config.keys import GROUPS, core_keys
 from isotrain.config.layers import Layers, Setting
 from isotrain.config.library import Library, data_folder
 from isotrain.config.overrides import Override, parse_override
-from isotrain.config.text import read_brackets, read_word
+from isotrain.config.text import MOST_DEPTH, TOO_DEEP, read_brackets, read_word
 from isotrain.config.validate import is_section, is_text, show
 from isotrain.config.yaml_file import Document, KeyPath, read_yaml
 from isotrain.errors import UserError
 
 DEFAULT_RECIPE = "tiny"
+_MOST_FILES = 100  # that one command reads through `defaults`, counting each time
 
 
 def gather(arguments: list[str], messages: list[str]) -> Layers:
@@ -34,12 +35,17 @@ def _author(files: tuple[Path, ...]) -> Literal["default", "recipe", "command li
     return "default" if files[-1].is_relative_to(data_folder() / "recipes") else "recipe"
 
 
+class _TooManyFiles(UserError):
+    """It ends the reading of all files, where another mistake ends that of one."""
+
+
 class _Gatherer:
     def __init__(self, messages: list[str]) -> None:
         self.messages = messages
         self.library = Library()
         self.kinds = core_keys()
         self.result = Layers()
+        self.files = 0
 
     def gather(self, overrides: list[Override]) -> Layers:
         own = [override for override in overrides if not override.for_hydra]
@@ -104,6 +110,8 @@ class _Gatherer:
         self, path: KeyPath, value: Any, written: KeyPath = ()
     ) -> Iterator[tuple[KeyPath, KeyPath, Any]]:
         """Yield each value with its key, and with the keys that lead to it in its file."""
+        if len(path) > MOST_DEPTH:
+            raise UserError(f"The key {'.'.join(path)[:40]}... {TOO_DEEP}")
         kind = self.kinds.get(".".join(path))
         of_plugin = path[:1] == ("plugins",) and len(path) > 2  # its type is not known yet
         if not of_plugin and not is_text(kind) and isinstance(read_brackets(value), dict):
@@ -132,6 +140,12 @@ class _Gatherer:
         if any(file.samefile(parent) for parent in parents):
             circle = " -> ".join(map(str, (*parents, file)))
             raise UserError(f"These recipes extend each other in a circle: {circle}. Break it.")
+        self.files += 1
+        if self.files > _MOST_FILES:
+            raise _TooManyFiles(
+                f"The `defaults` of {parents[0] if parents else file} lead to more than "
+                f"{_MOST_FILES} files, counting repeats, which is the limit. List each one once."
+            )
         document = read_yaml(file)
         if re.search(r"^#\s*@package\s+_global_", document.text, re.MULTILINE):
             under = ()
@@ -144,6 +158,8 @@ class _Gatherer:
             where = f"{file}, line {document.lines['defaults',]}"
             try:
                 self.add_default(entry, where, (*parents, file))
+            except _TooManyFiles:
+                raise
             except UserError as error:
                 self.messages += [f"{where}: {message}" for message in error.messages]
 

@@ -1,6 +1,7 @@
 """Finds what the user probably meant."""
 
 import difflib
+import re
 from collections.abc import Iterable
 
 # Names from transformers' Trainer, TRL and axolotl.
@@ -65,6 +66,11 @@ OTHER_WAYS = {
     "logging_steps": "Every step is logged.",
     "report_to": _A_PLUGINS_JOB,
     "resume_from_checkpoint": "The same command again resumes.",
+    **dict.fromkeys(
+        ("assistant_only_loss", "completion_only_loss", "train_on_inputs", "train_on_prompt"),
+        "Replies and completions are trained, and prompts are not. To train on all of a record, "
+        'give it as "text".',
+    ),
 }
 
 
@@ -107,4 +113,11 @@ def nearest_key(key: str, known: list[str]) -> str | None:
     others = [k for k in known if not key.startswith(f"{k}.")]
     flat = {k.removeprefix("plugins."): k for k in others}
     match = nearest(key.replace("_", "."), flat, cutoff=0.7)
-    return flat[match] if match else nearest(key, others)
+    match = flat[match] if match else nearest(key, others)
+    # Two long names can be alike by their section alone, and mean nothing of the kind.
+    return match if match and _alike_at_the_end(key, match) else None
+
+
+def _alike_at_the_end(key: str, other: str) -> bool:
+    last, words = re.split(r"[._]", key)[-1], re.split(r"[._]", other)
+    return nearest(last, [*words, "".join(words), "".join(words[-2:])]) is not None

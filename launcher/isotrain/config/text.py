@@ -4,9 +4,13 @@ import math
 import re
 from typing import Any
 
+from isotrain.errors import UserError
+
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]*|[1-9][0-9]{0,2}(_[0-9]{3})+)")
 _FLOAT = re.compile(r"[-+]?(((0|[1-9][0-9]*)\.[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|[0-9]+e[-+]?[0-9]+)")
 _WORDS = {"true": True, "false": False, ".inf": math.inf, "-.inf": -math.inf, ".nan": math.nan}
+MOST_DEPTH = 40  # of nested lists, mappings and keys
+TOO_DEEP = f"is nested more than {MOST_DEPTH} levels deep, which is the limit. Flatten it."
 _CLOSERS = {"[": "]", "{": "}", "(": ")"}
 
 
@@ -87,4 +91,6 @@ def _end_of(text: str, start: int) -> int | None:
                 return index
         elif not quoted and _opens(text, index):
             waiting.append(_CLOSERS.get(text[index], text[index]))
+            if len(waiting) > MOST_DEPTH:
+                raise UserError(f"{text[:20]}... {TOO_DEEP}")
     return None

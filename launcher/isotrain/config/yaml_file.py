@@ -7,12 +7,13 @@ from typing import Any
 
 import yaml
 
-from isotrain.config.text import Unquoted, read_scalar
+from isotrain.config.text import MOST_DEPTH, TOO_DEEP, Unquoted, read_scalar
 from isotrain.errors import UserError
 
 KeyPath = tuple[str, ...]
 
 _TAG = "tag:yaml.org,2002:"
+_MOST_VALUES = 100_000  # in a file, with its aliases written out
 
 
 @dataclass(frozen=True)
@@ -50,6 +51,8 @@ def read_yaml(path: Path) -> Document:
     text = read_text(path)
     try:
         roots = [root for root in yaml.compose_all(text, _Loader) if not _is_null(root)]
+    except _TooDeep as error:
+        raise UserError(f"{path}, line {error.args[0]}: this value {TOO_DEEP}") from None
     except yaml.YAMLError as error:
         raise UserError(_describe(path, text, error)) from None
     if len(roots) > 1:
@@ -69,8 +72,22 @@ def dump_yaml(values: dict[str, Any]) -> str:
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
 
 
+class _TooDeep(Exception):
+    """Holds the line."""
+
+
 class _Loader(yaml.SafeLoader):
     """Resolves only nulls and merge keys; any other unquoted scalar gets the tag `?`."""
+
+    depth = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth += 1
+        if self.depth > MOST_DEPTH:
+            raise _TooDeep(self.get_mark().line + 1)
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
 
     def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
         tag = super().resolve(kind, value, implicit)
@@ -95,11 +112,20 @@ class _Reader:
         self.path = path
         self.lines: dict[KeyPath, int] = {}
         self.problems: list[str] = []
+        self.count = 0
 
     def refuse(self, node: yaml.Node, text: str) -> None:
         self.problems.append(f"{self.path}, line {node.start_mark.line + 1}: {text}")
 
     def read(self, node: yaml.Node, at: KeyPath, parents: tuple[yaml.Node, ...]) -> Any:
+        self.count += 1
+        if self.count > _MOST_VALUES:
+            raise UserError(
+                f"{self.path} holds more than {_MOST_VALUES:,} values once its aliases are written "
+                "out, which is the limit. Nest fewer aliases."
+            )
+        if len(parents) > MOST_DEPTH:  # through aliases
+            raise UserError(f"{self.path}, line {node.start_mark.line + 1}: this value {TOO_DEEP}")
         if node in parents:
             return self.refuse(node, "this anchor contains itself. Write the value out.")
         if node.tag != "?" and (not node.tag.startswith(_TAG) or "python/" in node.tag):

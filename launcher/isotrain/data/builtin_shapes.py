@@ -7,7 +7,9 @@ from isotrain.data.encoder import Encoder
 from isotrain.data.encoding.values import (
     as_ids,
     as_list,
+    as_structure,
     as_text,
+    described,
     is_blank,
     optional_text,
 )
@@ -15,6 +17,9 @@ from isotrain.data.files.records import Record
 from isotrain.data.rows import Row
 from isotrain.data.shapes import Shape
 from isotrain.errors import UserError
+
+_FOR_TEMPLATES = ("functions", "documents", "chat_template_kwargs")
+_OF_CHATS = ("system", "tools", *_FOR_TEMPLATES)
 
 
 def _token_ids(record: Record, encoder: Encoder) -> Row:
@@ -35,11 +40,25 @@ def _token_ids(record: Record, encoder: Encoder) -> Row:
 
 
 def _chat(column: str, record: Record, encoder: Encoder) -> Row:
-    return encoder.chat(record[column], record["tools"], system=record["system"], column=column)
+    options = {"system": record["system"], "variables": _variables(record)}
+    return encoder.chat(record[column], record["tools"], column=column, **options)
+
+
+def _variables(record: Record) -> dict[str, Any]:
+    """What else a chat template is given."""
+    given = {key: record[key] for key in _FOR_TEMPLATES if not is_blank(record[key])}
+    own = as_structure(given.pop("chat_template_kwargs", {}), "chat_template_kwargs")
+    if not isinstance(own, dict):
+        raise UserError(f'"chat_template_kwargs" must be an object, and is {described(own)}.')
+    documents = given.pop("documents", None)
+    if isinstance(documents, list) and documents:
+        given["documents"] = [one if isinstance(one, dict) else {"text": one} for one in documents]
+    return own | given
 
 
 def _prompt_completion(record: Record, encoder: Encoder) -> Row:
-    return encoder.pair(record["prompt"], record["completion"], record["tools"])
+    sides = record["prompt"], record["completion"]
+    return encoder.pair(*sides, record["tools"], variables=_variables(record))
 
 
 def _source_target(record: Record, encoder: Encoder) -> Row:
@@ -100,9 +119,9 @@ TOKEN_IDS = Shape("token ids", ("input_ids",), _token_ids, ("labels", "attention
 TEXT = Shape("text", ("text",), _text)
 BUILTIN_SHAPES = (
     TOKEN_IDS,
-    Shape("messages", ("messages",), partial(_chat, "messages"), ("system", "tools")),
-    Shape("ShareGPT", ("conversations",), partial(_chat, "conversations"), ("system", "tools")),
-    Shape("prompt/completion", ("prompt", "completion"), _prompt_completion, ("tools",)),
+    Shape("messages", ("messages",), partial(_chat, "messages"), _OF_CHATS),
+    Shape("ShareGPT", ("conversations",), partial(_chat, "conversations"), _OF_CHATS),
+    Shape("prompt/completion", ("prompt", "completion"), _prompt_completion, _OF_CHATS[1:]),
     Shape("Alpaca", ("instruction", "output"), _alpaca, ("input", "system", "history")),
     Shape("source/target", ("source", "target"), _source_target),
     TEXT,

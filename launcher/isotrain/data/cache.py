@@ -12,7 +12,7 @@ from typing import Any
 
 from filelock import FileLock, Timeout
 
-from isotrain.errors import UserError
+from isotrain.errors import UserError, disk_advice
 from isotrain.user_cache import user_cache
 
 # Raise it when the stored layout changes, or when the same input would give other tokens.
@@ -51,7 +51,7 @@ def cached(key: Any, build: Callable[[Path], Facts]) -> tuple[Path, Facts, bool]
     except OSError as error:
         raise UserError(
             f"Cannot write the data cache in {folder.parent}: {error.strerror or error}. "
-            "Make room there, or set ISOTRAIN_CACHE to another folder."
+            f"{disk_advice(error)}, or set ISOTRAIN_CACHE to another folder."
         ) from error
 
 

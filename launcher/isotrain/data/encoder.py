@@ -1,5 +1,6 @@
 """The tokenizing and labelling that every shape shares, built-in or not."""
 
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -7,12 +8,14 @@ import numpy as np
 
 from isotrain.data.encoding.chats import ChatEncoder
 from isotrain.data.encoding.messages import Turn, read_tools, read_turns
-from isotrain.data.encoding.values import as_text, optional_text
+from isotrain.data.encoding.values import as_text, is_blank, optional_text
 from isotrain.data.encoding.vocabulary import Vocabulary
 from isotrain.data.findings import Findings
 from isotrain.data.rows import IGNORE, Ints, Row
 from isotrain.data.settings import Settings
 from isotrain.errors import UserError
+
+Variables = dict[str, Any] | None
 
 
 class Encoder:
@@ -50,15 +53,19 @@ class Encoder:
         ids = self._ended(self._begun(self._tokens(as_text(text, "text"), self.seq_len)))
         return Row(ids, ids)
 
-    def pair(self, prompt: Any, completion: Any, tools: Any = None) -> Row:
+    def pair(
+        self, prompt: Any, completion: Any, tools: Any = None, *, variables: Variables = None
+    ) -> Row:
         """A prompt and its completion, of which only the completion and its EOS are trained.
 
         Both are text, or else either is a list of messages.
         """
         if isinstance(prompt, list) or isinstance(completion, list):
-            context = [Turn(turn.message, 0) for turn in _side(prompt, "prompt", "user")]
+            context = [replace(turn, weight=0) for turn in _side(prompt, "prompt", "user")]
             reply = _side(completion, "completion", "assistant")
-            return self._chat([*context, *reply], tools, "completion")
+            return self._chat([*context, *reply], tools, "completion", variables)
+        if variables or not is_blank(tools):
+            self.note("its prompts are text, not messages, so tools and documents are not read")
         prompt = self.prefixed(as_text(prompt, "prompt"))
         completion = as_text(completion, "completion")
         if self.encoder_decoder:
@@ -71,11 +78,18 @@ class Encoder:
         return Row(row.input_ids, np.full_like(row.labels, IGNORE))
 
     def chat(
-        self, messages: Any, tools: Any = None, *, system: Any = None, column: str = "messages"
+        self,
+        messages: Any,
+        tools: Any = None,
+        *,
+        system: Any = None,
+        column: str = "messages",
+        variables: Variables = None,
     ) -> Row:
         """A chat in the model's template. The assistant's turns are trained, with their ends.
 
-        `system` goes before the messages, and `column` is their name in a refusal.
+        `system` goes before the messages, and `column` is their name in a refusal. The template
+        also gets the `variables`, such as `documents` or `enable_thinking`.
         """
         turns = read_turns(messages, column)
         if system := optional_text(system, "system"):
@@ -83,7 +97,7 @@ class Encoder:
                 turns.insert(0, Turn({"role": "system", "content": system}, None))
             elif turns[0].message["content"] != system:
                 raise UserError(f'"system" and "{column}" give two system messages. Remove one.')
-        return self._chat(turns, tools, column)
+        return self._chat(turns, tools, column, variables)
 
     def prefixed(self, prompt: str) -> str:
         """The prompt after `data.prefix`. `pair` applies it to a text prompt itself."""
@@ -105,14 +119,18 @@ class Encoder:
 
     @cached_property
     def _chats(self) -> ChatEncoder:
-        return ChatEncoder(self._vocabulary, self._findings, self.seq_len)
+        return ChatEncoder(self._vocabulary, self._findings, self._settings)
 
-    def _chat(self, turns: list[Turn], tools: Any, column: str) -> Row:
+    def _chat(self, turns: list[Turn], tools: Any, column: str, variables: Variables) -> Row:
         if self.encoder_decoder:
             raise UserError('an encoder-decoder takes "source" and "target" text, and not chats.')
         if not any(turn.message["role"] == "assistant" for turn in turns):
             raise UserError(f'"{column}" has no assistant turn, so there is nothing to train on.')
-        return self._chats.encode(turns, read_tools(tools))
+        context = {} if self._settings.first_rules else dict(variables or {})
+        functions = context.pop("functions", None)  # OpenAI's older name for tools
+        if schemas := [*(read_tools(tools) or ()), *(read_tools(functions) or ())]:
+            context["tools"] = schemas
+        return self._chats.encode(turns, context)
 
     def _tokens(self, text: str, enough: int | None, *, target: bool = False) -> Ints:
         typed = self._vocabulary.typed_special.findall(text)

@@ -17,6 +17,10 @@ EVENTS = {
     ),
     "dropped_messages": "Other messages that the chat template drops",
     "dropped_tool_lists": "Chats whose list of tools the chat template drops",
+    "dropped_documents": "Chats whose documents the chat template drops",
+    "dropped_reasoning": "Replies whose reasoning the chat template drops",
+    "dropped_words": "Tool calls whose accompanying text the chat template drops",
+    "other_roles": "Messages whose role is not system, user, assistant or tool, left unlabelled",
     "empty_answers": "Empty answers, left unlabelled",
     "empty_documents": "Empty texts, skipped",
     "weighted_prompts": "Messages of weight 1 that are not the assistant's, and are not trained",
@@ -32,6 +36,7 @@ class Findings:
     shapes: dict[str, None] = field(default_factory=dict)  # descriptions, in order
     options_used: set[str] = field(default_factory=set)
     stop_ids: set[int] = field(default_factory=set)
+    inner_ids: set[int] = field(default_factory=set)  # control tokens within replies
 
     def count(self, event: str, times: int = 1, place: tuple[int, int] | None = None) -> None:
         if times:
@@ -52,4 +57,5 @@ class Findings:
             "shapes": list(self.shapes),
             "options_used": sorted(self.options_used),
             "stop_ids": sorted(self.stop_ids),
+            "inner_ids": sorted(self.inner_ids),
         }

@@ -22,6 +22,7 @@ from isotrain.data.span_corruption import CorruptedRows, Noise, noise_for
 from isotrain.data.store import Store, StoreWriter, token_type
 from isotrain.data.stored_rows import StoredRows
 from isotrain.data.tokenizing import SourceTokenizer, starts_with_text
+from isotrain.data.unread import ignored_columns
 from isotrain.errors import UserError
 from isotrain.models.tokenizer import tokens_to_add
 
@@ -38,7 +39,7 @@ def prepare_data(
     config: Config, tokenizer: Any, model_config: Any, shapes: Sequence[Shape] = ()
 ) -> PreparedData:
     data = config.data
-    sources = find_sources(data)
+    sources = find_sources(data, config.model.first_rules)
     known_shapes = (*shapes, *BUILTIN_SHAPES)
     undecided = data.task == "auto" and getattr(model_config, "is_encoder_decoder", False)
     is_text = undecided and starts_with_text(sources.train[0], known_shapes)
@@ -50,11 +51,16 @@ def prepare_data(
         vocabulary = Vocabulary(tokenizer, added, data.parse_special_tokens)
     noise = noise_for(data, vocabulary, seq_len) if task == "span_corruption" else None
     text_length = noise.text_length(seq_len) if noise else seq_len
-    settings = Settings(task, seq_len, text_length, text_config(model_config).vocab_size, data.pack)
+    sizes = (seq_len, text_length, text_config(model_config).vocab_size)
+    first_rules = config.model.first_rules
+    settings = Settings(task, *sizes, data.pack, first_rules, ignored_columns(data.ignore_columns))
+    keyed = asdict(settings)
+    if first_rules:  # its caches were made before there were these
+        del keyed["first_rules"], keyed["ignored_columns"]
     recipe = [
         [tokenizer_identity(tokenizer), added, data.parse_special_tokens],
         # Packing comes later; only a plugin's shape can be refused for it.
-        {**asdict(settings), "pack": data.pack and bool(shapes)},
+        {**keyed, "pack": data.pack and bool(shapes)},
         [shape_identity(shape) for shape in shapes],
         [version(package) for package in ("isotrain", "tokenizers", "transformers")],
     ]
@@ -89,7 +95,7 @@ def prepare_data(
         longest=max(one.longest for one in sets),
         segmented=any(one.facts["segmented"] for one in sets),
         pad_id=settle_pad_id(model_config, tokenizer, settings.vocab_size),
-        stop_ids=tuple(sorted({id_ for one in train_sources for id_ in one.facts["stop_ids"]})),
+        stop_ids=_stop_ids(train_sources),
         fingerprint=digest_of([train.facts["fingerprint"], noise_key]),
         eval_fingerprint=digest_of(
             [{name: one.facts["fingerprint"] for name, one in held_out.items()}, noise_key]
@@ -104,6 +110,12 @@ def prepare_data(
         },
         notes=tuple(dict.fromkeys(notes)),
     )
+
+
+def _stop_ids(sources: Sequence[Tokenized]) -> tuple[int, ...]:
+    """A token that also occurs inside a reply would cut that reply short."""
+    ends = {id_ for one in sources for id_ in one.facts["stop_ids"]}
+    return tuple(sorted(ends.difference(*(one.facts.get("inner_ids", ()) for one in sources))))
 
 
 def _tokenize(

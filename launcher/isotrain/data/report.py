@@ -34,6 +34,11 @@ def source_notes(tokenized: Tokenized, seq_len: int) -> list[str]:
     notes = [f"{source.name}: {shapes}, {size}{' (cached)' if tokenized.cached else ''}."]
     if source.skipped:
         notes.append(f"{_first_of(source.skipped)}: not data by its name, so it is skipped.")
+    if source.test_files:
+        notes.append(
+            f"Warning: {_first_of(source.test_files)} will be trained on, despite the name. Narrow "
+            "data.train to the training files, and give the others to data.eval."
+        )
     for remark, numbers in facts["remarks"].items():
         notes.append(f"{_first_of([files[number][0] for number in numbers])}: {remark}.")
     for event, words in EVENTS.items():

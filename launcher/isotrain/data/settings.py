@@ -20,6 +20,8 @@ class Settings:
     text_length: int  # tokens in a stored example: seq_len, or more before span corruption
     vocab_size: int
     pack: bool
+    first_rules: bool = False
+    ignored_columns: tuple[str, ...] = ()
 
 
 def text_config(model_config: Any) -> Any:

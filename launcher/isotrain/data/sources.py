@@ -4,6 +4,7 @@ import codecs
 import difflib
 import glob
 import math
+import os
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -25,6 +26,7 @@ from isotrain.errors import UserError
 _TEXT_KEYS = ("path", "format", "encoding", "prefix", "subset", "split", "revision")
 _KEYS = (*_TEXT_KEYS, "weight", "columns")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
+_HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
 _ABOUT_THE_FOLDER = {"readme", "license", "licence", "dataset_info", "dataset_infos"}
 
 
@@ -38,6 +40,7 @@ class Source:
     prefix: str
     weight: float | None = None
     skipped: tuple[str, ...] = ()  # files in its folder that are not data
+    test_files: tuple[str, ...] = ()  # those of its files that seem meant for evaluation
 
 
 @dataclass(frozen=True)
@@ -47,7 +50,7 @@ class Sources:
     fraction: float | None  # of the training rows, to hold out
 
 
-def find_sources(data: DataConfig) -> Sources:
+def find_sources(data: DataConfig, first_rules: bool = False) -> Sources:
     """Find every input, and refuse all those that are wrong together."""
     mistakes: list[str] = []
 
@@ -59,7 +62,7 @@ def find_sources(data: DataConfig) -> Sources:
             return ()
         for item in items:
             try:
-                found.append(_source(key, item, data))
+                found.append(_source(key, item, data, first_rules))
             except UserError as error:
                 mistakes.extend(error.messages)
         return tuple(found)
@@ -96,7 +99,7 @@ def _fraction(value: Any) -> float | None:
     return float(value) if isinstance(value, int | float) else None
 
 
-def _source(key: str, item: Any, data: DataConfig) -> Source:
+def _source(key: str, item: Any, data: DataConfig, first_rules: bool) -> Source:
     given = dict(item) if isinstance(item, Mapping) else {"path": item}
     _check_item(key, given)
     name = given["path"]
@@ -106,6 +109,7 @@ def _source(key: str, item: Any, data: DataConfig) -> Source:
     path = Path(name).expanduser() if name[:2] in ("~", "~/") else Path(name)
     held_out = key != "data.train"
     skipped: list[str] = []
+    test_files: list[str] = []
     inputs: list[TextInput | RecordInput]
     unused = {"subset", "split", "revision"}
     if name.startswith("builtin:"):
@@ -121,11 +125,21 @@ def _source(key: str, item: Any, data: DataConfig) -> Source:
         unused = {"format", "encoding"}
     else:
         files, skipped = _files(key, name, path, format)
-        inputs = [file_input(file, str(file), format, _codec(encoding)) for file in files]
+        codec = _codec(encoding)
+        inputs = [file_input(file, str(file), format, codec, first_rules) for file in files]
+        test_files = [] if held_out else _named_as_held_out(files)
     if idle := sorted(unused & given.keys()):
         raise UserError(f"{key}: `{idle[0]}` does not apply to {name}. Remove it.")
     columns, prefix = given.get("columns", data.columns), given.get("prefix", data.prefix)
-    return Source(name, tuple(inputs), dict(columns), prefix, given.get("weight"), tuple(skipped))
+    noted = tuple(skipped), tuple(test_files)
+    return Source(name, tuple(inputs), dict(columns), prefix, given.get("weight"), *noted)
+
+
+def _named_as_held_out(files: list[Path]) -> list[str]:
+    """Those whose name, or a folder of their own, says so, where the others' do not."""
+    shared = len(os.path.commonpath(files))
+    found = [str(file) for file in files if _HELD_OUT.search(str(file)[shared:])]
+    return found if len(found) < len(files) else []
 
 
 def _check_item(key: str, item: dict[str, Any]) -> None:

@@ -21,6 +21,7 @@ from isotrain.data.settings import Settings
 from isotrain.data.shapes import Columns, Shape
 from isotrain.data.sources import Source
 from isotrain.data.store import StoreWriter
+from isotrain.data.unread import check_unread, has_telling_column
 from isotrain.errors import IsotrainError, PluginError, UserError
 
 _PROGRESS_SECONDS = 20
@@ -91,6 +92,7 @@ class SourceTokenizer:
                 try:
                     detected = shape or self._detect(record)
                     selected = self._columns.select(detected, record)
+                    self._check_unread(detected, record)
                     text = optional_text(selected["text"], "text") if detected is TEXT else ""
                 except UserError as error:
                     raise UserError(f"{self._where(place)}: {error}") from None
@@ -106,6 +108,16 @@ class SourceTokenizer:
         mapped = self._columns.mapped(shape, record)
         self._findings.options_used.update(f"columns.{name}" for name in mapped)
         return shape
+
+    def _check_unread(self, shape: Shape, record: Record) -> None:
+        settings = self._settings
+        # A text means itself, whatever stands beside it, and a plugin knows its own columns.
+        checked = shape in BUILTIN_SHAPES and shape is not TEXT and not settings.first_rules
+        if checked and has_telling_column(record):
+            unread = {name: record.get(name) for name in self._columns.unused(shape, record)}
+            if shape is TOKEN_IDS and "labels" in record:
+                unread = {name: value for name, value in unread.items() if "mask" not in name}
+            check_unread(unread, settings.ignored_columns, self._findings.remark)
 
     def _admit(self, shape: Shape, name: str) -> None:
         """Refuse a file whose shape the task or the tokenizer cannot take."""

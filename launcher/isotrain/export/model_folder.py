@@ -1,6 +1,7 @@
 """Writes a checkpoint as a folder that plain `from_pretrained` loads."""
 
 import contextlib
+import re
 import shutil
 from dataclasses import replace
 from pathlib import Path
@@ -11,7 +12,7 @@ from transformers.utils import logging
 
 from isotrain.checkpoint.catalog import Checkpoint, checkpoint_at, result_checkpoint
 from isotrain.config.schema import Config
-from isotrain.errors import RunFailed
+from isotrain.errors import RunFailed, disk_advice
 from isotrain.export.spilling import spilling
 from isotrain.hooks.manager import Plugins
 from isotrain.launch.machine import free_memory
@@ -20,6 +21,7 @@ from isotrain.runs.description import export_preprocessing, stored_generation_co
 from isotrain.training.run import Run, to_stderr
 
 _SHARD_SIZE = "5GB"
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
 def export_step(folder: Path, target: Path, step: int | None, precision: Any) -> int:
@@ -35,9 +37,11 @@ def export_step(folder: Path, target: Path, step: int | None, precision: Any) ->
 
 
 def export_model(folder: Path, config: Config, checkpoint: Checkpoint, target: Path) -> Run:
-    """Replace `target` once the new model is whole. The returned run holds that model."""
+    """Move the model into `target` once it is whole. The returned run holds that model."""
     logging.disable_progress_bar()
-    staging = target.with_name(f".{target.name}.partial")
+    # Nothing can be renamed from one disk to another.
+    beside = target.with_name(f".{target.name}.partial")
+    staging = target / beside.name if target.is_symlink() or target.is_mount() else beside
     shutil.rmtree(staging, ignore_errors=True)
     plugins = Plugins(config, model_plugins(config))
     try:
@@ -54,17 +58,27 @@ def export_model(folder: Path, config: Config, checkpoint: Checkpoint, target: P
                 place=place,
             )
             _save(run, plugins, staging)
-        if target.exists() and any(target.iterdir()):
-            shutil.rmtree(target)
-        staging.rename(target)
+        _move_in(staging, target)
     except (OSError, SafetensorError) as error:
         raise RunFailed(
-            f"Could not write {target}: {error}\nThe checkpoints are intact. Make room on the "
-            "disk, and run the same command again."
+            f"Could not write {target}: {error}\nThe checkpoints are intact. "
+            f"{disk_advice(error)}, and run the same command again."
         ) from error
     finally:
         shutil.rmtree(staging, ignore_errors=True)
     return run
+
+
+def _move_in(source: Path, target: Path) -> None:
+    """What the user has put beside an earlier model stays."""
+    if not target.is_dir():
+        source.replace(target)
+        return
+    # The old weights go first, so that a kill never leaves a mixture of two models that loads.
+    for old in [path for path in target.iterdir() if _WEIGHTS.fullmatch(path.name)]:
+        old.unlink()
+    for new in sorted(source.iterdir(), key=lambda path: bool(_WEIGHTS.fullmatch(path.name))):
+        _move_in(new, target / new.name)
 
 
 def _save(run: Run, plugins: Plugins, folder: Path) -> None:

@@ -36,6 +36,7 @@ def stand_down(config: Config, facts: ModelFacts, probe: nn.Module | None) -> st
     """Before launch: return why this plugin does not apply.
 
     With `enabled=auto` the run goes on without it; with `enabled=true` the run is refused.
+    The reason is printed, unless it is a `NotNeeded`: one where nobody would expect the plugin.
     `probe` is a small copy of the model for `check_model_change`, which must stay as it is. It is
     None in a plan, and where none can be built.
     """

@@ -3,20 +3,32 @@
 from pathlib import Path
 
 import torch
+from safetensors import SafetensorError
 from transformers.utils import logging
 
-from isotrain.checkpoint.catalog import checkpoint_at
+from isotrain.attention.routing import is_flash
+from isotrain.checkpoint.catalog import checkpoint_at, checkpoint_paths
+from isotrain.config.convert import meaning_differences
 from isotrain.config.schema import Config
+from isotrain.devices import ready
 from isotrain.errors import UserError
-from isotrain.models.assemble import trained_model
+from isotrain.models.assemble import saved_config, trained_model
+from isotrain.models.rotary import rotate_by_example
+from isotrain.runs.description import stored_description
+from isotrain.runs.folder import has_model, read_summary
 from isotrain.training.run import Run
 
 
 def open_run(folder: Path, config: Config, step: int | None) -> Run:
-    """The checkpoint of that step, or by default the one that `model/` was made from."""
+    """The checkpoint of that step, or by default the one that `model/` was made from.
+
+    Without checkpoints, it is `model/` itself.
+    """
     logging.disable_progress_bar()
     checkpoint = None if step is None else checkpoint_at(folder, step)
     try:
+        if step is None and has_model(folder) and not checkpoint_paths(folder):
+            return _exported(folder, config)
         return trained_model(folder, config, checkpoint=checkpoint)
     except torch.OutOfMemoryError as error:
         raise UserError(
@@ -24,3 +36,31 @@ def open_run(folder: Path, config: Config, step: int | None) -> Run:
             'Set CUDA_VISIBLE_DEVICES="" to run it on the CPU, or give '
             f"{folder / 'model'} to an inference server."
         ) from error
+
+
+def _exported(folder: Path, config: Config) -> Run:
+    changed, path = meaning_differences(saved_config(folder), config), folder / "model"
+    if idle := [key for key in changed if key.startswith(("plugins.", "model.name"))]:
+        raise UserError(f"{idle[0]} needs a checkpoint, and {folder} has only model/. Remove it.")
+    run = Run(
+        config,
+        folder,
+        describe=lambda: stored_description(folder, config.model),
+        device=ready(torch.device("cuda" if torch.cuda.is_available() else "cpu")),
+        purpose="use",
+        step=read_summary(folder)["model_step"],
+    )
+    run.note(f"{folder} has no checkpoints, so this uses {path}.")
+    needs_gpu = is_flash(config.model.attention) and run.device.type == "cpu"
+    try:
+        model = run.description.auto_class.from_pretrained(
+            path,
+            dtype=run.dtype,
+            attn_implementation=None if needs_gpu else config.model.attention,
+            trust_remote_code=config.model.trust_remote_code,
+        )
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"{path} cannot be loaded: {error}. Restore it from a copy.") from error
+    rotate_by_example(model)
+    run.model = model.to(run.device)
+    return run

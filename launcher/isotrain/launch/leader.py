@@ -89,9 +89,10 @@ def _attempt(launcher: Launcher, team: Team, lock: int) -> Result:
         display.note(note)
     model = folder / "model"
     if job.done_steps >= job.agreement.steps and run_folder.is_complete(folder):
+        more = f" A larger train.steps with run.dir={folder} extends it."
         report = (
-            f"This run is finished, after {job.done_steps} steps. A larger train.steps with "
-            f"run.dir={folder} extends it.\nThe model is in {model}"
+            f"This run is finished, after {job.done_steps} steps."
+            f"{more if job.agreement.checkpoint else ''}\nThe model is in {model}"
         )
         return Result(run_folder.read_summary(folder), report)
 

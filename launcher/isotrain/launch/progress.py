@@ -73,6 +73,7 @@ class Display:
 
     def _figures(self, metrics: dict[str, Any]) -> str:
         figures = [f"loss {metrics['loss']:.4f}" if "loss" in metrics else "skipped"]
+        figures += [f"lr {metrics['lr']:.3g}"] if "lr" in metrics else []
         seconds, tokens = map(sum, zip(*self._recent, strict=True))
         if seconds > 0:
             left = (self._steps - metrics["step"]) * seconds / len(self._recent)

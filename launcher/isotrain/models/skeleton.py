@@ -2,6 +2,7 @@
 
 import copy
 import re
+from collections.abc import Iterable
 from typing import Any
 
 import torch
@@ -17,6 +18,7 @@ from isotrain.models.towers import freeze_towers, in_tower
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _HUGE = 2**28  # elements: far more than any buffer has
+_DRAWS = ("normal_", "uniform_", "kaiming_uniform_")
 
 
 def build_skeleton(description: ModelDescription, dtype: torch.dtype = torch.float32) -> Any:
@@ -40,21 +42,17 @@ def build_skeleton(description: ModelDescription, dtype: torch.dtype = torch.flo
     if not options.first_rules:
         freeze_towers(model)
         _untie(model, options.untie or [])
-        for name in kept_in_fp32(model, dict(model.named_buffers())):
-            model.get_buffer(name).data = model.get_buffer(name).float()
+        narrow = {name: one for name, one in model.named_buffers() if one.dtype == dtype}
+        for name in kept_in_fp32(model, narrow, dtype):
+            narrow[name].data = narrow[name].float()
     return model.train()
 
 
-def kept_in_fp32(model: Any, tensors: dict[str, torch.Tensor]) -> list[str]:
-    """Those that `from_pretrained` would hold in fp32, although they are 16-bit here."""
-    names = []
-    for name, tensor in tensors.items():
-        patterns = [*(model._keep_in_fp32_modules_strict or ())]
-        patterns += (model._keep_in_fp32_modules or ()) if tensor.dtype == torch.float16 else ()
-        narrow = tensor.dtype in (torch.float16, torch.bfloat16)
-        if narrow and any(re.search(pattern, name) for pattern in patterns):
-            names.append(name)
-    return names
+def kept_in_fp32(model: Any, names: Iterable[str], dtype: torch.dtype) -> list[str]:
+    """Those of these tensors that `from_pretrained` holds in fp32, when asked for this type."""
+    patterns = [*(model._keep_in_fp32_modules_strict or ())] if dtype != torch.float32 else []
+    patterns += (model._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()
+    return [name for name in names if any(re.search(pattern, name) for pattern in patterns)]
 
 
 def _untie(model: Any, names: list[str]) -> None:
@@ -73,6 +71,10 @@ class _HugeOnMeta(TorchFunctionMode):
 
     def __torch_function__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
+        if getattr(func, "__name__", "") in _DRAWS:  # slow, even where there are no values
+            target = args[0] if args else kwargs["tensor"]
+            if target.is_meta:
+                return target
         if func in (torch.empty, torch.zeros):
             blank = func(*args, **kwargs | {"device": "meta"})
             if blank.numel() >= _HUGE:

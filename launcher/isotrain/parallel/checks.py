@@ -32,8 +32,8 @@ def _tensor_problems(model: Any, degree: int) -> Iterator[str]:
     if not regions:
         yield (
             f"parallel.tensor={degree} needs transformers' plan for splitting a layer, and "
-            f"{config.model_type} models have none that applies. Use parallel.tensor=1, with "
-            "parallel.pipeline or parallel.zero."
+            f"{config.model_type} models have none that applies. Use parallel.tensor=1, and "
+            "parallel.zero to save memory."
         )
     if not any(region.splits_heads for region in regions):
         return

@@ -105,7 +105,7 @@ def _prove_pipeline(model: nn.Module, description: ModelDescription, stages: int
     return [
         f"parallel.pipeline={stages} needs layers that pass on nothing but the hidden state, and "
         f"a trial on this {description.config.model_type} model failed ({fault}). "
-        "Use parallel.pipeline=1, with parallel.zero or parallel.tensor."
+        "Use parallel.pipeline=1, and parallel.zero to save memory."
     ]
 
 
@@ -123,5 +123,5 @@ def _prove_tensor(description: ModelDescription, degree: int, sequence: bool) ->
         ]
     return [
         f"parallel.tensor={degree} follows transformers' plan for {model}, and a trial of it "
-        f"failed ({fault}). Use parallel.tensor=1, with parallel.pipeline or parallel.zero."
+        f"failed ({fault}). Use parallel.tensor=1, and parallel.zero to save memory."
     ]

@@ -22,7 +22,7 @@ from isotrain.parallel.shares import LayerShare
 from isotrain.parallel.vocabulary import split_vocabulary
 
 Forward = Callable[..., torch.Tensor]
-_OTHER_SPLITS = "Use parallel.pipeline or parallel.zero in place of parallel.tensor."
+_OTHER_SPLITS = "Use parallel.zero in place of parallel.tensor."
 
 
 @dataclass(frozen=True)

@@ -97,7 +97,8 @@ def disk_warning(config: Config, folder: Path, parameters: int) -> list[str]:
     per_parameter = 8 if config.optimizer.name == "sgd" else 12
     # A new checkpoint is complete before an old one goes.
     needed = parameters * (per_parameter * (config.checkpoint.keep + 1) + 4)
-    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    checkpoints = folder.absolute() / "checkpoints"
+    existing = next(path for path in (checkpoints, *checkpoints.parents) if path.exists())
     held = sum(file.stat().st_size for file in folder.glob("checkpoints/*/*"))
     free = shutil.disk_usage(existing).free
     if needed <= free + held:

@@ -35,6 +35,7 @@ from isotrain.preflight.probe import (
     probe_model,
 )
 from isotrain.runs.description import as_first_read
+from isotrain.runs.folder import has_model
 from isotrain.training import schedule
 
 
@@ -104,6 +105,14 @@ def prepare(config: Config, folder: Path) -> Job:
     if earlier:
         resume.refuse_changed_meaning(folder, earlier, config, checkpoint, identity)
     done = resume.steps_done(folder, checkpoint, steps)
+    if checkpoint:
+        planned = checkpoint.manifest["planned_steps"]
+        config = replace(config, schedule=schedule.extended(config.schedule, planned, steps))
+    elif earlier and has_model(folder):
+        steps, notes = resume.finished_steps(folder, earlier, config, steps, identity)
+        done = steps
+    elif config.cluster.host_rank == 0:
+        resume.refuse_broken_link(folder)
     most_rows = math.ceil(config.train.global_batch / config.data_parallel)
     asked, tokens = config.train.micro_batch, config.train.micro_tokens
     asked = math.ceil(tokens / data.longest) if tokens else asked
@@ -123,6 +132,8 @@ def prepare(config: Config, folder: Path) -> Job:
         notes += machine.device_notes(config, device)
         notes += machine.disk_warning(config, folder, facts.parameters)
         notes += remarks.resume_notes(checkpoint)
+        notes += remarks.schedule_notes(config, steps, earlier)
+        notes += remarks.precision_notes(skeleton, config)
     revision = description.options.revision
     job = Job(config, folder, data, facts, agreement, identity, done, tuple(notes), revision)
     return fitted(job, description, skeleton, plugins) if done < steps else job

@@ -4,7 +4,8 @@ from typing import Any
 
 from isotrain.checkpoint.catalog import Checkpoint
 from isotrain.config.schema import Config
-from isotrain.job import Agreement, ModelFacts
+from isotrain.job import Agreement, ModelFacts, NotNeeded
+from isotrain.models.skeleton import DTYPES, kept_in_fp32
 
 
 def layout_notes(config: Config, facts: ModelFacts, agreement: Agreement) -> list[str]:
@@ -21,8 +22,32 @@ def layout_notes(config: Config, facts: ModelFacts, agreement: Agreement) -> lis
         f"{agreement.steps:,} steps of {config.train.global_batch} rows, on {where} with "
         f"ZeRO-{parallel.zero}.",
         f"Plugins, in order: {', '.join(agreement.plugins) or 'none'}.",
-        *(f"{name} stands down: {reason}" for name, reason in agreement.stood_down.items()),
+        *stand_down_notes(agreement),
     ]
+
+
+def stand_down_notes(agreement: Agreement) -> list[str]:
+    return [
+        f"{name} stands down: {reason}"
+        for name, reason in agreement.stood_down.items()
+        if not isinstance(reason, NotNeeded)
+    ]
+
+
+def schedule_notes(config: Config, steps: int, earlier: Config | None) -> list[str]:
+    schedule, notes = config.schedule, []
+    stretch = getattr(schedule, "stretch_steps", None)
+    if earlier and stretch and stretch != getattr(earlier.schedule, "stretch_steps", None):
+        notes.append(
+            "The added steps would have a learning rate of 0, so the schedule is stretched over "
+            f"{stretch:,} steps."
+        )
+    if schedule.warmup_steps >= steps:
+        notes.append(
+            f"Warning: schedule.warmup_steps={schedule.warmup_steps} outlasts the run's {steps:,} "
+            f"steps, so the rate never reaches optimizer.lr={config.optimizer.lr:g}."
+        )
+    return notes
 
 
 def resume_notes(checkpoint: Checkpoint | None) -> list[str]:
@@ -58,3 +83,12 @@ def exception_notes(config: Config, model_config: Any) -> list[str]:
     if config.train.precision != "fp32":
         reasons.append(f"{config.train.precision} rounding")
     return [f"Another layout would differ slightly, through {'; '.join(reasons)}."] * bool(reasons)
+
+
+def precision_notes(skeleton: Any, config: Config) -> list[str]:
+    precision, names = config.train.precision, (name for name, _ in skeleton.named_parameters())
+    return [
+        f"transformers keeps some weights of this model in fp32, such as {name}. Here all are used "
+        f"in {precision}; train.precision=fp32 avoids that."
+        for name in kept_in_fp32(skeleton, names, DTYPES[precision])[:1]
+    ]

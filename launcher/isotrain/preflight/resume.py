@@ -5,10 +5,11 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
-from isotrain.checkpoint.catalog import Checkpoint
+from isotrain.checkpoint.catalog import CHECKPOINTS, Checkpoint
 from isotrain.config.convert import load_saved, meaning_differences
 from isotrain.config.schema import Config
 from isotrain.errors import UserError
+from isotrain.runs.folder import CONFIG, has_model, is_complete, read_summary
 from isotrain.runs.metrics import read_metrics
 
 # Keys that name files, by the entry of a job's identity that stands for their content.
@@ -17,13 +18,14 @@ CONTENT_KEYS = {
     "evaluation data": ("data.eval",),
     "model": ("model.name", "model.revision", "model.tokenizer", "model.chat_template"),
 }
-_LENGTH_KEYS = ("train.steps", "train.epochs")
+_LENGTH_KEYS = ("train.steps", "train.epochs", "schedule.stretch_steps")
+_SCHEDULE_LENGTHS = ("decay_steps", "stable_steps", "stretch_steps")
 
 
 def earlier_config(folder: Path, checkpoint: Checkpoint | None) -> Config | None:
     """None also for a run that never finished a step, since that has nothing to lose."""
-    if (folder / "config.yaml").is_file() and (checkpoint or read_metrics(folder)):
-        return load_saved(folder / "config.yaml")
+    if (folder / CONFIG).is_file() and (checkpoint or has_model(folder) or read_metrics(folder)):
+        return load_saved(folder / CONFIG)
     return None
 
 
@@ -47,7 +49,7 @@ def inherit(config: Config, earlier: Config) -> Config:
         model=filled(config.model, earlier.model, "rules", "untie"),
         train=filled(config.train, earlier.train, "precision"),
         data=filled(config.data, earlier.data, "seq_len", "task"),
-        schedule=filled(config.schedule, earlier.schedule, "decay_steps", "stable_steps"),
+        schedule=filled(config.schedule, earlier.schedule, *_SCHEDULE_LENGTHS),
     )
 
 
@@ -74,12 +76,45 @@ def refuse_changed_meaning(
         return
     lines = [f"  {key}: {old} -> {new}" for key, (old, new) in changed.items()] + contents
     advice = "Undo that to resume it, or give this run a new run.dir."
+    if not checkpoint and has_model(folder):
+        advice = f"That run is finished. Give this one a new run.dir.\n{_from_model(folder)}"
     if checkpoint:
         advice += (
             f"\nTo start from its weights: isotrain export {shlex.quote(str(folder))} WEIGHTS, "
             "then train with model.name=WEIGHTS model.pretrained=true run.dir=NEW."
         )
     raise UserError(f"{folder} holds a run with another meaning:", *lines, advice)
+
+
+def _from_model(folder: Path) -> str:
+    model = shlex.quote(str(folder / "model"))
+    return f"To start from its weights: model.name={model} model.pretrained=true run.dir=NEW."
+
+
+def finished_steps(
+    folder: Path, earlier: Config, config: Config, steps: int, identity: dict[str, str]
+) -> tuple[int, list[str]]:
+    """Of a run that has a model and no checkpoints, with notes. Training would replace it."""
+    summary = read_summary(folder) if is_complete(folder) else {}
+    lengths = [(one.train.steps, one.train.epochs) for one in (earlier, config)]
+    if not summary or (lengths[0] != lengths[1] and steps != summary["steps"]):
+        raise UserError(
+            f"{folder} holds a finished model, and no checkpoint to train on from. Put "
+            f"checkpoints/ back, or use a new run.dir.\n{_from_model(folder)}"
+        )
+    return summary["steps"], [
+        f"Warning: the {part} has changed since this run. To train on it, use a new run.dir."
+        for part, digest in summary.get("identity", {}).items()
+        if digest != identity[part]
+    ]
+
+
+def refuse_broken_link(folder: Path) -> None:
+    """An unmounted disk must not pass for a run that has never saved."""
+    if (link := folder / CHECKPOINTS).is_symlink() and not link.is_dir():
+        raise UserError(
+            f"{link} leads to {link.readlink()}, which is not a folder. Mount or create it."
+        )
 
 
 def steps_done(folder: Path, checkpoint: Checkpoint | None, steps: int) -> int:

@@ -12,7 +12,7 @@ from typing import Any
 
 import yaml
 
-from isotrain.errors import RunFailed, UserError
+from isotrain.errors import RunFailed, UserError, disk_advice
 
 CONFIG = "config.yaml"
 LOCK = ".lock"
@@ -64,7 +64,7 @@ def check(folder: Path) -> None:
             return
         if not folder.is_dir():
             raise UserError(f"run.dir={folder} is a file. Name a new or empty folder.")
-        content = sorted(path.name for path in folder.iterdir() if path.name not in _NOT_CONTENT)
+        content = sorted(path.name for path in folder.iterdir() if not _is_blank(path))
         if not content or _is_run(folder) or (content == ["logs"] and _only_our_logs(folder)):
             return
     except OSError as error:
@@ -92,7 +92,7 @@ def begin(folder: Path, config_text: str) -> None:
             partial.unlink()
         raise RunFailed(
             f"Could not write {folder / CONFIG}: {error.strerror}. "
-            "Make room, or choose another run.dir."
+            f"{disk_advice(error)}, or choose another run.dir."
         ) from None
 
 
@@ -115,6 +115,18 @@ def read_summary(folder: Path) -> dict[str, Any]:
             f"Could not read {path}: {error}. Delete it, and the same command writes it again."
         ) from None
     return summary
+
+
+def has_model(folder: Path) -> bool:
+    """Whether the run has finished at some time, even if it was extended since."""
+    return (folder / "model" / "config.json").is_file()
+
+
+def _is_blank(path: Path) -> bool:
+    """A link to another disk, for the checkpoints, is made before the run."""
+    if path.name == "checkpoints" and path.is_dir():
+        return all(map(_is_blank, path.iterdir()))
+    return path.name in _NOT_CONTENT or (path.name == "checkpoints" and path.is_symlink())
 
 
 def _is_run(folder: Path) -> bool:

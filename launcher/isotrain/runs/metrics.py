@@ -7,7 +7,7 @@ import time
 from pathlib import Path
 from typing import Any
 
-from isotrain.errors import RunFailed
+from isotrain.errors import RunFailed, disk_advice
 
 METRICS = "metrics.jsonl"
 
@@ -57,7 +57,7 @@ class MetricsLog:
                 line = line[self._file.write(line) :]
         except OSError as error:
             raise RunFailed(
-                f"Could not write {self._path}: {error.strerror}. Make room on the disk, and run "
+                f"Could not write {self._path}: {error.strerror}. {disk_advice(error)}, and run "
                 "the same command again to resume."
             ) from error
         if self._events:

@@ -65,6 +65,7 @@ def write_summary(run: Run, plugins: Plugins, job: Job, save_stalls: list[float]
         "peak_memory_bytes_by_rank": peaks,
         "checkpoint_stall_seconds": statistics.median(save_stalls) if save_stalls else None,
         "data": job.data.counts,
+        "identity": job.identity,
         "plugins": {name: reports.get(name, {}) for name in plugins.names},
         "stood_down": job.agreement.stood_down,
     }

@@ -21,6 +21,14 @@ def settled(schedule: ScheduleConfig, steps: int) -> ScheduleConfig:
     return schedule
 
 
+def extended(schedule: ScheduleConfig, planned: int, steps: int) -> ScheduleConfig:
+    """Stretched over the new length, as Trainer would, if no added step would learn otherwise."""
+    spent = steps > planned and learning_rate(schedule, 1.0, planned + 1) == 0
+    if spent and isinstance(schedule, DecayConfig | WsdConfig):
+        return dataclasses.replace(schedule, stretch_steps=steps)
+    return schedule
+
+
 def learning_rate(schedule: ScheduleConfig, peak: float, step: int) -> float:
     """The rate that a step (from 1) applies. With a warm-up, the first step's is its lowest."""
     done, warmup = step - 1, schedule.warmup_steps
@@ -29,11 +37,12 @@ def learning_rate(schedule: ScheduleConfig, peak: float, step: int) -> float:
         if done < warmup:
             return floor + (peak - floor) * done / warmup
         start, length = warmup + (schedule.stable_steps or 0), schedule.decay_steps or 1
+        start = max(start, (schedule.stretch_steps or 0) - length)
     elif done < warmup:
         return peak * done / warmup
     elif isinstance(schedule, DecayConfig):
         floor, start = schedule.min_lr, warmup
-        length = max(1, (schedule.decay_steps or 1) - warmup)
+        length = max(1, (schedule.stretch_steps or schedule.decay_steps or 1) - warmup)
     else:
         return peak
     progress = min(1.0, max(0.0, (done - start) / length))

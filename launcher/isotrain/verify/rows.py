@@ -13,6 +13,7 @@ from isotrain.config.schema import Config
 from isotrain.data.rows import IGNORE, Ints, Row, Rows
 from isotrain.job import Job
 from isotrain.preflight.prepare import prepare
+from isotrain.preflight.remarks import stand_down_notes
 
 _EVALUATION_ROWS = 5  # which few rank counts divide
 _SHORTEST = 4  # tokens that an example keeps
@@ -69,7 +70,7 @@ def prepare_sample(config: Config, folder: Path, row_tokens: int | None) -> Job:
         short := max(len(row.input_ids) for row in sample.rows)
     ):
         notes.append(f"rows: shortened in proportion, the longest from {real:,} tokens to {short}")
-    notes += [f"plugins: {n} stands down: {why}" for n, why in job.agreement.stood_down.items()]
+    notes += [f"plugins: {note}" for note in stand_down_notes(job.agreement)]
     return replace(
         job,
         config=replace(job.config, data=replace(job.config.data, shuffle=False)),

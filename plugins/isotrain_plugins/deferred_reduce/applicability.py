@@ -5,6 +5,8 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
+from isotrain import NotNeeded
+
 if TYPE_CHECKING:
     from isotrain import Config, ModelFacts
 
@@ -26,9 +28,9 @@ _OWN_REDUCTION = (
 def reason_to_stand_down(config: Config, facts: ModelFacts) -> str | None:
     parallel = config.parallel
     if config.data_parallel == 1:
-        return "there is one data-parallel rank, so no gradient is reduced"
+        return NotNeeded("there is one data-parallel rank, so no gradient is reduced")
     if parallel.zero == 0:
-        return "parallel.zero=0 has no shards, and already reduces once per step"
+        return NotNeeded("parallel.zero=0 has no shards, and already reduces once per step")
     for key in _OWN_REDUCTION:
         if _is_set(config, key):
             return f"deepspeed.{key} asks for DeepSpeed's own reduction"

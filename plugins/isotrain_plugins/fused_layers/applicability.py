@@ -4,6 +4,8 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
+from isotrain import NotNeeded
+
 if TYPE_CHECKING:
     from isotrain import Config, ModelFacts
 
@@ -13,11 +15,11 @@ MODEL_TYPES = ("llama", "mistral", "qwen2", "qwen3")
 def reason_to_stand_down(config: Config, facts: ModelFacts) -> str | None:
     model, plugins = facts.model_config, config.plugins
     if facts.device != "cpu":
-        return "its kernels are for CPUs"
+        return NotNeeded("its kernels are for CPUs")
     if config.train.precision != "fp32":
-        return f"its kernels are for fp32, not {config.train.precision}"
+        return NotNeeded(f"its kernels are for fp32, not {config.train.precision}")
     if (kind := model.get("model_type")) not in MODEL_TYPES:
-        return f"it knows the layers of {', '.join(MODEL_TYPES)}, not of {kind}"
+        return NotNeeded(f"it knows the layers of {', '.join(MODEL_TYPES)}, not of {kind}")
     if model.get("hidden_act") != "silu":
         return f"its activation is silu, not {model.get('hidden_act')}"
     if facts.attention not in (None, "sdpa"):
@@ -32,9 +34,9 @@ def reason_to_stand_down(config: Config, facts: ModelFacts) -> str | None:
         return "train.compile fuses the layers its own way"
     for name in ("int8", "nf4"):
         if name in plugins and plugins[name].enabled:
-            return f"{name} has linear layers of its own"
+            return NotNeeded(f"{name} has linear layers of its own")
     if "liger" in plugins and plugins["liger"].enabled is True:
-        return "liger is asked to fuse the same layers"
+        return NotNeeded("liger is asked to fuse the same layers")
     if "lora" in plugins and plugins["lora"].enabled and plugins["lora"].dropout:
         return "its adapters have no dropout"
     if plugins.fused_layers.enabled == "auto" and facts.third_party_changes:

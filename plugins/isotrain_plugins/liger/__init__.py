@@ -6,7 +6,7 @@ import os
 from importlib.util import find_spec
 from typing import TYPE_CHECKING, Any
 
-from isotrain import hookimpl
+from isotrain import NotNeeded, hookimpl
 
 if TYPE_CHECKING:
     import torch
@@ -23,7 +23,7 @@ ORDER = 130  # after the plugins that replace modules, and inside a recomputed l
 def _unavailable(device: str, asked: bool) -> str | None:
     # Triton's interpreter is far slower than no fusing, so it serves only those who ask.
     if device != "cuda" and not (asked and os.environ.get("TRITON_INTERPRET") == "1"):
-        return "its kernels are for GPUs"
+        return NotNeeded("its kernels are for GPUs")
     if find_spec("liger_kernel") is None:
         return "liger-kernel is missing, which Isotrain's gpu extra installs"
     return None

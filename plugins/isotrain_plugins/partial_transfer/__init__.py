@@ -6,7 +6,7 @@ from collections import Counter
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from isotrain import hookimpl, option
+from isotrain import NotNeeded, hookimpl, option
 
 if TYPE_CHECKING:
     from isotrain import Config, RankCost, Run, StageTransfer
@@ -28,7 +28,7 @@ class Options:
 def stand_down(config: Config) -> str | None:
     parallel = config.parallel
     if parallel.pipeline == 1 or parallel.tensor == 1:
-        return "it needs both parallel.pipeline and parallel.tensor above 1"
+        return NotNeeded("it needs both parallel.pipeline and parallel.tensor above 1")
     if parallel.sequence:
         return (
             "with parallel.sequence=true the tensor ranks hold different positions, so each "

@@ -5,7 +5,7 @@ from __future__ import annotations
 from collections import Counter
 from typing import TYPE_CHECKING, Any
 
-from isotrain import hookimpl
+from isotrain import NotNeeded, hookimpl
 
 if TYPE_CHECKING:
     from isotrain import Config, MicroBatch, ModelFacts, Run
@@ -22,7 +22,9 @@ _LONGEST_MASKED = 8192  # tokens, for a model that builds a mask of their square
 
 @hookimpl
 def stand_down(config: Config, facts: ModelFacts) -> str | None:
-    if facts.encoder_decoder or facts.keeps_examples_apart is False:
+    if facts.encoder_decoder:
+        return NotNeeded("an encoder-decoder does not keep the examples of one row apart")
+    if facts.keeps_examples_apart is False:
         return "this model does not keep the examples of one row apart"
     if facts.attention not in (None, "sdpa", "eager") and "flash" not in str(facts.attention):
         return f"it works with sdpa, eager and flash attention, not {facts.attention}"

@@ -47,7 +47,8 @@ def test_replies_are_found_even_where_they_repeat_the_question(tmp_path, family)
     tokenizer, end = tokenizer_of(family), FAMILIES[family][-1]
     messages = chat("the same [/INST] words", "the same [/INST] words", "assistant", "assistant")
     text, spans, data = encode(tmp_path, family, {"messages": messages})
-    assert spans == [f"the same [/INST] words{end}", f"assistant{end}"]
+    no_thought = "<think>\n\n</think>\n\n" * (family == "qwen3")  # which the prompt leaves to it
+    assert spans == [f"the same [/INST] words{end}", f"{no_thought}assistant{end}"]
     assert data.stop_ids == (tokenizer.convert_tokens_to_ids(end),)
     if family == "llama3":
         assert "Date: 01 Jan 2025" in text and text.count("<s>") == 1

@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from isotrain.config.options import option
+from isotrain.config.options import Mark, option
 
 
 @dataclass(frozen=True)
@@ -21,6 +21,11 @@ class DataConfig:
     pack: bool = option(False, "Pack several examples into each row.")
     shuffle: bool = option(True, "Shuffle the rows anew each epoch.")
     columns: dict[str, str] = option({}, "Our column names, mapped to those in your files.")
+    ignore_columns: list[str] = option(
+        [],
+        "Columns to pass over although they change what a record means, such as `images`.",
+        mark=Mark.NEITHER,
+    )
     format: Literal["auto", "text", "json", "csv", "tsv", "parquet"] = option(
         "auto", "How to read the files. `auto` goes by their names; `json` covers JSON Lines."
     )

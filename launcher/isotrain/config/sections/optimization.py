@@ -29,12 +29,16 @@ class ScheduleConfig:
     warmup_steps: int = option(0, "Steps of linear warm-up from 0.", minimum=0)
 
 
+_STRETCH = "Stretch the schedule over this many steps. Set when added steps would have a rate of 0."
+
+
 @dataclass(frozen=True)
 class DecayConfig(ScheduleConfig):
     min_lr: float = option(0.0, "The learning rate at the end of the decay, and after.", minimum=0)
     decay_steps: int | None = option(
         None, "Steps until `min_lr`, warm-up included. Default: the run's first length.", minimum=1
     )
+    stretch_steps: int | None = option(None, _STRETCH, minimum=1)
 
 
 @dataclass(frozen=True)
@@ -46,6 +50,7 @@ class WsdConfig(ScheduleConfig):
     stable_steps: int | None = option(
         None, "Steps at the peak. Default: the rest of the run's first length.", minimum=0
     )
+    stretch_steps: int | None = option(None, _STRETCH, minimum=1)
 
 
 OPTIMIZERS: dict[str, type[OptimizerConfig]] = {

@@ -7,45 +7,55 @@ from typing import Any
 
 import numpy as np
 
-from isotrain.data.encoding.messages import Turn
-from isotrain.data.encoding.templates import Rendering, Reply, Template, Tools
+from isotrain.data.encoding.first_replies import FirstReplyFinder
+from isotrain.data.encoding.habits import Habits
+from isotrain.data.encoding.messages import REASONING_KEYS, Turn
+from isotrain.data.encoding.replies import ReplyFinder
+from isotrain.data.encoding.templates import Context, Rendering, Reply, Template
 from isotrain.data.encoding.values import whole_characters
 from isotrain.data.encoding.vocabulary import NONCE, Vocabulary, alias_of, any_of, head_of
 from isotrain.data.findings import Findings
 from isotrain.data.rows import IGNORE, Row
+from isotrain.data.settings import Settings
 
 _HIDDEN = rf"{NONCE}9(\d{{7}})"
 
 
 class ChatEncoder:
-    def __init__(self, vocabulary: Vocabulary, findings: Findings, seq_len: int) -> None:
-        self._vocabulary, self._findings, self._seq_len = vocabulary, findings, seq_len
-        self._template = Template(vocabulary)
+    def __init__(self, vocabulary: Vocabulary, findings: Findings, settings: Settings) -> None:
+        self._vocabulary, self._findings, self._seq_len = vocabulary, findings, settings.seq_len
+        self._template = template = Template(vocabulary)
+        self._habits = habits = None if settings.first_rules else Habits(template)
+        self._finder = ReplyFinder(template, habits) if habits else FirstReplyFinder(template)
         self._guarded = any_of(vocabulary.guarded)
         self._hidden_or_real = re.compile(f"{_HIDDEN}|{self._guarded.pattern}")
         self._spellings = {number: token for token, number in vocabulary.ids.items()}
 
-    def encode(self, turns: Sequence[Turn], tools: Tools) -> Row:
+    def encode(self, turns: Sequence[Turn], context: Context) -> Row:
         vocabulary = self._vocabulary
         # An assistant writes tokens such as <think> itself, so there only special ones are hidden.
         messages = [
             self._hide(
-                turn.message,
+                self._habits.fitted(turn) if self._habits else turn.message,
                 vocabulary.typed_special if turn.message["role"] == "assistant" else self._guarded,
             )
             for turn in turns
         ]
-        tools = self._hide(tools, self._guarded)
-        rendering = self._template.locate(messages, tools)
-        if tools and self._template.render(messages, None) == rendering.text:
-            self._findings.count("dropped_tool_lists")
+        context = self._hide(context, self._guarded)
+        rendering = self._finder.locate(messages, context)
+        for key, event in (("tools", "dropped_tool_lists"), ("documents", "dropped_documents")):
+            without = {other: value for other, value in context.items() if other != key}
+            if key in context and self._template.render(messages, without) == rendering.text:
+                self._findings.count(event)
+        self._count_reasoning(turns, rendering)
+        self._findings.count("dropped_words", len(rendering.lost_words))
         replies = self._trained_replies(turns, rendering)
         text = whole_characters(rendering.text, "messages")
         eos = vocabulary.tokenizer.eos_token
         if eos and replies and replies[-1].stop is None and turns[-1].trained:
             replies[-1] = Reply(replies[-1].start, len(text) + len(eos), eos)
             text += eos
-        self._findings.stop_ids.update(vocabulary.ids[r.stop] for r in replies if r.stop)
+        self._note_stops(replies, text)
         edges = [edge for reply in replies for edge in (reply.start, reply.end)]
         backend = vocabulary.backend(frozenset())
         if re.search(_HIDDEN, text):
@@ -66,14 +76,34 @@ class ChatEncoder:
             message = turn.message
             said = bool(message["content"].strip()) or "tool_calls" in message
             if turn.trained and number in rendering.replies:
-                replies.append(rendering.replies[number])
+                replies += rendering.replies[number]
             elif turn.trained:
                 self._findings.count("dropped_turns" if said else "empty_answers")
             elif said and number not in rendering.shown:
                 self._findings.count("dropped_messages")
             if turn.weight == 1 and not turn.trained:
                 self._findings.count("weighted_prompts")
-        return replies
+            self._findings.count("other_roles", not turn.has_known_role)
+        return sorted(replies, key=lambda reply: reply.start) if self._habits else replies
+
+    def _count_reasoning(self, turns: Sequence[Turn], rendering: Rendering) -> None:
+        read = self._habits.reasoning_keys if self._habits else []
+        for number in rendering.lost_reasoning:
+            self._findings.count("dropped_reasoning")
+            keys = turns[number].saved.keys() & REASONING_KEYS
+            if keys and read and keys.isdisjoint(read):
+                self._findings.remark(
+                    f'the chat template reads reasoning from "{read[0]}", and not from '
+                    f'"{min(keys)}". Rename the key to train on it'
+                )
+
+    def _note_stops(self, replies: Sequence[Reply], text: str) -> None:
+        ids, tokens = self._vocabulary.ids, self._template.tokens
+        self._findings.stop_ids.update(ids[reply.stop] for reply in replies if reply.stop)
+        if self._habits:
+            bodies = (text[one.start : one.end].removesuffix(one.stop or "") for one in replies)
+            inner = self._habits.inner.union(*map(tokens.findall, bodies))
+            self._findings.inner_ids.update(ids[token] for token in inner)
 
     def _hide(self, value: Any, tokens: re.Pattern[str]) -> Any:
         """Swap typed control tokens for numbers, so that those in the text are the template's."""

@@ -1,7 +1,8 @@
 """Brings chats, in the forms that people save them, to the one form that templates expect."""
 
 import json
-from dataclasses import dataclass
+from contextlib import suppress
+from dataclasses import dataclass, field
 from typing import Any
 
 from isotrain.data.encoding.values import (
@@ -24,12 +25,22 @@ _ROLES = {
     **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
+REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
+_WEIGHT_KEYS = ("weight", "loss_weight", "train", "loss")
+# These are read here, and a template gets what they become.
+_TRANSLATED = (*_WEIGHT_KEYS, "from", "value", "tool_calls", "function_call")
 
 
 @dataclass(frozen=True)
 class Turn:
     message: Message
     weight: int | None  # None where the data gives none
+    saved: Message = field(default_factory=dict)  # its fields as they were saved
+    saved_functions: tuple[dict[str, Any], ...] = ()  # the same, for each of its calls
+
+    @property
+    def has_known_role(self) -> bool:
+        return self.message["role"] in _ROLES
 
     @property
     def trained(self) -> bool:
@@ -71,11 +82,9 @@ def _turn(item: Any, number: int) -> Turn:
         )
     fields = {column_key(key): value for key, value in item.items()}
     speaker = column_key(as_text(_first(fields, "role", "from"), "role"))
-    if speaker not in _ROLES:
-        raise UserError(f'the role "{speaker}" is not one of system, user, assistant and tool.')
-    role = _ROLES[speaker]
+    role = _ROLES.get(speaker) or as_text(_first(fields, "role", "from"), "role")
     content = _first(fields, "content", "value")
-    reasoning = _first(fields, "reasoning_content", "reasoning", "thinking")
+    reasoning = _first(fields, *REASONING_KEYS)
     saved_calls = _first(fields, "tool_calls", "function_call")
     calls = [] if is_blank(saved_calls) else _calls(saved_calls)
     if speaker == "function_call":
@@ -90,6 +99,7 @@ def _turn(item: Any, number: int) -> Turn:
     elif content is None and (calls or (role == "assistant" and "content" in fields)):
         content = ""
     message: Message = {"role": role, "content": as_text(content, "content")}
+    functions = tuple(call.pop("saved") for call in calls)
     if calls:
         message["tool_calls"] = calls
     if not is_blank(reasoning):
@@ -97,7 +107,8 @@ def _turn(item: Any, number: int) -> Turn:
     for key in ("name", "tool_call_id"):
         if not is_blank(fields.get(key)):
             message[key] = as_text(fields[key], key)
-    return Turn(message, _weight(_first(fields, "weight", "loss_weight", "train", "loss")))
+    saved = {k: v for k, v in fields.items() if k not in _TRANSLATED and not is_missing(v)}
+    return Turn(message, _weight(_first(fields, *_WEIGHT_KEYS)), saved, functions)
 
 
 def _first(fields: dict[str, Any], *keys: str) -> Any:
@@ -153,10 +164,12 @@ def _calls(saved: Any) -> list[dict[str, Any]]:
             raise UserError('a tool call has no "name".')
         arguments = _first(function, "arguments", "parameters", "input")
         # Templates apply tojson, which would quote arguments that are already JSON a second time.
-        arguments = {} if is_blank(arguments) else as_structure(arguments, "arguments")
+        with suppress(UserError):  # what is not JSON stays text
+            arguments = {} if is_blank(arguments) else as_structure(arguments, "arguments")
+        as_saved = function if call.get("function") else {"arguments": function.get("arguments")}
         function = {"name": as_text(function["name"], "name"), "arguments": arguments}
         identity = {} if is_blank(call.get("id")) else {"id": as_text(call["id"], "id")}
-        calls.append({**identity, "type": "function", "function": function})
+        calls.append({**identity, "type": "function", "function": function, "saved": as_saved})
     return calls
 
 

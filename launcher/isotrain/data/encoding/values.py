@@ -14,8 +14,11 @@ from typing import Any
 import numpy as np
 
 from isotrain.data.files.json_records import WrittenNumber
+from isotrain.data.files.records import MAX_NUMBERS, too_many_numbers
 from isotrain.data.rows import Ints
 from isotrain.errors import UserError
+
+_MOST_PYTHON_ITEMS = 200_000  # Python's parser takes a kilobyte for each
 
 
 def is_missing(value: Any) -> bool:
@@ -66,6 +69,8 @@ def as_structure(value: Any, column: str) -> Any:
         return json.loads(value, strict=False)
     except (ValueError, RecursionError) as error:
         try:
+            if value.count(",") > _MOST_PYTHON_ITEMS:
+                raise
             return json.loads(json.dumps(ast.literal_eval(value.strip())))
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             raise UserError(f'"{column}" is text that is not valid JSON: {error}.') from None
@@ -80,6 +85,8 @@ def as_list(value: Any, column: str) -> list[Any]:
 
 def as_ids(value: Any, column: str) -> Ints:
     items = as_list(value, column)
+    if len(items) > MAX_NUMBERS:
+        raise too_many_numbers(f'"{column}"')
     if set(map(type, items)) - {int}:
         for item in items:
             if not _is_whole_number(item):

@@ -35,7 +35,7 @@ def _without_nulls(value: Any) -> Any:
     """Arrow gives each object in a column the keys of all the others, filled with nulls."""
     if isinstance(value, dict):
         return {key: _without_nulls(item) for key, item in value.items() if item is not None}
-    if isinstance(value, list) and value and not isinstance(value[0], int):
+    if isinstance(value, list) and value and not isinstance(value[0], int | float):
         return [_without_nulls(item) for item in value]
     return value
 
@@ -43,6 +43,6 @@ def _without_nulls(value: Any) -> Any:
 def _characters(value: Any) -> int:
     if isinstance(value, dict):
         return sum(map(_characters, value.values()))
-    if isinstance(value, list) and value and not isinstance(value[0], int):
+    if isinstance(value, list) and value and not isinstance(value[0], int | float):
         return sum(map(_characters, value))
     return len(value) if isinstance(value, str | list) else 0

@@ -3,6 +3,7 @@
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Protocol
 
@@ -50,7 +51,9 @@ def format_by_name(path: Path) -> str | None:
     return FORMATS.get(named.suffix.lower())
 
 
-def file_input(path: Path, name: str, format: str, encoding: str | None) -> "TextFile | RecordFile":
+def file_input(
+    path: Path, name: str, format: str, encoding: str | None, first_rules: bool = False
+) -> "TextFile | RecordFile":
     if not path.is_file():
         raise UserError(f"{name} is not a regular file. Save its content to a file first.")
     chosen = format != "auto"
@@ -58,7 +61,7 @@ def file_input(path: Path, name: str, format: str, encoding: str | None) -> "Tex
         format = format_by_name(path) or _format_by_content(path, name)
     if format == "text":
         return TextFile(path, name, format, encoding, chosen)
-    return RecordFile(path, name, format, encoding, chosen)
+    return RecordFile(path, name, format, encoding, chosen, first_rules)
 
 
 def _format_by_content(path: Path, name: str) -> str:
@@ -83,6 +86,7 @@ class _File:
     format: str
     encoding: str | None
     format_chosen: bool
+    first_rules: bool = False
 
     @property
     def unit(self) -> str:
@@ -126,9 +130,8 @@ class RecordFile(_File):
             with open_text(self.path, self.name, encoding) as text:
                 yield from json_records(text, self.name, is_header)
         else:
-            yield from table_records(
-                lambda: open_text(self.path, self.name, encoding), self.name, is_header, remark
-            )
+            opener = partial(open_text, self.path, self.name, encoding)
+            yield from table_records(opener, self.name, is_header, remark, self.first_rules)
 
 
 class PythonDocs:

@@ -8,7 +8,16 @@ from itertools import chain, islice
 from typing import IO, Any, Self
 
 from isotrain.data.files.decoding import BLOCK
-from isotrain.data.files.records import MAX_RECORD, IsHeader, Record, Records, column_key, too_large
+from isotrain.data.files.records import (
+    MAX_NUMBERS,
+    MAX_RECORD,
+    IsHeader,
+    Record,
+    Records,
+    column_key,
+    too_large,
+    too_many_numbers,
+)
 from isotrain.errors import UserError
 
 # Files joined with `cat` keep their byte-order marks, and DOS ends a file with Ctrl-Z.
@@ -24,6 +33,7 @@ _LONGEST_LITERAL = 32
 class WrittenNumber(float):
     """A number that remembers its spelling, since 1.50 as an answer is not 1.5."""
 
+    __slots__ = ("spelling",)
     spelling: str
 
     def __new__(cls, spelling: str) -> Self:
@@ -38,9 +48,6 @@ def _object(pairs: list[tuple[str, Any]]) -> Record:
         key = Counter(key for key, _ in pairs).most_common(1)[0][0]
         raise ValueError(f'the key "{key}" appears twice')
     return record
-
-
-_DECODER = json.JSONDecoder(object_pairs_hook=_object, parse_float=WrittenNumber, strict=False)
 
 
 def json_records(text: IO[str], name: str, is_header: IsHeader) -> Records:
@@ -100,6 +107,10 @@ class _Scanner:
         self._buffer = ""
         self._at = 0
         self._line = 1
+        self._fractions = 0  # in the record being read
+        self._decoder = json.JSONDecoder(
+            object_pairs_hook=_object, parse_float=self._fraction, strict=False
+        )
 
     def values(self) -> Iterator[tuple[int, Any, bool]]:
         """Each value, after its line and before whether it stood in an array."""
@@ -119,6 +130,13 @@ class _Scanner:
                 f"{array_line} is closed, so it may be cut short."
             )
 
+    def _fraction(self, spelling: str) -> WrittenNumber:
+        """Whole numbers are quick to read, and are counted later."""
+        self._fractions += 1
+        if self._fractions > MAX_NUMBERS:
+            raise too_many_numbers(f"{self._name}, line {self._line}: this record")
+        return WrittenNumber(spelling)
+
     def _next_letter(self) -> str:
         while True:
             gap = _BETWEEN_RECORDS.match(self._buffer, self._at)
@@ -131,8 +149,9 @@ class _Scanner:
     def _value(self) -> Any:
         where = f"{self._name}, line {self._line}"
         while True:
+            self._fractions = 0
             try:
-                value, end = _DECODER.raw_decode(self._buffer, self._at)
+                value, end = self._decoder.raw_decode(self._buffer, self._at)
             except json.JSONDecodeError as error:
                 at_edge = error.pos > len(self._buffer) - _LONGEST_LITERAL
                 if at_edge or error.msg.startswith("Unterminated"):

@@ -9,6 +9,7 @@ from typing import Any
 from isotrain.errors import UserError
 
 MAX_RECORD = 32_000_000  # characters
+MAX_NUMBERS = 2_000_000  # in one list of a record
 
 Record = dict[str, Any]
 Records = Iterator[tuple[int, Record]]  # each with its line, or its row where there are no lines
@@ -20,6 +21,12 @@ def too_large(where: str) -> UserError:
     return UserError(
         f"{where}: this record is over the limit of {MAX_RECORD:,} characters. Check for a quote "
         "or bracket that never closes, write one record per line, or put long text in a .txt file."
+    )
+
+
+def too_many_numbers(where: str) -> UserError:
+    return UserError(
+        f"{where} holds more than {MAX_NUMBERS:,} numbers, which is the limit. Split it into rows."
     )
 
 

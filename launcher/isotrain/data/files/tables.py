@@ -1,6 +1,7 @@
 """Reads CSV and TSV. Every cell is text, so `NA`, `null` and `007` stay what they are."""
 
 import csv
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
@@ -32,16 +33,17 @@ def table_records(
     name: str,
     is_header: IsHeader,
     remark: Remark,
+    first_rules: bool = False,
 ) -> Records:
     """The rows under the first line that `is_header` accepts, whichever delimiter it has."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     with open_text() as text:
         head = list(islice(_lines(text, name), _HEAD_LINES))
-    layout = _find_layout(head, is_header)
+    layout = _find_layout(head, is_header, first_rules)
     if layout is None:
         return
     if layout.delimiter == "\t":
-        layout = _settle_quoting(open_text, name, layout)
+        layout = _settle_quoting(open_text, name, layout, remark, first_rules)
     if layout.delimiter in ";|":
         remark(f"cells are separated by {_DELIMITERS[layout.delimiter]}")
     if layout.spaced:
@@ -79,7 +81,7 @@ def _lines(text: IO[str], name: str) -> Iterator[str]:
             yield line
 
 
-def _find_layout(head: list[str], is_header: IsHeader) -> _Layout | None:
+def _find_layout(head: list[str], is_header: IsHeader, first_rules: bool) -> _Layout | None:
     readings = [
         _Layout(
             number,
@@ -93,6 +95,7 @@ def _find_layout(head: list[str], is_header: IsHeader) -> _Layout | None:
     if not readings:
         return None
     headers = [reading for reading in readings if is_header(reading.header)]
+    headers = [one for one in headers if first_rules or not _is_data(one, readings, is_header)]
     if not headers:
         # The widest of the first lines gives the best list of columns for the refusal.
         return max(readings[: 3 * len(_DELIMITERS)], key=_named_columns)
@@ -101,6 +104,20 @@ def _find_layout(head: list[str], is_header: IsHeader) -> _Layout | None:
     if len(layout.header) == 1:
         return replace(layout, delimiter=_ONE_COLUMN)
     return replace(layout, spaced=_is_spaced(head[layout.header_line - 1 :], layout))
+
+
+def _is_data(layout: _Layout, readings: list[_Layout], is_header: IsHeader) -> bool:
+    """Whether this is a row that happens to hold a word such as "text", under the real header."""
+    cells = layout.header
+    as_wide_above = any(
+        (one.delimiter, len(one.header)) == (layout.delimiter, len(cells))
+        and one.header_line < layout.header_line
+        and sum(bool(cell.strip()) for cell in one.header) > max(1, len(cells) - 2)
+        and not one.header[0].startswith(("#", "//"))
+        for one in readings
+    )
+    spare = (is_header(cells[:place] + cells[place + 1 :]) for place in range(len(cells)))
+    return as_wide_above and any(spare)
 
 
 def _named_columns(layout: _Layout) -> int:
@@ -120,15 +137,25 @@ def _is_spaced(lines: list[str], layout: _Layout) -> bool:
     return all(line.count(mark) == line.count(f"{mark} ") for line in plain)
 
 
-def _settle_quoting(open_text: Opener, name: str, layout: _Layout) -> _Layout:
+def _settle_quoting(
+    open_text: Opener, name: str, layout: _Layout, remark: Remark, first_rules: bool
+) -> _Layout:
     """Spreadsheets quote the cells of a TSV; other tools write a quote as any other character."""
-    for candidate in (layout, replace(layout, quoted=False)):
+
+    def full_rows(candidate: _Layout) -> int | None:
         try:
-            if all(len(row) == len(layout.header) for _, row in _rows(open_text, name, candidate)):
-                return candidate
+            widths = Counter(len(row) for _, row in _rows(open_text, name, candidate))
         except UserError:
-            continue
-    return layout
+            return None
+        return widths.total() if widths.keys() <= {len(layout.header)} else None
+
+    unquoted = replace(layout, quoted=False)
+    with_quotes, without = full_rows(layout), full_rows(unquoted)
+    if without is None or with_quotes == without or (with_quotes is not None and first_rules):
+        return layout
+    if with_quotes is not None:  # a quote would join lines that are each a whole row
+        remark("each line is a whole row, so its quotes are read as text")
+    return unquoted
 
 
 def _rows(open_text: Opener, name: str, layout: _Layout) -> Iterator[tuple[int, list[str]]]:

@@ -1,0 +1,92 @@
+"""Numbered marks in a chat's messages, which show where a template has put each."""
+
+import re
+from dataclasses import dataclass
+from typing import Any
+
+from isotrain.data.encoding.messages import REASONING_KEYS, Message
+from isotrain.data.encoding.vocabulary import NONCE
+
+START, END, CALL, THOUGHT = "1234"
+_MARK = re.compile(rf"{NONCE}([1-4])(\d{{7}})\d{{4}}")
+_OPENED_THOUGHT = re.compile(r"<think>\s*+(?!</think>)")
+_INLINE_THOUGHT = re.compile(r"(?<!<think>)(?<=\S)(?=\s*</think>)")
+
+
+@dataclass(frozen=True)
+class Mark:
+    spelling: str
+    kind: str
+    message: int
+    at: int  # in the text without marks
+
+
+@dataclass(frozen=True)
+class Style:
+    """A template that looks at how a message begins or ends may notice a mark there."""
+
+    starts: bool
+    trimmed: bool  # whether the last mark goes before white space
+    others: bool = True  # whether messages that are not the assistant's are marked
+
+
+STYLES = tuple(
+    Style(starts, trimmed, others)
+    for others in (True, False)
+    for trimmed in (True, False)
+    for starts in (True, False)
+)
+
+
+def marked(message: Message, number: int, style: Style) -> Message:
+    own = message["role"] == "assistant"
+
+    def mark(kind: str, place: int = 0) -> str:
+        return f"{NONCE}{kind}{number:07}{place:04}"
+
+    def around(text: Any, last: str, place: int) -> Any:
+        if not isinstance(text, str) or not text.strip():
+            return text
+        body = text.strip() if style.trimmed else text.lstrip()
+        head, _, tail = text.partition(body)
+        if own and last == END:
+            body = _INLINE_THOUGHT.sub(mark(THOUGHT, place), body, count=1)
+            if opened := _OPENED_THOUGHT.match(body):  # which the prompt may have opened
+                head, body = head + opened[0], body[opened.end() :]
+        return f"{head}{mark(START, place) * style.starts}{body}{mark(last, place)}{tail}"
+
+    if not (own or style.others):
+        return message
+    result, content = dict(message), message["content"]
+    if isinstance(content, dict):  # a tool's result, whose values need not be text
+        result["content"] = {
+            f"{key}{mark(END, place)}": value for place, (key, value) in enumerate(content.items())
+        }
+    elif isinstance(content, list):
+        result["content"] = [
+            part | {kind: around(part[kind], END if kind == "text" else THOUGHT, place)}
+            for place, part in enumerate(content)
+            for kind in [part["type"]]
+        ]
+    else:
+        result["content"] = around(content, END, 0)
+    for key in message.keys() & REASONING_KEYS:
+        result[key] = around(message[key], THOUGHT, 9999)
+    if "tool_calls" in message:
+        result["tool_calls"] = [
+            call | {"function": function | {"name": function["name"] + mark(CALL, place)}}
+            for place, call in enumerate(message["tool_calls"])
+            for function in [call["function"]]
+        ]
+    return result
+
+
+def take_marks(text: str) -> tuple[str, list[Mark]]:
+    """The text without its marks, and those in their order."""
+    marks: dict[str, Mark] = {}
+    removed = 0
+    for found in _MARK.finditer(text):
+        # A tool's result may repeat the name of its call, mark and all, after the turn is over.
+        marks.setdefault(found[0], Mark(found[0], found[1], int(found[2]), found.start() - removed))
+        removed += len(found[0])
+    return _MARK.sub("", text), list(marks.values())

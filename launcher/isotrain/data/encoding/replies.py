@@ -1,0 +1,142 @@
+"""Finds what the model must write in a rendered chat.
+
+Marks are put into the messages and looked for in the output. Comparing the lengths of rendered
+prefixes would fail on templates that rewrite earlier turns, and searching for a reply's words
+would fail on a reply that repeats the question.
+"""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from itertools import groupby
+
+from isotrain.data.encoding.habits import Habits
+from isotrain.data.encoding.marks import CALL, END, START, STYLES, THOUGHT, Mark, marked, take_marks
+from isotrain.data.encoding.messages import Message
+from isotrain.data.encoding.templates import (
+    REPLY,
+    Context,
+    Rendering,
+    Reply,
+    Template,
+    shared_length,
+)
+from isotrain.data.encoding.vocabulary import any_of
+from isotrain.errors import UserError
+
+_SHORT_GAP = 200  # characters; a longer one holds a message's own words
+
+
+class ReplyFinder:
+    def __init__(self, template: Template, habits: Habits) -> None:
+        self._template, self._habits = template, habits
+        self._ends = any_of(habits.ends)
+        self._openings: dict[tuple[str, ...], int] = {}
+
+    def locate(self, messages: Sequence[Message], context: Context) -> Rendering:
+        text = self._template.render(messages, context)
+        with_marks, marks = self._marked(messages, context, text)
+        runs = [list(run) for _, run in groupby(marks, lambda mark: mark.message)]
+        kinds: dict[int, list[str]] = defaultdict(list)
+        for mark in marks:
+            kinds[mark.message].append(mark.kind)
+
+        replies: dict[int, list[Reply]] = defaultdict(list)
+        floor = 0
+        for index, run in enumerate(runs):
+            number = run[0].message
+            message = messages[number]
+            if message["role"] != "assistant" or not _is_whole(message, kinds[number]):
+                continue
+            anchor = runs[index - 1][-1] if index else None
+            start = self._start(with_marks[:number], context, text, anchor, run[0])
+            following = runs[index + 1][0] if runs[index + 1 :] else None
+            end, stop = self._end(text, run[-1], following)
+            start, floor = max(start, floor), end
+            if text[start : run[-1].at].strip():
+                replies[number].append(Reply(start, end, stop))
+        lost: dict[str, set[int]] = defaultdict(set)
+        for mark in take_marks(str(with_marks))[1]:
+            if mark.kind not in kinds.get(mark.message, ()):
+                lost[mark.kind].add(mark.message)
+        return Rendering(text, dict(replies), set(kinds), lost[THOUGHT], lost[END] & set(replies))
+
+    def _marked(
+        self, messages: Sequence[Message], context: Context, text: str
+    ) -> tuple[list[Message], list[Mark]]:
+        for style in STYLES:
+            with_marks = [marked(message, number, style) for number, message in enumerate(messages)]
+            try:
+                unmarked, marks = take_marks(self._template.render(with_marks, context))
+            except UserError:
+                continue
+            if unmarked == text:
+                return with_marks, marks
+        raise UserError(
+            "the chat template rewrites these messages so that the replies cannot be found. "
+            "model.chat_template gives another template."
+        )
+
+    def _start(
+        self,
+        before: list[Message],
+        context: Context,
+        text: str,
+        anchor: Mark | None,
+        first: Mark,
+    ) -> int:
+        """Where the generation prompt ends, between another message's mark and the reply's."""
+        if anchor and anchor.message > first.message:  # it goes on after its tools' results
+            return first.at
+        at = anchor.at if anchor else 0
+        gap = text[at : first.at]
+        options = repr({key: value for key, value in context.items() if key != "tools"})
+        key = (gap, before[-1]["role"] if before else "", options)
+        if (length := self._openings.get(key)) is None:
+            length = self._prompted(before, context, anchor, gap)
+            if len(gap) < _SHORT_GAP and first.kind in (START, CALL):
+                self._openings[key] = length
+        return at + length
+
+    def _prompted(
+        self, before: list[Message], context: Context, anchor: Mark | None, gap: str
+    ) -> int:
+        """How much of the gap the template writes to prompt a reply to these messages."""
+        render, suffix = self._template.render, ""
+        if before and self._habits.prompts:
+            prompt = render(before, context, prompt=True)
+            suffix = prompt[self._agreement(prompt, render(before, context)) :]
+        else:
+            reply = self._habits.said("assistant", REPLY)
+            prompt = render([*before, reply], context).partition(REPLY)[0]
+        opening = take_marks(prompt.partition(anchor.spelling)[2] if anchor else prompt)[0]
+        length = self._agreement(gap, opening)
+        # The message before may be written otherwise when it is the last.
+        early = length < len(opening) - len(suffix)
+        token = self._template.tokens.search(suffix) if early else None
+        if token and (at := gap.find(token[0], length)) >= 0:
+            return at + self._agreement(gap[at:], suffix[token.start() :])
+        return length
+
+    def _agreement(self, text: str, other: str) -> int:
+        """<think> and <tool_call> begin alike, but a token belongs whole to one side."""
+        length = shared_length(text, other)
+        tokens = self._template.tokens.finditer(text, max(0, length - _SHORT_GAP))
+        return min(length, next((one.start() for one in tokens if one.end() > length), length))
+
+    def _end(self, text: str, last: Mark, following: Mark | None) -> tuple[int, str | None]:
+        limit = following.at if following else len(text)
+        if stop := self._ends.search(text, last.at, limit):
+            return stop.end(), stop[0]
+        if last.kind != CALL:
+            return last.at, None
+        # No token ends this call, so it runs up to what opens its result.
+        if following is None:
+            return limit, None
+        opening = text.rfind(self._habits.result_opening, last.at, limit)
+        return opening if opening >= 0 and following.kind == START else last.at, None
+
+
+def _is_whole(message: Message, kinds: list[str]) -> bool:
+    if "tool_calls" in message:
+        return kinds.count(CALL) >= len(message["tool_calls"])
+    return END in kinds or (THOUGHT in kinds and not message["content"])

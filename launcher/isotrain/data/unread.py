@@ -1,0 +1,68 @@
+"""Columns that change what a record means, in a file whose shape does not read them."""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+from isotrain.config.suggest import did_you_mean
+from isotrain.data.encoding.values import is_blank
+from isotrain.data.files.records import Record, column_key
+from isotrain.errors import UserError
+
+
+def _is_false(value: Any) -> bool:
+    return value is False or (isinstance(value, str) and value.strip().lower() == "false")
+
+
+def _is_given(value: Any) -> bool:
+    return not is_blank(value) and value not in ([], {}, "[]")
+
+
+def _has_zero(value: Any) -> bool:
+    return isinstance(value, list) and 0 in value
+
+
+_UNWANTED = (_is_false, "marks an answer to avoid, and the model would learn to give it")
+_MEDIA = (_is_given, "holds what the text is about, and Isotrain trains on text alone")
+_MASK = (_has_zero, 'says which tokens to train, which Isotrain takes from "labels" alone')
+# With these, training on the rest would teach the wrong thing.
+_REFUSED: dict[str, tuple[Callable[[Any], bool], str]] = {
+    **dict.fromkeys(("label", "kto_tag"), _UNWANTED),
+    **dict.fromkeys(("image", "images", "video", "videos", "audio", "audios"), _MEDIA),
+    **dict.fromkeys(("completion_mask", "assistant_masks", "loss_mask"), _MASK),
+}
+# With these it may be what the user wants.
+_WARNED = {
+    **dict.fromkeys(("chosen", "rejected"), "no preference is learnt"),
+    **dict.fromkeys(("system", "history", "tools", "functions"), "the model will not see it"),
+    **dict.fromkeys(("position_ids", "seq_lengths"), "each record is one example"),
+    "weight": "all records count alike",
+}
+_KNOWN = (*_REFUSED, *_WARNED)
+
+
+def ignored_columns(names: Sequence[str]) -> tuple[str, ...]:
+    for name in (name for name in names if column_key(name) not in _KNOWN):
+        raise UserError(
+            f"data.ignore_columns: {name} is not a column that Isotrain objects to. Remove it."
+            + did_you_mean(name, _KNOWN)
+        )
+    return tuple(sorted(map(column_key, names)))
+
+
+def has_telling_column(record: Record) -> bool:
+    return any(column_key(str(name)) in _KNOWN for name in record)
+
+
+def check_unread(unread: Record, ignored: Sequence[str], warn: Callable[[str], None]) -> None:
+    for name, value in unread.items():
+        key = column_key(name)
+        escape = f"data.ignore_columns=[{','.join([*ignored, key])}]"
+        if key in ignored:
+            continue
+        if key in _REFUSED and _REFUSED[key][0](value):
+            raise UserError(
+                f'"{name}" {_REFUSED[key][1]}. Remove such records, or set {escape} to train on '
+                "them without it."
+            )
+        if key in _WARNED and _is_given(value):
+            warn(f'warning: "{name}" is not read, so {_WARNED[key]}. {escape} accepts that')
