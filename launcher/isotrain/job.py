@@ -48,6 +48,7 @@ class Agreement:
     checkpoint: str | None = None  # the one to resume, by its name in `checkpoints`
     attention: AttentionRoute = "mask"
     choice: int | None = None  # among the plugins' `memory_choices`; None if they offer none
+    shift_labels: bool = False  # whether the model's own loss leaves that to its caller
 
 
 @dataclass(frozen=True)

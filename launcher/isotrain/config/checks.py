@@ -51,10 +51,11 @@ def _layout(config: Config) -> Iterator[str]:
             f"parallel.pipeline={pipeline} cannot run with parallel.zero={zero}, because each stage"
             " accumulates whole gradients. Use parallel.zero=0 or 1."
         )
-    if tensor > 1 and parallel.offload == "all" and pipeline == 1:
+    offload = f"parallel.offload={parallel.offload}"
+    if tensor > 1 and parallel.offloads_parameters and pipeline == 1:
         yield (
-            f"parallel.tensor={tensor} cannot run with parallel.offload=all, which needs ZeRO-3."
-            " Use parallel.tensor=1 with parallel.zero=3, or parallel.offload=optimizer with"
+            f"parallel.tensor={tensor} cannot run with {offload}, which needs ZeRO-3. Use"
+            " parallel.tensor=1 with parallel.zero=3, or parallel.offload=optimizer with"
             " parallel.zero=1 or 2."
         )
     elif tensor > 1 and zero == 3:
@@ -65,14 +66,11 @@ def _layout(config: Config) -> Iterator[str]:
     if parallel.sequence and tensor == 1:
         yield "parallel.sequence=true shards among tensor ranks. Set parallel.tensor to 2 or more."
     if parallel.offload != "none" and pipeline > 1:
-        yield (
-            f"parallel.offload={parallel.offload} cannot run with parallel.pipeline={pipeline}."
-            " Drop one of them."
-        )
+        yield f"{offload} cannot run with parallel.pipeline={pipeline}. Drop one of them."
     elif parallel.offload == "optimizer" and zero == 0:
         yield "parallel.offload=optimizer needs a sharded optimizer. Set parallel.zero=1, 2 or 3."
-    elif parallel.offload == "all" and zero != 3 and tensor == 1:
-        yield f"parallel.offload=all cannot run with parallel.zero={zero}. Set parallel.zero=3."
+    elif parallel.offloads_parameters and zero != 3 and tensor == 1:
+        yield f"{offload} cannot run with parallel.zero={zero}. Set parallel.zero=3."
 
 
 def _schedule(config: Config) -> Iterator[str]:

@@ -12,7 +12,12 @@ from isotrain.config.validate import show
 
 _OPTIMIZERS = {"adam": "adamw", "adamw": "adamw", "sgd": "sgd"}
 _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
-_OFFLOADS = {"none": (False, False), "optimizer": (True, False), "all": (True, True)}
+_OFFLOADS = {
+    "none": (False, False),
+    "optimizer": (True, False),
+    "parameters": (False, True),
+    "all": (True, True),
+}
 
 
 @dataclass(frozen=True)
@@ -130,13 +135,14 @@ class _Folder:
             for name, has in _OFFLOADS.items()
             if all(want in (None, value) for want, value in zip(wanted, has, strict=True))
         ]
-        # To DeepSpeed, a file that is silent on the optimizer keeps it on the device.
-        unasked = wanted == [None, True] and self.config.parallel.offload == "none"
-        if not fitting or unasked:
-            fix = "Use parallel.offload=all" + ("." if unasked else ", without offload_optimizer.")
-            self.refuse(keys[-1], f"needs the optimizer offloaded too. {fix}")
-        elif self.config.parallel.offload not in fitting:
-            self.set("parallel.offload", fitting[0], *keys)
+        if (current := self.config.parallel.offload) in fitting:
+            return
+        if wanted[0] is None and _OFFLOADS[current][0]:
+            fitting = [name for name in fitting if _OFFLOADS[name][0]]
+        self.set("parallel.offload", fitting[0], *keys)
+        if wanted == [None, True] and current == "none":
+            # Such a file once offloaded both, and its runs must be found in their folders.
+            self.set("run.formerly.parallel.offload", "all", *keys)
 
     def precision(self) -> None:
         if "bfloat16" in self.settings:  # DeepSpeed's older name

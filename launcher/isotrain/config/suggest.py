@@ -120,4 +120,4 @@ def nearest_key(key: str, known: list[str]) -> str | None:
 
 def _alike_at_the_end(key: str, other: str) -> bool:
     last, words = re.split(r"[._]", key)[-1], re.split(r"[._]", other)
-    return nearest(last, [*words, "".join(words), "".join(words[-2:])]) is not None
+    return nearest(last, [*words, "".join(words), "".join(words[-2:])], 0.7) is not None

@@ -38,9 +38,9 @@ def engine_settings(config: Config, micro_batch: int, parameters: int) -> dict[s
         "reduce_bucket_size": bucket,
         "allgather_bucket_size": 10 * _LARGEST_BUCKET,
     }
-    if parallel.offload != "none":
+    if parallel.offloads_optimizer:
         zero["offload_optimizer"] = {"device": "cpu"}
-    if parallel.offload == "all":
+    if parallel.offloads_parameters:
         zero["offload_param"] = {"device": "cpu"}
     settings = {
         # The engine is told when a step ends, since the number of micro-batches may vary.

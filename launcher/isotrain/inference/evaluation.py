@@ -17,6 +17,7 @@ from isotrain.hooks.manager import Plugins
 from isotrain.job import AttentionRoute
 from isotrain.models.authorship import reader_of_masks
 from isotrain.models.description import ModelDescription
+from isotrain.models.labels import shift_labels, shifts_labels
 from isotrain.models.skeleton import build_skeleton
 from isotrain.preflight.attention import choose_attention
 from isotrain.preflight.machine import device_type
@@ -70,13 +71,13 @@ def _is_fraction(value: Any) -> bool:
     return True
 
 
-def _attention(run: Run, data: PreparedData) -> AttentionRoute:
+def _attention(run: Run, data: PreparedData, probe: Any) -> AttentionRoute:
     """Only packed rows need their boundaries."""
     if not data.segmented:
         return "mask"
     description = run.description
     facts = model_facts(run.config, description, build_skeleton(description), device_type())
-    chosen = choose_attention(probe_model(description), description.config, run.config, facts)
+    chosen = choose_attention(probe, description.config, run.config, facts)
     if problems := chosen.problems(description.config.model_type, segmented=True):
         raise UserError(*problems)
     return "mask" if chosen.route != "flash" and reader_of_masks(run.model) else chosen.route
@@ -88,8 +89,11 @@ def evaluate(run: Run, data: PreparedData, plugins: Plugins) -> dict[str, Any]:
     train = run.config.train
     micro_batch = train.micro_batch if isinstance(train.micro_batch, int) else 1
     collate = dataclasses.replace(run.collator, pad_id=data.pad_id)
+    probe = probe_model(run.description)
+    if shifts_labels(probe):
+        shift_labels(run.model)
     summed_loss = build_loss(run, plugins, None)
-    run.attention = _attention(run, data)
+    run.attention = _attention(run, data, probe)
     totals, tokens = {}, 0
     for name, rows in data.eval.items():
         order = Order(len(rows), train.global_batch, seed=0, shuffle=False)

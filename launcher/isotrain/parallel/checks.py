@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from isotrain.config.suggest import one_of
+from isotrain.models.skeleton import layer_lists
 from isotrain.parallel.regions import decoder_layers, find_regions
 
 _HEADS = {"num_attention_heads": "attention heads", "num_key_value_heads": "key-value heads"}
@@ -15,7 +16,8 @@ def size_problems(model: Any, tensor: int = 1, pipeline: int = 1) -> list[str]:
     asked = {"tensor": tensor, "pipeline": pipeline}
     split = one_of((f"parallel.{key}={n}" for key, n in asked.items() if n > 1), "and")
     if (layers := decoder_layers(model)) is None:
-        what = "is an encoder-decoder" if model.config.is_encoder_decoder else "is not"
+        stacks = len(layer_lists(model)) or "none that transformers marks as such"
+        what = "is an encoder-decoder" if model.config.is_encoder_decoder else f"has {stacks}"
         return [
             f"{split} can split a decoder with one stack of layers, and this "
             f"{model.config.model_type} model {what}. Use degree 1, and parallel.zero to save "

@@ -83,7 +83,7 @@ def device_notes(config: Config, device: Device) -> list[str]:
     if (
         device == "cuda"
         and config.optimizer.name == "adamw_8bit"
-        and config.parallel.offload != "none"
+        and config.parallel.offloads_optimizer
     ):
         notes.append(
             "Warning: offloaded, adamw_8bit runs on the CPU, over ten times as slowly as adamw. "

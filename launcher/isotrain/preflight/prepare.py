@@ -21,6 +21,7 @@ from isotrain.hooks.manager import Plugins
 from isotrain.job import Agreement, Job, ModelFacts
 from isotrain.models.description import ModelDescription, describe
 from isotrain.models.identity import model_digest
+from isotrain.models.labels import shifts_labels
 from isotrain.models.skeleton import build_skeleton
 from isotrain.models.weights import InitialWeights
 from isotrain.parallel.split import check_split
@@ -124,6 +125,7 @@ def prepare(config: Config, folder: Path) -> Job:
         head=head,
         checkpoint=checkpoint.path.name if checkpoint else None,
         attention=attention.route,
+        shift_labels=shifts_labels(probe),
     )
     if done < steps:
         notes += [*data.notes, *remarks.layout_notes(config, facts, agreement), *head_notes]

@@ -10,6 +10,7 @@ from isotrain.config.schema import Config
 from isotrain.data.rows import Ints, Row
 from isotrain.models.description import ModelDescription
 from isotrain.models.holding import Holding
+from isotrain.models.labels import needs_shifted_labels, shift_labels
 from isotrain.models.miniature import miniature
 from isotrain.models.seeding import seeded_normal, seeded_value
 from isotrain.models.shrink import LENGTH, shortest_length
@@ -36,7 +37,11 @@ def probe_model(description: ModelDescription) -> Any:
 
 def _small(description: ModelDescription, short: bool) -> Any:
     found = miniature(description, short=short, values=_values)
-    return None if isinstance(found, str) else found.model
+    if isinstance(found, str):
+        return None
+    if needs_shifted_labels(found.model):
+        shift_labels(found.model)
+    return found.model
 
 
 def _values(model: Any, holding: Holding) -> torch.Tensor:

@@ -12,6 +12,7 @@ from isotrain.hooks.manager import Plugins
 from isotrain.job import Job
 from isotrain.models.assemble import load_initial_weights, transformed_skeleton
 from isotrain.models.authorship import reader_of_masks
+from isotrain.models.labels import shift_labels
 from isotrain.models.skeleton import transformer_layers
 from isotrain.parallel.split import split_model
 from isotrain.training.loss import build_loss
@@ -24,6 +25,8 @@ def assemble(run: Run, plugins: Plugins, job: Job, restorer: Restorer | None) ->
     if restorer:
         restorer.restore_plugins(run, plugins)
     model = transformed_skeleton(run, plugins)
+    if job.agreement.shift_labels:
+        shift_labels(model)
     holdings = split_model(model, run)
 
     settings = engine_settings(config, job.agreement.micro_batch, job.facts.parameters)

@@ -60,7 +60,7 @@ def estimate(cost: RankCost, run: Run) -> None:
     config, ranks, on_cpu = run.config, run.grid.data_ranks, run.device.type == "cpu"
     wire_type = config.deepspeed.get("communication_data_type") or config.train.precision
     whole, sent = 4 * cost.trained, _WIRE_BYTES.get(wire_type, 4) * cost.trained
-    offloaded = whole // ranks if on_cpu and config.parallel.offload != "none" else 0
+    offloaded = whole // ranks if on_cpu and config.parallel.offloads_optimizer else 0
     bucket = min(sent, _bucket_bytes(run))
     if run.grid.stages == 1:  # a pipeline's stage holds whole fp32 sums without this plugin too
         # A lone micro-batch's gradients arrive as its activations go.

@@ -67,9 +67,9 @@ def _does_not_fit(config: Config, facts: ModelFacts) -> str | None:
     if "lora" in config.plugins and config.plugins["lora"].enabled:
         return None  # only the adapters have gradients
     trained = facts.parameters / (parallel.tensor * parallel.pipeline)
-    on_device = facts.device == "cpu" or parallel.offload == "none"
+    on_device = facts.device == "cpu" or not parallel.offloads_optimizer
     weights = trained * (4 if in_fp32 else 2) / (ranks if parallel.zero == 3 else 1)
-    if facts.device == "cuda" and parallel.offload == "all":
+    if facts.device == "cuda" and parallel.offloads_parameters:
         weights = 0
     state = {"sgd": 8, "adamw_8bit": 6}.get(config.optimizer.name, 12)  # with the fp32 masters
     shards = trained / ranks * (4 + state * on_device)

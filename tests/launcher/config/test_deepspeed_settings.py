@@ -66,7 +66,7 @@ def test_a_trainer_file_is_folded_in_and_the_saved_config_stands_alone(tmp_path)
         ),
         (
             "ds.zero_optimization={stage:3,offload_param:{device:cpu}}",
-            {"parallel.offload": "all"},
+            {"parallel.offload": "parameters"},
         ),
         (
             "recipe=shakespeare ds.optimizer={type:SGD,params:{lr:0.5,momentum:0.9}}",

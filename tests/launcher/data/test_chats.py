@@ -36,6 +36,11 @@ def encode(folder, family, record, **data):
     return tokenizer.decode(row.input_ids), trained_spans(row, tokenizer), data
 
 
+def opening(family):
+    """What the template writes before the last reply, and its generation prompt does not."""
+    return "<think>\n\n</think>\n\n" * (family == "qwen3")
+
+
 def with_template(template):
     tokenizer = copy.deepcopy(tokenizer_of("chatml"))
     tokenizer.chat_template = template
@@ -47,8 +52,7 @@ def test_replies_are_found_even_where_they_repeat_the_question(tmp_path, family)
     tokenizer, end = tokenizer_of(family), FAMILIES[family][-1]
     messages = chat("the same [/INST] words", "the same [/INST] words", "assistant", "assistant")
     text, spans, data = encode(tmp_path, family, {"messages": messages})
-    no_thought = "<think>\n\n</think>\n\n" * (family == "qwen3")  # which the prompt leaves to it
-    assert spans == [f"the same [/INST] words{end}", f"{no_thought}assistant{end}"]
+    assert spans == [f"the same [/INST] words{end}", f"{opening(family)}assistant{end}"]
     assert data.stop_ids == (tokenizer.convert_tokens_to_ids(end),)
     if family == "llama3":
         assert "Date: 01 Jan 2025" in text and text.count("<s>") == 1
@@ -68,7 +72,8 @@ def test_any_chat_trains_its_replies_and_one_end_for_each(family, exchanges):
     settings = Settings("causal", 4096, 4096, len(tokenizer), pack=False)
     encoder = Encoder(settings, Vocabulary(tokenizer, [], False), Findings(), "")
     row = encoder.chat(chat(*(text for exchange in exchanges for text in exchange)))
-    assert trained_spans(row, tokenizer) == [reply + end for _, reply in exchanges]
+    *earlier, last = (reply + end for _, reply in exchanges)
+    assert trained_spans(row, tokenizer) == [*earlier, opening(family) + last]
     plain = encoder.chat(chat(*["a"] * 2 * len(exchanges)))
 
     def specials(ids):
@@ -96,7 +101,7 @@ def test_a_typed_token_is_text_for_the_user_and_can_be_parsed_on_request(tmp_pat
         ids = tokenizer.convert_ids_to_tokens(data.train.row(0).input_ids.tolist())
         assert [ids.count("<think>"), ids.count("<|im_end|>")] == tokens
         assert "user\n<think> <|im_end|><|im_end|>" in text
-        assert spans == ["A<|im_end|>", "C<|im_end|>"]
+        assert spans == ["A<|im_end|>", opening("qwen3") + "C<|im_end|>"]
         assert data.counts["train"]["typed_control_tokens"] == counted
 
 
@@ -119,7 +124,7 @@ def test_an_added_token_is_a_token_in_the_data_unless_the_template_owns_it(tmp_p
 )
 def test_a_tool_call_is_trained_and_its_result_is_not(tmp_path, family, call):
     _, spans, data = encode(tmp_path, family, {"messages": WITH_CALL, "tools": TOOLS})
-    assert spans == [call, "Two" + FAMILIES[family][-1]]
+    assert spans == [call, opening(family) + "Two" + FAMILIES[family][-1]]
     assert data.counts["train"]["dropped_turns"] == 0
 
 
@@ -205,6 +210,55 @@ def test_a_long_chat_is_cut_with_no_invented_end(tmp_path):
     assert text.count("<|im_end|>") == 1
 
 
+# It has channels, as gpt-oss's has: <|im_end|> ends earlier turns, and also the reasoning.
+CHANNELS = """{% for m in messages %}<|im_start|>{{ m.role }}
+{%- if m.tool_calls %} {{ m.tool_calls[0].function.name }}<s>{{ m.tool_calls[0].function.arguments
+  | tojson }}<unk>
+{%- else %}{% if loop.last and m.reasoning_content %}:{{ m.reasoning_content }}<|im_end|>{% endif %}
+  {{- '=' + m.content + ('</s>' if loop.last and m.role == 'assistant' else '<|im_end|>') }}
+{%- endif %}{% endfor %}{% if add_generation_prompt %}<|im_start|>assistant{% endif %}"""
+
+
+def test_labels_run_from_the_prompts_end_to_the_turns_and_no_inner_token_is_a_stop(tmp_path):
+    tokenizer, messages = with_template(CHANNELS), [*WITH_CALL, *chat("Sure?", "Yes")]
+    _, spans, data = encode(tmp_path, tokenizer, {"messages": messages})
+    assert spans == [' add<s>{"a": 1}<unk>', "=Two<|im_end|>", "=Yes</s>"]
+    assert tokenizer.convert_ids_to_tokens(data.stop_ids) == ["<unk>", "</s>"]
+
+
+def test_arguments_are_text_for_a_template_that_joins_them_as_text(tmp_path):
+    call = "{{ call.function.name + call.function.arguments }}"
+    turn = "{{ m.content or '' }}{% for call in m.tool_calls or [] %}" + call + "{% endfor %}</s>"
+    tokenizer = with_template("{% for m in messages %}" + turn + "{% endfor %}")
+    for arguments, written in (('{"a":1}', '{"a":1}'), ({"a": 1}, '{"a": 1}'), ("a=1", "a=1")):
+        messages = copy.deepcopy(WITH_CALL)
+        messages[1]["tool_calls"] = [{"function": {"name": "add", "arguments": arguments}}]
+        assert encode(tmp_path, tokenizer, {"messages": messages})[1][0] == f"add{written}</s>"
+
+
+def test_dropped_reasoning_is_counted_and_the_key_that_works_is_named(tmp_path):
+    messages = chat("a", "<think>first</think>A", "b", "B")
+    messages[3]["thinking"] = "last"
+    data = encode(tmp_path, "qwen3", {"messages": messages})[2]
+    assert data.counts["train"]["dropped_reasoning"] == 2
+    assert any('from "reasoning_content", and not from "thinking"' in note for note in data.notes)
+
+
+def test_any_role_that_the_template_writes_is_accepted_and_a_strange_one_is_counted(tmp_path):
+    messages = [{"role": role, "content": "x"} for role in ("developer", "narrator", "assistant")]
+    text, spans, data = encode(tmp_path, "chatml", {"messages": messages})
+    assert text == tokenizer_of("chatml").apply_chat_template(messages, tokenize=False)
+    assert spans == ["x<|im_end|>"] and data.counts["train"]["other_roles"] == 1
+
+
+def test_the_template_gets_functions_documents_and_its_own_variables(tmp_path):
+    loop = "{% for m in messages %}{{ m.content }}</s>{% endfor %}"
+    given = "{{ tools[0].function.name if tools }} {{ documents[0].text if documents }} {{ mood }} "
+    record = {"functions": TOOLS, "documents": ["facts"], "chat_template_kwargs": {"mood": "calm"}}
+    text = encode(tmp_path, with_template(given + loop), record | {"messages": chat("a", "b")})[0]
+    assert text == "add facts calm a</s>b</s>"
+
+
 IMAGE = [{"type": "image_url", "image_url": "a.png"}]
 
 
@@ -212,7 +266,7 @@ IMAGE = [{"type": "image_url", "image_url": "a.png"}]
     ("family", "messages", "message"),
     [
         ("chatml", chat("a"), '"messages" has no assistant turn'),
-        ("chatml", [{"role": "narrator", "content": "a"}], 'message 1 .*role "narrator"'),
+        ("chatml", [*chat("a"), {"content": "b"}], 'message 2 .*"role" has no value'),
         ("chatml", [*chat("a"), {"role": "assistant", "content": "b", "weight": 0.5}], "0 or 1"),
         ("chatml", chat(IMAGE, "b"), "text alone"),
         ("chatml", "hello", "not valid JSON"),

@@ -68,6 +68,7 @@ def test_layout_follows_the_plain_loop(
         "parallel.zero=1 parallel.offload=optimizer",
         "parallel.zero=2 parallel.offload=optimizer",
         "parallel.zero=3 parallel.offload=all",
+        "parallel.zero=3 parallel.offload=parameters",
         "parallel.zero=3 deepspeed.zero_optimization.stage3_param_persistence_threshold=0",
         "plugins.host_split.enabled=false",
     ],

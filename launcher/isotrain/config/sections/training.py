@@ -56,9 +56,17 @@ class ParallelConfig:
     sequence: bool = option(
         False, "Shard activations along the sequence between tensor regions.", mark=Mark.LAYOUT
     )
-    offload: Literal["none", "optimizer", "all"] = option(
+    offload: Literal["none", "optimizer", "parameters", "all"] = option(
         "none", "What to keep in host memory.", mark=Mark.LAYOUT
     )
+
+    @property
+    def offloads_optimizer(self) -> bool:
+        return self.offload in ("optimizer", "all")
+
+    @property
+    def offloads_parameters(self) -> bool:
+        return self.offload in ("parameters", "all")
 
 
 @dataclass(frozen=True)

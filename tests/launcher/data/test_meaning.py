@@ -1,0 +1,124 @@
+"""A file means what it says, or is refused."""
+
+import contextlib
+import json
+
+import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
+
+from isotrain import UserError
+from isotrain.data.files.records import MAX_NUMBERS
+from support.corpus import chat, prepared, save_records, texts
+
+PAIR = {"prompt": "a", "completion": "b"}
+
+
+def write(path, text):
+    path.parent.mkdir(parents=True, exist_ok=True)
+    path.write_text(text, encoding="utf-8")
+    return path
+
+
+def test_a_stray_quote_does_not_join_whole_rows(tmp_path):
+    data = prepared(write(tmp_path / "a.tsv", 'prompt\tcompletion\n"a\t1\nb\t2\nc"\t3\nd\t4\n'))
+    assert texts(data.train) == ['"a1<|eos|>', "b2<|eos|>", 'c"3<|eos|>', "d4<|eos|>"]
+    assert any("quotes are read as text" in note for note in data.notes)
+    quoted = prepared(write(tmp_path / "b.tsv", 'prompt\tcompletion\n"a\nb"\t1\n'))
+    assert texts(quoted.train) == ["a\nb1<|eos|>"]
+
+
+def test_a_row_that_holds_the_word_text_is_no_header(tmp_path):
+    path = write(tmp_path / "a.csv", "id,kind,body\n1,code,x\n2,text,y\n3,text,z\n")
+    with pytest.raises(UserError, match=r'columns \("id", "kind", "body"\) fit no'):
+        prepared(path)
+    assert len(prepared(path, columns={"text": "body"}).train) == 3
+    for title in ("An export, of May", "An export,,", "# a, b"):
+        titled = write(tmp_path / "b.csv", f"{title}\nprompt,completion\na,b\n")
+        assert texts(prepared(titled).train) == ["ab<|eos|>"]
+
+
+@pytest.mark.parametrize(
+    ("names", "warned"),
+    [
+        (["train.txt", "validation.txt", "test.txt"], True),
+        (["train/0.txt", "dev/0.txt"], True),
+        (["contest.txt", "interval.txt"], False),
+    ],
+)
+def test_training_on_a_folders_test_files_is_warned_of(tmp_path, names, warned):
+    for name in names:
+        write(tmp_path / "test" / name, name)
+    notes = prepared(tmp_path / "test").notes
+    assert any("will be trained on, despite the name" in note for note in notes) == warned
+
+
+@pytest.mark.parametrize(
+    ("record", "column", "harmless", "telling"),
+    [
+        (PAIR, "label", True, False),
+        ({"messages": chat("a", "b")}, "kto_tag", "true", "False"),
+        ({"messages": chat("<image>a", "b")}, "images", [], ["cat.png"]),
+        ({"input_ids": [1, 2]}, "completion_mask", [1, 1], [0, 1]),
+    ],
+)
+def test_a_column_that_changes_a_records_meaning_is_refused_at_that_record(
+    tmp_path, record, column, harmless, telling
+):
+    records = [record, record | {column: harmless}, record | {column: telling}]
+    path = save_records(tmp_path / "a.jsonl", records)
+    with pytest.raises(UserError, match=rf'line 3: "{column}" .*ignore_columns=\[{column}\]'):
+        prepared(path, "chatml")
+    assert len(prepared(path, "chatml", ignore_columns=[column]).train) == 3
+
+
+def test_a_column_that_may_matter_is_warned_of(tmp_path):
+    path = save_records(tmp_path / "a.jsonl", [PAIR | {"system": "Be kind"}])
+    assert any('"system" is not read' in note for note in prepared(path).notes)
+    assert not any(
+        "is not read" in note for note in prepared(path, ignore_columns=["system"]).notes
+    )
+    with pytest.raises(UserError, match="Did you mean images"):
+        prepared(path, ignore_columns=["imags"])
+
+
+@pytest.mark.parametrize("number", ["1", "1.5"])
+def test_a_record_of_millions_of_numbers_is_refused(tmp_path, number):
+    numbers = ",".join([number] * (MAX_NUMBERS + 1))
+    with pytest.raises(UserError, match=r"line 1: .* more than 2,000,000 numbers"):
+        prepared(write(tmp_path / "a.jsonl", f'{{"input_ids": [{numbers}]}}'))
+
+
+WORDS = ["text", "prompt", "completion", "messages", "role", "content", "user", "assistant", "tool"]
+WORDS += ["tool_calls", "function", "name", "arguments", "type", "thinking", "input_ids", "tools"]
+WORDS += ["functions", "documents", "chat_template_kwargs", "label", "images", "reasoning_content"]
+VALUES = st.recursive(
+    st.none() | st.booleans() | st.integers(-1, 3) | st.sampled_from([*WORDS, "", "{}", "[1", 1.5]),
+    lambda inner: (
+        st.lists(inner, max_size=3) | st.dictionaries(st.sampled_from(WORDS), inner, max_size=4)
+    ),
+    max_leaves=8,
+)
+MESSAGES = st.builds(
+    dict.__or__,
+    st.fixed_dictionaries({"role": st.sampled_from(WORDS[6:9]), "content": st.just("x") | VALUES}),
+    st.dictionaries(st.sampled_from(WORDS), VALUES, max_size=2),
+)
+PIECES = [*WORDS[:3], *'{}[],:;|"\\\t\r\n 1#', '"text"', '"prompt":', "//", "```", "\0", "\ufeff"]
+
+
+@settings(max_examples=60)
+@given(st.lists(MESSAGES, max_size=3), st.dictionaries(st.sampled_from(WORDS), VALUES, max_size=1))
+def test_any_chat_is_read_or_refused(tmp_path_factory, messages, columns):
+    record = {"messages": [*messages, *chat("a", "b")], **columns}
+    path = write(tmp_path_factory.mktemp("chat") / "a.jsonl", json.dumps(record))
+    with contextlib.suppress(UserError):
+        assert len(prepared(path, "qwen3").train) > 0
+
+
+@settings(max_examples=60)
+@given(st.sampled_from(["csv", "tsv", "json"]), st.lists(st.sampled_from(PIECES), max_size=25))
+def test_any_file_is_read_or_refused(tmp_path_factory, suffix, pieces):
+    path = write(tmp_path_factory.mktemp("file") / f"a.{suffix}", "".join(pieces))
+    with contextlib.suppress(UserError):
+        assert len(prepared(path).train) > 0
