@@ -2,6 +2,7 @@
 
 Each holds `run/`, stopped at step 3 of 6, the `chats.jsonl` that it trains on, and the metrics of
 the same run left uninterrupted. `python tests/stored_runs/test_stored_runs.py format-N` adds one.
+`format-1-chats` is from `model.rules=1`, on a model and chats that later rules read otherwise.
 """
 
 import json

@@ -1,5 +1,6 @@
 """Builds a small copy of a model that is known to run."""
 
+import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -82,4 +83,5 @@ def _fill_and_try(model: Any, values: Callable[[Any, Holding], torch.Tensor]) ->
     if model.config._attn_implementation not in ("sdpa", "eager"):  # the others need a GPU
         model.set_attn_implementation("sdpa" if model._supports_sdpa else "eager")
     ids = torch.ones(1, 4, dtype=torch.long)
-    model.eval()(input_ids=ids, labels=ids, use_cache=False)
+    # Some models, such as BigBird, change themselves in their first pass.
+    copy.deepcopy(model.eval())(input_ids=ids, labels=ids, use_cache=False)

@@ -30,6 +30,14 @@ def parts_of(config: Any) -> Values:
     return {key: part for key, part in vars(config).items() if isinstance(part, PretrainedConfig)}
 
 
+def layer_settings(config: Any, *keys: str) -> list[tuple[Any, ...]]:
+    """These settings for each kind of the language model's layers, which may differ."""
+    text = config.get_text_config()
+    layers = text.per_layer_config if text.is_heterogeneous else [text]
+    found = [tuple(getattr(layer, key, None) for key in keys) for layer in layers]
+    return [kind for number, kind in enumerate(found) if kind not in found[:number]]
+
+
 def _values(config: Any, stored: Values, overrides: Values, where: str, first: bool) -> Values:
     _refuse_unknown(config, overrides, where)
     values, parts = json.loads(json.dumps(stored, default=str)), parts_of(config)

@@ -32,8 +32,8 @@ _KINDS = {
     "head_size": r"head_(dim|size)|^d_(kv|head)$|dim_head|kv_channels|rotary_dim",
     "key_heads": r"(key_value|kv|kv_n)_heads|query_groups",
     "heads": r"heads(_per_layer)?$|^n_head$",
-    "rank": r"rank$|d_state$|state_size$",
-    "width": r"size(_mlp|_per_layer_input|_global)?$|dim$|width$|channels?$|ff$|^n_(embd|inner)$"
+    "rank": r"rank$|d_state$|state_size$|per_layer_input$",
+    "width": r"size(_mlp|_global)?$|dim$|width$|channels?$|ff$|^n_(embd|inner)$"
     r"|^d_(model|inner)$|d_ssm$",
 }
 _LAYER_NUMBERS = re.compile(r"(layers|layer_ids|idxs|indexes|indices)$")
@@ -103,6 +103,7 @@ def _sizes(config: Any, cut: _Cut, outer: Values | None = None) -> Values:
     # A part without a width of its own is a group of the outer model's settings.
     facts = _facts(config) if "hidden_size" in _facts(config) or not outer else outer
     facts = facts or _facts(text)
+    facts = facts | {"text_width": (outer or {}).get("hidden_size", 0)}  # a tower's output has it
     depth = facts.get("num_hidden_layers", 0)
     layers = depth if cut.layers is None else _fewest_layers(config, values, depth, cut.layers)
     sizes = _scaled({k: v for k, v in values.items() if k not in parts}, facts, cut, layers)
@@ -199,7 +200,7 @@ def _size(key: str, value: int, facts: Values, cut: _Cut, layers: int) -> int:
         return value
     if kind == "table":
         own = value == facts.get("vocab_size") or "unpadded" in key or "per_layer" in key
-        return min(value, (cut.vocabulary or value) if own else _TABLE)
+        return min(value, (cut.vocabulary or facts.get("vocab_size", value)) if own else _TABLE)
     limits = {
         "depth": value if layers == depth else layers,
         "dense_layers": value if layers == depth else layers - 1,
@@ -209,6 +210,6 @@ def _size(key: str, value: int, facts: Values, cut: _Cut, layers: int) -> int:
         "heads": few_heads,
         "key_heads": few_heads if value >= heads else max(2, cut.tensor),
         "rank": _HEAD_SIZE,
-        "width": narrow if value == width else 2 * narrow,
+        "width": narrow if value in (width, facts.get("text_width")) else 2 * narrow,
     }
     return min(value, limits[str(kind)])

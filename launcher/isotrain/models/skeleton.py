@@ -33,7 +33,7 @@ def build_skeleton(description: ModelDescription, dtype: torch.dtype = torch.flo
                 trust_remote_code=options.trust_remote_code,
                 **extra,
             )
-        except (ValueError, TypeError, ImportError, AssertionError, RuntimeError) as error:
+        except Exception as error:  # a model's own code may raise anything on its config
             raise UserError(
                 f"The model cannot be built: {' '.join(str(error).split())}\n"
                 "Check model.config and model.attention."

@@ -6,13 +6,13 @@ from typing import Any
 
 from torch import nn
 
+from isotrain.models.overrides import layer_settings
 from isotrain.parallel.regions import decoder_layers
 
 
 def stage_ranges(model: Any, stages: int) -> list[range]:
     """Each stage's layers. The last stage also pays for the output layer."""
-    config = model.config.get_text_config()
-    experts = getattr(config, "num_experts_per_tok", None)
+    (experts,) = layer_settings(model.config, "num_experts_per_tok")[-1]
     costs = [_products(layer, experts) for layer in decoder_layers(model) or ()]
     if (head := model.get_output_embeddings()) is not None:
         costs[-1] += _products(head, None)

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from typing import Any
 
 from isotrain.config.suggest import one_of
+from isotrain.models.overrides import layer_settings
 from isotrain.models.skeleton import layer_lists
 from isotrain.parallel.regions import decoder_layers, find_regions
 
@@ -39,13 +40,15 @@ def _tensor_problems(model: Any, degree: int) -> Iterator[str]:
         )
     if not any(region.splits_heads for region in regions):
         return
-    counts = {what: n for key, what in _HEADS.items() if (n := getattr(config, key, None))}
+    counts = [
+        (what, n) for key, what in _HEADS.items() for (n,) in layer_settings(config, key) if n
+    ]
     fitting = [
         str(candidate)
-        for candidate in range(1, min(counts.values(), default=1) + 1)
-        if not any(count % candidate for count in counts.values())
+        for candidate in range(1, min((count for _, count in counts), default=1) + 1)
+        if not any(count % candidate for _, count in counts)
     ]
-    for what, count in counts.items():
+    for what, count in counts:
         if count % degree:
             yield (
                 f"parallel.tensor={degree} does not divide this model's {count} {what}. "

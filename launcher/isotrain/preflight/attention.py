@@ -11,6 +11,7 @@ from isotrain.config.schema import Config
 from isotrain.devices import ready
 from isotrain.errors import UserError
 from isotrain.job import AttentionRoute, ModelFacts
+from isotrain.models.overrides import layer_settings
 from isotrain.models.skeleton import DTYPES
 from isotrain.threads import one_thread
 
@@ -93,15 +94,15 @@ def _obstacle(probe: Any, config: Config, facts: ModelFacts) -> str | None:
 def _kernel_fault(
     route: AttentionRoute, model_config: Any, device: torch.device, dtype: torch.dtype
 ) -> str | None:
-    text = model_config.get_text_config()
-    queries = getattr(text, "num_attention_heads", None)
-    keys = getattr(text, "num_key_value_heads", None) or queries
-    heads = (4, 2, 64)
-    if isinstance(queries, int) and isinstance(keys, int) and queries % keys == 0:
-        heads = (queries, keys, getattr(text, "head_dim", None) or text.hidden_size // queries)
-    for window in (None, _WINDOW) if getattr(text, "sliding_window", None) else (None,):
-        if not (check := check_attention(route, device, dtype, heads, window=window)).ok:
-            return f"on this device {check.detail}"
+    sizes = ("num_attention_heads", "num_key_value_heads", "head_dim", "hidden_size")
+    kinds = layer_settings(model_config, *sizes, "sliding_window")
+    for queries, keys, size, width, slides in kinds:
+        heads, keys = (4, 2, 64), keys or queries
+        if isinstance(queries, int) and isinstance(keys, int) and queries % keys == 0:
+            heads = (queries, keys, size or width // queries)
+        for window in (None, _WINDOW) if slides else (None,):
+            if not (check := check_attention(route, device, dtype, heads, window=window)).ok:
+                return f"on this device {check.detail}"
     return None
 
 

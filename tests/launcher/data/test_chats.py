@@ -236,12 +236,12 @@ def test_arguments_are_text_for_a_template_that_joins_them_as_text(tmp_path):
         assert encode(tmp_path, tokenizer, {"messages": messages})[1][0] == f"add{written}</s>"
 
 
-def test_dropped_reasoning_is_counted_and_the_key_that_works_is_named(tmp_path):
-    messages = chat("a", "<think>first</think>A", "b", "B")
-    messages[3]["thinking"] = "last"
-    data = encode(tmp_path, "qwen3", {"messages": messages})[2]
-    assert data.counts["train"]["dropped_reasoning"] == 2
-    assert any('from "reasoning_content", and not from "thinking"' in note for note in data.notes)
+def test_dropped_reasoning_is_counted_in_both_of_its_forms(tmp_path):
+    messages = chat("a", "<think>first</think>A", "b", "B", "c", "C")
+    messages[3]["thinking"], messages[5]["reasoning_content"] = "second", "last"
+    text, _, data = encode(tmp_path, "qwen3", {"messages": messages})
+    assert "last" in text and data.counts["train"]["dropped_reasoning"] == 2
+    assert any("reasoning the chat template drops: 2" in note for note in data.notes)
 
 
 def test_any_role_that_the_template_writes_is_accepted_and_a_strange_one_is_counted(tmp_path):

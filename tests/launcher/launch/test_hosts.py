@@ -58,6 +58,15 @@ def test_two_hosts_of_two_devices_follow_the_plain_loop_across_a_resume(both, me
     assert not (tmp_path / "host1").exists()
 
 
+def test_a_host_that_cannot_see_an_older_run_learns_its_rules(both, meaning, tmp_path):
+    assert [ended.status for ended in ends(both("model.rules=1", "train.steps=3"))] == [0, 0]
+    config = tmp_path / "host0/config.yaml"
+    config.write_text(config.read_text().replace("  rules: 1\n", ""))
+    assert [ended.status for ended in ends(both())] == [0, 0]
+    assert "  rules: 1\n" in config.read_text()
+    assert_follows(tmp_path / "host0", plain_loop(meaning))
+
+
 def test_hosts_share_a_folder_on_loopback_and_find_it_finished(job, tmp_path, unbroken):
     with Hosts(2, isolate=False) as hosts:
         trained = hosts.train(job, [tmp_path, tmp_path])

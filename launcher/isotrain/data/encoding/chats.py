@@ -9,7 +9,7 @@ import numpy as np
 
 from isotrain.data.encoding.first_replies import FirstReplyFinder
 from isotrain.data.encoding.habits import Habits
-from isotrain.data.encoding.messages import REASONING_KEYS, Turn
+from isotrain.data.encoding.messages import Turn
 from isotrain.data.encoding.replies import ReplyFinder
 from isotrain.data.encoding.templates import Context, Rendering, Reply, Template
 from isotrain.data.encoding.values import whole_characters
@@ -47,7 +47,7 @@ class ChatEncoder:
             without = {other: value for other, value in context.items() if other != key}
             if key in context and self._template.render(messages, without) == rendering.text:
                 self._findings.count(event)
-        self._count_reasoning(turns, rendering)
+        self._findings.count("dropped_reasoning", len(rendering.lost_reasoning))
         self._findings.count("dropped_words", len(rendering.lost_words))
         replies = self._trained_replies(turns, rendering)
         text = whole_characters(rendering.text, "messages")
@@ -85,17 +85,6 @@ class ChatEncoder:
                 self._findings.count("weighted_prompts")
             self._findings.count("other_roles", not turn.has_known_role)
         return sorted(replies, key=lambda reply: reply.start) if self._habits else replies
-
-    def _count_reasoning(self, turns: Sequence[Turn], rendering: Rendering) -> None:
-        read = self._habits.reasoning_keys if self._habits else []
-        for number in rendering.lost_reasoning:
-            self._findings.count("dropped_reasoning")
-            keys = turns[number].saved.keys() & REASONING_KEYS
-            if keys and read and keys.isdisjoint(read):
-                self._findings.remark(
-                    f'the chat template reads reasoning from "{read[0]}", and not from '
-                    f'"{min(keys)}". Rename the key to train on it'
-                )
 
     def _note_stops(self, replies: Sequence[Reply], text: str) -> None:
         ids, tokens = self._vocabulary.ids, self._template.tokens

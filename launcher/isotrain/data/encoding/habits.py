@@ -35,15 +35,13 @@ class Habits:
     def fitted(self, turn: Turn) -> Message:
         """The message as it was saved, but for what the template would garble or refuse."""
         message, saved = dict(turn.message), turn.saved
-        if thought := message.pop("reasoning_content", None):
-            message |= {} if saved.keys() & REASONING_KEYS else {self._reasoning_key: thought}
         message |= {key: value for key, value in saved.items() if key not in message}
         if saved.get("role") == "developer" and self._takes_developer:
             message["role"] = "developer"
         if self._writes(content := saved.get("content"), message["role"]):
             message["content"] = content
             if isinstance(content, list) and not saved.keys() & REASONING_KEYS:
-                message.pop(self._reasoning_key, None)  # it came from these parts
+                message.pop("reasoning_content", None)  # it came from these parts
         elif self._needs_parts:
             message["content"] = self.said("", message["content"])["content"]
         if calls := message.get("tool_calls"):
@@ -80,8 +78,6 @@ class Habits:
             return _WORDS in self._trial(*messages)
 
         self._takes_developer = writes(self.said("developer", _WORDS), question, reply)
-        keys = [key for key in REASONING_KEYS if writes(question, reply | {key: _WORDS})]
-        self.reasoning_keys, self._reasoning_key = keys, [*keys, REASONING_KEYS[0]][0]
         thinking = [{"type": "thinking", "thinking": _WORDS}, {"type": "text", "text": REPLY}]
         self._takes_thinking_parts = self._takes_parts and writes(
             question, reply | {"content": thinking}
@@ -123,7 +119,7 @@ class Habits:
             self.ends |= set(opener) if open_ended else self._last_shared(middle, last)
 
         # What lies between a reply's reasoning and its words must not stop the model.
-        reasoned = self._trial(question, reply | {self._reasoning_key: _WORDS})
+        reasoned = self._trial(question, reply | {"reasoning_content": _WORDS})
         between = reasoned.partition(_WORDS)[2].rpartition(REPLY)[0]
         self.inner = set(tokens.findall(between))
 
