@@ -124,8 +124,10 @@ class _Gatherer:
                 yield from self.leaves((*path, *steps), item, (*written, name))
         elif len(path) == 1 and path[0] in GROUPS and isinstance(value, str):
             yield (*path, "name"), written, value
-        elif value is None and (is_section(kind) or path == ("plugins",)):
+        elif value is None and (is_section(kind) or path in (("plugins",), ("hydra",))):
             yield path, written, {}  # a heading whose lines are all commented out
+        elif path == ("hydra",) and value != {}:
+            raise UserError(f"hydra takes settings of its own, and is {show(value)}. Remove it.")
         else:
             yield path, written, value
 

@@ -82,6 +82,12 @@ def test_following_a_refusals_advice_never_leads_back_to_it():
             layout = layout | dict(changes)
 
 
+def test_an_empty_hydra_heading_sets_nothing_and_a_value_there_is_refused(tmp_path):
+    file = write(tmp_path / "tiny.yaml", "defaults: [tiny]\nhydra:")
+    assert compose([f"recipe={file}"]) == compose([])
+    assert "hydra takes settings of its own" in refusal("hydra=[1]")
+
+
 KEYS = ["train", "steps", "model", "config", "data", "plugins", "lora", "defaults", "hydra", "tiny"]
 PIECES = [
     *KEYS,
