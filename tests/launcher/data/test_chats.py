@@ -244,6 +244,21 @@ def test_dropped_reasoning_is_counted_in_both_of_its_forms(tmp_path):
     assert any("reasoning the chat template drops: 2" in note for note in data.notes)
 
 
+def test_a_chat_is_accepted_though_the_template_refuses_its_beginning(tmp_path):
+    guard = "{% if messages[-1].role == 'system' %}{{ raise_exception('No question') }}{% endif %}"
+    tokenizer = with_template(guard + tokenizer_of("chatml").chat_template)
+    record = {"system": "Greet", "messages": chat("", "Hello", "a", "b")[1:]}
+    assert encode(tmp_path, tokenizer, record)[1] == ["Hello<|im_end|>", "b<|im_end|>"]
+
+
+def test_a_sharegpt_turn_keeps_its_words_beside_a_call(tmp_path):
+    calls = "{% for call in m.tool_calls or [] %}{{ call.function | tojson }}{% endfor %}"
+    turn = "{{ m.content or '' }}" + calls + "</s>"
+    turns = [{"from": "human", "value": "a"}, {"from": "gpt", "value": "So", "tool_calls": [CALL]}]
+    tokenizer = with_template("{% for m in messages %}" + turn + "{% endfor %}")
+    assert encode(tmp_path, tokenizer, {"conversations": turns})[1] == [f"So{json.dumps(CALL)}</s>"]
+
+
 def test_any_role_that_the_template_writes_is_accepted_and_a_strange_one_is_counted(tmp_path):
     messages = [{"role": role, "content": "x"} for role in ("developer", "narrator", "assistant")]
     text, spans, data = encode(tmp_path, "chatml", {"messages": messages})

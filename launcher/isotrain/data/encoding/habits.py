@@ -28,7 +28,9 @@ class Habits:
         self._takes_parts = _WORDS in listed and not garbled
         self._needs_parts = self._takes_parts and _WORDS not in plain
         question, reply = self.said("user", "Q"), self.said("assistant", REPLY)
-        self.prompts = self._trial(question, prompt=True) != self._trial(question)
+        prompted, bare = self._trial(question, prompt=True), self._trial(question)
+        self.prompts = prompted != bare
+        self.prompt = prompted[shared_length(prompted, bare) :]  # as it follows a plain question
         self._learn_forms(question, reply)
         self._learn_ends(question, reply)
 
@@ -46,7 +48,7 @@ class Habits:
             message["content"] = self.said("", message["content"])["content"]
         if calls := message.get("tool_calls"):
             message["tool_calls"] = list(map(self._fitted_call, calls, turn.saved_functions))
-            if content is None and self._takes_no_content:
+            if content is None and not turn.message["content"] and self._takes_no_content:
                 message["content"] = None
         return message
 
@@ -63,13 +65,10 @@ class Habits:
 
     def _fitted_call(self, call: dict[str, Any], saved: dict[str, Any]) -> dict[str, Any]:
         function = saved | call["function"] if "name" in saved else dict(call["function"])
-        if isinstance(saved.get("arguments"), str) and self._takes_text_arguments:
+        if self._takes_text_arguments and isinstance(saved.get("arguments"), str):
             function["arguments"] = saved["arguments"]
-        elif (
-            self._takes_text_arguments
-            and not self._takes_objects
-            and (not isinstance(function["arguments"], str))
-        ):
+        needs_text = self._takes_text_arguments and not self._takes_objects
+        if needs_text and not isinstance(function["arguments"], str):
             function["arguments"] = json.dumps(function["arguments"], ensure_ascii=False)
         return call | {"function": function}
 

@@ -27,6 +27,7 @@ _ROLES = {
 _TEXT_PARTS = ("text", "input_text", "output_text")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _WEIGHT_KEYS = ("weight", "loss_weight", "train", "loss")
+_STANDARD = ("role", "content", "name", "tool_call_id", *REASONING_KEYS)
 # These are read here, and a template gets what they become.
 _TRANSLATED = (*_WEIGHT_KEYS, "from", "value", "tool_calls", "function_call")
 
@@ -107,7 +108,11 @@ def _turn(item: Any, number: int) -> Turn:
     for key in ("name", "tool_call_id"):
         if not is_blank(fields.get(key)):
             message[key] = as_text(fields[key], key)
-    saved = {k: v for k, v in fields.items() if k not in _TRANSLATED and not is_missing(v)}
+    saved = {
+        column_key(key) if column_key(key) in _STANDARD else key: value
+        for key, value in item.items()
+        if column_key(key) not in _TRANSLATED and not is_missing(value)
+    }
     return Turn(message, _weight(_first(fields, *_WEIGHT_KEYS)), saved, functions)
 
 

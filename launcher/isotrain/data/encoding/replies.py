@@ -58,7 +58,8 @@ class ReplyFinder:
         for mark in take_marks(str(with_marks))[1]:
             if mark.kind not in kinds.get(mark.message, ()):
                 lost[mark.kind].add(mark.message)
-        return Rendering(text, dict(replies), set(kinds), lost[THOUGHT], lost[END] & set(replies))
+        shown = {n for n, one in enumerate(messages) if n in kinds or one is with_marks[n]}
+        return Rendering(text, dict(replies), shown, lost[THOUGHT], lost[END] & set(replies))
 
     def _marked(
         self, messages: Sequence[Message], context: Context, text: str
@@ -92,7 +93,11 @@ class ReplyFinder:
         options = repr({key: value for key, value in context.items() if key != "tools"})
         key = (gap, before[-1]["role"] if before else "", options)
         if (length := self._openings.get(key)) is None:
-            length = self._prompted(before, context, anchor, gap)
+            try:
+                length = self._prompted(before, context, anchor, gap)
+            except UserError:  # the template takes the whole chat, but not this start of it
+                found = gap.rfind(self._habits.prompt)
+                length = found + len(self._habits.prompt) if found >= 0 else len(gap)
             if len(gap) < _SHORT_GAP and first.kind in (START, CALL):
                 self._openings[key] = length
         return at + length
@@ -139,4 +144,4 @@ class ReplyFinder:
 def _is_whole(message: Message, kinds: list[str]) -> bool:
     if "tool_calls" in message:
         return kinds.count(CALL) >= len(message["tool_calls"])
-    return END in kinds or (THOUGHT in kinds and not message["content"])
+    return END in kinds
