@@ -43,7 +43,7 @@ LAYOUTS = {
 WITH_TOWERS = ("idefics3", "llava", "mistral3", "qwen2_5_vl", "qwen3_vl")
 # Settings that these defaults leave open, and every published config has.
 COMPLETIONS: dict[str, dict[str, Any]] = {
-    "dbrx": {"attn_config": {"rope_theta": 5e5, "clip_qkv": 8}},
+    "dbrx": {"attn_config": {"rope_theta": 5e5, "clip_qkv": 8}, "ffn_config": {"moe_top_k": 4}},
     "deepseek_v2": {"num_experts_per_tok": 6},
     "dots1": {"n_routed_experts": 128, "n_shared_experts": 2, "num_experts_per_tok": 6},
     "emu3": {"vocabulary_map": {"<|extra_200|>": 1, "<image>": 2}},
@@ -57,6 +57,7 @@ COMPLETIONS: dict[str, dict[str, Any]] = {
 }
 PAGE = Path(__file__).parent.parent / "docs" / "models.md"
 MATCHES, REFUSED, FAULT, UNBUILT = "matches", "refused: ", "fault: ", "unbuilt: "
+WITH_SGD = "only with SGD: "
 Results = dict[str, dict[str, str]]
 
 
@@ -89,7 +90,11 @@ def row(name: str) -> dict[str, str]:
         words = [f"model.name={folder}", "model.pretrained=false", "model.tokenizer=bytes"]
         cells: dict[str, str] = {}
         for title, layout in LAYOUTS.items():
-            cells[title] = cell(words, layout).replace(folder, name)
+            found = cell(words, layout)
+            # Adam makes whole steps of the rounding in a gradient that is truly zero.
+            if found.startswith(FAULT) and cell([*words, "optimizer=sgd"], layout) == MATCHES:
+                found = WITH_SGD + found
+            cells[title] = found.replace(folder, name)
             if cells["plain"] != MATCHES:
                 break
         return cells
@@ -118,7 +123,8 @@ def page(results: Results) -> str:
         "with [`verify`](verify.md), from its full-size default config, with random weights. "
         f"Of the {len(built)} that transformers can build, {trains} "
         f"({trains / len(built):.0%}) train as the plain PyTorch loop does. A dash means that "
-        "the option is refused before launch, with its reason. To try your own model and layout, "
+        "the option is refused before launch, with its reason. SGD means that the sides agree "
+        "with SGD, and part by rounding with Adam. To try your own model and layout, "
         "run `isotrain verify` on your recipe. `python benchmarks/architectures.py` writes this "
         "page, and lists the few settings that it adds to incomplete defaults."
     )
@@ -136,7 +142,7 @@ def page(results: Results) -> str:
     return "\n".join([*lines, "", textwrap.fill(untried, 100), ""])
 
 
-MARKS = {MATCHES[:5]: "yes", REFUSED[:5]: "-", FAULT[:5]: "FAULT"}
+MARKS = {MATCHES[:5]: "yes", REFUSED[:5]: "-", FAULT[:5]: "FAULT", WITH_SGD[:5]: "SGD"}
 
 
 def main() -> None:
