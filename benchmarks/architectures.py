@@ -49,8 +49,9 @@ COMPLETIONS: dict[str, dict[str, Any]] = {
     "emu3": {"vocabulary_map": {"<|extra_200|>": 1, "<image>": 2}},
     "hunyuan_v1_dense": {"head_dim": 128},
     "hunyuan_v1_moe": {"head_dim": 128},
+    "lfm2": {"layer_types": ["conv", "full_attention"] * 16},
     "lfm2_moe": {"layer_types": ["conv", "full_attention"] * 16},
-    "marian": {"decoder_vocab_size": 259},  # as the bytes tokenizer makes vocab_size
+    "marian": {"decoder_vocab_size": 259, "pad_token_id": 0},  # as for the bytes tokenizer
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 8},
     "xmod": {"default_language": "en_XX"},

@@ -10,7 +10,7 @@ from typing import Any
 import torch
 from torch import nn
 from torch.utils._python_dispatch import TorchDispatchMode
-from transformers import PreTrainedModel
+from transformers import Conv1D, PreTrainedModel
 
 from isotrain.errors import UserError
 from isotrain.randomness import seed_of, uniform
@@ -80,6 +80,8 @@ def seeded_value(skeleton: nn.Module, name: str, seed: int) -> torch.Tensor:
             if real.isnan().any():
                 if callable(reset := getattr(owner, "reset_parameters", None)):
                     reset()
+                elif isinstance(owner, Conv1D) and leaf == "weight":  # as its constructor does
+                    real.normal_(std=0.02)
                 elif "constructed" in vars(empty):
                     real.copy_(vars(empty)["constructed"])
     finally:

@@ -25,7 +25,8 @@ _KINDS = {
     "depth": r"^(n|num)_.*layers?(_per_stack)?$|coder_layers$|^depth$|^num_blocks$|layer_end_index",
     "length": r"(sliding|keep|attention|^)_?window(_size|_len)?$|chunk_(size|length)$|floor"
     r"|^local_attention$|original_max_position|^index(er)?_(topk|budget|pool_size|num_.*tokens)$",
-    "chosen_experts": r"per_tok|^moe_(top_?)?k$|^(n|num_expert|o)_groups?$|index_compression",
+    "chosen_experts": r"per_tok|^moe_(top_?)?k$|^(n|num_expert|o)_groups?$"
+    r"|index_(compression|num_heads)",
     "chosen_groups": r"topk_group",
     "experts": r"experts$|expert_num$",
     "state_head_size": r"mamba_(d_head|head_?dim)",
@@ -109,7 +110,7 @@ def _sizes(config: Any, cut: _Cut, outer: Values | None = None) -> Values:
     sizes = _scaled({k: v for k, v in values.items() if k not in parts}, facts, cut, layers)
     for name, part in parts.items():
         tower = part is not text and text is not config and not config.is_encoder_decoder
-        sizes[name] = _sizes(part, replace(cut, layers=1, vocabulary=None) if tower else cut, facts)
+        sizes[name] = _sizes(part, _Cut(1, cut.tensor, False, None) if tower else cut, facts)
     if by_layer := values.get("per_layer_config"):
         kept = {number: own for number, own in by_layer.items() if int(number) < layers}
         sizes["per_layer_config"] = {

@@ -5,6 +5,7 @@ other stages are empty; the received hidden state goes in at the first layer tha
 the pass ends after the last.
 """
 
+from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -80,7 +81,7 @@ class _Absent(nn.Module):
 
     def __init__(self, layer: nn.Module) -> None:
         super().__init__()
-        for key, value in vars(layer).items():
+        for key, value in ChainMap(vars(layer), *map(vars, type(layer).__mro__)).items():
             if isinstance(value, str | int | float | None) and not key.startswith("_"):
                 setattr(self, key, value)
         for key, buffer in layer.named_buffers(recurse=False):

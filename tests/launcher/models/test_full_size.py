@@ -19,6 +19,7 @@ from isotrain.training.cross_entropy import Head
         ("gemma4", True),
         ("deepseek_v3", True),
         ("mistral3", True),
+        ("openai-gpt", False),
         ("mamba2", False),
         ("qwen3_5", False),
     ],
@@ -38,6 +39,7 @@ def test_the_probe_of_a_full_size_config_runs(tmp_path, model_type, packs):
         ("deepseek_v3", "cluster.devices=2 parallel.pipeline=2"),
         ("llama4", "plugins.lora.enabled=true"),
         ("mamba2", "plugins.lora.enabled=true"),
+        ("inkling2_text", "cluster.devices=2 parallel.pipeline=2"),  # a class names its mask
     ],
 )
 def test_verify_matches_on_a_full_size_config(tmp_path, model_type, layout):
