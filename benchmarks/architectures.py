@@ -41,6 +41,13 @@ LAYOUTS = {
 }
 # transformers does not list these as causal, but they are decoders with a tower.
 WITH_TOWERS = ("idefics3", "llava", "mistral3", "qwen2_5_vl", "qwen3_vl")
+_INDEXER = {
+    "indexer_n_heads": 4,
+    "indexer_kv_heads": 1,
+    "indexer_head_dim": 256,
+    "indexer_budget": 2048,
+    "indexer_compress_ratio": 4,
+}
 # Settings that these defaults leave open, and every published config has.
 COMPLETIONS: dict[str, dict[str, Any]] = {
     "dbrx": {"attn_config": {"rope_theta": 5e5, "clip_qkv": 8}, "ffn_config": {"moe_top_k": 4}},
@@ -54,6 +61,8 @@ COMPLETIONS: dict[str, dict[str, Any]] = {
     "marian": {"decoder_vocab_size": 259, "pad_token_id": 0},  # as for the bytes tokenizer
     "ministral": {"head_dim": 128},
     "nemotron": {"num_key_value_heads": 8},
+    "qwen4_exp": {"text_config": _INDEXER},
+    "qwen4_exp_text": _INDEXER,
     "xmod": {"default_language": "en_XX"},
 }
 PAGE = Path(__file__).parent.parent / "docs" / "models.md"

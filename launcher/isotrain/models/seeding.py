@@ -61,13 +61,23 @@ class _KeyedDraws(TorchDispatchMode):
         return target.copy_(seeded_uniform(target.shape, self.seed, key) * (second - first) + first)
 
 
-@torch.no_grad()
 def seeded_value(skeleton: nn.Module, name: str, seed: int) -> torch.Tensor:
     """One parameter's initial value. Every other parameter of the skeleton stays without one."""
+    try:
+        return _initialised(skeleton, name, seed, with_siblings=False)
+    except NotImplementedError:  # RWKV's initialiser computes on the device of a sibling
+        return _initialised(skeleton, name, seed, with_siblings=True)
+
+
+@torch.no_grad()
+def _initialised(skeleton: nn.Module, name: str, seed: int, with_siblings: bool) -> torch.Tensor:
     *path, leaf = name.split(".")
     ancestry = [skeleton.get_submodule(".".join(path[:depth])) for depth in range(len(path) + 1)]
     owner, empty = ancestry[-1], skeleton.get_parameter(name)
     real = nn.Parameter(torch.full(empty.shape, math.nan, dtype=torch.float32))
+    before = dict(owner._parameters)
+    for key, sibling in list(owner.named_parameters(recurse=False)) if with_siblings else ():
+        owner._parameters[key] = nn.Parameter(torch.zeros(sibling.shape))
     owner._parameters[leaf] = real
     try:
         with torch.random.fork_rng(devices=[]), _KeyedDraws(seed, name):
@@ -85,7 +95,7 @@ def seeded_value(skeleton: nn.Module, name: str, seed: int) -> torch.Tensor:
                 elif "constructed" in vars(empty):
                     real.copy_(vars(empty)["constructed"])
     finally:
-        owner._parameters[leaf] = empty
+        owner._parameters.update(before)
     if real.isnan().any():
         raise UserError(
             f"Nothing gives {name} an initial value. Set it in the model's _init_weights, or in "

@@ -168,6 +168,9 @@ def _scaled(values: Values, facts: Values, cut: _Cut, layers: int) -> Values:
             ]
         elif isinstance(value, list) and _LAYER_NUMBERS.search(key):
             sizes[key] = [one for one in value if type(one) is not int or one < layers]
+    if "axial_pos_embds_dim" in values:  # together, they are as wide as the model
+        width = sizes["hidden_size"]
+        sizes["axial_pos_embds_dim"] = [width // 2, width - width // 2]
     rope = values.get("rope_parameters") or {}
     if factors := {key: rope[key] for key in ("short_factor", "long_factor") if key in rope}:
         step = _head_scale(facts, cut)

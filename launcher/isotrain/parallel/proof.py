@@ -13,6 +13,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from isotrain.errors import UserError
 from isotrain.models.description import ModelDescription
 from isotrain.models.holding import Holding
 from isotrain.models.miniature import miniature
@@ -83,6 +84,9 @@ def _fault(probe: Probe, ranges: Sequence[range] | None, degree: int, sequence: 
             return _wrong_gradient(probe, _differentiated(probe, ranges, peers, sequence))
         except threading.BrokenBarrierError:
             return "its ranks fall out of step"
+        except UserError:  # it names its own cause and fix
+            meeting.barrier.abort()
+            raise
         except Exception as error:
             meeting.errors.append(f"{type(error).__name__}: {' '.join(str(error).split())[:200]}")
             meeting.barrier.abort()

@@ -172,7 +172,7 @@ def _refuse_ties_between_layers(model: nn.Module, layers: nn.ModuleList) -> None
             name = next(name for name, p in model.named_parameters() if p is parameter)
             raise UserError(
                 f"{name} belongs to more than one layer, and a stage holds only its own. "
-                "Use parallel.zero in place of parallel.pipeline."
+                "Use parallel.pipeline=1, and parallel.zero to save memory."
             )
 
 

@@ -30,6 +30,7 @@ from isotrain.preflight.attention import choose_attention
 from isotrain.preflight.head import choose_head
 from isotrain.preflight.micro_batch import fitted
 from isotrain.preflight.probe import (
+    check_lengths,
     check_padding,
     check_rows_stay_apart,
     keeps_examples_apart,
@@ -83,6 +84,7 @@ def prepare(config: Config, folder: Path) -> Job:
         name = config.model.name or description.config.model_type
         problems += check_rows_stay_apart(probe, name, data.segmented, data.longest)
         problems += check_padding(probe, name, config)
+        problems += check_lengths(probe, name, data.train)
         problems += attention.problems(name, data.segmented)
         problems += check_paths(probe, description.config, config, plugins)
         head, head_notes = choose_head(probe, config, plugins, torch.device(device))

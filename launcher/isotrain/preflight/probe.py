@@ -1,5 +1,6 @@
 """Tries on a small copy of the model what could silently fail on its architecture."""
 
+import copy
 from typing import Any
 
 import numpy as np
@@ -7,7 +8,7 @@ import torch
 
 from isotrain.batches.collate import Collator
 from isotrain.config.schema import Config
-from isotrain.data.rows import Ints, Row
+from isotrain.data.rows import Ints, Row, Rows
 from isotrain.models.description import ModelDescription
 from isotrain.models.holding import Holding
 from isotrain.models.labels import needs_shifted_labels, shift_labels
@@ -93,6 +94,23 @@ def check_padding(model: Any, name: str, config: Config) -> list[str]:
         f"In {name}, a row's result depends on the length of its neighbours. "
         "Set train.micro_batch=1, without train.micro_tokens."
     ]
+
+
+def check_lengths(model: Any, name: str, rows: Rows) -> list[str]:
+    """Refuse rows of several lengths for a decoder that trains on one length only."""
+    if model is None or _is_seq2seq(model):
+        return []
+    ids, _ = _examples(model)
+    try:
+        with torch.random.fork_rng(devices=[]):
+            _logits(copy.deepcopy(model).train(), Row(ids, ids))
+    except ValueError as error:
+        if np.ptp(rows.lengths(np.arange(len(rows)))):
+            return [
+                f"{name} does not train on rows of any length, and these rows differ. "
+                f"On a trial row, transformers said: {error}"
+            ]
+    return []
 
 
 def _is_seq2seq(model: Any) -> bool:

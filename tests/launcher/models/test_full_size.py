@@ -3,6 +3,7 @@
 import pytest
 from transformers import AutoConfig
 
+from isotrain import UserError
 from isotrain.config.sections.model import ModelConfig
 from isotrain.models.description import describe
 from isotrain.preflight.head import proven_head
@@ -20,6 +21,7 @@ from isotrain.training.cross_entropy import Head
         ("deepseek_v3", True),
         ("mistral3", True),
         ("openai-gpt", False),
+        ("rwkv", False),
         ("mamba2", False),
         ("qwen3_5", False),
     ],
@@ -39,10 +41,24 @@ def test_the_probe_of_a_full_size_config_runs(tmp_path, model_type, packs):
         ("deepseek_v3", "cluster.devices=2 parallel.pipeline=2"),
         ("llama4", "plugins.lora.enabled=true"),
         ("mamba2", "plugins.lora.enabled=true"),
-        ("inkling2_text", "cluster.devices=2 parallel.pipeline=2"),  # a class names its mask
     ],
 )
 def test_verify_matches_on_a_full_size_config(tmp_path, model_type, layout):
     AutoConfig.for_model(model_type).save_pretrained(tmp_path)
     words = (f"model.name={tmp_path}", "model.pretrained=false", "model.tokenizer=bytes")
     assert check_layouts(*words, layouts=[layout]) == {layout: "matches"}
+
+
+@pytest.mark.parametrize(
+    ("model_type", "layout", "reason"),
+    [
+        ("reformer", "", "does not train on rows of any length"),
+        ("inkling2_text", "cluster.devices=2 parallel.pipeline=2", "the gradient of .* changes"),
+        ("zamba", "cluster.devices=2 parallel.pipeline=2", "^model.* more than one layer"),
+    ],
+)
+def test_a_refusal_gives_the_true_reason(tmp_path, model_type, layout, reason):
+    AutoConfig.for_model(model_type, is_decoder=True).save_pretrained(tmp_path)
+    words = (f"model.name={tmp_path}", "model.pretrained=false", "model.tokenizer=bytes")
+    with pytest.raises(UserError, match=reason):
+        check_layouts(*words, layouts=[layout])
