@@ -5,7 +5,6 @@ other stages are empty; the received hidden state goes in at the first layer tha
 the pass ends after the last.
 """
 
-from collections import ChainMap
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -81,9 +80,10 @@ class _Absent(nn.Module):
 
     def __init__(self, layer: nn.Module) -> None:
         super().__init__()
-        for key, value in ChainMap(vars(layer), *map(vars, type(layer).__mro__)).items():
-            if isinstance(value, str | int | float | None) and not key.startswith("_"):
-                setattr(self, key, value)
+        for holder in (*reversed(type(layer).__mro__), layer):
+            for key, value in vars(holder).items():
+                if isinstance(value, str | int | float | None) and not key.startswith("_"):
+                    setattr(self, key, value)
         for key, buffer in layer.named_buffers(recurse=False):
             if key not in layer._non_persistent_buffers_set:
                 self.register_buffer(key, buffer)
