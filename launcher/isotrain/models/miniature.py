@@ -15,6 +15,7 @@ from isotrain.models.holding import Holding, hold_whole
 from isotrain.models.overrides import Values
 from isotrain.models.shrink import LENGTH, shorter_lengths, shrunken_sizes, with_sizes
 from isotrain.models.skeleton import build_skeleton
+from isotrain.models.towers import in_tower
 
 VOCABULARY = 64
 _MOST_PARAMETERS = 200_000_000
@@ -73,8 +74,14 @@ def _zeros(model: Any, holding: Holding) -> torch.Tensor:
 
 @torch.no_grad()
 def _fill_and_try(model: Any, values: Callable[[Any, Holding], torch.Tensor]) -> None:
-    trained = [holding for holding in hold_whole(model) if holding.parameter.requires_grad]
-    for holding, value in [(holding, values(model, holding)) for holding in trained]:
+    # Zeros in a frozen table, such as RoFormer's positions, would hide a split that loses it.
+    towers = {p for module in model.modules() if in_tower(module) for p in module.parameters()}
+    used = [
+        holding
+        for holding in hold_whole(model)
+        if holding.parameter.is_floating_point() and holding.parameter not in towers
+    ]
+    for holding, value in [(holding, values(model, holding)) for holding in used]:
         holding.fill(value, torch.device("cpu"))
     for frozen in (parameter for parameter in model.parameters() if parameter.is_meta):
         # A tower may not shrink, and these zeros take the room of one element.
