@@ -67,7 +67,6 @@ COMPLETIONS: dict[str, dict[str, Any]] = {
 }
 PAGE = Path(__file__).parent.parent / "docs" / "models.md"
 MATCHES, REFUSED, FAULT, UNBUILT = "matches", "refused: ", "fault: ", "unbuilt: "
-WITH_SGD = "only with SGD: "
 Results = dict[str, dict[str, str]]
 
 
@@ -100,11 +99,7 @@ def row(name: str) -> dict[str, str]:
         words = [f"model.name={folder}", "model.pretrained=false", "model.tokenizer=bytes"]
         cells: dict[str, str] = {}
         for title, layout in LAYOUTS.items():
-            found = cell(words, layout)
-            # Adam makes whole steps of the rounding in a gradient that is truly zero.
-            if found.startswith(FAULT) and cell([*words, "optimizer=sgd"], layout) == MATCHES:
-                found = WITH_SGD + found
-            cells[title] = found.replace(folder, name)
+            cells[title] = cell(words, layout).replace(folder, name)
             if cells["plain"] != MATCHES:
                 break
         return cells
@@ -133,8 +128,7 @@ def page(results: Results) -> str:
         "with [`verify`](verify.md), from its full-size default config, with random weights. "
         f"Of the {len(built)} that transformers can build, {trains} "
         f"({trains / len(built):.0%}) train as the plain PyTorch loop does. A dash means that "
-        "the option is refused before launch, with its reason. SGD means that the sides agree "
-        "with SGD, and part by rounding with Adam. To try your own model and layout, "
+        "the option is refused before launch, with its reason. To try your own model and layout, "
         "run `isotrain verify` on your recipe. `python benchmarks/architectures.py` writes this "
         "page, and lists the few settings that it adds to incomplete defaults."
     )
@@ -152,7 +146,7 @@ def page(results: Results) -> str:
     return "\n".join([*lines, "", textwrap.fill(untried, 100), ""])
 
 
-MARKS = {MATCHES[:5]: "yes", REFUSED[:5]: "-", FAULT[:5]: "FAULT", WITH_SGD[:5]: "SGD"}
+MARKS = {MATCHES[:5]: "yes", REFUSED[:5]: "-", FAULT[:5]: "FAULT"}
 
 
 def main() -> None:

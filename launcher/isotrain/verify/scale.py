@@ -10,6 +10,7 @@ from isotrain.config.options import Mark
 from isotrain.config.plugins import plugin_mark, plugin_of
 from isotrain.config.schema import Config
 from isotrain.config.sections.cluster import ClusterConfig
+from isotrain.config.sections.optimization import AdamWConfig
 from isotrain.data.settings import settle_seq_len
 from isotrain.errors import UserError
 from isotrain.hooks.manager import Plugins
@@ -28,6 +29,7 @@ _SMALL_MODEL = 20_000_000  # parameters
 _ROW_TOKENS, _SHRUNKEN_ROW_TOKENS = 256, 64
 _SECONDS, _COMPILING_SECONDS = 120.0, 600.0
 _ADAM_RATES, _LOWEST_SGD_RATE = (1e-4, 1e-3), 1e-2
+_LOWEST_EPS = 1e-6  # above the rounding of an fp32 gradient
 _RANDOM = re.compile(r"(?!summary_|classifier_).*(dropout|pdrop|layerdrop|jitter)")
 
 
@@ -133,6 +135,9 @@ def _steps(config: Config, request: Request, notes: list[str]) -> dict[str, Any]
         "checkpoint": {},
         "run": {"name": config.run.name, "tensorboard": False},
     }
+    if isinstance(config.optimizer, AdamWConfig) and config.optimizer.eps < _LOWEST_EPS:
+        changes["optimizer.eps"] = _LOWEST_EPS
+        notes.append(f"epsilon: {_LOWEST_EPS:g}, so that Adam makes no steps out of rounding")
     for name, section in enabled_plugins(config).items():
         reason = getattr(plugin_of(section).module, "SKIP_VERIFY", None)
         if reason and plugin_mark(section) is Mark.NEITHER:

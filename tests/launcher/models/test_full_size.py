@@ -39,6 +39,8 @@ def test_the_probe_of_a_full_size_config_runs(tmp_path, model_type, packs):
     [
         ("gemma3", "cluster.devices=2 parallel.tensor=2 data.pack=true data.seq_len=128"),
         ("deepseek_v3", "cluster.devices=2 parallel.pipeline=2"),
+        ("gemma3n_text", ""),
+        ("gemma4_text", "cluster.devices=2 parallel.tensor=2"),
         ("llama4", "plugins.lora.enabled=true"),
         ("mamba2", "plugins.lora.enabled=true"),
     ],
@@ -54,6 +56,7 @@ def test_verify_matches_on_a_full_size_config(tmp_path, model_type, layout):
     [
         ("reformer", "", "does not train on rows of any length"),
         ("inkling2_text", "cluster.devices=2 parallel.pipeline=2", "the gradient of .* changes"),
+        ("roformer", "cluster.devices=2 parallel.pipeline=2", "the gradient of .* changes"),
         ("zamba", "cluster.devices=2 parallel.pipeline=2", "^model.* more than one layer"),
     ],
 )
