@@ -104,7 +104,8 @@ def _prove_pipeline(model: nn.Module, description: ModelDescription, stages: int
         return []
     return [
         f"parallel.pipeline={stages} needs layers that pass on nothing but the hidden state, and "
-        f"a trial on this {description.config.model_type} model failed ({fault}). "
+        "a model that does not reach into them. "
+        f"A trial on this {description.config.model_type} model failed ({fault}). "
         "Use parallel.pipeline=1, and parallel.zero to save memory."
     ]
 

@@ -4,6 +4,7 @@ from typing import Any
 
 from isotrain.checkpoint.catalog import Checkpoint
 from isotrain.config.schema import Config
+from isotrain.data.report import counted
 from isotrain.job import Agreement, ModelFacts, NotNeeded
 from isotrain.models.skeleton import DTYPES, kept_in_fp32
 
@@ -16,11 +17,11 @@ def layout_notes(config: Config, facts: ModelFacts, agreement: Agreement) -> lis
         "pipeline": parallel.pipeline,
     }
     split = " x ".join(f"{name} {degree}" for name, degree in splits.items() if degree > 1)
-    where = f"{ranks} {facts.device} rank{'s' * (ranks > 1)}" + (f" ({split})" if split else "")
+    where = counted(ranks, f"{facts.device} rank") + (f" ({split})" if split else "")
     return [
         f"Training {facts.parameters / 1e6:,.1f}M parameters in {config.train.precision} for "
-        f"{agreement.steps:,} steps of {config.train.global_batch} rows, on {where} with "
-        f"ZeRO-{parallel.zero}.",
+        f"{counted(agreement.steps, 'step')} of {counted(config.train.global_batch, 'row')}, "
+        f"on {where} with ZeRO-{parallel.zero}.",
         f"Plugins, in order: {', '.join(agreement.plugins) or 'none'}.",
         *stand_down_notes(agreement),
     ]
