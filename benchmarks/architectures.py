@@ -4,7 +4,7 @@
 
 Each cell is `isotrain verify` on the architecture's full-size default config, which `verify`
 shrinks. With --results, what FILE already holds is not tried again, unless it is named. The exit
-status is 1 if any cell is a mismatch or a crash.
+status is 1 if any cell is a crash, or a mismatch with two seeds.
 """
 
 import argparse
@@ -30,6 +30,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from isotrain import UserError
 from isotrain.launch import workers
 from isotrain.testing import check_layouts
+from isotrain.verify.check import ONE_SEED_ONLY
 
 LAYOUTS = {
     "plain": "",
@@ -67,6 +68,8 @@ COMPLETIONS: dict[str, dict[str, Any]] = {
 }
 PAGE = Path(__file__).parent.parent / "docs" / "models.md"
 MATCHES, REFUSED, FAULT, UNBUILT = "matches", "refused: ", "fault: ", "unbuilt: "
+SEED = "seed: "
+MARKS = {MATCHES[:5]: "yes", REFUSED[:5]: "-", FAULT[:5]: "FAULT", SEED[:5]: "seed"}
 Results = dict[str, dict[str, str]]
 
 
@@ -112,7 +115,7 @@ def cell(words: list[str], layout: str) -> str:
     except UserError as error:
         return REFUSED + str(error)
     except Exception as error:
-        return FAULT + str(error)
+        return (SEED if ONE_SEED_ONLY in str(error) else FAULT) + str(error)
     return MATCHES
 
 
@@ -128,11 +131,13 @@ def page(results: Results) -> str:
         "with [`verify`](verify.md), from its full-size default config, with random weights. "
         f"Of the {len(built)} that transformers can build, {trains} "
         f"({trains / len(built):.0%}) train as the plain PyTorch loop does. A dash means that "
-        "the option is refused before launch, with its reason. To try your own model and layout, "
+        'the option is refused before launch, with its reason. "seed" marks a mismatch with the '
+        "default seed and [a match with the next](verify.md#finding-the-fault). "
+        "To try your own model and layout, "
         "run `isotrain verify` on your recipe. `python benchmarks/architectures.py` writes this "
         "page, and lists the few settings that it adds to incomplete defaults."
     )
-    lines = ["# Supported models", "", textwrap.fill(introduction, 100), ""]
+    lines = ["# Supported models", "", textwrap.fill(introduction, 100, break_on_hyphens=False), ""]
     lines += [f"| {' | '.join(list(LAYOUTS)[1:])} | model types |", "|---" * len(LAYOUTS) + "|"]
     for marks, names in sorted(groups.items(), reverse=True):
         lines.append(f"| {' | '.join(marks)} | {', '.join(names)} |")
@@ -144,9 +149,6 @@ def page(results: Results) -> str:
     others = ", ".join(name for name in results if name not in built)
     untried = f"Not tried, since transformers could not build them from their defaults: {others}."
     return "\n".join([*lines, "", textwrap.fill(untried, 100), ""])
-
-
-MARKS = {MATCHES[:5]: "yes", REFUSED[:5]: "-", FAULT[:5]: "FAULT"}
 
 
 def main() -> None:

@@ -21,6 +21,10 @@ from isotrain.verify.trial import Bench, Trial
 from isotrain.verify.variants import changed, enabled_plugins
 
 Say = Callable[[str], None]
+ONE_SEED_ONLY = (
+    "With another train.seed the sides agree, though. Rounding may have tipped a value over a "
+    "threshold, such as a ReLU's or a router's, and then nothing is at fault. Try more seeds."
+)
 
 
 @dataclass(frozen=True)
@@ -74,7 +78,11 @@ def check(config: Config, request: Request, bench: Bench, say: Say, progress: Sa
             return Verdict(trial)
         say("\nMismatch. " + "\n".join(trial.problems))
         blame = find_culprits(suspects_in(small, trial.plugins), agrees_without)
-    say(_accusation(blame))
+        say(_accusation(blame))
+        reseeded = changed(small, {"train.seed": small.train.seed ^ 1})
+        with contextlib.suppress(UserError):  # the other seed's rows may have nothing to train on
+            if trial.comparison and not bench.trial(reseeded, scaled.row_tokens).problems:
+                say(ONE_SEED_ONLY)
     return Verdict(trial, blame)
 
 

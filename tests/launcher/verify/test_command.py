@@ -68,6 +68,21 @@ def test_a_planted_fault_is_named(verify, tmp_path, name, body, mark, first):
     assert status == 1
     assert f"first differ in: {first}." in output
     assert f"At fault: plugin {name}. " in output
+    assert "another train.seed" not in output
+
+
+def test_a_mismatch_under_one_seed_alone_says_so_and_still_fails(verify, tmp_path):
+    body = """
+        @hookimpl
+        def weights_loaded(model, run):
+            if run.config.train.seed == 0:
+                for parameter in model.parameters():
+                    parameter.register_hook(lambda gradient: gradient * 2)
+    """
+    status, output = verify("", local_plugin(tmp_path, "unlucky", body, "LAYOUT"))
+    assert status == 1
+    assert "At fault: plugin unlucky. " in output
+    assert "With another train.seed the sides agree" in output
 
 
 def test_a_warm_up_and_a_tiny_rate_do_not_hide_a_wrong_update(verify, tmp_path):
