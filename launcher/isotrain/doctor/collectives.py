@@ -8,6 +8,7 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from isotrain.data.report import counted
 from isotrain.engine.backend import join
 from isotrain.job import Check, Place
 from isotrain.launch.network import gloo_environment
@@ -25,7 +26,7 @@ def examine(rank: int, ranks: int, device_type: str, meeting: Path) -> Check:
     device = join(Place(rank, ranks, rank), device_type, store)
     if wrong := [name for name, right in _results(rank, ranks, device).items() if not right]:
         return Check("collectives", False, f"{', '.join(wrong)} gave rank {rank} wrong values")
-    detail = f"{dist.get_backend()} among {ranks} rank{'s' * (ranks > 1)}"
+    detail = f"{dist.get_backend()} among {counted(ranks, 'rank')}"
     if ranks > 1:
         detail += f"; each sends {_gigabits(ranks, device):.3g} Gbit/s in an all-reduce"
     dist.destroy_process_group()

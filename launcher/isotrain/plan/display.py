@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from isotrain.data.report import counted
 from isotrain.plan.cost import Memory
 from isotrain.plan.planning import Plan
 from isotrain.plan.predict import Prediction, StageCost
@@ -88,16 +89,16 @@ def _heading(plan: Plan) -> Iterator[str]:
     layout, workload = plan.given.layout, plan.workload
     config, facts = layout.config, workload.facts
     cluster, parallel = config.cluster, config.parallel
-    devices = _count(cluster.devices, f"{facts.device} device")
+    devices = counted(cluster.devices, f"{facts.device} device")
     yield (
         f"{facts.parameters / 1e6:,.1f}M parameters in {config.train.precision}, on "
-        f"{_count(cluster.hosts, 'host')} of {devices} with {size(facts.device_bytes)} each."
+        f"{counted(cluster.hosts, 'host')} of {devices} with {size(facts.device_bytes)} each."
         + (" For GPUs, add --device cuda." if facts.device == "cpu" else "")
     )
     yield (
         f"Data {config.data_parallel} x tensor {parallel.tensor} x pipeline {parallel.pipeline}, "
         f"ZeRO-{parallel.zero}{', sequence' * parallel.sequence}. A rank's step is "
-        f"{layout.micro_batches} x {_count(layout.rows, 'row')} of {workload.length:,} tokens."
+        f"{layout.micro_batches} x {counted(layout.rows, 'row')} of {workload.length:,} tokens."
     )
     yield f"Plugins: {', '.join(layout.plugins.names) or 'none'}."
     for key, value in plan.chosen.items():
@@ -170,7 +171,3 @@ def _ranked(found: Ranked, best: Ranked) -> list[str]:
         f"{found.seconds / best.seconds:.2f}",
         ", ".join(extras),
     ]
-
-
-def _count(number: int, noun: str) -> str:
-    return f"{number} {noun}{'s' * (number != 1)}"
