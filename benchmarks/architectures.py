@@ -4,7 +4,7 @@
 
 Each cell is `isotrain verify` on the architecture's full-size default config, which `verify`
 shrinks. With --results, what FILE already holds is not tried again, unless it is named. The exit
-status is 1 if any cell is a crash, or a mismatch with two seeds.
+status is 1 if any cell is a mismatch or a crash.
 """
 
 import argparse
@@ -172,7 +172,8 @@ def main() -> None:
                     kept.write_text(json.dumps(results, indent=1))
     if results.keys() >= set(every):
         PAGE.write_text(page(dict(sorted(results.items()))))
-    faults = [text for cells in results.values() for text in cells.values() if FAULT in text[:7]]
+    texts = [text for cells in results.values() for text in cells.values()]
+    faults = [text for text in texts if text.startswith((FAULT, SEED))]
     print(*faults if options.names else (), sep="\n\n", file=sys.stderr)
     sys.exit(bool(faults))
 
