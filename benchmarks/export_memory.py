@@ -23,7 +23,7 @@ from isotrain import hookimpl
 @hookimpl
 def export_model(model, run):
     import torch
-    from isotrain.runs.summary import peak_memory
+    from isotrain.training.summary import peak_memory
 
     save = model.save_pretrained
 

@@ -26,7 +26,7 @@ def before_training(run):
 def after_step(metrics, run):
     import torch
 
-    from isotrain.runs.summary import peak_memory
+    from isotrain.training.summary import peak_memory
 
     torch.get_device_module(run.device).synchronize()
     state, now = run.state("gate"), time.perf_counter()

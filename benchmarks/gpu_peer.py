@@ -21,7 +21,7 @@ from transformers import (
 from transformers.utils import is_flash_attn_2_available, is_flash_attn_3_available
 
 from gpu import CUDA, STEPS, speed
-from isotrain.runs.summary import peak_memory
+from isotrain.training.summary import peak_memory
 
 DEVICE = torch.device("cuda" if CUDA else "cpu")
 

@@ -20,10 +20,10 @@ from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from isotrain.batches.collate import Collator
 from isotrain.data.rows import Row
+from isotrain.loss.choice import model_loss
+from isotrain.loss.chunked import ChunkedLoss
+from isotrain.loss.cross_entropy import Head
 from isotrain.models.skeleton import DTYPES
-from isotrain.training.chunked_loss import ChunkedLoss
-from isotrain.training.cross_entropy import Head
-from isotrain.training.loss import model_loss
 
 
 class FixedStates(nn.Module):

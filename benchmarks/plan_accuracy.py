@@ -20,7 +20,7 @@ import torch
 from transformers import AutoConfig
 
 import isotrain
-from isotrain.config.compose import compose
+from isotrain.compose.compose import compose
 from isotrain.plan.display import as_json
 from isotrain.plan.planning import make_plan
 

@@ -8,12 +8,13 @@ from pathlib import Path
 
 from isotrain import Config
 from isotrain.cli.main import COMMANDS
+from isotrain.config import catalog
 from isotrain.config.convert import from_dict
 from isotrain.config.keys import GROUPS, default_member
 from isotrain.config.listing import Entry, entries
 from isotrain.config.plugins import plugin_of
 from isotrain.config.validate import is_section, show, types_of
-from isotrain.hooks import catalog, specs
+from isotrain.context import specs
 
 PAGE = Path(__file__).with_name("reference.md")
 

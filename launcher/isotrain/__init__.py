@@ -3,18 +3,24 @@
 from importlib import import_module
 from typing import TYPE_CHECKING, Any
 
+from isotrain.version import __version__ as __version__
+
 if TYPE_CHECKING:
     from isotrain.api import RunResult, train
     from isotrain.attention.boundaries import Boundaries
     from isotrain.batches.collate import MicroBatch
     from isotrain.config.options import Mark, option
     from isotrain.config.schema import Config
+    from isotrain.context.cost import Memory, RankCost, Traffic
+    from isotrain.context.products import MatrixProduct
+    from isotrain.context.run import Run
+    from isotrain.context.specs import hookimpl
+    from isotrain.context.transfer import StageTransfer
     from isotrain.data.encoder import Encoder
     from isotrain.data.rows import IGNORE, Row
     from isotrain.data.shapes import Shape
     from isotrain.engine.reduction import GradientShards, Span
     from isotrain.errors import IsotrainError, PluginError, RunFailed, RunStopped, UserError
-    from isotrain.hooks.specs import hookimpl
     from isotrain.job import Check, ModelFacts, NotNeeded
     from isotrain.models.seeding import seeded_normal, seeded_uniform
     from isotrain.models.skeleton import transformer_layers
@@ -22,13 +28,7 @@ if TYPE_CHECKING:
     from isotrain.native import CannotBuild, native_library
     from isotrain.parallel.collectives import reduce_scatter
     from isotrain.parallel.shares import LayerShare
-    from isotrain.parallel.transfer import StageTransfer
-    from isotrain.plan.cost import Memory, RankCost, Traffic
     from isotrain.self_check import check_kernel, check_model_change, random_inputs
-    from isotrain.training.loss_products import MatrixProduct
-    from isotrain.training.run import Run
-
-__version__ = "0.1.0"
 
 __all__ = [
     "IGNORE",
@@ -83,7 +83,7 @@ _HOMES = {
     "data.shapes": ("Shape",),
     "engine.reduction": ("GradientShards", "Span"),
     "errors": ("IsotrainError", "PluginError", "RunFailed", "RunStopped", "UserError"),
-    "hooks.specs": ("hookimpl",),
+    "context.specs": ("hookimpl",),
     "job": ("Check", "ModelFacts", "NotNeeded"),
     "models.seeding": ("seeded_normal", "seeded_uniform"),
     "models.skeleton": ("transformer_layers",),
@@ -91,11 +91,11 @@ _HOMES = {
     "native": ("CannotBuild", "native_library"),
     "parallel.collectives": ("reduce_scatter",),
     "parallel.shares": ("LayerShare",),
-    "parallel.transfer": ("StageTransfer",),
-    "plan.cost": ("Memory", "RankCost", "Traffic"),
+    "context.transfer": ("StageTransfer",),
+    "context.cost": ("Memory", "RankCost", "Traffic"),
     "self_check": ("check_kernel", "check_model_change", "random_inputs"),
-    "training.loss_products": ("MatrixProduct",),
-    "training.run": ("Run",),
+    "context.products": ("MatrixProduct",),
+    "context.run": ("Run",),
 }
 
 

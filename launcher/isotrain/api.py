@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
-from isotrain.config.compose import compose
+from isotrain.compose.compose import compose
 
 
 class RunResult(NamedTuple):

@@ -2,6 +2,7 @@
 
 import errno
 import os
+from collections.abc import Iterator
 
 
 class IsotrainError(Exception):
@@ -44,3 +45,12 @@ def disk_advice(error: Exception | str) -> str:
     if any(os.strerror(code) in str(error) for code in (errno.EROFS, errno.EACCES, errno.EPERM)):
         return "Make the folder writable"
     return "Check the disk"
+
+
+def causes(error: BaseException | None) -> Iterator[BaseException]:
+    """The error and those that it was raised from."""
+    seen: set[int] = set()
+    while error is not None and id(error) not in seen:
+        seen.add(id(error))
+        yield error
+        error = error.__cause__

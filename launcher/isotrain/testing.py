@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from isotrain.api import RunResult, train
-from isotrain.config.compose import compose
+from isotrain.compose.compose import compose
 from isotrain.errors import UserError
 from isotrain.verify.check import check, open_bench
 from isotrain.verify.request import Request

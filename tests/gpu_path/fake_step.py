@@ -25,17 +25,17 @@ from torch.utils._pytree import tree_leaves  # noqa: E402
 from transformers.utils import import_utils  # noqa: E402
 
 from isotrain import Row  # noqa: E402
-from isotrain.config.compose import compose  # noqa: E402
+from isotrain.compose.compose import compose  # noqa: E402
+from isotrain.context.run import Run  # noqa: E402
 from isotrain.engine.accumulation import GradientSums  # noqa: E402
 from isotrain.engine.plain import PlainEngine  # noqa: E402
-from isotrain.models.assemble import transformed_skeleton  # noqa: E402
+from isotrain.loss import choice as loss  # noqa: E402
 from isotrain.plan.workload import Workload  # noqa: E402
-from isotrain.preflight.attention import choose_attention  # noqa: E402
-from isotrain.preflight.head import choose_head  # noqa: E402
-from isotrain.preflight.prepare import active_plugins  # noqa: E402
-from isotrain.preflight.probe import probe_model  # noqa: E402
-from isotrain.training import loss  # noqa: E402
-from isotrain.training.run import Run  # noqa: E402
+from isotrain.probes.attention import choose_attention  # noqa: E402
+from isotrain.probes.facts import active_plugins  # noqa: E402
+from isotrain.probes.head import choose_head  # noqa: E402
+from isotrain.probes.probe import probe_model  # noqa: E402
+from isotrain.training.model import transformed_skeleton  # noqa: E402
 
 aten, GPU = torch.ops.aten, torch.device("cuda", 0)
 NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}

@@ -9,8 +9,8 @@ import pytest
 
 import isotrain
 from isotrain.cli.main import main
-from isotrain.config.compose import compose
-from isotrain.config.library import PARENTS, Library, data_folder
+from isotrain.compose.compose import compose
+from isotrain.compose.library import PARENTS, Library, data_folder
 from support.tiny import save_model
 
 RECIPES = {

@@ -2,8 +2,8 @@
 
 from transformers import AutoConfig
 
-from isotrain.config.compose import compose
-from isotrain.hooks.manager import Plugins
+from isotrain.compose.compose import compose
+from isotrain.context.manager import Plugins
 from isotrain.plan.display import as_json
 from isotrain.plan.planning import make_plan
 from isotrain.plan.predict import Layout

@@ -14,7 +14,7 @@ from isotrain.batches.micro import (
 )
 from isotrain.data.rows import Ints, Row, Rows
 from isotrain.errors import PluginError
-from isotrain.parallel.grid import Grid
+from isotrain.grid import Grid
 
 
 @dataclass(frozen=True)

@@ -11,12 +11,12 @@ import torch.distributed as dist
 from isotrain.checkpoint import catalog
 from isotrain.checkpoint.optimizer_state import MasterState, converts_state, write_state
 from isotrain.checkpoint.reader import CheckpointReader, load_buffers
+from isotrain.context.manager import Plugins
+from isotrain.context.run import Run
 from isotrain.engine.state import EngineState, Shard
 from isotrain.errors import UserError
-from isotrain.hooks.manager import Plugins
+from isotrain.grid import Grid
 from isotrain.models.holding import Holding
-from isotrain.parallel.grid import Grid
-from isotrain.training.run import Run
 
 
 class Restorer:

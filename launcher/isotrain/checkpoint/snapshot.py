@@ -9,11 +9,11 @@ import torch
 
 from isotrain.checkpoint.optimizer_state import converts_state, read_state
 from isotrain.checkpoint.values import encode
+from isotrain.context.manager import Plugins
+from isotrain.context.run import Run
 from isotrain.engine.state import EngineState
 from isotrain.errors import PluginError
-from isotrain.hooks.manager import Plugins
 from isotrain.models.weights import initial_name
-from isotrain.training.run import Run
 
 LOSS_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 

@@ -17,7 +17,7 @@ from isotrain.checkpoint import catalog
 from isotrain.checkpoint.snapshot import Snapshot
 from isotrain.checkpoint.streaming import HostCopier, write_safetensors
 from isotrain.errors import RunFailed, disk_advice
-from isotrain.parallel.grid import Grid
+from isotrain.grid import Grid
 
 _STREAM_BYTES = 1 << 24
 

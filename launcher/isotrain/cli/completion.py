@@ -11,10 +11,10 @@ from typing import Any
 
 from isotrain.cli.main import COMMANDS
 from isotrain.cli.main import main as run_command
+from isotrain.compose.library import PARENTS, Library
+from isotrain.config import catalog
 from isotrain.config.keys import build_config, known_keys
-from isotrain.config.library import PARENTS, Library
 from isotrain.config.validate import choices_of, is_section
-from isotrain.hooks import catalog
 
 _SCRIPTS = {
     "bash": """\

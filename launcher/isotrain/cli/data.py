@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from isotrain.cli.flags import parse_flags
-from isotrain.config.compose import compose
+from isotrain.compose.compose import compose
 from isotrain.config.schema import Config
 from isotrain.data.rows import PreparedData, Rows
 from isotrain.errors import UserError
@@ -42,9 +42,9 @@ def main(arguments: list[str]) -> int:
         raise UserError("--eval shows evaluation rows, and there are none. Set data.eval.")
 
     # These import transformers, which a mistyped key should not wait for.
+    from isotrain.context.manager import Plugins
     from isotrain.data.display import describe_counts, describe_row
     from isotrain.data.prepare import prepare_data
-    from isotrain.hooks.manager import Plugins
     from isotrain.models.description import describe
 
     model = describe(config.model)

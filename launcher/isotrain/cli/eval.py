@@ -6,8 +6,8 @@ import math
 import sys
 
 from isotrain.cli.flags import parse_flags
+from isotrain.compose.stored import MODEL_KEYS, config_for_use, run_folder
 from isotrain.errors import RunFailed, UserError
-from isotrain.inference.settings import MODEL_KEYS, config_for_use, run_folder
 
 _EXAMPLES = """examples:
   isotrain eval runs/chat
@@ -34,11 +34,11 @@ def main(arguments: list[str]) -> int:
         raise UserError(f"{folder} has no evaluation data. Name some, as in data.eval=test.jsonl.")
 
     # These import torch, which a mistake above should not wait for.
-    from isotrain.hooks.manager import Plugins
+    from isotrain.context.manager import Plugins
     from isotrain.inference.evaluation import evaluate, held_out_data
     from isotrain.inference.loading import open_run
-    from isotrain.models.assemble import model_plugins
     from isotrain.runs.description import stored_description
+    from isotrain.training.model import model_plugins
 
     plugins = Plugins(config, model_plugins(config))
     data = held_out_data(config, stored_description(folder, config.model), plugins)

@@ -8,8 +8,8 @@ import math
 import sys
 
 from isotrain.cli.flags import parse_flags
+from isotrain.compose.stored import MODEL_KEYS, config_for_use, run_folder
 from isotrain.errors import UserError
-from isotrain.inference.settings import MODEL_KEYS, config_for_use, run_folder
 
 _EXAMPLES = """examples:
   isotrain generate runs/chat --prompt "Name three rivers."
@@ -29,8 +29,9 @@ def main(arguments: list[str]) -> int:
     texts = [sys.stdin.read() if text == "-" else text for text in flags.prompt]
 
     # These import torch, which a mistake above should not wait for.
-    from isotrain.inference.generation import Sampling, encode_prompt, generate
+    from isotrain.inference.generation import Sampling, generate
     from isotrain.inference.loading import open_run
+    from isotrain.models.prompts import encode_prompt
     from isotrain.runs.description import stored_description
 
     description = stored_description(folder, config.model)

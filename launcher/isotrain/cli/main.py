@@ -6,9 +6,9 @@ import signal
 import sys
 from importlib import import_module
 
-import isotrain
 from isotrain.config.suggest import did_you_mean
 from isotrain.errors import IsotrainError, UserError
+from isotrain.version import __version__
 
 COMMANDS = {
     "train": "Train a model. The same command again resumes.",
@@ -53,7 +53,7 @@ def _dispatch(arguments: list[str]) -> int:
     # The deepspeed launcher adds this flag; the environment says the same.
     arguments = [word for word in arguments if not word.startswith("--local_rank=")]
     if arguments[:1] == ["--version"]:
-        print(f"isotrain {isotrain.__version__}")
+        print(f"isotrain {__version__}")
         return 0
     command = next((word for word in arguments if word in COMMANDS), None)
     first = arguments[0] if arguments else "help"

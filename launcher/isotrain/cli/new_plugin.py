@@ -7,9 +7,9 @@ import shutil
 import string
 from pathlib import Path
 
+from isotrain.config import catalog
 from isotrain.config.plugins import PluginSections
 from isotrain.errors import UserError
-from isotrain.hooks import catalog
 
 _TEMPLATES = Path(__file__).with_name("plugin_template")
 _FILES = {

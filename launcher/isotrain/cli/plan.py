@@ -9,7 +9,7 @@ import sys
 from collections.abc import Iterator
 
 from isotrain.cli.flags import parse_flags
-from isotrain.config.compose import compose
+from isotrain.compose.compose import compose
 from isotrain.errors import UserError
 
 _EXAMPLES = """examples:

@@ -5,12 +5,12 @@ import inspect
 from collections.abc import Iterator
 from importlib import metadata
 
+from isotrain.config import catalog
+from isotrain.config.catalog import Plugin
 from isotrain.config.listing import entries
 from isotrain.config.options import Mark
 from isotrain.config.validate import show
 from isotrain.errors import UserError
-from isotrain.hooks import catalog
-from isotrain.hooks.catalog import Plugin
 
 _CHANGES = {
     Mark.MEANING: "changes the result",

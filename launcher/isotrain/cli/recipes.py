@@ -4,7 +4,7 @@ import argparse
 import itertools
 from pathlib import Path
 
-from isotrain.config.library import PARENTS, Library
+from isotrain.compose.library import PARENTS, Library
 from isotrain.config.yaml_file import read_text
 from isotrain.errors import UserError
 

@@ -12,10 +12,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from isotrain.config.compose import compose, draft, layer_trees
+from isotrain.compose.compose import compose, draft, layer_trees
+from isotrain.compose.hydra_door import Sweeper
+from isotrain.compose.overrides import Override, parse_override
 from isotrain.config.convert import default_run_dir
-from isotrain.config.hydra_door import Sweeper
-from isotrain.config.overrides import Override, parse_override
 from isotrain.config.schema import Config
 from isotrain.config.text import split_commas
 from isotrain.errors import IsotrainError, RunStopped, UserError

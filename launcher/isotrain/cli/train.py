@@ -32,7 +32,7 @@ def main(arguments: list[str]) -> int:
     if flags.cfg and flags.multirun:
         raise UserError("--cfg prints one job's config. Drop -m, and give each key one value.")
     if flags.cfg:
-        from isotrain.config.compose import compose
+        from isotrain.compose.compose import compose
         from isotrain.config.convert import recipe_text
 
         print(recipe_text(compose(overrides)), end="")

@@ -49,7 +49,7 @@ def main(arguments: list[str]) -> int:
     if flags.ranks < 1:
         raise UserError(f"--ranks {flags.ranks} is no number of ranks. Use 1 or more.")
 
-    from isotrain.config.compose import compose
+    from isotrain.compose.compose import compose
 
     config = compose(overrides)
 

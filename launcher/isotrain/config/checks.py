@@ -5,7 +5,6 @@ from collections.abc import Iterator
 from isotrain.config.schema import Config
 from isotrain.config.sections.cluster import check_cluster
 from isotrain.config.suggest import one_of
-from isotrain.hooks.manager import Plugins
 
 
 def check_combinations(config: Config, doubtful: set[str]) -> list[str]:
@@ -17,14 +16,6 @@ def check_combinations(config: Config, doubtful: set[str]) -> list[str]:
         (check_cluster, {"cluster"}),
     ]
     return [text for check, reads in checks if not reads & doubtful for text in check(config)]
-
-
-def check_plugins(config: Config) -> list[str]:
-    messages = []
-    for name, result in Plugins(config).each("check_config", config=config):
-        for message in map(str, [result] if isinstance(result, str) else result):
-            messages.append(message if name in message else f"Plugin {name}: {message}")
-    return messages
 
 
 def _model(config: Config) -> Iterator[str]:

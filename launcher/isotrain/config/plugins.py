@@ -7,12 +7,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
+from isotrain.config import catalog
+from isotrain.config.catalog import Enabled, Plugin, Source
 from isotrain.config.options import Mark, option
 from isotrain.config.text import read_untyped
 from isotrain.config.validate import Problem, build, default_of, show, types_of
 from isotrain.errors import UserError
-from isotrain.hooks import catalog
-from isotrain.hooks.catalog import Enabled, Plugin, Source
 
 
 class PluginSections(Mapping[str, Any]):

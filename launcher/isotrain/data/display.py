@@ -7,8 +7,8 @@ from typing import Any
 
 import numpy as np
 
-from isotrain.data.report import counted
 from isotrain.data.rows import IGNORE, PreparedData, Row
+from isotrain.quantities import counted
 
 # Printed as they are, these would be commands to the terminal.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

@@ -10,10 +10,11 @@ import numpy as np
 
 from isotrain.config.schema import Config
 from isotrain.data import selection
+from isotrain.data.added_tokens import tokens_to_add
 from isotrain.data.builtin_shapes import BUILTIN_SHAPES
 from isotrain.data.cache import Facts, cached, digest_of
 from isotrain.data.encoding.vocabulary import Vocabulary, tokenizer_identity
-from isotrain.data.report import Tokenized, counted, event_counts, mixture_note, source_notes
+from isotrain.data.report import Tokenized, event_counts, mixture_note, source_notes
 from isotrain.data.rows import PreparedData, Rows
 from isotrain.data.settings import Settings, settle_pad_id, settle_seq_len, settle_task, text_config
 from isotrain.data.shapes import Shape, shape_identity
@@ -24,7 +25,7 @@ from isotrain.data.stored_rows import StoredRows
 from isotrain.data.tokenizing import SourceTokenizer, starts_with_text
 from isotrain.data.unread import ignored_columns
 from isotrain.errors import UserError
-from isotrain.models.tokenizer import tokens_to_add
+from isotrain.quantities import counted
 
 
 @dataclass(frozen=True)

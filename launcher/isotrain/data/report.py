@@ -8,6 +8,7 @@ from typing import Any
 from isotrain.data.findings import EVENTS
 from isotrain.data.sources import Source
 from isotrain.data.store import Store
+from isotrain.quantities import counted
 
 
 @dataclass(frozen=True)
@@ -58,10 +59,6 @@ def mixture_note(sources: Sequence[Tokenized], sizes: Sequence[int], counts: Seq
         for tokenized, size, count in zip(sources, sizes, counts, strict=True)
     )
     return f"Each epoch mixes {', '.join(parts)}."
-
-
-def counted(number: int, noun: str) -> str:
-    return f"{number:,} {noun}{'' if number == 1 else 's'}"
 
 
 def _first_of(names: Sequence[str]) -> str:

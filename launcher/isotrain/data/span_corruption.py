@@ -12,10 +12,10 @@ from typing import Any
 import numpy as np
 
 from isotrain.config.sections.data import DataConfig
+from isotrain.data.added_tokens import add_tokens_override
 from isotrain.data.encoding.vocabulary import Vocabulary
 from isotrain.data.rows import Ints, Row, Rows
 from isotrain.errors import UserError
-from isotrain.models.tokenizer import add_tokens_override
 from isotrain.randomness import raw
 
 

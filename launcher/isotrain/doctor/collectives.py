@@ -8,11 +8,11 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
-from isotrain.data.report import counted
 from isotrain.engine.backend import join
 from isotrain.job import Check, Place
 from isotrain.launch.network import gloo_environment
 from isotrain.parallel.collectives import reduce_scatter
+from isotrain.quantities import counted
 
 _TIMED_ELEMENTS = {"cuda": 2**26, "cpu": 2**22}
 _ROUNDS = 5

@@ -10,10 +10,11 @@ from importlib import metadata
 from pathlib import Path
 from typing import Any
 
-from isotrain import __version__
+from isotrain import machine
 from isotrain.errors import IsotrainError
 from isotrain.job import Check
-from isotrain.launch import machine, workers
+from isotrain.launch import workers
+from isotrain.version import __version__
 
 _LIBRARIES = (
     "torch",

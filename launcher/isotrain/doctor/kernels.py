@@ -5,15 +5,15 @@ from collections.abc import Iterator
 import torch
 
 from isotrain.attention.checks import check_attention
+from isotrain.config import catalog
 from isotrain.devices import ready
 from isotrain.errors import UserError
-from isotrain.hooks import catalog
 from isotrain.job import Check
-from isotrain.launch.machine import total_memory, usable_cores
+from isotrain.machine import total_memory, usable_cores
 from isotrain.models.skeleton import DTYPES
-from isotrain.plan.sizes import size
-from isotrain.preflight import machine
-from isotrain.preflight.head import check_chunks
+from isotrain.probes import machine
+from isotrain.probes.head import check_chunks
+from isotrain.quantities import size
 
 # On a GPU, these are the sizes of an 8B model and a row of 4,096 tokens.
 _HEADS = {"cuda": (32, 8, 128), "cpu": (8, 2, 64)}

@@ -6,9 +6,9 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from isotrain.context.transfer import StageTransfer
+from isotrain.grid import Grid
 from isotrain.parallel.collectives import exchange
-from isotrain.parallel.grid import Grid
-from isotrain.parallel.transfer import StageTransfer
 
 _HEADER = 8  # numbers: the type, the count of dimensions, and their sizes
 _TAG = 1  # on the CPU, the tensors themselves take the same connections

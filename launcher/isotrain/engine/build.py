@@ -5,15 +5,15 @@ from typing import Any
 
 import torch
 
+from isotrain.context.manager import Plugins
+from isotrain.context.run import Run
 from isotrain.engine.interface import Engine, StepContext
 from isotrain.engine.pipeline import PipelineEngine
 from isotrain.engine.plain import PlainEngine
-from isotrain.hooks.manager import Plugins
+from isotrain.loss.choice import Loss
 from isotrain.models.holding import Holding
 from isotrain.parallel.cut import add_up_partial_gradients, peers_of
 from isotrain.parallel.split import stage_of
-from isotrain.training.loss import Loss
-from isotrain.training.run import Run
 
 
 def build_engine(

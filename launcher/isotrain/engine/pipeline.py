@@ -18,18 +18,18 @@ from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
 from torch import nn
 
 from isotrain.batches.collate import MicroBatch
+from isotrain.context.run import Run
+from isotrain.context.transfer import StageTransfer
 from isotrain.engine.accumulation import GradientSums
 from isotrain.engine.boundary import Boundary, Headers
 from isotrain.engine.buckets import reduce_in_buckets
 from isotrain.engine.interface import StepContext, StepResult
 from isotrain.engine.state import EngineState
 from isotrain.engine.update import GuardedUpdate, pad_groups, weighted
+from isotrain.grid import Grid
+from isotrain.loss.choice import Loss
 from isotrain.models.holding import Holding
-from isotrain.parallel.grid import Grid
 from isotrain.parallel.stage import Stage, place_stand_ins
-from isotrain.parallel.transfer import StageTransfer
-from isotrain.training.loss import Loss
-from isotrain.training.run import Run
 
 
 class PipelineEngine:

@@ -10,15 +10,15 @@ import torch.distributed as dist
 from torch import nn
 
 from isotrain.batches.collate import MicroBatch
+from isotrain.context.run import Run
 from isotrain.engine.accumulation import GradientSums, add_up_on_the_host
 from isotrain.engine.buckets import reduce_in_buckets
 from isotrain.engine.interface import StepContext, StepResult
 from isotrain.engine.state import EngineState
 from isotrain.engine.update import GuardedUpdate, weighted
+from isotrain.grid import Grid
+from isotrain.loss.choice import Loss
 from isotrain.models.holding import Holding
-from isotrain.parallel.grid import Grid
-from isotrain.training.loss import Loss
-from isotrain.training.run import Run
 
 
 class PlainEngine:

@@ -9,7 +9,7 @@ import torch
 from deepspeed.runtime.zero.stage_1_and_2 import GradPartitionBufferGroup
 from torch import Tensor, nn
 
-from isotrain.training.run import Run
+from isotrain.context.run import Run
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from deepspeed.runtime.zero.leaf_module_config import DEFAULT_LEAF_MODULE_CLASSE
 from torch import nn
 
 from isotrain.config.schema import Config
-from isotrain.hooks.manager import Plugins
+from isotrain.context.manager import Plugins
 
 _LENGTHS = (2, 2, 2, 16)  # short rows reach few experts, and a long one reaches many
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
+from isotrain.grid import Grid
 from isotrain.models.holding import Holding
-from isotrain.parallel.grid import Grid
 
 
 @dataclass(frozen=True, eq=False)

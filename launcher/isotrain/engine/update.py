@@ -10,8 +10,8 @@ import torch.distributed as dist
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 from torch import nn
 
+from isotrain.grid import Grid
 from isotrain.models.holding import Holding
-from isotrain.parallel.grid import Grid
 
 
 class GuardedUpdate:

@@ -5,12 +5,13 @@ import contextlib
 import torch
 
 from isotrain.checkpoint.catalog import result_checkpoint
+from isotrain.context.manager import Plugins
+from isotrain.context.run import Run, to_stderr
 from isotrain.export.model_folder import export_model
-from isotrain.hooks.manager import Plugins
-from isotrain.inference.generation import Sampling, encode_prompt, generate
+from isotrain.inference.generation import Sampling, generate
 from isotrain.job import Job
-from isotrain.models.assemble import trained_model
-from isotrain.training.run import Run, to_stderr
+from isotrain.models.prompts import encode_prompt
+from isotrain.training.model import trained_model
 
 _SAMPLE_TOKENS = 200
 

@@ -12,13 +12,13 @@ from transformers.utils import logging
 
 from isotrain.checkpoint.catalog import Checkpoint, checkpoint_at, result_checkpoint
 from isotrain.config.schema import Config
+from isotrain.context.manager import Plugins
+from isotrain.context.run import Run, to_stderr
 from isotrain.errors import RunFailed, disk_advice
 from isotrain.export.spilling import spilling
-from isotrain.hooks.manager import Plugins
-from isotrain.launch.machine import free_memory
-from isotrain.models.assemble import model_plugins, saved_config, trained_model
+from isotrain.machine import free_memory
 from isotrain.runs.description import export_preprocessing, stored_generation_config
-from isotrain.training.run import Run, to_stderr
+from isotrain.training.model import model_plugins, saved_config, trained_model
 
 _SHARD_SIZE = "5GB"
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")

@@ -10,21 +10,21 @@ import torch
 from isotrain.batches.loader import Loader
 from isotrain.batches.order import Order
 from isotrain.config.schema import Config
+from isotrain.context.manager import Plugins
+from isotrain.context.run import Run
 from isotrain.data.prepare import prepare_data
 from isotrain.data.rows import PreparedData
 from isotrain.errors import UserError
-from isotrain.hooks.manager import Plugins
 from isotrain.job import AttentionRoute
+from isotrain.loss.choice import build_loss
 from isotrain.models.authorship import reader_of_masks
 from isotrain.models.description import ModelDescription
 from isotrain.models.labels import shift_labels, shifts_labels
 from isotrain.models.skeleton import build_skeleton
-from isotrain.preflight.attention import choose_attention
-from isotrain.preflight.machine import device_type
-from isotrain.preflight.prepare import model_facts
-from isotrain.preflight.probe import check_rows_stay_apart, probe_model
-from isotrain.training.loss import build_loss
-from isotrain.training.run import Run
+from isotrain.probes.attention import choose_attention
+from isotrain.probes.facts import model_facts
+from isotrain.probes.machine import device_type
+from isotrain.probes.probe import check_rows_stay_apart, probe_model
 
 
 def held_out_data(config: Config, description: ModelDescription, plugins: Plugins) -> PreparedData:

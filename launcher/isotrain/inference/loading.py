@@ -10,13 +10,13 @@ from isotrain.attention.routing import is_flash
 from isotrain.checkpoint.catalog import checkpoint_at, checkpoint_paths
 from isotrain.config.convert import meaning_differences
 from isotrain.config.schema import Config
+from isotrain.context.run import Run
 from isotrain.devices import ready
 from isotrain.errors import UserError
-from isotrain.models.assemble import saved_config, trained_model
 from isotrain.models.rotary import rotate_by_example
 from isotrain.runs.description import stored_description
 from isotrain.runs.folder import has_model, read_summary
-from isotrain.training.run import Run
+from isotrain.training.model import saved_config, trained_model
 
 
 def open_run(folder: Path, config: Config, step: int | None) -> Run:

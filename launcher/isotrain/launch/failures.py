@@ -3,28 +3,15 @@
 import re
 import signal
 import traceback
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
-from isotrain.errors import IsotrainError, PluginError, RunFailed, RunStopped, UserError
+from isotrain.errors import IsotrainError, PluginError, RunFailed, RunStopped, UserError, causes
 from isotrain.launch.secrets import redact
-
-MEMORY_ADVICE = """\
-To use less memory without changing the result:
-  - lower train.micro_batch, or set train.micro_batch=auto;
-  - with several devices, raise parallel.zero, parallel.tensor or parallel.pipeline;
-  - on a GPU, set parallel.offload=optimizer; on a CPU, lower cluster.devices.
-A lower data.seq_len or train.precision=bf16 also helps, and starts a new run.
-`isotrain plan`, with the same arguments, predicts the memory of each layout."""
+from isotrain.out_of_memory import MEMORY_ADVICE, is_out_of_memory
 
 AT_ONCE = "at once; steps since the last save are lost"
 
-_OUT_OF_MEMORY = re.compile(
-    r"out of memory|can't allocate memory|cannot allocate memory|not enough memory"
-    r"|std::bad_alloc|_ALLOC_FAILED",
-    re.I,
-)
 _BROKEN_CONNECTION = re.compile(
     r"Connection (closed|reset) by|Broken pipe|Socket closed|Timed out waiting|connectFullMesh"
     r"|remote process exited|ncclRemoteError|communicator was aborted|gloo/transport"
@@ -74,7 +61,7 @@ def rank_raised(error: BaseException, where: str, log: str) -> Failure:
     if is_out_of_memory(error):
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         return out_of_memory(where, redact(cause), log)
-    echo = any(_is_broken_connection(cause) for cause in _chain(error))
+    echo = any(_is_broken_connection(cause) for cause in causes(error))
     if isinstance(error, IsotrainError):
         known = Failure.of(error)
         message = f"{known.message}\n{where} stopped the run. Its log: {log}"
@@ -99,24 +86,7 @@ def describe_exit(code: int) -> str:
         return f"was killed by signal {-code}"
 
 
-def is_out_of_memory(error: BaseException) -> bool:
-    return any(
-        isinstance(cause, MemoryError)
-        or (isinstance(cause, RuntimeError | OSError) and _OUT_OF_MEMORY.search(str(cause)))
-        for cause in _chain(error)
-    )
-
-
 def _is_broken_connection(error: BaseException) -> bool:
     if type(error).__name__ in ("DistNetworkError", "DistStoreError"):
         return True
     return isinstance(error, RuntimeError) and bool(_BROKEN_CONNECTION.search(str(error)))
-
-
-def _chain(error: BaseException | None) -> Iterator[BaseException]:
-    """The error and those that it was raised from."""
-    seen: set[int] = set()
-    while error is not None and id(error) not in seen:
-        seen.add(id(error))
-        yield error
-        error = error.__cause__

@@ -10,11 +10,11 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
-from isotrain import __version__
 from isotrain.config.options import info_of
 from isotrain.config.plugins import PluginSections, to_plain
 from isotrain.config.schema import Config
 from isotrain.job import Agreement, Job
+from isotrain.version import __version__
 
 # Hosts may keep these at different paths. `Job.identity` covers the content of the first two kinds.
 _DATA = ("data.train", "data.eval")

@@ -6,7 +6,6 @@ from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
-from isotrain import __version__
 from isotrain.config.convert import from_dict, to_dict
 from isotrain.config.schema import Config
 from isotrain.config.sections.cluster import ClusterConfig
@@ -17,6 +16,7 @@ from isotrain.launch.leader import Launcher, Result
 from isotrain.launch.progress import Display
 from isotrain.launch.seats import Seat
 from isotrain.launch.signals import StopSignals
+from isotrain.version import __version__
 
 Order = dict[str, Any]
 Verdict = dict[str, Any]

@@ -15,8 +15,9 @@ from typing import Any
 
 import psutil
 
+from isotrain import machine
 from isotrain.job import Job, Place
-from isotrain.launch import failures, machine
+from isotrain.launch import failures
 from isotrain.launch.failures import Failure
 from isotrain.launch.hangs import Standing, innermost_frame
 from isotrain.launch.link import DUMP_STACK, STARTING, Board, Meeting
@@ -26,7 +27,7 @@ from isotrain.launch.workers import Child
 Event = dict[str, Any]
 Inbox = SimpleQueue[Event]
 
-RUN_RANK = "isotrain.training.rank:run_rank"
+RUN_RANK = "isotrain.rank:run_rank"
 _IMPORT_SECONDS = 300.0  # a rank that is not forked warm may need this long to say its first word
 _TORCH_MARGIN = 120.0  # torch must give up after we do, since only we can name the culprit
 

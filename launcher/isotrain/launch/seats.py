@@ -7,11 +7,11 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
+from isotrain import machine
 from isotrain.config.schema import Config
 from isotrain.config.sections.cluster import SshConfig, split_address, ssh_nodes
 from isotrain.errors import UserError
 from isotrain.job import Place
-from isotrain.launch import machine
 
 _SLURM_LAST_STEP = 0xFFFFFFF0  # numbers above are the batch script and the interactive shell
 

@@ -15,13 +15,15 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
+from isotrain import machine
 from isotrain.errors import IsotrainError, RunFailed
-from isotrain.launch import forkserver, machine
-from isotrain.launch.failures import MEMORY_ADVICE, describe_exit, is_out_of_memory
+from isotrain.launch import forkserver
+from isotrain.launch.failures import describe_exit
 from isotrain.launch.forkserver import NUMBER, Task
 from isotrain.launch.secrets import redact
+from isotrain.out_of_memory import MEMORY_ADVICE, is_out_of_memory
 
-PRELOAD = "isotrain.training.preload"
+PRELOAD = "isotrain.launch.preload"
 
 # The libraries read these as they load, so a server that saw other values is of no use.
 _READ_AT_IMPORT = (

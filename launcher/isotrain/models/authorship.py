@@ -6,7 +6,7 @@ from typing import Any
 
 from torch import nn
 
-from isotrain.hooks.catalog import installed
+from isotrain.config.catalog import installed
 
 _LIBRARIES = ("transformers", "kernels.", "torch.", "peft.", "deepspeed.", "isotrain.")
 

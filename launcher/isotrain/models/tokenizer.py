@@ -3,16 +3,14 @@
 from __future__ import annotations
 
 import json
-import re
-from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
 from isotrain.config.sections.model import ModelConfig
+from isotrain.data.added_tokens import add_tokens_override, missing_chatml_tokens, tokens_to_add
 from isotrain.errors import UserError
 
 BYTES = "bytes"
-CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 CHATML = (
     "{% for message in messages %}"
     "{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
@@ -22,7 +20,6 @@ CHATML = (
 
 _TOKENIZER_FILES = ("tokenizer*.json", "*vocab*.json", "vocab.txt", "tekken.json", "*.model")
 _TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt")
-_RANGE = re.compile(r"\{(\d{1,5})\.\.(\d{1,5})\}")
 
 
 def load_tokenizer(model: ModelConfig) -> Any | None:
@@ -73,31 +70,6 @@ def byte_tokenizer() -> Any:
         clean_up_tokenization_spaces=False,
         model_input_names=["input_ids", "attention_mask"],
     )
-
-
-def tokens_to_add(patterns: Sequence[str]) -> list[str]:
-    """`model.add_tokens`, with each range such as `<extra_id_{0..99}>` written out."""
-    tokens: list[str] = []
-    for pattern in patterns:
-        if not pattern.strip():
-            raise UserError("model.add_tokens holds an empty token. Remove it.")
-        if found := _RANGE.search(pattern):
-            first, last = sorted(map(int, found.groups()))
-            before, after = pattern[: found.start()], pattern[found.end() :]
-            tokens += [f"{before}{number}{after}" for number in range(first, last + 1)]
-        else:
-            tokens.append(pattern)
-    return list(dict.fromkeys(tokens))
-
-
-def add_tokens_override(tokens: Sequence[str]) -> str:
-    """The override that adds these tokens, as typed in a shell."""
-    return "'model.add_tokens=[" + ",".join(f'"{token}"' for token in tokens) + "]'"
-
-
-def missing_chatml_tokens(tokenizer: Any) -> list[str]:
-    known = tokenizer.get_added_vocab()
-    return [token for token in CHATML_TOKENS if token not in known]
 
 
 def _is_folder_without_tokenizer(name: str) -> bool:

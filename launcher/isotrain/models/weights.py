@@ -9,6 +9,7 @@ from typing import Any
 import torch
 from torch import nn
 
+from isotrain.data.added_tokens import tokens_to_add
 from isotrain.errors import UserError
 from isotrain.models.description import ModelDescription
 from isotrain.models.holding import Cut
@@ -16,7 +17,6 @@ from isotrain.models.hub import model_file, weight_files
 from isotrain.models.pretrained import PretrainedWeights
 from isotrain.models.seeding import seeded_normal, seeded_value
 from isotrain.models.skeleton import build_skeleton
-from isotrain.models.tokenizer import tokens_to_add
 
 _SOURCE = "initial_name"
 _NEW_TOKEN_SPREAD = 0.01  # of the old rows' spread: enough to tell new tokens apart

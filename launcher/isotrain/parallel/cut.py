@@ -7,10 +7,10 @@ from typing import Any
 import torch
 from torch import nn
 
+from isotrain.grid import Grid
 from isotrain.models.holding import Holding
 from isotrain.parallel.balance import stage_ranges
 from isotrain.parallel.collectives import Peers
-from isotrain.parallel.grid import Grid
 from isotrain.parallel.regions import decoder_layers
 from isotrain.parallel.stage import Stage
 from isotrain.parallel.tensor import TensorSplit, split_sequence, split_tensors

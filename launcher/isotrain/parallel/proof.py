@@ -14,13 +14,13 @@ import torch
 import torch.distributed as dist
 
 from isotrain.errors import UserError
+from isotrain.grid import Grid
 from isotrain.models.description import ModelDescription
 from isotrain.models.holding import Holding
 from isotrain.models.miniature import miniature
 from isotrain.models.shrink import LENGTH
 from isotrain.parallel.collectives import SEQUENCE, Peers
 from isotrain.parallel.cut import Split, add_up_partial_gradients, cut_model
-from isotrain.parallel.grid import Grid
 from isotrain.parallel.regions import decoder_layers
 from isotrain.threads import one_thread
 

@@ -5,6 +5,7 @@ from typing import Any
 from torch import nn
 
 from isotrain.config.schema import Config
+from isotrain.context.run import Run
 from isotrain.errors import UserError
 from isotrain.models.description import ModelDescription
 from isotrain.models.holding import Holding, hold_whole
@@ -14,7 +15,6 @@ from isotrain.parallel.checks import size_problems
 from isotrain.parallel.cut import Split, cut_model
 from isotrain.parallel.proof import make_probe, pipeline_fault, tensor_fault
 from isotrain.parallel.stage import Stage
-from isotrain.training.run import Run
 
 _STAGE = "_isotrain_stage"
 _DEEP_PROBE = 20_000_000  # parameters; a larger one would hold up the launch

@@ -5,7 +5,7 @@ from typing import Any
 
 from isotrain.config.plugins import PluginSections
 from isotrain.config.schema import Config
-from isotrain.hooks.manager import Plugins
+from isotrain.context.manager import Plugins
 
 Choice = dict[str, dict[str, Any]]  # plugin -> option -> value
 

@@ -4,12 +4,11 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
-from isotrain.data.report import counted
-from isotrain.plan.cost import Memory
+from isotrain.context.cost import Memory
 from isotrain.plan.planning import Plan
 from isotrain.plan.predict import Prediction, StageCost
 from isotrain.plan.ranking import Ranked
-from isotrain.plan.sizes import size
+from isotrain.quantities import counted, size
 from isotrain.tables import table
 
 FORMAT_VERSION = 1

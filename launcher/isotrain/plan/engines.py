@@ -8,7 +8,7 @@ from typing import Any
 
 from isotrain.config.schema import Config
 from isotrain.config.sections.optimization import SgdConfig
-from isotrain.plan.cost import Memory, Traffic
+from isotrain.context.cost import Memory, Traffic
 from isotrain.plan.ledger import Ledger
 from isotrain.plan.trace import Weight
 

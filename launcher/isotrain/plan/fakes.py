@@ -13,8 +13,8 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from isotrain.attention import routing
-from isotrain.training import loss_products
-from isotrain.training.cross_entropy import _CHUNK_LOGITS
+from isotrain.loss import products as loss_products
+from isotrain.loss.cross_entropy import _CHUNK_LOGITS
 
 aten = torch.ops.aten
 

@@ -16,17 +16,17 @@ import torch
 
 from isotrain.batches.micro import fewest_for_pipeline
 from isotrain.config.schema import Config
+from isotrain.context.manager import Plugins
+from isotrain.context.run import Run
 from isotrain.errors import UserError
-from isotrain.hooks.manager import Plugins
 from isotrain.job import Job, Link
-from isotrain.launch.failures import MEMORY_ADVICE, is_out_of_memory
-from isotrain.launch.machine import free_memory
+from isotrain.machine import free_memory
+from isotrain.out_of_memory import MEMORY_ADVICE, is_out_of_memory
 from isotrain.plan.choices import Choice, memory_choices, shown, with_choice
 from isotrain.plan.predict import Layout, Planner
 from isotrain.plan.search import largest_fitting
 from isotrain.plan.workload import Workload, less_reserve, usable_bytes
-from isotrain.preflight import machine
-from isotrain.training.run import Run
+from isotrain.probes import machine
 
 
 def leaves_rows_open(config: Config) -> bool:

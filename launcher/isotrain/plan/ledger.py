@@ -2,7 +2,7 @@
 
 from dataclasses import replace
 
-from isotrain.plan.cost import Memory
+from isotrain.context.cost import Memory
 
 
 class Ledger:

@@ -4,8 +4,8 @@ from collections import Counter
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 
-from isotrain.parallel.grid import Grid
-from isotrain.plan.cost import Along, Traffic
+from isotrain.context.cost import Along, Traffic
+from isotrain.grid import Grid
 
 
 @dataclass(frozen=True)

@@ -15,8 +15,8 @@ from isotrain.plan.fitting import Fitting, leaves_rows_open
 from isotrain.plan.predict import Planner, Prediction
 from isotrain.plan.ranking import Ranked, Speeds, rank_layouts
 from isotrain.plan.workload import Workload
-from isotrain.preflight import machine
-from isotrain.preflight.prepare import active_plugins
+from isotrain.probes import machine
+from isotrain.probes.facts import active_plugins
 from isotrain.threads import one_thread
 
 

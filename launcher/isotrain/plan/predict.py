@@ -14,14 +14,15 @@ import torch
 from isotrain.config.schema import Config
 from isotrain.config.sections.optimization import SgdConfig
 from isotrain.config.suggest import one_of
+from isotrain.context.cost import Along, Memory, RankCost
+from isotrain.context.manager import Plugins
 from isotrain.engine.settings import engine_settings
 from isotrain.errors import PluginError, UserError
-from isotrain.hooks.manager import Plugins
+from isotrain.grid import Grid
 from isotrain.job import AttentionRoute
-from isotrain.launch.failures import is_out_of_memory
+from isotrain.loss.choice import loss_used
+from isotrain.out_of_memory import is_out_of_memory
 from isotrain.parallel.balance import stage_ranges
-from isotrain.parallel.grid import Grid
-from isotrain.plan.cost import Along, Memory, RankCost
 from isotrain.plan.engines import FP32, EngineFacts
 from isotrain.plan.fakes import Fakes
 from isotrain.plan.network import Wire, wire
@@ -30,10 +31,9 @@ from isotrain.plan.step import Played, Stage, play
 from isotrain.plan.trace import Trace
 from isotrain.plan.tracer import Tracer
 from isotrain.plan.workload import GIB, Workload
-from isotrain.preflight.attention import choose_attention
-from isotrain.preflight.head import choose_head
-from isotrain.preflight.probe import probe_model
-from isotrain.training.loss import loss_used
+from isotrain.probes.attention import choose_attention
+from isotrain.probes.head import choose_head
+from isotrain.probes.probe import probe_model
 
 _MOST_REAL_BYTES = GIB // 2  # for a model that cannot run on fake tensors
 

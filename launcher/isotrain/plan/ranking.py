@@ -5,19 +5,20 @@ from collections.abc import Callable, Hashable, Iterator
 from dataclasses import dataclass, replace
 from typing import Any
 
-from isotrain.config.checks import check_combinations, check_plugins
+from isotrain.config.checks import check_combinations
 from isotrain.config.options import Mark
 from isotrain.config.plugins import PluginSections, plugin_of
 from isotrain.config.schema import Config
 from isotrain.config.sections.training import ParallelConfig
 from isotrain.config.validate import show
+from isotrain.context.manager import check_plugins
 from isotrain.errors import UserError
 from isotrain.parallel.checks import size_problems
 from isotrain.parallel.split import check_split
 from isotrain.plan.choices import memory_choices, with_choice
 from isotrain.plan.fitting import Fitting
 from isotrain.plan.predict import Layout, Planner, Prediction
-from isotrain.preflight.prepare import active_plugins
+from isotrain.probes.facts import active_plugins
 
 Switches = dict[str, Any]  # plugin -> the value of its `enabled`
 

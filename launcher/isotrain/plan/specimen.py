@@ -8,19 +8,19 @@ import torch
 from torch import Tensor, nn
 
 from isotrain.config.schema import Config
+from isotrain.context.manager import Plugins
+from isotrain.context.run import Run
 from isotrain.errors import PluginError, UserError
-from isotrain.hooks.manager import Plugins
+from isotrain.grid import Grid
 from isotrain.models.skeleton import layer_lists
 from isotrain.models.weights import initial_name
 from isotrain.parallel.collectives import Peers
 from isotrain.parallel.cut import cut_model
-from isotrain.parallel.grid import Grid
 from isotrain.plan.sampling import representatives
 from isotrain.plan.tensor_group import CountingGroup
 from isotrain.plan.trace import Weight
 from isotrain.plan.workload import Workload
 from isotrain.training.optimizer import parameter_groups
-from isotrain.training.run import Run
 
 
 @dataclass(eq=False)

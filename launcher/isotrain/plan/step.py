@@ -3,7 +3,7 @@
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
 
-from isotrain.plan.cost import Memory, Traffic
+from isotrain.context.cost import Memory, Traffic
 from isotrain.plan.engines import EngineFacts, EngineModel, MasterGradients, ShardedOptimizer
 from isotrain.plan.ledger import Ledger
 from isotrain.plan.trace import Span, Trace, weights_of

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from isotrain.attention.routing import is_flash
+from isotrain.loss.choice import build_loss
 from isotrain.models.authorship import reader_of_masks
 from isotrain.parallel.cut import add_up_partial_gradients
 from isotrain.plan.fakes import Fakes, cpu_kernels, cuda_kernels
@@ -20,7 +21,6 @@ from isotrain.plan.sampling import SkippedLayer
 from isotrain.plan.specimen import Specimen
 from isotrain.plan.trace import Block, Pass, Trace, Weight
 from isotrain.plan.workload import Workload
-from isotrain.training.loss import build_loss
 
 
 class Tracer:

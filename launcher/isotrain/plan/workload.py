@@ -15,8 +15,8 @@ from isotrain.job import AttentionRoute, Job, ModelFacts
 from isotrain.models.description import ModelDescription, describe
 from isotrain.models.skeleton import DTYPES, build_skeleton
 from isotrain.models.tokenizer import BYTES
-from isotrain.preflight import machine
-from isotrain.preflight.prepare import model_facts
+from isotrain.probes import machine
+from isotrain.probes.facts import model_facts
 
 GIB = 2**30
 # Room for what is not a tensor: the CUDA context, NCCL and gaps in the allocator; or on the CPU,

@@ -5,7 +5,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
-from isotrain.plan.cost import Memory, Traffic
+from isotrain.context.cost import Memory, Traffic
 from isotrain.plan.engines import FP32, FP64, EngineModel
 from isotrain.plan.trace import Weight
 

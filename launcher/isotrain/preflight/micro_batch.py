@@ -3,22 +3,20 @@
 from dataclasses import replace
 from typing import Any
 
+from isotrain.context.manager import Plugins
 from isotrain.errors import UserError
-from isotrain.hooks.manager import Plugins
 from isotrain.job import Job
 from isotrain.models.description import ModelDescription
 from isotrain.plan.choices import memory_choices
+from isotrain.plan.fitting import Fitting, advice_for_one_row, leaves_rows_open
+from isotrain.plan.predict import Planner, Untraceable
+from isotrain.plan.ranking import Speeds, rank_layouts
+from isotrain.plan.workload import Workload
+from isotrain.quantities import size
 
 
 def fitted(job: Job, description: ModelDescription, skeleton: Any, plugins: Plugins) -> Job:
     """The job with `agreement.micro_batch` and `.choice`, where the config leaves them open."""
-    # The planner imports the checks that call this.
-    from isotrain.plan.fitting import Fitting, advice_for_one_row, leaves_rows_open
-    from isotrain.plan.predict import Planner, Untraceable
-    from isotrain.plan.ranking import Speeds, rank_layouts
-    from isotrain.plan.sizes import size
-    from isotrain.plan.workload import Workload
-
     config, rows = job.config, job.agreement.micro_batch
     offered = any(memory_choices(config, plugins, skeleton))
     if not (offered or leaves_rows_open(config)):

@@ -9,7 +9,6 @@ import torch
 
 from isotrain.batches.order import Order
 from isotrain.checkpoint.catalog import newest_checkpoint
-from isotrain.config.plugins import plugin_of
 from isotrain.config.schema import Config
 from isotrain.config.sections.model import RULES
 from isotrain.data.prepare import prepare_data
@@ -17,19 +16,20 @@ from isotrain.data.rows import PreparedData
 from isotrain.engine.reduction_paths import check_paths
 from isotrain.engine.settings import check_settings
 from isotrain.errors import UserError
-from isotrain.hooks.manager import Plugins
-from isotrain.job import Agreement, Job, ModelFacts
-from isotrain.models.description import ModelDescription, describe
+from isotrain.job import Agreement, Job
+from isotrain.models.description import describe
 from isotrain.models.identity import model_digest
 from isotrain.models.labels import shifts_labels
 from isotrain.models.skeleton import build_skeleton
 from isotrain.models.weights import InitialWeights
 from isotrain.parallel.split import check_split
-from isotrain.preflight import machine, remarks, resume
-from isotrain.preflight.attention import choose_attention
-from isotrain.preflight.head import choose_head
+from isotrain.preflight import remarks, resume
 from isotrain.preflight.micro_batch import fitted
-from isotrain.preflight.probe import (
+from isotrain.probes import machine
+from isotrain.probes.attention import choose_attention
+from isotrain.probes.facts import active_plugins, model_facts
+from isotrain.probes.head import choose_head
+from isotrain.probes.probe import (
     check_lengths,
     check_padding,
     check_rows_stay_apart,
@@ -143,50 +143,8 @@ def prepare(config: Config, folder: Path) -> Job:
     return fitted(job, description, skeleton, plugins) if done < steps else job
 
 
-def model_facts(
-    config: Config, description: ModelDescription, skeleton: Any, device: machine.Device
-) -> ModelFacts:
-    """What is known without running the model."""
-    return ModelFacts(
-        parameters=sum(parameter.numel() for parameter in skeleton.parameters()),
-        encoder_decoder=bool(description.config.is_encoder_decoder),
-        device=device,
-        device_bytes=machine.device_bytes(config, device),
-        attention=skeleton.config._attn_implementation,
-        third_party_changes=_third_party_changes(config),
-        model_config=description.config.to_dict(),
-    )
-
-
-def active_plugins(
-    config: Config, facts: ModelFacts, problems: list[str], probe: Any = None
-) -> tuple[Plugins, dict[str, str]]:
-    """The plugins that apply, and why the others stand down. Adds refusals to `problems`."""
-    enabled = Plugins(config)
-    stood_down = dict(enabled.each("stand_down", config=config, facts=facts, probe=probe))
-    problems += [
-        f"plugins.{name}.enabled=true cannot work here: {reason.rstrip('.')}. "
-        "Set it to auto or false."
-        for name, reason in stood_down.items()
-        if config.plugins[name].enabled is True
-    ]
-    return Plugins(config, [name for name in enabled.names if name not in stood_down]), stood_down
-
-
 def _with_model(config: Config, **values: Any) -> Config:
     return replace(config, model=replace(config.model, **values))
-
-
-def _third_party_changes(config: Config) -> tuple[str, ...]:
-    hooks = {"transform_model", "weights_loaded", "transform_batch", "compute_loss"}
-    enabled = {
-        name: plugin_of(section) for name, section in config.plugins.items() if section.enabled
-    }
-    return tuple(
-        name
-        for name, plugin in enabled.items()
-        if not plugin.source.built_in and hooks & set(plugin.hooks)
-    )
 
 
 def _settled(config: Config, data: PreparedData) -> tuple[Config, int]:

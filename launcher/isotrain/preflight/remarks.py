@@ -4,9 +4,9 @@ from typing import Any
 
 from isotrain.checkpoint.catalog import Checkpoint
 from isotrain.config.schema import Config
-from isotrain.data.report import counted
 from isotrain.job import Agreement, ModelFacts, NotNeeded
 from isotrain.models.skeleton import DTYPES, kept_in_fp32
+from isotrain.quantities import counted
 
 
 def layout_notes(config: Config, facts: ModelFacts, agreement: Agreement) -> list[str]:

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from isotrain.plan.sizes import size
+from isotrain.quantities import size
 from isotrain.tables import table
 
 

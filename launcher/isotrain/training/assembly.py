@@ -4,20 +4,20 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from isotrain.checkpoint.restore import Restorer
+from isotrain.context.manager import Plugins
+from isotrain.context.run import Run
 from isotrain.engine.build import build_engine
 from isotrain.engine.interface import Engine
 from isotrain.engine.settings import engine_settings
 from isotrain.engine.zero3 import parameter_sharder
-from isotrain.hooks.manager import Plugins
 from isotrain.job import Job
-from isotrain.models.assemble import load_initial_weights, transformed_skeleton
+from isotrain.loss.choice import build_loss
 from isotrain.models.authorship import reader_of_masks
 from isotrain.models.labels import shift_labels
 from isotrain.models.skeleton import transformer_layers
 from isotrain.parallel.split import split_model
-from isotrain.training.loss import build_loss
+from isotrain.training.model import load_initial_weights, transformed_skeleton
 from isotrain.training.optimizer import build_optimizer, parameter_groups
-from isotrain.training.run import Run
 
 
 def assemble(run: Run, plugins: Plugins, job: Job, restorer: Restorer | None) -> Engine:

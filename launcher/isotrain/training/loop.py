@@ -7,11 +7,11 @@ from typing import Any
 
 from isotrain.batches.loader import GlobalBatch
 from isotrain.batches.order import Order
+from isotrain.context.manager import Plugins
+from isotrain.context.run import Run
 from isotrain.errors import RunFailed
-from isotrain.hooks.manager import Plugins
 from isotrain.job import Job, Link, Outcome
 from isotrain.runs.metrics import MetricsLog, plain
-from isotrain.training.run import Run
 from isotrain.training.saving import Saving
 from isotrain.training.steps import Steps
 

@@ -6,12 +6,12 @@ from typing import Any
 from isotrain.checkpoint.catalog import checkpoint_name
 from isotrain.checkpoint.snapshot import Snapshot, take_snapshot
 from isotrain.checkpoint.writer import CheckpointWriter
-from isotrain.hooks.manager import Plugins
+from isotrain.context.manager import Plugins
+from isotrain.context.run import Run
 from isotrain.job import Job, Link
-from isotrain.launch.machine import free_memory
-from isotrain.plan.sizes import size
+from isotrain.machine import free_memory
+from isotrain.quantities import size
 from isotrain.runs.metrics import MetricsLog, plain
-from isotrain.training.run import Run
 
 _USABLE = 0.9  # of the free memory
 

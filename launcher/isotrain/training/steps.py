@@ -9,12 +9,12 @@ import torch
 
 from isotrain.batches.loader import GlobalBatch, Loader
 from isotrain.batches.order import Order
+from isotrain.context.manager import Plugins
+from isotrain.context.run import Run
 from isotrain.data.rows import Rows
 from isotrain.engine.interface import Engine
-from isotrain.hooks.manager import Plugins
 from isotrain.job import Job, Link
 from isotrain.randomness import seed_of
-from isotrain.training.run import Run
 from isotrain.training.schedule import learning_rate
 
 

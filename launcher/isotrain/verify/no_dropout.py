@@ -3,7 +3,7 @@
 import math
 from typing import Any
 
-from isotrain.hooks.specs import hookimpl
+from isotrain.context.specs import hookimpl
 
 NAME = "verify_no_dropout"
 ORDER = math.inf

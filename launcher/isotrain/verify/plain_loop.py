@@ -12,9 +12,9 @@ import torch
 from torch.nn.functional import cross_entropy
 
 from isotrain.batches.collate import MicroBatch
+from isotrain.context.manager import Plugins
+from isotrain.context.run import Run
 from isotrain.data.rows import IGNORE, Row
-from isotrain.hooks.manager import Plugins
-from isotrain.training.run import Run
 
 Rows = list[Row]
 

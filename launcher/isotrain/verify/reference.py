@@ -17,15 +17,15 @@ from isotrain.checkpoint.reader import CheckpointReader
 from isotrain.config.convert import saved_form
 from isotrain.config.schema import Config
 from isotrain.config.sections.optimization import AdamWConfig, SgdConfig
+from isotrain.context.manager import Plugins
+from isotrain.context.run import Run
 from isotrain.devices import ready
-from isotrain.hooks.manager import Plugins
 from isotrain.job import Job
-from isotrain.models.assemble import load_initial_weights, transformed_skeleton
 from isotrain.models.description import describe
 from isotrain.models.holding import hold_whole
 from isotrain.models.skeleton import DTYPES
 from isotrain.runs.metrics import plain, read_metrics
-from isotrain.training.run import Run
+from isotrain.training.model import load_initial_weights, transformed_skeleton
 from isotrain.verify.comparison import Comparison, WeightGap, tolerances_for
 from isotrain.verify.plain_loop import plain_loop
 from isotrain.verify.variants import meaning_of

@@ -11,14 +11,14 @@ from isotrain.config.plugins import plugin_mark, plugin_of
 from isotrain.config.schema import Config
 from isotrain.config.sections.cluster import ClusterConfig
 from isotrain.config.sections.optimization import AdamWConfig
+from isotrain.context.manager import Plugins
 from isotrain.data.settings import settle_seq_len
 from isotrain.errors import UserError
-from isotrain.hooks.manager import Plugins
 from isotrain.models.description import ModelDescription, describe
 from isotrain.models.skeleton import build_skeleton
 from isotrain.parallel.split import check_split
 from isotrain.plan.choices import memory_choices, shown, with_choice
-from isotrain.preflight.probe import check_rows_stay_apart, probe_model
+from isotrain.probes.probe import check_rows_stay_apart, probe_model
 from isotrain.verify import no_dropout
 from isotrain.verify.request import Request, Scaled
 from isotrain.verify.sizes import Ranks, fewer_ranks, smaller_batch

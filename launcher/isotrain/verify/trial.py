@@ -6,8 +6,9 @@ from collections.abc import Callable
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from isotrain.config.checks import check_combinations, check_plugins
+from isotrain.config.checks import check_combinations
 from isotrain.config.schema import Config
+from isotrain.context.manager import check_plugins
 from isotrain.errors import IsotrainError, PluginError, RunStopped, UserError
 from isotrain.job import Job
 from isotrain.launch import workers

@@ -5,12 +5,12 @@ from dataclasses import replace
 import pytest
 
 import isotrain
-from isotrain.config.compose import compose
+from isotrain.compose.compose import compose
 from isotrain.models.description import describe
 from isotrain.models.skeleton import build_skeleton
-from isotrain.preflight import attention
-from isotrain.preflight.prepare import model_facts
-from isotrain.preflight.probe import probe_model
+from isotrain.probes import attention
+from isotrain.probes.facts import model_facts
+from isotrain.probes.probe import probe_model
 from support.faults import local_plugin
 from support.gpu_path import VARLEN
 from support.reference import assert_follows

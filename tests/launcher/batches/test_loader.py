@@ -4,7 +4,7 @@ import pytest
 from isotrain import PluginError, Row
 from isotrain.batches.collate import Collator
 from isotrain.batches.loader import Loader
-from isotrain.parallel.grid import Grid
+from isotrain.grid import Grid
 
 
 class CountedRows:

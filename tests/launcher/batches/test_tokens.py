@@ -6,7 +6,7 @@ from hypothesis import strategies as st
 
 import isotrain
 from isotrain.batches.micro import group_by_tokens
-from isotrain.config.compose import compose
+from isotrain.compose.compose import compose
 from support.faults import local_plugin
 from support.reference import Meaning, assert_follows
 from support.splits import layout, reference, train

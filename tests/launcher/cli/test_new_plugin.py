@@ -7,7 +7,7 @@ from pathlib import Path
 import pytest
 
 from isotrain.cli.main import main
-from isotrain.config.compose import compose
+from isotrain.compose.compose import compose
 from support.plugin_packages import write
 
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from isotrain.cli.main import main
 from isotrain.compare.chart import chart, thinned
-from isotrain.config.compose import compose
+from isotrain.compose.compose import compose
 from isotrain.config.convert import saved_text
 from isotrain.testing import tiny_run
 

@@ -7,8 +7,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from isotrain import Config, Mark, UserError, option
+from isotrain.compose.compose import compose
 from isotrain.config import convert
-from isotrain.config.compose import compose
 from isotrain.config.sections.training import EvalConfig
 from support.plugin_packages import HEADER, write
 
@@ -81,7 +81,7 @@ def test_the_saved_form_has_no_per_host_keys_or_unused_plugins(with_plugin):
 
 
 def test_a_run_whose_plugin_is_gone_can_still_be_read(tmp_path, with_plugin):
-    from isotrain.hooks.manager import Plugins
+    from isotrain.context.manager import Plugins
 
     saved = write(tmp_path / "config.yaml", convert.saved_text(compose(with_plugin)))
     (tmp_path / "mine.py").unlink()

@@ -2,7 +2,7 @@ import json
 
 import pytest
 
-from isotrain.config.compose import compose
+from isotrain.compose.compose import compose
 from isotrain.config.convert import flatten, saved_text
 from support.plugin_packages import refusal, write
 

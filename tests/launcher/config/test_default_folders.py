@@ -2,7 +2,7 @@
 
 import pytest
 
-from isotrain.config.compose import compose
+from isotrain.compose.compose import compose
 from isotrain.config.convert import default_run_dir
 
 # As the first release names them. A value here never changes.

@@ -11,7 +11,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from isotrain import UserError
-from isotrain.config.compose import compose
+from isotrain.compose.compose import compose
 from isotrain.config.convert import default_run_dir
 from isotrain.errors import disk_advice
 from support.plugin_packages import refusal, write

@@ -1,6 +1,6 @@
 import pytest
 
-from isotrain.config.compose import compose
+from isotrain.compose.compose import compose
 from isotrain.config.convert import flatten
 from isotrain.config.keys import core_keys
 from isotrain.config.suggest import OTHER_NAMES

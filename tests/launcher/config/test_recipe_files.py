@@ -1,6 +1,6 @@
 import pytest
 
-from isotrain.config.compose import compose
+from isotrain.compose.compose import compose
 from support.plugin_packages import refusal, write
 
 

@@ -1,9 +1,9 @@
 import runpy
 from pathlib import Path
 
+from isotrain.config.catalog import hook_arguments
 from isotrain.config.keys import core_keys
 from isotrain.config.validate import is_section
-from isotrain.hooks.catalog import hook_arguments
 
 DOCS = Path(__file__).parents[3] / "docs"
 

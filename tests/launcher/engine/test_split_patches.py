@@ -16,7 +16,7 @@ from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
 from isotrain.engine.boundary import Headers
-from isotrain.parallel.grid import Grid
+from isotrain.grid import Grid
 
 MARKS = ["ds_pipe_replicated", "is_model_parallel_parameter("]
 RELIED_ON = {

@@ -4,8 +4,8 @@ import pytest
 
 from isotrain import Mark, PluginError, UserError
 from isotrain.cli.main import main
-from isotrain.config.compose import compose
-from isotrain.hooks.manager import Plugins
+from isotrain.compose.compose import compose
+from isotrain.context.manager import Plugins
 from support.plugin_packages import HEADER, install, is_imported, refusal, write
 
 FREEZE = """

@@ -5,7 +5,7 @@ import sys
 import pytest
 
 from isotrain import UserError
-from isotrain.config.compose import compose
+from isotrain.compose.compose import compose
 from isotrain.launch.seats import first_node, outer_seat, seat_of
 from support.hosts import Launcher, free_port, survivors
 from support.reference import assert_identical

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import pytest
 
-from isotrain.config.compose import compose
+from isotrain.compose.compose import compose
 from isotrain.launch.failures import Failed
 from isotrain.launch.leader import Launcher, prepare_in_a_worker
 from isotrain.launch.one_machine import take_all_seats

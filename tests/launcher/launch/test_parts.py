@@ -6,10 +6,10 @@ import sys
 
 import pytest
 
-from isotrain import PluginError, RunFailed, UserError
-from isotrain.config.compose import compose
+from isotrain import PluginError, RunFailed, UserError, machine
+from isotrain.compose.compose import compose
 from isotrain.job import Agreement, Job
-from isotrain.launch import failures, handshake, hangs, machine, seats
+from isotrain.launch import failures, handshake, hangs, seats
 from isotrain.launch.hangs import Standing
 from isotrain.launch.progress import Display
 from isotrain.launch.secrets import redact

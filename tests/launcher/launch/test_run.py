@@ -10,7 +10,7 @@ import psutil
 import pytest
 
 import isotrain
-from isotrain.launch import machine
+from isotrain import machine
 from support.faults import local_plugin
 from support.hosts import survivors
 from support.mishaps import planted

@@ -5,11 +5,11 @@ from transformers import AutoConfig
 
 from isotrain import UserError
 from isotrain.config.sections.model import ModelConfig
+from isotrain.loss.cross_entropy import Head
 from isotrain.models.description import describe
-from isotrain.preflight.head import proven_head
-from isotrain.preflight.probe import keeps_examples_apart, probe_model
+from isotrain.probes.head import proven_head
+from isotrain.probes.probe import keeps_examples_apart, probe_model
 from isotrain.testing import check_layouts
-from isotrain.training.cross_entropy import Head
 
 
 @pytest.mark.parametrize(

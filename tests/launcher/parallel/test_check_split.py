@@ -5,7 +5,7 @@ from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import isotrain
-from isotrain.config.compose import compose
+from isotrain.compose.compose import compose
 from isotrain.parallel.split import check_split
 from support.splits import layout, skeleton
 

@@ -7,8 +7,8 @@ import torch
 from torch import nn
 
 from isotrain import UserError
+from isotrain.grid import Grid
 from isotrain.parallel.cut import cut_model
-from isotrain.parallel.grid import Grid
 from support.splits import skeleton
 
 

@@ -1,5 +1,5 @@
 from isotrain import Traffic
-from isotrain.parallel.grid import Grid
+from isotrain.grid import Grid
 from isotrain.plan.network import Wire, wire
 
 TWO_HOSTS_OF_FOUR = Grid(data_ranks=8, devices=4)

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 from isotrain import UserError
-from isotrain.config.compose import compose
+from isotrain.compose.compose import compose
 from isotrain.plan import predict, specimen
 from isotrain.plan.planning import make_plan
 from isotrain.plan.predict import Planner

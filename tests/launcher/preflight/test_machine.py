@@ -3,10 +3,10 @@
 import pytest
 import torch
 
-from isotrain.config.compose import compose
+from isotrain.compose.compose import compose
 from isotrain.devices import ready
-from isotrain.launch.machine import memory_limits
-from isotrain.preflight import machine
+from isotrain.machine import memory_limits
+from isotrain.probes import machine
 
 
 @pytest.fixture

@@ -10,9 +10,9 @@ from isotrain.config.schema import Config
 from isotrain.config.sections.model import ModelConfig
 from isotrain.engine.settings import check_settings
 from isotrain.models.description import describe
-from isotrain.preflight import machine
-from isotrain.preflight.probe import check_rows_stay_apart, probe_model
 from isotrain.preflight.remarks import exception_notes
+from isotrain.probes import machine
+from isotrain.probes.probe import check_rows_stay_apart, probe_model
 from support.faults import local_plugin
 from support.reference import Meaning
 from support.tiny import make_rows, save_model, save_rows

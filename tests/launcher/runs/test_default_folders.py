@@ -5,7 +5,7 @@ from pathlib import Path
 import pytest
 
 from isotrain import UserError
-from isotrain.config.compose import compose
+from isotrain.compose.compose import compose
 from isotrain.config.convert import default_run_dir, saved_text
 
 FOLDERS = {

@@ -1,7 +1,7 @@
 import pytest
 
 from isotrain import UserError
-from isotrain.config.compose import compose
+from isotrain.compose.compose import compose
 from isotrain.config.convert import saved_text
 from isotrain.runs import folder as run_folder
 

@@ -15,11 +15,12 @@ from torch.utils._pytree import tree_leaves
 import isotrain
 from isotrain.batches.collate import Collator
 from isotrain.data.rows import IGNORE, Row
-from isotrain.preflight.head import proven_head
-from isotrain.training import cross_entropy, loss_products
-from isotrain.training.chunked_loss import ChunkedLoss, obstacle
-from isotrain.training.cross_entropy import Head, summed_cross_entropy
-from isotrain.training.loss import model_loss
+from isotrain.loss import cross_entropy
+from isotrain.loss import products as loss_products
+from isotrain.loss.choice import model_loss
+from isotrain.loss.chunked import ChunkedLoss, obstacle
+from isotrain.loss.cross_entropy import Head, summed_cross_entropy
+from isotrain.probes.head import proven_head
 from support.reference import Meaning, assert_follows, curve_of, load_model, mean_loss, plain_loop
 from support.tiny import make_rows, save_model, save_rows
 

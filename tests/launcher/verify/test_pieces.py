@@ -9,8 +9,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from isotrain import IGNORE, Row
+from isotrain.compose.compose import compose
 from isotrain.config.checks import check_combinations
-from isotrain.config.compose import compose
 from isotrain.verify.blame import Suspect, find_culprits, suspects_in, without
 from isotrain.verify.comparison import EXACT, Comparison, WeightGap
 from isotrain.verify.rows import shortened

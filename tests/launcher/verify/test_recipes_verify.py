@@ -6,8 +6,8 @@ import re
 import pytest
 
 from isotrain.cli.main import main
-from isotrain.config.compose import compose
-from isotrain.config.library import data_folder
+from isotrain.compose.compose import compose
+from isotrain.compose.library import data_folder
 
 _SIZES = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads"
 

@@ -2,7 +2,7 @@ import pytest
 
 import isotrain
 from isotrain import ModelFacts
-from isotrain.config.compose import compose
+from isotrain.compose.compose import compose
 from isotrain_plugins.deferred_reduce import stand_down
 
 SHARDED = "recipe=tiny cluster.hosts=2 cluster.devices=4 train.precision=bf16 parallel.zero=3"

@@ -8,11 +8,11 @@ import pytest
 import torch
 from torch import nn
 
-from isotrain.config.compose import compose
-from isotrain.hooks.manager import Plugins
-from isotrain.models.assemble import transformed_skeleton
+from isotrain.compose.compose import compose
+from isotrain.context.manager import Plugins
+from isotrain.context.run import Run
 from isotrain.models.description import describe
-from isotrain.training.run import Run
+from isotrain.training.model import transformed_skeleton
 from isotrain_plugins.int8 import Options
 from isotrain_plugins.int8.backends.choice import choose
 from isotrain_plugins.int8.convert import Converter

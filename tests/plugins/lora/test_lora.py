@@ -8,7 +8,7 @@ import torch
 from transformers import AutoTokenizer
 
 import isotrain
-from isotrain.models.assemble import trained_model
+from isotrain.training.model import trained_model
 from support.adapting import LORA, command, refusal, tiny_meaning, train
 from support.faults import local_plugin
 from support.reference import assert_follows, load_model, plain_loop

@@ -6,7 +6,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import isotrain
-from isotrain.config.compose import compose
+from isotrain.compose.compose import compose
 from isotrain_plugins.partial_transfer import stand_down
 from isotrain_plugins.partial_transfer.slices import slice_of
 from support.faults import local_plugin

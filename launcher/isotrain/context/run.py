@@ -15,11 +15,12 @@ from isotrain.attention.routing import Forward, with_boundaries
 from isotrain.batches.collate import Collator, MicroBatch
 from isotrain.config.schema import Config
 from isotrain.data.rows import PreparedData, Row
+from isotrain.grid import Grid
 from isotrain.job import AttentionRoute
 from isotrain.models.description import ModelDescription
+from isotrain.models.prompts import encode_prompt
 from isotrain.models.skeleton import DTYPES
 from isotrain.models.weights import InitialWeights
-from isotrain.parallel.grid import Grid
 
 Purpose = Literal["train", "plan", "export", "use"]
 
@@ -106,8 +107,6 @@ class Run:
 
     def encode_prompt(self, text: str) -> list[int]:
         """The token ids that `isotrain generate` would give the model for this prompt."""
-        from isotrain.inference.generation import encode_prompt
-
         return list(encode_prompt(text, None, False, self.description, self.config).ids)
 
     def initial_value(self, parameter: torch.Tensor) -> torch.Tensor:

@@ -9,14 +9,14 @@ import torch.nn.functional as F
 
 from isotrain.batches.collate import Collator, MicroBatch
 from isotrain.config.schema import Config
+from isotrain.context.manager import Plugins
 from isotrain.data.rows import IGNORE, Row
-from isotrain.hooks.manager import Plugins
 from isotrain.job import Check
+from isotrain.loss.choice import Loss, fallback_note, model_loss, refusal
+from isotrain.loss.chunked import ChunkedLoss, obstacle
+from isotrain.loss.cross_entropy import Head, summed_cross_entropy
 from isotrain.models.skeleton import DTYPES
 from isotrain.self_check import check_kernel, random_inputs
-from isotrain.training.chunked_loss import ChunkedLoss, obstacle
-from isotrain.training.cross_entropy import Head, summed_cross_entropy
-from isotrain.training.loss import Loss, fallback_note, model_loss, refusal
 
 _TINY, _HUGE = 2.0**-20, 2.0**30  # where a soft cap is a straight line, and where it is flat
 _GAINS = (1.0, 200.0)  # large logits bring out a cap, and a penalty on their size

@@ -4,11 +4,11 @@ import inspect
 from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple
 
+from isotrain.config.catalog import hook_arguments, new_manager
 from isotrain.config.options import Mark
 from isotrain.config.plugins import plugin_of
 from isotrain.config.schema import Config
 from isotrain.errors import IsotrainError, PluginError
-from isotrain.hooks.catalog import hook_arguments, new_manager
 
 
 class _Implementation(NamedTuple):
@@ -80,3 +80,11 @@ class Plugins:
             if result is not None:
                 arguments[key] = result
         return arguments[key]
+
+
+def check_plugins(config: Config) -> list[str]:
+    messages = []
+    for name, result in Plugins(config).each("check_config", config=config):
+        for message in map(str, [result] if isinstance(result, str) else result):
+            messages.append(message if name in message else f"Plugin {name}: {message}")
+    return messages

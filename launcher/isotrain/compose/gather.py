@@ -5,10 +5,10 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any, Literal
 
+from isotrain.compose.layers import Layers, Setting
+from isotrain.compose.library import Library, data_folder
+from isotrain.compose.overrides import Override, parse_override
 from isotrain.config.keys import GROUPS, core_keys
-from isotrain.config.layers import Layers, Setting
-from isotrain.config.library import Library, data_folder
-from isotrain.config.overrides import Override, parse_override
 from isotrain.config.text import MOST_DEPTH, TOO_DEEP, read_brackets, read_word
 from isotrain.config.validate import is_section, is_text, show
 from isotrain.config.yaml_file import Document, KeyPath, read_yaml

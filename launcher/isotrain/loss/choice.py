@@ -8,11 +8,11 @@ from typing import Any
 import torch
 
 from isotrain.batches.collate import MicroBatch
+from isotrain.context.manager import Plugins
+from isotrain.context.run import Run
 from isotrain.errors import UserError
-from isotrain.hooks.manager import Plugins
-from isotrain.training.chunked_loss import ChunkedLoss, labelled_loss, obstacle, takes_any_positions
-from isotrain.training.cross_entropy import Head
-from isotrain.training.run import Run
+from isotrain.loss.chunked import ChunkedLoss, labelled_loss, obstacle, takes_any_positions
+from isotrain.loss.cross_entropy import Head
 
 # Takes the callable that runs the model (it may be an engine around it), and a micro-batch.
 Loss = Callable[[Callable[..., Any], MicroBatch], torch.Tensor]

@@ -19,7 +19,7 @@ from hydra.types import HydraContext, RunMode
 from omegaconf import DictConfig, ListConfig, OmegaConf, open_dict
 from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
-from isotrain.config.library import data_folder
+from isotrain.compose.library import data_folder
 from isotrain.config.text import Unquoted, read_scalar, read_untyped
 from isotrain.config.validate import Problem
 from isotrain.errors import UserError

@@ -5,15 +5,16 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from isotrain.config.checks import check_combinations, check_plugins
+from isotrain.compose.deepspeed_settings import fold
+from isotrain.compose.gather import gather
+from isotrain.compose.layers import Layers, Setting, nest
+from isotrain.config.checks import check_combinations
 from isotrain.config.convert import flatten, run_name, to_dict
-from isotrain.config.deepspeed_settings import fold
-from isotrain.config.gather import gather
 from isotrain.config.keys import GROUPS, build_config, explain, meant_key
-from isotrain.config.layers import Layers, Setting, nest
 from isotrain.config.plugins import to_plain
 from isotrain.config.schema import Config
 from isotrain.config.validate import Problem, show
+from isotrain.context.manager import check_plugins
 from isotrain.errors import UserError
 from isotrain.launch.seats import sized
 
@@ -97,7 +98,7 @@ def _build(layers: Layers, messages: list[str]) -> Draft:
         values.pop("hydra", None)
         config = build_config(values, problems)
     if not problems:
-        from isotrain.config import hydra_door
+        from isotrain.compose import hydra_door
 
         config = build_config(
             hydra_door.merge(layer_trees(layers), layers.hydra, problems), problems

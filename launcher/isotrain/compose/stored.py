@@ -5,10 +5,10 @@ import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from isotrain.config.compose import compose
+from isotrain.compose.compose import compose
+from isotrain.compose.overrides import parse_override
 from isotrain.config.convert import load_saved, saved_form
 from isotrain.config.options import Mark
-from isotrain.config.overrides import parse_override
 from isotrain.config.plugins import plugin_mark
 from isotrain.config.schema import Config
 from isotrain.config.sections.cluster import ClusterConfig

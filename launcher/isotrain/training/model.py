@@ -14,14 +14,14 @@ from isotrain.checkpoint.reader import CheckpointReader, load_buffers
 from isotrain.config.convert import load_saved
 from isotrain.config.options import Mark
 from isotrain.config.schema import Config
+from isotrain.context.manager import Plugins
+from isotrain.context.run import Purpose, Run, to_stderr
 from isotrain.devices import ready
 from isotrain.errors import UserError
-from isotrain.hooks.manager import Plugins
 from isotrain.models.holding import Cut, Holding, hold_whole
 from isotrain.models.skeleton import build_skeleton
 from isotrain.randomness import seed_of
 from isotrain.runs.description import check_base, stored_description
-from isotrain.training.run import Purpose, Run, to_stderr
 
 
 def transformed_skeleton(run: Run, plugins: Plugins) -> nn.Module:

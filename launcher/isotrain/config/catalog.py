@@ -5,21 +5,20 @@ import functools
 import hashlib
 import importlib
 import inspect
-import os
 import sys
 import types
 from dataclasses import dataclass
-from importlib import metadata
 from pathlib import Path
 from typing import Any, Literal
 
 import pluggy
 
 from isotrain.config.options import Mark
+from isotrain.config.registry import entry_points
 from isotrain.config.suggest import did_you_mean, one_of
 from isotrain.config.validate import is_supported, types_of
+from isotrain.context import specs
 from isotrain.errors import UserError
-from isotrain.hooks import specs
 
 API_VERSION = 1
 ENTRY_POINT_GROUP = "isotrain"
@@ -58,20 +57,10 @@ class Plugin:
 
 def installed() -> dict[str, list[Source]]:
     """Every entry point, by name. Two distributions may claim one name."""
-    # Installing or removing a package changes its folder's time.
-    folders = [Path(entry).absolute() for entry in sys.path]
-    return _scan(
-        tuple((path, path.stat().st_mtime_ns) for path in folders if os.access(path, os.F_OK))
-    )
-
-
-@functools.lru_cache(maxsize=1)
-def _scan(state: tuple[tuple[Path, int], ...]) -> dict[str, list[Source]]:
-    found: dict[str, list[Source]] = {}
-    for entry in metadata.entry_points(group=ENTRY_POINT_GROUP):
-        source = Source(entry.name, entry.value, distribution=getattr(entry.dist, "name", None))
-        found.setdefault(entry.name, []).append(source)
-    return dict(sorted(found.items()))
+    return {
+        name: [Source(name, entry.value, distribution=owner) for owner, entry in claims.items()]
+        for name, claims in entry_points(ENTRY_POINT_GROUP).items()
+    }
 
 
 def locate(name: str, file: str | None, sources: dict[str, list[Source]]) -> Source:

@@ -4,10 +4,10 @@ import functools
 import importlib.util
 from pathlib import Path
 
+from isotrain.config import catalog
 from isotrain.config.keys import GROUPS
 from isotrain.config.suggest import did_you_mean, one_of
 from isotrain.errors import UserError
-from isotrain.hooks import catalog
 
 SUFFIXES = (".yaml", ".yml")
 PARENTS = "base/"  # recipes that are only for extending

@@ -8,7 +8,7 @@ from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 import isotrain.export.finish
 import isotrain.preflight.prepare
-import isotrain.training.rank  # noqa: F401
+import isotrain.rank  # noqa: F401
 
 get_checkpoint_conversion_mapping("llama")  # builds the table for all models, which is slow
 

@@ -15,12 +15,12 @@ if TYPE_CHECKING:
 
     from isotrain.batches.collate import MicroBatch
     from isotrain.config.schema import Config
+    from isotrain.context.cost import RankCost
+    from isotrain.context.products import MatrixProduct
+    from isotrain.context.run import Run
+    from isotrain.context.transfer import StageTransfer
     from isotrain.data.shapes import Shape
     from isotrain.job import Check, ModelFacts
-    from isotrain.parallel.transfer import StageTransfer
-    from isotrain.plan.cost import RankCost
-    from isotrain.training.loss_products import MatrixProduct
-    from isotrain.training.run import Run
 
 hookspec = pluggy.HookspecMarker("isotrain")
 hookimpl = pluggy.HookimplMarker("isotrain")

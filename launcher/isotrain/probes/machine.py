@@ -8,7 +8,7 @@ from typing import Literal
 import torch
 
 from isotrain.config.schema import Config
-from isotrain.launch.machine import nvidia_present, total_memory
+from isotrain.machine import nvidia_present, total_memory
 
 Device = Literal["cpu", "cuda"]
 _GIB = 2**30

@@ -4,8 +4,8 @@ from collections.abc import Collection
 from dataclasses import dataclass, field
 from typing import Any
 
+from isotrain.compose.deepspeed_file import read_deepspeed_file
 from isotrain.config.convert import as_formerly
-from isotrain.config.deepspeed_file import read_deepspeed_file
 from isotrain.config.merging import merged
 from isotrain.config.schema import Config
 from isotrain.config.validate import show

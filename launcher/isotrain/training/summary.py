@@ -11,12 +11,12 @@ from typing import Any
 
 import torch
 
-from isotrain import __version__
-from isotrain.hooks.manager import Plugins
+from isotrain.context.manager import Plugins
+from isotrain.context.run import Run
 from isotrain.job import Job
+from isotrain.loss.choice import loss_used
 from isotrain.runs.metrics import plain, read_metrics
-from isotrain.training.loss import loss_used
-from isotrain.training.run import Run
+from isotrain.version import __version__
 
 FORMAT_VERSION = 1
 _LIBRARIES = ("torch", "transformers", "deepspeed", "hydra-core", "pluggy")

@@ -8,8 +8,9 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from isotrain.context.products import MatrixProduct
 from isotrain.data.rows import IGNORE
-from isotrain.training.loss_products import MatrixProduct, products_for
+from isotrain.loss.products import products_for
 
 _CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**26}
 _FEWEST_ROWS = 128  # below this, reading the weight costs more than multiplying by it

@@ -7,20 +7,20 @@ import torch
 
 from isotrain.checkpoint.restore import Restorer
 from isotrain.checkpoint.writer import CheckpointWriter, sees_run_folder
+from isotrain.context.manager import Plugins
+from isotrain.context.run import Run
 from isotrain.engine.backend import collectives_started, join
-from isotrain.hooks.manager import Plugins
+from isotrain.grid import Grid
 from isotrain.job import Job, Link, Outcome, Place
 from isotrain.models.description import describe
-from isotrain.parallel.grid import Grid
 from isotrain.plan.fitting import confirm_fit
 from isotrain.runs.description import store_description
 from isotrain.runs.metrics import MetricsLog
-from isotrain.runs.summary import write_summary
 from isotrain.training.assembly import assemble
 from isotrain.training.loop import Loop
-from isotrain.training.run import Run
 from isotrain.training.saving import Saving
 from isotrain.training.steps import Steps
+from isotrain.training.summary import write_summary
 
 
 def run_rank(job: Job, place: Place, link: Link) -> Outcome:

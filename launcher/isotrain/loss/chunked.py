@@ -11,10 +11,10 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from isotrain.batches.collate import MicroBatch
+from isotrain.context.products import MatrixProduct
 from isotrain.data.rows import IGNORE
+from isotrain.loss.cross_entropy import Head, summed_cross_entropy
 from isotrain.models.authorship import known_packages, written_in
-from isotrain.training.cross_entropy import Head, summed_cross_entropy
-from isotrain.training.loss_products import MatrixProduct
 
 # Their hooks gather weights and place tensors, and change no value.
 _NEUTRAL_HOOKS = ("deepspeed.", "isotrain.", "transformers.")

@@ -1,4 +1,4 @@
-"""Bytes, as people read them."""
+"""Bytes and counts, as people read them."""
 
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
 
@@ -8,3 +8,7 @@ def size(count: int) -> str:
     if not power:
         return f"{count} B" if count else "0"
     return f"{count / 1024**power:.1f} {_UNITS[power]}"
+
+
+def counted(number: int, noun: str) -> str:
+    return f"{number:,} {noun}{'' if number == 1 else 's'}"

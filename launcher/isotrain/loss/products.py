@@ -1,16 +1,11 @@
 """The output layer's matrix products for one chunk of positions at a time."""
 
-from typing import Protocol
-
 import torch
 from torch import Tensor
 
+from isotrain.context.products import MatrixProduct
+
 _TILE_ELEMENTS = 2**20
-
-
-class MatrixProduct(Protocol):
-    def __call__(self, left: Tensor, right: Tensor, addend: Tensor | None, out: Tensor) -> Tensor:
-        """Write `left @ right + addend` to `out`, which may be the addend, and return it."""
 
 
 def torch_product(left: Tensor, right: Tensor, addend: Tensor | None, out: Tensor) -> Tensor:

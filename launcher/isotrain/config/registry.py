@@ -1,0 +1,60 @@
+"""The open sets. Every member, built in or not, is an entry point in the group `isotrain.KIND`."""
+
+import functools
+import os
+import sys
+from collections.abc import Iterator, Mapping
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from isotrain.config.suggest import one_of
+from isotrain.errors import UserError
+
+
+class Registry(Mapping[str, Any]):
+    """The members of one kind, by name. Listing them imports none."""
+
+    def __init__(self, kind: str) -> None:
+        self.kind, self.group = kind, f"isotrain.{kind}"
+
+    def __getitem__(self, name: str) -> Any:
+        claims = entry_points(self.group)[name]
+        if len(claims) > 1:
+            owners = one_of(sorted(claims), "and")
+            raise UserError(f"The {self.kind} {name} is claimed by {owners}. Uninstall one.")
+        ((distribution, entry),) = claims.items()
+        try:
+            return entry.load()
+        except (Exception, SystemExit) as error:
+            raise UserError(
+                f"The {self.kind} {name} ({entry.value}) fails to import: {type(error).__name__}:"
+                f" {error}. Repair or uninstall {distribution}."
+            ) from error
+
+    def __contains__(self, name: object) -> bool:
+        return name in entry_points(self.group)
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(entry_points(self.group))
+
+    def __len__(self) -> int:
+        return len(entry_points(self.group))
+
+
+def entry_points(group: str) -> dict[str, dict[str, metadata.EntryPoint]]:
+    """By name, and then by distribution, since two may claim one name."""
+    # Installing or removing a package changes its folder's time.
+    folders = [Path(entry).absolute() for entry in sys.path]
+    state = tuple((path, path.stat().st_mtime_ns) for path in folders if os.access(path, os.F_OK))
+    return _scan(state).get(group, {})
+
+
+@functools.lru_cache(maxsize=1)
+def _scan(state: tuple[tuple[Path, int], ...]) -> dict[str, dict[str, Any]]:
+    groups: dict[str, dict[str, Any]] = {}
+    found, name_of = metadata.entry_points(), functools.cache(lambda dist: dist.name)
+    for group in (group for group in found.groups if group.partition(".")[0] == "isotrain"):
+        for entry in sorted(found.select(group=group), key=lambda entry: entry.name):
+            groups.setdefault(group, {}).setdefault(entry.name, {})[name_of(entry.dist)] = entry
+    return groups

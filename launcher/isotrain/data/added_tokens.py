@@ -1,0 +1,36 @@
+"""The tokens that `model.add_tokens` adds, and those that a run still lacks."""
+
+import re
+from collections.abc import Sequence
+from typing import Any
+
+from isotrain.errors import UserError
+
+CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
+
+_RANGE = re.compile(r"\{(\d{1,5})\.\.(\d{1,5})\}")
+
+
+def tokens_to_add(patterns: Sequence[str]) -> list[str]:
+    """`model.add_tokens`, with each range such as `<extra_id_{0..99}>` written out."""
+    tokens: list[str] = []
+    for pattern in patterns:
+        if not pattern.strip():
+            raise UserError("model.add_tokens holds an empty token. Remove it.")
+        if found := _RANGE.search(pattern):
+            first, last = sorted(map(int, found.groups()))
+            before, after = pattern[: found.start()], pattern[found.end() :]
+            tokens += [f"{before}{number}{after}" for number in range(first, last + 1)]
+        else:
+            tokens.append(pattern)
+    return list(dict.fromkeys(tokens))
+
+
+def add_tokens_override(tokens: Sequence[str]) -> str:
+    """The override that adds these tokens, as typed in a shell."""
+    return "'model.add_tokens=[" + ",".join(f'"{token}"' for token in tokens) + "]'"
+
+
+def missing_chatml_tokens(tokenizer: Any) -> list[str]:
+    known = tokenizer.get_added_vocab()
+    return [token for token in CHATML_TOKENS if token not in known]

@@ -1,1 +1,0 @@
-"""The plugin hooks, and the manager that calls them."""

@@ -1,0 +1,1 @@
+"""A micro-batch's summed loss, without holding all its logits."""
