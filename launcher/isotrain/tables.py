@@ -1,15 +1,19 @@
 """Plain tables, which stay whole when they are piped or pasted."""
 
-from collections.abc import Sequence
+import sys
+from collections.abc import Container, Sequence
+
+from rich.console import Console
+from rich.table import Column, Table
+from rich.text import Text
 
 
-def table(rows: Sequence[Sequence[str]], left: set[int]) -> list[str]:
-    """Its lines. The columns in `left` are text, and the others numbers."""
-    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
-    return [
-        "  ".join(
-            cell.ljust(width) if number in left else cell.rjust(width)
-            for number, (cell, width) in enumerate(zip(row, widths, strict=True))
-        ).rstrip()
-        for row in rows
-    ]
+def table(rows: Sequence[Sequence[str]], left: Container[int]) -> list[str]:
+    """Return the table's lines. The columns in `left` hold text, and the others hold numbers."""
+    columns = (Column(justify="left" if n in left else "right") for n in range(len(rows[0])))
+    grid = Table.grid(*columns, padding=(0, 2))
+    for row in rows:
+        grid.add_row(*map(Text, row))  # rich would read a plain string as markup
+    # rich cuts cells to fit its console, so this console has no edge.
+    lines = Console(width=sys.maxsize, force_terminal=False).render_lines(grid, pad=False)
+    return ["".join(segment.text for segment in line).rstrip() for line in lines]

@@ -1,4 +1,4 @@
-"""`isotrain eval`."""
+"""Evaluate a run's model."""
 
 import argparse
 import json
@@ -8,6 +8,7 @@ import sys
 from isotrain.cli.flags import parse_flags
 from isotrain.compose.stored import MODEL_KEYS, config_for_use, run_folder
 from isotrain.errors import RunFailed, UserError
+from isotrain.tables import table
 
 _EXAMPLES = """examples:
   isotrain eval runs/chat
@@ -50,7 +51,6 @@ def main(arguments: list[str]) -> int:
     if flags.json:
         print(json.dumps({key: value for key, value in results.items() if math.isfinite(value)}))
     else:
-        width = max(map(len, results))
-        for key, value in results.items():
-            print(f"{key:<{width}}  {value if isinstance(value, int) else f'{value:.6g}'}")
+        rows = [[key, str(n) if isinstance(n, int) else f"{n:.6g}"] for key, n in results.items()]
+        print(*table(rows, left={0, 1}), sep="\n")
     return 0

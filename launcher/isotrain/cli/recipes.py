@@ -1,4 +1,4 @@
-"""`isotrain recipes`."""
+"""List the recipes, or print one."""
 
 import argparse
 import itertools
@@ -7,6 +7,7 @@ from pathlib import Path
 from isotrain.compose.library import PARENTS, Library
 from isotrain.config.yaml_file import read_text
 from isotrain.errors import UserError
+from isotrain.tables import table
 
 
 def main(arguments: list[str]) -> int:
@@ -19,10 +20,8 @@ def main(arguments: list[str]) -> int:
     if name is not None:
         print(read_text(library.find_recipe(name.removeprefix("recipe="))), end="")
         return 0
-    width = max(map(len, library.recipes)) + 2
-    for name, path in sorted(library.recipes.items()):
-        if not name.startswith(PARENTS):
-            print(f"{name:<{width}}{_summary(path)}".rstrip())
+    names = sorted(name for name in library.recipes if not name.startswith(PARENTS))
+    print(*table([[name, _summary(library.recipes[name])] for name in names], {0, 1}), sep="\n")
     print("\n`isotrain recipes NAME` prints one, with the command that runs it.")
     return 0
 

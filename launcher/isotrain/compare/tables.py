@@ -6,11 +6,10 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from rich.cells import cell_len
-
 from isotrain.compare.runs import RunRecord, is_number
 from isotrain.compare.settings import Difference
 from isotrain.config.options import Mark
+from isotrain.tables import table
 
 NOTHING = "-"
 _WIDEST = 60  # of a setting's value on a terminal
@@ -88,17 +87,10 @@ def _is_control(char: str) -> bool:
     return reorders or unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp")
 
 
-def for_terminal(table: Table) -> str:
-    lines = [[visible(cell) for cell in table.header]]
-    lines += [[visible(name), *map(_shortened, map(visible, rest))] for name, *rest in table.rows]
-    widths = [max(map(cell_len, column)) for column in zip(*lines, strict=True)]
-    right = len(widths) if table.first_number is None else table.first_number
-
-    def padded(column: int, cell: str) -> str:
-        room = " " * (widths[column] - cell_len(cell))
-        return room + cell if column >= right else cell + room
-
-    return "\n".join("  ".join(map(padded, range(len(line)), line)).rstrip() for line in lines)
+def for_terminal(shown: Table) -> str:
+    rows = [[visible(cell) for cell in shown.header]]
+    rows += [[visible(name), *map(_shortened, map(visible, rest))] for name, *rest in shown.rows]
+    return "\n".join(table(rows, left=range(shown.first_number or len(shown.header))))
 
 
 def _shortened(cell: str) -> str:

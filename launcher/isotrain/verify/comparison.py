@@ -6,6 +6,7 @@ from typing import Any
 
 from isotrain.config.plugins import plugin_of
 from isotrain.job import Job
+from isotrain.tables import table
 
 
 @dataclass(frozen=True)
@@ -77,25 +78,19 @@ class Comparison:
         return found
 
     def table(self) -> str:
-        width = max(len(line.what) for line in self._lines())
-        rows = [f"{'':<{width}}{'Isotrain':>13}{'plain loop':>13}{'difference':>12}{'limit':>9}"]
+        rows = [["", "Isotrain", "plain loop", "difference", "limit", ""]]
         for line in self._lines():
             if line.agrees and line.what.endswith("tokens"):
                 continue
-            sides = "".join(
-                f"{'' if math.isinf(value) else format(value, '.6f'):>13}"
-                for value in (line.ours, line.theirs)
-            )
+            sides = ["" if math.isinf(side) else f"{side:.6f}" for side in (line.ours, line.theirs)]
             limit = "" if math.isinf(line.limit) else f"{line.limit:.0e}"
-            mark = "" if line.agrees else "  MISMATCH"
-            figures = f"{sides}{line.difference:>12.1e}{limit:>9}{mark}"
-            rows.append(f"{line.what:<{width}}{figures}".rstrip())
-        rows.append(
-            f"The worst tensor is {self.weights.worst}: its norms are shown, and its difference "
+            mark = "" if line.agrees else "MISMATCH"
+            rows.append([line.what, *sides, f"{line.difference:.1e}", limit, mark])
+        return "\n".join(table(rows, left={0, 5})) + (
+            f"\nThe worst tensor is {self.weights.worst}: its norms are shown, and its difference "
             f"as a share of its change.\nThe weights moved by {self.weights.moved:.1e} (root mean "
             "square). Gradient norms' differences are relative."
         )
-        return "\n".join(rows)
 
     def _lines(self) -> list[_Line]:
         limits, gap = self.tolerances, self.weights
