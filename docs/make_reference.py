@@ -7,7 +7,7 @@ from collections.abc import Iterable, Iterator
 from pathlib import Path
 
 from isotrain import Config
-from isotrain.cli.main import COMMANDS
+from isotrain.cli.main import COMMANDS, summary
 from isotrain.config import catalog
 from isotrain.config.convert import from_dict
 from isotrain.config.keys import GROUPS, default_member
@@ -91,7 +91,7 @@ def hooks() -> Iterator[str]:
 
 
 def render() -> str:
-    commands = [f"| `{name}` | {text} |" for name, text in COMMANDS.items()]
+    commands = [f"| `{name}` | {summary(name)} |" for name in COMMANDS]
     lines = [OPENING, "## Commands\n\n| command | does |\n|---|---|", *commands]
     lines += [
         "\nExit status: 0 done; 1 failed; 2 a mistake in the input; 75 stopped and resumable."

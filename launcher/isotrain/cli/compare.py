@@ -1,4 +1,4 @@
-"""`isotrain compare`."""
+"""Show how runs differ in settings and results."""
 
 import argparse
 import contextlib

@@ -1,4 +1,4 @@
-"""`isotrain completion`: a shell's script, and the words that it asks for."""
+"""Print a shell's completion script."""
 
 import argparse
 import contextlib

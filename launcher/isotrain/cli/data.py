@@ -1,4 +1,4 @@
-"""`isotrain data`."""
+"""Prepare the data, and show rows as the model will see them."""
 
 import argparse
 import io

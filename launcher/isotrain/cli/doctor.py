@@ -1,4 +1,4 @@
-"""`isotrain doctor`."""
+"""Check this machine, and each fast path on it."""
 
 import argparse
 import dataclasses

@@ -1,4 +1,4 @@
-"""`isotrain export RUN OUT`: write a checkpoint as a plain Hugging Face model."""
+"""Write a run's model to a folder."""
 
 import argparse
 from pathlib import Path

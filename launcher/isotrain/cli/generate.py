@@ -1,4 +1,4 @@
-"""`isotrain generate`."""
+"""Continue a prompt with a run's model."""
 
 import argparse
 import dataclasses

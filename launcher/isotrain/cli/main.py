@@ -1,30 +1,19 @@
-"""The `isotrain` command. Each subcommand is a module with `main(arguments) -> int`."""
+"""The `isotrain` command. Each subcommand is a registered `main(arguments) -> int`."""
 
+import ast
 import io
 import os
 import signal
 import sys
-from importlib import import_module
+from importlib.util import find_spec
+from typing import Any
 
+from isotrain.config.registry import Registry, entry_points
 from isotrain.config.suggest import did_you_mean
 from isotrain.errors import IsotrainError, UserError
 from isotrain.version import __version__
 
-COMMANDS = {
-    "train": "Train a model. The same command again resumes.",
-    "data": "Prepare the data, and show rows as the model will see them.",
-    "plan": "Predict memory and traffic per rank, and propose a layout.",
-    "verify": "Compare a few steps of this config with a plain PyTorch loop.",
-    "doctor": "Check this machine, and each fast path on it.",
-    "eval": "Evaluate a run's model.",
-    "generate": "Continue a prompt with a run's model.",
-    "export": "Write a run's model to a folder.",
-    "compare": "Show how runs differ in settings and results.",
-    "recipes": "List the recipes, or print one.",
-    "plugins": "List the plugins, with their hooks and options.",
-    "new-plugin": "Write a plugin package to start from.",
-    "completion": "Print a shell's completion script.",
-}
+COMMANDS = Registry("command")
 
 
 def main(argv: list[str] | None = None) -> int:
@@ -68,15 +57,30 @@ def _dispatch(arguments: list[str]) -> int:
             advice = f" Did you mean `isotrain {command or 'train'} {first}`?"
         raise UserError(f"{first} is not a command.{advice} `isotrain --help` lists them.")
     arguments.remove(str(command))
-    status: int = import_module(f"isotrain.cli.{str(command).replace('-', '_')}").main(arguments)
-    return status
+    return COMMANDS[str(command)](arguments) or 0
+
+
+def summary(command: str) -> str:
+    """Return the first line of the docstring of the command's module.
+
+    The module is read and not imported, so a slow or broken command does not hold up `--help`.
+    """
+    entry, *_ = entry_points(COMMANDS.group)[command].values()
+    try:
+        spec: Any = find_spec(entry.module)
+        docstring = ast.get_docstring(ast.parse(spec.loader.get_source(entry.module)))
+    except (Exception, SystemExit):  # finding a module imports the packages above it
+        return f"({entry.module} cannot be read. Run the command to see why.)"
+    return (docstring or "").partition("\n")[0]
 
 
 def _help() -> str:
-    table = "\n".join(f"  {name:<12}{text}" for name, text in COMMANDS.items())
+    from isotrain.tables import table  # most commands start without importing rich
+
+    listed = "\n  ".join(table([[name, summary(name)] for name in COMMANDS], left={0, 1}))
     return (
         "usage: isotrain COMMAND [recipe=NAME|PATH.yaml] [key=value ...]\n\n"
         "Trains Hugging Face models. Change the layout, keep the result.\n\n"
-        f"commands:\n{table}\n\n"
+        f"commands:\n  {listed}\n\n"
         "`isotrain train` alone trains a tiny model offline. `isotrain COMMAND --help` says more."
     )

@@ -1,4 +1,4 @@
-"""`isotrain new-plugin`."""
+"""Write a plugin package to start from."""
 
 import argparse
 import keyword

@@ -1,4 +1,4 @@
-"""`isotrain plan`."""
+"""Predict memory and traffic per rank, and propose a layout."""
 
 import argparse
 import contextlib

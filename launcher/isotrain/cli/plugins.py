@@ -1,4 +1,4 @@
-"""`isotrain plugins`."""
+"""List the plugins, with their hooks and options."""
 
 import argparse
 import inspect

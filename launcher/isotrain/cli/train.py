@@ -1,4 +1,4 @@
-"""`isotrain train`."""
+"""Train a model. The same command again resumes."""
 
 import argparse
 

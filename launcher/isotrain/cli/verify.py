@@ -1,4 +1,4 @@
-"""`isotrain verify`."""
+"""Compare a few steps of this config with a plain PyTorch loop."""
 
 import argparse
 import functools
