@@ -39,7 +39,7 @@ def key_table(rows: Iterable[Entry]) -> Iterator[str]:
 
 
 def group_table(group: str) -> Iterator[str]:
-    members = GROUPS[group]
+    members = GROUPS[group].working()
     owners: dict[Entry, list[str]] = {}
     for name, member in members.items():
         for row in entries(member, f"{group}."):

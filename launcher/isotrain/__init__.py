@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from isotrain.batches.collate import MicroBatch
     from isotrain.config.options import Mark, option
     from isotrain.config.schema import Config
+    from isotrain.config.sections.optimization import Optimizer, Schedule
     from isotrain.context.cost import Memory, RankCost, Traffic
     from isotrain.context.products import MatrixProduct
     from isotrain.context.run import Run
@@ -46,6 +47,7 @@ __all__ = [
     "MicroBatch",
     "ModelFacts",
     "NotNeeded",
+    "Optimizer",
     "PluginError",
     "RankCost",
     "Row",
@@ -53,6 +55,7 @@ __all__ = [
     "RunFailed",
     "RunResult",
     "RunStopped",
+    "Schedule",
     "Shape",
     "Span",
     "StageTransfer",
@@ -78,6 +81,7 @@ _HOMES = {
     "batches.collate": ("MicroBatch",),
     "config.options": ("Mark", "option"),
     "config.schema": ("Config",),
+    "config.sections.optimization": ("Optimizer", "Schedule"),
     "data.encoder": ("Encoder",),
     "data.rows": ("IGNORE", "Row"),
     "data.shapes": ("Shape",),

@@ -1,6 +1,6 @@
 """Refuses combinations of keys that cannot work."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterable, Iterator
 
 from isotrain.config.schema import Config
 from isotrain.config.sections.cluster import check_cluster
@@ -9,10 +9,11 @@ from isotrain.config.suggest import one_of
 
 def check_combinations(config: Config, doubtful: set[str]) -> list[str]:
     """A check is left out if a section that it reads has a mistake, which would mislead it."""
-    checks = [
+    checks: list[tuple[Callable[[Config], Iterable[str]], set[str]]] = [
         (_model, {"model"}),
         (_layout, {"cluster", "parallel"}),
-        (_schedule, {"optimizer", "schedule"}),
+        (config.optimizer.check, {"optimizer", "parallel"}),
+        (config.schedule.check, {"optimizer", "schedule"}),
         (check_cluster, {"cluster"}),
     ]
     return [text for check, reads in checks if not reads & doubtful for text in check(config)]
@@ -62,12 +63,3 @@ def _layout(config: Config) -> Iterator[str]:
         yield "parallel.offload=optimizer needs a sharded optimizer. Set parallel.zero=1, 2 or 3."
     elif parallel.offloads_parameters and zero != 3 and tensor == 1:
         yield f"{offload} cannot run with parallel.zero={zero}. Set parallel.zero=3."
-
-
-def _schedule(config: Config) -> Iterator[str]:
-    min_lr = getattr(config.schedule, "min_lr", 0.0)
-    if min_lr > config.optimizer.lr:
-        yield (
-            f"schedule.min_lr={min_lr:g} is above optimizer.lr={config.optimizer.lr:g}, so the"
-            " rate would rise. Lower schedule.min_lr."
-        )

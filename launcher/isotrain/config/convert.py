@@ -73,7 +73,7 @@ def mark_of(config: Config, key: str) -> Mark:
             return mark
         mark, path = plugin_mark(section), rest[1:]
     elif head in GROUPS and rest and not hasattr(getattr(config, head), rest[0]):
-        members = GROUPS[head].values()
+        members = GROUPS[head].working().values()
         section, path = next((kind for kind in members if rest[0] in types_of(kind)), None), rest
     else:
         path = [head, *rest]
@@ -133,6 +133,8 @@ def _shared(config: Config, without_defaults: bool = False) -> dict[str, Any]:
             # Without its name, the group loads as its default member.
             kept = types_of(members[default_member(group)])
             values[group] = {key: value for key, value in values[group].items() if key in kept}
+        elif section.name != default_member(group):
+            values[group]["name"] = section.name  # even where the member's class has it as default
     values["plugins"] = {}
     for name, section in (config.plugins or {}).items():
         changed = _shared_fields(section, without_defaults=True)

@@ -1,22 +1,15 @@
 """What keys there are, and how loose values become a Config."""
 
 import dataclasses
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator
 from typing import Any
 
 from isotrain.config.options import info_of
 from isotrain.config.plugins import build_plugins
-from isotrain.config.schema import Config
-from isotrain.config.sections.cluster import CLUSTERS
-from isotrain.config.sections.optimization import OPTIMIZERS, SCHEDULES
+from isotrain.config.schema import GROUPS, Config
 from isotrain.config.suggest import OTHER_UNITS, OTHER_WAYS, nearest_key, one_of
 from isotrain.config.validate import Problem, build, is_section, read_value, show, types_of
-
-GROUPS: dict[str, Mapping[str, type]] = {
-    "optimizer": OPTIMIZERS,
-    "schedule": SCHEDULES,
-    "cluster": CLUSTERS,
-}
+from isotrain.errors import UserError
 
 
 def default_member(group: str) -> str:
@@ -27,7 +20,7 @@ def core_keys() -> dict[str, Any]:
     """The type of every core key, those of each group's members included."""
     keys: dict[str, Any] = {}
     for name, kind in types_of(Config).items():
-        for member in GROUPS[name].values() if name in GROUPS else [kind]:
+        for member in GROUPS[name].working().values() if name in GROUPS else [kind]:
             keys |= dict(_keys_under(name, member))
     return keys
 
@@ -79,15 +72,20 @@ def _build_member(group: str, given: Any, problems: list[Problem]) -> Any:
             Problem(f"{group}.name", f"{group}={name} is unknown. Use {one_of(members)}.")
         )
         return None
+    try:
+        member = members[name]
+    except UserError as error:
+        problems.append(Problem(f"{group}.name", str(error)))
+        return None
     own = {"name": name}
     for key, value in given.items():
-        owners = [f"{group}={other}" for other, kind in members.items() if key in types_of(kind)]
-        if owners and key not in types_of(members[name]):
+        others = {} if key in types_of(member) else members.working()
+        if owners := [f"{group}={n}" for n, kind in others.items() if key in types_of(kind)]:
             text = f"{group}={name} has no {group}.{key}. Remove it, or use {one_of(owners)}."
             problems.append(Problem(f"{group}.{key}", text))
         else:
             own[key] = value
-    return build(members[name], own, group, problems)
+    return build(member, own, group, problems)
 
 
 def known_keys(config: Config) -> dict[str, Any]:

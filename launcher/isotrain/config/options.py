@@ -46,3 +46,11 @@ def option(
 def info_of(field: dataclasses.Field[Any]) -> OptionInfo:
     info: OptionInfo = field.metadata.get("option", OptionInfo())
     return info
+
+
+class Member:
+    """A member of a config group, such as an optimizer."""
+
+    def check(self, config: Any) -> list[str]:
+        """Before launch: return messages that refuse the run."""
+        return []

@@ -1,5 +1,6 @@
 """The open sets. Every member, built in or not, is an entry point in the group `isotrain.KIND`."""
 
+import contextlib
 import functools
 import os
 import sys
@@ -15,8 +16,8 @@ from isotrain.errors import UserError
 class Registry(Mapping[str, Any]):
     """The members of one kind, by name. Listing them imports none."""
 
-    def __init__(self, kind: str) -> None:
-        self.kind, self.group = kind, f"isotrain.{kind}"
+    def __init__(self, kind: str, base: type | None = None) -> None:
+        self.kind, self.group, self._base = kind, f"isotrain.{kind}", base
 
     def __getitem__(self, name: str) -> Any:
         claims = entry_points(self.group)[name]
@@ -25,12 +26,26 @@ class Registry(Mapping[str, Any]):
             raise UserError(f"The {self.kind} {name} is claimed by {owners}. Uninstall one.")
         ((distribution, entry),) = claims.items()
         try:
-            return entry.load()
+            member = entry.load()
         except (Exception, SystemExit) as error:
             raise UserError(
                 f"The {self.kind} {name} ({entry.value}) fails to import: {type(error).__name__}:"
                 f" {error}. Repair or uninstall {distribution}."
             ) from error
+        if self._base and not _is_subclass(member, self._base):
+            raise UserError(
+                f"The {self.kind} {name} ({entry.value}) must be a @dataclass(frozen=True) that"
+                f" extends isotrain.{self._base.__name__}. Repair or uninstall {distribution}."
+            )
+        return member
+
+    def working(self) -> dict[str, Any]:
+        """Import every member. One that is broken fails only the runs that choose it."""
+        members = {}
+        for name in self:
+            with contextlib.suppress(UserError):
+                members[name] = self[name]
+        return members
 
     def __contains__(self, name: object) -> bool:
         return name in entry_points(self.group)
@@ -40,6 +55,12 @@ class Registry(Mapping[str, Any]):
 
     def __len__(self) -> int:
         return len(entry_points(self.group))
+
+
+def _is_subclass(member: Any, base: type) -> bool:
+    """Without its own @dataclass, a subclass's options would be silently left out."""
+    extends = isinstance(member, type) and issubclass(member, base)
+    return extends and "__dataclass_fields__" in vars(member)
 
 
 def entry_points(group: str) -> dict[str, dict[str, metadata.EntryPoint]]:

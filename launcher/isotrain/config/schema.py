@@ -4,15 +4,11 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from isotrain.config.options import Mark, option
+from isotrain.config.registry import Registry
 from isotrain.config.sections.cluster import ClusterConfig
 from isotrain.config.sections.data import DataConfig
 from isotrain.config.sections.model import ModelConfig
-from isotrain.config.sections.optimization import (
-    AdamWConfig,
-    DecayConfig,
-    OptimizerConfig,
-    ScheduleConfig,
-)
+from isotrain.config.sections.optimization import Optimizer, Schedule
 from isotrain.config.sections.training import (
     CheckpointConfig,
     EvalConfig,
@@ -21,14 +17,20 @@ from isotrain.config.sections.training import (
     TrainConfig,
 )
 
+GROUPS = {
+    "optimizer": Registry("optimizer", Optimizer),
+    "schedule": Registry("schedule", Schedule),
+    "cluster": Registry("cluster", ClusterConfig),
+}
+
 
 @dataclass(frozen=True)
 class Config:
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
     train: TrainConfig = field(default_factory=TrainConfig)
-    optimizer: OptimizerConfig = field(default_factory=AdamWConfig)
-    schedule: ScheduleConfig = field(default_factory=DecayConfig)
+    optimizer: Optimizer = field(default_factory=lambda: GROUPS["optimizer"]["adamw"]())
+    schedule: Schedule = field(default_factory=lambda: GROUPS["schedule"]["cosine"]())
     cluster: ClusterConfig = field(default_factory=ClusterConfig)
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)

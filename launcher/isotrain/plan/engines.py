@@ -7,7 +7,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from isotrain.config.schema import Config
-from isotrain.config.sections.optimization import SgdConfig
 from isotrain.context.cost import Memory, Traffic
 from isotrain.plan.ledger import Ledger
 from isotrain.plan.trace import Weight
@@ -49,7 +48,7 @@ class EngineFacts:
             itemsize,
             _SIZES.get(settings.get("data_types", {}).get("grad_accum_dtype"), itemsize),
             _SIZES.get(settings.get("communication_data_type", ""), itemsize),
-            _state_bytes(config),
+            config.optimizer.state_bytes,
         )
 
     def offloads(self, what: str) -> bool:
@@ -70,13 +69,6 @@ def unmodelled_settings(settings: dict[str, Any]) -> list[str]:
     keys = settings.get("zero_optimization") or {}
     unknown = (key for key in keys if key.removeprefix("stage3_") not in _MODELLED)
     return [f"deepspeed.zero_optimization.{key}" for key in unknown]
-
-
-def _state_bytes(config: Config) -> float:
-    if isinstance(config.optimizer, SgdConfig):
-        return FP32 if config.optimizer.momentum else 0
-    eight_bit = config.optimizer.name == "adamw_8bit"
-    return 2 * (1 + FP32 / 256) if eight_bit else 2 * FP32  # a scale for each block of 256
 
 
 class EngineModel:

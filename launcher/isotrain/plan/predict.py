@@ -12,7 +12,6 @@ from typing import Any, get_args
 import torch
 
 from isotrain.config.schema import Config
-from isotrain.config.sections.optimization import SgdConfig
 from isotrain.config.suggest import one_of
 from isotrain.context.cost import Along, Memory, RankCost
 from isotrain.context.manager import Plugins
@@ -149,7 +148,10 @@ class Planner:
                     layers=layers,
                     cost=_amended(played, micro_batches, plugins, run),
                     host_bytes=played.host_bytes,
-                    checkpoint_bytes=played.trained * _saved_bytes(config) // facts.ranks,
+                    checkpoint_bytes=played.trained
+                    * FP32
+                    * (1 + config.optimizer.moments)
+                    // facts.ranks,
                     flops=sum(p.flops for p in passes) * layout.most_rows / trace.rows,
                     operations=sum(p.operations for p in passes) * micro_batches,
                 )
@@ -267,12 +269,6 @@ def _tidy(cost: RankCost, plugin: str) -> None:
                 f"Plugin {plugin} failed in estimate: traffic goes along "
                 f"{one_of(get_args(Along))}, not {traffic.along!r}."
             )
-
-
-def _saved_bytes(config: Config) -> int:
-    """For each element, a checkpoint holds the weight and the optimizer's moments in fp32."""
-    optimizer = config.optimizer
-    return FP32 * (1 + (bool(optimizer.momentum) if isinstance(optimizer, SgdConfig) else 2))
 
 
 def _untraceable(error: Exception) -> Untraceable:

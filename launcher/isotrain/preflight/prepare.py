@@ -38,7 +38,6 @@ from isotrain.probes.probe import (
 )
 from isotrain.runs.description import as_first_read
 from isotrain.runs.folder import has_model
-from isotrain.training import schedule
 
 
 def prepare(config: Config, folder: Path) -> Job:
@@ -110,7 +109,8 @@ def prepare(config: Config, folder: Path) -> Job:
     done = resume.steps_done(folder, checkpoint, steps)
     if checkpoint:
         planned = checkpoint.manifest["planned_steps"]
-        config = replace(config, schedule=schedule.extended(config.schedule, planned, steps))
+        if steps > planned and config.schedule.rate(1.0, planned + 1) == 0:
+            config = replace(config, schedule=config.schedule.stretched(steps))  # as Trainer does
     elif earlier and has_model(folder):
         steps, notes = resume.finished_steps(folder, earlier, config, steps, identity)
         done = steps
@@ -152,6 +152,4 @@ def _settled(config: Config, data: PreparedData) -> tuple[Config, int]:
     order = Order(len(data.train), train.global_batch, train.seed, config.data.shuffle)
     steps = train.steps or order.steps_for(train.epochs or 1)
     settled_data = replace(config.data, seq_len=data.seq_len, task=data.task)  # type: ignore[arg-type]
-    return replace(
-        config, data=settled_data, schedule=schedule.settled(config.schedule, steps)
-    ), steps
+    return replace(config, data=settled_data, schedule=config.schedule.settled(steps)), steps

@@ -79,8 +79,8 @@ def exception_notes(config: Config, model_config: Any) -> list[str]:
         reasons.append(f"dropout masks (model.config: {', '.join(dropout)})")
     if settings.get("output_router_logits"):
         reasons.append("the experts' balance loss")
-    if config.optimizer.name == "adamw_8bit":
-        reasons.append("8-bit Adam's blocks")
+    if config.optimizer.rounding:
+        reasons.append(config.optimizer.rounding)
     if config.train.precision != "fp32":
         reasons.append(f"{config.train.precision} rounding")
     return [f"Another layout would differ slightly, through {'; '.join(reasons)}."] * bool(reasons)

@@ -80,21 +80,12 @@ def device_notes(config: Config, device: Device) -> list[str]:
         notes.append(
             f"This run uses {used} of {present} GPUs. cluster.devices={present} takes all."
         )
-    if (
-        device == "cuda"
-        and config.optimizer.name == "adamw_8bit"
-        and config.parallel.offloads_optimizer
-    ):
-        notes.append(
-            "Warning: offloaded, adamw_8bit runs on the CPU, over ten times as slowly as adamw. "
-            "Use optimizer=adamw unless the host's memory is short."
-        )
-    return notes
+    return notes + config.optimizer.notes(config, device)
 
 
 def disk_warning(config: Config, folder: Path, parameters: int) -> list[str]:
     """Counts every parameter as trained, so it errs on the safe side."""
-    per_parameter = 8 if config.optimizer.name == "sgd" else 12
+    per_parameter = 4 * (1 + config.optimizer.moments)
     # A new checkpoint is complete before an old one goes.
     needed = parameters * (per_parameter * (config.checkpoint.keep + 1) + 4)
     checkpoints = folder.absolute() / "checkpoints"

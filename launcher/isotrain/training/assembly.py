@@ -17,7 +17,7 @@ from isotrain.models.labels import shift_labels
 from isotrain.models.skeleton import transformer_layers
 from isotrain.parallel.split import split_model
 from isotrain.training.model import load_initial_weights, transformed_skeleton
-from isotrain.training.optimizer import build_optimizer, parameter_groups
+from isotrain.training.optimizer import parameter_groups
 
 
 def assemble(run: Run, plugins: Plugins, job: Job, restorer: Restorer | None) -> Engine:
@@ -44,7 +44,7 @@ def assemble(run: Run, plugins: Plugins, job: Job, restorer: Restorer | None) ->
 
     groups = parameter_groups(model, holdings, config.optimizer.weight_decay)
     optimizer = plugins.first("build_optimizer", groups=groups, run=run)
-    optimizer = optimizer or build_optimizer(groups, config.optimizer)
+    optimizer = optimizer or config.optimizer.build(groups)
     for group in optimizer.param_groups:
         # Each step sets its own rate, and a step that DeepSpeed takes on start must move nothing.
         if config.optimizer.lr:

@@ -1,12 +1,10 @@
-"""Builds the optimizer that DeepSpeed wraps."""
+"""Sorts the parameters into the groups that an optimizer takes."""
 
 from collections.abc import Sequence
 from typing import Any
 
-import torch
 from torch import nn
 
-from isotrain.config.sections.optimization import AdamWConfig, OptimizerConfig, SgdConfig
 from isotrain.models.holding import Holding
 
 
@@ -28,16 +26,3 @@ def parameter_groups(
             decays[0.0 if exempt else weight_decay].append(holding.parameter)
     groups = [{"params": group, "weight_decay": decay} for decay, group in decays.items() if group]
     return groups or [{"params": [], "weight_decay": weight_decay}]  # a stage may be all frozen
-
-
-def build_optimizer(
-    groups: list[dict[str, Any]], options: OptimizerConfig
-) -> torch.optim.Optimizer:
-    if isinstance(options, SgdConfig):
-        return torch.optim.SGD(groups, lr=options.lr, momentum=options.momentum)
-    assert isinstance(options, AdamWConfig)
-    if options.name == "adamw_8bit":
-        from isotrain.training.adam8bit import AdamW8bit
-
-        return AdamW8bit(groups, lr=options.lr, betas=options.betas, eps=options.eps)
-    return torch.optim.AdamW(groups, options.lr, options.betas, options.eps, fused=True)

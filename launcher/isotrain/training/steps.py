@@ -15,7 +15,6 @@ from isotrain.data.rows import Rows
 from isotrain.engine.interface import Engine
 from isotrain.job import Job, Link
 from isotrain.randomness import seed_of
-from isotrain.training.schedule import learning_rate
 
 
 class Steps:
@@ -41,7 +40,7 @@ class Steps:
     def train(self, step: int, batch: GlobalBatch) -> dict[str, Any]:
         """The step's metrics. Its `grad_norm` is not finite if the weights were left alone."""
         config, state = self._run.config, self._engine.state
-        rate = learning_rate(config.schedule, config.optimizer.lr, step)
+        rate = config.schedule.rate(config.optimizer.lr, step)
         state.set_learning_rate(rate)
         denominator = self._denominator(batch) or 1.0
         while True:

@@ -7,7 +7,7 @@ from typing import Any
 
 from isotrain.config.convert import flatten
 from isotrain.config.options import Mark
-from isotrain.config.plugins import plugin_mark, plugin_of
+from isotrain.config.plugins import plugin_mark, plugin_of, to_plain
 from isotrain.config.schema import Config
 from isotrain.config.validate import show
 from isotrain.verify import no_dropout
@@ -80,9 +80,11 @@ def suspects_in(config: Config, active: Sequence[str]) -> list[Suspect]:
         for key, value in values.items()
         if key.startswith("deepspeed.")
     ]
+    found += setting("train.precision", "fp32")
+    if (unrounded := config.optimizer.unrounded()) != config.optimizer:
+        name = f"optimizer.name={config.optimizer.name}"
+        found.append(Suspect(name, {"optimizer": to_plain(unrounded)}))
     found += [
-        *setting("train.precision", "fp32"),
-        *(setting("optimizer.name", "adamw") if config.optimizer.name == "adamw_8bit" else ()),
         *setting("train.compile", False),
         *setting("train.loss", "model"),
         *setting("train.packed_attention", "mask"),

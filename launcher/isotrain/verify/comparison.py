@@ -26,7 +26,7 @@ ROUNDED = Tolerances("rounded", loss=2e-2, norm=5e-2, weight=math.inf, update=0.
 def tolerances_for(job: Job) -> Tolerances:
     config = job.config
     modules = (plugin_of(config.plugins[name]).module for name in job.agreement.plugins)
-    exact = config.train.precision == "fp32" and config.optimizer.name != "adamw_8bit"
+    exact = config.train.precision == "fp32" and not config.optimizer.rounding
     return EXACT if exact and not any(getattr(m, "ROUNDS", False) for m in modules) else ROUNDED
 
 

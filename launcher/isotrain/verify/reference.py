@@ -16,7 +16,6 @@ from isotrain.checkpoint.catalog import checkpoint_at
 from isotrain.checkpoint.reader import CheckpointReader
 from isotrain.config.convert import saved_form
 from isotrain.config.schema import Config
-from isotrain.config.sections.optimization import AdamWConfig, SgdConfig
 from isotrain.context.manager import Plugins
 from isotrain.context.run import Run
 from isotrain.devices import ready
@@ -122,12 +121,7 @@ def _optimizer(run: Run, plugins: Plugins) -> torch.optim.Optimizer:
         for group, decay in ((decaying, options.weight_decay), (exempt, 0.0))
         if group
     ]
-    if optimizer := plugins.first("build_optimizer", groups=groups, run=run):
-        return optimizer
-    if isinstance(options, SgdConfig):
-        return torch.optim.SGD(groups, options.lr, options.momentum)
-    assert isinstance(options, AdamWConfig)
-    return torch.optim.AdamW(groups, options.lr, options.betas, options.eps)
+    return plugins.first("build_optimizer", groups=groups, run=run) or options.reference(groups)
 
 
 def _weight_gap(reference: _Reference, reader: CheckpointReader) -> WeightGap:

@@ -7,10 +7,9 @@ import torch
 
 from isotrain.config.convert import flatten
 from isotrain.config.options import Mark
-from isotrain.config.plugins import plugin_mark, plugin_of
+from isotrain.config.plugins import plugin_mark, plugin_of, to_plain
 from isotrain.config.schema import Config
 from isotrain.config.sections.cluster import ClusterConfig
-from isotrain.config.sections.optimization import AdamWConfig
 from isotrain.context.manager import Plugins
 from isotrain.data.settings import settle_seq_len
 from isotrain.errors import UserError
@@ -28,7 +27,6 @@ from isotrain.verify.variants import changed, enabled_plugins
 _SMALL_MODEL = 20_000_000  # parameters
 _ROW_TOKENS, _SHRUNKEN_ROW_TOKENS = 256, 64
 _SECONDS, _COMPILING_SECONDS = 120.0, 600.0
-_ADAM_RATES, _LOWEST_SGD_RATE = (1e-4, 1e-3), 1e-2
 _LOWEST_EPS = 1e-6  # above the rounding of an fp32 gradient
 _RANDOM = re.compile(r"(?!summary_|classifier_).*(dropout|pdrop|layerdrop|jitter)")
 
@@ -118,10 +116,8 @@ def _cluster(config: Config, request: Request, notes: list[str]) -> dict[str, An
 def _steps(config: Config, request: Request, notes: list[str]) -> dict[str, Any]:
     """Every step must move the weights well past their rounding, and the rate must vary."""
     peak, steps = config.optimizer.lr, request.steps
-    if config.optimizer.name == "sgd":
-        rate = max(peak, _LOWEST_SGD_RATE)
-    else:  # at a higher rate, Adam makes visible steps out of rounding noise
-        rate = min(max(peak, _ADAM_RATES[0]), _ADAM_RATES[1])
+    lowest, highest = config.optimizer.verify_rates
+    rate = min(max(peak, lowest), highest)
     replaced = f" (for optimizer.lr={peak:g})" if rate != peak else ""
     notes.append(f"rate: falls from {rate:g}{replaced}, with no warm-up")
     changes = {
@@ -135,7 +131,7 @@ def _steps(config: Config, request: Request, notes: list[str]) -> dict[str, Any]
         "checkpoint": {},
         "run": {"name": config.run.name, "tensorboard": False},
     }
-    if isinstance(config.optimizer, AdamWConfig) and config.optimizer.eps < _LOWEST_EPS:
+    if getattr(config.optimizer, "eps", _LOWEST_EPS) < _LOWEST_EPS:
         changes["optimizer.eps"] = _LOWEST_EPS
         notes.append(f"epsilon: {_LOWEST_EPS:g}, so that Adam makes no steps out of rounding")
     for name, section in enabled_plugins(config).items():
@@ -183,9 +179,11 @@ def _without_chance(
     changes["train.precision"] = "fp32"
     if config.train.precision not in ("fp32", "auto"):
         notes.append(f"precision: fp32, for {config.train.precision}; see --real-precision")
-    if config.optimizer.name == "adamw_8bit":
-        changes["optimizer.name"] = "adamw"
-        notes.append("optimizer: adamw, for adamw_8bit; see --real-precision")
+    if (unrounded := config.optimizer.unrounded()) != config.optimizer:
+        changes["optimizer"] = to_plain(unrounded)
+        notes.append(
+            f"optimizer: {unrounded.name}, for {config.optimizer.name}; see --real-precision"
+        )
     if "flash" in (config.model.attention or ""):
         changes["model.attention"] = "sdpa"
         notes.append(f"attention: sdpa, since {config.model.attention} has no fp32")

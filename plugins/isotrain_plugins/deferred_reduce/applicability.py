@@ -71,7 +71,7 @@ def _does_not_fit(config: Config, facts: ModelFacts) -> str | None:
     weights = trained * (4 if in_fp32 else 2) / (ranks if parallel.zero == 3 else 1)
     if facts.device == "cuda" and parallel.offloads_parameters:
         weights = 0
-    state = {"sgd": 8, "adamw_8bit": 6}.get(config.optimizer.name, 12)  # with the fp32 masters
+    state = 4 + config.optimizer.state_bytes  # with the fp32 masters
     shards = trained / ranks * (4 + state * on_device)
     gradient = 4 * trained
     needed = weights + shards + gradient

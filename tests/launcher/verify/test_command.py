@@ -279,7 +279,7 @@ def test_the_plain_loop_imports_none_of_the_engines_arithmetic():
     import isotrain.verify
 
     shared = ("engine", "parallel", "loss", "training.steps", "training.optimizer")
-    shared += ("training.schedule", "batches.loader", "batches.micro")
+    shared += ("optimization", "batches.loader", "batches.micro")
     for name in ("plain_loop.py", "reference.py"):
         source = Path(isotrain.verify.__file__).with_name(name).read_text()
         assert not [module for module in shared if f"isotrain.{module}" in source]

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from isotrain.config.options import Mark, option
+from isotrain.config.options import Mark, Member, option
 
 if TYPE_CHECKING:
     from isotrain.config.schema import Config
@@ -29,7 +29,7 @@ _SBATCH_OWN = {
 
 
 @dataclass(frozen=True)
-class ClusterConfig:
+class ClusterConfig(Member):
     name: str = option("local", "How hosts start.", mark=Mark.LAYOUT, per_host=True)
     devices: int = option(1, "Processes per host.", mark=Mark.LAYOUT, minimum=1)
     hosts: int = option(1, "Number of hosts.", mark=Mark.LAYOUT, minimum=1)
@@ -106,13 +106,6 @@ class SlurmConfig(ClusterConfig):
     def on_gpus(self) -> bool:
         """Some sites give GPUs only through `gres`."""
         return self.gpus != 0 or "gpu" in str(self.sbatch.get("gres", ""))
-
-
-CLUSTERS: dict[str, type[ClusterConfig]] = {
-    "local": ClusterConfig,
-    "ssh": SshConfig,
-    "slurm": SlurmConfig,
-}
 
 
 def split_address(address: str) -> tuple[str, int]:

@@ -1,66 +1,78 @@
-"""The `optimizer` and `schedule` groups. A `name` key selects the member."""
+"""What a member of the `optimizer` or the `schedule` group is. A `name` key selects one."""
+
+from __future__ import annotations
 
 from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
-from isotrain.config.options import option
+from isotrain.config.options import Member, option
+
+if TYPE_CHECKING:
+    import torch
 
 
 @dataclass(frozen=True)
-class OptimizerConfig:
+class Optimizer(Member):
+    """A subclass is a frozen dataclass, whose fields become `optimizer.*`."""
+
     name: str = option("adamw", "Which optimizer.")
     lr: float = option(5e-5, "Peak learning rate.", minimum=0)
     weight_decay: float = option(0.0, "Weight decay. Biases and norms do not decay.", minimum=0)
 
+    # What makes its result differ slightly between layouts, if anything does.
+    rounding: ClassVar[str | None] = None
+    # `verify` trains at a rate in this range, where steps stand clear of rounding.
+    verify_rates: ClassVar[tuple[float, float]] = (1e-4, 1e-3)
+
+    def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        """It must work element by element, since ZeRO hands it flat shards."""
+        raise NotImplementedError(f"{type(self).__name__} has no build method")
+
+    @property
+    def moments(self) -> int:
+        """How many numbers it keeps for each trained weight."""
+        return 2
+
+    @property
+    def state_bytes(self) -> float:
+        """What those take on the device. A checkpoint holds them in fp32."""
+        return 4 * self.moments
+
+    def unrounded(self) -> Optimizer:
+        """What `verify` runs in its place, if `rounding` is set."""
+        return self
+
+    def reference(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        """The optimizer of `verify`'s plain loop."""
+        return self.build(groups)
+
+    def notes(self, config: Any, device: str) -> list[str]:
+        """Lines to show at the start."""
+        return []
+
 
 @dataclass(frozen=True)
-class AdamWConfig(OptimizerConfig):
-    betas: tuple[float, float] = option((0.9, 0.999), "Adam's decay rates.", minimum=0, below=1)
-    eps: float = option(1e-8, "Adam's epsilon.", above=0)
+class Schedule(Member):
+    """A subclass is a frozen dataclass, whose fields become `schedule.*`."""
 
-
-@dataclass(frozen=True)
-class SgdConfig(OptimizerConfig):
-    momentum: float = option(0.0, "SGD's momentum.", minimum=0, below=1)
-
-
-@dataclass(frozen=True)
-class ScheduleConfig:
     name: str = option("cosine", "Which learning-rate schedule.")
     warmup_steps: int = option(0, "Steps of linear warm-up from 0.", minimum=0)
 
+    def rate(self, peak: float, step: int) -> float:
+        """The rate that a step (from 1) applies. With a warm-up, the first step's is its lowest."""
+        done = step - 1
+        if done < self.warmup_steps:
+            return peak * done / self.warmup_steps
+        return self.after_warmup(peak, done - self.warmup_steps)
 
-_STRETCH = "Stretch the schedule over this many steps. Set when added steps would have a rate of 0."
+    def after_warmup(self, peak: float, done: int) -> float:
+        """The rate once `done` steps have followed the warm-up."""
+        raise NotImplementedError(f"{type(self).__name__} has no after_warmup method")
 
+    def settled(self, steps: int) -> Self:
+        """With its open lengths fixed, so that extending the run later does not move the curve."""
+        return self
 
-@dataclass(frozen=True)
-class DecayConfig(ScheduleConfig):
-    min_lr: float = option(0.0, "The learning rate at the end of the decay, and after.", minimum=0)
-    decay_steps: int | None = option(
-        None, "Steps until `min_lr`, warm-up included. Default: the run's first length.", minimum=1
-    )
-    stretch_steps: int | None = option(None, _STRETCH, minimum=1)
-
-
-@dataclass(frozen=True)
-class WsdConfig(ScheduleConfig):
-    min_lr: float = option(0.0, "The learning rate at the end of the decay, and after.", minimum=0)
-    decay_steps: int | None = option(
-        None, "Length of the final decay. Default: a tenth of the run's first length.", minimum=1
-    )
-    stable_steps: int | None = option(
-        None, "Steps at the peak. Default: the rest of the run's first length.", minimum=0
-    )
-    stretch_steps: int | None = option(None, _STRETCH, minimum=1)
-
-
-OPTIMIZERS: dict[str, type[OptimizerConfig]] = {
-    "adamw": AdamWConfig,
-    "adamw_8bit": AdamWConfig,
-    "sgd": SgdConfig,
-}
-SCHEDULES: dict[str, type[ScheduleConfig]] = {
-    "cosine": DecayConfig,
-    "linear": DecayConfig,
-    "constant": ScheduleConfig,
-    "wsd": WsdConfig,
-}
+    def stretched(self, steps: int) -> Self:
+        """For a run that is extended to `steps`, and would learn nothing more as it stands."""
+        return self

@@ -1,0 +1,1 @@
+"""The built-in optimizers and schedules. Loading a member imports no torch."""
