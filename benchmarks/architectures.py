@@ -127,17 +127,21 @@ def page(results: Results) -> str:
             groups[tuple(MARKS[cells[title][:5]] for title in list(LAYOUTS)[1:])].append(name)
     trains = sum(map(len, groups.values()))
     introduction = (
-        f"Every causal architecture of transformers {version('transformers')} was tried on CPU "
-        "with [`verify`](verify.md), from its full-size default config, with random weights. "
+        "That checks your own model and layout. For the table, "
+        "`benchmarks/architectures.py` ran [`verify`](verify.md) on the CPU for every causal "
+        f"architecture of transformers {version('transformers')}, from its full-size default "
+        "config with random weights. The script lists the few settings that it adds. "
         f"Of the {len(built)} that transformers can build, {trains} "
-        f"({trains / len(built):.0%}) train as the plain PyTorch loop does. A dash means that "
-        'the option is refused before launch, with its reason. "seed" marks a mismatch with the '
-        "default seed and [a match with the next](verify.md#finding-the-fault). "
-        "To try your own model and layout, "
-        "run `isotrain verify` on your recipe. `python benchmarks/architectures.py` writes this "
-        "page, and lists the few settings that it adds to incomplete defaults."
+        f"({trains / len(built):.0%}) train as the plain PyTorch loop does."
     )
-    lines = ["# Supported models", "", textwrap.fill(introduction, 100, break_on_hyphens=False), ""]
+    legend = (
+        'A dash means that the option is refused before launch. "seed" marks a mismatch with the '
+        "default seed and [a match with the next](verify.md#finding-the-fault)."
+    )
+    command = "isotrain verify model.name=Qwen/Qwen3-8B data.train=notes.txt data.pack=true"
+    lines = ["# Supported models", "", "```console", command, "```", ""]
+    for paragraph in (introduction, legend):
+        lines += [textwrap.fill(paragraph, 100, break_on_hyphens=False), ""]
     lines += [f"| {' | '.join(list(LAYOUTS)[1:])} | model types |", "|---" * len(LAYOUTS) + "|"]
     for marks, names in sorted(groups.items(), reverse=True):
         lines.append(f"| {' | '.join(marks)} | {', '.join(names)} |")
