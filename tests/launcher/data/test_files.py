@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 
 from isotrain import UserError
 from isotrain.data.builtin_shapes import BUILTIN_SHAPES
-from isotrain.data.files import json_records, records
+from isotrain.data.files import decoding, json_records, records
 from support.corpus import prepared, texts
 
 PAIRS = [
@@ -149,6 +149,25 @@ def test_western_letters_in_a_row_are_still_windows_1252(tmp_path):
     assert texts(read(tmp_path, "a.txt", text.encode("cp1252")).train) == [text + "<|eos|>"]
 
 
+@pytest.mark.parametrize("text", ["£5£5", "éé", "# coding: cp1252\né", "plain words. " * 999 + "→"])
+def test_valid_utf8_is_never_taken_for_another_encoding(tmp_path, text):
+    (tmp_path / "a.txt").write_bytes(text.encode())
+    assert decoding.read_text(tmp_path / "a.txt", "a.txt") == text
+
+
+@pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
+def test_the_first_accent_may_come_after_many_blocks(tmp_path, encoding):
+    text = "plain words\n" * (decoding.BLOCK // 4) + "Un café, s'il vous plaît.\n"
+    (tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    assert decoding.read_text(tmp_path / "a.txt", "a.txt") == text
+
+
+def test_a_bad_byte_far_into_a_file_is_refused_with_its_line(tmp_path):
+    (tmp_path / "a.txt").write_bytes("日本\n".encode() * decoding.BLOCK + b"\xe6\x97")
+    with pytest.raises(UserError, match=rf"a\.txt, line {decoding.BLOCK + 1}: 0xe697 is not valid"):
+        decoding.read_text(tmp_path / "a.txt", "a.txt")
+
+
 GOOD = '{"text": "a"}\n'
 BROKEN = [
     ("a.jsonl", GOOD + '{"text": "b"\n' + GOOD, "line 2: .*not valid JSON"),
@@ -175,6 +194,7 @@ BROKEN = [
     ("a.txt", "é\n".encode() * 3 + b"\xe9 \n", "line 4: 0xe9 is not valid utf-8"),
     ("a.txt", "a\nb".encode("utf-16")[:-1], "line 2: .*not valid utf-16"),
     ("a.txt", bytes(range(256)) * 16, "not text"),
+    ("a.txt", bytes(4096), "these bytes are not valid"),
     ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
     ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "cut short"),
     ("a.parquet", "PAR1 and no more", "cannot read it as Parquet"),

@@ -1,11 +1,12 @@
 """The things that data comes from, behind one interface: files, and text that ships with Python."""
 
+import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Protocol
+from typing import Any, Protocol
 
 import xxhash
 
@@ -93,14 +94,14 @@ class _File:
         return "row" if self.format == "parquet" else "line"
 
     def digest(self) -> str:
-        digest = xxhash.xxh3_128(f"{self.format} {self.format_chosen} {self.encoding}\n".encode())
+        digest: Any = xxhash.xxh3_128(
+            f"{self.format} {self.format_chosen} {self.encoding}\n".encode()
+        )
         try:
             with self.path.open("rb") as file:
-                while block := file.read(BLOCK):
-                    digest.update(block)
+                return hashlib.file_digest(file, lambda: digest).hexdigest()
         except OSError as error:
             raise UserError(f"{self.name}: cannot read it: {error.strerror}.") from error
-        return digest.hexdigest()
 
     def _find_encoding(self, remark: Remark) -> str:
         encoding = find_encoding(self.path, self.name, self.encoding)
