@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 from isotrain.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from isotrain.api import RunResult, train
     from isotrain.attention.boundaries import Boundaries
     from isotrain.batches.collate import MicroBatch
     from isotrain.config.options import Mark, option
@@ -22,6 +21,7 @@ if TYPE_CHECKING:
     from isotrain.data.shapes import Shape
     from isotrain.engine.reduction import GradientShards, Span
     from isotrain.errors import IsotrainError, PluginError, RunFailed, RunStopped, UserError
+    from isotrain.flow import RunResult, train
     from isotrain.job import Check, ModelFacts, NotNeeded
     from isotrain.models.seeding import seeded_normal, seeded_uniform
     from isotrain.models.skeleton import transformer_layers
@@ -76,7 +76,7 @@ __all__ = [
 ]
 
 _HOMES = {
-    "api": ("RunResult", "train"),
+    "flow": ("RunResult", "train"),
     "attention.boundaries": ("Boundaries",),
     "batches.collate": ("MicroBatch",),
     "config.options": ("Mark", "option"),

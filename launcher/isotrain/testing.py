@@ -9,9 +9,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import Any
 
-from isotrain.api import RunResult, train
 from isotrain.compose.compose import compose
 from isotrain.errors import UserError
+from isotrain.flow import RunResult, train
 from isotrain.verify.check import check, open_bench
 from isotrain.verify.request import Request
 

@@ -59,8 +59,8 @@ class Launcher:
             )
         else:
             self._child = workers.Child(
-                f"{__name__}:_be_launcher",
-                "",
+                _be_launcher,
+                None,
                 *(arguments, cwd, namespace),
                 output=tuple(file.fileno() for file in self._output),
                 environment=env,

@@ -164,10 +164,11 @@ class _Sweep:
         return not self.sweeper.optimizes or (len(self.jobs) > 1 and len(reasons) == 1)
 
     def train(self, job: _Job, config: Config) -> None:
+        from isotrain.flow import attempt
         from isotrain.launch.run import launch
 
         try:
-            _, summary = launch(config)
+            _, summary = launch(config, attempt)
             job.status, job.eval_loss = "finished", summary.get("eval_loss")
         except RunStopped as error:
             job.status = "stopped"

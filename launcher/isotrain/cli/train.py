@@ -41,7 +41,7 @@ def main(arguments: list[str]) -> int:
 
         return sweep(overrides)
     else:
-        from isotrain.api import train
+        from isotrain.flow import train
 
         train(overrides)
     return 0

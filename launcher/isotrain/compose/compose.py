@@ -16,7 +16,7 @@ from isotrain.config.schema import Config
 from isotrain.config.validate import Problem, show
 from isotrain.context.manager import check_plugins
 from isotrain.errors import UserError
-from isotrain.launch.seats import sized
+from isotrain.launch.nodes import sized
 
 # Hydra's settings that would be ignored, with what to use.
 _NOT_HYDRAS = {

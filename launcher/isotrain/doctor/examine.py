@@ -8,7 +8,6 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from importlib import metadata
 from pathlib import Path
-from typing import Any
 
 from isotrain import machine
 from isotrain.errors import IsotrainError
@@ -39,15 +38,25 @@ class Findings:
 def examine() -> Findings:
     device, gpus, checks = "cpu", 0, [_driver()]
     try:
-        gpus, found = workers.call(
-            "isotrain.doctor.kernels:examine", stdout=2, seconds=_KERNEL_SECONDS
-        )
+        gpus, found = workers.call(_try_kernels, stdout=2, seconds=_KERNEL_SECONDS)
     except IsotrainError as error:
         checks.append(Check("torch", False, str(error)))
     else:
         device = "cuda" if gpus else "cpu"
         checks += [found[0], _collectives(device, gpus or _CPU_RANKS), *found[1:]]
     return Findings(device, _versions(), checks)
+
+
+def _try_kernels() -> tuple[int, list[Check]]:
+    from isotrain.doctor import kernels  # Only the worker imports torch.
+
+    return kernels.examine()
+
+
+def _try_collectives(rank: int, ranks: int, device: str, store: Path) -> Check:
+    from isotrain.doctor import collectives
+
+    return collectives.examine(rank, ranks, device, store)
 
 
 def _versions() -> dict[str, str | None]:
@@ -78,13 +87,12 @@ def _driver() -> Check:
 def _collectives(device: str, ranks: int) -> Check:
     with tempfile.TemporaryDirectory() as folder, ThreadPoolExecutor(ranks) as pool:
 
-        def rank(number: int) -> Any:
+        def rank(number: int) -> Check:
             arguments = (number, ranks, device, Path(folder) / "store")
-            target = "isotrain.doctor.collectives:examine"
-            return workers.call(target, *arguments, stdout=2, seconds=_COLLECTIVE_SECONDS)
+            return workers.call(_try_collectives, *arguments, stdout=2, seconds=_COLLECTIVE_SECONDS)
 
         try:
-            found: list[Check] = list(pool.map(rank, range(ranks)))
+            found = list(pool.map(rank, range(ranks)))
         except IsotrainError as error:
             return Check("collectives", False, str(error).splitlines()[-1])
     return next((check for check in found if not check.ok), found[0])

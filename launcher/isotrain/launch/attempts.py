@@ -5,7 +5,8 @@ from collections.abc import Callable
 from isotrain.launch import workers
 from isotrain.launch.failures import Failed, Failure
 from isotrain.launch.follower import follow
-from isotrain.launch.leader import Launcher, Result, lead
+from isotrain.launch.host import Launcher, Result
+from isotrain.launch.leader import lead
 from isotrain.launch.progress import Display
 from isotrain.runs import folder as run_folder
 
@@ -37,9 +38,9 @@ class Restarts:
                 display.note(f"Restart {self._used} of {self._limit}.")
 
 
-def take_seat(launcher: Launcher, restarts: Restarts) -> Result:
+def run_host(launcher: Launcher, restarts: Restarts) -> Result:
     """Raises `Failed`, or a UserError if the folder cannot be had."""
-    if launcher.seat.index:
+    if launcher.node.rank:
         with run_folder.scratch(launcher.folder):
             workers.warm_up()
             return restarts.run(lambda: follow(launcher, restarts.allow), launcher.display)

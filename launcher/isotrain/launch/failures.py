@@ -43,7 +43,7 @@ class Failed(Exception):
         super().__init__(failure.message)
         self.failure = failure
         self.again = again  # another attempt follows
-        self.relayed = relayed  # seat 0 told us, and so tells its user too
+        self.relayed = relayed  # host 0 told us, and so tells its user too
 
 
 def stopped(folder: Path | str, detail: str) -> Failure:

@@ -1,4 +1,4 @@
-"""One attempt at a run, from any seat but 0: check, report, and do as seat 0 says."""
+"""One attempt at a run, from any node but 0: check, report, and do as host 0 says."""
 
 import contextlib
 import dataclasses
@@ -13,7 +13,7 @@ from isotrain.job import Job
 from isotrain.launch import failures, handshake, network, workers
 from isotrain.launch.failures import Failed, Failure
 from isotrain.launch.hangs import Standing
-from isotrain.launch.leader import Launcher, Result
+from isotrain.launch.host import Finish, Launcher, Prepare, Result, RunRank
 from isotrain.launch.network import Peer
 from isotrain.launch.ranks import Event, Inbox, LocalRanks, Start
 from isotrain.launch.signals import Interrupted
@@ -24,10 +24,11 @@ _REPORT_SECONDS = 1.0  # between reports of where the ranks stand
 
 
 def follow(launcher: Launcher, may_restart: Callable[[Failure], bool]) -> Result:
-    """Raises `Failed`. Seat 0 decides on a restart, unless it is seat 0 that was lost."""
-    follower = _Follower(launcher, may_restart)
+    """Raises `Failed`. Node 0 decides on a restart, unless it is host 0 that was lost."""
+    follower = Follower(launcher, may_restart)
     try:
-        return follower.attempt()
+        launcher.attempt(follower)
+        return Result(follower.summary, "The run is finished. Its model is on host 0.")
     except Interrupted:
         failure = failures.stopped(launcher.folder, "with nothing to save")
         follower.give_up(failure, wait=False)
@@ -39,7 +40,7 @@ def follow(launcher: Launcher, may_restart: Callable[[Failure], bool]) -> Result
     raise Failed(failure)
 
 
-class _Follower:
+class Follower:
     def __init__(self, launcher: Launcher, may_restart: Callable[[Failure], bool]) -> None:
         self._launcher = launcher
         self._may_restart = may_restart
@@ -50,24 +51,29 @@ class _Follower:
         self._closed = threading.Event()
         self._caller = threading.Thread(target=self._call, daemon=True)
         self._last_failure: Failure | None = None
+        self._start: Event = {}
+        self.summary: Event = {}
 
-    def attempt(self) -> Result:
+    def check(self, prepare: Prepare) -> Job | None:
         launcher = self._launcher
         with launcher.signals.interruptible():
             self._caller.start()
-            job = launcher.prepare(launcher.config, launcher.folder)
+            job = launcher.prepare(prepare, launcher.config)
             leader = self._await_leader()
             event = self._offer(leader, job)
-            if event["type"] == "rules":  # the run is older than this host could see
+            if event["type"] == "rules":  # The run is older than this host could see.
                 model = dataclasses.replace(launcher.config.model, rules=event["rules"])
-                config = dataclasses.replace(launcher.config, model=model)
-                job = launcher.prepare(config, launcher.folder)
+                job = launcher.prepare(prepare, dataclasses.replace(launcher.config, model=model))
                 event = self._offer(leader, job)
-        if event["type"] == "start":
-            self._train(leader, handshake.accept(job, event["terms"]), event)
-            with launcher.signals.interruptible():
-                event = self._await("end")
-        return Result(event["summary"], "The run is finished. Its model is on host 0.")
+        if event["type"] == "end":
+            self.summary = event["summary"]
+            return None
+        self._start = event
+        return handshake.accept(job, event["terms"])
+
+    def export(self, finish: Finish, job: Job) -> None:
+        with self._launcher.signals.interruptible():
+            self.summary = self._await("end")["summary"]
 
     def give_up(self, failure: Failure, wait: bool) -> None:
         with contextlib.suppress(Interrupted):
@@ -84,19 +90,19 @@ class _Follower:
             self._leader.close(4)
 
     def _call(self) -> None:
-        """Reach seat 0 in the background, however much later it starts."""
-        seat = self._launcher.seat
+        """Reach host 0 in the background, however much later it starts."""
+        node = self._launcher.node
         hello = {
             "type": "hello",
-            "seat": seat.index,
+            "node": node.rank,
             **handshake.introduction(self._launcher.config),
         }
         while not self._closed.is_set():
             try:
-                port = seat.port
-                if seat.port_in_store:
-                    port = workers.call("isotrain.launch.network:exchange_port", None)
-                connection = socket.create_connection((seat.host, port), timeout=5)
+                port = node.port
+                if node.port_in_store:
+                    port = workers.call(network.exchange_port, None)
+                connection = socket.create_connection((node.host, port), timeout=5)
                 if connection.getsockname() == connection.getpeername():
                     connection.close()  # TCP can connect a free local port to itself
                     continue
@@ -112,14 +118,14 @@ class _Follower:
                 return
 
     def _await_leader(self) -> Peer:
-        seat = self._launcher.seat
+        node = self._launcher.node
         self._caller.join(min(2, self._timeout))
         if self._leader is None:
-            self._launcher.display.note(f"Waiting for host 0 at {seat.host}:{seat.port}.")
+            self._launcher.display.note(f"Waiting for host 0 at {node.host}:{node.port}.")
             self._caller.join(self._timeout)
         if self._leader is None:
             message = (
-                f"Could not reach host 0 at {seat.host}:{seat.port} within cluster.timeout="
+                f"Could not reach host 0 at {node.host}:{node.port} within cluster.timeout="
                 f"{self._timeout:g} seconds ({self._obstacle}). Start it, and check "
                 "cluster.address and the firewall."
             )
@@ -150,10 +156,10 @@ class _Follower:
         return event
 
     def _loss(self, event: Event) -> Failed:
-        seat = self._launcher.seat
+        node = self._launcher.node
         if not event["peer"].greeted:
             message = (
-                f"What listens at {seat.host}:{seat.port} did not answer as host 0 of an Isotrain "
+                f"What listens at {node.host}:{node.port} did not answer as host 0 of an Isotrain "
                 "run. Choose a free port in cluster.address."
             )
             return Failed(Failure(message, final=True))
@@ -163,13 +169,14 @@ class _Follower:
         failure = Failure(message)
         return Failed(failure, not self._launcher.signals.requested and self._may_restart(failure))
 
-    def _train(self, leader: Peer, job: Job, order: Event) -> None:
-        launcher = self._launcher
+    def launch_ranks(self, run_rank: RunRank, job: Job) -> None:
+        launcher, leader, order = self._launcher, self._start["peer"], self._start
         # Over loopback we are on host 0's machine, and must use the interface that it uses.
         beside = network.is_loopback(leader.local_address)
         start = Start(
+            run_rank,
             job,
-            launcher.seat.places(job.config, order["neighbours"]),
+            launcher.node.places(job.config, order["neighbours"]),
             store_host=leader.remote_address,
             store_port=order["store_port"],
             environment=network.gloo_environment(

@@ -22,7 +22,7 @@ import traceback
 from collections.abc import Callable
 from dataclasses import dataclass
 from multiprocessing.connection import Connection
-from typing import Any, NoReturn
+from typing import NoReturn
 
 NUMBER = struct.Struct("q")  # on a child's status pipe: its pid, then its exit code
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
@@ -33,18 +33,12 @@ _PR_SET_PDEATHSIG = 1
 class Task:
     """What a child runs, and the caller's surroundings that it takes on first."""
 
-    target: str  # called with the channel, the extra descriptors and the arguments
+    target: bytes  # a pickled function of the channel, the extra descriptors and the arguments
     arguments: bytes  # pickled apart, since loading them may need `path` and `cwd`
     cwd: str
     environment: dict[str, str]
     path: list[str]
     cores: set[int] | None
-
-
-def resolve(target: str) -> Callable[..., Any]:
-    module, _, name = target.partition(":")
-    function: Callable[..., Any] = getattr(importlib.import_module(module), name)
-    return function
 
 
 def kill_group(pid: int) -> None:
@@ -192,7 +186,7 @@ def _be_child(server: int, fds: list[int], defaults: dict[str, str]) -> NoReturn
         except (EOFError, ConnectionError):
             os._exit(1)  # the caller was interrupted while it waited for the imports
         _take_on(task, defaults)
-        resolve(task.target)(channel, extra, task.arguments)
+        pickle.loads(task.target)(channel, extra, task.arguments)
         code = 0
         atexit._run_exitfuncs()
     except SystemExit as exit:
@@ -219,9 +213,3 @@ def _take_on(task: Task, defaults: dict[str, str]) -> None:
     tempfile.tempdir = None
     if task.cores and sys.platform == "linux":
         os.sched_setaffinity(0, task.cores)
-
-
-def load_call(arguments: bytes) -> tuple[Callable[..., Any], tuple[Any, ...]]:
-    """The function and the arguments that a caller pickled as `(target, args)`."""
-    target, args = pickle.loads(arguments)
-    return resolve(target), args

@@ -1,63 +1,35 @@
-"""One attempt at a run, from seat 0: check, agree, train, export."""
+"""One attempt at a run, from host 0: check, agree, train, export."""
 
 import contextlib
 import dataclasses
 import re
 from collections.abc import Callable
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 from isotrain.config.convert import saved_text
-from isotrain.config.schema import Config
 from isotrain.errors import IsotrainError
 from isotrain.job import Job
 from isotrain.launch import failures, handshake, network, workers
 from isotrain.launch.failures import Failed, Failure
-from isotrain.launch.progress import Display
+from isotrain.launch.host import Finish, Launcher, Prepare, Result, RunRank
 from isotrain.launch.ranks import LocalRanks, Start
-from isotrain.launch.seats import Seat
-from isotrain.launch.signals import Interrupted, StopSignals
+from isotrain.launch.signals import Interrupted
 from isotrain.launch.supervise import Supervisor
 from isotrain.launch.team import Team
 from isotrain.runs import folder as run_folder
 
-PREPARE = "isotrain.preflight.prepare:prepare"
-FINISH = "isotrain.export.finish:finish"
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
-
-
-def prepare_in_a_worker(config: Config, folder: Path) -> Job:
-    job: Job = workers.call(PREPARE, config, folder, stdout=2)  # our stdout is for results
-    return job
-
-
-@dataclass(frozen=True)
-class Launcher:
-    """What stays the same over the attempts of one launch."""
-
-    config: Config
-    folder: Path
-    seat: Seat
-    signals: StopSignals
-    display: Display
-    listening: Callable[[int], None] | None = None  # told seat 0's port
-    prepare: Callable[[Config, Path], Job] = prepare_in_a_worker
-
-
-@dataclass(frozen=True)
-class Result:
-    summary: dict[str, Any]
-    report: str  # for stdout
 
 
 def lead(launcher: Launcher, lock: int, may_restart: Callable[[Failure], bool]) -> Result:
     """Raises `Failed`, after telling the other hosts why and whether they go again."""
-    team = Team(launcher.config, launcher.seat, launcher.display, launcher.listening)
+    team = Team(launcher.config, launcher.node, launcher.display, launcher.listening)
+    leader = Leader(launcher, team, lock)
     verdict: dict[str, Any] | None = None
     try:
         try:
-            result = _attempt(launcher, team, lock)
+            launcher.attempt(leader)
+            result = Result(run_folder.read_summary(launcher.folder), leader.report)
         except Interrupted:
             failure = failures.stopped(launcher.folder, "with nothing to save")
         except IsotrainError as error:
@@ -74,44 +46,53 @@ def lead(launcher: Launcher, lock: int, may_restart: Callable[[Failure], bool]) 
         team.disband(verdict)
 
 
-def _attempt(launcher: Launcher, team: Team, lock: int) -> Result:
-    folder, display = launcher.folder, launcher.display
-    with launcher.signals.interruptible():
-        team.open()
-        try:
-            job = launcher.prepare(launcher.config, folder)
-            team.gather(job)
-        except (IsotrainError, Failed):
-            with contextlib.suppress(Interrupted):  # the error matters more than the signal
-                team.await_latecomers()
-            raise
-    for note in job.notes:
-        display.note(note)
-    model = folder / "model"
-    if job.done_steps >= job.agreement.steps and run_folder.is_complete(folder):
-        more = f" A larger train.steps with run.dir={folder} extends it."
-        report = (
-            f"This run is finished, after {job.done_steps} steps."
-            f"{more if job.agreement.checkpoint else ''}\nThe model is in {model}"
-        )
-        return Result(run_folder.read_summary(folder), report)
+class Leader:
+    """The `Host` that holds the run's folder and decides for all."""
 
-    run_folder.begin(folder, saved_text(job.config))
-    _train(launcher, job, team, lock)
-    with launcher.signals.interruptible():
-        sample = workers.call(FINISH, job, stdout=2)
-    run_folder.complete(folder)
-    report = f"The model is in {model}"
-    if sample:  # a young model also writes control characters, which a terminal would obey
-        report = f"{_CONTROL.sub(chr(0xFFFD), sample)}\n\n{report}"
-    return Result(run_folder.read_summary(folder), report)
+    def __init__(self, launcher: Launcher, team: Team, lock: int) -> None:
+        self._launcher = launcher
+        self._team = team
+        self._lock = lock
+        self.report = f"The model is in {launcher.folder / 'model'}"
+
+    def check(self, prepare: Prepare) -> Job | None:
+        launcher, team = self._launcher, self._team
+        with launcher.signals.interruptible():
+            team.open()
+            try:
+                job = launcher.prepare(prepare, launcher.config)
+                team.gather(job)
+            except (IsotrainError, Failed):
+                with contextlib.suppress(Interrupted):  # The error matters more than the signal.
+                    team.await_latecomers()
+                raise
+        for note in job.notes:
+            launcher.display.note(note)
+        if job.done_steps < job.agreement.steps or not run_folder.is_complete(launcher.folder):
+            return job
+        finished = f"This run is finished, after {job.done_steps} steps."
+        if job.agreement.checkpoint:
+            finished += f" A larger train.steps with run.dir={launcher.folder} extends it."
+        self.report = f"{finished}\n{self.report}"
+        return None
+
+    def launch_ranks(self, run_rank: RunRank, job: Job) -> None:
+        run_folder.begin(self._launcher.folder, saved_text(job.config))
+        _train(self._launcher, run_rank, job, self._team, self._lock)
+
+    def export(self, finish: Finish, job: Job) -> None:
+        with self._launcher.signals.interruptible():
+            sample = workers.call(finish, job, stdout=2)
+        run_folder.complete(self._launcher.folder)
+        if sample:  # A young model also writes control characters, which a terminal would obey.
+            self.report = f"{_CONTROL.sub(chr(0xFFFD), sample)}\n\n{self.report}"
 
 
-def _train(launcher: Launcher, job: Job, team: Team, lock: int) -> None:
-    seat = launcher.seat
+def _train(launcher: Launcher, run_rank: RunRank, job: Job, team: Team, lock: int) -> None:
+    node = launcher.node
     address = team.own_address()
     # Bound here and handed to rank 0, the port is never free for another run to take.
-    with network.listen(seat.host, 0) as listener:
+    with network.listen(node.host, 0) as listener:
         bound, port = listener.getsockname()[:2]
         terms = handshake.terms(job) if team.peers else {}
         for index, peer in team.peers.items():
@@ -126,8 +107,9 @@ def _train(launcher: Launcher, job: Job, team: Team, lock: int) -> None:
                 }
             )
         start = Start(
+            run_rank,
             job,
-            seat.places(job.config, team.neighbours(0)),
+            node.places(job.config, team.neighbours(0)),
             store_host="127.0.0.1" if bound in ("::", "0.0.0.0") else bound,
             store_port=port,
             environment=network.gloo_environment(address),

@@ -4,6 +4,7 @@ import dataclasses
 import faulthandler
 import json
 import os
+import pickle
 import signal
 import struct
 import tempfile
@@ -153,7 +154,7 @@ def rank_main(channel: Connection, fds: list[int], arguments: bytes) -> None:
     board = Board(fds[0])
     faulthandler.enable()
     faulthandler.register(DUMP_STACK, file=board.fd)
-    run_rank, (job, place, meeting, title, log) = forkserver.load_call(arguments)
+    run_rank, (job, place, meeting, title, log) = pickle.loads(arguments)
     link = RankLink(channel, board, place, meeting, fds[1] if place.rank == 0 else -1)
     forkserver.catch_stop_signals(link.catch_signal)
     try:

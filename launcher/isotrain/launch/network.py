@@ -23,7 +23,7 @@ class Peer:
     """
 
     def __init__(self, connection: socket.socket, inbox: Inbox, timeout: float) -> None:
-        self.index: int | None = None  # its seat, once it has said
+        self.index: int | None = None  # its node, once it has said
         self.local_address: str = connection.getsockname()[0]
         self.remote_address: str = connection.getpeername()[0]
         self.greeted = False
@@ -133,7 +133,7 @@ def gloo_environment(address: str) -> dict[str, str]:
 
 
 def exchange_port(port: int | None) -> int:
-    """Post seat 0's port in torchrun's store, or with None wait for it. Runs in a worker."""
+    """Post host 0's port in torchrun's store, or with None wait for it. Runs in a worker."""
     from datetime import timedelta
 
     from torch.distributed import TCPStore

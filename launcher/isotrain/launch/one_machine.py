@@ -6,24 +6,24 @@ import threading
 from collections.abc import Iterator
 from dataclasses import replace
 
-from isotrain.launch.attempts import Restarts, take_seat
+from isotrain.launch.attempts import Restarts, run_host
 from isotrain.launch.failures import Failed
 from isotrain.launch.follower import follow
-from isotrain.launch.leader import Launcher, Result
+from isotrain.launch.host import Launcher, Result
+from isotrain.launch.nodes import Node
 from isotrain.launch.progress import Display
-from isotrain.launch.seats import Seat
 from isotrain.launch.signals import StopSignals
 
 
-def take_all_seats(first: Launcher) -> Result:
+def run_all_hosts(first: Launcher) -> Result:
     """Host 0 runs here, and each other host in a thread that starts once host 0 listens."""
     config, hosts = first.config, first.config.cluster.hosts
     threads: list[threading.Thread] = []
 
     def take_part(index: int, port: int) -> None:
         own = replace(config, cluster=replace(config.cluster, host_rank=index))
-        seat, quiet = Seat(index, hosts, port=port), Display(quiet=True)
-        launcher = Launcher(own, first.folder, seat, StopSignals(), quiet, prepare=first.prepare)
+        node, quiet = Node(index, hosts, port=port), Display(quiet=True)
+        launcher = replace(first, config=own, node=node, signals=StopSignals(), display=quiet)
         with contextlib.suppress(Failed):  # host 0 reports it, and starts the others anew
             follow(launcher, may_restart=lambda failure: False)
 
@@ -33,8 +33,8 @@ def take_all_seats(first: Launcher) -> Result:
             threads[-1].start()
 
     try:
-        leader = replace(first, seat=Seat(0, hosts), listening=start_others)
-        return take_seat(leader, Restarts(config.cluster.restarts))
+        leader = replace(first, node=Node(0, hosts), listening=start_others)
+        return run_host(leader, Restarts(config.cluster.restarts))
     finally:
         for thread in threads:
             thread.join(30)

@@ -10,11 +10,11 @@ from isotrain.config.convert import from_dict, to_dict
 from isotrain.config.schema import Config
 from isotrain.config.sections.cluster import ClusterConfig
 from isotrain.errors import IsotrainError, UserError
-from isotrain.launch.attempts import Restarts, take_seat
+from isotrain.launch.attempts import Restarts, run_host
 from isotrain.launch.failures import Failed, Failure
-from isotrain.launch.leader import Launcher, Result
+from isotrain.launch.host import Attempt, Launcher, Result
+from isotrain.launch.nodes import Node
 from isotrain.launch.progress import Display
-from isotrain.launch.seats import Seat
 from isotrain.launch.signals import StopSignals
 from isotrain.version import __version__
 
@@ -33,7 +33,8 @@ def write_order(config: Config, folder: Path, workdir: str) -> Order:
 
 def carry_out(
     order: Order,
-    seat: Seat,
+    attempt: Attempt,
+    node: Node,
     signals: StopSignals,
     display: Display,
     *,
@@ -41,10 +42,10 @@ def carry_out(
     listening: Callable[[int], None] | None = None,
 ) -> Verdict:
     try:
-        config = _read_order(order, seat)
+        config = _read_order(order, node)
         folder = Path(str(config.run.dir)).expanduser()
-        launcher = Launcher(config, folder, seat, signals, display, listening)
-        return {"result": dataclasses.asdict(take_seat(launcher, Restarts(restarts)))}
+        launcher = Launcher(config, folder, attempt, signals, display, node, listening)
+        return {"result": dataclasses.asdict(run_host(launcher, Restarts(restarts)))}
     except IsotrainError as error:
         failure = Failure.of(error)
     except Failed as failed:
@@ -58,7 +59,7 @@ def read_verdict(verdict: Verdict) -> Result:
     return Result(**verdict["result"])
 
 
-def _read_order(order: Order, seat: Seat) -> Config:
+def _read_order(order: Order, node: Node) -> Config:
     if order["version"] != __version__:
         raise UserError(
             f"Isotrain {__version__} was started by {order['version']}. "
@@ -71,5 +72,5 @@ def _read_order(order: Order, seat: Seat) -> Config:
             f"Cannot enter the working directory {order['workdir']}: {error.strerror}. "
             "Create it there; with cluster=ssh, cluster.workdir names another."
         ) from None
-    order["config"]["cluster"]["host_rank"] = seat.index
+    order["config"]["cluster"]["host_rank"] = node.rank
     return from_dict(order["config"])

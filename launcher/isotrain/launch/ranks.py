@@ -20,14 +20,14 @@ from isotrain.job import Job, Place
 from isotrain.launch import failures
 from isotrain.launch.failures import Failure
 from isotrain.launch.hangs import Standing, innermost_frame
-from isotrain.launch.link import DUMP_STACK, STARTING, Board, Meeting
+from isotrain.launch.host import RunRank
+from isotrain.launch.link import DUMP_STACK, STARTING, Board, Meeting, rank_main
 from isotrain.launch.secrets import find_secrets, redact
 from isotrain.launch.workers import Child
 
 Event = dict[str, Any]
 Inbox = SimpleQueue[Event]
 
-RUN_RANK = "isotrain.rank:run_rank"
 _IMPORT_SECONDS = 300.0  # a rank that is not forked warm may need this long to say its first word
 _TORCH_MARGIN = 120.0  # torch must give up after we do, since only we can name the culprit
 
@@ -36,6 +36,7 @@ _TORCH_MARGIN = 120.0  # torch must give up after we do, since only we can name 
 class Start:
     """What a launcher needs to start its ranks, once the hosts agree."""
 
+    run_rank: RunRank
     job: Job
     places: tuple[Place, ...]
     store_host: str
@@ -65,8 +66,8 @@ class _Rank:
         )
         try:
             self.child = Child(
-                "isotrain.launch.link:rank_main",
-                RUN_RANK,
+                rank_main,
+                start.run_rank,
                 *(start.job, place, meeting, self.title, self.log),
                 output=(writer, writer),
                 fds=[self.board.fd, *fds],

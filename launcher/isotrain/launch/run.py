@@ -7,11 +7,11 @@ from typing import Any
 from isotrain.config.convert import default_run_dir, flatten
 from isotrain.config.schema import Config
 from isotrain.config.sections.cluster import SlurmConfig, SshConfig
-from isotrain.launch import seats
-from isotrain.launch.attempts import Restarts, take_seat
+from isotrain.launch import nodes
+from isotrain.launch.attempts import Restarts, run_host
 from isotrain.launch.failures import Failed
-from isotrain.launch.leader import Launcher
-from isotrain.launch.one_machine import gpus_hidden, take_all_seats
+from isotrain.launch.host import Attempt, Launcher
+from isotrain.launch.one_machine import gpus_hidden, run_all_hosts
 from isotrain.launch.progress import Display
 from isotrain.launch.secrets import refuse_secrets
 from isotrain.launch.signals import StopSignals
@@ -19,7 +19,7 @@ from isotrain.launch.ssh import run_over_ssh
 from isotrain.runs.savings import savings_table
 
 
-def launch(config: Config, *, quiet: bool = False) -> tuple[Path, dict[str, Any]]:
+def launch(config: Config, attempt: Attempt, *, quiet: bool = False) -> tuple[Path, dict[str, Any]]:
     """Train, resume or find finished. Returns the run's folder and its summary.
 
     The summary is empty for a Slurm job that was only printed or queued.
@@ -27,28 +27,28 @@ def launch(config: Config, *, quiet: bool = False) -> tuple[Path, dict[str, Any]
     refuse_secrets(flatten(config))
     cluster = config.cluster
     folder = Path(config.run.dir or default_run_dir(config)).expanduser()
-    seat = seats.seat_of(config) if cluster.name == "local" else seats.Seat()
-    echo = seat.outer is not None and seat.index > 0  # these tasks share seat 0's terminal
+    node = nodes.node_of(config) if cluster.name == "local" else nodes.Node()
+    echo = node.outer is not None and node.rank > 0  # these tasks share host 0's terminal
     display = Display(quiet or echo)
     try:
         with StopSignals() as signals:
+            launcher = Launcher(config, folder, attempt, signals, display, node)
             if isinstance(cluster, SshConfig):
                 result = run_over_ssh(config, cluster, folder, signals, display)
             elif isinstance(cluster, SlurmConfig):
                 from isotrain.launch.slurm import run_on_slurm  # submitit is slow to import
 
                 result = run_on_slurm(config, cluster, folder, signals, display)
-            elif seat.count < cluster.hosts:
+            elif node.count < cluster.hosts:
                 with gpus_hidden():
-                    result = take_all_seats(Launcher(config, folder, seat, signals, display))
+                    result = run_all_hosts(launcher)
             else:
-                launcher = Launcher(config, folder, seat, signals, display)
-                result = take_seat(launcher, Restarts(cluster.restarts))
+                result = run_host(launcher, Restarts(cluster.restarts))
     except Failed as failed:
         error = failed.failure.exception()
         if echo and failed.relayed:
             time.sleep(1)  # at the first exit, torchrun kills the task that has the explanation
-            error = type(error)(f"{seat.title(seat.index).capitalize()} ends too. Task 0 says why.")
+            error = type(error)(f"{node.title(node.rank).capitalize()} ends too. Task 0 says why.")
         raise error from None
     if not (quiet or echo):
         table = savings_table(result.summary) if config.run.savings else ""

@@ -21,16 +21,16 @@ from isotrain.config.sections.cluster import SlurmConfig
 from isotrain.errors import UserError
 from isotrain.launch import failures
 from isotrain.launch.failures import Failed, Failure
-from isotrain.launch.leader import Result
+from isotrain.launch.host import Result
 from isotrain.launch.orders import read_verdict, write_order
 from isotrain.launch.progress import Display
 from isotrain.launch.secrets import redact
 from isotrain.launch.signals import StopSignals
 from isotrain.launch.slurm_needs import with_needs
-from isotrain.launch.slurm_task import FILES, verdict_file
 from isotrain.launch.supervise import TICK
 from isotrain.runs import folder as run_folder
 
+FILES = Path("logs", "slurm")
 _LONGEST_POLL = 30.0  # seconds; the controller serves the whole cluster
 
 
@@ -67,7 +67,7 @@ def run_on_slurm(
     order = write_order(config, folder, str(Path.cwd()))
     order |= {"requeues": cluster.requeues, "notice": cluster.notice}
     command = shlex.join(
-        [sys.executable, "-uP", "-m", "isotrain.launch.slurm_task", json.dumps(order)]
+        [sys.executable, "-uP", "-m", "isotrain.cli.slurm_task", json.dumps(order)]
     )
     if cluster.print_script:
         run_folder.check(folder)
@@ -81,6 +81,10 @@ def run_on_slurm(
         return Result({}, message)
     display.note(message)
     return _follow(job, folder, signals, display)
+
+
+def verdict_file(folder: Path, job: str) -> Path:
+    return folder / FILES / f"{job}_result.json"
 
 
 def _executor(config: Config, cluster: SlurmConfig, files: Path) -> _Executor:

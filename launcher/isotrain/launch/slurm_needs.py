@@ -9,7 +9,7 @@ from isotrain.config.schema import Config
 from isotrain.config.sections.cluster import SlurmConfig
 from isotrain.errors import IsotrainError
 from isotrain.job import HostNeeds
-from isotrain.launch import workers
+from isotrain.launch import steps, workers
 from isotrain.launch.progress import Display
 
 _LEAST_NOTICE = 120  # seconds
@@ -23,7 +23,7 @@ def with_needs(config: Config, cluster: SlurmConfig, display: Display) -> SlurmC
     if has_memory and cluster.notice:
         return cluster
     try:
-        needs: HostNeeds = workers.call("isotrain.plan.needs:host_needs", config, stdout=2)
+        needs = workers.call(steps.host_needs, config, stdout=2)
     except IsotrainError as error:
         display.note(
             f"The job could not be planned here ({str(error).splitlines()[-1]}). Unless they are "

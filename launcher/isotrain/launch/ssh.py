@@ -23,16 +23,16 @@ from isotrain.launch import failures, network
 from isotrain.launch.attempts import Restarts
 from isotrain.launch.failures import Failed, Failure
 from isotrain.launch.forkserver import kill_group
-from isotrain.launch.leader import Result
+from isotrain.launch.host import Result
+from isotrain.launch.nodes import Node
 from isotrain.launch.orders import Order, read_verdict, write_order
 from isotrain.launch.progress import Display
 from isotrain.launch.ranks import Event, Inbox
-from isotrain.launch.seats import Seat
 from isotrain.launch.secrets import redact
 from isotrain.launch.signals import StopSignals
-from isotrain.launch.ssh_host import MARK
 from isotrain.launch.supervise import TICK
 
+MARK = "isotrain: "  # It tells our lines from whatever the login shell prints.
 _LEADER_SECONDS = 5.0  # how long another host's failure waits for host 0's account of it
 
 
@@ -53,7 +53,7 @@ def run_over_ssh(
     restarts = Restarts(cluster.restarts)
 
     def attempt() -> Result:
-        fleet = _Fleet(cluster, nodes, order, Seat(0, len(nodes), host=host, port=port), display)
+        fleet = _Fleet(cluster, nodes, order, Node(0, len(nodes), host=host, port=port), display)
         try:
             return fleet.watch(signals, folder)
         except Failed as failed:
@@ -76,7 +76,7 @@ def command_for(cluster: SshConfig, node: str) -> list[str]:
         *_ssh(cluster),
         *("-T", "-o", "BatchMode=yes", "-o", f"ConnectTimeout={min(3 * patience, 60)}"),
         *("-o", f"ServerAliveInterval={patience}", "-o", "ServerAliveCountMax=3"),
-        *("--", node, f"exec {shlex.quote(python)} -uP -m isotrain.launch.ssh_host"),
+        *("--", node, f"exec {shlex.quote(python)} -uP -m isotrain.cli.ssh_host"),
     ]
 
 
@@ -155,7 +155,7 @@ class _Fleet:
     """The sessions of one attempt. Host 0 goes first, to find a free port for the others."""
 
     def __init__(
-        self, cluster: SshConfig, nodes: list[str], order: Order, first: Seat, display: Display
+        self, cluster: SshConfig, nodes: list[str], order: Order, first: Node, display: Display
     ) -> None:
         self._cluster = cluster
         self._nodes = nodes
@@ -192,17 +192,17 @@ class _Fleet:
         for session in self._sessions:
             session.close(max(0, deadline - time.monotonic()))
 
-    def _start(self, seat: Seat) -> None:
-        command = command_for(self._cluster, self._nodes[seat.index])
-        self._sessions.append(_Session(command, seat.index, self._inbox))
-        self._sessions[-1].tell({**self._order, "seat": dataclasses.asdict(seat)})
+    def _start(self, node: Node) -> None:
+        command = command_for(self._cluster, self._nodes[node.rank])
+        self._sessions.append(_Session(command, node.rank, self._inbox))
+        self._sessions[-1].tell({**self._order, "node": dataclasses.asdict(node)})
 
     def _take(self, event: Event) -> Result | None:
         host = event["host"]
         match event["type"]:
             case "listening":
                 for index in range(1, len(self._nodes)):
-                    self._start(dataclasses.replace(self._first, index=index, port=event["port"]))
+                    self._start(dataclasses.replace(self._first, rank=index, port=event["port"]))
             case "note":
                 self._display.note(event["text"])
             case "begin":

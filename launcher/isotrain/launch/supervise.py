@@ -1,4 +1,4 @@
-"""Seat 0 watches every rank of an attempt until all have ended or one has failed."""
+"""Node 0 watches every rank of an attempt until all have ended or one has failed."""
 
 import contextlib
 import time
@@ -31,7 +31,7 @@ class Supervisor:
         self._outcomes: dict[int, str] = {}
         self._failures: list[Failure] = []
         self._failed_at = 0.0
-        self._standings: dict[int, list[Standing]] = {}  # by seat
+        self._standings: dict[int, list[Standing]] = {}  # by node
         self._answered: set[int] = set()
         self._examined: set[int] = set()
         self._overdue = False
@@ -66,7 +66,7 @@ class Supervisor:
         event = self._team.next_event(seconds)
         if event is None:
             return
-        seat = event["peer"].index if "peer" in event else 0
+        node = event["peer"].index if "peer" in event else 0
         match event["type"]:
             case "log":
                 _append(self._job.dir / failures.log_of(int(event["rank"])), event["text"])
@@ -82,17 +82,17 @@ class Supervisor:
             case "failed":
                 self._fail(self._team.failure_of(event))
             case "lost":
-                self._fail(self._loss_of(seat, event))
-            case "standings" | "examined" if seat not in self._examined:
-                self._standings[seat] = [Standing(**fields) for fields in event["standings"]]
+                self._fail(self._loss_of(node, event))
+            case "standings" | "examined" if node not in self._examined:
+                self._standings[node] = [Standing(**fields) for fields in event["standings"]]
                 self._overdue = self._overdue or event.get("overdue", False)
                 if event["type"] == "examined":
-                    self._examined.add(seat)
-                    self._answered.add(seat)
+                    self._examined.add(node)
+                    self._answered.add(node)
             case "stop":
                 self.stop_requested = True
             case "answered":
-                self._answered.add(seat)
+                self._answered.add(node)
 
     def _fail(self, failure: Failure) -> None:
         self._failed_at = self._failed_at or time.monotonic()
@@ -136,7 +136,7 @@ class Supervisor:
             reason = f"does not answer, after cluster.timeout={timeout:g} seconds with no progress"
             self._team.peers.pop(mute[0])
             raise Failed(self._loss_of(mute[0], {"reason": reason}))
-        if standings := [one for seat in sorted(self._standings) for one in self._standings[seat]]:
+        if standings := [one for node in sorted(self._standings) for one in self._standings[node]]:
             timeout = self._job.config.cluster.timeout
             raise Failed(hangs.hang(standings, timeout, str(self._job.dir)))
 
@@ -148,12 +148,12 @@ class Supervisor:
             self._take(TICK)
         return sorted(mute)
 
-    def _loss_of(self, seat: int, event: Event) -> Failure:
-        lines = [f"{self._team.title(seat)} {event['reason']}: it died, or the network failed."]
+    def _loss_of(self, node: int, event: Event) -> Failure:
+        lines = [f"{self._team.title(node)} {event['reason']}: it died, or the network failed."]
         lines += [
             f"{standing.title} last stood at: {standing.phase}. "
             f"Its log: {self._job.dir / failures.log_of(standing.rank)}"
-            for standing in self._standings.get(seat, [])[:8]
+            for standing in self._standings.get(node, [])[:8]
         ]
         return Failure("\n".join(lines))
 

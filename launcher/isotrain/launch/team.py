@@ -1,4 +1,4 @@
-"""Seat 0's side of the meeting: it admits the other launchers, and checks that all agree."""
+"""Node 0's side of the meeting: it admits the other launchers, and checks that all agree."""
 
 import contextlib
 import dataclasses
@@ -16,9 +16,9 @@ from isotrain.job import Job
 from isotrain.launch import handshake, network, workers
 from isotrain.launch.failures import Failed, Failure
 from isotrain.launch.network import Peer
+from isotrain.launch.nodes import Node
 from isotrain.launch.progress import Display
 from isotrain.launch.ranks import Event, Inbox
-from isotrain.launch.seats import Seat
 from isotrain.launch.secrets import redact
 
 LATE_SECONDS = 20.0  # how long a refusal waits for hosts that have not yet arrived to hear it
@@ -26,59 +26,59 @@ LATE_NOTE = "The run cannot start. Waiting briefly to tell the other hosts why; 
 
 
 class Team:
-    """The launchers of one attempt, as seat 0 sees them. On one host there are no others."""
+    """The launchers of one attempt, as host 0 sees them. On one host there are no others."""
 
     def __init__(
-        self, config: Config, seat: Seat, display: Display, listening: Callable[[int], None] | None
+        self, config: Config, node: Node, display: Display, listening: Callable[[int], None] | None
     ) -> None:
         self.inbox: Inbox = SimpleQueue()
         self.peers: dict[int, Peer] = {}
-        self.seat = seat
+        self.node = node
         self._timeout = config.cluster.timeout
         self._display = display
-        self._introductions = {0: handshake.introduction(config) if seat.count > 1 else {}}
+        self._introductions = {0: handshake.introduction(config) if node.count > 1 else {}}
         self._connections: list[Peer] = []
         self._door: threading.Thread | None = None
         self._door_open = True
-        self._port = seat.port
+        self._port = node.port
         self._listening = listening
 
     def open(self) -> None:
         """Admit the others in the background, while this host runs its own checks."""
-        seat = self.seat
-        if seat.count == 1:
+        node = self.node
+        if node.count == 1:
             return
         try:
-            listener = network.listen(seat.host, 0 if seat.port_in_store else seat.port)
+            listener = network.listen(node.host, 0 if node.port_in_store else node.port)
         except OSError as error:
             raise UserError(
-                f"Host 0 cannot listen on {seat.host}:{seat.port}: {error.strerror}. Choose "
-                f"another port in {'MASTER_PORT' if seat.outer else 'cluster.address'}, and check "
+                f"Host 0 cannot listen on {node.host}:{node.port}: {error.strerror}. Choose "
+                f"another port in {'MASTER_PORT' if node.outer else 'cluster.address'}, and check "
                 "that only one host has number 0."
             ) from None
         self._port = listener.getsockname()[1]
         self._door = threading.Thread(target=self._admit, args=(listener,), daemon=True)
         self._door.start()
-        if seat.port_in_store:
-            workers.call("isotrain.launch.network:exchange_port", self._port)
+        if node.port_in_store:
+            workers.call(network.exchange_port, self._port)
         if self._listening:
             self._listening(self._port)
 
     def title(self, index: int) -> str:
         name = self._introductions.get(index, {}).get("name")
-        return self.seat.title(index).capitalize() + (f" ({name})" if name else "")
+        return self.node.title(index).capitalize() + (f" ({name})" if name else "")
 
     def gather(self, job: Job) -> None:
         """Wait until every host has passed its checks with our config, data and model."""
         ready = {0}
         began = time.monotonic()
         announced = False
-        while len(ready) < self.seat.count:
-            absent = [i for i in range(1, self.seat.count) if i not in self.peers]
+        while len(ready) < self.node.count:
+            absent = [i for i in range(1, self.node.count) if i not in self.peers]
             waited = time.monotonic() - began
             if absent and (waited > self._timeout or (waited > 2 and not announced)):
-                who = ", ".join(map(self.seat.title, absent[:8])) + ", ..." * (len(absent) > 8)
-                address = f"{self.seat.host}:{self._port}"
+                who = ", ".join(map(self.node.title, absent[:8])) + ", ..." * (len(absent) > 8)
+                address = f"{self.node.host}:{self._port}"
                 if waited > self._timeout:
                     message = (
                         f"No word from {who} within cluster.timeout={self._timeout:g} seconds. "
@@ -94,7 +94,7 @@ class Team:
             if event["type"] == "ready" and event["rules"] != job.config.model.rules:
                 event["peer"].send({"type": "rules", "rules": job.config.model.rules})
             elif event["type"] == "ready":
-                title = self.seat.title(index)
+                title = self.node.title(index)
                 if lines := handshake.identity_differences(job.identity, event["identity"], title):
                     raise UserError(*lines)
                 if event["device"] != job.facts.device:
@@ -152,7 +152,7 @@ class Team:
         """Give hosts that have not arrived a moment to hear why the run cannot start."""
         began = time.monotonic()
         announced = False
-        while self._door and len(self._introductions) < self.seat.count:
+        while self._door and len(self._introductions) < self.node.count:
             with contextlib.suppress(UserError):
                 self.next_event(0.2)
             waited = time.monotonic() - began
@@ -174,17 +174,17 @@ class Team:
             peer.close(max(0, deadline - time.monotonic()))
 
     def _welcome(self, peer: Peer, hello: Event) -> None:
-        index = hello.get("seat")
+        index = hello.get("node")
         if not isinstance(index, int) or not {"version", "config"} <= hello.keys():
             peer.hang_up()
             return
         if index in self._introductions:
             raise UserError(
-                f"Two launchers say that they are {self.seat.title(index)}. Give each host its "
+                f"Two launchers say that they are {self.node.title(index)}. Give each host its "
                 "own cluster.host_rank, and each run its own cluster.address."
             )
         self._introductions[index] = hello
-        title = self.seat.title(index)
+        title = self.node.title(index)
         if lines := handshake.config_differences(self._introductions[0], hello, title):
             raise UserError(*map(redact, lines))
         peer.index = index

@@ -10,10 +10,10 @@ import subprocess
 import sys
 import threading
 import traceback
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from multiprocessing.connection import Connection, wait
 from pathlib import Path
-from typing import Any
+from typing import Any, TypeVar, TypeVarTuple
 
 from isotrain import machine
 from isotrain.errors import IsotrainError, RunFailed
@@ -24,6 +24,8 @@ from isotrain.launch.secrets import redact
 from isotrain.out_of_memory import MEMORY_ADVICE, is_out_of_memory
 
 PRELOAD = "isotrain.launch.preload"
+_Args = TypeVarTuple("_Args")
+_Result = TypeVar("_Result")
 
 # The libraries read these as they load, so a server that saw other values is of no use.
 _READ_AT_IMPORT = (
@@ -100,15 +102,15 @@ class Child:
 
     def __init__(
         self,
-        entry: str,
-        target: str,
+        entry: Callable[[Connection, list[int], bytes], None],
+        target: Callable[..., Any],
         *args: Any,
         output: tuple[int, int] = (1, 2),
         fds: Sequence[int] = (),
         environment: Mapping[str, str] | None = None,
     ) -> None:
         task = Task(
-            target=entry,
+            target=pickle.dumps(entry),
             arguments=pickle.dumps((target, args)),
             cwd=str(Path.cwd()),
             environment={**os.environ, **(environment or {})},
@@ -194,10 +196,16 @@ def warm_up(*, from_here: bool = False) -> None:
         _server()
 
 
-def call(target: str, *args: Any, stdout: int = 1, seconds: float | None = None) -> Any:
-    """Run `package.module:function` in a fresh process, and return its result."""
+def call(
+    function: Callable[[*_Args], _Result],
+    *args: *_Args,
+    stdout: int = 1,
+    seconds: float | None = None,
+) -> _Result:
+    """Run a module's function in a fresh process, and return its result."""
+    target = f"{function.__module__}.{function.__name__}"
     kills = machine.oom_kills()
-    with Child(f"{__name__}:_answer", target, *args, output=(stdout, 2)) as child:
+    with Child(_answer, function, *args, output=(stdout, 2)) as child:
         if not wait([child.channel, child.fileno()], seconds):
             raise RunFailed(f"The process that ran {target} gave no answer in {seconds:g} seconds.")
         try:
@@ -219,7 +227,7 @@ def call(target: str, *args: Any, stdout: int = 1, seconds: float | None = None)
 def _answer(channel: Connection, fds: list[int], arguments: bytes) -> None:
     forkserver.catch_stop_signals(lambda *_: None)  # the launcher decides when this process ends
     try:
-        function, args = forkserver.load_call(arguments)
+        function, args = pickle.loads(arguments)
         answer = pickle.dumps((function(*args), None))
     except IsotrainError as error:
         answer = pickle.dumps((None, error))

@@ -13,7 +13,7 @@ from isotrain.job import Job
 from isotrain.launch import workers
 from isotrain.launch.one_machine import gpus_hidden
 from isotrain.launch.signals import Interrupted, StopSignals
-from isotrain.verify import no_dropout
+from isotrain.verify import no_dropout, steps
 from isotrain.verify.blame import Blame, Suspect, find_culprits, suspects_in, without
 from isotrain.verify.request import Request, Scaled
 from isotrain.verify.sizes import Ranks
@@ -51,7 +51,7 @@ def open_bench() -> Iterator[Bench]:
 def check(config: Config, request: Request, bench: Bench, say: Say, progress: Say) -> Verdict:
     """`say` takes the report, piece by piece. Raises a UserError where `train` would."""
     with bench.signals.interruptible():
-        scaled: Scaled = workers.call("isotrain.verify.scale:scale", config, request)
+        scaled = workers.call(steps.scale, config, request)
     small = scaled.config
 
     def agrees_without(suspects: list[Suspect]) -> bool | None:
@@ -73,8 +73,8 @@ def check(config: Config, request: Request, bench: Bench, say: Say, progress: Sa
             say(f"\n{trial.comparison.table()}")
         if not trial.problems:
             assert trial.comparison
-            steps, tolerances = len(trial.comparison.plain), trial.comparison.tolerances.name
-            say(f"\nMatch: {steps} steps follow the plain loop, at the {tolerances} tolerances.")
+            count, tolerances = len(trial.comparison.plain), trial.comparison.tolerances.name
+            say(f"\nMatch: {count} steps follow the plain loop, at the {tolerances} tolerances.")
             return Verdict(trial)
         say("\nMismatch. " + "\n".join(trial.problems))
         blame = find_culprits(suspects_in(small, trial.plugins), agrees_without)

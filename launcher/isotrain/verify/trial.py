@@ -3,25 +3,24 @@
 import re
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 
 from isotrain.config.checks import check_combinations
 from isotrain.config.schema import Config
 from isotrain.context.manager import check_plugins
 from isotrain.errors import IsotrainError, PluginError, RunStopped, UserError
+from isotrain.flow import attempt
 from isotrain.job import Job
 from isotrain.launch import workers
 from isotrain.launch.failures import Failed
-from isotrain.launch.leader import Launcher
-from isotrain.launch.one_machine import take_all_seats
+from isotrain.launch.host import Launcher
+from isotrain.launch.one_machine import run_all_hosts
 from isotrain.launch.progress import Display
-from isotrain.launch.seats import Seat
 from isotrain.launch.signals import Interrupted, StopSignals
+from isotrain.verify import steps
 from isotrain.verify.comparison import Comparison
 
-_PREPARE = "isotrain.verify.rows:prepare_sample"
-_COMPARE = "isotrain.verify.reference:compare_with_plain_loop"
 _NO_ENGINE = "There, run.engine is None. A plugin that needs it should set LAYOUT_ONLY = True."
 # The folder is gone by the time a message is read, and it has nothing to resume.
 _OF_THE_FOLDER = re.compile(r"\s?Its log: .*|\nIt did not reach the weights.*")
@@ -56,14 +55,14 @@ class Bench:
         side = "The run"
         try:
             with self.signals.interruptible():
-                job: Job = workers.call(_PREPARE, config, folder, row_tokens)
+                job = workers.call(steps.prepare_sample, config, folder, row_tokens)
             active = job.agreement.plugins
             if prepared:
                 prepared(job)
             self._train(job)
             side = "The plain loop"
             with self.signals.interruptible():
-                return Trial(active, workers.call(_COMPARE, job, shelf))
+                return Trial(active, workers.call(steps.compare_with_plain_loop, job, shelf))
         except RunStopped:
             raise Interrupted from None
         except IsotrainError as error:
@@ -77,13 +76,8 @@ class Bench:
             shutil.rmtree(folder, ignore_errors=True)
 
     def _train(self, job: Job) -> None:
-        def prepared(config: Config, folder: Path) -> Job:
-            return replace(job, config=config)
-
         quiet = Display(quiet=True)
         try:
-            take_all_seats(
-                Launcher(job.config, job.dir, Seat(), self.signals, quiet, prepare=prepared)
-            )
+            run_all_hosts(Launcher(job.config, job.dir, attempt, self.signals, quiet, prepared=job))
         except Failed as failed:
             raise failed.failure.exception() from None

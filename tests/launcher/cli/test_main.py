@@ -74,10 +74,10 @@ def test_a_mistake_exits_2_with_a_message_on_stderr(capsys, line, expected):
     ("error", "status"), [(UserError, 2), (RunStopped, 75), (RunFailed, 1), (PluginError, 1)]
 )
 def test_each_error_has_its_exit_status(monkeypatch, capsys, error, status):
-    def launch(config):
+    def launch(config, attempt):
         raise error("The cause.")
 
-    monkeypatch.setattr("isotrain.launch.run.launch", launch)
+    monkeypatch.setattr("isotrain.flow.launch", launch)
     assert main(["train"]) == status
     assert capsys.readouterr().err == "The cause.\n"
 

@@ -32,7 +32,7 @@ def launched(monkeypatch):
     """Stands in for training. The loss is least at a rate of 0.01, and two seeds go wrong."""
     configs = []
 
-    def launch(config):
+    def launch(config, attempt):
         configs.append(config)
         if error := {13: RunFailed, 75: RunStopped}.get(config.train.seed):
             raise error("Planted.")

@@ -1,4 +1,5 @@
 import json
+import time
 
 import pytest
 
@@ -49,9 +50,7 @@ def test_a_plugins_wrong_kernel_fails_it(tmp_path, monkeypatch, capsys):
 def test_a_hang_is_a_finding(monkeypatch, capsys):
     call = workers.call
     monkeypatch.setattr(examine, "_KERNEL_SECONDS", 0.1)
-    monkeypatch.setattr(
-        workers, "call", lambda target, **options: call("time:sleep", 60, **options)
-    )
+    monkeypatch.setattr(workers, "call", lambda target, **options: call(time.sleep, 60, **options))
     assert "no answer in 0.1 seconds" in findings(capsys, 1)[1]["torch"]["detail"]
 
 

@@ -6,7 +6,7 @@ import pytest
 
 from isotrain import UserError
 from isotrain.compose.compose import compose
-from isotrain.launch.seats import first_node, outer_seat, seat_of
+from isotrain.launch.nodes import first_node, node_of, outer_node
 from support.hosts import Launcher, free_port, survivors
 from support.reference import assert_identical
 
@@ -62,9 +62,9 @@ def test_processes_started_as_deepspeed_does_join_one_run(job, tmp_path, unbroke
 def test_the_outer_job_sizes_the_cluster(job, monkeypatch, variables, head):
     set_all(monkeypatch, variables)
     config = compose(job)
-    seat = seat_of(config)
-    (place,) = seat.places(config, neighbours=4)
-    assert (config.cluster.hosts, config.cluster.devices, seat.host) == (2, 4, head)
+    node = node_of(config)
+    (place,) = node.places(config, neighbours=4)
+    assert (config.cluster.hosts, config.cluster.devices, node.host) == (2, 4, head)
     assert (place.rank, place.world_size, place.local_rank, place.host_rank) == (5, 8, 1, 1)
     with pytest.raises(UserError, match="Remove those keys"):
         compose([*job, "cluster.devices=2"])
@@ -74,18 +74,18 @@ def test_one_task_per_node_starts_that_nodes_devices(job, monkeypatch):
     one = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1", "SLURM_LOCALID": "0"}
     set_all(monkeypatch, SRUN | one | {"SLURM_STEP_TASKS_PER_NODE": "1(x2)"})
     config = compose([*job, "cluster.devices=3"])
-    assert [place.rank for place in seat_of(config).places(config, neighbours=1)] == [3, 4, 5]
+    assert [place.rank for place in node_of(config).places(config, neighbours=1)] == [3, 4, 5]
 
 
 def test_a_batch_script_or_an_interactive_shell_is_no_job_to_join():
-    assert outer_seat({"SLURM_JOB_ID": "7", "SLURM_NTASKS": "8", "SLURM_PROCID": "0"}) is None
-    assert outer_seat(SRUN | {"SLURM_STEP_ID": "4294967290"}) is None
+    assert outer_node({"SLURM_JOB_ID": "7", "SLURM_NTASKS": "8", "SLURM_PROCID": "0"}) is None
+    assert outer_node(SRUN | {"SLURM_STEP_ID": "4294967290"}) is None
 
 
 @pytest.mark.parametrize("change", [{"SLURM_STEP_TASKS_PER_NODE": "5,3"}, {"SLURM_LOCALID": "2"}])
 def test_uneven_or_cyclic_tasks_are_refused(change):
     with pytest.raises(UserError, match="same number of processes"):
-        outer_seat(SRUN | change)
+        outer_node(SRUN | change)
 
 
 def test_the_first_node_of_a_list():

@@ -5,11 +5,11 @@ from dataclasses import replace
 import pytest
 
 from isotrain.compose.compose import compose
+from isotrain.flow import attempt
 from isotrain.launch.failures import Failed
-from isotrain.launch.leader import Launcher, prepare_in_a_worker
-from isotrain.launch.one_machine import take_all_seats
+from isotrain.launch.host import Launcher
+from isotrain.launch.one_machine import run_all_hosts
 from isotrain.launch.progress import Display
-from isotrain.launch.seats import Seat
 from isotrain.launch.signals import StopSignals
 from support.mishaps import planted
 from support.reference import assert_identical
@@ -28,12 +28,13 @@ def test_its_hosts_restart_together(start, tmp_path, unbroken):
 
 
 def test_hosts_that_would_train_on_different_devices_are_refused(job, tmp_path):
-    def prepare(config, folder):
-        found = prepare_in_a_worker(config, folder)
-        device = "cuda" if config.cluster.host_rank else "cpu"
-        return replace(found, facts=replace(found.facts, device=device))
+    class Mixed(Launcher):
+        def prepare(self, prepare, config):
+            found = super().prepare(prepare, config)
+            device = "cuda" if config.cluster.host_rank else "cpu"
+            return replace(found, facts=replace(found.facts, device=device))
 
     config = compose([*job, "cluster.hosts=2"])
-    launcher = Launcher(config, tmp_path, Seat(), StopSignals(), Display(True), prepare=prepare)
+    launcher = Mixed(config, tmp_path, attempt, StopSignals(), Display(True))
     with pytest.raises(Failed, match="Host 0 would train on cpu, and host 1 on cuda"):
-        take_all_seats(launcher)
+        run_all_hosts(launcher)

@@ -9,7 +9,7 @@ import pytest
 from isotrain import PluginError, RunFailed, UserError, machine
 from isotrain.compose.compose import compose
 from isotrain.job import Agreement, Job
-from isotrain.launch import failures, handshake, hangs, seats
+from isotrain.launch import failures, handshake, hangs, nodes
 from isotrain.launch.hangs import Standing
 from isotrain.launch.progress import Display
 from isotrain.launch.secrets import redact
@@ -39,7 +39,7 @@ def test_cpu_quotas_of_both_cgroup_versions(tmp_path):
 def test_ranks_share_the_cores(monkeypatch, overrides, neighbours, threads):
     monkeypatch.setattr(machine, "usable_cores", lambda: 13)
     config = compose(["cluster.devices=3", *overrides])
-    assert [place.threads for place in seats.Seat().places(config, neighbours)] == [threads] * 3
+    assert [place.threads for place in nodes.Node().places(config, neighbours)] == [threads] * 3
 
 
 def wrapped(error):
@@ -194,7 +194,7 @@ def test_progress_shows_loss_speed_time_left_and_evaluations(monkeypatch, termin
 )
 def test_a_bad_cluster_is_refused(overrides, message):
     with pytest.raises(UserError, match=message):
-        seats.seat_of(compose(overrides.split(" ")))
+        nodes.node_of(compose(overrides.split(" ")))
 
 
 @pytest.mark.parametrize(

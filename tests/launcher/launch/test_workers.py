@@ -1,3 +1,5 @@
+import importlib
+import math
 import os
 import signal
 import subprocess
@@ -39,48 +41,50 @@ def end_a_forked_process():
 """
 
 
-@pytest.fixture(autouse=True)
+@pytest.fixture
 def chores(tmp_path, monkeypatch):
     (tmp_path / "chores.py").write_text(MODULE)
     monkeypatch.syspath_prepend(tmp_path)
+    yield importlib.import_module("chores")
+    del sys.modules["chores"]
 
 
-def test_a_worker_has_the_callers_current_surroundings(tmp_path, monkeypatch, capfd):
-    server = workers.call("os:getppid")
+def test_a_worker_has_the_callers_current_surroundings(chores, tmp_path, monkeypatch, capfd):
+    server = workers.call(os.getppid)
     monkeypatch.chdir(tmp_path)
     monkeypatch.setenv("ISOTRAIN_TEST_VALUE", "new")
-    assert workers.call("chores:surroundings") == (str(tmp_path), "new")
+    assert workers.call(chores.surroundings) == (str(tmp_path), "new")
     assert capfd.readouterr().out == "to stdout\n"
-    assert workers.call("os:getppid") == server
+    assert workers.call(os.getppid) == server
 
 
 def test_a_variable_that_imports_read_gets_its_own_server(monkeypatch):
-    server = workers.call("os:getppid")
+    server = workers.call(os.getppid)
     with monkeypatch.context() as patch:
         patch.setattr(workers, "PRELOAD", "a_module_that_is_missing")
         patch.setenv("HF_ISOTRAIN_TEST", "1")
-        other = workers.call("os:getppid")
+        other = workers.call(os.getppid)
         assert other != server
         os.kill(other, signal.SIGKILL)
         psutil.Process(other).wait(120)
-        assert workers.call("os:getppid") not in (server, other)
-    assert workers.call("os:getppid") == server
+        assert workers.call(os.getppid) not in (server, other)
+    assert workers.call(os.getppid) == server
 
 
-def test_errors_cross_back():
+def test_errors_cross_back(chores):
     with pytest.raises(UserError) as refused:
-        workers.call("chores:refuse")
+        workers.call(chores.refuse)
     assert refused.value.messages == ("first", "second")
     with pytest.raises(RunFailed, match=r"(?s)Traceback.*ValueError"):
-        workers.call("math:sqrt", -1)
+        workers.call(math.sqrt, -1)
     with pytest.raises(RunFailed, match="killed by SIGKILL"):
-        workers.call("signal:raise_signal", signal.SIGKILL)
+        workers.call(signal.raise_signal, signal.SIGKILL)
     with pytest.raises(RunFailed, match=r"train\.micro_batch"):
-        workers.call("chores:exhaust")
+        workers.call(chores.exhaust)
 
 
-def test_what_a_worker_started_ends_with_it():
-    pid = workers.call("chores:leave_a_process")
+def test_what_a_worker_started_ends_with_it(chores):
+    pid = workers.call(chores.leave_a_process)
     try:
         process = psutil.Process(pid)
         psutil.wait_procs([process], timeout=5)
@@ -89,8 +93,8 @@ def test_what_a_worker_started_ends_with_it():
         pass
 
 
-def test_a_worker_can_end_its_own_pool():
-    assert workers.call("chores:end_a_forked_process") == -signal.SIGTERM
+def test_a_worker_can_end_its_own_pool(chores):
+    assert workers.call(chores.end_a_forked_process) == -signal.SIGTERM
 
 
 def test_the_launcher_imports_no_torch():

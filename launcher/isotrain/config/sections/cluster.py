@@ -157,7 +157,7 @@ def _read_hostfile(path: str) -> list[tuple[str, int | None]]:
 
 
 def check_cluster(config: "Config") -> list[str]:
-    """Mistakes in `cluster.*`, once `isotrain.launch.seats.sized` has counted the hosts."""
+    """Mistakes in `cluster.*`, once `isotrain.launch.nodes.sized` has counted the hosts."""
     cluster = config.cluster
     messages = []
     if cluster.address is not None:

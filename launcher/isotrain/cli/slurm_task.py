@@ -9,39 +9,36 @@ import threading
 import time
 from pathlib import Path
 
+from isotrain.flow import attempt
 from isotrain.launch.failures import Failure
+from isotrain.launch.nodes import Node, slurm_node
 from isotrain.launch.orders import Verdict, carry_out
 from isotrain.launch.progress import Display
-from isotrain.launch.seats import Seat, slurm_seat
 from isotrain.launch.signals import StopSignals
+from isotrain.launch.slurm import verdict_file
 
-FILES = Path("logs", "slurm")
 _LAST_SECONDS = 20  # before the time limit
-
-
-def verdict_file(folder: Path, job: str) -> Path:
-    return folder / FILES / f"{job}_result.json"
 
 
 def main() -> int:
     order = json.loads(sys.argv[1])
     job = os.environ["SLURM_JOB_ID"]
-    seat = slurm_seat(os.environ) or Seat()
+    node = slurm_node(os.environ) or Node()
     file = verdict_file(Path(order["workdir"], order["config"]["run"]["dir"]), job)
     requeued = int(os.environ.get("SLURM_RESTART_COUNT", 0))
     display = Display()
     with StopSignals() as signals:
         display.note(f"Slurm job {job} runs on {os.environ.get('SLURM_JOB_NODELIST')}.")
-        if seat.index == 0:
+        if node.rank == 0:
             file.unlink(missing_ok=True)  # from before Slurm requeued the job
             arguments = (job, signals, order.get("notice", 120), display)
             if requeued < order["requeues"]:
                 threading.Thread(target=_requeue_in_time, args=arguments, daemon=True).start()
         restarts = order["config"]["cluster"]["restarts"]
-        verdict = carry_out(order, seat, signals, display, restarts=restarts)
+        verdict = carry_out(order, attempt, node, signals, display, restarts=restarts)
         failure = Failure(**verdict["failure"]) if "failure" in verdict else None
         print(failure.message if failure else verdict["result"]["report"], flush=True)
-        if seat.index == 0:
+        if node.rank == 0:
             if failure and failure.error == "RunStopped" and _was_evicted(job, signals.received):
                 if requeued >= order["requeues"]:
                     display.note(f"Not requeued: cluster.requeues={order['requeues']} is used up.")

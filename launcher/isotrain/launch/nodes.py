@@ -1,4 +1,4 @@
-"""A launcher's seat in its run. There is one launcher per host, or per task under srun."""
+"""A launcher's node in its run. There is one launcher per host, or per task under srun."""
 
 import dataclasses
 import os
@@ -17,15 +17,15 @@ _SLURM_LAST_STEP = 0xFFFFFFF0  # numbers above are the batch script and the inte
 
 
 @dataclass(frozen=True)
-class Seat:
-    """Seat 0 leads: it holds rank 0 and the run's folder, and decides for all."""
+class Node:
+    """Node 0 leads: it holds rank 0 and the run's folder, and decides for all."""
 
-    index: int = 0
+    rank: int = 0
     count: int = 1
     per_host: int = 1  # launchers on each host
-    host: str = "127.0.0.1"  # where seat 0 listens
+    host: str = "127.0.0.1"  # where host 0 listens
     port: int = 0
-    port_in_store: bool = False  # torchrun's store holds `port`, and seat 0 posts its own there
+    port_in_store: bool = False  # torchrun's store holds `port`, and host 0 posts its own there
     outer: str | None = None  # the launcher that started us, if any
 
     def title(self, index: int) -> str:
@@ -42,7 +42,7 @@ class Seat:
             Place(
                 rank, cluster.world_size, rank % cluster.devices, rank // cluster.devices, threads
             )
-            for rank in range(self.index * ranks, (self.index + 1) * ranks)
+            for rank in range(self.rank * ranks, (self.rank + 1) * ranks)
         )
 
 
@@ -67,31 +67,31 @@ def sized(config: Config, *, hosts_given: bool = False, devices_given: bool = Fa
             )
         devices = devices or min(slots, default=1)
         cluster = dataclasses.replace(cluster, hosts=hosts or len(nodes), devices=devices)
-    elif seat := _joined(config):
-        found = seat.count // seat.per_host
+    elif node := _joined(config):
+        found = node.count // node.per_host
         if hosts not in (None, found) or (
-            seat.per_host > 1 and devices not in (None, seat.per_host)
+            node.per_host > 1 and devices not in (None, node.per_host)
         ):
             raise UserError(
-                f"{seat.outer} started {seat.per_host} process(es) on each of {found} host(s), but "
+                f"{node.outer} started {node.per_host} process(es) on each of {found} host(s), but "
                 f"the config has cluster.hosts={cluster.hosts} cluster.devices={cluster.devices}. "
                 "Remove those keys, or make them agree."
             )
         cluster = dataclasses.replace(
             cluster,
             hosts=found,
-            devices=devices or seat.per_host,
-            host_rank=seat.index // seat.per_host,
+            devices=devices or node.per_host,
+            host_rank=node.rank // node.per_host,
         )
     return dataclasses.replace(config, cluster=cluster)
 
 
-def seat_of(config: Config) -> Seat:
+def node_of(config: Config) -> Node:
     cluster = config.cluster
-    if seat := _joined(config):
-        return seat
+    if node := _joined(config):
+        return node
     if cluster.hosts == 1 or (cluster.one_machine and cluster.address is None):
-        return Seat()
+        return Node()
     if cluster.address is None:
         raise UserError(
             f"cluster.hosts={cluster.hosts} needs cluster.address=HOST:PORT, where host 0 listens, "
@@ -99,20 +99,20 @@ def seat_of(config: Config) -> Seat:
             "them, or try them all here with cluster.one_machine=true."
         )
     host, port = split_address(cluster.address)
-    return Seat(cluster.host_rank, cluster.hosts, host=host, port=port)
+    return Node(cluster.host_rank, cluster.hosts, host=host, port=port)
 
 
-def _joined(config: Config) -> Seat | None:
+def _joined(config: Config) -> Node | None:
     cluster = config.cluster
     if cluster.name != "local" or cluster.address is not None:
         return None
-    return outer_seat(os.environ)
+    return outer_node(os.environ)
 
 
-def outer_seat(environment: Mapping[str, str]) -> Seat | None:
-    """The seat that torchrun, deepspeed or srun gave this process, if it started several."""
+def outer_node(environment: Mapping[str, str]) -> Node | None:
+    """The node that torchrun, deepspeed or srun gave this process, if it started several."""
     try:
-        return _torch_seat(environment) or slurm_seat(environment)
+        return _torch_node(environment) or slurm_node(environment)
     except (KeyError, ValueError) as error:
         raise UserError(
             "This process seems to run under torchrun, deepspeed or srun, but their variables are "
@@ -120,7 +120,7 @@ def outer_seat(environment: Mapping[str, str]) -> Seat | None:
         ) from None
 
 
-def _torch_seat(environment: Mapping[str, str]) -> Seat | None:
+def _torch_node(environment: Mapping[str, str]) -> Node | None:
     if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= environment.keys():
         return None
     index, count = int(environment["RANK"]), int(environment["WORLD_SIZE"])
@@ -138,10 +138,10 @@ def _torch_seat(environment: Mapping[str, str]) -> Seat | None:
     _check_even(outer, index, count, per_host, int(environment.get("LOCAL_RANK", 0)))
     in_store = environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     host = "127.0.0.1" if per_host == count else environment["MASTER_ADDR"]
-    return Seat(index, count, per_host, host, int(environment["MASTER_PORT"]), in_store, outer)
+    return Node(index, count, per_host, host, int(environment["MASTER_PORT"]), in_store, outer)
 
 
-def slurm_seat(environment: Mapping[str, str]) -> Seat | None:
+def slurm_node(environment: Mapping[str, str]) -> Node | None:
     step = int(environment.get("SLURM_STEP_ID", -1))
     count = int(environment.get("SLURM_STEP_NUM_TASKS", 1))
     if not 0 <= step < _SLURM_LAST_STEP or count == 1:
@@ -153,7 +153,7 @@ def slurm_seat(environment: Mapping[str, str]) -> Seat | None:
     first = "127.0.0.1" if hosts == 1 else first_node(environment["SLURM_STEP_NODELIST"])
     # Below the ports that Linux hands out by itself, and apart for jobs that share a node.
     port = 20000 + zlib.crc32(f"{environment['SLURM_JOB_ID']}.{step}".encode()) % 12000
-    return Seat(
+    return Node(
         index,
         count,
         count // hosts,

@@ -9,13 +9,13 @@ import threading
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
+from isotrain.flow import attempt
+from isotrain.launch.nodes import Node
 from isotrain.launch.orders import carry_out
 from isotrain.launch.progress import Display
-from isotrain.launch.seats import Seat
 from isotrain.launch.secrets import redact
 from isotrain.launch.signals import StopSignals
-
-MARK = "isotrain: "  # tells our lines from whatever the login shell prints
+from isotrain.launch.ssh import MARK
 
 
 class _Relay(Display):
@@ -51,12 +51,13 @@ def main() -> None:
         order = json.loads(orders.readline() or sys.exit(1))
         os.environ.update(order["environment"])
         threading.Thread(target=_obey, args=(orders,), daemon=True).start()
-        seat = Seat(**order["seat"])
+        node = Node(**order["node"])
         verdict = carry_out(
             order,
-            seat,
+            attempt,
+            node,
             signals,
-            Display(quiet=True) if seat.index else _Relay(tell),
+            Display(quiet=True) if node.rank else _Relay(tell),
             restarts=0,  # the starter restarts, since only it can replace a host that died
             listening=lambda port: tell("listening", port=port),
         )

@@ -1,0 +1,30 @@
+"""The steps that need torch. Each imports it when called, which is in a process of its own."""
+
+from pathlib import Path
+
+from isotrain.config.schema import Config
+from isotrain.job import HostNeeds, Job, Link, Outcome, Place
+
+
+def prepare(config: Config, folder: Path) -> Job:
+    from isotrain.preflight.prepare import prepare
+
+    return prepare(config, folder)
+
+
+def run_rank(job: Job, place: Place, link: Link) -> Outcome:
+    from isotrain.rank import run_rank
+
+    return run_rank(job, place, link)
+
+
+def finish(job: Job) -> str | None:
+    from isotrain.export.finish import finish
+
+    return finish(job)
+
+
+def host_needs(config: Config) -> HostNeeds:
+    from isotrain.plan.needs import host_needs
+
+    return host_needs(config)

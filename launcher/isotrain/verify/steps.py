@@ -1,0 +1,26 @@
+"""The steps that need torch. Each imports it when called, which is in a process of its own."""
+
+from pathlib import Path
+
+from isotrain.config.schema import Config
+from isotrain.job import Job
+from isotrain.verify.comparison import Comparison
+from isotrain.verify.request import Request, Scaled
+
+
+def scale(config: Config, request: Request) -> Scaled:
+    from isotrain.verify.scale import scale
+
+    return scale(config, request)
+
+
+def prepare_sample(config: Config, folder: Path, row_tokens: int | None) -> Job:
+    from isotrain.verify.rows import prepare_sample
+
+    return prepare_sample(config, folder, row_tokens)
+
+
+def compare_with_plain_loop(job: Job, shelf: Path) -> Comparison:
+    from isotrain.verify.reference import compare_with_plain_loop
+
+    return compare_with_plain_loop(job, shelf)
