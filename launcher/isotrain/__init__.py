@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from isotrain.data.encoder import Encoder
     from isotrain.data.rows import IGNORE, Row
     from isotrain.data.shapes import Shape
+    from isotrain.data.source_api import DataItem, RecordStream
     from isotrain.engine.reduction import GradientShards, Span
     from isotrain.errors import IsotrainError, PluginError, RunFailed, RunStopped, UserError
     from isotrain.flow import RunResult, train
@@ -37,6 +38,7 @@ __all__ = [
     "CannotBuild",
     "Check",
     "Config",
+    "DataItem",
     "Encoder",
     "GradientShards",
     "IsotrainError",
@@ -50,6 +52,7 @@ __all__ = [
     "Optimizer",
     "PluginError",
     "RankCost",
+    "RecordStream",
     "Row",
     "Run",
     "RunFailed",
@@ -85,6 +88,7 @@ _HOMES = {
     "data.encoder": ("Encoder",),
     "data.rows": ("IGNORE", "Row"),
     "data.shapes": ("Shape",),
+    "data.source_api": ("DataItem", "RecordStream"),
     "engine.reduction": ("GradientShards", "Span"),
     "errors": ("IsotrainError", "PluginError", "RunFailed", "RunStopped", "UserError"),
     "context.specs": ("hookimpl",),

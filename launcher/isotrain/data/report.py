@@ -8,7 +8,7 @@ from typing import Any
 from isotrain.data.findings import EVENTS
 from isotrain.data.sources import Source
 from isotrain.data.store import Store
-from isotrain.quantities import counted
+from isotrain.quantities import counted, first_of
 
 
 @dataclass(frozen=True)
@@ -33,15 +33,9 @@ def source_notes(tokenized: Tokenized, seq_len: int) -> list[str]:
         size += f" in {len(files):,} files"
     shapes = "; ".join(facts["shapes"][:4])
     notes = [f"{source.name}: {shapes}, {size}{' (cached)' if tokenized.cached else ''}."]
-    if source.skipped:
-        notes.append(f"{_first_of(source.skipped)}: not data by its name, so it is skipped.")
-    if source.test_files:
-        notes.append(
-            f"Warning: {_first_of(source.test_files)} will be trained on, despite the name. Narrow "
-            "data.train to the training files, and give the others to data.eval."
-        )
+    notes += source.notes
     for remark, numbers in facts["remarks"].items():
-        notes.append(f"{_first_of([files[number][0] for number in numbers])}: {remark}.")
+        notes.append(f"{first_of([files[number][0] for number in numbers])}: {remark}.")
     for event, words in EVENTS.items():
         if event in facts["counts"]:
             number, line = facts["first"][event]
@@ -59,7 +53,3 @@ def mixture_note(sources: Sequence[Tokenized], sizes: Sequence[int], counts: Seq
         for tokenized, size, count in zip(sources, sizes, counts, strict=True)
     )
     return f"Each epoch mixes {', '.join(parts)}."
-
-
-def _first_of(names: Sequence[str]) -> str:
-    return names[0] + (f" and {len(names) - 1:,} more" if len(names) > 1 else "")

@@ -1,46 +1,39 @@
-"""What `data.train` and `data.eval` name: files, globs, folders and Hub datasets."""
+"""Hands each item of `data.train` and `data.eval` to the registered source that reads it."""
 
-import codecs
-import difflib
-import glob
+import inspect
 import math
-import os
 import re
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+from isotrain.config.registry import Registry
 from isotrain.config.sections.data import DataConfig
-from isotrain.data.files import hub
-from isotrain.data.files.inputs import (
-    FORMATS,
-    PythonDocs,
-    RecordInput,
-    TextInput,
-    file_input,
-    format_by_name,
-)
-from isotrain.errors import UserError
+from isotrain.config.suggest import nearest
+from isotrain.data.files.hub import is_saved_dataset
+from isotrain.data.files.inputs import format_by_name
+from isotrain.data.files.local import nearest_path
+from isotrain.data.source_api import DataItem, Input
+from isotrain.errors import IsotrainError, PluginError, UserError
 
+SOURCES = Registry("source")
+
+_COMMON_KEYS = ("path", "weight", "columns", "prefix")
 _TEXT_KEYS = ("path", "format", "encoding", "prefix", "subset", "split", "revision")
-_KEYS = (*_TEXT_KEYS, "weight", "columns")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
-_HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
-_ABOUT_THE_FOLDER = {"readme", "license", "licence", "dataset_info", "dataset_infos"}
 
 
 @dataclass(frozen=True)
 class Source:
-    """One item of `data.train` or `data.eval`."""
+    """One item of `data.train` or `data.eval`, with the inputs that were found for it."""
 
     name: str
-    inputs: tuple[TextInput | RecordInput, ...]
+    inputs: tuple[Input, ...]
     columns: dict[str, str]
     prefix: str
-    weight: float | None = None
-    skipped: tuple[str, ...] = ()  # files in its folder that are not data
-    test_files: tuple[str, ...] = ()  # those of its files that seem meant for evaluation
+    weight: float | None
+    notes: tuple[str, ...]
 
 
 @dataclass(frozen=True)
@@ -99,55 +92,74 @@ def _fraction(value: Any) -> float | None:
     return float(value) if isinstance(value, int | float) else None
 
 
-def _source(key: str, item: Any, data: DataConfig, first_rules: bool) -> Source:
-    given = dict(item) if isinstance(item, Mapping) else {"path": item}
+def _source(key: str, value: Any, data: DataConfig, first_rules: bool) -> Source:
+    given = dict(value) if isinstance(value, Mapping) else {"path": value}
     _check_item(key, given)
     name = given["path"]
-    format, encoding = given.get("format", data.format), given.get("encoding", data.encoding)
-    if format not in ("auto", *FORMATS.values()):
-        raise UserError(f"{key}: format {format} is not one of text, json, csv, tsv and parquet.")
-    path = Path(name).expanduser() if name[:2] in ("~", "~/") else Path(name)
-    held_out = key != "data.train"
-    skipped: list[str] = []
-    test_files: list[str] = []
-    inputs: list[TextInput | RecordInput]
-    unused = {"subset", "split", "revision"}
-    if name.startswith("builtin:"):
-        if name != PythonDocs.name:
-            raise UserError(f"{key}={name}: the only built-in data is {PythonDocs.name}.")
-        inputs = [PythonDocs()]
-    elif _exists(path) and hub.is_saved_dataset(path):
-        inputs = [hub.saved_dataset(path, name, given.get("split"), held_out)]
-        unused = {"subset", "revision", "format", "encoding"}
-    elif _is_hub_id(name, path):
-        parts = (given.get("subset"), given.get("split"), given.get("revision"))
-        inputs = [hub.hub_dataset(name, *parts, held_out)]
-        unused = {"format", "encoding"}
-    else:
-        files, skipped = _files(key, name, path, format)
-        codec = _codec(encoding)
-        inputs = [file_input(file, str(file), format, codec, first_rules) for file in files]
-        test_files = [] if held_out else _named_as_held_out(files)
-    if idle := sorted(unused & given.keys()):
-        raise UserError(f"{key}: `{idle[0]}` does not apply to {name}. Remove it.")
+    kind, item = _route(DataItem(key, name, name, first_rules))
+    find = SOURCES[kind]
+    try:
+        inputs = tuple(find(item, **_options_for(find, item, given, data)))
+        if not all(hasattr(one, "digest") for one in inputs):
+            raise TypeError("it must return a list of RecordStreams")
+    except IsotrainError:
+        raise
+    except Exception as error:
+        raise PluginError(
+            f"The data source {kind} failed on {key}={name}: {type(error).__name__}: {error}"
+        ) from error
+    if not inputs:
+        raise UserError(f"{key}={name}: the data source {kind} found nothing there.")
     columns, prefix = given.get("columns", data.columns), given.get("prefix", data.prefix)
-    noted = tuple(skipped), tuple(test_files)
-    return Source(name, tuple(inputs), dict(columns), prefix, given.get("weight"), *noted)
+    return Source(name, inputs, dict(columns), prefix, given.get("weight"), tuple(item.notes))
 
 
-def _named_as_held_out(files: list[Path]) -> list[str]:
-    """Those whose name, or a folder of their own, says so, where the others' do not."""
-    shared = len(os.path.commonpath(files))
-    found = [str(file) for file in files if _HELD_OUT.search(str(file)[shared:])]
-    return found if len(found) < len(files) else []
+def _route(item: DataItem) -> tuple[str, DataItem]:
+    """Choose the source: by what is on the disk, or else by the word before the colon."""
+    kind, colon, location = item.name.partition(":")
+    named = bool(colon) and kind in SOURCES
+    try:
+        if item.path.exists():
+            return "saved" if is_saved_dataset(item.path) else "file", item
+    except OSError as error:
+        if not named:  # a source's address may be longer than a file's name can be
+            raise UserError(f"{item.name[:200]}: {error.strerror}.") from error
+    if named:
+        return kind, replace(item, location=location.removeprefix("//"))
+    return "hf" if _is_hub_id(item.name, item.path) else "file", item
+
+
+def _is_hub_id(name: str, path: Path) -> bool:
+    """`owner/name` is a Hub dataset, unless it could be a mistyped local path."""
+    return bool(
+        _HUB_ID.fullmatch(name)
+        and not path.parent.exists()
+        and format_by_name(path) is None
+        and nearest_path(path) is None
+    )
+
+
+def _options_for(
+    find: Callable[..., Any], item: DataItem, given: dict[str, Any], data: DataConfig
+) -> dict[str, Any]:
+    """A source's parameters after the first are the item's keys that it takes."""
+    _, *parameters = inspect.signature(find).parameters.values()
+    known = [*_COMMON_KEYS, *(parameter.name for parameter in parameters)]
+    for name in given:
+        if name not in known:
+            near = nearest(str(name), known)
+            fix = f"Did you mean `{near}`?" if near else f"It takes {', '.join(known)}."
+            raise UserError(f"{item.key}: `{name}` does not apply to {item.name}. {fix}")
+    values = {"format": data.format, "encoding": data.encoding, **given}
+    for one in parameters:
+        if one.name not in values and one.default is one.empty:
+            written = f"[{{path: {item.name}, {one.name}: VALUE}}]"
+            raise UserError(f"{item.key}: {item.name} needs `{one.name}`. Write {written}.")
+    return {one.name: values[one.name] for one in parameters if one.name in values}
 
 
 def _check_item(key: str, item: dict[str, Any]) -> None:
     for name, value in item.items():
-        if name not in _KEYS:
-            near = difflib.get_close_matches(str(name), _KEYS, 1)
-            fix = f"Did you mean `{near[0]}`?" if near else f"It takes {', '.join(_KEYS)}."
-            raise UserError(f"{key}: an item has no key `{name}`. {fix}")
         if name in _TEXT_KEYS and not isinstance(value, str):
             raise UserError(f"{key}: `{name}` must be text, and is {value!r}. Put it in quotes.")
     if not item.get("path"):
@@ -161,102 +173,3 @@ def _check_item(key: str, item: dict[str, Any]) -> None:
             raise UserError(f"{key}: evaluation counts each row once, so it takes no `weight`.")
         if type(weight) not in (int, float) or not 0 <= weight < math.inf:
             raise UserError(f"{key}: the weight of {item['path']} must be a number, 0 or more.")
-
-
-def _codec(encoding: str | None) -> str | None:
-    try:
-        if encoding:
-            "a".encode(encoding)
-        return codecs.lookup(encoding).name if encoding else None
-    except (LookupError, UnicodeError):
-        raise UserError(
-            f"data.encoding={encoding} is not a known encoding, such as cp1251 or shift_jis."
-        ) from None
-
-
-def _exists(path: Path) -> bool:
-    try:
-        return path.exists()
-    except OSError as error:
-        raise UserError(f"{str(path)[:200]}: {error.strerror}.") from error
-
-
-def _is_hub_id(name: str, path: Path) -> bool:
-    """`owner/name` is a Hub dataset, unless it could be a slip for something that is here."""
-    if name.startswith("hf:"):
-        return True
-    return bool(
-        _HUB_ID.fullmatch(name)
-        and not path.parent.exists()
-        and format_by_name(path) is None
-        and _nearest(path) is None
-    )
-
-
-def _files(key: str, name: str, path: Path, format: str) -> tuple[list[Path], list[str]]:
-    if path.is_dir():
-        files = sorted(_visible_files(path), key=_natural_order)
-        data = [file for file in files if _is_data(file, format)]
-        if not data:
-            raise UserError(
-                f"{key}={name}: this folder holds no {', '.join(FORMATS)} file. "
-                f"A glob such as '{path / '*.py'}' takes files of any name."
-            )
-        return data, [str(file) for file in files if not _is_data(file, format)]
-    if path.exists():
-        return [path], []
-    if re.search(r"[*?\[]", name):
-        matches = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207 (may be absolute)
-        if files := sorted((file for file in matches if not file.is_dir()), key=_natural_order):
-            return files, []
-        raise UserError(f"{key}={name}: no file matches this pattern.")
-    hints = [f" Did you mean {near}?"] if (near := _nearest(path)) else []
-    if "://" in name:
-        hints.append(" Download it first; a Hub dataset is written hf:OWNER/NAME.")
-    elif "," in name:
-        hints.append(f" For several files, write '{key}=[{name}]'.")
-    elif not path.suffix and not path.is_absolute() and name.count("/") < 2:
-        hints.append(f" For a Hub dataset, write hf:{name}.")
-    raise UserError(f"{key}={name}: no such file or folder.{''.join(hints)}")
-
-
-def _visible_files(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:
-    """Linked folders are followed, unless they lead back up."""
-    real = folder.resolve()
-    try:
-        children = [] if real in above else list(folder.iterdir())
-    except OSError as error:
-        raise UserError(f"{folder}: cannot read it: {error.strerror}.") from error
-    files = []
-    for child in children:
-        if not child.name.startswith((".", "~$", "__MACOSX")):
-            files += _visible_files(child, above | {real}) if child.is_dir() else [child]
-    return files
-
-
-def _is_data(file: Path, format: str) -> bool:
-    known = format != "auto" or format_by_name(file) is not None
-    return known and file.stem.lower() not in _ABOUT_THE_FOLDER
-
-
-def _natural_order(path: Path) -> tuple[list[Any], str]:
-    """part2 comes before part10, on every host and in every locale."""
-    runs = re.split(r"([0-9]+)", path.as_posix())
-    return [int(run) if place % 2 else run for place, run in enumerate(runs)], path.as_posix()
-
-
-def _nearest(path: Path) -> Path | None:
-    """The existing path that each part of this one most resembles."""
-    found = Path()
-    for part in path.parts:
-        if not (found / part).exists():
-            try:
-                names = {child.name.lower(): child.name for child in sorted(found.iterdir())}
-            except OSError:
-                return None
-            near = difflib.get_close_matches(part.lower(), names, 1)
-            if not near:
-                return None
-            part = names[near[0]]
-        found /= part
-    return found

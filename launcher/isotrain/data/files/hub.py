@@ -1,4 +1,4 @@
-"""Data sets that the `datasets` library loads: from the Hub, or from `save_to_disk`."""
+"""The sources `hf` and `saved`: datasets from the Hub, and from `save_to_disk`."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -8,6 +8,7 @@ import xxhash
 
 from isotrain.data.files.columnar import arrow_records
 from isotrain.data.files.records import IsHeader, Records, Remark
+from isotrain.data.source_api import DataItem
 from isotrain.errors import UserError
 
 _HELD_OUT_SPLITS = ("validation", "valid", "dev", "test")
@@ -41,48 +42,46 @@ def is_saved_dataset(folder: Path) -> bool:
     )
 
 
-def saved_dataset(folder: Path, name: str, split: str | None, held_out: bool) -> Dataset:
+def saved_dataset(item: DataItem, split: str | None = None) -> list[Dataset]:
     import datasets
 
+    name = item.name
     try:
-        loaded = datasets.load_from_disk(str(folder))
+        loaded = datasets.load_from_disk(str(item.path))
     except Exception as error:  # Arrow, JSON and the file system each raise their own kinds
         raise UserError(f"{name}: cannot load this saved data set: {_cause(error)}.") from error
     if isinstance(loaded, dict):
-        return _one_split(loaded, name, split, held_out)
+        return [_one_split(loaded, item, split)]
     if split:
         raise UserError(f"{name} has no splits. Remove `split: {split}`.")
-    return Dataset(name, loaded)
+    return [Dataset(name, loaded)]
 
 
 def hub_dataset(
-    name: str, subset: str | None, split: str | None, revision: str | None, held_out: bool
-) -> Dataset:
+    item: DataItem, subset: str | None = None, split: str | None = None, revision: str | None = None
+) -> list[Dataset]:
     import datasets
 
+    name = item.name
     try:
-        loaded = datasets.load_dataset(
-            name.removeprefix("hf:"), name=subset, split=split, revision=revision
-        )
+        loaded = datasets.load_dataset(item.location, name=subset, split=split, revision=revision)
     except Exception as error:  # the library and the Hub client raise many kinds
         start = "" if name.startswith("hf:") else "no such file or folder, and "
         raise UserError(
             f"{name}: {start}it did not load as a Hub dataset: {_cause(error)}. Check the name; "
             f"to choose a part, write [{{path: {name}, subset: NAME, split: NAME}}]."
         ) from error
-    if split:
-        return Dataset(f"{name} ({split})", loaded)
-    return _one_split(loaded, name, None, held_out)
+    return [Dataset(f"{name} ({split})", loaded) if split else _one_split(loaded, item, None)]
 
 
-def _one_split(splits: dict[str, Any], name: str, split: str | None, held_out: bool) -> Dataset:
-    wanted = (split,) if split else _HELD_OUT_SPLITS if held_out else ("train",)
+def _one_split(splits: dict[str, Any], item: DataItem, split: str | None) -> Dataset:
+    wanted = (split,) if split else _HELD_OUT_SPLITS if item.held_out else ("train",)
     for candidate in wanted:
         if candidate in splits:
-            return Dataset(f"{name} ({candidate})", splits[candidate])
+            return Dataset(f"{item.name} ({candidate})", splits[candidate])
     raise UserError(
-        f"{name} has no split named {' or '.join(wanted)}. It has {', '.join(splits)}: "
-        f"choose one with [{{path: {name}, split: NAME}}]."
+        f"{item.name} has no split named {' or '.join(wanted)}. It has {', '.join(splits)}: "
+        f"choose one with [{{path: {item.name}, split: NAME}}]."
     )
 
 

@@ -1,4 +1,4 @@
-"""The things that data comes from, behind one interface: files, and text that ships with Python."""
+"""A file as an input: its format, its digest and its reader."""
 
 import hashlib
 import json
@@ -6,7 +6,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import Any
 
 import xxhash
 
@@ -15,6 +15,7 @@ from isotrain.data.files.decoding import BLOCK, WINDOWS, find_encoding, open_byt
 from isotrain.data.files.json_records import json_records
 from isotrain.data.files.records import IsHeader, Records, Remark
 from isotrain.data.files.tables import table_records
+from isotrain.data.source_api import RecordInput, TextInput
 from isotrain.errors import UserError
 
 FORMATS = {
@@ -27,26 +28,6 @@ FORMATS = {
 _COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst")
 
 
-class Input(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def unit(self) -> str:
-        """What its positions count: `line` or `row`."""
-
-    def digest(self) -> str:
-        """Of its content and of how it is read, and not of where it is."""
-
-
-class TextInput(Input, Protocol):
-    def blocks(self, remark: Remark) -> Iterator[str]: ...
-
-
-class RecordInput(Input, Protocol):
-    def records(self, is_header: IsHeader, remark: Remark) -> Records: ...
-
-
 def format_by_name(path: Path) -> str | None:
     named = path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path
     return FORMATS.get(named.suffix.lower())
@@ -54,7 +35,7 @@ def format_by_name(path: Path) -> str | None:
 
 def file_input(
     path: Path, name: str, format: str, encoding: str | None, first_rules: bool = False
-) -> "TextFile | RecordFile":
+) -> TextInput | RecordInput:
     if not path.is_file():
         raise UserError(f"{name} is not a regular file. Save its content to a file first.")
     chosen = format != "auto"
@@ -133,22 +114,3 @@ class RecordFile(_File):
         else:
             opener = partial(open_text, self.path, self.name, encoding)
             yield from table_records(opener, self.name, is_header, remark, self.first_rules)
-
-
-class PythonDocs:
-    """The language reference that ships inside CPython."""
-
-    name = "builtin:python-docs"
-    unit = "line"
-
-    def digest(self) -> str:
-        return xxhash.xxh3_128_hexdigest(self._text().encode())
-
-    def blocks(self, remark: Remark) -> Iterator[str]:
-        yield self._text()
-
-    @staticmethod
-    def _text() -> str:
-        from pydoc_data.topics import topics
-
-        return "\n".join(topics.values())

@@ -1,0 +1,92 @@
+"""What a data source is given, and what it returns.
+
+A source is a function in the entry-point group `isotrain.source`. It takes a `DataItem`, and
+returns that item's inputs. Its other parameters are the keys that such an item may have.
+"""
+
+import json
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Protocol
+
+import xxhash
+
+from isotrain.data.files.records import IsHeader, Record, Records, Remark
+from isotrain.errors import IsotrainError, PluginError, UserError
+
+
+@dataclass(frozen=True)
+class DataItem:
+    """One item of `data.train` or `data.eval`."""
+
+    key: str  # such as "data.train"
+    name: str  # as the user wrote it
+    location: str  # the name without its leading `SOURCE:` or `SOURCE://`
+    first_rules: bool = False
+    notes: list[str] = field(default_factory=list)  # A source may add lines for the user.
+
+    @property
+    def held_out(self) -> bool:
+        return self.key != "data.train"
+
+    @property
+    def path(self) -> Path:
+        path = Path(self.location)
+        return path.expanduser() if self.location[:2] in ("~", "~/") else path
+
+
+class Input(Protocol):
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def unit(self) -> str:
+        """What its positions count: `line` or `row`."""
+
+    def digest(self) -> str:
+        """Hash the content and how it is read, and leave out where it is."""
+
+
+class TextInput(Input, Protocol):
+    def blocks(self, remark: Remark) -> Iterator[str]: ...
+
+
+class RecordInput(Input, Protocol):
+    def records(self, is_header: IsHeader, remark: Remark) -> Records: ...
+
+
+@dataclass(frozen=True)
+class RecordStream:
+    """An input made from a function, which must give the same records each time it is called."""
+
+    name: str
+    read: Callable[[], Iterable[Record]]
+    unit: str = "row"
+
+    def digest(self) -> str:
+        digest = xxhash.xxh3_128()
+        for _, record in self._numbered():
+            digest.update(json.dumps(record, default=str).encode())
+        return digest.hexdigest()
+
+    def records(self, is_header: IsHeader, remark: Remark) -> Records:
+        return self._numbered()
+
+    def _numbered(self) -> Records:
+        number = 1
+        try:
+            for record in self.read():
+                if not isinstance(record, Mapping):
+                    raise TypeError(f"a record must be a dict, and not a {type(record).__name__}")
+                yield number, dict(record)
+                number += 1
+        except UserError as error:
+            raise UserError(f"{self.name}, {self.unit} {number}: {error}") from None
+        except IsotrainError:
+            raise
+        except Exception as error:
+            raise PluginError(
+                f"{self.name}, {self.unit} {number}: its data source failed: "
+                f"{type(error).__name__}: {error}"
+            ) from error
