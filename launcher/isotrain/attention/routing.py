@@ -18,6 +18,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward, use
 from isotrain.attention import kernels
 from isotrain.attention.boundaries import Boundaries
 from isotrain.batches.collate import MicroBatch
+from isotrain.devices import kernel_device
 from isotrain.job import AttentionRoute
 
 Forward = Callable[..., Any]
@@ -101,7 +102,7 @@ def _rules_in(function: Any) -> set[str]:
 
 def _repeats_keys(boundaries: Boundaries) -> bool:
     """Where a GPU has no flash kernel, sdpa takes shared keys only by holding all the scores."""
-    return boundaries.device.type == "cuda" and not boundaries.varlen
+    return kernel_device(boundaries.device) == "cuda" and not boundaries.varlen
 
 
 def _attend(stock: Forward, eager: bool, module: nn.Module, *args: Any, **options: Any) -> Any:

@@ -10,6 +10,7 @@ from torch import Tensor
 
 from isotrain.context.products import MatrixProduct
 from isotrain.data.rows import IGNORE
+from isotrain.devices import kernel_device
 from isotrain.loss.products import products_for
 
 _CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**26}
@@ -77,7 +78,7 @@ def summed_cross_entropy(
 
 def chunk_rows(labelled: int, weight: Tensor, shard: Any = None) -> int:
     # Shards may differ in size, and their ranks must still agree on the chunks.
-    by_size = 0 if shard else _CHUNK_LOGITS[weight.device.type] // len(weight)
+    by_size = 0 if shard else _CHUNK_LOGITS[kernel_device(weight.device)] // len(weight)
     rounded = weight.requires_grad and weight.dtype != torch.float32
     by_rounding = math.ceil(labelled / _MOST_ROUNDINGS) if rounded or shard else 0
     return max(_FEWEST_ROWS, by_size, by_rounding)

@@ -4,8 +4,10 @@ import torch
 from torch import Tensor
 
 from isotrain.context.products import MatrixProduct
+from isotrain.devices import kernel_device, traced_device
 
 _TILE_ELEMENTS = 2**20
+_MOST_TRACED_TILES = 8
 
 
 def torch_product(left: Tensor, right: Tensor, addend: Tensor | None, out: Tensor) -> Tensor:
@@ -85,13 +87,15 @@ class WidenedProducts:
 def products_for(
     weight: Tensor, rows: int, multiply: MatrixProduct | None
 ) -> Products | WidenedProducts:
-    if emulated(weight):
+    # `plan` traces a large layer whole, because its tiles take many operators and little memory.
+    traced_whole = traced_device.get() and weight.numel() > _MOST_TRACED_TILES * _TILE_ELEMENTS
+    if emulated(weight) and not traced_whole:
         return WidenedProducts(weight, rows)
     in_fp32 = weight.dtype == torch.float32
     return Products(weight, rows, multiply if multiply and in_fp32 else torch_product)
 
 
 def emulated(weight: Tensor) -> bool:
-    if weight.device.type != "cpu" or weight.dtype == torch.float32:
+    if kernel_device(weight.device) != "cpu" or weight.dtype == torch.float32:
         return False
     return not (weight.dtype == torch.bfloat16 and torch.cpu._is_avx512_bf16_supported())

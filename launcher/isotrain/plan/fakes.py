@@ -3,18 +3,14 @@
 from collections.abc import Callable, Hashable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
-from unittest import mock
 
 import torch
-import torch.nn.functional as F
 from torch import Tensor
 from torch._subclasses.fake_tensor import FakeTensor, FakeTensorMode
 from torch.nn.attention import SDPBackend, sdpa_kernel
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from isotrain.attention import routing
-from isotrain.loss import products as loss_products
-from isotrain.loss.cross_entropy import _CHUNK_LOGITS
+from isotrain.devices import traced_device
 
 aten = torch.ops.aten
 
@@ -22,7 +18,6 @@ _CPU = torch.device("cpu")
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _MOST_REAL_INTEGERS = 2**21
 _MOST_REAL_FLOATS = 2**12
-_MOST_TILED_ELEMENTS = 2**23
 # What a model learns when it asks about values that a fake tensor lacks.
 _ANSWERS = {
     aten._local_scalar_dense.default: 0,
@@ -113,53 +108,43 @@ def _is_small(tensor: Tensor) -> bool:
 
 
 @contextmanager
-def cpu_kernels() -> Iterator[None]:
-    """Trace a large output layer whole: its tiles take many operators, and little memory."""
-    emulated = loss_products.emulated
+def kernels_of(device: str) -> Iterator[None]:
+    """Make attention, dropout and the loss on fake tensors save what they save on this device."""
+    with torch.library._scoped_library("aten", "IMPL") as overrides:
+        if device == "cuda":
+            overrides.impl("scaled_dot_product_attention", _cuda_attention, "AutogradCPU")
+            overrides.impl("dropout", _cuda_dropout, "AutogradCPU")
+        token = traced_device.set(device)
+        try:
+            yield
+        finally:
+            traced_device.reset(token)
 
-    def tiled(weight: Tensor) -> bool:
-        return weight.numel() <= _MOST_TILED_ELEMENTS and emulated(weight)
 
-    with mock.patch.object(loss_products, "emulated", tiled):
-        yield
+def _cuda_attention(
+    query: Tensor,
+    key: Tensor,
+    value: Tensor,
+    mask: Tensor | None = None,
+    dropout_p: float = 0.0,
+    is_causal: bool = False,
+    **options: Any,
+) -> Tensor:
+    """The CPU's kernel would keep all the scores when attention has dropout."""
+    inputs = (query, key, value)
+    if mask is None and query.dtype != torch.float32:
+        return aten._scaled_dot_product_flash_attention(*inputs, dropout_p, is_causal)[0]
+    if key.shape[1] != query.shape[1]:  # only flash attention shares keys between heads
+        unfused = aten.scaled_dot_product_attention.default.decompose
+        with sdpa_kernel(SDPBackend.MATH):
+            return unfused(*inputs, mask, dropout_p, is_causal, **options)
+    if mask is not None:
+        bias = mask.to(query.dtype)  # a boolean mask becomes floats, in every layer
+        mask = bias.expand(*query.shape[:3], key.shape[2])
+    fused = aten._scaled_dot_product_efficient_attention
+    return fused(*inputs, mask, True, dropout_p, is_causal)[0]
 
 
-@contextmanager
-def cuda_kernels() -> Iterator[None]:
-    """Make attention, dropout and the loss on fake tensors save what they save on a GPU.
-
-    The CPU keeps all the scores when attention has dropout, and keeps dropout masks as floats.
-    """
-    unfused = F.scaled_dot_product_attention
-
-    def attention(
-        query: Tensor,
-        key: Tensor,
-        value: Tensor,
-        attn_mask: Tensor | None = None,
-        dropout_p: float = 0.0,
-        is_causal: bool = False,
-        **options: Any,
-    ) -> Tensor:
-        inputs, mask = (query, key, value), attn_mask
-        if mask is None and query.dtype != torch.float32:
-            return aten._scaled_dot_product_flash_attention(*inputs, dropout_p, is_causal)[0]
-        if key.shape[1] != query.shape[1]:  # only flash attention shares keys between heads
-            with sdpa_kernel(SDPBackend.MATH):
-                return unfused(*inputs, mask, dropout_p, is_causal, **options)
-        if mask is not None:
-            bias = mask.to(query.dtype)  # a boolean mask becomes floats, in every layer
-            mask = bias.expand(*query.shape[:3], key.shape[2])
-        fused = aten._scaled_dot_product_efficient_attention
-        return fused(*inputs, mask, True, dropout_p, is_causal)[0]
-
-    def dropout(x: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-        return aten.native_dropout(x, p, True)[0] if training and p > 0 else x
-
-    with (
-        mock.patch.multiple(F, scaled_dot_product_attention=attention, dropout=dropout),
-        mock.patch.dict(_CHUNK_LOGITS, cpu=_CHUNK_LOGITS["cuda"]),
-        mock.patch.object(loss_products, "emulated", lambda weight: False),
-        mock.patch.object(routing, "_repeats_keys", lambda boundaries: not boundaries.varlen),
-    ):
-        yield
+def _cuda_dropout(x: Tensor, p: float, training: bool) -> Tensor:
+    """The CPU's kernel would keep the mask as floats."""
+    return aten.native_dropout(x, p, True)[0] if training and p > 0 else x

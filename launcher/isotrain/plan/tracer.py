@@ -2,7 +2,7 @@
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager, nullcontext
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from functools import partial
 from typing import Any
@@ -15,7 +15,7 @@ from isotrain.attention.routing import is_flash
 from isotrain.loss.choice import build_loss
 from isotrain.models.authorship import reader_of_masks
 from isotrain.parallel.cut import add_up_partial_gradients
-from isotrain.plan.fakes import Fakes, cpu_kernels, cuda_kernels
+from isotrain.plan.fakes import Fakes, kernels_of
 from isotrain.plan.recorder import BEFORE, Recorder
 from isotrain.plan.sampling import SkippedLayer
 from isotrain.plan.specimen import Specimen
@@ -59,10 +59,10 @@ class Tracer:
         execute = self._fakes.call if self._fakes else self._call
         self._recorder = recorder = Recorder(len(specimen.layers), execute, limit)
         specimen.group.count = recorder.count_sent
-        kernels = cuda_kernels if self._workload.facts.device == "cuda" else cpu_kernels
         with ExitStack() as stack:
             stack.enter_context(_quiet())
-            stack.enter_context(kernels() if self._fakes else nullcontext())
+            if self._fakes:
+                stack.enter_context(kernels_of(self._workload.facts.device))
             stack.callback(setattr, self, "_answer", None)
             with recorder:
                 loss = self._loss(specimen.model, batch)

@@ -7,10 +7,10 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
 from typing import Any
-from unittest import mock
 
 import peft
 import torch
+from peft.import_utils import is_bnb_4bit_available, is_bnb_available
 from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
 from torch import nn
 from transformers.pytorch_utils import Conv1D
@@ -108,12 +108,15 @@ def without_bitsandbytes() -> Iterator[None]:
     if "bitsandbytes" in sys.modules:
         yield
         return
-    absent: Any = dict.fromkeys(("is_bnb_available", "is_bnb_4bit_available"), lambda: False)
-    with (
-        mock.patch.multiple("peft.tuners.lora.model", **absent),
-        mock.patch.multiple("peft.utils.quantization_utils", **absent),
-    ):
+    modules: dict[str, Any] = sys.modules
+    modules["bitsandbytes"] = None  # Python's own way to say that a module is absent
+    is_bnb_available.cache_clear()
+    try:
         yield
+    finally:
+        del modules["bitsandbytes"]
+        is_bnb_available.cache_clear()
+        is_bnb_4bit_available.cache_clear()
 
 
 def initialise(layers: dict[str, Any], seed: int) -> None:

@@ -108,3 +108,12 @@ def test_planning_leaves_the_random_state_alone(tmp_path):
     before = torch.get_rng_state()
     Planner(workload, real_on=torch.device("cpu")).predict(layout)
     assert torch.equal(torch.get_rng_state(), before)
+
+
+def test_planning_for_a_gpu_leaves_the_cpus_kernels_as_they_were(tmp_path):
+    def dropout_kernel():
+        return torch.nn.functional.dropout(torch.ones(4, requires_grad=True)).grad_fn.name()
+
+    before = dropout_kernel()
+    plan_of([*config_only(tmp_path, "gpt2", **GPT2), "cluster.memory_gb=8"], "cuda")
+    assert dropout_kernel() == before == "MulBackward0"
