@@ -8,13 +8,13 @@ from pathlib import Path
 
 from isotrain import Config
 from isotrain.cli.main import COMMANDS, summary
-from isotrain.config import catalog
 from isotrain.config.convert import from_dict
 from isotrain.config.keys import GROUPS, default_member
 from isotrain.config.listing import Entry, entries
 from isotrain.config.plugins import plugin_of
 from isotrain.config.validate import is_section, show, types_of
 from isotrain.context import specs
+from isotrain.context.hook_checks import CORE_HOOKS, hooks_of
 
 PAGE = Path(__file__).with_name("reference.md")
 
@@ -72,7 +72,8 @@ def plugins() -> Iterator[str]:
         yield f"\n### {name}\n"
         yield (inspect.getdoc(plugin.module) or "").partition("\n\n")[0]
         yield f"Default: `{show(plugin.enabled)}`. Mark: {plugin.mark.value}."
-        yield f"Order: {plugin.order}. Hooks: {', '.join(f'`{hook}`' for hook in plugin.hooks)}."
+        names = ", ".join(f"`{hook}`" for hook in hooks_of(plugin))
+        yield f"Order: {plugin.order}. Hooks: {names}."
         if plugin.options:
             yield ""
             yield from key_table(entries(plugin.options, f"plugins.{name}.", plugin.mark))
@@ -81,12 +82,14 @@ def plugins() -> Iterator[str]:
 def hooks() -> Iterator[str]:
     yield "\nAn implementation names only the arguments that it needs."
     for node in ast.parse(inspect.getsource(specs)).body:
-        if isinstance(node, ast.FunctionDef) and node.name in catalog.hook_arguments():
+        if isinstance(node, ast.FunctionDef) and node.name in CORE_HOOKS:
             result = ast.unparse(node.returns) if node.returns else "None"
             yield f"\n### {node.name}\n"
             yield f"```python\n{node.name}({ast.unparse(node.args)}) -> {result}\n```\n"
             yield ast.get_docstring(node) or ""
-            if getattr(specs, node.name).isotrain_spec["firstresult"]:
+            if node.name in specs.CHAINED:
+                yield "\nEach plugin gets what the one before it returned."
+            elif getattr(specs, node.name).isotrain_spec["firstresult"]:
                 yield "\nThe first plugin that returns something decides."
 
 

@@ -47,3 +47,13 @@ def test_the_launcher_and_the_plugins_options_import_no_torch():
     modules = ["isotrain.flow", "isotrain.launch.run", "isotrain.job", *BUILT_IN.values()]
     check = f"import sys, {', '.join(modules)}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", check], text=True) == "False\n"
+
+
+def test_plugins_read_no_other_plugins_options():
+    """A message may still advise the user to turn another one on."""
+    kinds = ast.Attribute | ast.Subscript
+    for name in BUILT_IN:
+        others = "|".join(other for other in BUILT_IN if other != name)
+        reading = re.compile(rf"plugins(\.|\[')({others})\b")
+        found = [ast.unparse(node) for _, node in nodes(f"plugins/isotrain_plugins/{name}", kinds)]
+        assert [text for text in found if reading.search(text) and " " not in text] == []

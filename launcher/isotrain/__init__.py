@@ -12,9 +12,10 @@ if TYPE_CHECKING:
     from isotrain.config.schema import Config
     from isotrain.config.sections.optimization import Optimizer, Schedule
     from isotrain.context.cost import Memory, RankCost, Traffic
+    from isotrain.context.manager import plugins_with
     from isotrain.context.products import MatrixProduct
     from isotrain.context.run import Run
-    from isotrain.context.specs import hookimpl
+    from isotrain.context.specs import hookimpl, hookspec
     from isotrain.context.transfer import StageTransfer
     from isotrain.data.encoder import Encoder
     from isotrain.data.rows import IGNORE, Row
@@ -67,9 +68,11 @@ __all__ = [
     "check_kernel",
     "check_model_change",
     "hookimpl",
+    "hookspec",
     "in_tower",
     "native_library",
     "option",
+    "plugins_with",
     "random_inputs",
     "reduce_scatter",
     "seeded_normal",
@@ -91,7 +94,8 @@ _HOMES = {
     "data.source_api": ("DataItem", "RecordStream"),
     "engine.reduction": ("GradientShards", "Span"),
     "errors": ("IsotrainError", "PluginError", "RunFailed", "RunStopped", "UserError"),
-    "context.specs": ("hookimpl",),
+    "context.manager": ("plugins_with",),
+    "context.specs": ("hookimpl", "hookspec"),
     "job": ("Check", "ModelFacts", "NotNeeded"),
     "models.seeding": ("seeded_normal", "seeded_uniform"),
     "models.skeleton": ("transformer_layers",),

@@ -37,6 +37,10 @@ class RunStopped(IsotrainError):
 class PluginError(IsotrainError):
     """An error inside a plugin. The message names the plugin and the hook."""
 
+    def __init__(self, *message: object, plugin: str | None = None) -> None:
+        super().__init__(*message)
+        self.plugin = plugin
+
 
 def disk_advice(error: Exception | str) -> str:
     """What mends a failed write. Libraries pass on the system's words, and not its number."""

@@ -80,6 +80,10 @@ class Grid:
         dist.all_reduce(total, group=self.control_group)
         return total.tolist()
 
+    def any(self, *flags: bool) -> list[bool]:
+        """For each flag, whether any rank has it set. Every rank must call this."""
+        return [count > 0 for count in self.add_up(*flags)]
+
     def gather(self, value: float) -> list[float]:
         """Each rank's value. Every rank must call this."""
         values = [0.0] * self.world_size

@@ -44,10 +44,11 @@ def run_rank(job: Job, place: Place, link: Link) -> Outcome:
         phase=link.phase,
     )
     plugins = Plugins(config, job.agreement.plugins)
+    run.hook = plugins.hook
     try:
         outcome = _train(run, plugins, job, link)
     finally:
-        plugins.each("close", run=run)
+        plugins.hook.close(run=run)
     return outcome
 
 

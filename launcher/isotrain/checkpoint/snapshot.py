@@ -63,19 +63,19 @@ def take_snapshot(run: Run, plugins: Plugins, state: EngineState) -> Snapshot:
                 "initial_name": initial_name(holding.parameter),
                 "pieces": [{**piece, "cut": cut and [cut.dim, cut.start, cut.stop]}],
             }
-    plugin_states = plugins.each("save_state", run=run)
+    plugin_states = plugins.by_plugin("save_state", run=run)
     shared = _shared_state(run, plugin_states, state, tensors) if run.rank == 0 else {}
     return Snapshot(file, tensors, changing, parameters, optimizer, shared)
 
 
 def _shared_state(
     run: Run,
-    plugin_states: list[tuple[str, Any]],
+    plugin_states: dict[str, Any],
     state: EngineState,
     tensors: dict[str, torch.Tensor],
 ) -> dict[str, Any]:
     plugins = {}
-    for name, value in plugin_states:
+    for name, value in plugin_states.items():
         try:
             plugins[name] = encode(value, f"plugins/{name}", tensors)
         except TypeError as error:

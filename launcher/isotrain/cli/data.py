@@ -48,8 +48,8 @@ def main(arguments: list[str]) -> int:
     from isotrain.models.description import describe
 
     model = describe(config.model)
-    offered = Plugins(config).each("data_shapes", config=config)
-    shapes = [shape for _, some in offered for shape in some or ()]
+    offered = Plugins(config).hook.data_shapes(config=config)
+    shapes = [shape for some in offered for shape in some or ()]
     data = prepare_data(config, model.tokenizer, model.config, shapes)
     limit = 3 if flags.rows is None and not flags.json else flags.rows
     if isinstance(sys.stdout, io.TextIOWrapper):

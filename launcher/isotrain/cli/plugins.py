@@ -10,7 +10,9 @@ from isotrain.config.catalog import Plugin
 from isotrain.config.listing import entries
 from isotrain.config.options import Mark
 from isotrain.config.validate import show
-from isotrain.errors import UserError
+from isotrain.context.hook_checks import hooks_of
+from isotrain.context.manager import outside_a_run
+from isotrain.errors import IsotrainError, UserError
 
 _CHANGES = {
     Mark.MEANING: "changes the result",
@@ -34,9 +36,9 @@ def main(arguments: list[str]) -> int:
         name = "NAME" if file else name
         try:
             blocks.append("\n".join(_describe(catalog.load(catalog.locate(name, file, sources)))))
-        except UserError as error:
-            faults += error.messages
-            blocks.append("\n  ".join([f"{name}: BROKEN", *error.messages]))
+        except IsotrainError as error:
+            faults.append(str(error))
+            blocks.append("\n  ".join([f"{name}: BROKEN", *str(error).splitlines()]))
     if asked and faults:
         raise UserError(*faults)
     print("\n\n".join(blocks))
@@ -44,13 +46,14 @@ def main(arguments: list[str]) -> int:
 
 
 def _describe(plugin: Plugin) -> Iterator[str]:
+    outside_a_run(plugin)  # refuses hooks that do not fit their specifications
     source = plugin.source
     owner = source.distribution
     origin = f"{owner} {metadata.version(owner)}" if owner else source.file
     yield f"{source.name} ({origin}): {_CHANGES[plugin.mark]}, order {plugin.order}"
     if summary := inspect.getdoc(plugin.module):
         yield f"  {summary.splitlines()[0]}"
-    yield f"  hooks: {', '.join(plugin.hooks) or 'none'}"
+    yield f"  hooks: {', '.join(hooks_of(plugin)) or 'none'}"
     prefix = f"plugins.{source.name}."
     yield f"  {prefix}enabled={show(plugin.enabled)}"
     for entry in entries(plugin.options, prefix) if plugin.options else ():

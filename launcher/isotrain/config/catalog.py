@@ -11,13 +11,10 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-import pluggy
-
 from isotrain.config.options import Mark
 from isotrain.config.registry import entry_points
 from isotrain.config.suggest import did_you_mean, one_of
 from isotrain.config.validate import is_supported, types_of
-from isotrain.context import specs
 from isotrain.errors import UserError
 
 API_VERSION = 1
@@ -47,12 +44,34 @@ class Source:
 @dataclass(frozen=True)
 class Plugin:
     source: Source
-    module: Any
-    options: type | None
-    hooks: tuple[str, ...]
-    mark: Mark
-    order: float
-    enabled: Enabled  # by default
+    holder: Any  # the module, class or object that has its hooks
+    module: Any  # what was imported, which may declare in the holder's place
+
+    def declared(self, name: str, default: Any = None) -> Any:
+        return getattr(self.holder, name, getattr(self.module, name, default))
+
+    @property
+    def options(self) -> Any:
+        return self.declared("Options")
+
+    @property
+    def mark(self) -> Mark:
+        layout_only = self.declared("LAYOUT_ONLY")
+        mark: Mark = self.declared("MARK", Mark.LAYOUT if layout_only else Mark.MEANING)
+        return mark
+
+    @property
+    def order(self) -> float:
+        order: float = self.declared("ORDER", DEFAULT_ORDER)
+        return order
+
+    @property
+    def enabled(self) -> Enabled:
+        """By default."""
+        if self.source.built_in:
+            enabled: Enabled = self.declared("ENABLED", False)
+            return enabled
+        return self.source.file is not None
 
 
 def installed() -> dict[str, list[Source]]:
@@ -94,21 +113,6 @@ def load(source: Source) -> Plugin:
     return _inspect(source, module)
 
 
-def hook_arguments() -> dict[str, tuple[str, ...]]:
-    """Every hook's name, with the arguments that it offers."""
-    return {
-        name: tuple(inspect.signature(function).parameters)
-        for name, function in vars(specs).items()
-        if hasattr(function, "isotrain_spec")
-    }
-
-
-def new_manager() -> pluggy.PluginManager:
-    manager = pluggy.PluginManager("isotrain")
-    manager.add_hookspecs(specs)
-    return manager
-
-
 def _import(source: Source) -> Any:
     if source.file is None:
         name, _, attribute = str(source.module).partition(":")
@@ -130,56 +134,44 @@ def _import(source: Source) -> Any:
 
 @functools.cache
 def _inspect(source: Source, module: Any) -> Plugin:
-    wanted = getattr(module, "API_VERSION", API_VERSION)
-    if wanted != API_VERSION:
+    holders = _holders(module)
+    plugin = Plugin(source, holders[0] if holders else module, module)
+    if (wanted := plugin.declared("API_VERSION", API_VERSION)) != API_VERSION:
         raise UserError(
             f"Plugin {source} wants plugin API version {wanted!r}, and this Isotrain has"
             f" version {API_VERSION}. Install releases that match."
         )
-    options = getattr(module, "Options", None)
-    layout_only = getattr(module, "LAYOUT_ONLY", False)
-    mark = getattr(module, "MARK", Mark.LAYOUT if layout_only else Mark.MEANING)
-    order = getattr(module, "ORDER", DEFAULT_ORDER)
-    hooks, faults = _read_hooks(module)
-    faults += _options_faults(options)
-    if not isinstance(mark, Mark):
-        faults.append(f"MARK is {mark!r}. Use a member of isotrain.Mark.")
-    if not isinstance(order, int | float):
-        faults.append(f"ORDER is {order!r}. Use a number.")
+    faults = _options_faults(plugin.options)
+    if len(holders) > 1:
+        places = one_of(("the module" if h is module else h.__name__ for h in holders), "and")
+        faults.append(f"{places} each have hooks. Keep them in one place.")
+    if not isinstance(plugin.mark, Mark):
+        faults.append(f"MARK is {plugin.mark!r}. Use a member of isotrain.Mark.")
+    if not isinstance(plugin.order, int | float):
+        faults.append(f"ORDER is {plugin.order!r}. Use a number.")
     if faults:
         raise UserError(*(f"Plugin {source}: {fault}" for fault in faults))
-    enabled = getattr(module, "ENABLED", False) if source.built_in else source.file is not None
-    return Plugin(source, module, options, hooks, mark, order, enabled)
+    return plugin
 
 
-def _read_hooks(module: Any) -> tuple[tuple[str, ...], list[str]]:
-    known, manager = hook_arguments(), new_manager()
-    hooks, faults = set(), []
-    for name in dir(module):
-        marks = manager.parse_hookimpl_opts(module, name)
-        function = getattr(module, name) if marks is not None or name in known else None
-        if function is None or not inspect.isroutine(function):
-            continue
-        hook = (marks and marks.get("specname")) or name
-        parameters = inspect.signature(function).parameters.values()
-        strange = [p.name for p in parameters if p.name not in known.get(hook, ())]
-        if marks is None:
-            if parameters and not strange and function.__module__ == module.__name__:
-                faults.append(f"{name} would never be called. Add @hookimpl, or rename it.")
-        elif hook not in known:
-            if not marks.get("optionalhook"):
-                advice = did_you_mean(hook, known) or f" The hooks are {one_of(known, 'and')}."
-                faults.append(f"{hook} is not a hook.{advice}")
-        elif strange:
-            offered = one_of(known[hook], "and")
-            faults.append(f"{hook} has no argument {one_of(strange)}. It offers {offered}.")
-        elif any(marks.get(mark) for mark in ("wrapper", "hookwrapper", "tryfirst", "trylast")):
-            faults.append(f"{hook} must use plain @hookimpl. Set ORDER to choose its turn.")
-        elif hook in hooks:
-            faults.append(f"{hook} is implemented twice. Join the two.")
-        else:
-            hooks.add(hook)
-    return tuple(hook for hook in known if hook in hooks), faults
+def _holders(module: Any) -> list[Any]:
+    """Where a module keeps hooks: in itself, or in the classes that it defines."""
+    if not inspect.ismodule(module):
+        return [module]
+    classes = [kind for _, kind in inspect.getmembers(module, inspect.isclass)]
+    own = [kind for kind in classes if kind.__module__ == module.__name__]
+    leaves = [kind for kind in dict.fromkeys(own) if not set(type.__subclasses__(kind)) & set(own)]
+    return [holder for holder in (module, *leaves) if marked(holder, "isotrain_impl")]
+
+
+def marked(holder: Any, mark: str) -> dict[str, Any]:
+    """The functions on which one of pluggy's decorators has left this attribute, by name."""
+    members = inspect.getmembers_static(holder, inspect.isroutine)
+    return {name: getattr(holder, name) for name, routine in members if _bears(routine, mark)}
+
+
+def _bears(routine: Any, mark: str) -> bool:
+    return hasattr(routine, mark) or hasattr(getattr(routine, "__func__", None), mark)
 
 
 def _options_faults(options: Any) -> list[str]:

@@ -77,7 +77,7 @@ def section_class(plugin: Plugin) -> type:
         fields,
         bases=(base,) if base else (),
         namespace={"_plugin": plugin, "__reduce__": _reduce},
-        frozen=base.__dataclass_params__.frozen if base else True,  # type: ignore[attr-defined]
+        frozen=base.__dataclass_params__.frozen if base else True,
         kw_only=True,
     )
 

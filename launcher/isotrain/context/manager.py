@@ -1,90 +1,173 @@
-"""Calls the hooks of a run's plugins, in their declared order."""
+"""Registers a run's plugins with pluggy, in their declared order."""
 
+import contextlib
 import inspect
-from collections.abc import Callable, Sequence
-from typing import Any, NamedTuple
+from collections.abc import Container, Generator, Iterator, Sequence
+from types import SimpleNamespace
+from typing import Any
 
-from isotrain.config.catalog import hook_arguments, new_manager
+import pluggy
+
+from isotrain.config.catalog import Plugin, installed, load, marked
 from isotrain.config.options import Mark
 from isotrain.config.plugins import plugin_of
 from isotrain.config.schema import Config
-from isotrain.errors import IsotrainError, PluginError
-
-
-class _Implementation(NamedTuple):
-    function: Callable[..., Any]
-    arguments: tuple[str, ...]
+from isotrain.context import specs
+from isotrain.context.hook_checks import declared_hooks, hook_faults
+from isotrain.errors import IsotrainError, PluginError, UserError
 
 
 class Plugins:
     """The named plugins; by default, all whose `enabled` is true or auto."""
 
     def __init__(self, config: Config, names: Sequence[str] | None = None) -> None:
-        sections = config.plugins or {}
-        if names is None:
-            names = [name for name, section in sections.items() if section.enabled]
-        self._plugins = {name: plugin_of(sections[name]) for name in names}
-        self.names = tuple(sorted(names, key=lambda name: (self._plugins[name].order, name)))
-        # pluggy's own call loop can neither say whose result or error it holds nor pass one
-        # plugin's result to the next, so it collects the implementations and we call them.
-        self._hooks: dict[str, dict[str, _Implementation]] = {hook: {} for hook in hook_arguments()}
-        for name in self.names:
-            manager = new_manager()  # one each, since two names may share a module
-            manager.register(self._plugins[name].module, name)
-            for hook in self._plugins[name].hooks:
-                (found,) = getattr(manager.hook, hook).get_hookimpls()
-                arguments = tuple(inspect.signature(found.function).parameters)
-                self._hooks[hook][name] = _Implementation(found.function, arguments)
+        self._sections = sections = config.plugins or {}
+        enabled = [name for name, section in sections.items() if section.enabled]
+        chosen = enabled if names is None else names
+        self._plugins = {name: plugin_of(sections[name]) for name in chosen}
+        self.names = tuple(sorted(chosen, key=lambda name: (self._plugins[name].order, name)))
+        # A hook stays known when the plugin that declares it stands down.
+        declarers = [sections[name]._plugin for name in enabled if sections[name]._plugin]
+        declared = declared_hooks([*declarers, *self._plugins.values()])
+        if faults := [f for one in self._plugins.values() for f in hook_faults(one, declared)]:
+            raise UserError(*faults)
+
+        self._manager = pluggy.PluginManager("isotrain")
+        self._manager.add_hookspecs(specs)
+        if declared:
+            self._manager.add_hookspecs(SimpleNamespace(**declared))  # type: ignore[arg-type]
+        self._answers: dict[str, list[tuple[str, Any]]] = {}
+        self.hook = self._manager.hook
+        for name in reversed(self.names):  # pluggy calls the last registered first
+            self._register(name)
 
     def mark(self, name: str) -> Mark:
         return self._plugins[name].mark
 
     def declare(self, trait: str) -> bool:
-        """Whether any of these plugins' modules sets this attribute, such as `JOINS_ROWS`."""
-        return any(getattr(plugin.module, trait, False) for plugin in self._plugins.values())
+        """Whether any of these plugins has this trait, such as `JOINS_ROWS`."""
+        return any(has_trait(self._sections[name], trait) for name in self.names)
 
     def implementers(self, hook: str) -> list[str]:
-        return list(self._hooks[hook])
+        """In the order of their calls."""
+        return list(dict.fromkeys(impl.plugin_name for impl in self._implementations(hook)))
 
     def call(self, name: str, hook: str, /, **arguments: Any) -> Any:
-        """Call one plugin's hook. Returns None if it has none."""
-        found = self._hooks[hook].get(name)
-        if found is None:
-            return None
-        wanted = {argument: arguments[argument] for argument in found.arguments}
+        """Call one plugin's hook alone."""
+        return self._only(hook, {name})(**arguments)
+
+    def by_plugin(self, hook: str, /, **arguments: Any) -> dict[str, Any]:
+        """Each plugin's answer. One that a wrapper has made counts as that wrapper's."""
+        given = self._answers[hook] = []
         try:
-            return found.function(**wanted)
-        except IsotrainError:
-            raise
-        except Exception as error:
-            message = f"Plugin {name} failed in {hook}: {type(error).__name__}: {error}"
-            raise PluginError(message) from error
+            results = getattr(self.hook, hook)(**arguments)
+        finally:
+            del self._answers[hook]
+        answers = {}
+        for result in results:
+            makers = (name for name, answer in given if answer is result and name not in answers)
+            answers[next(makers, self.implementers(hook)[0])] = result
+        return answers
 
-    def each(self, hook: str, /, **arguments: Any) -> list[tuple[str, Any]]:
-        """Call every plugin, and return the results that are not None, by name."""
-        results = [(name, self.call(name, hook, **arguments)) for name in self._hooks[hook]]
-        return [(name, result) for name, result in results if result is not None]
+    def chain(self, hook: str, key: str, /, skip: Container[str] = (), **arguments: Any) -> Any:
+        """Hand `arguments[key]` from plugin to plugin, inside the wrappers. Each may replace it."""
+        impls = [impl for impl in self._implementations(hook) if impl.plugin_name not in skip]
+        wrappers = {impl.plugin_name for impl in impls if impl.wrapper or impl.hookwrapper}
+        current = dict(arguments)
 
-    def first(self, hook: str, /, **arguments: Any) -> Any:
-        """Call plugins until one returns something, and return that."""
-        for name in self._hooks[hook]:
-            result = self.call(name, hook, **arguments)
-            if result is not None:
-                return result
-        return None
+        def hand_on() -> Any:
+            for name in (impl.plugin_name for impl in impls if impl.plugin_name not in wrappers):
+                if (result := self.call(name, hook, **current)) is not None:
+                    current[key] = result
+            return current[key]
 
-    def chain(self, hook: str, key: str, /, **arguments: Any) -> Any:
-        """Hand `arguments[key]` from plugin to plugin. Each may return a replacement."""
-        for name in self._hooks[hook]:
-            result = self.call(name, hook, **arguments)
-            if result is not None:
-                arguments[key] = result
-        return arguments[key]
+        result = self._only(hook, wrappers).call_extra([hand_on], arguments)
+        return current[key] if result is None else result
+
+    def _implementations(self, hook: str) -> list[pluggy.HookImpl]:
+        return getattr(self.hook, hook).get_hookimpls()[::-1]
+
+    def _only(self, hook: str, names: Container[str]) -> pluggy.HookCaller:
+        others = [i.plugin for i in self._implementations(hook) if i.plugin_name not in names]
+        return self._manager.subset_hook_caller(hook, others)
+
+    def _register(self, name: str) -> None:
+        holder = self._plugins[name].holder
+        if inspect.isclass(holder):
+            # The instance lives with its options, so all the hooks of a process and run share it.
+            kept = vars(self._sections[name])
+            if "_instance" not in kept:
+                with _blaming(name, "its constructor"):
+                    kept["_instance"] = holder()
+            holder = kept["_instance"]
+        # pluggy takes an object once, and two names may share a module.
+        own = type(name, (), {})()
+        vars(own).update(marked(holder, "isotrain_impl"))
+        self._manager.register(own, name)
+        for caller in self._manager.get_hookcallers(own) or ():
+            for impl in (impl for impl in caller.get_hookimpls() if impl.plugin is own):
+                self._guard(impl, caller.name)
+
+    def _guard(self, impl: Any, hook: str) -> None:
+        """Name the plugin in its errors, and also pass it the arguments that have a default."""
+        function, name = impl.function, impl.plugin_name
+        parameters = tuple(inspect.signature(function).parameters)
+
+        def call(*values: Any) -> Any:
+            with _blaming(name, hook):
+                result = function(**dict(zip(parameters, values, strict=True)))
+            self._answers.get(hook, []).append((name, result))
+            return result
+
+        def wrap(*values: Any) -> Generator[None, Any, Any]:
+            with _blaming(name, hook):
+                return (yield from function(**dict(zip(parameters, values, strict=True))))
+
+        impl.function = wrap if impl.wrapper or impl.hookwrapper else call
+        impl.argnames, impl.kwargnames = parameters, ()
+
+
+@contextlib.contextmanager
+def _blaming(name: str, hook: str) -> Iterator[None]:
+    try:
+        yield
+    except IsotrainError:
+        raise
+    except Exception as error:
+        message = f"Plugin {name} failed in {hook}: {type(error).__name__}: {error}"
+        raise PluginError(message, plugin=name) from error
+
+
+def outside_a_run(plugin: Plugin) -> Plugins:
+    """One plugin alone, which may implement a hook that any installed plugin declares."""
+    plugins = {plugin.source.name: plugin}
+    if hook_faults(plugin, declared_hooks([plugin])):
+        for name, (source, *_) in installed().items():
+            with contextlib.suppress(UserError):
+                plugins.setdefault(name, load(source))
+    sections = {name: SimpleNamespace(_plugin=one, enabled=True) for name, one in plugins.items()}
+    return Plugins(Config(plugins=sections), [plugin.source.name])
+
+
+def has_trait(section: Any, trait: str) -> bool:
+    """A trait is an attribute of the plugin: true, or a function of its options."""
+    value = plugin_of(section).declared(trait, False)
+    return bool(value(section) if callable(value) else value)
+
+
+def plugins_with(trait: str, config: Config) -> list[str]:
+    """The enabled plugins that declare this trait, such as `TRAINS_FEW_PARAMETERS`."""
+    sections = (config.plugins or {}).items()
+    return [name for name, section in sections if section.enabled and has_trait(section, trait)]
 
 
 def check_plugins(config: Config) -> list[str]:
+    try:
+        plugins = Plugins(config)
+    except IsotrainError as error:
+        return str(error).splitlines()
     messages = []
-    for name, result in Plugins(config).each("check_config", config=config):
+    for name, result in plugins.by_plugin("check_config", config=config).items():
         for message in map(str, [result] if isinstance(result, str) else result):
             messages.append(message if name in message else f"Plugin {name}: {message}")
     return messages

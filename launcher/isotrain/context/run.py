@@ -48,6 +48,7 @@ class Run:
     micro_tokens: int | None = None  # the most in a micro-batch, where tokens fill it
     model: Any = None
     engine: Any = None
+    hook: Any = None  # pluggy's relay, through which a plugin calls the hooks that it declares
     own_buffers: frozenset[str] = frozenset()  # stored buffers of the untransformed model
     stop_wanted: bool = False
     chosen_step: int | None = None
@@ -124,6 +125,6 @@ class Run:
     def choose_checkpoint(self) -> None:
         """Save this step and keep it, and make `model/` from it unless a later one is chosen.
 
-        Any one rank may ask, in `after_evaluation` or `after_step`.
+        Any one rank may ask, in `after_evaluation`, `after_step` or `step_finished`.
         """
         self.chosen_step = self.step

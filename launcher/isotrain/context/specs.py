@@ -25,6 +25,9 @@ if TYPE_CHECKING:
 hookspec = pluggy.HookspecMarker("isotrain")
 hookimpl = pluggy.HookimplMarker("isotrain")
 
+# Each plugin gets what the one before it returned, and a wrapper gets the last value.
+CHAINED = ("transform_model", "transform_batch", "export_model")
+
 
 @hookspec
 def check_config(config: Config) -> list[str] | None:
@@ -75,7 +78,7 @@ def data_shapes(config: Config) -> list[Shape] | None:
     """Before launch: return `Shape`s, which are tried before the built-in ones."""
 
 
-@hookspec
+@hookspec(firstresult=True)
 def transform_model(model: nn.Module, run: Run) -> nn.Module | None:
     """Every rank, before sharding: change the model or return a replacement.
 
@@ -130,7 +133,7 @@ def split_batch(lengths: Sequence[int], run: Run) -> Sequence[int] | None:
     """
 
 
-@hookspec
+@hookspec(firstresult=True)
 def transform_batch(batch: MicroBatch, run: Run) -> MicroBatch | None:
     """Every rank, ahead of the step: return a replacement for a collated micro-batch.
 
@@ -171,6 +174,11 @@ def after_step(metrics: dict[str, Any], run: Run) -> None:
 
 
 @hookspec
+def step_finished(metrics: dict[str, Any], run: Run) -> None:
+    """Every rank, once a step's metrics are complete: the place to log them or judge by them."""
+
+
+@hookspec
 def save_state(run: Run) -> dict[str, Any] | None:
     """Every rank: return JSON values and tensors for the checkpoint. Rank 0's are written."""
 
@@ -190,6 +198,6 @@ def close(run: Run) -> None:
     """Every rank, last, also after a failure: release what the plugin holds."""
 
 
-@hookspec
+@hookspec(firstresult=True)
 def export_model(model: nn.Module, folder: Path, run: Run) -> nn.Module | None:
     """One process, with all the trained weights: return the plain model that `folder` will hold."""

@@ -6,8 +6,9 @@ import torch
 
 from isotrain.attention.checks import check_attention
 from isotrain.config import catalog
+from isotrain.context.manager import outside_a_run
 from isotrain.devices import ready
-from isotrain.errors import UserError
+from isotrain.errors import IsotrainError
 from isotrain.job import Check
 from isotrain.machine import total_memory, usable_cores
 from isotrain.models.skeleton import DTYPES
@@ -52,12 +53,8 @@ def _torch() -> Check:
 
 def _plugins(device: torch.device) -> Iterator[Check]:
     for name, (source, *_) in catalog.installed().items():
-        manager = catalog.new_manager()
         try:
-            manager.register(catalog.load(source).module, name)
-            for checks in manager.hook.check_device(device=device):
+            for checks in outside_a_run(catalog.load(source)).hook.check_device(device=device):
                 yield from checks
-        except UserError as error:
+        except IsotrainError as error:
             yield Check(name, False, str(error))
-        except Exception as error:
-            yield Check.raised(name, error)

@@ -27,7 +27,7 @@ def build_engine(
 ) -> Engine:
     add_up_partial_gradients(holdings, peers_of(run.grid))
     if stage := stage_of(run.model):
-        transfer = plugins.first("stage_transfer", run=run)
+        transfer = plugins.hook.stage_transfer(run=run)
         return PipelineEngine(
             run, stage, holdings, optimizer, settings, loss, around_step, transfer
         )

@@ -2,13 +2,12 @@
 
 import dataclasses
 import math
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import torch
 
-from isotrain.batches.loader import Loader
-from isotrain.batches.order import Order
+from isotrain.batches.collate import MicroBatch
 from isotrain.config.schema import Config
 from isotrain.context.manager import Plugins
 from isotrain.context.run import Run
@@ -25,11 +24,12 @@ from isotrain.probes.attention import choose_attention
 from isotrain.probes.facts import model_facts
 from isotrain.probes.machine import device_type
 from isotrain.probes.probe import check_rows_stay_apart, probe_model
+from isotrain.training import evaluation
 
 
 def held_out_data(config: Config, description: ModelDescription, plugins: Plugins) -> PreparedData:
     """The evaluation sets. The training files are read only where they bear on them."""
-    shapes = [shape for _, some in plugins.each("data_shapes", config=config) for shape in some]
+    shapes = [shape for some in plugins.hook.data_shapes(config=config) for shape in some]
 
     def prepared(config: Config) -> PreparedData:
         return prepare_data(config, description.tokenizer, description.config, shapes)
@@ -86,33 +86,20 @@ def _attention(run: Run, data: PreparedData, probe: Any) -> AttentionRoute:
 @torch.no_grad()
 def evaluate(run: Run, data: PreparedData, plugins: Plugins) -> dict[str, Any]:
     """The keys of an evaluating step in metrics.jsonl, and the perplexity."""
-    train = run.config.train
-    micro_batch = train.micro_batch if isinstance(train.micro_batch, int) else 1
-    collate = dataclasses.replace(run.collator, pad_id=data.pad_id)
-    probe = probe_model(run.description)
+    asked, probe = run.config.train.micro_batch, probe_model(run.description)
+    run.data, run.hook = data, plugins.hook
     if shifts_labels(probe):
         shift_labels(run.model)
-    summed_loss = build_loss(run, plugins, None)
+    loss = build_loss(run, plugins, None)
     run.attention = _attention(run, data, probe)
-    totals, tokens = {}, 0
-    for name, rows in data.eval.items():
-        order = Order(len(rows), train.global_batch, seed=0, shuffle=False)
-        requests = (order.step_rows(n) for n in range(1, order.steps_per_epoch + 1))
-        loss = weight = 0.0
-        for batch in Loader(rows, run.grid, micro_batch, collate, lambda _: None).ahead(requests):
-            for part in batch.micro_batches:
-                loss += float(summed_loss(run.model, part.to(run.device)))
-            own = plugins.first(
-                "loss_denominator", rows=len(batch.indices), tokens=batch.targets, run=run
-            )
-            weight += batch.targets if own is None else own
-            tokens += batch.targets
-        totals[name] = (loss, weight)
 
-    losses, weights = zip(*totals.values(), strict=True)
-    mean = sum(losses) / (sum(weights) or 1.0)
-    results = {"step": run.step, "eval_loss": mean, "eval_tokens": tokens}
+    def summed_loss(batches: Sequence[MicroBatch]) -> float:
+        return sum(float(loss(run.model, batch.to(run.device))) for batch in batches)
+
+    micro_batch = asked if isinstance(asked, int) else 1
+    metrics = evaluation.evaluate(run, plugins, data.eval, micro_batch, summed_loss)
+    results = {"step": run.step, **metrics}
     if not plugins.implementers("compute_loss") and not plugins.implementers("loss_denominator"):
+        mean = metrics["eval_loss"]
         results["perplexity"] = math.inf if mean > 700 else math.exp(mean)
-    named = {name: loss / (weight or 1.0) for name, (loss, weight) in totals.items() if name}
-    return results | {f"eval_loss/{name}": loss for name, loss in named.items()}
+    return results

@@ -39,7 +39,7 @@ def _choose_loss(run: Run, plugins: Plugins, head: dict[str, float] | None) -> L
             return partial(labelled_loss, run.model)
         return _fall_back(run, reason)
     run.state(_STATE)["used"] = "chunked"
-    chunked = ChunkedLoss(run.model, Head(**head), plugins.first("matrix_product", run=run))
+    chunked = ChunkedLoss(run.model, Head(**head), plugins.hook.matrix_product(run=run))
     # A plan's tensors have no values to check.
     return chunked if run.purpose == "plan" else _CheckedOnce(run, chunked)
 
@@ -115,7 +115,7 @@ class _PluginLoss:
         labels = {"labels": batch.labels} if self.run.collator.encoder_decoder else {}
         logits = forward(**batch.inputs, **labels, use_cache=False).logits
         if batch.rows == 0:
-            self.plugins.first("compute_loss", logits=logits, batch=batch, run=self.run)
+            self.plugins.hook.compute_loss(logits=logits, batch=batch, run=self.run)
             return logits.float().mean() * 0
-        loss = self.plugins.first("compute_loss", logits=logits, batch=batch, run=self.run)
+        loss = self.plugins.hook.compute_loss(logits=logits, batch=batch, run=self.run)
         return model_loss(forward, batch) if loss is None else loss.float()

@@ -12,7 +12,7 @@ Choice = dict[str, dict[str, Any]]  # plugin -> option -> value
 
 def memory_choices(config: Config, plugins: Plugins, skeleton: Any) -> list[Choice]:
     """From the fastest to the leanest. Each plugin gives all that it can before the next does."""
-    offered = plugins.each("memory_choices", model=skeleton, config=config)
+    offered = plugins.by_plugin("memory_choices", model=skeleton, config=config).items()
     choices: list[Choice] = [{name: values[0] for name, values in offered if values}]
     for name, values in offered:
         choices += [choices[-1] | {name: one} for one in values[1:]]

@@ -48,7 +48,7 @@ def make_plan(
     workload = Workload.of_config(config, device)
     plugins, _ = active_plugins(config, workload.facts, problems)
     problems += check_split(workload.skeleton, workload.without_weights, config)
-    for _, messages in plugins.each("check_model", model=workload.skeleton, config=config):
+    for messages in plugins.hook.check_model(model=workload.skeleton, config=config):
         problems += messages
     if problems:
         raise UserError(*problems)

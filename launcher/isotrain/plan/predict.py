@@ -11,6 +11,7 @@ from typing import Any, get_args
 
 import torch
 
+from isotrain.config.plugins import plugin_of
 from isotrain.config.schema import Config
 from isotrain.config.suggest import one_of
 from isotrain.context.cost import Along, Memory, RankCost
@@ -135,9 +136,11 @@ class Planner:
         stages = []
         for number, layers in enumerate(self._stage_ranges(layout, len(trace.layers))):
             grid = Grid.of(config, number * per_stage)
-            run = planned_run(self.workload, config, grid, torch.device(device))
+            # It goes on from the run whose model was transformed, with the plugins' state.
+            run = replace(specimen.run, config=config, grid=grid, device=torch.device(device))
+            run.hook = plugins.hook
             settings = engine_settings(config, layout.rows, self.workload.facts.parameters)
-            plugins.each("configure_deepspeed", settings=settings, run=run)
+            plugins.hook.configure_deepspeed(settings=settings, run=run)
             facts = EngineFacts.of(config, settings, micro_batches, device)
             stage = Stage(number, layers, in_flight=count - number)
             played = play(trace, stage, facts, layout.rows, step_rows)
@@ -241,13 +244,14 @@ class Planner:
 
 
 def _amended(played: Played, micro_batches: int, plugins: Plugins, run: Any) -> RankCost:
-    costs = []
+    costs, sections = [], run.config.plugins
+    names = plugins.implementers("estimate")
+    suspects = one_of([n for n in names if not plugin_of(sections[n]).source.built_in] or names)
     for moment in played.passes:
         traffic = {key: copy.copy(value) for key, value in played.traffic.items()}
         cost = RankCost(played.trained, micro_batches, moment, replace(played.update), traffic)
-        for name in plugins.implementers("estimate"):
-            plugins.call(name, "estimate", cost=cost, run=run)
-            _tidy(cost, name)
+        plugins.hook.estimate(cost=cost, run=run)
+        _tidy(cost, suspects)
         costs.append(cost)
     return max(costs, key=lambda cost: cost.passes.total)
 

@@ -11,6 +11,7 @@ from isotrain.config.plugins import PluginSections, plugin_of
 from isotrain.config.schema import Config
 from isotrain.config.sections.training import ParallelConfig
 from isotrain.config.validate import show
+from isotrain.context.hook_checks import hooks_of
 from isotrain.context.manager import check_plugins
 from isotrain.errors import UserError
 from isotrain.parallel.checks import size_problems
@@ -95,10 +96,10 @@ class _Search:
         }
         # Those that change the passes are tried both ways, unless they decide for themselves.
         # The others stay on where they fit.
-        changing = [name for name in plugins if "transform_model" in plugins[name].hooks]
+        changing = [name for name in plugins if "transform_model" in hooks_of(plugins[name])]
         self._either = {n: on[n] for n in changing if config.plugins[n].enabled != "auto"}
         self._preferred = {
-            n: on[n] for n in plugins if "estimate" in plugins[n].hooks and n not in changing
+            n: on[n] for n in plugins if "estimate" in hooks_of(plugins[n]) and n not in changing
         }
 
     def best_first(self, offload: Any) -> Iterator[Ranked]:
@@ -190,8 +191,8 @@ class _Search:
         active, _ = active_plugins(config, workload.facts, problems)
         key = tuple(active.implementers("check_model"))
         if key not in self._verdicts:
-            results = active.each("check_model", model=workload.skeleton, config=config)
-            self._verdicts[key] = not any(messages for _, messages in results)
+            results = active.hook.check_model(model=workload.skeleton, config=config)
+            self._verdicts[key] = not any(results)
         if problems or not self._verdicts[key]:
             return None
         leanest = memory_choices(config, active, workload.skeleton)[-1]

@@ -52,6 +52,7 @@ def planned_run(workload: Workload, config: Config, grid: Grid, device: torch.de
 
 def transform(run: Run, workload: Workload, plugins: Plugins) -> dict[str, str]:
     """Set `run.model`. Returns the errors of the plugins whose transforms had to be left out."""
+    run.hook = plugins.hook
     left_out: dict[str, str] = {}
     while failed := _try_transforms(run, workload, plugins, left_out):
         left_out |= failed  # it may have done half its work, so the model is built anew
@@ -68,13 +69,12 @@ def _try_transforms(
 ) -> dict[str, str]:
     run.model = workload.new_skeleton()
     run.weights.adopt(run.model)
-    for name in plugins.implementers("transform_model"):
-        if name not in left_out:
-            try:
-                replaced = plugins.call(name, "transform_model", model=run.model, run=run)
-            except PluginError as error:
-                return {name: str(error)}
-            run.model = run.model if replaced is None else replaced
+    try:
+        run.model = plugins.chain("transform_model", "model", left_out, model=run.model, run=run)
+    except PluginError as error:
+        if error.plugin is None:
+            raise
+        return {error.plugin: str(error)}
     return {}
 
 

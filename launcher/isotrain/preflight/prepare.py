@@ -67,7 +67,7 @@ def prepare(config: Config, folder: Path) -> Job:
         facts = replace(facts, keeps_examples_apart=apart)
         plugins, stood_down = active_plugins(config, facts, problems, probe)
         problems += check_split(skeleton, description, config)
-        for _, messages in plugins.each("check_model", model=skeleton, config=config):
+        for messages in plugins.hook.check_model(model=skeleton, config=config):
             problems += messages
         if config.run.sample is not None and description.tokenizer is None:
             problems.append(
@@ -78,7 +78,7 @@ def prepare(config: Config, folder: Path) -> Job:
                 "train.micro_tokens counts a decoder's tokens, and this model is an "
                 "encoder-decoder. Use train.micro_batch."
             )
-        shapes = [s for _, found in plugins.each("data_shapes", config=config) for s in found]
+        shapes = [s for found in plugins.hook.data_shapes(config=config) for s in found]
         data = prepare_data(config, description.tokenizer, description.config, shapes)
         name = config.model.name or description.config.model_type
         problems += check_rows_stay_apart(probe, name, data.segmented, data.longest)

@@ -2,12 +2,12 @@
 
 from typing import Any
 
-from isotrain.config.plugins import plugin_of
 from isotrain.config.schema import Config
 from isotrain.context.manager import Plugins
 from isotrain.job import ModelFacts
 from isotrain.models.description import ModelDescription
 from isotrain.probes import machine
+from isotrain.probes.third_parties import third_party_changes
 
 
 def model_facts(
@@ -20,7 +20,7 @@ def model_facts(
         device=device,
         device_bytes=machine.device_bytes(config, device),
         attention=skeleton.config._attn_implementation,
-        third_party_changes=_third_party_changes(config),
+        third_party_changes=third_party_changes(config, skeleton),
         model_config=description.config.to_dict(),
     )
 
@@ -30,7 +30,7 @@ def active_plugins(
 ) -> tuple[Plugins, dict[str, str]]:
     """The plugins that apply, and why the others stand down. Adds refusals to `problems`."""
     enabled = Plugins(config)
-    stood_down = dict(enabled.each("stand_down", config=config, facts=facts, probe=probe))
+    stood_down = enabled.by_plugin("stand_down", config=config, facts=facts, probe=probe)
     problems += [
         f"plugins.{name}.enabled=true cannot work here: {reason.rstrip('.')}. "
         "Set it to auto or false."
@@ -38,15 +38,3 @@ def active_plugins(
         if config.plugins[name].enabled is True
     ]
     return Plugins(config, [name for name in enabled.names if name not in stood_down]), stood_down
-
-
-def _third_party_changes(config: Config) -> tuple[str, ...]:
-    hooks = {"transform_model", "weights_loaded", "transform_batch", "compute_loss"}
-    enabled = {
-        name: plugin_of(section) for name, section in config.plugins.items() if section.enabled
-    }
-    return tuple(
-        name
-        for name, plugin in enabled.items()
-        if not plugin.source.built_in and hooks & set(plugin.hooks)
-    )

@@ -4,6 +4,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 
 from isotrain.checkpoint.restore import Restorer
+from isotrain.config.plugins import plugin_of
 from isotrain.context.manager import Plugins
 from isotrain.context.run import Run
 from isotrain.engine.build import build_engine
@@ -30,20 +31,20 @@ def assemble(run: Run, plugins: Plugins, job: Job, restorer: Restorer | None) ->
     holdings = split_model(model, run)
 
     settings = engine_settings(config, job.agreement.micro_batch, job.facts.parameters)
-    plugins.each("configure_deepspeed", settings=settings, run=run)
+    plugins.hook.configure_deepspeed(settings=settings, run=run)
 
     # A third party's `weights_loaded` may want the initial weights, also on resume.
-    stored = (
-        restorer.manifest["parameters"] if restorer and not job.facts.third_party_changes else ()
-    )
+    readers = [plugin_of(config.plugins[n]).source for n in plugins.implementers("weights_loaded")]
+    wanted = job.facts.third_party_changes or not all(source.built_in for source in readers)
+    stored = restorer.manifest["parameters"] if restorer and not wanted else ()
     load_initial_weights(run, holdings, parameter_sharder(settings, run.dtype), stored)
-    plugins.each("weights_loaded", model=model, run=run)
+    plugins.hook.weights_loaded(model=model, run=run)
     if config.train.compile:
         for layer in transformer_layers(model):
             layer.compile()
 
     groups = parameter_groups(model, holdings, config.optimizer.weight_decay)
-    optimizer = plugins.first("build_optimizer", groups=groups, run=run)
+    optimizer = plugins.hook.build_optimizer(groups=groups, run=run)
     optimizer = optimizer or config.optimizer.build(groups)
     for group in optimizer.param_groups:
         # Each step sets its own rate, and a step that DeepSpeed takes on start must move nothing.
@@ -54,7 +55,7 @@ def assemble(run: Run, plugins: Plugins, job: Job, restorer: Restorer | None) ->
     @contextmanager
     def around_step() -> Iterator[None]:
         with ExitStack() as stack:
-            for _, context in plugins.each("wrap_step", run=run):
+            for context in plugins.hook.wrap_step(run=run):
                 stack.enter_context(context)
             yield
 
@@ -62,7 +63,7 @@ def assemble(run: Run, plugins: Plugins, job: Job, restorer: Restorer | None) ->
     run.engine = build_engine(run, plugins, holdings, optimizer, settings, loss, around_step)
     if restorer:
         restorer.restore_engine(run, holdings, run.engine.state)
-    plugins.each("before_training", run=run)
+    plugins.hook.before_training(run=run)
     _keep_masks_for_third_parties(run)
     return run.engine
 

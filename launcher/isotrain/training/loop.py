@@ -12,6 +12,8 @@ from isotrain.context.run import Run
 from isotrain.errors import RunFailed
 from isotrain.job import Job, Link, Outcome
 from isotrain.runs.metrics import MetricsLog, plain
+from isotrain.training.evaluation import Interrupted
+from isotrain.training.feeding import loader
 from isotrain.training.saving import Saving
 from isotrain.training.steps import Steps
 
@@ -35,7 +37,9 @@ class Loop:
             return outcome
         order = Order(len(rows), config.train.global_batch, config.train.seed, config.data.shuffle)
         numbers = range(self.job.done_steps + 1, run.steps + 1)
-        batches = self.steps.loader(rows).ahead(map(order.step_rows, numbers))
+        batches = loader(run, self.plugins, rows, self.job.agreement.micro_batch).ahead(
+            map(order.step_rows, numbers)
+        )
         for step in numbers:
             started = time.perf_counter()
             self.link.phase(f"step {step}, forward and backward")
@@ -51,43 +55,38 @@ class Loop:
 
     def _end_step(self, metrics: dict[str, Any]) -> Outcome | None:
         """Evaluate, log and save. Returns how the run ends, if it ends here."""
-        run, link, every = self.run, self.link, self.run.config.eval.every
-        last = run.step == run.steps
-        if (last or (every and run.step % every == 0)) and not self._evaluate(metrics):
+        run, link, hook = self.run, self.link, self.plugins.hook
+        every, last = run.config.eval.every, run.step == run.steps
+        try:
+            if last or (every and run.step % every == 0):
+                self._evaluate(metrics)
+            link.phase(f"step {run.step}, after the step")
+            hook.after_step(metrics=metrics, run=run)
+            link.phase(f"step {run.step}, agreeing to go on")
+            (end,) = run.grid.any(last or run.stop_wanted)
+            if end:
+                self._evaluate(metrics)
+        except Interrupted:
+            self._record(metrics)
+            self.saving.save(last=True, unevaluated=metrics)  # a resume evaluates it
             return "stopped"
-        link.phase(f"step {run.step}, after the step")
-        self.plugins.each("after_step", metrics=metrics, run=run)
-        link.phase(f"step {run.step}, agreeing to go on")
-        end, stop, chosen, due = run.grid.add_up(
-            last or run.stop_wanted,
-            link.stop_requested,
-            run.chosen_step == run.step,
-            self.saving.due,
+        hook.step_finished(metrics=metrics, run=run)
+        self._record(metrics)
+        stop, chosen, due = run.grid.any(
+            link.stop_requested, run.chosen_step == run.step, self.saving.due
         )
-        if end and "eval_loss" not in metrics:
-            if not self._evaluate(metrics):
-                return "stopped"
-            (chosen,) = run.grid.add_up(run.chosen_step == run.step)
         if chosen:
             run.chosen_step = run.step
-        self._record(metrics)
         if end or stop or chosen or due:
-            self.saving.save(last=bool(end or stop), finished=bool(end))
+            self.saving.save(last=end or stop, finished=end)
         self.saving.writer.check()
         return "finished" if end else "stopped" if stop else None
 
-    def _evaluate(self, metrics: dict[str, Any]) -> bool:
-        """False if a stop cut it short; the step is then saved, to be evaluated on resume."""
-        if not self.job.data.eval:
-            return True
-        results = self.steps.evaluate()
-        if results is None:
-            self._record(metrics)
-            self.saving.save(last=True, unevaluated=metrics)
-            return False
-        metrics.update(results)
-        self.plugins.each("after_evaluation", metrics=metrics, run=self.run)
-        return True
+    def _evaluate(self, metrics: dict[str, Any]) -> None:
+        """A step is evaluated once at most."""
+        if self.job.data.eval and "eval_loss" not in metrics:
+            metrics.update(self.steps.evaluate())
+            self.plugins.hook.after_evaluation(metrics=metrics, run=self.run)
 
     def _record(self, metrics: dict[str, Any]) -> None:
         if self.log:

@@ -114,6 +114,7 @@ def trained_model(
         purpose=purpose,
         step=checkpoint.step,
         note=note,
+        hook=plugins.hook,
     )
     run.weights.trained = reader.trained
     identity = checkpoint.manifest["identity"]["model"]
@@ -130,7 +131,7 @@ def trained_model(
         holding.fill(place(value) if place else value, run.device)
     load_buffers(model, reader.buffers())
     move_buffers(model, run.device)
-    plugins.each("weights_loaded", model=model, run=run)
+    plugins.hook.weights_loaded(model=model, run=run)
     model.eval()
     return run
 

@@ -7,14 +7,13 @@ from typing import Any
 import numpy as np
 import torch
 
-from isotrain.batches.loader import GlobalBatch, Loader
-from isotrain.batches.order import Order
+from isotrain.batches.loader import GlobalBatch
 from isotrain.context.manager import Plugins
 from isotrain.context.run import Run
-from isotrain.data.rows import Rows
 from isotrain.engine.interface import Engine
 from isotrain.job import Job, Link
 from isotrain.randomness import seed_of
+from isotrain.training import evaluation, feeding
 
 
 class Steps:
@@ -22,27 +21,12 @@ class Steps:
         self._run, self._plugins, self._engine = run, plugins, engine
         self._job, self._link = job, link
 
-    def loader(self, rows: Rows) -> Loader:
-        run = self._run
-        return Loader(
-            rows,
-            run.grid,
-            self._job.agreement.micro_batch,
-            lambda rows: self._plugins.chain(
-                "transform_batch", "batch", batch=run.collator(rows), run=run
-            ),
-            lambda lengths: self._plugins.first("split_batch", lengths=lengths, run=run),
-            run.micro_tokens,
-            # With a mask, long rows stay apart.
-            joined=self._plugins.declare("JOINS_ROWS") and run.attention != "mask",
-        )
-
     def train(self, step: int, batch: GlobalBatch) -> dict[str, Any]:
         """The step's metrics. Its `grad_norm` is not finite if the weights were left alone."""
         config, state = self._run.config, self._engine.state
         rate = config.schedule.rate(config.optimizer.lr, step)
         state.set_learning_rate(rate)
-        denominator = self._denominator(batch) or 1.0
+        denominator = feeding.denominator(self._run, self._plugins, batch) or 1.0
         while True:
             self._seed(step)
             result = self._engine.train(batch.micro_batches, denominator)
@@ -60,34 +44,16 @@ class Steps:
             "input_tokens": batch.input_tokens,
         }
 
-    def evaluate(self) -> dict[str, Any] | None:
-        """The evaluation's metrics; None if the run was asked to stop in the middle of it."""
-        grid, metrics = self._run.grid, {}
-        all_loss = all_weight = 0.0
-        all_tokens = 0
-        size = max(self._run.config.train.global_batch, grid.data_ranks)
-        for name, rows in self._job.data.eval.items():
-            order = Order(len(rows), size, seed=0, shuffle=False)
-            requests = (order.step_rows(n) for n in range(1, order.steps_per_epoch + 1))
-            loss = weight = 0.0
-            for number, batch in enumerate(self.loader(rows).ahead(requests), 1):
-                self._link.phase(f"step {self._run.step}, evaluation batch {number}")
-                own = self._engine.evaluate(batch.micro_batches)
-                added, stop = grid.add_up(own if grid.counts_loss else 0, self._link.stop_requested)
-                if stop:
-                    return None
-                loss, weight = loss + added, weight + self._denominator(batch)
-                all_tokens += batch.targets
-            if name:
-                metrics[f"eval_loss/{name}"] = loss / (weight or 1.0)
-            all_loss, all_weight = all_loss + loss, all_weight + weight
-        return {"eval_loss": all_loss / (all_weight or 1.0), "eval_tokens": all_tokens, **metrics}
-
-    def _denominator(self, batch: GlobalBatch) -> float:
-        chosen = self._plugins.first(
-            "loss_denominator", rows=len(batch.indices), tokens=batch.targets, run=self._run
+    def evaluate(self) -> dict[str, Any]:
+        job = self._job
+        return evaluation.evaluate(
+            self._run,
+            self._plugins,
+            job.data.eval,
+            job.agreement.micro_batch,
+            self._engine.evaluate,
+            lambda: self._link.stop_requested,
         )
-        return float(batch.targets if chosen is None else chosen)
 
     def _seed(self, step: int) -> None:
         """Each step's random state follows from its number, so a resume has none to restore.

@@ -24,7 +24,7 @@ _LIBRARIES = ("torch", "transformers", "deepspeed", "hydra-core", "pluggy")
 
 def write_summary(run: Run, plugins: Plugins, job: Job, save_stalls: list[float]) -> None:
     """Every rank must call this; rank 0 writes."""
-    reports = dict(plugins.each("report", run=run))
+    reports = plugins.by_plugin("report", run=run)
     peaks = [int(peak) for peak in run.grid.gather(peak_memory(run.device))]
     if run.rank != 0:
         return

@@ -4,7 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from isotrain.config.plugins import plugin_of
+from isotrain.context.manager import plugins_with
 from isotrain.job import Job
 from isotrain.tables import table
 
@@ -25,9 +25,9 @@ ROUNDED = Tolerances("rounded", loss=2e-2, norm=5e-2, weight=math.inf, update=0.
 
 def tolerances_for(job: Job) -> Tolerances:
     config = job.config
-    modules = (plugin_of(config.plugins[name]).module for name in job.agreement.plugins)
     exact = config.train.precision == "fp32" and not config.optimizer.rounding
-    return EXACT if exact and not any(getattr(m, "ROUNDS", False) for m in modules) else ROUNDED
+    rounds = set(plugins_with("ROUNDS", config)) & set(job.agreement.plugins)
+    return EXACT if exact and not rounds else ROUNDED
 
 
 @dataclass(frozen=True)

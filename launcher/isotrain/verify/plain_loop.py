@@ -33,7 +33,7 @@ def plain_loop(
         for parameter in trained:
             parameter.grad = torch.zeros_like(parameter)
         with ExitStack() as stack:
-            for _, context in plugins.each("wrap_step", run=run):
+            for context in plugins.hook.wrap_step(run=run):
                 stack.enter_context(context)
             loss, tokens = _mean_loss(run, plugins, rows)
         norm = torch.nn.utils.clip_grad_norm_(trained, run.config.train.clip or float("inf"))
@@ -45,8 +45,9 @@ def plain_loop(
         metrics["step_seconds"] = time.perf_counter() - started
         if held_out and (step % (run.config.eval.every or step) == 0 or step == len(batches)):
             metrics |= _evaluation(run, plugins, held_out)
-            plugins.each("after_evaluation", metrics=metrics, run=run)
-        plugins.each("after_step", metrics=metrics, run=run)
+            plugins.hook.after_evaluation(metrics=metrics, run=run)
+        plugins.hook.after_step(metrics=metrics, run=run)
+        plugins.hook.step_finished(metrics=metrics, run=run)
         yield metrics
 
 
@@ -62,13 +63,13 @@ def _mean_loss(run: Run, plugins: Plugins, rows: Rows) -> tuple[float, int]:
     """The rows' loss and labelled tokens. Where gradients are on, it adds theirs up."""
     first = 0 if run.description.config.is_encoder_decoder else 1
     counts = [int((row.labels[first:] != IGNORE).sum()) for row in rows]
-    chosen = plugins.first("loss_denominator", rows=len(rows), tokens=sum(counts), run=run)
+    chosen = plugins.hook.loss_denominator(rows=len(rows), tokens=sum(counts), run=run)
     denominator, total = (sum(counts) if chosen is None else chosen) or 1, 0.0
     for row, count in zip(rows, counts, strict=True):
         batch = plugins.chain("transform_batch", "batch", batch=_alone(row, count, first), run=run)
         batch = batch.to(run.device)
         logits = _logits(run.model, batch, first)
-        loss = plugins.first("compute_loss", logits=logits, batch=batch, run=run)
+        loss = plugins.hook.compute_loss(logits=logits, batch=batch, run=run)
         if loss is None:
             targets = batch.labels[:, first:]
             scores = logits[:, : targets.shape[1]].flatten(0, 1)

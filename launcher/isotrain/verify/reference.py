@@ -69,6 +69,7 @@ def _run(config: Config, plugins: Plugins, job: Job, steps: int, folder: Path) -
         steps=job.agreement.steps,
         data=job.data,
         note=lambda text: None,
+        hook=plugins.hook,
     )
     rows, sets = job.data.train, job.data.eval
     order = Order(len(rows), config.train.global_batch, config.train.seed, shuffle=False)
@@ -83,13 +84,13 @@ def _run(config: Config, plugins: Plugins, job: Job, steps: int, folder: Path) -
         for parameter in model.parameters():  # start from the engine's own rounded weights
             if parameter.is_floating_point():
                 parameter.data.copy_(parameter.data.to(DTYPES[job.config.train.precision]))
-        plugins.each("weights_loaded", model=model, run=run)
+        plugins.hook.weights_loaded(model=model, run=run)
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         start = {
             name: parameter.detach().to("cpu", copy=True) for name, parameter in trained.items()
         }
         optimizer = _optimizer(run, plugins)
-        plugins.each("before_training", run=run)
+        plugins.hook.before_training(run=run)
         metrics = []
         for record in plain_loop(run, plugins, optimizer, batches, held_out):
             signal.setitimer(signal.ITIMER_REAL, config.cluster.timeout)
@@ -97,7 +98,7 @@ def _run(config: Config, plugins: Plugins, job: Job, steps: int, folder: Path) -
             if run.stop_wanted:
                 break
     finally:
-        plugins.each("close", run=run)
+        plugins.hook.close(run=run)
         signal.setitimer(signal.ITIMER_REAL, 0)
     weights = {name: parameter.detach().cpu() for name, parameter in trained.items()}
     return _Reference(metrics, weights, {name: _rms(weights[name] - start[name]) for name in start})
@@ -121,7 +122,7 @@ def _optimizer(run: Run, plugins: Plugins) -> torch.optim.Optimizer:
         for group, decay in ((decaying, options.weight_decay), (exempt, 0.0))
         if group
     ]
-    return plugins.first("build_optimizer", groups=groups, run=run) or options.reference(groups)
+    return plugins.hook.build_optimizer(groups=groups, run=run) or options.reference(groups)
 
 
 def _weight_gap(reference: _Reference, reader: CheckpointReader) -> WeightGap:

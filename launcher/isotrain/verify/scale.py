@@ -71,7 +71,7 @@ def _refuse_at_real_size(config: Config, description: ModelDescription, skeleton
         name = config.model.name or description.config.model_type
         problems += check_rows_stay_apart(probe_model(description), name, True, seq_len)
     certain = [name for name, one in enabled_plugins(config).items() if one.enabled is True]
-    for _, messages in Plugins(config, certain).each("check_model", model=skeleton, config=config):
+    for messages in Plugins(config, certain).hook.check_model(model=skeleton, config=config):
         problems += messages
     if problems:
         raise UserError(*problems)
@@ -135,7 +135,7 @@ def _steps(config: Config, request: Request, notes: list[str]) -> dict[str, Any]
         changes["optimizer.eps"] = _LOWEST_EPS
         notes.append(f"epsilon: {_LOWEST_EPS:g}, so that Adam makes no steps out of rounding")
     for name, section in enabled_plugins(config).items():
-        reason = getattr(plugin_of(section).module, "SKIP_VERIFY", None)
+        reason = plugin_of(section).declared("SKIP_VERIFY")
         if reason and plugin_mark(section) is Mark.NEITHER:
             changes[f"plugins.{name}.enabled"] = False
             notes.append(f"plugins: {name} is left out, because {reason}")

@@ -5,7 +5,7 @@ from __future__ import annotations
 import math
 from typing import TYPE_CHECKING
 
-from isotrain import NotNeeded
+from isotrain import NotNeeded, plugins_with
 
 if TYPE_CHECKING:
     from isotrain import Config, ModelFacts
@@ -64,7 +64,7 @@ def _does_not_fit(config: Config, facts: ModelFacts) -> str | None:
     in_fp32 = config.train.precision == "fp32"
     if parallel.zero == 1 and in_fp32:
         return None  # ZeRO-1 holds this gradient anyway
-    if "lora" in config.plugins and config.plugins["lora"].enabled:
+    if plugins_with("TRAINS_FEW_PARAMETERS", config):
         return None  # only the adapters have gradients
     trained = facts.parameters / (parallel.tensor * parallel.pipeline)
     on_device = facts.device == "cpu" or not parallel.offloads_optimizer

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from typing import TYPE_CHECKING
 
-from isotrain import NotNeeded
+from isotrain import NotNeeded, plugins_with
 
 if TYPE_CHECKING:
     from isotrain import Config, ModelFacts
@@ -32,12 +32,11 @@ def reason_to_stand_down(config: Config, facts: ModelFacts) -> str | None:
         return "parallel.zero=3 gathers a layer's weights part by part"
     if config.train.compile:
         return "train.compile fuses the layers its own way"
-    for name in ("int8", "nf4"):
-        if name in plugins and plugins[name].enabled:
-            return NotNeeded(f"{name} has linear layers of its own")
-    if "liger" in plugins and plugins["liger"].enabled is True:
-        return NotNeeded("liger is asked to fuse the same layers")
-    if "lora" in plugins and plugins["lora"].enabled and plugins["lora"].dropout:
+    if names := plugins_with("REPLACES_LINEAR_LAYERS", config):
+        return NotNeeded(f"{names[0]} has linear layers of its own")
+    if names := plugins_with("FUSES_LAYERS", config):
+        return NotNeeded(f"{names[0]} is asked to fuse the same layers")
+    if plugins_with("ADDS_DROPOUT", config):
         return "its adapters have no dropout"
     if plugins.fused_layers.enabled == "auto" and facts.third_party_changes:
         return f"{facts.third_party_changes[0]} may expect a layer's own modules to run"

@@ -8,7 +8,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from isotrain import Mark, UserError, hookimpl, option
+from isotrain import Mark, UserError, hookimpl, option, plugins_with
 
 if TYPE_CHECKING:
     import torch
@@ -16,7 +16,8 @@ if TYPE_CHECKING:
 
     from isotrain import Check, Config, ModelFacts, Run
 
-ORDER = 60  # after lora, whose base layers it replaces
+ORDER = 60  # after the adapters, whose base layers it replaces
+REPLACES_LINEAR_LAYERS = True
 SHRINKS_WEIGHTS = True
 ROUNDS = True  # a last-bit difference between layouts can move a value to the next integer
 
@@ -63,8 +64,9 @@ def two_copies(run: Run) -> bool:
     return wanted and run.purpose in ("train", "plan")
 
 
-def with_lora(config: Config) -> bool:
-    return "lora" in config.plugins and bool(config.plugins.lora.enabled)
+def adapters(config: Config) -> list[str]:
+    """The plugins that freeze the model's own weights, and train a few others."""
+    return plugins_with("TRAINS_FEW_PARAMETERS", config)
 
 
 @hookimpl
@@ -80,9 +82,9 @@ def check_config(config: Config) -> list[str]:
             "plugins.int8.outliers applies to mode=frozen only, since outliers move while weights "
             "train. Remove it, or use plugins.int8.max_error to keep layers in floating point."
         )
-    if options.mode == "train" and with_lora(config):
+    if options.mode == "train" and (names := adapters(config)):
         found.append(
-            "plugins.int8.mode=train trains the weights that plugins.lora freezes. "
+            f"plugins.int8.mode=train trains the weights that plugins.{names[0]} freezes. "
             "Use plugins.int8.mode=frozen."
         )
     return found

@@ -7,7 +7,7 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from isotrain import in_tower
-from isotrain_plugins.int8 import with_lora
+from isotrain_plugins.int8 import adapters
 
 
 def _matches(name: str, patterns: list[str]) -> bool:
@@ -79,7 +79,7 @@ def output_layer_mistakes(model: Any, config: Any) -> list[str]:
             "by the float weights. Use train.loss=auto."
         )
     tied = output.weight is model.get_input_embeddings().weight
-    if tied and options.mode == "frozen" and not with_lora(config):
+    if tied and options.mode == "frozen" and not adapters(config):
         found.append(
             "plugins.int8.output_layer=true would freeze a copy of the tied embeddings while they "
             "train. Remove it, or add plugins.lora.enabled=true."

@@ -9,7 +9,7 @@ import torch
 from torch import distributed, nn
 
 from isotrain import Run, UserError
-from isotrain_plugins.int8 import two_copies, with_lora
+from isotrain_plugins.int8 import adapters, two_copies
 from isotrain_plugins.int8.backends.choice import Choice, choose
 from isotrain_plugins.int8.calibration import calibration_inputs
 from isotrain_plugins.int8.convert import Converter, Finding
@@ -119,7 +119,7 @@ def _notes(summary: dict[str, Any], run: Run) -> list[str]:
         names = [name for name in left if left[name] == reason]
         others = f" and {len(names) - 1} more stay" if len(names) > 1 else " stays"
         notes.append(f"int8: {names[0]}{others} in floating point: {reason}.")
-    if run.purpose == "train" and summary["mode"] == "frozen" and not with_lora(run.config):
+    if run.purpose == "train" and summary["mode"] == "frozen" and not adapters(run.config):
         notes.append(
             "int8: the converted layers are frozen, so only the rest of the model trains. To adapt "
             "them, add plugins.lora.enabled=true or plugins.int8.mode=train."

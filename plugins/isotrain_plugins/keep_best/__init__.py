@@ -13,7 +13,7 @@ if TYPE_CHECKING:
 
 API_VERSION = 1
 MARK = Mark.NEITHER
-ORDER = 800  # after the plugins that add metrics
+ORDER = 800
 STATE_VERSION = 1
 
 
@@ -36,23 +36,9 @@ def check_config(config: Config) -> list[str]:
 
 
 @hookimpl
-def after_step(metrics: dict[str, Any], run: Run) -> None:
-    """It judges here, where the metrics that other plugins add to a step are in too."""
-    run.state("keep_best.loop")["step"] = run.step
-    if "eval_loss" in metrics:
-        _judge(metrics, run)
-
-
-@hookimpl
-def after_evaluation(metrics: dict[str, Any], run: Run) -> None:
-    """A run that a plugin ends between evaluations gets a last one, after `after_step`."""
-    is_late = run.state("keep_best.loop").get("step") == run.step
-    if is_late and run.config.plugins.keep_best.metric in metrics:
-        _judge(metrics, run)
-
-
-def _judge(metrics: dict[str, Any], run: Run) -> None:
-    if run.rank != 0:  # its metrics are the ones that are written
+def step_finished(metrics: dict[str, Any], run: Run) -> None:
+    # Rank 0 decides, since its metrics are the ones that are written.
+    if run.rank != 0 or "eval_loss" not in metrics:
         return
     options, state = run.config.plugins.keep_best, run.state("keep_best")
     if options.metric not in metrics:

@@ -20,6 +20,11 @@ LAYOUT_ONLY = True
 ORDER = 130  # after the plugins that replace modules, and inside a recomputed layer
 
 
+def FUSES_LAYERS(options: Any) -> bool:
+    """Under `auto` it fuses only on a GPU, where it has no rival."""
+    return options.enabled is True
+
+
 def _unavailable(device: str, asked: bool) -> str | None:
     # Triton's interpreter is far slower than no fusing, so it serves only those who ask.
     if device != "cuda" and not (asked and os.environ.get("TRITON_INTERPRET") == "1"):

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
@@ -15,6 +16,8 @@ if TYPE_CHECKING:
 
 ORDER = 40  # before the plugins that quantise the layers under the adapters
 STATE_VERSION = 1
+TRAINS_FEW_PARAMETERS = True
+ADDS_DROPOUT = attrgetter("dropout")
 
 
 @dataclass(frozen=True)

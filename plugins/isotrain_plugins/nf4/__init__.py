@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from isotrain import UserError, hookimpl, option
+from isotrain import UserError, hookimpl, option, plugins_with
 
 if TYPE_CHECKING:
     import torch
@@ -13,7 +13,8 @@ if TYPE_CHECKING:
 
     from isotrain import Check, Config, Run
 
-ORDER = 60  # after lora, whose base layers it replaces
+ORDER = 60  # after the adapters, whose base layers it replaces
+REPLACES_LINEAR_LAYERS = True
 SHRINKS_WEIGHTS = True
 
 
@@ -22,15 +23,13 @@ class Options:
     skip: list[str] = option([], "Patterns for the ends of the names of layers to leave in float.")
 
 
-def _is_on(plugin: str, config: Config) -> bool:
-    return plugin in config.plugins and bool(config.plugins[plugin].enabled)
-
-
 @hookimpl
 def check_config(config: Config) -> list[str]:
-    if _is_on("int8", config):
-        return ["plugins.nf4 and plugins.int8 replace the same layers. Turn one of them off."]
-    return []
+    return [
+        f"plugins.nf4 and plugins.{name} replace the same layers. Turn one of them off."
+        for name in plugins_with("REPLACES_LINEAR_LAYERS", config)
+        if name != "nf4"
+    ]
 
 
 @hookimpl
@@ -49,7 +48,8 @@ def transform_model(model: nn.Module, run: Run) -> None:
     if found := mistakes(model, run.config.plugins.nf4.skip):
         raise UserError(*found)
     run.state("nf4").update(convert(model, run))
-    if run.purpose == "train" and run.rank == 0 and not _is_on("lora", run.config):
+    adapted = plugins_with("TRAINS_FEW_PARAMETERS", run.config)
+    if run.purpose == "train" and run.rank == 0 and not adapted:
         run.note(
             "nf4: the converted layers are frozen, so only the rest of the model trains. To adapt "
             "them, add plugins.lora.enabled=true."

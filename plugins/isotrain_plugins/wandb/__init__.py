@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 
 API_VERSION = 1
 MARK = Mark.NEITHER
-ORDER = 900  # after the plugins that add metrics
+ORDER = 900
 SKIP_VERIFY = "it would log the check as a run"
 STATE_VERSION = 1
 
@@ -76,19 +76,9 @@ def before_training(run: Run) -> None:
 
 
 @hookimpl
-def after_step(metrics: dict[str, Any], run: Run) -> None:
-    state = run.state("wandb")
-    if tracker := state.get("tracker"):
+def step_finished(metrics: dict[str, Any], run: Run) -> None:
+    if tracker := run.state("wandb").get("tracker"):
         tracker.log({key: _loggable(value) for key, value in metrics.items()})
-        state["logged"] = run.step, set(metrics) - {"step"}
-
-
-@hookimpl
-def after_evaluation(metrics: dict[str, Any], run: Run) -> None:
-    """A run that a plugin ends between evaluations gets a last one, after `after_step`."""
-    step, keys = run.state("wandb").get("logged", (None, ()))
-    if step == run.step:
-        after_step({key: value for key, value in metrics.items() if key not in keys}, run)
 
 
 def _loggable(value: Any) -> Any:

@@ -1,9 +1,9 @@
 import runpy
 from pathlib import Path
 
-from isotrain.config.catalog import hook_arguments
 from isotrain.config.keys import core_keys
 from isotrain.config.validate import is_section
+from isotrain.context.hook_checks import CORE_HOOKS
 
 DOCS = Path(__file__).parents[3] / "docs"
 
@@ -15,4 +15,4 @@ def test_the_reference_is_current():
     )
     keys = [key for key, kind in core_keys().items() if not is_section(kind) and key != "plugins"]
     assert [key for key in keys if f"`{key}`" not in page and not key.endswith(".name")] == []
-    assert [hook for hook in hook_arguments() if f"### {hook}\n" not in page] == []
+    assert [hook for hook in CORE_HOOKS if f"### {hook}\n" not in page] == []

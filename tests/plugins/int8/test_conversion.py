@@ -45,7 +45,7 @@ def test_the_float_model_is_never_whole():
 
     run.initial_value = watched
     assert convert(run)["converted"] >= 14
-    Plugins(run.config, ["int8"]).each("weights_loaded", model=run.model, run=run)
+    Plugins(run.config, ["int8"]).hook.weights_loaded(model=run.model, run=run)
     assert 1 <= most <= 2
     assert all(parameter.is_meta for parameter in run.model.parameters())
     assert type(run.model.get_output_embeddings()) is nn.Linear

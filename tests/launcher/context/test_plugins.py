@@ -1,4 +1,3 @@
-import textwrap
 
 import pytest
 
@@ -6,7 +5,7 @@ from isotrain import Mark, PluginError, UserError
 from isotrain.cli.main import main
 from isotrain.compose.compose import compose
 from isotrain.context.manager import Plugins
-from support.plugin_packages import HEADER, install, is_imported, refusal, write
+from support.plugin_packages import HEADER, is_imported, refusal, write
 
 FREEZE = """
 @dataclass
@@ -18,24 +17,6 @@ class Options:
 def check_config(config):
     return ["the pattern is bad"] if config.plugins.freeze.pattern == "bad" else []
 """
-
-
-@pytest.fixture
-def add(monkeypatch, tmp_path):
-    return lambda *arguments, **named: install(monkeypatch, tmp_path, *arguments, **named)
-
-
-@pytest.fixture
-def local(tmp_path):
-    def build(**codes):
-        files = {
-            name: write(tmp_path / f"{name}.py", HEADER + textwrap.dedent(code))
-            for name, code in codes.items()
-        }
-        config = compose([f"plugins.{name}.file={file}" for name, file in files.items()])
-        return Plugins(config, list(codes))
-
-    return build
 
 
 def test_a_third_partys_plugin_is_imported_only_when_named(add):
@@ -86,7 +67,10 @@ def test_an_option_without_a_default_is_needed_only_when_the_plugin_is_on(add):
         ("@hookimpl\ndef after_stepp(run): ...", "is not a hook. Did you mean after_step?"),
         ("@hookimpl\ndef after_step(metric): ...", "has no argument metric. It offers metrics"),
         ("def after_step(metrics): ...", "Add @hookimpl"),
-        ("@hookimpl(tryfirst=True)\ndef report(run): ...", "Set ORDER"),
+        ("@hookimpl(wrapper=True)\ndef report(run): ...", "never yields"),
+        ("class A:\n    @hookimpl\n    def close(self, rum): ...", "has no argument rum"),
+        ("@hookimpl\ndef close(): ...\nclass A:\n    close = close", "the module and A each have"),
+        ("from isotrain import hookspec\n@hookspec\ndef report(run): ...", "declared already"),
         ("class Options:\n    x = 1", "Add @dataclass"),
         ("@dataclass\nclass Options:\n    enabled: int = 1", "already has the option enabled"),
         ("@dataclass\nclass Options:\n    names: set[str] = None", "cannot hold Options.names"),
@@ -157,15 +141,14 @@ def test_order_is_declared_and_ties_go_by_name(local):
     assert plugins.implementers("transform_model") == ["z", "a", "b", "c"]
     arguments = {"model": "", "run": None}
     assert plugins.chain("transform_model", "model", **arguments) == "zbc"
-    assert plugins.each("transform_model", **arguments) == [("z", "z"), ("b", "b"), ("c", "c")]
-    assert plugins.first("transform_model", **arguments) == "z"
+    assert plugins.chain("transform_model", "model", skip=["b"], **arguments) == "zc"
     assert plugins.call("idle", "transform_model", **arguments) is None
     assert [plugins.mark(name) for name in "abc"] == [Mark.NEITHER, Mark.LAYOUT, Mark.MEANING]
 
 
 def test_an_argument_with_a_default_is_still_passed(local):
     plugins = local(mine="@hookimpl\ndef report(run=None): return run")
-    assert plugins.first("report", run="the run") == "the run"
+    assert plugins.hook.report(run="the run") == ["the run"]
 
 
 def test_an_error_names_the_plugin_and_the_hook(local):
@@ -174,7 +157,7 @@ def test_an_error_names_the_plugin_and_the_hook(local):
         refuse="@hookimpl\ndef close(): raise UserError('Set x.')",
     )
     with pytest.raises(PluginError, match="Plugin crash failed in report: ZeroDivision") as caught:
-        plugins.each("report", run=None)
+        plugins.hook.report(run=None)
     assert isinstance(caught.value.__cause__, ZeroDivisionError)
     with pytest.raises(UserError, match=r"^Set x\.$"):
-        plugins.each("close", run=None)
+        plugins.hook.close(run=None)

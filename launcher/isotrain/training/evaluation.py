@@ -1,0 +1,46 @@
+"""The evaluation loop, for training on any layout and for `isotrain eval`."""
+
+from collections.abc import Callable, Mapping, Sequence
+from typing import Any
+
+from isotrain.batches.collate import MicroBatch
+from isotrain.batches.order import Order
+from isotrain.context.manager import Plugins
+from isotrain.context.run import Run
+from isotrain.data.rows import Rows
+from isotrain.training.feeding import denominator, loader
+
+
+class Interrupted(Exception):
+    """The run was asked to stop in the middle of an evaluation."""
+
+
+def evaluate(
+    run: Run,
+    plugins: Plugins,
+    sets: Mapping[str, Rows],
+    micro_batch: int,
+    summed_loss: Callable[[Sequence[MicroBatch]], float],
+    stop_requested: Callable[[], bool] = lambda: False,
+) -> dict[str, Any]:
+    """The loss over all the sets, and that of each named one. Every rank must call this."""
+    grid, named = run.grid, {}
+    all_loss = all_weight = 0.0
+    all_tokens = 0
+    size = max(run.config.train.global_batch, grid.data_ranks)
+    for name, rows in sets.items():
+        order = Order(len(rows), size, seed=0, shuffle=False)
+        requests = (order.step_rows(n) for n in range(1, order.steps_per_epoch + 1))
+        loss = weight = 0.0
+        for number, batch in enumerate(loader(run, plugins, rows, micro_batch).ahead(requests), 1):
+            run.phase(f"step {run.step}, evaluation batch {number}")
+            own = summed_loss(batch.micro_batches)
+            added, stop = grid.add_up(own if grid.counts_loss else 0, stop_requested())
+            if stop:
+                raise Interrupted
+            loss, weight = loss + added, weight + denominator(run, plugins, batch)
+            all_tokens += batch.targets
+        if name:
+            named[f"eval_loss/{name}"] = loss / (weight or 1.0)
+        all_loss, all_weight = all_loss + loss, all_weight + weight
+    return {"eval_loss": all_loss / (all_weight or 1.0), "eval_tokens": all_tokens, **named}
