@@ -17,6 +17,7 @@ class CheckpointReader:
     def __init__(self, checkpoint: Checkpoint) -> None:
         self._path, self._manifest = checkpoint.path, checkpoint.manifest
         self.parameters: dict[str, Any] = checkpoint.manifest["parameters"]
+        self.state_keys: list[str] = checkpoint.manifest.get("parameter_state", [])  # of plugins
         self._files: dict[str, Any] = {}
         self._by_initial_name = {
             entry["initial_name"]: name for name, entry in self.parameters.items()

@@ -13,10 +13,11 @@ from isotrain.checkpoint.optimizer_state import MasterState, converts_state, wri
 from isotrain.checkpoint.reader import CheckpointReader, load_buffers
 from isotrain.context.manager import Plugins
 from isotrain.context.run import Run
-from isotrain.engine.state import EngineState, Shard
+from isotrain.context.trained import STATE_PREFIX
+from isotrain.engine.state import EngineState
 from isotrain.errors import UserError
 from isotrain.grid import Grid
-from isotrain.models.holding import Holding
+from isotrain.models.holding import Holding, Shard
 
 
 class Restorer:
@@ -57,12 +58,19 @@ class Restorer:
         shards = defaultdict(list)
         for shard in state.shards:
             shards[shard.holding.name].append(shard)
+        kept = {
+            STATE_PREFIX + key: run.trained.state(key)
+            for key in self.manifest.get("parameter_state", ())
+        }
         for name in self.manifest["parameters"]:
             run.phase(f"restoring {name}")
             for key in (None, *optimizer["per_element"]):
                 for shard, values in self._read(name, key, shards[name]):
                     target = shard.master if key is None else held[shard.master][key]
                     shard.view_in(target).copy_(values)
+            for key, by_master in kept.items():
+                for shard, values in self._read(name, key, shards[name]):
+                    shard.view_in(by_master[shard.master]).copy_(values)
         while held:
             master, per_element = held.popitem()
             write_state(state.optimizer, master, MasterState(per_element, optimizer["counters"]))

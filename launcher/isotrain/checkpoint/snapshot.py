@@ -11,6 +11,7 @@ from isotrain.checkpoint.optimizer_state import converts_state, read_state
 from isotrain.checkpoint.values import encode
 from isotrain.context.manager import Plugins
 from isotrain.context.run import Run
+from isotrain.context.trained import STATE_PREFIX
 from isotrain.engine.state import EngineState
 from isotrain.errors import PluginError
 from isotrain.models.weights import initial_name
@@ -49,13 +50,14 @@ def take_snapshot(run: Run, plugins: Plugins, state: EngineState) -> Snapshot:
     for master, shards in by_master.items():
         held = read_state(state.optimizer, master)
         optimizer = {"per_element": sorted(held.per_element), "counters": held.counters}
+        kept = {STATE_PREFIX + key: run.trained.state(key)[master] for key in run.trained.keys}
         for shard in shards:
             holding, cut = shard.holding, shard.holding.cut
             is_whole = shard.stop - shard.start == math.prod(holding.shape)
-            for key, source in ((None, master), *held.per_element.items()):
+            for key, source in ((None, master), *held.per_element.items(), *kept.items()):
                 view = shard.view_in(source)
                 tensors[state_key(holding.name, key)] = view.view(holding.shape if is_whole else -1)
-                if key is None or not converted:
+                if key not in held.per_element or not converted:
                     changing.append(state_key(holding.name, key))
             piece = {"file": file, "start": shard.start, "stop": shard.stop}
             parameters[holding.name] = {
@@ -84,6 +86,7 @@ def _shared_state(
     scaler = state.loss_scaler
     return {
         "plugins": plugins,
+        **({"parameter_state": run.trained.keys} if run.trained.keys else {}),
         "buffers": encode(buffers, "buffers", tensors),
         "loss_scaler": {
             key: getattr(scaler, key) for key in LOSS_SCALER_FIELDS if hasattr(scaler, key)

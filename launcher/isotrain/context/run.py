@@ -48,6 +48,7 @@ class Run:
     micro_tokens: int | None = None  # the most in a micro-batch, where tokens fill it
     model: Any = None
     engine: Any = None
+    trained: Any = None  # a TrainedWeights from `before_training` on, or a StoredWeights
     hook: Any = None  # pluggy's relay, through which a plugin calls the hooks that it declares
     own_buffers: frozenset[str] = frozenset()  # stored buffers of the untransformed model
     stop_wanted: bool = False
@@ -111,8 +112,21 @@ class Run:
         return list(encode_prompt(text, None, False, self.description, self.config).ids)
 
     def initial_value(self, parameter: torch.Tensor) -> torch.Tensor:
-        """A parameter's whole pretrained or seeded value, read now, in fp32 on the CPU."""
+        """The whole value that a parameter is about to get, read now, in fp32 on the CPU.
+
+        That is the pretrained or seeded one, or the trained one where a run is exported or used.
+        """
         return self.weights.value_of(parameter)
+
+    def untrained_value(self, parameter: torch.Tensor) -> torch.Tensor:
+        """As `initial_value`, but from before the training, whatever the model is built for."""
+        return self._untrained.value_of(parameter)
+
+    @cached_property
+    def _untrained(self) -> InitialWeights:
+        weights = InitialWeights(self.description, self.config.train.seed)
+        weights.check_source = self.weights.check_source
+        return weights
 
     def state(self, plugin: str) -> dict[str, Any]:
         """A plugin's own scratch space, for this process and this run."""

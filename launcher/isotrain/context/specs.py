@@ -161,6 +161,14 @@ def loss_denominator(rows: int, tokens: int, run: Run) -> float | None:
 
 
 @hookspec
+def after_update(rate: float, run: Run) -> None:
+    """Every rank, after the optimizer has moved the weights at this learning rate.
+
+    It is the place to change weights, or state that is kept for them, through `run.trained`.
+    """
+
+
+@hookspec
 def after_evaluation(metrics: dict[str, Any], run: Run) -> None:
     """Every rank, after each evaluation: may add keys to the step's metrics.
 

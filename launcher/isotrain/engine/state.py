@@ -1,28 +1,13 @@
 """Reads and sets an engine's weights and optimizer state by parameter, at every ZeRO stage."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
 from isotrain.grid import Grid
-from isotrain.models.holding import Holding
-
-
-@dataclass(frozen=True, eq=False)
-class Shard:
-    """Elements [start, stop) of a flattened holding, which stand at `offset` in `master`."""
-
-    holding: Holding
-    start: int
-    stop: int
-    master: torch.Tensor  # the fp32 tensor that the optimizer updates
-    offset: int = 0
-
-    def view_in(self, like_master: torch.Tensor) -> torch.Tensor:
-        return like_master.detach().view(-1).narrow(0, self.offset, self.stop - self.start)
+from isotrain.models.holding import Holding, Shard
 
 
 class EngineState:

@@ -11,6 +11,7 @@ from safetensors import SafetensorError
 from transformers.utils import logging
 
 from isotrain.checkpoint.catalog import Checkpoint, checkpoint_at, result_checkpoint
+from isotrain.checkpoint.reader import CheckpointReader
 from isotrain.config.schema import Config
 from isotrain.context.manager import Plugins
 from isotrain.context.run import Run, to_stderr
@@ -36,7 +37,13 @@ def export_step(folder: Path, target: Path, step: int | None, precision: Any) ->
     return checkpoint.step
 
 
-def export_model(folder: Path, config: Config, checkpoint: Checkpoint, target: Path) -> Run:
+def export_model(
+    folder: Path,
+    config: Config,
+    checkpoint: Checkpoint,
+    target: Path,
+    reader: CheckpointReader | None = None,
+) -> Run:
     """Move the model into `target` once it is whole. The returned run holds that model."""
     logging.disable_progress_bar()
     # Nothing can be renamed from one disk to another.
@@ -53,6 +60,7 @@ def export_model(folder: Path, config: Config, checkpoint: Checkpoint, target: P
                 folder,
                 config,
                 checkpoint=checkpoint,
+                reader=reader,
                 purpose="export",
                 plugins=plugins,
                 place=place,

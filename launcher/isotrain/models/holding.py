@@ -43,5 +43,19 @@ class Holding:
         torch.utils.swap_tensors(old, new)
 
 
+@dataclass(frozen=True, eq=False)
+class Shard:
+    """Elements [start, stop) of a flattened holding, which stand at `offset` in `master`."""
+
+    holding: Holding
+    start: int
+    stop: int
+    master: torch.Tensor  # the fp32 tensor that the optimizer updates
+    offset: int = 0
+
+    def view_in(self, like_master: torch.Tensor) -> torch.Tensor:
+        return like_master.detach().view(-1).narrow(0, self.offset, self.stop - self.start)
+
+
 def hold_whole(model: nn.Module) -> list[Holding]:
     return [Holding(name, p, tuple(p.shape)) for name, p in model.named_parameters()]

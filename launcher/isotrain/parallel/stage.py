@@ -35,9 +35,12 @@ class Stage:
         for index, layer in enumerate(layers):
             if index not in own:
                 layers[index] = _Earlier(layer) if index < own.start else _Later(layer)
+        # The model's code may still read these, but no list of its parameters shows them.
+        self.stand_ins = []
         for module, name, parameter in _slots(model):
             if parameter not in kept:
-                module._parameters[name] = _stand_in(parameter)
+                module._parameters[name] = None
+                self.stand_ins.append(vars(module).setdefault(name, _stand_in(parameter)))
         if not self.first:
             change_input(layers[own.start], self._received, first=True)
             _skip_lookup(model.get_input_embeddings())  # type: ignore[operator]
@@ -126,9 +129,8 @@ def _stand_in(parameter: torch.Tensor) -> nn.Parameter:
 
 
 def place_stand_ins(stage: Stage, device: torch.device) -> None:
-    for _, _, parameter in _slots(stage.model):
-        if parameter not in stage.parameters:
-            parameter.data = parameter.new_zeros((), device=device).expand(parameter.shape)
+    for stand_in in stage.stand_ins:
+        stand_in.data = stand_in.new_zeros((), device=device).expand(stand_in.shape)
 
 
 def _skip_lookup(embedding: Any) -> None:

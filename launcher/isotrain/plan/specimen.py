@@ -36,6 +36,8 @@ class PlannedRun(Run):
     def initial_value(self, parameter: Tensor) -> Tensor:
         raise RuntimeError("a plan has no weights to read")
 
+    untrained_value = initial_value
+
 
 def planned_run(workload: Workload, config: Config, grid: Grid, device: torch.device) -> Run:
     return PlannedRun(

@@ -7,6 +7,7 @@ from isotrain.checkpoint.restore import Restorer
 from isotrain.config.plugins import plugin_of
 from isotrain.context.manager import Plugins
 from isotrain.context.run import Run
+from isotrain.context.trained import TrainedWeights
 from isotrain.engine.build import build_engine
 from isotrain.engine.interface import Engine
 from isotrain.engine.settings import engine_settings
@@ -17,6 +18,7 @@ from isotrain.models.authorship import reader_of_masks
 from isotrain.models.labels import shift_labels
 from isotrain.models.skeleton import transformer_layers
 from isotrain.parallel.split import split_model
+from isotrain.training.layout_guards import check_optimizer
 from isotrain.training.model import load_initial_weights, transformed_skeleton
 from isotrain.training.optimizer import parameter_groups
 
@@ -28,6 +30,7 @@ def assemble(run: Run, plugins: Plugins, job: Job, restorer: Restorer | None) ->
     model = transformed_skeleton(run, plugins)
     if job.agreement.shift_labels:
         shift_labels(model)
+    trained = {name: tuple(p.shape) for name, p in model.named_parameters() if p.requires_grad}
     holdings = split_model(model, run)
 
     settings = engine_settings(config, job.agreement.micro_batch, job.facts.parameters)
@@ -46,6 +49,7 @@ def assemble(run: Run, plugins: Plugins, job: Job, restorer: Restorer | None) ->
     groups = parameter_groups(model, holdings, config.optimizer.weight_decay)
     optimizer = plugins.hook.build_optimizer(groups=groups, run=run)
     optimizer = optimizer or config.optimizer.build(groups)
+    check_optimizer(optimizer, config)
     for group in optimizer.param_groups:
         # Each step sets its own rate, and a step that DeepSpeed takes on start must move nothing.
         if config.optimizer.lr:
@@ -61,6 +65,7 @@ def assemble(run: Run, plugins: Plugins, job: Job, restorer: Restorer | None) ->
 
     loss = build_loss(run, plugins, job.agreement.head)
     run.engine = build_engine(run, plugins, holdings, optimizer, settings, loss, around_step)
+    run.trained = TrainedWeights(trained, run.engine.state, run.device)
     if restorer:
         restorer.restore_engine(run, holdings, run.engine.state)
     plugins.hook.before_training(run=run)

@@ -14,6 +14,7 @@ from isotrain.job import Job, Link, Outcome
 from isotrain.runs.metrics import MetricsLog, plain
 from isotrain.training.evaluation import Interrupted
 from isotrain.training.feeding import loader
+from isotrain.training.layout_guards import check_saved_state
 from isotrain.training.saving import Saving
 from isotrain.training.steps import Steps
 
@@ -46,12 +47,19 @@ class Loop:
             batch = next(batches)
             metrics = self.steps.train(step, batch)
             metrics["step_seconds"] = time.perf_counter() - started
-            if not math.isfinite(metrics["grad_norm"]):
+            if not (updated := math.isfinite(metrics["grad_norm"])):
                 self._skip_or_stop(metrics, batch)
             run.step = step
+            if updated:
+                self._after_update(metrics["lr"])
             if outcome := self._end_step(metrics):
                 return outcome
         return "finished"
+
+    def _after_update(self, rate: float) -> None:
+        with self.run.trained.updating():
+            self.run.config.optimizer.after_update(rate, self.run)
+            self.plugins.hook.after_update(rate=rate, run=self.run)
 
     def _end_step(self, metrics: dict[str, Any]) -> Outcome | None:
         """Evaluate, log and save. Returns how the run ends, if it ends here."""
@@ -62,6 +70,8 @@ class Loop:
                 self._evaluate(metrics)
             link.phase(f"step {run.step}, after the step")
             hook.after_step(metrics=metrics, run=run)
+            if run.step == self.job.done_steps + 1:
+                check_saved_state(run, self.plugins)
             link.phase(f"step {run.step}, agreeing to go on")
             (end,) = run.grid.any(last or run.stop_wanted)
             if end:

@@ -16,6 +16,7 @@ from isotrain.config.options import Mark
 from isotrain.config.schema import Config
 from isotrain.context.manager import Plugins
 from isotrain.context.run import Purpose, Run, to_stderr
+from isotrain.context.trained import StoredWeights
 from isotrain.devices import ready
 from isotrain.errors import UserError
 from isotrain.models.holding import Cut, Holding, hold_whole
@@ -90,6 +91,7 @@ def trained_model(
     config: Config | None = None,
     *,
     checkpoint: Checkpoint | None = None,
+    reader: CheckpointReader | None = None,
     purpose: Purpose = "use",
     plugins: Plugins | None = None,
     place: Callable[[torch.Tensor], torch.Tensor] | None = None,
@@ -97,11 +99,12 @@ def trained_model(
 ) -> Run:
     """A run's result in this one process, in evaluation mode, as `.model` of the returned run.
 
-    `place` may move each weight to other storage as it is read.
+    `reader` may stand in for the checkpoint's. `place` may move each weight to other storage as it
+    is read.
     """
     config = config or saved_config(folder)
     checkpoint = checkpoint or result_checkpoint(folder, to_stderr)
-    reader = CheckpointReader(checkpoint)
+    reader = reader or CheckpointReader(checkpoint)
     plugins = plugins or Plugins(config, model_plugins(config))
     use_gpu = purpose == "use" and torch.cuda.is_available()
     if is_flash(config.model.attention) and not use_gpu:
@@ -114,6 +117,7 @@ def trained_model(
         purpose=purpose,
         step=checkpoint.step,
         note=note,
+        trained=StoredWeights(reader),
         hook=plugins.hook,
     )
     run.weights.trained = reader.trained

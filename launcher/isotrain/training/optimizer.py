@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import nn
 
 from isotrain.models.holding import Holding
@@ -26,3 +27,18 @@ def parameter_groups(
             decays[0.0 if exempt else weight_decay].append(holding.parameter)
     groups = [{"params": group, "weight_decay": decay} for decay, group in decays.items() if group]
     return groups or [{"params": [], "weight_decay": weight_decay}]  # a stage may be all frozen
+
+
+def is_built_in(optimizer: torch.optim.Optimizer) -> bool:
+    """These are known to work element by element, and to take smooth steps."""
+    kind = type(optimizer)
+    return kind in (torch.optim.AdamW, torch.optim.SGD) or kind.__module__.startswith("isotrain.")
+
+
+def trial_step(
+    optimizer: torch.optim.Optimizer, groups: list[dict[str, Any]], state: dict[Any, Any]
+) -> None:
+    """Take one of the optimizer's steps on other tensors, and leave its own as they are."""
+    twin = object.__new__(type(optimizer))
+    vars(twin).update(vars(optimizer), param_groups=groups, state=state)
+    twin.step()

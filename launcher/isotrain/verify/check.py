@@ -54,6 +54,10 @@ def check(config: Config, request: Request, bench: Bench, say: Say, progress: Sa
         scaled = workers.call(steps.scale, config, request)
     small = scaled.config
 
+    def again(config: Config) -> list[str]:
+        """A resume is tried again only if that is where the sides parted."""
+        return bench.trial(config, scaled.row_tokens, resume=bool(trial.resumed_at)).problems
+
     def agrees_without(suspects: list[Suspect]) -> bool | None:
         names = one_of([suspect.name for suspect in suspects], "and")
         # What stood down stays off. What now refuses the run may stand down, at a second try.
@@ -61,7 +65,7 @@ def check(config: Config, request: Request, bench: Bench, say: Say, progress: Sa
         for switches in (idle, dict.fromkeys(trial.plugins, "auto") | idle):
             base = changed(small, {f"plugins.{n}.enabled": on for n, on in switches.items()})
             with contextlib.suppress(UserError):
-                problems = bench.trial(without(base, suspects), scaled.row_tokens).problems
+                problems = again(without(base, suspects))
                 progress(f"Without {names}: {'still wrong' if problems else 'the sides agree'}.")
                 return not problems
         progress(f"Without {names}: refused.")
@@ -74,14 +78,18 @@ def check(config: Config, request: Request, bench: Bench, say: Say, progress: Sa
         if not trial.problems:
             assert trial.comparison
             count, tolerances = len(trial.comparison.plain), trial.comparison.tolerances.name
-            say(f"\nMatch: {count} steps follow the plain loop, at the {tolerances} tolerances.")
+            also = f"a resume from step {trial.resumed_at} and " if trial.resumed_at else ""
+            say(
+                f"\nMatch: {count} steps follow the plain loop, at the {tolerances} tolerances.\n"
+                f"The check covers {also}the export."
+            )
             return Verdict(trial)
         say("\nMismatch. " + "\n".join(trial.problems))
         blame = find_culprits(suspects_in(small, trial.plugins), agrees_without)
         say(_accusation(blame))
         reseeded = changed(small, {"train.seed": small.train.seed ^ 1})
         with contextlib.suppress(UserError):  # the other seed's rows may have nothing to train on
-            if trial.comparison and not bench.trial(reseeded, scaled.row_tokens).problems:
+            if trial.comparison and not again(reseeded):
                 say(ONE_SEED_ONLY)
     return Verdict(trial, blame)
 

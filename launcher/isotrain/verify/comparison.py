@@ -6,6 +6,7 @@ from typing import Any
 
 from isotrain.context.manager import plugins_with
 from isotrain.job import Job
+from isotrain.quantities import counted
 from isotrain.tables import table
 
 
@@ -43,6 +44,14 @@ class WeightGap:
 
 
 @dataclass(frozen=True)
+class ExportGap:
+    """`model/`, beside the export of the plain loop's weights and its plugins' state."""
+
+    share: float  # the worst tensor's difference, as a share of the largest change
+    worst: str  # that tensor
+
+
+@dataclass(frozen=True)
 class _Line:
     what: str
     ours: float
@@ -61,6 +70,8 @@ class Comparison:
     plain: list[dict[str, Any]]
     weights: WeightGap
     tolerances: Tolerances
+    export: ExportGap | None = None  # It is compared once all else agrees.
+    parted: int = 0  # weights that rounding sent the other way at a threshold of the optimizer's
 
     @property
     def problems(self) -> list[str]:
@@ -86,11 +97,18 @@ class Comparison:
             limit = "" if math.isinf(line.limit) else f"{line.limit:.0e}"
             mark = "" if line.agrees else "MISMATCH"
             rows.append([line.what, *sides, f"{line.difference:.1e}", limit, mark])
-        return "\n".join(table(rows, left={0, 5})) + (
-            f"\nThe worst tensor is {self.weights.worst}: its norms are shown, and its difference "
+        lines = [*table(rows, left={0, 5})]
+        lines.append(
+            f"The worst tensor is {self.weights.worst}: its norms are shown, and its difference "
             f"as a share of its change.\nThe weights moved by {self.weights.moved:.1e} (root mean "
             "square). Gradient norms' differences are relative."
         )
+        if self.parted:
+            lines.append(
+                f"Left out: {counted(self.parted, 'weight')} whose step this optimizer flips on a "
+                "rounding error in the gradient."
+            )
+        return "\n".join(lines)
 
     def _lines(self) -> list[_Line]:
         limits, gap = self.tolerances, self.weights
@@ -110,4 +128,7 @@ class Comparison:
         lines.append(
             _Line("weights, worst element", math.inf, math.inf, gap.largest, limits.weight)
         )
+        if export := self.export:
+            what = "model/" if export.share <= limits.update else f"model/, {export.worst}"
+            lines.append(_Line(what, math.inf, math.inf, export.share, limits.update))
         return lines

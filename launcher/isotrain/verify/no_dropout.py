@@ -7,6 +7,7 @@ from isotrain.context.specs import hookimpl
 
 NAME = "verify_no_dropout"
 ORDER = math.inf
+ALLOWS_FAST_PATHS = True
 
 
 @hookimpl

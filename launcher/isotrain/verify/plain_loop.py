@@ -38,9 +38,12 @@ def plain_loop(
             loss, tokens = _mean_loss(run, plugins, rows)
         norm = torch.nn.utils.clip_grad_norm_(trained, run.config.train.clip or float("inf"))
         optimizer.step()
-        run.step = step
+        run.step, rate = step, run.config.optimizer.lr * decay
+        with run.trained.updating():
+            run.config.optimizer.after_update(rate, run)
+            plugins.hook.after_update(rate=rate, run=run)
         metrics = {"step": step, "loss": loss, "grad_norm": norm.item(), "tokens": tokens}
-        metrics["lr"] = run.config.optimizer.lr * decay
+        metrics["lr"] = rate
         metrics["input_tokens"] = sum(len(row.input_ids) for row in rows)
         metrics["step_seconds"] = time.perf_counter() - started
         if held_out and (step % (run.config.eval.every or step) == 0 or step == len(batches)):

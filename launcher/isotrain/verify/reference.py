@@ -2,11 +2,10 @@
 
 import hashlib
 import json
-import math
 import signal
-from dataclasses import dataclass
+from dataclasses import replace
 from pathlib import Path
-from typing import Any, NoReturn
+from typing import Any, NoReturn, cast
 
 import torch
 import torch.distributed as dist
@@ -14,27 +13,28 @@ import torch.distributed as dist
 from isotrain.batches.order import Order
 from isotrain.checkpoint.catalog import checkpoint_at
 from isotrain.checkpoint.reader import CheckpointReader
+from isotrain.checkpoint.snapshot import state_key
+from isotrain.checkpoint.values import decode, encode
 from isotrain.config.convert import saved_form
 from isotrain.config.schema import Config
 from isotrain.context.manager import Plugins
 from isotrain.context.run import Run
+from isotrain.context.trained import STATE_PREFIX, TrainedWeights
 from isotrain.devices import ready
+from isotrain.export.model_folder import export_model
 from isotrain.job import Job
 from isotrain.models.description import describe
-from isotrain.models.holding import hold_whole
+from isotrain.models.holding import Shard, hold_whole
 from isotrain.models.skeleton import DTYPES
+from isotrain.models.weights import initial_name
 from isotrain.runs.metrics import plain, read_metrics
 from isotrain.training.model import load_initial_weights, transformed_skeleton
-from isotrain.verify.comparison import Comparison, WeightGap, tolerances_for
+from isotrain.verify.comparison import Comparison, tolerances_for
+from isotrain.verify.gaps import export_gap, rms, weight_gap
 from isotrain.verify.plain_loop import plain_loop
-from isotrain.verify.variants import meaning_of
-
-
-@dataclass(frozen=True)
-class _Reference:
-    metrics: list[dict[str, Any]]
-    weights: dict[str, torch.Tensor]  # the trained ones, at the end
-    moves: dict[str, float]  # the root mean square of each one's change
+from isotrain.verify.result import PlainResult
+from isotrain.verify.thresholds import watch_thresholds
+from isotrain.verify.variants import changed, meaning_of
 
 
 def compare_with_plain_loop(job: Job, shelf: Path) -> Comparison:
@@ -50,13 +50,23 @@ def compare_with_plain_loop(job: Job, shelf: Path) -> Comparison:
     path = shelf / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.pt"
     if not path.exists():
         torch.save(vars(_run(config, plugins, job, len(metrics), path.with_suffix(""))), path)
-    reference = _Reference(**torch.load(path, weights_only=True))
-    reader = CheckpointReader(checkpoint_at(job.dir, len(metrics)))
-    gap = _weight_gap(reference, reader)
-    return Comparison(metrics, reference.metrics, gap, tolerances_for(job))
+    result = PlainResult(**torch.load(path, weights_only=True))
+    checkpoint = checkpoint_at(job.dir, len(metrics))
+    reader = CheckpointReader(checkpoint)
+    parted = result.side_with(reader)
+    weights = weight_gap(result, reader)
+    comparison = Comparison(metrics, result.metrics, weights, tolerances_for(job), parted=parted)
+    if comparison.problems:
+        return comparison
+    ours, theirs = job.dir / "model", job.dir / "plain-model"
+    if checkpoint.manifest["chosen_step"] not in (None, checkpoint.step):
+        export_model(job.dir, job.config, checkpoint, ours)  # A plugin chose an earlier step.
+    in_precision = changed(config, {"train.precision": job.config.train.precision})
+    export_model(job.dir, in_precision, checkpoint, theirs, cast(CheckpointReader, result))
+    return replace(comparison, export=export_gap(ours, theirs, max(result.moves.values())))
 
 
-def _run(config: Config, plugins: Plugins, job: Job, steps: int, folder: Path) -> _Reference:
+def _run(config: Config, plugins: Plugins, job: Job, steps: int, folder: Path) -> PlainResult:
     folder.mkdir(parents=True, exist_ok=True)
     torch.set_num_threads(job.config.cluster.threads or torch.get_num_threads())
     # A plugin may call a collective whatever the number of ranks.
@@ -90,6 +100,9 @@ def _run(config: Config, plugins: Plugins, job: Job, steps: int, folder: Path) -
             name: parameter.detach().to("cpu", copy=True) for name, parameter in trained.items()
         }
         optimizer = _optimizer(run, plugins)
+        marks = watch_thresholds(optimizer)
+        shapes = {name: tuple(parameter.shape) for name, parameter in trained.items()}
+        run.trained = TrainedWeights(shapes, _Unsharded(model, optimizer), run.device)
         plugins.hook.before_training(run=run)
         metrics = []
         for record in plain_loop(run, plugins, optimizer, batches, held_out):
@@ -97,11 +110,42 @@ def _run(config: Config, plugins: Plugins, job: Job, steps: int, folder: Path) -
             metrics.append(plain(record))
             if run.stop_wanted:
                 break
+        tensors: dict[str, torch.Tensor] = {}
+        saved = encode(plugins.by_plugin("save_state", run=run), "plugins", tensors)
     finally:
         plugins.hook.close(run=run)
         signal.setitimer(signal.ITIMER_REAL, 0)
-    weights = {name: parameter.detach().cpu() for name, parameter in trained.items()}
-    return _Reference(metrics, weights, {name: _rms(weights[name] - start[name]) for name in start})
+    keys: dict[str | None, str | None] = {None: None}
+    keys |= {STATE_PREFIX + key: key for key in run.trained.keys}
+    return PlainResult(
+        metrics,
+        {n: {"shape": list(p.shape), "initial_name": initial_name(p)} for n, p in trained.items()},
+        {
+            state_key(name, stored): run.trained.whole(name, key).cpu()
+            for name in trained
+            for stored, key in keys.items()
+        },
+        run.trained.keys,
+        {name: rms(trained[name].detach().cpu() - start[name]) for name in start},
+        {name: marks[p] for name, p in trained.items() if p in marks},
+        decode(saved, tensors.__getitem__),
+        {name: buffer.cpu() for name, buffer in model.named_buffers() if name in run.own_buffers},
+    )
+
+
+class _Unsharded:
+    """In one process, each parameter is its own master and its only shard."""
+
+    def __init__(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
+        trained = (holding for holding in hold_whole(model) if holding.parameter.requires_grad)
+        self.shards = [Shard(one, 0, one.parameter.numel(), one.parameter) for one in trained]
+        self.optimizer = optimizer
+
+    def shards_to_save(self) -> list[Shard]:
+        return self.shards
+
+    def refresh_model(self) -> None:
+        """The model computes with the masters themselves."""
 
 
 def _give_up(*_: object) -> NoReturn:
@@ -123,26 +167,3 @@ def _optimizer(run: Run, plugins: Plugins) -> torch.optim.Optimizer:
         if group
     ]
     return plugins.hook.build_optimizer(groups=groups, run=run) or options.reference(groups)
-
-
-def _weight_gap(reference: _Reference, reader: CheckpointReader) -> WeightGap:
-    shapes = {name: list(weight.shape) for name, weight in reference.weights.items()}
-    stored = {name: entry["shape"] for name, entry in reader.parameters.items()}
-    unpaired = tuple(name for name in shapes | stored if shapes.get(name) != stored.get(name))
-    sizes = {name: math.prod(shape) for name, shape in shapes.items()}
-    squares = sum(sizes[name] * move**2 for name, move in reference.moves.items())
-    moved = math.sqrt(squares / sum(sizes.values()))
-    largest, worst, worst_name, norms = 0.0, -1.0, "", (0.0, 0.0)
-    for name in (name for name in shapes if name not in unpaired and sizes[name]):
-        ours, theirs = reader.whole(name).float(), reference.weights[name]
-        difference = (ours - theirs).nan_to_num(math.inf)
-        largest = max(largest, difference.abs().max().item())
-        # A tensor that barely moves, such as a key's bias, is held to the model's usual move.
-        share = _rms(difference) / (max(reference.moves[name], moved) or math.ulp(1.0))
-        if share > worst:
-            worst, worst_name, norms = share, name, (ours.norm().item(), theirs.norm().item())
-    return WeightGap(moved, largest, max(worst, 0.0), worst_name, norms, unpaired)
-
-
-def _rms(values: torch.Tensor) -> float:
-    return values.double().square().mean().sqrt().item() if values.numel() else 0.0

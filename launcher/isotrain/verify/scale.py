@@ -128,7 +128,7 @@ def _steps(config: Config, request: Request, notes: list[str]) -> dict[str, Any]
         "train.non_finite": "stop",
         # One evaluation falls between steps, which it must not disturb.
         "eval.every": (steps + 1) // 2 if config.data.eval else None,
-        "checkpoint": {},
+        "checkpoint": {"every": (steps + 1) // 2, "keep": steps},  # The check resumes from midway.
         "run": {"name": config.run.name, "tensorboard": False},
     }
     if getattr(config.optimizer, "eps", _LOWEST_EPS) < _LOWEST_EPS:

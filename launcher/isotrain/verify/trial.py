@@ -3,9 +3,10 @@
 import re
 import shutil
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+from isotrain.checkpoint.catalog import checkpoint_name, checkpoint_paths
 from isotrain.config.checks import check_combinations
 from isotrain.config.schema import Config
 from isotrain.context.manager import check_plugins
@@ -31,10 +32,14 @@ class Trial:
     plugins: tuple[str, ...]  # the active ones
     comparison: Comparison | None  # None if a side crashed or hung
     failure: str = ""
+    resumed_at: int | None = None  # If it is set, the comparison is of the run after a resume.
 
     @property
     def problems(self) -> list[str]:
-        return self.comparison.problems if self.comparison else [self.failure]
+        found = self.comparison.problems if self.comparison else [self.failure]
+        if found and self.resumed_at:
+            return [f"The run agrees, but not when it resumes from step {self.resumed_at}.", *found]
+        return found
 
 
 @dataclass(frozen=True)
@@ -45,24 +50,36 @@ class Bench:
     signals: StopSignals
 
     def trial(
-        self, config: Config, row_tokens: int | None, prepared: Callable[[Job], None] | None = None
+        self,
+        config: Config,
+        row_tokens: int | None,
+        prepared: Callable[[Job], None] | None = None,
+        *,
+        resume: bool = True,
     ) -> Trial:
         """Raises a UserError if the config is refused, and `Interrupted` on a stop signal."""
         if messages := check_combinations(config, set()) or check_plugins(config):
             raise UserError(*messages)
         folder, shelf = self.scratch / "run", self.scratch / "plain"
         active = tuple(name for name, section in config.plugins.items() if section.enabled)
-        side = "The run"
+        side, resumed_at = "The run", None
         try:
             with self.signals.interruptible():
                 job = workers.call(steps.prepare_sample, config, folder, row_tokens)
             active = job.agreement.plugins
             if prepared:
                 prepared(job)
-            self._train(job)
-            side = "The plain loop"
-            with self.signals.interruptible():
-                return Trial(active, workers.call(steps.compare_with_plain_loop, job, shelf))
+            while True:
+                side = "The run"
+                self._train(job)
+                side = "The plain loop"
+                with self.signals.interruptible():
+                    comparison = workers.call(steps.compare_with_plain_loop, job, shelf)
+                midway = config.checkpoint.every or 0
+                is_left = resume and not resumed_at and 0 < midway < len(comparison.engine)
+                if comparison.problems or not is_left:
+                    return Trial(active, comparison, resumed_at=resumed_at)
+                job, resumed_at = _rewound(job, midway), midway
         except RunStopped:
             raise Interrupted from None
         except IsotrainError as error:
@@ -71,7 +88,7 @@ class Bench:
             failure = f"{side} failed:\n{_OF_THE_FOLDER.sub('', str(error))}"
             if isinstance(error, PluginError) and side != "The run":
                 failure += f"\n{_NO_ENGINE}"
-            return Trial(active, None, failure)
+            return Trial(active, None, failure, resumed_at)
         finally:
             shutil.rmtree(folder, ignore_errors=True)
 
@@ -81,3 +98,11 @@ class Bench:
             run_all_hosts(Launcher(job.config, job.dir, attempt, self.signals, quiet, prepared=job))
         except Failed as failed:
             raise failed.failure.exception() from None
+
+
+def _rewound(job: Job, step: int) -> Job:
+    """The job of a finished run, as if that had been killed just after it saved this step."""
+    name = checkpoint_name(step, evaluated=True)
+    for later in (path for path in checkpoint_paths(job.dir) if path.name > name):
+        shutil.rmtree(later)
+    return replace(job, done_steps=step, agreement=replace(job.agreement, checkpoint=name))

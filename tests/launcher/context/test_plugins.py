@@ -1,4 +1,3 @@
-
 import pytest
 
 from isotrain import Mark, PluginError, UserError

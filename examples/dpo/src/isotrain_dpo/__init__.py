@@ -63,10 +63,10 @@ def transform_model(model: nn.Module, run: Run) -> None:
 
     state = run.state("dpo")
     state["reference_bytes"] = sum(p.numel() for p in model.parameters()) * run.dtype.itemsize
-    if run.purpose == "train" and _computes_loss(run):
+    if run.purpose in ("train", "use") and _computes_loss(run):
         # deepcopy takes what it finds in its memo in place of each empty parameter.
         filled: dict[int, Any] = {
-            id(p): nn.Parameter(run.initial_value(p).to(run.dtype), requires_grad=False)
+            id(p): nn.Parameter(run.untrained_value(p).to(run.dtype), requires_grad=False)
             for p in model.parameters()
         }
         state["reference"] = copy.deepcopy(model, filled).to(run.device).eval()
@@ -91,6 +91,8 @@ def compute_loss(logits: torch.Tensor, batch: MicroBatch, run: Run) -> torch.Ten
         return logits.sum() * 0
     if run.purpose == "plan":  # there is no reference, but its logits take room
         reference_logits = logits.detach().clone()
+    elif "reference" not in run.state("dpo"):
+        raise UserError("plugins.dpo builds its reference with a checkpoint. Restore checkpoints/.")
     elif any(len(lengths) != 2 for lengths in batch.segments):
         raise UserError('plugins.dpo needs "chosen" and "rejected" in every file. Check the data.')
     else:

@@ -28,6 +28,9 @@ class Optimizer(Member):
         """It must work element by element, since ZeRO hands it flat shards."""
         raise NotImplementedError(f"{type(self).__name__} has no build method")
 
+    def after_update(self, rate: float, run: Any) -> None:
+        """What needs whole matrices goes here, through `run.trained`. It is like the hook."""
+
     @property
     def moments(self) -> int:
         """How many numbers it keeps for each trained weight."""
