@@ -12,7 +12,7 @@ _RANGE = re.compile(r"\{(\d{1,5})\.\.(\d{1,5})\}")
 
 
 def tokens_to_add(patterns: Sequence[str]) -> list[str]:
-    """`model.add_tokens`, with each range such as `<extra_id_{0..99}>` written out."""
+    """Expand each range in `model.add_tokens`, such as `<extra_id_{0..99}>`."""
     tokens: list[str] = []
     for pattern in patterns:
         if not pattern.strip():
@@ -27,7 +27,7 @@ def tokens_to_add(patterns: Sequence[str]) -> list[str]:
 
 
 def add_tokens_override(tokens: Sequence[str]) -> str:
-    """The override that adds these tokens, as typed in a shell."""
+    """Return the override that adds these tokens, quoted for a shell."""
     return "'model.add_tokens=[" + ",".join(f'"{token}"' for token in tokens) + "]'"
 
 

@@ -1,4 +1,4 @@
-"""Folders that are built once, named by what they were built from, and never changed."""
+"""The data cache. Each folder is named by a hash of its inputs, is built once and never changes."""
 
 import hashlib
 import json
@@ -15,7 +15,7 @@ from filelock import FileLock, Timeout
 from isotrain.errors import UserError, disk_advice
 from isotrain.user_cache import user_cache
 
-# Raise it when the stored layout changes, or when the same input would give other tokens.
+# Raise this when the stored layout changes, or when the same input would give other tokens.
 FORMAT = 1
 
 _MANIFEST = "manifest.json"
@@ -34,7 +34,7 @@ def digest_of(value: Any) -> str:
 
 
 def cached(key: Any, build: Callable[[Path], Facts]) -> tuple[Path, Facts, bool]:
-    """The folder for this key, what `build` returned for it, and whether it was there already.
+    """Return the key's folder, what `build` returned for it, and whether it was there already.
 
     One process builds while the others wait. The folder gets its name only when it is whole, and
     the system frees the lock of a killed builder, whose remains the next one clears.

@@ -1,4 +1,4 @@
-"""What tokenizing a source found that the user should know, kept with the cached tokens."""
+"""Counts and remarks from tokenizing a source. They are cached with its tokens."""
 
 from collections import Counter
 from dataclasses import dataclass, field

@@ -9,7 +9,7 @@ from numpy.typing import DTypeLike, NDArray
 
 from isotrain.data.rows import Ints
 
-_LARGEST_PAGE = 1 << 21  # the system maps the neighbours of what is read, up to this much
+_LARGEST_PAGE = 1 << 21  # A read makes the system map up to this many bytes around it.
 
 
 class Mapped:

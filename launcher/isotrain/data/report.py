@@ -1,4 +1,4 @@
-"""Words for what was found in the data."""
+"""Writes the notes that tell the user what was found in the data."""
 
 from collections import Counter
 from collections.abc import Sequence

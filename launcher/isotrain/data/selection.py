@@ -37,7 +37,7 @@ def groups_of(stores: Sequence[Store]) -> Groups:
 
 
 def held_out(digests: NDArray[np.uint64], fraction: float) -> NDArray[np.bool_]:
-    """The rows with the lowest digests, so that equal rows fall on the same side."""
+    """Choose the rows with the lowest digests, so that equal rows fall on the same side."""
     values, copies = np.unique(digests, return_counts=True)
     if len(values) < 2:
         raise UserError(
@@ -49,7 +49,7 @@ def held_out(digests: NDArray[np.uint64], fraction: float) -> NDArray[np.bool_]:
 
 
 def mixture_counts(sizes: Sequence[int], weights: Sequence[float]) -> list[int]:
-    """Each source's examples in the shortest epoch that has these shares and leaves none out."""
+    """Count each source's examples in the shortest epoch that has these shares and omits none."""
     scale = max(size / weight for size, weight in zip(sizes, weights, strict=True))
     if not scale * sum(weights) - sum(sizes) <= _MOST_REPEATS:
         raise UserError(
@@ -75,7 +75,7 @@ def mixed(groups: Groups, weights: Sequence[float]) -> Groups:
 
 
 def best_fit(lengths: Ints, capacity: int) -> Ints:
-    """Each example's row: longest first, into the fullest row that has room for it.
+    """Assign the examples, longest first, each to the fullest row that has room for it.
 
     Rows are numbered in the order of their first examples.
     """

@@ -82,7 +82,7 @@ def _digest(values: Ints) -> int:
 
 @dataclass(frozen=True)
 class Store:
-    """A handle on stored examples. The cache holds no names, so the handle brings them."""
+    """A handle on stored examples. It carries the files' names, which the cache does not hold."""
 
     folder: Path
     token_type: str

@@ -56,7 +56,7 @@ class SourceTokenizer:
         self._columns = Columns(shapes, source.columns)
         self._findings = Findings()
         self._next_progress = time.monotonic() + _PROGRESS_SECONDS
-        self._record = 0  # its number in its file, where it shares a line with the one before
+        self._record = 0  # A record is numbered only if it shares its line with another.
         self._encoder = Encoder(settings, vocabulary, self._findings, source.prefix)
 
     def run(self) -> Findings:
@@ -111,7 +111,7 @@ class SourceTokenizer:
 
     def _check_unread(self, shape: Shape, record: Record) -> None:
         settings = self._settings
-        # A text means itself, whatever stands beside it, and a plugin knows its own columns.
+        # No column changes what a text means, and a plugin's shape checks its own columns.
         checked = shape in BUILTIN_SHAPES and shape is not TEXT and not settings.first_rules
         if checked and has_telling_column(record):
             unread = {name: record.get(name) for name in self._columns.unused(shape, record)}
@@ -147,7 +147,7 @@ class SourceTokenizer:
         before, after = (vocabulary.input_frame[0], vocabulary.ending) if causal else ([], [])
         findings.stop_ids.update(vocabulary.ending[-1:])
         frame = np.array([*before, *after], np.int64)
-        held, held_place = np.empty(0, np.int64), (0, 1)  # the start of an example
+        held, held_place = np.empty(0, np.int64), (0, 1)  # These tokens begin the next example.
         for piece in tokenize_documents(documents, vocabulary):
             place = piece.place_of(0)
             findings.count("typed_control_tokens", piece.typed_tokens, place)
@@ -162,7 +162,7 @@ class SourceTokenizer:
                 findings.count("empty_documents", place=place)
             elif piece.last and ids[len(ids) - len(after) :].tolist() != after:
                 ids = np.concatenate([ids, np.array(after, np.int64)])
-            # Something is held back until the end, which shows that the document has begun.
+            # One token at least is held back, so that the next piece gets no second BOS.
             stop = len(ids) if piece.last else max(0, len(ids) - 1) // size * size
             for start in range(0, len(ids), size):
                 if start >= len(held):

@@ -24,13 +24,13 @@ def _has_zero(value: Any) -> bool:
 _UNWANTED = (_is_false, "marks an answer to avoid, and the model would learn to give it")
 _MEDIA = (_is_given, "holds what the text is about, and Isotrain trains on text alone")
 _MASK = (_has_zero, 'says which tokens to train, which Isotrain takes from "labels" alone')
-# With these, training on the rest would teach the wrong thing.
+# Ignoring one of these columns would teach the model the wrong thing.
 _REFUSED: dict[str, tuple[Callable[[Any], bool], str]] = {
     **dict.fromkeys(("label", "kto_tag"), _UNWANTED),
     **dict.fromkeys(("image", "images", "video", "videos", "audio", "audios"), _MEDIA),
     **dict.fromkeys(("completion_mask", "assistant_masks", "loss_mask"), _MASK),
 }
-# With these it may be what the user wants.
+# The user may mean to ignore these columns, so they get only a warning.
 _WARNED = {
     **dict.fromkeys(("chosen", "rejected"), "no preference is learnt"),
     **dict.fromkeys(("system", "history", "tools", "functions"), "the model will not see it"),

@@ -18,7 +18,7 @@ _CPU = torch.device("cpu")
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 _MOST_REAL_INTEGERS = 2**21
 _MOST_REAL_FLOATS = 2**12
-# What a model learns when it asks about values that a fake tensor lacks.
+# A model gets these answers when it asks about the values of a fake tensor.
 _ANSWERS = {
     aten._local_scalar_dense.default: 0,
     aten.equal.default: True,
@@ -81,7 +81,7 @@ class Fakes:
 
 
 def _grouped_product(left: Tensor, right: Tensor, offsets: Tensor | None = None) -> _Shape:
-    """The experts' product, whose size torch can tell only in bf16."""
+    """Work out the shape of the experts' product, which torch can infer only in bf16."""
     size = [left.shape[-2], right.shape[-1]]
     if left.dim() == right.dim():
         size.insert(0, len(left if offsets is None else offsets))
@@ -89,7 +89,7 @@ def _grouped_product(left: Tensor, right: Tensor, offsets: Tensor | None = None)
 
 
 def _signature(value: Any, tensors: list[Tensor]) -> Any:
-    """All that the size of an operator's result depends on. It also collects the tensors."""
+    """Return all that the size of an operator's result depends on, and collect the tensors."""
     if isinstance(value, Tensor):
         tensors.append(value)
         return type(value), value.shape, value.stride(), value.dtype

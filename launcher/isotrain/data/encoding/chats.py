@@ -33,7 +33,7 @@ class ChatEncoder:
 
     def encode(self, turns: Sequence[Turn], context: Context) -> Row:
         vocabulary = self._vocabulary
-        # An assistant writes tokens such as <think> itself, so there only special ones are hidden.
+        # An assistant writes tokens such as <think> itself, so its turns hide only special ones.
         messages = [
             self._hide(
                 self._habits.fitted(turn) if self._habits else turn.message,
@@ -95,7 +95,7 @@ class ChatEncoder:
             self._findings.inner_ids.update(ids[token] for token in inner)
 
     def _hide(self, value: Any, tokens: re.Pattern[str]) -> Any:
-        """Swap typed control tokens for numbers, so that those in the text are the template's."""
+        """Replace control tokens typed in the data, so that any that remain are the template's."""
         if isinstance(value, str):
             ids = self._vocabulary.ids
             hidden, count = tokens.subn(lambda token: f"{NONCE}9{ids[token[0]]:07}", value)

@@ -23,7 +23,7 @@ _BATCH = 1 << 18
 class Document:
     blocks: Iterable[str]
     file: int
-    line: int | None  # of its record; None for a whole file, whose own lines count
+    line: int | None  # This is its record's line, or None if the document is a whole file.
 
 
 @dataclass(frozen=True)
@@ -55,7 +55,7 @@ class Piece:
         return self._window.last
 
     def place_of(self, token: int) -> tuple[int, int]:
-        """A token's file and line. One past the end counts as the last."""
+        """Return a token's file and line. A position past the end counts as the last token."""
         window = self._window
         line = window.document.line or window.line
         if window.document.line is None and window.encoding is not None and len(self.ids):
@@ -69,7 +69,7 @@ def tokenize_documents(documents: Iterable[Document], vocabulary: Vocabulary) ->
         yield from _without_offsets(documents, vocabulary)
         return
     held: _Window | None = None
-    skip = 0  # tokens of the held window that its predecessor gave
+    skip = 0  # The window before the held one has already given this many of its tokens.
     for window in _encoded(documents, vocabulary):
         if held is not None:
             stop, next_skip, window = _join(held, window, vocabulary)
@@ -114,7 +114,7 @@ def _encoded(documents: Iterable[Document], vocabulary: Vocabulary) -> Iterator[
 
 
 def _join(left: _Window, right: _Window, vocabulary: Vocabulary) -> tuple[int, int, _Window]:
-    """The token where the left window stops, and the one where the right one goes on."""
+    """Find the token at which the left window stops, and the one at which the right goes on."""
     middle = len(left.text) - OVERLAP // 2
     shift = len(left.text) - OVERLAP
     first = left.first_token_from(middle)
@@ -141,7 +141,7 @@ def _piece(window: _Window, skip: int, stop: int, vocabulary: Vocabulary) -> Pie
 
 
 def _without_offsets(documents: Iterable[Document], vocabulary: Vocabulary) -> Iterator[Piece]:
-    """A tokenizer written in Python tells no offsets, so its windows end before a space."""
+    """A tokenizer written in Python gives no offsets, so its windows end before a space."""
     for document in documents:
         carried = ""
         for window in _windows(document, 0):

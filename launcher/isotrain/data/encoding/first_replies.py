@@ -60,7 +60,7 @@ class FirstReplyFinder:
         return Rendering(text, replies, set(marks))
 
     def _opening_end(self, before: list[Message], context: Context, text: str, marks: Marks) -> int:
-        """Where the text leaves what the template writes to prompt a reply to these messages."""
+        """Find where the text stops matching the template's generation prompt for `before`."""
         if before and self._prompts:
             prompt = self._template.render(before, context, prompt=True)
         else:

@@ -1,4 +1,4 @@
-"""Learns a template's ways from a few trial chats."""
+"""Renders a few trial chats, to learn what a chat template accepts and how it ends a turn."""
 
 import json
 from typing import Any
@@ -22,7 +22,7 @@ class Habits:
         parts = [{"type": "text", "text": _WORDS}]
         asked = [{"role": "user", "content": content} for content in (parts, _WORDS)]
         if not any(map(self._trial, asked)):
-            self._lead = [{"role": "system", "content": "S"}]  # which some templates demand
+            self._lead = [{"role": "system", "content": "S"}]  # Some templates demand this.
         listed, plain = map(self._trial, asked)
         garbled = str(parts[0]) in listed or json.dumps(parts[0]) in listed
         self._takes_parts = _WORDS in listed and not garbled
@@ -30,12 +30,12 @@ class Habits:
         question, reply = self.said("user", "Q"), self.said("assistant", REPLY)
         prompted, bare = self._trial(question, prompt=True), self._trial(question)
         self.prompts = prompted != bare
-        self.prompt = prompted[shared_length(prompted, bare) :]  # as it follows a plain question
+        self.prompt = prompted[shared_length(prompted, bare) :]  # the generation prompt
         self._learn_forms(question, reply)
         self._learn_ends(question, reply)
 
     def fitted(self, turn: Turn) -> Message:
-        """The message as it was saved, but for what the template would garble or refuse."""
+        """Return the message as it was saved, converting only what the template cannot take."""
         message, saved = dict(turn.message), turn.saved
         message |= {key: value for key, value in saved.items() if key not in message}
         if saved.get("role") == "developer" and self._takes_developer:
@@ -94,7 +94,7 @@ class Habits:
         content = None if self._takes_no_content else empty
         as_object, as_text = written(_OBJECT, content), written(text, content)
         self._takes_objects = bool(as_object)
-        # Arguments that are JSON already may be quoted again, or set in a format that is not JSON.
+        # Given arguments as JSON text, a template may quote them again or use another format.
         self._takes_text_arguments = text in as_text and as_object in ("", as_text)
         self._calling = _call(_OBJECT if as_object else text, content)
         self._result = self.said("tool", REPLY) | {"name": "f", "tool_call_id": _ID}
@@ -113,17 +113,17 @@ class Habits:
         answered = self._trial(question, self._calling, self._result)
         middle = answered.rpartition(_WORDS)[2].partition(REPLY)[0] if REPLY in answered else last
         self.result_opening = middle[shared_length(middle, last) :]
-        if self.ends.isdisjoint(tokens.findall(middle)):  # a call has an end of its own
+        if self.ends.isdisjoint(tokens.findall(middle)):  # A tool call ends with another token.
             opener = tokens.findall(self.result_opening)[:1]
             self.ends |= set(opener) if open_ended else self._last_shared(middle, last)
 
-        # What lies between a reply's reasoning and its words must not stop the model.
+        # Tokens between a reply's reasoning and its answer must not become stop tokens.
         reasoned = self._trial(question, reply | {"reasoning_content": _WORDS})
         between = reasoned.partition(_WORDS)[2].rpartition(REPLY)[0]
         self.inner = set(tokens.findall(between))
 
     def _last_shared(self, middle: str, last: str) -> set[str]:
-        """The end of a turn is the last token that follows it wherever it stands."""
+        """Find the last token that follows a reply both in mid-chat and at the end of a chat."""
         in_middle, at_end = map(self._template.tokens.findall, (middle, last))
         shared = at_end[: shared_length(in_middle, at_end)]
         if self._template.eos in shared:
@@ -137,7 +137,7 @@ class Habits:
         return {"role": role, "content": parts if self._needs_parts else text}
 
     def _trial(self, *messages: Message, prompt: bool = False) -> str:
-        """Empty if the template refuses these."""
+        """Render these messages, or return "" if the template refuses them."""
         try:
             return self._template.render([*self._lead, *messages], {}, prompt=prompt)
         except UserError:

@@ -23,7 +23,7 @@ class Mark:
 
 @dataclass(frozen=True)
 class Style:
-    """A template that looks at how a message begins or ends may notice a mark there."""
+    """Where marks go. Several styles are tried, since a mark can change a template's output."""
 
     starts: bool
     trimmed: bool  # whether the last mark goes before white space
@@ -51,7 +51,7 @@ def marked(message: Message, number: int, style: Style) -> Message:
         head, _, tail = text.partition(body)
         if own and last == END:
             body = _INLINE_THOUGHT.sub(mark(THOUGHT, place), body, count=1)
-            if opened := _OPENED_THOUGHT.match(body):  # which the prompt may have opened
+            if opened := _OPENED_THOUGHT.match(body):  # The prompt may write <think> itself.
                 head, body = head + opened[0], body[opened.end() :]
         return f"{head}{mark(START, place) * style.starts}{body}{mark(last, place)}{tail}"
 
@@ -82,7 +82,7 @@ def marked(message: Message, number: int, style: Style) -> Message:
 
 
 def take_marks(text: str) -> tuple[str, list[Mark]]:
-    """The text without its marks, and those in their order."""
+    """Return the text without its marks, and the marks in order."""
     marks: dict[str, Mark] = {}
     removed = 0
     for found in _MARK.finditer(text):

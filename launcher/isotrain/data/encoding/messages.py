@@ -28,7 +28,7 @@ _TEXT_PARTS = ("text", "input_text", "output_text")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _WEIGHT_KEYS = ("weight", "loss_weight", "train", "loss")
 _STANDARD = ("role", "content", "name", "tool_call_id", *REASONING_KEYS)
-# These are read here, and a template gets what they become.
+# These keys are converted here, and do not reach the template as they were saved.
 _TRANSLATED = (*_WEIGHT_KEYS, "from", "value", "tool_calls", "function_call")
 
 
@@ -141,7 +141,7 @@ def _is_parts(content: Any) -> bool:
 
 
 def _parts(parts: list[Any]) -> tuple[str, str, list[dict[str, Any]]]:
-    """The text, the reasoning and the tool calls in a list of content parts."""
+    """Split a list of content parts into its text, its reasoning and its tool calls."""
     text, reasoning, calls = "", "", []
     for part in parts:
         if not isinstance(part, dict):

@@ -23,7 +23,7 @@ from isotrain.data.encoding.templates import (
 from isotrain.data.encoding.vocabulary import any_of
 from isotrain.errors import UserError
 
-_SHORT_GAP = 200  # characters; a longer one holds a message's own words
+_SHORT_GAP = 200  # A gap of more characters holds a message's words, and is not cached.
 
 
 class ReplyFinder:
@@ -85,8 +85,8 @@ class ReplyFinder:
         anchor: Mark | None,
         first: Mark,
     ) -> int:
-        """Where the generation prompt ends, between another message's mark and the reply's."""
-        if anchor and anchor.message > first.message:  # it goes on after its tools' results
+        """Find where the generation prompt ends, between the previous mark and the reply's."""
+        if anchor and anchor.message > first.message:  # The reply resumes after tool results.
             return first.at
         at = anchor.at if anchor else 0
         gap = text[at : first.at]
@@ -95,7 +95,7 @@ class ReplyFinder:
         if (length := self._openings.get(key)) is None:
             try:
                 length = self._prompted(before, context, anchor, gap)
-            except UserError:  # the template takes the whole chat, but not this start of it
+            except UserError:  # The template accepts the whole chat, but refuses this prefix.
                 found = gap.rfind(self._habits.prompt)
                 length = found + len(self._habits.prompt) if found >= 0 else len(gap)
             if len(gap) < _SHORT_GAP and first.kind in (START, CALL):
@@ -105,7 +105,7 @@ class ReplyFinder:
     def _prompted(
         self, before: list[Message], context: Context, anchor: Mark | None, gap: str
     ) -> int:
-        """How much of the gap the template writes to prompt a reply to these messages."""
+        """Return how many characters of the gap are the template's prompt for a reply."""
         render, suffix = self._template.render, ""
         if before and self._habits.prompts:
             prompt = render(before, context, prompt=True)
@@ -115,7 +115,7 @@ class ReplyFinder:
             prompt = render([*before, reply], context).partition(REPLY)[0]
         opening = take_marks(prompt.partition(anchor.spelling)[2] if anchor else prompt)[0]
         length = self._agreement(gap, opening)
-        # The message before may be written otherwise when it is the last.
+        # A template may write the previous message differently when that ends the chat.
         early = length < len(opening) - len(suffix)
         token = self._template.tokens.search(suffix) if early else None
         if token and (at := gap.find(token[0], length)) >= 0:
@@ -123,7 +123,7 @@ class ReplyFinder:
         return length
 
     def _agreement(self, text: str, other: str) -> int:
-        """<think> and <tool_call> begin alike, but a token belongs whole to one side."""
+        """Measure the shared start of two texts, without ending inside a token such as <think>."""
         length = shared_length(text, other)
         tokens = self._template.tokens.finditer(text, max(0, length - _SHORT_GAP))
         return min(length, next((one.start() for one in tokens if one.end() > length), length))

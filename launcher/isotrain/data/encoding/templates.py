@@ -42,13 +42,13 @@ class Rendering:
     text: str
     # By message, for those that the template writes out whole. A tool's result may split a reply.
     replies: dict[int, list[Reply]]
-    shown: set[int]  # messages of which something is in the text
+    shown: set[int]  # These messages appear in the text, at least in part.
     lost_reasoning: set[int] = field(default_factory=set)  # messages
     lost_words: set[int] = field(default_factory=set)  # replies of which only the calls are there
 
 
 def shared_length(first: Sequence[str], second: Sequence[str]) -> int:
-    """Of the start that two texts, or two lists of tokens, have in common."""
+    """Return the length of the prefix that two texts, or two lists of tokens, share."""
     pairs = enumerate(zip(first, second, strict=False))
     return next((at for at, (a, b) in pairs if a != b), min(len(first), len(second)))
 
@@ -91,7 +91,7 @@ class Template:
             ) from error
 
     def closings(self, exchange: list[Message]) -> tuple[str, str]:
-        """What follows the REPLY of this exchange in the middle of a chat, and at its end."""
+        """Return what the template writes after a reply, in the middle of a chat and at its end."""
         _, *after = self.render([*exchange, *exchange[-2:]], {}).split(REPLY)
         if not after:
             raise UserError("the chat template does not write out the assistant's replies.")

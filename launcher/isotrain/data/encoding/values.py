@@ -30,7 +30,7 @@ def is_blank(value: Any) -> bool:
 
 
 def as_text(value: Any, column: str) -> str:
-    """Text as it is, and a number or a truth value as it was written."""
+    """Return text as it is, and a number or a truth value as it was written."""
     if isinstance(value, bytes):
         value = value.decode("utf-8", "surrogateescape")
     if isinstance(value, str):
@@ -62,7 +62,7 @@ def whole_characters(text: str, column: str) -> str:
 
 
 def as_structure(value: Any, column: str) -> Any:
-    """A list or an object, which may be saved as a string of JSON, or as Python prints it."""
+    """Read a list or an object, which may be saved as a string of JSON or as Python prints it."""
     if not isinstance(value, str):
         return value
     try:

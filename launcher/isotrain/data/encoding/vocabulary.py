@@ -1,4 +1,4 @@
-"""Text to token ids, in such a way that a control token typed in the data stays text."""
+"""Turns text into token ids. A control token that is typed in the data stays text."""
 
 import json
 import re
@@ -28,7 +28,7 @@ def alias_of(token_id: int) -> str:
 
 
 def tokenizer_identity(tokenizer: Any) -> Any:
-    """Everything about a tokenizer that can change its output, and nothing about its path."""
+    """Return all that can change a tokenizer's output, for the cache key. Its path cannot."""
     if tokenizer is None:
         return None
     if hasattr(tokenizer, "backend_tokenizer"):
@@ -72,12 +72,12 @@ class Vocabulary:
 
     @cached_property
     def input_frame(self) -> tuple[list[int], list[int]]:
-        """What the tokenizer puts before and after a text in use, such as BOS."""
+        """The tokens that the tokenizer puts before and after an input, such as BOS."""
         return self._frame("text")
 
     @cached_property
     def target_frame(self) -> tuple[list[int], list[int]]:
-        """The same for an encoder-decoder's target, which must end with a token to stop at."""
+        """What goes before and after an encoder-decoder's target, which needs a stop token."""
         before, after = self._frame("text_target")
         return before, after or self.ending
 
@@ -92,7 +92,7 @@ class Vocabulary:
         return framed[:at], framed[at + len(bare) :]
 
     def encode(self, text: str, enough: int | None = None, *, target: bool = False) -> Ints:
-        """The text's own tokens. With `enough`, a long text may end some way past that many."""
+        """Encode without special tokens. A long text may be cut off after `enough` tokens."""
         if self.fast:
             ids = head_of(self.backend_for([text]), text, enough).ids
         else:
@@ -109,7 +109,7 @@ class Vocabulary:
         return self.backend(self.guarded & self.special if typed else frozenset())
 
     def backend(self, renamed: frozenset[str]) -> Any:
-        """The tokenizer's core, in which these tokens keep their ids but answer only to aliases.
+        """Return a backend in which these tokens keep their ids but match only their aliases.
 
         The library's `split_special_tokens` is not enough: T5's vocabulary spells `</s>` as an
         ordinary piece too, and a chat needs the template's tokens and the typed ones in one text.
@@ -128,7 +128,7 @@ class Vocabulary:
 
 
 def head_of(backend: Any, text: str, enough: int | None) -> Any:
-    """Encodes the text, or so much of it that its first `enough` tokens are as in the whole."""
+    """Encode the text, or a prefix of it whose first `enough` tokens are those of the whole."""
     size = len(text) if enough is None else max(enough * _CHARACTERS_PER_TOKEN, 1 << 14)
     while True:
         encoding = backend.encode(text[:size], add_special_tokens=False)

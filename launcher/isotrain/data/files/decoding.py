@@ -110,5 +110,5 @@ def _undecodable(path: Path, name: str, encoding: str) -> UserError:
             pass
     return UserError(
         f"{where} not valid {encoding.removesuffix('-sig')}. The file is not text, is damaged, or "
-        "has another encoding. Save it as UTF-8, or set data.encoding, as to cp1252 or cp1251."
+        "has another encoding. Save it as UTF-8, or set data.encoding, such as cp1252 or cp1251."
     )

@@ -76,7 +76,7 @@ def _is_message(value: Any) -> bool:
 
 
 def _unwrapped(whole: Any, is_header: IsHeader) -> list[Any] | None:
-    """The records of a file that is one object: `{"data": [...]}`, or a table by columns."""
+    """Return the records in a lone object, such as `{"data": [...]}` or a table by columns."""
     if not isinstance(whole, dict) or not whole:
         return None
     columns = list(whole.values())
@@ -113,7 +113,7 @@ class _Scanner:
         )
 
     def values(self) -> Iterator[tuple[int, Any, bool]]:
-        """Each value, after its line and before whether it stood in an array."""
+        """Yield each value as (its line, the value, whether it is an item of an array)."""
         array_line = None
         while letter := self._next_letter():
             if letter == "[" and array_line is None:
@@ -131,7 +131,7 @@ class _Scanner:
             )
 
     def _fraction(self, spelling: str) -> WrittenNumber:
-        """Whole numbers are quick to read, and are counted later."""
+        """Fractions are slow to parse, so their limit is enforced while they are read."""
         self._fractions += 1
         if self._fractions > MAX_NUMBERS:
             raise too_many_numbers(f"{self._name}, line {self._line}: this record")
@@ -197,7 +197,7 @@ class _Scanner:
     def _read_more(self) -> bool:
         # Doubling keeps the retries on one long record linear in its length.
         more = self._text.read(max(BLOCK, len(self._buffer) - self._at))
-        more += self._text.readline(BLOCK)  # so that no comment is cut in two
+        more += self._text.readline(BLOCK)  # Ending at a line keeps comments whole.
         if more:
             self._buffer, self._at = self._buffer[self._at :] + more, 0
         return bool(more)

@@ -84,7 +84,7 @@ def _is_data(file: Path, format: str) -> bool:
 
 
 def _natural_order(path: Path) -> tuple[list[Any], str]:
-    """part2 comes before part10, on every host and in every locale."""
+    """Sort part2 before part10, on every host and in every locale."""
     runs = re.split(r"([0-9]+)", path.as_posix())
     return [int(run) if place % 2 else run for place, run in enumerate(runs)], path.as_posix()
 

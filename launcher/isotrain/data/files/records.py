@@ -32,7 +32,7 @@ def too_many_numbers(where: str) -> UserError:
 
 @lru_cache(maxsize=4096)
 def column_key(name: str) -> str:
-    """A column's name, without the differences that people do not mean: case and spacing."""
+    """Normalise a column's name, so that its case and spacing do not matter."""
     name = unicodedata.normalize("NFKC", name)
     visible = "".join(letter for letter in name if unicodedata.category(letter) != "Cf")
     return re.sub(r"[\s_-]+", "_", visible.strip()).casefold()

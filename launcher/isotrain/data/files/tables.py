@@ -35,7 +35,7 @@ def table_records(
     remark: Remark,
     first_rules: bool = False,
 ) -> Records:
-    """The rows under the first line that `is_header` accepts, whichever delimiter it has."""
+    """Yield the rows under the first line that `is_header` accepts, with any delimiter."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     with open_text() as text:
         head = list(islice(_lines(text, name), _HEAD_LINES))
@@ -107,7 +107,7 @@ def _find_layout(head: list[str], is_header: IsHeader, first_rules: bool) -> _La
 
 
 def _is_data(layout: _Layout, readings: list[_Layout], is_header: IsHeader) -> bool:
-    """Whether this is a row that happens to hold a word such as "text", under the real header."""
+    """Tell whether this line is a data row that happens to hold a word such as "text"."""
     cells = layout.header
     as_wide_above = any(
         (one.delimiter, len(one.header)) == (layout.delimiter, len(cells))
