@@ -162,6 +162,13 @@ def test_the_first_accent_may_come_after_many_blocks(tmp_path, encoding):
     assert decoding.read_text(tmp_path / "a.txt", "a.txt") == text
 
 
+@pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
+def test_text_that_is_mostly_punctuation_is_read(tmp_path, encoding):
+    text = "# Café\n" + "x=a[i]*(b+c)/{d}|~e;$f<=%g&&!h\n" * 50
+    (tmp_path / "a.txt").write_bytes(text.encode(encoding))
+    assert decoding.read_text(tmp_path / "a.txt", "a.txt") == text
+
+
 def test_a_bad_byte_far_into_a_file_is_refused_with_its_line(tmp_path):
     (tmp_path / "a.txt").write_bytes("日本\n".encode() * decoding.BLOCK + b"\xe6\x97")
     with pytest.raises(UserError, match=rf"a\.txt, line {decoding.BLOCK + 1}: 0xe697 is not valid"):

@@ -5,6 +5,7 @@ import codecs
 import gzip
 import io
 import lzma
+import string
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +20,7 @@ from isotrain.errors import UserError
 BLOCK = 1 << 20
 WINDOWS = "cp1252"
 
-_MOST_MESS = 0.3  # Less refuses text with many signs, and more takes Cyrillic for Western text.
+_NO_PUNCTUATION = bytes.maketrans(string.punctuation.encode(), b" " * len(string.punctuation))
 _MARKED = {"utf_8": "utf-8-sig", "utf_16": "utf-16", "utf_32": "utf-32"}
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save it as CSV or text",
@@ -82,10 +83,13 @@ def find_encoding(path: Path, name: str, given: str | None) -> str:
         wide = sample[:4096].count(0) > max(1, len(sample[:4096]) / 100)  # UTF-16 has many zeros
         while not wide and sample.isascii() and (block := stream.read(BLOCK)):
             sample = block
-    if not wide and _is_mostly_utf8(sample):
+    if wide:  # Any script may follow, so only binary data should fail.
+        matches = from_bytes(sample, cp_isolation=["utf_16_le", "utf_16_be"], threshold=2)
+    elif _is_mostly_utf8(sample):
         return "utf-8"
-    candidates = ["utf_16_le", "utf_16_be"] if wide else [WINDOWS]
-    if match := from_bytes(sample, cp_isolation=candidates, threshold=_MOST_MESS).best():
+    else:  # The punctuation of code and tables would count as a sign of a wrong encoding.
+        matches = from_bytes(sample.translate(_NO_PUNCTUATION), cp_isolation=[WINDOWS])
+    if match := matches.best():
         return match.encoding
     raise _undecodable(path, name, "utf-8")
 
