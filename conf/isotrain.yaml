@@ -1,5 +1,5 @@
-# Hydra's primary config. The keys and their defaults are the dataclasses in isotrain.config;
-# this file only keeps Hydra from writing files or taking over logging.
+# Hydra's own settings. Isotrain's keys and their defaults are the dataclasses in isotrain.config;
+# this file keeps Hydra from writing files or taking over logging.
 defaults:
   - _self_
   - override hydra/hydra_logging: none
@@ -10,5 +10,12 @@ hydra:
   job:
     name: isotrain
     chdir: false
+    id: "${.num}"
+    num: 0
   run:
-    dir: .
+    dir: ${run.dir}
+  runtime:
+    output_dir: ${run.dir}
+  sweep: # empty: under run.dir, and named by the job's values
+    dir: ""
+    subdir: ""

@@ -3,6 +3,7 @@
 import argparse
 import contextlib
 import io
+import itertools
 import os
 import re
 from collections.abc import Iterable
@@ -44,6 +45,7 @@ compdef _isotrain isotrain
 complete -c isotrain -f -a '(isotrain completion --line (commandline -cp) 2>/dev/null)'
 """,
 }
+_TAKE_FOLDERS = ("-cd", "--config-dir", "-cp", "--config-path")
 _TAKE_KEYS = ("train", "data", "plan", "verify")
 
 
@@ -79,8 +81,10 @@ def _candidates(before: list[str], word: str) -> Iterable[str]:
         return re.findall(r"(?<![\w-])--[a-z][a-z-]*", text.getvalue())
     if before[-1] == "--cfg":
         return ["job"]
-    if command in _TAKE_KEYS:
-        return _settings(word)
+    if command in _TAKE_KEYS and before[-1] not in _TAKE_FOLDERS:
+        pairs = itertools.pairwise(before)
+        folders = [Path(folder) for flag, folder in pairs if flag in _TAKE_FOLDERS]
+        return _settings(word, Library(folders))
     if command == "recipes":
         return Library().recipes
     if command == "plugins":
@@ -88,19 +92,19 @@ def _candidates(before: list[str], word: str) -> Iterable[str]:
     return _SCRIPTS if command == "completion" else _paths(word)
 
 
-def _settings(word: str) -> Iterable[str]:
+def _settings(word: str, library: Library) -> Iterable[str]:
     key, equals, value = word.partition("=")
-    library, kinds = Library(), _kinds(key)
+    kinds = _kinds(key)
     if not equals:
         whole = [f"{name}=" for name, kind in kinds.items() if _is_leaf(name, kind)]
-        whole += ["recipe=", "deepspeed.", *(f"{group}=" for group in library.groups)]
+        whole += ["recipe=", "deepspeed.", *(f"{group}=" for group in library.groups())]
         # Offer one more level at a time.
         return [key + re.split(r"(?<=\.)", w[len(key) :])[0] for w in whole if w.startswith(key)]
     if key == "recipe":
         names = [name for name in library.recipes if not name.startswith(PARENTS)]
         values = names + [path for path in _paths(value) if path.endswith(("/", ".yaml", ".yml"))]
-    elif key.removesuffix(".name") in library.groups:
-        values = list(library.groups[key.removesuffix(".name")])
+    elif choices := library.choices(key.removesuffix(".name")):
+        values = choices
     else:
         values = list(choices_of(kinds.get(key))) or _paths(value)
     return [f"{key}={value}" for value in values]

@@ -6,7 +6,7 @@ import json
 import sys
 from collections.abc import Sequence
 
-from isotrain.cli.flags import parse_flags
+from isotrain.cli.flags import parse_recipe_flags
 from isotrain.compose.compose import compose
 from isotrain.config.schema import Config
 from isotrain.data.rows import PreparedData, Rows
@@ -34,7 +34,7 @@ def main(arguments: list[str]) -> int:
         "--json", action="store_true", help="print rows of token ids, in the first epoch's order"
     )
     parser.add_argument("--eval", action="store_true", help="show the evaluation rows instead")
-    flags, overrides = parse_flags(parser, arguments)
+    flags, overrides = parse_recipe_flags(parser, arguments)
     if flags.rows is not None and flags.rows < 0:
         raise UserError(f"--rows {flags.rows} must be 0 or more.")
     config = compose(overrides)

@@ -8,7 +8,7 @@ import math
 import sys
 from collections.abc import Iterator
 
-from isotrain.cli.flags import parse_flags
+from isotrain.cli.flags import parse_recipe_flags
 from isotrain.compose.compose import compose
 from isotrain.errors import UserError
 
@@ -43,7 +43,7 @@ def main(arguments: list[str]) -> int:
     for name, text in _SPEEDS.items():
         flag = f"--{name.replace('_', '-')}"
         parser.add_argument(flag, type=_speed, metavar="X", help=f"for the ranking: {text}")
-    flags, overrides = parse_flags(parser, arguments)
+    flags, overrides = parse_recipe_flags(parser, arguments)
     if flags.top < 0:
         raise UserError(f"--top {flags.top} must be 0 or more.")
     speeds = {name: speed for name in _SPEEDS if (speed := getattr(flags, name))}

@@ -1,24 +1,28 @@
 """`isotrain train -m`: a run for each set of values, in folders under `run.dir`."""
 
+import contextlib
 import dataclasses
+import functools
 import hashlib
 import json
 import re
 import shutil
+import signal
 import sys
 import tempfile
 import traceback
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from isotrain.compose.compose import compose, draft, layer_trees
-from isotrain.compose.hydra_door import Sweeper
+from isotrain.compose.compose import Draft, checked, draft, with_defaults
+from isotrain.compose.hydra_door.sweeper import Sweeper
 from isotrain.compose.overrides import Override, parse_override
-from isotrain.config.convert import default_run_dir
+from isotrain.config.convert import default_run_dir, escape
 from isotrain.config.schema import Config
 from isotrain.config.text import split_commas
-from isotrain.errors import IsotrainError, RunStopped, UserError
+from isotrain.errors import IsotrainError, RunFailed, RunStopped, UserError
 
 RECORD = "sweep.json"
 _OPTIMIZER_RESULTS = "optimization_results.yaml"
@@ -30,14 +34,11 @@ _LONGEST_NAME = 120
 @dataclass
 class _Job:
     values: dict[str, str]
-    config: Config | None
+    name: str  # of its folder
+    config: Config | None = None
     status: Literal["waiting", "finished", "refused", "failed", "stopped"] = "waiting"
     messages: tuple[str, ...] = ()
     eval_loss: float | None = None
-
-
-class _Abort(BaseException):
-    """Carries an error past Hydra, which would take it for one job's failure."""
 
 
 def sweep(arguments: list[str]) -> int:
@@ -52,7 +53,7 @@ def folder_name(values: dict[str, str]) -> str:
 
 
 def _values_of(override: Override) -> list[str] | str | None:
-    if override.text is None or override.for_hydra:
+    if override.text is None or not override.is_for_job:
         return None
     if _FUNCTION.fullmatch(override.text):
         return override.text
@@ -60,20 +61,63 @@ def _values_of(override: Override) -> list[str] | str | None:
     return values if len(values) > 1 else None
 
 
+def _folder_of(base: Draft) -> Path:
+    settings = base.layers.settings.items()
+    typed = {key for key, setting in settings if setting.by == "command line"}
+    if {"run.dir", "hydra.sweep.dir"} <= typed:
+        raise UserError("run.dir and hydra.sweep.dir both name the sweep's folder. Give one.")
+    if "dir" not in base.sweep and "hydra.sweep.dir" in base.layers.settings:
+        raise UserError(*base.messages)
+    hydras = None if "run.dir" in typed else base.sweep.get("dir")
+    default = f"{default_run_dir(base.config)}-sweep"
+    return Path(str(hydras or base.config.run.dir or default)).expanduser()
+
+
+def _train(job: _Job, config: Config, title: str) -> _Job:
+    """Return the job with its outcome. Under a parallel launcher this runs in another process."""
+    from isotrain.flow import attempt
+    from isotrain.launch.run import launch
+
+    print(title, file=sys.stderr)
+    try:
+        _, summary = launch(config, attempt)
+        job.status, job.eval_loss = "finished", summary.get("eval_loss")
+    except Exception as error:
+        job.status = "refused" if isinstance(error, UserError) else "failed"
+        job.status = "stopped" if isinstance(error, RunStopped) else job.status
+        text = str(error) if isinstance(error, IsotrainError) else traceback.format_exc()
+        job.messages = tuple(text.splitlines())
+    return job
+
+
+@contextlib.contextmanager
+def _waiting_for_workers() -> Iterator[None]:
+    """On an exception joblib ends its workers. A plain SIGTERM would leave them training."""
+    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
+    try:
+        yield
+    except KeyboardInterrupt:
+        raise RunStopped("The sweep was stopped. The same command resumes it.") from None
+    except Exception as error:
+        raise RunFailed(f"Hydra's launcher failed: {type(error).__name__}: {error}") from error
+    finally:
+        signal.signal(signal.SIGTERM, before)
+
+
 class _Sweep:
     def __init__(self, overrides: list[Override]) -> None:
         last = {override.key: override for override in overrides}
-        self.overrides = [override for override in overrides if last[override.key] is override]
+        self.overrides = [o for o in overrides if last[o.key] is o or not o.is_for_job]
         self.swept = {o.key: values for o in self.overrides if (values := _values_of(o))}
         if "run.dir" in self.swept:
             raise UserError("run.dir is the parent of the jobs' folders. Give one, or quote it.")
         self.fixed = [override for override in self.overrides if override.key not in self.swept]
         base = draft([override.word for override in self.fixed])
-        default = f"{default_run_dir(base.config)}-sweep"
-        self.folder = Path(base.config.run.dir or default).expanduser()
+        self.folder = _folder_of(base)
+        self.names_folders = "hydra.sweep.subdir" not in base.layers.settings
         self.keeps_record = base.config.cluster.host_rank == 0
-        self.sweeper = Sweeper(layer_trees(base.layers), base.layers.hydra)
-        self.jobs: dict[str, _Job] = {}
+        self.sweeper = Sweeper(base.layers, with_defaults(base.layers))
+        self.jobs: dict[str, _Job] = {}  # by their values
         self.shown: set[str] = set()
 
     def run(self) -> int:
@@ -81,14 +125,14 @@ class _Sweep:
         fixed = {override.key for override in self.fixed}
         with tempfile.TemporaryDirectory() as scratch:
             try:
-                self.sweeper.sweep(self.swept, fixed, Path(scratch), self.foresee, self.run_job)
-            except _Abort as abort:
-                raise abort.args[0] from None
+                self.sweeper.sweep(self.swept, fixed, Path(scratch), self.run_batch)
             except ValueError:  # Optuna has no best trial when every one failed
                 if not self.jobs or self.count("finished"):
                     raise
             if self.keeps_record and (results := Path(scratch, _OPTIMIZER_RESULTS)).exists():
                 shutil.copyfile(results, self.folder / _OPTIMIZER_RESULTS)
+        if any(job.config for job in self.jobs.values()):
+            self.write_record()
         self.show_errors()
         self.print_results()
         if self.count("failed"):
@@ -119,42 +163,55 @@ class _Sweep:
             return {}
         return record if isinstance(record, dict) and "isotrain_sweep" in record else {}
 
-    def foresee(self, values: dict[str, str]) -> _Job:
-        name = folder_name(values)
-        if name not in self.jobs:
-            try:
-                self.jobs[name] = _Job(values, self.compose_job(values, name))
-            except IsotrainError as error:
-                self.jobs[name] = _Job(values, None, "refused", tuple(str(error).splitlines()))
-        return self.jobs[name]
+    def add_job(self, values: dict[str, str]) -> None:
+        job = _Job(values, folder_name(values))
+        try:
+            job.name, job.config = self.compose_job(values)
+        except IsotrainError as error:
+            job.status, job.messages = "refused", tuple(str(error).splitlines())
+        self.jobs[folder_name(values)] = job
 
-    def compose_job(self, values: dict[str, str], name: str) -> Config:
+    def compose_job(self, values: dict[str, str]) -> tuple[str, Config]:
         words = [f"{key}={value}" for key, value in values.items() if key not in self.swept]
         for override in self.overrides:
-            key = override.key
-            words.append(f"{key}={values[key]}" if key in self.swept else override.word)
-        config = compose(words)
+            start = override.word.partition("=")[0]
+            is_swept = override.key in self.swept
+            words.append(f"{start}={values[override.key]}" if is_swept else override.word)
+        words += [
+            f"hydra.job.num={len(self.jobs)}",
+            f"hydra.sweep.dir={escape(str(self.folder))}",
+            "hydra.runtime.output_dir=${hydra.sweep.dir}/${hydra.sweep.subdir}",
+        ]
+        if self.names_folders:
+            words.append(f"hydra.sweep.subdir={folder_name(values)}")
+        result = draft(words)
+        config, name = checked(result), str(result.sweep["subdir"])
         if self.sweeper.optimizes and not config.data.eval:
             raise UserError("This sweeper minimises the evaluation loss. Set data.eval.")
+        taken = any(job.name == name for job in self.jobs.values())
+        if taken or Path(name).parts[:1] in ((), ("/",)) or ".." in Path(name).parts:
+            raise UserError(
+                f"hydra.sweep.subdir={name} is not a folder of this job's own within the sweep's."
+                " Put ${hydra.job.num} or the swept keys in it."
+            )
         run = dataclasses.replace(config.run, dir=str(self.folder / name))
-        return dataclasses.replace(config, run=run)
+        return name, dataclasses.replace(config, run=run)
 
-    def run_job(self, values: dict[str, str]) -> float | None:
-        job = self.foresee(values)
+    def run_batch(self, batch: list[dict[str, str]]) -> list[float | None]:
+        by_key = {folder_name(values): values for values in batch}
+        new = [key for key in by_key if key not in self.jobs]
+        for key in new:
+            self.add_job(by_key[key])
         if self.is_hopeless():
             messages = (message for job in self.jobs.values() for message in job.messages)
-            raise _Abort(UserError(*dict.fromkeys(messages)))
-        if not any(other.config for other in self.jobs.values()):
-            return None
-        self.show_errors()
-        if job.status == "waiting" and job.config is not None:
-            number = list(self.jobs.values()).index(job) + 1
-            total = "" if self.sweeper.optimizes else f" of {len(self.jobs)}"
-            print(f"Job {number}{total}: {folder_name(values)}", file=sys.stderr)
-            self.write_record()
-            self.train(job, job.config)
-            self.show_errors()
-        return job.eval_loss
+            raise UserError(*dict.fromkeys(messages))
+        valid = [key for key in new if self.jobs[key].config]
+        if valid and self.sweeper.is_parallel:
+            self.train(valid)
+        else:
+            for key in valid:
+                self.train([key])
+        return [self.jobs[folder_name(values)].eval_loss for values in batch]
 
     def is_hopeless(self) -> bool:
         """Whether all of a grid is refused, or a search's first trials are, for one reason."""
@@ -163,22 +220,21 @@ class _Sweep:
         reasons = {job.messages for job in self.jobs.values()}
         return not self.sweeper.optimizes or (len(self.jobs) > 1 and len(reasons) == 1)
 
-    def train(self, job: _Job, config: Config) -> None:
-        from isotrain.flow import attempt
-        from isotrain.launch.run import launch
-
-        try:
-            _, summary = launch(config, attempt)
-            job.status, job.eval_loss = "finished", summary.get("eval_loss")
-        except RunStopped as error:
-            job.status = "stopped"
-            raise _Abort(error) from None
-        except Exception as error:
-            job.status = "refused" if isinstance(error, UserError) else "failed"
-            text = str(error) if isinstance(error, IsotrainError) else traceback.format_exc()
-            job.messages = tuple(text.splitlines())
-        finally:
-            self.write_record()
+    def train(self, keys: list[str]) -> None:
+        self.show_errors()
+        self.write_record()
+        total = "" if self.sweeper.optimizes else f" of {len(self.jobs)}"
+        calls: list[Callable[[], _Job]] = [
+            functools.partial(_train, job, job.config, f"Job {number}{total}: {key}")
+            for number, (key, job) in enumerate(self.jobs.items(), 1)
+            if key in keys and job.config
+        ]
+        with _waiting_for_workers() if self.sweeper.is_parallel else contextlib.nullcontext():
+            done = self.sweeper.launch(calls, self.folder)
+        self.jobs.update(zip(keys, done, strict=True))
+        self.write_record()
+        for job in (job for job in done if job.status == "stopped"):
+            raise RunStopped("\n".join(job.messages))
 
     def show_errors(self) -> None:
         for name, job in self.jobs.items():
@@ -190,8 +246,8 @@ class _Sweep:
         if not self.keeps_record:
             return
         jobs = self.earlier_record().get("jobs", {}) | {
-            name: {"values": job.values, "status": job.status, "eval_loss": job.eval_loss}
-            for name, job in self.jobs.items()
+            job.name: {"values": job.values, "status": job.status, "eval_loss": job.eval_loss}
+            for job in self.jobs.values()
         }
         partial = self.folder / f".{RECORD}.partial"
         try:
@@ -199,13 +255,12 @@ class _Sweep:
             partial.write_text(json.dumps({"isotrain_sweep": _FORMAT, "jobs": jobs}, indent=2))
             partial.replace(self.folder / RECORD)
         except OSError as error:
-            raise _Abort(
-                UserError(f"Cannot use run.dir={self.folder}: {error.strerror}.")
-            ) from None
+            raise UserError(f"Cannot use run.dir={self.folder}: {error.strerror}.") from None
 
     def print_results(self) -> None:
-        losses = {n: job.eval_loss for n, job in self.jobs.items() if job.eval_loss is not None}
-        for name, job in self.jobs.items():
+        jobs = {job.name: job for job in self.jobs.values()}
+        losses = {name: job.eval_loss for name, job in jobs.items() if job.eval_loss is not None}
+        for name, job in jobs.items():
             loss = f"  eval loss {losses[name]:.4f}" if name in losses else ""
             print(f"{job.status:<9}{self.folder / name}{loss}")
         if losses:

@@ -2,7 +2,7 @@
 
 import argparse
 
-from isotrain.cli.flags import parse_flags
+from isotrain.cli.flags import parse_recipe_flags
 from isotrain.errors import UserError
 
 _EXAMPLES = """examples:
@@ -28,7 +28,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("-c", "--cfg", choices=["job"], help="print every key's value, and stop")
     # Hydra's flag; --cfg always resolves.
     parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)
-    flags, overrides = parse_flags(parser, arguments)
+    flags, overrides = parse_recipe_flags(parser, arguments)
     if flags.cfg and flags.multirun:
         raise UserError("--cfg prints one job's config. Drop -m, and give each key one value.")
     if flags.cfg:

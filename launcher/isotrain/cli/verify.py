@@ -4,7 +4,7 @@ import argparse
 import functools
 import sys
 
-from isotrain.cli.flags import parse_flags
+from isotrain.cli.flags import parse_recipe_flags
 from isotrain.errors import UserError
 from isotrain.verify.request import Request
 
@@ -43,7 +43,7 @@ def main(arguments: list[str]) -> int:
         action="store_true",
         help="keep train.precision and the optimizer, at wider tolerances",
     )
-    flags, overrides = parse_flags(parser, arguments)
+    flags, overrides = parse_recipe_flags(parser, arguments)
     if not 2 <= flags.steps <= _MOST_STEPS:
         raise UserError(f"--steps {flags.steps} is outside what can be judged. Use 2 to 10.")
     if flags.ranks < 1:

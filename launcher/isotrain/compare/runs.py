@@ -81,7 +81,9 @@ def _folders_in(path: Path, depth: int) -> Iterator[tuple[Path, str | None]]:
         jobs = _json(path / _SWEEP).get("jobs")
         jobs = jobs if isinstance(jobs, dict) else {}
         for name, job in jobs.items():
-            yield path / Path(name).name, str(job.get("status")) if isinstance(job, dict) else None
+            is_inside = (path / name).resolve().is_relative_to(path.resolve())
+            folder = path / (name if is_inside else Path(name).name)
+            yield folder, str(job.get("status")) if isinstance(job, dict) else None
         for name in children:
             if name not in jobs and os.access(path / name, os.R_OK | os.X_OK):
                 yield from _folders_in(path / name, depth - 1)

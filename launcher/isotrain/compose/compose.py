@@ -7,13 +7,15 @@ from typing import Any
 
 from isotrain.compose.deepspeed_settings import fold
 from isotrain.compose.gather import gather
-from isotrain.compose.layers import Layers, Setting, nest
+from isotrain.compose.layers import Layers, Setting
+from isotrain.compose.references import check_growth, reaches
 from isotrain.config.checks import check_combinations
 from isotrain.config.convert import flatten, run_name, to_dict
-from isotrain.config.keys import GROUPS, build_config, explain, meant_key
-from isotrain.config.plugins import to_plain
+from isotrain.config.keys import build_config, explain, known_keys, meant_key
+from isotrain.config.merging import merged
 from isotrain.config.schema import Config
-from isotrain.config.validate import Problem, show
+from isotrain.config.suggest import nearest
+from isotrain.config.validate import Problem, show, types_of
 from isotrain.context.manager import check_plugins
 from isotrain.errors import UserError
 from isotrain.launch.nodes import sized
@@ -21,13 +23,12 @@ from isotrain.launch.nodes import sized
 # Hydra's settings that would be ignored, with what to use.
 _NOT_HYDRAS = {
     "hydra.run.dir": "Use run.dir.",
-    "hydra.sweep.": "Use run.dir, under which each job has a folder.",
     "hydra.mode": "Use -m.",
-    "hydra.launcher": "Use cluster=NAME.",
-    "hydra.searchpath": "Name recipes by path, or ship them in a plugin.",
     "hydra.callbacks": "Write a plugin.",
     "hydra.job.env": "Set the variables in the shell.",
 }
+_OUTPUT = "runtime.output_dir}"
+_NO_TARGET = "cannot be used: a config names no code. Choose by `name`, or write a plugin."
 
 
 @dataclass(frozen=True)
@@ -38,11 +39,20 @@ class Draft:
     layers: Layers
     messages: list[str]
     doubtful: set[str]  # the sections that may not be what the user meant
+    sweep: dict[str, Any]  # `hydra.sweep`, resolved; empty where it is not set
 
 
 def compose(arguments: list[str]) -> Config:
     """Merge defaults, the recipe and overrides. A UserError holds all the mistakes found."""
     result = draft(arguments)
+    for word in arguments:
+        key = word.lstrip("+").partition("=")[0]
+        if key.startswith(("hydra.sweep.", "hydra.launcher", "hydra/launcher")):
+            result.messages.append(f"{key} has an effect only on a sweep. Add -m, or remove it.")
+    return checked(result)
+
+
+def checked(result: Draft) -> Config:
     if not result.messages and (result.config.deepspeed or result.config.deepspeed_file):
         result = _with_deepspeed(result)
     config, settings = result.config, result.layers.settings
@@ -66,43 +76,23 @@ def draft(arguments: list[str]) -> Draft:
     return _build(layers, messages)
 
 
-def layer_trees(layers: Layers) -> list[dict[str, Any]]:
-    """The layers as Hydra takes them, over the defaults, to which interpolations may refer."""
-    trees = [nest(layer) for layer in layers.layers if layer] or [{}]
-    if not layers.interpolates and not layers.hydra:
-        return trees
-    defaults = to_dict(Config())
-    for group, members in GROUPS.items():
-        name = layers.member(group)
-        defaults[group] = to_plain(members[name](name=name)) if name in members else {}
-    for tree in trees:
-        _make_room(defaults, tree)
-    return [defaults, *trees]
-
-
-def _make_room(defaults: dict[str, Any], tree: dict[str, Any]) -> None:
-    """Remove the defaults that `tree` replaces, since Hydra merges no list with a mapping."""
-    for key, value in tree.items():
-        if isinstance(value, dict) and isinstance(defaults.get(key), dict):
-            _make_room(defaults[key], value)
-        else:
-            defaults.pop(key, None)
+def with_defaults(layers: Layers) -> dict[str, Any]:
+    """What interpolations may name: every key, those of the chosen members and plugins too."""
+    check_growth({key: setting.value for key, setting in layers.settings.items()})
+    values = {key: value for key, value in layers.values.items() if key != "hydra"}
+    return merged(to_dict(build_config(values, [])), layers.values)
 
 
 def _build(layers: Layers, messages: list[str]) -> Draft:
-    settings = layers.settings
+    settings, values = layers.settings, layers.values
     problems: list[Problem] = []
-    if not layers.interpolates:
-        # Hydra takes longer to load than all the rest, so a plain mistake is answered without it.
-        values = nest({path: s for layer in layers.layers for path, s in layer.items()})
-        values.pop("hydra", None)
-        config = build_config(values, problems)
-    if not problems:
-        from isotrain.compose import hydra_door
+    if layers.hydra or "hydra" in values or "${" in show(values):
+        from isotrain.compose.hydra_door.interpolation import resolve
 
-        config = build_config(
-            hydra_door.merge(layer_trees(layers), layers.hydra, problems), problems
-        )
+        values = resolve(layers, with_defaults(layers), problems)
+    sweep = values.pop("hydra", {})
+    config = build_config(values, problems)
+    problems = list(_without_helpers(problems, layers, config))
     doubtful = {field.name for field in dataclasses.fields(Config)} if messages else set()
     for problem in problems:
         keys = [problem.key, meant_key(problem, config) or problem.key]
@@ -121,7 +111,31 @@ def _build(layers: Layers, messages: list[str]) -> Draft:
         except UserError as error:
             found += error.messages
             doubtful.add("cluster")
-    return Draft(config, layers, messages + found, doubtful)
+    return Draft(config, layers, messages + found, doubtful, sweep)
+
+
+def _without_helpers(problems: list[Problem], layers: Layers, config: Config) -> Iterator[Problem]:
+    """A key that is not ours is no mistake if an interpolation names it."""
+    known = known_keys(config) if problems else {}
+    named = [start for start in layers.references if start.rstrip(".") not in known]
+    whole = [start.rstrip(".") for start in named]
+    for problem in problems:
+        key, setting = problem.key, layers.settings.get(problem.key)
+        top, parent = key.partition(".")[0], key.rpartition(".")[0]
+        beside = {k.rpartition(".")[2]: k for k in whole if k.rpartition(".")[0] == parent}
+        meant = nearest(key.rpartition(".")[2], beside, cutoff=0.8)
+        # A file's section of helpers, such as `paths`, may hold more than this run needs.
+        is_spare = top not in known and any(start.startswith(f"{top}.") for start in named)
+        if key.endswith("_target_") and problem.text is None:
+            yield Problem(key, f"{key} {_NO_TARGET}")
+        elif problem.text is not None and top in (*types_of(Config), "hydra"):
+            yield problem
+        elif any(reaches(start, key) for start in named):
+            continue
+        elif meant:
+            yield Problem(key, f"{key} is not a key. Did you mean {beside[meant]}?")
+        elif not is_spare or (setting and setting.by == "command line"):
+            yield problem
 
 
 def _with_deepspeed(before: Draft) -> Draft:
@@ -173,7 +187,10 @@ def _idle_options(result: Draft) -> Iterator[str]:
 def _ignored_by_hydra(layers: Layers) -> Iterator[str]:
     values = {key: show(setting.value) for key, setting in layers.settings.items()}
     values |= dict(word.lstrip("+~").partition("=")[::2] for word in layers.hydra)
+    folder = values.get("hydra.runtime.output_dir") or values.get("run.dir", "null")
     for key, value in values.items():
+        if _OUTPUT in value and (folder == "null" or _OUTPUT in folder):
+            yield f"{key} names Hydra's output folder, which is run.dir. Set run.dir to a path."
         if key == "hydra.job.chdir" and value.lower() != "false":
             yield f"{key} cannot be used: the working directory never changes. Remove it."
         for start, fix in _NOT_HYDRAS.items():

@@ -1,20 +1,21 @@
-"""Reads a DeepSpeed JSON file as Trainer's users keep it."""
+"""Reads a DeepSpeed file as DeepSpeed does: as Hjson, which also allows comments."""
 
-import json
-import re
 from collections import Counter
-from itertools import accumulate
 from pathlib import Path
 from typing import Any
+
+import hjson
 
 from isotrain.config.text import MOST_DEPTH, TOO_DEEP
 from isotrain.config.yaml_file import pasting_fault, read_text
 from isotrain.errors import UserError
 
-# DeepSpeed reads Hjson, so files in use have comments and trailing commas.
-_STRING = r'("(?:\\.|[^"\\\n])*")'
-_COMMENT = re.compile(_STRING + r"|(?://|#)[^\n]*|/\*.*?\*/", re.DOTALL)
-_TRAILING_COMMA = re.compile(_STRING + r"|,(?=\s*[}\]])")
+
+class _Float(float):
+    """Hjson turns a float that equals an int into that int, which would move a run's folder."""
+
+    def __eq__(self, other: object) -> bool:
+        return False
 
 
 def read_deepspeed_file(name: str) -> dict[str, Any]:
@@ -25,19 +26,28 @@ def read_deepspeed_file(name: str) -> dict[str, Any]:
             raise UserError(f'{path}: "{twice[0]}" is given twice. Keep one.')
         return dict(pairs)
 
-    text = re.sub(r"\r\n?", "\n", read_text(path))
-    for pattern in (_COMMENT, _TRAILING_COMMA):
-        text = pattern.sub(lambda match: match[1] or "\n" * match[0].count("\n"), text)
-    brackets = re.sub(r"[^][{}]", "", re.sub(_STRING, "", text))
-    if max(accumulate(1 if one in "[{" else -1 for one in brackets), default=0) > MOST_DEPTH:
-        raise UserError(f"{path} {TOO_DEEP}")
+    def plain(value: Any, depth: int) -> Any:
+        if depth > MOST_DEPTH:
+            raise RecursionError
+        if isinstance(value, dict):
+            return {key: plain(item, depth + 1) for key, item in value.items()}
+        if isinstance(value, list):
+            return [plain(item, depth + 1) for item in value]
+        if isinstance(value, str) and value.endswith(",") and f'{value}"' not in text:
+            # Hjson takes the rest of the line for text, where a word such as True has no quotes.
+            raise UserError(f"{path}: broken JSON: {value} is no value. Check its quotes and case.")
+        return float(value) if isinstance(value, _Float) else value
+
+    text = read_text(path).replace("\r\n", "\n").replace("\r", "\n")
     try:
-        settings = json.loads(text, object_pairs_hook=unique)
-    except json.JSONDecodeError as error:
-        fix = pasting_fault(text) or (
-            "Check commas and quotes." if text.strip() else "It is empty."
-        )
+        settings = plain(hjson.loads(text, object_pairs_hook=unique, parse_float=_Float), 0)
+    except RecursionError:
+        raise UserError(f"{path} {TOO_DEEP}") from None
+    except hjson.HjsonDecodeError as error:
+        fix = pasting_fault(text) or "Check commas and quotes."
         raise UserError(f"{path}, line {error.lineno}: broken JSON: {error.msg}. {fix}") from None
-    if not isinstance(settings, dict):
+    except (IndexError, OverflowError):  # how Hjson meets an open ''' and an endless number
+        raise UserError(f"{path}: broken JSON. Check its quotes and numbers.") from None
+    if not isinstance(settings, dict) or not text.strip():
         raise UserError(f"{path} must hold one JSON object, of DeepSpeed's settings.")
     return settings

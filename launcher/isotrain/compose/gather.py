@@ -1,21 +1,22 @@
-"""Turns recipes and overrides into layers of settings."""
+"""Turns a command line into layers of settings, in the order that Hydra gives the files."""
 
-import re
-from collections.abc import Iterator
+import importlib.resources
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
-from isotrain.compose.layers import Layers, Setting
+from isotrain.compose.files import OPEN, ROOT, Choice, Files
+from isotrain.compose.layers import Author, Layers, Setting, leaves
 from isotrain.compose.library import Library, data_folder
-from isotrain.compose.overrides import Override, parse_override
+from isotrain.compose.overrides import CONFIG_DIR, CONFIG_NAME, Override, parse_override
 from isotrain.config.keys import GROUPS, core_keys
-from isotrain.config.text import MOST_DEPTH, TOO_DEEP, read_brackets, read_word
-from isotrain.config.validate import is_section, is_text, show
-from isotrain.config.yaml_file import Document, KeyPath, read_yaml
+from isotrain.config.suggest import one_of
+from isotrain.config.text import read_brackets, read_word
+from isotrain.config.validate import Problem, show
+from isotrain.config.yaml_file import KeyPath
 from isotrain.errors import UserError
 
 DEFAULT_RECIPE = "tiny"
-_MOST_FILES = 100  # that one command reads through `defaults`, counting each time
+_SEARCH_PATH = ("hydra", "searchpath")
 
 
 def gather(arguments: list[str], messages: list[str]) -> Layers:
@@ -26,170 +27,169 @@ def gather(arguments: list[str], messages: list[str]) -> Layers:
             overrides.append(parse_override(word))
         except UserError as error:
             messages += error.messages
-    return _Gatherer(messages).gather(overrides)
+    layers = Layers(typed=[override for override in overrides if override.is_for_job])
+    try:
+        _open_recipe(overrides, layers)
+    except UserError as error:
+        messages += error.messages
+    files = Files(layers.library, layers.recipe, messages)
+    spent = ("recipe", CONFIG_NAME, CONFIG_DIR)
+    own = [o for o in overrides if not o.for_hydra and o.key not in spent]
+    try:
+        _extend_search_path(own, files, layers)
+    except UserError as error:
+        messages += error.messages
+    choices = {o: choice for o in own if (choice := _as_choice(o, layers.library))}
+    try:
+        _add_files([choices[o] for o in own if o in choices], files, layers)
+    except UserError as error:
+        messages += error.messages
+    _add_typed([o for o in own if o not in choices], layers, messages)
+    layers.remove(_SEARCH_PATH)
+    layers.hydra += [override.word for override in overrides if override.for_hydra]
+    return layers
 
 
-def _author(files: tuple[Path, ...]) -> Literal["default", "recipe", "command line"]:
-    if not files:
-        return "command line"
-    return "default" if files[-1].is_relative_to(data_folder() / "recipes") else "recipe"
-
-
-class _TooManyFiles(UserError):
-    """It ends the reading of all files, where another mistake ends that of one."""
-
-
-class _Gatherer:
-    def __init__(self, messages: list[str]) -> None:
-        self.messages = messages
-        self.library = Library()
-        self.kinds = core_keys()
-        self.result = Layers()
-        self.files = 0
-
-    def gather(self, overrides: list[Override]) -> Layers:
-        own = [override for override in overrides if not override.for_hydra]
-        choices = [override for override in own if self.is_choice(override)]
-        typed = [(o, self.typed(o)) for o in own if o.key != "recipe" and o not in choices]
-        recipes = [override.text for override in own if override.key == "recipe"]
-        names_model = any(
-            path == ("model", "name") and setting.value is not None
-            for _, settings in typed
-            for path, setting in settings
+def _open_recipe(overrides: list[Override], layers: Layers) -> None:
+    library = layers.library
+    library.own += [_folder(o.word, str(o.text)) for o in overrides if o.key == CONFIG_DIR]
+    named = [override for override in overrides if override.key in ("recipe", CONFIG_NAME)]
+    if len({override.text for override in named}) > 1:
+        raise UserError(
+            "recipe= or --config-name is given more than once. To combine recipes, list them under"
+            " `defaults:` in a recipe of your own."
         )
-        if len(set(recipes)) > 1:
-            self.messages.append(
-                "recipe= is given more than once. To combine recipes, list them under `defaults:`"
-                " in a recipe of your own."
-            )
-        if not recipes and not names_model:
-            recipes = [DEFAULT_RECIPE]
-        if recipes and recipes[-1] is not None and (name := read_word(recipes[-1])) is not None:
-            try:
-                self.result.recipe = self.library.find_recipe(str(name))
-                self.add_file(self.result.recipe, (), ())
-            except UserError as error:
-                self.messages += error.messages
-        for override in choices:
-            try:
-                self.add_choice(override.key, show(read_word(str(override.text))), "", ())
-            except UserError as error:
-                self.messages += error.messages
-        self.add_typed(typed)
-        self.result.hydra += [override.word for override in overrides if override.for_hydra]
-        return self.result
+    if not named:
+        layers.recipe = library.find_own("config")
+        if layers.recipe is None and not any(_names_model(o, library) for o in overrides):
+            layers.recipe = library.recipes[DEFAULT_RECIPE]
+    elif named[0].text is not None and (name := read_word(named[0].text)) is not None:
+        usual = [Path("conf"), Path()] if named[0].key == CONFIG_NAME else []
+        layers.recipe = Library(library.own or usual).find_own(name) or library.find_recipe(name)
+    if layers.recipe and layers.recipe not in library.recipes.values():
+        library.own.insert(0, layers.recipe.parent)
 
-    def add_typed(self, typed: list[tuple[Override, list[tuple[KeyPath, Setting]]]]) -> None:
-        pending: list[tuple[KeyPath, Setting]] = []
-        for override, settings in typed:
-            path = tuple(override.key.split("."))
-            if override.text is None:
-                pending = [(other, s) for other, s in pending if other[: len(path)] != path]
-                if not self.is_set(path) and override.key not in self.kinds:
-                    self.messages.append(f"{override.word}: {override.key} is not set. Check it.")
-                self.result.remove(path)
-                self.result.forget(path)
-            pending += settings
-        self.result.add(pending)
 
-    def is_set(self, path: KeyPath) -> bool:
-        return any(old[: len(path)] == path for layer in self.result.layers for old in layer)
+def _names_model(override: Override, library: Library) -> bool:
+    if override.key == "model" and library.own_choices("model"):
+        return True
+    return any(path == ("model", "name") and s.value is not None for path, s in _typed(override))
 
-    def is_choice(self, override: Override) -> bool:
-        if override.text is None or override.text.startswith("{") or "." in override.key:
-            return False
-        return override.key in self.library.groups
 
-    def typed(self, override: Override) -> list[tuple[KeyPath, Setting]]:
-        if override.text is None:
-            return []
-        leaves = self.leaves(tuple(override.key.split(".")), read_word(override.text))
-        return [(path, Setting(value, "", "command line")) for path, _, value in leaves]
+def _folder(said: str, name: str) -> Path:
+    try:
+        if name.startswith("pkg://"):
+            package = name.removeprefix("pkg://").replace("/", ".").strip(".")
+            name = str(importlib.resources.files(package).joinpath("_")).removesuffix("_")
+    except (ImportError, TypeError, ValueError) as error:
+        raise UserError(f"{said}: {error}. Install the package, or use file://FOLDER.") from None
+    if not (folder := Path(name.removeprefix("file://")).expanduser()).is_dir():
+        raise UserError(f"{said}: there is no folder {folder}. Check the path.")
+    return folder
 
-    def leaves(
-        self, path: KeyPath, value: Any, written: KeyPath = ()
-    ) -> Iterator[tuple[KeyPath, KeyPath, Any]]:
-        """Yield each value with its key, and with the keys that lead to it in its file."""
-        if len(path) > MOST_DEPTH:
-            raise UserError(f"The key {'.'.join(path)[:40]}... {TOO_DEEP}")
-        kind = self.kinds.get(".".join(path))
-        of_plugin = path[:1] == ("plugins",) and len(path) > 2  # its type is not known yet
-        if not of_plugin and not is_text(kind) and isinstance(read_brackets(value), dict):
-            value = read_brackets(value)
-        if isinstance(value, dict) and (value or not path):
-            for name, item in value.items():
-                # `train.steps: 5` may stand in a file, but the keys of a free mapping are its own.
-                free = path[:1] == ("hydra",) or not (path == () or is_section(kind))
-                steps = (name,) if free and path != ("plugins",) else tuple(name.split("."))
-                yield from self.leaves((*path, *steps), item, (*written, name))
-        elif len(path) == 1 and path[0] in GROUPS and isinstance(value, str):
-            yield (*path, "name"), written, value
-        elif value is None and (is_section(kind) or path in (("plugins",), ("hydra",))):
-            yield path, written, {}  # a heading whose lines are all commented out
-        elif path == ("hydra",) and value != {}:
-            raise UserError(f"hydra takes settings of its own, and is {show(value)}. Remove it.")
+
+def _extend_search_path(overrides: list[Override], files: Files, layers: Layers) -> None:
+    """As in Hydra, the command line's `hydra.searchpath` replaces that of the recipe."""
+    given = _settings_in(layers.recipe, (), files) if layers.recipe else {}
+    given |= dict(pair for o in overrides if o.key == "hydra.searchpath" for pair in _typed(o))
+    if _SEARCH_PATH not in given:
+        return
+    names = read_brackets(given[_SEARCH_PATH].value)
+    if "${" in show(names):
+        from isotrain.compose.hydra_door.interpolation import resolve
+
+        problems: list[Problem] = []
+        alone = Layers({("searchpath",): Setting(names, "", "recipe")})
+        names = resolve(alone, alone.values, problems).get("searchpath")
+        if problems:
+            raise UserError(*(f"hydra.{problem.text}" for problem in problems))
+    if not isinstance(names, list):
+        raise UserError(f"hydra.searchpath={show(names)} is not a list. Use [file://FOLDER].")
+    layers.library.own += [_folder("hydra.searchpath", show(name)) for name in names]
+
+
+def _as_choice(override: Override, library: Library) -> Choice | None:
+    group = override.key.partition("@")[0]
+    if "." in group or (override.text or "").startswith("{"):
+        return None
+    is_own = bool(library.own_choices(group))
+    is_installed = group in library.installed and override.text is not None
+    if not (is_own or is_installed or "@" in override.key):
+        return None
+    value: Any = None if override.text is None else read_brackets(read_word(override.text))
+    if value is not None or is_installed > is_own:
+        value = list(map(show, value)) if isinstance(value, list) else show(value)
+    return Choice(override.key, value, appends=override.word.startswith("+"), stacks=not is_own)
+
+
+def _add_files(choices: list[Choice], files: Files, layers: Layers) -> None:
+    for choice in choices:
+        files.chosen_at[f"{choice.key.partition('@')[0]}/{choice.value}"] = None, ""
+    configs, root = [(ROOT, "")], files.load(ROOT)
+    # Hydra is slow to import, so a typo waits for it only if there is a list to expand.
+    if choices or (root and (root.defaults[1:] or root.package)):
+        from isotrain.compose.hydra_door.defaults_list import expand
+
+        # Last in the list, `optimizer=sgd` beats the choice that an experiment makes.
+        configs, layers.choices = expand(files, sorted(choices, key=lambda choice: choice.stacks))
+    for key in (key for key, choice in layers.choices.items() if choice == OPEN):
+        options = one_of(layers.library.choices(key.partition("@")[0]))
+        files.messages.append(f"{key} is left open by the recipe. Add {key}=CHOICE, of {options}.")
+    for path, package in configs:
+        node, under = files.nodes[path], tuple(filter(None, package.split(".")))
+        group, _, name = path.partition("/")
+        if name in layers.library.installed.get(group, ()):
+            layers.choices[group] = name
+        if name in GROUPS.get(group, ()) and (under or not (node and node.file)):
+            file, where = files.chosen_at.get(path, (layers.recipe, ""))
+            layers.add([((*under, "name"), Setting(name, where, _author(file)))])
+        if node and node.file:
+            settings = _settings_in(node.file, under, files)
+            if _SEARCH_PATH in settings and path != ROOT:
+                where = settings[_SEARCH_PATH].where
+                files.messages.append(f"{where}: move hydra.searchpath to the recipe that you run.")
+            layers.add(list(settings.items()))
+            layers.hydra += node.hydra
+
+
+def _settings_in(file: Path, under: KeyPath, files: Files) -> dict[KeyPath, Setting]:
+    document, author = files.read(file), _author(file)
+    values = {key: value for key, value in document.values.items() if key != "defaults"}
+    settings: dict[KeyPath, Setting] = {}
+    for path, written, value in leaves(under, values):
+        line = document.lines.get(written)
+        where = f"{file}, line {line}" if line else str(file)
+        if path == ("recipe",):
+            files.messages.append(f"{where}: to extend it, write `defaults: [{show(value)}]`.")
+        elif path in settings:
+            files.messages.append(f"{where}: {'.'.join(path)} is given twice. Keep one.")
         else:
-            yield path, written, value
+            settings[path] = Setting(value, where, author)
+    return settings
 
-    def add_choice(self, group: str, choice: str, where: str, parents: tuple[Path, ...]) -> None:
-        file = self.library.find_choice(group, choice)
-        if choice in GROUPS.get(group, ()):
-            self.result.add([((group, "name"), Setting(choice, where, _author(parents)))])
-        if file is not None:
-            self.add_file(file, (group,) if group in self.kinds else (), parents)
 
-    def add_file(self, file: Path, under: KeyPath, parents: tuple[Path, ...]) -> None:
-        if any(file.samefile(parent) for parent in parents):
-            circle = " -> ".join(map(str, (*parents, file)))
-            raise UserError(f"These recipes extend each other in a circle: {circle}. Break it.")
-        self.files += 1
-        if self.files > _MOST_FILES:
-            raise _TooManyFiles(
-                f"The `defaults` of {parents[0] if parents else file} lead to more than "
-                f"{_MOST_FILES} files, counting repeats, which is the limit. List each one once."
-            )
-        document = read_yaml(file)
-        if re.search(r"^#\s*@package\s+_global_", document.text, re.MULTILINE):
-            under = ()
-        entries = document.values.get("defaults") or []
-        entries = entries if isinstance(entries, list) else [entries]
-        for entry in entries if "_self_" in entries else [*entries, "_self_"]:
-            if entry == "_self_":
-                self.add_document(file, document, under)
-                continue
-            where = f"{file}, line {document.lines['defaults',]}"
-            try:
-                self.add_default(entry, where, (*parents, file))
-            except _TooManyFiles:
-                raise
-            except UserError as error:
-                self.messages += [f"{where}: {message}" for message in error.messages]
+def _author(file: Path | None) -> Author:
+    if file is None:
+        return "command line"
+    return "default" if file.is_relative_to(data_folder() / "recipes") else "recipe"
 
-    def add_default(self, entry: Any, where: str, parents: tuple[Path, ...]) -> None:
-        """Add one entry of a `defaults:` list."""
-        if isinstance(entry, str):
-            entry = {"recipe": entry.removesuffix("@_global_").removesuffix("@_here_")}
-        if not isinstance(entry, dict) or not all(isinstance(v, str) for v in entry.values()):
-            raise UserError(f"{show(entry)} cannot be a default. Use `- NAME` or `- GROUP: NAME`.")
-        for key, choice in entry.items():
-            group = key.removeprefix("override ").strip().lstrip("/")
-            if group.startswith("hydra/"):
-                self.result.hydra.append(f"{group}={choice}")
-            elif group == "recipe":
-                self.add_file(self.library.find_recipe(str(choice), parents[-1]), (), parents)
-            else:
-                self.add_choice(group, str(choice), where, parents)
 
-    def add_document(self, file: Path, document: Document, under: KeyPath) -> None:
-        values = {key: value for key, value in document.values.items() if key != "defaults"}
-        settings: dict[KeyPath, Setting] = {}
-        for path, written, value in self.leaves(under, values):
-            line = document.lines.get(written)
-            where = f"{file}, line {line}" if line else str(file)
-            if path == ("recipe",):
-                self.messages.append(f"{where}: to extend it, write `defaults: [{show(value)}]`.")
-            elif path in settings:
-                self.messages.append(f"{where}: {'.'.join(path)} is given twice. Keep one.")
-            else:
-                settings[path] = Setting(value, where, _author((file,)))
-        self.result.add(list(settings.items()))
+def _typed(override: Override) -> list[tuple[KeyPath, Setting]]:
+    if override.text is None:
+        return []
+    found = leaves(tuple(override.key.split(".")), read_word(override.text))
+    return [(path, Setting(value, "", "command line")) for path, _, value in found]
+
+
+def _add_typed(overrides: list[Override], layers: Layers, messages: list[str]) -> None:
+    pending: list[tuple[KeyPath, Setting]] = []
+    for override in overrides:
+        path = tuple(override.key.split("."))
+        if override.text is None:
+            pending = [(other, s) for other, s in pending if other[: len(path)] != path]
+            if not layers.is_set(path) and override.key not in core_keys():
+                messages.append(f"{override.word}: {override.key} is not set. Check it.")
+            layers.remove(path)
+            layers.forget(path)
+        pending += _typed(override)
+    layers.add(pending)

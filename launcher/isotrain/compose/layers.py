@@ -1,14 +1,23 @@
-"""Layers of settings, from the weakest to the strongest, each knowing where it was written."""
+"""Settings laid over each other, each knowing where it was written."""
 
 import dataclasses
+from collections.abc import Iterator
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
-from isotrain.config.keys import GROUPS, default_member
+from isotrain.compose.library import Library
+from isotrain.compose.overrides import Override
+from isotrain.compose.references import references
+from isotrain.config.keys import GROUPS, core_keys, default_member
 from isotrain.config.options import info_of
-from isotrain.config.validate import show
+from isotrain.config.schema import Config
+from isotrain.config.text import MOST_DEPTH, TOO_DEEP, read_brackets
+from isotrain.config.validate import is_section, is_text, show, types_of
 from isotrain.config.yaml_file import KeyPath
+from isotrain.errors import UserError
+
+Author = Literal["default", "recipe", "command line"]  # our own recipes count as defaults
 
 _RIVALS = {
     ("train", one): ("train", other)
@@ -21,36 +30,41 @@ _RIVALS = {
 class Setting:
     value: Any  # a scalar, a list or an empty mapping
     where: str  # "FILE, line N"; empty on the command line
-    by: Literal["default", "recipe", "command line"]  # our own recipes count as defaults
-
-
-Layer = dict[KeyPath, Setting]
+    by: Author
 
 
 @dataclass
 class Layers:
-    """No two layers set one key: a later setting removes those that it replaces."""
+    """A later setting removes those that it replaces."""
 
-    layers: list[Layer] = field(default_factory=list)
+    by_path: dict[KeyPath, Setting] = field(default_factory=dict)
+    typed: list[Override] = field(default_factory=list)  # without flags and Hydra's own keys
     hydra: list[str] = field(default_factory=list)  # overrides for Hydra itself
     recipe: Path | None = None
+    library: Library = field(default_factory=Library)
+    choices: dict[str, Any] = field(default_factory=dict)  # by group
+    references: set[str] = field(default_factory=set)  # those of replaced settings too
 
     @property
     def settings(self) -> dict[str, Setting]:
-        return {".".join(path): value for layer in self.layers for path, value in layer.items()}
+        return {".".join(path): setting for path, setting in self.by_path.items()}
 
     @property
-    def interpolates(self) -> bool:
-        return any("${" in show(setting.value) for setting in self.settings.values())
+    def values(self) -> dict[str, Any]:
+        tree: dict[str, Any] = {}
+        for path, setting in self.by_path.items():
+            branch = tree
+            for name in path[:-1]:
+                branch = branch.setdefault(name, {})
+            branch[path[-1]] = setting.value
+        return tree
 
-    def member(self, group: str) -> str:
-        chosen = self.settings.get(f"{group}.name")
-        return show(chosen.value) if chosen else default_member(group)
+    def is_set(self, path: KeyPath) -> bool:
+        return any(old[: len(path)] == path for old in self.by_path)
 
     def remove(self, path: KeyPath) -> None:
-        for layer in self.layers:
-            for old in [old for old in layer if old[: len(path)] == path[: len(old)]]:
-                del layer[old]
+        for old in [old for old in self.by_path if old[: len(path)] == path[: len(old)]]:
+            del self.by_path[old]
 
     def forget(self, path: KeyPath) -> None:
         """What a recipe's key used to be no longer matters once a later layer decides the key."""
@@ -63,18 +77,22 @@ class Layers:
                 self.forget(path)
             if path[0] in GROUPS and path[1:] == ("name",):
                 self._switch(path[0], show(setting.value))
-        self.layers.append({})
         for path, setting in settings:
-            if setting.value == {} and any(p[: len(path)] == path for x in self.layers for p in x):
+            if setting.value == {} and self.is_set(path):
                 continue  # mappings merge
             self.remove(path)
             if path in _RIVALS and setting.value is not None:
                 self.remove(_RIVALS[path])
-            self.layers[-1][path] = setting
+            self.by_path[path] = setting
+            self.references.update(references(".".join(path), setting.value))
 
     def _switch(self, group: str, name: str) -> None:
         """Drop what earlier layers set for the old member, unless it means the same in the new."""
-        old, new = GROUPS[group].get(self.member(group)), GROUPS[group].get(name)
+        if not self.is_set((group,)):
+            return
+        chosen = self.by_path.get((group, "name"))
+        old = GROUPS[group].get(show(chosen.value) if chosen else default_member(group))
+        new = GROUPS[group].get(name)
         if old and new:
             kept = {(option.name, info_of(option)) for option in dataclasses.fields(new)}
             for option in dataclasses.fields(old):
@@ -82,11 +100,34 @@ class Layers:
                     self.remove((group, option.name))
 
 
-def nest(layer: Layer) -> dict[str, Any]:
-    tree: dict[str, Any] = {}
-    for path, setting in layer.items():
-        branch = tree
-        for name in path[:-1]:
-            branch = branch.setdefault(name, {})
-        branch[path[-1]] = setting.value
-    return tree
+def leaves(
+    path: KeyPath, value: Any, written: KeyPath = ()
+) -> Iterator[tuple[KeyPath, KeyPath, Any]]:
+    """Yield each value with its key, and with the keys that lead to it in its file."""
+    if len(path) > MOST_DEPTH:
+        raise UserError(f"The key {'.'.join(path)[:40]}... {TOO_DEEP}")
+    of_plugin = path[:1] == ("plugins",) and len(path) > 2  # its type is not known yet
+    if isinstance(value, str) and not of_plugin and isinstance(read_brackets(value), dict):
+        kind = core_keys().get(".".join(path)) if path[0] in GROUPS else _type_of(path)
+        value = value if is_text(kind) else read_brackets(value)
+    if isinstance(value, dict) and (value or not path):
+        # `train.steps: 5` may stand in a file, but the keys of a free mapping are its own.
+        dotted = path == ("plugins",) or is_section(_type_of(path))
+        for name, item in value.items():
+            steps = name.split(".") if dotted else [name]
+            yield from leaves((*path, *steps), item, (*written, name))
+    elif len(path) == 1 and path[0] in GROUPS and isinstance(value, str):
+        yield (*path, "name"), written, value
+    elif value is None and (path in (("plugins",), ("hydra",)) or is_section(_type_of(path))):
+        yield path, written, {}  # a heading whose lines are all commented out
+    elif path == ("hydra",) and value != {}:
+        raise UserError(f"hydra takes settings of its own, and is {show(value)}. Remove it.")
+    else:
+        yield path, written, value
+
+
+def _type_of(path: KeyPath) -> Any:
+    kind: Any = Config
+    for name in path:
+        kind = types_of(kind).get(name) if is_section(kind) else None
+    return kind

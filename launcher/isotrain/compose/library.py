@@ -1,12 +1,13 @@
-"""Finds recipes and config groups: Isotrain's own, and those that plugins bring."""
+"""Finds recipes and config groups: Isotrain's own, those that plugins bring, and the user's."""
 
 import functools
 import importlib.util
+from collections.abc import Iterable
 from pathlib import Path
 
 from isotrain.config import catalog
 from isotrain.config.keys import GROUPS
-from isotrain.config.suggest import did_you_mean, one_of
+from isotrain.config.suggest import did_you_mean
 from isotrain.errors import UserError
 
 SUFFIXES = (".yaml", ".yml")
@@ -20,6 +21,9 @@ def data_folder() -> Path:
 
 
 class Library:
+    def __init__(self, own: Iterable[Path] = ()) -> None:
+        self.own = list(own)  # the user's folders, in the order in which they are searched
+
     @functools.cached_property
     def folders(self) -> dict[str, Path]:
         """By plugin, with Isotrain's own first. No plugin is imported to find its folder."""
@@ -45,19 +49,36 @@ class Library:
         return found
 
     @functools.cached_property
-    def groups(self) -> dict[str, dict[str, Path | None]]:
-        """Each group's choices. A member of the schema needs no file."""
+    def installed(self) -> dict[str, dict[str, Path | None]]:
+        """The choices of Isotrain's and the plugins' groups. A registered member needs no file."""
         found: dict[str, dict[str, Path | None]] = {group: {} for group in GROUPS}
-        for owner, folder in self.folders.items():
+        for folder in self.folders.values():
             for name, path in _yaml_files(folder / "conf").items():
                 group, _, choice = name.partition("/")
-                if choice and not (owner and choice in GROUPS.get(group, ())):
+                if choice and choice not in GROUPS.get(group, ()):
                     found.setdefault(group, {}).setdefault(choice, path)
         for group, members in GROUPS.items():
             found[group] = dict.fromkeys(members) | found[group]
         return found
 
-    def find_recipe(self, name: str, child: Path | None = None) -> Path:
+    def groups(self) -> list[str]:
+        own = [file.parent.name for folder in self.own for file in folder.glob("*/*.y*ml")]
+        return list(dict.fromkeys([*self.installed, *sorted(own)]))
+
+    def choices(self, group: str) -> list[str]:
+        return list(dict.fromkeys([*self.installed.get(group, ()), *self.own_choices(group)]))
+
+    def own_choices(self, group: str) -> list[str]:
+        return [name for folder in self.own if group for name in _yaml_files(folder / group)]
+
+    def find_own(self, name: str) -> Path | None:
+        names = [name] if name.endswith(SUFFIXES) else [name + suffix for suffix in SUFFIXES]
+        files = (folder / name for folder in self.own for name in names)
+        return next((file for file in files if file.is_file()), None)
+
+    def find_recipe(
+        self, name: str, child: Path | None = None, otherwise: Path | None = None
+    ) -> Path:
         """Find the recipe that the command line names, or that the recipe `child` extends."""
         path = Path(name).expanduser()
         stem = name.removeprefix("/recipe/")
@@ -77,19 +98,14 @@ class Library:
             return self.recipes[stem]
         if owner in self.folders and own_name in _yaml_files(self.folders[owner] / "recipes"):
             return _yaml_files(self.folders[owner] / "recipes")[own_name]
+        if otherwise is not None:
+            return otherwise
         files = [f"{name}{suffix}" for suffix in (*SUFFIXES, "/config.yaml")]
         meant = next((f" Did you mean {file}?" for file in files if Path(file).is_file()), None)
         raise UserError(
             f"There is no recipe or file {name}.{meant or did_you_mean(name, self.recipes)}"
             " `isotrain recipes` lists the recipes."
         )
-
-    def find_choice(self, group: str, choice: str) -> Path | None:
-        if group not in self.groups:
-            raise UserError(f"{group} is not a config group. Use {one_of(self.groups)}.")
-        if choice not in self.groups[group]:
-            raise UserError(f"{group}={choice} is unknown. Use {one_of(self.groups[group])}.")
-        return self.groups[group][choice]
 
 
 def _yaml_files(folder: Path) -> dict[str, Path]:

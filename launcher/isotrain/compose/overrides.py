@@ -6,7 +6,9 @@ from dataclasses import dataclass
 from isotrain.config.suggest import OTHER_NAMES
 from isotrain.errors import UserError
 
-_OVERRIDE = re.compile(r"(\+\+|\+|~)?([\w$][\w$-]*(?:[./][\w$*-]+)*)(?:=(.*))?", re.DOTALL)
+CONFIG_DIR, CONFIG_NAME = "--config-dir", "--config-name"
+_KEY = r"[\w$][\w$-]*(?:[./][\w$*-]+)*(?:@[\w.-]+)?"
+_OVERRIDE = re.compile(rf"(\+\+|\+|~)?({_KEY}|{CONFIG_DIR}|{CONFIG_NAME})(?:=(.*))?", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -16,8 +18,15 @@ class Override:
     text: str | None  # None: `~key`, which goes back to the default
 
     @property
+    def is_for_job(self) -> bool:
+        """Whether it is neither a flag nor one of Hydra's own settings."""
+        return not self.key.startswith(("hydra.", "hydra/", "--"))
+
+    @property
     def for_hydra(self) -> bool:
-        return self.key.startswith(("hydra.", "hydra/"))
+        """Whether Hydra's grammar reads it. Paths are ours to read, as they are typed."""
+        is_path = self.key in ("hydra.searchpath", "hydra.sweep.dir", "hydra.sweep.subdir")
+        return self.key.startswith(("hydra.", "hydra/")) and not is_path
 
 
 def parse_override(word: str) -> Override:

@@ -1,15 +1,18 @@
-"""Builds dataclasses from loose values, by their annotations, and collects every mistake."""
+"""Builds dataclasses from loose values. pydantic checks each value, and every mistake is kept.
+
+We use pydantic's core, since importing its models would double the time that a typo takes.
+"""
 
 import dataclasses
 import enum
 import functools
-import math
-import operator
 import types
 import typing
 from collections import abc
 from pathlib import Path, PurePath
 from typing import Any, Literal
+
+from pydantic_core import CoreSchema, SchemaValidator, ValidationError, core_schema
 
 from isotrain.config.options import OptionInfo, info_of
 from isotrain.config.suggest import one_of
@@ -20,22 +23,13 @@ _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 _NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _LISTS = (list, tuple, abc.Sequence)
 _MAPPINGS = (dict, abc.Mapping)
-_LIMITS = (
-    ("minimum", operator.ge, "at least"),
-    ("maximum", operator.le, "at most"),
-    ("above", operator.gt, "above"),
-    ("below", operator.lt, "below"),
-)
+_LIMITS = {"minimum": "at least", "maximum": "at most", "above": "above", "below": "below"}
 
 
 @dataclasses.dataclass(frozen=True)
 class Problem:
     key: str
     text: str | None  # None: no such key
-
-
-class _Mismatch(Exception):
-    pass
 
 
 @functools.cache
@@ -106,7 +100,7 @@ def describe(kind: Any) -> str:
 
 
 def describe_limits(info: OptionInfo) -> str:
-    limits = [(words, getattr(info, name)) for name, _, words in _LIMITS]
+    limits = [(words, getattr(info, name)) for name, words in _LIMITS.items()]
     return " and ".join(f"{words} {limit}" for words, limit in limits if limit is not None)
 
 
@@ -163,106 +157,84 @@ def read_value(kind: Any, value: Any, key: str, info: OptionInfo, problems: list
         problems.append(Problem(key, f"{key} is left open by the recipe. Add {key}=VALUE."))
         return None
     try:
-        result = _convert(kind, value, key, problems)
-    except _Mismatch:
+        result = SchemaValidator(_schema(kind)).validate_python(value, context=(key, problems))
+    except ValidationError:
         text = f"{key}={show(value)} is not valid. Use {describe(kind)}."
         if isinstance(value, Unquoted) and len(split_commas(value)) > 1:
             is_list = "a list" in describe(kind)
             text += f" Write a list as [{value}]." if is_list else " To sweep values, add -m."
         problems.append(Problem(key, text))
         return None
-    numbers = result if isinstance(result, list | tuple) else [result]
-    for number in (number for number in numbers if type(number) in (int, float)):
-        limits = [(holds, getattr(info, name)) for name, holds, _ in _LIMITS]
-        if not all(limit is None or holds(number, limit) for holds, limit in limits):
-            text = f"{key}={show(value)} is out of range. It must be {describe_limits(info)}."
-            problems.append(Problem(key, text))
-            break
+    limits = core_schema.float_schema(
+        ge=info.minimum, le=info.maximum, gt=info.above, lt=info.below
+    )
+    in_range = SchemaValidator(limits).isinstance_python
+    items = result if isinstance(result, list | tuple) else [result]
+    if not all(in_range(item) for item in items if type(item) in (int, float)):
+        text = f"{key}={show(value)} is out of range. It must be {describe_limits(info)}."
+        problems.append(Problem(key, text))
     return result
 
 
-def _convert(kind: Any, value: Any, key: str, problems: list[Problem]) -> Any:
-    members = members_of(kind)
-    if len(members) > 1:
-        return _convert_union(members, value, key, problems)
+def _schema(kind: Any, beside_text: bool = False) -> CoreSchema:
+    """pydantic's schema for a type, behind the step that reads text as that type spells it."""
+    before = core_schema.no_info_before_validator_function
     origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
-    if kind in (Any, object):
-        return read_untyped(value)
+    if len(members := members_of(kind)) > 1:
+        texts = [member for member in members if member in (str, Path)]
+        ordered = sorted(members, key=lambda member: (member in texts, member is float))
+        options: list[Any] = [_schema(member, bool(texts)) for member in ordered]
+        return core_schema.union_schema(options, mode="left_to_right")
+    if origin is tuple and arguments and ... not in arguments:
+        return before(read_brackets, core_schema.tuple_schema([_schema(a) for a in arguments]))
     if origin in _LISTS:
-        return _convert_list(origin, arguments, read_brackets(value), key, problems)
-    if origin in _MAPPINGS or is_section(kind):
-        mapping = read_brackets(value)
-        if not isinstance(mapping, dict):
-            raise _Mismatch
-        if is_section(kind):
-            return build(kind, mapping, key, problems)
-        names, items = arguments or (str, Any)
-        return {
-            _convert(names, Unquoted(name), key, problems): _convert(
-                items, item, f"{key}.{name}", problems
-            )
-            for name, item in mapping.items()
+        items = core_schema.list_schema(_schema(arguments[0] if arguments else Any))
+        return before(read_brackets, _then(tuple, items) if origin is tuple else items)
+    if origin in _MAPPINGS:
+        names, values = arguments or (str, Any)
+        mapping = core_schema.dict_schema(before(Unquoted, _schema(names)), _schema(values))
+        return before(read_brackets, mapping)
+    if is_section(kind):
+        section = core_schema.with_info_after_validator_function(
+            lambda given, info: build(kind, given, *info.context), core_schema.dict_schema()
+        )
+        return before(read_brackets, section)
+    if kind in (Any, object):
+        return before(read_untyped, core_schema.any_schema())
+    return before(functools.partial(_read_as, kind, beside_text), _scalar_schema(kind))
+
+
+def _scalar_schema(kind: Any) -> CoreSchema:
+    if choices := choices_of(kind):
+        by_name = getattr(kind, "__members__", {})
+        words = {
+            word: choices[show(truth)] for word, truth in _TRUTH.items() if show(truth) in choices
         }
-    return _convert_scalar(kind, value)
+        spellings = {**by_name, **words, **choices}
+        return _then(spellings.get, core_schema.literal_schema(list(spellings)))
+    if kind in (str, Path):  # str_schema refuses a file name that is not UTF-8
+        text = core_schema.is_instance_schema((str, PurePath, int, float))
+        return _then(lambda value: kind(str(value)), text)
+    if kind is float:
+        return core_schema.float_schema(allow_inf_nan=False)
+    return core_schema.int_schema() if kind is int else core_schema.none_schema()
 
 
-def _convert_union(members: tuple[Any, ...], value: Any, key: str, problems: list[Problem]) -> Any:
-    texts = [member for member in members if member in (str, Path)]
-    # Beside text, only what is plainly a number counts as one: `2024_01` names a file.
-    only_text = texts and isinstance(value, Unquoted) and isinstance(read_scalar(value), str)
-    for member in sorted(members, key=lambda member: (member in texts, member is float)):
-        if only_text and member in (bool, int, float, type(None)):
-            continue
-        try:
-            return _convert(member, value, key, problems)
-        except _Mismatch:
-            continue
-    raise _Mismatch
-
-
-def _convert_list(
-    origin: Any, arguments: tuple[Any, ...], value: Any, key: str, problems: list[Problem]
-) -> Any:
-    if not isinstance(value, list | tuple):
-        raise _Mismatch
-    fixed = origin is tuple and arguments and ... not in arguments
-    kinds = arguments if fixed else (arguments[:1] or (Any,)) * len(value)
-    if len(kinds) != len(value):
-        raise _Mismatch
-    items = [_convert(kind, item, key, problems) for kind, item in zip(kinds, value, strict=True)]
-    return tuple(items) if origin is tuple else items
-
-
-def _convert_scalar(kind: Any, value: Any) -> Any:
-    if isinstance(value, list | tuple | dict):
-        raise _Mismatch
+def _read_as(kind: Any, beside_text: bool, value: Any) -> Any:
+    is_word = isinstance(value, Unquoted) and isinstance(read_scalar(value), str)
+    if beside_text and is_word and kind in (bool, int, float, type(None)):
+        raise ValueError("text")  # only what is plainly a number is one: `2024_01` names a file
     if choices := choices_of(kind):
         spelling = show(value)
-        if spelling not in choices and spelling.lower() in _TRUTH:
-            spelling = show(_TRUTH[spelling.lower()])
-        if spelling in choices:
-            return choices[spelling]
-        if isinstance(kind, enum.EnumMeta) and spelling in kind.__members__:
-            return kind[spelling]
-    elif kind is type(None):
-        if value is None or (isinstance(value, Unquoted) and value in ("None", "none")):
-            return None
-    elif kind in (int, float):
-        return _convert_number(kind, value)
-    elif kind in (str, Path) and (isinstance(value, str | PurePath) or type(value) in (int, float)):
-        return kind(str(value))
-    raise _Mismatch
+        is_truth = spelling not in choices and spelling.lower() in _TRUTH
+        return spelling.lower() if is_truth else spelling
+    if isinstance(value, bool):
+        raise ValueError("true and false are neither numbers nor text")
+    if kind is int and isinstance(value, str | float) and set(str(value)) & set(".eE"):
+        number = float(value)  # as in 1e4
+        return int(number) if number.is_integer() else number
+    return None if kind is type(None) and is_word and value in ("None", "none") else value
 
 
-def _convert_number(kind: type, value: Any) -> Any:
-    if isinstance(value, bool) or not isinstance(value, int | float | str):
-        raise _Mismatch
-    try:
-        if kind is int and not isinstance(value, float) and not set(str(value)) & set(".eE"):
-            return int(value)  # exactly, which a float is not above 2**53
-        number = float(value)
-    except (ValueError, OverflowError):
-        raise _Mismatch from None
-    if not math.isfinite(number) or (kind is int and not number.is_integer()):
-        raise _Mismatch
-    return kind(number)
+def _then(function: Any, schema: CoreSchema) -> CoreSchema:
+    return core_schema.no_info_after_validator_function(function, schema)

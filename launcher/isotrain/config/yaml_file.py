@@ -1,6 +1,6 @@
 """Reads and writes YAML without YAML 1.1's guesses: `no`, `007` and `1.10` stay as typed."""
 
-import codecs
+import json
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -27,11 +27,9 @@ def read_text(path: Path) -> str:
     """Read a settings file, in UTF-8 or, as PowerShell writes them, in UTF-16."""
     try:
         data = path.read_bytes()
+        return data.decode(json.detect_encoding(data))
     except OSError as error:
         raise UserError(f"{path} cannot be read: {error.strerror}. Check the path.") from None
-    wide = data.startswith((codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE))
-    try:
-        return data.decode("utf-16" if wide else "utf-8-sig")
     except UnicodeDecodeError as error:
         line = data[: error.start].count(b"\n") + 1
         raise UserError(f"{path}, line {line}: this is not UTF-8. Save it as UTF-8.") from None

@@ -1,5 +1,7 @@
 import importlib.util
 import json
+import subprocess
+import sys
 from pathlib import Path
 
 import pytest
@@ -9,6 +11,7 @@ import isotrain
 from isotrain import RunFailed, RunStopped
 from isotrain.cli.main import main
 from isotrain.cli.sweep import folder_name
+from isotrain.compare.runs import read_runs
 from support.plugin_packages import HEADER, write
 
 needs_optuna = pytest.mark.skipif(
@@ -142,3 +145,59 @@ def test_optuna_needs_an_evaluation_set(launched, capsys):
     assert main(["train", "-m", *words]) == 2
     assert capsys.readouterr().err.count("Set data.eval") == 1
     assert (launched, list(Path().iterdir())) == ([], [])
+
+
+def test_hydras_sweep_settings_name_the_folders(launched, capsys):
+    write(Path("conf/size/a.yaml"), "# @package _global_\ntrain: {steps: 1}")
+    write(Path("conf/size/b.yaml"), "# @package _global_\ntrain: {steps: 2}")
+    text = """
+        defaults: [tiny, size: "???"]
+        run:
+          sample: ${hydra:runtime.output_dir}
+        hydra:
+          sweep:
+            dir: 1.10
+            subdir: ${hydra.job.num}/steps-${train.steps}
+    """
+    write(Path("conf/config.yaml"), text)
+    assert main(["train", "-m", "-cd", "conf", "size=glob(*)"]) == 0
+    folders = ["1.10/0/steps-1", "1.10/1/steps-2"]
+    assert [(config.run.dir, config.run.sample) for config in launched] == [(f, f) for f in folders]
+    assert [run.name for run in read_runs(["1.10"])] == ["0/steps-1", "1/steps-2"]
+    assert main(["train", "-m", "-cd", "conf", "size=a", "run.dir=mine"]) == 0
+    assert launched[-1].run.dir == "mine/0/steps-1"
+
+
+def test_two_jobs_never_share_a_folder(launched, capsys):
+    assert main(["train", "-m", "train.seed=1,2", "hydra.sweep.subdir=same"]) == 2
+    assert "not a folder of this job's own" in capsys.readouterr().err
+    assert len(launched) == 1
+
+
+MEET = """
+import pathlib, time
+
+@hookimpl
+def after_step(run):
+    pathlib.Path(f"began-{run.config.train.seed}").touch()
+    deadline = time.monotonic() + 200
+    while len(list(pathlib.Path().glob("began-*"))) < 2:
+        assert time.monotonic() < deadline, "the other job never began"
+        time.sleep(0.1)
+"""
+
+
+@pytest.mark.parametrize(
+    "launcher", ["joblib hydra.launcher.n_jobs=2", "submitit_local hydra.launcher.timeout_min=9"]
+)
+def test_hydras_launchers_run_jobs_at_the_same_time(tmp_path, launcher):
+    pytest.importorskip(f"hydra_plugins.hydra_{launcher.split()[0].split('_')[0]}_launcher")
+    Path("a.txt").write_text("to be or not to be, that is the question. " * 80)
+    job = ["data.train=a.txt", "data.eval=a.txt", "train.steps=1", "run.sample=null", "run.dir=s"]
+    job.append(f"plugins.meet.file={write(tmp_path / 'meet.py', HEADER + MEET)}")
+    line = ["train", "-m", *f"hydra/launcher={launcher}".split(), "train.seed=1,x,2", *job]
+    done = subprocess.run([sys.executable, "-m", "isotrain", *line], capture_output=True, text=True)
+    assert done.returncode == 2, done.stderr
+    assert statuses("s") == ["finished", "refused", "finished"]
+    assert done.stdout.count("  eval loss ") >= 2
+    assert losses("s/train.seed=1") != losses("s/train.seed=2")

@@ -138,7 +138,9 @@ def test_comments_trailing_commas_and_a_byte_order_mark(tmp_path):
 @pytest.mark.parametrize(
     ("text", "expected"),
     [
-        ('/*\n*/{"a": 1\n"b": 2}', "line 3: broken JSON"),
+        ('/*\n*/{"a": 1\n"b" 2}', "line 3: broken JSON"),
+        ('{"a": True,\n"b": 2}', "True, is no value"),
+        ("", "one JSON object"),
         ('{"a": 1, "a": 2}', '"a" is given twice'),
         ("[]", "one JSON object"),
         (None, "cannot be read"),
@@ -148,3 +150,10 @@ def test_a_broken_file_is_refused(tmp_path, text, expected):
     if text is not None:
         write(tmp_path / "ds.json", text)
     assert expected in refusal(f"deepspeed_file={tmp_path / 'ds.json'}")
+
+
+def test_a_file_is_hjson_and_its_floats_stay_floats(tmp_path):
+    text = "{\n  zero_optimization: {\n    stage: 2 # sharded\n    reduce_bucket_size: 5e8\n  }\n}"
+    config = compose([f"deepspeed_file={write(tmp_path / 'ds.json', text)}"])
+    size = config.deepspeed["zero_optimization"]["reduce_bucket_size"]
+    assert (config.parallel.zero, size, type(size)) == (2, 5e8, float)

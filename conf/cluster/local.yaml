@@ -1,2 +1,0 @@
-# Processes on this host.
-name: local

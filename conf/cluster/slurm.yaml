@@ -1,2 +1,0 @@
-# Submits the run to Slurm.
-name: slurm

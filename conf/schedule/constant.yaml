@@ -1,2 +1,0 @@
-# Warm-up, then the peak rate.
-name: constant

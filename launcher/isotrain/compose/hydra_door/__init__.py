@@ -1,0 +1,1 @@
+"""The only modules that import Hydra and OmegaConf."""
