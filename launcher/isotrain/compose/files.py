@@ -10,7 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-from isotrain.compose.library import Library
+from isotrain.compose.library import SUFFIXES, Library
 from isotrain.config.keys import GROUPS
 from isotrain.config.schema import Config
 from isotrain.config.suggest import one_of
@@ -21,7 +21,6 @@ from isotrain.errors import UserError
 ROOT = "<recipe-0>"
 OPEN = "<open>"  # for `???`, at which Hydra would stop before the other mistakes are found
 _HEADER = re.compile(r"^#\s*@package\s+(?!_group_\s)(\S+)", re.MULTILINE)
-_ENTRY = re.compile(r"(.*?)(@[\w.]+(?<!\.yaml)(?<!\.yml))?", re.DOTALL)
 
 
 @dataclass(frozen=True)
@@ -137,7 +136,10 @@ class Files:
 
     def _spell_parent(self, entry: str, child: Path, path: str) -> str:
         """Spell an entry that names a file. Hydra's own rules place it, unless it is a recipe."""
-        name, package = _ENTRY.fullmatch(entry).groups("")  # type: ignore[union-attr]
+        name, package = entry, ""
+        is_file = any((child.parent / f"{entry}{end}").is_file() for end in ("", *SUFFIXES))
+        if not is_file and (match := re.fullmatch(r"(.+)(@[\w.]+)", entry)):
+            name, package = match.groups()
         in_tree = self.library.find_own(posixpath.join(posixpath.dirname(path), name).lstrip("/"))
         in_group = path not in self.chains and self.library.find_own(path) is not None
         if in_tree and in_group and in_tree != child:
