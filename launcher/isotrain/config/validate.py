@@ -6,6 +6,7 @@ We use pydantic's core, since importing its models would double the time that a 
 import dataclasses
 import enum
 import functools
+import operator
 import types
 import typing
 from collections import abc
@@ -23,7 +24,12 @@ _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 _NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _LISTS = (list, tuple, abc.Sequence)
 _MAPPINGS = (dict, abc.Mapping)
-_LIMITS = {"minimum": "at least", "maximum": "at most", "above": "above", "below": "below"}
+_LIMITS = (  # pydantic's own would round a 63-bit seed to a float
+    ("minimum", operator.ge, "at least"),
+    ("maximum", operator.le, "at most"),
+    ("above", operator.gt, "above"),
+    ("below", operator.lt, "below"),
+)
 
 
 @dataclasses.dataclass(frozen=True)
@@ -100,7 +106,7 @@ def describe(kind: Any) -> str:
 
 
 def describe_limits(info: OptionInfo) -> str:
-    limits = [(words, getattr(info, name)) for name, words in _LIMITS.items()]
+    limits = [(words, getattr(info, name)) for name, _, words in _LIMITS]
     return " and ".join(f"{words} {limit}" for words, limit in limits if limit is not None)
 
 
@@ -165,12 +171,10 @@ def read_value(kind: Any, value: Any, key: str, info: OptionInfo, problems: list
             text += f" Write a list as [{value}]." if is_list else " To sweep values, add -m."
         problems.append(Problem(key, text))
         return None
-    limits = core_schema.float_schema(
-        ge=info.minimum, le=info.maximum, gt=info.above, lt=info.below
-    )
-    in_range = SchemaValidator(limits).isinstance_python
     items = result if isinstance(result, list | tuple) else [result]
-    if not all(in_range(item) for item in items if type(item) in (int, float)):
+    numbers = [item for item in items if type(item) in (int, float)]
+    limits = [(holds, getattr(info, name)) for name, holds, _ in _LIMITS]
+    if not all(limit is None or holds(n, limit) for n in numbers for holds, limit in limits):
         text = f"{key}={show(value)} is out of range. It must be {describe_limits(info)}."
         problems.append(Problem(key, text))
     return result
