@@ -86,7 +86,8 @@ class Files:
     def _find(self, path: str) -> Node | None:
         group, _, choice = path.partition("/")
         if path in self.chains or path.endswith(OPEN):
-            return Node(*self.chains.get(path, ())[-1:])
+            chain = self.chains.get(path)
+            return Node(chain[-1] if chain else None)
         if file := self.library.find_own(path):
             return Node(file)
         if choice in self.library.installed.get(group, ()):
