@@ -18,7 +18,7 @@ def cuda_present() -> bool:
 
 
 def nvidia_present() -> bool:
-    """As `cuda_present`, but not for the graphics that most laptops have."""
+    """Whether there is an NVIDIA GPU. Unlike `cuda_present`, it ignores integrated graphics."""
     signs = ("/dev/nvidiactl", "/usr/lib/wsl/lib/libcuda.so.1")
     return cuda_present() and any(Path(sign).exists() for sign in signs)
 

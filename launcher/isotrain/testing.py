@@ -12,7 +12,7 @@ from typing import Any
 from isotrain.compose.compose import compose
 from isotrain.errors import UserError
 from isotrain.flow import RunResult, train
-from isotrain.verify.check import check, open_bench
+from isotrain.verify.check import check, open_runner
 from isotrain.verify.request import Request
 
 __all__ = ["LAYOUTS", "check_layouts", "tiny_run"]
@@ -53,12 +53,12 @@ def check_layouts(*overrides: str, layouts: Sequence[str] = LAYOUTS) -> dict[str
     if isinstance(layouts, str) or not layouts:
         raise TypeError('layouts takes a list, such as ["cluster.devices=2 parallel.zero=3"]')
     results, refusals = {}, []
-    with open_bench() as bench:
+    with open_runner() as runner:
         for layout in layouts:
             report = [f"With {layout}:"]
             try:
                 config = compose(_arguments([*overrides, *layout.split()]))
-                verdict = check(config, Request(steps=3), bench, report.append, report.append)
+                verdict = check(config, Request(steps=3), runner, report.append, report.append)
             except UserError as error:
                 refusals.append(error)
                 results[layout] = f"refused: {error}"

@@ -45,9 +45,11 @@ def _backward(grad_out, query, key, value, **rest):
     results = [torch.empty_like(tensor) for tensor in (query, key, value)]
     for own, q, k, v, scale, weights in _examples(query, key, value, **rest):
         given = grad_out[own].float().transpose(0, 1)
-        for_weights = given @ v.mT
-        for_scores = scale * weights * (for_weights - (weights * for_weights).sum(-1, keepdim=True))
-        gradients = for_scores @ k, for_scores.mT @ q, weights.mT @ given
+        grad_weights = given @ v.mT
+        grad_scores = (
+            scale * weights * (grad_weights - (weights * grad_weights).sum(-1, keepdim=True))
+        )
+        gradients = grad_scores @ k, grad_scores.mT @ q, weights.mT @ given
         for result, gradient in zip(results, gradients, strict=True):
             result[own] = gradient.unflatten(0, (result.shape[1], -1)).sum(1).transpose(0, 1)
     return tuple(results)

@@ -53,10 +53,10 @@ def main(arguments: list[str]) -> int:
 
     config = compose(overrides)
 
-    from isotrain.verify.check import check, open_bench
+    from isotrain.verify.check import check, open_runner
 
     request = Request(flags.steps, flags.ranks, flags.full_size, flags.real_precision)
     say = functools.partial(print, flush=True)
-    with open_bench() as bench:
-        verdict = check(config, request, bench, say, functools.partial(say, file=sys.stderr))
+    with open_runner() as runner:
+        verdict = check(config, request, runner, say, functools.partial(say, file=sys.stderr))
     return 0 if verdict.matches else 1

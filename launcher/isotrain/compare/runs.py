@@ -32,7 +32,7 @@ class RunRecord:
 
     @property
     def tokens_per_second(self) -> float | None:
-        """As the summary counts it: the first step pays for warming up."""
+        """It leaves out the first step, which pays for warming up, as the summary does."""
         steady = RunRecord("", "", {}, self.metrics[1:] or self.metrics, {})
         tokens, seconds = (
             sum(value for _, value in steady.curve(key)) for key in ("input_tokens", "step_seconds")

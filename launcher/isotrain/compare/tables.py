@@ -76,7 +76,7 @@ def size(count: float) -> str:
 
 
 def visible(cell: str, keep: str = "") -> str:
-    """With the characters that a terminal or a browser would obey written out."""
+    """The text, with the control characters that a terminal or a browser would obey escaped."""
     return "".join(
         ascii(char)[1:-1] if _is_control(char) and char not in keep else char for char in cell
     )

@@ -67,7 +67,7 @@ class Plugin:
 
     @property
     def enabled(self) -> Enabled:
-        """By default."""
+        """Whether it is on where the config does not say."""
         if self.source.built_in:
             enabled: Enabled = self.declared("ENABLED", False)
             return enabled

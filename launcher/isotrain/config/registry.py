@@ -64,7 +64,7 @@ def _is_subclass(member: Any, base: type) -> bool:
 
 
 def entry_points(group: str) -> dict[str, dict[str, metadata.EntryPoint]]:
-    """By name, and then by distribution, since two may claim one name."""
+    """A group's entry points by name, and then by distribution, since two may claim one name."""
     # Installing or removing a package changes its folder's time.
     folders = [Path(entry).absolute() for entry in sys.path]
     state = tuple((path, path.stat().st_mtime_ns) for path in folders if os.access(path, os.F_OK))

@@ -27,7 +27,7 @@ def declared_hooks(plugins: Iterable[Plugin]) -> dict[str, Any]:
 
 @functools.cache
 def implementations(plugin: Plugin) -> list[tuple[str, Any, Mapping[str, Any]]]:
-    """Each one's hook, function and pluggy options."""
+    """The hook's name, the function and pluggy's options, for each hook that it implements."""
     found = []
     for name, function in marked(plugin.holder, "isotrain_impl").items():
         static = inspect.getattr_static(plugin.holder, name)

@@ -49,7 +49,7 @@ class Plugins:
         return any(has_trait(self._sections[name], trait) for name in self.names)
 
     def implementers(self, hook: str) -> list[str]:
-        """In the order of their calls."""
+        """The plugins that implement this hook, in the order of their calls."""
         return list(dict.fromkeys(impl.plugin_name for impl in self._implementations(hook)))
 
     def call(self, name: str, hook: str, /, **arguments: Any) -> Any:

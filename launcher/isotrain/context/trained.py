@@ -26,7 +26,7 @@ class Shards(Protocol):
 
 
 class TrainedWeights:
-    """During training. The values are the fp32 ones that the optimizer updates."""
+    """Reads and changes the fp32 weights that the optimizer updates, during training."""
 
     def __init__(
         self, shapes: Mapping[str, tuple[int, ...]], held: Shards, device: torch.device
@@ -88,7 +88,7 @@ class TrainedWeights:
         return sorted(self._states)
 
     def state(self, key: str) -> dict[torch.Tensor, torch.Tensor]:
-        """For each master tensor, one of the same size."""
+        """A plugin's state under this key, as one tensor of the same size for each master."""
         if key not in self._states:
             masters = {shard.master for shard in self._own.values()}
             self._states[key] = {master: torch.zeros_like(master) for master in masters}
@@ -106,7 +106,7 @@ class TrainedWeights:
 
 
 class StoredWeights:
-    """Where a finished run is exported or used. It reads the checkpoint."""
+    """Reads the weights from the checkpoint, where a finished run is exported or used."""
 
     def __init__(self, reader: Any) -> None:
         self.shapes = {name: tuple(entry["shape"]) for name, entry in reader.parameters.items()}

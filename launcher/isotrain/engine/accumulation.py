@@ -12,7 +12,7 @@ from torch import nn
 
 
 class GradientSums:
-    """For ZeRO 0 and 1, under which a step's gradients wait in `grad`."""
+    """Adds up a step's gradients under ZeRO 0 and 1, where they wait in `grad`."""
 
     def __init__(self, engine: Any, parameters: Iterable[nn.Parameter]) -> None:
         own_sums = (
@@ -36,7 +36,7 @@ class GradientSums:
 
 
 def add_up_on_the_host(engine: Any) -> None:
-    """For offloaded ZeRO-2, whose own fp32 sums would stay on the device."""
+    """Keep offloaded ZeRO-2's fp32 sums on the host. DeepSpeed's would stay on the device."""
     optimizer = engine.optimizer
     offloaded = engine.zero_optimization_stage() == 2 and optimizer.cpu_offload
     if offloaded and engine.get_data_types()[1].itemsize == 2:

@@ -35,8 +35,8 @@ class Head:
 
 
 @dataclass(frozen=True)
-class Problem:
-    """What needs no gradient."""
+class LossInputs:
+    """The inputs of the loss that need no gradient."""
 
     targets: Tensor
     head: Head
@@ -70,7 +70,7 @@ def summed_cross_entropy(
         logits = head.logits(F.linear(hidden, weight, bias).float())
         return F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="sum")
     even_rows = math.ceil(labelled / math.ceil(labelled / rows)) if labelled else 1
-    problem = Problem(targets, head, even_rows, shard, multiply)
+    problem = LossInputs(targets, head, even_rows, shard, multiply)
     if not torch.is_grad_enabled():
         return _sweep(hidden, weight, bias, problem, (False, False, False))[0]
     return _Chunked.apply(hidden, weight, bias, problem)
@@ -92,7 +92,7 @@ class _Chunked(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, problem: Problem
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, problem: LossInputs
     ) -> Tensor:
         if weight.dtype == torch.float16:
             ctx.problem, ctx.gradients = problem, None
@@ -117,15 +117,15 @@ def _sweep(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    problem: Problem,
+    problem: LossInputs,
     wanted: tuple[bool, ...],
     factor: Tensor | None = None,
 ) -> tuple[Tensor, list[Tensor | None]]:
     """The loss, and the wanted gradients of `factor` times it, for hidden, weight and bias."""
     fresh = torch.empty_like if len(hidden) else torch.zeros_like
-    for_hidden = torch.empty_like(hidden) if wanted[0] else None
-    for_weight = fresh(weight) if wanted[1] else None
-    for_bias = hidden.new_zeros(len(weight), dtype=torch.float32) if wanted[2] else None
+    grad_hidden = torch.empty_like(hidden) if wanted[0] else None
+    grad_weight = fresh(weight) if wanted[1] else None
+    grad_bias = hidden.new_zeros(len(weight), dtype=torch.float32) if wanted[2] else None
     loss = hidden.new_zeros((), dtype=torch.float32)
     products = products_for(weight, problem.rows, problem.multiply)
     for start in range(0, len(hidden), problem.rows):
@@ -138,14 +138,14 @@ def _sweep(
             continue
         if factor is not None:
             raw.mul_(factor)
-        for_states = None if for_hidden is None else for_hidden[part]
-        products.gradients(raw, hidden[part], for_states, for_weight, first=start == 0)
-        if for_bias is not None:
-            for_bias += raw.sum(0)
-    return loss, [for_hidden, for_weight, for_bias]
+        grad_states = None if grad_hidden is None else grad_hidden[part]
+        products.gradients(raw, hidden[part], grad_states, grad_weight, first=start == 0)
+        if grad_bias is not None:
+            grad_bias += raw.sum(0)
+    return loss, [grad_hidden, grad_weight, grad_bias]
 
 
-def _loss_in_place(raw: Tensor, targets: Tensor, problem: Problem, gradient: bool) -> Tensor:
+def _loss_in_place(raw: Tensor, targets: Tensor, problem: LossInputs, gradient: bool) -> Tensor:
     """A chunk's summed loss. If asked, `raw` is left holding the loss's gradient for it."""
     head, shard = problem.head, problem.shard
     slope: Tensor | float = head.scale

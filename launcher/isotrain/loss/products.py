@@ -34,19 +34,19 @@ class Products:
 
     def gradients(
         self,
-        for_scores: Tensor,
+        grad_scores: Tensor,
         states: Tensor,
-        for_states: Tensor | None,
-        for_weight: Tensor | None,
+        grad_states: Tensor | None,
+        grad_weight: Tensor | None,
         first: bool,
     ) -> None:
-        """Write `for_states`, and add to `for_weight`, which holds nothing before the first."""
+        """Write `grad_states`, and add to `grad_weight`, which holds nothing before the first."""
         if self._narrow is not None:
-            for_scores = self._narrow[: len(states)].copy_(for_scores)
-        if for_states is not None:
-            self._multiply(for_scores, self._weight, None, for_states)
-        if for_weight is not None:
-            self._multiply(for_scores.T, states, None if first else for_weight, for_weight)
+            grad_scores = self._narrow[: len(states)].copy_(grad_scores)
+        if grad_states is not None:
+            self._multiply(grad_scores, self._weight, None, grad_states)
+        if grad_weight is not None:
+            self._multiply(grad_scores.T, states, None if first else grad_weight, grad_weight)
 
 
 class WidenedProducts:
@@ -66,22 +66,22 @@ class WidenedProducts:
 
     def gradients(
         self,
-        for_scores: Tensor,
+        grad_scores: Tensor,
         states: Tensor,
-        for_states: Tensor | None,
-        for_weight: Tensor | None,
+        grad_states: Tensor | None,
+        grad_weight: Tensor | None,
         first: bool,
     ) -> None:
         states = states.float()
         total = torch.zeros_like(states)
         for tile in self._tiles:
-            if for_states is not None:
-                total.addmm_(for_scores[:, tile], self._weight[tile].float())
-            if for_weight is not None:
-                product = for_scores[:, tile].T @ states
-                for_weight[tile] = product if first else product.add_(for_weight[tile])
-        if for_states is not None:
-            for_states.copy_(total)
+            if grad_states is not None:
+                total.addmm_(grad_scores[:, tile], self._weight[tile].float())
+            if grad_weight is not None:
+                product = grad_scores[:, tile].T @ states
+                grad_weight[tile] = product if first else product.add_(grad_weight[tile])
+        if grad_states is not None:
+            grad_states.copy_(total)
 
 
 def products_for(

@@ -36,7 +36,7 @@ def model_digest(description: ModelDescription) -> str:
 
 
 def weights_digest(options: ModelConfig) -> str:
-    """Of every byte of the weights."""
+    """A digest of every byte of the weights."""
     with ThreadPoolExecutor(_READERS) as pool:
         digests = "".join(pool.map(_file_digest, weight_files(options)))
     return xxhash.xxh3_128_hexdigest(digests.encode())
@@ -60,7 +60,7 @@ def _file_digest(path: Path) -> str:
 
 
 def _sampled_digest(options: ModelConfig) -> str:
-    """What checkpoints under the first rules hold."""
+    """The digest that checkpoints hold under `model.rules=1`, which samples the weights."""
     digest = xxhash.xxh3_128()
     for path in weight_files(options):
         size = path.stat().st_size

@@ -21,7 +21,7 @@ def needs_shifted_labels(model: Any) -> bool:
 
 
 def shift_labels(model: Any) -> None:
-    """From now on it takes labels as other decoders do."""
+    """Make the model shift its labels itself, as other decoders do."""
     model.register_forward_pre_hook(_shift, with_kwargs=True)
     vars(model)[_MARK] = True
 

@@ -66,7 +66,7 @@ class PretrainedWeights:
         return name in self._keys or name in self._conversions
 
     def shape(self, name: str) -> tuple[int, ...] | None:
-        """None where it takes a conversion to know."""
+        """A stored tensor's shape, or None if only converting it would tell."""
         return self._stored_shapes[self._keys[name]] if name in self._keys else None
 
     def read_part(self, name: str, cut: Cut | None) -> torch.Tensor:

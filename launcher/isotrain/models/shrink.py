@@ -75,7 +75,7 @@ def shorter_lengths(config: Any, most: int, below: float = float("inf")) -> Valu
 
 
 def shortest_length(config: Any) -> int | None:
-    """Of those that a small model has shorter."""
+    """The shortest of the lengths that shrinking a model reduces."""
 
     def real(values: Values, cuts: Values) -> Iterator[int]:
         for key, cut in cuts.items():
@@ -88,7 +88,7 @@ def shortest_length(config: Any) -> int | None:
 
 
 def with_sizes(description: ModelDescription, sizes: Values) -> ModelDescription:
-    """With random weights, since the stored ones would not fit."""
+    """The model at these sizes. Its weights are random, since the stored ones would not fit."""
     config = overridden(description.config, description.config.to_dict(), sizes)
     options = replace(description.options, pretrained=False)
     return ModelDescription(options, config, description.tokenizer)

@@ -112,7 +112,7 @@ class InitialWeights:
         return self._with_new_tokens(name, self._stored.read(stored_name).float())
 
     def new_token_ids(self) -> tuple[int, ...]:
-        """Those of `model.add_tokens`, and any past the end of the stored embedding."""
+        """The ids of `model.add_tokens`, and any past the end of the stored embedding."""
         tokenizer, added = self._description.tokenizer, self._description.options.add_tokens
         ids = set(tokenizer.convert_tokens_to_ids(tokens_to_add(added))) if added else set()
         embedding = self._skeleton.get_input_embeddings().weight

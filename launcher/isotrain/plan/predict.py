@@ -26,9 +26,9 @@ from isotrain.parallel.balance import stage_ranges
 from isotrain.plan.engines import FP32, EngineFacts
 from isotrain.plan.fakes import Fakes
 from isotrain.plan.network import Wire, wire
-from isotrain.plan.specimen import Specimen, planned_run, ties_embeddings, transform
-from isotrain.plan.step import Played, Stage, play
+from isotrain.plan.step import SimulatedStep, Stage, simulate
 from isotrain.plan.trace import Trace
+from isotrain.plan.traced_model import TracedModel, planned_run, ties_embeddings, transform
 from isotrain.plan.tracer import Tracer
 from isotrain.plan.workload import GIB, Workload
 from isotrain.probes.attention import choose_attention
@@ -52,7 +52,7 @@ class Layout:
 
     @property
     def most_rows(self) -> int:
-        """That a rank takes in a step."""
+        """The most rows that a rank takes in a step."""
         return math.ceil(self.config.train.global_batch / self.config.data_parallel)
 
     @property
@@ -60,7 +60,7 @@ class Layout:
         return math.ceil(self.most_rows / self.rows)
 
     def evened(self, micro_batch: int) -> "Layout":
-        """With the rows that a full step's micro-batches have under this limit."""
+        """This layout, with the rows that a full step's micro-batches have under its limit."""
         count = math.ceil(self.most_rows / micro_batch)
         return replace(self, rows=math.ceil(self.most_rows / count))
 
@@ -119,7 +119,7 @@ class Planner:
         self.workload, self._real_on, self._rank = workload, real_on, rank
         self._whole: Any = None  # the transformed model before any split
         self._ranges: dict[int, list[range]] = {}
-        self._tracers: dict[Hashable, tuple[Specimen, Tracer]] = {}
+        self._tracers: dict[Hashable, tuple[TracedModel, Tracer]] = {}
         self._traces: dict[tuple[Hashable, int], Trace] = {}
         self._heads: dict[Hashable, dict[str, float] | None] = {}
         self._route = workload.attention
@@ -129,7 +129,7 @@ class Planner:
         """A rough prediction scales the trace of one row, and may find too little for the loss."""
         config, plugins = layout.config, layout.plugins
         trace = self.trace(replace(layout, rows=1) if rough else layout)
-        specimen, _ = self._tracers[self._variant(layout)]
+        traced, _ = self._tracers[self._variant(layout)]
         count, micro_batches = config.parallel.pipeline, layout.micro_batches
         step_rows = config.train.global_batch / config.data_parallel
         per_stage, device = config.cluster.world_size // count, self.workload.facts.device
@@ -137,21 +137,21 @@ class Planner:
         for number, layers in enumerate(self._stage_ranges(layout, len(trace.layers))):
             grid = Grid.of(config, number * per_stage)
             # It goes on from the run whose model was transformed, with the plugins' state.
-            run = replace(specimen.run, config=config, grid=grid, device=torch.device(device))
+            run = replace(traced.run, config=config, grid=grid, device=torch.device(device))
             run.hook = plugins.hook
             settings = engine_settings(config, layout.rows, self.workload.facts.parameters)
             plugins.hook.configure_deepspeed(settings=settings, run=run)
             facts = EngineFacts.of(config, settings, micro_batches, device)
             stage = Stage(number, layers, in_flight=count - number)
-            played = play(trace, stage, facts, layout.rows, step_rows)
+            simulated = simulate(trace, stage, facts, layout.rows, step_rows)
             passes = [p for block in trace.stage(layers) for p in (block.forward, block.backward)]
             stages.append(
                 StageCost(
                     ranks=range(grid.rank, grid.rank + per_stage),
                     layers=layers,
-                    cost=_amended(played, micro_batches, plugins, run),
-                    host_bytes=played.host_bytes,
-                    checkpoint_bytes=played.trained
+                    cost=_amended(simulated, micro_batches, plugins, run),
+                    host_bytes=simulated.host_bytes,
+                    checkpoint_bytes=simulated.trained
                     * FP32
                     * (1 + config.optimizer.moments)
                     // facts.ranks,
@@ -162,7 +162,7 @@ class Planner:
         usable = self.workload.usable_bytes
         if device == "cpu" and not config.cluster.memory_gb:  # training goes on beside the copy
             usable = max(0, usable - max(stage.checkpoint_bytes for stage in stages))
-        return Prediction(layout, tuple(stages), usable, loss_used(specimen.run), specimen.left_out)
+        return Prediction(layout, tuple(stages), usable, loss_used(traced.run), traced.left_out)
 
     def trace(self, layout: Layout) -> Trace:
         key = (self._variant(layout), layout.rows)
@@ -198,10 +198,10 @@ class Planner:
                 self._tracers.clear()
                 self._traces.clear()
                 gc.collect()
-            specimen = Specimen(workload, layout.config, layout.plugins, device, self._rank)
-            specimen.run.attention = self._attention(layout.config)
+            traced = TracedModel(workload, layout.config, layout.plugins, device, self._rank)
+            traced.run.attention = self._attention(layout.config)
             fakes = None if self._real_on or self._needs_values else self._fakes
-            self._tracers[key] = specimen, Tracer(workload, specimen, self._head(layout), fakes)
+            self._tracers[key] = traced, Tracer(workload, traced, self._head(layout), fakes)
         return self._tracers[key][1]
 
     def _head(self, layout: Layout) -> dict[str, float] | None:
@@ -243,13 +243,15 @@ class Planner:
         return self._ranges[stages]
 
 
-def _amended(played: Played, micro_batches: int, plugins: Plugins, run: Any) -> RankCost:
+def _amended(simulated: SimulatedStep, micro_batches: int, plugins: Plugins, run: Any) -> RankCost:
     costs, sections = [], run.config.plugins
     names = plugins.implementers("estimate")
     suspects = one_of([n for n in names if not plugin_of(sections[n]).source.built_in] or names)
-    for moment in played.passes:
-        traffic = {key: copy.copy(value) for key, value in played.traffic.items()}
-        cost = RankCost(played.trained, micro_batches, moment, replace(played.update), traffic)
+    for moment in simulated.passes:
+        traffic = {key: copy.copy(value) for key, value in simulated.traffic.items()}
+        cost = RankCost(
+            simulated.trained, micro_batches, moment, replace(simulated.update), traffic
+        )
         plugins.hook.estimate(cost=cost, run=run)
         _tidy(cost, suspects)
         costs.append(cost)

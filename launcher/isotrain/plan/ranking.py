@@ -180,7 +180,7 @@ class _Search:
             return None
 
     def _layout(self, parallel: ParallelConfig, switches: Switches, rows: int) -> Layout | None:
-        """None if `train` would refuse it."""
+        """The candidate's layout, or None if `train` would refuse it."""
         sections, workload = self._config.plugins, self._planner.workload
         switched = {name: replace(sections[name], enabled=on) for name, on in switches.items()}
         plugins = PluginSections({**sections, **switched})

@@ -1,4 +1,4 @@
-"""Plays one step of one pipeline stage: the traced passes, beside the engine's buffers."""
+"""Simulates one step of one pipeline stage: the traced passes, beside the engine's buffers."""
 
 from collections.abc import Iterable
 from dataclasses import dataclass, replace
@@ -18,7 +18,7 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Played:
+class SimulatedStep:
     trained: int
     passes: tuple[Memory, ...]  # the moments that may be the peak, once plugins have their say
     update: Memory
@@ -26,7 +26,9 @@ class Played:
     host_bytes: int
 
 
-def play(trace: Trace, stage: Stage, facts: EngineFacts, rows: int, step_rows: float) -> Played:
+def simulate(
+    trace: Trace, stage: Stage, facts: EngineFacts, rows: int, step_rows: float
+) -> SimulatedStep:
     """`rows` are a micro-batch's; where they are not the trace's, activations are scaled to them.
 
     `step_rows` are those that an average copy of the model takes in a step.
@@ -71,7 +73,7 @@ def play(trace: Trace, stage: Stage, facts: EngineFacts, rows: int, step_rows: f
         traffic["tied"] = Traffic("end_stages", tied * facts.sum_itemsize)
     moments = (replace(ledger.peak), replace(ledger.peak_apart_from_gradients))
     update = engine.update() if engine.elements else replace(now)
-    return Played(engine.elements, moments, update, traffic, engine.host_bytes)
+    return SimulatedStep(engine.elements, moments, update, traffic, engine.host_bytes)
 
 
 def _follow(spans: Iterable[Span], engine: EngineModel, scale: float) -> None:

@@ -1,4 +1,4 @@
-"""Runs a micro-batch through a specimen's sampled layers, and repeats them for the rest."""
+"""Runs a micro-batch through a model's sampled layers, and repeats them for the rest."""
 
 import logging
 from collections.abc import Callable, Iterable, Iterator
@@ -18,8 +18,8 @@ from isotrain.parallel.cut import add_up_partial_gradients
 from isotrain.plan.fakes import Fakes, kernels_of
 from isotrain.plan.recorder import BEFORE, Recorder
 from isotrain.plan.sampling import SkippedLayer
-from isotrain.plan.specimen import Specimen
 from isotrain.plan.trace import Block, Pass, Trace, Weight
+from isotrain.plan.traced_model import TracedModel
 from isotrain.plan.workload import Workload
 
 
@@ -29,50 +29,50 @@ class Tracer:
     def __init__(
         self,
         workload: Workload,
-        specimen: Specimen,
+        traced_model: TracedModel,
         head: dict[str, float] | None,
         fakes: Fakes | None,
     ) -> None:
-        self._workload, self._specimen = workload, specimen
+        self._workload, self._traced_model = workload, traced_model
         self._fakes = fakes
         self._recorder: Recorder
         self._answer: Any = None  # the latest layer's output
         self._hidden_bytes = 0
-        model, layers = specimen.model, specimen.layers
+        model, layers = traced_model.model, traced_model.layers
         self._buffer_bytes = [_bytes(layer.buffers()) for layer in layers]
         self._other_buffer_bytes = _bytes(model.buffers()) - sum(self._buffer_bytes)
         self._layer_weights = [self._weights(layer.parameters()) for layer in layers]
         self._skip_layers()
-        self._fill(self._fakes.like if self._fakes else _zeros_like(model, specimen.run.device))
+        self._fill(self._fakes.like if self._fakes else _zeros_like(model, traced_model.run.device))
         if self._fakes and is_flash(model.config._attn_implementation):
             model.set_attn_implementation("sdpa")  # it saves the same, and needs no GPU
-            specimen.run.attention = "varlen"
-        if specimen.run.attention != "flash" and reader_of_masks(model):
-            specimen.run.attention = "mask"
-        self._loss = build_loss(specimen.run, specimen.plugins, head)
+            traced_model.run.attention = "varlen"
+        if traced_model.run.attention != "flash" and reader_of_masks(model):
+            traced_model.run.attention = "mask"
+        self._loss = build_loss(traced_model.run, traced_model.plugins, head)
         self._watch()
 
     def trace(self, rows: int, limit: int | None = None) -> Trace:
         """Raises MemoryError once the passes hold more than `limit` bytes."""
-        specimen, run = self._specimen, self._specimen.run
+        traced_model, run = self._traced_model, self._traced_model.run
         batch = run.collate(self._workload.rows(rows))
         execute = self._fakes.call if self._fakes else self._call
-        self._recorder = recorder = Recorder(len(specimen.layers), execute, limit)
-        specimen.group.count = recorder.count_sent
+        self._recorder = recorder = Recorder(len(traced_model.layers), execute, limit)
+        traced_model.group.count = recorder.count_sent
         with ExitStack() as stack:
             stack.enter_context(_quiet())
             if self._fakes:
                 stack.enter_context(kernels_of(self._workload.facts.device))
             stack.callback(setattr, self, "_answer", None)
             with recorder:
-                loss = self._loss(specimen.model, batch)
+                loss = self._loss(traced_model.model, batch)
                 recorder.start_backward()
                 loss.backward()
                 del loss
         return self._extrapolated(rows, recorder)
 
     def _call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self._specimen.run.device.type != "cuda":
+        if self._traced_model.run.device.type != "cuda":
             return operator(*args, **kwargs)
         torch.cuda.reset_peak_memory_stats()
         before = torch.cuda.memory_allocated()
@@ -81,9 +81,11 @@ class Tracer:
         return result
 
     def _skip_layers(self) -> None:
-        places = [(stack, index) for stack in self._specimen.stacks for index in range(len(stack))]
+        places = [
+            (stack, index) for stack in self._traced_model.stacks for index in range(len(stack))
+        ]
         for number, (stack, index) in enumerate(places):
-            if self._specimen.like[number] != number:
+            if self._traced_model.like[number] != number:
                 stack[index] = SkippedLayer(stack[index], lambda: self._answer)
             else:
                 enter = partial(self._enter_layer, number)
@@ -104,7 +106,7 @@ class Tracer:
 
     def _fill(self, like: Callable[[Tensor], Tensor]) -> None:
         """Parameters stay the same objects, since wrappers and ties refer to them."""
-        model, device = self._specimen.model, self._specimen.run.device
+        model, device = self._traced_model.model, self._traced_model.run.device
         for parameter in model.parameters():
             filled = like(parameter).requires_grad_(parameter.requires_grad)
             if self._fakes:
@@ -119,8 +121,8 @@ class Tracer:
                     module._buffers[name] = like(buffer) if buffer.is_meta else buffer.to(device)
 
     def _watch(self) -> None:
-        model = self._specimen.model
-        add_up_partial_gradients(self._specimen.holdings, self._specimen.peers)
+        model = self._traced_model.model
+        add_up_partial_gradients(self._traced_model.holdings, self._traced_model.peers)
         for module in model.modules():
             if own := tuple(module.parameters(recurse=False)):
                 module.register_forward_pre_hook(lambda *_, own=own: self._recorder.use(own))
@@ -129,13 +131,13 @@ class Tracer:
             p.register_post_accumulate_grad_hook(lambda p: self._recorder.gradient_stored(p))
 
     def _weights(self, parameters: Iterable[nn.Parameter]) -> tuple[Weight, ...]:
-        return tuple(self._specimen.weights[parameter] for parameter in parameters)
+        return tuple(self._traced_model.weights[parameter] for parameter in parameters)
 
     def _extrapolated(self, rows: int, recorder: Recorder) -> Trace:
-        specimen, logs = self._specimen, recorder.logs
-        count, weights = len(specimen.layers), specimen.weights
+        traced_model, logs = self._traced_model, recorder.logs
+        count, weights = len(traced_model.layers), traced_model.weights
         layers = []
-        for number, like in enumerate(specimen.like):
+        for number, like in enumerate(traced_model.like):
             own = self._layer_weights[number]
             forward, backward = logs[like, False, False], logs[like, False, True]
             if like == number:

@@ -30,7 +30,7 @@ def earlier_config(folder: Path, checkpoint: Checkpoint | None) -> Config | None
 
 
 def earlier_rules(folder: Path) -> int | None:
-    """For a host other than 0, which may or may not see the run's folder."""
+    """The run's `model.rules`, for a host other than 0, which may not see the run's folder."""
     earlier = earlier_config(folder, None)
     return earlier.model.rules if earlier else None
 

@@ -144,7 +144,7 @@ def _examples(model: Any) -> tuple[Ints, Ints]:
 
 @torch.no_grad()
 def _logits(model: Any, *rows: Row) -> torch.Tensor:
-    """Of the first row."""
+    """The logits of the first row."""
     return model(**Collator.for_model(model.config)(rows).inputs, use_cache=False).logits[0]
 
 

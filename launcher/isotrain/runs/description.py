@@ -71,7 +71,7 @@ def stored_description(folder: Path, options: ModelConfig) -> ModelDescription:
 
 
 def as_first_read(folder: Path, options: ModelConfig) -> ModelConfig:
-    """With the commit that the run began from, even if the branch has moved on."""
+    """The model's options, pinned to the commit that the run began from."""
     source = _source(folder)
     same = source and (source["name"], source["revision"]) == (options.name, options.revision)
     return replace(options, revision=source["commit"]) if same else options

@@ -17,7 +17,7 @@ from isotrain.verify import no_dropout, steps
 from isotrain.verify.blame import Blame, Suspect, find_culprits, suspects_in, without
 from isotrain.verify.request import Request, Scaled
 from isotrain.verify.sizes import Ranks
-from isotrain.verify.trial import Bench, Trial
+from isotrain.verify.trial import Trial, TrialRunner
 from isotrain.verify.variants import changed, enabled_plugins
 
 Say = Callable[[str], None]
@@ -38,25 +38,27 @@ class Verdict:
 
 
 @contextlib.contextmanager
-def open_bench() -> Iterator[Bench]:
+def open_runner() -> Iterator[TrialRunner]:
     """A stop signal ends the block as Ctrl-C would, and the scratch folder goes in any case."""
     workers.warm_up()
     try:
         with StopSignals() as signals, tempfile.TemporaryDirectory(prefix="isotrain-") as scratch:
-            yield Bench(Path(scratch), signals)
+            yield TrialRunner(Path(scratch), signals)
     except Interrupted:
         raise KeyboardInterrupt from None
 
 
-def check(config: Config, request: Request, bench: Bench, say: Say, progress: Say) -> Verdict:
+def check(
+    config: Config, request: Request, runner: TrialRunner, say: Say, progress: Say
+) -> Verdict:
     """`say` takes the report, piece by piece. Raises a UserError where `train` would."""
-    with bench.signals.interruptible():
+    with runner.signals.interruptible():
         scaled = workers.call(steps.scale, config, request)
     small = scaled.config
 
     def again(config: Config) -> list[str]:
         """A resume is tried again only if that is where the sides parted."""
-        return bench.trial(config, scaled.row_tokens, resume=bool(trial.resumed_at)).problems
+        return runner.trial(config, scaled.row_tokens, resume=bool(trial.resumed_at)).problems
 
     def agrees_without(suspects: list[Suspect]) -> bool | None:
         names = one_of([suspect.name for suspect in suspects], "and")
@@ -72,7 +74,7 @@ def check(config: Config, request: Request, bench: Bench, say: Say, progress: Sa
         return None
 
     with gpus_hidden() if scaled.hide_gpus else contextlib.nullcontext():
-        trial = bench.trial(small, scaled.row_tokens, lambda job: say(_heading(job, scaled)))
+        trial = runner.trial(small, scaled.row_tokens, lambda job: say(_heading(job, scaled)))
         if trial.comparison:
             say(f"\n{trial.comparison.table()}")
         if not trial.problems:

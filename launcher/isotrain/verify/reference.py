@@ -37,8 +37,8 @@ from isotrain.verify.thresholds import watch_thresholds
 from isotrain.verify.variants import changed, meaning_of
 
 
-def compare_with_plain_loop(job: Job, shelf: Path) -> Comparison:
-    """Runs in a worker. Layouts of one meaning share one plain loop, which is kept in `shelf`."""
+def compare_with_plain_loop(job: Job, cache: Path) -> Comparison:
+    """Runs in a worker. Layouts of one meaning share one plain loop, which is kept in `cache`."""
     metrics = read_metrics(job.dir)
     config = meaning_of(job.config, job.agreement.plugins)
     plugins, meaning = Plugins(config), saved_form(config)
@@ -47,7 +47,7 @@ def compare_with_plain_loop(job: Job, shelf: Path) -> Comparison:
     }
     rows = [job.data.train.row(index).input_ids.tolist() for index in range(len(job.data.train))]
     key = json.dumps([meaning, rows, job.config.train.precision, len(metrics)])
-    path = shelf / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.pt"
+    path = cache / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.pt"
     if not path.exists():
         torch.save(vars(_run(config, plugins, job, len(metrics), path.with_suffix(""))), path)
     result = PlainResult(**torch.load(path, weights_only=True))

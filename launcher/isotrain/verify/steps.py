@@ -20,7 +20,7 @@ def prepare_sample(config: Config, folder: Path, row_tokens: int | None) -> Job:
     return prepare_sample(config, folder, row_tokens)
 
 
-def compare_with_plain_loop(job: Job, shelf: Path) -> Comparison:
+def compare_with_plain_loop(job: Job, cache: Path) -> Comparison:
     from isotrain.verify.reference import compare_with_plain_loop
 
-    return compare_with_plain_loop(job, shelf)
+    return compare_with_plain_loop(job, cache)

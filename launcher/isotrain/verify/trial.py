@@ -43,7 +43,7 @@ class Trial:
 
 
 @dataclass(frozen=True)
-class Bench:
+class TrialRunner:
     """Runs trials one after another."""
 
     scratch: Path
@@ -60,7 +60,7 @@ class Bench:
         """Raises a UserError if the config is refused, and `Interrupted` on a stop signal."""
         if messages := check_combinations(config, set()) or check_plugins(config):
             raise UserError(*messages)
-        folder, shelf = self.scratch / "run", self.scratch / "plain"
+        folder, cache = self.scratch / "run", self.scratch / "plain"
         active = tuple(name for name, section in config.plugins.items() if section.enabled)
         side, resumed_at = "The run", None
         try:
@@ -74,7 +74,7 @@ class Bench:
                 self._train(job)
                 side = "The plain loop"
                 with self.signals.interruptible():
-                    comparison = workers.call(steps.compare_with_plain_loop, job, shelf)
+                    comparison = workers.call(steps.compare_with_plain_loop, job, cache)
                 midway = config.checkpoint.every or 0
                 is_left = resume and not resumed_at and 0 < midway < len(comparison.engine)
                 if comparison.problems or not is_left:

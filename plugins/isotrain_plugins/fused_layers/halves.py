@@ -36,15 +36,17 @@ class AttentionHalf:
     def backward(self, tape: Tape, x: Tensor, gradient: Tensor) -> Tensor:
         attended = tape["attended"]
         attention = Attention(*self._inputs(tape), *self.positions, attended, tape["log_sums"])
-        for_attended = tape.project_backward("o_proj", gradient, attended.flatten(1))
-        for_heads = tape.kernels.attend_backward(for_attended, attention, self.scale)
-        normed, for_normed = tape.norm("norm", x), None
-        for name, part in zip("qkv", for_heads, strict=True):
+        grad_attended = tape.project_backward("o_proj", gradient, attended.flatten(1))
+        grad_heads = tape.kernels.attend_backward(grad_attended, attention, self.scale)
+        normed, grad_normed = tape.norm("norm", x), None
+        for name, part in zip("qkv", grad_heads, strict=True):
             if tape.has(f"{name}_norm"):
                 tape.norm_backward(f"{name}_norm", part, tape[name])
-            for_normed = tape.project_backward(f"{name}_proj", part.flatten(1), normed, for_normed)
-        assert for_normed is not None
-        return tape.norm_backward("norm", for_normed, x, residual=gradient)
+            grad_normed = tape.project_backward(
+                f"{name}_proj", part.flatten(1), normed, grad_normed
+            )
+        assert grad_normed is not None
+        return tape.norm_backward("norm", grad_normed, x, residual=gradient)
 
     def _inputs(self, tape: Tape) -> tuple[Tensor, Tensor, Tensor]:
         if tape.has("q_norm"):
@@ -60,17 +62,17 @@ class MlpHalf:
         return tape.project("down_proj", tape.kernels.swiglu(tape["gate"], tape["up"]), onto=x)
 
     def backward(self, tape: Tape, x: Tensor, gradient: Tensor) -> Tensor:
-        for_gate, for_up = tape["gate"], tape["up"]
+        grad_gate, grad_up = tape["gate"], tape["up"]
         if torch._C._autograd._get_current_graph_task_keep_graph():  # it will read them again
-            for_gate, for_up = for_gate.clone(), for_up.clone()
-        activation, for_adapter = tape.input_gradient("down_proj", gradient)
-        tape.kernels.swiglu_backward(activation, for_gate, for_up)
-        tape.weight_gradients("down_proj", gradient, activation, for_adapter)
+            grad_gate, grad_up = grad_gate.clone(), grad_up.clone()
+        activation, grad_adapter = tape.input_gradient("down_proj", gradient)
+        tape.kernels.swiglu_backward(activation, grad_gate, grad_up)
+        tape.weight_gradients("down_proj", gradient, activation, grad_adapter)
         del activation
         normed = tape.norm("norm", x)
-        for_normed = tape.project_backward("up_proj", for_up, normed)
-        tape.project_backward("gate_proj", for_gate, normed, for_normed)
-        return tape.norm_backward("norm", for_normed, x, residual=gradient)
+        grad_normed = tape.project_backward("up_proj", grad_up, normed)
+        tape.project_backward("gate_proj", grad_gate, normed, grad_normed)
+        return tape.norm_backward("norm", grad_normed, x, residual=gradient)
 
 
 def run_half(half: Half, parts: Parts, x: Tensor) -> Tensor:
@@ -93,5 +95,5 @@ class _Node(torch.autograd.Function):
         names, needed = ctx.parts.weights, ctx.needs_input_grad[3:]
         trained = {name for name, needs in zip(names, needed, strict=True) if needs}
         tape = Tape(ctx.parts, dict(zip(ctx.names, saved, strict=True)), trained)
-        for_x = ctx.half.backward(tape, x, gradient.contiguous())
-        return None, None, for_x, *map(tape.gradients.get, names)
+        grad_x = ctx.half.backward(tape, x, gradient.contiguous())
+        return None, None, grad_x, *map(tape.gradients.get, names)

@@ -47,11 +47,11 @@ class Tape:
     ) -> Tensor:
         """The input's gradient, in the place of `gradient`."""
         key = f"{name}.weight"
-        for_weight = self.kernels.norm_backward(
+        grad_weight = self.kernels.norm_backward(
             gradient, x, self[key], self.parts.numbers[name], residual, key in self.trained
         )
-        if for_weight is not None:
-            self.gradients[key] = for_weight
+        if grad_weight is not None:
+            self.gradients[key] = grad_weight
         return gradient
 
     def project(self, name: str, x: Tensor, onto: Tensor | None = None) -> Tensor:
@@ -69,9 +69,9 @@ class Tape:
         self, name: str, gradient: Tensor, x: Tensor, total: Tensor | None = None
     ) -> Tensor:
         """The input's gradient, added in place to `total` if there is one."""
-        for_x, for_adapter = self.input_gradient(name, gradient, total)
-        self.weight_gradients(name, gradient, x, for_adapter)
-        return for_x
+        grad_x, grad_adapter = self.input_gradient(name, gradient, total)
+        self.weight_gradients(name, gradient, x, grad_adapter)
+        return grad_x
 
     def input_gradient(
         self, name: str, gradient: Tensor, total: Tensor | None = None
@@ -81,18 +81,18 @@ class Tape:
         total = multiply(gradient, self[f"{name}.weight"], total, total)
         if name not in self.parts.numbers:
             return total, None
-        for_adapter = multiply(gradient, self[f"{name}.b"]).mul_(self.parts.numbers[name])
-        return multiply(for_adapter, self[f"{name}.a"], total, total), for_adapter
+        grad_adapter = multiply(gradient, self[f"{name}.b"]).mul_(self.parts.numbers[name])
+        return multiply(grad_adapter, self[f"{name}.a"], total, total), grad_adapter
 
     def weight_gradients(
-        self, name: str, gradient: Tensor, x: Tensor, for_adapter: Tensor | None
+        self, name: str, gradient: Tensor, x: Tensor, grad_adapter: Tensor | None
     ) -> None:
         multiply = self.kernels.multiply
         if (key := f"{name}.weight") in self.trained:
             self.gradients[key] = multiply(gradient.T, x)
         if (key := f"{name}.bias") in self.trained:
             self.gradients[key] = gradient.sum(0)
-        if for_adapter is not None and (key := f"{name}.a") in self.trained:
-            self.gradients[key] = multiply(for_adapter.T, x)
+        if grad_adapter is not None and (key := f"{name}.a") in self.trained:
+            self.gradients[key] = multiply(grad_adapter.T, x)
         if (key := f"{name}.b") in self.trained:
             self.gradients[key] = multiply(gradient.T, self[f"{name}.narrow"])

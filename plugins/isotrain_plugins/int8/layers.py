@@ -33,21 +33,21 @@ class _Int8Function(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        for_input, for_weight, for_bias = ctx.needs_input_grad[:3]
+        grad_input, grad_weight, grad_bias = ctx.needs_input_grad[:3]
         gradient, size = gradient.contiguous(), gradient.numel() * ctx.quantised.inputs
-        ctx.layer.multiply_adds["int8"] += size * for_input
-        ctx.layer.multiply_adds["float"] += size * for_weight
+        ctx.layer.multiply_adds["int8"] += size * grad_input
+        ctx.layer.multiply_adds["float"] += size * grad_weight
         return (
-            ctx.quantised.backward(gradient, ctx.layer.backend) if for_input else None,
-            gradient.T @ ctx.saved_tensors[0] if for_weight else None,
-            gradient.sum(0) if for_bias else None,
+            ctx.quantised.backward(gradient, ctx.layer.backend) if grad_input else None,
+            gradient.T @ ctx.saved_tensors[0] if grad_weight else None,
+            gradient.sum(0) if grad_bias else None,
             None,
             None,
         )
 
 
 class Int8Linear(nn.Module):
-    """What the two modes share."""
+    """The base of the frozen and the trained int8 layer."""
 
     def __init__(
         self, shape: Sequence[int], bias: nn.Parameter | None, backend: Backend, two_copies: bool

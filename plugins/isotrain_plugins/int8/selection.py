@@ -31,7 +31,7 @@ def linear_layers(model: Any, output_layer: bool) -> dict[str, nn.Module]:
 
 
 def shape_of(layer: Any) -> tuple[int, int]:
-    """Its outputs and its inputs."""
+    """A layer's numbers of outputs and of inputs."""
     first, second = layer.weight.shape
     return (second, first) if isinstance(layer, Conv1D) else (first, second)
 

@@ -64,7 +64,7 @@ def rewound(before: list[Entry]) -> Iterator[None]:
 
 @functools.cache
 def _is_state(kind: type) -> bool:
-    """By type, since `isinstance` is slow to say no for a tensor."""
+    """It goes by the exact type, since `isinstance` is slow to say no for a tensor."""
     return issubclass(kind, int | float | Tensor)
 
 

@@ -3,7 +3,7 @@ import torch
 
 from isotrain import UserError
 from isotrain.compose.compose import compose
-from isotrain.plan import predict, specimen
+from isotrain.plan import predict, traced_model
 from isotrain.plan.planning import make_plan
 from isotrain.plan.predict import Planner
 from isotrain.threads import one_thread
@@ -62,7 +62,9 @@ def test_a_few_fake_layers_stand_for_all_the_real_ones(
     sampled = planner.predict(layout).stages[0]
     assert not planner._needs_values
 
-    monkeypatch.setattr(specimen, "representatives", lambda stacks: [*range(sum(map(len, stacks)))])
+    monkeypatch.setattr(
+        traced_model, "representatives", lambda stacks: [*range(sum(map(len, stacks)))]
+    )
     whole = Planner(workload, real_on=torch.device("cpu")).predict(layout).stages[0]
     assert sampled.cost.passes.activations > 0
     assert sampled.cost.passes.total == pytest.approx(whole.cost.passes.total, rel=0.01)
@@ -71,7 +73,9 @@ def test_a_few_fake_layers_stand_for_all_the_real_ones(
 
 def test_only_three_like_layers_are_traced(tmp_path):
     workload, layout = workload_and_layout([*config_only(tmp_path), *RECOMPUTE])
-    model = specimen.Specimen(workload, layout.config, layout.plugins, torch.device("cpu"), 0)
+    model = traced_model.TracedModel(
+        workload, layout.config, layout.plugins, torch.device("cpu"), 0
+    )
     assert model.like == [0, 1, 1, 1, 1, 5]
 
 

@@ -67,8 +67,8 @@ def test_norm(wide, rows, width, threads):
     torch.set_num_threads(threads)
     x, gradient, residual, weight = floats(*[(rows, width)] * 3, (width,))
     expected = exact(lambda x, w: F.rms_norm(x, (width,), w, 1e-2), (x, weight), gradient)
-    for_weight = wide.norm_backward(gradient, x, weight, 1e-2, residual, trained=True)
-    assert_close([wide.norm(x, weight, 1e-2), gradient - residual, for_weight], expected)
+    grad_weight = wide.norm_backward(gradient, x, weight, 1e-2, residual, trained=True)
+    assert_close([wide.norm(x, weight, 1e-2), gradient - residual, grad_weight], expected)
 
 
 @given(st.integers(1, 200), st.sampled_from([0.01, 1, 10, 200]), THREADS)

@@ -100,15 +100,15 @@ def test_large_sums_zero_rows_and_huge_outliers_stay_finite(backend, mode, dtype
     ours = converted(layer.to(dtype), mode, backend, [7])
     gradient = torch.ones(3, 20)
     gradient[1] = 0
-    output, for_input = passes(ours, x.to(dtype), gradient.to(dtype))
+    output, grad_input = passes(ours, x.to(dtype), gradient.to(dtype))
     expected, expected_for_input = passes(layer.float(), x, gradient)
-    assert output.dtype == for_input.dtype == dtype
+    assert output.dtype == grad_input.dtype == dtype
     assert output.isfinite().all()
     assert torch.equal(output[1], ours.bias)
     # Only the frozen layer keeps the outlier apart; in mode=train it rounds its row's 5s to zero.
     rows = slice(None if mode == "frozen" else 2)
     assert error(output[rows], expected[rows]) < 0.005
-    assert error(for_input, expected_for_input) < 0.005
+    assert error(grad_input, expected_for_input) < 0.005
 
 
 @pytest.mark.parametrize("size", [1e-25, 7e4, 1e30])
@@ -129,8 +129,8 @@ def test_overflow_is_not_hidden_from_the_loss_scaler(backend, dtype, poison):
 
 def test_an_empty_batch_passes(backend):
     ours = converted(nn.Linear(20, 7), "train", backend)
-    output, for_input = passes(ours, torch.zeros(0, 20), torch.zeros(0, 7))
-    assert (output.shape, for_input.shape) == ((0, 7), (0, 20))
+    output, grad_input = passes(ours, torch.zeros(0, 20), torch.zeros(0, 7))
+    assert (output.shape, grad_input.shape) == ((0, 7), (0, 20))
     assert not ours.weight.grad.any()
 
 

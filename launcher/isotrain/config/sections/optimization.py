@@ -38,7 +38,7 @@ class Optimizer(Member):
 
     @property
     def state_bytes(self) -> float:
-        """What those take on the device. A checkpoint holds them in fp32."""
+        """The bytes of device memory that its state takes for each trained weight."""
         return 4 * self.moments
 
     def unrounded(self) -> Optimizer:

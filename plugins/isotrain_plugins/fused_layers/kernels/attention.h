@@ -70,9 +70,9 @@ class Head {
     const float *keys = rotated(shared(a.keys), a.key_heads, 1), *keys_across = transposed(keys);
     const float* values_across = transposed(copied(shared(a.values), a.key_heads));
     const float* incoming = copied(own(gradients.outputs), a.heads);
-    float *for_keys = zeros(size), *for_values = zeros(size);
-    float *weights = take(MOST_QUERIES * SCORE_ROW), *for_scores = take(MOST_QUERIES * SCORE_ROW);
-    float* for_queries = take(MOST_QUERIES * padded);
+    float *grad_keys = zeros(size), *grad_values = zeros(size);
+    float *weights = take(MOST_QUERIES * SCORE_ROW), *grad_scores = take(MOST_QUERIES * SCORE_ROW);
+    float* grad_queries = take(MOST_QUERIES * padded);
     for (Index q = 0; q < length; q += queries_at_once) {
       const Index rows = least(queries_at_once, length - q);
       float expected[MOST_QUERIES];  // each row's mean gradient of a weight, under its weights
@@ -85,13 +85,13 @@ class Head {
         });
         expected[r] = sum_of(sum);
       }
-      memset(for_queries, 0, 4 * queries_at_once * padded);
+      memset(grad_queries, 0, 4 * queries_at_once * padded);
       for (Index k = earliest(q) / PANEL * PANEL; k < q + rows; k += MOST_KEYS) {
         const Index seen = least(MOST_KEYS, q + rows - k), columns = rounded_up(seen, PANEL);
         dots(queries, q, rows, keys_across, k, columns, weights);
-        dots(incoming, q, rows, values_across, k, columns, for_scores);
+        dots(incoming, q, rows, values_across, k, columns, grad_scores);
         for (Index r = 0; r < rows; ++r) {
-          float *row = weights + r * SCORE_ROW, *gradient = for_scores + r * SCORE_ROW;
+          float *row = weights + r * SCORE_ROW, *gradient = grad_scores + r * SCORE_ROW;
           const float offset = log_sum(q + r);
           mask(row, q + r, k, columns);
           for (Index c = 0; c < columns; c += LANES) {
@@ -100,16 +100,16 @@ class Head {
             store(gradient + c, weight * (load(gradient + c) - expected[r]));
           }
         }
-        add({weights, 1, SCORE_ROW}, incoming + q * padded, for_values + k * padded, seen, rows);
-        add({for_scores, 1, SCORE_ROW}, queries + q * padded, for_keys + k * padded, seen, rows);
-        add({for_scores, SCORE_ROW, 1}, keys + k * padded, for_queries, rows, seen);
+        add({weights, 1, SCORE_ROW}, incoming + q * padded, grad_values + k * padded, seen, rows);
+        add({grad_scores, 1, SCORE_ROW}, queries + q * padded, grad_keys + k * padded, seen, rows);
+        add({grad_scores, SCORE_ROW, 1}, keys + k * padded, grad_queries, rows, seen);
       }
       for (Index r = 0; r < rows; ++r)
-        rotate_back(for_queries + r * padded, q + r, a.scale, own(gradients.queries));
+        rotate_back(grad_queries + r * padded, q + r, a.scale, own(gradients.queries));
     }
     for (Index t = 0; t < length; ++t) {
-      rotate_back(for_keys + t * padded, t, 1, own(gradients.keys));
-      memcpy(own(gradients.values) + t * stride, for_values + t * padded, 4 * a.width);
+      rotate_back(grad_keys + t * padded, t, 1, own(gradients.keys));
+      memcpy(own(gradients.values) + t * stride, grad_values + t * padded, 4 * a.width);
     }
   }
 
@@ -231,9 +231,9 @@ extern "C" void attend(Index threads, const Attention* a) {
   each_head(threads, *a, [](Head head) { head.forward(); });
 }
 
-extern "C" void attend_backward(Index threads, const Attention* a, const float* for_outputs,
-                                float* for_queries, float* for_keys, float* for_values) {
-  const Gradients gradients{for_outputs, for_queries, for_keys, for_values};
+extern "C" void attend_backward(Index threads, const Attention* a, const float* grad_outputs,
+                                float* grad_queries, float* grad_keys, float* grad_values) {
+  const Gradients gradients{grad_outputs, grad_queries, grad_keys, grad_values};
   each_head(threads, *a, [&](Head head) { head.backward(gradients); });
 }
 

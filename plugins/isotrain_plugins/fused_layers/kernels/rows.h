@@ -30,12 +30,12 @@ extern "C" void norm(Index threads, Index rows, Index width, double epsilon, con
 }
 
 // Turns the outputs' gradient into the inputs', in place, and adds `residual` unless it is null.
-// Each thread adds to its own row of `for_weight`, unless that is null.
+// Each thread adds to its own row of `grad_weight`, unless that is null.
 extern "C" void norm_backward(Index threads, Index rows, Index width, double epsilon,
                               const float* inputs, const float* weight, const float* residual,
-                              float* gradients, float* for_weight) {
+                              float* gradients, float* grad_weight) {
   each_part(threads, rows, [=](Index part, Index first, Index stop) {
-    float* own = for_weight ? for_weight + part * width : nullptr;
+    float* own = grad_weight ? grad_weight + part * width : nullptr;
     for (Index row = first; row < stop; ++row) {
       const float* x = inputs + row * width;
       float* gradient = gradients + row * width;

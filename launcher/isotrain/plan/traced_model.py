@@ -80,7 +80,7 @@ def _try_transforms(
     return {}
 
 
-class Specimen:
+class TracedModel:
     """One tensor-parallel rank's part of the model, with the layers of all stages."""
 
     def __init__(
