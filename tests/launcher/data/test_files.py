@@ -201,7 +201,7 @@ BROKEN = [
     ("a.txt", "é\n".encode() * 3 + b"\xe9 \n", "line 4: 0xe9 is not valid utf-8"),
     ("a.txt", "a\nb".encode("utf-16")[:-1], "line 2: .*not valid utf-16"),
     ("a.txt", bytes(range(256)) * 16, "not text"),
-    ("a.txt", bytes(4096), "these bytes are not valid"),
+    ("a.txt", bytes(4096), "these bytes are not text"),
     ("a.xlsx", b"PK\x03\x04", "save it as CSV"),
     ("a.jsonl.gz", gzip.compress(LINES.encode())[:-20], "cut short"),
     ("a.parquet", "PAR1 and no more", "cannot read it as Parquet"),

@@ -5,6 +5,7 @@ import codecs
 import gzip
 import io
 import lzma
+import re
 import string
 import zlib
 from collections.abc import Iterator
@@ -12,16 +13,18 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
-from charset_normalizer import from_bytes
-from charset_normalizer.utils import identify_sig_or_bom
-
 from isotrain.errors import UserError
 
 BLOCK = 1 << 20
 WINDOWS = "cp1252"
 
-_NO_PUNCTUATION = bytes.maketrans(string.punctuation.encode(), b" " * len(string.punctuation))
-_MARKED = {"utf_8": "utf-8-sig", "utf_16": "utf-16", "utf_32": "utf-32"}
+_MARKS = (
+    (codecs.BOM_UTF32_LE, "utf-32"),
+    (codecs.BOM_UTF32_BE, "utf-32"),
+    (codecs.BOM_UTF16_LE, "utf-16"),
+    (codecs.BOM_UTF16_BE, "utf-16"),
+    (codecs.BOM_UTF8, "utf-8-sig"),
+)
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save it as CSV or text",
     b"\xd0\xcf\x11\xe0": "an Office file. Save it as CSV or text",
@@ -29,6 +32,15 @@ _NOT_TEXT = {
     b"{\\rtf": "rich text. Save it as plain text",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the real file with `git lfs pull`",
 }
+# Accents, curly quotes and emoji in UTF-8. In Windows-1252 they would be nonsense such as "Ã©".
+_SURELY_UTF8 = re.compile(rb"[\xc2\xc3][\x80-\xbf]|[\xe2-\xe8\xef][\x80-\xbf]{2}|\xf0\x9f")
+_CONTROL_BYTES = re.compile(rb"(?:[^\x00-\x06\x10-\x19]*+[\x00-\x06\x10-\x19]){100}")
+_HIGH_RUNS = re.compile(rb"[\x80-\xff]+")
+# Signs and capitals of Windows-1252 that are letters in Mac Roman, DOS and Central European text.
+_SIGN_IN_WORD = re.compile(
+    rb"[a-z][\x82-\x8a\x8e\x9f\xb3\xb9\xbf][a-z]|[a-z]{2}[\x82\x83\x88\x8a\x8e\x9f]"
+    rb"|[a-z]\xd5(?:s|t|ll|re|ve)\b"
+)
 
 
 @contextmanager
@@ -72,47 +84,79 @@ def read_text(path: Path, name: str) -> str:
 
 
 def find_encoding(path: Path, name: str, given: str | None) -> str:
-    """A byte-order mark decides, then the user, and then the first block that is not ASCII."""
+    """A byte-order mark decides; then the user; then UTF-8, if all of the file is that."""
     with open_bytes(path, name) as stream:
-        sample = stream.read(BLOCK)
-        for signature, kind in _NOT_TEXT.items():
-            if sample.startswith(signature):
-                raise UserError(f"{name} is {kind}.")
-        if known := _MARKED.get(identify_sig_or_bom(sample)[0] or "", given):
-            return known
-        wide = sample[:4096].count(0) > max(1, len(sample[:4096]) / 100)  # UTF-16 has many zeros
-        while not wide and sample.isascii() and (block := stream.read(BLOCK)):
-            sample = block
-    if wide:  # Any script may follow, so only binary data should fail.
-        matches = from_bytes(sample, cp_isolation=["utf_16_le", "utf_16_be"], threshold=2)
-    elif _is_mostly_utf8(sample):
+        start = stream.read(4096)
+    for signature, kind in _NOT_TEXT.items():
+        if start.startswith(signature):
+            raise UserError(f"{name} is {kind}.")
+    for mark, encoding in _MARKS:
+        if start.startswith(mark):
+            return encoding
+    if given:
+        return given
+    if start.count(0) > max(1, len(start) / 100) or _CONTROL_BYTES.match(start):
+        return _unmarked_utf16(start, name)
+    if _first_fault(path, name, "utf-8") is None:
         return "utf-8"
-    else:  # The punctuation of code and tables would count as a sign of a wrong encoding.
-        matches = from_bytes(sample.translate(_NO_PUNCTUATION), cp_isolation=[WINDOWS])
-    if match := matches.best():
-        return match.encoding
+    if _reads_as_windows(path, name):
+        return WINDOWS
     raise _undecodable(path, name, "utf-8")
 
 
-def _is_mostly_utf8(sample: bytes) -> bool:
-    """charset_normalizer takes damaged UTF-8, and some that is sound, for Windows-1252."""
-    valid = len(sample.decode("utf-8", "ignore").encode())
-    return valid - len(sample.decode("ascii", "ignore")) >= len(sample) - valid
+def _unmarked_utf16(start: bytes, name: str) -> str:
+    even, odd = start[0::2].count(0), start[1::2].count(0)
+    if max(even, odd) > len(start) / 16 and min(even, odd) <= max(even, odd) / 16:
+        encoding = "utf-16-le" if odd > even else "utf-16-be"
+        if not re.search("[\x00-\x08]", start.decode(encoding, "replace")):
+            return encoding
+    line = start.count(b"\n", 0, max(0, start.find(0))) + 1
+    raise UserError(
+        f"{name}, line {line}: these bytes are not text. Isotrain reads text, JSON, "
+        "JSON Lines, CSV, TSV and Parquet. If it is text, name its encoding with data.encoding."
+    )
+
+
+def _reads_as_windows(path: Path, name: str) -> bool:
+    """Whether the file is Western text, and not damaged UTF-8 or another alphabet."""
+    high = letters = signs = 0
+    words: set[bytes] = set()  # with no ASCII letter in them, as another alphabet's are
+    with open_bytes(path, name) as stream:
+        while block := stream.read(BLOCK):
+            if _SURELY_UTF8.search(block) or re.search(rb"[\x81\x8d\x8f\x90\x9d]", block):
+                return False
+            runs = _HIGH_RUNS.findall(block)
+            high += sum(map(len, runs))
+            letters += len(block) - len(block.translate(None, string.ascii_letters.encode()))
+            signs += len(_SIGN_IN_WORD.findall(block))
+            words.update(run for run in runs if len(set(run)) > 3)
+            if len(words) > 3 and len(words) > high / 200:
+                return False
+    return not (words and high > letters) and signs <= high / 20
+
+
+def _first_fault(path: Path, name: str, encoding: str) -> tuple[int, bytes] | None:
+    """The line and the bytes where decoding first fails."""
+    decoder = codecs.getincrementaldecoder(encoding)()
+    line = 1
+    with open_bytes(path, name) as stream:
+        while True:
+            block = stream.read(BLOCK)
+            try:
+                line += decoder.decode(block, final=not block).count("\n")
+            except UnicodeDecodeError as error:
+                before = error.object[: error.start].decode(encoding, "replace")
+                return line + before.count("\n"), error.object[error.start : error.end]
+            except UnicodeError:
+                return line, block[:2]
+            if not block:
+                return None
 
 
 def _undecodable(path: Path, name: str, encoding: str) -> UserError:
-    """Read the file again, to find the line of the first bad byte."""
-    line, where = 1, f"{name}: these bytes are"
-    with open_bytes(path, name) as stream:
-        try:
-            for text in codecs.iterdecode(iter(lambda: stream.read(BLOCK), b""), encoding):
-                line += text.count("\n")
-        except UnicodeDecodeError as error:
-            line += error.object[: error.start].decode(encoding, "replace").count("\n")
-            where = f"{name}, line {line}: 0x{error.object[error.start : error.end].hex()} is"
-        except UnicodeError:  # UTF-16 that was named, and has no byte-order mark
-            pass
+    line, fault = _first_fault(path, name, encoding) or (1, b"")
     return UserError(
-        f"{where} not valid {encoding.removesuffix('-sig')}. The file is not text, is damaged, or "
-        "has another encoding. Save it as UTF-8, or set data.encoding, such as cp1252 or cp1251."
+        f"{name}, line {line}: 0x{fault.hex()} is not valid {encoding.removesuffix('-sig')}. "
+        "The file is damaged, mixes encodings or has another one. Save it as UTF-8, or name its "
+        "encoding, as in data.encoding=cp1251."
     )
