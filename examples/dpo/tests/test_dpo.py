@@ -10,6 +10,7 @@ import isotrain_dpo
 import pytest
 
 from isotrain import UserError, train
+from isotrain.cli.main import main
 from isotrain.testing import LAYOUTS, check_layouts, tiny_run
 
 os.environ["CUDA_VISIBLE_DEVICES"] = ""
@@ -130,3 +131,13 @@ def test_what_is_not_a_pair_is_refused(tmp_path, record, override, message):
 def test_it_uses_only_the_public_api():
     source = Path(isotrain_dpo.__file__).read_text()
     assert not re.search(r"(from|import) isotrain(\.|_plugins)", source)
+
+
+def test_plan_and_eval_know_it(pairs, capsys):
+    run = tiny_run(ON, pairs, "data.eval=0.25", "train.micro_batch=auto", "optimizer.lr=1e-2")
+    assert main(["plan", f"recipe={run.dir / 'config.yaml'}"]) == 0
+    capsys.readouterr()
+    assert main(["eval", str(run.dir), "--json"]) == 0
+    loss = json.loads(capsys.readouterr().out)["eval_loss"]
+    assert loss == pytest.approx(run.summary["eval_loss"], abs=1e-4)
+    assert loss != pytest.approx(math.log(2), abs=1e-2)  # as against the trained model itself

@@ -139,7 +139,11 @@ def advice_for_one_row() -> str:
 
 
 class _Trials:
-    """Real passes on this rank's device."""
+    """Real passes on this rank's device.
+
+    A pass runs only the traced layers, on blank weights, and is abandoned once it passes the limit.
+    The other layers and the engine's buffers are added as in a plan.
+    """
 
     def __init__(self, workload: Workload, run: Run, link: Link) -> None:
         self._planner = Planner(workload, real_on=run.device, rank=run.rank)

@@ -45,7 +45,8 @@ def load_initial_weights(
 ) -> None:
     """Fill these parameters one at a time, sharding each before the next is read.
 
-    Those that a checkpoint is about to overwrite are not read.
+    A tensor rank reads only its slice where the files allow. Those that a checkpoint is about to
+    overwrite are not read.
     """
     for holding in holdings:
         run.phase(f"loading {holding.name}")

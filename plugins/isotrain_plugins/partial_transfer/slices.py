@@ -1,4 +1,8 @@
-"""Slices a tensor that all ranks of a group hold, and puts it together again."""
+"""Slices a tensor that all ranks of a group hold, and puts it together again.
+
+Its size need not divide by the ranks. A tied embedding's gradient does not come through here,
+since each rank already sends only its own rows of it.
+"""
 
 from collections import Counter
 from dataclasses import dataclass

@@ -43,7 +43,10 @@ class Bitsandbytes(Backend):
 
 
 class Triton(Backend):
-    """One kernel quantises; another multiplies, and applies scales, bias and outliers."""
+    """One kernel quantises; another multiplies, and applies scales, bias and outliers.
+
+    The backward pass reads the weights where they lie, with no transposed copy.
+    """
 
     name = "triton"
 
