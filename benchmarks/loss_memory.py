@@ -18,6 +18,7 @@ from torch import nn
 from transformers import AutoModelForCausalLM
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
+from isotrain import Task
 from isotrain.batches.collate import Collator
 from isotrain.data.rows import Row
 from isotrain.loss.choice import model_loss
@@ -87,7 +88,7 @@ def main() -> None:
 
         return work
 
-    works = {"model": work_of(model_loss), "chunked": work_of(ChunkedLoss(model, Head()))}
+    works = {"model": work_of(model_loss), "chunked": work_of(ChunkedLoss(model, Task(), Head()))}
     results = {name: measure(work) for name, work in works.items()}
     seconds = {name: result[2] for name, result in results.items()}
     for _, (name, work) in itertools.product(range(arguments.repeats), works.items()):

@@ -39,17 +39,21 @@ def key_table(rows: Iterable[Entry]) -> Iterator[str]:
 
 
 def group_table(group: str) -> Iterator[str]:
-    members = GROUPS[group].working()
+    installed = GROUPS[group].working().items()
+    members = {name: kind for name, kind in installed if kind.__module__.startswith("isotrain.")}
     owners: dict[Entry, list[str]] = {}
     for name, member in members.items():
         for row in entries(member, f"{group}."):
             if row.key != f"{group}.name":
                 owners.setdefault(row, []).append(f"`{name}`")
     choices = ", ".join(f"`{group}={name}`" for name in members)
-    yield f"Choose with {choices}. The default is `{default_member(group)}`.\n"
-    yield from key_table(
-        row if len(names) == len(members) else only_for(row, names) for row, names in owners.items()
-    )
+    yield f"Choose with {choices}. The default is `{default_member(group)}`."
+    if owners:
+        yield ""
+        yield from key_table(
+            row if len(names) == len(members) else only_for(row, names)
+            for row, names in owners.items()
+        )
 
 
 def only_for(row: Entry, members: list[str]) -> Entry:

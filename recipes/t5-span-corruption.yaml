@@ -1,5 +1,4 @@
 # isotrain train recipe=t5-span-corruption data.train=notes.txt
 # Continues t5-small's pretraining on plain text. Needs a 240 MB download; runs on a CPU.
 defaults: [base/t5]
-data:
-  task: span_corruption
+task: span_corruption

@@ -11,6 +11,7 @@ if TYPE_CHECKING:
     from isotrain.config.options import Mark, option
     from isotrain.config.schema import Config
     from isotrain.config.sections.optimization import Optimizer, Schedule
+    from isotrain.config.sections.task import Task
     from isotrain.context.cost import Memory, RankCost, Traffic
     from isotrain.context.manager import plugins_with
     from isotrain.context.products import MatrixProduct
@@ -63,6 +64,7 @@ __all__ = [
     "Shape",
     "Span",
     "StageTransfer",
+    "Task",
     "Traffic",
     "UserError",
     "check_kernel",
@@ -88,6 +90,7 @@ _HOMES = {
     "config.options": ("Mark", "option"),
     "config.schema": ("Config",),
     "config.sections.optimization": ("Optimizer", "Schedule"),
+    "config.sections.task": ("Task",),
     "data.encoder": ("Encoder",),
     "data.rows": ("IGNORE", "Row"),
     "data.shapes": ("Shape",),

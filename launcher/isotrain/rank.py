@@ -33,7 +33,7 @@ def run_rank(job: Job, place: Place, link: Link) -> Outcome:
     run = Run(
         config,
         job.dir,
-        describe=lambda: describe(model),
+        describe=lambda: describe(model, config.task),
         device=device,
         step=job.done_steps,
         steps=job.agreement.steps,

@@ -51,7 +51,10 @@ def check_model_change(
     def results(model: Any) -> list[Tensor]:
         size = model.config.get_text_config().vocab_size
         ids = torch.arange(3, 45, device=device).view(2, -1) % size
-        loss = model(input_ids=ids, labels=ids, use_cache=False).loss
+        if model.get_output_embeddings() is None:  # its labels are not tokens
+            loss = model(input_ids=ids, use_cache=False).logits.square().mean()
+        else:
+            loss = model(input_ids=ids, labels=ids, use_cache=False).loss
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]
         gradients = torch.autograd.grad(loss, trained, materialize_grads=True)
         return [loss, torch.cat([gradient.flatten() for gradient in gradients])]

@@ -144,13 +144,9 @@ def engine_of(run, summed_loss, around_step):
 def main():
     config = compose(sys.argv[2:])
     workload = Workload.of_config(config, "cuda")
-    description, facts, sizes = (
-        workload.without_weights,
-        workload.facts,
-        workload.description.config,
-    )
+    description, facts = workload.without_weights, workload.facts
     plugins, probe = active_plugins(config, facts, [])[0], probe_model(description)
-    route = choose_attention(probe, sizes, config, facts).route
+    route = choose_attention(probe, description, config, facts).route
     run = Run(config, None, lambda: description, GPU, attention=route, micro_tokens=4096)
     model = transformed_skeleton(run, plugins)
 
@@ -163,7 +159,7 @@ def main():
     assert all(batch.example_lengths for batch in batches)  # numpy cannot read under a fake mode
     watch = Watch({size for parameter in model.parameters() for size in parameter.shape})
     without_a_driver(watch)
-    summed_loss = loss.build_loss(run, plugins, choose_head(probe, config, plugins)[0])
+    summed_loss = loss.build_loss(run, plugins, choose_head(probe, run.task, config, plugins)[0])
     with FakeTensorMode(allow_non_fake_inputs=True):
         onto_the_gpu(model)
         with watch:

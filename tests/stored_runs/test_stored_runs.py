@@ -44,6 +44,15 @@ def test_a_stored_run_exports_and_resumes(stored, tmp_path, monkeypatch):
         )
 
 
+@pytest.mark.parametrize("key", ["task", "data.task"])
+def test_a_stored_run_resumes_under_either_spelling_of_its_task(key, tmp_path, monkeypatch):
+    monkeypatch.chdir(shutil.copytree(HERE / "format-1", tmp_path / "copy"))
+    layout = ["cluster.devices=1", "parallel.tensor=1", "parallel.zero=0"]
+    isotrain.train(["recipe=run/config.yaml", "run.dir=run", f"{key}=causal", *layout])
+    resumed = metrics(Path("run/metrics.jsonl"))
+    assert len(resumed) == 6 and resumed[:3] == metrics(HERE / "format-1/run/metrics.jsonl")
+
+
 def store(folder):
     folder.mkdir()
     os.chdir(folder)

@@ -4,6 +4,7 @@ import re
 from importlib.util import find_spec
 from pathlib import Path
 
+from isotrain import Task
 from isotrain.data.encoder import Encoder
 from isotrain.data.encoding.vocabulary import Vocabulary
 from isotrain.data.findings import Findings
@@ -32,5 +33,5 @@ def tokenizer_for(name):
 
 def encoder_for(tokenizer):
     findings = Findings()
-    settings = Settings("causal", 1 << 16, 1 << 16, len(tokenizer), pack=False)
+    settings = Settings(Task(), 1 << 16, 1 << 16, len(tokenizer), pack=False)
     return Encoder(settings, Vocabulary(tokenizer, [], False), findings, ""), findings

@@ -1,13 +1,14 @@
 """Pads rows into the tensors of one forward pass."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 import torch
 
+from isotrain.config.sections.task import Task
 from isotrain.data.rows import IGNORE, Ints, Row
 from isotrain.models.rotary import switch_length
 
@@ -63,7 +64,7 @@ def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
 @dataclass(frozen=True)
 class Collator:
     pad_id: int
-    encoder_decoder: bool = False
+    task: Task = field(default_factory=Task)
     # Padding on the right cannot reach a decoder's real tokens, and attention is faster with no
     # mask. Experts' balance losses still need one, to leave the padding out.
     mask_padding: bool = False
@@ -72,11 +73,10 @@ class Collator:
     restart_padding: bool = False
 
     @classmethod
-    def for_model(cls, config: Any, pad_id: int = 0, multiple: int = 1) -> "Collator":
-        encoder_decoder = bool(config.is_encoder_decoder)
+    def for_model(cls, config: Any, task: Task, pad_id: int = 0, multiple: int = 1) -> "Collator":
         mask_padding = bool(getattr(config, "output_router_logits", False))
-        restart_padding = not encoder_decoder and switch_length(config) is not None
-        return cls(pad_id, encoder_decoder, mask_padding, multiple, restart_padding)
+        restart_padding = task.aligned and switch_length(config) is not None
+        return cls(pad_id, task, mask_padding, multiple, restart_padding)
 
     def __call__(self, rows: Sequence[Row]) -> MicroBatch:
         real = len(rows)
@@ -91,10 +91,9 @@ class Collator:
             # Restarting positions keeps examples apart, but only if no mask is given.
             positions = [_positions(lengths, width) for lengths in segments]
             inputs["position_ids"] = torch.from_numpy(np.stack(positions))
-        if not packed and (self.encoder_decoder or self.mask_padding):
+        if not packed and (self.mask_padding or not self.task.aligned):
             inputs["attention_mask"] = self._padded([np.ones_like(r.input_ids) for r in rows], 0)
-        counted = labels if self.encoder_decoder else labels[:, 1:]
-        targets = int(np.count_nonzero(counted.numpy() != IGNORE))
+        targets = int(np.count_nonzero(self.task.targets(labels.numpy()) != IGNORE))
         return MicroBatch(inputs, labels, real, targets, segments)
 
     def _padded(self, sequences: Sequence[Ints], fill: int) -> torch.Tensor:

@@ -47,7 +47,7 @@ def main(arguments: list[str]) -> int:
     from isotrain.data.prepare import prepare_data
     from isotrain.models.description import describe
 
-    model = describe(config.model)
+    model = describe(config.model, config.task)
     offered = Plugins(config).hook.data_shapes(config=config)
     shapes = [shape for some in offered for shape in some or ()]
     data = prepare_data(config, model.tokenizer, model.config, shapes)
@@ -64,7 +64,7 @@ def main(arguments: list[str]) -> int:
             else:
                 title = f"{name} row {number}" if name else f"Row {number}"
                 print(f"{title} ({rows.origin(index)})")
-                print(describe_row(row, model.tokenizer, data.task), end="\n\n")
+                print(describe_row(row, model.tokenizer, model.task), end="\n\n")
     print(*data.notes, *describe_counts(data), sep="\n", file=sys.stderr if flags.json else None)
     return 0
 

@@ -42,7 +42,7 @@ def main(arguments: list[str]) -> int:
     from isotrain.training.model import model_plugins
 
     plugins = Plugins(config, model_plugins(config))
-    data = held_out_data(config, stored_description(folder, config.model), plugins)
+    data = held_out_data(config, stored_description(folder, config), plugins)
     for note in dict.fromkeys(data.notes):
         print(note, file=sys.stderr)
     results = evaluate(open_run(folder, config, flags.step), data, plugins)

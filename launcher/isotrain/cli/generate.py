@@ -34,7 +34,7 @@ def main(arguments: list[str]) -> int:
     from isotrain.models.prompts import encode_prompt
     from isotrain.runs.description import stored_description
 
-    description = stored_description(folder, config.model)
+    description = stored_description(folder, config)
     prompts = [encode_prompt(text, flags.system, flags.raw, description, config) for text in texts]
     sampling = Sampling(flags.max_tokens, flags.temperature, flags.top_p or 1.0, flags.seed or 0)
     run = open_run(folder, config, flags.step)

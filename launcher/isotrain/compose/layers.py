@@ -24,6 +24,7 @@ _RIVALS = {
     for pair in (("steps", "epochs"), ("micro_batch", "micro_tokens"))
     for one, other in (pair, pair[::-1])
 }
+_SPELLINGS = {"task.name": "data.task", "data.task": "task.name"}
 
 
 @dataclass(frozen=True)
@@ -77,6 +78,7 @@ class Layers:
                 self.forget(path)
             if path[0] in GROUPS and path[1:] == ("name",):
                 self._switch(path[0], show(setting.value))
+            self._respell(path, setting)
         for path, setting in settings:
             if setting.value == {} and self.is_set(path):
                 continue  # mappings merge
@@ -85,6 +87,12 @@ class Layers:
                 self.remove(_RIVALS[path])
             self.by_path[path] = setting
             self.references.update(references(".".join(path), setting.value))
+
+    def _respell(self, path: KeyPath, setting: Setting) -> None:
+        """Either spelling of a key overrides the other, unless one author gave both."""
+        other = _SPELLINGS.get(".".join(path))
+        if other and self.settings.get(other, setting).by != setting.by:
+            self.remove(tuple(other.split(".")))
 
     def _switch(self, group: str, name: str) -> None:
         """Drop what earlier layers set for the old member, unless it means the same in the new."""

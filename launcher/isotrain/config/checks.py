@@ -12,6 +12,7 @@ def check_combinations(config: Config, doubtful: set[str]) -> list[str]:
     checks: list[tuple[Callable[[Config], Iterable[str]], set[str]]] = [
         (_model, {"model"}),
         (_layout, {"cluster", "parallel"}),
+        (config.task.check, {"task", "data", "model", "train", "parallel"}),
         (config.optimizer.check, {"optimizer", "parallel"}),
         (config.schedule.check, {"optimizer", "schedule"}),
         (check_cluster, {"cluster"}),

@@ -135,6 +135,8 @@ def _shared(config: Config, without_defaults: bool = False) -> dict[str, Any]:
             values[group] = {key: value for key, value in values[group].items() if key in kept}
         elif section.name != default_member(group):
             values[group]["name"] = section.name  # even where the member's class has it as default
+    if set(values["task"]) <= {"name"}:
+        del values["task"]  # `data.task` holds the name, as in runs from before there was a group
     values["plugins"] = {}
     for name, section in (config.plugins or {}).items():
         changed = _shared_fields(section, without_defaults=True)

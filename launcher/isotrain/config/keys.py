@@ -36,7 +36,7 @@ def build_config(
     values: dict[str, Any], problems: list[Problem], keep_absent_plugins: bool = False
 ) -> Config:
     """Return a Config with a default in place of each wrong value, which `problems` names."""
-    kinds = types_of(Config)
+    kinds, values = types_of(Config), _with_task_named_once(values, problems)
     settled: dict[str, Any] = {}
     for name in (name for name in values if name not in kinds):
         problems += [Problem(key, None) for key in _leaves(str(name), values[name])]
@@ -61,11 +61,28 @@ def _leaves(key: str, value: Any) -> list[str]:
     return [key]
 
 
+def _with_task_named_once(values: dict[str, Any], problems: list[Problem]) -> dict[str, Any]:
+    """Move `data.task`, the older spelling, to `task.name`."""
+    data, task = values.get("data"), _as_section(values.get("task"))
+    if not isinstance(data, dict) or (older := show(data.get("task", "auto"))) == "auto":
+        return values
+    if (name := show(task.get("name", "auto"))) not in ("auto", older):
+        text = f"task={name} contradicts data.task={older}, its older spelling. Remove one."
+        problems.append(Problem("data.task", text))
+    task = task | {"name": older if name == "auto" else name}
+    return values | {"data": data | {"task": "auto"}, "task": task}
+
+
+def _as_section(given: Any) -> dict[str, Any]:
+    """A group may be given as its member's name alone."""
+    if isinstance(given, dict):
+        return given
+    return {"name": given} if given or given == "" else {}
+
+
 def _build_member(group: str, given: Any, problems: list[Problem]) -> Any:
     members = GROUPS[group]
-    given = {"name": given} if isinstance(given, str) else given or {}
-    if not isinstance(given, dict):
-        given = {"name": given}
+    given = _as_section(given)
     name = show(given.get("name", default_member(group)))
     if name not in members:
         problems.append(

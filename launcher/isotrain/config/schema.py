@@ -1,6 +1,6 @@
 """The whole config, as frozen dataclasses."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from isotrain.config.options import Mark, option
@@ -9,6 +9,7 @@ from isotrain.config.sections.cluster import ClusterConfig
 from isotrain.config.sections.data import DataConfig
 from isotrain.config.sections.model import ModelConfig
 from isotrain.config.sections.optimization import Optimizer, Schedule
+from isotrain.config.sections.task import Task
 from isotrain.config.sections.training import (
     CheckpointConfig,
     EvalConfig,
@@ -18,6 +19,7 @@ from isotrain.config.sections.training import (
 )
 
 GROUPS = {
+    "task": Registry("task", Task),
     "optimizer": Registry("optimizer", Optimizer),
     "schedule": Registry("schedule", Schedule),
     "cluster": Registry("cluster", ClusterConfig),
@@ -28,6 +30,7 @@ GROUPS = {
 class Config:
     model: ModelConfig = field(default_factory=ModelConfig)
     data: DataConfig = field(default_factory=DataConfig)
+    task: Task = field(default_factory=lambda: GROUPS["task"]["auto"]())
     train: TrainConfig = field(default_factory=TrainConfig)
     optimizer: Optimizer = field(default_factory=lambda: GROUPS["optimizer"]["adamw"]())
     schedule: Schedule = field(default_factory=lambda: GROUPS["schedule"]["cosine"]())
@@ -39,6 +42,13 @@ class Config:
     plugins: Any = None
     deepspeed: dict[str, Any] = option({}, "Settings passed to DeepSpeed.", mark=Mark.LAYOUT)
     deepspeed_file: str | None = option(None, "A DeepSpeed JSON file.", mark=Mark.LAYOUT)
+
+    def __post_init__(self) -> None:
+        """`data.task` is the older spelling of `task.name`. It decides where that is `auto`."""
+        if self.task.name != "auto":
+            object.__setattr__(self, "data", replace(self.data, task=self.task.name))
+        elif (name := self.data.task) != "auto":
+            object.__setattr__(self, "task", GROUPS["task"][name](name=name))
 
     @property
     def data_parallel(self) -> int:

@@ -14,6 +14,7 @@ import torch
 from isotrain.attention.routing import Forward, with_boundaries
 from isotrain.batches.collate import Collator, MicroBatch
 from isotrain.config.schema import Config
+from isotrain.config.sections.task import Task
 from isotrain.data.rows import PreparedData, Row
 from isotrain.grid import Grid
 from isotrain.job import AttentionRoute
@@ -80,6 +81,10 @@ class Run:
     def tokenizer(self) -> Any:
         return self.description.tokenizer
 
+    @property
+    def task(self) -> Task:
+        return self.description.task
+
     @cached_property
     def weights(self) -> InitialWeights:
         return InitialWeights(self.description, self.config.train.seed)
@@ -95,6 +100,7 @@ class Run:
         by_position = parallel.sequence and self.purpose in ("train", "plan")
         return Collator.for_model(
             self.description.config,
+            self.task,
             pad_id=self.data.pad_id if self.data else 0,
             multiple=parallel.tensor if by_position else 1,
         )

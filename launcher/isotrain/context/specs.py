@@ -157,7 +157,7 @@ def compute_loss(logits: torch.Tensor, batch: MicroBatch, run: Run) -> torch.Ten
 
 @hookspec(firstresult=True)
 def loss_denominator(rows: int, tokens: int, run: Run) -> float | None:
-    """Return what a global batch's summed loss is divided by. Default: its labelled tokens."""
+    """Return what a global batch's summed loss is divided by. Default: the task decides."""
 
 
 @hookspec

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from isotrain.config.sections.task import Task
 from isotrain.data.rows import IGNORE, PreparedData, Row
 from isotrain.quantities import counted
 
@@ -14,11 +15,12 @@ from isotrain.quantities import counted
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def describe_row(row: Row, tokenizer: Any, task: str) -> str:
-    if task != "causal":
-        target = row.labels[row.labels != IGNORE].tolist()
+def describe_row(row: Row, tokenizer: Any, task: Task) -> str:
+    if not task.aligned:
+        labels = row.labels[row.labels != IGNORE].tolist()
+        target = _decoded(labels, tokenizer if task.generates else None)
         source = _decoded(row.input_ids.tolist(), tokenizer)
-        return f"input:  {source}\ntarget: ⟦{_decoded(target, tokenizer)}⟧"
+        return f"input:  {source}\ntarget: ⟦{target}⟧"
     ends = np.cumsum(row.segments[:-1], dtype=np.int64)
     examples = zip(np.split(row.input_ids, ends), np.split(row.labels, ends), strict=True)
     return "\n--- next example in this row ---\n".join(

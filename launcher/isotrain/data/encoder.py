@@ -36,7 +36,7 @@ class Encoder:
 
     @property
     def encoder_decoder(self) -> bool:
-        return self._settings.task != "causal"
+        return self._settings.task.encoder_decoder
 
     @property
     def has_chat_template(self) -> bool:

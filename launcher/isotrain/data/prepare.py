@@ -16,7 +16,13 @@ from isotrain.data.cache import Facts, cached, digest_of
 from isotrain.data.encoding.vocabulary import Vocabulary, tokenizer_identity
 from isotrain.data.report import Tokenized, event_counts, mixture_note, source_notes
 from isotrain.data.rows import PreparedData, Rows
-from isotrain.data.settings import Settings, settle_pad_id, settle_seq_len, settle_task, text_config
+from isotrain.data.settings import (
+    Settings,
+    refuse_unusable_options,
+    settle_pad_id,
+    settle_seq_len,
+    text_config,
+)
 from isotrain.data.shapes import Shape, shape_identity
 from isotrain.data.sources import Source, Sources, find_sources
 from isotrain.data.span_corruption import CorruptedRows, Noise, noise_for
@@ -41,28 +47,30 @@ def prepare_data(
 ) -> PreparedData:
     data = config.data
     sources = find_sources(data, config.model.first_rules)
-    known_shapes = (*shapes, *BUILTIN_SHAPES)
-    undecided = data.task == "auto" and getattr(model_config, "is_encoder_decoder", False)
-    is_text = undecided and starts_with_text(sources.train[0], known_shapes)
-    task = settle_task(data, model_config, is_text)
+    own_shapes = config.task.shapes()
+    known_shapes = (*shapes, *(own_shapes or BUILTIN_SHAPES))
+    task = config.task.settled(
+        model_config, lambda: starts_with_text(sources.train[0], known_shapes)
+    )
+    refuse_unusable_options(data, task)
     seq_len, notes = settle_seq_len(data, model_config, tokenizer)
     added = tokens_to_add(config.model.add_tokens)
     vocabulary = None
     if tokenizer is not None:
         vocabulary = Vocabulary(tokenizer, added, data.parse_special_tokens)
-    noise = noise_for(data, vocabulary, seq_len) if task == "span_corruption" else None
+    noise = noise_for(data, vocabulary, seq_len) if task.corrupts else None
     text_length = noise.text_length(seq_len) if noise else seq_len
     sizes = (seq_len, text_length, text_config(model_config).vocab_size)
     first_rules = config.model.first_rules
     settings = Settings(task, *sizes, data.pack, first_rules, ignored_columns(data.ignore_columns))
-    keyed = asdict(settings)
+    keyed = asdict(settings) | {"task": task.name}
     if first_rules:  # its caches were made before there were these
         del keyed["first_rules"], keyed["ignored_columns"]
     recipe = [
         [tokenizer_identity(tokenizer), added, data.parse_special_tokens],
-        # Packing comes later; only a plugin's shape can be refused for it.
-        {**keyed, "pack": data.pack and bool(shapes)},
-        [shape_identity(shape) for shape in shapes],
+        # Packing comes later; only a third party's shape can be refused for it.
+        {**keyed, "pack": data.pack and bool(shapes or own_shapes)},
+        [shape_identity(shape) for shape in (*shapes, *own_shapes)],
         [version(package) for package in ("isotrain", "tokenizers", "transformers")],
     ]
 
@@ -91,7 +99,7 @@ def prepare_data(
     return PreparedData(
         train=train.rows,
         eval={name: one.rows for name, one in held_out.items()},
-        task=task,
+        task=task.name,
         seq_len=seq_len,
         longest=max(one.longest for one in sets),
         segmented=any(one.facts["segmented"] for one in sets),
@@ -130,7 +138,7 @@ def _tokenize(
     digests = [file.digest() for file in source.inputs]
 
     def build(folder: Path) -> Facts:
-        with StoreWriter(folder, tokens, decoder=settings.task == "causal") as writer:
+        with StoreWriter(folder, tokens, decoder=settings.task.aligned) as writer:
             findings = SourceTokenizer(source, shapes, settings, vocabulary, writer).run()
         # Tokens of other content must never be kept under this key.
         if [file.digest() for file in source.inputs] != digests:

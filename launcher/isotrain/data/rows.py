@@ -15,8 +15,8 @@ Ints = NDArray[np.int64]
 class Row:
     """One row of a batch.
 
-    For a decoder, `labels` lines up with `input_ids` and the loss shifts it, so the first label
-    of each example is never a target. For an encoder-decoder it is the decoder's target.
+    Where the task is `aligned`, `labels` lines up with `input_ids` and the loss shifts it, so the
+    first label of each example is never a target. Otherwise it stands alone, as a translation does.
     """
 
     input_ids: Ints

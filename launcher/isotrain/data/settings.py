@@ -1,9 +1,10 @@
-"""Settles the task and the row length from the config and the model."""
+"""Settles the row length and the padding, and refuses data options that the task cannot use."""
 
 from dataclasses import dataclass
 from typing import Any
 
 from isotrain.config.sections.data import DataConfig
+from isotrain.config.sections.task import Task
 from isotrain.errors import UserError
 
 _DEFAULT_SEQ_LEN = 1024
@@ -15,7 +16,7 @@ _COMPUTED_POSITIONS = ("rope_parameters", "rope_theta", "relative_attention_num_
 class Settings:
     """All that decides a record's tokens, besides the record and the tokenizer."""
 
-    task: str
+    task: Task
     seq_len: int
     text_length: int  # tokens in a stored example: seq_len, or more before span corruption
     vocab_size: int
@@ -29,37 +30,20 @@ def text_config(model_config: Any) -> Any:
     return getattr(model_config, "text_config", None) or model_config
 
 
-def settle_task(data: DataConfig, model_config: Any, first_is_text: bool) -> str:
-    encoder_decoder = bool(getattr(model_config, "is_encoder_decoder", False))
-    task: str = data.task
-    if task == "auto":
-        task = (
-            "causal" if not encoder_decoder else "span_corruption" if first_is_text else "seq2seq"
-        )
+def refuse_unusable_options(data: DataConfig, task: Task) -> None:
     mistakes = []
-    if task == "causal" and encoder_decoder:
+    if data.pack and not task.aligned:
         mistakes.append(
-            "data.task=causal needs a decoder, and this model is an encoder-decoder. "
-            "Use data.task=seq2seq or data.task=span_corruption."
-        )
-    if task != "causal" and not encoder_decoder:
-        mistakes.append(
-            f"data.task={task} needs an encoder-decoder such as T5, and this model is a decoder. "
-            "Use data.task=causal, which also trains on source and target."
-        )
-    if data.pack and encoder_decoder:
-        mistakes.append(
-            "data.pack=true does not work with an encoder-decoder, whose packed examples would "
+            f"data.pack=true does not work with task={task.name}, whose packed examples would "
             "attend to each other. Use data.pack=false."
         )
     for key in ("noise_density", "noise_span"):
-        if task != "span_corruption" and getattr(data, key) != getattr(DataConfig(), key):
+        if not task.corrupts and getattr(data, key) != getattr(DataConfig(), key):
             mistakes.append(
-                f"data.{key} is for span corruption, and the task is {task}. Remove it."
+                f"data.{key} is for span corruption, and the task is {task.name}. Remove it."
             )
     if mistakes:
         raise UserError(*mistakes)
-    return task
 
 
 def settle_seq_len(data: DataConfig, model_config: Any, tokenizer: Any) -> tuple[int, list[str]]:

@@ -122,16 +122,10 @@ class SourceTokenizer:
     def _admit(self, shape: Shape, name: str) -> None:
         """Refuse a file whose shape the task or the tokenizer cannot take."""
         task = self._settings.task
-        if shape is TEXT and task == "seq2seq":
-            raise UserError(
-                f'{name} is plain text, and sequence to sequence needs "source" and "target". '
-                "data.task=span_corruption trains on plain text."
-            )
-        if task == "span_corruption" and shape is not TEXT and shape is not TOKEN_IDS:
-            raise UserError(
-                f"{name} has the shape {shape.name}, and span corruption needs plain text. "
-                "Use data.task=seq2seq, or choose one column with data.columns.text=NAME."
-            )
+        task.check_shape(shape, name)
+        if shape is TEXT and (own := task.shapes()):
+            kinds = "; ".join(" + ".join(one.columns) for one in own)
+            raise UserError(f"{name} is plain text. task={task.name} needs records of {kinds}.")
         if shape is TEXT:
             try:
                 self._encoder.tokens("")
@@ -143,8 +137,8 @@ class SourceTokenizer:
         vocabulary, findings = self._vocabulary, self._findings
         assert vocabulary is not None
         size = self._settings.text_length
-        causal = self._settings.task == "causal"
-        before, after = (vocabulary.input_frame[0], vocabulary.ending) if causal else ([], [])
+        aligned = self._settings.task.aligned
+        before, after = (vocabulary.input_frame[0], vocabulary.ending) if aligned else ([], [])
         findings.stop_ids.update(vocabulary.ending[-1:])
         frame = np.array([*before, *after], np.int64)
         held, held_place = np.empty(0, np.int64), (0, 1)  # These tokens begin the next example.
@@ -175,7 +169,7 @@ class SourceTokenizer:
     def _write_record(self, shape: Shape, record: Record, place: tuple[int, int]) -> None:
         try:
             examples = [self._checked(example) for example in self._encode(shape, record)]
-            if len(examples) > 1 and (self._settings.pack or self._encoder.encoder_decoder):
+            if len(examples) > 1 and (self._settings.pack or not self._settings.task.aligned):
                 raise UserError(
                     f"the shape {shape.name} keeps several examples in one row, which "
                     "needs a decoder and data.pack=false."
@@ -200,7 +194,7 @@ class SourceTokenizer:
             if isinstance(error, IsotrainError) or shape in BUILTIN_SHAPES:
                 raise
             raise PluginError(
-                f"The data shape {shape.name}, from a plugin's data_shapes hook, failed on "
+                f"The data shape {shape.name}, from a plugin or a task, failed on "
                 f"{self._where(self._findings.place)}: {type(error).__name__}: {error}"
             ) from error
 
@@ -209,13 +203,12 @@ class SourceTokenizer:
         if not len(input_ids) or not len(labels):
             raise UserError(f"this record has no {'labels' if len(input_ids) else 'input tokens'}.")
         task, limit = self._settings.task, self._settings.text_length
-        if task == "causal" and len(labels) != len(input_ids):
+        if task.aligned and len(labels) != len(input_ids):
             raise UserError(
                 f'"labels" has {len(labels)} values, and "input_ids" has {len(input_ids)}. For a '
                 f"decoder they line up, unshifted, with {IGNORE} where nothing is trained."
             )
-        if task == "span_corruption" and not np.array_equal(labels, input_ids):
-            raise UserError('span corruption makes its own "labels". Use data.task=seq2seq.')
+        task.check_example(example)
         for column, ids in (("input_ids", input_ids), ("labels", labels[labels != IGNORE])):
             self._check_range(ids, column)
         if max(len(input_ids), len(labels)) <= limit:
@@ -238,9 +231,10 @@ class SourceTokenizer:
             print(f"Tokenizing {self._where(place)}", file=sys.stderr, flush=True)
             self._next_progress = time.monotonic() + _PROGRESS_SECONDS
         if self._vocabulary and (unknown := self._vocabulary.unknown) is not None:
-            found = np.count_nonzero(example.input_ids == unknown)
-            if self._settings.task == "seq2seq":
-                found += np.count_nonzero(example.labels == unknown)
+            input_ids, labels = example.input_ids, example.labels
+            found = np.count_nonzero(input_ids == unknown)
+            if self._settings.task.encoder_decoder and not np.array_equal(input_ids, labels):
+                found += np.count_nonzero(labels == unknown)
             self._findings.count("unknown_tokens", int(found), place)
 
 

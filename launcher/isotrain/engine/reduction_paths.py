@@ -8,14 +8,19 @@ from deepspeed.runtime.zero.leaf_module_config import DEFAULT_LEAF_MODULE_CLASSE
 from torch import nn
 
 from isotrain.config.schema import Config
+from isotrain.config.sections.task import Task
 from isotrain.context.manager import Plugins
+from isotrain.models.description import ModelDescription
+from isotrain.models.miniature import trial_inputs
 
 _LENGTHS = (2, 2, 2, 16)  # short rows reach few experts, and a long one reaches many
 
 
-def check_paths(probe: Any, model_config: Any, config: Config, plugins: Plugins) -> list[str]:
+def check_paths(
+    probe: Any, description: ModelDescription, config: Config, plugins: Plugins
+) -> list[str]:
     """`probe` is a small copy of the model, or None."""
-    stage = config.parallel.zero
+    stage, model_config = config.parallel.zero, description.config
     taken_over = plugins.declare("REDUCES_GRADIENTS")
     if stage == 0 or config.data_parallel == 1 or (stage < 3 and taken_over):
         return []
@@ -24,14 +29,14 @@ def check_paths(probe: Any, model_config: Any, config: Config, plugins: Plugins)
     for key, value in model_config.get_text_config().to_dict().items():
         if key.endswith("layerdrop") and value:
             return [f"{needs}, and {key}={value} skips layers. Use model.config.{key}=0, {fix}."]
-    if probe is not None and len(_paths(probe, stage)) > 1:
+    if probe is not None and len(_paths(probe, description.task, stage)) > 1:
         return [
             f"{needs}, and this {model_config.model_type} model picks them by token. Use {fix}."
         ]
     return []
 
 
-def _paths(model: Any, stage: int) -> set[tuple[int, ...]]:
+def _paths(model: Any, task: Task, stage: int) -> set[tuple[int, ...]]:
     """The different orders in which some rows call the modules that this stage watches."""
     paths, called = set(), []
     size = model.config.get_text_config().vocab_size
@@ -40,7 +45,7 @@ def _paths(model: Any, stage: int) -> set[tuple[int, ...]]:
             hooks.enter_context(module.register_forward_pre_hook(lambda m, _: called.append(id(m))))
         for number, length in enumerate(_LENGTHS):
             ids = (torch.arange(length)[None] + 3 + 11 * number) % size
-            model(input_ids=ids, labels=ids, use_cache=False)
+            model(**trial_inputs(task, ids))
             paths.add(tuple(called))
             called.clear()
     return paths

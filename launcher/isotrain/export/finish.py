@@ -33,5 +33,5 @@ def _sample(run: Run, text: str, seq_len: int) -> str:
     # A model has learnt nothing about positions past the length that it was trained at.
     most = max(1, min(_SAMPLE_TOKENS, seq_len - len(prompt.ids)))
     answer = generate(run, prompt, Sampling(most, temperature=0.7, seed=run.config.train.seed))
-    replies = run.tokenizer.chat_template or run.description.config.is_encoder_decoder
+    replies = run.tokenizer.chat_template or not prompt.context
     return text + ("\n" if replies else "") + answer.text

@@ -77,7 +77,7 @@ def _attention(run: Run, data: PreparedData, probe: Any) -> AttentionRoute:
         return "mask"
     description = run.description
     facts = model_facts(run.config, description, build_skeleton(description), device_type())
-    chosen = choose_attention(probe, description.config, run.config, facts)
+    chosen = choose_attention(probe, description, run.config, facts)
     if problems := chosen.problems(description.config.model_type, segmented=True):
         raise UserError(*problems)
     return "mask" if chosen.route != "flash" and reader_of_masks(run.model) else chosen.route
@@ -99,7 +99,8 @@ def evaluate(run: Run, data: PreparedData, plugins: Plugins) -> dict[str, Any]:
     micro_batch = asked if isinstance(asked, int) else 1
     metrics = evaluation.evaluate(run, plugins, data.eval, micro_batch, summed_loss)
     results = {"step": run.step, **metrics}
-    if not plugins.implementers("compute_loss") and not plugins.implementers("loss_denominator"):
+    changed = plugins.implementers("compute_loss") or plugins.implementers("loss_denominator")
+    if run.task.has_perplexity and not changed:
         mean = metrics["eval_loss"]
         results["perplexity"] = math.inf if mean > 700 else math.exp(mean)
     return results

@@ -35,9 +35,8 @@ def generate(run: Run, prompt: Prompt, sampling: Sampling) -> Answer:
         input_ids=ids, attention_mask=torch.ones_like(ids), generation_config=settings
     )[0].tolist()
 
-    seq2seq = run.description.config.is_encoder_decoder
-    context = [] if seq2seq else prompt.ids
-    new = output[1 if seq2seq else len(context) :]
+    context = prompt.context
+    new = output[len(context) or 1 :]  # without a context, the output opens with a start token
     stops = settings.eos_token_id
     if new[-1] in ([stops] if isinstance(stops, int) else stops or []):
         return Answer(_text(context, new[:-1], run.tokenizer), new, "stop_token")

@@ -45,7 +45,7 @@ def _exported(folder: Path, config: Config) -> Run:
     run = Run(
         config,
         folder,
-        describe=lambda: stored_description(folder, config.model),
+        describe=lambda: stored_description(folder, config),
         device=ready(torch.device("cuda" if torch.cuda.is_available() else "cpu")),
         purpose="use",
         step=read_summary(folder)["model_step"],

@@ -13,6 +13,7 @@ from isotrain.context.run import Run
 from isotrain.errors import UserError
 from isotrain.loss.chunked import ChunkedLoss, labelled_loss, obstacle, takes_any_positions
 from isotrain.loss.cross_entropy import Head
+from isotrain.loss.task_loss import task_loss
 
 # Takes the callable that runs the model (it may be an engine around it), and a micro-batch.
 Loss = Callable[[Callable[..., Any], MicroBatch], torch.Tensor]
@@ -27,25 +28,28 @@ def build_loss(run: Run, plugins: Plugins, head: dict[str, float] | None) -> Los
 
 
 def _choose_loss(run: Run, plugins: Plugins, head: dict[str, float] | None) -> Loss:
+    if run.task.has_own_loss:
+        run.state(_STATE)["used"] = "task"
+        return partial(task_loss, run)
     if plugins.implementers("compute_loss"):
         run.state(_STATE)["used"] = "plugin"
         return _PluginLoss(run, plugins)
     if head is None:
         return model_loss
     if reason := obstacle(run.model):
-        asked = run.config.train.loss
-        if asked == "auto" and not head["auxiliary"] and takes_any_positions(run.model):
+        may_select = run.config.train.loss == "auto" and run.task.aligned
+        if may_select and not head["auxiliary"] and takes_any_positions(run.model):
             run.state(_STATE)["used"] = "labelled"
             return partial(labelled_loss, run.model)
         return _fall_back(run, reason)
     run.state(_STATE)["used"] = "chunked"
-    chunked = ChunkedLoss(run.model, Head(**head), plugins.hook.matrix_product(run=run))
+    chunked = ChunkedLoss(run.model, run.task, Head(**head), plugins.hook.matrix_product(run=run))
     # A plan's tensors have no values to check.
     return chunked if run.purpose == "plan" else _CheckedOnce(run, chunked)
 
 
 def loss_used(run: Run) -> str:
-    """The loss that this rank computes: `chunked`, `labelled`, `model` or `plugin`."""
+    """The loss that this rank computes: `chunked`, `labelled`, `model`, `task` or `plugin`."""
     return str(run.state(_STATE).get("used", "model"))
 
 
@@ -111,9 +115,7 @@ class _PluginLoss:
     plugins: Plugins
 
     def __call__(self, forward: Callable[..., Any], batch: MicroBatch) -> torch.Tensor:
-        # An encoder-decoder makes its decoder's input from the labels.
-        labels = {"labels": batch.labels} if self.run.collator.encoder_decoder else {}
-        logits = forward(**batch.inputs, **labels, use_cache=False).logits
+        logits = self.run.task.logits(forward, batch)
         if batch.rows == 0:
             self.plugins.hook.compute_loss(logits=logits, batch=batch, run=self.run)
             return logits.float().mean() * 0

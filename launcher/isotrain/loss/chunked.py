@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from isotrain.batches.collate import MicroBatch
+from isotrain.config.sections.task import Task
 from isotrain.context.products import MatrixProduct
 from isotrain.data.rows import IGNORE
 from isotrain.loss.cross_entropy import Head, summed_cross_entropy
@@ -34,7 +35,7 @@ def obstacle(model: Any) -> str | None:
 
 def takes_any_positions(model: Any) -> bool:
     """Whether `labelled_loss` suits this decoder: no third party has a hand in its output."""
-    if _around_the_layer(model) or model.config.is_encoder_decoder:
+    if _around_the_layer(model):
         return False
     known = known_packages()
     return all(
@@ -62,6 +63,7 @@ def labelled_loss(model: Any, forward: Callable[..., Any], batch: MicroBatch) ->
 @dataclass(frozen=True)
 class ChunkedLoss:
     model: Any
+    task: Task
     head: Head
     multiply: MatrixProduct | None = None
 
@@ -92,10 +94,10 @@ class ChunkedLoss:
     ) -> tuple[Tensor, Tensor | None]:
         """The summed loss, and what the model made of the decoy."""
         layer, inputs, targets = self.model.get_output_embeddings(), batch.inputs, batch.labels
-        if self.model.config.is_encoder_decoder:
-            inputs = {**inputs, "decoder_input_ids": self._decoder_inputs(targets)}
-        else:
+        if self.task.aligned:
             targets = F.pad(targets[:, 1:], (0, 1), value=IGNORE)
+        else:
+            inputs = {**inputs, "decoder_input_ids": self._decoder_inputs(targets)}
         losses: list[Tensor] = []
 
         # ZeRO-3 holds the whole weight only inside the layer's own forward pass.

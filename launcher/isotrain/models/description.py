@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +12,6 @@ from transformers import (
     AutoConfig,
     AutoModelForCausalLM,
     AutoModelForMultimodalLM,
-    AutoModelForSeq2SeqLM,
     PretrainedConfig,
 )
 from transformers.models.auto.modeling_auto import (
@@ -19,7 +19,9 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
 )
 
+from isotrain.config.schema import Config
 from isotrain.config.sections.model import ModelConfig
+from isotrain.config.sections.task import Task
 from isotrain.config.suggest import did_you_mean
 from isotrain.errors import UserError
 from isotrain.models.hub import pinned
@@ -32,21 +34,29 @@ class ModelDescription:
     options: ModelConfig
     config: Any  # a PretrainedConfig, with the overrides applied
     tokenizer: Any  # None for a folder that has none
+    chosen_task: Task | None = None  # as in the config; None stands for `auto`
+
+    @cached_property
+    def task(self) -> Task:
+        """`auto` is settled without the data, which changes nothing that concerns the model."""
+        return (self.chosen_task or Config().task).settled(self.config, lambda: False)
 
     @property
     def auto_class(self) -> Any:
-        return _auto_class(self.config, self.options)
+        return self.task.model_class() or _causal_class(self.config, self.options)
 
 
-def describe(options: ModelConfig, *, with_tokenizer: bool = True) -> ModelDescription:
+def describe(
+    options: ModelConfig, task: Task | None = None, *, with_tokenizer: bool = True
+) -> ModelDescription:
     """Without the tokenizer, the vocabulary is that of the model's config."""
     options = pinned(options)
     config = _stored_config(options) if options.name else _new_config(options)
-    _refuse_untrainable(config, options)
+    _refuse_untrainable(ModelDescription(options, config, None, task))
     tokenizer = load_tokenizer(options) if with_tokenizer else None
     if tokenizer is not None:
         _fit_to_tokenizer(config, tokenizer, options)
-    return ModelDescription(options, config, tokenizer)
+    return ModelDescription(options, config, tokenizer, task)
 
 
 def _new_config(options: ModelConfig) -> Any:
@@ -107,13 +117,19 @@ def _stored_config(options: ModelConfig) -> Any:
     return config
 
 
-def _refuse_untrainable(config: Any, options: ModelConfig) -> None:
-    name = options.name or config.model_type
+def _refuse_untrainable(description: ModelDescription) -> None:
+    config, task = description.config, description.task
+    name = description.options.name or config.model_type
     if getattr(config, "quantization_config", None):
         raise UserError(f"{name} is stored quantised. Use its floating-point original.")
-    if type(config) in _auto_class(config, options)._model_mapping or hasattr(config, "auto_map"):
+    if type(config) in description.auto_class._model_mapping or hasattr(config, "auto_map"):
         return
-    if config.is_encoder_decoder:
+    if not task.generates:
+        raise UserError(
+            f"task={task.name} needs an {description.auto_class.__name__}, and transformers has "
+            f"none for {name}, a {config.model_type} model. Use another model."
+        )
+    if task.encoder_decoder:
         cause = "whose encoder does not read text"
     else:
         cause = "for which transformers has no class that continues a text"
@@ -123,10 +139,8 @@ def _refuse_untrainable(config: Any, options: ModelConfig) -> None:
     )
 
 
-def _auto_class(config: Any, options: ModelConfig) -> Any:
+def _causal_class(config: Any, options: ModelConfig) -> Any:
     """The one that holds all that the model's files do."""
-    if config.is_encoder_decoder:
-        return AutoModelForSeq2SeqLM
     whole = MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(config.model_type)
     text_only = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
     own_code = options.trust_remote_code and hasattr(config, "auto_map")

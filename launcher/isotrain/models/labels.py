@@ -12,9 +12,7 @@ _MARK = "_isotrain_shifts_labels"
 
 @torch.no_grad()
 def needs_shifted_labels(model: Any) -> bool:
-    """Whether a small model's own loss would teach it to repeat its input."""
-    if model.config.is_encoder_decoder:
-        return False
+    """Whether a small decoder's own loss would teach it to repeat its input."""
     ids = torch.arange(3, 10)[None] % model.config.get_text_config().vocab_size
     output = model(input_ids=ids, labels=ids, use_cache=False)
     return bool(torch.isclose(output.loss, F.cross_entropy(output.logits[0], ids[0]), rtol=1e-5))

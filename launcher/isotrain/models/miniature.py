@@ -10,6 +10,8 @@ import torch
 from transformers.utils import logging
 
 from isotrain.config.merging import merged
+from isotrain.config.sections.task import Task
+from isotrain.data.rows import Row
 from isotrain.models.description import ModelDescription
 from isotrain.models.holding import Holding, hold_whole
 from isotrain.models.overrides import Values
@@ -59,7 +61,7 @@ def miniature(
         try:
             model = build_skeleton(with_sizes(description, merged(lengths, sizes)))
             if (count := sum(p.numel() for p in model.parameters() if p.requires_grad)) <= most:
-                _fill_and_try(model, values or _zeros)
+                _fill_and_try(model, description.task, values or _zeros)
                 return Miniature(model, sizes)
             causes.append(f"it still has {count / 1e6:,.0f}M parameters")
         except Exception as error:  # a model's own code may raise anything on sizes it dislikes
@@ -68,12 +70,18 @@ def miniature(
     return causes[0]
 
 
+def trial_inputs(task: Task, ids: torch.Tensor) -> dict[str, Any]:
+    """Arguments with which a model returns its own loss on these rows of tokens."""
+    labels = [torch.as_tensor(task.trial_row(Row(row, row)).labels) for row in ids.numpy()]
+    return {"input_ids": ids, "labels": torch.stack(labels), "use_cache": False}
+
+
 def _zeros(model: Any, holding: Holding) -> torch.Tensor:
     return torch.zeros(holding.shape)
 
 
 @torch.no_grad()
-def _fill_and_try(model: Any, values: Callable[[Any, Holding], torch.Tensor]) -> None:
+def _fill_and_try(model: Any, task: Task, values: Callable[[Any, Holding], torch.Tensor]) -> None:
     # Zeros in a frozen table, such as RoFormer's positions, would hide a split that loses it.
     towers = {p for module in model.modules() if in_tower(module) for p in module.parameters()}
     used = [
@@ -89,6 +97,5 @@ def _fill_and_try(model: Any, values: Callable[[Any, Holding], torch.Tensor]) ->
         torch.utils.swap_tensors(frozen, zeros)
     if model.config._attn_implementation not in ("sdpa", "eager"):  # the others need a GPU
         model.set_attn_implementation("sdpa" if model._supports_sdpa else "eager")
-    ids = torch.ones(1, 4, dtype=torch.long)
     # Some models, such as BigBird, change themselves in their first pass.
-    copy.deepcopy(model.eval())(input_ids=ids, labels=ids, use_cache=False)
+    copy.deepcopy(model.eval())(**trial_inputs(task, torch.ones(1, 4, dtype=torch.long)))

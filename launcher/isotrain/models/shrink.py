@@ -91,7 +91,7 @@ def with_sizes(description: ModelDescription, sizes: Values) -> ModelDescription
     """The model at these sizes. Its weights are random, since the stored ones would not fit."""
     config = overridden(description.config, description.config.to_dict(), sizes)
     options = replace(description.options, pretrained=False)
-    return ModelDescription(options, config, description.tokenizer)
+    return replace(description, options=options, config=config)
 
 
 def _kind(key: str) -> str | None:

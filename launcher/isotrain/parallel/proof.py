@@ -17,7 +17,7 @@ from isotrain.errors import UserError
 from isotrain.grid import Grid
 from isotrain.models.description import ModelDescription
 from isotrain.models.holding import Holding
-from isotrain.models.miniature import miniature
+from isotrain.models.miniature import miniature, trial_inputs
 from isotrain.models.shrink import LENGTH
 from isotrain.parallel.collectives import SEQUENCE, Peers
 from isotrain.parallel.cut import Split, add_up_partial_gradients, cut_model
@@ -54,7 +54,7 @@ def make_probe(
         return None
     tokens = small.model.config.get_text_config().vocab_size
     ids = torch.randint(tokens, (2, (LENGTH // tensor + 2) * tensor), generator=generator)
-    inputs = {"input_ids": ids, "labels": ids, "use_cache": False}
+    inputs = trial_inputs(description.task, ids)
     try:
         whole = copy.deepcopy(small.model)
         whole(**inputs).loss.backward()

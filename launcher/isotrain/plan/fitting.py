@@ -125,7 +125,7 @@ def confirm_fit(job: Job, run: Run, plugins: Plugins, link: Link) -> Job:
     notes += [f"{key}=auto is {value}." for key, value in shown(fitting.choices[choice]).items()]
     if leaves_rows_open(config):
         size = f"{rows}, for rows of up to {job.data.longest:,} tokens"
-        if not job.facts.encoder_decoder:  # the lengths of its targets are not known ahead
+        if run.task.aligned:  # otherwise the lengths of the labels are not known ahead
             run.micro_tokens = rows * job.data.longest
             size += f". Shorter rows share those {run.micro_tokens:,} tokens"
         notes.append(f"train.micro_batch=auto is {size}.")

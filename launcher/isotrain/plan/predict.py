@@ -208,13 +208,15 @@ class Planner:
         config, plugins = layout.config, layout.plugins
         key = tuple(plugins.implementers("compute_loss"))
         if key not in self._heads:
-            self._heads[key] = choose_head(self._probe, config, plugins)[0]
+            self._heads[key] = choose_head(
+                self._probe, self.workload.description.task, config, plugins
+            )[0]
         return self._heads[key]
 
     def _attention(self, config: Config) -> AttentionRoute:
         if self._route is None:
             description, facts = self.workload.description, self.workload.facts
-            self._route = choose_attention(self._probe, description.config, config, facts).route
+            self._route = choose_attention(self._probe, description, config, facts).route
         return self._route
 
     @cached_property

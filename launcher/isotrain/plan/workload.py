@@ -44,7 +44,7 @@ class Workload:
             )
         model = config.model
         built_in = model.tokenizer == BYTES or not (model.tokenizer or model.name)
-        description = describe(model, with_tokenizer=built_in)
+        description = describe(model, config.task, with_tokenizer=built_in)
         skeleton = build_skeleton(description, DTYPES[config.train.precision])
         facts = replace(model_facts(config, description, skeleton, device), planning=True)
         length, _ = settle_seq_len(config.data, description.config, description.tokenizer)
@@ -75,7 +75,8 @@ class Workload:
         for number in range(count):
             length = self.length - (number == 1 and self.length > 2)
             ids = np.arange(length) % vocabulary
-            rows.append(Row(ids, ids, (1, length - 1) if self.packed else ()))
+            row = Row(ids, ids, (1, length - 1) if self.packed else ())
+            rows.append(self.description.task.trial_row(row))
         return rows
 
 

@@ -58,12 +58,13 @@ def prepare(config: Config, folder: Path) -> Job:
 
     problems = [*machine.check_machine(config, device), *check_settings(config)]
     try:
-        description = describe(as_first_read(folder, config.model) if earlier else config.model)
-        skeleton = build_skeleton(description)
+        options = as_first_read(folder, config.model) if earlier else config.model
+        description = describe(options, config.task)
+        skeleton, task = build_skeleton(description), description.task
         probe = probe_model(description)
         facts = model_facts(config, description, skeleton, device)
-        attention = choose_attention(probe, description.config, config, facts)
-        apart = keeps_examples_apart(probe) and attention.leak is None
+        attention = choose_attention(probe, description, config, facts)
+        apart = task.aligned and keeps_examples_apart(probe) and attention.leak is None
         facts = replace(facts, keeps_examples_apart=apart)
         plugins, stood_down = active_plugins(config, facts, problems, probe)
         problems += check_split(skeleton, description, config)
@@ -73,20 +74,23 @@ def prepare(config: Config, folder: Path) -> Job:
             problems.append(
                 "run.sample needs a tokenizer. Set model.tokenizer, or run.sample=null."
             )
-        if config.train.micro_tokens and facts.encoder_decoder:
+        if config.run.sample is not None and not task.generates:
+            problems.append(f"task={task.name} writes no text. Set run.sample=null.")
+        if config.train.micro_tokens and not task.aligned:
             problems.append(
-                "train.micro_tokens counts a decoder's tokens, and this model is an "
-                "encoder-decoder. Use train.micro_batch."
+                f"train.micro_tokens counts a decoder's tokens, and the labels of task={task.name} "
+                "have a length of their own. Use train.micro_batch."
             )
         shapes = [s for found in plugins.hook.data_shapes(config=config) for s in found]
         data = prepare_data(config, description.tokenizer, description.config, shapes)
         name = config.model.name or description.config.model_type
-        problems += check_rows_stay_apart(probe, name, data.segmented, data.longest)
-        problems += check_padding(probe, name, config)
-        problems += check_lengths(probe, name, data.train)
+        if task.aligned:
+            problems += check_rows_stay_apart(probe, name, data.segmented, data.longest)
+            problems += check_padding(probe, name, config)
+            problems += check_lengths(probe, name, data.train)
         problems += attention.problems(name, data.segmented)
-        problems += check_paths(probe, description.config, config, plugins)
-        head, head_notes = choose_head(probe, config, plugins, torch.device(device))
+        problems += check_paths(probe, description, config, plugins)
+        head, head_notes = choose_head(probe, task, config, plugins, torch.device(device))
         if not problems:  # only now is it worth a download
             weights = InitialWeights(description, config.train.seed)
             settled = config.model.untie is not None or config.model.first_rules
@@ -151,5 +155,5 @@ def _settled(config: Config, data: PreparedData) -> tuple[Config, int]:
     train = config.train
     order = Order(len(data.train), train.global_batch, train.seed, config.data.shuffle)
     steps = train.steps or order.steps_for(train.epochs or 1)
-    settled_data = replace(config.data, seq_len=data.seq_len, task=data.task)  # type: ignore[arg-type]
+    settled_data = replace(config.data, seq_len=data.seq_len, task=data.task)
     return replace(config, data=settled_data, schedule=config.schedule.settled(steps)), steps

@@ -8,9 +8,11 @@ import torch
 from isotrain.attention.checks import check_attention, flash_keeps_apart, takes_boundaries
 from isotrain.attention.routing import MASKED, is_flash
 from isotrain.config.schema import Config
+from isotrain.config.sections.task import Task
 from isotrain.devices import ready
 from isotrain.errors import UserError
 from isotrain.job import AttentionRoute, ModelFacts
+from isotrain.models.description import ModelDescription
 from isotrain.models.overrides import layer_settings
 from isotrain.models.skeleton import DTYPES
 from isotrain.threads import one_thread
@@ -42,14 +44,16 @@ class Attention:
 
 
 @one_thread()
-def choose_attention(probe: Any, model_config: Any, config: Config, facts: ModelFacts) -> Attention:
+def choose_attention(
+    probe: Any, description: ModelDescription, config: Config, facts: ModelFacts
+) -> Attention:
     """`probe` is a small copy of the model, or None. A plan trusts the device's kernels."""
-    asked = config.train.packed_attention
+    asked, task, model_config = config.train.packed_attention, description.task, description.config
     device, dtype = (
         ready(torch.device(facts.device)),
         DTYPES.get(config.train.precision, torch.float32),
     )
-    if is_flash(facts.attention) and not facts.encoder_decoder:
+    if is_flash(facts.attention) and task.aligned:
         if asked != "auto":
             raise _refusal(asked, f"{facts.attention} takes the boundaries itself")
         if facts.planning or probe is None:
@@ -58,7 +62,7 @@ def choose_attention(probe: Any, model_config: Any, config: Config, facts: Model
         return Attention("flash", {}, None if check.ok else check.detail)
     if asked == "mask":
         return Attention("mask", {})
-    if obstacle := _obstacle(probe, config, facts):
+    if obstacle := _obstacle(probe, task, config, facts):
         if asked != "auto":
             raise _refusal(asked, obstacle)
         return Attention("mask", {"by_example": obstacle})
@@ -76,10 +80,10 @@ def choose_attention(probe: Any, model_config: Any, config: Config, facts: Model
     return Attention("mask", passed_over)
 
 
-def _obstacle(probe: Any, config: Config, facts: ModelFacts) -> str | None:
+def _obstacle(probe: Any, task: Task, config: Config, facts: ModelFacts) -> str | None:
     asked = config.train.packed_attention
-    if facts.encoder_decoder:
-        return "an encoder-decoder has one example in a row"
+    if not task.aligned:
+        return f"task={task.name} has one example in a row"
     if facts.attention not in MASKED:
         return f"{facts.attention} makes masks of its own"
     if asked == "varlen" and facts.attention != "sdpa":

@@ -9,8 +9,10 @@ import torch.nn.functional as F
 
 from isotrain.batches.collate import Collator, MicroBatch
 from isotrain.config.schema import Config
+from isotrain.config.sections.task import Task
 from isotrain.context.manager import Plugins
 from isotrain.data.rows import IGNORE, Row
+from isotrain.errors import UserError
 from isotrain.job import Check
 from isotrain.loss.choice import Loss, fallback_note, model_loss, refusal
 from isotrain.loss.chunked import ChunkedLoss, obstacle
@@ -24,16 +26,19 @@ _TOLERANCE = 1e-5
 
 
 def choose_head(
-    probe: Any, config: Config, plugins: Plugins, device: torch.device | None = None
+    probe: Any, task: Task, config: Config, plugins: Plugins, device: torch.device | None = None
 ) -> tuple[dict[str, float] | None, list[str]]:
     """How logits follow from the output layer (None: use the model's own loss), and notes.
 
     With a `device`, the chunks' arithmetic is tried there too.
     """
+    owners = [f"the plugin {name}" for name in plugins.implementers("compute_loss")]
+    if task.has_own_loss and owners:
+        raise UserError(f"task={task.name} and {owners[0]} both compute the loss. Drop one.")
     if config.train.loss == "model":
         return None, []
-    names = plugins.implementers("compute_loss")
-    found = f"the plugin {names[0]} computes the loss" if names else proven_head(probe)
+    owners += [f"task={task.name}"] if task.has_own_loss else []
+    found = f"{owners[0]} computes the loss" if owners else proven_head(probe, task)
     if isinstance(found, Head) and device:
         check = check_chunks(device, DTYPES[config.train.precision])
         found = (
@@ -43,7 +48,7 @@ def choose_head(
         return asdict(found), []
     if config.train.loss == "chunked":
         raise refusal(found)
-    return None, [] if names else [fallback_note(found)]
+    return None, [] if owners else [fallback_note(found)]
 
 
 def check_chunks(
@@ -69,18 +74,18 @@ def check_chunks(
     return check_kernel("chunked loss", chunked, plain, [hidden, weight / width**0.5], timed=timed)
 
 
-def proven_head(model: Any) -> Head | str:
+def proven_head(model: Any, task: Task) -> Head | str:
     """The head with which the chunked loss equals this small model's own, or why there is none."""
     if model is None:
         return "no small copy of the model could be built to compare the two on"
     if reason := obstacle(model):
         return reason
-    batch = _batch(model)
+    batch = _batch(model, task)
     try:
         model.train()  # some terms of a loss count only in training
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
             head = _guess(model, batch)
-            if _agrees(model, head, batch):
+            if _agrees(ChunkedLoss(model, task, head), batch):
                 return head
     except Exception as error:
         return f"the model's forward pass does not allow chunks ({type(error).__name__}: {error})"
@@ -89,11 +94,10 @@ def proven_head(model: Any) -> Head | str:
     return "the model's loss is more than the cross-entropy of its output layer"
 
 
-def _batch(model: Any) -> MicroBatch:
+def _batch(model: Any, task: Task) -> MicroBatch:
     ids = np.arange(3, 12) % model.config.get_text_config().vocab_size
     labels = np.concatenate([[IGNORE, IGNORE], ids[2:]])
-    collate = Collator(pad_id=0, encoder_decoder=bool(model.config.is_encoder_decoder))
-    return collate([Row(ids, labels), Row(ids[4:], ids[4:])])
+    return Collator(0, task)([Row(ids, labels), Row(ids[4:], ids[4:])])
 
 
 def _guess(model: Any, batch: MicroBatch) -> Head:
@@ -115,7 +119,9 @@ def _guess(model: Any, batch: MicroBatch) -> Head:
     return head
 
 
-def _agrees(model: Any, head: Head, batch: MicroBatch) -> bool:
+def _agrees(in_chunks: ChunkedLoss, batch: MicroBatch) -> bool:
+    model = in_chunks.model
+
     def value(loss: Loss, gain: float) -> float:
         torch.default_generator.manual_seed(0)  # the same dropout for both
         layer = model.get_output_embeddings()
@@ -123,7 +129,7 @@ def _agrees(model: Any, head: Head, batch: MicroBatch) -> bool:
             return float(loss(model, batch))
 
     for gain in _GAINS:
-        own, chunked = value(model_loss, gain), value(ChunkedLoss(model, head), gain)
+        own, chunked = value(model_loss, gain), value(in_chunks, gain)
         if not abs(chunked - own) <= _TOLERANCE * abs(own):
             return False
     return True

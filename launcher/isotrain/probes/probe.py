@@ -8,6 +8,7 @@ import torch
 
 from isotrain.batches.collate import Collator
 from isotrain.config.schema import Config
+from isotrain.config.sections.task import Task
 from isotrain.data.rows import Ints, Row, Rows
 from isotrain.models.description import ModelDescription
 from isotrain.models.holding import Holding
@@ -27,7 +28,7 @@ def probe_model(description: ModelDescription) -> Any:
     makes its examples meet. Then it keeps its lengths, and stands for rows that are shorter.
     """
     short, length = _small(description, short=True), shortest_length(description.config)
-    if length is None or (short and (_is_seq2seq(short) or _packs(short))):
+    if length is None or (short and (not description.task.aligned or _packs(short))):
         return short
     real = _small(description, short=False)
     if real and short and _packs(real):
@@ -40,7 +41,7 @@ def _small(description: ModelDescription, short: bool) -> Any:
     found = miniature(description, short=short, values=_values)
     if isinstance(found, str):
         return None
-    if needs_shifted_labels(found.model):
+    if description.task.aligned and needs_shifted_labels(found.model):
         shift_labels(found.model)
     return found.model
 
@@ -59,8 +60,6 @@ def check_rows_stay_apart(model: Any, name: str, segmented: bool, longest: int =
             "row apart. Set data.pack=false."
         )
         return [unproven] if segmented else []
-    if _is_seq2seq(model):
-        return []
     if not _is_causal(model):
         return [
             f"In {name}, a token sees the ones after it, so there is nothing to predict. "
@@ -84,7 +83,7 @@ def keeps_examples_apart(model: Any) -> bool:
 def check_padding(model: Any, name: str, config: Config) -> list[str]:
     """Refuse micro-batches in which a row would give other logits than it does alone."""
     alone = config.train.micro_batch == 1 and not config.train.micro_tokens
-    if alone or model is None or _is_seq2seq(model) or not _is_causal(model):
+    if alone or model is None or not _is_causal(model):
         return []
     long, short = _examples(model)
     beside = _logits(model, Row(short, short), Row(long, long))[: len(short)]
@@ -98,7 +97,7 @@ def check_padding(model: Any, name: str, config: Config) -> list[str]:
 
 def check_lengths(model: Any, name: str, rows: Rows) -> list[str]:
     """Refuse rows of several lengths for a decoder that trains on one length only."""
-    if model is None or _is_seq2seq(model):
+    if model is None:
         return []
     ids, _ = _examples(model)
     try:
@@ -113,10 +112,6 @@ def check_lengths(model: Any, name: str, rows: Rows) -> list[str]:
     return []
 
 
-def _is_seq2seq(model: Any) -> bool:
-    return bool(model.config.is_encoder_decoder)
-
-
 def _is_causal(model: Any) -> bool:
     ids, ending = _examples(model)
     other = np.concatenate([ids[: -len(ending)], ending])
@@ -124,8 +119,6 @@ def _is_causal(model: Any) -> bool:
 
 
 def _packs(model: Any) -> bool:
-    if _is_seq2seq(model):
-        return False
     long, short = _examples(model)
     examples = [long, short, long[::-1].copy()]
     ids = np.concatenate(examples)
@@ -145,7 +138,8 @@ def _examples(model: Any) -> tuple[Ints, Ints]:
 @torch.no_grad()
 def _logits(model: Any, *rows: Row) -> torch.Tensor:
     """The logits of the first row."""
-    return model(**Collator.for_model(model.config)(rows).inputs, use_cache=False).logits[0]
+    task = Task()
+    return task.logits(model, Collator.for_model(model.config, task)(rows))[0]
 
 
 def _same(left: torch.Tensor, right: torch.Tensor) -> bool:

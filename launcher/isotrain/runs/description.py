@@ -9,6 +9,7 @@ from typing import Any
 
 from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
+from isotrain.config.schema import Config
 from isotrain.config.sections.model import ModelConfig
 from isotrain.errors import UserError
 from isotrain.models.description import ModelDescription, describe
@@ -61,13 +62,13 @@ def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
         tokenizer.save_pretrained(folder, save_jinja_files=not own_template)
 
 
-def stored_description(folder: Path, options: ModelConfig) -> ModelDescription:
-    stored, options = folder / _FOLDER, as_first_read(folder, options)
+def stored_description(folder: Path, config: Config) -> ModelDescription:
+    stored, options = folder / _FOLDER, as_first_read(folder, config.model)
     if options.trust_remote_code or not stored.is_dir():
-        return describe(options)  # the model's code lives with its source
+        return describe(options, config.task)  # the model's code lives with its source
     has_tokenizer = (stored / "tokenizer_config.json").is_file()
     tokenizer = AutoTokenizer.from_pretrained(stored) if has_tokenizer else None
-    return ModelDescription(options, AutoConfig.from_pretrained(stored), tokenizer)
+    return ModelDescription(options, AutoConfig.from_pretrained(stored), tokenizer, config.task)
 
 
 def as_first_read(folder: Path, options: ModelConfig) -> ModelConfig:

@@ -8,6 +8,7 @@ from isotrain.batches.order import Order
 from isotrain.context.manager import Plugins
 from isotrain.context.run import Run
 from isotrain.data.rows import Rows
+from isotrain.loss.task_loss import take_metrics
 from isotrain.training.feeding import denominator, loader
 
 
@@ -43,4 +44,5 @@ def evaluate(
         if name:
             named[f"eval_loss/{name}"] = loss / (weight or 1.0)
         all_loss, all_weight = all_loss + loss, all_weight + weight
+    named |= take_metrics(run, all_weight or 1.0, "eval_")
     return {"eval_loss": all_loss / (all_weight or 1.0), "eval_tokens": all_tokens, **named}

@@ -20,5 +20,6 @@ def loader(run: Run, plugins: Plugins, rows: Rows, micro_batch: int) -> Loader:
 
 
 def denominator(run: Run, plugins: Plugins, batch: GlobalBatch) -> float:
-    chosen = plugins.hook.loss_denominator(rows=len(batch.indices), tokens=batch.targets, run=run)
-    return float(batch.targets if chosen is None else chosen)
+    rows, tokens = len(batch.indices), batch.targets
+    chosen = plugins.hook.loss_denominator(rows=rows, tokens=tokens, run=run)
+    return float(run.task.denominator(rows, tokens) if chosen is None else chosen)

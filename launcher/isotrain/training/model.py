@@ -113,7 +113,7 @@ def trained_model(
     run = Run(
         config,
         folder,
-        describe=lambda: stored_description(folder, config.model),
+        describe=lambda: stored_description(folder, config),
         device=ready(torch.device("cuda" if use_gpu else "cpu")),
         purpose=purpose,
         step=checkpoint.step,

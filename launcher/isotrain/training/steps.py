@@ -12,6 +12,7 @@ from isotrain.context.manager import Plugins
 from isotrain.context.run import Run
 from isotrain.engine.interface import Engine
 from isotrain.job import Job, Link
+from isotrain.loss.task_loss import take_metrics
 from isotrain.randomness import seed_of
 from isotrain.training import evaluation, feeding
 
@@ -31,6 +32,7 @@ class Steps:
             self._seed(step)
             result = self._engine.train(batch.micro_batches, denominator)
             (loss,) = self._run.grid.add_up(result.loss_sum if self._run.grid.counts_loss else 0.0)
+            task_metrics = take_metrics(self._run, denominator)
             overflowed = math.isfinite(loss) and not math.isfinite(result.grad_norm)
             # fp16 has lowered its scale. Skipping these rows would make the run depend on luck.
             if not (overflowed and state.loss_scale_can_fall):
@@ -42,6 +44,7 @@ class Steps:
             "lr": rate,
             "tokens": batch.targets,
             "input_tokens": batch.input_tokens,
+            **task_metrics,
         }
 
     def evaluate(self) -> dict[str, Any]:

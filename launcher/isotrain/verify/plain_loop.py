@@ -4,14 +4,17 @@ It shares no loss, split or reduction code with the engine, and a test keeps it 
 """
 
 import time
-from collections.abc import Iterator
+from collections import Counter
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch.nn.functional import cross_entropy
 
 from isotrain.batches.collate import MicroBatch
+from isotrain.config.sections.task import Task
 from isotrain.context.manager import Plugins
 from isotrain.context.run import Run
 from isotrain.data.rows import IGNORE, Row
@@ -35,14 +38,14 @@ def plain_loop(
         with ExitStack() as stack:
             for context in plugins.hook.wrap_step(run=run):
                 stack.enter_context(context)
-            loss, tokens = _mean_loss(run, plugins, rows)
+            measured = _measure(run, plugins, rows)
         norm = torch.nn.utils.clip_grad_norm_(trained, run.config.train.clip or float("inf"))
         optimizer.step()
         run.step, rate = step, run.config.optimizer.lr * decay
         with run.trained.updating():
             run.config.optimizer.after_update(rate, run)
             plugins.hook.after_update(rate=rate, run=run)
-        metrics = {"step": step, "loss": loss, "grad_norm": norm.item(), "tokens": tokens}
+        metrics = {"step": step, **measured, "grad_norm": norm.item()}
         metrics["lr"] = rate
         metrics["input_tokens"] = sum(len(row.input_ids) for row in rows)
         metrics["step_seconds"] = time.perf_counter() - started
@@ -57,30 +60,39 @@ def plain_loop(
 @torch.no_grad()
 def _evaluation(run: Run, plugins: Plugins, sets: dict[str, Rows]) -> dict[str, Any]:
     run.model.eval()
-    loss, tokens = _mean_loss(run, plugins, [row for rows in sets.values() for row in rows])
-    named = {f"eval_loss/{n}": _mean_loss(run, plugins, rows)[0] for n, rows in sets.items() if n}
-    return {"eval_loss": loss, "eval_tokens": tokens, **named}
+    whole = _measure(run, plugins, [row for rows in sets.values() for row in rows])
+    named = {f"loss/{n}": _measure(run, plugins, rows)["loss"] for n, rows in sets.items() if n}
+    return {f"eval_{key}": value for key, value in (whole | named).items()}
 
 
-def _mean_loss(run: Run, plugins: Plugins, rows: Rows) -> tuple[float, int]:
-    """The rows' loss and labelled tokens. Where gradients are on, it adds theirs up."""
-    first = 0 if run.description.config.is_encoder_decoder else 1
+def _measure(run: Run, plugins: Plugins, rows: Rows) -> dict[str, Any]:
+    """The rows' loss, labelled tokens and metrics. Where gradients are on, it adds theirs up."""
+    task, first = run.task, 1 if run.task.aligned else 0
     counts = [int((row.labels[first:] != IGNORE).sum()) for row in rows]
     chosen = plugins.hook.loss_denominator(rows=len(rows), tokens=sum(counts), run=run)
-    denominator, total = (sum(counts) if chosen is None else chosen) or 1, 0.0
+    denominator = (task.denominator(len(rows), sum(counts)) if chosen is None else chosen) or 1
+    totals: Counter[str] = Counter()
     for row, count in zip(rows, counts, strict=True):
         batch = plugins.chain("transform_batch", "batch", batch=_alone(row, count, first), run=run)
-        batch = batch.to(run.device)
-        logits = _logits(run.model, batch, first)
-        loss = plugins.hook.compute_loss(logits=logits, batch=batch, run=run)
-        if loss is None:
-            targets = batch.labels[:, first:]
-            scores = logits[:, : targets.shape[1]].flatten(0, 1)
-            loss = cross_entropy(scores, targets.flatten(), reduction="sum")
-        if loss.requires_grad:
-            (loss / denominator).backward()
-        total += loss.item()
-    return total / denominator, sum(counts)
+        sums = _sums(run, plugins, batch.to(run.device), first)
+        if sums["loss"].requires_grad:
+            (sums["loss"] / denominator).backward()
+        totals.update({name: torch.as_tensor(value).item() for name, value in sums.items()})
+    loss = totals.pop("loss") / denominator
+    metrics = task.metrics(totals, denominator) if task.has_own_loss else {}
+    return metrics | {"loss": loss, "tokens": sum(counts)}
+
+
+def _sums(run: Run, plugins: Plugins, batch: MicroBatch, first: int) -> Mapping[str, torch.Tensor]:
+    logits = _logits(run.task, run.model, batch)
+    if run.task.has_own_loss:
+        return run.task.loss(logits, batch, run)
+    loss = plugins.hook.compute_loss(logits=logits, batch=batch, run=run)
+    if loss is None:
+        targets = batch.labels[:, first:]
+        scores = logits[:, : targets.shape[1]].flatten(0, 1)
+        loss = cross_entropy(scores, targets.flatten(), reduction="sum")
+    return {"loss": loss}
 
 
 def _alone(row: Row, targets: int, first: int) -> MicroBatch:
@@ -94,11 +106,9 @@ def _alone(row: Row, targets: int, first: int) -> MicroBatch:
     return MicroBatch(inputs, torch.tensor(row.labels)[None], 1, targets, (lengths,))
 
 
-def _logits(model: Any, batch: MicroBatch, first: int) -> torch.Tensor:
-    if first == 0:  # an encoder-decoder makes its decoder's input from the labels
-        return model(**batch.inputs, labels=batch.labels, use_cache=False).logits
+def _logits(task: Task, model: Any, batch: MicroBatch) -> torch.Tensor:
     if len(lengths := list(batch.segments[0])) == 1:
-        return model(**batch.inputs, use_cache=False).logits
+        return task.logits(model, batch)
     parts = {key: value.split(lengths, dim=1) for key, value in batch.inputs.items()}
     examples = ({key: part[n] for key, part in parts.items()} for n in range(len(lengths)))
-    return torch.cat([model(**inputs, use_cache=False).logits for inputs in examples], dim=1)
+    return torch.cat([task.logits(model, replace(batch, inputs=one)) for one in examples], dim=1)

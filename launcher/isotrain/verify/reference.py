@@ -74,7 +74,7 @@ def _run(config: Config, plugins: Plugins, job: Job, steps: int, folder: Path) -
     run = Run(
         config,
         folder,
-        describe=lambda: describe(config.model),
+        describe=lambda: describe(config.model, config.task),
         device=ready(torch.device(job.facts.device)),
         steps=job.agreement.steps,
         data=job.data,

@@ -10,6 +10,7 @@ import torch
 
 from isotrain.batches.order import Order
 from isotrain.config.schema import Config
+from isotrain.config.sections.task import Task
 from isotrain.data.rows import IGNORE, Ints, Row, Rows
 from isotrain.job import Job
 from isotrain.preflight.prepare import prepare
@@ -23,7 +24,7 @@ _SHORTEST = 4  # tokens that an example keeps
 class ListedRows:
     rows: tuple[Row, ...]
     origins: tuple[str, ...]
-    encoder_decoder: bool
+    task: Task
 
     def __len__(self) -> int:
         return len(self.rows)
@@ -32,8 +33,8 @@ class ListedRows:
         return np.array([len(self.rows[index].input_ids) for index in indices], np.int64)
 
     def targets(self, indices: Ints) -> Ints:
-        first = 0 if self.encoder_decoder else 1
-        return np.array([(self.rows[i].labels[first:] != IGNORE).sum() for i in indices], np.int64)
+        targets = (self.task.targets(self.rows[index].labels) for index in indices)
+        return np.array([(one != IGNORE).sum() for one in targets], np.int64)
 
     def row(self, index: int, epoch: int = 0) -> Row:
         return self.rows[index]
@@ -56,9 +57,9 @@ def prepare_sample(config: Config, folder: Path, row_tokens: int | None) -> Job:
         longest = max(max(len(row.input_ids), len(row.labels)) for row in chosen)
         if row_tokens and longest > row_tokens:
             share = row_tokens / longest
-            chosen = [shortened(row, share, job.facts.encoder_decoder) for row in chosen]
+            chosen = [shortened(row, share, job.config.task) for row in chosen]
         origins = tuple(map(rows.origin, indices))
-        return ListedRows(tuple(chosen), origins, job.facts.encoder_decoder)
+        return ListedRows(tuple(chosen), origins, job.config.task)
 
     held_out: dict[str, Rows] = {
         name: listed(rows, range(min(len(rows), _EVALUATION_ROWS)))
@@ -79,9 +80,9 @@ def prepare_sample(config: Config, folder: Path, row_tokens: int | None) -> Job:
     )
 
 
-def shortened(row: Row, share: float, encoder_decoder: bool) -> Row:
+def shortened(row: Row, share: float, task: Task) -> Row:
     """Each example keeps this share of its tokens, around the place where its labels begin."""
-    if encoder_decoder:
+    if not task.aligned:
         sides = (row.input_ids, row.labels)
         source, target = (side[: max(_SHORTEST, math.ceil(len(side) * share))] for side in sides)
         return Row(source, target)

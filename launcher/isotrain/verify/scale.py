@@ -34,7 +34,7 @@ _RANDOM = re.compile(r"(?!summary_|classifier_).*(dropout|pdrop|layerdrop|jitter
 def scale(config: Config, request: Request) -> Scaled:
     """Runs in a worker."""
     torch.set_num_threads(1)
-    description = describe(config.model)
+    description = describe(config.model, config.task)
     skeleton = build_skeleton(description)
     _refuse_at_real_size(config, description, skeleton)
     parameters = sum(parameter.numel() for parameter in skeleton.parameters())
@@ -55,7 +55,7 @@ def scale(config: Config, request: Request) -> Scaled:
     hide_gpus = gpus > 0 and (cluster.devices > gpus or cluster.hosts > 1)
     if hide_gpus:
         notes.append("device: the CPU, since each rank and each host would need its own GPUs")
-    if by_tokens and row_tokens and not description.config.is_encoder_decoder:
+    if by_tokens and row_tokens and description.task.aligned:
         tokens = 2 * min(row_tokens, config.data.seq_len or row_tokens)
         tokens = min(tokens, config.train.micro_tokens or tokens)
         config = changed(config, {"train.micro_tokens": tokens})
@@ -66,7 +66,7 @@ def scale(config: Config, request: Request) -> Scaled:
 def _refuse_at_real_size(config: Config, description: ModelDescription, skeleton: Any) -> None:
     """A shrunken model would hide that the real one cannot be split or packed this way."""
     problems = check_split(skeleton, description, config)
-    if config.data.pack:
+    if config.data.pack and description.task.aligned:
         seq_len, _ = settle_seq_len(config.data, description.config, description.tokenizer)
         name = config.model.name or description.config.model_type
         problems += check_rows_stay_apart(probe_model(description), name, True, seq_len)

@@ -33,7 +33,8 @@ def with_shorter_lengths(
 
 
 def with_smaller_model(config: Config, parameters: int, notes: list[str]) -> Config:
-    parallel, description = config.parallel, describe(replace(config.model, pretrained=False))
+    description = describe(replace(config.model, pretrained=False), config.task)
+    parallel = config.parallel
     # One layer more than there are stages makes them unequal.
     layers, tensor = parallel.pipeline + 1, parallel.tensor
     small = miniature(

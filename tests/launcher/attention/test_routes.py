@@ -68,7 +68,7 @@ def test_a_gpu_whose_kernel_fails_takes_the_next_route_and_says_why(monkeypatch)
         return isotrain.Check(route, route != "varlen", "it is broken")
 
     monkeypatch.setattr(attention, "check_attention", check)
-    chosen = attention.choose_attention(probe_model(description), description.config, config, facts)
+    chosen = attention.choose_attention(probe_model(description), description, config, facts)
     assert chosen.notes(segmented=False) == [
         "Attention takes the by_example route in place of varlen, because on this device it is "
         "broken."

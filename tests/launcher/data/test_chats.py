@@ -9,7 +9,7 @@ import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from isotrain import UserError
+from isotrain import Task, UserError
 from isotrain.config.sections.model import ModelConfig
 from isotrain.data.encoder import Encoder
 from isotrain.data.encoding.vocabulary import Vocabulary
@@ -69,7 +69,7 @@ TEXTS = WORDS.map(lambda words: "a" + "".join(words) + "z")
 @given(st.sampled_from(list(FAMILIES)), st.lists(st.tuples(TEXTS, TEXTS), min_size=1, max_size=3))
 def test_any_chat_trains_its_replies_and_one_end_for_each(family, exchanges):
     tokenizer, end = tokenizer_of(family), FAMILIES[family][-1]
-    settings = Settings("causal", 4096, 4096, len(tokenizer), pack=False)
+    settings = Settings(Task(), 4096, 4096, len(tokenizer), pack=False)
     encoder = Encoder(settings, Vocabulary(tokenizer, [], False), Findings(), "")
     row = encoder.chat(chat(*(text for exchange in exchanges for text in exchange)))
     *earlier, last = (reply + end for _, reply in exchanges)

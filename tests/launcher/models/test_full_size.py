@@ -3,7 +3,7 @@
 import pytest
 from transformers import AutoConfig
 
-from isotrain import UserError
+from isotrain import Task, UserError
 from isotrain.config.sections.model import ModelConfig
 from isotrain.loss.cross_entropy import Head
 from isotrain.models.description import describe
@@ -30,7 +30,7 @@ def test_the_probe_of_a_full_size_config_runs(tmp_path, model_type, packs):
     AutoConfig.for_model(model_type).save_pretrained(tmp_path)
     probe = probe_model(describe(ModelConfig(name=str(tmp_path), pretrained=False)))
     assert sum(one.numel() for one in probe.parameters() if one.requires_grad) < 3e6
-    assert isinstance(proven_head(probe), Head)
+    assert isinstance(proven_head(probe, Task()), Head)
     assert keeps_examples_apart(probe) == packs
 
 

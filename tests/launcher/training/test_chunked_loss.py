@@ -21,6 +21,7 @@ from isotrain.loss.choice import model_loss
 from isotrain.loss.chunked import ChunkedLoss, obstacle
 from isotrain.loss.cross_entropy import Head, summed_cross_entropy
 from isotrain.probes.head import proven_head
+from isotrain.tasks.language import Auto
 from support.reference import Meaning, assert_follows, curve_of, load_model, mean_loss, plain_loop
 from support.tiny import make_rows, save_model, save_rows
 
@@ -119,8 +120,12 @@ def build(folder, model_type, **settings):
     return load_model(save_model(folder, model_type, **settings)).train()
 
 
+def task_for(model):
+    return Auto().settled(model.config, lambda: False)
+
+
 def batch_for(model, rows):
-    collate = Collator(0, model.config.is_encoder_decoder)
+    collate = Collator(0, task_for(model))
     return collate([Row(np.array(row["input_ids"]), np.array(row["labels"])) for row in rows])
 
 
@@ -139,10 +144,10 @@ def batch_for(model, rows):
 )
 def test_architectures(small_chunks, tmp_path, model_type, settings, head):
     model = build(tmp_path, model_type, **settings)
-    assert proven_head(model) == head
+    assert proven_head(model, task_for(model)) == head
     for rows in (make_rows(3), []):
         results = []
-        for loss in (model_loss, ChunkedLoss(model, head).checked):
+        for loss in (model_loss, ChunkedLoss(model, task_for(model), head).checked):
             model.zero_grad()
             value = loss(model, batch_for(model, rows))
             value.backward()
@@ -155,7 +160,7 @@ def test_no_tensor_holds_all_the_logits(small_chunks, tmp_path):
     model = build(tmp_path, "llama", vocab_size=2000)
     batch = batch_for(model, make_rows(16, shortest=24))
     sizes = []
-    for loss in (model_loss, ChunkedLoss(model, Head())):
+    for loss in (model_loss, ChunkedLoss(model, task_for(model), Head())):
         with Largest() as largest:
             loss(model, batch).backward()
         sizes.append(largest.elements)
@@ -177,7 +182,7 @@ def test_a_loss_with_another_term_is_found(tmp_path, monkeypatch, change):
         return change(logits, own(logits, **arguments))
 
     monkeypatch.setattr(type(model), "loss_function", property(lambda _: other))
-    assert "more than the cross-entropy" in proven_head(model)
+    assert "more than the cross-entropy" in proven_head(model, task_for(model))
 
 
 @pytest.mark.parametrize(
@@ -231,7 +236,7 @@ def test_several_chunks_with_fillers_and_evaluation(tmp_path, tied, layout):
 
 def test_a_stored_bias_on_the_logits_falls_back_or_is_refused(tmp_path):
     model = build(tmp_path / "model", "bart", **BART)
-    assert proven_head(model) == Head(), "the bias is zero in a small copy"
+    assert proven_head(model, task_for(model)) == Head(), "the bias is zero in a small copy"
     model.final_logits_bias.normal_()
     model.save_pretrained(tmp_path / "model")
     rows = [{**row, "labels": row["input_ids"]} for row in make_rows(7)]

@@ -8,7 +8,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from isotrain import IGNORE, Row
+from isotrain import IGNORE, Row, Task
 from isotrain.compose.compose import compose
 from isotrain.config.checks import check_combinations
 from isotrain.verify.blame import Suspect, find_culprits, suspects_in, without
@@ -45,7 +45,7 @@ def test_a_shortened_row_keeps_its_examples_and_a_label_in_each(examples):
     lengths = tuple(prompt + reply for prompt, reply in examples)
     ids = np.arange(sum(lengths))
     trained = np.concatenate([np.arange(p + r) >= p for p, r in examples])
-    row = shortened(Row(ids, np.where(trained, ids, IGNORE), lengths), 0.1, False)
+    row = shortened(Row(ids, np.where(trained, ids, IGNORE), lengths), 0.1, Task())
     assert len(row.segments) == len(lengths) and sum(row.segments) == len(row.input_ids)
     assert len(row.input_ids) <= 0.1 * len(ids) + 4 * len(lengths)
     for labels in np.split(row.labels, np.cumsum(row.segments)[:-1]):

@@ -1,0 +1,94 @@
+"""What a member of the `task` group is. Loading one must import no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, ClassVar
+
+from isotrain.config.options import Member, option
+from isotrain.errors import UserError
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+
+@dataclass(frozen=True)
+class Task(Member):
+    """A subclass is a frozen dataclass, whose fields become `task.*`.
+
+    What it does not override is done as for next-token prediction with a decoder.
+    """
+
+    name: str = option("auto", "What to learn.")
+
+    # Whether a row's labels line up with its tokens, so that each position learns the next one's.
+    # If not, they have a length of their own, and a row is masked and holds one example.
+    aligned: ClassVar[bool] = True
+    # Whether its model reads a source with an encoder, and writes a target with a decoder.
+    encoder_decoder: ClassVar[bool] = False
+    # Whether each row is made from a text as it is read, by cutting spans out of it.
+    corrupts: ClassVar[bool] = False
+
+    def settled(self, model_config: Any, starts_with_text: Callable[[], bool]) -> Task:
+        """The task to run on this model. A UserError refuses the model."""
+        if getattr(model_config, "is_encoder_decoder", False):
+            raise UserError(
+                f"task={self.name} needs a decoder, and this model is an encoder-decoder. "
+                "Use task=seq2seq or task=span_corruption."
+            )
+        return self
+
+    def model_class(self) -> Any:
+        """One of transformers' auto classes. None stands for the one that continues a text."""
+        return None
+
+    @property
+    def generates(self) -> bool:
+        """Whether its labels are tokens, so that its model can answer a prompt."""
+        return self.aligned or self.encoder_decoder
+
+    def shapes(self) -> Sequence[Any]:
+        """The `Shape`s that it reads in place of the built-in ones, if any."""
+        return ()
+
+    def check_shape(self, shape: Any, file: str) -> None:
+        """Raise a UserError if it cannot train on a file of this `Shape`."""
+
+    def check_example(self, example: Any) -> None:
+        """Raise a UserError if it cannot train on this `Row`."""
+
+    def trial_row(self, row: Any) -> Any:
+        """Give a made-up `Row`, whose labels are its tokens, the form of this task's rows."""
+        return row
+
+    def targets(self, labels: Any) -> Any:
+        """The labels that the loss can count, of one row or of several."""
+        return labels[..., 1:] if self.aligned else labels
+
+    def logits(self, forward: Callable[..., Any], batch: Any) -> Tensor:
+        """Run the model on a `MicroBatch`. All ranks do, even those whose batch has no rows."""
+        return forward(**batch.inputs, use_cache=False).logits
+
+    def loss(self, logits: Tensor, batch: Any, run: Any) -> Mapping[str, Tensor]:
+        """Sums over a `MicroBatch`: the loss under "loss", and whatever `metrics` needs.
+
+        Without an override, the loss is the targets' cross-entropy, which is taken in chunks.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no loss method")
+
+    @property
+    def has_own_loss(self) -> bool:
+        return type(self).loss is not Task.loss
+
+    @property
+    def has_perplexity(self) -> bool:
+        return not self.has_own_loss and type(self).denominator is Task.denominator
+
+    def denominator(self, rows: int, tokens: int) -> float:
+        """What the summed loss of a global batch is divided by. `tokens` counts its targets."""
+        return tokens
+
+    def metrics(self, sums: Mapping[str, float], denominator: float) -> dict[str, float]:
+        """What to log, from the other sums of `loss` over a whole step or evaluation."""
+        return {name: total / denominator for name, total in sums.items()}

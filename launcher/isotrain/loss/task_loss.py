@@ -1,0 +1,42 @@
+"""A task's own loss, and the metrics that follow from the other sums that it returns."""
+
+from collections import Counter
+from collections.abc import Callable
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from isotrain.batches.collate import MicroBatch
+from isotrain.context.run import Run
+
+_STATE = "isotrain.task_sums"
+
+
+def task_loss(run: Run, forward: Callable[..., Any], batch: MicroBatch) -> torch.Tensor:
+    logits = run.task.logits(forward, batch)
+    if batch.rows == 0:
+        return logits.float().mean() * 0
+    sums, kept = dict(run.task.loss(logits, batch, run)), run.state(_STATE)
+    loss = sums.pop("loss").float()
+    if run.grid.counts_loss and run.purpose != "plan":
+        for name, value in sums.items():
+            # They stay tensors, since reading one would wait for a GPU.
+            kept[name] = kept.get(name, 0) + torch.as_tensor(value).detach().double()
+    return loss
+
+
+def take_metrics(run: Run, denominator: float, prefix: str = "") -> dict[str, float]:
+    """The task's metrics over all ranks' passes since the last call. Every rank must call this."""
+    if not run.task.has_own_loss:
+        return {}
+    kept = run.state(_STATE)
+    own = {name: float(value) for name, value in kept.items()}
+    kept.clear()
+    by_rank = [own] * run.world_size
+    if run.world_size > 1:  # a rank that computed no loss does not know the names
+        dist.all_gather_object(by_rank, own, group=run.grid.control_group)
+    sums: Counter[str] = Counter()
+    for one in by_rank:
+        sums.update(one)
+    return {prefix + name: value for name, value in run.task.metrics(sums, denominator).items()}
