@@ -27,7 +27,6 @@ _NOT_HYDRAS = {
     "hydra.callbacks": "Write a plugin.",
     "hydra.job.env": "Set the variables in the shell.",
 }
-_OUTPUT = "runtime.output_dir}"
 _NO_TARGET = "cannot be used: a config names no code. Choose by `name`, or write a plugin."
 
 
@@ -187,10 +186,7 @@ def _idle_options(result: Draft) -> Iterator[str]:
 def _ignored_by_hydra(layers: Layers) -> Iterator[str]:
     values = {key: show(setting.value) for key, setting in layers.settings.items()}
     values |= dict(word.lstrip("+~").partition("=")[::2] for word in layers.hydra)
-    folder = values.get("hydra.runtime.output_dir") or values.get("run.dir", "null")
     for key, value in values.items():
-        if _OUTPUT in value and (folder == "null" or _OUTPUT in folder):
-            yield f"{key} names Hydra's output folder, which is run.dir. Set run.dir to a path."
         if key == "hydra.job.chdir" and value.lower() != "false":
             yield f"{key} cannot be used: the working directory never changes. Remove it."
         for start, fix in _NOT_HYDRAS.items():

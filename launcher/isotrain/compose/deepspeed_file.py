@@ -4,8 +4,6 @@ from collections import Counter
 from pathlib import Path
 from typing import Any
 
-import hjson
-
 from isotrain.config.text import MOST_DEPTH, TOO_DEEP
 from isotrain.config.yaml_file import pasting_fault, read_text
 from isotrain.errors import UserError
@@ -19,6 +17,8 @@ class _Float(float):
 
 
 def read_deepspeed_file(name: str) -> dict[str, Any]:
+    import hjson  # few runs need it, and a typo should not wait for it
+
     path = Path(name).expanduser()
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:

@@ -72,6 +72,7 @@ class Files:
         group, _, choice = path.rpartition("/")
         if choices := self.library.choices(group):
             text = f"{group}={choice} is unknown. Use {one_of(choices)}."
+            text += " To sweep choices, add -m." if "," in choice else ""
         else:
             text = f"{group or path} is not a config group. Use {one_of(self.library.groups())}."
         _, where = self.chosen_at.get(path, (None, ""))

@@ -102,8 +102,9 @@ class Library:
             return otherwise
         files = [f"{name}{suffix}" for suffix in (*SUFFIXES, "/config.yaml")]
         meant = next((f" Did you mean {file}?" for file in files if Path(file).is_file()), None)
+        names = [*self.recipes, *(file.stem for own in self.own for file in own.glob("*.y*ml"))]
         raise UserError(
-            f"There is no recipe or file {name}.{meant or did_you_mean(name, self.recipes)}"
+            f"There is no recipe or file {name}.{meant or did_you_mean(name, set(names) - {name})}"
             " `isotrain recipes` lists the recipes."
         )
 

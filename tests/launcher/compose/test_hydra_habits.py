@@ -31,7 +31,7 @@ CONF = {
     "model/big": "defaults: [base]\nconfig: {hidden_size: 128}",
     "model/depth/shallow": "# @package model.config\nnum_hidden_layers: 1",
     "model/depth/deep": "# @package model.config\nnum_hidden_layers: 9",
-    "paths/default": "root: /r\ndata: ${.root}/2024_01\nlogs: ${.root}/logs",
+    "paths/default": "root: /r\ndata: ${.root}/2024_01\nlogs: ${hydra:runtime.output_dir}",
     "experiment/fast": """
         # @package _global_
         defaults:
@@ -99,6 +99,7 @@ def test_an_experiment_overrides_groups_and_the_command_line_overrides_it():
     config = job("experiment=fast")
     assert (config.model.config["hidden_size"], config.optimizer.name) == (128, "sgd")
     assert (config.train.steps, config.train.seed) == (5, 7)  # `_self_` comes after it
+    assert job("+experiment=fast") == config
     config = job("optimizer=adamw", "model=small", "experiment=fast")
     assert (config.model.config["hidden_size"], config.optimizer.name) == (32, "adamw")
 
@@ -190,7 +191,8 @@ def test_a_plugins_resolver_gets_numbers_and_is_imported_only_when_named(tmp_pat
         ("paths._target_=os.system", "paths._target_ cannot be used"),
         ("corpus=news", "conf/corpus/news.yaml, line 1: corpus.path is not a key"),
         ("nothing@here=x", "nothing is not a config group"),
-        ("+model=big", "Multiple values for model"),
+        ("model=big,small", "add -m"),
+        ("run.dir=${hydra:runtime.output_dir}", "leads back to itself"),
         ("hydra.searchpath=[file://absent]", "there is no folder absent"),
         ("hydra.searchpath=[pkg://absent]", "No module named 'absent'"),
         ("--config-dir=absent", "there is no folder absent"),
@@ -202,6 +204,12 @@ def test_a_plugins_resolver_gets_numbers_and_is_imported_only_when_named(tmp_pat
 )
 def test_a_mistake_is_refused_with_its_fix(words, expected):
     assert expected in refusal("recipe=conf/config.yaml", *words.split())
+
+
+def test_hydras_own_refusal_names_the_file():
+    word = recipe("defaults: [tiny, _self_, _self_]")
+    assert "Duplicate _self_ defined in conf/r.yaml" in refusal(word)
+    assert "Did you mean config?" in refusal("--config-dir=conf", "--config-name=confg")
 
 
 def test_mistakes_in_several_files_come_together_with_their_lines():

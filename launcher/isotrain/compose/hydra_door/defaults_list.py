@@ -1,6 +1,7 @@
 """Has Hydra expand the defaults lists, with the command line's choices, into files and packages."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 from hydra._internal.config_repository import ConfigRepository
@@ -24,31 +25,38 @@ def expand(files: Files, choices: list[Choice]) -> tuple[list[tuple[str, str]], 
     Hydra stops at its first complaint, so we note it or mend it, and ask again.
     """
     added: set[str] = set()  # groups that are overridden, though no defaults list holds them
-    appended: set[str] = set()  # those of them that only the command line names
+    turned: set[str] = set()
     while True:
-        overrides = [_override(choice, choice.key in appended) for choice in choices]
+        overrides = [_override(choice) for choice in choices]
         try:
             found = _Repository(files, added).expand(overrides)
         except MissingConfigException as error:
             files.refuse_missing(str(error.missing_cfg_file))
         except (HydraException, OmegaConfBaseException, ValueError) as error:
             unused = re.search(r"Could not override '(.*)'\. No match", str(error))
-            if not unused or unused[1] in appended:
+            twice = re.search(r"Multiple values for (\S+)\. ", str(error))
+            key = (unused or twice or ["", ""])[1]
+            if unused and key not in added:
+                added.add(key)
+            elif key not in turned and any(choice.key == key for choice in choices):
+                # The command line's `+` is never needed, and never in the way.
+                turned.add(key)
+                choices = [replace(c, appends=bool(unused)) if c.key == key else c for c in choices]
+            else:
                 text = files.with_file_names(reason(error))
                 raise UserError(f"Hydra refuses the defaults list: {text}.") from error
-            (appended if unused[1] in added else added).add(unused[1])
         else:
             configs = [(str(one.config_path), one.package or "") for one in found.defaults]
             return configs, found.overrides.known_choices
 
 
-def _override(choice: Choice, append: bool) -> Override:
+def _override(choice: Choice) -> Override:
     """It is built and not parsed, because Hydra's grammar refuses many file names."""
     group, _, package = choice.key.partition("@")
     kind, value = OverrideType.CHANGE, choice.value
     if value is None:
         kind = OverrideType.DEL
-    elif append or choice.appends:
+    elif choice.appends:
         # Hydra lets a group occur twice only with a list of choices.
         kind, value = OverrideType.ADD, [value] if choice.stacks and type(value) is str else value
     typed: Any = value

@@ -9,7 +9,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from isotrain.compose.hydra_door.loader import LITERAL, load, reason, unflag
+from isotrain.compose.hydra_door.loader import LITERAL, NO_FOLDER, load, reason, unflag
 from isotrain.compose.layers import Layers
 from isotrain.config.registry import Registry
 from isotrain.config.text import read_untyped
@@ -60,7 +60,10 @@ def _resolve(node: Any, keys: Iterable[Any], at: str, problems: list[Problem]) -
         except OmegaConfBaseException as error:
             problems.append(Problem(f"{at}{key}", f"{at}{key}: {reason(error)}. {LITERAL}"))
             continue
-        if isinstance(value, DictConfig):
+        if isinstance(value, str) and NO_FOLDER in value:
+            text = "names Hydra's output folder, which is run.dir. Set run.dir."
+            problems.append(Problem(f"{at}{key}", f"{at}{key} {text}"))
+        elif isinstance(value, DictConfig):
             inner = keys[key] if isinstance(keys, dict) else None
             wanted = inner if isinstance(inner, dict) else list(value)
             value = _resolve(value, wanted, f"{at}{key}.", problems)

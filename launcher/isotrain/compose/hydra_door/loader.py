@@ -19,6 +19,7 @@ from isotrain.errors import UserError
 
 # OmegaConf keeps no subclass of str, so text crosses it with a private-use character for a flag.
 _QUOTED, _OPEN = "\U0010fffd", "\U0010fffc"
+NO_FOLDER = "\U0010fffb"  # the default folder is named by the finished config
 LITERAL = "For a literal `${`, write `\\${`."
 
 
@@ -34,6 +35,8 @@ def load(values: dict[str, Any], layers: Layers) -> DictConfig:
         def _compose_config_from_defaults_list(self, defaults: Any, repo: Any) -> DictConfig:
             config = super()._compose_config_from_defaults_list(defaults, repo)
             config.merge_with(node)
+            if getattr(layers.settings.get("run.dir"), "value", None) is None:
+                config.hydra.runtime.output_dir = NO_FOLDER
             return config
 
     setup_globals()
@@ -80,6 +83,8 @@ def reason(error: BaseException) -> str:
     text = str(error) or str(error.__cause__)
     if "does not support sweep type" in text:
         return "a grid cannot cover an interval. Add hydra/sweeper=optuna, or list the values"
+    if "RecursionError" in text:
+        return "it leads back to itself, as run.dir does through ${hydra:runtime.output_dir}"
     for kind, name in (("sweeper", "optuna"), ("launcher", "joblib"), ("launcher", "submitit")):
         if f"Could not find 'hydra/{kind}/{name}" in text and f"\t{name}" not in text:
             return f"the {name} {kind} is missing. Run `pip install 'hydra-{name}-{kind}<1.4'`"
