@@ -11,7 +11,7 @@ from isotrain.compose.layers import Layers, Setting
 from isotrain.compose.references import check_growth, reaches
 from isotrain.config.checks import check_combinations
 from isotrain.config.convert import flatten, run_name, to_dict
-from isotrain.config.keys import build_config, explain, known_keys, meant_key
+from isotrain.config.keys import build_config, explain, meant_key
 from isotrain.config.merging import merged
 from isotrain.config.schema import Config
 from isotrain.config.suggest import nearest
@@ -115,19 +115,20 @@ def _build(layers: Layers, messages: list[str]) -> Draft:
 
 def _without_helpers(problems: list[Problem], layers: Layers, config: Config) -> Iterator[Problem]:
     """A key that is not ours is no mistake if an interpolation names it."""
-    known = known_keys(config) if problems else {}
-    named = [start for start in layers.references if start.rstrip(".") not in known]
+    ours = [f"{key}." for key in flatten(config)] if problems else []
+    named = [start for start in layers.references if not any(k.startswith(start) for k in ours)]
     whole = [start.rstrip(".") for start in named]
     for problem in problems:
         key, setting = problem.key, layers.settings.get(problem.key)
         top, parent = key.partition(".")[0], key.rpartition(".")[0]
         beside = {k.rpartition(".")[2]: k for k in whole if k.rpartition(".")[0] == parent}
         meant = nearest(key.rpartition(".")[2], beside, cutoff=0.8)
+        is_ours = top in (*types_of(Config), "hydra")
         # A file's section of helpers, such as `paths`, may hold more than this run needs.
-        is_spare = top not in known and any(start.startswith(f"{top}.") for start in named)
+        is_spare = not is_ours and any(start.startswith(f"{top}.") for start in named)
         if key.endswith("_target_") and problem.text is None:
             yield Problem(key, f"{key} {_NO_TARGET}")
-        elif problem.text is not None and top in (*types_of(Config), "hydra"):
+        elif problem.text is not None and is_ours:
             yield problem
         elif any(reaches(start, key) for start in named):
             continue

@@ -180,6 +180,12 @@ def test_a_plugins_resolver_gets_numbers_and_is_imported_only_when_named(tmp_pat
     assert job("train.steps=${times:${seed},3}").train.steps == 21
 
 
+def test_a_member_that_is_not_chosen_is_not_imported(tmp_path, monkeypatch):
+    package = install(monkeypatch, tmp_path, "other", "Other = 1", member=("optimizer", "Other"))
+    assert job("experiment=fast", "schedule=wsd").optimizer.name == "sgd"
+    assert not is_imported(package)
+
+
 @pytest.mark.parametrize(
     ("words", "expected"),
     [
