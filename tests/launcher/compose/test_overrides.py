@@ -1,3 +1,6 @@
+import subprocess
+import sys
+
 import pytest
 
 from isotrain.compose.compose import compose
@@ -167,3 +170,13 @@ def test_a_mistake_causes_no_false_one():
 
 def test_other_tools_names_lead_to_real_keys():
     assert set(OTHER_NAMES.values()) <= set(core_keys())
+
+
+def test_a_typo_waits_for_hydra_only_where_there_is_a_defaults_list():
+    code = (
+        "import sys\nfrom isotrain.cli.main import main\n"
+        "assert main(['train', 'train.stepz=1']) == 2\n"
+        "assert not {'hydra', 'omegaconf', 'pydantic'} & set(sys.modules)\n"
+    )
+    done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
+    assert done.returncode == 0, done.stderr

@@ -17,6 +17,7 @@ from isotrain.compose.hydra_door.loader import reason
 from isotrain.errors import UserError
 
 _MOST_FILES = 100
+_MISPLACED = re.compile(r"Could not override '(.*)'\. No match|Multiple values for (\S+)\. ")
 
 
 def expand(files: Files, choices: list[Choice]) -> tuple[list[tuple[str, str]], dict[str, Any]]:
@@ -25,7 +26,7 @@ def expand(files: Files, choices: list[Choice]) -> tuple[list[tuple[str, str]], 
     Hydra stops at its first complaint, so we note it or mend it, and ask again.
     """
     added: set[str] = set()  # groups that are overridden, though no defaults list holds them
-    turned: set[str] = set()
+    turned: set[str] = set()  # groups whose `+` we have put on or taken off
     while True:
         overrides = [_override(choice) for choice in choices]
         try:
@@ -33,15 +34,14 @@ def expand(files: Files, choices: list[Choice]) -> tuple[list[tuple[str, str]], 
         except MissingConfigException as error:
             files.refuse_missing(str(error.missing_cfg_file))
         except (HydraException, OmegaConfBaseException, ValueError) as error:
-            unused = re.search(r"Could not override '(.*)'\. No match", str(error))
-            twice = re.search(r"Multiple values for (\S+)\. ", str(error))
-            key = (unused or twice or ["", ""])[1]
+            match = _MISPLACED.search(str(error))
+            key, unused = (match[1] or match[2], bool(match[1])) if match else ("", False)
             if unused and key not in added:
                 added.add(key)
             elif key not in turned and any(choice.key == key for choice in choices):
                 # The command line's `+` is never needed, and never in the way.
                 turned.add(key)
-                choices = [replace(c, appends=bool(unused)) if c.key == key else c for c in choices]
+                choices = [replace(c, appends=unused) if c.key == key else c for c in choices]
             else:
                 text = files.with_file_names(reason(error))
                 raise UserError(f"Hydra refuses the defaults list: {text}.") from error
