@@ -116,7 +116,15 @@ def test_a_plugin_of_the_meaning_applies_to_both_sides(verify, tmp_path):
 
         @hookimpl
         def before_training(run):
-            run.state("all")["scale"] = 2.0
+            run.state("all").setdefault("scale", 2.0)
+
+        @hookimpl
+        def save_state(run):
+            return run.state("all")
+
+        @hookimpl
+        def load_state(state, run):
+            run.state("all").update(state)
 
         @hookimpl
         @contextlib.contextmanager
