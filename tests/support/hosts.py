@@ -9,7 +9,6 @@ import contextlib
 import ctypes
 import json
 import os
-import pickle
 import signal
 import socket
 import subprocess
@@ -60,7 +59,6 @@ class Launcher:
         else:
             self._child = workers.Child(
                 _be_launcher,
-                None,
                 *(arguments, cwd, namespace),
                 output=tuple(file.fileno() for file in self._output),
                 environment=env,
@@ -72,7 +70,7 @@ class Launcher:
         return self._text(1)
 
     def poll(self):
-        return self._child.wait(0) if self._child else self._process.poll()
+        return self._child.poll() if self._child else self._process.poll()
 
     def until(self, condition):
         """Wait for `condition()`, which must come true while the launcher still runs."""
@@ -117,10 +115,9 @@ class Launcher:
         return os.pread(self._output[stream].fileno(), 1 << 24, 0).decode(errors="replace")
 
 
-def _be_launcher(channel, fds, pickled):
+def _be_launcher(arguments, cwd, namespace):
     from isotrain.cli.main import main
 
-    _, (arguments, cwd, namespace) = pickle.loads(pickled)
     if cwd:
         os.chdir(cwd)
     if namespace:

@@ -1,44 +1,162 @@
-"""The process that imports the heavy libraries once and forks every worker and rank.
+"""multiprocessing's fork server, which imports torch once and forks every worker and rank.
 
-It is also their undertaker. When its launcher goes, by any signal, its socket closes and it kills
-each child's process group. It must never compute with torch: thread pools do not survive a fork.
+`get_context("forkserver")` would not do: its children run the user's script again, and a program
+has only one such server, which stays in its process group and may be the user's own. So the server
+is started here. It must never compute with torch, because thread pools do not survive a fork.
 """
 
 import atexit
 import contextlib
-import ctypes
+import fcntl
 import gc
 import importlib
 import os
 import pickle
-import select
+import shutil
 import signal
 import socket
-import struct
+import subprocess
 import sys
 import tempfile
-import threading
-import traceback
-from collections.abc import Callable
-from dataclasses import dataclass
-from multiprocessing.connection import Connection
-from typing import NoReturn
+from collections.abc import Callable, Mapping, Sequence
+from multiprocessing import forkserver, reduction, resource_tracker, util
+from multiprocessing.connection import Pipe, wait
+from pathlib import Path
+from typing import NoReturn, cast
 
-NUMBER = struct.Struct("q")  # on a child's status pipe: its pid, then its exit code
+import psutil
+
 STOP_SIGNALS = (signal.SIGINT, signal.SIGTERM, signal.SIGUSR1, signal.SIGUSR2)
-_PR_SET_PDEATHSIG = 1
+_BOOT = (
+    "import os, sys; sys.path[:] = sys.argv[1].split(os.pathsep); "
+    "from isotrain.launch.forkserver import serve; serve(*map(int, sys.argv[2:4]), *sys.argv[4:])"
+)
+_set_by_imports: dict[str, str] = {}
 
 
-@dataclass(frozen=True)
-class Task:
-    """What a child runs, and the caller's surroundings that it takes on first."""
+class Server:
+    """Runs until nothing refers to it. Without `preload`, it is a fork of this process."""
 
-    target: bytes  # a pickled function of the channel, the extra descriptors and the arguments
-    arguments: bytes  # pickled apart, since loading them may need `path` and `cwd`
-    cwd: str
-    environment: dict[str, str]
-    path: list[str]
-    cores: set[int] | None
+    def __init__(self, preload: str | None) -> None:
+        # A socket's path holds about 100 bytes, which a scheduler's TMPDIR may exceed.
+        short = "/tmp" if os.access("/tmp", os.W_OK) else None
+        folder = tempfile.mkdtemp(prefix="isotrain-server-", dir=short)
+        self._address = f"{folder}/socket"
+        alive, self._alive = os.pipe()
+        with socket.create_server(self._address, family=socket.AF_UNIX) as listener:
+            fds = (listener.fileno(), alive)
+            if preload is not None:
+                path = os.pathsep.join(map(str, sys.path))
+                self._process: psutil.Process = psutil.Popen(
+                    [sys.executable, "-u", "-c", _BOOT, path, *map(str, fds), folder, preload],
+                    pass_fds=fds,
+                    stdin=subprocess.DEVNULL,
+                    process_group=0,
+                )
+            elif pid := os.fork():
+                self._process = psutil.Process(pid)
+            else:
+                os.setpgid(0, 0)
+                os.close(self._alive)
+                serve(*fds, folder, "")
+        os.close(alive)
+        util.Finalize(self, _stop, (self._process, self._alive, folder), None, 0)
+
+    def fork(self, request: bytes, fds: Sequence[int]) -> tuple[int, int]:
+        """Return the new child's pid, and a pipe on which the server writes its exit code."""
+        (status, their_status), (their_request, ours) = Pipe(duplex=False), Pipe(duplex=False)
+        with status, ours, socket.socket(socket.AF_UNIX) as connection:
+            with their_status, their_request:
+                connection.connect(self._address)
+                pipes = (their_request.fileno(), their_status.fileno(), self._alive)
+                tracker = cast(int, resource_tracker.getfd())
+                reduction.sendfds(connection, [*pipes, tracker, *fds])
+            with os.fdopen(ours.fileno(), "wb", closefd=False) as file:
+                file.write(request)
+            pid = forkserver.read_signed(status.fileno())  # This waits while the server imports.
+            return pid, os.dup(status.fileno())
+
+    def alive(self) -> bool:
+        _, running = psutil.wait_procs([self._process], timeout=0)
+        return bool(running) and Path(self._address).exists()
+
+
+def _stop(process: psutil.Process, alive: int, folder: str) -> None:
+    with contextlib.suppress(psutil.NoSuchProcess):
+        process.kill()
+        process.wait()
+    os.close(alive)
+    shutil.rmtree(folder, ignore_errors=True)
+
+
+def serve(listener: int, alive: int, folder: str, preload: str) -> None:
+    """The server's process. It ends when the launcher and the children have all closed `alive`."""
+
+    def leave(*_: object) -> NoReturn:
+        shutil.rmtree(folder, ignore_errors=True)
+        os._exit(0)
+
+    for number in STOP_SIGNALS:  # A scheduler signals every process, and ranks need time to save.
+        signal.signal(number, signal.SIG_IGN)
+    for stream in (1, 2):
+        os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
+    _when_closed(alive, leave)
+    before = dict(os.environ)
+    if preload:
+        gc.disable()  # Imports make little garbage, and collecting it takes a fifth of their time.
+        try:
+            importlib.import_module(preload)
+        except Exception:
+            # Start again without it. The child that needs the broken import shows the real error.
+            fcntl.fcntl(alive, fcntl.F_SETFL, 0)
+            os.execv(sys.executable, [*sys.orig_argv[:-1], ""])
+        gc.enable()
+    _set_by_imports.update(os.environ.items() - before.items())
+    gc.freeze()  # Otherwise a collection in a child would copy every page.
+    try:
+        forkserver.main(listener, alive, [])
+    finally:
+        leave()
+
+
+def be_child(
+    call: bytes,
+    lifeline: int,
+    output: tuple[int, int],
+    environment: Mapping[str, str],
+    cores: set[int] | None,
+) -> None:
+    """Take on the launcher's surroundings, and only then unpickle the call, which imports."""
+    os.setpgid(0, 0)
+    if sys.platform == "linux":  # The kernel then kills the group even if it is stopped or stuck.
+        fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
+    _when_closed(lifeline, lambda *_: os.killpg(0, signal.SIGKILL), whole_group=True)
+    for fd in forkserver.get_inherited_fds() or ():
+        os.set_inheritable(fd, False)
+    for stream, fd in enumerate(output, 1):
+        os.dup2(fd, stream)
+        os.close(fd)
+    os.environ.clear()
+    os.environ.update({**_set_by_imports, **environment})
+    importlib.invalidate_caches()
+    tempfile.tempdir = None
+    if cores and sys.platform == "linux":
+        os.sched_setaffinity(0, cores)
+    atexit._clear()
+    function, args = pickle.loads(call)
+    function(*args)
+    atexit._run_exitfuncs()
+    flush_output()
+    os._exit(0)  # multiprocessing would wait for any thread that a plugin left running.
+
+
+def _when_closed(pipe: int, handler: Callable[..., None], whole_group: bool = False) -> None:
+    """Have the kernel signal this process when the other end of an unused pipe closes."""
+    signal.signal(signal.SIGIO, handler)
+    fcntl.fcntl(pipe, fcntl.F_SETOWN, -os.getpid() if whole_group else os.getpid())
+    fcntl.fcntl(pipe, fcntl.F_SETFL, os.O_ASYNC)
+    if wait([pipe], 0):
+        handler()
 
 
 def kill_group(pid: int) -> None:
@@ -46,60 +164,8 @@ def kill_group(pid: int) -> None:
         os.killpg(pid, signal.SIGKILL)
 
 
-def main(control_fd: int, preload: str) -> NoReturn:
-    control = socket.socket(fileno=control_fd)
-    _ignore_stop_signals()
-    before = dict(os.environ)
-    if preload and not _preload(preload, control):
-        # Start clean: the child that needs the broken import then shows the real error.
-        os.execv(sys.executable, [*sys.orig_argv[:-1], ""])
-    serve(control, {key: value for key, value in os.environ.items() if before.get(key) != value})
-
-
-def serve(control: socket.socket, defaults: dict[str, str]) -> NoReturn:
-    """Fork a child per request. `defaults` are the variables that the imports set."""
-    _ignore_stop_signals()
-    gc.freeze()  # a collection in a child would copy every page
-    woken, wake = os.pipe()
-    os.set_blocking(wake, False)
-    signal.set_wakeup_fd(wake)
-    signal.signal(signal.SIGCHLD, lambda *_: None)
-    statuses: dict[int, int] = {}
-    server = os.getpid()
-    try:
-        while True:
-            ready = _readable(control.fileno(), woken)
-            if woken in ready:
-                os.read(woken, 4096)
-                _reap(statuses)
-            if control.fileno() not in ready:
-                continue
-            request, fds, _, _ = socket.recv_fds(control, 1, 32)
-            if not request:
-                break
-            status, *handed = fds
-            pid = os.fork()
-            if pid == 0:
-                signal.set_wakeup_fd(-1)
-                for fd in (control.detach(), woken, wake, status, *statuses.values()):
-                    os.close(fd)
-                _be_child(server, handed, defaults)
-            with contextlib.suppress(OSError):  # both sides set it, so that neither waits
-                os.setpgid(pid, pid)
-            statuses[pid] = status
-            _report(status, pid)
-            for fd in handed:
-                os.close(fd)
-    finally:
-        for pid in statuses:
-            kill_group(pid)
-        for pid in statuses:
-            os.waitpid(pid, 0)
-        os._exit(0)
-
-
 def catch_stop_signals(handler: Callable[..., None]) -> None:
-    """For this child alone: a process pool inside it ends its members with SIGTERM."""
+    """Forks of this process do not catch them, because a pool ends its members with SIGTERM."""
 
     def restore() -> None:
         for number in STOP_SIGNALS:
@@ -107,109 +173,11 @@ def catch_stop_signals(handler: Callable[..., None]) -> None:
 
     for number in STOP_SIGNALS:
         signal.signal(number, handler)
-        signal.siginterrupt(number, False)  # libraries below Python may not retry a system call
+        signal.siginterrupt(number, False)  # Libraries below Python may not retry a system call.
     os.register_at_fork(after_in_child=restore)
-
-
-def _ignore_stop_signals() -> None:
-    # A scheduler signals every process of a job, and the ranks need time to save.
-    for number in STOP_SIGNALS:
-        signal.signal(number, signal.SIG_IGN)
-
-
-def _readable(*fds: int) -> list[int]:
-    poller = select.poll()
-    for fd in fds:
-        poller.register(fd, select.POLLIN)
-    return [fd for fd, _ in poller.poll()]
-
-
-def _preload(module: str, control: socket.socket) -> bool:
-    """Import for some seconds, and leave at once if the launcher does meanwhile."""
-    done, finish = os.pipe()
-
-    def watch() -> None:
-        poller = select.poll()
-        poller.register(control, select.POLLHUP)
-        poller.register(done, select.POLLIN)
-        if control.fileno() in dict(poller.poll()):
-            os._exit(0)
-
-    watcher = threading.Thread(target=watch)
-    watcher.start()
-    gc.disable()  # imports make little garbage, and collecting it is a fifth of their time
-    try:
-        importlib.import_module(module)
-    except Exception:
-        return False
-    finally:
-        gc.enable()
-        os.close(finish)
-        watcher.join()
-        os.close(done)
-    return True
-
-
-def _reap(statuses: dict[int, int]) -> None:
-    for pid in list(statuses):
-        ended, status = os.waitpid(pid, os.WNOHANG)
-        if ended:
-            kill_group(pid)  # whatever it started and left behind
-            _report(statuses[pid], os.waitstatus_to_exitcode(status))
-            os.close(statuses.pop(pid))
-
-
-def _report(fd: int, number: int) -> None:
-    with contextlib.suppress(BrokenPipeError):
-        os.write(fd, NUMBER.pack(number))
-
-
-def _be_child(server: int, fds: list[int], defaults: dict[str, str]) -> NoReturn:
-    code = 1
-    try:
-        os.setpgid(0, 0)
-        if sys.platform == "linux":
-            ctypes.CDLL(None).prctl(_PR_SET_PDEATHSIG, signal.SIGKILL)
-        if os.getppid() != server:
-            os._exit(1)
-        signal.signal(signal.SIGCHLD, signal.SIG_DFL)
-        atexit._clear()
-        channel_fd, stdout, stderr, *extra = fds
-        for source, destination in ((stdout, 1), (stderr, 2)):
-            os.dup2(source, destination)
-            os.close(source)
-        for fd in (channel_fd, *extra):
-            os.set_inheritable(fd, False)
-        channel = Connection(channel_fd)
-        try:
-            task: Task = channel.recv()
-        except (EOFError, ConnectionError):
-            os._exit(1)  # the caller was interrupted while it waited for the imports
-        _take_on(task, defaults)
-        pickle.loads(task.target)(channel, extra, task.arguments)
-        code = 0
-        atexit._run_exitfuncs()
-    except SystemExit as exit:
-        code = exit.code if isinstance(exit.code, int) else int(exit.code is not None)
-    except BaseException:
-        traceback.print_exc()
-    finally:
-        flush_output()
-        os._exit(code)
 
 
 def flush_output() -> None:
     for stream in (sys.stdout, sys.stderr):
         with contextlib.suppress(OSError, ValueError, AttributeError):
             stream.flush()
-
-
-def _take_on(task: Task, defaults: dict[str, str]) -> None:
-    os.chdir(task.cwd)
-    os.environ.clear()
-    os.environ.update(defaults | task.environment)
-    sys.path[:] = task.path
-    importlib.invalidate_caches()
-    tempfile.tempdir = None
-    if task.cores and sys.platform == "linux":
-        os.sched_setaffinity(0, task.cores)

@@ -114,8 +114,10 @@ def _train(launcher: Launcher, run_rank: RunRank, job: Job, team: Team, lock: in
             store_port=port,
             environment=network.gloo_environment(address),
             logs=str(job.dir),
+            store_listener=workers.Descriptor(listener.fileno()),
+            lock=workers.Descriptor(lock),
         )
-        ranks = LocalRanks(start, team.inbox, listener, keep_open=[lock])
+        ranks = LocalRanks(start, team.inbox)
     supervisor = Supervisor(job, team, ranks, launcher.signals, launcher.display)
     with ranks:
         try:

@@ -4,7 +4,6 @@ import dataclasses
 import faulthandler
 import json
 import os
-import pickle
 import signal
 import struct
 import tempfile
@@ -17,8 +16,10 @@ from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import Any
 
-from isotrain.job import Place
+from isotrain.job import Job, Place
 from isotrain.launch import failures, forkserver
+from isotrain.launch.host import RunRank
+from isotrain.launch.workers import Descriptor
 
 DUMP_STACK = signal.SIGQUIT
 STARTING = "starting"
@@ -31,6 +32,7 @@ class Meeting:
     host: str
     port: int
     timeout: float
+    listener: Descriptor | None  # Rank 0 serves the store on this socket.
 
 
 class Board:
@@ -42,20 +44,15 @@ class Board:
     _RECORD = struct.Struct("d??246s")
     _COUNTS = struct.Struct("4096s")
 
-    def __init__(self, fd: int) -> None:
-        self.fd = fd
-
-    @classmethod
-    def create(cls) -> "Board":
-        if hasattr(os, "memfd_create"):  # works on a full disk
-            board = cls(os.memfd_create("isotrain-board"))
+    def __init__(self) -> None:
+        if hasattr(os, "memfd_create"):  # This works on a full disk too.
+            self.fd = Descriptor(os.memfd_create("isotrain-heartbeat"))
         else:
             with tempfile.TemporaryFile() as file:
-                board = cls(os.dup(file.fileno()))
-        board.post(STARTING, training=False, signalled=False)
-        board.post_counts({})
-        os.lseek(board.fd, 0, os.SEEK_END)
-        return board
+                self.fd = Descriptor(os.dup(file.fileno()))
+        self.post(STARTING, training=False, signalled=False)
+        self.post_counts({})
+        os.lseek(self.fd, 0, os.SEEK_END)
 
     def post(self, phase: str, *, training: bool, signalled: bool) -> None:
         record = self._RECORD.pack(time.monotonic(), training, signalled, phase.encode())
@@ -84,15 +81,12 @@ class Board:
 class RankLink:
     """The `Link` of job.py."""
 
-    def __init__(
-        self, channel: Connection, board: Board, place: Place, meeting: Meeting, listener: int
-    ) -> None:
+    def __init__(self, channel: Connection, board: Board, place: Place, meeting: Meeting) -> None:
         self.current_phase = STARTING
         self._channel = channel
         self._board = board
         self._place = place
         self._meeting = meeting
-        self._listener = listener
         self._sending = threading.Lock()  # the checkpoint's writer has a thread of its own
         self._store: Any = None
         self._training = False
@@ -107,15 +101,14 @@ class RankLink:
         if self._store is None:
             from torch.distributed import TCPStore
 
-            first = self._place.rank == 0
             self._store = TCPStore(
                 self._meeting.host,
                 self._meeting.port,
                 self._place.world_size,
-                is_master=first,
+                is_master=self._place.rank == 0,
                 timeout=timedelta(seconds=self._meeting.timeout),
                 wait_for_workers=False,
-                master_listen_fd=self._listener if first else None,
+                master_listen_fd=self._meeting.listener,
             )
         return self._store
 
@@ -149,18 +142,29 @@ class RankLink:
         self.phase(self.current_phase)
 
 
-def rank_main(channel: Connection, fds: list[int], arguments: bytes) -> None:
-    """`fds` holds the board, then on rank 0 the store's socket, then descriptors to keep open."""
-    board = Board(fds[0])
+@dataclass(frozen=True)
+class RankTask:
+    """Everything that a rank's process is given."""
+
+    run_rank: RunRank
+    job: Job
+    place: Place
+    meeting: Meeting
+    title: str
+    log: str
+    lock: Descriptor | None  # The run's folder stays locked for as long as a rank lives.
+
+
+def rank_main(task: RankTask, channel: Connection, board: Board) -> None:
     faulthandler.enable()
     faulthandler.register(DUMP_STACK, file=board.fd)
-    run_rank, (job, place, meeting, title, log) = pickle.loads(arguments)
-    link = RankLink(channel, board, place, meeting, fds[1] if place.rank == 0 else -1)
+    link = RankLink(channel, board, task.place, task.meeting)
     forkserver.catch_stop_signals(link.catch_signal)
+    ending: dict[str, Any]
     try:
-        ending = {"outcome": run_rank(job, place, link)}
+        ending = {"outcome": task.run_rank(task.job, task.place, link)}
     except BaseException as error:
-        failure = failures.rank_raised(error, f"{title} ({link.current_phase})", log)
+        failure = failures.rank_raised(error, f"{task.title} ({link.current_phase})", task.log)
         ending = {"failure": dataclasses.asdict(failure)}
         traceback.print_exc()
     forkserver.flush_output()

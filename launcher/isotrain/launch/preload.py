@@ -1,16 +1,13 @@
 """What the fork server imports once, so that every worker and rank starts warm."""
 
-import gc
-
 import tensorboard.summary.writer.record_writer  # noqa: F401
 import transformers.models.llama.modeling_llama  # noqa: F401  (brings what most models share)
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 import isotrain.export.finish
+import isotrain.launch.link
+import isotrain.launch.steps
 import isotrain.preflight.prepare
 import isotrain.rank  # noqa: F401
 
 get_checkpoint_conversion_mapping("llama")  # builds the table for all models, which is slow
-
-# Collections then skip these objects, which also leaves their pages shared between the ranks.
-gc.freeze()

@@ -7,9 +7,9 @@ import signal
 import socket
 import threading
 import time
-from collections.abc import Mapping, Sequence
+from collections.abc import Mapping
 from dataclasses import dataclass
-from multiprocessing.connection import wait
+from multiprocessing.connection import Pipe, wait
 from queue import SimpleQueue
 from typing import Any
 
@@ -21,9 +21,9 @@ from isotrain.launch import failures
 from isotrain.launch.failures import Failure
 from isotrain.launch.hangs import Standing, innermost_frame
 from isotrain.launch.host import RunRank
-from isotrain.launch.link import DUMP_STACK, STARTING, Board, Meeting, rank_main
+from isotrain.launch.link import DUMP_STACK, STARTING, Board, Meeting, RankTask, rank_main
 from isotrain.launch.secrets import find_secrets, redact
-from isotrain.launch.workers import Child
+from isotrain.launch.workers import Child, Descriptor
 
 Event = dict[str, Any]
 Inbox = SimpleQueue[Event]
@@ -43,16 +43,18 @@ class Start:
     store_port: int
     environment: Mapping[str, str]
     logs: str  # the run's folder, as this launcher's user should read it
+    store_listener: Descriptor | None = None  # Only host 0 has this and the folder's lock.
+    lock: Descriptor | None = None
 
 
 class _Rank:
-    def __init__(self, start: Start, place: Place, fds: Sequence[int], inbox: Inbox) -> None:
+    def __init__(self, start: Start, place: Place, inbox: Inbox) -> None:
         cluster = start.job.config.cluster
         self.number = place.rank
         self.title = f"Rank {place.rank}" + (f" on host {place.host_rank}" * (cluster.hosts > 1))
         self.log = f"{start.logs}/{failures.log_of(place.rank)}"
         self.ended = False
-        self.board = Board.create()
+        self.board = Board()
         self._inbox = inbox
         self._kills = machine.oom_kills()
         self._secrets = find_secrets()
@@ -63,14 +65,17 @@ class _Rank:
             start.store_host,
             start.store_port,
             max(cluster.timeout, _IMPORT_SECONDS) + _TORCH_MARGIN,
+            start.store_listener if place.rank == 0 else None,
         )
+        task = RankTask(start.run_rank, start.job, place, meeting, self.title, self.log, start.lock)
+        self._channel, theirs = Pipe()
         try:
             self.child = Child(
                 rank_main,
-                start.run_rank,
-                *(start.job, place, meeting, self.title, self.log),
+                task,
+                theirs,
+                self.board,
                 output=(writer, writer),
-                fds=[self.board.fd, *fds],
                 environment={
                     **start.environment,
                     "RANK": str(place.rank),
@@ -86,6 +91,7 @@ class _Rank:
             raise
         finally:
             os.close(writer)
+            theirs.close()
         now = time.strftime("%Y-%m-%d %H:%M:%S")
         began = (
             f"{self.title} starts at {now} on {socket.gethostname()}, as pid {self.child.pid}.\n"
@@ -96,13 +102,14 @@ class _Rank:
 
     def tell(self, message: str) -> None:
         with contextlib.suppress(OSError):
-            self.child.channel.send(message)
+            self._channel.send(message)
 
     def close(self) -> None:
         self.ended = True
         self.child.kill()
         self._watcher.join(30)
         self.child.close()
+        self._channel.close()
         os.close(self._output)
         os.close(self.board.fd)
 
@@ -112,8 +119,8 @@ class _Rank:
         self._inbox.put({**event, "rank": self.number})
 
     def _watch(self) -> None:
-        channel = self.child.channel
-        sources: list[Any] = [self._output, channel, self.child.fileno()]
+        channel = self._channel
+        sources: list[Any] = [self._output, channel, self.child.sentinel]
         while True:
             ready = wait(sources)
             if self._output in ready and not self._pass_output():
@@ -126,7 +133,7 @@ class _Rank:
                 else:
                     self.ended = self.ended or event["type"] == "ended"
                     self.post(event)
-            elif (code := self.child.wait(0)) is not None:
+            elif (code := self.child.poll()) is not None:
                 break
         self._pass_output()
         if self._partial:
@@ -158,19 +165,12 @@ class _Rank:
 class LocalRanks:
     """Leaving the `with` block ends every rank, after which all their events are in the inbox."""
 
-    def __init__(
-        self,
-        start: Start,
-        inbox: Inbox,
-        listener: socket.socket | None = None,
-        keep_open: Sequence[int] = (),
-    ) -> None:
+    def __init__(self, start: Start, inbox: Inbox) -> None:
         self._timeout = start.job.config.cluster.timeout
         self._ranks: list[_Rank] = []
         try:
             for place in start.places:
-                store = [listener.fileno()] if listener and place.rank == 0 else []
-                self._ranks.append(_Rank(start, place, [*store, *keep_open], inbox))
+                self._ranks.append(_Rank(start, place, inbox))
         except BaseException:
             self.close()
             raise
@@ -205,7 +205,8 @@ class LocalRanks:
         frozen = {rank.number for rank in running if _is_frozen(rank.child.pid)}
         awake = [rank for rank in running if rank.number not in frozen]
         for rank in awake:
-            rank.child.send_signal(DUMP_STACK)
+            with contextlib.suppress(ProcessLookupError):
+                os.kill(rank.child.pid, DUMP_STACK)
         deadline = time.monotonic() + 3
         while not all(rank.board.stack() for rank in awake) and time.monotonic() < deadline:
             time.sleep(0.05)

@@ -78,6 +78,14 @@ def test_a_launcher_killed_in_mid_save_leaves_no_orphan_and_resumes(start, tmp_p
     assert_identical(tmp_path / "run", unbroken)
 
 
+def test_a_killed_launcher_takes_a_stopped_rank_with_it(start, tmp_path):
+    launcher = start(*planted("SIGSTOP", at="forward", rank=1))
+    launcher.until((tmp_path / "struck").exists)
+    launcher.until(lambda: any(p.status() == "stopped" for p in survivors(tmp_path, seconds=0)))
+    os.kill(launcher.pid, signal.SIGKILL)
+    assert not survivors(tmp_path)
+
+
 @pytest.mark.parametrize(("fault", "state"), [("hold", "hangs at"), ("SIGSTOP", "is stopped")])
 def test_a_hung_rank_is_named_and_its_waiting_peer_is_not(start, fault, state):
     ended = start(*planted(fault, at="forward", rank=1), "cluster.timeout=6").wait()

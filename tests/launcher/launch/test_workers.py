@@ -4,6 +4,7 @@ import os
 import signal
 import subprocess
 import sys
+from pathlib import Path
 
 import psutil
 import pytest
@@ -95,6 +96,28 @@ def test_what_a_worker_started_ends_with_it(chores):
 
 def test_a_worker_can_end_its_own_pool(chores):
     assert workers.call(chores.end_a_forked_process) == -signal.SIGTERM
+
+
+def test_a_script_without_a_main_guard_runs_once_and_leaves_nothing(tmp_path):
+    script = """
+import os, psutil
+from isotrain.launch import workers
+
+workers.PRELOAD = "json"
+print("top level")
+server = psutil.Process(workers.call(os.getppid))
+print(server.pid, server.cmdline()[-2])
+"""
+    (tmp_path / "script.py").write_text(script)
+    deep = tmp_path / ("long" * 30)  # No socket's path could be as long.
+    deep.mkdir()
+    options = {"text": True, "env": os.environ | {"TMPDIR": str(deep)}, "stderr": subprocess.STDOUT}
+    first, second = subprocess.check_output(
+        [sys.executable, tmp_path / "script.py"], **options
+    ).splitlines()
+    server, folder = second.split()
+    assert first == "top level" and "isotrain-server-" in folder
+    assert not psutil.pid_exists(int(server)) and not Path(folder).exists()
 
 
 def test_the_launcher_imports_no_torch():
