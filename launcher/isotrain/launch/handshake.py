@@ -33,6 +33,17 @@ def introduction(config: Config) -> dict[str, Any]:
     }
 
 
+def is_of_this_run(ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
+    """Whether a stranger's introduction is that of one of our hosts, perhaps with a mistake.
+
+    It must know the number of hosts and most of the config, since it will be told the rest.
+    """
+    if not ours.keys() <= theirs.keys() or not isinstance(theirs["config"], dict):
+        return False
+    same = {key for key, value in ours["config"].items() if theirs["config"].get(key) == value}
+    return "cluster.hosts" in same and len(same) > len(ours["config"]) / 2
+
+
 def config_differences(ours: dict[str, Any], theirs: dict[str, Any], title: str) -> list[str]:
     """Compare two introductions, the first being host 0's."""
     if theirs["version"] != ours["version"]:

@@ -70,7 +70,7 @@ class Peer:
             reason = f"was silent for cluster.timeout={self._timeout:g} seconds"
         except OSError as error:
             reason = f"lost its connection ({error.strerror})"
-        except (ValueError, TypeError, KeyError):
+        except (ValueError, TypeError, KeyError, RecursionError):
             reason = "sent something that is not a launcher's message"
         self._inbox.put({"type": "lost", "reason": reason, "peer": self})
         self.hang_up()

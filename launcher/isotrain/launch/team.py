@@ -22,6 +22,7 @@ from isotrain.launch.ranks import Event, Inbox
 from isotrain.launch.secrets import redact
 
 LATE_SECONDS = 20.0  # how long a refusal waits for hosts that have not yet arrived to hear it
+_NOT_EXPECTED = "The caller is not a host of the run at this address."
 LATE_NOTE = "The run cannot start. Waiting briefly to tell the other hosts why; Ctrl-C skips this."
 
 
@@ -125,7 +126,7 @@ class Team:
         peer = event.get("peer")
         if peer is None or peer.index is not None:
             if peer and event["type"] == "lost":
-                del self.peers[peer.index]
+                self.peers.pop(peer.index, None)
             return event
         if event["type"] == "hello":
             self._welcome(peer, event)
@@ -163,32 +164,42 @@ class Team:
                 self._display.note(LATE_NOTE)
 
     def disband(self, verdict: dict[str, Any] | None) -> None:
-        """Tell everyone how the attempt ended."""
+        """Tell the run's hosts how the attempt ended, and close every connection."""
         self._close_door()
+        for _ in range(self.inbox.qsize()):  # A host may have introduced itself meanwhile.
+            with contextlib.suppress(UserError):
+                self.next_event(0)
         for peer in self._connections:
-            if verdict is not None:
+            if verdict is not None and peer.index is not None:
                 peer.send({"type": "end", **verdict})
             peer.hang_up()
         deadline = time.monotonic() + 4
         for peer in self._connections:
-            peer.close(max(0, deadline - time.monotonic()))
+            peer.close(0 if peer.index is None else max(0, deadline - time.monotonic()))
 
     def _welcome(self, peer: Peer, hello: Event) -> None:
-        index = hello.get("node")
-        if not isinstance(index, int) or not {"version", "config"} <= hello.keys():
-            peer.hang_up()
-            return
+        """Admit one of our hosts, or turn the caller away and tell it nothing about the run."""
+        ours, index = self._introductions[0], hello.get("node")
+        expected = isinstance(index, int) and 0 < index < self.node.count
+        if not (expected and handshake.is_of_this_run(ours, hello)):
+            return self._turn_away(peer, _NOT_EXPECTED)
+        title = self.node.title(hello["node"])
         if index in self._introductions:
-            raise UserError(
-                f"Two launchers say that they are {self.node.title(index)}. Give each host its "
-                "own cluster.host_rank, and each run its own cluster.address."
-            )
-        self._introductions[index] = hello
-        title = self.node.title(index)
-        if lines := handshake.config_differences(self._introductions[0], hello, title):
+            return self._turn_away(peer, f"Two launchers say that they are {title}.")
+        peer.index = index = hello["node"]
+        self.peers[index], self._introductions[index] = peer, hello
+        if lines := handshake.config_differences(ours, hello, title):
             raise UserError(*map(redact, lines))
-        peer.index = index
-        self.peers[index] = peer
+
+    def _turn_away(self, peer: Peer, reason: str) -> None:
+        message = (
+            f"{reason} Give every host the same cluster.hosts and version of Isotrain, each host "
+            "its own cluster.host_rank, and each run its own cluster.address."
+        )
+        failure = dataclasses.asdict(Failure.of(UserError(message)))
+        peer.send({"type": "end", "failure": failure, "again": False})
+        peer.hang_up()
+        self._display.note(f"Turned away a caller from {peer.remote_address}. {message}")
 
     def _admit(self, listener: socket.socket) -> None:
         with listener:

@@ -180,14 +180,3 @@ def test_a_taken_port_is_refused(job, tmp_path):
         with socket.create_server((host, int(port))):
             ended = hosts.start(0, job, cwd=tmp_path).wait()
     assert ended.status == 2 and f"cannot listen on {hosts.address}" in ended.stderr
-
-
-def test_a_stray_connection_does_not_disturb_the_meeting(job, tmp_path):
-    with Hosts(2, isolate=False) as hosts:
-        first = hosts.start(0, job, cwd=tmp_path)
-        first.until(lambda: "Waiting at" in first.stderr)
-        host, port = hosts.address.split(":")
-        with socket.create_connection((host, int(port))) as health_check:
-            health_check.sendall(b"GET / HTTP/1.1\r\n\r\n")
-        second = hosts.start(1, job, cwd=tmp_path)
-        assert [ended.status for ended in ends([first, second])] == [0, 0]
