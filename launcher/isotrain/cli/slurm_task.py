@@ -1,4 +1,4 @@
-"""What `cluster=slurm` runs on each node. Its one argument is its order."""
+"""`cluster=slurm` runs this on each node. Its one argument is the order."""
 
 import json
 import os
@@ -17,7 +17,7 @@ from isotrain.launch.progress import Display
 from isotrain.launch.signals import StopSignals
 from isotrain.launch.slurm import verdict_file
 
-_LAST_SECONDS = 20  # before the time limit
+_LAST_SECONDS = 20  # A job that is still saving is requeued this long before its time limit.
 
 
 def main() -> int:
@@ -30,7 +30,7 @@ def main() -> int:
     with StopSignals() as signals:
         display.note(f"Slurm job {job} runs on {os.environ.get('SLURM_JOB_NODELIST')}.")
         if node.rank == 0:
-            file.unlink(missing_ok=True)  # from before Slurm requeued the job
+            file.unlink(missing_ok=True)  # A requeued job may have left one.
             arguments = (job, signals, order.get("notice", 120), display)
             if requeued < order["requeues"]:
                 threading.Thread(target=_requeue_in_time, args=arguments, daemon=True).start()

@@ -1,4 +1,4 @@
-"""What `cluster=ssh` runs on each host. Its order comes on stdin, and its news go to stdout."""
+"""`cluster=ssh` runs this on each host. The order comes on stdin, and events go to stdout."""
 
 import contextlib
 import json
@@ -19,7 +19,7 @@ from isotrain.launch.ssh import MARK
 
 
 class _Relay(Display):
-    """Has the machine that started us do the showing."""
+    """Sends the progress to the machine that started us, which shows it."""
 
     def __init__(self, tell: Callable[..., None]) -> None:
         super().__init__()
@@ -58,11 +58,11 @@ def main() -> None:
             node,
             signals,
             Display(quiet=True) if node.rank else _Relay(tell),
-            restarts=0,  # the starter restarts, since only it can replace a host that died
+            restarts=0,  # The starter restarts, since only it can replace a host that died.
             listening=lambda port: tell("listening", port=port),
         )
         tell("verdict", verdict=verdict)
-        os._exit(0)  # an orderly exit would wait for the thread that reads stdin
+        os._exit(0)  # An orderly exit would wait for the thread that reads stdin.
 
 
 def _obey(orders: BinaryIO) -> None:

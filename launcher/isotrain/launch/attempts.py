@@ -1,4 +1,4 @@
-"""A launcher's part in a run, attempt after attempt."""
+"""Run one host's attempts at a run, until one succeeds or no restart is left."""
 
 from collections.abc import Callable
 
@@ -26,7 +26,7 @@ class Restarts:
         return self._used < self._limit and not failure.final and not repeated
 
     def run(self, attempt: Callable[[], Result], display: Display) -> Result:
-        """Raises the last attempt's `Failed`."""
+        """Repeat the attempt while it asks for a restart. Raises the last attempt's `Failed`."""
         while True:
             try:
                 return attempt()
@@ -39,7 +39,7 @@ class Restarts:
 
 
 def run_host(launcher: Launcher, restarts: Restarts) -> Result:
-    """Raises `Failed`, or a UserError if the folder cannot be had."""
+    """Be this host of the run. Raises `Failed`, or a UserError if the folder cannot be used."""
     if launcher.node.rank:
         with run_folder.scratch(launcher.folder):
             workers.warm_up()

@@ -1,4 +1,4 @@
-"""Why an attempt ended badly, in words for the user and in a form that crosses the network."""
+"""Say why an attempt ended badly, in a form that can also cross the network."""
 
 import re
 import signal
@@ -22,10 +22,10 @@ _ERRORS = {kind.__name__: kind for kind in (UserError, RunFailed, RunStopped, Pl
 @dataclass(frozen=True)
 class Failure:
     message: str
-    error: str = "RunFailed"  # the class to raise, which sets the exit status
-    final: bool = False  # a restart would meet it again
-    raised: bool = False  # by the rank's own code, unlike a kill, a hang or a lost host
-    echo: bool = False  # a broken connection: most likely the effect of another rank's failure
+    error: str = "RunFailed"  # It names the class to raise, which sets the exit status.
+    final: bool = False  # A restart would meet it again.
+    raised: bool = False  # The rank's own code raised it, unlike a kill, a hang or a lost host.
+    echo: bool = False  # It is a broken connection, most likely caused by another rank.
 
     @classmethod
     def of(cls, error: IsotrainError) -> "Failure":
@@ -37,13 +37,13 @@ class Failure:
 
 
 class Failed(Exception):
-    """Ends an attempt."""
+    """Ends an attempt with a failure."""
 
     def __init__(self, failure: Failure, again: bool = False, relayed: bool = False) -> None:
         super().__init__(failure.message)
         self.failure = failure
-        self.again = again  # another attempt follows
-        self.relayed = relayed  # host 0 told us, and so tells its user too
+        self.again = again  # Another attempt follows.
+        self.relayed = relayed  # The failure came from host 0, which shows it too.
 
 
 def stopped(folder: Path | str, detail: str) -> Failure:
@@ -57,7 +57,7 @@ def log_of(rank: int) -> Path:
 
 
 def rank_raised(error: BaseException, where: str, log: str) -> Failure:
-    """`where` names the rank and its phase."""
+    """Describe an exception in a rank. `where` names the rank and its phase."""
     if is_out_of_memory(error):
         cause = str(error).strip().partition("\n")[0] or type(error).__name__
         return out_of_memory(where, redact(cause), log)

@@ -1,4 +1,4 @@
-"""One attempt at a run, from any node but 0: check, report, and do as host 0 says."""
+"""In an attempt, every host but host 0 checks the run, reports, and does as host 0 says."""
 
 import contextlib
 import dataclasses
@@ -12,19 +12,19 @@ from isotrain.errors import IsotrainError
 from isotrain.job import Job
 from isotrain.launch import failures, handshake, network, workers
 from isotrain.launch.failures import Failed, Failure
-from isotrain.launch.hangs import Standing
+from isotrain.launch.hangs import Heartbeat
 from isotrain.launch.host import Finish, Launcher, Prepare, Result, RunRank
 from isotrain.launch.network import Peer
 from isotrain.launch.ranks import Event, Inbox, LocalRanks, Start
+from isotrain.launch.rendezvous import LATE_NOTE, LATE_SECONDS
 from isotrain.launch.signals import Interrupted
 from isotrain.launch.supervise import TICK
-from isotrain.launch.team import LATE_NOTE, LATE_SECONDS
 
-_REPORT_SECONDS = 1.0  # between reports of where the ranks stand
+_REPORT_SECONDS = 1.0  # A host sends its ranks' heartbeats to host 0 this often.
 
 
 def follow(launcher: Launcher, may_restart: Callable[[Failure], bool]) -> Result:
-    """Raises `Failed`. Node 0 decides on a restart, unless it is host 0 that was lost."""
+    """Make one attempt, or raise `Failed`. Host 0 decides on a restart, unless it was lost."""
     follower = Follower(launcher, may_restart)
     try:
         launcher.attempt(follower)
@@ -94,7 +94,7 @@ class Follower:
         node = self._launcher.node
         hello = {
             "type": "hello",
-            "node": node.rank,
+            "node_rank": node.rank,
             **handshake.introduction(self._launcher.config),
         }
         while not self._closed.is_set():
@@ -215,7 +215,7 @@ class Follower:
             elif event["type"] == "stop":
                 ranks.request_stop()
             elif event["type"] == "examine":
-                leader.send({**_standings(ranks.examine()), "type": "examined"})
+                leader.send({**_heartbeats(ranks.examine()), "type": "examined"})
             if signals.hurried:
                 raise failures.stopped(self._launcher.folder, failures.AT_ONCE).exception()
             if not asked_to_stop and (signals.requested or ranks.signalled):
@@ -224,8 +224,8 @@ class Follower:
                 leader.send({"type": "stop"})
             if time.monotonic() - reported > _REPORT_SECONDS:
                 reported = time.monotonic()
-                leader.send({**_standings(ranks.standings()), "overdue": ranks.overdue()})
+                leader.send({**_heartbeats(ranks.heartbeats()), "overdue": ranks.overdue()})
 
 
-def _standings(standings: list[Standing]) -> Event:
-    return {"type": "standings", "standings": [dataclasses.asdict(one) for one in standings]}
+def _heartbeats(heartbeats: list[Heartbeat]) -> Event:
+    return {"type": "heartbeats", "heartbeats": [dataclasses.asdict(one) for one in heartbeats]}

@@ -1,4 +1,4 @@
-"""What the hosts of a run compare before they start, and how they take on host 0's settings."""
+"""Compare the hosts of a run before they start, and pass host 0's settings to the others."""
 
 import dataclasses
 import fnmatch
@@ -23,7 +23,7 @@ _FILES = ("deepspeed_file", "plugins.*.file")
 
 
 def introduction(config: Config) -> dict[str, Any]:
-    """What a host can say of itself before it has checked anything."""
+    """Describe this host and its config. It needs none of the checks to have run."""
     pinned = sorted(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else []
     return {
         "version": __version__,
@@ -75,7 +75,7 @@ def identity_differences(ours: dict[str, str], theirs: dict[str, str], title: st
 
 
 def terms(job: Job) -> dict[str, Any]:
-    """What host 0 settled, for the others."""
+    """Collect what host 0 has settled, to send to the other hosts."""
     shared = {key: value for key, value in _shared_keys(job.config) if not _is_path(key)}
     return {
         "config": shared,
@@ -85,7 +85,7 @@ def terms(job: Job) -> dict[str, Any]:
 
 
 def accept(job: Job, terms: dict[str, Any]) -> Job:
-    """This host's job on host 0's terms. It keeps its per-host keys, paths and data."""
+    """Apply host 0's terms to this host's job, which keeps its per-host keys, paths and data."""
     agreement = terms["agreement"] | {"plugins": tuple(terms["agreement"]["plugins"])}
     return dataclasses.replace(
         job,
@@ -99,7 +99,7 @@ def _shared_keys(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
     for name, value in _members(section).items():
         if _is_section(value):
             yield from _shared_keys(value, f"{prefix}{name}.")
-        elif prefix + name != "run.name":  # it follows a file's name, and only names the folder
+        elif prefix + name != "run.name":  # It follows a file's name and only names the folder.
             yield prefix + name, to_plain(value)
 
 

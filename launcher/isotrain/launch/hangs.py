@@ -15,22 +15,26 @@ _WAITS_FOR_PEERS = re.compile(r"(work|handle|request)\w*\.wait\(|synchronize\(|T
 
 
 @dataclass(frozen=True)
-class Standing:
-    """Where a running rank stands."""
+class Heartbeat:
+    """A running rank's latest report of where it is."""
 
     rank: int
     title: str
     phase: str
-    silent: float  # seconds since it entered that phase
-    frozen: bool = False  # by SIGSTOP or a debugger
-    frame: str = ""  # the innermost Python frame
-    waiting: bool = False  # that frame is an exchange with other ranks
-    collectives: dict[str, int] = field(default_factory=dict)  # that it has started, by group
+    silent: float  # It entered the phase this many seconds ago.
+    frozen: bool = False  # SIGSTOP or a debugger has stopped it.
+    frame: str = ""  # This is its innermost Python frame.
+    waiting: bool = False  # That frame is an exchange with other ranks.
+    # It has started this many collectives in each process group.
+    collectives: dict[str, int] = field(default_factory=dict)
 
 
 def innermost_frame(stack: str) -> tuple[str, bool]:
-    """From faulthandler's dump: the main thread's, or if it waits for a thread, that one's."""
-    threads = reversed(stack.split("(most recent call first):"))  # the main thread comes last
+    """Find in faulthandler's dump where a rank is, and whether it waits there for other ranks.
+
+    The main thread counts, unless it is waiting for another thread.
+    """
+    threads = reversed(stack.split("(most recent call first):"))  # The main thread comes last.
     frames = [match for thread in threads if (match := _FRAME.search(thread))]
     if not frames:
         return "", False
@@ -41,37 +45,37 @@ def innermost_frame(stack: str) -> tuple[str, bool]:
     return f"{file}, line {line}, in {function}", waiting
 
 
-def culprits(standings: Sequence[Standing]) -> list[Standing]:
-    """Frozen ranks; else, of those that others wait for, the ones in the oldest phase."""
-    if frozen := [standing for standing in standings if standing.frozen]:
+def culprits(heartbeats: Sequence[Heartbeat]) -> list[Heartbeat]:
+    """Blame frozen ranks first, and otherwise those that others have waited for the longest."""
+    if frozen := [heartbeat for heartbeat in heartbeats if heartbeat.frozen]:
         return frozen
-    not_waiting = [standing for standing in standings if not standing.waiting]
-    suspects = _behind(standings) or not_waiting or standings
-    oldest = max(suspects, key=lambda standing: standing.silent)
-    return [standing for standing in suspects if standing.phase == oldest.phase]
+    not_waiting = [heartbeat for heartbeat in heartbeats if not heartbeat.waiting]
+    suspects = _behind(heartbeats) or not_waiting or heartbeats
+    oldest = max(suspects, key=lambda heartbeat: heartbeat.silent)
+    return [heartbeat for heartbeat in suspects if heartbeat.phase == oldest.phase]
 
 
-def _behind(standings: Sequence[Standing]) -> list[Standing]:
+def _behind(heartbeats: Sequence[Heartbeat]) -> list[Heartbeat]:
     """The ranks that have not started a collective that others have, and are ahead in no group."""
     counts = defaultdict(list)
-    for standing in standings:
-        for group, count in standing.collectives.items():
+    for heartbeat in heartbeats:
+        for group, count in heartbeat.collectives.items():
             counts[group].append(count)
     return [
-        standing
-        for standing in standings
-        if any(own < max(counts[group]) for group, own in standing.collectives.items())
-        and not any(own > min(counts[group]) for group, own in standing.collectives.items())
+        heartbeat
+        for heartbeat in heartbeats
+        if any(own < max(counts[group]) for group, own in heartbeat.collectives.items())
+        and not any(own > min(counts[group]) for group, own in heartbeat.collectives.items())
     ]
 
 
-def hang(standings: Sequence[Standing], timeout: float, logs: str) -> Failure:
-    guilty = culprits(standings)
+def hang(heartbeats: Sequence[Heartbeat], timeout: float, logs: str) -> Failure:
+    guilty = culprits(heartbeats)
     lines = [f"The run made no progress for cluster.timeout={timeout:g} seconds."]
-    for standing in guilty[:8]:
-        state = "is stopped by a signal" if standing.frozen else "hangs"
-        at = f" at {standing.frame}" if standing.frame else ""
-        lines.append(f"{standing.title} ({standing.phase}) {state}{at}.")
+    for heartbeat in guilty[:8]:
+        state = "is stopped by a signal" if heartbeat.frozen else "hangs"
+        at = f" at {heartbeat.frame}" if heartbeat.frame else ""
+        lines.append(f"{heartbeat.title} ({heartbeat.phase}) {state}{at}.")
     if len(guilty) > 8:
         lines.append(f"So do {len(guilty) - 8} more ranks.")
     lines.append(f"Its log: {logs}/{log_of(guilty[0].rank)}")

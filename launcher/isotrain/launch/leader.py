@@ -1,4 +1,4 @@
-"""One attempt at a run, from host 0: check, agree, train, export."""
+"""In an attempt, host 0 checks the run, gathers the other hosts, trains and exports."""
 
 import contextlib
 import dataclasses
@@ -13,18 +13,18 @@ from isotrain.launch import failures, handshake, network, workers
 from isotrain.launch.failures import Failed, Failure
 from isotrain.launch.host import Finish, Launcher, Prepare, Result, RunRank
 from isotrain.launch.ranks import LocalRanks, Start
+from isotrain.launch.rendezvous import Rendezvous
 from isotrain.launch.signals import Interrupted
 from isotrain.launch.supervise import Supervisor
-from isotrain.launch.team import Team
 from isotrain.runs import folder as run_folder
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def lead(launcher: Launcher, lock: int, may_restart: Callable[[Failure], bool]) -> Result:
-    """Raises `Failed`, after telling the other hosts why and whether they go again."""
-    team = Team(launcher.config, launcher.node, launcher.display, launcher.listening)
-    leader = Leader(launcher, team, lock)
+    """Make one attempt. Raises `Failed`, after telling the others why and whether to restart."""
+    rendezvous = Rendezvous(launcher.config, launcher.node, launcher.display, launcher.listening)
+    leader = Leader(launcher, rendezvous, lock)
     verdict: dict[str, Any] | None = None
     try:
         try:
@@ -43,28 +43,28 @@ def lead(launcher: Launcher, lock: int, may_restart: Callable[[Failure], bool]) 
         verdict = {"failure": dataclasses.asdict(failure), "again": again}
         raise Failed(failure, again)
     finally:
-        team.disband(verdict)
+        rendezvous.close(verdict)
 
 
 class Leader:
     """The `Host` that holds the run's folder and decides for all."""
 
-    def __init__(self, launcher: Launcher, team: Team, lock: int) -> None:
+    def __init__(self, launcher: Launcher, rendezvous: Rendezvous, lock: int) -> None:
         self._launcher = launcher
-        self._team = team
+        self._rendezvous = rendezvous
         self._lock = lock
         self.report = f"The model is in {launcher.folder / 'model'}"
 
     def check(self, prepare: Prepare) -> Job | None:
-        launcher, team = self._launcher, self._team
+        launcher, rendezvous = self._launcher, self._rendezvous
         with launcher.signals.interruptible():
-            team.open()
+            rendezvous.open()
             try:
                 job = launcher.prepare(prepare, launcher.config)
-                team.gather(job)
+                rendezvous.gather(job)
             except (IsotrainError, Failed):
                 with contextlib.suppress(Interrupted):  # The error matters more than the signal.
-                    team.await_latecomers()
+                    rendezvous.await_latecomers()
                 raise
         for note in job.notes:
             launcher.display.note(note)
@@ -78,7 +78,7 @@ class Leader:
 
     def launch_ranks(self, run_rank: RunRank, job: Job) -> None:
         run_folder.begin(self._launcher.folder, saved_text(job.config))
-        _train(self._launcher, run_rank, job, self._team, self._lock)
+        _train(self._launcher, run_rank, job, self._rendezvous, self._lock)
 
     def export(self, finish: Finish, job: Job) -> None:
         with self._launcher.signals.interruptible():
@@ -88,28 +88,30 @@ class Leader:
             self.report = f"{_CONTROL.sub(chr(0xFFFD), sample)}\n\n{self.report}"
 
 
-def _train(launcher: Launcher, run_rank: RunRank, job: Job, team: Team, lock: int) -> None:
+def _train(
+    launcher: Launcher, run_rank: RunRank, job: Job, rendezvous: Rendezvous, lock: int
+) -> None:
     node = launcher.node
-    address = team.own_address()
+    address = rendezvous.own_address()
     # Bound here and handed to rank 0, the port is never free for another run to take.
     with network.listen(node.host, 0) as listener:
         bound, port = listener.getsockname()[:2]
-        terms = handshake.terms(job) if team.peers else {}
-        for index, peer in team.peers.items():
+        terms = handshake.terms(job) if rendezvous.peers else {}
+        for node_rank, peer in rendezvous.peers.items():
             peer.send(
                 {
                     "type": "start",
                     "terms": terms,
                     "store_port": port,
                     "address": address,
-                    "neighbours": team.neighbours(index),
+                    "neighbours": rendezvous.neighbours(node_rank),
                     "logs": str(job.dir),
                 }
             )
         start = Start(
             run_rank,
             job,
-            node.places(job.config, team.neighbours(0)),
+            node.places(job.config, rendezvous.neighbours(0)),
             store_host="127.0.0.1" if bound in ("::", "0.0.0.0") else bound,
             store_port=port,
             environment=network.gloo_environment(address),
@@ -117,8 +119,8 @@ def _train(launcher: Launcher, run_rank: RunRank, job: Job, team: Team, lock: in
             store_listener=workers.Descriptor(listener.fileno()),
             lock=workers.Descriptor(lock),
         )
-        ranks = LocalRanks(start, team.inbox)
-    supervisor = Supervisor(job, team, ranks, launcher.signals, launcher.display)
+        ranks = LocalRanks(start, rendezvous.inbox)
+    supervisor = Supervisor(job, rendezvous, ranks, launcher.signals, launcher.display)
     with ranks:
         try:
             launcher.display.begin(job.done_steps, job.agreement.steps)

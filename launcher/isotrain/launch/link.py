@@ -1,4 +1,4 @@
-"""The inside of a rank's process: its line to the launcher, and how its end is reported."""
+"""This runs inside a rank's process, and reports its progress and its end to the launcher."""
 
 import dataclasses
 import faulthandler
@@ -26,8 +26,8 @@ STARTING = "starting"
 
 
 @dataclass(frozen=True)
-class Meeting:
-    """Where the ranks of an attempt find each other."""
+class StoreAddress:
+    """The ranks of an attempt meet at this TCPStore."""
 
     host: str
     port: int
@@ -35,7 +35,7 @@ class Meeting:
     listener: Descriptor | None  # Rank 0 serves the store on this socket.
 
 
-class Board:
+class HeartbeatFile:
     """A nameless file where a rank posts its phase and its counts, then its stack when asked.
 
     A message per phase would wake the launcher several times a step, on cores that are training.
@@ -59,7 +59,7 @@ class Board:
         os.pwrite(self.fd, record, 0)
 
     def read(self) -> tuple[float, bool, bool, str]:
-        """When it was posted, whether training began, whether a signal came, and the phase."""
+        """Return when it was posted, whether training began and a signal came, and the phase."""
         *facts, phase = self._RECORD.unpack(os.pread(self.fd, self._RECORD.size, 0))
         return facts[0], facts[1], facts[2], phase.rstrip(b"\0").decode(errors="ignore")
 
@@ -70,7 +70,7 @@ class Board:
         text = os.pread(self.fd, self._COUNTS.size, self._RECORD.size).rstrip(b"\0")
         try:
             return dict(json.loads(text))
-        except ValueError:  # there are more groups than it has room for
+        except ValueError:  # There are more groups than it has room for.
             return {}
 
     def stack(self) -> str:
@@ -79,15 +79,17 @@ class Board:
 
 
 class RankLink:
-    """The `Link` of job.py."""
+    """Implements the `Link` of job.py."""
 
-    def __init__(self, channel: Connection, board: Board, place: Place, meeting: Meeting) -> None:
+    def __init__(
+        self, channel: Connection, heartbeat_file: HeartbeatFile, place: Place, store: StoreAddress
+    ) -> None:
         self.current_phase = STARTING
         self._channel = channel
-        self._board = board
+        self._heartbeat_file = heartbeat_file
         self._place = place
-        self._meeting = meeting
-        self._sending = threading.Lock()  # the checkpoint's writer has a thread of its own
+        self._address = store
+        self._sending = threading.Lock()  # The checkpoint's writer has a thread of its own.
         self._store: Any = None
         self._training = False
         self._signalled = False
@@ -102,25 +104,25 @@ class RankLink:
             from torch.distributed import TCPStore
 
             self._store = TCPStore(
-                self._meeting.host,
-                self._meeting.port,
+                self._address.host,
+                self._address.port,
                 self._place.world_size,
                 is_master=self._place.rank == 0,
-                timeout=timedelta(seconds=self._meeting.timeout),
+                timeout=timedelta(seconds=self._address.timeout),
                 wait_for_workers=False,
-                master_listen_fd=self._meeting.listener,
+                master_listen_fd=self._address.listener,
             )
         return self._store
 
     def phase(self, text: str) -> None:
         self.current_phase = text
         self._training = self._training or text.startswith("step ")
-        self._board.post(text, training=self._training, signalled=self._signalled)
+        self._heartbeat_file.post(text, training=self._training, signalled=self._signalled)
 
     def watch(self, counts: Callable[[], dict[str, int]]) -> None:
         def post() -> None:
             while True:
-                self._board.post_counts(counts())
+                self._heartbeat_file.post_counts(counts())
                 time.sleep(1)
 
         threading.Thread(target=post, daemon=True).start()
@@ -149,16 +151,16 @@ class RankTask:
     run_rank: RunRank
     job: Job
     place: Place
-    meeting: Meeting
+    store: StoreAddress
     title: str
     log: str
     lock: Descriptor | None  # The run's folder stays locked for as long as a rank lives.
 
 
-def rank_main(task: RankTask, channel: Connection, board: Board) -> None:
+def rank_main(task: RankTask, channel: Connection, heartbeat_file: HeartbeatFile) -> None:
     faulthandler.enable()
-    faulthandler.register(DUMP_STACK, file=board.fd)
-    link = RankLink(channel, board, task.place, task.meeting)
+    faulthandler.register(DUMP_STACK, file=heartbeat_file.fd)
+    link = RankLink(channel, heartbeat_file, task.place, task.store)
     forkserver.catch_stop_signals(link.catch_signal)
     ending: dict[str, Any]
     try:

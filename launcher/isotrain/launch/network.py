@@ -1,4 +1,8 @@
-"""The connections between a run's launchers. They carry lines of JSON, and never a pickle."""
+"""The connections between a run's launchers. They carry lines of JSON, and never a pickle.
+
+The ranks meet at torch's TCPStore, but the launchers cannot. Any caller may read and delete a
+store's keys, and a store does not notice that one of its clients has died.
+"""
 
 import contextlib
 import ipaddress
@@ -12,7 +16,7 @@ import psutil
 
 from isotrain.launch.ranks import Event, Inbox
 
-GREETING = b"isotrain launcher\n"  # tells a launcher from a port scanner or another service
+GREETING = b"isotrain launcher\n"  # It tells a launcher from a port scanner or another service.
 _LONGEST_LINE = 1 << 25
 
 
@@ -23,7 +27,7 @@ class Peer:
     """
 
     def __init__(self, connection: socket.socket, inbox: Inbox, timeout: float) -> None:
-        self.index: int | None = None  # its node, once it has said
+        self.node_rank: int | None = None  # It is set once host 0 has admitted the peer.
         self.local_address: str = connection.getsockname()[0]
         self.remote_address: str = connection.getpeername()[0]
         self.greeted = False
@@ -81,7 +85,7 @@ class Peer:
                 try:
                     line = self._outbox.get(timeout=min(self._timeout / 5, 2))
                 except Empty:
-                    line = b"\n"  # a heartbeat
+                    line = b"\n"  # An empty line is a heartbeat.
                 if line is None:
                     self._connection.shutdown(socket.SHUT_WR)
                     return

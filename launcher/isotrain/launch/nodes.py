@@ -1,4 +1,4 @@
-"""A launcher's node in its run. There is one launcher per host, or per task under srun."""
+"""Find a launcher's node rank. There is one launcher per host, or per task under srun."""
 
 import dataclasses
 import os
@@ -13,25 +13,25 @@ from isotrain.config.sections.cluster import SshConfig, split_address, ssh_nodes
 from isotrain.errors import UserError
 from isotrain.job import Place
 
-_SLURM_LAST_STEP = 0xFFFFFFF0  # numbers above are the batch script and the interactive shell
+_SLURM_LAST_STEP = 0xFFFFFFF0  # Higher numbers are the batch script and the interactive shell.
 
 
 @dataclass(frozen=True)
 class Node:
-    """Node 0 leads: it holds rank 0 and the run's folder, and decides for all."""
+    """A launcher's place among `count` launchers. Node rank 0 holds the folder and decides."""
 
     rank: int = 0
     count: int = 1
-    per_host: int = 1  # launchers on each host
-    host: str = "127.0.0.1"  # where host 0 listens
+    per_host: int = 1  # Each host runs this many launchers.
+    host: str = "127.0.0.1"  # Host 0 listens at this host and port.
     port: int = 0
-    port_in_store: bool = False  # torchrun's store holds `port`, and host 0 posts its own there
-    outer: str | None = None  # the launcher that started us, if any
+    port_in_store: bool = False  # `port` is that of torchrun's store, where host 0 posts its own.
+    outer: str | None = None  # It names the launcher that started us, such as torchrun.
 
-    def title(self, index: int) -> str:
+    def title(self, node_rank: int) -> str:
         if self.per_host == 1:
-            return f"host {index}"
-        return f"task {index} on host {index // self.per_host}"
+            return f"host {node_rank}"
+        return f"task {node_rank} on host {node_rank // self.per_host}"
 
     def places(self, config: Config, neighbours: int) -> tuple[Place, ...]:
         """This launcher's ranks. `neighbours` counts the launchers on these cores, itself too."""
@@ -58,7 +58,7 @@ def sized(config: Config, *, hosts_given: bool = False, devices_given: bool = Fa
         try:
             nodes = ssh_nodes(cluster)[:hosts]
         except ValueError:
-            return config  # check_cluster reports it
+            return config  # The cluster's checks report it.
         slots = {slots for _, slots in nodes if slots}
         if devices is None and len(slots) > 1:
             raise UserError(
@@ -123,22 +123,22 @@ def outer_node(environment: Mapping[str, str]) -> Node | None:
 def _torch_node(environment: Mapping[str, str]) -> Node | None:
     if not {"RANK", "WORLD_SIZE", "MASTER_ADDR"} <= environment.keys():
         return None
-    index, count = int(environment["RANK"]), int(environment["WORLD_SIZE"])
+    node_rank, count = int(environment["RANK"]), int(environment["WORLD_SIZE"])
     if count == 1:
         return None
     if stated := environment.get("LOCAL_WORLD_SIZE") or environment.get("LOCAL_SIZE"):
         per_host = int(stated)
     elif "LOCAL_RANK" not in environment:
-        per_host = 1  # as where a cluster's operator starts one process per machine
+        per_host = 1  # A cluster's operator, for example, starts one process per machine.
     elif environment["MASTER_ADDR"] in ("localhost", "127.0.0.1", "::1"):
         per_host = count
     else:
         raise KeyError("LOCAL_WORLD_SIZE")
     outer = "torchrun" if "TORCHELASTIC_RUN_ID" in environment else "The outer launcher"
-    _check_even(outer, index, count, per_host, int(environment.get("LOCAL_RANK", 0)))
+    _check_even(outer, node_rank, count, per_host, int(environment.get("LOCAL_RANK", 0)))
     in_store = environment.get("TORCHELASTIC_USE_AGENT_STORE") == "True"
     host = "127.0.0.1" if per_host == count else environment["MASTER_ADDR"]
-    return Node(index, count, per_host, host, int(environment["MASTER_PORT"]), in_store, outer)
+    return Node(node_rank, count, per_host, host, int(environment["MASTER_PORT"]), in_store, outer)
 
 
 def slurm_node(environment: Mapping[str, str]) -> Node | None:
@@ -146,15 +146,15 @@ def slurm_node(environment: Mapping[str, str]) -> Node | None:
     count = int(environment.get("SLURM_STEP_NUM_TASKS", 1))
     if not 0 <= step < _SLURM_LAST_STEP or count == 1:
         return None
-    index, hosts = int(environment["SLURM_PROCID"]), int(environment["SLURM_STEP_NUM_NODES"])
+    node_rank, hosts = int(environment["SLURM_PROCID"]), int(environment["SLURM_STEP_NUM_NODES"])
     if "," in environment.get("SLURM_STEP_TASKS_PER_NODE", "") or count % hosts:
         raise _uneven("srun")
-    _check_even("srun", index, count, count // hosts, int(environment["SLURM_LOCALID"]))
+    _check_even("srun", node_rank, count, count // hosts, int(environment["SLURM_LOCALID"]))
     first = "127.0.0.1" if hosts == 1 else first_node(environment["SLURM_STEP_NODELIST"])
     # Below the ports that Linux hands out by itself, and apart for jobs that share a node.
     port = 20000 + zlib.crc32(f"{environment['SLURM_JOB_ID']}.{step}".encode()) % 12000
     return Node(
-        index,
+        node_rank,
         count,
         count // hosts,
         host=environment.get("MASTER_ADDR", first),
@@ -168,8 +168,13 @@ def first_node(nodes: str) -> str:
     return re.sub(r"\[(\d+)[^\]]*\]", r"\1", nodes).partition(",")[0]
 
 
-def _check_even(outer: str, index: int, count: int, per_host: int, local: int) -> None:
-    if per_host < 1 or not 0 <= index < count or count % per_host or index % per_host != local:
+def _check_even(outer: str, node_rank: int, count: int, per_host: int, local: int) -> None:
+    if (
+        per_host < 1
+        or not 0 <= node_rank < count
+        or count % per_host
+        or node_rank % per_host != local
+    ):
         raise _uneven(outer)
 
 

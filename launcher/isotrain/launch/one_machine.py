@@ -20,16 +20,16 @@ def run_all_hosts(first: Launcher) -> Result:
     config, hosts = first.config, first.config.cluster.hosts
     threads: list[threading.Thread] = []
 
-    def take_part(index: int, port: int) -> None:
-        own = replace(config, cluster=replace(config.cluster, host_rank=index))
-        node, quiet = Node(index, hosts, port=port), Display(quiet=True)
+    def take_part(node_rank: int, port: int) -> None:
+        own = replace(config, cluster=replace(config.cluster, host_rank=node_rank))
+        node, quiet = Node(node_rank, hosts, port=port), Display(quiet=True)
         launcher = replace(first, config=own, node=node, signals=StopSignals(), display=quiet)
-        with contextlib.suppress(Failed):  # host 0 reports it, and starts the others anew
+        with contextlib.suppress(Failed):  # Host 0 reports it, and starts the others anew.
             follow(launcher, may_restart=lambda failure: False)
 
     def start_others(port: int) -> None:
-        for index in range(1, hosts):
-            threads.append(threading.Thread(target=take_part, args=(index, port), daemon=True))
+        for node_rank in range(1, hosts):
+            threads.append(threading.Thread(target=take_part, args=(node_rank, port), daemon=True))
             threads[-1].start()
 
     try:
@@ -42,7 +42,7 @@ def run_all_hosts(first: Launcher) -> Result:
 
 @contextlib.contextmanager
 def gpus_hidden() -> Iterator[None]:
-    """Each host would take the same GPUs."""
+    """Hide the GPUs, because hosts on one machine would all take the same ones."""
     before = os.environ.get("CUDA_VISIBLE_DEVICES")
     os.environ["CUDA_VISIBLE_DEVICES"] = ""
     try:

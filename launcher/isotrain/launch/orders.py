@@ -1,4 +1,4 @@
-"""What ssh and Slurm carry to a launcher on another machine, and back. It is all JSON."""
+"""A cluster sends each host an order and gets a verdict back. Both are JSON."""
 
 import dataclasses
 import os

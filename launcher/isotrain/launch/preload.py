@@ -1,7 +1,7 @@
-"""What the fork server imports once, so that every worker and rank starts warm."""
+"""The fork server imports this module once, so that every worker and rank starts warm."""
 
 import tensorboard.summary.writer.record_writer  # noqa: F401
-import transformers.models.llama.modeling_llama  # noqa: F401  (brings what most models share)
+import transformers.models.llama.modeling_llama  # noqa: F401  (Most models share its imports.)
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
 import isotrain.export.finish
@@ -10,4 +10,4 @@ import isotrain.launch.steps
 import isotrain.preflight.prepare
 import isotrain.rank  # noqa: F401
 
-get_checkpoint_conversion_mapping("llama")  # builds the table for all models, which is slow
+get_checkpoint_conversion_mapping("llama")  # This builds the table for all models, which is slow.

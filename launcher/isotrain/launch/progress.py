@@ -1,4 +1,4 @@
-"""What the user sees while a run goes on. It all goes to stderr."""
+"""Show a run's notes and progress on stderr."""
 
 import contextlib
 import sys
@@ -8,23 +8,24 @@ from typing import Any
 
 from isotrain.launch.secrets import redact
 
-PLAIN_SECONDS = 10.0  # between lines, when stderr is not a terminal
+PLAIN_SECONDS = 10.0  # When stderr is not a terminal, a line is printed this often.
 
 
 class Display:
-    """Notes, and between `begin` and `end` the steps: a bar on a terminal, or else plain lines."""
+    """Between `begin` and `end`, steps show as a bar on a terminal and otherwise as lines."""
 
     def __init__(self, quiet: bool = False) -> None:
         self._quiet = quiet
         self._bar: Any = None
         self._steps = 0
-        self._recent: deque[tuple[float, float]] = deque(maxlen=20)  # seconds and tokens
+        # Each entry holds a step's seconds and tokens.
+        self._recent: deque[tuple[float, float]] = deque(maxlen=20)
         self._last_line = float("-inf")
 
     def note(self, text: str) -> None:
         if self._quiet:
             return
-        with contextlib.suppress(OSError):  # a closed terminal must not cost the run
+        with contextlib.suppress(OSError):  # A closed terminal must not cost the run.
             if self._bar:
                 self._bar.console.out(redact(text), highlight=False)
             else:

@@ -19,22 +19,29 @@ from isotrain import machine
 from isotrain.job import Job, Place
 from isotrain.launch import failures
 from isotrain.launch.failures import Failure
-from isotrain.launch.hangs import Standing, innermost_frame
+from isotrain.launch.hangs import Heartbeat, innermost_frame
 from isotrain.launch.host import RunRank
-from isotrain.launch.link import DUMP_STACK, STARTING, Board, Meeting, RankTask, rank_main
+from isotrain.launch.link import (
+    DUMP_STACK,
+    STARTING,
+    HeartbeatFile,
+    RankTask,
+    StoreAddress,
+    rank_main,
+)
 from isotrain.launch.secrets import find_secrets, redact
 from isotrain.launch.workers import Child, Descriptor
 
 Event = dict[str, Any]
 Inbox = SimpleQueue[Event]
 
-_IMPORT_SECONDS = 300.0  # a rank that is not forked warm may need this long to say its first word
-_TORCH_MARGIN = 120.0  # torch must give up after we do, since only we can name the culprit
+_IMPORT_SECONDS = 300.0  # A rank that is not forked warm may need this long to say its first word.
+_TORCH_MARGIN = 120.0  # We must give up before torch does, since only we can name the culprit.
 
 
 @dataclass(frozen=True)
 class Start:
-    """What a launcher needs to start its ranks, once the hosts agree."""
+    """Holds what a launcher needs to start its ranks, once the hosts agree."""
 
     run_rank: RunRank
     job: Job
@@ -42,7 +49,7 @@ class Start:
     store_host: str
     store_port: int
     environment: Mapping[str, str]
-    logs: str  # the run's folder, as this launcher's user should read it
+    logs: str  # Messages name the run's folder by this path, which is host 0's.
     store_listener: Descriptor | None = None  # Only host 0 has this and the folder's lock.
     lock: Descriptor | None = None
 
@@ -54,27 +61,27 @@ class _Rank:
         self.title = f"Rank {place.rank}" + (f" on host {place.host_rank}" * (cluster.hosts > 1))
         self.log = f"{start.logs}/{failures.log_of(place.rank)}"
         self.ended = False
-        self.board = Board()
+        self.heartbeat_file = HeartbeatFile()
         self._inbox = inbox
         self._kills = machine.oom_kills()
         self._secrets = find_secrets()
         self._partial = b""
         self._output, writer = os.pipe()
         os.set_blocking(self._output, False)
-        meeting = Meeting(
+        store = StoreAddress(
             start.store_host,
             start.store_port,
             max(cluster.timeout, _IMPORT_SECONDS) + _TORCH_MARGIN,
             start.store_listener if place.rank == 0 else None,
         )
-        task = RankTask(start.run_rank, start.job, place, meeting, self.title, self.log, start.lock)
+        task = RankTask(start.run_rank, start.job, place, store, self.title, self.log, start.lock)
         self._channel, theirs = Pipe()
         try:
             self.child = Child(
                 rank_main,
                 task,
                 theirs,
-                self.board,
+                self.heartbeat_file,
                 output=(writer, writer),
                 environment={
                     **start.environment,
@@ -87,7 +94,7 @@ class _Rank:
             )
         except BaseException:
             os.close(self._output)
-            os.close(self.board.fd)
+            os.close(self.heartbeat_file.fd)
             raise
         finally:
             os.close(writer)
@@ -111,7 +118,7 @@ class _Rank:
         self.child.close()
         self._channel.close()
         os.close(self._output)
-        os.close(self.board.fd)
+        os.close(self.heartbeat_file.fd)
 
     def post(self, event: Event) -> None:
         if "text" in event:
@@ -143,7 +150,7 @@ class _Rank:
             self.post({"type": "ended", "failure": dataclasses.asdict(self._death(code))})
 
     def _pass_output(self) -> bool:
-        """Post whole lines, so that no secret is cut in two. False once the pipe has closed."""
+        """Post whole lines, so that no secret is cut in two. Return whether the pipe is open."""
         try:
             read = os.read(self._output, 1 << 20)
         except BlockingIOError:
@@ -156,7 +163,7 @@ class _Rank:
         return bool(read)
 
     def _death(self, code: int) -> Failure:
-        where = f"{self.title} ({self.board.read()[3]})"
+        where = f"{self.title} ({self.heartbeat_file.read()[3]})"
         if code == -signal.SIGKILL and machine.oom_kills() > self._kills:
             return failures.out_of_memory(where, "the kernel killed it with SIGKILL.", self.log)
         return Failure(f"{where} {failures.describe_exit(code)}. Its log: {self.log}")
@@ -178,29 +185,29 @@ class LocalRanks:
 
     @property
     def training(self) -> bool:
-        return any(rank.board.read()[1] for rank in self._ranks)
+        return any(rank.heartbeat_file.read()[1] for rank in self._ranks)
 
     @property
     def signalled(self) -> bool:
-        return any(rank.board.read()[2] for rank in self._ranks)
+        return any(rank.heartbeat_file.read()[2] for rank in self._ranks)
 
     def overdue(self) -> bool:
         """Whether a rank has been silent for too long. Call it several times a second."""
         now = time.monotonic()
-        if now - self._last_look > 5:  # we were suspended, and may have held the ranks up
+        if now - self._last_look > 5:  # We were suspended, and may have held the ranks up.
             self._awake_since = now
         self._last_look = now
         return any(
-            min(standing.silent, now - self._awake_since)
-            > max(self._timeout, _IMPORT_SECONDS * (standing.phase == STARTING))
-            for standing in self.standings()
+            min(heartbeat.silent, now - self._awake_since)
+            > max(self._timeout, _IMPORT_SECONDS * (heartbeat.phase == STARTING))
+            for heartbeat in self.heartbeats()
         )
 
-    def standings(self) -> list[Standing]:
-        return [self._standing(rank) for rank in self._ranks if not rank.ended]
+    def heartbeats(self) -> list[Heartbeat]:
+        return [self._heartbeat(rank) for rank in self._ranks if not rank.ended]
 
-    def examine(self) -> list[Standing]:
-        """Standings with each rank's stack, which also goes to its log."""
+    def examine(self) -> list[Heartbeat]:
+        """Add each rank's stack to its heartbeat, and write the stack to its log."""
         running = [rank for rank in self._ranks if not rank.ended]
         frozen = {rank.number for rank in running if _is_frozen(rank.child.pid)}
         awake = [rank for rank in running if rank.number not in frozen]
@@ -208,24 +215,26 @@ class LocalRanks:
             with contextlib.suppress(ProcessLookupError):
                 os.kill(rank.child.pid, DUMP_STACK)
         deadline = time.monotonic() + 3
-        while not all(rank.board.stack() for rank in awake) and time.monotonic() < deadline:
+        while (
+            not all(rank.heartbeat_file.stack() for rank in awake) and time.monotonic() < deadline
+        ):
             time.sleep(0.05)
-        time.sleep(0.2)  # a stack is written in many small pieces
-        standings = []
+        time.sleep(0.2)  # A stack is written in many small pieces.
+        heartbeats = []
         for rank in running:
-            stack = rank.board.stack()
+            stack = rank.heartbeat_file.stack()
             rank.post({"type": "log", "text": stack})
             frame, waiting = innermost_frame(stack)
-            standings.append(
+            heartbeats.append(
                 dataclasses.replace(
-                    self._standing(rank),
+                    self._heartbeat(rank),
                     frozen=rank.number in frozen,
                     frame=frame,
                     waiting=waiting,
-                    collectives=rank.board.counts(),
+                    collectives=rank.heartbeat_file.counts(),
                 )
             )
-        return standings
+        return heartbeats
 
     def request_stop(self) -> None:
         for rank in self._ranks:
@@ -254,9 +263,9 @@ class LocalRanks:
         self.close()
 
     @staticmethod
-    def _standing(rank: _Rank) -> Standing:
-        posted, _, _, phase = rank.board.read()
-        return Standing(rank.number, rank.title, phase, round(time.monotonic() - posted, 4))
+    def _heartbeat(rank: _Rank) -> Heartbeat:
+        posted, _, _, phase = rank.heartbeat_file.read()
+        return Heartbeat(rank.number, rank.title, phase, round(time.monotonic() - posted, 4))
 
 
 def _is_frozen(pid: int) -> bool:

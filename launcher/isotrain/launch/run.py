@@ -20,7 +20,7 @@ from isotrain.runs.savings import savings_table
 
 
 def launch(config: Config, attempt: Attempt, *, quiet: bool = False) -> tuple[Path, dict[str, Any]]:
-    """Train, resume or find finished. Returns the run's folder and its summary.
+    """Train or resume, unless the run is finished. Returns the run's folder and its summary.
 
     The summary is empty for a Slurm job that was only printed or queued.
     """
@@ -28,7 +28,7 @@ def launch(config: Config, attempt: Attempt, *, quiet: bool = False) -> tuple[Pa
     cluster = config.cluster
     folder = Path(config.run.dir or default_run_dir(config)).expanduser()
     node = nodes.node_of(config) if cluster.name == "local" else nodes.Node()
-    echo = node.outer is not None and node.rank > 0  # these tasks share host 0's terminal
+    echo = node.outer is not None and node.rank > 0  # These tasks share host 0's terminal.
     display = Display(quiet or echo)
     try:
         with StopSignals() as signals:
@@ -36,7 +36,7 @@ def launch(config: Config, attempt: Attempt, *, quiet: bool = False) -> tuple[Pa
             if isinstance(cluster, SshConfig):
                 result = run_over_ssh(config, cluster, folder, signals, display)
             elif isinstance(cluster, SlurmConfig):
-                from isotrain.launch.slurm import run_on_slurm  # submitit is slow to import
+                from isotrain.launch.slurm import run_on_slurm  # Importing submitit is slow.
 
                 result = run_on_slurm(config, cluster, folder, signals, display)
             elif node.count < cluster.hosts:
@@ -47,7 +47,7 @@ def launch(config: Config, attempt: Attempt, *, quiet: bool = False) -> tuple[Pa
     except Failed as failed:
         error = failed.failure.exception()
         if echo and failed.relayed:
-            time.sleep(1)  # at the first exit, torchrun kills the task that has the explanation
+            time.sleep(1)  # At the first exit, torchrun kills the task that has the explanation.
             error = type(error)(f"{node.title(node.rank).capitalize()} ends too. Task 0 says why.")
         raise error from None
     if not (quiet or echo):

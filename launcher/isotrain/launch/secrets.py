@@ -10,12 +10,12 @@ from isotrain.errors import UserError
 MASK = "[secret]"
 _SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|(API)?KEY)(_|$)", re.I)
 _URL_PASSWORD = re.compile(r"://[^/:@\s]+:([^/@\s]+)@")
-_SHORTEST = 8  # anything shorter would also match ordinary text
-_SHORTEST_REFUSED = 16  # a refusal by coincidence costs more than a mask
+_SHORTEST = 8  # Anything shorter would also match ordinary text.
+_SHORTEST_REFUSED = 16  # A refusal by coincidence costs more than a mask.
 
 
 def find_secrets() -> dict[str, str]:
-    """Each secret with its variable, the longest first. A value of several lines gives each."""
+    """Map each secret to its variable, longest first. Every line of a value is a secret."""
     found: dict[str, str] = {}
     for name, value in os.environ.items():
         texts = _URL_PASSWORD.findall(value)
@@ -33,7 +33,7 @@ def redact(text: str, secrets: Mapping[str, str] | None = None) -> str:
 
 
 def refuse_secrets(values: Mapping[str, Any]) -> None:
-    """A config is saved with its run, and runs get shared."""
+    """Refuse a config that holds a secret, because it is saved with its run and gets shared."""
     messages = [
         f"{key} holds the value of ${name}, which would be saved in the run's folder. "
         "Leave it out of the config, and let the library that needs it read the variable."

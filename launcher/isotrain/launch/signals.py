@@ -28,7 +28,7 @@ class StopSignals:
 
     @property
     def hurried(self) -> bool:
-        """Ctrl-C after an earlier request. Schedulers repeat their signals and mean no hurry."""
+        """Whether Ctrl-C followed an earlier request. A scheduler's repeats do not count."""
         return signal.SIGINT in self.received[1:]
 
     @contextlib.contextmanager
@@ -45,7 +45,8 @@ class StopSignals:
     def __enter__(self) -> "StopSignals":
         if threading.current_thread() is threading.main_thread():
             numbers = list(STOP_SIGNALS)
-            if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:  # as under nohup
+            # nohup ignores it, and then so do we.
+            if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
                 numbers.append(signal.SIGHUP)
             self._previous = {number: signal.signal(number, self._catch) for number in numbers}
         return self
@@ -57,5 +58,5 @@ class StopSignals:
     def _catch(self, number: int, frame: FrameType | None) -> None:
         self.received.append(number)
         if self._interruptible:
-            self._interruptible = False  # clearing up must not be interrupted in turn
+            self._interruptible = False  # Clearing up must not be interrupted in turn.
             raise Interrupted

@@ -31,7 +31,7 @@ from isotrain.launch.supervise import TICK
 from isotrain.runs import folder as run_folder
 
 FILES = Path("logs", "slurm")
-_LONGEST_POLL = 30.0  # seconds; the controller serves the whole cluster
+_LONGEST_POLL = 30.0  # Polls slow down to one in this many seconds, to spare Slurm's controller.
 
 
 class _Executor(submitit.SlurmExecutor):
@@ -39,7 +39,7 @@ class _Executor(submitit.SlurmExecutor):
 
     @classmethod
     def affinity(cls) -> int:
-        return 1  # a script can be printed where there is no Slurm
+        return 1  # A script can be printed where there is no Slurm.
 
     def script(self, command: str) -> str:
         return self._make_submission_file_text(command, "")
@@ -97,7 +97,7 @@ def _executor(config: Config, cluster: SlurmConfig, files: Path) -> _Executor:
         account=cluster.account,
         time=cluster.minutes,
         nodes=cluster.hosts,
-        ntasks_per_node=1,  # the launcher, which starts its host's ranks
+        ntasks_per_node=1,  # The task is the launcher, which starts its host's ranks.
         cpus_per_task=cpus,
         signal_delay_s=cluster.notice,
         wckey=None,
@@ -124,7 +124,7 @@ def _submit(executor: _Executor, command: str, files: Path) -> str:
 
 
 def _refuse_a_second_job(folder: Path, files: Path) -> None:
-    """A job that waits in the queue holds no lock yet."""
+    """Ask the queue, because a job that waits there does not hold the folder's lock yet."""
     earlier = {path.name.partition("_")[0] for path in files.glob("*_submission.sh")}
     for job, state in (_queue() or {}).items() if earlier else ():
         if job in earlier:
@@ -167,7 +167,7 @@ def _follow(job: str, folder: Path, signals: StopSignals, display: Display) -> R
                     stop_sent = True
                     how = [] if cancelled else ["--signal=USR1"]
                     subprocess.run(["scancel", *how, job], capture_output=True, process_group=0)
-    deadline = time.monotonic() + (0 if cancelled else 10)  # a shared disk may show it late
+    deadline = time.monotonic() + (0 if cancelled else 10)  # A shared disk may show it late.
     while not verdict.exists() and time.monotonic() < deadline:
         time.sleep(TICK)
     log.show()

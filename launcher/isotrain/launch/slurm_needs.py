@@ -12,10 +12,10 @@ from isotrain.job import HostNeeds
 from isotrain.launch import steps, workers
 from isotrain.launch.progress import Display
 
-_LEAST_NOTICE = 120  # seconds
-_WRITE_RATE = 250e6  # bytes a second that each host can expect of a busy shared disk
+_LEAST_NOTICE_SECONDS = 120
+_WRITE_RATE = 250e6  # A host can write this many bytes a second to a busy shared disk.
 _MEMORY_OPTIONS = {"mem", "mem-per-cpu", "mem-per-gpu"}
-_ALL = 0  # of a node's memory, to Slurm
+_ALL = 0  # Slurm reads this amount as all of a node's memory.
 
 
 def with_needs(config: Config, cluster: SlurmConfig, display: Display) -> SlurmConfig:
@@ -31,7 +31,7 @@ def with_needs(config: Config, cluster: SlurmConfig, display: Display) -> SlurmC
         )
         needs = HostNeeds(_ALL, 0)
     # An earlier save may still be under way when the notice comes.
-    seconds = _LEAST_NOTICE + round(2 * needs.checkpoint_bytes / _WRITE_RATE)
+    seconds = _LEAST_NOTICE_SECONDS + round(2 * needs.checkpoint_bytes / _WRITE_RATE)
     notice = cluster.notice or min(seconds, cluster.minutes * 30)
     memory = {} if has_memory else {"mem": _memory(needs, cluster, display)}
     return replace(cluster, notice=notice, sbatch=cluster.sbatch | memory)
@@ -49,7 +49,7 @@ def _memory(needs: HostNeeds, cluster: SlurmConfig, display: Display) -> str:
 
 
 def _largest_node(cluster: SlurmConfig) -> float:
-    """In MiB."""
+    """Return the memory of the partition's largest node, in MiB."""
     if not shutil.which("sinfo"):
         return math.inf
     partition = [f"--partition={cluster.partition}"] if cluster.partition else []

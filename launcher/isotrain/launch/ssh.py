@@ -33,7 +33,7 @@ from isotrain.launch.signals import StopSignals
 from isotrain.launch.supervise import TICK
 
 MARK = "isotrain: "  # It tells our lines from whatever the login shell prints.
-_LEADER_SECONDS = 5.0  # how long another host's failure waits for host 0's account of it
+_LEADER_SECONDS = 5.0  # Another host's failure waits this long for host 0's account of it.
 
 
 def run_over_ssh(
@@ -70,7 +70,7 @@ def command_for(cluster: SshConfig, node: str) -> list[str]:
     """The remote shell reads this command. All else travels on stdin, where it is only data."""
     python = cluster.python or sys.executable
     if python.startswith("~/"):
-        python = f".{python[1:]}"  # a login starts at home, and a quoted `~` would stay as it is
+        python = f".{python[1:]}"  # A login starts at home, and a quoted `~` would stay as it is.
     patience = math.ceil(cluster.timeout / 3)
     return [
         *_ssh(cluster),
@@ -108,7 +108,7 @@ class _Session:
 
     def __init__(self, command: list[str], index: int, inbox: Inbox) -> None:
         self.index = index
-        self._errors = tempfile.TemporaryFile()  # noqa: SIM115  (closed with the session)
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115  (`close` closes it.)
         self._inbox = inbox
         pipe = subprocess.PIPE
         # In a group of its own, Ctrl-C does not cut the line that the request to save must take.

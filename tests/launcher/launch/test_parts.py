@@ -10,7 +10,7 @@ from isotrain import PluginError, RunFailed, UserError, machine
 from isotrain.compose.compose import compose
 from isotrain.job import Agreement, Job
 from isotrain.launch import failures, handshake, hangs, nodes
-from isotrain.launch.hangs import Standing
+from isotrain.launch.hangs import Heartbeat
 from isotrain.launch.progress import Display
 from isotrain.launch.secrets import redact
 
@@ -71,8 +71,8 @@ def test_errors_are_told_apart(error, memory, final, echo):
 
 def test_the_culprit_of_a_hang():
     def guilty(*states):
-        standings = [Standing(rank, "", **state) for rank, state in enumerate(states)]
-        return [standing.rank for standing in hangs.culprits(standings)]
+        heartbeats = [Heartbeat(rank, "", **state) for rank, state in enumerate(states)]
+        return [heartbeat.rank for heartbeat in hangs.culprits(heartbeats)]
 
     ahead, behind = {"phase": "step 3", "silent": 9}, {"phase": "step 2", "silent": 10}
     assert guilty(ahead, behind, ahead) == [1]
@@ -84,8 +84,8 @@ def test_the_culprit_of_a_hang():
 def test_where_collectives_do_not_block_the_culprit_is_the_one_that_others_are_ahead_of():
     # Rank 1 waits for rank 3 in their tensor group, and so holds up rank 0 in the data group.
     counts = [{"data": 8, "t0": 5}, {"data": 7, "t1": 6}, {"t0": 5}, {"t1": 5}]
-    standings = [Standing(n, "", "step 3", 9, collectives=own) for n, own in enumerate(counts)]
-    assert [standing.rank for standing in hangs.culprits(standings)] == [3]
+    heartbeats = [Heartbeat(n, "", "step 3", 9, collectives=own) for n, own in enumerate(counts)]
+    assert [heartbeat.rank for heartbeat in hangs.culprits(heartbeats)] == [3]
 
 
 def test_a_main_thread_that_waits_for_the_writer_is_judged_by_the_writer():

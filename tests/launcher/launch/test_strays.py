@@ -61,13 +61,13 @@ def test_strays_at_the_rendezvous(hosts, start_host, job):
         HTTP,
         GREETING + b"not JSON\n",
         said([1]),
-        said(hello | {"node": 99}, failed),
-        said(hello | {"node": -1}),
-        said(hello | {"node": 0}),
-        said(hello | {"node": [1]}),
-        said(hello | {"node": 1, "config": {"cluster.hosts": "2"}}, failed),
-        said(hello | {"node": 1, "config": None}),
-        said({"type": "hello", "node": 1}),
+        said(hello | {"node_rank": 99}, failed),
+        said(hello | {"node_rank": -1}),
+        said(hello | {"node_rank": 0}),
+        said(hello | {"node_rank": [1]}),
+        said(hello | {"node_rank": 1, "config": {"cluster.hosts": "2"}}, failed),
+        said(hello | {"node_rank": 1, "config": None}),
+        said({"type": "hello", "node_rank": 1}),
     ]
     answers = [heard(connect(hosts, stray)) for stray in strays]
     silent = connect(hosts, said(failed))  # It stays for the whole run, with no introduction.

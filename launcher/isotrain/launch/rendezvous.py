@@ -1,4 +1,4 @@
-"""Node 0's side of the meeting: it admits the other launchers, and checks that all agree."""
+"""At the rendezvous, host 0 admits the other launchers and checks that they all agree."""
 
 import contextlib
 import dataclasses
@@ -21,12 +21,12 @@ from isotrain.launch.progress import Display
 from isotrain.launch.ranks import Event, Inbox
 from isotrain.launch.secrets import redact
 
-LATE_SECONDS = 20.0  # how long a refusal waits for hosts that have not yet arrived to hear it
+LATE_SECONDS = 20.0  # A refusal waits this long for hosts that have not yet arrived to hear it.
 _NOT_EXPECTED = "The caller is not a host of the run at this address."
 LATE_NOTE = "The run cannot start. Waiting briefly to tell the other hosts why; Ctrl-C skips this."
 
 
-class Team:
+class Rendezvous:
     """The launchers of one attempt, as host 0 sees them. On one host there are no others."""
 
     def __init__(
@@ -39,8 +39,8 @@ class Team:
         self._display = display
         self._introductions = {0: handshake.introduction(config) if node.count > 1 else {}}
         self._connections: list[Peer] = []
-        self._door: threading.Thread | None = None
-        self._door_open = True
+        self._acceptor: threading.Thread | None = None
+        self._accepting = True
         self._port = node.port
         self._listening = listening
 
@@ -58,16 +58,16 @@ class Team:
                 "that only one host has number 0."
             ) from None
         self._port = listener.getsockname()[1]
-        self._door = threading.Thread(target=self._admit, args=(listener,), daemon=True)
-        self._door.start()
+        self._acceptor = threading.Thread(target=self._accept, args=(listener,), daemon=True)
+        self._acceptor.start()
         if node.port_in_store:
             workers.call(network.exchange_port, self._port)
         if self._listening:
             self._listening(self._port)
 
-    def title(self, index: int) -> str:
-        name = self._introductions.get(index, {}).get("name")
-        return self.node.title(index).capitalize() + (f" ({name})" if name else "")
+    def title(self, node_rank: int) -> str:
+        name = self._introductions.get(node_rank, {}).get("name")
+        return self.node.title(node_rank).capitalize() + (f" ({name})" if name else "")
 
     def gather(self, job: Job) -> None:
         """Wait until every host has passed its checks with our config, data and model."""
@@ -91,11 +91,11 @@ class Team:
             event = self.next_event(0.2)
             if event is None:
                 continue
-            index = event["peer"].index
+            node_rank = event["peer"].node_rank
             if event["type"] == "ready" and event["rules"] != job.config.model.rules:
                 event["peer"].send({"type": "rules", "rules": job.config.model.rules})
             elif event["type"] == "ready":
-                title = self.node.title(index)
+                title = self.node.title(node_rank)
                 if lines := handshake.identity_differences(job.identity, event["identity"], title):
                     raise UserError(*lines)
                 if event["device"] != job.facts.device:
@@ -103,18 +103,20 @@ class Team:
                         f"Host 0 would train on {job.facts.device}, and {title} on "
                         f"{event['device']}. Run `isotrain doctor` on the one without a GPU."
                     )
-                ready.add(index)
+                ready.add(node_rank)
             elif event["type"] == "failed":
                 raise Failed(self.failure_of(event))
             elif event["type"] == "lost":
-                raise Failed(Failure(f"{self.title(index)} {event['reason']} before the start."))
-        self._close_door()
+                raise Failed(
+                    Failure(f"{self.title(node_rank)} {event['reason']} before the start.")
+                )
+        self._stop_accepting()
 
     def failure_of(self, event: Event) -> Failure:
         failure = Failure(**event["failure"])
         if failure.error == "RunStopped":
             return failure
-        message = f"{self.title(event['peer'].index)} cannot run:\n{failure.message}"
+        message = f"{self.title(event['peer'].node_rank)} cannot run:\n{failure.message}"
         return dataclasses.replace(failure, message=message)
 
     def next_event(self, seconds: float) -> Event | None:
@@ -124,21 +126,21 @@ class Team:
         except Empty:
             return None
         peer = event.get("peer")
-        if peer is None or peer.index is not None:
+        if peer is None or peer.node_rank is not None:
             if peer and event["type"] == "lost":
-                self.peers.pop(peer.index, None)
+                self.peers.pop(peer.node_rank, None)
             return event
         if event["type"] == "hello":
             self._welcome(peer, event)
         elif event["type"] == "lost":
-            with contextlib.suppress(ValueError):  # it left before it was even listed
+            with contextlib.suppress(ValueError):  # It left before it was even listed.
                 self._connections.remove(peer)
             peer.close(0)
         return None
 
-    def neighbours(self, index: int) -> int:
+    def neighbours(self, node_rank: int) -> int:
         cores = [introduction.get("cores") for introduction in self._introductions.values()]
-        return cores.count(self._introductions[index].get("cores"))
+        return cores.count(self._introductions[node_rank].get("cores"))
 
     def own_address(self) -> str:
         """The address at which the other machines reached this one."""
@@ -153,7 +155,7 @@ class Team:
         """Give hosts that have not arrived a moment to hear why the run cannot start."""
         began = time.monotonic()
         announced = False
-        while self._door and len(self._introductions) < self.node.count:
+        while self._acceptor and len(self._introductions) < self.node.count:
             with contextlib.suppress(UserError):
                 self.next_event(0.2)
             waited = time.monotonic() - began
@@ -163,31 +165,31 @@ class Team:
                 announced = True
                 self._display.note(LATE_NOTE)
 
-    def disband(self, verdict: dict[str, Any] | None) -> None:
+    def close(self, verdict: dict[str, Any] | None) -> None:
         """Tell the run's hosts how the attempt ended, and close every connection."""
-        self._close_door()
+        self._stop_accepting()
         for _ in range(self.inbox.qsize()):  # A host may have introduced itself meanwhile.
             with contextlib.suppress(UserError):
                 self.next_event(0)
         for peer in self._connections:
-            if verdict is not None and peer.index is not None:
+            if verdict is not None and peer.node_rank is not None:
                 peer.send({"type": "end", **verdict})
             peer.hang_up()
         deadline = time.monotonic() + 4
         for peer in self._connections:
-            peer.close(0 if peer.index is None else max(0, deadline - time.monotonic()))
+            peer.close(0 if peer.node_rank is None else max(0, deadline - time.monotonic()))
 
     def _welcome(self, peer: Peer, hello: Event) -> None:
         """Admit one of our hosts, or turn the caller away and tell it nothing about the run."""
-        ours, index = self._introductions[0], hello.get("node")
-        expected = isinstance(index, int) and 0 < index < self.node.count
+        ours, node_rank = self._introductions[0], hello.get("node_rank")
+        expected = isinstance(node_rank, int) and 0 < node_rank < self.node.count
         if not (expected and handshake.is_of_this_run(ours, hello)):
             return self._turn_away(peer, _NOT_EXPECTED)
-        title = self.node.title(hello["node"])
-        if index in self._introductions:
+        title = self.node.title(hello["node_rank"])
+        if node_rank in self._introductions:
             return self._turn_away(peer, f"Two launchers say that they are {title}.")
-        peer.index = index = hello["node"]
-        self.peers[index], self._introductions[index] = peer, hello
+        peer.node_rank = node_rank = hello["node_rank"]
+        self.peers[node_rank], self._introductions[node_rank] = peer, hello
         if lines := handshake.config_differences(ours, hello, title):
             raise UserError(*map(redact, lines))
 
@@ -201,17 +203,17 @@ class Team:
         peer.hang_up()
         self._display.note(f"Turned away a caller from {peer.remote_address}. {message}")
 
-    def _admit(self, listener: socket.socket) -> None:
+    def _accept(self, listener: socket.socket) -> None:
         with listener:
             listener.setblocking(False)
-            while self._door_open:
+            while self._accepting:
                 if wait([listener], 0.1):
                     with contextlib.suppress(OSError):
                         connection, _ = listener.accept()
                         self._connections.append(Peer(connection, self.inbox, self._timeout))
 
-    def _close_door(self) -> None:
-        self._door_open = False
-        if self._door:
-            self._door.join()
-            self._door = None
+    def _stop_accepting(self) -> None:
+        self._accepting = False
+        if self._acceptor:
+            self._acceptor.join()
+            self._acceptor = None
