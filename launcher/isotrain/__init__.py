@@ -10,6 +10,7 @@ if TYPE_CHECKING:
     from isotrain.batches.collate import MicroBatch
     from isotrain.config.options import Mark, option
     from isotrain.config.schema import Config
+    from isotrain.config.sections.cluster import ClusterConfig
     from isotrain.config.sections.optimization import Optimizer, Schedule
     from isotrain.config.sections.task import Task
     from isotrain.context.cost import Memory, RankCost, Traffic
@@ -26,6 +27,7 @@ if TYPE_CHECKING:
     from isotrain.errors import IsotrainError, PluginError, RunFailed, RunStopped, UserError
     from isotrain.flow import RunResult, train
     from isotrain.job import Check, ModelFacts, NotNeeded
+    from isotrain.launch.host import Launcher, LaunchResult
     from isotrain.models.seeding import seeded_normal, seeded_uniform
     from isotrain.models.skeleton import transformer_layers
     from isotrain.models.towers import in_tower
@@ -39,11 +41,14 @@ __all__ = [
     "Boundaries",
     "CannotBuild",
     "Check",
+    "ClusterConfig",
     "Config",
     "DataItem",
     "Encoder",
     "GradientShards",
     "IsotrainError",
+    "LaunchResult",
+    "Launcher",
     "LayerShare",
     "Mark",
     "MatrixProduct",
@@ -89,6 +94,8 @@ _HOMES = {
     "batches.collate": ("MicroBatch",),
     "config.options": ("Mark", "option"),
     "config.schema": ("Config",),
+    "config.sections.cluster": ("ClusterConfig",),
+    "launch.host": ("Launcher", "LaunchResult"),
     "config.sections.optimization": ("Optimizer", "Schedule"),
     "config.sections.task": ("Task",),
     "data.encoder": ("Encoder",),

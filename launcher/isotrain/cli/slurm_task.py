@@ -9,13 +9,13 @@ import threading
 import time
 from pathlib import Path
 
-from isotrain.flow import attempt
+from isotrain.cli.host import carry_out
+from isotrain.launch.clusters.slurm import verdict_file
 from isotrain.launch.failures import Failure
+from isotrain.launch.host import Verdict
 from isotrain.launch.nodes import Node, slurm_node
-from isotrain.launch.orders import Verdict, carry_out
 from isotrain.launch.progress import Display
 from isotrain.launch.signals import StopSignals
-from isotrain.launch.slurm import verdict_file
 
 _LAST_SECONDS = 20  # A job that is still saving is requeued this long before its time limit.
 
@@ -35,7 +35,7 @@ def main() -> int:
             if requeued < order["requeues"]:
                 threading.Thread(target=_requeue_in_time, args=arguments, daemon=True).start()
         restarts = order["config"]["cluster"]["restarts"]
-        verdict = carry_out(order, attempt, node, signals, display, restarts=restarts)
+        verdict = carry_out(order, node, signals, display, restarts=restarts)
         failure = Failure(**verdict["failure"]) if "failure" in verdict else None
         print(failure.message if failure else verdict["result"]["report"], flush=True)
         if node.rank == 0:

@@ -9,13 +9,12 @@ import threading
 from collections.abc import Callable
 from typing import Any, BinaryIO
 
-from isotrain.flow import attempt
+from isotrain.cli.host import carry_out
+from isotrain.launch.clusters.ssh_sessions import MARK
 from isotrain.launch.nodes import Node
-from isotrain.launch.orders import carry_out
 from isotrain.launch.progress import Display
 from isotrain.launch.secrets import redact
 from isotrain.launch.signals import StopSignals
-from isotrain.launch.ssh import MARK
 
 
 class _Relay(Display):
@@ -54,7 +53,6 @@ def main() -> None:
         node = Node(**order["node"])
         verdict = carry_out(
             order,
-            attempt,
             node,
             signals,
             Display(quiet=True) if node.rank else _Relay(tell),

@@ -11,7 +11,6 @@ from isotrain.config.convert import load_saved, saved_form
 from isotrain.config.options import Mark
 from isotrain.config.plugins import plugin_mark
 from isotrain.config.schema import Config
-from isotrain.config.sections.cluster import ClusterConfig
 from isotrain.config.suggest import one_of
 from isotrain.config.yaml_file import dump_yaml
 from isotrain.errors import UserError
@@ -56,4 +55,4 @@ def config_for_use(folder: Path, overrides: Sequence[str], allowed: Sequence[str
     named = {key.split(".")[1] for key in keys if key.startswith("plugins.")}
     if idle := sorted(n for n in named if plugin_mark(config.plugins[n]) is not Mark.MEANING):
         raise UserError(*(f"plugins.{n} serves training alone. Remove its settings." for n in idle))
-    return dataclasses.replace(config, cluster=ClusterConfig())
+    return dataclasses.replace(config, cluster=Config().cluster)

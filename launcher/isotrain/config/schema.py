@@ -34,7 +34,7 @@ class Config:
     train: TrainConfig = field(default_factory=TrainConfig)
     optimizer: Optimizer = field(default_factory=lambda: GROUPS["optimizer"]["adamw"]())
     schedule: Schedule = field(default_factory=lambda: GROUPS["schedule"]["cosine"]())
-    cluster: ClusterConfig = field(default_factory=ClusterConfig)
+    cluster: ClusterConfig = field(default_factory=lambda: GROUPS["cluster"]["local"]())
     parallel: ParallelConfig = field(default_factory=ParallelConfig)
     checkpoint: CheckpointConfig = field(default_factory=CheckpointConfig)
     eval: EvalConfig = field(default_factory=EvalConfig)

@@ -5,7 +5,7 @@ from collections.abc import Callable
 from isotrain.launch import workers
 from isotrain.launch.failures import Failed, Failure
 from isotrain.launch.follower import follow
-from isotrain.launch.host import Launcher, Result
+from isotrain.launch.host import Launcher, LaunchResult
 from isotrain.launch.leader import lead
 from isotrain.launch.progress import Display
 from isotrain.runs import folder as run_folder
@@ -25,7 +25,7 @@ class Restarts:
         self._last = failure
         return self._used < self._limit and not failure.final and not repeated
 
-    def run(self, attempt: Callable[[], Result], display: Display) -> Result:
+    def run(self, attempt: Callable[[], LaunchResult], display: Display) -> LaunchResult:
         """Repeat the attempt while it asks for a restart. Raises the last attempt's `Failed`."""
         while True:
             try:
@@ -38,7 +38,7 @@ class Restarts:
                 display.note(f"Restart {self._used} of {self._limit}.")
 
 
-def run_host(launcher: Launcher, restarts: Restarts) -> Result:
+def run_host(launcher: Launcher, restarts: Restarts) -> LaunchResult:
     """Be this host of the run. Raises `Failed`, or a UserError if the folder cannot be used."""
     if launcher.node.rank:
         with run_folder.scratch(launcher.folder):

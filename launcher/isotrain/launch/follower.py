@@ -13,7 +13,7 @@ from isotrain.job import Job
 from isotrain.launch import failures, handshake, network, workers
 from isotrain.launch.failures import Failed, Failure
 from isotrain.launch.hangs import Heartbeat
-from isotrain.launch.host import Finish, Launcher, Prepare, Result, RunRank
+from isotrain.launch.host import Finish, Launcher, LaunchResult, Prepare, RunRank
 from isotrain.launch.network import Peer
 from isotrain.launch.ranks import Event, Inbox, LocalRanks, Start
 from isotrain.launch.rendezvous import LATE_NOTE, LATE_SECONDS
@@ -23,12 +23,12 @@ from isotrain.launch.supervise import TICK
 _REPORT_SECONDS = 1.0  # A host sends its ranks' heartbeats to host 0 this often.
 
 
-def follow(launcher: Launcher, may_restart: Callable[[Failure], bool]) -> Result:
+def follow(launcher: Launcher, may_restart: Callable[[Failure], bool]) -> LaunchResult:
     """Make one attempt, or raise `Failed`. Host 0 decides on a restart, unless it was lost."""
     follower = Follower(launcher, may_restart)
     try:
         launcher.attempt(follower)
-        return Result(follower.summary, "The run is finished. Its model is on host 0.")
+        return LaunchResult(follower.summary, "The run is finished. Its model is on host 0.")
     except Interrupted:
         failure = failures.stopped(launcher.folder, "with nothing to save")
         follower.give_up(failure, wait=False)

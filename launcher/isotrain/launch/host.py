@@ -1,17 +1,27 @@
 """What one host does in an attempt at a run, and what it needs for that."""
 
+import json
+import sys
 from collections.abc import Callable
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field, fields, replace
 from pathlib import Path
 from typing import Any, Protocol
 
+from isotrain.config.convert import to_dict
 from isotrain.config.schema import Config
+from isotrain.config.sections.cluster import ClusterConfig
+from isotrain.errors import RunFailed, RunStopped, UserError
 from isotrain.job import Job, Link, Outcome, Place
 from isotrain.launch import workers
+from isotrain.launch.failures import Failed, Failure
 from isotrain.launch.nodes import Node
 from isotrain.launch.progress import Display
 from isotrain.launch.signals import StopSignals
+from isotrain.runs import folder as run_folder
+from isotrain.version import __version__
 
+Order = dict[str, Any]  # A cluster sends each host an order and gets a verdict back, both as JSON.
+Verdict = dict[str, Any]
 Prepare = Callable[[Config, Path], Job]
 RunRank = Callable[[Job, Place, Link], Outcome]
 Finish = Callable[[Job], str | None]
@@ -34,8 +44,21 @@ Attempt = Callable[[Host], None]
 
 
 @dataclass(frozen=True)
+class LaunchResult:
+    summary: dict[str, Any]  # It is empty if the run was only queued.
+    report: str  # This text goes to stdout, unless it is empty.
+
+    @classmethod
+    def of(cls, verdict: Verdict) -> "LaunchResult":
+        """Read what a host reported. Raises `Failed` if that is a failure."""
+        if "failure" in verdict:
+            raise Failed(Failure(**verdict["failure"]))
+        return cls(**verdict["result"])
+
+
+@dataclass(frozen=True)
 class Launcher:
-    """Holds what stays the same over the attempts of one launch."""
+    """Holds what stays the same over the attempts of one launch. A cluster's `start` gets one."""
 
     config: Config
     folder: Path
@@ -51,8 +74,24 @@ class Launcher:
             return replace(self.prepared, config=config)
         return workers.call(prepare, config, self.folder, stdout=2)  # Our stdout is for results.
 
+    def order(self, workdir: str | None = None) -> Order:
+        """The hosts get a local cluster section, so that they start no hosts in turn."""
+        values = to_dict(self.config)
+        plain = {field.name for field in fields(ClusterConfig)} - {"name", "address"}
+        values["cluster"] = {key: value for key, value in values["cluster"].items() if key in plain}
+        values["run"]["dir"] = str(self.folder)
+        return {"version": __version__, "workdir": workdir or str(Path.cwd()), "config": values}
 
-@dataclass(frozen=True)
-class Result:
-    summary: dict[str, Any]  # It is empty if the run was only queued.
-    report: str  # This text goes to stdout.
+    def command(self, host_rank: int, address: str) -> list[str]:
+        """Return the command that runs one host. Host 0 listens at `address`, as HOST:PORT."""
+        order = self.order()
+        order["config"]["cluster"] |= {"host_rank": host_rank, "address": address}
+        return [sys.executable, "-uP", "-m", "isotrain.cli.host", json.dumps(order)]
+
+    def result(self, status: int) -> LaunchResult:
+        """Turn the exit status of host 0's command into the launch's result or error."""
+        if status:
+            error = {kind.exit_status: kind for kind in (UserError, RunStopped)}.get(status)
+            raise (error or RunFailed)(f"Host 0 ended with status {status}. Its output says why.")
+        visible = run_folder.is_complete(self.folder)
+        return LaunchResult(run_folder.read_summary(self.folder) if visible else {}, report="")

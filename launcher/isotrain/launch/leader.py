@@ -11,7 +11,7 @@ from isotrain.errors import IsotrainError
 from isotrain.job import Job
 from isotrain.launch import failures, handshake, network, workers
 from isotrain.launch.failures import Failed, Failure
-from isotrain.launch.host import Finish, Launcher, Prepare, Result, RunRank
+from isotrain.launch.host import Finish, Launcher, LaunchResult, Prepare, RunRank
 from isotrain.launch.ranks import LocalRanks, Start
 from isotrain.launch.rendezvous import Rendezvous
 from isotrain.launch.signals import Interrupted
@@ -21,7 +21,7 @@ from isotrain.runs import folder as run_folder
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
-def lead(launcher: Launcher, lock: int, may_restart: Callable[[Failure], bool]) -> Result:
+def lead(launcher: Launcher, lock: int, may_restart: Callable[[Failure], bool]) -> LaunchResult:
     """Make one attempt. Raises `Failed`, after telling the others why and whether to restart."""
     rendezvous = Rendezvous(launcher.config, launcher.node, launcher.display, launcher.listening)
     leader = Leader(launcher, rendezvous, lock)
@@ -29,7 +29,7 @@ def lead(launcher: Launcher, lock: int, may_restart: Callable[[Failure], bool]) 
     try:
         try:
             launcher.attempt(leader)
-            result = Result(run_folder.read_summary(launcher.folder), leader.report)
+            result = LaunchResult(run_folder.read_summary(launcher.folder), leader.report)
         except Interrupted:
             failure = failures.stopped(launcher.folder, "with nothing to save")
         except IsotrainError as error:

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from isotrain import machine
 from isotrain.config.schema import Config
-from isotrain.config.sections.cluster import SshConfig, split_address, ssh_nodes
+from isotrain.config.sections.cluster import ClusterConfig, split_address
 from isotrain.errors import UserError
 from isotrain.job import Place
 
@@ -54,41 +54,12 @@ def sized(config: Config, *, hosts_given: bool = False, devices_given: bool = Fa
     cluster = config.cluster
     hosts = cluster.hosts if hosts_given or cluster.hosts > 1 else None
     devices = cluster.devices if devices_given or cluster.devices > 1 else None
-    if isinstance(cluster, SshConfig):
-        try:
-            nodes = ssh_nodes(cluster)[:hosts]
-        except ValueError:
-            return config  # The cluster's checks report it.
-        slots = {slots for _, slots in nodes if slots}
-        if devices is None and len(slots) > 1:
-            raise UserError(
-                f"{cluster.hostfile} gives its hosts different slots, and every host must run the "
-                f"same number of devices. Set cluster.devices={min(slots)}."
-            )
-        devices = devices or min(slots, default=1)
-        cluster = dataclasses.replace(cluster, hosts=hosts or len(nodes), devices=devices)
-    elif node := _joined(config):
-        found = node.count // node.per_host
-        if hosts not in (None, found) or (
-            node.per_host > 1 and devices not in (None, node.per_host)
-        ):
-            raise UserError(
-                f"{node.outer} started {node.per_host} process(es) on each of {found} host(s), but "
-                f"the config has cluster.hosts={cluster.hosts} cluster.devices={cluster.devices}. "
-                "Remove those keys, or make them agree."
-            )
-        cluster = dataclasses.replace(
-            cluster,
-            hosts=found,
-            devices=devices or node.per_host,
-            host_rank=node.rank // node.per_host,
-        )
-    return dataclasses.replace(config, cluster=cluster)
+    return dataclasses.replace(config, cluster=cluster.sized(hosts, devices))
 
 
 def node_of(config: Config) -> Node:
     cluster = config.cluster
-    if node := _joined(config):
+    if node := joined_node(cluster):
         return node
     if cluster.hosts == 1 or (cluster.one_machine and cluster.address is None):
         return Node()
@@ -102,11 +73,8 @@ def node_of(config: Config) -> Node:
     return Node(cluster.host_rank, cluster.hosts, host=host, port=port)
 
 
-def _joined(config: Config) -> Node | None:
-    cluster = config.cluster
-    if cluster.name != "local" or cluster.address is not None:
-        return None
-    return outer_node(os.environ)
+def joined_node(cluster: ClusterConfig) -> Node | None:
+    return outer_node(os.environ) if cluster.address is None else None
 
 
 def outer_node(environment: Mapping[str, str]) -> Node | None:

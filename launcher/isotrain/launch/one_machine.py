@@ -9,13 +9,13 @@ from dataclasses import replace
 from isotrain.launch.attempts import Restarts, run_host
 from isotrain.launch.failures import Failed
 from isotrain.launch.follower import follow
-from isotrain.launch.host import Launcher, Result
+from isotrain.launch.host import Launcher, LaunchResult
 from isotrain.launch.nodes import Node
 from isotrain.launch.progress import Display
 from isotrain.launch.signals import StopSignals
 
 
-def run_all_hosts(first: Launcher) -> Result:
+def run_all_hosts(first: Launcher) -> LaunchResult:
     """Host 0 runs here, and each other host in a thread that starts once host 0 listens."""
     config, hosts = first.config, first.config.cluster.hosts
     threads: list[threading.Thread] = []

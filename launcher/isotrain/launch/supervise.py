@@ -160,9 +160,8 @@ class Supervisor:
         return sorted(mute)
 
     def _loss_of(self, node_rank: int, event: Event) -> Failure:
-        lines = [
-            f"{self._rendezvous.title(node_rank)} {event['reason']}: it died, or the network failed."
-        ]
+        host = self._rendezvous.title(node_rank)
+        lines = [f"{host} {event['reason']}: it died, or the network failed."]
         lines += [
             f"{heartbeat.title} last stood at: {heartbeat.phase}. "
             f"Its log: {self._job.dir / failures.log_of(heartbeat.rank)}"

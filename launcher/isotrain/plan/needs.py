@@ -21,7 +21,7 @@ def host_needs(config: Config) -> HostNeeds:
         if "flash" in str(config.model.attention)
         else config.model
     )
-    device = "cuda" if getattr(cluster, "on_gpus", False) else "cpu"
+    device = "cuda" if cluster.on_gpus else "cpu"
     plan = make_plan(replace(config, cluster=cluster, model=model), device, top=0)  # type: ignore[arg-type]
     stages = plan.given.stages
     saved = max(stage.checkpoint_bytes for stage in stages)

@@ -5,7 +5,6 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 from isotrain.config.schema import Config
-from isotrain.config.sections.cluster import SlurmConfig
 from isotrain.engine.settings import check_settings
 from isotrain.errors import UserError
 from isotrain.parallel.split import check_split
@@ -40,8 +39,7 @@ def make_plan(
     accepts: Callable[[list[str]], bool] = lambda overrides: True,
 ) -> Plan:
     """`accepts` may veto a layout's overrides."""
-    on_slurm_gpus = isinstance(config.cluster, SlurmConfig) and config.cluster.on_gpus
-    device = device or ("cuda" if on_slurm_gpus else machine.device_type())
+    device = device or ("cuda" if config.cluster.on_gpus else machine.device_type())
     config = _with_precision(config, device)
     if problems := check_settings(config):
         raise UserError(*problems)

@@ -121,5 +121,6 @@ print(server.pid, server.cmdline()[-2])
 
 
 def test_the_launcher_imports_no_torch():
-    code = "import sys, isotrain.launch.run, isotrain.launch.slurm; print('torch' in sys.modules)"
+    modules = "isotrain.flow, isotrain.launch.clusters.slurm_job, isotrain.cli.ssh_host"
+    code = f"import sys, {modules}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"

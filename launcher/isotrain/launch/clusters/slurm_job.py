@@ -17,20 +17,18 @@ from submitit.core.utils import FailedJobError, FailedSubmissionError
 
 from isotrain.config.convert import run_name
 from isotrain.config.schema import Config
-from isotrain.config.sections.cluster import SlurmConfig
 from isotrain.errors import UserError
 from isotrain.launch import failures
+from isotrain.launch.clusters.slurm import FILES, SlurmConfig, verdict_file
+from isotrain.launch.clusters.slurm_needs import with_needs
 from isotrain.launch.failures import Failed, Failure
-from isotrain.launch.host import Result
-from isotrain.launch.orders import read_verdict, write_order
+from isotrain.launch.host import Launcher, LaunchResult
 from isotrain.launch.progress import Display
 from isotrain.launch.secrets import redact
 from isotrain.launch.signals import StopSignals
-from isotrain.launch.slurm_needs import with_needs
 from isotrain.launch.supervise import TICK
 from isotrain.runs import folder as run_folder
 
-FILES = Path("logs", "slurm")
 _LONGEST_POLL = 30.0  # Polls slow down to one in this many seconds, to spare Slurm's controller.
 
 
@@ -48,9 +46,8 @@ class _Executor(submitit.SlurmExecutor):
         return self._submit_command(command).job_id
 
 
-def run_on_slurm(
-    config: Config, cluster: SlurmConfig, folder: Path, signals: StopSignals, display: Display
-) -> Result:
+def run_on_slurm(cluster: SlurmConfig, launcher: Launcher) -> LaunchResult:
+    config, folder, display = launcher.config, launcher.folder, launcher.display
     files = folder.absolute() / FILES
     if re.search(r"[\x00-\x1f\x7f%\\'\"]", str(files)):
         raise UserError(
@@ -64,27 +61,22 @@ def run_on_slurm(
         )
     cluster = with_needs(config, cluster, display)
     executor = _executor(config, cluster, files)
-    order = write_order(config, folder, str(Path.cwd()))
-    order |= {"requeues": cluster.requeues, "notice": cluster.notice}
+    order = launcher.order() | {"requeues": cluster.requeues, "notice": cluster.notice}
     command = shlex.join(
         [sys.executable, "-uP", "-m", "isotrain.cli.slurm_task", json.dumps(order)]
     )
     if cluster.print_script:
         run_folder.check(folder)
         display.note(f"Before you submit this script: mkdir -p {shlex.quote(str(files))}")
-        return Result({}, executor.script(command))
+        return LaunchResult({}, executor.script(command))
     with run_folder.claim(folder), run_folder.scratch(files):
         _refuse_a_second_job(folder, files)
         job = _submit(executor, command, files)
     message = f"Submitted Slurm job {job}. Its output goes to {files / f'{job}_0_log.err'}"
     if not cluster.wait:
-        return Result({}, message)
+        return LaunchResult({}, message)
     display.note(message)
-    return _follow(job, folder, signals, display)
-
-
-def verdict_file(folder: Path, job: str) -> Path:
-    return folder / FILES / f"{job}_result.json"
+    return _follow(job, folder, launcher.signals, display)
 
 
 def _executor(config: Config, cluster: SlurmConfig, files: Path) -> _Executor:
@@ -143,7 +135,7 @@ def _queue() -> dict[str, str] | None:
     return dict(line.partition(" ")[::2] for line in listing.stdout.splitlines())
 
 
-def _follow(job: str, folder: Path, signals: StopSignals, display: Display) -> Result:
+def _follow(job: str, folder: Path, signals: StopSignals, display: Display) -> LaunchResult:
     log = _Tail(folder / FILES / f"{job}_0_log.err", display)
     verdict = verdict_file(folder, job)
     state: str | None = "PENDING"
@@ -172,7 +164,7 @@ def _follow(job: str, folder: Path, signals: StopSignals, display: Display) -> R
         time.sleep(TICK)
     log.show()
     if verdict.exists():
-        return read_verdict(json.loads(verdict.read_text()))
+        return LaunchResult.of(json.loads(verdict.read_text()))
     if signals.requested:
         raise Failed(failures.stopped(folder, f"by cancelling Slurm job {job}"))
     raise Failed(

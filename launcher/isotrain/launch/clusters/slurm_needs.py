@@ -6,10 +6,10 @@ import subprocess
 from dataclasses import replace
 
 from isotrain.config.schema import Config
-from isotrain.config.sections.cluster import SlurmConfig
 from isotrain.errors import IsotrainError
 from isotrain.job import HostNeeds
 from isotrain.launch import steps, workers
+from isotrain.launch.clusters.slurm import SlurmConfig
 from isotrain.launch.progress import Display
 
 _LEAST_NOTICE_SECONDS = 120

@@ -15,36 +15,37 @@ import threading
 import time
 from pathlib import Path
 from queue import Empty, SimpleQueue
+from typing import TYPE_CHECKING
 
-from isotrain.config.schema import Config
-from isotrain.config.sections.cluster import SshConfig, split_address, ssh_nodes
+from isotrain.config.sections.cluster import split_address
 from isotrain.errors import UserError
 from isotrain.launch import failures, network
 from isotrain.launch.attempts import Restarts
 from isotrain.launch.failures import Failed, Failure
 from isotrain.launch.forkserver import kill_group
-from isotrain.launch.host import Result
+from isotrain.launch.host import Launcher, LaunchResult, Order
 from isotrain.launch.nodes import Node
-from isotrain.launch.orders import Order, read_verdict, write_order
 from isotrain.launch.progress import Display
 from isotrain.launch.ranks import Event, Inbox
 from isotrain.launch.secrets import redact
 from isotrain.launch.signals import StopSignals
 from isotrain.launch.supervise import TICK
 
+if TYPE_CHECKING:
+    from isotrain.launch.clusters.ssh import SshConfig
+
 MARK = "isotrain: "  # It tells our lines from whatever the login shell prints.
 _LEADER_SECONDS = 5.0  # Another host's failure waits this long for host 0's account of it.
 
 
-def run_over_ssh(
-    config: Config, cluster: SshConfig, folder: Path, signals: StopSignals, display: Display
-) -> Result:
+def run_over_ssh(cluster: "SshConfig", launcher: Launcher) -> LaunchResult:
+    signals, display = launcher.signals, launcher.display
     if not shutil.which("ssh"):
         raise UserError("cluster=ssh needs the `ssh` command. Install an OpenSSH client.")
     if unset := [name for name in cluster.env if name not in os.environ]:
         raise UserError(f"cluster.env names {', '.join(unset)}, which this shell does not set.")
-    nodes = [node for node, _ in ssh_nodes(cluster)[: cluster.hosts]]
-    order = write_order(config, folder, cluster.workdir or str(Path.cwd()))
+    nodes = [node for node, _ in cluster.listed()[: cluster.hosts]]
+    order = launcher.order(cluster.workdir)
     passed = [*cluster.env, *(name for name in os.environ if name.startswith("NCCL_"))]
     order["environment"] = {name: os.environ[name] for name in passed}
     host, port = (
@@ -52,10 +53,10 @@ def run_over_ssh(
     )
     restarts = Restarts(cluster.restarts)
 
-    def attempt() -> Result:
+    def attempt() -> LaunchResult:
         fleet = _Fleet(cluster, nodes, order, Node(0, len(nodes), host=host, port=port), display)
         try:
-            return fleet.watch(signals, folder)
+            return fleet.watch(signals, launcher.folder)
         except Failed as failed:
             again = not signals.requested and restarts.allow(failed.failure)
             raise Failed(failed.failure, again) from None
@@ -66,7 +67,7 @@ def run_over_ssh(
     return dataclasses.replace(result, report=f"{result.report} on {nodes[0]}")
 
 
-def command_for(cluster: SshConfig, node: str) -> list[str]:
+def command_for(cluster: "SshConfig", node: str) -> list[str]:
     """The remote shell reads this command. All else travels on stdin, where it is only data."""
     python = cluster.python or sys.executable
     if python.startswith("~/"):
@@ -80,13 +81,13 @@ def command_for(cluster: SshConfig, node: str) -> list[str]:
     ]
 
 
-def _ssh(cluster: SshConfig) -> list[str]:
+def _ssh(cluster: "SshConfig") -> list[str]:
     return (
         ["ssh", "-F", str(Path(cluster.ssh_config).expanduser())] if cluster.ssh_config else ["ssh"]
     )
 
 
-def _address(cluster: SshConfig, nodes: list[str]) -> str:
+def _address(cluster: "SshConfig", nodes: list[str]) -> str:
     """Host 0 as the others can reach it. They do not know the aliases of our ssh config."""
 
     def real_name(node: str) -> str:
@@ -155,7 +156,7 @@ class _Fleet:
     """The sessions of one attempt. Host 0 goes first, to find a free port for the others."""
 
     def __init__(
-        self, cluster: SshConfig, nodes: list[str], order: Order, first: Node, display: Display
+        self, cluster: "SshConfig", nodes: list[str], order: Order, first: Node, display: Display
     ) -> None:
         self._cluster = cluster
         self._nodes = nodes
@@ -169,7 +170,7 @@ class _Fleet:
         self._trouble_at = math.inf
         self._training = False
 
-    def watch(self, signals: StopSignals, folder: Path) -> Result:
+    def watch(self, signals: StopSignals, folder: Path) -> LaunchResult:
         self._start(self._first)
         stop_sent = False
         while time.monotonic() - self._trouble_at < _LEADER_SECONDS:
@@ -197,7 +198,7 @@ class _Fleet:
         self._sessions.append(_Session(command, node.rank, self._inbox))
         self._sessions[-1].tell({**self._order, "node": dataclasses.asdict(node)})
 
-    def _take(self, event: Event) -> Result | None:
+    def _take(self, event: Event) -> LaunchResult | None:
         host = event["host"]
         match event["type"]:
             case "listening":
@@ -213,7 +214,7 @@ class _Fleet:
             case "end":
                 self._display.end()
             case "verdict" if host == 0:
-                return read_verdict(event["verdict"])
+                return LaunchResult.of(event["verdict"])
             case "verdict":
                 self._judged.add(host)
                 if "failure" in event["verdict"]:

@@ -1,39 +1,37 @@
-"""A cluster sends each host an order and gets a verdict back. Both are JSON."""
+"""Carry out a cluster's order on one host. `Launcher.command` runs this module."""
 
 import dataclasses
+import json
 import os
+import sys
 from collections.abc import Callable
 from pathlib import Path
-from typing import Any
 
-from isotrain.config.convert import from_dict, to_dict
+from isotrain.config.convert import from_dict
 from isotrain.config.schema import Config
-from isotrain.config.sections.cluster import ClusterConfig
 from isotrain.errors import IsotrainError, UserError
+from isotrain.flow import attempt
 from isotrain.launch.attempts import Restarts, run_host
 from isotrain.launch.failures import Failed, Failure
-from isotrain.launch.host import Attempt, Launcher, Result
+from isotrain.launch.host import Launcher, Order, Verdict
 from isotrain.launch.nodes import Node
 from isotrain.launch.progress import Display
+from isotrain.launch.run import launch
 from isotrain.launch.signals import StopSignals
 from isotrain.version import __version__
 
-Order = dict[str, Any]
-Verdict = dict[str, Any]
 
-
-def write_order(config: Config, folder: Path, workdir: str) -> Order:
-    """The hosts get a plain cluster section, so that they start no hosts in turn."""
-    values = to_dict(config)
-    plain = {field.name for field in dataclasses.fields(ClusterConfig)} - {"name", "address"}
-    values["cluster"] = {key: value for key, value in values["cluster"].items() if key in plain}
-    values["run"]["dir"] = str(folder)
-    return {"version": __version__, "workdir": workdir, "config": values}
+def main() -> int:
+    try:
+        launch(_read_order(json.loads(sys.argv[1])), attempt)
+    except IsotrainError as error:
+        print(error, file=sys.stderr)
+        return error.exit_status
+    return 0
 
 
 def carry_out(
     order: Order,
-    attempt: Attempt,
     node: Node,
     signals: StopSignals,
     display: Display,
@@ -41,8 +39,10 @@ def carry_out(
     restarts: int,
     listening: Callable[[int], None] | None = None,
 ) -> Verdict:
+    """Run this host for a cluster that wants its verdict back, as ssh and Slurm do."""
+    order["config"]["cluster"]["host_rank"] = node.rank
     try:
-        config = _read_order(order, node)
+        config = _read_order(order)
         folder = Path(str(config.run.dir)).expanduser()
         launcher = Launcher(config, folder, attempt, signals, display, node, listening)
         return {"result": dataclasses.asdict(run_host(launcher, Restarts(restarts)))}
@@ -53,13 +53,7 @@ def carry_out(
     return {"failure": dataclasses.asdict(failure)}
 
 
-def read_verdict(verdict: Verdict) -> Result:
-    if "failure" in verdict:
-        raise Failed(Failure(**verdict["failure"]))
-    return Result(**verdict["result"])
-
-
-def _read_order(order: Order, node: Node) -> Config:
+def _read_order(order: Order) -> Config:
     if order["version"] != __version__:
         raise UserError(
             f"Isotrain {__version__} was started by {order['version']}. "
@@ -72,5 +66,8 @@ def _read_order(order: Order, node: Node) -> Config:
             f"Cannot enter the working directory {order['workdir']}: {error.strerror}. "
             "Create it there; with cluster=ssh, cluster.workdir names another."
         ) from None
-    order["config"]["cluster"]["host_rank"] = node.rank
     return from_dict(order["config"])
+
+
+if __name__ == "__main__":
+    sys.exit(main())

@@ -1,0 +1,1 @@
+"""The built-in clusters. They register in `isotrain.cluster`, as a third party's would."""
