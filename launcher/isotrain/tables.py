@@ -3,13 +3,14 @@
 import sys
 from collections.abc import Container, Sequence
 
-from rich.console import Console
-from rich.table import Column, Table
-from rich.text import Text
-
 
 def table(rows: Sequence[Sequence[str]], left: Container[int]) -> list[str]:
     """Return the table's lines. The columns in `left` hold text, and the others hold numbers."""
+    # A mistake in a config is answered without waiting for rich.
+    from rich.console import Console
+    from rich.table import Column, Table
+    from rich.text import Text
+
     columns = (Column(justify="left" if n in left else "right") for n in range(len(rows[0])))
     grid = Table.grid(*columns, padding=(0, 2))
     for row in rows:

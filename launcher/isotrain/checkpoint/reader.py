@@ -10,7 +10,7 @@ from torch import nn
 from isotrain.checkpoint.catalog import Checkpoint
 from isotrain.checkpoint.snapshot import file_of, state_key
 from isotrain.checkpoint.values import decode
-from isotrain.models.holding import Cut
+from isotrain.models.local import Cut
 
 
 class CheckpointReader:

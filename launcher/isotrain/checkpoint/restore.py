@@ -17,7 +17,7 @@ from isotrain.context.trained import STATE_PREFIX
 from isotrain.engine.state import EngineState
 from isotrain.errors import UserError
 from isotrain.grid import Grid
-from isotrain.models.holding import Holding, Shard
+from isotrain.models.local import LocalParameter, Shard
 
 
 class Restorer:
@@ -44,8 +44,10 @@ class Restorer:
                 plugins.call(name, "load_state", state=self._plugin_states[name], run=run)
 
     @torch.no_grad()
-    def restore_engine(self, run: Run, holdings: Sequence[Holding], state: EngineState) -> None:
-        self._check_parameters(holdings)
+    def restore_engine(
+        self, run: Run, local_parameters: Sequence[LocalParameter], state: EngineState
+    ) -> None:
+        self._check_parameters(local_parameters)
         optimizer = self.manifest["optimizer"]
         # An optimizer that converts its state has no room on the device for the stored form.
         device = "cpu" if converts_state(state.optimizer) else None
@@ -57,7 +59,7 @@ class Restorer:
         }
         shards = defaultdict(list)
         for shard in state.shards:
-            shards[shard.holding.name].append(shard)
+            shards[shard.local.name].append(shard)
         kept = {
             STATE_PREFIX + key: run.trained.state(key)
             for key in self.manifest.get("parameter_state", ())
@@ -83,22 +85,20 @@ class Restorer:
         self, name: str, key: str | None, shards: list[Shard]
     ) -> list[tuple[Shard, torch.Tensor]]:
         if self._shared_disk:
-            return [
-                (s, self._reader.part(name, key, s.holding.cut, s.start, s.stop)) for s in shards
-            ]
+            return [(s, self._reader.part(name, key, s.local.cut, s.start, s.stop)) for s in shards]
         if self._grid.rank == 0:
             whole = self._reader.whole(name, key).contiguous()
         else:
             whole = torch.empty(self.manifest["parameters"][name]["shape"])
         dist.broadcast(whole, 0, group=self._grid.control_group)
-        return [(s, s.holding.part_of(whole).reshape(-1)[s.start : s.stop]) for s in shards]
+        return [(s, s.local.part_of(whole).reshape(-1)[s.start : s.stop]) for s in shards]
 
-    def _check_parameters(self, holdings: Sequence[Holding]) -> None:
+    def _check_parameters(self, local_parameters: Sequence[LocalParameter]) -> None:
         stored = self.manifest["parameters"]
-        for holding in holdings:
-            shape = tuple(stored[holding.name]["shape"]) if holding.name in stored else None
-            if shape != (holding.shape if holding.parameter.requires_grad else None):
+        for local in local_parameters:
+            shape = tuple(stored[local.name]["shape"]) if local.name in stored else None
+            if shape != (local.shape if local.parameter.requires_grad else None):
                 raise UserError(
-                    f"The model no longer trains {holding.name} as the checkpoint did, so a plugin "
+                    f"The model no longer trains {local.name} as the checkpoint did, so a plugin "
                     "or the model's code has changed. Undo that, or use a new run.dir."
                 )

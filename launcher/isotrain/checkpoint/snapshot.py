@@ -52,17 +52,17 @@ def take_snapshot(run: Run, plugins: Plugins, state: EngineState) -> Snapshot:
         optimizer = {"per_element": sorted(held.per_element), "counters": held.counters}
         kept = {STATE_PREFIX + key: run.trained.state(key)[master] for key in run.trained.keys}
         for shard in shards:
-            holding, cut = shard.holding, shard.holding.cut
-            is_whole = shard.stop - shard.start == math.prod(holding.shape)
+            local, cut = shard.local, shard.local.cut
+            is_whole = shard.stop - shard.start == math.prod(local.shape)
             for key, source in ((None, master), *held.per_element.items(), *kept.items()):
                 view = shard.view_in(source)
-                tensors[state_key(holding.name, key)] = view.view(holding.shape if is_whole else -1)
+                tensors[state_key(local.name, key)] = view.view(local.shape if is_whole else -1)
                 if key not in held.per_element or not converted:
-                    changing.append(state_key(holding.name, key))
+                    changing.append(state_key(local.name, key))
             piece = {"file": file, "start": shard.start, "stop": shard.stop}
-            parameters[holding.name] = {
-                "shape": list(holding.shape),
-                "initial_name": initial_name(holding.parameter),
+            parameters[local.name] = {
+                "shape": list(local.shape),
+                "initial_name": initial_name(local.parameter),
                 "pieces": [{**piece, "cut": cut and [cut.dim, cut.start, cut.stop]}],
             }
     plugin_states = plugins.by_plugin("save_state", run=run)

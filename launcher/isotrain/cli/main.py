@@ -11,6 +11,7 @@ from typing import Any
 from isotrain.config.registry import Registry, entry_points
 from isotrain.config.suggest import did_you_mean
 from isotrain.errors import IsotrainError, UserError
+from isotrain.tables import table
 from isotrain.version import __version__
 
 COMMANDS = Registry("command")
@@ -75,8 +76,6 @@ def summary(command: str) -> str:
 
 
 def _help() -> str:
-    from isotrain.tables import table  # most commands start without importing rich
-
     listed = "\n  ".join(table([[name, summary(name)] for name in COMMANDS], left={0, 1}))
     return (
         "usage: isotrain COMMAND [recipe=NAME|PATH.yaml] [key=value ...]\n\n"

@@ -7,7 +7,7 @@ from typing import Any, Protocol
 import torch
 import torch.distributed as dist
 
-from isotrain.models.holding import Shard
+from isotrain.models.local import Shard
 
 STATE_PREFIX = "state/"  # keeps a plugin's keys in a checkpoint apart from the optimizer's
 
@@ -33,8 +33,8 @@ class TrainedWeights:
     ) -> None:
         self.shapes = dict(shapes)  # The same on every rank, and in the model's order.
         self._held, self._device = held, device
-        self._own = {shard.holding.name: shard for shard in held.shards}
-        self._counted = {shard.holding.name: shard for shard in held.shards_to_save()}
+        self._own = {shard.local.name: shard for shard in held.shards}
+        self._counted = {shard.local.name: shard for shard in held.shards_to_save()}
         self._states: dict[str, dict[torch.Tensor, torch.Tensor]] = {}
         self._assigned: bool | None = None  # It is None outside `updating`.
 
@@ -55,7 +55,7 @@ class TrainedWeights:
         """
         whole = torch.zeros(_shape(self.shapes, name), device=self._device)
         if shard := self._counted.get(name):
-            part = shard.holding.part_of(whole)
+            part = shard.local.part_of(whole)
             flat = whole.new_zeros(part.numel())
             flat[shard.start : shard.stop] = shard.view_in(self._like_master(shard.master, key))
             part.copy_(flat.view_as(part))
@@ -70,7 +70,7 @@ class TrainedWeights:
         if tuple(whole.shape) != (shape := _shape(self.shapes, name)):
             raise ValueError(f"{name} has the shape {shape}, not {tuple(whole.shape)}")
         if shard := self._own.get(name):
-            part = shard.holding.part_of(whole.detach()).reshape(-1)
+            part = shard.local.part_of(whole.detach()).reshape(-1)
             shard.view_in(shard.master).copy_(part[shard.start : shard.stop])
         self._assigned = True
 

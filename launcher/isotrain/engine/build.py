@@ -11,7 +11,7 @@ from isotrain.engine.interface import Engine, StepContext
 from isotrain.engine.pipeline import PipelineEngine
 from isotrain.engine.plain import PlainEngine
 from isotrain.loss.choice import Loss
-from isotrain.models.holding import Holding
+from isotrain.models.local import LocalParameter
 from isotrain.parallel.cut import add_up_partial_gradients, peers_of
 from isotrain.parallel.split import stage_of
 
@@ -19,16 +19,16 @@ from isotrain.parallel.split import stage_of
 def build_engine(
     run: Run,
     plugins: Plugins,
-    holdings: Sequence[Holding],
+    local_parameters: Sequence[LocalParameter],
     optimizer: torch.optim.Optimizer,
     settings: dict[str, Any],
     loss: Loss,
     around_step: StepContext,
 ) -> Engine:
-    add_up_partial_gradients(holdings, peers_of(run.grid))
+    add_up_partial_gradients(local_parameters, peers_of(run.grid))
     if stage := stage_of(run.model):
         transfer = plugins.hook.stage_transfer(run=run)
         return PipelineEngine(
-            run, stage, holdings, optimizer, settings, loss, around_step, transfer
+            run, stage, local_parameters, optimizer, settings, loss, around_step, transfer
         )
-    return PlainEngine(run, holdings, optimizer, settings, loss, around_step)
+    return PlainEngine(run, local_parameters, optimizer, settings, loss, around_step)

@@ -28,7 +28,7 @@ from isotrain.engine.state import EngineState
 from isotrain.engine.update import GuardedUpdate, pad_groups, weighted
 from isotrain.grid import Grid
 from isotrain.loss.choice import Loss
-from isotrain.models.holding import Holding
+from isotrain.models.local import LocalParameter
 from isotrain.parallel.stage import Stage, place_stand_ins
 
 
@@ -37,7 +37,7 @@ class PipelineEngine:
         self,
         run: Run,
         stage: Stage,
-        holdings: Sequence[Holding],
+        local_parameters: Sequence[LocalParameter],
         optimizer: torch.optim.Optimizer,
         settings: dict[str, Any],
         loss: Loss,
@@ -47,7 +47,7 @@ class PipelineEngine:
         self._run, self._around_step = run, around_step
         grid = run.grid
         place_stand_ins(stage, run.device)
-        parameters = [holding.parameter for holding in holdings]
+        parameters = [local.parameter for local in local_parameters]
         parameters += pad_groups(optimizer, grid, run.dtype, run.device)
         self._pass = _StagePass(run, stage, parameters, loss, Boundary(transfer))
         # DeepSpeed's own partial transfers crash or hang once lengths vary.
@@ -62,10 +62,12 @@ class PipelineEngine:
         if grid.data_ranks == 1 and run.config.parallel.zero == 0:
             self.deepspeed.pipeline_enable_backward_allreduce = False  # it would only copy
         self.sums = GradientSums(self.deepspeed, parameters)
-        self.shared = [h.parameter for h in holdings if h.shared and h.parameter.requires_grad]
+        self.shared = [
+            h.parameter for h in local_parameters if h.shared and h.parameter.requires_grad
+        ]
         self._ends = _group_of_ends(grid)
-        self._update = GuardedUpdate(self.deepspeed, holdings, grid)
-        self.state = EngineState(self.deepspeed, holdings, grid)
+        self._update = GuardedUpdate(self.deepspeed, local_parameters, grid)
+        self.state = EngineState(self.deepspeed, local_parameters, grid)
 
     def train(self, batches: Sequence[MicroBatch], denominator: float) -> StepResult:
         grid = self._run.grid

@@ -18,14 +18,14 @@ from isotrain.engine.state import EngineState
 from isotrain.engine.update import GuardedUpdate, weighted
 from isotrain.grid import Grid
 from isotrain.loss.choice import Loss
-from isotrain.models.holding import Holding
+from isotrain.models.local import LocalParameter
 
 
 class PlainEngine:
     def __init__(
         self,
         run: Run,
-        holdings: Sequence[Holding],
+        local_parameters: Sequence[LocalParameter],
         optimizer: torch.optim.Optimizer,
         settings: dict[str, Any],
         loss: Loss,
@@ -40,10 +40,10 @@ class PlainEngine:
         if run.grid.data_ranks == 1 and not self.deepspeed.zero_optimization():
             self.deepspeed.enable_backward_allreduce = False  # it would only copy the gradients
         add_up_on_the_host(self.deepspeed)
-        self.sums = GradientSums(self.deepspeed, (holding.parameter for holding in holdings))
+        self.sums = GradientSums(self.deepspeed, (local.parameter for local in local_parameters))
         self.shared: list[nn.Parameter] = []
-        self._update = GuardedUpdate(self.deepspeed, holdings, run.grid)
-        self.state = EngineState(self.deepspeed, holdings, run.grid)
+        self._update = GuardedUpdate(self.deepspeed, local_parameters, run.grid)
+        self.state = EngineState(self.deepspeed, local_parameters, run.grid)
 
     def train(self, batches: Sequence[MicroBatch], denominator: float) -> StepResult:
         engine, device = self.deepspeed, self._run.device

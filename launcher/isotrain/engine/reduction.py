@@ -42,7 +42,7 @@ class GradientShards:
         # The trained parameters, in the same order on every data-parallel rank.
         self.parameters: list[nn.Parameter] = [p for group in self._groups for p in group]
         position = {parameter: number for number, parameter in enumerate(self.parameters)}
-        self.spans = [Span(position[s.holding.parameter], s.start, s.stop) for s in self._shards]
+        self.spans = [Span(position[s.local.parameter], s.start, s.stop) for s in self._shards]
         self.wire_dtype: torch.dtype = engine.communication_data_type
         # The two ends of a pipeline add up their gradients of these after the last backward pass.
         shared = set(run.engine.shared)
@@ -66,7 +66,7 @@ class GradientShards:
         views = [shard.view_in(flats[shard.master]) for shard in self._shards]
         yield views
         optimizer = self._optimizer
-        by_parameter = {s.holding.parameter: v for s, v in zip(self._shards, views, strict=True)}
+        by_parameter = {s.local.parameter: v for s, v in zip(self._shards, views, strict=True)}
         if optimizer.offload_optimizer if self._stage == 3 else optimizer.cpu_offload:
             for parameter, view in by_parameter.items():
                 norm = torch.linalg.vector_norm(view, dtype=torch.float64)

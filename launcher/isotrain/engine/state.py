@@ -7,11 +7,11 @@ import torch
 import torch.distributed as dist
 
 from isotrain.grid import Grid
-from isotrain.models.holding import Holding, Shard
+from isotrain.models.local import LocalParameter, Shard
 
 
 class EngineState:
-    def __init__(self, engine: Any, holdings: Sequence[Holding], grid: Grid) -> None:
+    def __init__(self, engine: Any, local_parameters: Sequence[LocalParameter], grid: Grid) -> None:
         self._engine, self._grid = engine, grid
         self._stage = engine.zero_optimization_stage()
         self._wrapper = engine.optimizer
@@ -19,7 +19,7 @@ class EngineState:
         # Without ZeRO in 16 bits, DeepSpeed has already counted one step on zero gradients.
         self.optimizer.state.clear()
         self._replicated = not self._stage and not hasattr(self._wrapper, "bf16_groups")
-        trainable = {h.parameter: h for h in holdings if h.parameter.requires_grad}
+        trainable = {h.parameter: h for h in local_parameters if h.parameter.requires_grad}
         self.shards = [s for s in self._find_shards(trainable) if s.stop > s.start]
 
     @property
@@ -32,11 +32,11 @@ class EngineState:
         """Over all ranks, these cover each trainable element once."""
         rank, ranks = self._grid.data_rank, self._grid.data_ranks
         for shard in self.shards:
-            if not shard.holding.primary:
+            if not shard.local.primary:
                 continue
             if self._replicated:
                 start, stop = shard.stop * rank // ranks, shard.stop * (rank + 1) // ranks
-                shard = Shard(shard.holding, start, stop, shard.master, start)
+                shard = Shard(shard.local, start, stop, shard.master, start)
             if shard.stop > shard.start:
                 yield shard
 
@@ -72,18 +72,18 @@ class EngineState:
                 persistent[0].all_gather(persistent)
         elif self._replicated:
             for shard in self.shards:
-                shard.holding.parameter.copy_(shard.master)
+                shard.local.parameter.copy_(shard.master)
         else:
             wrapper.update_lp_params()
 
-    def _find_shards(self, trainable: dict[Any, Holding]) -> Iterator[Shard]:
+    def _find_shards(self, trainable: dict[Any, LocalParameter]) -> Iterator[Shard]:
         wrapper, masters = self._wrapper, self.masters
         if self._stage == 3:
-            for parameter, holding in trainable.items():
+            for parameter, local in trainable.items():
                 group, offset, size = wrapper.grad_position[wrapper.get_param_id(parameter)]
                 start = size * dist.get_rank(parameter.ds_process_group)
                 stop = min(start + size, parameter.ds_numel)
-                yield Shard(holding, start, stop, masters[group], offset)
+                yield Shard(local, start, stop, masters[group], offset)
         elif self._replicated:
             groups = getattr(wrapper, "fp16_groups", [masters])
             parameters = [parameter for group in groups for parameter in group]

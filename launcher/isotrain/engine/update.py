@@ -11,7 +11,7 @@ from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 from torch import nn
 
 from isotrain.grid import Grid
-from isotrain.models.holding import Holding
+from isotrain.models.local import LocalParameter
 
 
 class GuardedUpdate:
@@ -22,13 +22,13 @@ class GuardedUpdate:
     first tensor rank; in fp16 it also includes the loss scale, which the backward pass omits.
     """
 
-    def __init__(self, engine: Any, holdings: Sequence[Holding], grid: Grid) -> None:
+    def __init__(self, engine: Any, local_parameters: Sequence[LocalParameter], grid: Grid) -> None:
         self.norm = math.nan
         self._engine, self._grid = engine, grid
-        self._trainable = [holding for holding in holdings if holding.parameter.requires_grad]
-        self._copies = {holding.parameter for holding in holdings if not holding.primary}
-        for holding in self._trainable:
-            _mark_for_norm(holding.parameter, holding.primary)
+        self._trainable = [local for local in local_parameters if local.parameter.requires_grad]
+        self._copies = {local.parameter for local in local_parameters if not local.primary}
+        for local in self._trainable:
+            _mark_for_norm(local.parameter, local.primary)
         self._take_step = engine._take_model_step
         unwrapped = engine.optimizer is engine.basic_optimizer
         if unwrapped:
@@ -74,9 +74,9 @@ class GuardedUpdate:
 
     def _clip_and_step(self, *arguments: Any) -> None:
         gradients, counted = [], []
-        for holding in self._trainable:
-            gradients.append(_gradient(holding.parameter))
-            if holding.primary:
+        for local in self._trainable:
+            gradients.append(_gradient(local.parameter))
+            if local.primary:
                 counted.append(gradients[-1])
         square = _sum_of_squares(counted).to(self._engine.device)
         if self._grid.stages * self._grid.tensor_ranks > 1:

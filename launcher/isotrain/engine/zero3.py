@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 from torch import nn
 
-from isotrain.models.holding import Cut
+from isotrain.models.local import Cut
 
 
 class Sharder:

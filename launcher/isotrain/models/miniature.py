@@ -13,7 +13,7 @@ from isotrain.config.merging import merged
 from isotrain.config.sections.task import Task
 from isotrain.data.rows import Row
 from isotrain.models.description import ModelDescription
-from isotrain.models.holding import Holding, hold_whole
+from isotrain.models.local import LocalParameter, whole_parameters
 from isotrain.models.overrides import Values
 from isotrain.models.shrink import LENGTH, shorter_lengths, shrunken_sizes, with_sizes
 from isotrain.models.skeleton import build_skeleton
@@ -49,7 +49,7 @@ def miniature(
     vocabulary: int | None = VOCABULARY,
     short: bool = True,
     most: int = _MOST_PARAMETERS,
-    values: Callable[[Any, Holding], torch.Tensor] | None = None,
+    values: Callable[[Any, LocalParameter], torch.Tensor] | None = None,
 ) -> Miniature | str:
     """The first cut of at most this many parameters that runs, or else why none does.
 
@@ -76,21 +76,23 @@ def trial_inputs(task: Task, ids: torch.Tensor) -> dict[str, Any]:
     return {"input_ids": ids, "labels": torch.stack(labels), "use_cache": False}
 
 
-def _zeros(model: Any, holding: Holding) -> torch.Tensor:
-    return torch.zeros(holding.shape)
+def _zeros(model: Any, local: LocalParameter) -> torch.Tensor:
+    return torch.zeros(local.shape)
 
 
 @torch.no_grad()
-def _fill_and_try(model: Any, task: Task, values: Callable[[Any, Holding], torch.Tensor]) -> None:
+def _fill_and_try(
+    model: Any, task: Task, values: Callable[[Any, LocalParameter], torch.Tensor]
+) -> None:
     # Zeros in a frozen table, such as RoFormer's positions, would hide a split that loses it.
     towers = {p for module in model.modules() if in_tower(module) for p in module.parameters()}
     used = [
-        holding
-        for holding in hold_whole(model)
-        if holding.parameter.is_floating_point() and holding.parameter not in towers
+        local
+        for local in whole_parameters(model)
+        if local.parameter.is_floating_point() and local.parameter not in towers
     ]
-    for holding, value in [(holding, values(model, holding)) for holding in used]:
-        holding.fill(value, torch.device("cpu"))
+    for local, value in [(local, values(model, local)) for local in used]:
+        local.fill(value, torch.device("cpu"))
     for frozen in (parameter for parameter in model.parameters() if parameter.is_meta):
         # A tower may not shrink, and these zeros take the room of one element.
         zeros = torch.nn.Parameter(torch.zeros(()).expand(frozen.shape), requires_grad=False)

@@ -23,7 +23,7 @@ from transformers.core_model_loading import (
 )
 
 from isotrain.errors import UserError
-from isotrain.models.holding import Cut
+from isotrain.models.local import Cut
 
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 

@@ -12,8 +12,8 @@ from torch import nn
 from isotrain.data.added_tokens import tokens_to_add
 from isotrain.errors import UserError
 from isotrain.models.description import ModelDescription
-from isotrain.models.holding import Cut
 from isotrain.models.hub import model_file, weight_files
+from isotrain.models.local import Cut
 from isotrain.models.pretrained import PretrainedWeights
 from isotrain.models.seeding import seeded_normal, seeded_value
 from isotrain.models.skeleton import build_skeleton

@@ -8,7 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
-from isotrain.models.holding import Cut
+from isotrain.models.local import Cut
 
 Operation = Callable[[torch.Tensor], torch.Tensor]
 SEQUENCE = 1  # the dimension of a hidden state that counts positions

@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 from isotrain.grid import Grid
-from isotrain.models.holding import Holding
+from isotrain.models.local import LocalParameter
 from isotrain.parallel.balance import stage_ranges
 from isotrain.parallel.collectives import Peers
 from isotrain.parallel.regions import decoder_layers
@@ -18,7 +18,7 @@ from isotrain.parallel.tensor import TensorSplit, split_sequence, split_tensors
 
 @dataclass(frozen=True)
 class Split:
-    holdings: list[Holding]
+    local_parameters: list[LocalParameter]
     stage: Stage | None  # None without a pipeline
 
 
@@ -46,30 +46,32 @@ def cut_model(
     if sequence and layers:
         split_sequence(model, layers, peers)
 
-    holdings = []
+    local_parameters = []
     for name, parameter in named:
         if stage and parameter not in stage.parameters:
             continue
         cut, shared = tensors.cuts.get(parameter), bool(stage and parameter in stage.shared)
         primary = (cut is not None or peers.rank == 0) and not (shared and grid.stage > 0)
         partial = parameter in tensors.partial
-        holding = Holding(name, parameter, tuple(parameter.shape), cut, primary, partial, shared)
-        holdings.append(holding)
+        local = LocalParameter(
+            name, parameter, tuple(parameter.shape), cut, primary, partial, shared
+        )
+        local_parameters.append(local)
         if cut:
             whole = value_of(name, parameter) if value_of and parameter in added else parameter
-            holding.fill(cut.of(whole.detach()), whole.device)
-    return Split(holdings, stage)
+            local.fill(cut.of(whole.detach()), whole.device)
+    return Split(local_parameters, stage)
 
 
 def peers_of(grid: Grid) -> Peers:
     return Peers(grid.tensor_rank, grid.tensor_ranks, grid.tensor_group)
 
 
-def add_up_partial_gradients(holdings: Sequence[Holding], peers: Peers) -> None:
+def add_up_partial_gradients(local_parameters: Sequence[LocalParameter], peers: Peers) -> None:
     """Call it once the weights are in, since filling a parameter drops its hooks.
 
     Each micro-batch's gradient is summed as it comes, before ZeRO can reduce it.
     """
-    for holding in holdings:
-        if holding.partial and holding.parameter.requires_grad:
-            holding.parameter.register_hook(peers.sum)
+    for local in local_parameters:
+        if local.partial and local.parameter.requires_grad:
+            local.parameter.register_hook(peers.sum)

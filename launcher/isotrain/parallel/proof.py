@@ -16,7 +16,7 @@ import torch.distributed as dist
 from isotrain.errors import UserError
 from isotrain.grid import Grid
 from isotrain.models.description import ModelDescription
-from isotrain.models.holding import Holding
+from isotrain.models.local import LocalParameter
 from isotrain.models.miniature import miniature, trial_inputs
 from isotrain.models.shrink import LENGTH
 from isotrain.parallel.collectives import SEQUENCE, Peers
@@ -44,10 +44,10 @@ def make_probe(
     """None if we do not know how to shrink the model to at most this many parameters."""
     generator = torch.Generator().manual_seed(0)
 
-    def values(model: Any, holding: Holding) -> torch.Tensor:
-        noise = torch.randn(holding.shape, generator=generator)
-        is_scale = len(holding.shape) == 1 and not holding.name.endswith("bias")
-        return noise / max((1, *holding.shape[-1:])) ** 0.5 + is_scale
+    def values(model: Any, local: LocalParameter) -> torch.Tensor:
+        noise = torch.randn(local.shape, generator=generator)
+        is_scale = len(local.shape) == 1 and not local.name.endswith("bias")
+        return noise / max((1, *local.shape[-1:])) ** 0.5 + is_scale
 
     small = miniature(description, layers, tensor, most=most, values=values)
     if isinstance(small, str):
@@ -106,7 +106,7 @@ def _differentiated(
     for number in range(stages):
         model = copy.deepcopy(probe.model)
         split = cut_model(model, Grid(number, stages), sequence, peers=peers, ranges=ranges)
-        add_up_partial_gradients(split.holdings, peers)
+        add_up_partial_gradients(split.local_parameters, peers)
         splits.append(split)
         if split.stage:
             output = split.stage.forward(output.view if number else None, **probe.inputs)
@@ -117,17 +117,17 @@ def _differentiated(
 
 
 def _wrong_gradient(probe: Probe, splits: Sequence[Split]) -> str | None:
-    holdings = [holding for split in splits for holding in split.holdings]
+    local_parameters = [local for split in splits for local in split.local_parameters]
     found: dict[str, Any] = {}
-    for holding in holdings:
-        found[holding.name] = found.get(holding.name, 0) + _gradient(holding.parameter)
+    for local in local_parameters:
+        found[local.name] = found.get(local.name, 0) + _gradient(local.parameter)
     # Some gradients, such as that of the keys' bias, are nothing but rounding.
     noise = 1e-2 * max(gradient.norm() for gradient in probe.gradients.values())
-    for holding in holdings:
-        expected = holding.part_of(probe.gradients[holding.name])
-        error = (found[holding.name] - expected).norm()
+    for local in local_parameters:
+        expected = local.part_of(probe.gradients[local.name])
+        error = (found[local.name] - expected).norm()
         if not error <= _TOLERANCE * (expected.norm() + noise):
-            return f"the gradient of {holding.name} changes"
+            return f"the gradient of {local.name} changes"
     return None
 
 

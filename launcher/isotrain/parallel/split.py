@@ -8,7 +8,7 @@ from isotrain.config.schema import Config
 from isotrain.context.run import Run
 from isotrain.errors import UserError
 from isotrain.models.description import ModelDescription
-from isotrain.models.holding import Holding, hold_whole
+from isotrain.models.local import LocalParameter, whole_parameters
 from isotrain.models.weights import initial_name
 from isotrain.parallel.balance import stage_ranges
 from isotrain.parallel.checks import size_problems
@@ -34,13 +34,13 @@ def check_split(model: nn.Module, description: ModelDescription, config: Config)
     return problems
 
 
-def split_model(model: nn.Module, run: Run) -> list[Holding]:
+def split_model(model: nn.Module, run: Run) -> list[LocalParameter]:
     """Change the model in place, and return the parameters that this rank must load."""
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UserError("Every parameter is frozen, so there is nothing to train.")
     grid = run.grid
     if grid.stages * grid.tensor_ranks == 1:
-        return hold_whole(model)
+        return whole_parameters(model)
     if problems := size_problems(model, grid.tensor_ranks, grid.stages):
         raise UserError(*problems)  # a plugin has changed the model since the check
     whole = sum(parameter.numel() for parameter in model.parameters())
@@ -55,7 +55,7 @@ def split_model(model: nn.Module, run: Run) -> list[Holding]:
     )
     vars(model)[_STAGE] = split.stage
     _describe(run, split, whole, ranges)
-    return split.holdings
+    return split.local_parameters
 
 
 def stage_of(model: nn.Module) -> Stage | None:
@@ -64,7 +64,7 @@ def stage_of(model: nn.Module) -> Stage | None:
 
 def _describe(run: Run, split: Split, whole: int, ranges: list[range] | None) -> None:
     grid = run.grid
-    largest = max(grid.gather(sum(holding.parameter.numel() for holding in split.holdings)))
+    largest = max(grid.gather(sum(local.parameter.numel() for local in split.local_parameters)))
     if grid.rank > 0:
         return
     stages = f"The stages have {', '.join(str(len(r)) for r in ranges)} layers. " if ranges else ""

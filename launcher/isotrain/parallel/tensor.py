@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from isotrain.errors import UserError
-from isotrain.models.holding import Cut
+from isotrain.models.local import Cut
 from isotrain.parallel.calls import change_input, change_output, wrap_forward
 from isotrain.parallel.collectives import Peers, exchange
 from isotrain.parallel.dropout import Streams, draws_at_random

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from isotrain.models.holding import Cut
+from isotrain.models.local import Cut
 from isotrain.parallel.calls import change_input, wrap_forward
 from isotrain.parallel.collectives import Peers, exchange
 

@@ -98,7 +98,9 @@ class TracedModel:
         self.peers = Peers(grid.tensor_rank, ranks, self.group)
         added = {p for p in model.parameters() if not initial_name(p) and p not in tied}
         sequence = config.parallel.sequence
-        self.holdings = cut_model(model, Grid(), sequence, peers=self.peers, added=added).holdings
+        self.local_parameters = cut_model(
+            model, Grid(), sequence, peers=self.peers, added=added
+        ).local_parameters
 
         self.stacks = layer_lists(model)
         self.layers = [layer for stack in self.stacks for layer in stack]
@@ -108,7 +110,7 @@ class TracedModel:
                 "plan for it. Name their class in the model's _no_split_modules."
             )
         self.like = representatives([list(stack) for stack in self.stacks])
-        groups = parameter_groups(model, self.holdings, config.optimizer.weight_decay)
+        groups = parameter_groups(model, self.local_parameters, config.optimizer.weight_decay)
         group_of = {p: number for number, group in enumerate(groups) for p in group["params"]}
         self.weights = {
             p: Weight(p.numel(), p.nbytes, p.requires_grad, group_of.get(p, 0), p in tied)

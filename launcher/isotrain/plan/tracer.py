@@ -122,7 +122,7 @@ class Tracer:
 
     def _watch(self) -> None:
         model = self._traced_model.model
-        add_up_partial_gradients(self._traced_model.holdings, self._traced_model.peers)
+        add_up_partial_gradients(self._traced_model.local_parameters, self._traced_model.peers)
         for module in model.modules():
             if own := tuple(module.parameters(recurse=False)):
                 module.register_forward_pre_hook(lambda *_, own=own: self._recorder.use(own))

@@ -11,8 +11,8 @@ from isotrain.config.schema import Config
 from isotrain.config.sections.task import Task
 from isotrain.data.rows import Ints, Row, Rows
 from isotrain.models.description import ModelDescription
-from isotrain.models.holding import Holding
 from isotrain.models.labels import needs_shifted_labels, shift_labels
+from isotrain.models.local import LocalParameter
 from isotrain.models.miniature import miniature
 from isotrain.models.seeding import seeded_normal, seeded_value
 from isotrain.models.shrink import LENGTH, shortest_length
@@ -46,10 +46,10 @@ def _small(description: ModelDescription, short: bool) -> Any:
     return found.model
 
 
-def _values(model: Any, holding: Holding) -> torch.Tensor:
+def _values(model: Any, local: LocalParameter) -> torch.Tensor:
     """Noise on top keeps a branch that starts at zero from hiding a fault."""
-    noise = 0.05 * seeded_normal(holding.shape, 1, holding.name)
-    return seeded_value(model, holding.name, seed=0) + noise
+    noise = 0.05 * seeded_normal(local.shape, 1, local.name)
+    return seeded_value(model, local.name, seed=0) + noise
 
 
 def check_rows_stay_apart(model: Any, name: str, segmented: bool, longest: int = 0) -> list[str]:

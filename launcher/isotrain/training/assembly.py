@@ -31,7 +31,7 @@ def assemble(run: Run, plugins: Plugins, job: Job, restorer: Restorer | None) ->
     if job.agreement.shift_labels:
         shift_labels(model)
     trained = {name: tuple(p.shape) for name, p in model.named_parameters() if p.requires_grad}
-    holdings = split_model(model, run)
+    local_parameters = split_model(model, run)
 
     settings = engine_settings(config, job.agreement.micro_batch, job.facts.parameters)
     plugins.hook.configure_deepspeed(settings=settings, run=run)
@@ -40,13 +40,13 @@ def assemble(run: Run, plugins: Plugins, job: Job, restorer: Restorer | None) ->
     readers = [plugin_of(config.plugins[n]).source for n in plugins.implementers("weights_loaded")]
     wanted = job.facts.third_party_changes or not all(source.built_in for source in readers)
     stored = restorer.manifest["parameters"] if restorer and not wanted else ()
-    load_initial_weights(run, holdings, parameter_sharder(settings, run.dtype), stored)
+    load_initial_weights(run, local_parameters, parameter_sharder(settings, run.dtype), stored)
     plugins.hook.weights_loaded(model=model, run=run)
     if config.train.compile:
         for layer in transformer_layers(model):
             layer.compile()
 
-    groups = parameter_groups(model, holdings, config.optimizer.weight_decay)
+    groups = parameter_groups(model, local_parameters, config.optimizer.weight_decay)
     optimizer = plugins.hook.build_optimizer(groups=groups, run=run)
     optimizer = optimizer or config.optimizer.build(groups)
     check_optimizer(optimizer, config)
@@ -64,10 +64,12 @@ def assemble(run: Run, plugins: Plugins, job: Job, restorer: Restorer | None) ->
             yield
 
     loss = build_loss(run, plugins, job.agreement.head)
-    run.engine = build_engine(run, plugins, holdings, optimizer, settings, loss, around_step)
+    run.engine = build_engine(
+        run, plugins, local_parameters, optimizer, settings, loss, around_step
+    )
     run.trained = TrainedWeights(trained, run.engine.state, run.device)
     if restorer:
-        restorer.restore_engine(run, holdings, run.engine.state)
+        restorer.restore_engine(run, local_parameters, run.engine.state)
     plugins.hook.before_training(run=run)
     _keep_masks_for_third_parties(run)
     return run.engine

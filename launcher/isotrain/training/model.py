@@ -19,7 +19,7 @@ from isotrain.context.run import Purpose, Run, to_stderr
 from isotrain.context.trained import StoredWeights
 from isotrain.devices import ready
 from isotrain.errors import UserError
-from isotrain.models.holding import Cut, Holding, hold_whole
+from isotrain.models.local import Cut, LocalParameter, whole_parameters
 from isotrain.models.skeleton import build_skeleton
 from isotrain.randomness import seed_of
 from isotrain.runs.description import check_base, stored_description
@@ -41,35 +41,38 @@ def transformed_skeleton(run: Run, plugins: Plugins) -> nn.Module:
 
 
 def load_initial_weights(
-    run: Run, holdings: Iterable[Holding], shard: Any = None, overwritten: Container[str] = ()
+    run: Run,
+    local_parameters: Iterable[LocalParameter],
+    shard: Any = None,
+    overwritten: Container[str] = (),
 ) -> None:
     """Fill these parameters one at a time, sharding each before the next is read.
 
     A tensor rank reads only its slice where the files allow. Those that a checkpoint is about to
     overwrite are not read.
     """
-    for holding in holdings:
-        run.phase(f"loading {holding.name}")
-        parameter = holding.parameter
-        if holding.name in overwritten:
+    for local in local_parameters:
+        run.phase(f"loading {local.name}")
+        parameter = local.parameter
+        if local.name in overwritten:
             value = torch.zeros_like(parameter, device=run.device)
         else:
-            value = _initial_part(run, holding, shard.rows_kept(holding.shape) if shard else None)
-        holding.fill(value, run.device)
+            value = _initial_part(run, local, shard.rows_kept(local.shape) if shard else None)
+        local.fill(value, run.device)
         if shard:
             shard(parameter)
     move_buffers(run.model, run.device)
 
 
-def _initial_part(run: Run, holding: Holding, rows: Cut | None) -> torch.Tensor:
+def _initial_part(run: Run, local: LocalParameter, rows: Cut | None) -> torch.Tensor:
     """Where only some `rows` will be kept, the others may be left zero."""
-    stored = run.weights.stored_part(holding.parameter, holding.cut or rows)
+    stored = run.weights.stored_part(local.parameter, local.cut or rows)
     if stored is None:
-        whole = run.weights.value_in(run.model, holding.name, holding.parameter)
-        return holding.part_of(whole) if whole.shape == holding.shape else whole
+        whole = run.weights.value_in(run.model, local.name, local.parameter)
+        return local.part_of(whole) if whole.shape == local.shape else whole
     if rows is None:
         return stored
-    value = torch.zeros_like(holding.parameter, device=run.device)
+    value = torch.zeros_like(local.parameter, device=run.device)
     rows.of(value).copy_(stored)
     return value
 
@@ -127,13 +130,13 @@ def trained_model(
     for name, state in reader.plugin_states().items():
         plugins.call(name, "load_state", state=state, run=run)
     model = transformed_skeleton(run, plugins)
-    for holding in hold_whole(model):
-        if holding.name in reader.parameters:
-            value = reader.whole(holding.name)
+    for local in whole_parameters(model):
+        if local.name in reader.parameters:
+            value = reader.whole(local.name)
         else:
-            value = _initial_part(run, holding, None)
-        value = value.to(holding.parameter.dtype)
-        holding.fill(place(value) if place else value, run.device)
+            value = _initial_part(run, local, None)
+        value = value.to(local.parameter.dtype)
+        local.fill(place(value) if place else value, run.device)
     load_buffers(model, reader.buffers())
     move_buffers(model, run.device)
     plugins.hook.weights_loaded(model=model, run=run)

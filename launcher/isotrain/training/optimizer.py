@@ -6,11 +6,11 @@ from typing import Any
 import torch
 from torch import nn
 
-from isotrain.models.holding import Holding
+from isotrain.models.local import LocalParameter
 
 
 def parameter_groups(
-    model: nn.Module, holdings: Sequence[Holding], weight_decay: float
+    model: nn.Module, local_parameters: Sequence[LocalParameter], weight_decay: float
 ) -> list[dict[str, Any]]:
     """The trainable parameters, with biases and norms kept from decaying."""
     norms = {
@@ -20,11 +20,11 @@ def parameter_groups(
         for parameter in module.parameters(recurse=False)
     }
     decays: dict[float, list[nn.Parameter]] = {weight_decay: [], 0.0: []}
-    for holding in holdings:
-        if holding.parameter.requires_grad:
-            is_bias = holding.name.rpartition(".")[2].endswith("bias")
-            exempt = len(holding.shape) < 2 or is_bias or holding.parameter in norms
-            decays[0.0 if exempt else weight_decay].append(holding.parameter)
+    for local in local_parameters:
+        if local.parameter.requires_grad:
+            is_bias = local.name.rpartition(".")[2].endswith("bias")
+            exempt = len(local.shape) < 2 or is_bias or local.parameter in norms
+            decays[0.0 if exempt else weight_decay].append(local.parameter)
     groups = [{"params": group, "weight_decay": decay} for decay, group in decays.items() if group]
     return groups or [{"params": [], "weight_decay": weight_decay}]  # a stage may be all frozen
 

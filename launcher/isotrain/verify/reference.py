@@ -24,7 +24,7 @@ from isotrain.devices import ready
 from isotrain.export.model_folder import export_model
 from isotrain.job import Job
 from isotrain.models.description import describe
-from isotrain.models.holding import Shard, hold_whole
+from isotrain.models.local import Shard, whole_parameters
 from isotrain.models.skeleton import DTYPES
 from isotrain.models.weights import initial_name
 from isotrain.runs.metrics import plain, read_metrics
@@ -90,7 +90,7 @@ def _run(config: Config, plugins: Plugins, job: Job, steps: int, folder: Path) -
     signal.setitimer(signal.ITIMER_REAL, config.cluster.timeout)
     try:
         model = transformed_skeleton(run, plugins)
-        load_initial_weights(run, hold_whole(model))
+        load_initial_weights(run, whole_parameters(model))
         for parameter in model.parameters():  # start from the engine's own rounded weights
             if parameter.is_floating_point():
                 parameter.data.copy_(parameter.data.to(DTYPES[job.config.train.precision]))
@@ -137,7 +137,7 @@ class _Unsharded:
     """In one process, each parameter is its own master and its only shard."""
 
     def __init__(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
-        trained = (holding for holding in hold_whole(model) if holding.parameter.requires_grad)
+        trained = (local for local in whole_parameters(model) if local.parameter.requires_grad)
         self.shards = [Shard(one, 0, one.parameter.numel(), one.parameter) for one in trained]
         self.optimizer = optimizer
 

@@ -14,22 +14,22 @@ from support.splits import skeleton
 
 @pytest.mark.parametrize("tied", [False, True])
 @pytest.mark.parametrize(("stages", "tensor"), [(3, 1), (1, 2), (2, 2)])
-def test_primary_holdings_cover_every_weight_once(stages, tensor, tied):
+def test_primary_parameters_cover_every_weight_once(stages, tensor, tied):
     sizes = {"tie_word_embeddings": tied, "intermediate_size": 71, "attention_bias": True}
     whole = dict(skeleton("qwen3", **sizes)[0].named_parameters())
     times = {name: torch.zeros(parameter.shape) for name, parameter in whole.items()}
     stages_of = defaultdict(set)
     for rank in range(stages * tensor):
         grid, model = Grid(rank, stages, 1, tensor), skeleton("qwen3", **sizes)[0]
-        holdings = cut_model(model, grid).holdings
-        for holding in holdings:
-            assert holding.parameter.shape == holding.part_of(whole[holding.name]).shape
-            holding.part_of(times[holding.name]).add_(holding.primary)
-            stages_of[holding.name].add(grid.stage)
-        others = set(model.parameters()) - {holding.parameter for holding in holdings}
+        local_parameters = cut_model(model, grid).local_parameters
+        for local in local_parameters:
+            assert local.parameter.shape == local.part_of(whole[local.name]).shape
+            local.part_of(times[local.name]).add_(local.primary)
+            stages_of[local.name].add(grid.stage)
+        others = set(model.parameters()) - {local.parameter for local in local_parameters}
         assert all(other.untyped_storage().nbytes() == 4 for other in others)
-        matrices = [holding for holding in holdings if len(holding.shape) == 2]
-        assert all(bool(holding.cut) == (tensor > 1) for holding in matrices)
+        matrices = [local for local in local_parameters if len(local.shape) == 2]
+        assert all(bool(local.cut) == (tensor > 1) for local in matrices)
     assert all(count.eq(1).all() for count in times.values())
     on_several = {name: found for name, found in stages_of.items() if len(found) > 1}
     ends = {"model.embed_tokens.weight": {0, stages - 1}}
@@ -41,8 +41,8 @@ def test_weights_outside_the_layers_go_where_they_are_used():
     sizes = {"hidden_size": 32, "word_embed_proj_dim": 16, "num_attention_heads": 4}
     outer = []
     for rank in range(2):
-        holdings = cut_model(skeleton("opt", **sizes)[0], Grid(rank, 2)).holdings
-        outer.append({h.name.split(".")[2] for h in holdings} - {"layers"})
+        local_parameters = cut_model(skeleton("opt", **sizes)[0], Grid(rank, 2)).local_parameters
+        outer.append({h.name.split(".")[2] for h in local_parameters} - {"layers"})
     assert outer == [
         {"embed_tokens", "embed_positions", "project_in"},
         {"embed_tokens", "final_layer_norm", "project_out"},
@@ -88,5 +88,5 @@ def test_a_new_parameter_in_a_split_module_is_refused():
 def test_a_changed_output_layer_stays_whole_with_the_embedding_tied_to_it():
     model, _ = skeleton("llama", tie_word_embeddings=True)
     model.lm_head.extra = nn.Parameter(torch.ones(3, 32))
-    cuts = {h.name: h.cut for h in cut_model(model, Grid(tensor_ranks=2)).holdings}
+    cuts = {h.name: h.cut for h in cut_model(model, Grid(tensor_ranks=2)).local_parameters}
     assert cuts["model.embed_tokens.weight"] is cuts["lm_head.extra"] is None

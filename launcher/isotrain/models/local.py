@@ -19,7 +19,7 @@ class Cut:
 
 
 @dataclass(frozen=True, eq=False)
-class Holding:
+class LocalParameter:
     """A parameter that this rank computes with, before ZeRO shards it."""
 
     name: str  # in the whole model
@@ -45,9 +45,9 @@ class Holding:
 
 @dataclass(frozen=True, eq=False)
 class Shard:
-    """Elements [start, stop) of a flattened holding, which stand at `offset` in `master`."""
+    """Elements [start, stop) of a flattened parameter, which stand at `offset` in `master`."""
 
-    holding: Holding
+    local: LocalParameter
     start: int
     stop: int
     master: torch.Tensor  # the fp32 tensor that the optimizer updates
@@ -57,5 +57,5 @@ class Shard:
         return like_master.detach().view(-1).narrow(0, self.offset, self.stop - self.start)
 
 
-def hold_whole(model: nn.Module) -> list[Holding]:
-    return [Holding(name, p, tuple(p.shape)) for name, p in model.named_parameters()]
+def whole_parameters(model: nn.Module) -> list[LocalParameter]:
+    return [LocalParameter(name, p, tuple(p.shape)) for name, p in model.named_parameters()]
