@@ -94,7 +94,27 @@ class Nf4Linear(nn.Module):
             quant_type="nf4",
             dtype=rows.dtype,
         )
+        if rows.is_cpu and state.shape[1] % BLOCK:
+            output = _FlatProduct.apply(rows, codes, state)
+            return output if bias is None else output + bias
         return bitsandbytes.matmul_4bit(rows, codes, state, bias=bias)
+
+
+class _FlatProduct(torch.autograd.Function):
+    """Dequantises the weight as one row.
+
+    Where a block spans two rows, bitsandbytes' AVX-512 kernel may give it the wrong scale.
+    """
+
+    @staticmethod
+    def forward(ctx: Any, x: Tensor, codes: Tensor, state: Any) -> Tensor:
+        shape, state.shape = state.shape, torch.Size([1, state.shape.numel()])
+        ctx.weight = lambda: bitsandbytes.functional.dequantize_4bit(codes, state).view(shape)
+        return x @ ctx.weight().T
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
+        return gradient @ ctx.weight(), None, None
 
 
 class PlannedLinear(Nf4Linear):

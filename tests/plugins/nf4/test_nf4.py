@@ -16,8 +16,20 @@ NF4 = f"plugins.nf4.enabled=true {LORA}"
 
 def rounded(weight):
     return functional.dequantize_4bit(
-        *functional.quantize_4bit(weight, blocksize=64, quant_type="nf4")
-    )
+        *functional.quantize_4bit(weight.reshape(1, -1), blocksize=64, quant_type="nf4")
+    ).view_as(weight)
+
+
+@pytest.mark.parametrize("width", [32, 96, 128, 200])
+def test_a_block_that_spans_two_rows_keeps_its_own_scale(width):
+    generator = torch.Generator().manual_seed(width)
+    weight = torch.randn(6, width, generator=generator) * torch.logspace(0, 2, 6)[:, None]
+    layer = Nf4Linear(weight.shape, lambda: weight, None)
+    x = torch.eye(width, requires_grad=True)
+    output = layer(x)
+    torch.testing.assert_close(output, rounded(weight).T)
+    (gradient,) = torch.autograd.grad(output[0, 5], x)
+    torch.testing.assert_close(gradient[0], rounded(weight)[5])
 
 
 @pytest.mark.parametrize("device", ["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
