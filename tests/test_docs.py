@@ -23,6 +23,7 @@ def commands(page):
     return [words for line in lines if (words := shlex.split(line, comments=True))]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda p: p.stem)
 def test_commands_work(page, tmp_path, monkeypatch):
     if "hydra/sweeper=optuna" in page.read_text() and page.stem == "recipes":

@@ -12,6 +12,8 @@ import torch
 
 from support.planning import LLAMA_8B, config_only
 
+pytestmark = pytest.mark.slow
+
 pytest.importorskip("liger_kernel")
 
 HERE = Path(__file__).parent

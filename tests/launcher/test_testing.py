@@ -15,6 +15,7 @@ def test_a_tiny_run_trains_and_leaves_the_working_directory_alone(tmp_path, monk
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_a_refused_layout_is_reported_and_a_fault_fails(tmp_path):
     body = """
         @hookimpl

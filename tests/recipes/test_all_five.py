@@ -10,6 +10,8 @@ from support.adapting import assert_near
 from support.reference import Meaning, assert_follows, plain_loop
 from support.tiny import make_rows, save_model, save_rows
 
+pytestmark = pytest.mark.slow
+
 FIVE = ["recompute", "deferred_reduce", "partial_transfer", "host_split", "int8"]
 
 

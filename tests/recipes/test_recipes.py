@@ -83,6 +83,7 @@ def test_the_opening_command_composes(name):
     assert "Needs" in RECIPES[name].read_text().splitlines()[1]
 
 
+@pytest.mark.slow
 def test_a_shrunken_copy_trains(name, tmp_path):
     config = compose(command_of(name))
     write_data(tmp_path)
@@ -110,6 +111,7 @@ def test_a_shrunken_copy_trains(name, tmp_path):
     assert on <= set(summary["plugins"])
 
 
+@pytest.mark.slow
 def test_the_plan_fits_the_memory_that_the_recipe_names(name, tmp_path, capsys):
     config = compose(command_of(name))
     words = [word for word in command_of(name) if not word.startswith("data.")]

@@ -64,6 +64,7 @@ def assert_as_alone(model, forward, batch):
         torch.testing.assert_close(*gradients, atol=2e-3, rtol=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("route", ["by_example", "varlen"])
 @pytest.mark.parametrize("name", MODELS)
 @settings(max_examples=12)

@@ -47,6 +47,7 @@ def meaning(tmp_path_factory):
     return Meaning(save_model(folder / "model"), data, 3, 12, optimizer="sgd", lr=0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "split",
     [

@@ -47,6 +47,7 @@ def change_step(path):
     path.write_text(path.read_text().replace('"step": 4', '"step": 5'))
 
 
+@pytest.mark.slow
 def test_only_the_newest_are_kept_and_nothing_is_pickled(four_steps):
     assert saved(four_steps) == ["step-00000002", "step-00000003", "step-00000004"]
     newest = four_steps / "checkpoints" / "step-00000004"
@@ -102,6 +103,7 @@ def test_a_later_format_asks_for_an_upgrade(run):
         catalog.newest_checkpoint(run, print)
 
 
+@pytest.mark.slow
 def test_a_failed_write_keeps_the_earlier_checkpoint(meaning, tmp_path):
     full_disk = local_plugin(
         tmp_path,
@@ -139,6 +141,7 @@ BAD_LOSS = POISON.format("return output * torch.nan")
 BAD_GRADIENT = POISON.format("output.register_hook(lambda gradient: gradient * torch.inf)")
 
 
+@pytest.mark.slow
 def test_a_non_finite_loss_stops_with_the_step_and_the_rows(meaning, tmp_path):
     run = tmp_path / "run"
     with pytest.raises(isotrain.RunFailed, match=r"loss is not finite at step 2.*line 5.*line 8"):
@@ -148,6 +151,7 @@ def test_a_non_finite_loss_stops_with_the_step_and_the_rows(meaning, tmp_path):
     assert_follows(run, plain_loop(meaning))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
     [
@@ -177,6 +181,7 @@ def test_a_skipped_step_leaves_no_trace(meaning, tmp_path, layout):
     assert [line["grad_norm"] for line in kept] == pytest.approx(expected.norms, rel=tolerance)
 
 
+@pytest.mark.slow
 def test_any_checkpoint_exports(meaning, four_steps, tmp_path, capsys):
     assert main(["export", str(four_steps), str(tmp_path / "out"), "--step", "2"]) == 0
     expected = plain_loop(meaning.but(steps=2)).weights

@@ -9,6 +9,8 @@ from support.faults import local_plugin, stop_after
 from support.reference import assert_follows, assert_identical, curve_of, plain_loop, read_metrics
 from support.tiny import make_rows, save_rows
 
+pytestmark = pytest.mark.slow
+
 
 def train(meaning, folder, *overrides):
     words = [word for text in overrides for word in text.split()]

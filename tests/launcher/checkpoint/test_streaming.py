@@ -26,6 +26,7 @@ def test_safetensors_reads_the_file_and_its_record_is_true(tmp_path, monkeypatch
         torch.testing.assert_close(found, tensors, atol=0, rtol=0, check_device=False)
 
 
+@pytest.mark.slow
 def test_a_host_with_no_room_for_a_copy_waits_for_the_disk(meaning, tmp_path, capfd):
     body = """
         import time

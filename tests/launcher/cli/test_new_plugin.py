@@ -26,6 +26,7 @@ def as_installed(folder):
     return folder / "src"
 
 
+@pytest.mark.slow
 def test_the_new_package_passes_its_own_tests(tmp_path):
     assert main(["new-plugin", "freeze"]) == 0
     environment = os.environ | {"PYTHONPATH": str(as_installed(tmp_path / "freeze"))}

@@ -6,6 +6,7 @@ from isotrain.cli.main import main
 from support.planning import config_only
 
 
+@pytest.mark.slow
 def test_the_text_has_each_part_and_overrides_to_paste(capsys, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     given = ["plan", "recipe=shakespeare", "cluster.hosts=2", "parallel.pipeline=2"]
@@ -23,6 +24,7 @@ def test_the_text_has_each_part_and_overrides_to_paste(capsys, tmp_path, monkeyp
     assert not list(tmp_path.iterdir())
 
 
+@pytest.mark.slow
 def test_assumed_speeds_change_the_proposal(capsys, tmp_path):
     given = ["plan", *config_only(tmp_path), "cluster.hosts=2", "--json", "--top=1"]
     stages = []

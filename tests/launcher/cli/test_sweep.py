@@ -55,6 +55,7 @@ def losses(folder):
     return [json.loads(line)["loss"] for line in lines]
 
 
+@pytest.mark.slow
 def test_jobs_after_an_invalid_and_a_crashed_one_equal_solo_runs(tmp_path, capsys):
     Path("a.txt").write_text("to be or not to be, that is the question. " * 40)
     job = ["data.train=a.txt", "data.eval=null", "train.steps=3", "schedule.warmup_steps=0"]
@@ -69,6 +70,7 @@ def test_jobs_after_an_invalid_and_a_crashed_one_equal_solo_runs(tmp_path, capsy
     assert losses("s/optimizer.lr=3e-3") == losses(solo.dir) != losses("s/optimizer.lr=1e-3")
 
 
+@pytest.mark.slow
 def test_a_grid_keeps_values_as_typed(launched, capsys):
     words = ["run.sample=1.10,'a, b',é (1),it's", "optimizer.betas=[0.1,0.2]", "run.dir=s"]
     assert main(["train", "-m", *words, "train.seed=range(2)"]) == 0
@@ -126,6 +128,7 @@ def test_folder_names_are_distinct_and_stay_inside():
     assert all(Path(name).name == name and len(name) < 255 for name in names)
 
 
+@pytest.mark.slow
 @needs_optuna
 def test_optuna_minimises_the_evaluation_loss_and_outlives_a_failure(launched, capsys):
     words = ["recipe=tiny-optuna", "train.seed=0,13", "run.dir=s", "hydra.sweeper.n_trials=8"]
@@ -187,6 +190,7 @@ def after_step(run):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "launcher", ["joblib hydra.launcher.n_jobs=2", "submitit_local hydra.launcher.timeout_min=9"]
 )

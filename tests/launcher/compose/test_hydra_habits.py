@@ -60,6 +60,7 @@ def recipe(text):
     return f"recipe={write(Path('conf/r.yaml'), text)}"
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "flags",
     [
@@ -152,6 +153,7 @@ def test_the_search_path_adds_folders_and_packages(tmp_path, monkeypatch):
     assert compose([word, f"hydra.searchpath=[pkg://{package.name}/configs]"]).train.steps == 901
 
 
+@pytest.mark.slow
 def test_helper_keys_feed_interpolations():
     assert job().data.train == "/r/2024_01/train.txt"
     assert job("paths.root=007").data.train == "007/2024_01/train.txt"
@@ -172,6 +174,7 @@ def test_interpolation_sees_hydra_and_a_plugins_defaults():
     assert lora.plugins.lora.alpha == compose([]).plugins.lora.rank
 
 
+@pytest.mark.slow
 def test_a_plugins_resolver_gets_numbers_and_is_imported_only_when_named(tmp_path, monkeypatch):
     code = "def times(a, b):\n    return a * b"
     package = install(monkeypatch, tmp_path, "times", code, member=("resolver", "times"))

@@ -66,6 +66,7 @@ def test_room_is_asked_for_only_on_a_full_disk():
     assert advice == ["Make room on the disk", *["Make the folder writable"] * 2, "Check the disk"]
 
 
+@pytest.mark.slow
 def test_following_a_refusals_advice_never_leads_back_to_it():
     keys = ("zero", "tensor", "pipeline", "offload")
     for values in itertools.product("03", "12", "12", ("none", "optimizer", "parameters", "all")):
@@ -103,6 +104,7 @@ PIECES = [
 ]
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(st.lists(st.sampled_from(PIECES), max_size=14).map("".join), st.sampled_from(KEYS))
 def test_any_text_is_a_config_or_is_refused(tmp_path_factory, text, key):

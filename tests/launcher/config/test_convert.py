@@ -60,6 +60,7 @@ def test_a_config_survives_every_round_trip(tmp_path, with_plugin):
 PIECES = ["${", "}", "\\", "1e5", "null", "???", "[", "]", "'", '"', "\n", " ", ": ", "é", "\x85"]
 
 
+@pytest.mark.slow
 @settings(derandomize=True, max_examples=30, deadline=None, database=None)
 @given(st.lists(st.lists(st.sampled_from(PIECES), max_size=4).map("".join), min_size=8, max_size=8))
 def test_any_text_survives_saving(tmp_path_factory, texts):

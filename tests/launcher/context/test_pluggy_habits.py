@@ -124,6 +124,7 @@ def test_a_hook_of_another_plugin_needs_that_one_or_optionalhook(add, capsys):
     assert "hooks: bonus" in capsys.readouterr().out
 
 
+@pytest.mark.slow
 def test_a_run_with_a_class_and_a_hook_that_a_plugin_declares(tmp_path):
     guest = "@hookimpl\ndef bonus(step): return 10 * step"
     codes = {"counter": COUNTS, "host": DECLARES, "guest": guest}

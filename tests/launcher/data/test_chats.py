@@ -65,6 +65,7 @@ WORDS = st.lists(st.sampled_from(["the", "1", " ", "\n", "user", "</s>", "<|im_e
 TEXTS = WORDS.map(lambda words: "a" + "".join(words) + "z")
 
 
+@pytest.mark.slow
 @settings(max_examples=40)
 @given(st.sampled_from(list(FAMILIES)), st.lists(st.tuples(TEXTS, TEXTS), min_size=1, max_size=3))
 def test_any_chat_trains_its_replies_and_one_end_for_each(family, exchanges):
@@ -308,6 +309,7 @@ def test_a_template_that_cannot_work_is_refused(tmp_path, template, message):
         encode(tmp_path, with_template(template), {"messages": chat("a", "b")})
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 def test_smollm2_instruct_whose_pad_is_its_end_of_turn(tmp_path):
     tokenizer = load_tokenizer(ModelConfig(name="HuggingFaceTB/SmolLM2-135M-Instruct"))

@@ -33,6 +33,7 @@ def test_windows_give_the_tokens_of_the_whole_text(small_windows, kind):
     assert tokens_of([text[:999], text[999:]], tokenizer) == whole
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M", "google-t5/t5-small"])
 def test_windows_give_the_tokens_of_the_whole_text_for_real_tokenizers(small_windows, name):

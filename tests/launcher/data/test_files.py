@@ -215,6 +215,7 @@ def test_a_broken_file_is_refused_with_its_name_line_and_cause(tmp_path, name, c
     assert name in str(refusal.value)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "start"), [("a.jsonl", GOOD + '{"text": "'), ("a.csv", 'text\n"'), ("b.csv", "text\n")]
 )
@@ -263,6 +264,7 @@ MESSAGES = st.lists(
 )
 
 
+@pytest.mark.slow
 @settings(max_examples=150)
 @given(st.sampled_from(BUILTIN_SHAPES), st.data())
 def test_an_odd_record_is_trained_or_refused_with_its_file(tmp_path_factory, shape, data):

@@ -82,6 +82,7 @@ def test_a_column_that_may_matter_is_warned_of(tmp_path):
         prepared(path, ignore_columns=["imags"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("number", ["1", "1.5"])
 def test_a_record_of_millions_of_numbers_is_refused(tmp_path, number):
     numbers = ",".join([number] * (MAX_NUMBERS + 1))
@@ -107,6 +108,7 @@ MESSAGES = st.builds(
 PIECES = [*WORDS[:3], *'{}[],:;|"\\\t\r\n 1#', '"text"', '"prompt":', "//", "```", "\0", "\ufeff"]
 
 
+@pytest.mark.slow
 @settings(max_examples=60)
 @given(st.lists(MESSAGES, max_size=3), st.dictionaries(st.sampled_from(WORDS), VALUES, max_size=1))
 def test_any_chat_is_read_or_refused(tmp_path_factory, messages, columns):

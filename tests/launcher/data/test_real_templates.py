@@ -49,6 +49,7 @@ def as_saved(tokenizer, messages, tools, **options):
     return text if "OTHER1" in text else None
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", NAMES)
 def test_labels_are_what_the_model_writes_and_the_rest_is_counted(name):
     tokenizer = tokenizer_for(name)

@@ -30,6 +30,7 @@ def t5(tmp_path_factory):
     return save_model(tmp_path_factory.mktemp("t5"), "t5", "t5")
 
 
+@pytest.mark.slow
 def test_seq2seq_from_text_follows_the_plain_loop(t5, tmp_path):
     pairs = list(zip(SENTENCES[:11], SENTENCES[11:], strict=True))
     rows = [dict(tokenizer_of("t5")(source, text_target=target)) for source, target in pairs]
@@ -39,6 +40,7 @@ def test_seq2seq_from_text_follows_the_plain_loop(t5, tmp_path):
     assert_follows(run, plain_loop(meaning))
 
 
+@pytest.mark.slow
 def test_span_corruption_follows_the_plain_loop_on_1_and_3_ranks(t5, tmp_path):
     text = tmp_path / "a.txt"
     text.write_text(PROSE[:700], encoding="utf-8")
@@ -56,6 +58,7 @@ def test_span_corruption_follows_the_plain_loop_on_1_and_3_ranks(t5, tmp_path):
         assert_follows(train(tmp_path / str(ranks), *options, f"cluster.devices={ranks}"), expected)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("model_type", "attention"), [("llama", "sdpa"), ("gpt2", "eager")])
 def test_packed_rows_train_as_their_examples_do_alone(tmp_path, model_type, attention):
     model = tiny.save_model(tmp_path / "model", model_type)
@@ -78,6 +81,7 @@ def test_a_batch_with_no_label_gives_no_nan(tmp_path):
     assert all(weight.isfinite().all() for weight in curve.weights.values())
 
 
+@pytest.mark.slow
 def test_an_overfitted_model_stops_at_the_end_of_turn_that_it_was_given(tmp_path):
     replies = {"one": "the first", "two": "a <mood> value", "three": "no", "four": "it is 4"}
     records = [{"messages": chat(*exchange)} for exchange in replies.items()]

@@ -19,6 +19,7 @@ def findings(capsys, status):
     return found["device"], {check["name"]: check for check in found["checks"]}
 
 
+@pytest.mark.slow
 def test_a_sound_machine_passes(capsys):
     device, checks = findings(capsys, 0)
     assert device == "cpu" and "among 2 ranks" in checks["collectives"]["detail"]
@@ -27,6 +28,7 @@ def test_a_sound_machine_passes(capsys):
         assert checks[name]["ok"] and checks[name]["error"] > 0 and checks[name]["speed"] > 0
 
 
+@pytest.mark.slow
 def test_a_plugins_wrong_kernel_fails_it(tmp_path, monkeypatch, capsys):
     (tmp_path / "off_by_one.py").write_text(
         "from isotrain import check_kernel, hookimpl, random_inputs\n"

@@ -7,6 +7,8 @@ from support.reference import Meaning, read_metrics
 from support.splits import layout, train
 from support.tiny import make_rows, save_model, save_rows
 
+pytestmark = pytest.mark.slow
+
 # Added in bf16, equal terms stop counting at 256 of them, and fall short well before.
 ROWS = 192
 STOCK = "plugins.deferred_reduce.enabled=false"

@@ -5,6 +5,8 @@ from support.faults import local_plugin
 from support.reference import Meaning, assert_follows, plain_loop
 from support.tiny import make_rows, save_model, save_rows
 
+pytestmark = pytest.mark.slow
+
 SPY = """
     @hookimpl
     def before_training(run):

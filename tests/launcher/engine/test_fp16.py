@@ -6,6 +6,8 @@ from support.faults import ALLOW_FP16, local_plugin
 from support.reference import assert_follows
 from support.splits import layout, meanings_in, reference, train
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     "split",

@@ -17,6 +17,8 @@ from support.adapting import command, refusal
 from support.reference import load_model, read_metrics
 from support.tiny import save_model, save_rows
 
+pytestmark = pytest.mark.slow
+
 ANSWERS = {"sky?": "blue", "grass?": "green", "snow?": "white", "coal?": "black"}
 
 

@@ -9,6 +9,8 @@ from support.hosts import ISOTRAIN, survivors
 from support.mishaps import planted
 from support.reference import assert_identical
 
+pytestmark = pytest.mark.slow
+
 
 def test_an_error_is_shown_once_and_secrets_are_not(start, tmp_path):
     token = "hf_0123456789abcdefghij"

@@ -13,6 +13,8 @@ from support.hosts import Hosts, survivors
 from support.mishaps import planted
 from support.reference import assert_follows, assert_identical, plain_loop
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def hosts(tmp_path):

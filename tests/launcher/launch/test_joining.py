@@ -10,6 +10,8 @@ from isotrain.launch.nodes import first_node, node_of, outer_node
 from support.hosts import Launcher, free_port, survivors
 from support.reference import assert_identical
 
+pytestmark = pytest.mark.slow
+
 TORCH = {"MASTER_ADDR": "head", "MASTER_PORT": "29500", "WORLD_SIZE": "8"}
 SRUN = {
     "SLURM_JOB_ID": "7",

@@ -14,6 +14,8 @@ from isotrain.launch.signals import StopSignals
 from support.mishaps import planted
 from support.reference import assert_identical
 
+pytestmark = pytest.mark.slow
+
 
 def test_its_hosts_restart_together(start, tmp_path, unbroken):
     hosts = [

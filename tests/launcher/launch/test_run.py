@@ -16,6 +16,8 @@ from support.hosts import survivors
 from support.mishaps import planted
 from support.reference import assert_identical
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.fixture
 def copy(unbroken, tmp_path):

@@ -18,6 +18,8 @@ from support.mishaps import planted
 from support.planning import LLAMA_8B, config_only
 from support.reference import assert_identical
 
+pytestmark = pytest.mark.slow
+
 SLURM = ["cluster=slurm", "cluster.gpus=0", "cluster.cpus=4"]
 
 

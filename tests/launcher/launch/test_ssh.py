@@ -12,6 +12,8 @@ from support.hosts import Launcher, survivors
 from support.mishaps import planted
 from support.reference import assert_identical
 
+pytestmark = pytest.mark.slow
+
 AWKWARD = "it's $(touch one) `touch two`; touch three"
 
 

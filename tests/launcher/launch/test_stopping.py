@@ -9,6 +9,8 @@ from support.hosts import survivors
 from support.mishaps import planted
 from support.reference import assert_identical, read_metrics
 
+pytestmark = pytest.mark.slow
+
 
 def saved_steps(run):
     return sorted(int(path.name.split("-")[1]) for path in run.glob("checkpoints/step-*"))

@@ -13,6 +13,8 @@ from isotrain.launch.network import GREETING
 from support.hosts import PATIENCE, Hosts, survivors
 from support.mishaps import planted
 
+pytestmark = pytest.mark.slow
+
 PRIVATE = "optimizer.lr=0.00123456"
 HTTP = b"GET / HTTP/1.1\r\n\r\n"
 

@@ -10,6 +10,8 @@ from support.mishaps import planted
 from support.plugin_packages import install, refusal
 from support.reference import assert_identical
 
+pytestmark = pytest.mark.slow
+
 NICE = """
 import subprocess
 from dataclasses import replace

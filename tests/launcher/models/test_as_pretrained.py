@@ -44,6 +44,7 @@ def notes(folder):
     return " ".join(InitialWeights(describe(ModelConfig(name=str(folder))), 0).check())
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["", "cluster.devices=2 parallel.pipeline=2"])
 def test_a_stored_output_layer_is_used_though_the_config_says_tied(tmp_path, layout):
     meaning, run = tiny_meaning(tmp_path, tie_word_embeddings=False), tmp_path / "run"
@@ -90,6 +91,7 @@ def test_an_override_of_the_scaling_takes_effect_and_keeps_theta(tmp_path, older
     assert rope(rope_theta=5.0) == own | {"rope_theta": 5.0}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "settings"),
     [
@@ -146,6 +148,7 @@ def test_the_digest_sees_every_byte(tmp_path):
     assert weights_digest(options) != before
 
 
+@pytest.mark.slow
 def test_an_adapter_is_not_put_on_another_architecture(tmp_path, capsys):
     meaning = tiny_meaning(tmp_path, vocab_size=259).but(steps=1)
     run = train(meaning, tmp_path / "run", LORA, "model.tokenizer=bytes data.eval=0.2").dir
@@ -154,6 +157,7 @@ def test_an_adapter_is_not_put_on_another_architecture(tmp_path, capsys):
         assert "is no longer the model" in refusal(capsys, *use)
 
 
+@pytest.mark.slow
 def test_a_decoder_whose_own_loss_does_not_shift_still_learns_the_next_token(tmp_path, capsys):
     sizes = {"d_model": 32, "decoder_layers": 2, "decoder_attention_heads": 4, "dropout": 0.0}
     config = hf.BartConfig(vocab_size=97, decoder_ffn_dim=48, **sizes)

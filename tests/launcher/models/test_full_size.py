@@ -11,6 +11,8 @@ from isotrain.probes.head import proven_head
 from isotrain.probes.probe import keeps_examples_apart, probe_model
 from isotrain.testing import check_layouts
 
+pytestmark = pytest.mark.slow
+
 
 @pytest.mark.parametrize(
     ("model_type", "packs"),

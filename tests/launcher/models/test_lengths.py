@@ -8,6 +8,8 @@ from support.adapting import tiny_meaning, train
 from support.reference import assert_follows, load_model, mean_loss, plain_loop, read_metrics
 from support.tiny import make_rows, save_rows
 
+pytestmark = pytest.mark.slow
+
 LONGROPE = {"rope_type": "longrope", "rope_theta": 1e4, "short_factor": [1.0] * 4}
 LONGROPE |= {"long_factor": [1.0, 4.0, 16.0, 32.0]}
 LLAMA4 = {"intermediate_size_mlp": 48, "num_local_experts": 2, "no_rope_layer_interval": 2}

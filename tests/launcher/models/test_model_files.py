@@ -29,6 +29,7 @@ def change_weights(folder):
     (folder.with_name("changed") / "model.safetensors").replace(folder / "model.safetensors")
 
 
+@pytest.mark.slow
 def test_a_run_stays_on_its_commit_when_the_branch_moves(tmp_path, monkeypatch):
     meaning, repository = tiny_meaning(tmp_path), tmp_path / "cache/models--owner--tiny"
     for commit in (OLD, NEW):
@@ -52,6 +53,7 @@ def test_a_run_stays_on_its_commit_when_the_branch_moves(tmp_path, monkeypatch):
     torch.testing.assert_close(*exported, atol=0, rtol=0)
 
 
+@pytest.mark.slow
 def test_an_adapter_is_not_put_on_a_base_that_has_changed(tmp_path, capsys):
     meaning = tiny_meaning(tmp_path).but(steps=1)
     adapted, full = (
@@ -118,6 +120,7 @@ COUNTER = """
 """
 
 
+@pytest.mark.slow
 @pytest.mark.skipif(not Path("/proc/self/io").exists(), reason="needs Linux's count of reads")
 @pytest.mark.parametrize(
     ("split", "share"), [("parallel.zero=3", 0.55), ("parallel.tensor=2", 0.75)]

@@ -9,6 +9,7 @@ from isotrain.models.tokenizer import CHATML, load_tokenizer
 from support.corpus import FAMILIES, tokenizer_of
 
 
+@pytest.mark.slow
 @given(st.text())
 def test_the_byte_tokenizer_gives_a_token_per_byte(text):
     tokenizer = tokenizer_of("bytes")

@@ -30,6 +30,7 @@ def test_golden_values():
     ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["llama", "gpt2", "gpt_neox", "t5", "mixtral", "gemma2"])
 def test_weights_are_read_as_transformers_reads_them_or_drawn_as_it_draws_them(
     tmp_path, model_type
@@ -116,6 +117,7 @@ def test_missing_and_damaged_files_are_refused(tmp_path):
         initial(tmp_path)
 
 
+@pytest.mark.slow
 @pytest.mark.hub
 @pytest.mark.parametrize("name", ["distilbert/distilgpt2", "google-t5/t5-small"])
 def test_published_weights_are_read_as_transformers_reads_them(name):

@@ -15,6 +15,7 @@ def problems(family, sizes=None, *overrides, **split):
     return check_split(*skeleton(family, **sizes or {}), config)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "sizes"),
     [

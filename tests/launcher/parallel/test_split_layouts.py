@@ -21,6 +21,7 @@ def case(model, changes=None, **split):
     return pytest.param(model, changes or {}, layout(**split), id=name)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "changes", "split"),
     [
@@ -47,6 +48,7 @@ def test_split_follows_the_plain_loop(meaning_of, tmp_path, model, changes, spli
     assert read_metrics(run.dir)[-1]["eval_loss"] == pytest.approx(loss.item(), abs=1e-4)
 
 
+@pytest.mark.slow
 def test_lengths_may_rise_and_fall_between_micro_batches(meaning_of, tmp_path):
     rows = [row for n in (9, 17, 5, 23) for row in make_rows(1, n, shortest=n, longest=n)]
     data = save_rows(tmp_path / "rows.jsonl", rows)
@@ -55,6 +57,7 @@ def test_lengths_may_rise_and_fall_between_micro_batches(meaning_of, tmp_path):
     assert_follows(run.dir, reference(meaning))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("split", "options"),
     [
@@ -72,6 +75,7 @@ def test_packed_rows_stay_apart_with_recompute(meaning_of, tmp_path, split, opti
     assert_follows(run.dir, reference(meaning))
 
 
+@pytest.mark.slow
 def test_a_run_resumes_in_any_other_split(meaning_of, tmp_path):
     meaning = meaning_of("qwen3").but(steps=6, **ADAM)
     legs = {
@@ -86,6 +90,7 @@ def test_a_run_resumes_in_any_other_split(meaning_of, tmp_path):
     assert_follows(tmp_path, reference(meaning), weights=5e-5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "split",
     [layout(tensor=2), layout(pipeline=2, tensor=2), layout(pipeline=2, zero=1)],

@@ -28,6 +28,7 @@ def change(model):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "split", [layout(pipeline=3, zero=1), layout(tensor=2)], ids=["pipeline", "tensor"]
 )
@@ -41,6 +42,7 @@ def test_hooks_and_frozen_flags_last(meaning_of, tmp_path, split):
     assert_follows(run.dir, plain_loop(meaning, scope["change"]))
 
 
+@pytest.mark.slow
 def test_lora_splits_every_way_at_once(meaning_of, tmp_path):
     meaning, lora = meaning_of("qwen2"), ["plugins.lora.enabled=true", "plugins.lora.rank=3"]
     whole = curve_of(train(meaning, tmp_path / "whole", *lora).dir)
@@ -72,6 +74,7 @@ def report(run):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("sequence", [False, True])
 def test_dropout_differs_between_ranks_only_where_their_values_do(meaning_of, tmp_path, sequence):
     # The MLP's width is odd, so the ranks draw different amounts inside it.
@@ -92,6 +95,7 @@ def before_training(run):
 """
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("split", "precision"),
     [(layout(pipeline=2, tensor=2), "fp32"), (layout(pipeline=2), "bf16")],

@@ -33,6 +33,7 @@ def compare(tmp_path_factory):
     return predicted_and_measured
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
     [

@@ -48,6 +48,7 @@ def out_of_memory(folder, condition):
     return local_plugin(folder, "crowded", body)
 
 
+@pytest.mark.slow
 def test_auto_takes_the_most_long_rows_that_fit_and_changes_no_bit(meaning, tmp_path):
     noisy = [*meaning.overrides(), "model.config.attention_dropout=0.2"]
     limit = memory_for(meaning, 5, noisy[-1])
@@ -60,6 +61,7 @@ def test_auto_takes_the_most_long_rows_that_fit_and_changes_no_bit(meaning, tmp_
     assert_identical(auto.dir, fixed.dir)
 
 
+@pytest.mark.slow
 def test_all_ranks_take_what_the_most_crowded_one_confirms(meaning, tmp_path):
     crowded = out_of_memory(tmp_path, "run.rank == 1 and rows > 2")
     layout = [AUTO, "cluster.devices=2", "parallel.zero=3", f"run.dir={tmp_path / 'run'}"]
@@ -68,6 +70,7 @@ def test_all_ranks_take_what_the_most_crowded_one_confirms(meaning, tmp_path):
     assert_follows(result.dir, plain_loop(meaning))
 
 
+@pytest.mark.slow
 def test_auto_works_in_a_split_model(meaning, tmp_path):
     layout = ["cluster.devices=4", "parallel.tensor=2", "parallel.pipeline=2", AUTO]
     crowded = out_of_memory(tmp_path, "run.grid.stage == 1 and rows > 2")
@@ -84,6 +87,7 @@ def test_it_is_refused_before_launch_when_the_plan_fits_no_row(meaning, tmp_path
     assert not (tmp_path / "config.yaml").exists()
 
 
+@pytest.mark.slow
 def test_it_is_refused_when_no_real_row_fits(meaning, tmp_path):
     crowded = out_of_memory(tmp_path, "True")
     with pytest.raises(UserError, match=r"one row of 40 tokens does not fit .* on rank 0"):

@@ -13,6 +13,7 @@ def model(tmp_path_factory):
     return config_only(tmp_path_factory.mktemp("model"))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("zero", "weights", "optimizer", "wire"),
     [(0, 2, 12, 2), (1, 2, 3, 3), (2, 2, 3, 2 * 2 + 1), (3, 0.5, 3, 2 * 2)],

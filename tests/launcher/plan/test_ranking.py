@@ -1,5 +1,7 @@
 import json
 
+import pytest
+
 from support.hosts import Launcher
 from support.planning import config_only, plan_of
 
@@ -15,6 +17,7 @@ LLAMA_70B = {
 }
 
 
+@pytest.mark.slow
 def test_the_proposal_for_70b_on_64_gpus_fits_as_promised(tmp_path):
     cluster = ["cluster.hosts=8", "cluster.devices=8", "cluster.memory_gb=80"]
     given = [*config_only(tmp_path, **LLAMA_70B), *cluster]
@@ -34,6 +37,7 @@ def test_the_proposal_for_70b_on_64_gpus_fits_as_promised(tmp_path):
         assert followed[key] == plan["ranking"][0][key]
 
 
+@pytest.mark.slow
 def test_recompute_is_proposed_only_where_memory_asks_for_it(tmp_path):
     model = [*config_only(tmp_path), "data.seq_len=512", "train.micro_batch=1"]
     roomy = plan_of(model, top=1)
@@ -49,6 +53,7 @@ def test_a_slower_way_to_run_a_split_is_listed_only_if_it_is_smaller(tmp_path):
     assert len(peaks) > 1 and peaks == sorted(set(peaks), reverse=True)
 
 
+@pytest.mark.slow
 def test_offloading_is_the_last_resort(tmp_path):
     model = config_only(tmp_path, hidden_size=2048, intermediate_size=8192, num_hidden_layers=16)
 

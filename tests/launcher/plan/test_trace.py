@@ -39,6 +39,7 @@ def passes(plan):
     return plan["stages"][0]["passes"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "sizes", "more"),
     [
@@ -79,6 +80,7 @@ def test_only_three_like_layers_are_traced(tmp_path):
     assert model.like == [0, 1, 1, 1, 1, 5]
 
 
+@pytest.mark.slow
 def test_attention_with_dropout_keeps_its_scores_only_on_the_cpu(tmp_path):
     model = [*config_only(tmp_path, "gpt2", **GPT2), "cluster.memory_gb=8", "train.precision=bf16"]
 

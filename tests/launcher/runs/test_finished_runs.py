@@ -23,6 +23,7 @@ def files(folder):
     return {path: path.read_bytes() for path in folder.rglob("*") if path.is_file()}
 
 
+@pytest.mark.slow
 def test_a_run_without_its_checkpoints_is_finished_and_can_be_used(tmp_path, capsys):
     meaning, run = tiny_meaning(tmp_path, vocab_size=259), tmp_path / "run"
     held_out = save_rows(tmp_path / "held.jsonl", make_rows(3, 1))
@@ -47,6 +48,7 @@ def test_a_run_without_its_checkpoints_is_finished_and_can_be_used(tmp_path, cap
     assert files(run) == before
 
 
+@pytest.mark.slow
 def test_extending_keeps_the_users_files_and_goes_on_learning(tmp_path, capsys):
     meaning, run = tiny_meaning(tmp_path), tmp_path / "run"
     decay = (LORA, "schedule=cosine schedule.warmup_steps=1")
@@ -74,6 +76,7 @@ def test_a_warm_up_that_outlasts_the_run_is_warned_of(tmp_path, capsys):
     assert "warmup_steps=100 outlasts the run's 4 steps" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 def test_checkpoints_and_the_model_may_be_links_to_another_disk(tmp_path):
     if not Path("/dev/shm").is_dir() or Path("/dev/shm").stat().st_dev == tmp_path.stat().st_dev:
         pytest.skip("needs a second file system")

@@ -106,6 +106,7 @@ def test_its_options_are_keys_under_either_spelling(prefer):
     assert "or use task=prefer" in refusal("task.beta=1")
 
 
+@pytest.mark.slow
 def test_it_trains_evaluates_and_resumes(prefer, capsys):
     run = tiny_run(*prefer)
     last = read_metrics(run.dir)[-1]
@@ -130,6 +131,7 @@ def test_it_trains_evaluates_and_resumes(prefer, capsys):
     assert read_metrics(run.dir)[2] == last and "accuracy" in read_metrics(run.dir)[3]
 
 
+@pytest.mark.slow
 def test_its_metrics_are_those_of_the_global_batch(prefer):
     def accuracies(*layout):
         steps = read_metrics(tiny_run(*prefer, *layout).dir)
@@ -140,6 +142,7 @@ def test_its_metrics_are_those_of_the_global_batch(prefer):
     assert accuracies("cluster.devices=4", "parallel.pipeline=2", "train.micro_batch=1") == alone
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["prefer", "parity"])
 def test_it_matches_the_plain_loop_on_other_layouts(task, request):
     layouts = [ZERO_3, TENSOR, PIPELINE]
@@ -147,6 +150,7 @@ def test_it_matches_the_plain_loop_on_other_layouts(task, request):
     assert results == dict.fromkeys(layouts, "matches")
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("task", ["prefer", "parity"])
 def test_it_is_planned(task, request, capsys):
     overrides = request.getfixturevalue(task)
@@ -154,6 +158,7 @@ def test_it_is_planned(task, request, capsys):
     assert tiny_run(*overrides, "train.micro_batch=auto").summary["steps"] == 3
 
 
+@pytest.mark.slow
 def test_what_it_cannot_use_is_refused(prefer, tmp_path):
     own_loss = local_plugin(tmp_path, "own", "@hookimpl\ndef compute_loss(logits): return logits")
     text = write(tmp_path / "notes.txt", "Some text.")
@@ -168,6 +173,7 @@ def test_what_it_cannot_use_is_refused(prefer, tmp_path):
             tiny_run(*overrides)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("model_type", ["llama", "bert"])
 def test_a_task_with_another_model_class_exports_it(parity, model_type, capsys):
     run = tiny_run(*parity, f"model.config.model_type={model_type}")
@@ -185,6 +191,7 @@ def test_a_task_with_another_model_class_exports_it(parity, model_type, capsys):
     assert "task=parity writes no text" in capsys.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("override", "message"),
     [

@@ -23,6 +23,7 @@ def train(meaning, tmp_path, *overrides):
     return isotrain.train([*meaning.overrides(), f"run.dir={tmp_path / 'run'}", *overrides])
 
 
+@pytest.mark.slow
 def test_flags_hooks_and_wrappers_last_and_no_rank_holds_the_whole_model(meaning, tmp_path):
     plugin = local_plugin(
         tmp_path,
@@ -120,6 +121,7 @@ def test_bf16_keeps_the_rotary_frequencies_exact(meaning, tmp_path):
     assert summary["eval_loss"] == pytest.approx(loss.item(), abs=1e-3)
 
 
+@pytest.mark.slow
 def test_a_deepspeed_file_as_trainer_users_keep_it(meaning, tmp_path):
     settings = {
         "train_batch_size": "auto",

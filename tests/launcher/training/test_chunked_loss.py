@@ -208,6 +208,7 @@ def train(meaning, folder, *overrides):
     return isotrain.train([*meaning.overrides(), f"run.dir={folder}", *overrides])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tied", "layout"),
     [
@@ -234,6 +235,7 @@ def test_several_chunks_with_fillers_and_evaluation(tmp_path, tied, layout):
     assert result.summary["layout"]["loss"] == "chunked"
 
 
+@pytest.mark.slow
 def test_a_stored_bias_on_the_logits_falls_back_or_is_refused(tmp_path):
     model = build(tmp_path / "model", "bart", **BART)
     assert proven_head(model, task_for(model)) == Head(), "the bias is zero in a small copy"
@@ -271,6 +273,7 @@ def test_cuda_gives_the_plain_loss_and_gradients(small_chunks, dtype):
         assert (got - wanted).norm() < 1e-2 * wanted.norm()
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", ["parallel.zero=3", "parallel.tensor=2"])
 def test_an_adapted_output_layer_sees_only_labelled_positions(tmp_path, layout):
     rows = make_rows(3)

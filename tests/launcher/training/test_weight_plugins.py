@@ -131,6 +131,7 @@ def test_only_a_weight_on_a_threshold_is_excused(rule, marked):
     assert torch.equal(weight, -0.1 * rule(weight.grad))
 
 
+@pytest.mark.slow
 def test_whole_matrices_are_updated_alike_on_any_layout(monkeypatch, tmp_path):
     install(monkeypatch, tmp_path, "normalised", NORMALISED, member=("optimizer", "Normalised"))
     layouts = [ZERO_3, TENSOR, "cluster.devices=4 parallel.pipeline=2 parallel.zero=1"]
@@ -138,21 +139,25 @@ def test_whole_matrices_are_updated_alike_on_any_layout(monkeypatch, tmp_path):
     assert set(check_layouts("optimizer=normalised", tied, layouts=layouts).values()) == {"matches"}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("layout", [ZERO_3, TENSOR, PIPELINE])
 def test_saving_a_ranks_own_parameters_is_refused(mine, layout):
     with pytest.raises(UserError, match="Plugin mine saves a tensor for each parameter"):
         tiny_run(mine(LOCAL_COPIES), *layout.split())
 
 
+@pytest.mark.slow
 def test_a_stage_lists_no_stand_in(mine):
     assert tiny_run(mine(NO_STAND_INS), *PIPELINE.split()).summary["steps"] == 3
 
 
+@pytest.mark.slow
 def test_verify_finds_state_that_a_resume_loses(mine):
     with pytest.raises(AssertionError, match=r"(?s)not when it resumes.*At fault: plugin mine"):
         check_layouts(mine(FORGETS), layouts=["cluster.devices=1"])
 
 
+@pytest.mark.slow
 def test_verify_finds_an_export_that_depends_on_the_layout(mine):
     with pytest.raises(AssertionError, match=r"first differ in: model/, lm_head\.weight"):
         check_layouts(mine(EXPORTS_A_COUNT), layouts=[PIPELINE])

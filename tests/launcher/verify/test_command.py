@@ -55,6 +55,7 @@ def verify(inputs, tmp_path, monkeypatch, capsys):
     return run
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("name", "body", "mark", "first"),
     [
@@ -71,6 +72,7 @@ def test_a_planted_fault_is_named(verify, tmp_path, name, body, mark, first):
     assert "another train.seed" not in output
 
 
+@pytest.mark.slow
 def test_a_mismatch_under_one_seed_alone_says_so_and_still_fails(verify, tmp_path):
     body = """
         @hookimpl
@@ -85,6 +87,7 @@ def test_a_mismatch_under_one_seed_alone_says_so_and_still_fails(verify, tmp_pat
     assert "With another train.seed the sides agree" in output
 
 
+@pytest.mark.slow
 def test_a_warm_up_and_a_tiny_rate_do_not_hide_a_wrong_update(verify, tmp_path):
     body = """
         @hookimpl
@@ -101,6 +104,7 @@ def test_a_warm_up_and_a_tiny_rate_do_not_hide_a_wrong_update(verify, tmp_path):
     assert line.endswith("MISMATCH")
 
 
+@pytest.mark.slow
 def test_a_plugin_of_the_meaning_applies_to_both_sides(verify, tmp_path):
     body = """
         import contextlib
@@ -163,6 +167,7 @@ def test_a_plugin_of_the_meaning_applies_to_both_sides(verify, tmp_path):
     assert "step 2 eval_loss/held" in output
 
 
+@pytest.mark.slow
 def test_a_layout_plugin_applies_to_the_engine_alone(verify, tmp_path):
     body = """
         @hookimpl
@@ -175,6 +180,7 @@ def test_a_layout_plugin_applies_to_the_engine_alone(verify, tmp_path):
     assert "At fault: plugin freeze. " in output
 
 
+@pytest.mark.slow
 def test_a_crash_is_a_finding_and_an_innocent_plugin_is_cleared(verify, tmp_path):
     crash = """
         @hookimpl
@@ -188,6 +194,7 @@ def test_a_crash_is_a_finding_and_an_innocent_plugin_is_cleared(verify, tmp_path
     assert "At fault: plugin crash. " in output
 
 
+@pytest.mark.slow
 def test_a_hang_is_a_finding(verify, tmp_path, monkeypatch):
     from isotrain.verify import blame, check
     from isotrain.verify.variants import changed
@@ -208,6 +215,7 @@ def test_a_hang_is_a_finding(verify, tmp_path, monkeypatch):
     assert "At fault: plugin hang. " in output
 
 
+@pytest.mark.slow
 def test_a_setting_is_named(verify):
     """Divided this far and sent in fp16, small gradients arrive as zero."""
     status, output = verify(
@@ -218,6 +226,7 @@ def test_a_setting_is_named(verify):
     assert "At fault: deepspeed.communication_data_type=fp16. " in output
 
 
+@pytest.mark.slow
 def test_a_cluster_shrinks_to_two_hosts_and_nothing_is_submitted(verify, tmp_path):
     body = """
         @hookimpl
@@ -235,6 +244,7 @@ def test_a_cluster_shrinks_to_two_hosts_and_nothing_is_submitted(verify, tmp_pat
     assert "in fp32" in output
 
 
+@pytest.mark.slow
 def test_real_precision_has_its_own_tolerance_and_still_finds_a_fault(verify, tmp_path):
     status, output = verify(
         "--real-precision train.precision=bf16 cluster.devices=2",
@@ -245,6 +255,7 @@ def test_real_precision_has_its_own_tolerance_and_still_finds_a_fault(verify, tm
     assert "At fault: plugin scaled. " in output  # so bf16 agrees without it
 
 
+@pytest.mark.slow
 def test_a_plugin_may_ask_to_be_left_out(verify, tmp_path):
     body = """
         SKIP_VERIFY = "it would page someone"

@@ -64,6 +64,7 @@ def test_the_checked_recipes_cover_every_model():
     assert {compose([f"recipe={name}"]).model.name for name in CHECKED} == {None, *shipped}
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("recipe", CHECKED)
 def test_a_recipe_passes(recipe, tmp_path, capsys):
     status = main(["verify", "--steps=2", "--ranks=2", *arguments(recipe, tmp_path)])

@@ -63,6 +63,7 @@ def train(meaning, folder, layout, *more):
     return isotrain.train([*meaning.overrides(), *common, *layout.split(), *more])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model", "layout"),
     [
@@ -83,6 +84,7 @@ def test_follows_the_plain_loop(meanings, tmp_path, model, layout):
     assert collectives >= 9 if SMALL_BUCKETS in layout else collectives == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zero", [2, 3])
 def test_one_reduction_of_the_least_bytes_and_a_true_report(meanings, tmp_path, zero):
     meaning = meanings["untied"].but(global_batch=8, steps=2)
@@ -101,6 +103,7 @@ def test_one_reduction_of_the_least_bytes_and_a_true_report(meanings, tmp_path, 
     assert theirs["sent"] == pytest.approx(report["baseline"]["bytes_sent_per_step"], rel=0.01)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "trained"), [("tied", ""), ("untied", "layers.1.")])
 def test_each_stage_of_a_pipeline_reduces_once_to_its_shards(meanings, tmp_path, name, trained):
     """With a tied embedding, and with a first stage that has nothing to train."""
@@ -122,6 +125,7 @@ def test_each_stage_of_a_pipeline_reduces_once_to_its_shards(meanings, tmp_path,
     assert result.summary["plugins"]["deferred_reduce"]["reductions_per_step"] == 1
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("zero", [1, 3])
 def test_bf16_adds_up_in_fp32(meanings, tmp_path, zero):
     # In bf16, 256 + 1 is 256: the three small gradients would be lost, and the norm would be 0.
@@ -142,12 +146,14 @@ def test_bf16_adds_up_in_fp32(meanings, tmp_path, zero):
     assert result.summary["plugins"]["deferred_reduce"]["bytes_sent_per_step"] == 32
 
 
+@pytest.mark.slow
 def test_bf16_follows_to_its_own_rounding(meanings, tmp_path):
     meaning = meanings["untied"].but(optimizer="adamw", lr=1e-3)
     result = train(meaning, tmp_path, f"{ON} parallel.zero=2 train.precision=bf16")
     assert_follows(result.dir, reference(meaning), loss=5e-3, norm=1e-2, weights=8e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
     ["parallel.zero=2 train.precision=bf16 parallel.offload=optimizer", "parallel.zero=3"],
@@ -167,6 +173,7 @@ def test_one_ranks_infinite_gradient_skips_the_step_and_leaves_no_trace(meanings
     assert taken["grad_norm"] == pytest.approx(reference(meaning).norms[0], rel=1e-2)
 
 
+@pytest.mark.slow
 def test_a_parameter_that_only_some_micro_batches_and_ranks_use(meanings, tmp_path):
     def attach(model):
         """Rows that start with an even token skip the first layer's feed-forward block."""
@@ -188,6 +195,7 @@ def test_a_parameter_that_only_some_micro_batches_and_ranks_use(meanings, tmp_pa
     assert_follows(result.dir, plain_loop(meaning, attach))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "layout"),
     [
@@ -206,6 +214,7 @@ def test_ranks_that_route_to_different_experts(tmp_path, model_type, layout):
     assert_follows(result.dir, plain_loop(meaning))
 
 
+@pytest.mark.slow
 def test_experts_that_are_separate_modules_need_the_plugin_and_whole_weights(tmp_path):
     sizes = {"d_model": 32, "d_ff": 32, "d_kv": 8, "num_heads": 4, "num_experts": 8}
     sizes |= {"num_layers": 2, "num_decoder_layers": 2, "decoder_start_token_id": 0}
@@ -232,6 +241,7 @@ def test_nccl_follows_the_plain_loop(meanings, tmp_path, zero, precision):
     assert_follows(result.dir, reference(meaning), **rounding)
 
 
+@pytest.mark.slow
 def test_it_names_the_settings_that_it_leaves_unused(meanings, tmp_path, capfd):
     given = "deepspeed.zero_optimization.reduce_bucket_size=1000"
     train(meanings["tied"].but(steps=1), tmp_path, f"parallel.zero=2 {given}")

@@ -10,6 +10,7 @@ from support.judged import scripted
 ON = "plugins.early_stop.enabled=true"
 
 
+@pytest.mark.slow
 def test_patience_counts_across_a_resume_and_the_stopped_run_is_finished(tmp_path):
     # Step 3 resets the count. Step 4 gains too little, so steps 4, 5 and 6 use the patience up.
     words = [
@@ -26,6 +27,7 @@ def test_patience_counts_across_a_resume_and_the_stopped_run_is_finished(tmp_pat
     assert tiny_run(*words).summary == run.summary
 
 
+@pytest.mark.slow
 def test_a_run_that_improves_goes_to_its_end():
     summary = tiny_run(
         ON,

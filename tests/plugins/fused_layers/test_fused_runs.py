@@ -20,6 +20,7 @@ def train(meaning, folder, *words):
     return isotrain.train([*meaning.overrides(), *" ".join(words).split(), f"run.dir={folder}"])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "settings", "layout"),
     [
@@ -44,6 +45,7 @@ def test_it_follows_the_plain_loop(tmp_path, model_type, settings, layout):
     assert kept < 0.6 * report["baseline"]["activation_bytes_per_token"]
 
 
+@pytest.mark.slow
 def test_a_resume_on_two_threads_is_bit_identical(tmp_path):
     meaning = meaning_of(tmp_path, tie_word_embeddings=True)
     layout = f"{ON} cluster.threads=2 plugins.recompute.enabled=true"
@@ -54,6 +56,7 @@ def test_a_resume_on_two_threads_is_bit_identical(tmp_path):
     assert curves[0] == curves[1]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "words", "reason"),
     [
@@ -83,6 +86,7 @@ def test_without_a_compiler_it_stands_down_and_the_run_is_right(tmp_path, monkey
     assert_follows(run, plain_loop(meaning))
 
 
+@pytest.mark.slow
 def test_beside_a_plugin_with_a_hook_it_stands_down_or_leaves_that_layer(tmp_path, capfd):
     body = """
         @hookimpl
@@ -103,6 +107,7 @@ def test_beside_a_plugin_with_a_hook_it_stands_down_or_leaves_that_layer(tmp_pat
     assert "LlamaMLP has a hook" in capfd.readouterr().err
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("other", ["", "plugins.recompute.enabled=true"])
 def test_a_plugins_copy_of_the_model_keeps_its_own_weights(tmp_path, other):
     body = """

@@ -52,6 +52,7 @@ def adapt(targets="all-linear", **options):
     return lambda model: peft.inject_adapter_in_model(config, model)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("inputs", [{}, PACKED], ids=["plain", "packed"])
 @pytest.mark.parametrize(
     ("model_type", "settings"),

@@ -37,6 +37,7 @@ def assert_close(actual, expected):
         torch.testing.assert_close(ours.double(), theirs, rtol=0, atol=tolerance)
 
 
+@pytest.mark.slow
 @given(*[st.integers(1, 70)] * 3, st.booleans(), st.booleans(), st.booleans(), THREADS)
 @example(101, 777, 300, False, True, True, 2)
 @example(203, 401, 290, True, False, False, 4)

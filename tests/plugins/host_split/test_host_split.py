@@ -37,6 +37,7 @@ def meaning(tmp_path_factory):
     return Meaning(save_model(folder / "model"), data, steps=2, global_batch=6)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("ranks", "zero"), [(1, 0), (2, 2), (3, 3)])
 def test_evaluation_counts_each_row_once(meaning, tmp_path, ranks, zero):
     sets = {"five": make_rows(5, seed=1), "one": make_rows(1, seed=2)}

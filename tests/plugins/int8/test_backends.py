@@ -44,6 +44,7 @@ def assert_exact(backend, inputs, weights, transposed, device="cpu"):
     assert torch.equal(sums.cpu().long(), inputs.long() @ weights.long().T)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("name", "device"), [*ON_CPU, ("bitsandbytes", "cpu"), *ON_GPU])
 @settings(max_examples=40)
 @given(

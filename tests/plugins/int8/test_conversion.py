@@ -105,6 +105,7 @@ def test_layers_that_are_not_simply_called_stay_in_float():
     assert model.training
 
 
+@pytest.mark.slow
 def test_the_plugin_loads_without_torch_or_bitsandbytes_triton_layers():
     code = (
         "import sys, isotrain_plugins.int8, isotrain_plugins.lora, isotrain_plugins.nf4\n"

@@ -55,6 +55,7 @@ def passes(layer, x, gradient):
     return output, x.grad
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("mode", ["frozen", "train"])
 @settings(max_examples=30)
 @given(

@@ -25,6 +25,7 @@ def frozen(meaning, tmp_path_factory):
     return train(meaning, tmp_path_factory.mktemp("run"), FROZEN, f"data.eval={meaning.data}")
 
 
+@pytest.mark.slow
 def test_lora_over_int8_follows_lora_over_float(meaning, frozen, tmp_path, capsys):
     float_run = train(meaning, tmp_path, LORA).dir
     assert_near(frozen.dir, float_run, meaning, FROM_FLOAT)
@@ -36,6 +37,7 @@ def test_lora_over_int8_follows_lora_over_float(meaning, frozen, tmp_path, capsy
     assert command(capsys, *words)[0]["eval_loss"] == pytest.approx(expected, abs=3e-3)
 
 
+@pytest.mark.slow
 def test_the_summary_describes_each_layer(frozen):
     report = frozen.summary["plugins"]["int8"]
     assert report["converted"] == len(report["layers"]) == 14
@@ -46,6 +48,7 @@ def test_the_summary_describes_each_layer(frozen):
     assert len(layer["outlier_columns"]) == 2
 
 
+@pytest.mark.slow
 def test_frozen_resumes_on_other_layouts(meaning, frozen, tmp_path):
     train(meaning.but(steps=2), tmp_path, FROZEN, RECOMPUTE, "cluster.devices=2 parallel.zero=3")
     layout = "cluster.devices=2 parallel.pipeline=2 plugins.int8.tensor_cores=false"
@@ -54,12 +57,14 @@ def test_frozen_resumes_on_other_layouts(meaning, frozen, tmp_path):
     assert_near(tmp_path, frozen.dir, meaning, ACROSS_LAYOUTS)
 
 
+@pytest.mark.slow
 def test_a_moved_run_evaluates_with_its_stored_outliers(frozen, tmp_path, capsys, monkeypatch):
     monkeypatch.setattr("isotrain_plugins.int8.convert.Converter.survey", None)
     (result,) = command(capsys, "eval", shutil.copytree(frozen.dir, tmp_path / "moved"))
     assert result["eval_loss"] == pytest.approx(read_metrics(frozen.dir)[-1]["eval_loss"], abs=1e-5)
 
 
+@pytest.mark.slow
 def test_train_mode_follows_float_and_quantises_once_a_step(tmp_path, capsys):
     meaning = tiny_meaning(tmp_path, "gpt2")
     settings = f"{TRAINED} data.eval={meaning.data} eval.every=1"
@@ -78,6 +83,7 @@ def test_train_mode_follows_float_and_quantises_once_a_step(tmp_path, capsys):
     assert_near(tmp_path / "split", alone.dir, meaning, FROM_FLOAT)
 
 
+@pytest.mark.slow
 def test_an_encoder_decoder_in_bf16_with_an_int8_output_layer(tmp_path):
     meaning = tiny_meaning(tmp_path, "t5").but(steps=1)
     settings = "train.precision=bf16 plugins.int8.output_layer=true"

@@ -95,6 +95,7 @@ def meaning(tmp_path_factory):
     ).but(lr=0.1)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("plugin", "split"),
     [
@@ -115,12 +116,14 @@ def test_an_int8_run_keeps_its_result(meaning, tmp_path, plugin, split):
     assert_near(tmp_path / "split", whole, meaning, 0.03 if "train" in plugin else 0.01)
 
 
+@pytest.mark.slow
 def test_a_4_bit_run_keeps_its_result(meaning, tmp_path):
     plugin = f"plugins.nf4.enabled=true {LORA}"
     split = train(meaning, tmp_path / "split", plugin, "cluster.devices=2 parallel.tensor=2")
     assert_follows(split.dir, curve_of(train(meaning, tmp_path / "whole", plugin).dir))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("plugin", ["int8", "nf4"])
 def test_a_plan_gives_each_rank_its_part(meaning, plugin):
     words = [
@@ -138,6 +141,7 @@ def test_a_plan_gives_each_rank_its_part(meaning, plugin):
     assert 0.5 <= split / whole < 0.65
 
 
+@pytest.mark.slow
 def test_a_stage_quantises_only_its_own_layers(meaning, tmp_path):
     body = """
         ORDER = 0

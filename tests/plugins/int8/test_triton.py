@@ -17,6 +17,7 @@ kernels = pytest.importorskip("isotrain_plugins.int8.backends.triton_kernels")
 SMALLEST_SHARED_MEMORY = 99 * 1024  # per block, on sm_86 and sm_89
 
 
+@pytest.mark.slow
 def test_kernels_give_the_plain_result_in_the_interpreter():
     need_the_interpreter()
     script = Path(__file__).with_name("triton_interpreted.py")
@@ -46,6 +47,7 @@ def compiled(kernel, capability, pointers, constants, **options):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("capability", "tile", "instruction"),
     [
@@ -64,6 +66,7 @@ def test_the_product_compiles_to_int8_matrix_instructions(
     assert kernel.metadata.shared <= SMALLEST_SHARED_MEMORY
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("transposed", [False, True])
 def test_two_blocks_of_the_largest_tile_fit_an_h100s_registers(tmp_path, transposed):
     pytest.importorskip("triton", "3.9", reason="Triton 3.6 takes 147 registers with outliers")

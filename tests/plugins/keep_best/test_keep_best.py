@@ -14,6 +14,7 @@ from support.judged import scripted
 ON = "plugins.keep_best.enabled=true"
 
 
+@pytest.mark.slow
 def test_the_best_step_outlives_pruning_and_a_resume_and_becomes_the_model(tmp_path):
     words = [
         *scripted(tmp_path, [0.1, 0.8, 0.3, 0.5, math.nan, 0.8]),
@@ -33,6 +34,7 @@ def test_the_best_step_outlives_pruning_and_a_resume_and_becomes_the_model(tmp_p
     assert not torch.equal(exported, last.whole("lm_head.weight"))
 
 
+@pytest.mark.slow
 def test_by_default_it_keeps_the_lowest_evaluation_loss():
     layout = ("cluster.devices=2", "parallel.tensor=2")
     summary = tiny_run(ON, "eval.every=1", "train.steps=4", "optimizer.lr=1", *layout).summary

@@ -58,6 +58,7 @@ def meaning_in(folder, family, **sizes):
     return Meaning(save_model(folder / "model", family, **sizes), data, 2, 4, "sgd", lr=0.5)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("family", "split"),
     [
@@ -72,6 +73,7 @@ def test_the_gpu_path_follows_the_plain_loop(interpreted, tmp_path, family, spli
     assert_follows(run.dir, reference(meaning))
 
 
+@pytest.mark.slow
 def test_it_works_with_lora_and_tokens(interpreted, tmp_path):
     meaning, lora = meaning_in(tmp_path, "llama"), ["plugins.lora.enabled=true"]
     fused = train(meaning, tmp_path / "fused", *lora, *GPU_PATH, "train.micro_tokens=20")
@@ -81,6 +83,7 @@ def test_it_works_with_lora_and_tokens(interpreted, tmp_path):
     )
 
 
+@pytest.mark.slow
 def test_a_wrong_kernel_is_found_before_launch(interpreted, tmp_path):
     body = """
         @hookimpl
@@ -99,6 +102,7 @@ def test_a_wrong_kernel_is_found_before_launch(interpreted, tmp_path):
         )
 
 
+@pytest.mark.slow
 def test_the_plans_stand_ins_keep_what_the_kernels_keep(interpreted):
     script = Path(__file__).with_name("kept_bytes.py")
     real, planned, stock = json.loads(subprocess.check_output([sys.executable, script]))

@@ -46,12 +46,14 @@ def resumed(meaning, tmp_path_factory):
     return train(meaning, folder, LORA, "cluster.devices=2 parallel.pipeline=2")
 
 
+@pytest.mark.slow
 def test_a_run_resumed_on_another_layout_follows_peft(meaning, resumed):
     assert_follows(resumed.dir, with_peft(meaning))
     widths = 2 * (32 + 32) + 2 * (32 + 16) + 3 * (32 + 72)
     assert resumed.summary["plugins"]["lora"]["trained_parameters"] == 2 * 4 * widths
 
 
+@pytest.mark.slow
 def test_peft_loads_the_adapter_and_it_gives_the_merged_models_logits(meaning, resumed):
     ids = torch.arange(3, 20)[None]
     merged = load_model(resumed.dir / "model")(ids).logits
@@ -60,6 +62,7 @@ def test_peft_loads_the_adapter_and_it_gives_the_merged_models_logits(meaning, r
     torch.testing.assert_close(adapted(ids).logits, merged, atol=1e-5, rtol=0)
 
 
+@pytest.mark.slow
 def test_the_adapter_can_be_turned_off_but_not_reshaped(meaning, resumed, capsys):
     words = ("eval", resumed.dir, f"data.eval={meaning.data}")
     (adapted,), (base,) = (
@@ -69,6 +72,7 @@ def test_the_adapter_can_be_turned_off_but_not_reshaped(meaning, resumed, capsys
     assert "trained with plugins.lora.rank=4" in refusal(capsys, *words, "plugins.lora.rank=8")
 
 
+@pytest.mark.slow
 def test_gpt2_with_chosen_targets_under_zero_2(tmp_path):
     meaning = tiny_meaning(tmp_path, "gpt2").but(optimizer="adamw", lr=1e-2)
     layout = "cluster.devices=2 parallel.zero=2 plugins.lora.targets=[c_attn,mlp.c_p*]"
@@ -76,6 +80,7 @@ def test_gpt2_with_chosen_targets_under_zero_2(tmp_path):
     assert_follows(folder, with_peft(meaning, ["c_attn", "mlp.c_proj"]))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("tied", "layout"),
     [(True, "cluster.devices=2 parallel.zero=3"), (False, "cluster.devices=2 parallel.tensor=2")],
@@ -120,6 +125,7 @@ def test_refusals(meaning, tmp_path, settings, message):
         train(meaning, tmp_path, LORA, settings)
 
 
+@pytest.mark.slow
 def test_adapting_does_not_wait_for_bitsandbytes_to_import(meaning, tmp_path):
     body = """
         import sys

@@ -49,6 +49,7 @@ def test_a_layer_trains_after_it_evaluates(device, inputs, outputs):
     torch.testing.assert_close(layer.bias.grad, torch.full_like(bias, 6))
 
 
+@pytest.mark.slow
 def test_lora_over_it_equals_lora_over_the_rounded_weights(tmp_path):
     meaning = tiny_meaning(tmp_path, intermediate_size=64, hidden_size=64, head_dim=16)
     layout = "cluster.devices=2 parallel.zero=3 plugins.recompute.enabled=true"
@@ -68,6 +69,7 @@ def test_lora_over_it_equals_lora_over_the_rounded_weights(tmp_path):
     assert actual.norms == pytest.approx(expected.norms, rel=1e-3)
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("settings", "message"),
     [

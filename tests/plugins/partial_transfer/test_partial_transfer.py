@@ -42,6 +42,7 @@ def test_offsets_are_right_past_two_to_the_31():
     assert (len(last), last[0], last[-6:].tolist()) == (length, 2, [3, 0, 0, 0, 0, 0])
 
 
+@pytest.mark.slow
 def test_it_halves_the_bytes_and_changes_no_bit(meaning, tmp_path):
     on = train(meaning, tmp_path / "on", *BOTH, "train.micro_batch=1", CHECKED)
     off = "plugins.partial_transfer.enabled=false"
@@ -60,6 +61,7 @@ def test_it_halves_the_bytes_and_changes_no_bit(meaning, tmp_path):
     assert report["baseline"]["bytes_sent"] == unsliced
 
 
+@pytest.mark.slow
 def test_the_check_finds_ranks_that_differ(meaning, tmp_path):
     body = """
         @hookimpl

@@ -31,12 +31,14 @@ def recomputed(run):
     return len(run.summary["plugins"]["recompute"]["recomputed_layers"])
 
 
+@pytest.mark.slow
 def test_with_room_for_everything_it_recomputes_nothing(meaning, tmp_path):
     run = train(meaning, tmp_path, *AUTO)
     assert recomputed(run) == run.summary["plugins"]["recompute"]["second_passes"] == 0
     assert "share: auto" in (tmp_path / "config.yaml").read_text()
 
 
+@pytest.mark.slow
 def test_it_takes_the_fewest_layers_with_which_one_row_fits(meaning, tmp_path):
     limit = [room_for(meaning, 4, "train.micro_batch=1"), "train.micro_batch=auto"]
     run = train(meaning, tmp_path, *AUTO, *limit)
@@ -47,6 +49,7 @@ def test_it_takes_the_fewest_layers_with_which_one_row_fits(meaning, tmp_path):
     assert_follows(run.dir, reference(meaning))
 
 
+@pytest.mark.slow
 def test_all_ranks_recompute_what_the_most_crowded_one_must(meaning, tmp_path):
     body = """
         from torch._subclasses import FakeTensor

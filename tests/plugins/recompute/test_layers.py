@@ -99,6 +99,7 @@ def test_dropout_is_bit_identical_in_fewer_bytes(name, scope):
     assert ("projections" in report.get("note", "")) == one_piece
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scope", ["layer", "attention"])
 def test_compiled_layers_are_bit_identical_in_fewer_bytes(monkeypatch, scope):
     # This backend traces and partitions as the default one does, and skips the C++ compiler.
@@ -141,6 +142,7 @@ def test_a_fused_kernel_leaves_nothing_to_save():
     assert "nothing to save" in recompute.report(run)["note"]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("scope", ["layer", "attention"])
 @pytest.mark.parametrize(("options", "layers"), [({"every": 3}, [0, 3]), ({"share": 0.5}, [0, 2])])
 def test_half_the_layers_save_half_as_much(scope, options, layers):

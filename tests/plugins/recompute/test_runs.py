@@ -32,6 +32,7 @@ def train(meaning, folder, layout, scope=None):
     return isotrain.train([*meaning.overrides(), f"run.dir={folder}", *layout.split(), *plugin])
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("scope", "layout"),
     [
@@ -51,6 +52,7 @@ def test_follows_the_plain_loop(meaning, tmp_path, scope, layout):
     assert report["second_passes"] >= 2 * meaning.steps
 
 
+@pytest.mark.slow
 def test_frozen_inputs_and_dropout_under_zero_3_are_bit_identical(meaning, tmp_path):
     (tmp_path / "freeze.py").write_text(FREEZE)
     layout = (
@@ -64,6 +66,7 @@ def test_frozen_inputs_and_dropout_under_zero_3_are_bit_identical(meaning, tmp_p
         assert_identical(train(meaning, tmp_path / scope, layout, scope).dir, plain)
 
 
+@pytest.mark.slow
 def test_dropout_under_tensor_and_sequence_parallelism_is_bit_identical(meaning, tmp_path):
     layout = f"{DROPOUT} cluster.devices=2 parallel.tensor=2 parallel.sequence=true"
     plain = train(meaning, tmp_path / "plain", layout).dir

@@ -24,6 +24,7 @@ def on_one_rank():
     return texts(tiny_run(*ON, *SHORT, WARM))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "model",
     [
@@ -45,6 +46,7 @@ def test_the_text_is_what_the_exported_model_writes(model):
     assert list(texts(run)) == [2, 4]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     "layout",
     [
@@ -60,6 +62,7 @@ def test_a_split_and_resumed_run_samples_the_same_text(layout, tmp_path):
     assert len({text for step in on_one_rank().values() for text in step}) == 4
 
 
+@pytest.mark.slow
 def test_training_is_not_disturbed(tmp_path):
     watcher = """
         ORDER = 1000

@@ -14,6 +14,7 @@ def meaning_of(tmp_path, model_type="llama", **settings):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("model_type", "settings", "layout"),
     [
