@@ -9,5 +9,10 @@ import isotrain.launch.link
 import isotrain.launch.steps
 import isotrain.preflight.prepare
 import isotrain.rank  # noqa: F401
+from isotrain.config.plugins import build_plugins
+from isotrain.config.schema import Config
+from isotrain.context.manager import Plugins
 
 get_checkpoint_conversion_mapping("llama")  # This builds the table for all models, which is slow.
+# Otherwise each child would import and inspect the built-in plugins as it unpickles its config.
+Plugins(Config(plugins=build_plugins({}, [], keep_absent=False)))
