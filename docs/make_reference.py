@@ -3,18 +3,23 @@
 import ast
 import dataclasses
 import inspect
+import re
+from collections import Counter
 from collections.abc import Iterable, Iterator
 from pathlib import Path
 
-from isotrain import Config
+import isotrain
+from isotrain import Config, testing
+from isotrain.cli.completion import complete
 from isotrain.cli.main import COMMANDS, summary
 from isotrain.config.convert import from_dict
 from isotrain.config.keys import GROUPS, default_member
 from isotrain.config.listing import Entry, entries
 from isotrain.config.plugins import plugin_of
+from isotrain.config.suggest import one_of
 from isotrain.config.validate import is_section, show, types_of
 from isotrain.context import specs
-from isotrain.context.hook_checks import CORE_HOOKS, hooks_of
+from isotrain.context.hook_checks import CORE_HOOKS
 
 PAGE = Path(__file__).with_name("reference.md")
 
@@ -23,18 +28,56 @@ OPENING = """\
 
 <!-- Written by docs/make_reference.py. Edit the code, then run that. -->
 
+```console
+isotrain COMMAND --help    # explains a command's flags
+isotrain train --cfg job   # prints every key's value
+isotrain plugins           # lists each plugin's hooks and order
+```
+"""
+ABOUT_KEYS = """
+A key takes values of its default's kind, or text if the default is `null`. Parentheses give any
+other values and limits.
+
 Each key has a mark. A *meaning* key changes the result, so a run cannot resume under another
 value (it can be made longer). A *layout* key changes speed and memory. *Neither* covers logging
-and saving. A *per host* key may differ between the hosts of a run, and is not saved with it.
-"""
+and saving. A *per host* key may differ between the hosts of a run, and is not saved with it."""
+KINDS = {"true or false", "a whole number", "a number", "text", "a list", "a mapping"}
 
 
-def key_table(rows: Iterable[Entry]) -> Iterator[str]:
-    yield "| key | default | accepts | mark | notes |\n|---|---|---|---|---|"
+def mark_of(row: Entry) -> str:
+    return f"*{row.mark.value}{', per host' * row.per_host}*"
+
+
+def other_values(row: Entry) -> str:
+    """What a key accepts, beyond what its default shows."""
+    kind, _, limits = row.accepts.partition("; ")
+    if row.default == "null":
+        kind = kind.removesuffix(" or null")
+        evident = kind == "text"
+        if ", " in kind:
+            kind = one_of(kind.split(", "))
+    else:
+        evident = row.default is not None and kind in KINDS
+    limits = re.sub(r"at least (\S+) and at most (\S+)", r"\1 to \2", limits)
+    return ", ".join(filter(None, ("" if evident else kind, limits)))
+
+
+def key_table(listed: Iterable[Entry], usual: str | None = None) -> Iterator[str]:
+    """States the commonest mark once, unless the caller has, and any other in its key's row."""
+    rows = list(listed)
+    if usual is None:
+        marks = Counter(map(mark_of, rows))
+        usual = marks.most_common(1)[0][0]
+        yield f"Mark: {usual}{', unless noted' * (len(marks) > 1)}.\n"
+    yield "| key | default | notes |\n|---|---|---|"
     for row in rows:
         default = "required" if row.default is None else f"`{row.default or chr(34) * 2}`"
-        mark = row.mark.value + ", per host" * row.per_host
-        cells = (f"`{row.key}`", default, row.accepts, mark, row.help)
+        notes = row.help
+        if values := other_values(row):
+            notes += f" ({values})"
+        if mark_of(row) != usual:
+            notes += f" Mark: {mark_of(row)}."
+        cells = (f"`{row.key}`", default, notes)
         yield "| " + " | ".join(cell.replace("|", "\\|") for cell in cells) + " |"
 
 
@@ -45,22 +88,43 @@ def group_table(group: str) -> Iterator[str]:
     for name, member in members.items():
         for row in entries(member, f"{group}."):
             if row.key != f"{group}.name":
-                owners.setdefault(row, []).append(f"`{name}`")
+                owners.setdefault(row, []).append(name)
     choices = ", ".join(f"`{group}={name}`" for name in members)
     yield f"Choose with {choices}. The default is `{default_member(group)}`."
-    if owners:
+    shared = {
+        row: names for row, names in owners.items() if len(names) > 1 or not many(owners, names)
+    }
+    if shared:
         yield ""
         yield from key_table(
             row if len(names) == len(members) else only_for(row, names)
-            for row, names in owners.items()
+            for row, names in shared.items()
         )
+    for name in members:
+        if own := [row for row, names in owners.items() if names == [name] and row not in shared]:
+            yield f"\n#### {group}={name}\n"
+            yield from key_table(own)
+
+
+def many(owners: dict[Entry, list[str]], members: list[str]) -> bool:
+    """Whether these members have enough keys of their own for a table."""
+    return list(owners.values()).count(members) > 3
 
 
 def only_for(row: Entry, members: list[str]) -> Entry:
-    return dataclasses.replace(row, help=f"{', '.join(members)}: {row.help}")
+    names = ", ".join(f"`{name}`" for name in members)
+    return dataclasses.replace(row, help=f"{names}: {row.help}")
+
+
+def commands() -> Iterator[str]:
+    yield "\n| command | does | flags |\n|---|---|---|"
+    for name in COMMANDS:
+        flags = [f"`{flag}`" for flag in complete(f"isotrain {name} --") if flag != "--help"]
+        yield f"| `{name}` | {summary(name)} | {', '.join(flags)} |"
 
 
 def keys() -> Iterator[str]:
+    yield ABOUT_KEYS
     for name, kind in types_of(Config).items():
         if is_section(kind):
             yield f"\n### {name}\n"
@@ -70,17 +134,16 @@ def keys() -> Iterator[str]:
 
 
 def plugins() -> Iterator[str]:
-    yield "\n`plugins.NAME.enabled` is `true`, `false` or `auto`. Lower orders are called first."
+    yield "\n`plugins.NAME.enabled` is `true`, `false` or `auto`."
     for name, section in from_dict({}).plugins.items():
         plugin = plugin_of(section)
         yield f"\n### {name}\n"
         yield (inspect.getdoc(plugin.module) or "").partition("\n\n")[0]
-        yield f"Default: `{show(plugin.enabled)}`. Mark: {plugin.mark.value}."
-        names = ", ".join(f"`{hook}`" for hook in hooks_of(plugin))
-        yield f"Order: {plugin.order}. Hooks: {names}."
+        mark = f"*{plugin.mark.value}*"
+        yield f"Default: `{show(plugin.enabled)}`. Mark: {mark}."
         if plugin.options:
             yield ""
-            yield from key_table(entries(plugin.options, f"plugins.{name}.", plugin.mark))
+            yield from key_table(entries(plugin.options, f"plugins.{name}.", plugin.mark), mark)
 
 
 def hooks() -> Iterator[str]:
@@ -97,13 +160,16 @@ def hooks() -> Iterator[str]:
                 yield "\nThe first plugin that returns something decides."
 
 
+def python_names() -> Iterator[str]:
+    yield "\nThese are public, and `help()` describes them. Anything deeper may move.\n"
+    for module in (isotrain, testing):
+        yield f"- `{module.__name__}`: " + ", ".join(f"`{name}`" for name in module.__all__)
+
+
 def render() -> str:
-    commands = [f"| `{name}` | {summary(name)} |" for name in COMMANDS]
-    lines = [OPENING, "## Commands\n\n| command | does |\n|---|---|", *commands]
-    lines += [
-        "\nExit status: 0 done; 1 failed; 2 a mistake in the input; 75 stopped and resumable."
-    ]
-    lines += ["\n## Keys", *keys(), "\n## Built-in plugins", *plugins(), "\n## Hooks", *hooks()]
+    lines = [OPENING, "## Commands", *commands(), "\n## Keys", *keys()]
+    lines += ["\n## Built-in plugins", *plugins(), "\n## Hooks", *hooks()]
+    lines += ["\n## Python names", *python_names()]
     return "\n".join(lines) + "\n"
 
 
