@@ -58,12 +58,12 @@ def check_layouts(*overrides: str, layouts: Sequence[str] = LAYOUTS) -> dict[str
             report = [f"With {layout}:"]
             try:
                 config = compose(_arguments([*overrides, *layout.split()]))
-                verdict = check(config, Request(steps=3), runner, report.append, report.append)
+                matches = check(config, Request(steps=3), runner, report.append, report.append)
             except UserError as error:
                 refusals.append(error)
                 results[layout] = f"refused: {error}"
             else:
-                if not verdict.matches:
+                if not matches:
                     raise AssertionError("\n".join(report))
                 results[layout] = "matches"
             print(f"{layout}: {results[layout]}")

@@ -58,5 +58,5 @@ def main(arguments: list[str]) -> int:
     request = Request(flags.steps, flags.ranks, flags.full_size, flags.real_precision)
     say = functools.partial(print, flush=True)
     with open_runner() as runner:
-        verdict = check(config, request, runner, say, functools.partial(say, file=sys.stderr))
-    return 0 if verdict.matches else 1
+        matches = check(config, request, runner, say, functools.partial(say, file=sys.stderr))
+    return 0 if matches else 1

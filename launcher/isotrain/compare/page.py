@@ -8,6 +8,7 @@ from isotrain.compare import tables
 from isotrain.compare.chart import chart, stroke
 from isotrain.compare.runs import RunRecord, is_number
 from isotrain.compare.settings import Difference, flattened
+from isotrain.quantities import size
 
 _CURVES = {"loss": "Training loss", "eval_loss": "Evaluation loss", "grad_norm": "Gradient norm"}
 _FOLDED = 12  # a part of a report with more figures than this is folded away
@@ -142,5 +143,5 @@ def _figure(key: str, value: Any) -> str:
     if not is_number(value):
         return tables.text(value)
     if "bytes" in key.rpartition(".")[2].split("_"):
-        return tables.size(value)
+        return size(round(value))
     return f"{value:,}" if isinstance(value, int) else f"{value:,.5g}"

@@ -9,6 +9,7 @@ from typing import Any
 from isotrain.compare.runs import RunRecord, is_number
 from isotrain.compare.settings import Difference
 from isotrain.config.options import Mark
+from isotrain.quantities import size
 from isotrain.tables import table
 
 NOTHING = "-"
@@ -38,7 +39,7 @@ def results(runs: Sequence[RunRecord]) -> Table:
             row.append(NOTHING if best is None else f"{best:.4f}")
         speed, peak = run.tokens_per_second, run.summary.get("peak_memory_bytes")
         row.append(NOTHING if speed is None else f"{speed:,.0f}")
-        rows.append([*row, size(peak) if is_number(peak) else NOTHING])
+        rows.append([*row, size(round(peak)) if is_number(peak) else NOTHING])
     return Table([*header, "tokens/s", "peak memory"], rows, first_number=2)
 
 
@@ -66,13 +67,6 @@ def text(value: Any) -> str:
     if value is None:
         return NOTHING
     return value if isinstance(value, str) else json.dumps(value, ensure_ascii=False)
-
-
-def size(count: float) -> str:
-    for power, unit in ((30, "GiB"), (20, "MiB"), (10, "KiB")):
-        if abs(count) >= 2**power:
-            return f"{count / 2**power:,.1f} {unit}"
-    return f"{count:,.0f} B"
 
 
 def visible(cell: str, keep: str = "") -> str:

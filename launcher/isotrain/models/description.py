@@ -1,7 +1,5 @@
 """A model's config and tokenizer: all that is known of it without weights."""
 
-from __future__ import annotations
-
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path

@@ -3,7 +3,7 @@
 import copy
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -14,8 +14,8 @@ from isotrain.config.sections.task import Task
 from isotrain.data.rows import Row
 from isotrain.models.description import ModelDescription
 from isotrain.models.local import LocalParameter, whole_parameters
-from isotrain.models.overrides import Values
-from isotrain.models.shrink import LENGTH, shorter_lengths, shrunken_sizes, with_sizes
+from isotrain.models.overrides import Values, overridden
+from isotrain.models.shrink import LENGTH, shorter_lengths, shrunken_sizes
 from isotrain.models.skeleton import build_skeleton
 from isotrain.models.towers import in_tower
 
@@ -53,13 +53,15 @@ def miniature(
 ) -> Miniature | str:
     """The first cut of at most this many parameters that runs, or else why none does.
 
-    `short` cuts its lengths too.
+    `short` cuts its windows and other lengths too. `values` gives the weights, or they are zero.
     """
-    lengths = shorter_lengths(description.config, LENGTH) if short else {}
+    config = description.config
+    lengths = shorter_lengths(config, LENGTH) if short else {}
     causes = []
-    for sizes in shrunken_sizes(description.config, layers, tensor, vocabulary):
+    for sizes in shrunken_sizes(config, layers, tensor, vocabulary):
         try:
-            model = build_skeleton(with_sizes(description, merged(lengths, sizes)))
+            small = overridden(config, config.to_dict(), merged(lengths, sizes))
+            model = build_skeleton(replace(description, config=small))
             if (count := sum(p.numel() for p in model.parameters() if p.requires_grad)) <= most:
                 _fill_and_try(model, description.task, values or _zeros)
                 return Miniature(model, sizes)
@@ -84,7 +86,7 @@ def _zeros(model: Any, local: LocalParameter) -> torch.Tensor:
 def _fill_and_try(
     model: Any, task: Task, values: Callable[[Any, LocalParameter], torch.Tensor]
 ) -> None:
-    # Zeros in a frozen table, such as RoFormer's positions, would hide a split that loses it.
+    # Frozen tables, such as RoFormer's positions, are filled too: zeros would hide their loss.
     towers = {p for module in model.modules() if in_tower(module) for p in module.parameters()}
     used = [
         local

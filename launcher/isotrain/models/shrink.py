@@ -6,13 +6,13 @@ What that gets wrong shows when the small model is tried, and a milder cut is tr
 
 import re
 from collections.abc import Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
+from transformers.utils import flatten_dict
 
-from isotrain.models.description import ModelDescription
-from isotrain.models.overrides import SPECIAL_IDS, Values, overridden, parts_of
+from isotrain.models.overrides import SPECIAL_IDS, Values, parts_of
 
 LENGTH = 8  # shorter than the rows that a small model is given
 _HEAD_SIZE, _EXPERTS, _TABLE = 16, 8, 1024
@@ -49,7 +49,7 @@ class _Cut:
 
 
 def shrunken_sizes(
-    config: Any, layers: int = 2, tensor: int = 1, vocabulary: int | None = None
+    config: Any, layers: int, tensor: int, vocabulary: int | None
 ) -> Iterator[Values]:
     """Overrides of the config, the smallest first. Heads stay divisible by the tensor degree."""
     for fewest in (layers, None):
@@ -76,22 +76,8 @@ def shorter_lengths(config: Any, most: int, below: float = float("inf")) -> Valu
 
 def shortest_length(config: Any) -> int | None:
     """The shortest of the lengths that shrinking a model reduces."""
-
-    def real(values: Values, cuts: Values) -> Iterator[int]:
-        for key, cut in cuts.items():
-            if isinstance(cut, dict):
-                yield from real(values[key], cut)
-            elif cut != values[key]:
-                yield values[key]
-
-    return min(real(config.to_dict(), shorter_lengths(config, LENGTH)), default=None)
-
-
-def with_sizes(description: ModelDescription, sizes: Values) -> ModelDescription:
-    """The model at these sizes. Its weights are random, since the stored ones would not fit."""
-    config = overridden(description.config, description.config.to_dict(), sizes)
-    options = replace(description.options, pretrained=False)
-    return replace(description, options=options, config=config)
+    real, cuts = flatten_dict(config.to_dict()), flatten_dict(shorter_lengths(config, LENGTH))
+    return min((real[key] for key in cuts if cuts[key] != real[key]), default=None)
 
 
 def _kind(key: str) -> str | None:

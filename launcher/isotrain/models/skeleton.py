@@ -50,8 +50,7 @@ def build_skeleton(description: ModelDescription, dtype: torch.dtype = torch.flo
 
 def kept_in_fp32(model: Any, names: Iterable[str], dtype: torch.dtype) -> list[str]:
     """Those of these tensors that `from_pretrained` holds in fp32, when asked for this type."""
-    patterns = [*(model._keep_in_fp32_modules_strict or ())] if dtype != torch.float32 else []
-    patterns += (model._keep_in_fp32_modules or ()) if dtype == torch.float16 else ()
+    patterns = model._get_dtype_plan(dtype)
     return [name for name in names if any(re.search(pattern, name) for pattern in patterns)]
 
 

@@ -1,14 +1,18 @@
 """Loads a model's tokenizer, with the tokens and the chat template that the config adds."""
 
-from __future__ import annotations
-
 import json
 from pathlib import Path
 from typing import Any
 
+from tokenizers import Tokenizer, decoders, models, pre_tokenizers
+from transformers import AutoTokenizer, PreTrainedTokenizerFast
+from transformers.convert_slow_tokenizer import bytes_to_unicode
+
 from isotrain.config.sections.model import ModelConfig
 from isotrain.data.added_tokens import add_tokens_override, missing_chatml_tokens, tokens_to_add
+from isotrain.data.files.decoding import read_text
 from isotrain.errors import UserError
+from isotrain.models.hub import model_file
 
 BYTES = "bytes"
 CHATML = (
@@ -44,20 +48,14 @@ def load_tokenizer(model: ModelConfig) -> Any | None:
     if model.chat_template is not None:
         tokenizer.chat_template = _chat_template(model.chat_template, model, tokenizer)
     elif model.name and not (tokenizer.chat_template or model.tokenizer or model.first_rules):
-        tokenizer.chat_template = _processor_template(model)
+        if path := model_file(model, "chat_template.json"):  # A processor keeps its template here.
+            tokenizer.chat_template = json.loads(path.read_bytes())["chat_template"]
     return tokenizer
 
 
 def byte_tokenizer() -> Any:
     """Ids 0 to 255 are the bytes of UTF-8; 256, 257 and 258 are pad, bos and eos."""
-    from tokenizers import Tokenizer, decoders, models, pre_tokenizers
-    from transformers import PreTrainedTokenizerFast
-
-    # ByteLevel spells a visible byte as itself, and the others as U+0100 onward.
-    visible = {*range(0x21, 0x7F), *range(0xA1, 0xAD), *range(0xAE, 0x100)}
-    others = [byte for byte in range(256) if byte not in visible]
-    vocabulary = {chr(byte): byte for byte in visible}
-    vocabulary |= {chr(256 + place): byte for place, byte in enumerate(others)}
+    vocabulary = {spelling: byte for byte, spelling in bytes_to_unicode().items()}
     backend = Tokenizer(models.BPE(vocabulary, []))
     backend.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False, use_regex=False)
     backend.decoder = decoders.ByteLevel()
@@ -78,8 +76,6 @@ def _is_folder_without_tokenizer(name: str) -> bool:
 
 
 def _load(key: str, name: str, model: ModelConfig) -> Any:
-    from transformers import AutoTokenizer
-
     path = Path(name).expanduser()
     if _is_folder_without_tokenizer(name):
         raise UserError(f"{key}={name} holds no tokenizer files, such as tokenizer.json.")
@@ -112,13 +108,6 @@ def _load(key: str, name: str, model: ModelConfig) -> Any:
     return tokenizer
 
 
-def _processor_template(model: ModelConfig) -> str | None:
-    from isotrain.models.hub import model_file
-
-    path = model_file(model, "chat_template.json")
-    return json.loads(path.read_bytes())["chat_template"] if path else None
-
-
 def _chat_template(source: str, model: ModelConfig, tokenizer: Any) -> Any:
     key = f"model.chat_template={source}"
     path = Path(source).expanduser()
@@ -132,8 +121,6 @@ def _chat_template(source: str, model: ModelConfig, tokenizer: Any) -> Any:
     if "{{" in source or "{%" in source:
         return source
     if path.is_file():
-        from isotrain.data.files.decoding import read_text
-
         template = read_text(path, source)
         if path.suffix == ".json" or ("{{" not in template and "{%" not in template):
             raise UserError(f"{key} is not a Jinja template. Give one, or a model's id or folder.")

@@ -3,7 +3,6 @@
 import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
-from typing import Any
 
 from isotrain.config.convert import flatten
 from isotrain.config.options import Mark
@@ -11,9 +10,10 @@ from isotrain.config.plugins import plugin_mark, plugin_of, to_plain
 from isotrain.config.schema import Config
 from isotrain.config.validate import show
 from isotrain.verify import no_dropout
-from isotrain.verify.variants import Changes, changed, layout_options
+from isotrain.verify.variants import PLAIN_PATHS, Changes, changed, layout_options
 
 _DATA_RANKS = "data ranks"  # stands in a suspect's changes for the keys that follow from it
+_UNSET = object()  # the value of a `deepspeed.*` key that a suspect's changes remove
 
 
 @dataclass(frozen=True)
@@ -76,7 +76,7 @@ def suspects_in(config: Config, active: Sequence[str]) -> list[Suspect]:
         if name != no_dropout.NAME
     ]
     found += [
-        Suspect(f"{key}={show(value)}", {key: None})
+        Suspect(f"{key}={show(value)}", {key: _UNSET})
         for key, value in values.items()
         if key.startswith("deepspeed.")
     ]
@@ -85,11 +85,7 @@ def suspects_in(config: Config, active: Sequence[str]) -> list[Suspect]:
         name = f"optimizer.name={config.optimizer.name}"
         found.append(Suspect(name, {"optimizer": to_plain(unrounded)}))
     found += [
-        *setting("train.compile", False),
-        *setting("train.loss", "model"),
-        *setting("train.packed_attention", "mask"),
-        *setting("train.micro_tokens", None),
-        *setting("model.attention", None),
+        *(one for key, value in PLAIN_PATHS.items() for one in setting(key, value)),
         *setting("parallel.offload", "none"),
         *setting("parallel.sequence", False),
         *setting("parallel.zero", 0, {"parallel.offload": "none"}),
@@ -110,22 +106,14 @@ def suspects_in(config: Config, active: Sequence[str]) -> list[Suspect]:
 
 
 def without(config: Config, suspects: Sequence[Suspect]) -> Config:
-    changes: dict[str, Any] = {}
-    removed = set()
+    values = flatten(config)
+    changes = {key: value for key, value in values.items() if key.startswith("deepspeed.")}
     for suspect in suspects:
-        for key, value in suspect.off.items():
-            if key.startswith("deepspeed."):
-                removed.add(key)
-            else:
-                changes[key] = value
-    kept = {
-        key: value
-        for key, value in flatten(config).items()
-        if key.startswith("deepspeed.") and key not in removed
-    }
+        changes |= suspect.off
+    changes = {key: value for key, value in changes.items() if value is not _UNSET}
     data_ranks = changes.pop(_DATA_RANKS, config.data_parallel)
-    now = flatten(config) | changes
+    now = values | changes
     ranks = data_ranks * now["parallel.tensor"] * now["parallel.pipeline"]
     hosts = math.gcd(ranks, now["cluster.hosts"])
     cluster = {"cluster.hosts": hosts, "cluster.devices": ranks // hosts}
-    return changed(config, {"deepspeed": {}, **kept, **changes, **cluster})
+    return changed(config, {"deepspeed": {}, **changes, **cluster})

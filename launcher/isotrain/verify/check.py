@@ -3,7 +3,6 @@
 import contextlib
 import tempfile
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
 
 from isotrain.config.schema import Config
@@ -17,7 +16,7 @@ from isotrain.verify import no_dropout, steps
 from isotrain.verify.blame import Blame, Suspect, find_culprits, suspects_in, without
 from isotrain.verify.request import Request, Scaled
 from isotrain.verify.sizes import Ranks
-from isotrain.verify.trial import Trial, TrialRunner
+from isotrain.verify.trial import TrialRunner
 from isotrain.verify.variants import changed, enabled_plugins
 
 Say = Callable[[str], None]
@@ -25,16 +24,6 @@ ONE_SEED_ONLY = (
     "With another train.seed the sides agree, though. Rounding may have tipped a value over a "
     "threshold, such as a ReLU's or a router's, and then nothing is at fault. Try more seeds."
 )
-
-
-@dataclass(frozen=True)
-class Verdict:
-    trial: Trial
-    blame: Blame | None = None  # None if the sides agree
-
-    @property
-    def matches(self) -> bool:
-        return self.blame is None
 
 
 @contextlib.contextmanager
@@ -48,10 +37,8 @@ def open_runner() -> Iterator[TrialRunner]:
         raise KeyboardInterrupt from None
 
 
-def check(
-    config: Config, request: Request, runner: TrialRunner, say: Say, progress: Say
-) -> Verdict:
-    """`say` takes the report, piece by piece. Raises a UserError where `train` would."""
+def check(config: Config, request: Request, runner: TrialRunner, say: Say, progress: Say) -> bool:
+    """Whether the sides agree. `say` takes the report. Raises a UserError where `train` would."""
     with runner.signals.interruptible():
         scaled = workers.call(steps.scale, config, request)
     small = scaled.config
@@ -62,7 +49,7 @@ def check(
 
     def agrees_without(suspects: list[Suspect]) -> bool | None:
         names = one_of([suspect.name for suspect in suspects], "and")
-        # What stood down stays off. What now refuses the run may stand down, at a second try.
+        # Plugins that stood down stay off. If the run is refused, the rest may stand down too.
         idle = dict.fromkeys(enabled_plugins(small).keys() - set(trial.plugins), False)
         for switches in (idle, dict.fromkeys(trial.plugins, "auto") | idle):
             base = changed(small, {f"plugins.{n}.enabled": on for n, on in switches.items()})
@@ -85,7 +72,7 @@ def check(
                 f"\nMatch: {count} steps follow the plain loop, at the {tolerances} tolerances.\n"
                 f"The check covers {also}the export."
             )
-            return Verdict(trial)
+            return True
         say("\nMismatch. " + "\n".join(trial.problems))
         blame = find_culprits(suspects_in(small, trial.plugins), agrees_without)
         say(_accusation(blame))
@@ -93,7 +80,7 @@ def check(
         with contextlib.suppress(UserError):  # the other seed's rows may have nothing to train on
             if trial.comparison and not again(reseeded):
                 say(ONE_SEED_ONLY)
-    return Verdict(trial, blame)
+    return False
 
 
 def _heading(job: Job, scaled: Scaled) -> str:
@@ -112,8 +99,8 @@ def _heading(job: Job, scaled: Scaled) -> str:
 
 
 def _accusation(blame: Blame) -> str:
-    culprits = one_of([suspect.name for suspect in blame.culprits], "and") if blame.culprits else ""
-    if culprits:
+    if blame.culprits:
+        culprits = one_of([suspect.name for suspect in blame.culprits], "and")
         them = "them" if len(blame.culprits) > 1 else "it"
         text = f"At fault: {culprits}. Without {them} the run follows the plain loop."
     else:

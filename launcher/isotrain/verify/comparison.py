@@ -6,7 +6,7 @@ from typing import Any
 
 from isotrain.context.manager import plugins_with
 from isotrain.job import Job
-from isotrain.quantities import counted
+from isotrain.quantities import counted, first_of
 from isotrain.tables import table
 
 
@@ -82,8 +82,7 @@ class Comparison:
         if len(self.engine) != len(self.plain):
             found.append(f"It ran {len(self.engine)} steps, and the plain loop {len(self.plain)}.")
         if unpaired := self.weights.unpaired:
-            more = f" and {len(unpaired) - 1} more" if len(unpaired) > 1 else ""
-            found.append(f"The two sides do not train the same parameters: {unpaired[0]}{more}.")
+            found.append(f"The two sides do not train the same parameters: {first_of(unpaired)}.")
         if not any(record.get("grad_norm") for record in self.plain) or not self.weights.moved:
             found.append("The plain loop had no gradient or moved no weight, so nothing is proved.")
         return found

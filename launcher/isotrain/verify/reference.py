@@ -30,9 +30,8 @@ from isotrain.models.weights import initial_name
 from isotrain.runs.metrics import plain, read_metrics
 from isotrain.training.model import load_initial_weights, transformed_skeleton
 from isotrain.verify.comparison import Comparison, tolerances_for
-from isotrain.verify.gaps import export_gap, rms, weight_gap
 from isotrain.verify.plain_loop import plain_loop
-from isotrain.verify.result import PlainResult
+from isotrain.verify.result import PlainResult, export_gap, rms, weight_gap
 from isotrain.verify.thresholds import watch_thresholds
 from isotrain.verify.variants import changed, meaning_of
 
@@ -61,8 +60,10 @@ def compare_with_plain_loop(job: Job, cache: Path) -> Comparison:
     ours, theirs = job.dir / "model", job.dir / "plain-model"
     if checkpoint.manifest["chosen_step"] not in (None, checkpoint.step):
         export_model(job.dir, job.config, checkpoint, ours)  # A plugin chose an earlier step.
-    in_precision = changed(config, {"train.precision": job.config.train.precision})
-    export_model(job.dir, in_precision, checkpoint, theirs, cast(CheckpointReader, result))
+    # The export from before a resume still holds, unless it took weights from the run.
+    if result.on_threshold or not theirs.exists():
+        in_precision = changed(config, {"train.precision": job.config.train.precision})
+        export_model(job.dir, in_precision, checkpoint, theirs, cast(CheckpointReader, result))
     return replace(comparison, export=export_gap(ours, theirs, max(result.moves.values())))
 
 

@@ -1,17 +1,23 @@
-"""What the plain loop ends with, which reads like a checkpoint."""
+"""What the plain loop ends with, and how far the run's weights and export are from it."""
 
+import math
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import torch
+from safetensors.torch import load_file
 
 from isotrain.checkpoint.reader import CheckpointReader
 from isotrain.checkpoint.snapshot import state_key
 from isotrain.context.trained import STATE_PREFIX
+from isotrain.verify.comparison import ExportGap, WeightGap
 
 
 @dataclass(frozen=True)
 class PlainResult:
+    """It has the methods of a `CheckpointReader` that an export calls."""
+
     metrics: list[dict[str, Any]]
     parameters: dict[str, Any]  # the trained ones, each with its `shape` and `initial_name`
     tensors: dict[str, torch.Tensor]  # their values and the plugins' state for them, at the end
@@ -46,3 +52,47 @@ class PlainResult:
             for key in (None, *shared):
                 self.tensors[state_key(name, key)][apart] = run.whole(name, key)[apart]
         return parted
+
+
+def weight_gap(reference: PlainResult, reader: CheckpointReader) -> WeightGap:
+    shapes = {name: entry["shape"] for name, entry in reference.parameters.items()}
+    stored = {name: entry["shape"] for name, entry in reader.parameters.items()}
+    unpaired = tuple(name for name in shapes | stored if shapes.get(name) != stored.get(name))
+    sizes = {name: math.prod(shape) for name, shape in shapes.items()}
+    squares = sum(sizes[name] * move**2 for name, move in reference.moves.items())
+    moved = math.sqrt(squares / sum(sizes.values()))
+    largest, worst, worst_name, norms = 0.0, -1.0, "", (0.0, 0.0)
+    for name in (name for name in shapes if name not in unpaired and sizes[name]):
+        ours, theirs = reader.whole(name).float(), reference.whole(name)
+        difference = (ours - theirs).nan_to_num(math.inf)
+        largest = max(largest, difference.abs().max().item())
+        # A tensor that barely moves, such as a key's bias, is held to the model's usual move.
+        share = rms(difference) / (max(reference.moves[name], moved) or math.ulp(1.0))
+        if share > worst:
+            worst, worst_name, norms = share, name, (ours.norm().item(), theirs.norm().item())
+    return WeightGap(moved, largest, max(worst, 0.0), worst_name, norms, unpaired)
+
+
+def export_gap(ours: Path, theirs: Path, moved: float) -> ExportGap:
+    """The worst tensor of two model folders, where training has moved a tensor by up to `moved`."""
+    run, plain = _tensors(ours), _tensors(theirs)
+    worst = ExportGap(0.0, "")
+    for name in run | plain:
+        if name not in run or name not in plain or run[name].shape != plain[name].shape:
+            return ExportGap(math.inf, name)
+        a, b = run[name].double(), plain[name].double()
+        # In 16 bits, two values that are all but equal may round to neighbours.
+        last_bit = torch.finfo(run[name].dtype).eps if run[name].is_floating_point() else 0
+        difference = ((a - b).abs() - last_bit * b.abs()).where(a != b, 0).nan_to_num(math.inf)
+        if (share := rms(difference.clamp(min=0)) / (moved or math.ulp(1.0))) > worst.share:
+            worst = ExportGap(share, name)
+    return worst
+
+
+def _tensors(folder: Path) -> dict[str, torch.Tensor]:
+    files = sorted(folder.glob("model*.safetensors"))
+    return {name: tensor for file in files for name, tensor in load_file(file).items()}
+
+
+def rms(values: torch.Tensor) -> float:
+    return values.double().square().mean().sqrt().item() if values.numel() else 0.0

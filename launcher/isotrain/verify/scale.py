@@ -1,11 +1,14 @@
 """Turns a config into the small, repeatable one that is checked, and says how."""
 
 import re
+from dataclasses import replace
 from typing import Any
 
 import torch
+from transformers.utils import flatten_dict
 
 from isotrain.config.convert import flatten
+from isotrain.config.merging import merged
 from isotrain.config.options import Mark
 from isotrain.config.plugins import plugin_mark, plugin_of, to_plain
 from isotrain.config.schema import Config
@@ -14,6 +17,8 @@ from isotrain.context.manager import Plugins
 from isotrain.data.settings import settle_seq_len
 from isotrain.errors import UserError
 from isotrain.models.description import ModelDescription, describe
+from isotrain.models.miniature import miniature
+from isotrain.models.shrink import shorter_lengths
 from isotrain.models.skeleton import build_skeleton
 from isotrain.parallel.split import check_split
 from isotrain.plan.choices import memory_choices, shown, with_choice
@@ -21,10 +26,12 @@ from isotrain.probes.probe import check_rows_stay_apart, probe_model
 from isotrain.verify import no_dropout
 from isotrain.verify.request import Request, Scaled
 from isotrain.verify.sizes import Ranks, fewer_ranks, smaller_batch
-from isotrain.verify.small_model import with_shorter_lengths, with_smaller_model
 from isotrain.verify.variants import changed, enabled_plugins
 
 _SMALL_MODEL = 20_000_000  # parameters
+_LARGEST_MODEL = 400_000_000  # parameters, after shrinking
+_PERSISTENT = 500  # elements: the norms of a shrunken model, and none of its matrices
+_THRESHOLD = "deepspeed.zero_optimization.stage3_param_persistence_threshold"
 _ROW_TOKENS, _SHRUNKEN_ROW_TOKENS = 256, 64
 _SECONDS, _COMPILING_SECONDS = 120.0, 600.0
 _LOWEST_EPS = 1e-6  # above the rounding of an fp32 gradient
@@ -48,9 +55,9 @@ def scale(config: Config, request: Request) -> Scaled:
     config = _without_chance(config, description, request, notes)
     row_tokens = None if request.full_size else _SHRUNKEN_ROW_TOKENS if shrink else _ROW_TOKENS
     if row_tokens:
-        config = with_shorter_lengths(config, description, row_tokens, notes)
+        config = _with_shorter_lengths(config, description, row_tokens, notes)
     if shrink:
-        config = with_smaller_model(config, parameters, notes)
+        config = _with_smaller_model(config, parameters, notes)
     gpus, cluster = torch.cuda.device_count(), config.cluster
     hide_gpus = gpus > 0 and (cluster.devices > gpus or cluster.hosts > 1)
     if hide_gpus:
@@ -166,7 +173,8 @@ def _without_chance(
     if settings.get("output_router_logits"):
         changes[prefix + "output_router_logits"] = False
         notes.append("experts: no balance loss, since it depends on the layout")
-    # Only where a third party changes the model already, since other plugins may act on that.
+    # A third party may add dropout layers. Otherwise leave our plugin out, since other plugins
+    # may stand down for one that transforms the model.
     changers = (
         plugin_of(config.plugins[n]) for n in Plugins(config).implementers("transform_model")
     )
@@ -200,3 +208,46 @@ def _text_settings(description: ModelDescription) -> tuple[dict[str, Any], str]:
     text = whole.get_text_config()
     inner = [f"{key}." for key, value in vars(whole).items() if value is text]
     return text.to_dict(), "model.config." + "".join(inner[:1])
+
+
+def _with_shorter_lengths(
+    config: Config, description: ModelDescription, row_tokens: int, notes: list[str]
+) -> Config:
+    """A window or a chunk that the real rows can pass must be shorter than the short ones too."""
+    seq_len, _ = settle_seq_len(config.data, description.config, description.tokenizer)
+    most = row_tokens // 4
+    lengths = shorter_lengths(description.config, most, below=seq_len)
+    if seq_len <= row_tokens or not lengths:
+        return config
+    cut = [f"{key}={most}" for key, value in flatten_dict(lengths).items() if value == most]
+    notes.append(f"lengths: {' '.join(cut)}, as the rows are shortened")
+    changes = {"model.config": merged(config.model.config, lengths), "data.seq_len": seq_len}
+    return changed(config, changes)
+
+
+def _with_smaller_model(config: Config, parameters: int, notes: list[str]) -> Config:
+    description = describe(replace(config.model, pretrained=False), config.task)
+    parallel = config.parallel
+    # One layer more than there are stages makes them unequal.
+    layers, tensor = parallel.pipeline + 1, parallel.tensor
+    small = miniature(
+        description, layers, tensor, vocabulary=None, short=False, most=_LARGEST_MODEL
+    )
+    if isinstance(small, str):
+        raise UserError(
+            f"No small copy of this model runs ({small}).",
+            "Give it small sizes with model.config.* and model.pretrained=false, or add "
+            "--full-size.",
+        )
+    changes = {"model.config": merged(config.model.config, small.sizes), "model.pretrained": False}
+    if parallel.zero == 3:  # DeepSpeed would keep such small parameters whole on every rank
+        changes[_THRESHOLD] = min(_PERSISTENT, flatten(config).get(_THRESHOLD, _PERSISTENT))
+    left = sum(parameter.numel() for parameter in small.model.parameters())
+    real = description.config.get_text_config().to_dict()
+    sizes = small.sizes.get("text_config", small.sizes)
+    shown = [f"{k}={v}" for k, v in sizes.items() if type(v) is int and v != real.get(k)]
+    notes.append(
+        f"model: {parameters / 1e6:,.1f}M parameters shrink to {left / 1e6:,.1f}M, with random "
+        f"weights ({' '.join(shown)})"
+    )
+    return changed(config, changes)

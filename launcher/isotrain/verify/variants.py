@@ -11,6 +11,15 @@ from isotrain.config.validate import default_of
 
 Changes = Mapping[str, Any]  # by dotted key
 
+# These turn the fast paths off. The search for a fault tries them in this order.
+PLAIN_PATHS = {
+    "train.compile": False,
+    "train.loss": "model",
+    "train.packed_attention": "mask",
+    "train.micro_tokens": None,
+    "model.attention": None,
+}
+
 
 def changed(config: Config, changes: Changes) -> Config:
     values = to_dict(config)
@@ -51,12 +60,7 @@ def meaning_of(config: Config, active: tuple[str, ...]) -> Config:
         "cluster": {"timeout": config.cluster.timeout},
         "parallel": {},
         "deepspeed": {},
-        "model.attention": None,
         "train.micro_batch": 1,
-        "train.micro_tokens": None,
         "train.precision": "fp32",
-        "train.compile": False,
-        "train.loss": "model",
-        "train.packed_attention": "mask",
     }
-    return changed(config, plain | layout_options(config) | off)
+    return changed(config, plain | PLAIN_PATHS | layout_options(config) | off)
