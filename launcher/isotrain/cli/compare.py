@@ -38,8 +38,7 @@ def main(arguments: list[str]) -> int:
         _write(Path(flags.html).expanduser(), page(runs, found))
     shown = [*([tables.settings(runs, found)] if found else []), tables.results(runs)]
     pieces = [*map(tables.for_terminal, shown), *filter(None, [tables.remark(runs, found)])]
-    encoding = sys.stdout.encoding or "utf-8"
-    print("\n\n".join(pieces).encode(encoding, "backslashreplace").decode(encoding))
+    print("\n\n".join(pieces))
     if flags.html is not None:
         print(f"The page is in {flags.html}", file=sys.stderr)
     return 0

@@ -3,7 +3,6 @@
 import argparse
 import json
 import math
-import sys
 
 from isotrain.cli.flags import parse_flags
 from isotrain.compose.stored import MODEL_KEYS, config_for_use, run_folder
@@ -34,18 +33,9 @@ def main(arguments: list[str]) -> int:
     if not config.data.eval:
         raise UserError(f"{folder} has no evaluation data. Name some, as in data.eval=test.jsonl.")
 
-    # These import torch, which a mistake above should not wait for.
-    from isotrain.context.manager import Plugins
-    from isotrain.inference.evaluation import evaluate, held_out_data
-    from isotrain.inference.loading import open_run
-    from isotrain.runs.description import stored_description
-    from isotrain.training.model import model_plugins
+    from isotrain.inference.evaluation import evaluate  # A mistake above does not wait for torch.
 
-    plugins = Plugins(config, model_plugins(config))
-    data = held_out_data(config, stored_description(folder, config), plugins)
-    for note in dict.fromkeys(data.notes):
-        print(note, file=sys.stderr)
-    results = evaluate(open_run(folder, config, flags.step), data, plugins)
+    results = evaluate(folder, config, flags.step)
     if not math.isfinite(results["eval_loss"]):
         raise RunFailed("The loss is not finite. Try train.precision=fp32, or an earlier --step.")
     if flags.json:

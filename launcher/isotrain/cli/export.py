@@ -1,8 +1,12 @@
 """Write a run's model to a folder."""
 
 import argparse
+import re
+from dataclasses import replace
 from pathlib import Path
 
+from isotrain.checkpoint.catalog import checkpoint_at, result_checkpoint
+from isotrain.config.convert import load_saved
 from isotrain.errors import UserError
 
 
@@ -17,19 +21,27 @@ def main(arguments: list[str]) -> int:
         "--precision", choices=["fp32", "bf16", "fp16"], help="default: as it was trained"
     )
     options = parser.parse_args(arguments)
-    folder, target = (Path(path).expanduser().resolve() for path in (options.run, options.out))
-    step = options.step
-    if folder.parent.name == "checkpoints" and folder.name.startswith("step-"):
+    folder, target = (Path(path).expanduser().absolute() for path in (options.run, options.out))
+    if folder.parent.name != "checkpoints":  # That folder may be a link to another disk.
+        folder = folder.resolve()
+    step, named = options.step, re.match(r"step-(\d+)", folder.name)
+    if folder.parent.name == "checkpoints" and named:
         if step is not None:
             raise UserError(f"{options.run} is one checkpoint already. Leave out --step.")
-        folder, step = folder.parent.parent, int(folder.name.split("-")[1])
+        folder, step = folder.parent.parent, int(named[1])
     if not (folder / "config.yaml").is_file():
         raise UserError(f"{options.run} is not a run folder: it has no config.yaml.")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{options.out} is not empty, and is left as it is. Name a new folder.")
 
-    from isotrain.export.model_folder import export_step  # slow, so after the checks
+    # These import torch, which a mistake above should not wait for.
+    from isotrain.context.run import to_stderr
+    from isotrain.export.model_folder import export_model
 
-    step = export_step(folder, target, step, options.precision)
-    print(f"The model of step {step} is in {options.out}")
+    config = load_saved(folder / "config.yaml")
+    if options.precision:
+        config = replace(config, train=replace(config.train, precision=options.precision))
+    chosen = result_checkpoint(folder, to_stderr) if step is None else checkpoint_at(folder, step)
+    export_model(folder, config, chosen, target.resolve())
+    print(f"The model of step {chosen.step} is in {options.out}")
     return 0

@@ -2,7 +2,6 @@
 
 import argparse
 import dataclasses
-import io
 import json
 import math
 import sys
@@ -38,8 +37,6 @@ def main(arguments: list[str]) -> int:
     prompts = [encode_prompt(text, flags.system, flags.raw, description, config) for text in texts]
     sampling = Sampling(flags.max_tokens, flags.temperature, flags.top_p or 1.0, flags.seed or 0)
     run = open_run(folder, config, flags.step)
-    if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")
     for text, prompt in zip(texts, prompts, strict=True):
         answer = generate(run, prompt, sampling)
         if flags.json:

@@ -3,38 +3,24 @@
 import contextlib
 import re
 import shutil
-from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 from safetensors import SafetensorError
 from transformers.utils import logging
 
-from isotrain.checkpoint.catalog import Checkpoint, checkpoint_at, result_checkpoint
+from isotrain.checkpoint.catalog import Checkpoint
 from isotrain.checkpoint.reader import CheckpointReader
 from isotrain.config.schema import Config
 from isotrain.context.manager import Plugins
-from isotrain.context.run import Run, to_stderr
+from isotrain.context.run import Run
 from isotrain.errors import RunFailed, disk_advice
 from isotrain.export.spilling import spilling
 from isotrain.machine import free_memory
 from isotrain.runs.description import export_preprocessing, stored_generation_config
-from isotrain.training.model import model_plugins, saved_config, trained_model
+from isotrain.training.model import model_plugins, trained_model
 
 _SHARD_SIZE = "5GB"
 _WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
-
-
-def export_step(folder: Path, target: Path, step: int | None, precision: Any) -> int:
-    """Export the checkpoint of a step, or the run's result. Returns its step."""
-    config = saved_config(folder)
-    if precision:
-        config = replace(config, train=replace(config.train, precision=precision))
-    checkpoint = (
-        result_checkpoint(folder, to_stderr) if step is None else checkpoint_at(folder, step)
-    )
-    export_model(folder, config, checkpoint, target)
-    return checkpoint.step
 
 
 def export_model(

@@ -3,6 +3,7 @@
 import dataclasses
 import math
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -10,10 +11,11 @@ import torch
 from isotrain.batches.collate import MicroBatch
 from isotrain.config.schema import Config
 from isotrain.context.manager import Plugins
-from isotrain.context.run import Run
+from isotrain.context.run import Run, to_stderr
 from isotrain.data.prepare import prepare_data
 from isotrain.data.rows import PreparedData
 from isotrain.errors import UserError
+from isotrain.inference.loading import open_run
 from isotrain.job import AttentionRoute
 from isotrain.loss.choice import build_loss
 from isotrain.models.authorship import reader_of_masks
@@ -24,10 +26,41 @@ from isotrain.probes.attention import choose_attention
 from isotrain.probes.facts import model_facts
 from isotrain.probes.machine import device_type
 from isotrain.probes.probe import check_rows_stay_apart, probe_model
+from isotrain.runs.description import stored_description
 from isotrain.training import evaluation
+from isotrain.training.model import model_plugins
 
 
-def held_out_data(config: Config, description: ModelDescription, plugins: Plugins) -> PreparedData:
+@torch.no_grad()
+def evaluate(folder: Path, config: Config, step: int | None) -> dict[str, Any]:
+    """The keys of an evaluating step in metrics.jsonl, and the perplexity."""
+    plugins = Plugins(config, model_plugins(config))
+    data = _held_out_data(config, stored_description(folder, config), plugins)
+    for note in dict.fromkeys(data.notes):
+        to_stderr(note)
+    run = open_run(folder, config, step)
+    run.data, run.hook = data, plugins.hook
+    probe = probe_model(run.description)
+    if shifts_labels(probe):
+        shift_labels(run.model)
+    loss = build_loss(run, plugins, None)
+    if data.segmented:
+        run.attention = _packed_attention(run, probe, data.seq_len)
+
+    def summed_loss(batches: Sequence[MicroBatch]) -> float:
+        return sum(float(loss(run.model, batch.to(run.device))) for batch in batches)
+
+    micro_batch = config.train.micro_batch if isinstance(config.train.micro_batch, int) else 1
+    metrics = evaluation.evaluate(run, plugins, data.eval, micro_batch, summed_loss)
+    results = {"step": run.step, **metrics}
+    changed = plugins.implementers("compute_loss") or plugins.implementers("loss_denominator")
+    if run.task.has_perplexity and not changed:
+        mean = metrics["eval_loss"]
+        results["perplexity"] = math.inf if mean > 700 else math.exp(mean)
+    return results
+
+
+def _held_out_data(config: Config, description: ModelDescription, plugins: Plugins) -> PreparedData:
     """The evaluation sets. The training files are read only where they bear on them."""
     shapes = [shape for some in plugins.hook.data_shapes(config=config) for shape in some]
 
@@ -45,22 +78,15 @@ def held_out_data(config: Config, description: ModelDescription, plugins: Plugin
 
     wanted = config.data.eval
     if _is_fraction(wanted) or config.data.columns or config.data.prefix:
-        data = prepared(config)
-    else:
-        named = wanted if isinstance(wanted, Mapping) and "path" not in wanted else {"": wanted}
-        sets = {str(name): alone(sources) for name, sources in named.items()}
-        data = dataclasses.replace(
-            next(iter(sets.values())),
-            eval={name: one.train for name, one in sets.items()},
-            segmented=any(one.segmented for one in sets.values()),
-            notes=tuple(note for one in sets.values() for note in one.notes),
-        )
-    name = config.model.name or description.config.model_type
-    if data.segmented:
-        probe = probe_model(description)
-        if leaks := check_rows_stay_apart(probe, name, True, data.seq_len):
-            raise UserError(*leaks)
-    return data
+        return prepared(config)
+    named = wanted if isinstance(wanted, Mapping) and "path" not in wanted else {"": wanted}
+    sets = {str(name): alone(sources) for name, sources in named.items()}
+    return dataclasses.replace(
+        next(iter(sets.values())),
+        eval={name: one.train for name, one in sets.items()},
+        segmented=any(one.segmented for one in sets.values()),
+        notes=tuple(note for one in sets.values() for note in one.notes),
+    )
 
 
 def _is_fraction(value: Any) -> bool:
@@ -71,36 +97,13 @@ def _is_fraction(value: Any) -> bool:
     return True
 
 
-def _attention(run: Run, data: PreparedData, probe: Any) -> AttentionRoute:
-    """Only packed rows need their boundaries."""
-    if not data.segmented:
-        return "mask"
+def _packed_attention(run: Run, probe: Any, seq_len: int) -> AttentionRoute:
+    """The route that keeps a row's examples apart. A model that cannot do so is refused."""
     description = run.description
+    if leaks := check_rows_stay_apart(probe, description.name, True, seq_len):
+        raise UserError(*leaks)
     facts = model_facts(run.config, description, build_skeleton(description), device_type())
     chosen = choose_attention(probe, description, run.config, facts)
-    if problems := chosen.problems(description.config.model_type, segmented=True):
+    if problems := chosen.problems(description.name, segmented=True):
         raise UserError(*problems)
     return "mask" if chosen.route != "flash" and reader_of_masks(run.model) else chosen.route
-
-
-@torch.no_grad()
-def evaluate(run: Run, data: PreparedData, plugins: Plugins) -> dict[str, Any]:
-    """The keys of an evaluating step in metrics.jsonl, and the perplexity."""
-    asked, probe = run.config.train.micro_batch, probe_model(run.description)
-    run.data, run.hook = data, plugins.hook
-    if shifts_labels(probe):
-        shift_labels(run.model)
-    loss = build_loss(run, plugins, None)
-    run.attention = _attention(run, data, probe)
-
-    def summed_loss(batches: Sequence[MicroBatch]) -> float:
-        return sum(float(loss(run.model, batch.to(run.device))) for batch in batches)
-
-    micro_batch = asked if isinstance(asked, int) else 1
-    metrics = evaluation.evaluate(run, plugins, data.eval, micro_batch, summed_loss)
-    results = {"step": run.step, **metrics}
-    changed = plugins.implementers("compute_loss") or plugins.implementers("loss_denominator")
-    if run.task.has_perplexity and not changed:
-        mean = metrics["eval_loss"]
-        results["perplexity"] = math.inf if mean > 700 else math.exp(mean)
-    return results

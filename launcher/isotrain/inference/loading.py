@@ -1,5 +1,6 @@
 """Opens a run's model for use."""
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -42,6 +43,8 @@ def _exported(folder: Path, config: Config) -> Run:
     changed, path = meaning_differences(saved_config(folder), config), folder / "model"
     if idle := [key for key in changed if key.startswith(("plugins.", "model.name"))]:
         raise UserError(f"{idle[0]} needs a checkpoint, and {folder} has only model/. Remove it.")
+    if is_flash(config.model.attention) and not torch.cuda.is_available():
+        config = replace(config, model=replace(config.model, attention=None))
     run = Run(
         config,
         folder,
@@ -51,12 +54,11 @@ def _exported(folder: Path, config: Config) -> Run:
         step=read_summary(folder)["model_step"],
     )
     run.note(f"{folder} has no checkpoints, so this uses {path}.")
-    needs_gpu = is_flash(config.model.attention) and run.device.type == "cpu"
     try:
         model = run.description.auto_class.from_pretrained(
             path,
             dtype=run.dtype,
-            attn_implementation=None if needs_gpu else config.model.attention,
+            attn_implementation=config.model.attention,
             trust_remote_code=config.model.trust_remote_code,
         )
     except (OSError, SafetensorError) as error:

@@ -40,6 +40,11 @@ class ModelDescription:
         return (self.chosen_task or Config().task).settled(self.config, lambda: False)
 
     @property
+    def name(self) -> str:
+        """What messages call the model."""
+        return str(self.options.name or self.config.model_type)
+
+    @property
     def auto_class(self) -> Any:
         return self.task.model_class() or _causal_class(self.config, self.options)
 
@@ -116,8 +121,7 @@ def _stored_config(options: ModelConfig) -> Any:
 
 
 def _refuse_untrainable(description: ModelDescription) -> None:
-    config, task = description.config, description.task
-    name = description.options.name or config.model_type
+    config, task, name = description.config, description.task, description.name
     if getattr(config, "quantization_config", None):
         raise UserError(f"{name} is stored quantised. Use its floating-point original.")
     if type(config) in description.auto_class._model_mapping or hasattr(config, "auto_map"):
@@ -138,7 +142,7 @@ def _refuse_untrainable(description: ModelDescription) -> None:
 
 
 def _causal_class(config: Any, options: ModelConfig) -> Any:
-    """The one that holds all that the model's files do."""
+    """The multimodal class where the model's files hold towers, so that none is dropped."""
     whole = MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(config.model_type)
     text_only = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
     own_code = options.trust_remote_code and hasattr(config, "auto_map")

@@ -4,8 +4,6 @@ import math
 from dataclasses import dataclass
 from typing import Any
 
-from isotrain.context.manager import plugins_with
-from isotrain.job import Job
 from isotrain.quantities import counted, first_of
 from isotrain.tables import table
 
@@ -24,13 +22,6 @@ EXACT = Tolerances("fp32", loss=1e-4, norm=1e-3, weight=5e-4, update=1e-2)
 ROUNDED = Tolerances("rounded", loss=2e-2, norm=5e-2, weight=math.inf, update=0.5)
 
 
-def tolerances_for(job: Job) -> Tolerances:
-    config = job.config
-    exact = config.train.precision == "fp32" and not config.optimizer.rounding
-    rounds = set(plugins_with("ROUNDS", config)) & set(job.agreement.plugins)
-    return EXACT if exact and not rounds else ROUNDED
-
-
 @dataclass(frozen=True)
 class WeightGap:
     """The trained weights after the last step."""
@@ -41,14 +32,6 @@ class WeightGap:
     worst: str  # that tensor
     norms: tuple[float, float]  # its norm on each side
     unpaired: tuple[str, ...]  # trained on one side only, or of two shapes
-
-
-@dataclass(frozen=True)
-class ExportGap:
-    """`model/`, beside the export of the plain loop's weights and its plugins' state."""
-
-    share: float  # the worst tensor's difference, as a share of the largest change
-    worst: str  # that tensor
 
 
 @dataclass(frozen=True)
@@ -70,7 +53,7 @@ class Comparison:
     plain: list[dict[str, Any]]
     weights: WeightGap
     tolerances: Tolerances
-    export: ExportGap | None = None  # It is compared once all else agrees.
+    export: dict[str, float] | None = None  # each tensor's gap, measured once all else agrees
     parted: int = 0  # weights that rounding sent the other way at a threshold of the optimizer's
 
     @property
@@ -127,7 +110,8 @@ class Comparison:
         lines.append(
             _Line("weights, worst element", math.inf, math.inf, gap.largest, limits.weight)
         )
-        if export := self.export:
-            what = "model/" if export.share <= limits.update else f"model/, {export.worst}"
-            lines.append(_Line(what, math.inf, math.inf, export.share, limits.update))
+        if self.export:
+            worst, share = max(self.export.items(), key=lambda item: item[1])
+            what = "model/" if share <= limits.update else f"model/, {worst}"
+            lines.append(_Line(what, math.inf, math.inf, share, limits.update))
         return lines

@@ -17,7 +17,7 @@ from isotrain.checkpoint.snapshot import state_key
 from isotrain.checkpoint.values import decode, encode
 from isotrain.config.convert import saved_form
 from isotrain.config.schema import Config
-from isotrain.context.manager import Plugins
+from isotrain.context.manager import Plugins, plugins_with
 from isotrain.context.run import Run
 from isotrain.context.trained import STATE_PREFIX, TrainedWeights
 from isotrain.devices import ready
@@ -29,9 +29,9 @@ from isotrain.models.skeleton import DTYPES
 from isotrain.models.weights import initial_name
 from isotrain.runs.metrics import plain, read_metrics
 from isotrain.training.model import load_initial_weights, transformed_skeleton
-from isotrain.verify.comparison import Comparison, tolerances_for
+from isotrain.verify.comparison import EXACT, ROUNDED, Comparison
 from isotrain.verify.plain_loop import plain_loop
-from isotrain.verify.result import PlainResult, export_gap, rms, weight_gap
+from isotrain.verify.result import PlainResult, export_gaps, rms, weight_gap
 from isotrain.verify.thresholds import watch_thresholds
 from isotrain.verify.variants import changed, meaning_of
 
@@ -54,7 +54,8 @@ def compare_with_plain_loop(job: Job, cache: Path) -> Comparison:
     reader = CheckpointReader(checkpoint)
     parted = result.side_with(reader)
     weights = weight_gap(result, reader)
-    comparison = Comparison(metrics, result.metrics, weights, tolerances_for(job), parted=parted)
+    tolerances = ROUNDED if _rounds(job) else EXACT
+    comparison = Comparison(metrics, result.metrics, weights, tolerances, parted=parted)
     if comparison.problems:
         return comparison
     ours, theirs = job.dir / "model", job.dir / "plain-model"
@@ -64,7 +65,13 @@ def compare_with_plain_loop(job: Job, cache: Path) -> Comparison:
     if result.on_threshold or not theirs.exists():
         in_precision = changed(config, {"train.precision": job.config.train.precision})
         export_model(job.dir, in_precision, checkpoint, theirs, cast(CheckpointReader, result))
-    return replace(comparison, export=export_gap(ours, theirs, max(result.moves.values())))
+    return replace(comparison, export=export_gaps(ours, theirs, max(result.moves.values())))
+
+
+def _rounds(job: Job) -> bool:
+    config = job.config
+    plugins = set(plugins_with("ROUNDS", config)) & set(job.agreement.plugins)
+    return config.train.precision != "fp32" or bool(config.optimizer.rounding or plugins)
 
 
 def _run(config: Config, plugins: Plugins, job: Job, steps: int, folder: Path) -> PlainResult:

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from isotrain.checkpoint.reader import CheckpointReader
 from isotrain.checkpoint.snapshot import state_key
 from isotrain.context.trained import STATE_PREFIX
-from isotrain.verify.comparison import ExportGap, WeightGap
+from isotrain.verify.comparison import WeightGap
 
 
 @dataclass(frozen=True)
@@ -73,20 +73,19 @@ def weight_gap(reference: PlainResult, reader: CheckpointReader) -> WeightGap:
     return WeightGap(moved, largest, max(worst, 0.0), worst_name, norms, unpaired)
 
 
-def export_gap(ours: Path, theirs: Path, moved: float) -> ExportGap:
-    """The worst tensor of two model folders, where training has moved a tensor by up to `moved`."""
+def export_gaps(ours: Path, theirs: Path, moved: float) -> dict[str, float]:
+    """Each tensor's difference between two model folders, as a share of `moved`."""
     run, plain = _tensors(ours), _tensors(theirs)
-    worst = ExportGap(0.0, "")
+    gaps = {}
     for name in run | plain:
         if name not in run or name not in plain or run[name].shape != plain[name].shape:
-            return ExportGap(math.inf, name)
+            return {name: math.inf}
         a, b = run[name].double(), plain[name].double()
         # In 16 bits, two values that are all but equal may round to neighbours.
         last_bit = torch.finfo(run[name].dtype).eps if run[name].is_floating_point() else 0
         difference = ((a - b).abs() - last_bit * b.abs()).where(a != b, 0).nan_to_num(math.inf)
-        if (share := rms(difference.clamp(min=0)) / (moved or math.ulp(1.0))) > worst.share:
-            worst = ExportGap(share, name)
-    return worst
+        gaps[name] = rms(difference.clamp(min=0)) / (moved or math.ulp(1.0))
+    return gaps
 
 
 def _tensors(folder: Path) -> dict[str, torch.Tensor]:

@@ -75,8 +75,7 @@ def _refuse_at_real_size(config: Config, description: ModelDescription, skeleton
     problems = check_split(skeleton, description, config)
     if config.data.pack and description.task.aligned:
         seq_len, _ = settle_seq_len(config.data, description.config, description.tokenizer)
-        name = config.model.name or description.config.model_type
-        problems += check_rows_stay_apart(probe_model(description), name, True, seq_len)
+        problems += check_rows_stay_apart(probe_model(description), description.name, True, seq_len)
     certain = [name for name, one in enabled_plugins(config).items() if one.enabled is True]
     for messages in Plugins(config, certain).hook.check_model(model=skeleton, config=config):
         problems += messages

@@ -198,3 +198,8 @@ def test_any_checkpoint_exports(meaning, four_steps, tmp_path, capsys):
     assert main(["export", str(checkpoint), str(tmp_path / "half"), "--precision", "bf16"]) == 0
     stored = load_file(tmp_path / "half" / "model.safetensors")
     assert {tensor.dtype for tensor in stored.values()} == {torch.bfloat16}
+    assert main(["export", str(checkpoint.with_name("step-last")), str(tmp_path / "other")]) == 2
+
+    linked = shutil.copytree(four_steps, tmp_path / "linked")
+    (linked / "checkpoints").symlink_to((linked / "checkpoints").rename(tmp_path / "saves"))
+    assert main(["export", str(linked / "checkpoints/step-00000003"), str(tmp_path / "other")]) == 0

@@ -108,6 +108,12 @@ def test_eval_takes_other_data_and_quantises_the_trained_weights(run, capsys):
     assert 0 < abs(int8["eval_loss"] / exact["eval_loss"] - 1) < 0.02
 
 
+def test_eval_packs_rows_on_a_cpu_for_a_run_that_used_flash_attention(run, capsys, monkeypatch):
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    (result,) = command(capsys, "eval", run, "model.attention=flash_attention_2", "data.pack=true")
+    assert result["eval_loss"] == pytest.approx(read_metrics(run)[-1]["eval_loss"], abs=1e-5)
+
+
 def test_an_encoder_decoder_gets_its_prefix_and_its_held_out_fraction(tmp_path, capsys):
     rows = [{"source": f"{n}", "target": f"={n % 2}"} for n in range(20)]
     settings = f"""model.name={save_model(tmp_path / "t5", "t5")} model.pretrained=false
