@@ -13,7 +13,7 @@ from isotrain.engine.backend import collectives_started, join
 from isotrain.grid import Grid
 from isotrain.job import Job, Link, Outcome, Place
 from isotrain.models.description import describe
-from isotrain.plan.fitting import confirm_fit
+from isotrain.plan.auto import confirm_fit
 from isotrain.runs.description import store_description
 from isotrain.runs.metrics import MetricsLog
 from isotrain.training.assembly import assemble

@@ -144,7 +144,7 @@ def engine_of(run, summed_loss, around_step):
 def main():
     config = compose(sys.argv[2:])
     workload = Workload.of_config(config, "cuda")
-    description, facts = workload.without_weights, workload.facts
+    description, facts = workload.description, workload.facts
     plugins, probe = active_plugins(config, facts, [])[0], probe_model(description)
     route = choose_attention(probe, description, config, facts).route
     run = Run(config, None, lambda: description, GPU, attention=route, micro_tokens=4096)

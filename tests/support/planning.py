@@ -6,8 +6,7 @@ from isotrain.compose.compose import compose
 from isotrain.context.manager import Plugins
 from isotrain.plan.display import as_json
 from isotrain.plan.planning import make_plan
-from isotrain.plan.predict import Layout
-from isotrain.plan.workload import Workload
+from isotrain.plan.workload import Layout, Workload
 
 SMALL_LLAMA = {
     "hidden_size": 64,

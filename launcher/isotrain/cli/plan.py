@@ -6,7 +6,6 @@ import gc
 import json
 import math
 import sys
-from collections.abc import Iterator
 
 from isotrain.cli.flags import parse_recipe_flags
 from isotrain.compose.compose import compose
@@ -58,7 +57,10 @@ def main(arguments: list[str]) -> int:
         return True
 
     # DeepSpeed and plugins print to stdout.
-    with contextlib.redirect_stdout(sys.stderr), _few_collections():
+    with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:
+        # Imports and copies of the model make many objects, which are slow to look through.
+        stack.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(200_000, 50, 50)
         # These import torch, which a mistyped key should not wait for.
         from isotrain.plan.display import as_json, as_text
         from isotrain.plan.planning import make_plan
@@ -66,17 +68,6 @@ def main(arguments: list[str]) -> int:
         plan = make_plan(config, flags.device, top=flags.top, speeds=speeds, accepts=accepts)
     print(json.dumps(as_json(plan), indent=2) if flags.json else as_text(plan))
     return 0
-
-
-@contextlib.contextmanager
-def _few_collections() -> Iterator[None]:
-    """Imports and copies of the model make many objects, which are slow to look through."""
-    thresholds = gc.get_threshold()
-    gc.set_threshold(200_000, 50, 50)
-    try:
-        yield
-    finally:
-        gc.set_threshold(*thresholds)
 
 
 def _speed(text: str) -> float:

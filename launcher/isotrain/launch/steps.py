@@ -25,6 +25,6 @@ def finish(job: Job) -> str | None:
 
 
 def host_needs(config: Config) -> HostNeeds:
-    from isotrain.plan.needs import host_needs
+    from isotrain.plan.planning import host_needs
 
     return host_needs(config)

@@ -6,8 +6,9 @@ from typing import Any
 
 from isotrain.context.cost import Memory
 from isotrain.plan.planning import Plan
-from isotrain.plan.predict import Prediction, StageCost
+from isotrain.plan.predict import Prediction
 from isotrain.plan.ranking import Ranked
+from isotrain.plan.step import StageCost
 from isotrain.quantities import counted, size
 from isotrain.tables import table
 

@@ -3,86 +3,79 @@
 import itertools
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 from isotrain.config.schema import Config
 from isotrain.context.cost import Memory, Traffic
-from isotrain.plan.ledger import Ledger
 from isotrain.plan.trace import Weight
 
 FP32, FP64 = 4, 8
 _SIZES = {"fp32": 4, "bf16": 2, "fp16": 2, "bfp16": 2}
-_MODELLED = {
-    *("stage", "offload_optimizer", "offload_param", "overlap_comm", "sub_group_size"),
-    *("reduce_bucket_size", "allgather_bucket_size", "prefetch_bucket_size"),
-    *("max_live_parameters", "max_reuse_distance", "param_persistence_threshold"),
-}
 
 
-@dataclass(frozen=True)
 class EngineFacts:
     """The layout and DeepSpeed's settings, as far as they decide memory and traffic."""
 
-    zero: dict[str, Any]
-    ranks: int  # data-parallel
-    micro_batches: int
-    pipeline: bool
-    gloo: bool  # its collectives work on copies, and its reduce-scatter is an all-reduce
-    itemsize: int
-    sum_itemsize: int  # of accumulated gradients
-    wire_itemsize: int
-    state_bytes: float  # the optimizer's, per element
-
-    @classmethod
-    def of(
-        cls, config: Config, settings: dict[str, Any], micro_batches: int, device: str
-    ) -> "EngineFacts":
-        itemsize = _SIZES[config.train.precision]
-        return cls(
-            settings["zero_optimization"],
-            config.data_parallel,
-            micro_batches,
-            config.parallel.pipeline > 1,
-            device == "cpu",
-            itemsize,
-            _SIZES.get(settings.get("data_types", {}).get("grad_accum_dtype"), itemsize),
-            _SIZES.get(settings.get("communication_data_type", ""), itemsize),
-            config.optimizer.state_bytes,
-        )
+    def __init__(
+        self, config: Config, settings: dict[str, Any], micro_batches: int, device: str
+    ) -> None:
+        self.zero, self.micro_batches = settings["zero_optimization"], micro_batches
+        self.ranks = config.data_parallel
+        # gloo's collectives work on copies, and its reduce-scatter is an all-reduce.
+        self.gloo = device == "cpu"
+        self.state_bytes = config.optimizer.state_bytes  # per element
+        self.itemsize = _SIZES[config.train.precision]
+        summed_in = settings.get("data_types", {}).get("grad_accum_dtype")
+        self.sum_itemsize = _SIZES.get(summed_in, self.itemsize)
+        self.wire_itemsize = _SIZES.get(settings.get("communication_data_type", ""), self.itemsize)
+        # Whether gradients wait in fp32 for the reduction, as engine/accumulation.py has them.
+        several = config.parallel.pipeline > 1 or micro_batches > 2
+        self.widens = several and self.zero["stage"] < 2 and self.sum_itemsize < FP32
 
     def offloads(self, what: str) -> bool:
         return bool((self.zero.get(f"offload_{what}") or {}).get("device", "none") != "none")
-
-    @property
-    def widens(self) -> bool:
-        """Whether gradients wait in fp32 for the reduction, as engine/accumulation.py has them."""
-        several = self.pipeline or self.micro_batches > 2
-        return several and self.zero["stage"] < 2 and self.sum_itemsize < FP32
 
     def setting(self, key: str, default: float) -> int:
         return int(float(self.zero.get(f"stage3_{key}", self.zero.get(key, default))))
 
 
-def unmodelled_settings(settings: dict[str, Any]) -> list[str]:
-    """The user's ZeRO settings that could change memory or traffic behind the plan's back."""
-    keys = settings.get("zero_optimization") or {}
-    unknown = (key for key in keys if key.removeprefix("stage3_") not in _MODELLED)
-    return [f"deepspeed.zero_optimization.{key}" for key in unknown]
-
-
 class EngineModel:
-    """Follows a step's events in a ledger. This one is the engine without ZeRO."""
+    """Follows a rank's memory through a step. This class is the engine without ZeRO."""
 
-    def __init__(self, facts: EngineFacts, weights: Sequence[Weight], ledger: Ledger) -> None:
-        self.facts, self.ledger, self.now = facts, ledger, ledger.now
-        self.weights = weights
+    def __init__(self, facts: EngineFacts, weights: Sequence[Weight]) -> None:
+        self.facts, self.weights = facts, weights
+        self.now, self.peak = Memory(), Memory()
+        # Where the peak would be if a plugin held the gradients in a buffer of its own.
+        self.peak_apart_from_gradients = Memory()
+        self._most = self._most_apart = 0
         self.trained = [weight for weight in weights if weight.trained]
         self.elements = sum(weight.elements for weight in self.trained)
         self.host_bytes = 0  # offloaded
         self._with_gradient: set[Weight] = set()
         self._widened = facts.widens
         self.start()
+
+    def look(
+        self, activations: int = 0, logits: int = 0, buckets: int = 0, buffers: int = 0
+    ) -> None:
+        """Note a moment at which these bytes come on top of those held."""
+        now = self.now
+        apart = now.activations + activations + now.logits + logits + now.buffers + buffers
+        total = apart + now.weights + now.optimizer + now.gradients + now.buckets + buckets
+        if total <= self._most and apart <= self._most_apart:
+            return
+        moment = replace(
+            now,
+            activations=now.activations + activations,
+            logits=now.logits + logits,
+            buckets=now.buckets + buckets,
+            buffers=now.buffers + buffers,
+        )
+        if total > self._most:
+            self._most, self.peak = total, moment
+        if apart > self._most_apart:
+            self._most_apart, self.peak_apart_from_gradients = apart, moment
 
     def start(self) -> None:
         facts = self.facts
@@ -98,14 +91,14 @@ class EngineModel:
 
     def gradient(self, weight: Weight) -> None:
         widened = FP32 * weight.elements if self._widened else 0
-        self.ledger.look(buffers=weight.bytes + widened)
+        self.look(buffers=weight.bytes + widened)
         self._hold(weight)
 
     def narrow(self) -> None:
-        """The fp32 sums are rounded, one after another."""
+        """Round the fp32 sums to the model's type, one after another."""
         if self._widened:
             held = [weight.bytes for weight in self._with_gradient]
-            self.ledger.look(buffers=max(held, default=0))
+            self.look(buffers=max(held, default=0))
             self.now.gradients -= sum(held)
             self._widened = False
 
@@ -116,7 +109,7 @@ class EngineModel:
         for weight in self.trained:
             self._hold(weight)
         if self.facts.ranks > 1:
-            self.ledger.look(buckets=self._reduced_copy(self._largest_bucket()))
+            self.look(buckets=self._reduced_copy(self._largest_bucket()))
 
     def update(self) -> Memory:
         """The peak of the optimizer's step. It is called after the last pass."""
@@ -142,7 +135,7 @@ class EngineModel:
             self.now.gradients += FP32 * weight.elements if self._widened else weight.bytes
 
     def _largest_bucket(self) -> int:
-        """In elements. A weight that has a bucket to itself is reduced where it lies."""
+        """Count its elements. A weight that has a bucket to itself is reduced in place."""
         limit, bucket, largest = self.facts.setting("reduce_bucket_size", 5e8), [], 0
         for weight in self.trained:
             bucket.append(weight.elements)
@@ -167,8 +160,10 @@ class ShardedOptimizer(EngineModel):
         self._offloaded = facts.offloads("optimizer")
         self._bucket = facts.setting("reduce_bucket_size", 5e8)
         self._filled = self._oversize = self._received = self._accumulated = 0
-        self.groups = _by_group(self.trained)
-        self.shard = sum(math.ceil(_elements(group) / facts.ranks) for group in self.groups)
+        numbers = sorted({weight.group for weight in self.trained})
+        self._groups = [[w for w in self.trained if w.group == number] for number in numbers]
+        self._shards = [math.ceil(sum(w.elements for w in g) / facts.ranks) for g in self._groups]
+        self.shard = sum(self._shards)
         self.now.weights += sum(weight.bytes for weight in self.weights)
         state = self.shard * (FP32 + facts.state_bytes)
         if not self._offloaded:
@@ -194,7 +189,7 @@ class ShardedOptimizer(EngineModel):
     def end_pass(self, last: bool) -> None:
         if last and not self._every_pass:
             self.narrow()
-            for weight in itertools.chain(*self.groups):
+            for weight in itertools.chain(*self._groups):
                 self._hold(weight)
                 self._queue(weight)
         if last or self._every_pass:
@@ -206,7 +201,7 @@ class ShardedOptimizer(EngineModel):
 
     def update(self) -> Memory:
         facts, now = self.facts, self.now
-        largest = max(math.ceil(_elements(group) / facts.ranks) for group in self.groups)
+        largest = max(self._shards)
         gathered = largest * facts.ranks * facts.itemsize if facts.gloo and facts.ranks > 1 else 0
         gathering = replace(now, gradients=now.gradients - self._accumulated)
         moments = [replace(gathering, buffers=now.buffers + gathered)]
@@ -230,7 +225,7 @@ class ShardedOptimizer(EngineModel):
         if self._filled + weight.elements > self._bucket:
             self._reduce()
         self._filled += weight.elements
-        self.ledger.look()
+        self.look()
         if weight.elements > self._bucket:
             self._oversize = weight.bytes  # it is reduced where it is, when the next one comes
         else:
@@ -240,14 +235,14 @@ class ShardedOptimizer(EngineModel):
         if not self._filled:
             return
         if self.facts.ranks > 1 and not self._oversize:
-            self.ledger.look(buckets=self._reduced_copy(self._filled))
+            self.look(buckets=self._reduced_copy(self._filled))
         if self._offloaded:
             piece = min(self._filled, self.shard, max(weight.elements for weight in self.trained))
-            self.ledger.look(buffers=piece * FP64)  # for the norm
+            self.look(buffers=piece * FP64)  # for the norm
         elif not self._received:
             self._received = self._own_gradient_bytes()
             self.now.gradients += self._received
-            self.ledger.look()
+            self.look()
         self.now.gradients -= self._oversize
         self._filled = self._oversize = 0
 
@@ -257,8 +252,8 @@ class ShardedOptimizer(EngineModel):
         if facts.sum_itemsize != facts.itemsize:
             return self.shard * facts.sum_itemsize
         kept = [0] * facts.ranks
-        for group in self.groups:
-            size, start = math.ceil(_elements(group) / facts.ranks), 0
+        for group, size in zip(self._groups, self._shards, strict=True):
+            start = 0
             for weight in group:
                 for rank in range(start // size, (start + weight.elements - 1) // size + 1):
                     kept[rank] += weight.bytes
@@ -286,12 +281,3 @@ class MasterGradients(EngineModel):
 
     def traffic(self) -> dict[str, Traffic]:
         return {**super().traffic(), "weights": self.ring(self.elements * self.facts.itemsize)}
-
-
-def _by_group(weights: Sequence[Weight]) -> list[list[Weight]]:
-    numbers = sorted({weight.group for weight in weights})
-    return [[weight for weight in weights if weight.group == number] for number in numbers]
-
-
-def _elements(weights: Sequence[Weight]) -> int:
-    return sum(weight.elements for weight in weights)

@@ -30,7 +30,7 @@ def wire(grid: Grid, by_stage: Sequence[Iterable[Traffic]]) -> Wire:
         place, host = replace(grid, rank=rank), rank // grid.devices
         for traffic in sent[place.stage]:
             if peers := _peers(place, traffic.along, traffic.ring):
-                near = _count_in(peers, host * grid.devices, (host + 1) * grid.devices)
+                near = sum(peer // grid.devices == host for peer in peers)
                 within[rank] += traffic.bytes * near // len(peers)
                 between[host] += traffic.bytes * (len(peers) - near) // len(peers)
     most = (max(counts.values(), default=0) for counts in (within, between))
@@ -52,7 +52,3 @@ def _peers(place: Grid, along: Along, ring: bool) -> list[int]:
     }[along]
     exists = 0 <= stage < place.stages and stage != place.stage
     return [rank + (stage - place.stage) * per_stage] if exists else []
-
-
-def _count_in(ranks: list[int], start: int, stop: int) -> int:
-    return sum(start <= rank < stop for rank in ranks)

@@ -1,22 +1,33 @@
-"""The whole of `isotrain plan`: the config's own layout, and the best ones that fit."""
+"""Plans a config: its own layout, the best ones that fit, and what to ask of a scheduler."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from typing import Any
 
+from isotrain.attention.routing import is_flash
 from isotrain.config.schema import Config
 from isotrain.engine.settings import check_settings
 from isotrain.errors import UserError
+from isotrain.job import HostNeeds
 from isotrain.parallel.split import check_split
-from isotrain.plan.choices import shown
-from isotrain.plan.engines import unmodelled_settings
-from isotrain.plan.fitting import Fitting, leaves_rows_open
+from isotrain.plan.fitting import Fitting, leaves_rows_open, shown
 from isotrain.plan.predict import Planner, Prediction
 from isotrain.plan.ranking import Ranked, Speeds, rank_layouts
-from isotrain.plan.workload import Workload
+from isotrain.plan.workload import GIB, Workload
 from isotrain.probes import machine
 from isotrain.probes.facts import active_plugins
 from isotrain.threads import one_thread
+
+# The ZeRO settings whose effect engines.py and zero3.py know.
+_MODELLED = {
+    *("stage", "offload_optimizer", "offload_param", "overlap_comm", "sub_group_size"),
+    *("reduce_bucket_size", "allgather_bucket_size", "prefetch_bucket_size"),
+    *("max_live_parameters", "max_reuse_distance", "param_persistence_threshold"),
+}
+# The devices of a scheduler's nodes are unknown, but a host's share hardly depends on them.
+_ASSUMED_GIB = 80.0
+_PROCESS_BYTES = {"cuda": 8 * GIB, "cpu": 2 * GIB}  # the libraries, and a weight that is being read
+_MARGIN = 1.25
 
 
 @dataclass(frozen=True)
@@ -45,19 +56,34 @@ def make_plan(
         raise UserError(*problems)
     workload = Workload.of_config(config, device)
     plugins, _ = active_plugins(config, workload.facts, problems)
-    problems += check_split(workload.skeleton, workload.without_weights, config)
+    problems += check_split(workload.skeleton, workload.description, config)
     for messages in plugins.hook.check_model(model=workload.skeleton, config=config):
         problems += messages
     if problems:
         raise UserError(*problems)
 
-    planner, fitting = Planner(workload), Fitting.of(config, plugins, workload)
-    choice = fitting.planned_choice(planner)
-    rows = fitting.planned_rows(planner, choice) if leaves_rows_open(config) else None
+    planner = Planner(workload)
+    fitting = Fitting(planner, config, plugins)
+    choice = fitting.planned_choice()
+    rows = fitting.planned_rows(choice) if leaves_rows_open(config) else None
     given = planner.predict(fitting.layout(choice, rows))
     assumed = replace(Speeds.usual(device, config.train.precision), **speeds or {})
     ranked = rank_layouts(planner, config, assumed, top, accepts) if top else None
     return Plan(workload, given, assumed, ranked, _notes(given), shown(fitting.choices[choice]))
+
+
+def host_needs(config: Config) -> HostNeeds:
+    cluster = replace(config.cluster, memory_gb=config.cluster.memory_gb or _ASSUMED_GIB)
+    config = replace(config, cluster=cluster)
+    # Flash attention cannot be built without a GPU, and needs no more than the model's default.
+    if is_flash(config.model.attention):
+        config = replace(config, model=replace(config.model, attention=None))
+    device: machine.Device = "cuda" if cluster.on_gpus else "cpu"
+    stages = make_plan(config, device, top=0).given.stages
+    saved = max(stage.checkpoint_bytes for stage in stages)
+    held = max(stage.host_bytes + stage.peak.total * (device == "cpu") for stage in stages)
+    ranks = cluster.devices * (_PROCESS_BYTES[device] + held + saved)
+    return HostNeeds(int(_MARGIN * ranks), cluster.devices * saved)
 
 
 def _with_precision(config: Config, device: machine.Device) -> Config:
@@ -80,6 +106,8 @@ def _notes(given: Prediction) -> list[str]:
     ]
     if config.train.compile:
         notes.append("The trace is not compiled, so train.compile's activations will differ.")
-    if keys := unmodelled_settings(config.deepspeed):
-        notes.append(f"The plan does not know the effect of {', '.join(keys)}.")
+    zero = config.deepspeed.get("zero_optimization") or {}
+    if unknown := [key for key in zero if key.removeprefix("stage3_") not in _MODELLED]:
+        keys = ", ".join(f"deepspeed.zero_optimization.{key}" for key in unknown)
+        notes.append(f"The plan does not know the effect of {keys}.")
     return notes

@@ -1,85 +1,36 @@
-"""Predicts a layout's memory and traffic, with the plugins' amendments."""
+"""Predicts a layout's memory and traffic."""
 
-import copy
 import gc
 import math
-from collections.abc import Hashable
-from dataclasses import dataclass, fields, replace
-from functools import cached_property
-from numbers import Real
-from typing import Any, get_args
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
 
 import torch
 
-from isotrain.config.plugins import plugin_of
-from isotrain.config.schema import Config
-from isotrain.config.suggest import one_of
-from isotrain.context.cost import Along, Memory, RankCost
-from isotrain.context.manager import Plugins
-from isotrain.engine.settings import engine_settings
-from isotrain.errors import PluginError, UserError
+from isotrain.errors import UserError
 from isotrain.grid import Grid
 from isotrain.job import AttentionRoute
 from isotrain.loss.choice import loss_used
 from isotrain.out_of_memory import is_out_of_memory
 from isotrain.parallel.balance import stage_ranges
-from isotrain.plan.engines import FP32, EngineFacts
 from isotrain.plan.fakes import Fakes
 from isotrain.plan.network import Wire, wire
-from isotrain.plan.step import SimulatedStep, Stage, simulate
+from isotrain.plan.step import StageCost, simulate
 from isotrain.plan.trace import Trace
-from isotrain.plan.traced_model import TracedModel, planned_run, ties_embeddings, transform
+from isotrain.plan.traced_model import PlannedRun, TracedModel, planned_run, ties_embeddings
 from isotrain.plan.tracer import Tracer
-from isotrain.plan.workload import GIB, Workload
+from isotrain.plan.workload import GIB, Layout, Workload
 from isotrain.probes.attention import choose_attention
 from isotrain.probes.head import choose_head
 from isotrain.probes.probe import probe_model
 
+_CPU = torch.device("cpu")
 _MOST_REAL_BYTES = GIB // 2  # for a model that cannot run on fake tensors
 
 
 class Untraceable(UserError):
     """The model runs neither on fake tensors nor, within bounds, on real ones."""
-
-
-@dataclass(frozen=True)
-class Layout:
-    """A config, with the plugins that apply to it and the rows of a micro-batch."""
-
-    config: Config
-    plugins: Plugins
-    rows: int
-
-    @property
-    def most_rows(self) -> int:
-        """The most rows that a rank takes in a step."""
-        return math.ceil(self.config.train.global_batch / self.config.data_parallel)
-
-    @property
-    def micro_batches(self) -> int:
-        return math.ceil(self.most_rows / self.rows)
-
-    def evened(self, micro_batch: int) -> "Layout":
-        """This layout, with the rows that a full step's micro-batches have under its limit."""
-        count = math.ceil(self.most_rows / micro_batch)
-        return replace(self, rows=math.ceil(self.most_rows / count))
-
-
-@dataclass(frozen=True)
-class StageCost:
-    """The costliest rank of a pipeline stage."""
-
-    ranks: range
-    layers: range
-    cost: RankCost
-    host_bytes: int  # offloaded
-    checkpoint_bytes: int  # the copy in host memory from which a checkpoint is written
-    flops: float  # in a step
-    operations: int
-
-    @property
-    def peak(self) -> Memory:
-        return max(self.cost.passes, self.cost.update, key=lambda memory: memory.total)
 
 
 @dataclass(frozen=True)
@@ -117,111 +68,67 @@ class Planner:
         self, workload: Workload, real_on: torch.device | None = None, rank: int = 0
     ) -> None:
         self.workload, self._real_on, self._rank = workload, real_on, rank
-        self._whole: Any = None  # the transformed model before any split
-        self._ranges: dict[int, list[range]] = {}
-        self._tracers: dict[Hashable, tuple[TracedModel, Tracer]] = {}
-        self._traces: dict[tuple[Hashable, int], Trace] = {}
-        self._heads: dict[Hashable, dict[str, float] | None] = {}
-        self._route = workload.attention
-        self._fakes, self._needs_values = Fakes(), False
+        self._fakes = None if real_on else Fakes()
+        self._tracers: dict[Hashable, Tracer] = {}
+        self._probed: dict[Hashable, tuple[AttentionRoute, dict[str, float] | None]] = {}
+        self._balance: Callable[[int], list[range]] | None = None
 
     def predict(self, layout: Layout, *, rough: bool = False) -> Prediction:
         """A rough prediction scales the trace of one row, and may find too little for the loss."""
-        config, plugins = layout.config, layout.plugins
-        trace = self.trace(replace(layout, rows=1) if rough else layout)
-        traced, _ = self._tracers[self._variant(layout)]
-        count, micro_batches = config.parallel.pipeline, layout.micro_batches
-        step_rows = config.train.global_batch / config.data_parallel
-        per_stage, device = config.cluster.world_size // count, self.workload.facts.device
-        stages = []
+        config, facts, usable = layout.config, self.workload.facts, self.workload.usable_bytes
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            trace, traced = self._trace(replace(layout, rows=1) if rough else layout)
+        stages, device = [], torch.device(facts.device)
         for number, layers in enumerate(self._stage_ranges(layout, len(trace.layers))):
-            grid = Grid.of(config, number * per_stage)
+            grid = Grid.of(config, number * config.data_parallel * config.parallel.tensor)
             # It goes on from the run whose model was transformed, with the plugins' state.
-            run = replace(traced.run, config=config, grid=grid, device=torch.device(device))
-            run.hook = plugins.hook
-            settings = engine_settings(config, layout.rows, self.workload.facts.parameters)
-            plugins.hook.configure_deepspeed(settings=settings, run=run)
-            facts = EngineFacts.of(config, settings, micro_batches, device)
-            stage = Stage(number, layers, in_flight=count - number)
-            simulated = simulate(trace, stage, facts, layout.rows, step_rows)
-            passes = [p for block in trace.stage(layers) for p in (block.forward, block.backward)]
-            stages.append(
-                StageCost(
-                    ranks=range(grid.rank, grid.rank + per_stage),
-                    layers=layers,
-                    cost=_amended(simulated, micro_batches, plugins, run),
-                    host_bytes=simulated.host_bytes,
-                    checkpoint_bytes=simulated.trained
-                    * FP32
-                    * (1 + config.optimizer.moments)
-                    // facts.ranks,
-                    flops=sum(p.flops for p in passes) * layout.most_rows / trace.rows,
-                    operations=sum(p.operations for p in passes) * micro_batches,
-                )
-            )
-        usable = self.workload.usable_bytes
-        if device == "cpu" and not config.cluster.memory_gb:  # training goes on beside the copy
+            run = replace(traced, config=config, grid=grid, device=device, hook=layout.plugins.hook)
+            stages.append(simulate(trace, layers, layout, run, facts.parameters))
+        if facts.device == "cpu" and not config.cluster.memory_gb:
+            # Training goes on beside the copy from which a checkpoint is written.
             usable = max(0, usable - max(stage.checkpoint_bytes for stage in stages))
-        return Prediction(layout, tuple(stages), usable, loss_used(traced.run), traced.left_out)
+        return Prediction(layout, tuple(stages), usable, loss_used(traced), traced.left_out)
 
-    def trace(self, layout: Layout) -> Trace:
-        key = (self._variant(layout), layout.rows)
-        if key not in self._traces:
-            with torch.random.fork_rng(devices=[]), torch.enable_grad():
-                self._traces[key] = self._new_trace(layout)
-        return self._traces[key]
-
-    def _new_trace(self, layout: Layout) -> Trace:
+    def _trace(self, layout: Layout) -> tuple[Trace, PlannedRun]:
         tracer = self._tracer(layout)
         if self._real_on:
-            return tracer.trace(layout.rows, self.workload.usable_bytes)
+            return tracer.trace(layout.rows, self.workload.usable_bytes), tracer.traced.run
+        limit = math.inf if self._fakes else _MOST_REAL_BYTES
         try:
-            return tracer.trace(layout.rows, _MOST_REAL_BYTES if self._needs_values else None)
+            return tracer.trace(layout.rows, limit), tracer.traced.run
         except UserError:
             raise
         except Exception as error:
-            if self._needs_values or not self._may_run_for_real(layout):
+            largest = max(weight.bytes for weight in tracer.traced.weights.values())
+            if not self._fakes or largest > _MOST_REAL_BYTES:
                 raise _untraceable(error) from error
-        self._needs_values = True
-        self._tracers.pop(self._variant(layout))
-        return self._new_trace(layout)
-
-    def _may_run_for_real(self, layout: Layout) -> bool:
-        weights = self._tracers[self._variant(layout)][0].weights
-        return max(weight.bytes for weight in weights.values()) <= _MOST_REAL_BYTES
+        self._fakes = None  # the model needs values, so it runs on real tensors from now on
+        self._tracers.clear()
+        return self._trace(layout)
 
     def _tracer(self, layout: Layout) -> Tracer:
-        key, workload = self._variant(layout), self.workload
+        key = self._variant(layout)
         if key not in self._tracers:
-            device = self._real_on or torch.device("cpu")
             if self._real_on:  # each holds real memory
                 self._tracers.clear()
-                self._traces.clear()
                 gc.collect()
-            traced = TracedModel(workload, layout.config, layout.plugins, device, self._rank)
-            traced.run.attention = self._attention(layout.config)
-            fakes = None if self._real_on or self._needs_values else self._fakes
-            self._tracers[key] = traced, Tracer(workload, traced, self._head(layout), fakes)
-        return self._tracers[key][1]
+            traced = TracedModel(self.workload, layout, self._real_on or _CPU, self._rank)
+            traced.run.attention, head = self._fast_paths(layout)
+            self._tracers[key] = Tracer(self.workload, traced, head, self._fakes)
+        return self._tracers[key]
 
-    def _head(self, layout: Layout) -> dict[str, float] | None:
-        config, plugins = layout.config, layout.plugins
-        key = tuple(plugins.implementers("compute_loss"))
-        if key not in self._heads:
-            self._heads[key] = choose_head(
-                self._probe, self.workload.description.task, config, plugins
-            )[0]
-        return self._heads[key]
-
-    def _attention(self, config: Config) -> AttentionRoute:
-        if self._route is None:
-            description, facts = self.workload.description, self.workload.facts
-            self._route = choose_attention(self._probe, description, config, facts).route
-        return self._route
-
-    @cached_property
-    def _probe(self) -> Any:
-        return probe_model(self.workload.without_weights)
+    def _fast_paths(self, layout: Layout) -> tuple[AttentionRoute, dict[str, float] | None]:
+        """The attention's route and the loss's head, which a job has settled already."""
+        if agreed := self.workload.agreement:
+            return agreed.attention, agreed.head
+        key = tuple(layout.plugins.implementers("compute_loss"))
+        if key not in self._probed:
+            description, config = self.workload.description, layout.config
+            probe = probe_model(description)
+            attention = choose_attention(probe, description, config, self.workload.facts)
+            head, _ = choose_head(probe, description.task, config, layout.plugins)
+            self._probed[key] = attention.route, head
+        return self._probed[key]
 
     def _variant(self, layout: Layout) -> Hashable:
         """All that a trace depends on, besides its rows."""
@@ -236,47 +143,10 @@ class Planner:
         stages = layout.config.parallel.pipeline
         if stages == 1:
             return [range(layers)]
-        if self._whole is None:
-            run = planned_run(self.workload, layout.config, Grid(), torch.device("cpu"))
-            transform(run, self.workload, layout.plugins)
-            self._whole = run.model
-        if stages not in self._ranges:
-            self._ranges[stages] = stage_ranges(self._whole, stages)
-        return self._ranges[stages]
-
-
-def _amended(simulated: SimulatedStep, micro_batches: int, plugins: Plugins, run: Any) -> RankCost:
-    costs, sections = [], run.config.plugins
-    names = plugins.implementers("estimate")
-    suspects = one_of([n for n in names if not plugin_of(sections[n]).source.built_in] or names)
-    for moment in simulated.passes:
-        traffic = {key: copy.copy(value) for key, value in simulated.traffic.items()}
-        cost = RankCost(
-            simulated.trained, micro_batches, moment, replace(simulated.update), traffic
-        )
-        plugins.hook.estimate(cost=cost, run=run)
-        _tidy(cost, suspects)
-        costs.append(cost)
-    return max(costs, key=lambda cost: cost.passes.total)
-
-
-def _tidy(cost: RankCost, plugin: str) -> None:
-    """Round what a plugin wrote to whole bytes, and refuse what cannot be a size or a group."""
-    sizes: list[tuple[Any, str]] = [(traffic, "bytes") for traffic in cost.traffic.values()]
-    sizes += [
-        (memory, part.name) for memory in (cost.passes, cost.update) for part in fields(Memory)
-    ]
-    for owner, name in sizes:
-        value = getattr(owner, name, None)
-        if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
-            raise PluginError(f"Plugin {plugin} failed in estimate: it set {name} to {value!r}.")
-        setattr(owner, name, round(float(value)))
-    for traffic in cost.traffic.values():
-        if traffic.along not in get_args(Along):
-            raise PluginError(
-                f"Plugin {plugin} failed in estimate: traffic goes along "
-                f"{one_of(get_args(Along))}, not {traffic.along!r}."
-            )
+        if self._balance is None:
+            whole = planned_run(self.workload, layout.config, layout.plugins, Grid(), _CPU).model
+            self._balance = cache(partial(stage_ranges, whole))
+        return self._balance(stages)
 
 
 def _untraceable(error: Exception) -> Untraceable:

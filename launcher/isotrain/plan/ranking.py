@@ -16,9 +16,9 @@ from isotrain.context.manager import check_plugins
 from isotrain.errors import UserError
 from isotrain.parallel.checks import size_problems
 from isotrain.parallel.split import check_split
-from isotrain.plan.choices import memory_choices, with_choice
-from isotrain.plan.fitting import Fitting
-from isotrain.plan.predict import Layout, Planner, Prediction
+from isotrain.plan.fitting import Fitting, memory_choices, with_choice
+from isotrain.plan.predict import Planner, Prediction
+from isotrain.plan.workload import Layout
 from isotrain.probes.facts import active_plugins
 
 Switches = dict[str, Any]  # plugin -> the value of its `enabled`
@@ -28,7 +28,7 @@ _SECONDS_PER_OPERATION = 1e-5  # to start a kernel, which is why larger micro-ba
 
 @dataclass(frozen=True)
 class Speeds:
-    """Assumed, not measured. They only order the layouts."""
+    """These are assumed and not measured, since they only order the layouts."""
 
     tflops: float  # that one device sustains
     within_gbit: float  # from one device to the others of its host
@@ -66,9 +66,8 @@ def rank_layouts(
 ) -> list[Ranked]:
     """The fastest layouts that fit. Offloading is a last resort, since its cost is not modelled."""
     search = _Search(planner, config, speeds)
-    for offload in ("none", "optimizer", "all")[
-        : 3 if planner.workload.facts.device == "cuda" else 1
-    ]:
+    on_gpus = planner.workload.facts.device == "cuda"
+    for offload in ("none", "optimizer", "all") if on_gpus else ("none",):
         confirmed = (found for found in search.best_first(offload) if accepts(found.overrides))
         if ranked := list(itertools.islice(_worth_listing(confirmed), count)):
             return sorted(ranked, key=lambda found: found.seconds)
@@ -119,18 +118,18 @@ class _Search:
                 yield Ranked(exact, speeds.seconds(exact), overrides(self._config, exact.layout))
 
     def _settled(self, leanest: Layout) -> Prediction | None:
-        """With the memory choices and the rows that a run would take; None if it has no choice."""
+        """Predict with the choices and rows that a run would take; None if it has no choice."""
         sections = leanest.config.plugins
         given = {
             n: replace(s, enabled=sections[n].enabled) for n, s in self._config.plugins.items()
         }
         train = replace(leanest.config.train, micro_batch="auto")
         config = replace(leanest.config, plugins=PluginSections(given), train=train)
-        fitting = Fitting.of(config, leanest.plugins, self._planner.workload)
+        fitting = Fitting(self._planner, config, leanest.plugins)
         if len(fitting.choices) == 1:
             return None
-        choice = fitting.planned_choice(self._planner)
-        rows = fitting.planned_rows(self._planner, choice)
+        choice = fitting.planned_choice()
+        rows = fitting.planned_rows(choice)
         return self._planner.predict(fitting.layout(choice).evened(rows)) if rows else None
 
     def _families(self, offload: Any) -> Iterator[tuple[ParallelConfig, Switches]]:
@@ -173,14 +172,7 @@ class _Search:
             yield larger
 
     def _rough(self, parallel: ParallelConfig, switches: Switches, rows: int) -> Prediction | None:
-        layout = self._layout(parallel, switches, rows)
-        try:
-            return self._planner.predict(layout, rough=True) if layout else None
-        except UserError:  # such as a plugin that refuses this split
-            return None
-
-    def _layout(self, parallel: ParallelConfig, switches: Switches, rows: int) -> Layout | None:
-        """The candidate's layout, or None if `train` would refuse it."""
+        """The candidate's rough prediction, or None if `train` would refuse it."""
         sections, workload = self._config.plugins, self._planner.workload
         switched = {name: replace(sections[name], enabled=on) for name, on in switches.items()}
         plugins = PluginSections({**sections, **switched})
@@ -196,7 +188,11 @@ class _Search:
         if problems or not self._verdicts[key]:
             return None
         leanest = memory_choices(config, active, workload.skeleton)[-1]
-        return Layout(with_choice(config, leanest), active, rows)
+        layout = Layout(with_choice(config, leanest), active, rows)
+        try:
+            return self._planner.predict(layout, rough=True)
+        except UserError:  # such as a plugin that refuses this split
+            return None
 
     def _splits(self, config: Config) -> bool:
         """Whether the trials before launch pass. They are slow, so one stands for its kind."""
@@ -208,7 +204,7 @@ class _Search:
         for kind, alone in kinds.items():
             if kind not in self._verdicts:
                 tried = replace(config, parallel=alone)
-                problems = check_split(workload.skeleton, workload.without_weights, tried)
+                problems = check_split(workload.skeleton, workload.description, tried)
                 self._verdicts[kind] = not problems
         return all(self._verdicts[kind] for kind in kinds)
 

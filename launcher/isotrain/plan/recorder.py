@@ -3,7 +3,7 @@
 import bisect
 import weakref
 from collections import defaultdict
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
 
@@ -13,6 +13,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
+from isotrain.plan.fakes import Fakes
 from isotrain.plan.trace import Live, Pass, Span, Weight
 
 aten = torch.ops.aten
@@ -32,23 +33,15 @@ class _Change(NamedTuple):
     sign: int
 
 
-class _Use(NamedTuple):
-    parameters: tuple[nn.Parameter, ...]
-
-
-class _Gradient(NamedTuple):
-    parameter: nn.Parameter
-
-
 class _Place(NamedTuple):
     block: int
     between: bool = False  # after this layer and before the next, so not one of the layer's own
-    parameters: tuple[nn.Parameter, ...] = ()
+    weights: tuple[Weight, ...] = ()
 
 
 @dataclass
 class Log:
-    events: list[_Change | _Use | _Gradient] = field(default_factory=list)
+    events: list[_Change | Span] = field(default_factory=list)  # a Span marks where one starts
     flops: int = 0
     operations: int = 0
     sent: int = 0
@@ -57,31 +50,31 @@ class Log:
         counts = (self.flops + later.flops, self.operations + later.operations)
         return Log(self.events + later.events, *counts, self.sent + later.sent)
 
-    def as_pass(self, weights: Mapping[nn.Parameter, Weight]) -> Pass:
+    def as_pass(self, renamed: Mapping[Any, Weight]) -> Pass:
+        """`renamed` maps a traced layer's weights to those of a layer that it stands for."""
         spans = []
-        uses: tuple[Weight, ...] = ()
-        gradient, level, high = None, [0, 0, 0], [0, 0, 0]
-        for event in (*self.events, _Use(())):
+        start, level, high = Span(), [0, 0, 0], [0, 0, 0]
+        for event in (*self.events, Span()):
             if isinstance(event, _Change):
                 level[event.allocation.part] += event.sign * event.allocation.bytes
                 if sum(level) > sum(high):
                     high = list(level)
                 continue
+            uses = tuple(renamed.get(weight, weight) for weight in start.uses)
+            gradient = renamed.get(start.gradient, start.gradient)
             spans.append(Span(uses, gradient, Live(*high), Live(*level)))
-            uses = tuple(weights[p] for p in event.parameters) if isinstance(event, _Use) else ()
-            gradient = weights[event.parameter] if isinstance(event, _Gradient) else None
-            level, high = [0, 0, 0], [0, 0, 0]
+            start, level, high = event, [0, 0, 0], [0, 0, 0]
         return Pass(tuple(spans), self.flops, self.operations, self.sent)
 
 
 class Recorder(TorchDispatchMode):
-    """`execute(operator, args, kwargs)` runs each operator. Above `limit` bytes it gives up."""
+    """Without `fakes`, the operators really run on `device`. Above `limit` bytes it gives up."""
 
-    def __init__(self, layers: int, execute: Callable[..., Any], limit: int | None = None) -> None:
+    def __init__(self, layers: int, fakes: Fakes | None, device: str, limit: float) -> None:
         super().__init__()
         self.logs: dict[tuple[int, bool, bool], Log] = defaultdict(Log)  # block, between, backward
-        self.most_bytes = self._bytes = 0
-        self._layers, self._execute, self._limit = layers, execute, limit
+        self._layers, self._fakes, self._device = layers, fakes, device
+        self._bytes, self._limit = 0, limit
         self._live: dict[int, _Allocation] = {}
         self._place = _Place(BEFORE)
         self._next_place: _Place | None = None
@@ -96,29 +89,29 @@ class Recorder(TorchDispatchMode):
             self._move(_Place(layer))
 
     def leave_layer(self, layer: int) -> None:
-        """It lasts until the next operator, by when the caller has dropped the layer's input."""
+        """The layer lasts until the next operator, by when the caller has dropped its input."""
         if not self._backward:
             last = layer == self._layers - 1
             self._next_place = _Place(self._layers) if last else _Place(layer, between=True)
             self._note_place(self._next_place)
 
-    def use(self, parameters: tuple[nn.Parameter, ...]) -> None:
+    def use(self, weights: tuple[Weight, ...]) -> None:
         self._settle_place()
         if not self._backward:
-            self._move(self._place._replace(parameters=parameters))
-        self._log.events.append(_Use(parameters))
+            self._move(self._place._replace(weights=weights))
+        self._log.events.append(Span(weights))
 
     def start_backward(self) -> None:
         self._move(_Place(self._layers))
         self._backward = True
 
-    def gradient_computed(self, parameter: nn.Parameter, gradient: Tensor) -> None:
+    def gradient_computed(self, weight: Weight, gradient: Tensor) -> None:
         """From here on the gradient is the engine's, whose memory is modelled apart."""
         key = gradient.untyped_storage()._cdata
         if key in self._live and self._live[key].bytes == gradient.nbytes:
             self._live[key].part = NEW_GRADIENTS
             self._free(key)
-        self._log.events.append(_Gradient(parameter))
+        self._log.events.append(Span(gradient=weight))
         self._paused = True
 
     def gradient_stored(self, parameter: nn.Parameter) -> None:
@@ -128,11 +121,6 @@ class Recorder(TorchDispatchMode):
     def count_sent(self, size: int) -> None:
         self._settle_place()
         self._log.sent += size
-
-    def workspace(self, size: int) -> None:
-        """Memory that a kernel took and gave back."""
-        allocation = _Allocation(size, self._part)
-        self._log.events += [_Change(allocation, 1), _Change(allocation, -1)]
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}
@@ -149,6 +137,19 @@ class Recorder(TorchDispatchMode):
             for leaf in tree_leaves(result):
                 if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
                     self._allocate(leaf.untyped_storage())
+        return result
+
+    def _execute(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if self._fakes:
+            return self._fakes.call(operator, args, kwargs)
+        if self._device != "cuda":
+            return operator(*args, **kwargs)
+        # A kernel may take a workspace and give it back, which no tensor shows.
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        result = operator(*args, **kwargs)
+        workspace = _Allocation(torch.cuda.max_memory_allocated() - before, self._part)
+        self._log.events += [_Change(workspace, 1), _Change(workspace, -1)]
         return result
 
     @property
@@ -176,8 +177,8 @@ class Recorder(TorchDispatchMode):
         place = self._places[bisect.bisect_right(self._numbers, node._sequence_nr()) - 1]
         if place is not self._place:
             self._place = place
-            if place.parameters:
-                self._log.events.append(_Use(place.parameters))
+            if place.weights:
+                self._log.events.append(Span(place.weights))
 
     def _allocate(self, storage: torch.UntypedStorage) -> None:
         key = storage._cdata
@@ -187,8 +188,7 @@ class Recorder(TorchDispatchMode):
         self._log.events.append(_Change(allocation, 1))
         weakref.finalize(storage, self._free, key).atexit = False
         self._bytes += allocation.bytes
-        self.most_bytes = max(self.most_bytes, self._bytes)
-        if self._limit is not None and self._bytes > self._limit:
+        if self._bytes > self._limit:
             raise MemoryError(f"the pass needs more than {self._limit:,} bytes")
 
     def _free(self, key: int) -> None:

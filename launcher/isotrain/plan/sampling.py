@@ -9,7 +9,7 @@ from torch import nn
 _NUMBERINGS = ("layer_idx", "layer_id", "layer_index", "layer_number")
 
 
-def representatives(stacks: Sequence[Sequence[nn.Module]]) -> list[int]:
+def representatives(stacks: Sequence[nn.ModuleList]) -> list[int]:
     """For each layer, the number of the traced layer that is like it.
 
     A stack's first and last layers stand only for themselves, since what all its layers share
@@ -22,7 +22,7 @@ def representatives(stacks: Sequence[Sequence[nn.Module]]) -> list[int]:
         for position, layer in enumerate(stack):
             number = len(chosen)
             at_an_end = position in (0, len(stack) - 1)
-            kind = (trained_below, _kind(layer))
+            kind = (trained_below, *map(_describe, layer.modules()))
             chosen.append(number if at_an_end else kinds.setdefault(kind, number))
             trained_below |= any(parameter.requires_grad for parameter in layer.parameters())
     return chosen
@@ -40,10 +40,6 @@ class SkippedLayer(nn.Module):
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
         return self._answer()
-
-
-def _kind(layer: nn.Module) -> Any:
-    return tuple(_describe(module) for module in layer.modules())
 
 
 def _describe(module: nn.Module) -> Any:

@@ -1,99 +1,144 @@
-"""Simulates one step of one pipeline stage: the traced passes, beside the engine's buffers."""
+"""Simulates one step of one pipeline stage: the traced passes, the engine and the plugins."""
 
+import copy
+import math
 from collections.abc import Iterable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, fields, replace
+from numbers import Real
+from typing import Any, get_args
 
-from isotrain.context.cost import Memory, Traffic
-from isotrain.plan.engines import EngineFacts, EngineModel, MasterGradients, ShardedOptimizer
-from isotrain.plan.ledger import Ledger
-from isotrain.plan.trace import Span, Trace, weights_of
+from isotrain.config.plugins import plugin_of
+from isotrain.config.suggest import one_of
+from isotrain.context.cost import Along, Memory, RankCost, Traffic
+from isotrain.context.run import Run
+from isotrain.engine.settings import engine_settings
+from isotrain.errors import PluginError
+from isotrain.plan.engines import FP32, EngineFacts, EngineModel, MasterGradients, ShardedOptimizer
+from isotrain.plan.trace import Block, Span, Trace
+from isotrain.plan.workload import Layout
 from isotrain.plan.zero3 import ShardedWeights
 
 
 @dataclass(frozen=True)
-class Stage:
-    number: int
+class StageCost:
+    """The costliest rank of a pipeline stage."""
+
+    ranks: range
     layers: range
-    in_flight: int  # micro-batches whose activations it holds at once
+    cost: RankCost
+    host_bytes: int  # offloaded
+    checkpoint_bytes: int  # the copy in host memory from which a checkpoint is written
+    flops: float  # in a step
+    operations: int
+
+    @property
+    def peak(self) -> Memory:
+        return max(self.cost.passes, self.cost.update, key=lambda memory: memory.total)
 
 
-@dataclass(frozen=True)
-class SimulatedStep:
-    trained: int
-    passes: tuple[Memory, ...]  # the moments that may be the peak, once plugins have their say
-    update: Memory
-    traffic: dict[str, Traffic]
-    host_bytes: int
-
-
-def simulate(
-    trace: Trace, stage: Stage, facts: EngineFacts, rows: int, step_rows: float
-) -> SimulatedStep:
-    """`rows` are a micro-batch's; where they are not the trace's, activations are scaled to them.
-
-    `step_rows` are those that an average copy of the model takes in a step.
-    """
-    blocks = trace.stage(stage.layers)
-    first, last = stage.layers.start == 0, stage.layers.stop == len(trace.layers)
-    weights, scale, ledger = weights_of(blocks), rows / trace.rows, Ledger()
-    now, hidden = ledger.now, int(trace.hidden_bytes * scale)
+def simulate(trace: Trace, layers: range, layout: Layout, run: Run, parameters: int) -> StageCost:
+    """`run` is the stage's first rank. The trace's activations are scaled to the layout's rows."""
+    config, grid, blocks = layout.config, run.grid, trace.stage(layers)
+    settings = engine_settings(config, layout.rows, parameters)
+    run.hook.configure_deepspeed(settings=settings, run=run)
+    facts = EngineFacts(config, settings, layout.micro_batches, run.device_type)
+    engine, scale = _engine(facts, blocks), layout.rows / trace.rows
+    now, hidden = engine.now, int(trace.hidden_bytes * scale)
+    first, last = grid.stage == 0, grid.stage == grid.stages - 1
     now.weights += sum(block.buffer_bytes for block in blocks)
-    engine = _engine_class(facts, any(w.trained for w in weights))(facts, weights, ledger)
     now.buffers += hidden * ((not first) + (not last))  # where the neighbours' tensors land
 
     forward = [span for block in blocks for span in block.forward.spans]
     backward = [span for block in reversed(blocks) for span in block.backward.spans]
     uses = [span.uses for span in (*forward, *backward) if span.uses]
-    others = 0
     # The second micro-batch meets the first one's gradients, and later ones are like it.
-    passes = min(2, facts.micro_batches)
-    for number in range(1, passes + 1):
-        in_flight = min(stage.in_flight, facts.micro_batches - number + 1)
+    followed = min(2, facts.micro_batches)
+    for number in range(followed):
         engine.begin_pass(uses)
         now.activations += 0 if first else hidden
         _follow(forward, engine, scale)
-        if number == 1:
-            kept = now.activations
-        # Older and younger micro-batches wait, each with all that it kept.
-        others = (in_flight - 1) * kept
-        now.activations += others + (0 if last else hidden)
+        # The other micro-batches in flight wait, each with all that its forward pass kept.
+        now.activations *= min(grid.stages - grid.stage, facts.micro_batches - number)
+        now.activations += 0 if last else hidden
         _follow(backward, engine, scale)
         now.activations = now.logits = 0
-        engine.end_pass(last=number == passes)
+        engine.end_pass(last=number == followed - 1)
 
-    per_step = step_rows / trace.rows
+    passes = [one for block in blocks for one in (block.forward, block.backward)]
+    per_step = config.train.global_batch / config.data_parallel / trace.rows
     traffic = engine.traffic()
-    sent = sum(block.forward.sent + block.backward.sent for block in blocks)
-    traffic["tensor"] = Traffic("tensor", int(sent * per_step))
+    traffic["tensor"] = Traffic("tensor", int(sum(one.sent for one in passes) * per_step))
     if not last:
         traffic["next_stage"] = Traffic("next_stage", int(trace.hidden_bytes * per_step))
     if not first:
         traffic["previous_stage"] = Traffic("previous_stage", int(trace.hidden_bytes * per_step))
-    if tied := sum(weight.elements for weight in weights if weight.tied and weight.trained):
+    if tied := sum(weight.elements for weight in engine.trained if weight.tied):
         traffic["tied"] = Traffic("end_stages", tied * facts.sum_itemsize)
-    moments = (replace(ledger.peak), replace(ledger.peak_apart_from_gradients))
-    update = engine.update() if engine.elements else replace(now)
-    return SimulatedStep(engine.elements, moments, update, traffic, engine.host_bytes)
+    return StageCost(
+        ranks=range(grid.rank, grid.rank + grid.data_ranks * grid.tensor_ranks),
+        layers=layers,
+        cost=_amended(engine, traffic, layout, run),
+        host_bytes=engine.host_bytes,
+        checkpoint_bytes=engine.elements * FP32 * (1 + config.optimizer.moments) // facts.ranks,
+        flops=sum(one.flops for one in passes) * layout.most_rows / trace.rows,
+        operations=sum(one.operations for one in passes) * facts.micro_batches,
+    )
+
+
+def _engine(facts: EngineFacts, blocks: list[Block]) -> EngineModel:
+    weights = list(dict.fromkeys(weight for block in blocks for weight in block.weights))
+    stage = facts.zero["stage"]
+    if stage == 3:
+        return ShardedWeights(facts, weights)
+    if stage == 0 or not any(weight.trained for weight in weights):
+        return EngineModel(facts, weights)
+    if stage == 1 and facts.sum_itemsize > facts.itemsize and not facts.offloads("optimizer"):
+        return MasterGradients(facts, weights)
+    return ShardedOptimizer(facts, weights)
 
 
 def _follow(spans: Iterable[Span], engine: EngineModel, scale: float) -> None:
-    ledger, now = engine.ledger, engine.now
+    now = engine.now
     for uses, gradient, high, change in spans:
         if uses:
             engine.use(uses)
         elif gradient:
             engine.gradient(gradient)
-        ledger.look(int(high.activations * scale), high.logits, 0, high.new_gradients)
+        engine.look(int(high.activations * scale), high.logits, 0, high.new_gradients)
         now.activations += int(change.activations * scale)
         now.logits += change.logits
         now.buffers += change.new_gradients
 
 
-def _engine_class(facts: EngineFacts, trains: bool) -> type[EngineModel]:
-    stage = facts.zero["stage"]
-    if stage == 3:
-        return ShardedWeights
-    bf16_optimizer = facts.sum_itemsize > facts.itemsize if stage == 1 else False
-    if bf16_optimizer and trains and not facts.offloads("optimizer"):
-        return MasterGradients
-    return ShardedOptimizer if stage and trains else EngineModel
+def _amended(engine: EngineModel, sent: dict[str, Traffic], layout: Layout, run: Run) -> RankCost:
+    """Let the plugins amend each moment that may be the peak, and keep the costlier one."""
+    costs, sections = [], run.config.plugins
+    names = layout.plugins.implementers("estimate")
+    suspects = one_of([n for n in names if not plugin_of(sections[n]).source.built_in] or names)
+    for moment in (engine.peak, engine.peak_apart_from_gradients):
+        update = engine.update() if engine.elements else replace(engine.now)
+        traffic = {key: copy.copy(value) for key, value in sent.items()}
+        cost = RankCost(engine.elements, layout.micro_batches, replace(moment), update, traffic)
+        run.hook.estimate(cost=cost, run=run)
+        _tidy(cost, suspects)
+        costs.append(cost)
+    return max(costs, key=lambda cost: cost.passes.total)
+
+
+def _tidy(cost: RankCost, plugin: str) -> None:
+    """Round what a plugin wrote to whole bytes, and refuse what cannot be a size or a group."""
+    sizes: list[tuple[Any, str]] = [(traffic, "bytes") for traffic in cost.traffic.values()]
+    sizes += [
+        (memory, part.name) for memory in (cost.passes, cost.update) for part in fields(Memory)
+    ]
+    for owner, name in sizes:
+        value = getattr(owner, name, None)
+        if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+            raise PluginError(f"Plugin {plugin} failed in estimate: it set {name} to {value!r}.")
+        setattr(owner, name, round(float(value)))
+    for traffic in cost.traffic.values():
+        if traffic.along not in get_args(Along):
+            raise PluginError(
+                f"Plugin {plugin} failed in estimate: traffic goes along "
+                f"{one_of(get_args(Along))}, not {traffic.along!r}."
+            )

@@ -26,18 +26,18 @@ class Live(NamedTuple):
 class Span(NamedTuple):
     """The time from one event that concerns the engine to the next."""
 
-    uses: tuple[Weight, ...]  # a module starts to compute with these
-    gradient: Weight | None  # or this one's gradient is handed over
-    high: Live  # relative to the span's start
-    change: Live
+    uses: tuple[Weight, ...] = ()  # a module starts to compute with these
+    gradient: Weight | None = None  # or this one's gradient is handed over
+    high: Live = Live()  # relative to the span's start
+    change: Live = Live()
 
 
 @dataclass(frozen=True)
 class Pass:
-    spans: tuple[Span, ...] = ()
-    flops: int = 0
-    operations: int = 0
-    sent: int = 0  # bytes, to the tensor group
+    spans: tuple[Span, ...]
+    flops: int
+    operations: int
+    sent: int  # bytes, to the tensor group
 
 
 @dataclass(frozen=True)
@@ -57,13 +57,8 @@ class Trace:
     layers: tuple[Block, ...]
     after: Block
     hidden_bytes: int  # of what enters a layer, and so crosses between stages
-    most_bytes: int  # that the traced layers held at once
 
     def stage(self, layers: range) -> list[Block]:
         first, last = layers.start == 0, layers.stop == len(self.layers)
         own = self.layers[layers.start : layers.stop]
         return [*[self.before] * first, *own, *[self.after] * last]
-
-
-def weights_of(blocks: list[Block]) -> list[Weight]:
-    return list(dict.fromkeys(weight for block in blocks for weight in block.weights))

@@ -1,6 +1,7 @@
 """The model that is traced: transformed and split as in a run, but without weights."""
 
-from dataclasses import dataclass, replace
+import copy
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -19,7 +20,7 @@ from isotrain.parallel.cut import cut_model
 from isotrain.plan.sampling import representatives
 from isotrain.plan.tensor_group import CountingGroup
 from isotrain.plan.trace import Weight
-from isotrain.plan.workload import Workload
+from isotrain.plan.workload import Layout, Workload
 from isotrain.training.optimizer import parameter_groups
 
 
@@ -28,6 +29,7 @@ class PlannedRun(Run):
     """What hooks see while planning."""
 
     planned_for: str = "cpu"
+    left_out: dict[str, str] = field(default_factory=dict)  # plugin -> its transform's error
 
     @property
     def device_type(self) -> str:
@@ -39,60 +41,51 @@ class PlannedRun(Run):
     untrained_value = initial_value
 
 
-def planned_run(workload: Workload, config: Config, grid: Grid, device: torch.device) -> Run:
-    return PlannedRun(
+def planned_run(
+    workload: Workload, config: Config, plugins: Plugins, grid: Grid, device: torch.device
+) -> PlannedRun:
+    """A run with the whole model, as the plugins leave it. A transform that fails is left out."""
+    left_out: dict[str, str] = {}
+    run = PlannedRun(
         config,
         Path(config.run.dir or "."),
-        describe=lambda: workload.without_weights,
+        describe=lambda: workload.description,
         device=device,
         purpose="plan",
         grid=grid,
         note=lambda text: None,
+        hook=plugins.hook,
         planned_for=workload.facts.device,
+        left_out=left_out,
     )
-
-
-def transform(run: Run, workload: Workload, plugins: Plugins) -> dict[str, str]:
-    """Set `run.model`. Returns the errors of the plugins whose transforms had to be left out."""
-    run.hook = plugins.hook
-    left_out: dict[str, str] = {}
-    while failed := _try_transforms(run, workload, plugins, left_out):
-        left_out |= failed  # it may have done half its work, so the model is built anew
+    while True:  # a transform may fail half done, so each try starts from a new model
+        run.model = model = copy.deepcopy(workload.skeleton)
+        run.weights.adopt(model)
+        try:
+            run.model = plugins.chain("transform_model", "model", left_out, model=model, run=run)
+            break
+        except PluginError as error:
+            if error.plugin is None or error.plugin in left_out:
+                raise
+            left_out[error.plugin] = str(error)
     for parameter in run.model.parameters():
         if parameter.is_floating_point() and parameter.dtype != run.dtype:
             parameter.data = parameter.data.to(run.dtype)
     if not any(parameter.requires_grad for parameter in run.model.parameters()):
         raise UserError("Every parameter is frozen, so there is nothing to train.")
-    return left_out
-
-
-def _try_transforms(
-    run: Run, workload: Workload, plugins: Plugins, left_out: dict[str, str]
-) -> dict[str, str]:
-    run.model = workload.new_skeleton()
-    run.weights.adopt(run.model)
-    try:
-        run.model = plugins.chain("transform_model", "model", left_out, model=run.model, run=run)
-    except PluginError as error:
-        if error.plugin is None:
-            raise
-        return {error.plugin: str(error)}
-    return {}
+    return run
 
 
 class TracedModel:
     """One tensor-parallel rank's part of the model, with the layers of all stages."""
 
-    def __init__(
-        self, workload: Workload, config: Config, plugins: Plugins, device: torch.device, rank: int
-    ) -> None:
-        config = replace(config, train=replace(config.train, compile=False))
+    def __init__(self, workload: Workload, layout: Layout, device: torch.device, rank: int) -> None:
+        config = replace(layout.config, train=replace(layout.config.train, compile=False))
         ranks = config.parallel.tensor
-        self.plugins = plugins
+        self.plugins = layout.plugins
         self.group = CountingGroup(ranks, gloo=workload.facts.device == "cpu")
         grid = replace(Grid.of(config, rank), tensor_group=self.group)
-        self.run = planned_run(workload, config, grid, device)
-        self.left_out = transform(self.run, workload, plugins)
+        self.run = planned_run(workload, config, layout.plugins, grid, device)
         self.model = model = self.run.model
         tied = _untie(model) if config.parallel.pipeline > 1 else []
         self.peers = Peers(grid.tensor_rank, ranks, self.group)
@@ -109,7 +102,7 @@ class TracedModel:
                 f"Isotrain finds no transformer layers in {type(model).__name__}, so it cannot "
                 "plan for it. Name their class in the model's _no_split_modules."
             )
-        self.like = representatives([list(stack) for stack in self.stacks])
+        self.like = representatives(self.stacks)
         groups = parameter_groups(model, self.local_parameters, config.optimizer.weight_decay)
         group_of = {p: number for number, group in enumerate(groups) for p in group["params"]}
         self.weights = {

@@ -1,9 +1,8 @@
 """Runs a micro-batch through a model's sampled layers, and repeats them for the rest."""
 
 import logging
-from collections.abc import Callable, Iterable, Iterator
-from contextlib import ExitStack, contextmanager
-from dataclasses import replace
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
 from functools import partial
 from typing import Any
 
@@ -18,7 +17,7 @@ from isotrain.parallel.cut import add_up_partial_gradients
 from isotrain.plan.fakes import Fakes, kernels_of
 from isotrain.plan.recorder import BEFORE, Recorder
 from isotrain.plan.sampling import SkippedLayer
-from isotrain.plan.trace import Block, Pass, Trace, Weight
+from isotrain.plan.trace import Block, Trace, Weight
 from isotrain.plan.traced_model import TracedModel
 from isotrain.plan.workload import Workload
 
@@ -29,63 +28,56 @@ class Tracer:
     def __init__(
         self,
         workload: Workload,
-        traced_model: TracedModel,
+        traced: TracedModel,
         head: dict[str, float] | None,
         fakes: Fakes | None,
     ) -> None:
-        self._workload, self._traced_model = workload, traced_model
-        self._fakes = fakes
+        self._workload, self.traced, self._fakes = workload, traced, fakes
+        self._traces: dict[int, Trace] = {}  # by rows
         self._recorder: Recorder
         self._answer: Any = None  # the latest layer's output
         self._hidden_bytes = 0
-        model, layers = traced_model.model, traced_model.layers
+        model, layers = traced.model, traced.layers
         self._buffer_bytes = [_bytes(layer.buffers()) for layer in layers]
         self._other_buffer_bytes = _bytes(model.buffers()) - sum(self._buffer_bytes)
         self._layer_weights = [self._weights(layer.parameters()) for layer in layers]
         self._skip_layers()
-        self._fill(self._fakes.like if self._fakes else _zeros_like(model, traced_model.run.device))
+        self._fill(self._fakes.like if self._fakes else _zeros_like(model, traced.run.device))
         if self._fakes and is_flash(model.config._attn_implementation):
             model.set_attn_implementation("sdpa")  # it saves the same, and needs no GPU
-            traced_model.run.attention = "varlen"
-        if traced_model.run.attention != "flash" and reader_of_masks(model):
-            traced_model.run.attention = "mask"
-        self._loss = build_loss(traced_model.run, traced_model.plugins, head)
+            traced.run.attention = "varlen"
+        if traced.run.attention != "flash" and reader_of_masks(model):
+            traced.run.attention = "mask"
+        self._loss = build_loss(traced.run, traced.plugins, head)
         self._watch()
 
-    def trace(self, rows: int, limit: int | None = None) -> Trace:
+    def trace(self, rows: int, limit: float) -> Trace:
         """Raises MemoryError once the passes hold more than `limit` bytes."""
-        traced_model, run = self._traced_model, self._traced_model.run
+        if rows in self._traces:
+            return self._traces[rows]
+        traced, run = self.traced, self.traced.run
         batch = run.collate(self._workload.rows(rows))
-        execute = self._fakes.call if self._fakes else self._call
-        self._recorder = recorder = Recorder(len(traced_model.layers), execute, limit)
-        traced_model.group.count = recorder.count_sent
+        self._recorder = Recorder(len(traced.layers), self._fakes, run.device.type, limit)
+        traced.group.count = self._recorder.count_sent
         with ExitStack() as stack:
-            stack.enter_context(_quiet())
+            # The run itself will give the model's warnings, and an operator's error is raised.
+            stack.callback(logging.disable, logging.root.manager.disable)
+            logging.disable(logging.ERROR)
             if self._fakes:
-                stack.enter_context(kernels_of(self._workload.facts.device))
+                stack.enter_context(kernels_of(run.device_type))
             stack.callback(setattr, self, "_answer", None)
-            with recorder:
-                loss = self._loss(traced_model.model, batch)
-                recorder.start_backward()
+            with self._recorder:
+                loss = self._loss(traced.model, batch)
+                self._recorder.start_backward()
                 loss.backward()
                 del loss
-        return self._extrapolated(rows, recorder)
-
-    def _call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
-        if self._traced_model.run.device.type != "cuda":
-            return operator(*args, **kwargs)
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        result = operator(*args, **kwargs)
-        self._recorder.workspace(torch.cuda.max_memory_allocated() - before)
-        return result
+        self._traces[rows] = self._extrapolated(rows)
+        return self._traces[rows]
 
     def _skip_layers(self) -> None:
-        places = [
-            (stack, index) for stack in self._traced_model.stacks for index in range(len(stack))
-        ]
+        places = [(stack, index) for stack in self.traced.stacks for index in range(len(stack))]
         for number, (stack, index) in enumerate(places):
-            if self._traced_model.like[number] != number:
+            if self.traced.like[number] != number:
                 stack[index] = SkippedLayer(stack[index], lambda: self._answer)
             else:
                 enter = partial(self._enter_layer, number)
@@ -106,7 +98,7 @@ class Tracer:
 
     def _fill(self, like: Callable[[Tensor], Tensor]) -> None:
         """Parameters stay the same objects, since wrappers and ties refer to them."""
-        model, device = self._traced_model.model, self._traced_model.run.device
+        model, device = self.traced.model, self.traced.run.device
         for parameter in model.parameters():
             filled = like(parameter).requires_grad_(parameter.requires_grad)
             if self._fakes:
@@ -121,42 +113,39 @@ class Tracer:
                     module._buffers[name] = like(buffer) if buffer.is_meta else buffer.to(device)
 
     def _watch(self) -> None:
-        model = self._traced_model.model
-        add_up_partial_gradients(self._traced_model.local_parameters, self._traced_model.peers)
+        model = self.traced.model
+        add_up_partial_gradients(self.traced.local_parameters, self.traced.peers)
         for module in model.modules():
-            if own := tuple(module.parameters(recurse=False)):
+            if own := self._weights(module.parameters(recurse=False)):
                 module.register_forward_pre_hook(lambda *_, own=own: self._recorder.use(own))
         for p in (p for p in model.parameters() if p.requires_grad):
-            p.register_hook(lambda gradient, p=p: self._recorder.gradient_computed(p, gradient))
+            weight = self.traced.weights[p]
+            p.register_hook(lambda grad, w=weight: self._recorder.gradient_computed(w, grad))
             p.register_post_accumulate_grad_hook(lambda p: self._recorder.gradient_stored(p))
 
     def _weights(self, parameters: Iterable[nn.Parameter]) -> tuple[Weight, ...]:
-        return tuple(self._traced_model.weights[parameter] for parameter in parameters)
+        return tuple(self.traced.weights[parameter] for parameter in parameters)
 
-    def _extrapolated(self, rows: int, recorder: Recorder) -> Trace:
-        traced_model, logs = self._traced_model, recorder.logs
-        count, weights = len(traced_model.layers), traced_model.weights
-        layers = []
-        for number, like in enumerate(traced_model.like):
+    def _extrapolated(self, rows: int) -> Trace:
+        logs, layers = self._recorder.logs, []
+        for number, like in enumerate(self.traced.like):
             own = self._layer_weights[number]
             forward, backward = logs[like, False, False], logs[like, False, True]
-            if like == number:
-                forward, backward = (
-                    forward + logs[like, True, False],
-                    logs[like, True, True] + backward,
-                )
+            if like == number:  # what ran between it and the next layer is counted only once
+                forward += logs[like, True, False]
+                backward = logs[like, True, True] + backward
             renamed = dict(zip(self._layer_weights[like], own, strict=True))
-            passes = (_renamed(log.as_pass(weights), renamed) for log in (forward, backward))
+            passes = forward.as_pass(renamed), backward.as_pass(renamed)
             layers.append(Block(own, self._buffer_bytes[number], *passes))
 
         first, last = (
-            [logs[block, False, backward].as_pass(weights) for backward in (False, True)]
-            for block in (BEFORE, count)
+            [logs[block, False, backward].as_pass({}) for backward in (False, True)]
+            for block in (BEFORE, len(layers))
         )
         in_layers = {weight for own in self._layer_weights for weight in own}
         early, late = ({w for span in ends[0].spans for w in span.uses} for ends in (first, last))
         late |= {span.gradient for span in last[1].spans if span.gradient}
-        outside = [weight for weight in weights.values() if weight not in in_layers]
+        outside = [weight for weight in self.traced.weights.values() if weight not in in_layers]
         before = tuple(weight for weight in outside if weight in early or weight not in late)
         return Trace(
             rows,
@@ -164,19 +153,7 @@ class Tracer:
             tuple(layers),
             Block(tuple(weight for weight in outside if weight in late), 0, *last),
             self._hidden_bytes,
-            recorder.most_bytes,
         )
-
-
-def _renamed(traced: Pass, names: dict[Any, Weight]) -> Pass:
-    spans = (
-        span._replace(
-            uses=tuple(names.get(weight, weight) for weight in span.uses),
-            gradient=names.get(span.gradient, span.gradient),
-        )
-        for span in traced.spans
-    )
-    return replace(traced, spans=tuple(spans))
 
 
 def _bytes(tensors: Iterable[Tensor]) -> int:
@@ -193,14 +170,3 @@ def _zeros_like(model: nn.Module, device: torch.device) -> Callable[[Tensor], Te
         return zeros.new_empty(0, dtype=like.dtype).set_(storage, 0, like.shape, strides)
 
     return blank
-
-
-@contextmanager
-def _quiet() -> Iterator[None]:
-    """The run itself will give the model's warnings, and an operator's error is raised anyway."""
-    level = logging.root.manager.disable
-    logging.disable(logging.ERROR)
-    try:
-        yield
-    finally:
-        logging.disable(level)

@@ -1,17 +1,17 @@
-"""What stays the same from one layout to the next: the model, its rows and the device."""
+"""What a plan is made for: a workload, and a layout that runs it."""
 
-import copy
+import math
 from dataclasses import dataclass, replace
-from functools import cached_property
 from typing import Any
 
 import numpy as np
 
 from isotrain.config.schema import Config
+from isotrain.context.manager import Plugins
 from isotrain.data.rows import Row
 from isotrain.data.settings import settle_seq_len
 from isotrain.errors import UserError
-from isotrain.job import AttentionRoute, Job, ModelFacts
+from isotrain.job import Agreement, Job, ModelFacts
 from isotrain.models.description import ModelDescription, describe
 from isotrain.models.skeleton import DTYPES, build_skeleton
 from isotrain.models.tokenizer import BYTES
@@ -24,15 +24,40 @@ GIB = 2**30
 _RESERVED = {"cuda": (0.05, GIB), "cpu": (0.15, GIB // 2)}
 
 
+@dataclass(frozen=True)
+class Layout:
+    """A config, with the plugins that apply to it and the rows of a micro-batch."""
+
+    config: Config
+    plugins: Plugins
+    rows: int
+
+    @property
+    def most_rows(self) -> int:
+        """The most rows that a rank takes in a step."""
+        return math.ceil(self.config.train.global_batch / self.config.data_parallel)
+
+    @property
+    def micro_batches(self) -> int:
+        return math.ceil(self.most_rows / self.rows)
+
+    def evened(self, micro_batch: int) -> "Layout":
+        """This layout, with the rows that a full step's micro-batches have under its limit."""
+        count = math.ceil(self.most_rows / micro_batch)
+        return replace(self, rows=math.ceil(self.most_rows / count))
+
+
 @dataclass(frozen=True, eq=False)
 class Workload:
+    """What stays the same from one layout to the next: the model, its rows and the device."""
+
     description: ModelDescription
     skeleton: Any  # untransformed, in the run's precision; never changed
     facts: ModelFacts
     usable_bytes: int  # of a device's memory, for tensors
     length: int  # of a row
     packed: bool
-    attention: AttentionRoute | None = None  # None: not chosen yet
+    agreement: Agreement | None = None  # only a job has one
 
     @classmethod
     def of_config(cls, config: Config, device: machine.Device) -> "Workload":
@@ -44,29 +69,21 @@ class Workload:
             )
         model = config.model
         built_in = model.tokenizer == BYTES or not (model.tokenizer or model.name)
-        description = describe(model, config.task, with_tokenizer=built_in)
+        description = _without_weights(describe(model, config.task, with_tokenizer=built_in))
         skeleton = build_skeleton(description, DTYPES[config.train.precision])
         facts = replace(model_facts(config, description, skeleton, device), planning=True)
         length, _ = settle_seq_len(config.data, description.config, description.tokenizer)
-        usable = usable_bytes(config, facts)
+        usable = usable_bytes(config, device)
         return cls(description, skeleton, facts, usable, length, config.data.pack)
 
     @classmethod
     def of_job(cls, job: Job, description: ModelDescription) -> "Workload":
+        description = _without_weights(description)
         skeleton = build_skeleton(description, DTYPES[job.config.train.precision])
-        usable = usable_bytes(job.config, job.facts)
-        data, facts = job.data, replace(job.facts, planning=True)
-        attention = job.agreement.attention
-        return cls(description, skeleton, facts, usable, data.longest, data.segmented, attention)
-
-    @cached_property
-    def without_weights(self) -> ModelDescription:
-        """A description through which nothing can start a download of the weights."""
-        options = replace(self.description.options, pretrained=False)
-        return replace(self.description, options=options)
-
-    def new_skeleton(self) -> Any:
-        return copy.deepcopy(self.skeleton)
+        usable = usable_bytes(job.config, job.facts.device)
+        facts = replace(job.facts, planning=True)
+        length, packed = job.data.longest, job.data.segmented
+        return cls(description, skeleton, facts, usable, length, packed, job.agreement)
 
     def rows(self, count: int) -> list[Row]:
         """The costliest rows: full length, every token labelled, and one padded among several."""
@@ -80,11 +97,15 @@ class Workload:
         return rows
 
 
-def usable_bytes(config: Config, facts: ModelFacts) -> int:
+def _without_weights(description: ModelDescription) -> ModelDescription:
+    """A description through which nothing can start a download of the weights."""
+    return replace(description, options=replace(description.options, pretrained=False))
+
+
+def usable_bytes(config: Config, device: machine.Device) -> int:
     """On the CPU, `cluster.memory_gb` is the user's own budget for tensors."""
-    if facts.device == "cpu" and config.cluster.memory_gb:
-        return facts.device_bytes
-    return less_reserve(facts.device_bytes, facts.device)
+    memory = machine.device_bytes(config, device)
+    return memory if device == "cpu" and config.cluster.memory_gb else less_reserve(memory, device)
 
 
 def less_reserve(memory: int, device: machine.Device) -> int:

@@ -82,7 +82,7 @@ class ShardedWeights(EngineModel):
             self._reduce()
         self._queued.append(weight)
         self._filled += weight.elements
-        self.ledger.look()
+        self.look()
         if weight.elements <= self._bucket:
             self.now.gradients -= weight.bytes
 
@@ -148,7 +148,7 @@ class ShardedWeights(EngineModel):
             self._finish_copies(lambda gathered: gathered in self._copying[: 1 - _GLOO_THREADS])
             self._copying.append(weights)
             self.now.buffers += size
-        self.ledger.look()
+        self.look()
 
     def _finish_copies(self, is_done: Callable[[list[Weight]], bool]) -> None:
         for gathered in list(filter(is_done, self._copying)):
@@ -162,7 +162,7 @@ class ShardedWeights(EngineModel):
         if not gather.unpacked:
             gather.unpacked = True
             self.now.buffers += gather.bytes
-            self.ledger.look()
+            self.look()
         self._present[weight] = None
         gather.waiting -= 1
         if not gather.waiting:
@@ -190,6 +190,6 @@ class ShardedWeights(EngineModel):
         reordered = size if len(self._queued) > 1 else 0
         own = self._filled // facts.ranks * facts.sum_itemsize
         converted = own if facts.sum_itemsize != facts.wire_itemsize else 0
-        self.ledger.look(buckets=reordered + (size if facts.gloo else 0) + converted)
+        self.look(buckets=reordered + (size if facts.gloo else 0) + converted)
         self.now.gradients -= sum(w.bytes for w in self._queued if w.elements > self._bucket)
         self._queued, self._filled = [], 0

@@ -23,8 +23,8 @@ from isotrain.models.labels import shifts_labels
 from isotrain.models.skeleton import build_skeleton
 from isotrain.models.weights import InitialWeights
 from isotrain.parallel.split import check_split
+from isotrain.plan.auto import plan_fit
 from isotrain.preflight import remarks, resume
-from isotrain.preflight.micro_batch import fitted
 from isotrain.probes import machine
 from isotrain.probes.attention import choose_attention
 from isotrain.probes.facts import active_plugins, model_facts
@@ -144,7 +144,7 @@ def prepare(config: Config, folder: Path) -> Job:
         notes += remarks.precision_notes(skeleton, config)
     revision = description.options.revision
     job = Job(config, folder, data, facts, agreement, identity, done, tuple(notes), revision)
-    return fitted(job, description, skeleton, plugins) if done < steps else job
+    return plan_fit(job, description, skeleton, plugins) if done < steps else job
 
 
 def _with_model(config: Config, **values: Any) -> Config:

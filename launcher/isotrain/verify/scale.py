@@ -21,7 +21,7 @@ from isotrain.models.miniature import miniature
 from isotrain.models.shrink import shorter_lengths
 from isotrain.models.skeleton import build_skeleton
 from isotrain.parallel.split import check_split
-from isotrain.plan.choices import memory_choices, shown, with_choice
+from isotrain.plan.fitting import memory_choices, shown, with_choice
 from isotrain.probes.probe import check_rows_stay_apart, probe_model
 from isotrain.verify import no_dropout
 from isotrain.verify.request import Request, Scaled

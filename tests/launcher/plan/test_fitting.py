@@ -5,6 +5,7 @@ import torch
 
 import isotrain
 from isotrain import UserError
+from isotrain.job import Agreement
 from isotrain.plan.predict import Planner
 from support.faults import local_plugin
 from support.planning import plan_of, workload_and_layout
@@ -98,6 +99,13 @@ def test_a_trial_gives_up_as_soon_as_it_passes_the_limit(meaning):
     workload, layout = workload_and_layout([*meaning.overrides(), "cluster.memory_gb=0.001"], 12)
     with pytest.raises(MemoryError):
         Planner(workload, real_on=torch.device("cpu")).predict(layout)
+
+
+def test_a_job_is_fitted_with_the_loss_that_it_will_use(meaning):
+    workload, layout = workload_and_layout(meaning.overrides())
+    assert Planner(workload).predict(layout).loss == "chunked"
+    chunks_failed = Agreement(steps=1, micro_batch=2, plugins=(), stood_down={}, head=None)
+    assert Planner(replace(workload, agreement=chunks_failed)).predict(layout).loss == "model"
 
 
 @pytest.mark.gpu

@@ -91,6 +91,23 @@ def test_a_transform_that_needs_weights_is_left_out_and_named(model, tmp_path):
     assert plan["peak_bytes"] == unfused["peak_bytes"]
 
 
+def test_a_failure_that_leaving_a_transform_out_cannot_avoid_is_raised(model, tmp_path):
+    asks = """
+        from isotrain import hookspec
+
+        @hookspec
+        def sparsity(): ...
+
+        @hookimpl
+        def transform_model(run):
+            run.hook.sparsity()
+    """
+    answers = "@hookimpl\ndef sparsity():\n    1 / 0"
+    plugins = [*local_plugin(tmp_path, "asks", asks), *local_plugin(tmp_path, "answers", answers)]
+    with pytest.raises(PluginError, match="Plugin answers failed in sparsity"):
+        plan_of([*model, *plugins])
+
+
 def test_a_deepspeed_setting_of_unknown_effect_is_named(model):
     plan = plan_of([*model, *GPUS, "deepspeed.zero_optimization.contiguous_gradients=false"])
     assert "deepspeed.zero_optimization.contiguous_gradients" in plan["notes"][0]

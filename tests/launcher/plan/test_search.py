@@ -1,7 +1,7 @@
 from hypothesis import given
 from hypothesis import strategies as st
 
-from isotrain.plan.search import largest_fitting
+from isotrain.plan.fitting import largest_fitting
 
 
 def search(limit, most, guess):

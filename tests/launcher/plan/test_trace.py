@@ -61,7 +61,7 @@ def test_a_few_fake_layers_stand_for_all_the_real_ones(
     workload, layout = workload_and_layout([*config_only(tmp_path, model_type, **sizes), *more])
     planner = Planner(workload)
     sampled = planner.predict(layout).stages[0]
-    assert not planner._needs_values
+    assert planner._fakes
 
     monkeypatch.setattr(
         traced_model, "representatives", lambda stacks: [*range(sum(map(len, stacks)))]
@@ -74,9 +74,7 @@ def test_a_few_fake_layers_stand_for_all_the_real_ones(
 
 def test_only_three_like_layers_are_traced(tmp_path):
     workload, layout = workload_and_layout([*config_only(tmp_path), *RECOMPUTE])
-    model = traced_model.TracedModel(
-        workload, layout.config, layout.plugins, torch.device("cpu"), 0
-    )
+    model = traced_model.TracedModel(workload, layout, torch.device("cpu"), 0)
     assert model.like == [0, 1, 1, 1, 1, 5]
 
 

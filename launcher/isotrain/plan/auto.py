@@ -1,0 +1,149 @@
+"""Settles what a job leaves to memory: first by the plan, then by real passes on every rank."""
+
+import gc
+import random
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from isotrain.context.manager import Plugins
+from isotrain.context.run import Run
+from isotrain.errors import UserError
+from isotrain.job import Job, Link
+from isotrain.machine import free_memory
+from isotrain.models.description import ModelDescription
+from isotrain.out_of_memory import MEMORY_ADVICE, is_out_of_memory
+from isotrain.plan.fitting import Fitting, leaves_rows_open, memory_choices, shown
+from isotrain.plan.predict import Planner, Untraceable
+from isotrain.plan.ranking import Speeds, rank_layouts
+from isotrain.plan.workload import Layout, Workload, less_reserve
+from isotrain.quantities import size
+
+_ONE_ROW_ADVICE = "\n".join(one for one in MEMORY_ADVICE.splitlines() if "micro_batch" not in one)
+
+
+def plan_fit(job: Job, description: ModelDescription, skeleton: Any, plugins: Plugins) -> Job:
+    """The job with `agreement.micro_batch` and `.choice`, where the config leaves them open."""
+    config, rows = job.config, job.agreement.micro_batch
+    offered = any(memory_choices(config, plugins, skeleton))
+    if not (offered or leaves_rows_open(config)):
+        return job
+    planner = Planner(Workload.of_job(job, description))
+    fitting = Fitting(planner, config, plugins)
+    try:
+        choice = fitting.planned_choice()
+        rows = fitting.planned_rows(choice) if leaves_rows_open(config) else rows
+    except Untraceable:  # the ranks search from the safest
+        choice, rows = len(fitting.choices) - 1, 1 if leaves_rows_open(config) else rows
+    if rows:
+        settled = replace(job.agreement, micro_batch=rows, choice=choice if offered else None)
+        return replace(job, agreement=settled)
+    one_row = planner.predict(fitting.layout(choice))
+    speeds = Speeds.usual(job.facts.device, config.train.precision)
+    others = rank_layouts(planner, config, speeds, 1)
+    raise UserError(
+        f"train.micro_batch=auto: one row of {job.data.longest:,} tokens needs "
+        f"{size(one_row.peak_bytes)}, and a device has {size(one_row.usable_bytes)} for tensors.",
+        f"This layout fits: {' '.join(others[0].overrides)}" if others else _ONE_ROW_ADVICE,
+    )
+
+
+def confirm_fit(job: Job, run: Run, plugins: Plugins, link: Link) -> Job:
+    """Settle on what fits on all ranks, in the job and the run. They all call this first.
+
+    The passes run on a model of their own and talk to no other rank, so one that runs out of
+    memory harms nothing.
+    """
+    config, planned = job.config, job.agreement
+    run.micro_tokens = config.train.micro_tokens
+    if not leaves_rows_open(config) and planned.choice is None:
+        return job
+    rows = planned.micro_batch
+    with _leaving_no_trace(run.device):
+        trials = _Trials(job, run, plugins, link)
+        choice = int(max(run.grid.gather(trials.fastest_choice(guess=planned.choice or 0))))
+        if leaves_rows_open(config):
+            rows = trials.most_rows(choice, guess=rows)
+        del trials.planner  # it holds the trials' model
+    found = run.grid.gather(rows)
+    if not (rows := int(min(found))):
+        raise UserError(
+            f"train.micro_batch=auto: one row of {job.data.longest:,} tokens does not fit in the "
+            f"memory that is free on rank {found.index(0)}.\n{_ONE_ROW_ADVICE}"
+        )
+    run.config = trials.layout(choice).config
+    notes = [
+        f"The trial of memory leaves out what {name} does to the model. {error}"
+        for name, error in trials.left_out.items()
+    ]
+    notes += [f"{key}=auto is {value}." for key, value in shown(trials.choices[choice]).items()]
+    if leaves_rows_open(config):
+        words = f"{rows}, for rows of up to {job.data.longest:,} tokens"
+        if run.task.aligned:  # otherwise the lengths of the labels are not known ahead
+            run.micro_tokens = rows * job.data.longest
+            words += f". Shorter rows share those {run.micro_tokens:,} tokens"
+        notes.append(f"train.micro_batch=auto is {words}.")
+    for note in notes if run.rank == 0 else ():
+        run.note(note)
+    return replace(job, agreement=replace(planned, micro_batch=rows))
+
+
+class _Trials(Fitting):
+    """Finds what fits by real passes on this rank's device.
+
+    A pass runs only the traced layers, on blank weights, and is abandoned once it passes the limit.
+    The other layers and the engine's buffers are added as in a plan.
+    """
+
+    def __init__(self, job: Job, run: Run, plugins: Plugins, link: Link) -> None:
+        workload = Workload.of_job(job, run.description)
+        # Other programs may hold a part of the device.
+        if run.device.type == "cuda":
+            free = less_reserve(torch.cuda.mem_get_info(run.device)[0], "cuda")
+        else:
+            free = free_memory() // job.config.cluster.devices
+        workload = replace(workload, usable_bytes=min(workload.usable_bytes, free))
+        super().__init__(Planner(workload, run.device, run.rank), job.config, plugins)
+        self._run, self._link = run, link
+        self.left_out: dict[str, str] = {}
+
+    def fits(self, layout: Layout) -> bool:
+        self._link.phase(f"trying micro-batches of {layout.rows} rows")
+        try:
+            tried = self.planner.predict(layout)
+        except Exception as error:
+            if not is_out_of_memory(error):
+                raise UserError(
+                    f"A micro-batch of {layout.rows} rows could not be tried before training "
+                    f"({type(error).__name__}: {error}). Give train.micro_batch a number, and "
+                    "likewise any plugin's option that is auto."
+                ) from error
+        else:
+            self.left_out.update(tried.left_out)
+            return tried.stages[self._run.grid.stage].peak.total <= tried.usable_bytes
+        _release_memory(self._run.device)  # only now has the error let go of the pass's tensors
+        return False
+
+
+@contextmanager
+def _leaving_no_trace(device: torch.device) -> Iterator[None]:
+    states = random.getstate(), np.random.get_state()
+    try:
+        with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
+            yield
+    finally:
+        random.setstate(states[0])
+        np.random.set_state(states[1])
+    _release_memory(device)
+    if device.type == "cuda":
+        torch.cuda.reset_peak_memory_stats(device)
+
+
+def _release_memory(device: torch.device) -> None:
+    gc.collect()
+    if device.type == "cuda":
+        torch.cuda.empty_cache()
