@@ -4,7 +4,6 @@ from collections.abc import Iterator
 
 import torch
 
-from isotrain.attention.checks import check_attention
 from isotrain.config import catalog
 from isotrain.context.manager import outside_a_run
 from isotrain.devices import ready
@@ -13,6 +12,7 @@ from isotrain.job import Check
 from isotrain.machine import total_memory, usable_cores
 from isotrain.models.skeleton import DTYPES
 from isotrain.probes import machine
+from isotrain.probes.attention import check_attention
 from isotrain.probes.head import check_chunks
 from isotrain.quantities import size
 

@@ -29,13 +29,7 @@ from isotrain.probes import machine
 from isotrain.probes.attention import choose_attention
 from isotrain.probes.facts import active_plugins, model_facts
 from isotrain.probes.head import choose_head
-from isotrain.probes.probe import (
-    check_lengths,
-    check_padding,
-    check_rows_stay_apart,
-    keeps_examples_apart,
-    probe_model,
-)
+from isotrain.probes.probe import check_rows, keeps_examples_apart, probe_model
 from isotrain.runs.description import as_first_read
 from isotrain.runs.folder import has_model
 
@@ -48,8 +42,8 @@ def prepare(config: Config, folder: Path) -> Job:
         checkpoint = newest_checkpoint(folder, notes.append)
         if earlier := resume.earlier_config(folder, checkpoint):
             config = resume.inherit(config, earlier)
-    elif earlier_rules := resume.earlier_rules(folder):
-        config = _with_model(config, rules=config.model.rules or earlier_rules)
+    elif seen := resume.earlier_config(folder, None):  # another host may not see the folder
+        config = _with_model(config, rules=config.model.rules or seen.model.rules)
     config = _with_model(config, rules=config.model.rules or RULES)
     device = machine.device_type()
     if config.train.precision == "auto":
@@ -85,9 +79,7 @@ def prepare(config: Config, folder: Path) -> Job:
         data = prepare_data(config, description.tokenizer, description.config, shapes)
         name = config.model.name or description.config.model_type
         if task.aligned:
-            problems += check_rows_stay_apart(probe, name, data.segmented, data.longest)
-            problems += check_padding(probe, name, config)
-            problems += check_lengths(probe, name, data.train)
+            problems += check_rows(probe, name, config, data)
         problems += attention.problems(name, data.segmented)
         problems += check_paths(probe, description, config, plugins)
         head, head_notes = choose_head(probe, task, config, plugins, torch.device(device))
@@ -139,7 +131,7 @@ def prepare(config: Config, folder: Path) -> Job:
         notes += remarks.exception_notes(config, description.config)
         notes += machine.device_notes(config, device)
         notes += machine.disk_warning(config, folder, facts.parameters)
-        notes += remarks.resume_notes(checkpoint)
+        notes += remarks.resume_notes(checkpoint) if checkpoint else []
         notes += remarks.schedule_notes(config, steps, earlier)
         notes += remarks.precision_notes(skeleton, config)
     revision = description.options.revision

@@ -1,5 +1,6 @@
 """What a run says about itself before it starts."""
 
+from collections.abc import Iterator
 from typing import Any
 
 from isotrain.checkpoint.catalog import Checkpoint
@@ -35,32 +36,27 @@ def stand_down_notes(agreement: Agreement) -> list[str]:
     ]
 
 
-def schedule_notes(config: Config, steps: int, earlier: Config | None) -> list[str]:
-    schedule, notes = config.schedule, []
-    stretch = getattr(schedule, "stretch_steps", None)
+def schedule_notes(config: Config, steps: int, earlier: Config | None) -> Iterator[str]:
+    stretch, warmup = getattr(config.schedule, "stretch_steps", None), config.schedule.warmup_steps
     if earlier and stretch and stretch != getattr(earlier.schedule, "stretch_steps", None):
-        notes.append(
+        yield (
             "The added steps would have a learning rate of 0, so the schedule is stretched over "
             f"{stretch:,} steps."
         )
-    if schedule.warmup_steps >= steps:
-        notes.append(
-            f"Warning: schedule.warmup_steps={schedule.warmup_steps} outlasts the run's {steps:,} "
+    if warmup >= steps:
+        yield (
+            f"Warning: schedule.warmup_steps={warmup} outlasts the run's {steps:,} "
             f"steps, so the rate never reaches optimizer.lr={config.optimizer.lr:g}."
         )
-    return notes
 
 
-def resume_notes(checkpoint: Checkpoint | None) -> list[str]:
-    if checkpoint is None:
-        return []
-    notes = [f"Resuming after step {checkpoint.step}."]
+def resume_notes(checkpoint: Checkpoint) -> Iterator[str]:
+    yield f"Resuming after step {checkpoint.step}."
     if chosen := checkpoint.manifest["chosen_step"]:
-        notes.append(
+        yield (
             f"A plugin chose step {chosen} for model/, which holds unless one chooses again. "
             "`isotrain export --step` gives any other."
         )
-    return notes
 
 
 def exception_notes(config: Config, model_config: Any) -> list[str]:

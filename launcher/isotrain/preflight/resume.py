@@ -29,20 +29,13 @@ def earlier_config(folder: Path, checkpoint: Checkpoint | None) -> Config | None
     return None
 
 
-def earlier_rules(folder: Path) -> int | None:
-    """The run's `model.rules`, for a host other than 0, which may not see the run's folder."""
-    earlier = earlier_config(folder, None)
-    return earlier.model.rules if earlier else None
-
-
 def inherit(config: Config, earlier: Config) -> Config:
     """Fill what this config leaves open with what the run's first start settled."""
 
     def filled(section: Any, old: Any, *keys: str) -> Any:
         open_keys = [key for key in keys if getattr(section, key, "") in (None, "auto")]
-        return replace(
-            section, **{key: getattr(old, key) for key in open_keys if hasattr(old, key)}
-        )
+        settled = {key: getattr(old, key) for key in open_keys if hasattr(old, key)}
+        return replace(section, **settled)
 
     return replace(
         config,
@@ -94,7 +87,7 @@ def _from_model(folder: Path) -> str:
 def finished_steps(
     folder: Path, earlier: Config, config: Config, steps: int, identity: dict[str, str]
 ) -> tuple[int, list[str]]:
-    """Of a run that has a model and no checkpoints, with notes. Training would replace it."""
+    """The steps of a run that has a model and no checkpoint, which training would replace."""
     summary = read_summary(folder) if is_complete(folder) else {}
     lengths = [(one.train.steps, one.train.epochs) for one in (earlier, config)]
     if not summary or (lengths[0] != lengths[1] and steps != summary["steps"]):

@@ -41,9 +41,8 @@ def choose_head(
     found = f"{owners[0]} computes the loss" if owners else proven_head(probe, task)
     if isinstance(found, Head) and device:
         check = check_chunks(device, DTYPES[config.train.precision])
-        found = (
-            found if check.ok else f"the chunked loss fails on this device, where {check.detail}"
-        )
+        if not check.ok:
+            found = f"the chunked loss fails on this device, where {check.detail}"
     if isinstance(found, Head):
         return asdict(found), []
     if config.train.loss == "chunked":
@@ -80,7 +79,9 @@ def proven_head(model: Any, task: Task) -> Head | str:
         return "no small copy of the model could be built to compare the two on"
     if reason := obstacle(model):
         return reason
-    batch = _batch(model, task)
+    ids = np.arange(3, 12) % model.config.get_text_config().vocab_size
+    labels = np.concatenate([[IGNORE, IGNORE], ids[2:]])
+    batch = Collator(0, task)([Row(ids, labels), Row(ids[4:], ids[4:])])
     try:
         model.train()  # some terms of a loss count only in training
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
@@ -92,12 +93,6 @@ def proven_head(model: Any, task: Task) -> Head | str:
     finally:
         model.eval()
     return "the model's loss is more than the cross-entropy of its output layer"
-
-
-def _batch(model: Any, task: Task) -> MicroBatch:
-    ids = np.arange(3, 12) % model.config.get_text_config().vocab_size
-    labels = np.concatenate([[IGNORE, IGNORE], ids[2:]])
-    return Collator(0, task)([Row(ids, labels), Row(ids[4:], ids[4:])])
 
 
 def _guess(model: Any, batch: MicroBatch) -> Head:

@@ -9,7 +9,7 @@ import torch
 from isotrain.batches.collate import Collator
 from isotrain.config.schema import Config
 from isotrain.config.sections.task import Task
-from isotrain.data.rows import Ints, Row, Rows
+from isotrain.data.rows import Ints, PreparedData, Row
 from isotrain.models.description import ModelDescription
 from isotrain.models.labels import needs_shifted_labels, shift_labels
 from isotrain.models.local import LocalParameter
@@ -80,36 +80,30 @@ def keeps_examples_apart(model: Any) -> bool:
     return model is not None and _LIMIT not in vars(model) and _packs(model)
 
 
-def check_padding(model: Any, name: str, config: Config) -> list[str]:
-    """Refuse micro-batches in which a row would give other logits than it does alone."""
-    alone = config.train.micro_batch == 1 and not config.train.micro_tokens
-    if alone or model is None or not _is_causal(model):
-        return []
-    long, short = _examples(model)
-    beside = _logits(model, Row(short, short), Row(long, long))[: len(short)]
-    if _same(beside, _logits(model, Row(short, short))):
-        return []
-    return [
-        f"In {name}, a row's result depends on the length of its neighbours. "
-        "Set train.micro_batch=1, without train.micro_tokens."
-    ]
-
-
-def check_lengths(model: Any, name: str, rows: Rows) -> list[str]:
-    """Refuse rows of several lengths for a decoder that trains on one length only."""
+def check_rows(model: Any, name: str, config: Config, data: PreparedData) -> list[str]:
+    """Refuse a decoder that would not give each of these rows the result that it gets alone."""
+    problems = check_rows_stay_apart(model, name, data.segmented, data.longest)
     if model is None:
-        return []
-    ids, _ = _examples(model)
+        return problems
+    long, short = (Row(ids, ids) for ids in _examples(model))
+    alone = config.train.micro_batch == 1 and not config.train.micro_tokens
+    if not alone and _is_causal(model):
+        own = _logits(model, short)
+        if not _same(_logits(model, short, long)[: len(own)], own):
+            problems.append(
+                f"In {name}, a row's result depends on the length of its neighbours. "
+                "Set train.micro_batch=1, without train.micro_tokens."
+            )
     try:
         with torch.random.fork_rng(devices=[]):
-            _logits(copy.deepcopy(model).train(), Row(ids, ids))
-    except ValueError as error:
-        if np.ptp(rows.lengths(np.arange(len(rows)))):
-            return [
+            _logits(copy.deepcopy(model).train(), long)
+    except ValueError as error:  # some decoders train on rows of one length only
+        if np.ptp(data.train.lengths(np.arange(len(data.train)))):
+            problems.append(
                 f"{name} does not train on rows of any length, and these rows differ. "
                 f"On a trial row, transformers said: {error}"
-            ]
-    return []
+            )
+    return problems
 
 
 def _is_causal(model: Any) -> bool:
@@ -130,7 +124,7 @@ def _packs(model: Any) -> bool:
 
 
 def _examples(model: Any) -> tuple[Ints, Ints]:
-    """One on each side of the small model's lengths."""
+    """An example that is longer than the small model's windows, and one that is shorter."""
     size = model.config.get_text_config().vocab_size
     return np.arange(3, 8 + LENGTH) % size, np.arange(40, 37 + LENGTH) % size
 

@@ -14,9 +14,9 @@ from transformers import AutoConfig, AutoModelForCausalLM
 
 from isotrain import Boundaries, Row
 from isotrain.attention import kernels
-from isotrain.attention.checks import check_attention, flash_keeps_apart, takes_boundaries
 from isotrain.attention.routing import with_boundaries
 from isotrain.batches.collate import Collator
+from isotrain.probes.attention import check_attention, flash_keeps_apart, takes_boundaries
 from support import flash_on_cpu  # noqa: F401
 
 CPU = torch.device("cpu")
