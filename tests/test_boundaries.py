@@ -1,6 +1,7 @@
 """The rules between the core and its plugins that import-linter cannot see."""
 
 import ast
+import inspect
 import re
 import subprocess
 import sys
@@ -40,7 +41,12 @@ def test_plugins_use_only_exported_names():
 
 def test_every_exported_name_loads():
     assert all(getattr(isotrain, name) is not None for name in isotrain.__all__)
-    assert {name for names in isotrain._HOMES.values() for name in names} == set(isotrain.__all__)
+
+
+def test_type_checkers_see_the_exported_names():
+    module = ast.parse(inspect.getsource(isotrain))
+    (typed,) = (node.body for node in module.body if isinstance(node, ast.If))
+    assert {alias.asname for node in typed for alias in node.names} == set(isotrain.__all__)
 
 
 def test_the_launcher_and_the_plugins_options_import_no_torch():

@@ -1,124 +1,92 @@
 """Isotrain's whole public API. Names load on first use, so importing this imports no torch."""
 
 from importlib import import_module
+from itertools import chain
 from typing import TYPE_CHECKING, Any
 
 from isotrain.version import __version__ as __version__
 
 if TYPE_CHECKING:
-    from isotrain.attention.boundaries import Boundaries
-    from isotrain.batches.collate import MicroBatch
-    from isotrain.config.options import Mark, option
-    from isotrain.config.schema import Config
-    from isotrain.config.sections.cluster import ClusterConfig
-    from isotrain.config.sections.optimization import Optimizer, Schedule
-    from isotrain.config.sections.task import Task
-    from isotrain.context.cost import Memory, RankCost, Traffic
-    from isotrain.context.manager import plugins_with
-    from isotrain.context.products import MatrixProduct
-    from isotrain.context.run import Run
-    from isotrain.context.specs import hookimpl, hookspec
-    from isotrain.context.transfer import StageTransfer
-    from isotrain.data.encoder import Encoder
-    from isotrain.data.rows import IGNORE, Row
-    from isotrain.data.shapes import Shape
-    from isotrain.data.source_api import DataItem, RecordStream
-    from isotrain.engine.reduction import GradientShards, Span
-    from isotrain.errors import IsotrainError, PluginError, RunFailed, RunStopped, UserError
-    from isotrain.flow import RunResult, train
-    from isotrain.job import Check, ModelFacts, NotNeeded
-    from isotrain.launch.host import Launcher, LaunchResult
-    from isotrain.models.seeding import seeded_normal, seeded_uniform
-    from isotrain.models.skeleton import transformer_layers
-    from isotrain.models.towers import in_tower
-    from isotrain.native import CannotBuild, native_library
-    from isotrain.parallel.collectives import reduce_scatter
-    from isotrain.parallel.shares import LayerShare
-    from isotrain.self_check import check_kernel, check_model_change, random_inputs
-
-__all__ = [
-    "IGNORE",
-    "Boundaries",
-    "CannotBuild",
-    "Check",
-    "ClusterConfig",
-    "Config",
-    "DataItem",
-    "Encoder",
-    "GradientShards",
-    "IsotrainError",
-    "LaunchResult",
-    "Launcher",
-    "LayerShare",
-    "Mark",
-    "MatrixProduct",
-    "Memory",
-    "MicroBatch",
-    "ModelFacts",
-    "NotNeeded",
-    "Optimizer",
-    "PluginError",
-    "RankCost",
-    "RecordStream",
-    "Row",
-    "Run",
-    "RunFailed",
-    "RunResult",
-    "RunStopped",
-    "Schedule",
-    "Shape",
-    "Span",
-    "StageTransfer",
-    "Task",
-    "Traffic",
-    "UserError",
-    "check_kernel",
-    "check_model_change",
-    "hookimpl",
-    "hookspec",
-    "in_tower",
-    "native_library",
-    "option",
-    "plugins_with",
-    "random_inputs",
-    "reduce_scatter",
-    "seeded_normal",
-    "seeded_uniform",
-    "train",
-    "transformer_layers",
-]
+    from isotrain.attention.boundaries import Boundaries as Boundaries
+    from isotrain.batches.collate import MicroBatch as MicroBatch
+    from isotrain.config.options import Mark as Mark
+    from isotrain.config.options import option as option
+    from isotrain.config.schema import Config as Config
+    from isotrain.config.sections.cluster import ClusterConfig as ClusterConfig
+    from isotrain.config.sections.optimization import Optimizer as Optimizer
+    from isotrain.config.sections.optimization import Schedule as Schedule
+    from isotrain.config.sections.task import Task as Task
+    from isotrain.context.cost import Memory as Memory
+    from isotrain.context.cost import RankCost as RankCost
+    from isotrain.context.cost import Traffic as Traffic
+    from isotrain.context.manager import plugins_with as plugins_with
+    from isotrain.context.run import Run as Run
+    from isotrain.context.specs import MatrixProduct as MatrixProduct
+    from isotrain.context.specs import StageTransfer as StageTransfer
+    from isotrain.context.specs import hookimpl as hookimpl
+    from isotrain.context.specs import hookspec as hookspec
+    from isotrain.data.encoder import Encoder as Encoder
+    from isotrain.data.rows import IGNORE as IGNORE
+    from isotrain.data.rows import Row as Row
+    from isotrain.data.shapes import Shape as Shape
+    from isotrain.data.source_api import DataItem as DataItem
+    from isotrain.data.source_api import RecordStream as RecordStream
+    from isotrain.engine.reduction import GradientShards as GradientShards
+    from isotrain.engine.reduction import Span as Span
+    from isotrain.errors import IsotrainError as IsotrainError
+    from isotrain.errors import PluginError as PluginError
+    from isotrain.errors import RunFailed as RunFailed
+    from isotrain.errors import RunStopped as RunStopped
+    from isotrain.errors import UserError as UserError
+    from isotrain.flow import RunResult as RunResult
+    from isotrain.flow import train as train
+    from isotrain.job import Check as Check
+    from isotrain.job import ModelFacts as ModelFacts
+    from isotrain.job import NotNeeded as NotNeeded
+    from isotrain.launch.host import Launcher as Launcher
+    from isotrain.launch.host import LaunchResult as LaunchResult
+    from isotrain.models.seeding import seeded_normal as seeded_normal
+    from isotrain.models.seeding import seeded_uniform as seeded_uniform
+    from isotrain.models.skeleton import transformer_layers as transformer_layers
+    from isotrain.models.towers import in_tower as in_tower
+    from isotrain.native import CannotBuild as CannotBuild
+    from isotrain.native import native_library as native_library
+    from isotrain.parallel.collectives import reduce_scatter as reduce_scatter
+    from isotrain.parallel.shares import LayerShare as LayerShare
+    from isotrain.self_check import check_kernel as check_kernel
+    from isotrain.self_check import check_model_change as check_model_change
+    from isotrain.self_check import random_inputs as random_inputs
 
 _HOMES = {
-    "flow": ("RunResult", "train"),
     "attention.boundaries": ("Boundaries",),
     "batches.collate": ("MicroBatch",),
     "config.options": ("Mark", "option"),
     "config.schema": ("Config",),
     "config.sections.cluster": ("ClusterConfig",),
-    "launch.host": ("Launcher", "LaunchResult"),
     "config.sections.optimization": ("Optimizer", "Schedule"),
     "config.sections.task": ("Task",),
+    "context.cost": ("Memory", "RankCost", "Traffic"),
+    "context.manager": ("plugins_with",),
+    "context.run": ("Run",),
+    "context.specs": ("MatrixProduct", "StageTransfer", "hookimpl", "hookspec"),
     "data.encoder": ("Encoder",),
     "data.rows": ("IGNORE", "Row"),
     "data.shapes": ("Shape",),
     "data.source_api": ("DataItem", "RecordStream"),
     "engine.reduction": ("GradientShards", "Span"),
     "errors": ("IsotrainError", "PluginError", "RunFailed", "RunStopped", "UserError"),
-    "context.manager": ("plugins_with",),
-    "context.specs": ("hookimpl", "hookspec"),
+    "flow": ("RunResult", "train"),
     "job": ("Check", "ModelFacts", "NotNeeded"),
+    "launch.host": ("Launcher", "LaunchResult"),
     "models.seeding": ("seeded_normal", "seeded_uniform"),
     "models.skeleton": ("transformer_layers",),
     "models.towers": ("in_tower",),
     "native": ("CannotBuild", "native_library"),
     "parallel.collectives": ("reduce_scatter",),
     "parallel.shares": ("LayerShare",),
-    "context.transfer": ("StageTransfer",),
-    "context.cost": ("Memory", "RankCost", "Traffic"),
     "self_check": ("check_kernel", "check_model_change", "random_inputs"),
-    "context.products": ("MatrixProduct",),
-    "context.run": ("Run",),
 }
+__all__ = sorted(chain(*_HOMES.values()), key=lambda name: (not name.isupper(), name))
 
 
 def __getattr__(name: str) -> Any:

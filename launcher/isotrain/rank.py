@@ -19,7 +19,6 @@ from isotrain.runs.metrics import MetricsLog
 from isotrain.training.assembly import assemble
 from isotrain.training.loop import Loop
 from isotrain.training.saving import Saving
-from isotrain.training.steps import Steps
 from isotrain.training.summary import write_summary
 
 
@@ -34,6 +33,7 @@ def run_rank(job: Job, place: Place, link: Link) -> Outcome:
         config,
         job.dir,
         describe=lambda: describe(model, config.task),
+        plugins=Plugins(config, job.agreement.plugins),
         device=device,
         step=job.done_steps,
         steps=job.agreement.steps,
@@ -43,44 +43,40 @@ def run_rank(job: Job, place: Place, link: Link) -> Outcome:
         note=link.note if place.rank == 0 else print,
         phase=link.phase,
     )
-    plugins = Plugins(config, job.agreement.plugins)
-    run.hook = plugins.hook
     try:
-        outcome = _train(run, plugins, job, link)
+        return _train(run, job, link)
     finally:
-        plugins.hook.close(run=run)
-    return outcome
+        run.hook.close(run=run)
 
 
-def _train(run: Run, plugins: Plugins, job: Job, link: Link) -> Outcome:
+def _train(run: Run, job: Job, link: Link) -> Outcome:
     config, first = run.config, run.rank == 0
-    job = confirm_fit(job, run, plugins, link)
+    job = confirm_fit(job, run, run.plugins, link)
     link.phase("building the model")
     shared_disk = sees_run_folder(run.dir, run.grid)
     if not all(shared_disk):
         run.note("The hosts share no disk, so checkpoints stream to host 0.")
     restorer, unevaluated = None, None
     if job.agreement.checkpoint:
-        restorer = Restorer(run.dir, job.agreement.checkpoint, run.grid, all(shared_disk))
+        restorer = Restorer(run, job.agreement.checkpoint, all(shared_disk))
         run.step, run.chosen_step = restorer.manifest["step"], restorer.manifest["chosen_step"]
         unevaluated = restorer.manifest["unevaluated_metrics"]
     elif first:
         store_description(run.dir, run.description, job.data.stop_ids, config.model.revision)
-    engine = assemble(run, plugins, job, restorer)
+    engine = assemble(run, job, restorer)
     del restorer
     gc.freeze()  # the collector then skips the model and the engine, whose objects all stay
 
     logged_steps = run.step - (unevaluated is not None)
     log = MetricsLog(run.dir, logged_steps, config.run.tensorboard) if first else None
-    writer = CheckpointWriter(run.dir, run.grid, shared_disk, config.checkpoint.keep, run.device)
-    saving = Saving(run, plugins, job, link, writer, log)
-    steps = Steps(run, plugins, engine, job, link)
-    outcome = Loop(run, plugins, job, link, steps, saving, log).train(unevaluated)
+    writer = CheckpointWriter(run, shared_disk, log)
+    saving = Saving(run, job, engine.state, writer)
+    outcome = Loop(run, job, link, engine, saving, log).train(unevaluated)
 
     link.phase(f"step {run.step}, finishing the checkpoint")
     writer.close()
     if log:
         log.close()
     if outcome == "finished":
-        write_summary(run, plugins, job, saving.stalls)
+        write_summary(run, job, saving.stalls)
     return outcome

@@ -148,7 +148,8 @@ def main():
     plugins, probe = active_plugins(config, facts, [])[0], probe_model(description)
     route = choose_attention(probe, description, config, facts).route
     run = Run(config, None, lambda: description, GPU, attention=route, micro_tokens=4096)
-    model = transformed_skeleton(run, plugins)
+    run.plugins = plugins
+    model = transformed_skeleton(run)
 
     def collated(rows):
         ids = [np.arange(sum(row)) for row in rows]
@@ -159,7 +160,7 @@ def main():
     assert all(batch.example_lengths for batch in batches)  # numpy cannot read under a fake mode
     watch = Watch({size for parameter in model.parameters() for size in parameter.shape})
     without_a_driver(watch)
-    summed_loss = loss.build_loss(run, plugins, choose_head(probe, run.task, config, plugins)[0])
+    summed_loss = loss.build_loss(run, choose_head(probe, run.task, config, plugins)[0])
     with FakeTensorMode(allow_non_fake_inputs=True):
         onto_the_gpu(model)
         with watch:

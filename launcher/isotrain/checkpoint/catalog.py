@@ -19,7 +19,7 @@ CHECKPOINTS = "checkpoints"
 STAGING = ".saving"
 _READERS = 16  # a cluster's disk gives one stream a fraction of its rate
 _DAMAGED = "damaged-checkpoints"
-_NAME = re.compile(r"step-(\d+)(-unevaluated)?")
+_NAME = re.compile(r"step-\d+(-unevaluated)?")
 
 
 class Damaged(Exception):
@@ -53,13 +53,9 @@ def _same_disk(folder: Path) -> Path:
 
 
 def checkpoint_paths(folder: Path) -> list[Path]:
-    """Newest first."""
-    found = [
-        ((int(match[1]), not match[2]), path)
-        for path in (folder / CHECKPOINTS).glob("step-*")
-        if (match := _NAME.fullmatch(path.name))
-    ]
-    return [path for _, path in sorted(found, reverse=True)]
+    """Newest first. A step's evaluated checkpoint comes before its unevaluated one."""
+    paths = [path for path in (folder / CHECKPOINTS).glob("step-*") if _NAME.fullmatch(path.name)]
+    return sorted(paths, key=lambda path: (-_step_of(path), path.name))
 
 
 def file_record(path: Path) -> dict[str, Any]:

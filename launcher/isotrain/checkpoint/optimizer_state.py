@@ -1,17 +1,13 @@
 """An optimizer's state for one master tensor, in a form that does not depend on the layout."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 
 from isotrain.errors import RunFailed
 
-
-@dataclass(frozen=True)
-class MasterState:
-    per_element: dict[str, torch.Tensor]  # each as large as the master
-    counters: dict[str, Any]  # the same for every master, such as Adam's step
+Moments = dict[str, torch.Tensor]  # Each is as large as the master.
+Counters = dict[str, Any]  # They are the same for every master, as Adam's step is.
 
 
 def converts_state(optimizer: Any) -> bool:
@@ -19,28 +15,28 @@ def converts_state(optimizer: Any) -> bool:
     return hasattr(optimizer, "portable_state")
 
 
-def read_state(optimizer: Any, master: torch.Tensor) -> MasterState:
+def read_state(optimizer: Any, master: torch.Tensor) -> tuple[Moments, Counters]:
     converts = converts_state(optimizer)
     state = optimizer.portable_state(master) if converts else optimizer.state.get(master, {})
-    per_element, counters = {}, {}
+    moments, counters = {}, {}
     for key, value in state.items():
         if not isinstance(value, torch.Tensor):
             counters[key] = {"value": value, "tensor": False}
         elif value.dim() == 0 and (master.dim() > 0 or key == "step"):
             counters[key] = {"value": value.item(), "tensor": True}
         elif value.numel() == master.numel():
-            per_element[key] = value
+            moments[key] = value
         else:
             raise RunFailed(
                 f"{type(optimizer).__name__} keeps {key} per tensor, not per element, so its "
                 "result would depend on the layout. Use an element-wise optimizer."
             )
-    return MasterState(per_element, counters)
+    return moments, counters
 
 
-def write_state(optimizer: Any, master: torch.Tensor, state: MasterState) -> None:
-    values: dict[str, Any] = dict(state.per_element)
-    for key, counter in state.counters.items():
+def write_state(optimizer: Any, master: torch.Tensor, moments: Moments, counters: Counters) -> None:
+    values: dict[str, Any] = dict(moments)
+    for key, counter in counters.items():
         value = counter["value"]
         values[key] = torch.tensor(value, device=master.device) if counter["tensor"] else value
     if not values:

@@ -10,6 +10,7 @@ from torch import nn
 from isotrain.checkpoint.catalog import Checkpoint
 from isotrain.checkpoint.snapshot import file_of, state_key
 from isotrain.checkpoint.values import decode
+from isotrain.context.run import Run
 from isotrain.models.local import Cut
 
 
@@ -51,12 +52,10 @@ class CheckpointReader:
         return (cut.of(whole) if cut else whole).reshape(-1)[start:stop]
 
     def plugin_states(self) -> dict[str, Any]:
-        states: dict[str, Any] = decode(self._manifest["plugins"], self._shared_tensor)
-        return states
+        return decode(self._manifest["plugins"], self._shared_tensor)
 
     def buffers(self) -> dict[str, torch.Tensor]:
-        buffers: dict[str, torch.Tensor] = decode(self._manifest["buffers"], self._shared_tensor)
-        return buffers
+        return decode(self._manifest["buffers"], self._shared_tensor)
 
     def _range(
         self, name: str, key: str | None, cut: list[int] | None, start: int, stop: int
@@ -76,6 +75,12 @@ class CheckpointReader:
         if name not in self._files:
             self._files[name] = safe_open(self._path / name, framework="pt", backend="pread")
         return self._files[name]
+
+
+def load_plugin_states(run: Run, stored: dict[str, Any]) -> None:
+    for name in run.plugins.implementers("load_state"):
+        if name in stored:
+            run.plugins.call(name, "load_state", state=stored[name], run=run)
 
 
 @torch.no_grad()

@@ -9,21 +9,20 @@ import torch
 
 from isotrain.checkpoint.optimizer_state import converts_state, read_state
 from isotrain.checkpoint.values import encode
-from isotrain.context.manager import Plugins
 from isotrain.context.run import Run
 from isotrain.context.trained import STATE_PREFIX
 from isotrain.engine.state import EngineState
 from isotrain.errors import PluginError
 from isotrain.models.weights import initial_name
 
-LOSS_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
+_LOSS_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hysteresis")
 
 
 @dataclass(frozen=True)
 class Snapshot:
     file: str
     tensors: dict[str, torch.Tensor]  # views, which hold until the next optimizer step
-    changing: list[str]  # those of them that are no copies already
+    changing: list[str]  # the tensors that are not copies yet
     parameters: dict[str, Any]  # the manifest's entries, with this rank's piece of each
     optimizer: dict[str, Any]
     shared: dict[str, Any]  # the manifest's other keys; only rank 0's count
@@ -38,7 +37,7 @@ def state_key(name: str, key: str | None) -> str:
     return name if key is None else f"{name}/{key}"
 
 
-def take_snapshot(run: Run, plugins: Plugins, state: EngineState) -> Snapshot:
+def take_snapshot(run: Run, state: EngineState) -> Snapshot:
     file = file_of(run.rank)
     tensors: dict[str, torch.Tensor] = {}
     parameters: dict[str, Any] = {}
@@ -48,16 +47,16 @@ def take_snapshot(run: Run, plugins: Plugins, state: EngineState) -> Snapshot:
     for shard in state.shards_to_save():
         by_master[shard.master].append(shard)
     for master, shards in by_master.items():
-        held = read_state(state.optimizer, master)
-        optimizer = {"per_element": sorted(held.per_element), "counters": held.counters}
+        moments, counters = read_state(state.optimizer, master)
+        optimizer = {"per_element": sorted(moments), "counters": counters}
         kept = {STATE_PREFIX + key: run.trained.state(key)[master] for key in run.trained.keys}
         for shard in shards:
             local, cut = shard.local, shard.local.cut
             is_whole = shard.stop - shard.start == math.prod(local.shape)
-            for key, source in ((None, master), *held.per_element.items(), *kept.items()):
+            for key, source in ((None, master), *moments.items(), *kept.items()):
                 view = shard.view_in(source)
                 tensors[state_key(local.name, key)] = view.view(local.shape if is_whole else -1)
-                if key not in held.per_element or not converted:
+                if key not in moments or not converted:
                     changing.append(state_key(local.name, key))
             piece = {"file": file, "start": shard.start, "stop": shard.stop}
             parameters[local.name] = {
@@ -65,16 +64,13 @@ def take_snapshot(run: Run, plugins: Plugins, state: EngineState) -> Snapshot:
                 "initial_name": initial_name(local.parameter),
                 "pieces": [{**piece, "cut": cut and [cut.dim, cut.start, cut.stop]}],
             }
-    plugin_states = plugins.by_plugin("save_state", run=run)
-    shared = _shared_state(run, plugin_states, state, tensors) if run.rank == 0 else {}
+    plugin_states = run.plugins.by_plugin("save_state", run=run)
+    shared = _shared_state(run, plugin_states, state.loss_scaler, tensors) if run.rank == 0 else {}
     return Snapshot(file, tensors, changing, parameters, optimizer, shared)
 
 
 def _shared_state(
-    run: Run,
-    plugin_states: dict[str, Any],
-    state: EngineState,
-    tensors: dict[str, torch.Tensor],
+    run: Run, plugin_states: dict[str, Any], scaler: Any, tensors: dict[str, torch.Tensor]
 ) -> dict[str, Any]:
     plugins = {}
     for name, value in plugin_states.items():
@@ -83,12 +79,11 @@ def _shared_state(
         except TypeError as error:
             raise PluginError(f"Plugin {name} failed in save_state: {error}") from error
     buffers = {name: b for name, b in run.model.named_buffers() if name in run.own_buffers}
-    scaler = state.loss_scaler
     return {
         "plugins": plugins,
         **({"parameter_state": run.trained.keys} if run.trained.keys else {}),
         "buffers": encode(buffers, "buffers", tensors),
         "loss_scaler": {
-            key: getattr(scaler, key) for key in LOSS_SCALER_FIELDS if hasattr(scaler, key)
+            key: getattr(scaler, key) for key in _LOSS_SCALER_FIELDS if hasattr(scaler, key)
         },
     }

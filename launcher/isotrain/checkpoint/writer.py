@@ -4,7 +4,6 @@ import json
 import os
 import secrets
 import shutil
-from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from pathlib import Path
 from typing import Any
@@ -16,8 +15,10 @@ from isotrain import randomness
 from isotrain.checkpoint import catalog
 from isotrain.checkpoint.snapshot import Snapshot
 from isotrain.checkpoint.streaming import HostCopier, write_safetensors
+from isotrain.context.run import Run
 from isotrain.errors import RunFailed, disk_advice
 from isotrain.grid import Grid
+from isotrain.runs.metrics import MetricsLog
 
 _STREAM_BYTES = 1 << 24
 
@@ -39,38 +40,26 @@ def sees_run_folder(folder: Path, grid: Grid) -> list[bool]:
 class CheckpointWriter:
     """Every rank makes one, and all call `save` for the same steps."""
 
-    def __init__(
-        self, folder: Path, grid: Grid, shared_disk: list[bool], keep: int, device: torch.device
-    ) -> None:
-        self._device, self._staging = device, catalog.staging_folder(folder)
-        self._folder, self._grid, self._shared_disk, self._keep = folder, grid, shared_disk, keep
-        # Its own group, since the thread's collectives interleave freely with training's.
-        self._group = dist.new_group(backend="gloo") if grid.world_size > 1 else None
+    def __init__(self, run: Run, shared_disk: list[bool], log: MetricsLog | None) -> None:
+        self._run, self._shared_disk, self._log = run, shared_disk, log
+        self._staging = catalog.staging_folder(run.dir)
+        # It has its own group, since the thread's collectives interleave freely with training's.
+        self._group = dist.new_group(backend="gloo") if run.world_size > 1 else None
         self._thread = ThreadPoolExecutor(1, "isotrain-checkpoint")
         self._copying: Future[Any] | None = None
         self._pending: Future[None] | None = None
 
-    def save(
-        self,
-        name: str,
-        snapshot: Snapshot,
-        fields: dict[str, Any],
-        synced_first: Callable[[], None],
-        *,
-        copy: bool,
-    ) -> None:
-        """Returns at once. `synced_first` runs on rank 0 before the checkpoint counts.
+    def save(self, name: str, snapshot: Snapshot, fields: dict[str, Any], *, copy: bool) -> None:
+        """Start saving, with these `fields` in the manifest, and return at once.
 
         Call `wait` first, so that at most one copy is in memory. The state may change after
         `wait_for_copy`, which without `copy` waits until this rank's file is written.
         """
-        copier, staging = HostCopier(self._device), self._staging / name
+        copier, staging = HostCopier(self._run.device), self._staging / name
         copied = self._thread.submit(_copy_in_place, snapshot, copier) if copy else None
         part = self._thread.submit(self._write_part, staging, snapshot, copier)
         self._copying = copied or part
-        self._pending = self._thread.submit(
-            lambda: self._write(staging, part.result(), fields | snapshot.shared, synced_first)
-        )
+        self._pending = self._thread.submit(self._finish, staging, part, fields | snapshot.shared)
 
     def wait_for_copy(self) -> None:
         copying, self._copying = self._copying, None
@@ -90,25 +79,18 @@ class CheckpointWriter:
     def close(self) -> None:
         self.wait()
         self._thread.shutdown()
-        if self._grid.rank == 0 or not self._shared_disk[self._grid.rank]:
+        if self._run.rank == 0 or not self._shared_disk[self._run.rank]:
             shutil.rmtree(self._staging, ignore_errors=True)
 
-    def _write(
-        self,
-        staging: Path,
-        own: dict[str, Any],
-        fields: dict[str, Any],
-        synced_first: Callable[[], None],
-    ) -> None:
-        rank, parts = self._grid.rank, self._gather(own)
-        failure = None
-        if rank == 0:
-            failure = next((part["error"] for part in parts if part["error"]), None)
-        if (failure := self._agreed(failure)) is None:
+    def _finish(self, staging: Path, written: Future[Any], fields: dict[str, Any]) -> None:
+        """Rank 0 collects the parts and commits them. Every rank learns whether that failed."""
+        rank, own = self._run.rank, written.result()
+        parts = self._gather(own)
+        failure = self._agreed(next((part["error"] for part in parts if part["error"]), None))
+        if failure is None:
             if rank == 0:
-                failure = self._receive_parts(staging, parts) or self._commit(
-                    staging, _manifest(fields, parts), synced_first
-                )
+                failure = self._receive_parts(staging, parts)
+                failure = failure or self._commit(staging, _manifest(fields, parts))
             elif not self._shared_disk[rank]:
                 self._send_part(staging / own["file"])
             if failure:
@@ -118,7 +100,7 @@ class CheckpointWriter:
             shutil.rmtree(staging, ignore_errors=True)
         if failure:
             raise RunFailed(
-                f"Could not save {self._folder / catalog.CHECKPOINTS / staging.name}: {failure}\n"
+                f"Could not save {self._run.dir / catalog.CHECKPOINTS / staging.name}: {failure}\n"
                 f"Earlier checkpoints are intact. {disk_advice(failure)}, and run the same command "
                 "again to resume."
             )
@@ -133,7 +115,7 @@ class CheckpointWriter:
             _sync(path)
             return {**part, "record": record, "parameters": snapshot.parameters}
         except OSError as error:
-            return {**part, "error": f"rank {self._grid.rank} could not write {path}: {error}"}
+            return {**part, "error": f"rank {self._run.rank} could not write {path}: {error}"}
 
     def _send_part(self, path: Path) -> None:
         with path.open("rb") as file:
@@ -158,29 +140,28 @@ class CheckpointWriter:
                 failure = f"{part['file']} changed on its way from rank {rank}"
         return failure
 
-    def _commit(
-        self, staging: Path, manifest: dict[str, Any], synced_first: Callable[[], None]
-    ) -> str | None:
-        checkpoints = self._folder / catalog.CHECKPOINTS
+    def _commit(self, staging: Path, manifest: dict[str, Any]) -> str | None:
+        checkpoints = self._run.dir / catalog.CHECKPOINTS
         try:
-            synced_first()
+            if self._log:
+                self._log.sync()  # A resume needs the metrics of every step that it skips.
             (staging / catalog.MANIFEST).write_text(json.dumps(catalog.sealed(manifest)))
             for path in (*staging.iterdir(), staging):
                 _sync(path)
             checkpoints.mkdir(exist_ok=True)
             staging.rename(checkpoints / staging.name)
             _sync(checkpoints)
-            _sync(self._folder)
-            catalog.prune(self._folder, self._keep)
+            _sync(self._run.dir)
+            catalog.prune(self._run.dir, self._run.config.checkpoint.keep)
         except OSError as error:
             return str(error)
         return None
 
     def _gather(self, part: dict[str, Any]) -> list[Any]:
-        if self._group is None:
-            return [part]
-        parts: list[Any] = [None] * self._grid.world_size
-        dist.gather_object(part, parts if self._grid.rank == 0 else None, 0, self._group)
+        """Every rank's part on rank 0, and its own elsewhere."""
+        parts = [part] * self._run.world_size
+        if self._group is not None:
+            dist.gather_object(part, parts if self._run.rank == 0 else None, 0, self._group)
         return parts
 
     def _agreed(self, failure: str | None) -> str | None:

@@ -15,6 +15,7 @@ from isotrain.attention.routing import Forward, with_boundaries
 from isotrain.batches.collate import Collator, MicroBatch
 from isotrain.config.schema import Config
 from isotrain.config.sections.task import Task
+from isotrain.context.manager import Plugins
 from isotrain.data.rows import PreparedData, Row
 from isotrain.grid import Grid
 from isotrain.job import AttentionRoute
@@ -44,17 +45,23 @@ class Run:
     grid: Grid = field(default_factory=Grid)
     data: PreparedData | None = None
     note: Callable[[str], None] = to_stderr
-    phase: Callable[[str], None] = lambda text: None  # says where it stands, and that it lives
+    phase: Callable[[str], None] = lambda text: None  # reports progress, as a heartbeat
     attention: AttentionRoute = "mask"
     micro_tokens: int | None = None  # the most in a micro-batch, where tokens fill it
     model: Any = None
     engine: Any = None
     trained: Any = None  # a TrainedWeights from `before_training` on, or a StoredWeights
-    hook: Any = None  # pluggy's relay, through which a plugin calls the hooks that it declares
+    plugins: Plugins = field(default_factory=lambda: Plugins(Config()))
+    loss_used: Literal["chunked", "labelled", "model", "task", "plugin"] = "model"
     own_buffers: frozenset[str] = frozenset()  # stored buffers of the untransformed model
     stop_wanted: bool = False
     chosen_step: int | None = None
     _states: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    @property
+    def hook(self) -> Any:
+        """pluggy's relay, through which a plugin also calls the hooks that it declares."""
+        return self.plugins.hook
 
     @property
     def rank(self) -> int:

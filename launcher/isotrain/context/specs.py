@@ -5,20 +5,18 @@ from __future__ import annotations
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, Protocol
 
 import pluggy
 
 if TYPE_CHECKING:
     import torch
-    from torch import nn
+    from torch import Tensor, nn
 
     from isotrain.batches.collate import MicroBatch
     from isotrain.config.schema import Config
     from isotrain.context.cost import RankCost
-    from isotrain.context.products import MatrixProduct
     from isotrain.context.run import Run
-    from isotrain.context.transfer import StageTransfer
     from isotrain.data.shapes import Shape
     from isotrain.job import Check, ModelFacts
 
@@ -27,6 +25,24 @@ hookimpl = pluggy.HookimplMarker("isotrain")
 
 # Each plugin gets what the one before it returned, and a wrapper gets the last value.
 CHAINED = ("transform_model", "transform_batch", "export_model")
+
+
+class MatrixProduct(Protocol):
+    def __call__(self, left: Tensor, right: Tensor, addend: Tensor | None, out: Tensor) -> Tensor:
+        """Write `left @ right + addend` to `out`, which may be the addend, and return it."""
+
+
+class StageTransfer(Protocol):
+    """Packs hidden states on their way forward, and their gradients on the way back.
+
+    Both methods run outside autograd, and all ranks of a tensor group call them in one order.
+    """
+
+    def pack(self, tensor: Tensor) -> Tensor:
+        """What to send. Its shape and floating-point type may depend only on the tensor's."""
+
+    def unpack(self, packed: Tensor, shape: torch.Size) -> Tensor:
+        """The tensor of this shape, from what the neighbour's `pack` returned."""
 
 
 @hookspec

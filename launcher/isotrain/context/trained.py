@@ -115,8 +115,7 @@ class StoredWeights:
     def whole(self, name: str, key: str | None = None) -> torch.Tensor:
         _shape(self.shapes, name)
         stored = f"{STATE_PREFIX}{key}" if key in self.keys else key
-        whole: torch.Tensor = self._reader.whole(name, stored)
-        return whole
+        return self._reader.whole(name, stored)
 
 
 def _shape(shapes: Mapping[str, tuple[int, ...]], name: str) -> tuple[int, ...]:

@@ -1,12 +1,11 @@
 """What crosses between two pipeline stages: a header, then one tensor."""
 
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 import torch.distributed as dist
 
-from isotrain.context.transfer import StageTransfer
+from isotrain.context.specs import StageTransfer
 from isotrain.grid import Grid
 from isotrain.parallel.collectives import exchange
 
@@ -14,32 +13,25 @@ _HEADER = 8  # numbers: the type, the count of dimensions, and their sizes
 _TAG = 1  # on the CPU, the tensors themselves take the same connections
 
 
-@dataclass(frozen=True)
-class Boundary:
-    """Applies a transfer to hidden states, and the other way round to their gradients."""
+def pack(transfer: StageTransfer | None, hidden: torch.Tensor) -> torch.Tensor:
+    """Apply a transfer to hidden states, and the other way round to their gradients."""
+    if transfer is None:
+        return hidden.contiguous()
+    shape = hidden.shape
+    return exchange(
+        hidden,
+        forward=lambda whole: transfer.pack(whole).contiguous(),
+        backward=lambda packed: transfer.unpack(packed, shape),
+    )
 
-    transfer: StageTransfer | None
 
-    def pack(self, hidden: torch.Tensor) -> torch.Tensor:
-        transfer, shape = self.transfer, hidden.shape
-        if transfer is None:
-            return hidden.contiguous()
-        return exchange(
-            hidden,
-            forward=lambda whole: transfer.pack(whole).contiguous(),
-            backward=lambda packed: transfer.unpack(packed, shape),
-        )
-
-    def unpack(self, received: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-        transfer = self.transfer
-        if transfer is None:
-            return received
-        # A layer may work in place, which autograd forbids on a view made by a custom function.
-        return exchange(
-            received,
-            forward=lambda packed: transfer.unpack(packed, shape).detach(),
-            backward=transfer.pack,
-        )
+def unpack(transfer: StageTransfer | None, sent: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    if transfer is None:
+        return sent
+    # A layer may work in place, which autograd forbids on a view made by a custom function.
+    return exchange(
+        sent, forward=lambda packed: transfer.unpack(packed, shape).detach(), backward=transfer.pack
+    )
 
 
 class Headers:

@@ -19,20 +19,16 @@ from torch import nn
 
 from isotrain.batches.collate import MicroBatch
 from isotrain.context.run import Run
-from isotrain.context.transfer import StageTransfer
-from isotrain.engine.accumulation import GradientSums
-from isotrain.engine.boundary import Boundary, Headers
-from isotrain.engine.buckets import reduce_in_buckets
-from isotrain.engine.interface import StepContext, StepResult
-from isotrain.engine.state import EngineState
-from isotrain.engine.update import GuardedUpdate, pad_groups, weighted
+from isotrain.engine.base import Engine, StepResult
+from isotrain.engine.boundary import Headers, pack, unpack
+from isotrain.engine.update import pad_groups, weighted
 from isotrain.grid import Grid
 from isotrain.loss.choice import Loss
 from isotrain.models.local import LocalParameter
 from isotrain.parallel.stage import Stage, place_stand_ins
 
 
-class PipelineEngine:
+class PipelineEngine(Engine):
     def __init__(
         self,
         run: Run,
@@ -41,33 +37,24 @@ class PipelineEngine:
         optimizer: torch.optim.Optimizer,
         settings: dict[str, Any],
         loss: Loss,
-        around_step: StepContext,
-        transfer: StageTransfer | None,
     ) -> None:
-        self._run, self._around_step = run, around_step
         grid = run.grid
         place_stand_ins(stage, run.device)
         parameters = [local.parameter for local in local_parameters]
         parameters += pad_groups(optimizer, grid, run.dtype, run.device)
-        self._pass = _StagePass(run, stage, parameters, loss, Boundary(transfer))
+        self._pass = _StagePass(run, stage, parameters, loss)
         # DeepSpeed's own partial transfers crash or hang once lengths vary.
         whole = {"pipe_partitioned": False, "grad_partitioned": False}
-        self.deepspeed = deepspeed.initialize(
+        engine = deepspeed.initialize(
             model=_pipeline_module(self._pass, grid),
             optimizer=optimizer,
             config={**settings, "pipeline": whole},
         )[0]
-        self._headers = Headers(self.deepspeed, grid)
-        reduce_in_buckets(self.deepspeed)
         if grid.data_ranks == 1 and run.config.parallel.zero == 0:
-            self.deepspeed.pipeline_enable_backward_allreduce = False  # it would only copy
-        self.sums = GradientSums(self.deepspeed, parameters)
-        self.shared = [
-            h.parameter for h in local_parameters if h.shared and h.parameter.requires_grad
-        ]
+            engine.pipeline_enable_backward_allreduce = False  # it would only copy
+        self._headers = Headers(engine, grid)
         self._ends = _group_of_ends(grid)
-        self._update = GuardedUpdate(self.deepspeed, local_parameters, grid)
-        self.state = EngineState(self.deepspeed, local_parameters, grid)
+        super().__init__(run, engine, local_parameters)
 
     def train(self, batches: Sequence[MicroBatch], denominator: float) -> StepResult:
         grid = self._run.grid
@@ -115,17 +102,12 @@ class _StagePass(nn.Module):
     """All that DeepSpeed sees of the model: this stage's parameters, and one function."""
 
     def __init__(
-        self,
-        run: Run,
-        stage: Stage,
-        parameters: Sequence[nn.Parameter],
-        loss: Loss,
-        boundary: Boundary,
+        self, run: Run, stage: Stage, parameters: Sequence[nn.Parameter], loss: Loss
     ) -> None:
         super().__init__()
         self.held = nn.ParameterList(parameters)
-        self._run, self._stage, self._boundary = run, stage, boundary
-        self._loss = loss
+        self._run, self._stage, self._loss = run, stage, loss
+        self._transfer = run.hook.stage_transfer(run=run)
         self.weight = 1.0
         self.start([])
 
@@ -135,14 +117,14 @@ class _StagePass(nn.Module):
 
     def forward(self, received: torch.Tensor) -> torch.Tensor:
         stage, batch = self._stage, self._batches.popleft().to(self._run.device)
-        receive = None if stage.first else partial(self._boundary.unpack, received)
+        receive = None if stage.first else partial(unpack, self._transfer, received)
         forward = partial(stage.forward, receive)
         if stage.last:
             loss = self._loss(forward, batch)
             self.loss_sum += loss.detach()
             return weighted(loss, self.weight)
         hidden = self._run.with_boundaries(forward, batch)(**batch.inputs, use_cache=False)
-        packed = self._boundary.pack(hidden)
+        packed = pack(self._transfer, hidden)
         # DeepSpeed runs a backward pass even through a stage in which everything is frozen.
         return packed if packed.requires_grad else packed.requires_grad_(self.training)
 
@@ -177,7 +159,7 @@ def _pipeline_module(stage: nn.Module, grid: Grid) -> PipelineModule:
 
 
 def _group_of_ends(grid: Grid) -> Any:
-    """This rank and its like in the opposite end stage. Every rank must call this."""
+    """Pair each rank of the first stage with one of the last. Every rank must call this."""
     width = grid.data_ranks * grid.tensor_ranks
     pairs = [[rank, rank + (grid.stages - 1) * width] for rank in range(width)]
     return dist.new_subgroups_by_enumeration(pairs)[0]

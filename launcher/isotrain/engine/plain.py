@@ -7,21 +7,18 @@ from typing import Any
 import deepspeed
 import torch
 import torch.distributed as dist
-from torch import nn
 
 from isotrain.batches.collate import MicroBatch
 from isotrain.context.run import Run
-from isotrain.engine.accumulation import GradientSums, add_up_on_the_host
-from isotrain.engine.buckets import reduce_in_buckets
-from isotrain.engine.interface import StepContext, StepResult
-from isotrain.engine.state import EngineState
-from isotrain.engine.update import GuardedUpdate, weighted
+from isotrain.engine.accumulation import add_up_on_the_host
+from isotrain.engine.base import Engine, StepResult
+from isotrain.engine.update import weighted
 from isotrain.grid import Grid
 from isotrain.loss.choice import Loss
 from isotrain.models.local import LocalParameter
 
 
-class PlainEngine:
+class PlainEngine(Engine):
     def __init__(
         self,
         run: Run,
@@ -29,21 +26,16 @@ class PlainEngine:
         optimizer: torch.optim.Optimizer,
         settings: dict[str, Any],
         loss: Loss,
-        around_step: StepContext,
     ) -> None:
-        self._run, self._loss, self._around_step = run, loss, around_step
+        self._loss = loss
         groups = _Groups(run.grid) if run.grid.tensor_ranks > 1 else None
-        self.deepspeed = deepspeed.initialize(
+        engine = deepspeed.initialize(
             model=run.model, optimizer=optimizer, config=settings, mpu=groups
         )[0]
-        reduce_in_buckets(self.deepspeed)
-        if run.grid.data_ranks == 1 and not self.deepspeed.zero_optimization():
-            self.deepspeed.enable_backward_allreduce = False  # it would only copy the gradients
-        add_up_on_the_host(self.deepspeed)
-        self.sums = GradientSums(self.deepspeed, (local.parameter for local in local_parameters))
-        self.shared: list[nn.Parameter] = []
-        self._update = GuardedUpdate(self.deepspeed, local_parameters, run.grid)
-        self.state = EngineState(self.deepspeed, local_parameters, run.grid)
+        if run.grid.data_ranks == 1 and not engine.zero_optimization():
+            engine.enable_backward_allreduce = False  # it would only copy the gradients
+        add_up_on_the_host(engine)
+        super().__init__(run, engine, local_parameters)
 
     def train(self, batches: Sequence[MicroBatch], denominator: float) -> StepResult:
         engine, device = self.deepspeed, self._run.device

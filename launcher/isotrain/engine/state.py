@@ -19,7 +19,7 @@ class EngineState:
         # Without ZeRO in 16 bits, DeepSpeed has already counted one step on zero gradients.
         self.optimizer.state.clear()
         self._replicated = not self._stage and not hasattr(self._wrapper, "bf16_groups")
-        trainable = {h.parameter: h for h in local_parameters if h.parameter.requires_grad}
+        trainable = {one.parameter: one for one in local_parameters if one.parameter.requires_grad}
         self.shards = [s for s in self._find_shards(trainable) if s.stop > s.start]
 
     @property
@@ -95,9 +95,6 @@ class EngineState:
             for group, master in zip(groups, masters, strict=True):
                 for parameter in group:
                     if parameter in trainable and (mapping := parameter._hp_mapping) is not None:
-                        part, offset = (
-                            mapping.lp_fragment_address,
-                            mapping.hp_fragment_address.start,
-                        )
+                        part, held = mapping.lp_fragment_address, mapping.hp_fragment_address
                         stop = part.start + part.numel
-                        yield Shard(trainable[parameter], part.start, stop, master, offset)
+                        yield Shard(trainable[parameter], part.start, stop, master, held.start)

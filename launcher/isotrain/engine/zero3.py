@@ -33,8 +33,3 @@ class Sharder:
         # Every rank has its own values already, so DeepSpeed's broadcast is left out.
         self._context._convert_to_deepspeed_param(parameter)
         parameter.partition()
-
-
-def parameter_sharder(settings: dict[str, Any], dtype: torch.dtype) -> Sharder | None:
-    """What to call on each filled parameter; None below stage 3."""
-    return Sharder(settings, dtype) if settings["zero_optimization"]["stage"] == 3 else None

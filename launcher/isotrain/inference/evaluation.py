@@ -39,11 +39,11 @@ def evaluate(folder: Path, config: Config, step: int | None) -> dict[str, Any]:
     for note in dict.fromkeys(data.notes):
         to_stderr(note)
     run = open_run(folder, config, step)
-    run.data, run.hook = data, plugins.hook
+    run.data, run.plugins = data, plugins
     probe = probe_model(run.description)
     if shifts_labels(probe):
         shift_labels(run.model)
-    loss = build_loss(run, plugins, None)
+    loss = build_loss(run, None)
     if data.segmented:
         run.attention = _packed_attention(run, probe, data.seq_len)
 
@@ -51,7 +51,7 @@ def evaluate(folder: Path, config: Config, step: int | None) -> dict[str, Any]:
         return sum(float(loss(run.model, batch.to(run.device))) for batch in batches)
 
     micro_batch = config.train.micro_batch if isinstance(config.train.micro_batch, int) else 1
-    metrics = evaluation.evaluate(run, plugins, data.eval, micro_batch, summed_loss)
+    metrics = evaluation.evaluate(run, data.eval, micro_batch, summed_loss)
     results = {"step": run.step, **metrics}
     changed = plugins.implementers("compute_loss") or plugins.implementers("loss_denominator")
     if run.task.has_perplexity and not changed:

@@ -1,14 +1,12 @@
 """A micro-batch's summed loss."""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
 import torch
 
 from isotrain.batches.collate import MicroBatch
-from isotrain.context.manager import Plugins
 from isotrain.context.run import Run
 from isotrain.errors import UserError
 from isotrain.loss.chunked import ChunkedLoss, labelled_loss, obstacle, takes_any_positions
@@ -18,39 +16,32 @@ from isotrain.loss.task_loss import task_loss
 # Takes the callable that runs the model (it may be an engine around it), and a micro-batch.
 Loss = Callable[[Callable[..., Any], MicroBatch], torch.Tensor]
 
-_STATE = "isotrain.loss"
 
-
-def build_loss(run: Run, plugins: Plugins, head: dict[str, float] | None) -> Loss:
+def build_loss(run: Run, head: dict[str, float] | None) -> Loss:
     """Called once the weights are in, before the engine is built."""
-    loss = _choose_loss(run, plugins, head)
+    loss = _choose_loss(run, head)
     return lambda forward, batch: loss(run.with_boundaries(forward, batch), batch)
 
 
-def _choose_loss(run: Run, plugins: Plugins, head: dict[str, float] | None) -> Loss:
+def _choose_loss(run: Run, head: dict[str, float] | None) -> Loss:
     if run.task.has_own_loss:
-        run.state(_STATE)["used"] = "task"
+        run.loss_used = "task"
         return partial(task_loss, run)
-    if plugins.implementers("compute_loss"):
-        run.state(_STATE)["used"] = "plugin"
-        return _PluginLoss(run, plugins)
+    if run.plugins.implementers("compute_loss"):
+        run.loss_used = "plugin"
+        return partial(_plugin_loss, run)
     if head is None:
         return model_loss
     if reason := obstacle(run.model):
         may_select = run.config.train.loss == "auto" and run.task.aligned
         if may_select and not head["auxiliary"] and takes_any_positions(run.model):
-            run.state(_STATE)["used"] = "labelled"
+            run.loss_used = "labelled"
             return partial(labelled_loss, run.model)
         return _fall_back(run, reason)
-    run.state(_STATE)["used"] = "chunked"
-    chunked = ChunkedLoss(run.model, run.task, Head(**head), plugins.hook.matrix_product(run=run))
+    run.loss_used = "chunked"
+    chunked = ChunkedLoss(run.model, run.task, Head(**head), run.hook.matrix_product(run=run))
     # A plan's tensors have no values to check.
     return chunked if run.purpose == "plan" else _CheckedOnce(run, chunked)
-
-
-def loss_used(run: Run) -> str:
-    """The loss that this rank computes: `chunked`, `labelled`, `model`, `task` or `plugin`."""
-    return str(run.state(_STATE).get("used", "model"))
 
 
 def refusal(reason: str) -> UserError:
@@ -75,7 +66,7 @@ def _fall_back(run: Run, reason: str) -> Loss:
     if run.config.train.loss == "chunked":
         raise refusal(reason)
     run.note(fallback_note(reason))
-    run.state(_STATE)["used"] = "model"
+    run.loss_used = "model"
     return model_loss
 
 
@@ -109,15 +100,9 @@ class _CheckedOnce:
         return loss
 
 
-@dataclass(frozen=True)
-class _PluginLoss:
-    run: Run
-    plugins: Plugins
-
-    def __call__(self, forward: Callable[..., Any], batch: MicroBatch) -> torch.Tensor:
-        logits = self.run.task.logits(forward, batch)
-        if batch.rows == 0:
-            self.plugins.hook.compute_loss(logits=logits, batch=batch, run=self.run)
-            return logits.float().mean() * 0
-        loss = self.plugins.hook.compute_loss(logits=logits, batch=batch, run=self.run)
-        return model_loss(forward, batch) if loss is None else loss.float()
+def _plugin_loss(run: Run, forward: Callable[..., Any], batch: MicroBatch) -> torch.Tensor:
+    logits = run.task.logits(forward, batch)
+    loss = run.hook.compute_loss(logits=logits, batch=batch, run=run)
+    if batch.rows == 0:
+        return logits.float().mean() * 0
+    return model_loss(forward, batch) if loss is None else loss.float()

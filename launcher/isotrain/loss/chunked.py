@@ -1,7 +1,6 @@
 """Runs a model's own forward pass with the chunked loss in place of its output layer."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -12,10 +11,11 @@ from transformers import PreTrainedModel
 
 from isotrain.batches.collate import MicroBatch
 from isotrain.config.sections.task import Task
-from isotrain.context.products import MatrixProduct
+from isotrain.context.specs import MatrixProduct
 from isotrain.data.rows import IGNORE
 from isotrain.loss.cross_entropy import Head, summed_cross_entropy
 from isotrain.models.authorship import known_packages, written_in
+from isotrain.parallel.calls import forward_replaced
 
 # Their hooks gather weights and place tensors, and change no value.
 _NEUTRAL_HOOKS = ("deepspeed.", "isotrain.", "transformers.")
@@ -122,7 +122,7 @@ class ChunkedLoss:
 
         # The loss passes through DeepSpeed's hooks on both outputs, which start its backward pass.
         with (
-            _forward_replaced(layer, loss_of),
+            forward_replaced(layer, loss_of),
             layer.register_forward_hook(set_aside),
             self.model.register_forward_hook(hand_back, prepend=True),
         ):
@@ -135,19 +135,6 @@ class ChunkedLoss:
         config = self.model.config
         shifted = F.pad(labels[:, :-1], (1, 0), value=config.decoder_start_token_id)
         return shifted.masked_fill(shifted == IGNORE, config.pad_token_id)
-
-
-@contextmanager
-def _forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
-    attributes = vars(module)
-    before = attributes.get("forward")
-    attributes["forward"] = forward
-    try:
-        yield
-    finally:
-        del attributes["forward"]
-        if before is not None:
-            attributes["forward"] = before
 
 
 def _around_the_layer(model: Any) -> str | None:

@@ -8,10 +8,11 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor
 
-from isotrain.context.products import MatrixProduct
+from isotrain.context.specs import MatrixProduct
 from isotrain.data.rows import IGNORE
 from isotrain.devices import kernel_device
 from isotrain.loss.products import products_for
+from isotrain.parallel.shares import LayerShare
 
 _CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**26}
 _FEWEST_ROWS = 128  # below this, reading the weight costs more than multiplying by it
@@ -41,7 +42,7 @@ class LossInputs:
     targets: Tensor
     head: Head
     rows: int  # per chunk
-    shard: Any  # the rank's part of the vocabulary: start, stop and peers; None for all of it
+    shard: LayerShare | None  # the rank's part of the vocabulary; None for all of it
     multiply: MatrixProduct | None
 
 
@@ -52,7 +53,7 @@ def summed_cross_entropy(
     targets: Tensor,
     labelled: int,
     head: Head,
-    shard: Any = None,
+    shard: LayerShare | None = None,
     multiply: MatrixProduct | None = None,
     rows: int | None = None,
 ) -> Tensor:
@@ -70,13 +71,13 @@ def summed_cross_entropy(
         logits = head.logits(F.linear(hidden, weight, bias).float())
         return F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="sum")
     even_rows = math.ceil(labelled / math.ceil(labelled / rows)) if labelled else 1
-    problem = LossInputs(targets, head, even_rows, shard, multiply)
+    inputs = LossInputs(targets, head, even_rows, shard, multiply)
     if not torch.is_grad_enabled():
-        return _sweep(hidden, weight, bias, problem, (False, False, False))[0]
-    return _Chunked.apply(hidden, weight, bias, problem)
+        return _sweep(hidden, weight, bias, inputs, (False, False, False))[0]
+    return _Chunked.apply(hidden, weight, bias, inputs)
 
 
-def chunk_rows(labelled: int, weight: Tensor, shard: Any = None) -> int:
+def chunk_rows(labelled: int, weight: Tensor, shard: LayerShare | None = None) -> int:
     # Shards may differ in size, and their ranks must still agree on the chunks.
     by_size = 0 if shard else _CHUNK_LOGITS[kernel_device(weight.device)] // len(weight)
     rounded = weight.requires_grad and weight.dtype != torch.float32
@@ -92,13 +93,13 @@ class _Chunked(torch.autograd.Function):
 
     @staticmethod
     def forward(
-        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, problem: LossInputs
+        ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, inputs: LossInputs
     ) -> Tensor:
         if weight.dtype == torch.float16:
-            ctx.problem, ctx.gradients = problem, None
+            ctx.inputs, ctx.gradients = inputs, None
             ctx.save_for_backward(hidden, weight, bias)
-            return _sweep(hidden, weight, bias, problem, (False, False, False))[0]
-        loss, ctx.gradients = _sweep(hidden, weight, bias, problem, ctx.needs_input_grad[:3])
+            return _sweep(hidden, weight, bias, inputs, (False, False, False))[0]
+        loss, ctx.gradients = _sweep(hidden, weight, bias, inputs, ctx.needs_input_grad[:3])
         return loss
 
     @staticmethod
@@ -109,7 +110,7 @@ class _Chunked(torch.autograd.Function):
         if gradients is None:
             hidden, weight, bias = ctx.saved_tensors
             wanted = ctx.needs_input_grad[:3]
-            return *_sweep(hidden, weight, bias, ctx.problem, wanted, factor)[1], None
+            return *_sweep(hidden, weight, bias, ctx.inputs, wanted, factor)[1], None
         return *(None if each is None else each.mul_(factor) for each in gradients), None
 
 
@@ -117,7 +118,7 @@ def _sweep(
     hidden: Tensor,
     weight: Tensor,
     bias: Tensor | None,
-    problem: LossInputs,
+    inputs: LossInputs,
     wanted: tuple[bool, ...],
     factor: Tensor | None = None,
 ) -> tuple[Tensor, list[Tensor | None]]:
@@ -127,13 +128,13 @@ def _sweep(
     grad_weight = fresh(weight) if wanted[1] else None
     grad_bias = hidden.new_zeros(len(weight), dtype=torch.float32) if wanted[2] else None
     loss = hidden.new_zeros((), dtype=torch.float32)
-    products = products_for(weight, problem.rows, problem.multiply)
-    for start in range(0, len(hidden), problem.rows):
-        part = slice(start, start + problem.rows)
+    products = products_for(weight, inputs.rows, inputs.multiply)
+    for start in range(0, len(hidden), inputs.rows):
+        part = slice(start, start + inputs.rows)
         raw = products.scores(hidden[part])
         if bias is not None:
             raw.add_(bias)
-        loss += _loss_in_place(raw, problem.targets[part], problem, any(wanted))
+        loss += _loss_in_place(raw, inputs.targets[part], inputs, any(wanted))
         if not any(wanted):
             continue
         if factor is not None:
@@ -145,9 +146,9 @@ def _sweep(
     return loss, [grad_hidden, grad_weight, grad_bias]
 
 
-def _loss_in_place(raw: Tensor, targets: Tensor, problem: LossInputs, gradient: bool) -> Tensor:
+def _loss_in_place(raw: Tensor, targets: Tensor, inputs: LossInputs, gradient: bool) -> Tensor:
     """A chunk's summed loss. If asked, `raw` is left holding the loss's gradient for it."""
-    head, shard = problem.head, problem.shard
+    head, shard = inputs.head, inputs.shard
     slope: Tensor | float = head.scale
     if head.cap:
         raw.mul_(head.scale / head.cap).tanh_()

@@ -3,7 +3,7 @@
 import torch
 from torch import Tensor
 
-from isotrain.context.products import MatrixProduct
+from isotrain.context.specs import MatrixProduct
 from isotrain.devices import kernel_device, traced_device
 
 _TILE_ELEMENTS = 2**20

@@ -94,9 +94,7 @@ def _quantised(values: torch.Tensor, levels: torch.Tensor) -> tuple[torch.Tensor
         tried = torch.bucketize(blocks / divisor, midpoints, out_int32=True)
         error = (levels[tried] * scale[:, None] - blocks).abs().sum(1)
         better = error < errors
-        codes[better], scales[better], errors[better] = (
-            tried[better].byte(),
-            scale[better],
-            error[better],
-        )
+        codes[better] = tried[better].byte()
+        scales[better] = scale[better]
+        errors[better] = error[better]
     return codes.view(-1)[: len(values)], scales

@@ -1,13 +1,14 @@
 """Changes what a module is called with or returns, leaving its class and its name alone."""
 
 import functools
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import torch
 from torch import nn
 
-from isotrain.parallel.collectives import Operation
+from isotrain.parallel.collectives import Operation, Peers, exchange
 
 _HIDDEN = "hidden_states"  # the name under which transformers passes it
 
@@ -43,3 +44,29 @@ def wrap_forward(module: nn.Module, around: Callable[..., torch.Tensor]) -> None
     """Have `around(forward, *arguments)` run inside the module's hooks, which then miss it."""
     inner = module.forward
     module.forward = functools.wraps(inner)(functools.partial(around, inner))
+
+
+def join_output(layer: nn.Module, features: int, peers: Peers, *, partial: bool) -> None:
+    """Make a split layer's output whole. `partial` says that its gradient comes as one term."""
+
+    def join(forward: Operation, hidden: torch.Tensor) -> torch.Tensor:
+        return exchange(
+            forward(hidden),
+            forward=lambda own: peers.join_features(own, features),
+            backward=lambda gradient: peers.own(peers.sum(gradient) if partial else gradient, -1),
+        )
+
+    wrap_forward(layer, join)
+
+
+@contextmanager
+def forward_replaced(module: nn.Module, forward: Callable[..., Any]) -> Iterator[None]:
+    attributes = vars(module)
+    before = attributes.get("forward")
+    attributes["forward"] = forward
+    try:
+        yield
+    finally:
+        del attributes["forward"]
+        if before is not None:
+            attributes["forward"] = before

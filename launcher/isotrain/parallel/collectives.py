@@ -8,6 +8,7 @@ import torch
 import torch.distributed as dist
 import torch.nn.functional as F
 
+from isotrain.grid import Grid
 from isotrain.models.local import Cut
 
 Operation = Callable[[torch.Tensor], torch.Tensor]
@@ -27,6 +28,10 @@ class Peers:
     rank: int
     size: int
     group: Any = None
+
+    @classmethod
+    def of(cls, grid: Grid) -> "Peers":
+        return cls(grid.tensor_rank, grid.tensor_ranks, grid.tensor_group)
 
     def cut(self, dim: int, length: int, rank: int | None = None) -> Cut:
         """A rank's share of a dimension. Shares differ by at most one."""

@@ -7,9 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from isotrain.grid import Grid
 from isotrain.models.local import LocalParameter
-from isotrain.parallel.balance import stage_ranges
 from isotrain.parallel.collectives import Peers
 from isotrain.parallel.regions import decoder_layers
 from isotrain.parallel.stage import Stage
@@ -24,25 +22,20 @@ class Split:
 
 def cut_model(
     model: Any,
-    grid: Grid,
+    peers: Peers,
     sequence: bool = False,
-    *,
-    peers: Peers | None = None,
-    ranges: Sequence[range] | None = None,
+    own_layers: range | None = None,  # None without a pipeline
     added: Collection[nn.Parameter] = (),
     value_of: Callable[[str, nn.Parameter], torch.Tensor] | None = None,
 ) -> Split:
     """Change the model in place. `value_of` gives whole values to the `added` that are sliced."""
-    peers = peers or peers_of(grid)
     named = list(model.named_parameters())
     layers = decoder_layers(model)
     tensors, stage = TensorSplit({}, set()), None
-    if grid.stages > 1:
-        ranges = ranges or stage_ranges(model, grid.stages)
     if peers.size > 1:
         tensors = split_tensors(model, peers, sequence, added)
-    if ranges and layers:
-        stage = Stage(model, layers, ranges[grid.stage])
+    if own_layers and layers:
+        stage = Stage(model, layers, own_layers)
     if sequence and layers:
         split_sequence(model, layers, peers)
 
@@ -51,7 +44,8 @@ def cut_model(
         if stage and parameter not in stage.parameters:
             continue
         cut, shared = tensors.cuts.get(parameter), bool(stage and parameter in stage.shared)
-        primary = (cut is not None or peers.rank == 0) and not (shared and grid.stage > 0)
+        second_copy = shared and stage is not None and stage.last
+        primary = (cut is not None or peers.rank == 0) and not second_copy
         partial = parameter in tensors.partial
         local = LocalParameter(
             name, parameter, tuple(parameter.shape), cut, primary, partial, shared
@@ -61,10 +55,6 @@ def cut_model(
             whole = value_of(name, parameter) if value_of and parameter in added else parameter
             local.fill(cut.of(whole.detach()), whole.device)
     return Split(local_parameters, stage)
-
-
-def peers_of(grid: Grid) -> Peers:
-    return Peers(grid.tensor_rank, grid.tensor_ranks, grid.tensor_group)
 
 
 def add_up_partial_gradients(local_parameters: Sequence[LocalParameter], peers: Peers) -> None:

@@ -27,16 +27,17 @@ class Streams:
     def part(self, module: nn.Module, *_: Any) -> None:
         if module.training:
             self._common_seed = int(torch.randint(2**62, (), device="cpu"))
-            _seed(self._common_seed + 1 + self._rank)
+            seed_torch(self._common_seed + 1 + self._rank)
 
     @torch.compiler.disable
     def rejoin(self, *_: Any) -> None:
         if self._common_seed is not None:
-            _seed(self._common_seed)
+            seed_torch(self._common_seed)
             self._common_seed = None
 
 
-def _seed(seed: int) -> None:
+def seed_torch(seed: int) -> None:
+    """Seed the generators that this rank draws from. `torch.manual_seed` visits every device."""
     torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(seed)

@@ -14,13 +14,12 @@ import torch
 import torch.distributed as dist
 
 from isotrain.errors import UserError
-from isotrain.grid import Grid
 from isotrain.models.description import ModelDescription
 from isotrain.models.local import LocalParameter
 from isotrain.models.miniature import miniature, trial_inputs
 from isotrain.models.shrink import LENGTH
 from isotrain.parallel.collectives import SEQUENCE, Peers
-from isotrain.parallel.cut import Split, add_up_partial_gradients, cut_model
+from isotrain.parallel.cut import add_up_partial_gradients, cut_model
 from isotrain.parallel.regions import decoder_layers
 from isotrain.threads import one_thread
 
@@ -63,19 +62,13 @@ def make_probe(
     return Probe(small.model, inputs, {name: _gradient(p) for name, p in whole.named_parameters()})
 
 
-def pipeline_fault(probe: Probe, ranges: Sequence[range]) -> str | None:
-    """How these stages differ from the whole model; None if they do not."""
-    if ranges[-1].stop != len(decoder_layers(probe.model) or ()):
-        return "its depth cannot be kept"
-    return _fault(probe, ranges, 1, False)
-
-
-def tensor_fault(probe: Probe, degree: int, sequence: bool) -> str | None:
-    return _fault(probe, None, degree, sequence)
-
-
 @one_thread()
-def _fault(probe: Probe, ranges: Sequence[range] | None, degree: int, sequence: bool) -> str | None:
+def split_fault(
+    probe: Probe, degree: int = 1, sequence: bool = False, ranges: Sequence[range] | None = None
+) -> str | None:
+    """How these tensor ranks or stages differ from the whole model; None if they do not."""
+    if ranges and ranges[-1].stop != len(decoder_layers(probe.model) or ()):
+        return "its depth cannot be kept"
     meeting = _Meeting(threading.Barrier(degree, timeout=_PATIENCE))
 
     def run(rank: int) -> str | None:
@@ -99,25 +92,25 @@ def _fault(probe: Probe, ranges: Sequence[range] | None, degree: int, sequence: 
 
 def _differentiated(
     probe: Probe, ranges: Sequence[range] | None, peers: Peers, sequence: bool
-) -> list[Split]:
-    """Each stage of this tensor rank, after one forward and backward pass."""
-    stages, splits = len(ranges) if ranges else 1, []
+) -> list[LocalParameter]:
+    """What all stages of this tensor rank hold, after one forward and backward pass."""
+    stages: Sequence[range | None] = ranges or [None]
+    local_parameters = []
     output: Any = None
-    for number in range(stages):
+    for own_layers in stages:
         model = copy.deepcopy(probe.model)
-        split = cut_model(model, Grid(number, stages), sequence, peers=peers, ranges=ranges)
+        split = cut_model(model, peers, sequence, own_layers)
         add_up_partial_gradients(split.local_parameters, peers)
-        splits.append(split)
+        local_parameters += split.local_parameters
         if split.stage:
-            output = split.stage.forward(output.view if number else None, **probe.inputs)
+            output = split.stage.forward(None if split.stage.first else output.view, **probe.inputs)
         else:
             output = model(**probe.inputs)
     output.loss.backward()
-    return splits
+    return local_parameters
 
 
-def _wrong_gradient(probe: Probe, splits: Sequence[Split]) -> str | None:
-    local_parameters = [local for split in splits for local in split.local_parameters]
+def _wrong_gradient(probe: Probe, local_parameters: Sequence[LocalParameter]) -> str | None:
     found: dict[str, Any] = {}
     for local in local_parameters:
         found[local.name] = found.get(local.name, 0) + _gradient(local.parameter)

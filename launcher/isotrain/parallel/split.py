@@ -8,15 +8,14 @@ from isotrain.config.schema import Config
 from isotrain.context.run import Run
 from isotrain.errors import UserError
 from isotrain.models.description import ModelDescription
-from isotrain.models.local import LocalParameter, whole_parameters
+from isotrain.models.local import whole_parameters
 from isotrain.models.weights import initial_name
 from isotrain.parallel.balance import stage_ranges
 from isotrain.parallel.checks import size_problems
+from isotrain.parallel.collectives import Peers
 from isotrain.parallel.cut import Split, cut_model
-from isotrain.parallel.proof import make_probe, pipeline_fault, tensor_fault
-from isotrain.parallel.stage import Stage
+from isotrain.parallel.proof import make_probe, split_fault
 
-_STAGE = "_isotrain_stage"
 _DEEP_PROBE = 20_000_000  # parameters; a larger one would hold up the launch
 _UNPROVEN = "no copy small enough to try can be built"
 
@@ -34,32 +33,27 @@ def check_split(model: nn.Module, description: ModelDescription, config: Config)
     return problems
 
 
-def split_model(model: nn.Module, run: Run) -> list[LocalParameter]:
-    """Change the model in place, and return the parameters that this rank must load."""
+def split_model(model: nn.Module, run: Run) -> Split:
+    """Change the model in place, and return what this rank holds of it."""
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UserError("Every parameter is frozen, so there is nothing to train.")
     grid = run.grid
     if grid.stages * grid.tensor_ranks == 1:
-        return whole_parameters(model)
+        return Split(whole_parameters(model), None)
     if problems := size_problems(model, grid.tensor_ranks, grid.stages):
         raise UserError(*problems)  # a plugin has changed the model since the check
     whole = sum(parameter.numel() for parameter in model.parameters())
     ranges = stage_ranges(model, grid.stages) if grid.stages > 1 else None
     split = cut_model(
         model,
-        grid,
+        Peers.of(grid),
         run.config.parallel.sequence,
-        ranges=ranges,
+        own_layers=ranges[grid.stage] if ranges else None,
         added={parameter for parameter in model.parameters() if not initial_name(parameter)},
         value_of=lambda name, parameter: run.weights.value_in(model, name, parameter),
     )
-    vars(model)[_STAGE] = split.stage
     _describe(run, split, whole, ranges)
-    return split.local_parameters
-
-
-def stage_of(model: nn.Module) -> Stage | None:
-    return vars(model).get(_STAGE)
+    return split
 
 
 def _describe(run: Run, split: Split, whole: int, ranges: list[range] | None) -> None:
@@ -93,13 +87,13 @@ def _pipeline_settings(settings: dict[str, Any]) -> list[str]:
 
 
 def _prove_pipeline(model: nn.Module, description: ModelDescription, stages: int) -> list[str]:
-    """At full depth, since what layers share may begin anywhere. Failing that, at every cut."""
+    """Try the real depth, since layers may share anywhere. Else cut a shallow copy everywhere."""
     ranges = stage_ranges(model, stages)
     probe = make_probe(description, ranges[-1].stop, most=_DEEP_PROBE)
     if probe is None and (probe := make_probe(description, 2)):
         depth = probe.model.config.get_text_config().num_hidden_layers
         ranges = [range(layer, layer + 1) for layer in range(depth)]
-    fault = pipeline_fault(probe, ranges) if probe else _UNPROVEN
+    fault = split_fault(probe, ranges=ranges) if probe else _UNPROVEN
     if fault is None:
         return []
     return [
@@ -113,11 +107,11 @@ def _prove_pipeline(model: nn.Module, description: ModelDescription, stages: int
 def _prove_tensor(description: ModelDescription, degree: int, sequence: bool) -> list[str]:
     ranks = next(factor for factor in range(2, degree + 1) if degree % factor == 0)
     probe = make_probe(description, 2, ranks)
-    fault = tensor_fault(probe, ranks, sequence) if probe else _UNPROVEN
+    fault = split_fault(probe, ranks, sequence) if probe else _UNPROVEN
     if fault is None:
         return []
     model = f"this {description.config.model_type} model"
-    if probe and sequence and tensor_fault(probe, ranks, False) is None:
+    if probe and sequence and split_fault(probe, ranks) is None:
         return [
             f"parallel.sequence=true needs layers that mix positions only where they are split, "
             f"and a trial on {model} failed ({fault}). Set parallel.sequence=false."

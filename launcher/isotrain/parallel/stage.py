@@ -5,6 +5,7 @@ other stages are empty; the received hidden state goes in at the first layer tha
 the pass ends after the last.
 """
 
+from collections import Counter
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, suppress
 from typing import Any
@@ -13,7 +14,7 @@ import torch
 from torch import nn
 
 from isotrain.errors import UserError
-from isotrain.parallel.calls import change_input, hidden_in
+from isotrain.parallel.calls import change_input, forward_replaced, hidden_in
 
 # Takes the shape that the hidden state has here, and returns the previous stage's.
 Receive = Callable[[torch.Size], torch.Tensor]
@@ -22,7 +23,7 @@ Receive = Callable[[torch.Size], torch.Tensor]
 class Stage:
     """Making one cuts the model in place, and frees what other stages hold."""
 
-    def __init__(self, model: nn.Module, layers: nn.ModuleList, own: range) -> None:
+    def __init__(self, model: Any, layers: nn.ModuleList, own: range) -> None:
         self.model, self.layers = model, own
         self.first, self.last = own.start == 0, own.stop == len(layers)
         self._receive: Receive | None = None
@@ -43,7 +44,8 @@ class Stage:
                 self.stand_ins.append(vars(module).setdefault(name, _stand_in(parameter)))
         if not self.first:
             change_input(layers[own.start], self._received, first=True)
-            _skip_lookup(model.get_input_embeddings())  # type: ignore[operator]
+            if isinstance(embedding := model.get_input_embeddings(), nn.Embedding):
+                vars(embedding)["forward"] = _without_lookup(embedding)
         model.register_forward_pre_hook(self._check_caller, prepend=True)
 
     def forward(self, receive: Receive | None, /, **inputs: Any) -> Any:
@@ -133,13 +135,12 @@ def place_stand_ins(stage: Stage, device: torch.device) -> None:
         stand_in.data = stand_in.new_zeros((), device=device).expand(stand_in.shape)
 
 
-def _skip_lookup(embedding: Any) -> None:
+def _without_lookup(embedding: nn.Embedding) -> Callable[..., torch.Tensor]:
     """Later stages need only the embedding's shape, and a split one would talk to its peers."""
-    if isinstance(embedding, nn.Embedding):
-        width, weight = embedding.embedding_dim, embedding.weight
-        embedding.forward = lambda ids, *_, **__: torch.zeros(  # type: ignore[method-assign]
-            *ids.shape, width, dtype=weight.dtype, device=ids.device
-        )
+    width, weight = embedding.embedding_dim, embedding.weight
+    return lambda ids, *_, **__: torch.zeros(
+        *ids.shape, width, dtype=weight.dtype, device=ids.device
+    )
 
 
 def _outer_parameters(
@@ -159,26 +160,25 @@ def _outer_parameters(
             before.add(parameter)
         if module not in early:
             after.add(parameter)
-    _refuse_ties_between_layers(model, layers)
+    _refuse_ties_between_layers(model, layers, before | after)
     return before, after
 
 
-def _refuse_ties_between_layers(model: nn.Module, layers: nn.ModuleList) -> None:
-    layer_of = {module: layer for layer in layers for module in layer.modules()}
-    users: dict[nn.Parameter, nn.Module | None] = {}
-    places: list[tuple[nn.Parameter, nn.Module | None]]
-    places = [(p, layer) for layer in layers for p in layer.parameters()]
-    places += [(p, None) for module, _, p in _slots(model) if module not in layer_of]
-    for parameter, user in places:
-        if users.setdefault(parameter, user) is not user:
-            name = next(name for name, p in model.named_parameters() if p is parameter)
+def _refuse_ties_between_layers(
+    model: nn.Module, layers: nn.ModuleList, outer: set[nn.Parameter]
+) -> None:
+    users = Counter(outer)
+    for layer in layers.children():
+        users.update(layer.parameters())
+    for name, parameter in model.named_parameters():
+        if users[parameter] > 1:
             raise UserError(
                 f"{name} belongs to more than one layer, and a stage holds only its own. "
                 "Use parallel.pipeline=1, and parallel.zero to save memory."
             )
 
 
-def _called_before(model: nn.Module, layers: nn.ModuleList) -> set[nn.Module]:
+def _called_before(model: Any, layers: nn.ModuleList) -> set[nn.Module]:
     """Run two tokens up to the first layer, without weights, and see which modules take part."""
     called: set[nn.Module] = set()
     inner = set(layers.modules())
@@ -189,17 +189,10 @@ def _called_before(model: nn.Module, layers: nn.ModuleList) -> set[nn.Module]:
                 undo.callback(module._parameters.__setitem__, name, parameter)
         for module in set(model.modules()) - inner:
             undo.enter_context(module.register_forward_pre_hook(lambda m, _: called.add(m)))
-        embedding: Any = model.get_input_embeddings()  # type: ignore[operator]
-        undo.callback(_restore_forward, embedding, vars(embedding).get("forward"))
-        _skip_lookup(embedding)
+        if isinstance(embedding := model.get_input_embeddings(), nn.Embedding):
+            undo.enter_context(forward_replaced(embedding, _without_lookup(embedding)))
         undo.callback(layers.__setitem__, 0, layers[0])
         layers[0] = _Later(layers[0])
         with suppress(_StageEnd):
             model(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False)
     return called
-
-
-def _restore_forward(module: nn.Module, forward: Any) -> None:
-    vars(module).pop("forward", None)
-    if forward:
-        module.forward = forward

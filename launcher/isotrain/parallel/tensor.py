@@ -4,7 +4,7 @@ Inside a region every rank computes one term of the output. So the gradient of w
 there, its input included, is also one term of a sum.
 """
 
-from collections.abc import Callable, Collection
+from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
 
@@ -14,14 +14,13 @@ from torch import nn
 
 from isotrain.errors import UserError
 from isotrain.models.local import Cut
-from isotrain.parallel.calls import change_input, change_output, wrap_forward
-from isotrain.parallel.collectives import Peers, exchange
+from isotrain.parallel.calls import change_input, change_output, join_output, wrap_forward
+from isotrain.parallel.collectives import Operation, Peers, exchange
 from isotrain.parallel.dropout import Streams, draws_at_random
 from isotrain.parallel.regions import COLUMNS, ROWS, Region, decoder_layers, find_regions
 from isotrain.parallel.shares import LayerShare
 from isotrain.parallel.vocabulary import split_vocabulary
 
-Forward = Callable[..., torch.Tensor]
 _OTHER_SPLITS = "Use parallel.zero in place of parallel.tensor."
 
 
@@ -76,7 +75,7 @@ def _split_region(region: Region, peers: Peers, sequence: bool) -> dict[nn.Param
                 cuts |= dict.fromkeys(chain[-1].parameters(), cut)
                 _hand_share(chain[-1], LayerShare("outputs", cut.start, cut.stop, peers))
             if COLUMNS[style]:
-                _join_output(layer, base[0].out_features, peers)
+                join_output(layer, base[0].out_features, peers, partial=True)
             continue
         cut = peers.cut(1, base[0].in_features)
         for chain in (base, *adapters):
@@ -84,7 +83,7 @@ def _split_region(region: Region, peers: Peers, sequence: bool) -> dict[nn.Param
             _hand_share(chain[-1], LayerShare("inputs", cut.start, cut.stop, peers))
 
         def add_terms(
-            forward: Forward, features: torch.Tensor, whole: bool = ROWS[style]
+            forward: Operation, features: torch.Tensor, whole: bool = ROWS[style]
         ) -> torch.Tensor:
             term = forward(peers.own(features, -1) if whole else features)
             if streams:
@@ -126,17 +125,6 @@ def _refuse_additions(region: Region, added: Collection[nn.Parameter]) -> None:
                 f"A plugin added {name} to a module that is split across tensor ranks, and nothing "
                 f"says how it splits. Add it to the layer around that module. Or: {_OTHER_SPLITS}"
             )
-
-
-def _join_output(layer: nn.Module, features: int, peers: Peers) -> None:
-    def join(forward: Forward, hidden: torch.Tensor) -> torch.Tensor:
-        return exchange(
-            forward(hidden),
-            forward=lambda own: peers.join_features(own, features),
-            backward=lambda gradient: peers.own(peers.sum(gradient), -1),
-        )
-
-    wrap_forward(layer, join)
 
 
 def _hand_share(linear: Any, share: LayerShare) -> None:

@@ -1,24 +1,14 @@
 """Splits the embedding and the output layer by token."""
 
-from collections.abc import Callable
-from dataclasses import dataclass
 from typing import Any
 
 import torch
 from torch import nn
 
 from isotrain.models.local import Cut
-from isotrain.parallel.calls import change_input, wrap_forward
-from isotrain.parallel.collectives import Peers, exchange
-
-
-@dataclass(frozen=True)
-class VocabularyShard:
-    """The tokens [start, stop) that an output layer scores. It is that layer's attribute."""
-
-    start: int
-    stop: int
-    peers: Peers
+from isotrain.parallel.calls import change_input, join_output, wrap_forward
+from isotrain.parallel.collectives import Operation, Peers, exchange
+from isotrain.parallel.shares import LayerShare
 
 
 def split_vocabulary(model: Any, peers: Peers) -> dict[nn.Parameter, Cut]:
@@ -54,7 +44,7 @@ def _split_embedding(embedding: Any, cut: Cut, peers: Peers) -> None:
     if (padding := embedding.padding_idx) is not None:
         embedding.padding_idx = padding - cut.start if cut.start <= padding < cut.stop else None
 
-    def look_up(forward: Callable[..., torch.Tensor], ids: torch.Tensor) -> torch.Tensor:
+    def look_up(forward: Operation, ids: torch.Tensor) -> torch.Tensor:
         foreign = (ids < cut.start) | (ids >= cut.stop)
         rows = forward((ids - cut.start).masked_fill(foreign, 0))
         return exchange(rows.masked_fill(foreign.unsqueeze(-1), 0), forward=peers.sum)
@@ -63,15 +53,6 @@ def _split_embedding(embedding: Any, cut: Cut, peers: Peers) -> None:
 
 
 def _split_head(head: Any, cut: Cut, peers: Peers) -> None:
-    tokens = len(head.weight)
-
-    def score(forward: Callable[..., torch.Tensor], hidden: torch.Tensor) -> torch.Tensor:
-        return exchange(
-            forward(hidden),
-            forward=lambda own: peers.join_features(own, tokens),
-            backward=lambda gradient: peers.own(gradient, -1),
-        )
-
-    head.vocabulary_shard = VocabularyShard(cut.start, cut.stop, peers)
+    head.vocabulary_shard = LayerShare("outputs", cut.start, cut.stop, peers)  # for the loss
     change_input(head, lambda hidden: exchange(hidden, backward=peers.sum))
-    wrap_forward(head, score)
+    join_output(head, len(head.weight), peers, partial=False)

@@ -11,7 +11,6 @@ import torch
 from isotrain.errors import UserError
 from isotrain.grid import Grid
 from isotrain.job import AttentionRoute
-from isotrain.loss.choice import loss_used
 from isotrain.out_of_memory import is_out_of_memory
 from isotrain.parallel.balance import stage_ranges
 from isotrain.plan.fakes import Fakes
@@ -82,12 +81,12 @@ class Planner:
         for number, layers in enumerate(self._stage_ranges(layout, len(trace.layers))):
             grid = Grid.of(config, number * config.data_parallel * config.parallel.tensor)
             # It goes on from the run whose model was transformed, with the plugins' state.
-            run = replace(traced, config=config, grid=grid, device=device, hook=layout.plugins.hook)
+            run = replace(traced, config=config, grid=grid, device=device, plugins=layout.plugins)
             stages.append(simulate(trace, layers, layout, run, facts.parameters))
         if facts.device == "cpu" and not config.cluster.memory_gb:
             # Training goes on beside the copy from which a checkpoint is written.
             usable = max(0, usable - max(stage.checkpoint_bytes for stage in stages))
-        return Prediction(layout, tuple(stages), usable, loss_used(traced), traced.left_out)
+        return Prediction(layout, tuple(stages), usable, traced.loss_used, traced.left_out)
 
     def _trace(self, layout: Layout) -> tuple[Trace, PlannedRun]:
         tracer = self._tracer(layout)

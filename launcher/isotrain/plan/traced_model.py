@@ -54,7 +54,7 @@ def planned_run(
         purpose="plan",
         grid=grid,
         note=lambda text: None,
-        hook=plugins.hook,
+        plugins=plugins,
         planned_for=workload.facts.device,
         left_out=left_out,
     )
@@ -82,18 +82,15 @@ class TracedModel:
     def __init__(self, workload: Workload, layout: Layout, device: torch.device, rank: int) -> None:
         config = replace(layout.config, train=replace(layout.config.train, compile=False))
         ranks = config.parallel.tensor
-        self.plugins = layout.plugins
         self.group = CountingGroup(ranks, gloo=workload.facts.device == "cpu")
         grid = replace(Grid.of(config, rank), tensor_group=self.group)
         self.run = planned_run(workload, config, layout.plugins, grid, device)
         self.model = model = self.run.model
         tied = _untie(model) if config.parallel.pipeline > 1 else []
-        self.peers = Peers(grid.tensor_rank, ranks, self.group)
+        self.peers = Peers.of(grid)
         added = {p for p in model.parameters() if not initial_name(p) and p not in tied}
         sequence = config.parallel.sequence
-        self.local_parameters = cut_model(
-            model, Grid(), sequence, peers=self.peers, added=added
-        ).local_parameters
+        self.local_parameters = cut_model(model, self.peers, sequence, added=added).local_parameters
 
         self.stacks = layer_lists(model)
         self.layers = [layer for stack in self.stacks for layer in stack]

@@ -48,7 +48,7 @@ class Tracer:
             traced.run.attention = "varlen"
         if traced.run.attention != "flash" and reader_of_masks(model):
             traced.run.attention = "mask"
-        self._loss = build_loss(traced.run, traced.plugins, head)
+        self._loss = build_loss(traced.run, head)
         self._watch()
 
     def trace(self, rows: int, limit: float) -> Trace:

@@ -1,53 +1,53 @@
 """The order in which a rank puts its run together."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
-
+from isotrain.checkpoint.reader import load_plugin_states
 from isotrain.checkpoint.restore import Restorer
-from isotrain.config.plugins import plugin_of
-from isotrain.context.manager import Plugins
 from isotrain.context.run import Run
 from isotrain.context.trained import TrainedWeights
-from isotrain.engine.build import build_engine
-from isotrain.engine.interface import Engine
+from isotrain.engine.base import Engine
+from isotrain.engine.pipeline import PipelineEngine
+from isotrain.engine.plain import PlainEngine
 from isotrain.engine.settings import engine_settings
-from isotrain.engine.zero3 import parameter_sharder
+from isotrain.engine.zero3 import Sharder
 from isotrain.job import Job
 from isotrain.loss.choice import build_loss
 from isotrain.models.authorship import reader_of_masks
 from isotrain.models.labels import shift_labels
 from isotrain.models.skeleton import transformer_layers
+from isotrain.parallel.collectives import Peers
+from isotrain.parallel.cut import add_up_partial_gradients
 from isotrain.parallel.split import split_model
 from isotrain.training.layout_guards import check_optimizer
 from isotrain.training.model import load_initial_weights, transformed_skeleton
 from isotrain.training.optimizer import parameter_groups
 
 
-def assemble(run: Run, plugins: Plugins, job: Job, restorer: Restorer | None) -> Engine:
+def assemble(run: Run, job: Job, restorer: Restorer | None) -> Engine:
     config = run.config
     if restorer:
-        restorer.restore_plugins(run, plugins)
-    model = transformed_skeleton(run, plugins)
+        load_plugin_states(run, restorer.plugin_states)
+    model = transformed_skeleton(run)
     if job.agreement.shift_labels:
         shift_labels(model)
     trained = {name: tuple(p.shape) for name, p in model.named_parameters() if p.requires_grad}
-    local_parameters = split_model(model, run)
+    split = split_model(model, run)
+    local_parameters = split.local_parameters
 
     settings = engine_settings(config, job.agreement.micro_batch, job.facts.parameters)
-    plugins.hook.configure_deepspeed(settings=settings, run=run)
+    run.hook.configure_deepspeed(settings=settings, run=run)
 
     # A third party's `weights_loaded` may want the initial weights, also on resume.
-    readers = [plugin_of(config.plugins[n]).source for n in plugins.implementers("weights_loaded")]
-    wanted = job.facts.third_party_changes or not all(source.built_in for source in readers)
+    wanted = job.facts.third_party_changes or run.plugins.third_party_has("weights_loaded")
     stored = restorer.manifest["parameters"] if restorer and not wanted else ()
-    load_initial_weights(run, local_parameters, parameter_sharder(settings, run.dtype), stored)
-    plugins.hook.weights_loaded(model=model, run=run)
+    sharder = Sharder(settings, run.dtype) if settings["zero_optimization"]["stage"] == 3 else None
+    load_initial_weights(run, local_parameters, sharder, stored)
+    run.hook.weights_loaded(model=model, run=run)
     if config.train.compile:
         for layer in transformer_layers(model):
             layer.compile()
 
     groups = parameter_groups(model, local_parameters, config.optimizer.weight_decay)
-    optimizer = plugins.hook.build_optimizer(groups=groups, run=run)
+    optimizer = run.hook.build_optimizer(groups=groups, run=run)
     optimizer = optimizer or config.optimizer.build(groups)
     check_optimizer(optimizer, config)
     for group in optimizer.param_groups:
@@ -56,21 +56,16 @@ def assemble(run: Run, plugins: Plugins, job: Job, restorer: Restorer | None) ->
             group["lr_scale"] = group["lr"] / config.optimizer.lr
         group["lr"] = 0.0
 
-    @contextmanager
-    def around_step() -> Iterator[None]:
-        with ExitStack() as stack:
-            for context in plugins.hook.wrap_step(run=run):
-                stack.enter_context(context)
-            yield
-
-    loss = build_loss(run, plugins, job.agreement.head)
-    run.engine = build_engine(
-        run, plugins, local_parameters, optimizer, settings, loss, around_step
-    )
+    loss = build_loss(run, job.agreement.head)
+    add_up_partial_gradients(local_parameters, Peers.of(run.grid))
+    if split.stage:
+        run.engine = PipelineEngine(run, split.stage, local_parameters, optimizer, settings, loss)
+    else:
+        run.engine = PlainEngine(run, local_parameters, optimizer, settings, loss)
     run.trained = TrainedWeights(trained, run.engine.state, run.device)
     if restorer:
-        restorer.restore_engine(run, local_parameters, run.engine.state)
-    plugins.hook.before_training(run=run)
+        restorer.restore(local_parameters, run.engine.state)
+    run.hook.before_training(run=run)
     _keep_masks_for_third_parties(run)
     return run.engine
 

@@ -5,7 +5,6 @@ from typing import Any
 
 from isotrain.batches.collate import MicroBatch
 from isotrain.batches.order import Order
-from isotrain.context.manager import Plugins
 from isotrain.context.run import Run
 from isotrain.data.rows import Rows
 from isotrain.loss.task_loss import take_metrics
@@ -18,7 +17,6 @@ class Interrupted(Exception):
 
 def evaluate(
     run: Run,
-    plugins: Plugins,
     sets: Mapping[str, Rows],
     micro_batch: int,
     summed_loss: Callable[[Sequence[MicroBatch]], float],
@@ -33,13 +31,13 @@ def evaluate(
         order = Order(len(rows), size, seed=0, shuffle=False)
         requests = (order.step_rows(n) for n in range(1, order.steps_per_epoch + 1))
         loss = weight = 0.0
-        for number, batch in enumerate(loader(run, plugins, rows, micro_batch).ahead(requests), 1):
+        for number, batch in enumerate(loader(run, rows, micro_batch).ahead(requests), 1):
             run.phase(f"step {run.step}, evaluation batch {number}")
             own = summed_loss(batch.micro_batches)
             added, stop = grid.add_up(own if grid.counts_loss else 0, stop_requested())
             if stop:
                 raise Interrupted
-            loss, weight = loss + added, weight + denominator(run, plugins, batch)
+            loss, weight = loss + added, weight + denominator(run, batch)
             all_tokens += batch.targets
         if name:
             named[f"eval_loss/{name}"] = loss / (weight or 1.0)

@@ -7,7 +7,6 @@ from typing import Any
 import torch
 
 from isotrain.config.schema import Config
-from isotrain.context.manager import Plugins
 from isotrain.context.run import Run
 from isotrain.errors import UserError
 from isotrain.training.optimizer import is_built_in, trial_step
@@ -69,7 +68,7 @@ def _moves(
     return torch.cat([one.flatten() for one in moved])
 
 
-def check_saved_state(run: Run, plugins: Plugins) -> None:
+def check_saved_state(run: Run) -> None:
     """Only rank 0's state is saved, so it must not be one rank's part of the model's weights.
 
     Every rank must call this, after a step, since a plugin may have no state before its first.
@@ -77,8 +76,8 @@ def check_saved_state(run: Run, plugins: Plugins) -> None:
     parallel = run.config.parallel
     if parallel.tensor * parallel.pipeline == 1 and parallel.zero < 3:
         return
-    states = plugins.by_plugin("save_state", run=run)
-    for plugin in plugins.implementers("save_state"):
+    states = run.plugins.by_plugin("save_state", run=run)
+    for plugin in run.plugins.implementers("save_state"):
         kept = dict(_by_parameter(states.get(plugin), run.trained.shapes))
         # ZeRO-3 leaves a parameter empty, and the splits give each rank other ones or other parts.
         sizes = run.grid.gather(sum(tensor.numel() for tensor in kept.values()))

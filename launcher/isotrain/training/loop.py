@@ -1,22 +1,27 @@
 """The training loop, which serves every layout."""
 
 import math
+import random
 import time
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
+
 from isotrain.batches.loader import GlobalBatch
 from isotrain.batches.order import Order
-from isotrain.context.manager import Plugins
 from isotrain.context.run import Run
+from isotrain.engine.base import Engine
 from isotrain.errors import RunFailed
 from isotrain.job import Job, Link, Outcome
+from isotrain.loss.task_loss import take_metrics
+from isotrain.parallel.dropout import seed_torch
+from isotrain.randomness import seed_of
 from isotrain.runs.metrics import MetricsLog, plain
-from isotrain.training.evaluation import Interrupted
-from isotrain.training.feeding import loader
+from isotrain.training.evaluation import Interrupted, evaluate
+from isotrain.training.feeding import denominator, loader
 from isotrain.training.layout_guards import check_saved_state
 from isotrain.training.saving import Saving
-from isotrain.training.steps import Steps
 
 _ROWS_SHOWN = 16
 
@@ -24,10 +29,9 @@ _ROWS_SHOWN = 16
 @dataclass(frozen=True)
 class Loop:
     run: Run
-    plugins: Plugins
     job: Job
     link: Link
-    steps: Steps
+    engine: Engine
     saving: Saving
     log: MetricsLog | None  # rank 0's
 
@@ -38,14 +42,13 @@ class Loop:
             return outcome
         order = Order(len(rows), config.train.global_batch, config.train.seed, config.data.shuffle)
         numbers = range(self.job.done_steps + 1, run.steps + 1)
-        batches = loader(run, self.plugins, rows, self.job.agreement.micro_batch).ahead(
-            map(order.step_rows, numbers)
-        )
+        requests = map(order.step_rows, numbers)
+        batches = loader(run, rows, self.job.agreement.micro_batch).ahead(requests)
         for step in numbers:
             started = time.perf_counter()
-            self.link.phase(f"step {step}, forward and backward")
+            run.phase(f"step {step}, forward and backward")
             batch = next(batches)
-            metrics = self.steps.train(step, batch)
+            metrics = self._train_step(step, batch)
             metrics["step_seconds"] = time.perf_counter() - started
             if not (updated := math.isfinite(metrics["grad_norm"])):
                 self._skip_or_stop(metrics, batch)
@@ -56,47 +59,81 @@ class Loop:
                 return outcome
         return "finished"
 
+    def _train_step(self, step: int, batch: GlobalBatch) -> dict[str, Any]:
+        """The step's metrics. Its `grad_norm` is not finite if the weights were left alone."""
+        run, engine = self.run, self.engine
+        rate = run.config.schedule.rate(run.config.optimizer.lr, step)
+        engine.state.set_learning_rate(rate)
+        divisor = denominator(run, batch) or 1.0
+        while True:
+            _seed(run, step)
+            result = engine.train(batch.micro_batches, divisor)
+            (loss,) = run.grid.add_up(result.loss_sum if run.grid.counts_loss else 0.0)
+            task_metrics = take_metrics(run, divisor)
+            overflowed = math.isfinite(loss) and not math.isfinite(result.grad_norm)
+            # fp16 has lowered its scale. Skipping these rows would make the run depend on luck.
+            if not (overflowed and engine.state.loss_scale_can_fall):
+                break
+        return {
+            "step": step,
+            "loss": loss / divisor,
+            "grad_norm": result.grad_norm,
+            "lr": rate,
+            "tokens": batch.targets,
+            "input_tokens": batch.input_tokens,
+            **task_metrics,
+        }
+
     def _after_update(self, rate: float) -> None:
         with self.run.trained.updating():
             self.run.config.optimizer.after_update(rate, self.run)
-            self.plugins.hook.after_update(rate=rate, run=self.run)
+            self.run.hook.after_update(rate=rate, run=self.run)
 
     def _end_step(self, metrics: dict[str, Any]) -> Outcome | None:
         """Evaluate, log and save. Returns how the run ends, if it ends here."""
-        run, link, hook = self.run, self.link, self.plugins.hook
-        every, last = run.config.eval.every, run.step == run.steps
+        run, saving = self.run, self.saving
         try:
-            if last or (every and run.step % every == 0):
-                self._evaluate(metrics)
-            link.phase(f"step {run.step}, after the step")
-            hook.after_step(metrics=metrics, run=run)
-            if run.step == self.job.done_steps + 1:
-                check_saved_state(run, self.plugins)
-            link.phase(f"step {run.step}, agreeing to go on")
-            (end,) = run.grid.any(last or run.stop_wanted)
-            if end:
-                self._evaluate(metrics)
+            finished = self._complete_metrics(metrics)
         except Interrupted:
             self._record(metrics)
-            self.saving.save(last=True, unevaluated=metrics)  # a resume evaluates it
+            saving.save(last=True, unevaluated=metrics)  # A resume evaluates it.
             return "stopped"
-        hook.step_finished(metrics=metrics, run=run)
+        run.hook.step_finished(metrics=metrics, run=run)
         self._record(metrics)
-        stop, chosen, due = run.grid.any(
-            link.stop_requested, run.chosen_step == run.step, self.saving.due
+        stopped, chosen, due = run.grid.any(
+            self.link.stop_requested, run.chosen_step == run.step, saving.due
         )
         if chosen:
             run.chosen_step = run.step
-        if end or stop or chosen or due:
-            self.saving.save(last=end or stop, finished=end)
-        self.saving.writer.check()
-        return "finished" if end else "stopped" if stop else None
+        if finished or stopped or chosen or due:
+            saving.save(last=finished or stopped, finished=finished)
+        saving.writer.check()
+        return "finished" if finished else "stopped" if stopped else None
+
+    def _complete_metrics(self, metrics: dict[str, Any]) -> bool:
+        """Add the evaluation's keys and the plugins'. Returns whether the run is finished."""
+        run = self.run
+        every, last = run.config.eval.every, run.step == run.steps
+        if last or (every and run.step % every == 0):
+            self._evaluate(metrics)
+        run.phase(f"step {run.step}, after the step")
+        run.hook.after_step(metrics=metrics, run=run)
+        if run.step == self.job.done_steps + 1:
+            check_saved_state(run)
+        run.phase(f"step {run.step}, agreeing to go on")
+        (finished,) = run.grid.any(last or run.stop_wanted)
+        if finished:  # A run that a plugin ends early also closes with an evaluation.
+            self._evaluate(metrics)
+        return finished
 
     def _evaluate(self, metrics: dict[str, Any]) -> None:
         """A step is evaluated once at most."""
-        if self.job.data.eval and "eval_loss" not in metrics:
-            metrics.update(self.steps.evaluate())
-            self.plugins.hook.after_evaluation(metrics=metrics, run=self.run)
+        run, sets, micro_batch = self.run, self.job.data.eval, self.job.agreement.micro_batch
+        if sets and "eval_loss" not in metrics:
+            metrics |= evaluate(
+                run, sets, micro_batch, self.engine.evaluate, lambda: self.link.stop_requested
+            )
+            run.hook.after_evaluation(metrics=metrics, run=run)
 
     def _record(self, metrics: dict[str, Any]) -> None:
         if self.log:
@@ -119,3 +156,14 @@ class Loop:
             f"{problem}\nIt did not reach the weights. Check those rows or lower optimizer.lr, or "
             "run again with train.non_finite=skip to pass over such steps."
         )
+
+
+def _seed(run: Run, step: int) -> None:
+    """Each step's random state follows from its number, so a resume has none to restore.
+
+    The ranks of a tensor group share it, since they must drop the same activations.
+    """
+    seed = seed_of("step", run.config.train.seed, step, run.grid.data_rank, run.grid.stage)
+    seed_torch(seed)
+    random.seed(seed)
+    np.random.seed(seed % 2**32)

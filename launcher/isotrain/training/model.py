@@ -10,7 +10,7 @@ from torch import nn
 
 from isotrain.attention.routing import is_flash
 from isotrain.checkpoint.catalog import Checkpoint, result_checkpoint
-from isotrain.checkpoint.reader import CheckpointReader, load_buffers
+from isotrain.checkpoint.reader import CheckpointReader, load_buffers, load_plugin_states
 from isotrain.config.convert import load_saved
 from isotrain.config.options import Mark
 from isotrain.config.schema import Config
@@ -25,7 +25,7 @@ from isotrain.randomness import seed_of
 from isotrain.runs.description import check_base, stored_description
 
 
-def transformed_skeleton(run: Run, plugins: Plugins) -> nn.Module:
+def transformed_skeleton(run: Run) -> nn.Module:
     """The whole model as the plugins leave it, still without its own weights."""
     model = build_skeleton(run.description, run.dtype)
     run.weights.adopt(model)
@@ -33,7 +33,7 @@ def transformed_skeleton(run: Run, plugins: Plugins) -> nn.Module:
     if run.own_buffers and run.purpose == "train":
         run.weights.load_buffers(model)
     torch.manual_seed(seed_of("transform", run.config.train.seed))
-    run.model = plugins.chain("transform_model", "model", model=model, run=run)
+    run.model = run.plugins.chain("transform_model", "model", model=model, run=run)
     for parameter in run.model.parameters():
         if parameter.is_floating_point() and parameter.dtype != run.dtype:
             parameter.data = parameter.data.to(run.dtype)
@@ -61,7 +61,7 @@ def load_initial_weights(
         local.fill(value, run.device)
         if shard:
             shard(parameter)
-    move_buffers(run.model, run.device)
+    _move_buffers(run.model, run.device)
 
 
 def _initial_part(run: Run, local: LocalParameter, rows: Cut | None) -> torch.Tensor:
@@ -77,7 +77,7 @@ def _initial_part(run: Run, local: LocalParameter, rows: Cut | None) -> torch.Te
     return value
 
 
-def move_buffers(model: nn.Module, device: torch.device) -> None:
+def _move_buffers(model: nn.Module, device: torch.device) -> None:
     for module in model.modules():
         for name, buffer in module._buffers.items():
             if buffer is not None and not buffer.is_meta:
@@ -109,7 +109,6 @@ def trained_model(
     config = config or saved_config(folder)
     checkpoint = checkpoint or result_checkpoint(folder, to_stderr)
     reader = reader or CheckpointReader(checkpoint)
-    plugins = plugins or Plugins(config, model_plugins(config))
     use_gpu = purpose == "use" and torch.cuda.is_available()
     if is_flash(config.model.attention) and not use_gpu:
         config = replace(config, model=replace(config.model, attention=None))
@@ -122,14 +121,13 @@ def trained_model(
         step=checkpoint.step,
         note=note,
         trained=StoredWeights(reader),
-        hook=plugins.hook,
+        plugins=plugins or Plugins(config, model_plugins(config)),
     )
     run.weights.trained = reader.trained
     identity = checkpoint.manifest["identity"]["model"]
     run.weights.check_source = lambda: check_base(folder, run.description, identity, to_stderr)
-    for name, state in reader.plugin_states().items():
-        plugins.call(name, "load_state", state=state, run=run)
-    model = transformed_skeleton(run, plugins)
+    load_plugin_states(run, reader.plugin_states())
+    model = transformed_skeleton(run)
     for local in whole_parameters(model):
         if local.name in reader.parameters:
             value = reader.whole(local.name)
@@ -138,8 +136,8 @@ def trained_model(
         value = value.to(local.parameter.dtype)
         local.fill(place(value) if place else value, run.device)
     load_buffers(model, reader.buffers())
-    move_buffers(model, run.device)
-    plugins.hook.weights_loaded(model=model, run=run)
+    _move_buffers(model, run.device)
+    run.hook.weights_loaded(model=model, run=run)
     model.eval()
     return run
 

@@ -6,35 +6,26 @@ from typing import Any
 from isotrain.checkpoint.catalog import checkpoint_name
 from isotrain.checkpoint.snapshot import Snapshot, take_snapshot
 from isotrain.checkpoint.writer import CheckpointWriter
-from isotrain.context.manager import Plugins
 from isotrain.context.run import Run
-from isotrain.job import Job, Link
+from isotrain.engine.state import EngineState
+from isotrain.job import Job
 from isotrain.machine import free_memory
 from isotrain.quantities import size
-from isotrain.runs.metrics import MetricsLog, plain
+from isotrain.runs.metrics import plain
 
 _USABLE = 0.9  # of the free memory
 
 
 class Saving:
-    def __init__(
-        self,
-        run: Run,
-        plugins: Plugins,
-        job: Job,
-        link: Link,
-        writer: CheckpointWriter,
-        log: MetricsLog | None,
-    ) -> None:
-        self._run, self._plugins, self._job, self._link = run, plugins, job, link
-        self.writer, self._log = writer, log
+    def __init__(self, run: Run, job: Job, state: EngineState, writer: CheckpointWriter) -> None:
+        self._run, self._job, self._state, self.writer = run, job, state, writer
         self._saved, self._saved_at = job.agreement.checkpoint, time.monotonic()
         self.stalls: list[float] = []  # seconds for which each save held up training
-        run.engine.state.optimizer.register_step_pre_hook(self._before_update)
+        state.optimizer.register_step_pre_hook(self._before_update)
 
     @property
     def due(self) -> bool:
-        """This rank's view. Clocks differ, so the ranks must still agree."""
+        """Whether this rank would save now. Clocks differ, so the ranks must still agree."""
         options, step = self._run.config.checkpoint, self._run.step
         if options.every and step % options.every == 0:
             return True
@@ -51,7 +42,7 @@ class Saving:
         name = checkpoint_name(run.step, evaluated=unevaluated is None)
         if name == self._saved or run.step == 0:
             return
-        self._link.phase(f"step {run.step}, saving")
+        run.phase(f"step {run.step}, saving")
         fields = {
             "step": run.step,
             "planned_steps": run.steps,
@@ -62,11 +53,8 @@ class Saving:
         }
         started = time.perf_counter()
         self.writer.wait()
-        snapshot = take_snapshot(run, self._plugins, run.engine.state)
-        sync_log = self._log.sync if self._log else lambda: None
-        self.writer.save(
-            name, snapshot, fields, sync_log, copy=not last and self._has_room(snapshot)
-        )
+        snapshot = take_snapshot(run, self._state)
+        self.writer.save(name, snapshot, fields, copy=not last and self._has_room(snapshot))
         if not last:
             self.stalls.append(time.perf_counter() - started)
         self._saved, self._saved_at = name, time.monotonic()

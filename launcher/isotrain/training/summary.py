@@ -11,10 +11,8 @@ from typing import Any
 
 import torch
 
-from isotrain.context.manager import Plugins
 from isotrain.context.run import Run
 from isotrain.job import Job
-from isotrain.loss.choice import loss_used
 from isotrain.runs.metrics import plain, read_metrics
 from isotrain.version import __version__
 
@@ -22,9 +20,9 @@ FORMAT_VERSION = 1
 _LIBRARIES = ("torch", "transformers", "deepspeed", "hydra-core", "pluggy")
 
 
-def write_summary(run: Run, plugins: Plugins, job: Job, save_stalls: list[float]) -> None:
+def write_summary(run: Run, job: Job, save_stalls: list[float]) -> None:
     """Every rank must call this; rank 0 writes."""
-    reports = plugins.by_plugin("report", run=run)
+    reports = run.plugins.by_plugin("report", run=run)
     peaks = [int(peak) for peak in run.grid.gather(peak_memory(run.device))]
     if run.rank != 0:
         return
@@ -57,7 +55,7 @@ def write_summary(run: Run, plugins: Plugins, job: Job, save_stalls: list[float]
             "offload": config.parallel.offload,
             "micro_batch": job.agreement.micro_batch,
             "micro_tokens": run.micro_tokens,
-            "loss": loss_used(run),
+            "loss": run.loss_used,
             "attention": run.attention,
         },
         "throughput": _throughput(records),
@@ -66,7 +64,7 @@ def write_summary(run: Run, plugins: Plugins, job: Job, save_stalls: list[float]
         "checkpoint_stall_seconds": statistics.median(save_stalls) if save_stalls else None,
         "data": job.data.counts,
         "identity": job.identity,
-        "plugins": {name: reports.get(name, {}) for name in plugins.names},
+        "plugins": {name: reports.get(name, {}) for name in run.plugins.names},
         "stood_down": job.agreement.stood_down,
     }
     partial = run.dir / ".summary.json.partial"

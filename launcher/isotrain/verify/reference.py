@@ -87,7 +87,7 @@ def _run(config: Config, plugins: Plugins, job: Job, steps: int, folder: Path) -
         steps=job.agreement.steps,
         data=job.data,
         note=lambda text: None,
-        hook=plugins.hook,
+        plugins=plugins,
     )
     rows, sets = job.data.train, job.data.eval
     order = Order(len(rows), config.train.global_batch, config.train.seed, shuffle=False)
@@ -97,7 +97,7 @@ def _run(config: Config, plugins: Plugins, job: Job, steps: int, folder: Path) -
     signal.signal(signal.SIGALRM, _give_up)
     signal.setitimer(signal.ITIMER_REAL, config.cluster.timeout)
     try:
-        model = transformed_skeleton(run, plugins)
+        model = transformed_skeleton(run)
         load_initial_weights(run, whole_parameters(model))
         for parameter in model.parameters():  # start from the engine's own rounded weights
             if parameter.is_floating_point():

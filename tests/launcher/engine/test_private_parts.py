@@ -17,7 +17,7 @@ USES = {
         build_shm_op: ["__compatible_ops__.get("],
         original_muon: ["@compiler.compile()"],
     },
-    "buckets.py": {
+    "base.py": {
         deepspeed.DeepSpeedEngine: [
             "self.buffered_allreduce_fallback(grads=grads, elements_per_buffer=",
             "def buffered_allreduce_fallback(self, grads=None, elements_per_buffer=",

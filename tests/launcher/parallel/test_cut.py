@@ -8,8 +8,15 @@ from torch import nn
 
 from isotrain import UserError
 from isotrain.grid import Grid
+from isotrain.parallel.balance import stage_ranges
+from isotrain.parallel.collectives import Peers
 from isotrain.parallel.cut import cut_model
 from support.splits import skeleton
+
+
+def cut(model, grid, added=()):
+    own_layers = stage_ranges(model, grid.stages)[grid.stage] if grid.stages > 1 else None
+    return cut_model(model, Peers.of(grid), own_layers=own_layers, added=added)
 
 
 @pytest.mark.parametrize("tied", [False, True])
@@ -21,7 +28,7 @@ def test_primary_parameters_cover_every_weight_once(stages, tensor, tied):
     stages_of = defaultdict(set)
     for rank in range(stages * tensor):
         grid, model = Grid(rank, stages, 1, tensor), skeleton("qwen3", **sizes)[0]
-        local_parameters = cut_model(model, grid).local_parameters
+        local_parameters = cut(model, grid).local_parameters
         for local in local_parameters:
             assert local.parameter.shape == local.part_of(whole[local.name]).shape
             local.part_of(times[local.name]).add_(local.primary)
@@ -41,7 +48,7 @@ def test_weights_outside_the_layers_go_where_they_are_used():
     sizes = {"hidden_size": 32, "word_embed_proj_dim": 16, "num_attention_heads": 4}
     outer = []
     for rank in range(2):
-        local_parameters = cut_model(skeleton("opt", **sizes)[0], Grid(rank, 2)).local_parameters
+        local_parameters = cut(skeleton("opt", **sizes)[0], Grid(rank, 2)).local_parameters
         outer.append({h.name.split(".")[2] for h in local_parameters} - {"layers"})
     assert outer == [
         {"embed_tokens", "embed_positions", "project_in"},
@@ -52,13 +59,13 @@ def test_weights_outside_the_layers_go_where_they_are_used():
 def test_the_rank_that_saves_buffers_keeps_those_of_every_stage():
     model, _ = skeleton("llama")
     model.model.layers[3].mlp.register_buffer("routing_bias", torch.arange(3.0))
-    cut_model(model, Grid(0, 2))
+    cut(model, Grid(0, 2))
     assert model.get_buffer("model.layers.3.mlp.routing_bias").tolist() == [0, 1, 2]
 
 
 def test_a_stage_says_why_it_cannot_be_called_like_a_model():
     model, _ = skeleton("llama")
-    cut_model(model, Grid(0, 2))
+    cut(model, Grid(0, 2))
     with pytest.raises(RuntimeError, match="holds only layers 0 to 1"):
         model(input_ids=torch.ones(1, 2, dtype=torch.long))
 
@@ -67,7 +74,7 @@ def test_a_weight_that_two_layers_share_is_refused():
     model, _ = skeleton("llama")
     model.model.layers[3].mlp = model.model.layers[0].mlp
     with pytest.raises(UserError, match=r"layers\.0\.mlp\.gate_proj\.weight belongs to more"):
-        cut_model(model, Grid(0, 2))
+        cut(model, Grid(0, 2))
 
 
 def test_a_replaced_layer_in_a_split_module_is_refused():
@@ -75,18 +82,18 @@ def test_a_replaced_layer_in_a_split_module_is_refused():
     mlp = model.model.layers[1].mlp
     mlp.down_proj = nn.Sequential(mlp.down_proj, nn.Tanh())
     with pytest.raises(UserError, match=r"layers\.1\.mlp\.down_proj is a Sequential"):
-        cut_model(model, Grid(tensor_ranks=2))
+        cut(model, Grid(tensor_ranks=2))
 
 
 def test_a_new_parameter_in_a_split_module_is_refused():
     model, _ = skeleton("llama")
     gain = model.model.layers[1].mlp.gain = nn.Parameter(torch.ones(1))
     with pytest.raises(UserError, match=r"A plugin added model\.layers\.1\.mlp\.gain"):
-        cut_model(model, Grid(tensor_ranks=2), added={gain})
+        cut(model, Grid(tensor_ranks=2), added={gain})
 
 
 def test_a_changed_output_layer_stays_whole_with_the_embedding_tied_to_it():
     model, _ = skeleton("llama", tie_word_embeddings=True)
     model.lm_head.extra = nn.Parameter(torch.ones(3, 32))
-    cuts = {h.name: h.cut for h in cut_model(model, Grid(tensor_ranks=2)).local_parameters}
+    cuts = {h.name: h.cut for h in cut(model, Grid(tensor_ranks=2)).local_parameters}
     assert cuts["model.embed_tokens.weight"] is cuts["lm_head.extra"] is None

@@ -29,7 +29,8 @@ def new_run(*settings, purpose="use"):
 
 
 def convert(run):
-    transformed_skeleton(run, Plugins(run.config, ["int8"]))
+    run.plugins = Plugins(run.config, ["int8"])
+    transformed_skeleton(run)
     return run.state("int8").get("summary")
 
 

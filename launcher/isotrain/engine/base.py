@@ -1,0 +1,63 @@
+"""What the loop asks of an engine, and what the plain and the pipeline engine have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from isotrain.batches.collate import MicroBatch
+from isotrain.context.run import Run
+from isotrain.engine.accumulation import GradientSums
+from isotrain.engine.state import EngineState
+from isotrain.engine.update import GuardedUpdate
+from isotrain.models.local import LocalParameter
+
+
+@dataclass(frozen=True)
+class StepResult:
+    loss_sum: float  # over this rank's rows; only ranks with `grid.counts_loss` need be right
+    grad_norm: float  # of the whole model, before clipping; not finite if the step was left out
+
+
+class Engine(ABC):
+    def __init__(self, run: Run, engine: Any, local_parameters: Sequence[LocalParameter]) -> None:
+        self._run, self.deepspeed = run, engine
+        _reduce_in_buckets(engine)
+        self.sums = GradientSums(engine, engine.module.parameters())
+        # The first and the last stage of a pipeline both train these.
+        self.shared = [
+            local.parameter
+            for local in local_parameters
+            if local.shared and local.parameter.requires_grad
+        ]
+        self._update = GuardedUpdate(engine, local_parameters, run.grid)
+        self.state = EngineState(engine, local_parameters, run.grid)
+
+    @abstractmethod
+    def train(self, batches: Sequence[MicroBatch], denominator: float) -> StepResult:
+        """One optimizer step on the sum of all ranks' losses over `denominator`.
+
+        A loss or gradient that is not finite leaves the weights and the optimizer as they were.
+        """
+
+    @abstractmethod
+    def evaluate(self, batches: Sequence[MicroBatch]) -> float:
+        """The summed loss of this rank's rows."""
+
+    @contextmanager
+    def _around_step(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            for context in self._run.hook.wrap_step(run=self._run):
+                stack.enter_context(context)
+            yield
+
+
+def _reduce_in_buckets(engine: Any) -> None:
+    """Without ZeRO, DeepSpeed would copy 500 million gradients at a time, whatever it is told."""
+    reduce, size = engine.buffered_allreduce_fallback, engine.zero_reduce_bucket_size()
+
+    def in_buckets(grads: Any = None, elements_per_buffer: int = 0) -> None:
+        reduce(grads, size)
+
+    engine.buffered_allreduce_fallback = in_buckets
