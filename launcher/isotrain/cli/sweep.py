@@ -11,7 +11,7 @@ import signal
 import sys
 import tempfile
 import traceback
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
@@ -21,7 +21,7 @@ from isotrain.compose.hydra_door.sweeper import Sweeper
 from isotrain.compose.overrides import Override, parse_override
 from isotrain.config.convert import default_run_dir, escape
 from isotrain.config.schema import Config
-from isotrain.config.text import split_commas
+from isotrain.config.text import read_path, split_commas
 from isotrain.errors import IsotrainError, RunFailed, RunStopped, UserError
 
 RECORD = "sweep.json"
@@ -70,7 +70,7 @@ def _folder_of(base: Draft) -> Path:
         raise UserError(*base.messages)
     hydras = None if "run.dir" in typed else base.sweep.get("dir")
     default = f"{default_run_dir(base.config)}-sweep"
-    return Path(str(hydras or base.config.run.dir or default)).expanduser()
+    return read_path(str(hydras or base.config.run.dir or default))
 
 
 def _train(job: _Job, config: Config, title: str) -> _Job:
@@ -115,7 +115,7 @@ class _Sweep:
         base = draft([override.word for override in self.fixed])
         self.folder = _folder_of(base)
         self.names_folders = "hydra.sweep.subdir" not in base.layers.settings
-        self.keeps_record = base.config.cluster.host_rank == 0
+        self.keeps_record = base.config.cluster.host_rank == 0  # Hosts may share the folder.
         self.sweeper = Sweeper(base.layers, with_defaults(base.layers))
         self.jobs: dict[str, _Job] = {}  # by their values
         self.shown: set[str] = set()
@@ -163,14 +163,6 @@ class _Sweep:
             return {}
         return record if isinstance(record, dict) and "isotrain_sweep" in record else {}
 
-    def add_job(self, values: dict[str, str]) -> None:
-        job = _Job(values, folder_name(values))
-        try:
-            job.name, job.config = self.compose_job(values)
-        except IsotrainError as error:
-            job.status, job.messages = "refused", tuple(str(error).splitlines())
-        self.jobs[folder_name(values)] = job
-
     def compose_job(self, values: dict[str, str]) -> tuple[str, Config]:
         words = [f"{key}={value}" for key, value in values.items() if key not in self.swept]
         for override in self.overrides:
@@ -199,13 +191,18 @@ class _Sweep:
 
     def run_batch(self, batch: list[dict[str, str]]) -> list[float | None]:
         by_key = {folder_name(values): values for values in batch}
-        new = [key for key in by_key if key not in self.jobs]
-        for key in new:
-            self.add_job(by_key[key])
+        valid = []
+        for key in [key for key in by_key if key not in self.jobs]:
+            job = _Job(by_key[key], key)
+            try:
+                job.name, job.config = self.compose_job(job.values)
+                valid.append(key)
+            except IsotrainError as error:
+                job.status, job.messages = "refused", tuple(str(error).splitlines())
+            self.jobs[key] = job
         if self.is_hopeless():
             messages = (message for job in self.jobs.values() for message in job.messages)
             raise UserError(*dict.fromkeys(messages))
-        valid = [key for key in new if self.jobs[key].config]
         if valid and self.sweeper.is_parallel:
             self.train(valid)
         else:
@@ -224,7 +221,7 @@ class _Sweep:
         self.show_errors()
         self.write_record()
         total = "" if self.sweeper.optimizes else f" of {len(self.jobs)}"
-        calls: list[Callable[[], _Job]] = [
+        calls = [
             functools.partial(_train, job, job.config, f"Job {number}{total}: {key}")
             for number, (key, job) in enumerate(self.jobs.items(), 1)
             if key in keys and job.config

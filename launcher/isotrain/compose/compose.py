@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
 
-from isotrain.compose.deepspeed_settings import fold
+from isotrain.compose.deepspeed_settings import Translation
 from isotrain.compose.gather import gather
 from isotrain.compose.layers import Layers, Setting
 from isotrain.compose.references import check_growth, reaches
@@ -144,24 +144,20 @@ def _with_deepspeed(before: Draft) -> Draft:
     chosen = {key: setting for key, setting in layers.settings.items() if setting.by != "default"}
     if before.config.train.precision == "auto":
         chosen.pop("train.precision", None)
-    folded = fold(before.config, chosen)
-    layers.add(
-        [(tuple(m.key.split(".")), Setting(m.value, m.source, "recipe")) for m in folded.moves]
-    )
-    after = _build(layers, folded.refusals)
+    found = Translation(before.config, chosen)
+    layers.add([(tuple(key.split(".")), setting) for key, setting in found.moved.items()])
+    after = _build(layers, found.refusals)
     old, new = flatten(before.config), flatten(after.config)
-    sources = {move.key: move.source for move in folded.moves}
-    messages = after.messages
     for key in (key for key in chosen if key in old and not after.doubtful):
-        source = sources.get(key) or sources.get(f"{key.partition('.')[0]}.name")
+        source = found.moved.get(key) or found.moved.get(f"{key.partition('.')[0]}.name")
         if source and old[key] != new.get(key):
             where = f" ({chosen[key].where})" if chosen[key].where else ""
-            messages.append(
-                f"{source} contradicts {key.removesuffix('.name')}={show(old[key])}{where}."
+            after.messages.append(
+                f"{source.where} contradicts {key.removesuffix('.name')}={show(old[key])}{where}."
                 ' Remove one, or set DeepSpeed\'s to "auto".'
             )
-    config = dataclasses.replace(after.config, deepspeed=folded.rest, deepspeed_file=None)
-    return dataclasses.replace(after, config=config, messages=messages)
+    config = dataclasses.replace(after.config, deepspeed=found.settings, deepspeed_file=None)
+    return dataclasses.replace(after, config=config)
 
 
 def _where(problem: Problem, settings: dict[str, Setting]) -> str:

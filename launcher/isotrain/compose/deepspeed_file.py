@@ -1,10 +1,9 @@
 """Reads a DeepSpeed file as DeepSpeed does: as Hjson, which also allows comments."""
 
 from collections import Counter
-from pathlib import Path
 from typing import Any
 
-from isotrain.config.text import MOST_DEPTH, TOO_DEEP
+from isotrain.config.text import MOST_DEPTH, TOO_DEEP, read_path
 from isotrain.config.yaml_file import pasting_fault, read_text
 from isotrain.errors import UserError
 
@@ -19,7 +18,7 @@ class _Float(float):
 def read_deepspeed_file(name: str) -> dict[str, Any]:
     import hjson  # few runs need it, and a typo should not wait for it
 
-    path = Path(name).expanduser()
+    path = read_path(name)
 
     def unique(pairs: list[tuple[str, Any]]) -> dict[str, Any]:
         if twice := [key for key, times in Counter(key for key, _ in pairs).items() if times > 1]:

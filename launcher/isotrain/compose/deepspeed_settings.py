@@ -1,10 +1,10 @@
 """Moves the DeepSpeed settings that are really ours, such as the ZeRO stage, to our own keys."""
 
 from collections.abc import Collection
-from dataclasses import dataclass, field
 from typing import Any
 
 from isotrain.compose.deepspeed_file import read_deepspeed_file
+from isotrain.compose.layers import Setting
 from isotrain.config.convert import as_formerly
 from isotrain.config.merging import merged
 from isotrain.config.schema import Config
@@ -12,40 +12,12 @@ from isotrain.config.validate import show
 
 _OPTIMIZERS = {"adam": "adamw", "adamw": "adamw", "sgd": "sgd"}
 _SCHEDULES = {"WarmupLR": "constant", "WarmupDecayLR": "linear", "WarmupCosineLR": "cosine"}
-_OFFLOADS = {
-    "none": (False, False),
-    "optimizer": (True, False),
-    "parameters": (False, True),
-    "all": (True, True),
+_OFFLOADS = {  # by whether the optimizer and the parameters are offloaded
+    (False, False): "none",
+    (True, False): "optimizer",
+    (False, True): "parameters",
+    (True, True): "all",
 }
-
-
-@dataclass(frozen=True)
-class Move:
-    key: str  # ours
-    value: Any
-    source: str  # the DeepSpeed setting, as the user should read it
-
-
-@dataclass
-class Folded:
-    rest: dict[str, Any] = field(default_factory=dict)  # what stays DeepSpeed's
-    moves: list[Move] = field(default_factory=list)
-    refusals: list[str] = field(default_factory=list)
-
-
-def fold(config: Config, chosen: Collection[str]) -> Folded:
-    """Put `deepspeed.*` over `deepspeed_file`. `chosen` holds the keys that the user set."""
-    folder = _Folder(config, chosen)
-    folder.move("zero_optimization.stage", "parallel.zero")
-    folder.clipping()
-    folder.offload()
-    folder.precision()
-    folder.batch()
-    folder.optimizer()
-    folder.scheduler()
-    folder.result.rest = _without_open(folder.settings)
-    return folder.result
 
 
 def _without_open(settings: dict[str, Any]) -> dict[str, Any]:
@@ -54,13 +26,25 @@ def _without_open(settings: dict[str, Any]) -> dict[str, Any]:
     return {key: value for key, value in inner.items() if value not in ("auto", {})}
 
 
-class _Folder:
+class Translation:
+    """Reads `deepspeed.*` over `deepspeed_file`. `chosen` holds the keys that the user set."""
+
     def __init__(self, config: Config, chosen: Collection[str]) -> None:
         self.config, self.chosen = config, chosen
         file = read_deepspeed_file(config.deepspeed_file) if config.deepspeed_file else {}
-        self.settings = _without_open(merged(file, config.deepspeed))
-        self.sources: dict[str, str] = {}
-        self.result = Folded()
+        self.settings = _without_open(merged(file, config.deepspeed))  # what stays DeepSpeed's
+        self.sources: dict[str, str] = {}  # each setting that was taken, as the user wrote it
+        self.moved: dict[str, Setting] = {}  # by our key
+        self.refusals: list[str] = []
+        self.move("zero_optimization.stage", "parallel.zero")
+        if (norm := self.take_checked("gradient_clipping", float)) is not None:
+            self.set("train.clip", norm or None, "gradient_clipping")
+        self.offload()
+        self.precision()
+        self.batch()
+        self.optimizer()
+        self.scheduler()
+        self.settings = _without_open(self.settings)
 
     def take(self, key: str) -> Any:
         """Remove a setting, and return it or None."""
@@ -89,58 +73,49 @@ class _Folder:
 
     def set(self, ours: str, value: Any, *keys: str) -> None:
         source = " with ".join(self.sources[key] for key in keys)
-        self.result.moves.append(Move(ours, value, source))
+        self.moved[ours] = Setting(value, source, "recipe")
 
     def move(self, key: str, ours: str) -> None:
         if (value := self.take(key)) is not None:
             self.set(ours, value, key)
 
     def refuse(self, key: str, text: str) -> None:
-        self.result.refusals.append(f"{self.sources[key]} {text}")
+        self.refusals.append(f"{self.sources[key]} {text}")
 
-    def refuse_rest(self, block: str, fix: str) -> None:
+    def refuse_rest(self, block: str) -> None:
         rest = self.settings.get(block)
-        if isinstance(rest, dict):
-            params = rest.get("params")
-            keys = [f"{block}.{name}" for name in rest if name != "params" or params]
-            if isinstance(params, dict) and params:
-                keys = [f"{block}.params.{name}" for name in params]
-        else:
+        if not isinstance(rest, dict):
             keys = [] if rest is None else [block]
+        elif (params := rest.get("params")) and isinstance(params, dict):
+            keys = [f"{block}.params.{name}" for name in params]
+        else:
+            keys = [f"{block}.{name}" for name in rest if name != "params" or params]
         for key in keys:
             self.take(key)
-            self.refuse(key, f"has no equal in Isotrain. {fix}")
+            self.refuse(key, "has no equal in Isotrain. Remove it.")
         self.settings.pop(block, None)
 
-    def clipping(self) -> None:
-        if (norm := self.take_checked("gradient_clipping", float)) is not None:
-            self.set("train.clip", norm or None, "gradient_clipping")
-
     def offload(self) -> None:
-        wanted: list[bool | None] = []
-        keys = []
-        for block in ("zero_optimization.offload_optimizer", "zero_optimization.offload_param"):
+        parallel, keys = self.config.parallel, []
+        wanted: dict[str, bool] = {}
+        for part in ("optimizer", "param"):
+            block = f"zero_optimization.offload_{part}"
             device = self.take(key := f"{block}.device")
             if device not in (None, "none", "cpu"):
                 return self.refuse(key, "is not supported. Use cpu or none.")
-            wanted.append(None if device is None else device == "cpu")
-            keys += [] if device is None else [key]
+            if device is not None:
+                wanted[part] = device == "cpu"
+                keys.append(key)
             if device == "none":
                 self.take(block)
         if (old := self.take_checked(key := "zero_optimization.cpu_offload", bool)) is not None:
-            wanted[0] = old or wanted[0] or False
+            wanted["optimizer"] = old or wanted.get("optimizer", False)
             keys.append(key)
-        fitting = [
-            name
-            for name, has in _OFFLOADS.items()
-            if all(want in (None, value) for want, value in zip(wanted, has, strict=True))
-        ]
-        if (current := self.config.parallel.offload) in fitting:
-            return
-        if wanted[0] is None and _OFFLOADS[current][0]:
-            fitting = [name for name in fitting if _OFFLOADS[name][0]]
-        self.set("parallel.offload", fitting[0], *keys)
-        if wanted == [None, True] and current == "none":
+        optimizer = wanted.get("optimizer", parallel.offloads_optimizer)
+        parameters = wanted.get("param", parallel.offloads_parameters)
+        if _OFFLOADS[optimizer, parameters] != parallel.offload:
+            self.set("parallel.offload", _OFFLOADS[optimizer, parameters], *keys)
+        if wanted == {"param": True} and parallel.offload == "none":
             # Such a file once offloaded both, and its runs must be found in their folders.
             self.set("run.formerly.parallel.offload", "all", *keys)
 
@@ -203,7 +178,7 @@ class _Folder:
         for name in ("adam_w_mode", "bias_correction"):
             if self.take(key := f"optimizer.params.{name}") not in (None, True):
                 self.refuse(key, "is not AdamW, which is the Adam that Isotrain has. Remove it.")
-        self.refuse_rest("optimizer", "Remove it.")
+        self.refuse_rest("optimizer")
 
     def scheduler(self) -> None:
         kind = self.take("scheduler.type")
@@ -215,15 +190,13 @@ class _Folder:
             self.set("schedule.name", _SCHEDULES[kind], "scheduler.type")
         at = "scheduler.params."
         self.move(at + "total_num_steps", "schedule.decay_steps")
-        rates = [move.value for move in self.result.moves if move.key == "optimizer.lr"]
         if (peak := self.take_checked(at + "warmup_max_lr", float)) is not None:
-            if rates and rates[0] != peak:
-                other = self.sources["optimizer.params.lr"]
-                self.refuse(at + "warmup_max_lr", f"contradicts {other}. Make them equal.")
+            if (stated := self.moved.get("optimizer.lr")) and stated.value != peak:
+                self.refuse(at + "warmup_max_lr", f"contradicts {stated.where}. Make them equal.")
             self.set("optimizer.lr", peak, at + "warmup_max_lr")
-            rates.append(peak)
         if (ratio := self.take_checked(at + "cos_min_ratio", float)) is not None:
-            rate = rates[-1] if rates and type(rates[-1]) is float else self.config.optimizer.lr
+            lr = self.moved.get("optimizer.lr")
+            rate = lr.value if lr and type(lr.value) is float else self.config.optimizer.lr
             self.set("schedule.min_lr", ratio * rate, at + "cos_min_ratio")
         for name in ("warmup_min_lr", "warmup_min_ratio"):
             if self.take(at + name):
@@ -237,4 +210,4 @@ class _Folder:
                 "asks for DeepSpeed's logarithmic warm-up, and Isotrain's is linear."
                 f" Add deepspeed.{at}warmup_type=linear to accept that.",
             )
-        self.refuse_rest("scheduler", "Remove it.")
+        self.refuse_rest("scheduler")

@@ -23,16 +23,6 @@ OPEN = "<open>"  # for `???`, at which Hydra would stop before the other mistake
 _HEADER = re.compile(r"^#\s*@package\s+(?!_group_\s)(\S+)", re.MULTILINE)
 
 
-@dataclass(frozen=True)
-class Choice:
-    """A `group=choice` of the command line."""
-
-    key: str  # GROUP or GROUP@PACKAGE
-    value: str | list[str] | None  # None takes the group out of the defaults list
-    appends: bool
-    stacks: bool  # an installed group's choice goes over the earlier ones, and replaces none
-
-
 @dataclass
 class Node:
     file: Path | None = None

@@ -1,16 +1,17 @@
 """Turns a command line into layers of settings, in the order that Hydra gives the files."""
 
+import contextlib
 import importlib.resources
+from collections.abc import Iterator
 from pathlib import Path
-from typing import Any
 
-from isotrain.compose.files import OPEN, ROOT, Choice, Files
+from isotrain.compose.files import OPEN, ROOT, Files
 from isotrain.compose.layers import Author, Layers, Setting, leaves
 from isotrain.compose.library import Library, data_folder
 from isotrain.compose.overrides import CONFIG_DIR, CONFIG_NAME, Override, parse_override
 from isotrain.config.keys import GROUPS, core_keys
 from isotrain.config.suggest import one_of
-from isotrain.config.text import read_brackets, read_word
+from isotrain.config.text import read_brackets, read_path, read_word
 from isotrain.config.validate import Problem, show
 from isotrain.config.yaml_file import KeyPath
 from isotrain.errors import UserError
@@ -23,31 +24,31 @@ def gather(arguments: list[str], messages: list[str]) -> Layers:
     """Mistakes go to `messages`, and what is right is still gathered."""
     overrides: list[Override] = []
     for word in arguments:
-        try:
+        with _noting(messages):
             overrides.append(parse_override(word))
-        except UserError as error:
-            messages += error.messages
     layers = Layers(typed=[override for override in overrides if override.is_for_job])
-    try:
+    with _noting(messages):
         _open_recipe(overrides, layers)
-    except UserError as error:
-        messages += error.messages
     files = Files(layers.library, layers.recipe, messages)
     spent = ("recipe", CONFIG_NAME, CONFIG_DIR)
     own = [o for o in overrides if not o.for_hydra and o.key not in spent]
-    try:
+    with _noting(messages):
         _extend_search_path(own, files, layers)
-    except UserError as error:
-        messages += error.messages
-    choices = {o: choice for o in own if (choice := _as_choice(o, layers.library))}
-    try:
-        _add_files([choices[o] for o in own if o in choices], files, layers)
-    except UserError as error:
-        messages += error.messages
+    choices = [override for override in own if _is_choice(override, layers.library)]
+    with _noting(messages):
+        _add_files(choices, files, layers)
     _add_typed([o for o in own if o not in choices], layers, messages)
     layers.remove(_SEARCH_PATH)
     layers.hydra += [override.word for override in overrides if override.for_hydra]
     return layers
+
+
+@contextlib.contextmanager
+def _noting(messages: list[str]) -> Iterator[None]:
+    try:
+        yield
+    except UserError as error:
+        messages += error.messages
 
 
 def _open_recipe(overrides: list[Override], layers: Layers) -> None:
@@ -83,7 +84,7 @@ def _folder(said: str, name: str) -> Path:
             name = str(importlib.resources.files(package).joinpath("_")).removesuffix("_")
     except (ImportError, TypeError, ValueError) as error:
         raise UserError(f"{said}: {error}. Install the package, or use file://FOLDER.") from None
-    if not (folder := Path(name.removeprefix("file://")).expanduser()).is_dir():
+    if not (folder := read_path(name.removeprefix("file://"))).is_dir():
         raise UserError(f"{said}: there is no folder {folder}. Check the path.")
     return folder
 
@@ -108,30 +109,23 @@ def _extend_search_path(overrides: list[Override], files: Files, layers: Layers)
     layers.library.own += [_folder("hydra.searchpath", show(name)) for name in names]
 
 
-def _as_choice(override: Override, library: Library) -> Choice | None:
+def _is_choice(override: Override, library: Library) -> bool:
     group = override.key.partition("@")[0]
     if "." in group or (override.text or "").startswith("{"):
-        return None
-    is_own = bool(library.own_choices(group))
+        return False
     is_installed = group in library.installed and override.text is not None
-    if not (is_own or is_installed or "@" in override.key):
-        return None
-    value: Any = None if override.text is None else read_brackets(read_word(override.text))
-    if value is not None or is_installed > is_own:
-        value = list(map(show, value)) if isinstance(value, list) else show(value)
-    return Choice(override.key, value, appends=override.word.startswith("+"), stacks=not is_own)
+    return is_installed or "@" in override.key or bool(library.own_choices(group))
 
 
-def _add_files(choices: list[Choice], files: Files, layers: Layers) -> None:
-    for choice in choices:
-        files.chosen_at[f"{choice.key.partition('@')[0]}/{choice.value}"] = None, ""
+def _add_files(choices: list[Override], files: Files, layers: Layers) -> None:
     configs, root = [(ROOT, "")], files.load(ROOT)
     # Hydra is slow to import, so a typo waits for it only if there is a list to expand.
     if choices or (root and (root.defaults[1:] or root.package)):
         from isotrain.compose.hydra_door.defaults_list import expand
 
         # Last in the list, `optimizer=sgd` beats the choice that an experiment makes.
-        configs, layers.choices = expand(files, sorted(choices, key=lambda choice: choice.stacks))
+        own = [o for o in choices if layers.library.own_choices(o.key.partition("@")[0])]
+        configs, layers.choices = expand(files, own + [o for o in choices if o not in own])
     for key in (key for key, choice in layers.choices.items() if choice == OPEN):
         options = one_of(layers.library.choices(key.partition("@")[0]))
         files.messages.append(f"{key} is left open by the recipe. Add {key}=CHOICE, of {options}.")

@@ -8,6 +8,7 @@ from pathlib import Path
 from isotrain.config import catalog
 from isotrain.config.keys import GROUPS
 from isotrain.config.suggest import did_you_mean
+from isotrain.config.text import read_path
 from isotrain.errors import UserError
 
 SUFFIXES = (".yaml", ".yml")
@@ -80,7 +81,7 @@ class Library:
         self, name: str, child: Path | None = None, otherwise: Path | None = None
     ) -> Path:
         """Find the recipe that the command line names, or that the recipe `child` extends."""
-        path = Path(name).expanduser()
+        path = read_path(name)
         stem = name.removeprefix("/recipe/")
         nearby = [path]
         if child is not None:

@@ -12,6 +12,7 @@ from isotrain.config.options import Mark
 from isotrain.config.plugins import plugin_mark
 from isotrain.config.schema import Config
 from isotrain.config.suggest import one_of
+from isotrain.config.text import read_path
 from isotrain.config.yaml_file import dump_yaml
 from isotrain.errors import UserError
 
@@ -20,7 +21,7 @@ _OF_TRAINING_ALONE = ("cluster", "parallel", "deepspeed", "deepspeed_file")
 
 
 def run_folder(typed: str) -> Path:
-    folder = Path(typed).expanduser()
+    folder = read_path(typed)
     if (folder / "config.yaml").is_file():
         return folder
     if (folder.parent / "config.yaml").is_file() and folder.exists():
@@ -53,6 +54,7 @@ def config_for_use(folder: Path, overrides: Sequence[str], allowed: Sequence[str
         config = compose([f"recipe={recipe}", *overrides])
 
     named = {key.split(".")[1] for key in keys if key.startswith("plugins.")}
+    named &= set(config.plugins)  # A plugin that is off has no section if it lacks a value.
     if idle := sorted(n for n in named if plugin_mark(config.plugins[n]) is not Mark.MEANING):
         raise UserError(*(f"plugins.{n} serves training alone. Remove its settings." for n in idle))
     return dataclasses.replace(config, cluster=Config().cluster)

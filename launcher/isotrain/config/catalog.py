@@ -3,17 +3,18 @@
 import dataclasses
 import functools
 import hashlib
-import importlib
 import inspect
 import sys
 import types
 from dataclasses import dataclass
+from importlib.metadata import EntryPoint
 from pathlib import Path
 from typing import Any, Literal
 
 from isotrain.config.options import Mark
 from isotrain.config.registry import entry_points
 from isotrain.config.suggest import did_you_mean, one_of
+from isotrain.config.text import read_path
 from isotrain.config.validate import is_supported, types_of
 from isotrain.errors import UserError
 
@@ -41,37 +42,24 @@ class Source:
         return f"{self.name} ({self.file or self.module})"
 
 
-@dataclass(frozen=True)
 class Plugin:
-    source: Source
-    holder: Any  # the module, class or object that has its hooks
-    module: Any  # what was imported, which may declare in the holder's place
+    """An imported plugin, and what it declares."""
+
+    def __init__(self, source: Source, module: Any, holder: Any) -> None:
+        self.source = source
+        self.module = module  # what was imported, which may declare in the holder's place
+        self.holder = holder  # the module, class or object that has its hooks
+        self.options = self.declared("Options")
+        layout_only = self.declared("LAYOUT_ONLY")
+        self.mark: Mark = self.declared("MARK", Mark.LAYOUT if layout_only else Mark.MEANING)
+        self.order: float = self.declared("ORDER", DEFAULT_ORDER)
+        # Whether it is on where the config does not say.
+        self.enabled: Enabled = (
+            self.declared("ENABLED", False) if source.built_in else source.file is not None
+        )
 
     def declared(self, name: str, default: Any = None) -> Any:
         return getattr(self.holder, name, getattr(self.module, name, default))
-
-    @property
-    def options(self) -> Any:
-        return self.declared("Options")
-
-    @property
-    def mark(self) -> Mark:
-        layout_only = self.declared("LAYOUT_ONLY")
-        mark: Mark = self.declared("MARK", Mark.LAYOUT if layout_only else Mark.MEANING)
-        return mark
-
-    @property
-    def order(self) -> float:
-        order: float = self.declared("ORDER", DEFAULT_ORDER)
-        return order
-
-    @property
-    def enabled(self) -> Enabled:
-        """Whether it is on where the config does not say."""
-        if self.source.built_in:
-            enabled: Enabled = self.declared("ENABLED", False)
-            return enabled
-        return self.source.file is not None
 
 
 def installed() -> dict[str, list[Source]]:
@@ -87,7 +75,7 @@ def locate(name: str, file: str | None, sources: dict[str, list[Source]]) -> Sou
     if file is not None:
         if any(claim.built_in for claim in claims):
             raise UserError(f"plugins.{name}.file: {name} is a built-in plugin. Use another name.")
-        return Source(name, file=str(Path(file).expanduser().absolute()))
+        return Source(name, file=str(read_path(file).absolute()))
     if not claims:
         raise UserError(
             f"plugins.{name}: no such plugin is installed.{did_you_mean(name, sources)}"
@@ -115,11 +103,9 @@ def load(source: Source) -> Plugin:
 
 def _import(source: Source) -> Any:
     if source.file is None:
-        name, _, attribute = str(source.module).partition(":")
-        module = importlib.import_module(name.strip())
-        return functools.reduce(getattr, filter(None, attribute.strip().split(".")), module)
+        return EntryPoint(source.name, str(source.module), ENTRY_POINT_GROUP).load()
     code = Path(source.file).read_bytes()
-    # Named by its content, so that a long-lived process sees an edit.
+    # The module is named by its content, so that a long-lived process sees an edit.
     name = "isotrain_local_" + hashlib.sha256(source.file.encode() + code).hexdigest()[:16]
     if name not in sys.modules:
         module = sys.modules[name] = types.ModuleType(name)
@@ -135,7 +121,7 @@ def _import(source: Source) -> Any:
 @functools.cache
 def _inspect(source: Source, module: Any) -> Plugin:
     holders = _holders(module)
-    plugin = Plugin(source, holders[0] if holders else module, module)
+    plugin = Plugin(source, module, holders[0] if holders else module)
     if (wanted := plugin.declared("API_VERSION", API_VERSION)) != API_VERSION:
         raise UserError(
             f"Plugin {source} wants plugin API version {wanted!r}, and this Isotrain has"
@@ -166,12 +152,11 @@ def _holders(module: Any) -> list[Any]:
 
 def marked(holder: Any, mark: str) -> dict[str, Any]:
     """The functions on which one of pluggy's decorators has left this attribute, by name."""
-    members = inspect.getmembers_static(holder, inspect.isroutine)
-    return {name: getattr(holder, name) for name, routine in members if _bears(routine, mark)}
-
-
-def _bears(routine: Any, mark: str) -> bool:
-    return hasattr(routine, mark) or hasattr(getattr(routine, "__func__", None), mark)
+    return {
+        name: getattr(holder, name)
+        for name, routine in inspect.getmembers_static(holder, inspect.isroutine)
+        if hasattr(routine, mark) or hasattr(getattr(routine, "__func__", None), mark)
+    }
 
 
 def _options_faults(options: Any) -> list[str]:

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Iterator
 
 from isotrain.config.schema import Config
-from isotrain.config.sections.cluster import check_cluster
+from isotrain.config.sections.cluster import split_address
 from isotrain.config.suggest import one_of
 
 
@@ -15,7 +15,7 @@ def check_combinations(config: Config, doubtful: set[str]) -> list[str]:
         (config.task.check, {"task", "data", "model", "train", "parallel"}),
         (config.optimizer.check, {"optimizer", "parallel"}),
         (config.schedule.check, {"optimizer", "schedule"}),
-        (check_cluster, {"cluster"}),
+        (_cluster, {"cluster"}),
     ]
     return [text for check, reads in checks if not reads & doubtful for text in check(config)]
 
@@ -64,3 +64,26 @@ def _layout(config: Config) -> Iterator[str]:
         yield "parallel.offload=optimizer needs a sharded optimizer. Set parallel.zero=1, 2 or 3."
     elif parallel.offloads_parameters and zero != 3 and tensor == 1:
         yield f"{offload} cannot run with parallel.zero={zero}. Set parallel.zero=3."
+
+
+def _cluster(config: Config) -> Iterator[str]:
+    cluster = config.cluster
+    own = list(cluster.check(config))
+    if cluster.address is not None:
+        try:
+            split_address(cluster.address)
+        except ValueError as error:
+            yield str(error)
+    if cluster.name != "local" and cluster.host_rank:
+        yield f"cluster={cluster.name} numbers the hosts. Remove cluster.host_rank."
+    elif cluster.host_rank >= cluster.hosts:
+        yield (
+            f"cluster.host_rank={cluster.host_rank} is not among cluster.hosts={cluster.hosts}. "
+            "Hosts count from 0, and each needs the total in cluster.hosts."
+        )
+    elif cluster.address is not None and cluster.hosts == 1 and not own:
+        yield (
+            "cluster.address is set, but cluster.hosts is 1. Give the number of hosts, "
+            "or remove the address."
+        )
+    yield from own

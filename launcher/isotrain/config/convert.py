@@ -23,14 +23,22 @@ def to_dict(config: Config) -> dict[str, Any]:
     return values | {"plugins": values["plugins"] or {}}
 
 
-def from_dict(values: dict[str, Any]) -> Config:
-    """Check each value's type and range. Keys that are left out take their defaults."""
-    return _checked(values, "", keep_absent_plugins=False)
+def from_dict(values: dict[str, Any], saved_in: str = "") -> Config:
+    """Check each value's type and range. Keys that are left out take their defaults.
+
+    `saved_in` names the place of an earlier run's values, whose plugins may since have gone.
+    """
+    problems: list[Problem] = []
+    config = build_config(values, problems, keep_absent_plugins=bool(saved_in))
+    if problems:
+        where = f"{saved_in}: " if saved_in else ""
+        raise UserError(*(where + explain(problem, config) for problem in problems))
+    return config
 
 
 def saved_form(config: Config) -> dict[str, Any]:
     """What config.yaml holds: a recipe, without per-host keys or unused plugins."""
-    values: dict[str, Any] = _map_text(_shared(config), escape)
+    values: dict[str, Any] = map_text(_shared(config), escape)
     return values
 
 
@@ -41,10 +49,10 @@ def saved_text(config: Config) -> str:
 
 def load_saved(path: Path | str) -> Config:
     """Read a config.yaml. A plugin that is gone fails only when something calls it."""
-    values = _map_text(read_yaml(Path(path)).values, _unescape)
+    values = map_text(read_yaml(Path(path)).values, _unescape)
     if isinstance(values.get("model"), dict):
         values["model"].setdefault("rules", 1)  # the first release did not record them
-    return _checked(values, f"{path}: ", keep_absent_plugins=True)
+    return from_dict(values, saved_in=str(path))
 
 
 def escape(text: str) -> str:
@@ -54,7 +62,7 @@ def escape(text: str) -> str:
 
 def recipe_text(config: Config) -> str:
     """Every key, as a recipe."""
-    return dump_yaml(_map_text(to_dict(config), escape))
+    return dump_yaml(map_text(to_dict(config), escape))
 
 
 def flatten(config: Config) -> dict[str, Any]:
@@ -112,11 +120,11 @@ def default_run_dir(config: Config) -> Path:
 
 
 def as_formerly(config: Config) -> Config:
+    """The config with the values of `run.formerly` put back."""
     if not (formerly := config.run.formerly):
         return config
     own = dataclasses.replace(config, run=dataclasses.replace(config.run, formerly={}))
-    values = merged(to_dict(own), formerly)
-    return _checked(values, "run.formerly: ", keep_absent_plugins=True)
+    return from_dict(merged(to_dict(own), formerly), saved_in="run.formerly")
 
 
 def run_name(config: Config) -> str:
@@ -162,14 +170,6 @@ def _shared_fields(section: Any, without_defaults: bool) -> dict[str, Any]:
     return values
 
 
-def _checked(values: dict[str, Any], where: str, keep_absent_plugins: bool) -> Config:
-    problems: list[Problem] = []
-    config = build_config(values, problems, keep_absent_plugins)
-    if problems:
-        raise UserError(*(where + explain(problem, config) for problem in problems))
-    return config
-
-
 def _flatten(values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in values.items():
@@ -181,9 +181,10 @@ def _unescape(text: str) -> str:
     return type(text)(re.sub(r"(\\*)\1\\\$\{", r"\1${", text))
 
 
-def _map_text(value: Any, change: Callable[[str], str]) -> Any:
+def map_text(value: Any, change: Callable[[str], str]) -> Any:
+    """Change each text in a nest of mappings and lists."""
     if isinstance(value, dict):
-        return {key: _map_text(item, change) for key, item in value.items()}
+        return {key: map_text(item, change) for key, item in value.items()}
     if isinstance(value, list):
-        return [_map_text(item, change) for item in value]
+        return [map_text(item, change) for item in value]
     return change(value) if isinstance(value, str) else value

@@ -84,12 +84,9 @@ def _build_member(group: str, given: Any, problems: list[Problem]) -> Any:
     members = GROUPS[group]
     given = _as_section(given)
     name = show(given.get("name", default_member(group)))
-    if name not in members:
-        problems.append(
-            Problem(f"{group}.name", f"{group}={name} is unknown. Use {one_of(members)}.")
-        )
-        return None
     try:
+        if name not in members:
+            raise UserError(f"{group}={name} is unknown. Use {one_of(members)}.")
         member = members[name]
     except UserError as error:
         problems.append(Problem(f"{group}.name", str(error)))

@@ -1,5 +1,6 @@
 """The `plugins` section: for each plugin, its `Options` with `enabled` and `file` added."""
 
+import contextlib
 import dataclasses
 import enum
 import functools
@@ -91,10 +92,8 @@ def build_plugins(values: Any, problems: list[Problem], keep_absent: bool) -> Pl
     values, sources, sections = values or {}, catalog.installed(), {}
     for name, claims in sources.items():
         for source in (claim for claim in claims if claim.built_in and name not in values):
-            try:
+            with contextlib.suppress(UserError):  # A broken one fails only the runs that name it.
                 sections[name] = _build_section(catalog.load(source), {}, [])
-            except UserError:
-                continue  # it breaks only the runs that name it
     for name, given in values.items():
         at = f"plugins.{name}"
         if not isinstance(given, dict | None):
@@ -120,13 +119,12 @@ def _is_off(given: dict[str, Any]) -> bool:
 
 
 def _build_section(plugin: Plugin, given: dict[str, Any], problems: list[Problem]) -> Any:
-    section = section_class(plugin)
+    section, at = section_class(plugin), f"plugins.{plugin.source.name}"
     required = [f.name for f in dataclasses.fields(section) if default_of(f) is dataclasses.MISSING]
     if _is_off({"enabled": plugin.enabled} | given) and not set(required) <= set(given):
-        at = f"plugins.{plugin.source.name}"
         problems += [Problem(f"{at}.{key}", None) for key in given if key not in types_of(section)]
         return None  # a plugin that is off needs no values
-    return build(section, given, f"plugins.{plugin.source.name}", problems)
+    return build(section, given, at, problems)
 
 
 def _absent_section(values: dict[str, Any], absence: str) -> Any:

@@ -1,7 +1,9 @@
 """Reads values from text. Unquoted text stays as typed until its key's type is known."""
 
 import math
+import os
 import re
+from pathlib import Path
 from typing import Any
 
 from isotrain.errors import UserError
@@ -36,6 +38,11 @@ def read_untyped(value: Any) -> Any:
     if isinstance(value, list | tuple):
         return [read_untyped(item) for item in value]
     return read_scalar(value) if isinstance(value, Unquoted) else value
+
+
+def read_path(text: str) -> Path:
+    """As in a shell, `~name` stays if there is no such user. `Path.expanduser` would raise."""
+    return Path(os.path.expanduser(text))  # noqa: PTH111
 
 
 def read_word(text: str) -> str | None:

@@ -24,6 +24,8 @@ _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "o
 _NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}
 _LISTS = (list, tuple, abc.Sequence)
 _MAPPINGS = (dict, abc.Mapping)
+_before = core_schema.no_info_before_validator_function
+_then = core_schema.no_info_after_validator_function
 _LIMITS = (  # pydantic's own would round a 63-bit seed to a float
     ("minimum", operator.ge, "at least"),
     ("maximum", operator.le, "at most"),
@@ -133,29 +135,23 @@ def build(section: type, values: Any, at: str, problems: list[Problem]) -> Any:
     problems += [Problem(f"{at}.{name}", None) for name in values if name not in kinds]
     settled, complete = {}, True
     for field in (field for field in dataclasses.fields(section) if field.init):
-        key = f"{at}.{field.name}"
-        if field.name in values:
-            before = len(problems)
-            value = read_value(kinds[field.name], values[field.name], key, info_of(field), problems)
-            if len(problems) == before:
-                settled[field.name] = value
-            elif _is_default(values[field.name], field):
-                del problems[before:]  # as in a plugin's `name: str = None`
-        if field.name not in settled and default_of(field) is dataclasses.MISSING:
+        key, name, default = f"{at}.{field.name}", field.name, default_of(field)
+        if name in values:
+            found: list[Problem] = []
+            value = read_value(kinds[name], values[name], key, info_of(field), found)
+            if not found:
+                settled[name] = value
+            elif show(read_untyped(values[name])) != show(default):
+                problems += found  # A default need not fit its type, as in `name: str = None`.
+        elif default is dataclasses.MISSING:
+            problems.append(Problem(key, f"{key} has no default. Set it."))
+        if name not in settled and default is dataclasses.MISSING:
             complete = False
-            if field.name not in values:
-                problems.append(Problem(key, f"{key} has no default. Set it."))
     try:
         return section(**settled) if complete else None
     except (ValueError, TypeError, AssertionError, UserError) as error:  # from __post_init__
         problems.append(Problem(at, f"{at}: {error}"))
         return None
-
-
-def _is_default(value: Any, field: dataclasses.Field[Any]) -> bool:
-    return default_of(field) is not dataclasses.MISSING and show(read_untyped(value)) == show(
-        default_of(field)
-    )
 
 
 def read_value(kind: Any, value: Any, key: str, info: OptionInfo, problems: list[Problem]) -> Any:
@@ -182,7 +178,6 @@ def read_value(kind: Any, value: Any, key: str, info: OptionInfo, problems: list
 
 def _schema(kind: Any, beside_text: bool = False) -> CoreSchema:
     """pydantic's schema for a type, behind the step that reads text as that type spells it."""
-    before = core_schema.no_info_before_validator_function
     origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
     if len(members := members_of(kind)) > 1:
         texts = [member for member in members if member in (str, Path)]
@@ -190,22 +185,22 @@ def _schema(kind: Any, beside_text: bool = False) -> CoreSchema:
         options: list[Any] = [_schema(member, bool(texts)) for member in ordered]
         return core_schema.union_schema(options, mode="left_to_right")
     if origin is tuple and arguments and ... not in arguments:
-        return before(read_brackets, core_schema.tuple_schema([_schema(a) for a in arguments]))
+        return _before(read_brackets, core_schema.tuple_schema([_schema(a) for a in arguments]))
     if origin in _LISTS:
         items = core_schema.list_schema(_schema(arguments[0] if arguments else Any))
-        return before(read_brackets, _then(tuple, items) if origin is tuple else items)
+        return _before(read_brackets, _then(tuple, items) if origin is tuple else items)
     if origin in _MAPPINGS:
         names, values = arguments or (str, Any)
-        mapping = core_schema.dict_schema(before(Unquoted, _schema(names)), _schema(values))
-        return before(read_brackets, mapping)
+        mapping = core_schema.dict_schema(_before(Unquoted, _schema(names)), _schema(values))
+        return _before(read_brackets, mapping)
     if is_section(kind):
         section = core_schema.with_info_after_validator_function(
             lambda given, info: build(kind, given, *info.context), core_schema.dict_schema()
         )
-        return before(read_brackets, section)
+        return _before(read_brackets, section)
     if kind in (Any, object):
-        return before(read_untyped, core_schema.any_schema())
-    return before(functools.partial(_read_as, kind, beside_text), _scalar_schema(kind))
+        return _before(read_untyped, core_schema.any_schema())
+    return _before(functools.partial(_read_as, kind, beside_text), _scalar_schema(kind))
 
 
 def _scalar_schema(kind: Any) -> CoreSchema:
@@ -238,7 +233,3 @@ def _read_as(kind: Any, beside_text: bool, value: Any) -> Any:
         number = float(value)  # as in 1e4
         return int(number) if number.is_integer() else number
     return None if kind is type(None) and is_word and value in ("None", "none") else value
-
-
-def _then(function: Any, schema: CoreSchema) -> CoreSchema:
-    return core_schema.no_info_after_validator_function(function, schema)

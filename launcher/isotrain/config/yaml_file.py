@@ -13,6 +13,7 @@ from isotrain.errors import UserError
 KeyPath = tuple[str, ...]
 
 _TAG = "tag:yaml.org,2002:"
+_NULL, _MERGE = _TAG + "null", _TAG + "merge"
 _MOST_VALUES = 100_000  # in a file, with its aliases written out
 
 
@@ -48,49 +49,13 @@ def pasting_fault(text: str) -> str | None:
 def read_yaml(path: Path) -> Document:
     text = read_text(path)
     try:
-        roots = [root for root in yaml.compose_all(text, _Loader) if not _is_null(root)]
-    except _TooDeep as error:
-        raise UserError(f"{path}, line {error.args[0]}: this value {TOO_DEEP}") from None
+        return _Loader(path, text).read_document()
     except yaml.YAMLError as error:
         raise UserError(_describe(path, text, error)) from None
-    if len(roots) > 1:
-        line = roots[1].start_mark.line + 1
-        raise UserError(f"{path}, line {line}: a second YAML document starts. Remove the `---`.")
-    if roots and not isinstance(roots[0], yaml.MappingNode):
-        line = roots[0].start_mark.line + 1
-        raise UserError(f"{path}, line {line}: expected `key: value` lines, such as `train:`.")
-    reader = _Reader(path)
-    values = reader.read(roots[0], (), ()) if roots else {}
-    if reader.problems:
-        raise UserError(*reader.problems)
-    return Document(values, reader.lines, text)
 
 
 def dump_yaml(values: dict[str, Any]) -> str:
     return yaml.dump(values, Dumper=_Dumper, sort_keys=False, allow_unicode=True, width=1000)
-
-
-class _TooDeep(Exception):
-    """Holds the line."""
-
-
-class _Loader(yaml.SafeLoader):
-    """Resolves only nulls and merge keys; any other unquoted scalar gets the tag `?`."""
-
-    depth = 0
-
-    def compose_node(self, parent: Any, index: Any) -> Any:
-        self.depth += 1
-        if self.depth > MOST_DEPTH:
-            raise _TooDeep(self.get_mark().line + 1)
-        node = super().compose_node(parent, index)
-        self.depth -= 1
-        return node
-
-    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
-        tag = super().resolve(kind, value, implicit)
-        unquoted = kind is yaml.ScalarNode and implicit[0]
-        return "?" if unquoted and tag not in (_TAG + "null", _TAG + "merge") else tag
 
 
 class _Dumper(yaml.SafeDumper):
@@ -105,15 +70,49 @@ class _Dumper(yaml.SafeDumper):
 _Dumper.add_representer(str, _Dumper.represent_text)
 
 
-class _Reader:
-    def __init__(self, path: Path) -> None:
-        self.path = path
+class _Loader(yaml.SafeLoader):
+    """PyYAML parses the file into nodes. We read the values from them, and note each key's line."""
+
+    def __init__(self, path: Path, text: str) -> None:
+        super().__init__(text)
+        self.path, self.text = path, text
         self.lines: dict[KeyPath, int] = {}
         self.problems: list[str] = []
-        self.count = 0
+        self.depth = self.count = 0
+
+    def compose_node(self, parent: Any, index: Any) -> Any:
+        self.depth += 1
+        if self.depth > MOST_DEPTH:
+            raise UserError(f"{self.where(self.get_mark())}: this value {TOO_DEEP}")
+        node = super().compose_node(parent, index)
+        self.depth -= 1
+        return node
+
+    def resolve(self, kind: Any, value: Any, implicit: Any) -> Any:
+        """Resolve only nulls and merge keys. Any other unquoted scalar gets the tag `?`."""
+        tag = super().resolve(kind, value, implicit)
+        unquoted = kind is yaml.ScalarNode and implicit[0]
+        return "?" if unquoted and tag not in (_NULL, _MERGE) else tag
+
+    def where(self, mark: Any) -> str:
+        return f"{self.path}, line {mark.line + 1}"
 
     def refuse(self, node: yaml.Node, text: str) -> None:
-        self.problems.append(f"{self.path}, line {node.start_mark.line + 1}: {text}")
+        self.problems.append(f"{self.where(node.start_mark)}: {text}")
+
+    def read_document(self) -> Document:
+        values = {}
+        self.get_event()  # the start of the stream
+        roots = [root for root in iter(self.get_node, None) if root.tag != _NULL]
+        if len(roots) > 1:
+            self.refuse(roots[1], "a second YAML document starts. Remove the `---`.")
+        elif roots and not isinstance(roots[0], yaml.MappingNode):
+            self.refuse(roots[0], "expected `key: value` lines, such as `train:`.")
+        elif roots:
+            values = self.read(roots[0], (), ())
+        if self.problems:
+            raise UserError(*self.problems)
+        return Document(values, self.lines, self.text)
 
     def read(self, node: yaml.Node, at: KeyPath, parents: tuple[yaml.Node, ...]) -> Any:
         self.count += 1
@@ -123,7 +122,7 @@ class _Reader:
                 "out, which is the limit. Nest fewer aliases."
             )
         if len(parents) > MOST_DEPTH:  # through aliases
-            raise UserError(f"{self.path}, line {node.start_mark.line + 1}: this value {TOO_DEEP}")
+            raise UserError(f"{self.where(node.start_mark)}: this value {TOO_DEEP}")
         if node in parents:
             return self.refuse(node, "this anchor contains itself. Write the value out.")
         if node.tag != "?" and (not node.tag.startswith(_TAG) or "python/" in node.tag):
@@ -133,7 +132,7 @@ class _Reader:
             return [self.read(item, (*at, str(i)), inside) for i, item in enumerate(node.value)]
         if isinstance(node, yaml.MappingNode):
             return self.read_mapping(node, at, (*parents, node))
-        if _is_null(node):
+        if node.tag == _NULL:
             return None
         return node.value if node.tag == _TAG + "str" else Unquoted(node.value)
 
@@ -146,7 +145,7 @@ class _Reader:
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 self.refuse(key, "a key must be a word. Quote text that holds braces.")
-            elif key.tag == _TAG + "merge":
+            elif key.tag == _MERGE:
                 for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
                     if isinstance(source, yaml.MappingNode):
                         inherited = (self.read(source, at, parents) or {}) | inherited
@@ -161,10 +160,6 @@ class _Reader:
                 seen[key.value] = self.lines[(*at, key.value)] = key.start_mark.line + 1
                 own[key.value] = self.read(value, (*at, key.value), parents)
         return inherited | own
-
-
-def _is_null(node: yaml.Node) -> bool:
-    return bool(node.tag == _TAG + "null")
 
 
 def _describe(path: Path, text: str, error: yaml.YAMLError) -> str:

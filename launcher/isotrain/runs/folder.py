@@ -65,7 +65,7 @@ def check(folder: Path) -> None:
         if not folder.is_dir():
             raise UserError(f"run.dir={folder} is a file. Name a new or empty folder.")
         content = sorted(path.name for path in folder.iterdir() if not _is_blank(path))
-        if not content or _is_run(folder) or (content == ["logs"] and _only_our_logs(folder)):
+        if not content or _is_run(folder):
             return
     except OSError as error:
         raise _unusable(folder, error) from None
@@ -123,7 +123,9 @@ def has_model(folder: Path) -> bool:
 
 
 def _is_blank(path: Path) -> bool:
-    """A link to another disk, for the checkpoints, is made before the run."""
+    """A scheduler's logs, and a link to another disk for checkpoints, may come before the run."""
+    if path.name == "logs" and path.is_dir():
+        return all(inner.name == "slurm" for inner in path.iterdir())
     if path.name == "checkpoints" and path.is_dir():
         return all(map(_is_blank, path.iterdir()))
     return path.name in _NOT_CONTENT or (path.name == "checkpoints" and path.is_symlink())
@@ -138,12 +140,6 @@ def _is_run(folder: Path) -> bool:
     except (OSError, yaml.YAMLError):
         return False
     return isinstance(saved, dict) and saved.keys() >= _SECTIONS
-
-
-def _only_our_logs(folder: Path) -> bool:
-    """A scheduler's files can come before the run has started."""
-    logs = folder / "logs"
-    return logs.is_dir() and all(path.name == "slurm" for path in logs.iterdir())
 
 
 def _lock(folder: Path) -> int:

@@ -180,3 +180,8 @@ def test_a_typo_waits_for_hydra_only_where_there_is_a_defaults_list():
     )
     done = subprocess.run([sys.executable, "-c", code], capture_output=True, text=True, timeout=120)
     assert done.returncode == 0, done.stderr
+
+
+@pytest.mark.parametrize("key", ["recipe", "deepspeed_file", "plugins.mine.file", "--config-dir"])
+def test_a_tilde_that_names_no_user_is_part_of_the_path(key):
+    assert "~no-such-user/a.yaml" in refusal(f"{key}=~no-such-user/a.yaml")

@@ -1,36 +1,40 @@
 """Has Hydra expand the defaults lists, with the command line's choices, into files and packages."""
 
 import re
-from dataclasses import replace
 from typing import Any
 
 from hydra._internal.config_repository import ConfigRepository
-from hydra._internal.defaults_list import DefaultsList, create_defaults_list
-from hydra.core.override_parser.types import Override, OverrideType, ValueType
+from hydra._internal.defaults_list import create_defaults_list
+from hydra.core.override_parser import types as grammar
 from hydra.errors import HydraException, MissingConfigException
 from hydra.plugins.config_source import ConfigResult
 from omegaconf import OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from isotrain.compose.files import ROOT, Choice, Files
+from isotrain.compose.files import ROOT, Files
 from isotrain.compose.hydra_door.loader import reason
+from isotrain.compose.overrides import Override
+from isotrain.config.text import read_brackets, read_word
+from isotrain.config.validate import show
 from isotrain.errors import UserError
 
 _MOST_FILES = 100
 _MISPLACED = re.compile(r"Could not override '(.*)'\. No match|Multiple values for (\S+)\. ")
 
 
-def expand(files: Files, choices: list[Choice]) -> tuple[list[tuple[str, str]], dict[str, Any]]:
+def expand(files: Files, choices: list[Override]) -> tuple[list[tuple[str, str]], dict[str, Any]]:
     """Return each config's path and package, weakest first, and each group's choice.
 
     Hydra stops at its first complaint, so we note it or mend it, and ask again.
     """
     added: set[str] = set()  # groups that are overridden, though no defaults list holds them
-    turned: set[str] = set()  # groups whose `+` we have put on or taken off
+    appended: dict[str, bool] = {}  # groups whose `+` we have put on or taken off
     while True:
-        overrides = [_override(choice) for choice in choices]
+        overrides = [_for_hydra(choice, files, appended) for choice in choices]
         try:
-            found = _Repository(files, added).expand(overrides)
+            found = create_defaults_list(
+                _Repository(files, added), ROOT, overrides, prepend_hydra=False, skip_missing=False
+            )
         except MissingConfigException as error:
             files.refuse_missing(str(error.missing_cfg_file))
         except (HydraException, OmegaConfBaseException, ValueError) as error:
@@ -38,10 +42,8 @@ def expand(files: Files, choices: list[Choice]) -> tuple[list[tuple[str, str]], 
             key, unused = (match[1] or match[2], bool(match[1])) if match else ("", False)
             if unused and key not in added:
                 added.add(key)
-            elif key not in turned and any(choice.key == key for choice in choices):
-                # The command line's `+` is never needed, and never in the way.
-                turned.add(key)
-                choices = [replace(c, appends=unused) if c.key == key else c for c in choices]
+            elif key not in appended and any(choice.key == key for choice in choices):
+                appended[key] = unused  # A typed `+` is never needed, and never in the way.
             else:
                 text = files.with_file_names(reason(error))
                 raise UserError(f"Hydra refuses the defaults list: {text}.") from error
@@ -50,17 +52,23 @@ def expand(files: Files, choices: list[Choice]) -> tuple[list[tuple[str, str]], 
             return configs, found.overrides.known_choices
 
 
-def _override(choice: Choice) -> Override:
+def _for_hydra(choice: Override, files: Files, appended: dict[str, bool]) -> grammar.Override:
     """It is built and not parsed, because Hydra's grammar refuses many file names."""
     group, _, package = choice.key.partition("@")
-    kind, value = OverrideType.CHANGE, choice.value
+    # An installed group's choice goes over the earlier ones, and replaces none of them.
+    stacks = not files.library.own_choices(group)
+    value: Any = None if choice.text is None else read_brackets(read_word(choice.text))
+    if value is not None or (stacks and choice.text and group in files.library.installed):
+        value = list(map(show, value)) if isinstance(value, list) else show(value)
+    files.chosen_at[f"{group}/{value}"] = None, ""
+    kind = grammar.OverrideType.CHANGE
     if value is None:
-        kind = OverrideType.DEL
-    elif choice.appends:
-        # Hydra lets a group occur twice only with a list of choices.
-        kind, value = OverrideType.ADD, [value] if choice.stacks and type(value) is str else value
-    typed: Any = value
-    return Override(kind, group, ValueType.ELEMENT, typed, package or None)
+        kind = grammar.OverrideType.DEL
+    elif appended.get(choice.key, choice.word.startswith("+")):
+        kind = grammar.OverrideType.ADD
+        if stacks and isinstance(value, str):
+            value = [value]  # Hydra lets a group occur twice only with a list of choices.
+    return grammar.Override(kind, group, grammar.ValueType.ELEMENT, value, package or None)
 
 
 class _Repository(ConfigRepository):
@@ -70,9 +78,6 @@ class _Repository(ConfigRepository):
         self.files, self.added = files, added
         self.sources = []
         self.loads = 0
-
-    def expand(self, overrides: list[Override]) -> DefaultsList:
-        return create_defaults_list(self, ROOT, overrides, prepend_hydra=False, skip_missing=False)
 
     def group_exists(self, config_path: str) -> bool:
         return True  # only choices of groups get here

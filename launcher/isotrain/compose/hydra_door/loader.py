@@ -13,7 +13,7 @@ from omegaconf.errors import GrammarParseError, OmegaConfBaseException
 
 from isotrain.compose.layers import Layers
 from isotrain.compose.library import data_folder
-from isotrain.config.convert import escape
+from isotrain.config.convert import escape, map_text
 from isotrain.config.text import Unquoted, read_scalar, read_untyped
 from isotrain.errors import UserError
 
@@ -25,7 +25,7 @@ LITERAL = "For a literal `${`, write `\\${`."
 
 def load(values: dict[str, Any], layers: Layers) -> DictConfig:
     """`layers` gives the overrides of Hydra's own settings, and what `${hydra:...}` tells."""
-    node = _flag(values)
+    node = map_text(values, _flag)
     for key, value in values.get("hydra", {}).items():
         if key != "sweep":  # which holds paths
             node["hydra"][key] = read_untyped(value)
@@ -60,17 +60,11 @@ def load(values: dict[str, Any], layers: Layers) -> DictConfig:
     return config
 
 
-def _flag(value: Any) -> Any:
-    if isinstance(value, dict):
-        return {key: _flag(item) for key, item in value.items()}
-    if isinstance(value, list):
-        return [_flag(item) for item in value]
-    if isinstance(value, Unquoted):
-        return _OPEN if value == "???" else str(value)
-    if isinstance(value, str):
-        ambiguous = read_scalar(value) != value or value[:1] in ("[", "{") or value == "???"
-        return _QUOTED + value if ambiguous else value
-    return value
+def _flag(text: str) -> str:
+    if isinstance(text, Unquoted):
+        return _OPEN if text == "???" else str(text)
+    ambiguous = read_scalar(text) != text or text[:1] in ("[", "{") or text == "???"
+    return _QUOTED + text if ambiguous else text
 
 
 def unflag(value: str) -> str:

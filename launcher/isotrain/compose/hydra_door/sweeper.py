@@ -79,7 +79,7 @@ class Sweeper:
         except (HydraException, OmegaConfBaseException) as error:
             raise UserError(f"Hydra refuses the sweep: {reason(error)}.") from error
 
-    def launch(self, jobs: list[Callable[[], T]], folder: Path) -> list[T]:
+    def launch(self, jobs: Sequence[Callable[[], T]], folder: Path) -> list[T]:
         """Call each job where Hydra's launcher puts it. The launcher's own logs go to `folder`."""
         launcher = Plugins.instance().instantiate_launcher(
             self._context, functools.partial(_call, jobs), self._writing_to(folder)
@@ -110,7 +110,7 @@ class _Loader:
         return config
 
 
-def _call(jobs: list[Callable[[], T]], config: DictConfig) -> T:
+def _call(jobs: Sequence[Callable[[], T]], config: DictConfig) -> T:
     return jobs[int(config.isotrain_job.removeprefix("job="))]()
 
 

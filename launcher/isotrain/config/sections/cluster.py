@@ -2,13 +2,10 @@
 
 import re
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Any, Self
+from typing import Any, Self
 
 from isotrain.config.options import Mark, Member, option
 from isotrain.errors import UserError
-
-if TYPE_CHECKING:
-    from isotrain.config.schema import Config
 
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+)):(\d{1,5})", re.ASCII)
 
@@ -78,27 +75,3 @@ def split_address(address: str) -> tuple[str, int]:
             "Write it like 10.0.0.1:29500, node1:29500 or [fd00::1]:29500."
         )
     return match[1] or match[2], int(match[3])
-
-
-def check_cluster(config: "Config") -> list[str]:
-    """Mistakes in `cluster.*`, once `sized` has counted the hosts."""
-    cluster = config.cluster
-    messages, own = [], list(cluster.check(config))
-    if cluster.address is not None:
-        try:
-            split_address(cluster.address)
-        except ValueError as error:
-            messages.append(str(error))
-    if cluster.name != "local" and cluster.host_rank:
-        messages.append(f"cluster={cluster.name} numbers the hosts. Remove cluster.host_rank.")
-    elif cluster.host_rank >= cluster.hosts:
-        messages.append(
-            f"cluster.host_rank={cluster.host_rank} is not among cluster.hosts={cluster.hosts}. "
-            "Hosts count from 0, and each needs the total in cluster.hosts."
-        )
-    elif cluster.address is not None and cluster.hosts == 1 and not own:
-        messages.append(
-            "cluster.address is set, but cluster.hosts is 1. Give the number of hosts, "
-            "or remove the address."
-        )
-    return messages + own
