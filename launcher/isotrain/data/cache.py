@@ -6,11 +6,11 @@ import os
 import shutil
 import sys
 from collections.abc import Callable
-from contextlib import AbstractContextManager, suppress
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
-from filelock import FileLock, Timeout
+from filelock import AcquireReturnProxy, FileLock, Timeout
 
 from isotrain.errors import UserError, disk_advice
 from isotrain.user_cache import user_cache
@@ -44,7 +44,7 @@ def cached(key: Any, build: Callable[[Path], Facts]) -> tuple[Path, Facts, bool]
         return folder, facts, True
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with _acquired(FileLock(folder.with_suffix(".lock"))):
+        with _locked(folder):
             if (facts := _read(folder)) is not None:
                 return folder, facts, True
             return folder, _build(folder, build), False
@@ -55,13 +55,12 @@ def cached(key: Any, build: Callable[[Path], Facts]) -> tuple[Path, Facts, bool]
         ) from error
 
 
-def _acquired(lock: Any) -> AbstractContextManager[Any]:
-    try:
-        held: AbstractContextManager[Any] = lock.acquire(timeout=_QUIET_SECONDS)
-    except Timeout:
-        print("Waiting for another run that is preparing the same data.", file=sys.stderr)
-        held = lock.acquire()
-    return held
+def _locked(folder: Path) -> AcquireReturnProxy:
+    lock = FileLock(folder.with_suffix(".lock"))
+    with suppress(Timeout):
+        return lock.acquire(timeout=_QUIET_SECONDS)
+    print("Waiting for another run that is preparing the same data.", file=sys.stderr)
+    return lock.acquire()
 
 
 def _read(folder: Path) -> Facts | None:

@@ -128,7 +128,7 @@ class Encoder:
             raise UserError(f'"{column}" has no assistant turn, so there is nothing to train on.')
         context = {} if self._settings.first_rules else dict(variables or {})
         functions = context.pop("functions", None)  # OpenAI's older name for tools
-        if schemas := [*(read_tools(tools) or ()), *(read_tools(functions) or ())]:
+        if schemas := read_tools(tools) + read_tools(functions):
             context["tools"] = schemas
         return self._chats.encode(turns, context)
 

@@ -1,21 +1,21 @@
 """From the config's files to rows: find, tokenize, hold out, mix, pack."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Literal
+from typing import Any
 
 import numpy as np
 
 from isotrain.config.schema import Config
-from isotrain.data import selection
 from isotrain.data.added_tokens import tokens_to_add
 from isotrain.data.builtin_shapes import BUILTIN_SHAPES
 from isotrain.data.cache import Facts, cached, digest_of
 from isotrain.data.encoding.vocabulary import Vocabulary, tokenizer_identity
-from isotrain.data.report import Tokenized, event_counts, mixture_note, source_notes
+from isotrain.data.findings import EVENTS
 from isotrain.data.rows import PreparedData, Rows
+from isotrain.data.selection import Side, write_selection
 from isotrain.data.settings import (
     Settings,
     refuse_unusable_options,
@@ -24,20 +24,27 @@ from isotrain.data.settings import (
     text_config,
 )
 from isotrain.data.shapes import Shape, shape_identity
-from isotrain.data.sources import Source, Sources, find_sources
+from isotrain.data.sources import Source, find_sources
 from isotrain.data.span_corruption import CorruptedRows, Noise, noise_for
-from isotrain.data.store import Store, StoreWriter, token_type
-from isotrain.data.stored_rows import StoredRows
+from isotrain.data.store import Store, StoredRows, StoreWriter, token_type
 from isotrain.data.tokenizing import SourceTokenizer, starts_with_text
 from isotrain.data.unread import ignored_columns
 from isotrain.errors import UserError
-from isotrain.quantities import counted
+from isotrain.quantities import counted, first_of
+
+
+@dataclass(frozen=True)
+class _Tokenized:
+    source: Source
+    store: Store
+    facts: Facts  # from `Findings.as_facts`
+    cached: bool
 
 
 @dataclass(frozen=True)
 class _Set:
     rows: Rows
-    facts: Facts  # from `selection.write_rows`
+    facts: Facts  # from `write_selection`
     counts: dict[str, int]
     longest: int
 
@@ -46,7 +53,8 @@ def prepare_data(
     config: Config, tokenizer: Any, model_config: Any, shapes: Sequence[Shape] = ()
 ) -> PreparedData:
     data = config.data
-    sources = find_sources(data, config.model.first_rules)
+    first_rules = config.model.first_rules
+    sources = find_sources(data, first_rules)
     own_shapes = config.task.shapes()
     known_shapes = (*shapes, *(own_shapes or BUILTIN_SHAPES))
     task = config.task.settled(
@@ -61,10 +69,9 @@ def prepare_data(
     noise = noise_for(data, vocabulary, seq_len) if task.corrupts else None
     text_length = noise.text_length(seq_len) if noise else seq_len
     sizes = (seq_len, text_length, text_config(model_config).vocab_size)
-    first_rules = config.model.first_rules
     settings = Settings(task, *sizes, data.pack, first_rules, ignored_columns(data.ignore_columns))
     keyed = asdict(settings) | {"task": task.name}
-    if first_rules:  # its caches were made before there were these
+    if first_rules:  # These keys did not exist when its caches were made.
         del keyed["first_rules"], keyed["ignored_columns"]
     recipe = [
         [tokenizer_identity(tokenizer), added, data.parse_special_tokens],
@@ -74,25 +81,31 @@ def prepare_data(
         [version(package) for package in ("isotrain", "tokenizers", "transformers")],
     ]
 
-    def tokenize(group: Sequence[Source]) -> list[Tokenized]:
+    def tokenize(group: Sequence[Source]) -> list[_Tokenized]:
         return [_tokenize(source, known_shapes, settings, vocabulary, recipe) for source in group]
 
     train_sources = tokenize(sources.train)
     eval_sources = {name: tokenize(group) for name, group in sources.eval.items()}
-    everything = [*train_sources, *(one for group in eval_sources.values() for one in group)]
+    held_out_sources = [one for group in eval_sources.values() for one in group]
+    everything = train_sources + held_out_sources
     _refuse_idle_options(config, everything)
-    notes += [note for tokenized in everything for note in source_notes(tokenized, seq_len)]
+    notes += [note for tokenized in everything for note in _source_notes(tokenized, seq_len)]
 
-    train = _select(train_sources, "train", sources.fraction, settings, noise, config.train.seed)
+    fraction = sources.fraction
+    if fraction is not None:
+        eval_sources = {"": train_sources}
+    train = _select(train_sources, "train", fraction, settings, noise, config.train.seed)
     # Held-out noise ignores the seed, so that runs with different seeds can be compared.
     held_out = {
-        name: _select(group, "eval", None, settings, noise, 0)
+        name: _select(group, "eval", fraction, settings, noise, 0)
         for name, group in eval_sources.items()
     }
-    if sources.fraction is not None:
-        held_out[""] = _select(train_sources, "eval", sources.fraction, settings, noise, 0)
     _refuse_unlabelled(train, held_out, notes)
-    notes += _selection_notes(sources, train_sources, eval_sources, train, held_out, settings)
+    if fraction is not None:
+        examples = counted(held_out[""].counts["examples"], "example")
+        notes.append(f"Held out for evaluation, by content: {examples}.")
+    notes += _selection_notes(train_sources, train, settings)
+    notes += _overlap_notes(train_sources, held_out_sources)
 
     sets = [train, *held_out.values()]
     noise_key = asdict(noise) if noise else None
@@ -110,18 +123,15 @@ def prepare_data(
             [{name: one.facts["fingerprint"] for name, one in held_out.items()}, noise_key]
         ),
         counts={
-            "train": train.counts | event_counts(train_sources),
-            "eval": {
-                name: one.counts | (event_counts(eval_sources[name]) if eval_sources else {})
-                for name, one in held_out.items()
-            },
+            "train": train.counts,
+            "eval": {name: one.counts for name, one in held_out.items()},
             "cached": all(tokenized.cached for tokenized in everything),
         },
         notes=tuple(dict.fromkeys(notes)),
     )
 
 
-def _stop_ids(sources: Sequence[Tokenized]) -> tuple[int, ...]:
+def _stop_ids(sources: Sequence[_Tokenized]) -> tuple[int, ...]:
     """A token that also occurs inside a reply would cut that reply short."""
     ends = {id_ for one in sources for id_ in one.facts["stop_ids"]}
     return tuple(sorted(ends.difference(*(one.facts.get("inner_ids", ()) for one in sources))))
@@ -133,7 +143,7 @@ def _tokenize(
     settings: Settings,
     vocabulary: Vocabulary | None,
     recipe: Any,
-) -> Tokenized:
+) -> _Tokenized:
     tokens = token_type(settings.vocab_size)
     digests = [file.digest() for file in source.inputs]
 
@@ -148,15 +158,15 @@ def _tokenize(
     folder, facts, found = cached(
         ["examples", digests, source.columns, source.prefix, recipe], build
     )
-    store = Store(folder, tokens, tuple((file.name, file.unit) for file in source.inputs))
+    store = Store(folder, tokens, [(file.name, file.unit) for file in source.inputs])
     if not len(store.index):
         raise UserError(f"{source.name} holds no examples: it is empty, or only a header.")
-    return Tokenized(source, store, facts, found)
+    return _Tokenized(source, store, facts, found)
 
 
 def _select(
-    sources: Sequence[Tokenized],
-    side: Literal["train", "eval"],
+    sources: Sequence[_Tokenized],
+    side: Side,
     fraction: float | None,
     settings: Settings,
     noise: Noise | None,
@@ -166,21 +176,10 @@ def _select(
     given = [tokenized.source.weight for tokenized in sources]
     weights = [weight or 1.0 for weight in given] if side == "train" and any(given) else None
     pack_to = settings.seq_len if settings.pack else None
-
-    def build(folder: Path) -> Facts:
-        groups = selection.groups_of(stores)
-        if fraction is not None:
-            groups = groups[selection.held_out(groups["digest"], fraction) == (side == "eval")]
-        sizes = np.bincount(groups["store"], minlength=len(stores)).tolist()
-        if weights:
-            groups = selection.mixed(groups, weights)
-        return {**selection.write_rows(folder, stores, groups, pack_to), "before_mixing": sizes}
-
-    key = ["rows", [store.folder.name for store in stores], side, fraction, weights, pack_to]
-    folder, facts, _ = cached(key, build)
-    rows: Rows = StoredRows(stores, folder)
-    if noise:
-        rows = CorruptedRows(rows, noise, seed)
+    choice = (side, fraction, weights, pack_to)
+    key = ["rows", [store.folder.name for store in stores], *choice]
+    folder, facts, _ = cached(key, lambda folder: write_selection(folder, stores, *choice))
+    rows = CorruptedRows(stores, folder, noise, seed) if noise else StoredRows(stores, folder)
     lengths, targets = rows.lengths(np.arange(len(rows))), rows.targets(np.arange(len(rows)))
     counts = {
         "rows": len(rows),
@@ -188,11 +187,14 @@ def _select(
         "tokens": int(lengths.sum()),
         "labelled_tokens": int(targets.sum()),
     }
+    if side == "train" or fraction is None:  # A source's events are counted once.
+        for event in EVENTS:
+            counts[event] = sum(one.facts["counts"].get(event, 0) for one in sources)
     longest_labels = targets.max() if noise else facts["longest_labels"]
     return _Set(rows, facts, counts, int(max(lengths.max(), longest_labels)))
 
 
-def _refuse_idle_options(config: Config, sources: Sequence[Tokenized]) -> None:
+def _refuse_idle_options(config: Config, sources: Sequence[_Tokenized]) -> None:
     """A mapping or a prefix must reach at least one of the sources that it was given for."""
     data = config.data
     shared = _options(data.columns, data.prefix)
@@ -215,7 +217,7 @@ def _options(columns: dict[str, str], prefix: str) -> dict[str, str]:
     return options | ({"prefix": prefix} if prefix else {})
 
 
-def _idle(setting: str, key: str, sources: Sequence[Tokenized]) -> str:
+def _idle(setting: str, key: str, sources: Sequence[_Tokenized]) -> str:
     found = "; ".join(f"{one.source.name} is {one.facts['shapes'][0]}" for one in sources)
     fix = "It goes before a prompt, source or instruction" if key == "prefix" else "Check its name"
     return f"{setting} has no effect: {found}. {fix}, or remove it."
@@ -232,35 +234,46 @@ def _refuse_unlabelled(train: _Set, held_out: dict[str, _Set], notes: list[str])
             )
 
 
-def _selection_notes(
-    sources: Sources,
-    train_sources: list[Tokenized],
-    eval_sources: dict[str, list[Tokenized]],
-    train: _Set,
-    held_out: dict[str, _Set],
-    settings: Settings,
-) -> list[str]:
-    notes = []
-    if sources.fraction is not None:
-        examples = counted(held_out[""].counts["examples"], "example")
-        notes.append(f"Held out for evaluation, by content: {examples}.")
-    if any(source.weight for source in sources.train):
-        facts = train.facts
-        notes.append(mixture_note(train_sources, facts["before_mixing"], facts["by_source"]))
+def _source_notes(tokenized: _Tokenized, seq_len: int) -> Iterator[str]:
+    source, facts, store = tokenized.source, tokenized.facts, tokenized.store
+    size = counted(len(store.index), "example")
+    if len(store.files) > 1:
+        size += f" in {len(store.files):,} files"
+    shapes = "; ".join(facts["shapes"][:4])
+    yield f"{source.name}: {shapes}, {size}{' (cached)' if tokenized.cached else ''}."
+    yield from source.notes
+    for remark, numbers in facts["remarks"].items():
+        yield f"{first_of([source.inputs[number].name for number in numbers])}: {remark}."
+    for event, words in EVENTS.items():
+        if count := facts["counts"].get(event):
+            first = store.where(*facts["first"][event])
+            yield f"{words.format(seq_len=seq_len)}: {count:,} (the first in {first})."
+
+
+def _selection_notes(sources: list[_Tokenized], train: _Set, settings: Settings) -> Iterator[str]:
+    if any(tokenized.source.weight for tokenized in sources):
+        sizes, shares = train.facts["before_mixing"], train.facts["by_source"]
+        parts = (
+            f"{one.source.name} {share / sum(shares):.1%} ({share / max(1, size):.3g} times over)"
+            for one, size, share in zip(sources, sizes, shares, strict=True)
+        )
+        yield f"Each epoch mixes {', '.join(parts)}."
     if settings.pack:
         counts = train.counts
-        notes.append(
+        yield (
             f"Packed {counted(counts['examples'], 'example')} into {counted(counts['rows'], 'row')}"
             f", {counts['tokens'] / counts['rows'] / settings.seq_len:.1%} full."
         )
-    for tokenized in (one for group in eval_sources.values() for one in group):
+
+
+def _overlap_notes(train: list[_Tokenized], held_out: list[_Tokenized]) -> Iterator[str]:
+    for tokenized in held_out:
         digests = tokenized.store.index["input_digest"]
         seen = np.zeros(len(digests), bool)
-        for trained in train_sources:
+        for trained in train:
             seen |= np.isin(digests, trained.store.index["input_digest"])
         if seen.any():
-            notes.append(
+            yield (
                 f"Evaluation examples that are also trained on: {seen.sum():,} "
                 f"(the first in {tokenized.store.origin(int(seen.argmax()))})."
             )
-    return notes

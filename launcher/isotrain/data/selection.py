@@ -6,34 +6,79 @@ All of it is a pure function of the examples' content, so neither the seed nor t
 from bisect import bisect_left, insort
 from collections.abc import Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
+from isotrain.data.cache import Facts
 from isotrain.data.rows import Ints
-from isotrain.data.store import Store
-from isotrain.data.stored_rows import MEMBER, ROW
+from isotrain.data.store import MEMBER, ROW, Store
 from isotrain.errors import UserError
 
 _MOST_REPEATS = 50_000_000  # examples that a mixture may add to an epoch
 
-# The examples of one record, which stay together.
-GROUP = np.dtype([("store", "<i4"), ("first", "<i8"), ("examples", "<i4"), ("digest", "<u8")])
-Groups = NDArray[Any]
+Side = Literal["train", "eval"]
 
 
-def groups_of(stores: Sequence[Store]) -> Groups:
-    parts = []
-    for number, store in enumerate(stores):
-        first = np.flatnonzero(~store.index["joined"])
-        groups = np.zeros(len(first), GROUP)
-        groups["store"], groups["first"] = number, first
-        groups["examples"] = np.diff(first, append=len(store.index))
-        groups["digest"] = np.add.reduceat(store.index["input_digest"], first)
-        parts.append(groups)
-    return np.concatenate(parts)
+def write_selection(
+    folder: Path,
+    stores: Sequence[Store],
+    side: Side,
+    fraction: float | None,
+    weights: Sequence[float] | None,
+    pack_to: int | None,
+) -> Facts:
+    """Write the tables that `StoredRows` reads, and return the fingerprint and the totals."""
+
+    def column(name: str) -> NDArray[Any]:
+        return np.concatenate([store.index[name] for store in stores])
+
+    # Examples are numbered through all the stores. Those of one record stay together.
+    bounds = np.cumsum([0, *(len(store.index) for store in stores)])
+    firsts = np.flatnonzero(~column("joined"))
+    digests = np.add.reduceat(column("input_digest"), firsts)
+    records = np.arange(len(firsts))
+    if fraction is not None:
+        records = records[held_out(digests, fraction) == (side == "eval")]
+    by_store = np.split(records, np.searchsorted(firsts[records], bounds[1:-1]))
+    counts = before_mixing = [len(own) for own in by_store]
+    if weights:
+        counts = mixture_counts(before_mixing, weights)
+        records = _mixed(by_store, counts, digests)
+
+    sizes = np.diff(firsts, append=bounds[-1])[records]
+    examples = np.repeat(firsts[records] - _starts(sizes), sizes) + np.arange(sizes.sum())
+    if pack_to is not None:
+        row_of = best_fit(column("length")[examples], pack_to)
+        examples, sizes = examples[np.argsort(row_of, kind="stable")], np.bincount(row_of)
+
+    members = np.zeros(len(examples), MEMBER)
+    members["store"] = np.searchsorted(bounds, examples, "right") - 1
+    members["example"] = examples - bounds[members["store"]]
+    rows = np.zeros(len(sizes), ROW)
+    rows["members"], rows["first"] = sizes, _starts(sizes)
+    for name in ("length", "targets"):
+        rows[name] = np.add.reduceat(column(name)[examples], rows["first"])
+    (folder / "members").write_bytes(members.tobytes())
+    (folder / "rows").write_bytes(rows.tobytes())
+
+    fingerprint = xxhash.xxh3_128(rows["members"].tobytes())
+    for name in ("input_digest", "label_digest"):
+        fingerprint.update(column(name)[examples].tobytes())
+    return {
+        "fingerprint": fingerprint.hexdigest(),
+        "examples": len(members),
+        "segmented": len(members) > len(rows),
+        "longest_labels": int(column("label_length")[examples].max()),
+        "by_source": counts,
+        "before_mixing": before_mixing,
+    }
+
+
+def _starts(sizes: Ints) -> Ints:
+    return np.cumsum(sizes) - sizes
 
 
 def held_out(digests: NDArray[np.uint64], fraction: float) -> NDArray[np.bool_]:
@@ -61,14 +106,12 @@ def mixture_counts(sizes: Sequence[int], weights: Sequence[float]) -> list[int]:
     ]
 
 
-def mixed(groups: Groups, weights: Sequence[float]) -> Groups:
-    """Repeat the sources up to their shares, and spread each evenly over the epoch."""
-    sources = [groups[groups["store"] == number] for number in range(len(weights))]
-    counts = mixture_counts([len(source) for source in sources], weights)
+def _mixed(sources: Sequence[Ints], counts: Sequence[int], digests: NDArray[np.uint64]) -> Ints:
+    """Repeat each source's records up to its count, and spread them evenly over the epoch."""
     parts, positions = [], []
     for source, count in zip(sources, counts, strict=True):
         passes, rest = divmod(count, max(1, len(source)))
-        extra = np.sort(np.argsort(source["digest"], kind="stable")[:rest])
+        extra = np.sort(np.argsort(digests[source], kind="stable")[:rest])
         parts += [np.tile(source, passes), source[extra]]
         positions.append((np.arange(count) + 0.5) / max(1, count))
     return np.concatenate(parts)[np.argsort(np.concatenate(positions), kind="stable")]
@@ -101,44 +144,3 @@ def best_fit(lengths: Ints, capacity: int) -> Ints:
             waiting.setdefault(room, []).append(row)
     _, first_examples = np.unique(rows, return_index=True)
     return np.argsort(np.argsort(first_examples))[rows]
-
-
-def write_rows(
-    folder: Path, stores: Sequence[Store], groups: Groups, pack_to: int | None
-) -> dict[str, Any]:
-    """Write the tables that `StoredRows` reads, and return the fingerprint and the totals."""
-    sizes = groups["examples"].astype(np.int64)
-    row_of = np.repeat(np.arange(len(groups)), sizes)
-    members = np.zeros(len(row_of), MEMBER)
-    members["store"] = groups["store"][row_of]
-    members["example"] = (groups["first"] - np.cumsum(sizes) + sizes)[row_of] + np.arange(
-        len(row_of)
-    )
-
-    def column(name: str) -> NDArray[Any]:
-        values = np.empty(len(members), stores[0].index.dtype[name])
-        for number, store in enumerate(stores):
-            own = members["store"] == number
-            values[own] = store.index[name][members["example"][own]]
-        return values
-
-    if pack_to is not None:
-        row_of = best_fit(column("length"), pack_to)
-        members = members[np.argsort(row_of, kind="stable")]
-    counts = np.bincount(row_of)
-    rows = np.zeros(len(counts), ROW)
-    rows["members"], rows["first"] = counts, np.cumsum(counts) - counts
-    for name in ("length", "targets"):
-        rows[name] = np.add.reduceat(column(name), rows["first"])
-    (folder / "members").write_bytes(members.tobytes())
-    (folder / "rows").write_bytes(rows.tobytes())
-    fingerprint = xxhash.xxh3_128(rows["members"].tobytes())
-    for name in ("input_digest", "label_digest"):
-        fingerprint.update(column(name).tobytes())
-    return {
-        "fingerprint": fingerprint.hexdigest(),
-        "examples": len(members),
-        "segmented": len(members) > len(rows),
-        "longest_labels": int(column("label_length").max()),
-        "by_source": np.bincount(groups["store"], minlength=len(stores)).tolist(),
-    }

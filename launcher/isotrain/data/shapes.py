@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import difflib
 import functools
 import inspect
 from collections.abc import Callable, Mapping, Sequence
@@ -10,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
+from isotrain.config.suggest import did_you_mean
 from isotrain.data.files.records import Record, column_key
 from isotrain.data.rows import Row
 from isotrain.errors import UserError
@@ -74,11 +74,10 @@ class Columns:
         known = list(dict.fromkeys(name for shape in shapes for name in _names(shape)))
         for ours, theirs in mapping.items():
             if ours not in known:
-                near = difflib.get_close_matches(str(ours), known, 1)
-                fix = f"Did you mean {near[0]}?" if near else f"Ours are {', '.join(known)}."
+                fix = did_you_mean(str(ours), known) or f" Ours are {', '.join(known)}."
                 if theirs in known:
-                    fix = f"Our name goes on the left: data.columns.{theirs}={ours}."
-                raise UserError(f"data.columns.{ours} is not a column of any shape. {fix}")
+                    fix = f" Our name goes on the left: data.columns.{theirs}={ours}."
+                raise UserError(f"data.columns.{ours} is not a column of any shape.{fix}")
 
     def is_header(self, names: Sequence[str]) -> bool:
         keys = (column_key(name) for name in names if len(name) < 200)

@@ -5,10 +5,9 @@ returns that item's inputs. Its other parameters are the keys that such an item 
 """
 
 import json
-from collections.abc import Callable, Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Protocol
 
 import xxhash
 
@@ -36,26 +35,6 @@ class DataItem:
         return path.expanduser() if self.location[:2] in ("~", "~/") else path
 
 
-class Input(Protocol):
-    @property
-    def name(self) -> str: ...
-
-    @property
-    def unit(self) -> str:
-        """What its positions count: `line` or `row`."""
-
-    def digest(self) -> str:
-        """Hash the content and how it is read, and leave out where it is."""
-
-
-class TextInput(Input, Protocol):
-    def blocks(self, remark: Remark) -> Iterator[str]: ...
-
-
-class RecordInput(Input, Protocol):
-    def records(self, is_header: IsHeader, remark: Remark) -> Records: ...
-
-
 @dataclass(frozen=True)
 class RecordStream:
     """An input made from a function, which must give the same records each time it is called."""
@@ -65,6 +44,7 @@ class RecordStream:
     unit: str = "row"
 
     def digest(self) -> str:
+        """Hash the content, for the cache. Leave out where it is."""
         digest = xxhash.xxh3_128()
         for _, record in self._numbered():
             digest.update(json.dumps(record, default=str).encode())

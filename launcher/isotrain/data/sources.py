@@ -11,13 +11,17 @@ from typing import Any
 from isotrain.config.registry import Registry
 from isotrain.config.sections.data import DataConfig
 from isotrain.config.suggest import nearest
-from isotrain.data.files.hub import is_saved_dataset
-from isotrain.data.files.inputs import format_by_name
+from isotrain.data.files.builtin import PythonDocs
+from isotrain.data.files.hub import Dataset, is_saved_dataset
+from isotrain.data.files.inputs import RecordFile, TextFile, format_by_name
 from isotrain.data.files.local import nearest_path
-from isotrain.data.source_api import DataItem, Input
+from isotrain.data.source_api import DataItem, RecordStream
 from isotrain.errors import IsotrainError, PluginError, UserError
 
 SOURCES = Registry("source")
+
+TextInput = TextFile | PythonDocs
+Input = TextInput | RecordFile | Dataset | RecordStream
 
 _COMMON_KEYS = ("path", "weight", "columns", "prefix")
 _TEXT_KEYS = ("path", "format", "encoding", "prefix", "subset", "split", "revision")
@@ -43,7 +47,7 @@ class Sources:
     fraction: float | None  # of the training rows, to hold out
 
 
-def find_sources(data: DataConfig, first_rules: bool = False) -> Sources:
+def find_sources(data: DataConfig, first_rules: bool) -> Sources:
     """Find every input, and refuse all those that are wrong together."""
     mistakes: list[str] = []
 
@@ -100,7 +104,7 @@ def _source(key: str, value: Any, data: DataConfig, first_rules: bool) -> Source
     find = SOURCES[kind]
     try:
         inputs = tuple(find(item, **_options_for(find, item, given, data)))
-        if not all(hasattr(one, "digest") for one in inputs):
+        if not all(isinstance(one, Input) for one in inputs):
             raise TypeError("it must return a list of RecordStreams")
     except IsotrainError:
         raise

@@ -5,8 +5,10 @@ length and target count. Where the spans fall is a function of seed, epoch and r
 """
 
 from bisect import bisect_right
+from collections.abc import Sequence
 from dataclasses import dataclass
 from itertools import count, takewhile
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,7 +16,8 @@ import numpy as np
 from isotrain.config.sections.data import DataConfig
 from isotrain.data.added_tokens import add_tokens_override
 from isotrain.data.encoding.vocabulary import Vocabulary
-from isotrain.data.rows import Ints, Row, Rows
+from isotrain.data.rows import Ints, Row
+from isotrain.data.store import Store, StoredRows
 from isotrain.errors import UserError
 from isotrain.randomness import raw
 
@@ -97,23 +100,16 @@ def noise_for(data: DataConfig, vocabulary: Vocabulary | None, seq_len: int) -> 
     return noise
 
 
-@dataclass(frozen=True)
-class CorruptedRows:
-    texts: Rows
-    noise: Noise
-    seed: int
-
-    def __len__(self) -> int:
-        return len(self.texts)
+class CorruptedRows(StoredRows):
+    def __init__(self, stores: Sequence[Store], folder: Path, noise: Noise, seed: int) -> None:
+        super().__init__(stores, folder)
+        self._noise, self._seed = noise, seed
 
     def lengths(self, indices: Ints) -> Ints:
-        return self.noise.input_lengths(self.texts.lengths(indices))
+        return self._noise.input_lengths(super().lengths(indices))
 
     def targets(self, indices: Ints) -> Ints:
-        return self.noise.target_lengths(self.texts.lengths(indices))
+        return self._noise.target_lengths(super().lengths(indices))
 
     def row(self, index: int, epoch: int = 0) -> Row:
-        return self.noise.corrupt(self.texts.row(index).input_ids, self.seed, epoch, index)
-
-    def origin(self, index: int) -> str:
-        return self.texts.origin(index)
+        return self._noise.corrupt(super().row(index).input_ids, self._seed, epoch, index)

@@ -1,16 +1,22 @@
-"""One source's examples on disk: a file of tokens, a file of labels, and an index of both."""
+"""Examples and rows on disk.
 
+A store holds one source's examples: a file of tokens, a file of labels, and an index of both.
+Rows are read from stores, through a table of which examples each row holds.
+"""
+
+import mmap
+from collections.abc import Sequence
+from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any, Self
+from typing import Any
 
 import numpy as np
 import xxhash
-from numpy.typing import NDArray
+from numpy.typing import DTypeLike, NDArray
 
-from isotrain.data.mapped import Mapped
-from isotrain.data.rows import IGNORE, Ints
+from isotrain.data.rows import IGNORE, Ints, Row
 
 INDEX = np.dtype(
     [
@@ -26,54 +32,42 @@ INDEX = np.dtype(
         ("joined", "?"),  # it shares a row with the example before it
     ]
 )
+MEMBER = np.dtype([("store", "<i4"), ("example", "<i8")])
+ROW = np.dtype([("first", "<i8"), ("members", "<i4"), ("length", "<i4"), ("targets", "<i4")])
 _LABEL = np.dtype("<i4")
-_INDEX_BLOCK = 4096
+_LARGEST_PAGE = 1 << 21  # A read makes the system map up to this many bytes around it.
 
 
 def token_type(vocabulary: int) -> str:
     return "<u2" if vocabulary <= 2**16 else "<u4"
 
 
-class StoreWriter:
-    """Appends examples, holding only a few in memory."""
+class StoreWriter(ExitStack):
+    """Appends examples to a new store, and closes its files on exit."""
 
     def __init__(self, folder: Path, tokens: str, *, decoder: bool) -> None:
+        super().__init__()
         self._token_type = tokens
         self._decoder = decoder
-        self._files = [(folder / name).open("wb") for name in ("tokens", "labels", "index")]
-        self._entries: list[tuple[int, ...]] = []
+        names = ("tokens", "labels", "index")
+        self._files = {name: self.enter_context((folder / name).open("wb")) for name in names}
         self._tokens = self._labels = 0
 
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        try:
-            self._write_entries()
-        finally:
-            for file in self._files:
-                file.close()
-
-    def add(self, input_ids: Ints, labels: Ints, file: int, line: int, joined: bool = False) -> int:
+    def add(self, input_ids: Ints, labels: Ints, file: int, line: int, joined: bool) -> int:
         """Store an example, and return how many of its tokens the loss counts."""
         label_start = -1
         input_digest = label_digest = _digest(input_ids)
         if labels is not input_ids and not np.array_equal(labels, input_ids):
             label_start, label_digest = self._labels, _digest(labels)
             self._labels += len(labels)
-            self._files[1].write(labels.astype(_LABEL).tobytes())
+            self._files["labels"].write(labels.astype(_LABEL).tobytes())
         targets = int(np.count_nonzero(labels[int(self._decoder) :] != IGNORE))
         sizes = (self._tokens, label_start, len(input_ids), len(labels), targets)
-        self._entries.append((*sizes, file, line, input_digest, label_digest, joined))
+        entry = (*sizes, file, line, input_digest, label_digest, joined)
+        self._files["index"].write(np.array(entry, INDEX).tobytes())
         self._tokens += len(input_ids)
-        self._files[0].write(input_ids.astype(self._token_type).tobytes())
-        if len(self._entries) >= _INDEX_BLOCK:
-            self._write_entries()
+        self._files["tokens"].write(input_ids.astype(self._token_type).tobytes())
         return targets
-
-    def _write_entries(self) -> None:
-        self._files[2].write(np.array(self._entries, INDEX).tobytes())
-        self._entries.clear()
 
 
 def _digest(values: Ints) -> int:
@@ -81,27 +75,54 @@ def _digest(values: Ints) -> int:
 
 
 @dataclass(frozen=True)
+class _Mapped:
+    """A file as a read-only array, which is mapped on first use and pickles as its path.
+
+    `span` and `take` unmap what they touched, so a process does not grow over an epoch.
+    The pages stay in the system's cache, where the ranks of a host share them.
+    """
+
+    path: Path
+    dtype: DTypeLike
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _Mapped, (self.path, self.dtype)
+
+    @cached_property
+    def _map(self) -> mmap.mmap:
+        with self.path.open("rb") as file:
+            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+
+    @cached_property
+    def array(self) -> NDArray[Any]:
+        return np.frombuffer(self._map if self.path.stat().st_size else b"", self.dtype)
+
+    def span(self, start: int, count: int) -> NDArray[Any]:
+        values = self.array[start : start + count].copy()
+        self._release(start, count)
+        return values
+
+    def take(self, indices: Ints, field: str) -> Ints:
+        positions = np.asarray(indices, np.int64)
+        values = self.array[field][positions].astype(np.int64)
+        self._release(0, len(self.array))
+        return values
+
+    def _release(self, start: int, count: int) -> None:
+        size = self.array.itemsize
+        first = max(0, start * size - _LARGEST_PAGE) // mmap.PAGESIZE * mmap.PAGESIZE
+        self._map.madvise(mmap.MADV_DONTNEED, first, count * size + 2 * _LARGEST_PAGE)
+
+
 class Store:
     """A handle on stored examples. It carries the files' names, which the cache does not hold."""
 
-    folder: Path
-    token_type: str
-    files: tuple[tuple[str, str], ...]  # each one's name, and what it counts: "line" or "row"
-
-    def __reduce__(self) -> tuple[Any, ...]:
-        return Store, (self.folder, self.token_type, self.files)
-
-    @cached_property
-    def _index(self) -> Mapped:
-        return Mapped(self.folder / "index", INDEX)
-
-    @cached_property
-    def _tokens(self) -> Mapped:
-        return Mapped(self.folder / "tokens", self.token_type)
-
-    @cached_property
-    def _labels(self) -> Mapped:
-        return Mapped(self.folder / "labels", _LABEL)
+    def __init__(self, folder: Path, tokens: str, files: Sequence[tuple[str, str]]) -> None:
+        self.folder = folder
+        self.files = files  # each one's name, and what it counts: "line" or "row"
+        self._index = _Mapped(folder / "index", INDEX)
+        self._tokens = _Mapped(folder / "tokens", tokens)
+        self._labels = _Mapped(folder / "labels", _LABEL)
 
     @property
     def index(self) -> NDArray[Any]:
@@ -116,5 +137,48 @@ class Store:
 
     def origin(self, number: int) -> str:
         (entry,) = self._index.span(number, 1)
-        name, unit = self.files[entry["file"]]
-        return f"{name}, {unit} {entry['line']}"
+        return self.where(entry["file"], entry["line"])
+
+    def where(self, file: int, line: int) -> str:
+        name, unit = self.files[file]
+        return f"{name}, {unit} {line}"
+
+
+class StoredRows:
+    """The folder holds `rows`, each of which is a range of `members`."""
+
+    def __init__(self, stores: Sequence[Store], folder: Path) -> None:
+        self.stores = stores
+        self._rows = _Mapped(folder / "rows", ROW)
+        self._members = _Mapped(folder / "members", MEMBER)
+
+    def __len__(self) -> int:
+        return len(self._rows.array)
+
+    def lengths(self, indices: Ints) -> Ints:
+        return self._rows.take(indices, "length")
+
+    def targets(self, indices: Ints) -> Ints:
+        return self._rows.take(indices, "targets")
+
+    def row(self, index: int, epoch: int = 0) -> Row:
+        examples = [self.stores[store].example(number) for store, number in self._held(index)]
+        if len(examples) == 1:
+            return Row(*examples[0])
+        for _, labels in examples:
+            labels[0] = IGNORE
+        return Row(
+            np.concatenate([input_ids for input_ids, _ in examples]),
+            np.concatenate([labels for _, labels in examples]),
+            tuple(len(input_ids) for input_ids, _ in examples),
+        )
+
+    def origin(self, index: int) -> str:
+        origins = (self.stores[store].origin(number) for store, number in self._held(index))
+        return "; ".join(dict.fromkeys(origins))
+
+    def _held(self, index: int) -> list[tuple[int, int]]:
+        if not 0 <= index < len(self):
+            raise IndexError(f"row {index} of {len(self)}")
+        first, members, *_ = self._rows.span(int(index), 1).item()
+        return list(self._members.span(first, members).tolist())

@@ -3,7 +3,7 @@
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from dataclasses import replace
+from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
 
@@ -12,33 +12,38 @@ import numpy as np
 from isotrain.data.builtin_shapes import BUILTIN_SHAPES, TEXT, TOKEN_IDS
 from isotrain.data.encoder import Encoder
 from isotrain.data.encoding.documents import Document, tokenize_documents
-from isotrain.data.encoding.values import optional_text
+from isotrain.data.encoding.values import is_blank, optional_text
 from isotrain.data.encoding.vocabulary import Vocabulary
 from isotrain.data.files.records import Record
 from isotrain.data.findings import Findings
 from isotrain.data.rows import IGNORE, Ints, Row
 from isotrain.data.settings import Settings
 from isotrain.data.shapes import Columns, Shape
-from isotrain.data.sources import Source
+from isotrain.data.sources import Source, TextInput
 from isotrain.data.store import StoreWriter
 from isotrain.data.unread import check_unread, has_telling_column
 from isotrain.errors import IsotrainError, PluginError, UserError
 
 _PROGRESS_SECONDS = 20
 
-_Item = Document | tuple[Shape, Record, tuple[int, int]]
+
+@contextmanager
+def _located(where: str) -> Iterator[None]:
+    """Shapes refuse a record without knowing its file and line, which are added here."""
+    try:
+        yield
+    except UserError as error:
+        raise UserError(f"{where}: {error}") from None
 
 
 def starts_with_text(source: Source, shapes: Sequence[Shape]) -> bool:
-    first: Any = source.inputs[0]
-    if not hasattr(first, "records"):
+    first = source.inputs[0]
+    if isinstance(first, TextInput):
         return True
     columns = Columns(shapes, source.columns)
     for line, record in first.records(columns.is_header, lambda _: None):
-        try:
+        with _located(f"{first.name}, {first.unit} {line}"):
             return columns.detect(record) is TEXT
-        except UserError as error:
-            raise UserError(f"{first.name}, {first.unit} {line}: {error}") from None
     return False
 
 
@@ -65,8 +70,8 @@ class SourceTokenizer:
             if documents:
                 self._write_documents(items)
             else:
-                for shape, record, place in items:
-                    self._write_record(shape, record, place)
+                for shape, record in items:
+                    self._write_record(shape, record)
         return self._findings
 
     def _where(self, place: tuple[int, int]) -> str:
@@ -74,12 +79,11 @@ class SourceTokenizer:
         among = f", record {self._record}" if self._record and place == self._findings.place else ""
         return f"{file.name}, {file.unit} {place[1]}{among}"
 
-    def _items(self) -> Iterator[_Item]:
+    def _items(self) -> Iterator[Document | tuple[Shape, Record]]:
         findings = self._findings
-        file: Any
         for number, file in enumerate(self._source.inputs):
             findings.place, self._record = (number, 1), 0
-            if not hasattr(file, "records"):
+            if isinstance(file, TextInput):
                 self._admit(TEXT, file.name)
                 findings.shapes["plain text"] = None
                 yield Document(file.blocks(findings.remark), number, None)
@@ -88,17 +92,15 @@ class SourceTokenizer:
             records = file.records(self._columns.is_header, findings.remark)
             for count, (line, record) in enumerate(records, 1):
                 self._record = count if count > 1 and findings.place == (number, line) else 0
-                findings.place = place = (number, line)
-                try:
+                findings.place = (number, line)
+                with _located(self._where(findings.place)):
                     detected = shape or self._detect(record)
                     selected = self._columns.select(detected, record)
-                    self._check_unread(detected, record)
+                    self._check_unread(detected, record, selected)
                     text = optional_text(selected["text"], "text") if detected is TEXT else ""
-                except UserError as error:
-                    raise UserError(f"{self._where(place)}: {error}") from None
                 if shape is None:
                     self._admit(shape := detected, file.name)
-                yield Document([text], number, line) if shape is TEXT else (shape, selected, place)
+                yield Document([text], number, line) if shape is TEXT else (shape, selected)
 
     def _detect(self, record: Record) -> Shape:
         shape = self._columns.detect(record)
@@ -109,13 +111,13 @@ class SourceTokenizer:
         self._findings.options_used.update(f"columns.{name}" for name in mapped)
         return shape
 
-    def _check_unread(self, shape: Shape, record: Record) -> None:
+    def _check_unread(self, shape: Shape, record: Record, selected: Record) -> None:
         settings = self._settings
         # No column changes what a text means, and a plugin's shape checks its own columns.
         checked = shape in BUILTIN_SHAPES and shape is not TEXT and not settings.first_rules
         if checked and has_telling_column(record):
             unread = {name: record.get(name) for name in self._columns.unused(shape, record)}
-            if shape is TOKEN_IDS and "labels" in record:
+            if shape is TOKEN_IDS and not is_blank(selected["labels"]):
                 unread = {name: value for name, value in unread.items() if "mask" not in name}
             check_unread(unread, settings.ignored_columns, self._findings.remark)
 
@@ -127,10 +129,8 @@ class SourceTokenizer:
             kinds = "; ".join(" + ".join(one.columns) for one in own)
             raise UserError(f"{name} is plain text. task={task.name} needs records of {kinds}.")
         if shape is TEXT:
-            try:
-                self._encoder.tokens("")
-            except UserError as error:
-                raise UserError(f"{name}: {error}") from None
+            with _located(name):
+                self._encoder.tokens("")  # This fails if the model has no tokenizer.
 
     def _write_documents(self, documents: Iterator[Document]) -> None:
         """Cut each document into examples of the row length. No token is dropped."""
@@ -145,19 +145,17 @@ class SourceTokenizer:
         for piece in tokenize_documents(documents, vocabulary):
             place = piece.place_of(0)
             findings.count("typed_control_tokens", piece.typed_tokens, place)
-            try:
+            with _located(self._where(place)):
                 self._check_range(np.concatenate([piece.ids, frame]), "text")
-            except UserError as error:
-                raise UserError(f"{self._where(place)}: {error}") from None
             if not len(held) and len(piece.ids) and piece.ids[: len(before)].tolist() != before:
                 held, held_place = np.array(before, np.int64), place
             ids = np.concatenate([held, piece.ids])
-            if piece.last and not len(ids):
+            if piece.window.last and not len(ids):
                 findings.count("empty_documents", place=place)
-            elif piece.last and ids[len(ids) - len(after) :].tolist() != after:
+            elif piece.window.last and ids[len(ids) - len(after) :].tolist() != after:
                 ids = np.concatenate([ids, np.array(after, np.int64)])
             # One token at least is held back, so that the next piece gets no second BOS.
-            stop = len(ids) if piece.last else max(0, len(ids) - 1) // size * size
+            stop = len(ids) if piece.window.last else max(0, len(ids) - 1) // size * size
             for start in range(0, len(ids), size):
                 if start >= len(held):
                     held_place = piece.place_of(start - len(held))
@@ -166,16 +164,15 @@ class SourceTokenizer:
                     self._write(Row(example, example), held_place)
             held = ids[stop:]
 
-    def _write_record(self, shape: Shape, record: Record, place: tuple[int, int]) -> None:
-        try:
+    def _write_record(self, shape: Shape, record: Record) -> None:
+        place = self._findings.place
+        with _located(self._where(place)):
             examples = [self._checked(example) for example in self._encode(shape, record)]
             if len(examples) > 1 and (self._settings.pack or not self._settings.task.aligned):
                 raise UserError(
                     f"the shape {shape.name} keeps several examples in one row, which "
                     "needs a decoder and data.pack=false."
                 )
-        except UserError as error:
-            raise UserError(f"{self._where(place)}: {error}") from None
         for number, example in enumerate(examples):
             self._write(example, place, joined=number > 0)
 
@@ -211,10 +208,8 @@ class SourceTokenizer:
         task.check_example(example)
         for column, ids in (("input_ids", input_ids), ("labels", labels[labels != IGNORE])):
             self._check_range(ids, column)
-        if max(len(input_ids), len(labels)) <= limit:
-            return example
-        self._findings.count("truncated")
-        return replace(example, input_ids=input_ids[:limit], labels=labels[:limit])
+        self._findings.count("truncated", max(len(input_ids), len(labels)) > limit)
+        return Row(input_ids[:limit], labels[:limit])
 
     def _check_range(self, ids: Ints, column: str) -> None:
         size = self._settings.vocab_size

@@ -121,7 +121,7 @@ def _chat_template(source: str, model: ModelConfig, tokenizer: Any) -> Any:
     if "{{" in source or "{%" in source:
         return source
     if path.is_file():
-        template = read_text(path, source)
+        template = read_text(path)
         if path.suffix == ".json" or ("{{" not in template and "{%" not in template):
             raise UserError(f"{key} is not a Jinja template. Give one, or a model's id or folder.")
         return template

@@ -152,27 +152,27 @@ def test_western_letters_in_a_row_are_still_windows_1252(tmp_path):
 @pytest.mark.parametrize("text", ["£5£5", "éé", "# coding: cp1252\né", "plain words. " * 999 + "→"])
 def test_valid_utf8_is_never_taken_for_another_encoding(tmp_path, text):
     (tmp_path / "a.txt").write_bytes(text.encode())
-    assert decoding.read_text(tmp_path / "a.txt", "a.txt") == text
+    assert decoding.read_text(tmp_path / "a.txt") == text
 
 
 @pytest.mark.parametrize("encoding", ["utf-8", "cp1252"])
 def test_the_first_accent_may_come_after_many_blocks(tmp_path, encoding):
     text = "plain words\n" * (decoding.BLOCK // 4) + "Un café, s'il vous plaît.\n"
     (tmp_path / "a.txt").write_bytes(text.encode(encoding))
-    assert decoding.read_text(tmp_path / "a.txt", "a.txt") == text
+    assert decoding.read_text(tmp_path / "a.txt") == text
 
 
 @pytest.mark.parametrize("encoding", ["cp1252", "utf-16-le"])
 def test_text_that_is_mostly_punctuation_is_read(tmp_path, encoding):
     text = "# Café\n" + "x=a[i]*(b+c)/{d}|~e;$f<=%g&&!h\n" * 50
     (tmp_path / "a.txt").write_bytes(text.encode(encoding))
-    assert decoding.read_text(tmp_path / "a.txt", "a.txt") == text
+    assert decoding.read_text(tmp_path / "a.txt") == text
 
 
 def test_a_bad_byte_far_into_a_file_is_refused_with_its_line(tmp_path):
     (tmp_path / "a.txt").write_bytes("日本\n".encode() * decoding.BLOCK + b"\xe6\x97")
     with pytest.raises(UserError, match=rf"a\.txt, line {decoding.BLOCK + 1}: 0xe697 is not valid"):
-        decoding.read_text(tmp_path / "a.txt", "a.txt")
+        decoding.read_text(tmp_path / "a.txt")
 
 
 GOOD = '{"text": "a"}\n'

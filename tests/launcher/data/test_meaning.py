@@ -72,6 +72,14 @@ def test_a_column_that_changes_a_records_meaning_is_refused_at_that_record(
     assert len(prepared(path, "chatml", ignore_columns=[column]).train) == 3
 
 
+def test_a_mask_may_go_unread_only_where_the_record_has_labels(tmp_path):
+    record = {"input_ids": [1, 2], "completion_mask": [0, 1]}
+    path = save_records(tmp_path / "a.jsonl", [record | {"Labels": [-100, 2]}])
+    assert prepared(path).train.row(0).labels.tolist() == [-100, 2]
+    with pytest.raises(UserError, match='"completion_mask" says which tokens to train'):
+        prepared(save_records(path, [record | {"labels": None}]))
+
+
 def test_a_column_that_may_matter_is_warned_of(tmp_path):
     path = save_records(tmp_path / "a.jsonl", [PAIR | {"system": "Be kind"}])
     assert any('"system" is not read' in note for note in prepared(path).notes)

@@ -74,6 +74,15 @@ def test_a_saved_dataset_is_never_evaluated_on_its_training_split():
         prepared("saved", eval="saved")
 
 
+def test_a_datasets_image_column_is_refused_as_a_files_is():
+    image = {"bytes": b"no decoder can open this", "path": None}
+    rows = datasets.Dataset.from_list([{"prompt": "a", "completion": "b", "image": image}])
+    rows.cast_column("image", datasets.Image()).save_to_disk("saved")
+    with pytest.raises(UserError, match='row 1: "image" holds what the text is about'):
+        prepared("saved")
+    assert words(prepared("saved", ignore_columns=["image"]).train) == ["ab"]
+
+
 @pytest.mark.parametrize(
     ("name", "hint"),
     [

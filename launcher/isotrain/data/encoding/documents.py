@@ -6,7 +6,7 @@ neighbours are joined in the middle of their overlap, where both begin a token.
 
 from bisect import bisect_left
 from collections.abc import Iterable, Iterator
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -26,13 +26,14 @@ class Document:
     line: int | None  # This is its record's line, or None if the document is a whole file.
 
 
-@dataclass(frozen=True)
-class _Window:
+@dataclass
+class Window:
     document: Document
     text: str
     line: int
     last: bool
     encoding: Any = None
+    skip: int = 0  # The window before this one has already given this many of its tokens.
 
     def start_of(self, token: int) -> int:
         return int(self.encoding.token_to_chars(token)[0])
@@ -47,19 +48,14 @@ class Piece:
 
     ids: Ints
     typed_tokens: int
-    _window: _Window
-    _skipped: int
-
-    @property
-    def last(self) -> bool:
-        return self._window.last
+    window: Window
 
     def place_of(self, token: int) -> tuple[int, int]:
         """Return a token's file and line. A position past the end counts as the last token."""
-        window = self._window
+        window = self.window
         line = window.document.line or window.line
         if window.document.line is None and window.encoding is not None and len(self.ids):
-            start = window.start_of(self._skipped + min(token, len(self.ids) - 1))
+            start = window.start_of(window.skip + min(token, len(self.ids) - 1))
             line += window.text.count("\n", 0, start)
         return window.document.file, line
 
@@ -68,87 +64,85 @@ def tokenize_documents(documents: Iterable[Document], vocabulary: Vocabulary) ->
     if not vocabulary.fast:
         yield from _without_offsets(documents, vocabulary)
         return
-    held: _Window | None = None
-    skip = 0  # The window before the held one has already given this many of its tokens.
-    for window in _encoded(documents, vocabulary):
+    held = None
+    for window in _encoded(_windows(documents, OVERLAP), vocabulary):
         if held is not None:
-            stop, next_skip, window = _join(held, window, vocabulary)
-            yield _piece(held, skip, stop, vocabulary)
-            skip = next_skip
-        held = window
+            yield _piece(held, _join(held, window, vocabulary), vocabulary)
+        held = None if window.last else window
         if window.last:
-            yield _piece(window, skip, len(window.encoding), vocabulary)
-            held, skip = None, 0
+            yield _piece(window, len(window.encoding), vocabulary)
 
 
-def _windows(document: Document, overlap: int) -> Iterator[_Window]:
-    rest, line = "", 1
-    for block in document.blocks:
-        rest += block
-        start = 0
-        while len(rest) - start > WINDOW + overlap:
-            yield _Window(document, rest[start : start + WINDOW + overlap], line, last=False)
-            line += rest.count("\n", start, start + WINDOW)
-            start += WINDOW
-        rest = rest[start:]
-    yield _Window(document, rest, line, last=True)
-
-
-def _encoded(documents: Iterable[Document], vocabulary: Vocabulary) -> Iterator[_Window]:
-    def encode(windows: list[_Window]) -> Iterator[_Window]:
-        texts = [window.text for window in windows]
-        encodings = vocabulary.backend_for(texts).encode_batch(texts, add_special_tokens=False)
-        for window, encoding in zip(windows, encodings, strict=True):
-            yield _Window(window.document, window.text, window.line, window.last, encoding)
-
-    batch: list[_Window] = []
-    size = 0
+def _windows(documents: Iterable[Document], overlap: int) -> Iterator[Window]:
     for document in documents:
-        for window in _windows(document, OVERLAP):
-            batch.append(window)
-            size += len(window.text)
-            if size >= _BATCH:
-                yield from encode(batch)
-                batch, size = [], 0
-    yield from encode(batch)
+        rest, line = "", 1
+        for block in document.blocks:
+            rest += block
+            start = 0
+            while len(rest) - start > WINDOW + overlap:
+                yield Window(document, rest[start : start + WINDOW + overlap], line, last=False)
+                line += rest.count("\n", start, start + WINDOW)
+                start += WINDOW
+            rest = rest[start:]
+        yield Window(document, rest, line, last=True)
 
 
-def _join(left: _Window, right: _Window, vocabulary: Vocabulary) -> tuple[int, int, _Window]:
-    """Find the token at which the left window stops, and the one at which the right goes on."""
+def _encoded(windows: Iterable[Window], vocabulary: Vocabulary) -> Iterator[Window]:
+    batch: list[Window] = []
+    size = 0
+    for window in windows:
+        batch.append(window)
+        size += len(window.text)
+        if size >= _BATCH:
+            yield from _encode(batch, vocabulary)
+            batch, size = [], 0
+    yield from _encode(batch, vocabulary)
+
+
+def _encode(windows: list[Window], vocabulary: Vocabulary) -> list[Window]:
+    texts = [window.text for window in windows]
+    encodings = vocabulary.backend_for(texts).encode_batch(texts, add_special_tokens=False)
+    for window, encoding in zip(windows, encodings, strict=True):
+        window.encoding = encoding
+    return windows
+
+
+def _join(left: Window, right: Window, vocabulary: Vocabulary) -> int:
+    """Return the token at which the left window stops, and make the right go on from there."""
     middle = len(left.text) - OVERLAP // 2
     shift = len(left.text) - OVERLAP
     first = left.first_token_from(middle)
     for stop in range(first, left.first_token_from(middle + OVERLAP // 4)):
         skip = right.first_token_from(left.start_of(stop) - shift)
         if skip < len(right.encoding) and right.start_of(skip) + shift == left.start_of(stop):
-            return stop, skip, right
+            right.skip = skip
+            return stop
     # Inside a long run of one character the two never fall into step, so the right one starts
     # again at a token of the left. With no token there, the run is white space that gives none.
     if first == len(left.encoding):
-        return first, right.first_token_from(middle - shift), right
-    cut = left.start_of(first) - shift
-    text = right.text[cut:]
-    encoding = vocabulary.backend_for([text]).encode(text, add_special_tokens=False)
-    line = right.line + right.text.count("\n", 0, cut)
-    return first, 0, replace(right, text=text, line=line, encoding=encoding)
+        right.skip = right.first_token_from(middle - shift)
+    else:
+        cut = left.start_of(first) - shift
+        right.line += right.text.count("\n", 0, cut)
+        right.text = right.text[cut:]
+        _encode([right], vocabulary)
+    return first
 
 
-def _piece(window: _Window, skip: int, stop: int, vocabulary: Vocabulary) -> Piece:
-    ids = np.array(window.encoding.ids[skip:stop], np.int64)
+def _piece(window: Window, stop: int, vocabulary: Vocabulary) -> Piece:
+    ids = np.array(window.encoding.ids[window.skip : stop], np.int64)
     own = len(window.text) - (0 if window.last else OVERLAP)
     typed = sum(found.start() < own for found in vocabulary.typed_special.finditer(window.text))
-    return Piece(ids, typed, window, skip)
+    return Piece(ids, typed, window)
 
 
 def _without_offsets(documents: Iterable[Document], vocabulary: Vocabulary) -> Iterator[Piece]:
     """A tokenizer written in Python gives no offsets, so its windows end before a space."""
-    for document in documents:
-        carried = ""
-        for window in _windows(document, 0):
-            text = carried + window.text
-            space = text.rfind(" ", len(text) - OVERLAP)
-            cut = len(text) if window.last or space < 0 else space
-            text, carried = text[:cut], text[cut:]
-            ids = vocabulary.encode(text)
-            typed = len(vocabulary.typed_special.findall(text))
-            yield Piece(ids, typed, window, 0)
+    carried = ""
+    for window in _windows(documents, 0):
+        text = carried + window.text
+        space = text.rfind(" ", len(text) - OVERLAP)
+        cut = len(text) if window.last or space < 0 else space
+        text, carried = text[:cut], text[cut:]
+        typed = len(vocabulary.typed_special.findall(text))
+        yield Piece(vocabulary.encode(text), typed, window)

@@ -1,11 +1,15 @@
 """Numbered marks in a chat's messages, which show where a template has put each."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
+from itertools import product
 from typing import Any
 
 from isotrain.data.encoding.messages import REASONING_KEYS, Message
+from isotrain.data.encoding.templates import Context, Template
 from isotrain.data.encoding.vocabulary import NONCE
+from isotrain.errors import UserError
 
 START, END, CALL, THOUGHT = "1234"
 _MARK = re.compile(rf"{NONCE}([1-4])(\d{{7}})\d{{4}}")
@@ -22,23 +26,52 @@ class Mark:
 
 
 @dataclass(frozen=True)
-class Style:
+class _Style:
     """Where marks go. Several styles are tried, since a mark can change a template's output."""
 
-    starts: bool
+    others: bool  # whether messages that are not the assistant's are marked
     trimmed: bool  # whether the last mark goes before white space
-    others: bool = True  # whether messages that are not the assistant's are marked
+    starts: bool
+    first_rules: bool  # Under these, only a reply's start is marked, and <think> is plain text.
 
 
-STYLES = tuple(
-    Style(starts, trimmed, others)
-    for others in (True, False)
-    for trimmed in (True, False)
-    for starts in (True, False)
-)
+class MarkedChat:
+    """A chat's text, its messages with their marks, and where those marks fall in the text."""
+
+    def __init__(
+        self, template: Template, messages: Sequence[Message], context: Context, first_rules: bool
+    ) -> None:
+        self.text = template.render(messages, context)
+        either = (True, False)
+        for others, trimmed, starts in product([True] if first_rules else either, either, either):
+            style = _Style(others, trimmed, starts, first_rules)
+            self.messages = [_marked(one, number, style) for number, one in enumerate(messages)]
+            try:
+                unmarked, self.marks = take_marks(template.render(self.messages, context))
+            except UserError:
+                continue
+            if unmarked == self.text:
+                break
+        else:
+            raise UserError(
+                "the chat template rewrites these messages so that the replies cannot be found. "
+                "model.chat_template gives another template."
+            )
+        self.by_message: dict[int, list[Mark]] = {}
+        for mark in self.marks:
+            self.by_message.setdefault(mark.message, []).append(mark)
+
+    def kinds(self, number: int) -> list[str]:
+        return [mark.kind for mark in self.by_message.get(number, ())]
+
+    def is_whole_reply(self, number: int) -> bool:
+        message, kinds = self.messages[number], self.kinds(number)
+        calls = message.get("tool_calls")
+        whole = kinds.count(CALL) >= len(calls) if calls else END in kinds
+        return whole and message["role"] == "assistant"
 
 
-def marked(message: Message, number: int, style: Style) -> Message:
+def _marked(message: Message, number: int, style: _Style) -> Message:
     own = message["role"] == "assistant"
 
     def mark(kind: str, place: int = 0) -> str:
@@ -49,11 +82,13 @@ def marked(message: Message, number: int, style: Style) -> Message:
             return text
         body = text.strip() if style.trimmed else text.lstrip()
         head, _, tail = text.partition(body)
-        if own and last == END:
+        is_reply = own and last == END
+        if is_reply and not style.first_rules:
             body = _INLINE_THOUGHT.sub(mark(THOUGHT, place), body, count=1)
             if opened := _OPENED_THOUGHT.match(body):  # The prompt may write <think> itself.
                 head, body = head + opened[0], body[opened.end() :]
-        return f"{head}{mark(START, place) * style.starts}{body}{mark(last, place)}{tail}"
+        starts = style.starts and (is_reply or not style.first_rules)
+        return f"{head}{mark(START, place) * starts}{body}{mark(last, place)}{tail}"
 
     if not (own or style.others):
         return message

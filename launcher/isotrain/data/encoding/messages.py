@@ -64,16 +64,14 @@ def read_turns(messages: Any, column: str) -> list[Turn]:
     return turns
 
 
-def read_tools(tools: Any) -> list[dict[str, Any]] | None:
-    if is_blank(tools):
-        return None
-    schemas = _objects(tools, "tools")
+def read_tools(tools: Any) -> list[dict[str, Any]]:
+    schemas = [] if is_blank(tools) else _objects(tools, "tools")
     return [
         {"type": "function", "function": schema}
         if "function" not in schema and "name" in schema
         else schema
         for schema in schemas
-    ] or None
+    ]
 
 
 def _turn(item: Any, number: int) -> Turn:

@@ -10,7 +10,7 @@ from collections.abc import Sequence
 from itertools import groupby
 
 from isotrain.data.encoding.habits import Habits
-from isotrain.data.encoding.marks import CALL, END, START, STYLES, THOUGHT, Mark, marked, take_marks
+from isotrain.data.encoding.marks import CALL, END, START, THOUGHT, Mark, MarkedChat, take_marks
 from isotrain.data.encoding.messages import Message
 from isotrain.data.encoding.templates import (
     REPLY,
@@ -33,57 +33,32 @@ class ReplyFinder:
         self._openings: dict[tuple[str, ...], int] = {}
 
     def locate(self, messages: Sequence[Message], context: Context) -> Rendering:
-        text = self._template.render(messages, context)
-        with_marks, marks = self._marked(messages, context, text)
-        runs = [list(run) for _, run in groupby(marks, lambda mark: mark.message)]
-        kinds: dict[int, list[str]] = defaultdict(list)
-        for mark in marks:
-            kinds[mark.message].append(mark.kind)
-
+        chat = MarkedChat(self._template, messages, context, first_rules=False)
+        text = chat.text
+        runs = [list(run) for _, run in groupby(chat.marks, lambda mark: mark.message)]
         replies: dict[int, list[Reply]] = defaultdict(list)
         floor = 0
         for index, run in enumerate(runs):
             number = run[0].message
-            message = messages[number]
-            if message["role"] != "assistant" or not _is_whole(message, kinds[number]):
+            if not chat.is_whole_reply(number):
                 continue
             anchor = runs[index - 1][-1] if index else None
-            start = self._start(with_marks[:number], context, text, anchor, run[0])
-            following = runs[index + 1][0] if runs[index + 1 :] else None
+            start = self._start(chat.messages[:number], context, text, anchor, run[0])
+            following = runs[index + 1][0] if index + 1 < len(runs) else None
             end, stop = self._end(text, run[-1], following)
             start, floor = max(start, floor), end
             if text[start : run[-1].at].strip():
                 replies[number].append(Reply(start, end, stop))
         lost: dict[str, set[int]] = defaultdict(set)
-        for mark in take_marks(str(with_marks))[1]:
-            if mark.kind not in kinds.get(mark.message, ()):
+        for mark in take_marks(str(chat.messages))[1]:
+            if mark.kind not in chat.kinds(mark.message):
                 lost[mark.kind].add(mark.message)
-        shown = {n for n, one in enumerate(messages) if n in kinds or one is with_marks[n]}
+        unmarked = {number for number, one in enumerate(messages) if one is chat.messages[number]}
+        shown = unmarked.union(chat.by_message)
         return Rendering(text, dict(replies), shown, lost[THOUGHT], lost[END] & set(replies))
 
-    def _marked(
-        self, messages: Sequence[Message], context: Context, text: str
-    ) -> tuple[list[Message], list[Mark]]:
-        for style in STYLES:
-            with_marks = [marked(message, number, style) for number, message in enumerate(messages)]
-            try:
-                unmarked, marks = take_marks(self._template.render(with_marks, context))
-            except UserError:
-                continue
-            if unmarked == text:
-                return with_marks, marks
-        raise UserError(
-            "the chat template rewrites these messages so that the replies cannot be found. "
-            "model.chat_template gives another template."
-        )
-
     def _start(
-        self,
-        before: list[Message],
-        context: Context,
-        text: str,
-        anchor: Mark | None,
-        first: Mark,
+        self, before: list[Message], context: Context, text: str, anchor: Mark | None, first: Mark
     ) -> int:
         """Find where the generation prompt ends, between the previous mark and the reply's."""
         if anchor and anchor.message > first.message:  # The reply resumes after tool results.
@@ -139,9 +114,3 @@ class ReplyFinder:
             return limit, None
         opening = text.rfind(self._habits.result_opening, last.at, limit)
         return opening if opening >= 0 and following.kind == START else last.at, None
-
-
-def _is_whole(message: Message, kinds: list[str]) -> bool:
-    if "tool_calls" in message:
-        return kinds.count(CALL) >= len(message["tool_calls"])
-    return END in kinds

@@ -5,15 +5,8 @@ from collections.abc import Iterator
 import xxhash
 
 from isotrain.data.files.records import Remark
-from isotrain.data.source_api import DataItem, TextInput
+from isotrain.data.source_api import DataItem
 from isotrain.errors import UserError
-
-
-def builtin_text(item: DataItem, format: str, encoding: str | None) -> list[TextInput]:
-    """Stored configs may name a format or an encoding here, though the text is not a file."""
-    if item.name != PythonDocs.name:
-        raise UserError(f"{item.key}={item.name}: the only built-in data is {PythonDocs.name}.")
-    return [PythonDocs()]
 
 
 class PythonDocs:
@@ -33,3 +26,10 @@ class PythonDocs:
         from pydoc_data.topics import topics
 
         return "\n".join(topics.values())
+
+
+def builtin_text(item: DataItem, format: str, encoding: str | None) -> list[PythonDocs]:
+    """Stored configs may name a format or an encoding here, though the text is not a file."""
+    if item.name != PythonDocs.name:
+        raise UserError(f"{item.key}={item.name}: the only built-in data is {PythonDocs.name}.")
+    return [PythonDocs()]

@@ -10,7 +10,7 @@ from isotrain.errors import UserError
 _BATCH_ROWS = 256
 
 
-def parquet_records(path: Path, name: str) -> Records:
+def parquet_records(path: Path) -> Records:
     import pyarrow
     import pyarrow.parquet
 
@@ -18,10 +18,10 @@ def parquet_records(path: Path, name: str) -> Records:
         with pyarrow.parquet.ParquetFile(path) as file:
             batches = file.iter_batches(_BATCH_ROWS, use_threads=False)
             rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
-            yield from arrow_records(rows, name)
+            yield from arrow_records(rows, str(path))
     except (pyarrow.ArrowException, OSError, UnicodeError, KeyError) as error:
         cause = str(error).splitlines()[0].rstrip(".")
-        raise UserError(f"{name}: cannot read it as Parquet: {cause}.") from error
+        raise UserError(f"{path}: cannot read it as Parquet: {cause}.") from error
 
 
 def arrow_records(rows: Iterable[Record], name: str) -> Records:

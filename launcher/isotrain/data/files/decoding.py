@@ -44,7 +44,7 @@ _SIGN_IN_WORD = re.compile(
 
 
 @contextmanager
-def open_bytes(path: Path, name: str) -> Iterator[IO[bytes]]:
+def open_bytes(path: Path) -> Iterator[IO[bytes]]:
     """The file's bytes, decompressed if they begin as gzip, bzip2, xz or Zstandard do."""
     try:
         with path.open("rb") as file:
@@ -63,48 +63,47 @@ def open_bytes(path: Path, name: str) -> Iterator[IO[bytes]]:
                 stream = io.BufferedReader(pyarrow.CompressedInputStream(file, "zstd"))
             yield stream
     except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
-        raise UserError(f"{name}: the compressed file is damaged or cut short: {error}.") from error
+        raise UserError(f"{path}: the compressed file is damaged or cut short: {error}.") from error
     except OSError as error:
-        raise UserError(f"{name}: cannot read it: {error.strerror or error}.") from error
+        raise UserError(f"{path}: cannot read it: {error.strerror or error}.") from error
 
 
 @contextmanager
-def open_text(path: Path, name: str, encoding: str) -> Iterator[IO[str]]:
+def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
     """The file's text, with every kind of line end read as a line feed."""
     try:
-        with open_bytes(path, name) as stream:
+        with open_bytes(path) as stream:
             yield io.TextIOWrapper(stream, encoding, newline=None)
     except UnicodeError as error:
-        raise _undecodable(path, name, encoding) from error
+        raise _refusal(path, encoding) or UserError(f"{path}: {error}.") from error
 
 
-def read_text(path: Path, name: str) -> str:
-    with open_text(path, name, find_encoding(path, name, None)) as text:
+def read_text(path: Path) -> str:
+    with open_text(path, find_encoding(path, None)) as text:
         return text.read()
 
 
-def find_encoding(path: Path, name: str, given: str | None) -> str:
+def find_encoding(path: Path, given: str | None) -> str:
     """A byte-order mark decides; then the user; then UTF-8, if all of the file is that."""
-    with open_bytes(path, name) as stream:
+    with open_bytes(path) as stream:
         start = stream.read(4096)
     for signature, kind in _NOT_TEXT.items():
         if start.startswith(signature):
-            raise UserError(f"{name} is {kind}.")
+            raise UserError(f"{path} is {kind}.")
     for mark, encoding in _MARKS:
         if start.startswith(mark):
             return encoding
     if given:
         return given
     if start.count(0) > max(1, len(start) / 100) or _CONTROL_BYTES.match(start):
-        return _unmarked_utf16(start, name)
-    if _first_fault(path, name, "utf-8") is None:
-        return "utf-8"
-    if _reads_as_windows(path, name):
-        return WINDOWS
-    raise _undecodable(path, name, "utf-8")
+        return _unmarked_utf16(start, path)
+    refusal = _refusal(path, "utf-8")
+    if refusal and not _reads_as_windows(path):
+        raise refusal
+    return WINDOWS if refusal else "utf-8"
 
 
-def _unmarked_utf16(start: bytes, name: str) -> str:
+def _unmarked_utf16(start: bytes, path: Path) -> str:
     even, odd = start[0::2].count(0), start[1::2].count(0)
     if max(even, odd) > len(start) / 16 and min(even, odd) <= max(even, odd) / 16:
         encoding = "utf-16-le" if odd > even else "utf-16-be"
@@ -112,16 +111,16 @@ def _unmarked_utf16(start: bytes, name: str) -> str:
             return encoding
     line = start.count(b"\n", 0, max(0, start.find(0))) + 1
     raise UserError(
-        f"{name}, line {line}: these bytes are not text. Isotrain reads text, JSON, "
+        f"{path}, line {line}: these bytes are not text. Isotrain reads text, JSON, "
         "JSON Lines, CSV, TSV and Parquet. If it is text, name its encoding with data.encoding."
     )
 
 
-def _reads_as_windows(path: Path, name: str) -> bool:
+def _reads_as_windows(path: Path) -> bool:
     """Whether the file is Western text, and not damaged UTF-8 or another alphabet."""
     high = letters = signs = 0
     words: set[bytes] = set()  # with no ASCII letter in them, as another alphabet's are
-    with open_bytes(path, name) as stream:
+    with open_bytes(path) as stream:
         while block := stream.read(BLOCK):
             if _SURELY_UTF8.search(block) or re.search(rb"[\x81\x8d\x8f\x90\x9d]", block):
                 return False
@@ -135,28 +134,23 @@ def _reads_as_windows(path: Path, name: str) -> bool:
     return not (words and high > letters) and signs <= high / 20
 
 
-def _first_fault(path: Path, name: str, encoding: str) -> tuple[int, bytes] | None:
-    """The line and the bytes where decoding first fails."""
+def _refusal(path: Path, encoding: str) -> UserError | None:
+    """Decode the whole file. If that fails, return an error that names the line and the bytes."""
     decoder = codecs.getincrementaldecoder(encoding)()
     line = 1
-    with open_bytes(path, name) as stream:
-        while True:
-            block = stream.read(BLOCK)
-            try:
-                line += decoder.decode(block, final=not block).count("\n")
-            except UnicodeDecodeError as error:
-                before = error.object[: error.start].decode(encoding, "replace")
-                return line + before.count("\n"), error.object[error.start : error.end]
-            except UnicodeError:
-                return line, block[:2]
-            if not block:
-                return None
-
-
-def _undecodable(path: Path, name: str, encoding: str) -> UserError:
-    line, fault = _first_fault(path, name, encoding) or (1, b"")
+    try:
+        with open_bytes(path) as stream:
+            while block := stream.read(BLOCK):
+                line += decoder.decode(block).count("\n")
+        decoder.decode(b"", final=True)
+        return None
+    except UnicodeDecodeError as error:
+        line += error.object[: error.start].decode(encoding, "replace").count("\n")
+        fault = error.object[error.start : error.end]
+    except UnicodeError:  # UTF-16 was named, and there is no byte-order mark.
+        fault = block[:2]
     return UserError(
-        f"{name}, line {line}: 0x{fault.hex()} is not valid {encoding.removesuffix('-sig')}. "
+        f"{path}, line {line}: 0x{fault.hex()} is not valid {encoding.removesuffix('-sig')}. "
         "The file is damaged, mixes encodings or has another one. Save it as UTF-8, or name its "
         "encoding, as in data.encoding=cp1251."
     )

@@ -31,9 +31,12 @@ class Dataset:
     def records(self, is_header: IsHeader, remark: Remark) -> Records:
         import datasets
 
-        media = (datasets.Image, datasets.Audio, datasets.Video)
-        unread = [name for name, kind in self.dataset.features.items() if isinstance(kind, media)]
-        return arrow_records(self.dataset.remove_columns(unread).with_format(None), self.name)
+        # Media stay encoded, which is enough to refuse a record that is about them.
+        dataset = self.dataset
+        for name, kind in self.dataset.features.items():
+            if isinstance(kind, datasets.Image | datasets.Audio | datasets.Video):
+                dataset = dataset.cast_column(name, type(kind)(decode=False))
+        return arrow_records(dataset.with_format(None), self.name)
 
 
 def is_saved_dataset(folder: Path) -> bool:

@@ -4,7 +4,6 @@ import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -15,7 +14,6 @@ from isotrain.data.files.decoding import BLOCK, WINDOWS, find_encoding, open_byt
 from isotrain.data.files.json_records import json_records
 from isotrain.data.files.records import IsHeader, Records, Remark
 from isotrain.data.files.tables import table_records
-from isotrain.data.source_api import RecordInput, TextInput
 from isotrain.errors import UserError
 
 FORMATS = {
@@ -33,21 +31,8 @@ def format_by_name(path: Path) -> str | None:
     return FORMATS.get(named.suffix.lower())
 
 
-def file_input(
-    path: Path, name: str, format: str, encoding: str | None, first_rules: bool = False
-) -> TextInput | RecordInput:
-    if not path.is_file():
-        raise UserError(f"{name} is not a regular file. Save its content to a file first.")
-    chosen = format != "auto"
-    if not chosen:
-        format = format_by_name(path) or _format_by_content(path, name)
-    if format == "text":
-        return TextFile(path, name, format, encoding, chosen)
-    return RecordFile(path, name, format, encoding, chosen, first_rules)
-
-
-def _format_by_content(path: Path, name: str) -> str:
-    with open_bytes(path, name) as stream:
+def _format_by_content(path: Path) -> str:
+    with open_bytes(path) as stream:
         start = stream.read(BLOCK)
     if start.startswith(b"PAR1"):
         return "parquet"
@@ -64,11 +49,14 @@ def _starts_as_json_lines(text: str) -> bool:
 @dataclass(frozen=True)
 class _File:
     path: Path
-    name: str
     format: str
     encoding: str | None
     format_chosen: bool
-    first_rules: bool = False
+    first_rules: bool
+
+    @property
+    def name(self) -> str:
+        return str(self.path)
 
     @property
     def unit(self) -> str:
@@ -85,7 +73,7 @@ class _File:
             raise UserError(f"{self.name}: cannot read it: {error.strerror}.") from error
 
     def _find_encoding(self, remark: Remark) -> str:
-        encoding = find_encoding(self.path, self.name, self.encoding)
+        encoding = find_encoding(self.path, self.encoding)
         if encoding == WINDOWS and not self.encoding:
             remark("it is not UTF-8, and is read as Windows-1252 (data.encoding names another)")
         return encoding
@@ -93,7 +81,7 @@ class _File:
 
 class TextFile(_File):
     def blocks(self, remark: Remark) -> Iterator[str]:
-        with open_text(self.path, self.name, self._find_encoding(remark)) as text:
+        with open_text(self.path, self._find_encoding(remark)) as text:
             block = text.read(BLOCK)
             if not self.format_chosen and _starts_as_json_lines(block):
                 remark("it looks like JSON Lines, but is read as text (see data.format)")
@@ -105,12 +93,23 @@ class TextFile(_File):
 class RecordFile(_File):
     def records(self, is_header: IsHeader, remark: Remark) -> Records:
         if self.format == "parquet":
-            yield from parquet_records(self.path, self.name)
+            yield from parquet_records(self.path)
             return
         encoding = self._find_encoding(remark)
         if self.format == "json":
-            with open_text(self.path, self.name, encoding) as text:
+            with open_text(self.path, encoding) as text:
                 yield from json_records(text, self.name, is_header)
         else:
-            opener = partial(open_text, self.path, self.name, encoding)
-            yield from table_records(opener, self.name, is_header, remark, self.first_rules)
+            yield from table_records(self.path, encoding, is_header, remark, self.first_rules)
+
+
+def file_input(
+    path: Path, format: str, encoding: str | None, first_rules: bool
+) -> TextFile | RecordFile:
+    if not path.is_file():
+        raise UserError(f"{path} is not a regular file. Save its content to a file first.")
+    chosen = format != "auto"
+    if not chosen:
+        format = format_by_name(path) or _format_by_content(path)
+    kind = TextFile if format == "text" else RecordFile
+    return kind(path, format, encoding, chosen, first_rules)

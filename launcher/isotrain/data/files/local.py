@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from isotrain.config.suggest import nearest
-from isotrain.data.files.inputs import FORMATS, file_input, format_by_name
-from isotrain.data.source_api import DataItem, Input
+from isotrain.data.files.inputs import FORMATS, RecordFile, TextFile, file_input, format_by_name
+from isotrain.data.source_api import DataItem
 from isotrain.errors import UserError
 from isotrain.quantities import first_of
 
@@ -17,18 +17,18 @@ _HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])
 _ABOUT_THE_FOLDER = {"readme", "license", "licence", "dataset_info", "dataset_infos"}
 
 
-def local_files(item: DataItem, format: str, encoding: str | None) -> list[Input]:
+def local_files(item: DataItem, format: str, encoding: str | None) -> list[TextFile | RecordFile]:
     if format not in ("auto", *FORMATS.values()):
         raise UserError(
             f"{item.key}: format {format} is not one of text, json, csv, tsv and parquet."
         )
-    files, codec = _files(item, format), _codec(encoding)
+    files, codec = _files(item, format), _codec(encoding) if encoding else None
     if not item.held_out and (test_files := _named_as_held_out(files)):
         item.notes.append(
             f"Warning: {first_of(test_files)} will be trained on, despite the name. Narrow "
             "data.train to the training files, and give the others to data.eval."
         )
-    return [file_input(file, str(file), format, codec, item.first_rules) for file in files]
+    return [file_input(file, format, codec, item.first_rules) for file in files]
 
 
 def _files(item: DataItem, format: str) -> list[Path]:
@@ -96,11 +96,10 @@ def _named_as_held_out(files: list[Path]) -> list[str]:
     return found if len(found) < len(files) else []
 
 
-def _codec(encoding: str | None) -> str | None:
+def _codec(encoding: str) -> str:
     try:
-        if encoding:
-            "a".encode(encoding)
-        return codecs.lookup(encoding).name if encoding else None
+        "a".encode(encoding)  # This refuses codecs that are not for text, such as base64.
+        return codecs.lookup(encoding).name
     except (LookupError, UnicodeError):
         raise UserError(
             f"data.encoding={encoding} is not a known encoding, such as cp1251 or shift_jis."

@@ -2,12 +2,12 @@
 
 import csv
 from collections import Counter
-from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from itertools import islice
-from typing import IO
+from pathlib import Path
 
+from isotrain.data.files.decoding import open_text
 from isotrain.data.files.records import MAX_RECORD, IsHeader, Records, Remark, column_key, too_large
 from isotrain.errors import UserError
 
@@ -15,8 +15,6 @@ _DELIMITERS = {",": "commas", ";": "semicolons", "\t": "tabs", "|": "bars"}
 _ONE_COLUMN = "\x1f"  # a delimiter that text does not hold
 _HEAD_LINES = 50
 _WIDEST_HEADER = 100_000
-
-Opener = Callable[[], AbstractContextManager[IO[str]]]
 
 
 @dataclass(frozen=True)
@@ -29,21 +27,16 @@ class _Layout:
 
 
 def table_records(
-    open_text: Opener,
-    name: str,
-    is_header: IsHeader,
-    remark: Remark,
-    first_rules: bool = False,
+    path: Path, encoding: str, is_header: IsHeader, remark: Remark, first_rules: bool
 ) -> Records:
     """Yield the rows under the first line that `is_header` accepts, with any delimiter."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
-    with open_text() as text:
-        head = list(islice(_lines(text, name), _HEAD_LINES))
+    head = list(islice(_lines(path, encoding), _HEAD_LINES))
     layout = _find_layout(head, is_header, first_rules)
     if layout is None:
         return
     if layout.delimiter == "\t":
-        layout = _settle_quoting(open_text, name, layout, remark, first_rules)
+        layout = _settle_quoting(path, encoding, layout, remark, first_rules)
     if layout.delimiter in ";|":
         remark(f"cells are separated by {_DELIMITERS[layout.delimiter]}")
     if layout.spaced:
@@ -54,10 +47,10 @@ def table_records(
     for place, key in enumerate(keys):
         if key and key in keys[:place]:
             raise UserError(
-                f'{name}, line {layout.header_line}: two columns are named "{key}". Rename one.'
+                f'{path}, line {layout.header_line}: two columns are named "{key}". Rename one.'
             )
     fenced = any(line.startswith("```") for line in head[: layout.header_line - 1])
-    for line, cells in _rows(open_text, name, layout):
+    for line, cells in _rows(path, encoding, layout):
         if fenced and cells == ["```"]:
             continue
         if len(keys) > 1 and _repeats(cells, keys):
@@ -73,25 +66,21 @@ def _repeats(cells: list[str], keys: list[str]) -> bool:
     )
 
 
-def _lines(text: IO[str], name: str) -> Iterator[str]:
-    for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD + 1), ""), 1):
-        if len(line) > MAX_RECORD:
-            raise too_large(f"{name}, line {number}")
-        if line != "\x1a":  # DOS ends a file with Ctrl-Z
-            yield line
+def _lines(path: Path, encoding: str) -> Iterator[str]:
+    with open_text(path, encoding) as text:
+        for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD + 1), ""), 1):
+            if len(line) > MAX_RECORD:
+                raise too_large(f"{path}, line {number}")
+            if line != "\x1a":  # DOS ends a file with Ctrl-Z
+                yield line
 
 
 def _find_layout(head: list[str], is_header: IsHeader, first_rules: bool) -> _Layout | None:
-    readings = [
-        _Layout(
-            number,
-            next(csv.reader([line[:_WIDEST_HEADER]], delimiter=mark, skipinitialspace=True)),
-            mark,
-        )
-        for number, line in enumerate(head, 1)
-        if line.strip()
-        for mark in _DELIMITERS
-    ]
+    readings = []
+    for number, line in enumerate(head, 1):
+        for mark in _DELIMITERS if line.strip() else ():
+            cells = next(csv.reader([line[:_WIDEST_HEADER]], delimiter=mark, skipinitialspace=True))
+            readings.append(_Layout(number, cells, mark))
     if not readings:
         return None
     headers = [reading for reading in readings if is_header(reading.header)]
@@ -138,13 +127,13 @@ def _is_spaced(lines: list[str], layout: _Layout) -> bool:
 
 
 def _settle_quoting(
-    open_text: Opener, name: str, layout: _Layout, remark: Remark, first_rules: bool
+    path: Path, encoding: str, layout: _Layout, remark: Remark, first_rules: bool
 ) -> _Layout:
     """Spreadsheets quote the cells of a TSV; other tools write a quote as any other character."""
 
     def full_rows(candidate: _Layout) -> int | None:
         try:
-            widths = Counter(len(row) for _, row in _rows(open_text, name, candidate))
+            widths = Counter(len(row) for _, row in _rows(path, encoding, candidate))
         except UserError:
             return None
         return widths.total() if widths.keys() <= {len(layout.header)} else None
@@ -158,42 +147,35 @@ def _settle_quoting(
     return unquoted
 
 
-def _rows(open_text: Opener, name: str, layout: _Layout) -> Iterator[tuple[int, list[str]]]:
+def _rows(path: Path, encoding: str, layout: _Layout) -> Iterator[tuple[int, list[str]]]:
     width = len(layout.header)
-    with open_text() as text:
-        reader = csv.reader(
-            islice(_lines(text, name), layout.header_line, None),
-            delimiter=layout.delimiter,
-            quoting=csv.QUOTE_MINIMAL if layout.quoted else csv.QUOTE_NONE,
-            skipinitialspace=layout.spaced,
-            strict=True,
-        )
-        while True:
-            line = layout.header_line + reader.line_num + 1
-            try:
-                cells = next(reader)
-            except StopIteration:
-                return
-            except csv.Error as error:
-                raise _broken(f"{name}, line {line}", error) from None
+    reader = csv.reader(
+        islice(_lines(path, encoding), layout.header_line, None),
+        delimiter=layout.delimiter,
+        quoting=csv.QUOTE_MINIMAL if layout.quoted else csv.QUOTE_NONE,
+        skipinitialspace=layout.spaced,
+        strict=True,
+    )
+    line = layout.header_line + 1
+    try:
+        for cells in reader:
             # A cell under no name is one too many, unless it is a row number in the first column.
             names = [*layout.header, *[""] * (len(cells) - width)]
             if any(c.strip() and not n.strip() for c, n in zip(cells[1:], names[1:], strict=False)):
                 raise UserError(
-                    f"{name}, line {line}: this row has more cells than the header in line "
+                    f"{path}, line {line}: this row has more cells than the header in line "
                     f"{layout.header_line} has names. Put quotes around a cell that holds "
                     f"{_DELIMITERS.get(layout.delimiter, 'the delimiter')}, or name the column."
                 )
             if any(cell.strip() for cell in cells):
                 yield line, cells
-
-
-def _broken(where: str, error: csv.Error) -> UserError:
-    if "field limit" in str(error):
-        return too_large(where)
-    cause = (
-        "a quote never closes" if "end of data" in str(error) else "text follows a closing quote"
-    )
-    return UserError(
-        f'{where}: {cause}. Put quotes around the whole cell, and write a quote inside it as "".'
-    )
+            line = layout.header_line + reader.line_num + 1
+    except csv.Error as error:
+        if "field limit" in str(error):
+            raise too_large(f"{path}, line {line}") from None
+        unclosed = "end of data" in str(error)
+        cause = "a quote never closes" if unclosed else "text follows a closing quote"
+        raise UserError(
+            f"{path}, line {line}: {cause}. Put quotes around the whole cell, and write a quote "
+            'inside it as "".'
+        ) from None
