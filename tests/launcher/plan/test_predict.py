@@ -1,6 +1,8 @@
 import pytest
 
 from isotrain import PluginError
+from isotrain.compose.compose import compose
+from isotrain.plan.planning import host_needs
 from support.faults import local_plugin
 from support.planning import config_only, plan_of
 
@@ -75,6 +77,12 @@ def test_a_faulty_estimate_is_blamed_on_its_plugin(model, tmp_path, line):
 def test_a_measured_cpu_keeps_room_for_a_checkpoint(model):
     adam, sgd = (plan_of([*model, f"optimizer={name}"]) for name in ("adamw", "sgd"))
     assert sgd["usable_bytes"] - adam["usable_bytes"] == 8 * adam["parameters"]
+
+
+def test_a_hosts_needs_are_planned_without_flash_attention(model):
+    layout = [*model, "cluster.devices=2", "parallel.zero=1"]
+    needs = host_needs(compose([*layout, "model.attention=flash_attention_2"]))
+    assert needs.checkpoint_bytes == 12 * plan_of(layout)["parameters"]
 
 
 def test_a_transform_that_needs_weights_is_left_out_and_named(model, tmp_path):

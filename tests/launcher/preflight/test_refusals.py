@@ -2,6 +2,7 @@
 
 from collections import namedtuple
 from dataclasses import replace
+from types import SimpleNamespace
 
 import pytest
 
@@ -12,7 +13,7 @@ from isotrain.engine.settings import check_settings
 from isotrain.models.description import describe
 from isotrain.preflight.remarks import exception_notes
 from isotrain.probes import machine
-from isotrain.probes.probe import check_rows_stay_apart, probe_model
+from isotrain.probes.probe import check_rows, check_rows_stay_apart, probe_model
 from support.faults import local_plugin
 from support.reference import Meaning
 from support.tiny import make_rows, save_model, save_rows
@@ -78,6 +79,16 @@ def test_packing_is_refused_where_they_do_not():
 
 def test_a_model_that_sees_the_answer_is_refused():
     assert "sees the ones after it" in probed("bert", segmented=False)[0]
+
+
+def test_a_model_that_heeds_its_padding_may_only_have_micro_batches_of_one_row():
+    probe = probe_model(describe(ModelConfig(pretrained=False, config={"model_type": "llama"})))
+    config, data = Config(), SimpleNamespace(segmented=False, longest=8)
+    several, one = (replace(config, train=replace(config.train, micro_batch=n)) for n in (2, 1))
+    assert check_rows(probe, "llama", several, data) == []
+    probe.lm_head.register_forward_hook(lambda head, args, logits: logits * logits.shape[1])
+    assert "length of its neighbours" in check_rows(probe, "llama", several, data)[0]
+    assert check_rows(probe, "llama", one, data) == []
 
 
 def test_a_small_disk_is_warned_of(tmp_path, monkeypatch):
