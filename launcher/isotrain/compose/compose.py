@@ -20,7 +20,7 @@ from isotrain.context.manager import check_plugins
 from isotrain.errors import UserError
 from isotrain.launch.nodes import sized
 
-# Hydra's settings that would be ignored, with what to use.
+# These settings of Hydra's would have no effect, so they are refused with this advice.
 _NOT_HYDRAS = {
     "hydra.run.dir": "Use run.dir.",
     "hydra.mode": "Use -m.",
@@ -76,7 +76,7 @@ def draft(arguments: list[str]) -> Draft:
 
 
 def with_defaults(layers: Layers) -> dict[str, Any]:
-    """What interpolations may name: every key, those of the chosen members and plugins too."""
+    """Return the layers' values over every default, since an interpolation may name any key."""
     check_growth({key: setting.value for key, setting in layers.settings.items()})
     values = {key: value for key, value in layers.values.items() if key != "hydra"}
     return merged(to_dict(build_config(values, [])), layers.values)

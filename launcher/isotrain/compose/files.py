@@ -19,7 +19,7 @@ from isotrain.config.yaml_file import Document, read_yaml
 from isotrain.errors import UserError
 
 ROOT = "<recipe-0>"
-OPEN = "<open>"  # for `???`, at which Hydra would stop before the other mistakes are found
+OPEN = "<open>"  # It stands for `???`, at which Hydra would stop before finding other mistakes.
 _HEADER = re.compile(r"^#\s*@package\s+(?!_group_\s)(\S+)", re.MULTILINE)
 
 
@@ -36,7 +36,7 @@ class Files:
 
     def __init__(self, library: Library, recipe: Path | None, messages: list[str]) -> None:
         self.library, self.messages = library, messages
-        # Each recipe comes after those that extend it.
+        # A recipe's made-up name maps to the files that lead to it, with its own file last.
         self.chains: dict[str, tuple[Path, ...]] = {ROOT: (recipe,) if recipe else ()}
         self.chosen_at: dict[str, tuple[Path | None, str]] = {}  # the file, and "FILE, line N"
         self.nodes: dict[str, Node | None] = {}
@@ -127,7 +127,7 @@ class Files:
                 yield {key: OPEN if choice == "???" else choice}
 
     def _spell_parent(self, entry: str, child: Path, path: str) -> str:
-        """Spell an entry that names a file. Hydra's own rules place it, unless it is a recipe."""
+        """Spell an entry that names a file. A recipe goes to the root; Hydra places the rest."""
         name, package = entry, ""
         is_file = any((child.parent / f"{entry}{end}").is_file() for end in ("", *SUFFIXES))
         if not is_file and (match := re.fullmatch(r"(.+)(@[\w.]+)", entry)):

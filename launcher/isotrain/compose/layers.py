@@ -19,7 +19,7 @@ from isotrain.errors import UserError
 
 Author = Literal["default", "recipe", "command line"]  # our own recipes count as defaults
 
-_RIVALS = {
+_RIVALS = {  # Setting one key of a pair removes the other.
     ("train", one): ("train", other)
     for pair in (("steps", "epochs"), ("micro_batch", "micro_tokens"))
     for one, other in (pair, pair[::-1])
@@ -68,7 +68,7 @@ class Layers:
             del self.by_path[old]
 
     def forget(self, path: KeyPath) -> None:
-        """What a recipe's key used to be no longer matters once a later layer decides the key."""
+        """Drop a key from `run.formerly`, since a later layer has decided its value."""
         if path[0] != "run":
             self.remove(("run", "formerly", *path))
 

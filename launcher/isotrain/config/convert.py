@@ -142,7 +142,7 @@ def _shared(config: Config, without_defaults: bool = False) -> dict[str, Any]:
             kept = types_of(members[default_member(group)])
             values[group] = {key: value for key, value in values[group].items() if key in kept}
         elif section.name != default_member(group):
-            values[group]["name"] = section.name  # even where the member's class has it as default
+            values[group]["name"] = section.name  # It is needed even if it is the class's default.
     if set(values["task"]) <= {"name"}:
         del values["task"]  # `data.task` holds the name, as in runs from before there was a group
     values["plugins"] = {}

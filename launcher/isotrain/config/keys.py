@@ -17,7 +17,7 @@ def default_member(group: str) -> str:
 
 
 def core_keys() -> dict[str, Any]:
-    """The type of every core key, those of each group's members included."""
+    """The type of every core key, including the keys of each group's members."""
     keys: dict[str, Any] = {}
     for name, kind in types_of(Config).items():
         for member in GROUPS[name].working().values() if name in GROUPS else [kind]:

@@ -17,7 +17,7 @@ class Mark(enum.Enum):
 @dataclasses.dataclass(frozen=True)
 class OptionInfo:
     help: str = ""
-    mark: Mark | None = None  # None: as its plugin is marked; meaning, for a core key
+    mark: Mark | None = None  # Without one, a key takes its plugin's mark, or else MEANING.
     minimum: float | None = None
     maximum: float | None = None
     above: float | None = None

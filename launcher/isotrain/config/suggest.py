@@ -49,12 +49,12 @@ OTHER_NAMES = {
     "validation_file": "data.eval",
     "warmup_ratio": "schedule.warmup_steps",
 }
-# Where the value does not carry over as it is.
+# These names' values do not carry over as they are.
 OTHER_UNITS = {
     "gradient_accumulation_steps": "It counts rows per step over all ranks; accumulation follows.",
     "warmup_ratio": "It counts steps.",
 }
-# Where no core key answers to the name.
+# These names have no equal among the core's keys.
 _A_PLUGINS_JOB = "A plugin does this: `isotrain plugins` lists them."
 OTHER_WAYS = {
     "adapter": _A_PLUGINS_JOB,
@@ -114,7 +114,7 @@ def nearest_key(key: str, known: list[str]) -> str | None:
     flat = {k.removeprefix("plugins."): k for k in others}
     match = nearest(key.replace("_", "."), flat, cutoff=0.7)
     match = flat[match] if match else nearest(key, others)
-    # Two long names can be alike by their section alone, and mean nothing of the kind.
+    # Two long names can look alike only because they share a section, so compare their ends.
     return match if match and _alike_at_the_end(key, match) else None
 
 

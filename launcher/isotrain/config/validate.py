@@ -26,7 +26,7 @@ _LISTS = (list, tuple, abc.Sequence)
 _MAPPINGS = (dict, abc.Mapping)
 _before = core_schema.no_info_before_validator_function
 _then = core_schema.no_info_after_validator_function
-_LIMITS = (  # pydantic's own would round a 63-bit seed to a float
+_LIMITS = (  # We check these ourselves, because pydantic would round a 63-bit seed to a float.
     ("minimum", operator.ge, "at least"),
     ("maximum", operator.le, "at most"),
     ("above", operator.gt, "above"),
@@ -37,7 +37,7 @@ _LIMITS = (  # pydantic's own would round a 63-bit seed to a float
 @dataclasses.dataclass(frozen=True)
 class Problem:
     key: str
-    text: str | None  # None: no such key
+    text: str | None  # It is None if there is no such key, and `explain` then finds the words.
 
 
 @functools.cache
@@ -222,7 +222,7 @@ def _scalar_schema(kind: Any) -> CoreSchema:
 def _read_as(kind: Any, beside_text: bool, value: Any) -> Any:
     is_word = isinstance(value, Unquoted) and isinstance(read_scalar(value), str)
     if beside_text and is_word and kind in (bool, int, float, type(None)):
-        raise ValueError("text")  # only what is plainly a number is one: `2024_01` names a file
+        raise ValueError("text")  # Where text is allowed too, `2024_01` names a file.
     if choices := choices_of(kind):
         spelling = show(value)
         is_truth = spelling not in choices and spelling.lower() in _TRUTH

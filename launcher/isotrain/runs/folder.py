@@ -16,7 +16,7 @@ from isotrain.errors import RunFailed, UserError, disk_advice
 
 CONFIG = "config.yaml"
 LOCK = ".lock"
-UNFINISHED = ".unfinished"  # from the start of training until model/ is written
+UNFINISHED = ".unfinished"  # It exists from the start of training until model/ is written.
 _PARTIAL_CONFIG = ".config.yaml.partial"
 _SECTIONS = {"model", "data", "train", "optimizer", "schedule", "parallel", "checkpoint"}
 _NOT_CONTENT = {LOCK, _PARTIAL_CONFIG, "lost+found", ".DS_Store"}

@@ -73,7 +73,7 @@ class MetricsLog:
 
 
 class _Events:
-    """One event a step, written in place: torch's writer would add a thread and an event a key."""
+    """Writes one event a step. TensorBoard's writer needs a thread, and an event for each key."""
 
     def __init__(self, folder: Path, kept_steps: int) -> None:
         from tensorboard.compat.proto import event_pb2

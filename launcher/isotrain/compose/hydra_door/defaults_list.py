@@ -80,7 +80,7 @@ class _Repository(ConfigRepository):
         self.loads = 0
 
     def group_exists(self, config_path: str) -> bool:
-        return True  # only choices of groups get here
+        return True  # `gather` passes on only the overrides that choose within a group.
 
     def config_exists(self, config_path: str) -> bool:
         return self.files.load(config_path) is not None

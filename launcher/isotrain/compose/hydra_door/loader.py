@@ -19,7 +19,7 @@ from isotrain.errors import UserError
 
 # OmegaConf keeps no subclass of str, so text crosses it with a private-use character for a flag.
 _QUOTED, _OPEN = "\U0010fffd", "\U0010fffc"
-NO_FOLDER = "\U0010fffb"  # the default folder is named by the finished config
+NO_FOLDER = "\U0010fffb"  # It stands for the default folder, whose name needs the finished config.
 LITERAL = "For a literal `${`, write `\\${`."
 
 
@@ -27,10 +27,10 @@ def load(values: dict[str, Any], layers: Layers) -> DictConfig:
     """`layers` gives the overrides of Hydra's own settings, and what `${hydra:...}` tells."""
     node = map_text(values, _flag)
     for key, value in values.get("hydra", {}).items():
-        if key != "sweep":  # which holds paths
+        if key != "sweep":  # Its values are paths, which must stay text.
             node["hydra"][key] = read_untyped(value)
 
-    # Not hydra.compose, whose global state would clash with a caller's own use of Hydra.
+    # We avoid hydra.compose, whose global state would clash with a caller's own use of Hydra.
     class Loader(ConfigLoaderImpl):
         def _compose_config_from_defaults_list(self, defaults: Any, repo: Any) -> DictConfig:
             config = super()._compose_config_from_defaults_list(defaults, repo)
