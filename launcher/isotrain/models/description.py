@@ -32,7 +32,7 @@ class ModelDescription:
     options: ModelConfig
     config: Any  # a PretrainedConfig, with the overrides applied
     tokenizer: Any  # None for a folder that has none
-    chosen_task: Task | None = None  # as in the config; None stands for `auto`
+    chosen_task: Task | None = None  # None stands for `auto`
 
     @cached_property
     def task(self) -> Task:

@@ -14,9 +14,9 @@ _FILE_NAMES = ("model.safetensors", "pytorch_model.bin")
 
 
 def pinned(options: ModelConfig) -> ModelConfig:
-    """With the commit that its revision names now.
+    """The options, with the revision replaced by the commit that it names now.
 
-    Files of a commit cannot change between two reads, and are taken from the cache unasked.
+    Files of a commit cannot change between two reads, and come from the cache with no request.
     """
     if options.name is None or Path(options.name).expanduser().exists():
         return options
@@ -56,7 +56,7 @@ def weight_files(options: ModelConfig) -> list[Path]:
 
 
 def _shards(options: ModelConfig, names: list[str]) -> list[Path]:
-    """Several download at once."""
+    """Downloads the shards in parallel."""
     source = _source(options)
     if Path(source).is_dir() and (missing := [n for n in names if not Path(source, n).is_file()]):
         raise UserError(f"{options.name} lacks {missing[0]}. Copy or download it again.")

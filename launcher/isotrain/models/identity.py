@@ -20,7 +20,7 @@ _SAMPLES, _SAMPLE_BYTES = 1024, 4096
 
 
 def model_digest(description: ModelDescription) -> str:
-    """Of what is stored, not of what transformers makes of it, so that an upgrade keeps it."""
+    """Hashes the files, not what transformers makes of them, so that an upgrade keeps it."""
     options, tokenizer = description.options, description.tokenizer
     stored: dict[str, object] = {"model_type": description.config.model_type}
     if tokenizer is not None and (options.tokenizer or options.chat_template):

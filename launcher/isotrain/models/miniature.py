@@ -26,7 +26,7 @@ _MOST_PARAMETERS = 200_000_000
 @dataclass(frozen=True)
 class Miniature:
     model: Any  # in fp32 and evaluation mode, on the CPU
-    sizes: Values  # the overrides that make it, but for its lengths
+    sizes: Values  # the overrides of the config that make it, without those of its lengths
 
 
 @contextmanager

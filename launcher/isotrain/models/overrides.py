@@ -12,7 +12,7 @@ SPECIAL_IDS = ("pad_token_id", "bos_token_id", "eos_token_id")
 Values = dict[str, Any]
 
 _ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta")
-# These describe the rotation itself, and outlast a change of its scaling.
+# These describe the rotation itself, so they are kept when the type of scaling changes.
 _ROTATION = ("rope_theta", "partial_rotary_factor", "mrope_")
 
 

@@ -7,6 +7,7 @@ import pickle
 import zipfile
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -28,6 +29,90 @@ from isotrain.models.local import Cut
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
 
 
+@dataclass(frozen=True)
+class StoredTensor:
+    read: Callable[[], torch.Tensor]
+    shape: tuple[int, ...] | None = None  # None if only converting it would tell
+    read_rows: Callable[[Cut], torch.Tensor] | None = None
+
+    def read_part(self, cut: Cut | None) -> torch.Tensor:
+        if cut and cut.dim == 0 and self.read_rows:
+            return self.read_rows(cut)
+        return cut.of(self.read()) if cut else self.read()
+
+
+@dataclass(frozen=True)
+class PretrainedWeights:
+    tensors: dict[str, StoredTensor]  # by the model's names
+    unused: list[str]  # stored tensors for which the model has no place
+
+
+def open_weights(files: list[Path], skeleton: Any) -> PretrainedWeights:
+    """The stored tensors, renamed and merged by transformers' own rules for this model."""
+    stored = {key: tensor for path in files for key, tensor in _open(path).items()}
+    rules = get_model_conversion_mapping(skeleton)
+    renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
+    converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
+    by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
+    state, prefix = skeleton.state_dict(), skeleton.base_model_prefix
+    sources = defaultdict(list)
+
+    def convert(rule: Any, target: str, name: str) -> torch.Tensor:
+        rule = copy.deepcopy(rule)
+        for key, pattern in sources[target]:
+            rule.add_tensor(target, key, pattern, stored[key].read)
+        value = rule.convert(target, model=skeleton, config=skeleton.config)[name]
+        return value[0] if isinstance(value, list) else value
+
+    renamed, converted, unused = {}, {}, []
+    for key in sorted(stored, key=dot_natural_key):
+        target, pattern = rename_source_key(key, renamings, converters, prefix, state)
+        if target not in state and key in state:
+            target, pattern = key, None
+        if target not in state:
+            unused.append(key)
+        elif pattern is None:
+            renamed[target] = stored[key]
+        else:
+            rule = by_pattern[pattern]
+            sources[target].append((key, pattern))
+            for other in rule.target_patterns:
+                name = target.replace(rule.target_patterns[0], other)
+                converted[name] = StoredTensor(partial(convert, rule, target, name))
+    return PretrainedWeights(converted | renamed, unused)
+
+
+def _open(path: Path) -> dict[str, StoredTensor]:
+    try:
+        if path.suffix != ".bin":
+            return _open_safetensors(path)
+        mapped = zipfile.is_zipfile(path)  # torch's older format can only be read whole
+        tensors = torch.load(path, "cpu", weights_only=True, mmap=mapped)
+        return {key: StoredTensor(one.clone, tuple(one.shape)) for key, one in tensors.items()}
+    except (SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
+        if "not in the zipfile format" in str(error):
+            raise UserError(
+                f"{path} is damaged, or in the format from before torch 1.6, which torch "
+                f"{torch.__version__} will not read safely. Convert it to safetensors."
+            ) from error
+        raise UserError(f"{path} is damaged ({error}). Copy or download it again.") from error
+
+
+def _open_safetensors(path: Path) -> dict[str, StoredTensor]:
+    # Mapping the file instead would leave all of it in every rank's resident memory.
+    file = safe_open(path, framework="pt", backend="pread")
+    with path.open("rb") as raw:
+        header = json.loads(raw.read(int.from_bytes(raw.read(8), "little")))
+        data = raw.tell()
+    tensors = {}
+    for key in file.keys():  # noqa: SIM118 (it is no dict)
+        shape, dtype = tuple(header[key]["shape"]), _FLOATS.get(header[key]["dtype"])
+        start = data + header[key]["data_offsets"][0]
+        rows = partial(_read_rows, path, start, shape, dtype) if dtype else None
+        tensors[key] = StoredTensor(partial(file.get_tensor, key), shape, rows)
+    return tensors
+
+
 def _read_rows(
     path: Path, start: int, shape: tuple[int, ...], dtype: torch.dtype, cut: Cut
 ) -> torch.Tensor:
@@ -35,92 +120,3 @@ def _read_rows(
     row, count = math.prod(shape[1:]) * dtype.itemsize, cut.stop - cut.start
     stored = np.fromfile(path, np.uint8, count * row, offset=start + cut.start * row)
     return torch.from_numpy(stored).view(dtype).view(count, *shape[1:])
-
-
-class PretrainedWeights:
-    """Stored tensors, renamed and merged by transformers' own rules for this model."""
-
-    def __init__(self, files: list[Path], skeleton: Any) -> None:
-        self._skeleton = skeleton
-        self._readers: dict[str, Callable[[], torch.Tensor]] = {}
-        self._stored_shapes: dict[str, tuple[int, ...]] = {}
-        self._rows: dict[str, Callable[[Cut], torch.Tensor]] = {}
-        for path in files:
-            try:
-                self._open(path)
-            except (SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
-                if "not in the zipfile format" in str(error):
-                    raise UserError(
-                        f"{path} is damaged, or in the format from before torch 1.6, which torch "
-                        f"{torch.__version__} will not read safely. Convert it to safetensors."
-                    ) from error
-                raise UserError(
-                    f"{path} is damaged ({error}). Copy or download it again."
-                ) from error
-        self._keys: dict[str, str] = {}
-        self._conversions: dict[str, tuple[Any, str, list[tuple[str, str]]]] = {}
-        self.unused: list[str] = []  # stored tensors for which the model has no place
-        self._match_names()
-
-    def __contains__(self, name: str) -> bool:
-        return name in self._keys or name in self._conversions
-
-    def shape(self, name: str) -> tuple[int, ...] | None:
-        """A stored tensor's shape, or None if only converting it would tell."""
-        return self._stored_shapes[self._keys[name]] if name in self._keys else None
-
-    def read_part(self, name: str, cut: Cut | None) -> torch.Tensor:
-        if cut and cut.dim == 0 and (rows := self._rows.get(self._keys.get(name, ""))):
-            return rows(cut)
-        return cut.of(self.read(name)) if cut else self.read(name)
-
-    def read(self, name: str) -> torch.Tensor:
-        if name in self._keys:
-            return self._readers[self._keys[name]]()
-        rule, first_target, sources = self._conversions[name]
-        rule = copy.deepcopy(rule)
-        for key, pattern in sources:
-            rule.add_tensor(first_target, key, pattern, self._readers[key])
-        value = rule.convert(first_target, model=self._skeleton, config=self._skeleton.config)[name]
-        return value[0] if isinstance(value, list) else value
-
-    def _open(self, path: Path) -> None:
-        if path.suffix == ".bin":
-            mapped = zipfile.is_zipfile(path)  # torch's older format can only be read whole
-            for key, tensor in torch.load(path, "cpu", weights_only=True, mmap=mapped).items():
-                self._readers[key], self._stored_shapes[key] = tensor.clone, tuple(tensor.shape)
-            return
-        # Mapping the file instead would leave all of it in every rank's resident memory.
-        file = safe_open(path, framework="pt", backend="pread")
-        with path.open("rb") as raw:
-            header = json.loads(raw.read(int.from_bytes(raw.read(8), "little")))
-            data = raw.tell()
-        for key in file.keys():  # noqa: SIM118 (it is no dict)
-            self._readers[key] = partial(file.get_tensor, key)
-            self._stored_shapes[key] = shape = tuple(header[key]["shape"])
-            if dtype := _FLOATS.get(header[key]["dtype"]):
-                start = data + header[key]["data_offsets"][0]
-                self._rows[key] = partial(_read_rows, path, start, shape, dtype)
-
-    def _match_names(self) -> None:
-        rules = get_model_conversion_mapping(self._skeleton)
-        renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
-        converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
-        by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
-        state, prefix = self._skeleton.state_dict(), self._skeleton.base_model_prefix
-        sources = defaultdict(list)
-        for key in sorted(self._readers, key=dot_natural_key):
-            target, pattern = rename_source_key(key, renamings, converters, prefix, state)
-            if target not in state and key in state:
-                target, pattern = key, None
-            if target not in state:
-                self.unused.append(key)
-                continue
-            if pattern is None:
-                self._keys[target] = key
-                continue
-            rule = by_pattern[pattern]
-            sources[target].append((key, pattern))
-            for other in rule.target_patterns:
-                name = target.replace(rule.target_patterns[0], other)
-                self._conversions[name] = (rule, target, sources[target])

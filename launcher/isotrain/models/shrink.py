@@ -58,7 +58,7 @@ def shrunken_sizes(
 
 
 def shorter_lengths(config: Any, most: int, below: float = float("inf")) -> Values:
-    """Overrides that cut windows, chunks and other lengths in tokens, if they are `below` that."""
+    """Overrides that cut windows, chunks and other lengths in tokens, if shorter than `below`."""
 
     def cut(values: Values) -> Values:
         found: Values = {}

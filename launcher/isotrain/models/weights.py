@@ -14,7 +14,7 @@ from isotrain.errors import UserError
 from isotrain.models.description import ModelDescription
 from isotrain.models.hub import model_file, weight_files
 from isotrain.models.local import Cut
-from isotrain.models.pretrained import PretrainedWeights
+from isotrain.models.pretrained import PretrainedWeights, StoredTensor, open_weights
 from isotrain.models.seeding import seeded_normal, seeded_value
 from isotrain.models.skeleton import build_skeleton
 
@@ -39,12 +39,12 @@ class InitialWeights:
         self._description, self._seed = description, seed
         # Where a finished run is used, its trained values come first.
         self.trained: Callable[[str], torch.Tensor | None] = lambda name: None
-        # There, the pretrained files must also still be those that it began with.
+        # A finished run checks that the pretrained files are still those that it began with.
         self.check_source: Callable[[], None] = lambda: None
 
     @cached_property
     def _skeleton(self) -> Any:
-        # Its own copy, since plugins change the one that trains.
+        # This is a separate copy, since plugins change the one that trains.
         return build_skeleton(self._description)
 
     @cached_property
@@ -56,12 +56,12 @@ class InitialWeights:
         return {name: group for group in names.values() for name in group}
 
     @cached_property
-    def _stored(self) -> PretrainedWeights | None:
+    def _stored(self) -> PretrainedWeights:
         options = self._description.options
         if not options.pretrained:
-            return None
+            return PretrainedWeights({}, [])
         self.check_source()
-        return PretrainedWeights(weight_files(options), self._skeleton)
+        return open_weights(weight_files(options), self._skeleton)
 
     def adopt(self, model: nn.Module) -> None:
         """Let parameters remember their names, which a transform may change."""
@@ -70,8 +70,8 @@ class InitialWeights:
 
     def load_buffers(self, model: nn.Module) -> None:
         for name, buffer in model.named_buffers():
-            if self._stored and name in self._stored:
-                buffer.copy_(self._stored.read(name))
+            if stored := self._stored.tensors.get(name):
+                buffer.copy_(stored.read())
 
     def value_of(self, parameter: torch.Tensor) -> torch.Tensor:
         """The initial value, in fp32 on the CPU, of a parameter of the adopted model."""
@@ -94,22 +94,19 @@ class InitialWeights:
     def stored_part(self, parameter: nn.Parameter, cut: Cut | None) -> torch.Tensor | None:
         """A part of its initial value in the stored type, if the files hold that value as it is."""
         name = initial_name(parameter)
-        if name is None or not parameter.is_meta or self._stored is None:
+        stored = self._find(name) if name and parameter.is_meta else None
+        if name is None or stored is None:
             return None
-        stored_name = self._stored_name(name)
-        shape = self._stored.shape(stored_name) if stored_name else None
-        if stored_name is None or shape is None or not self._same_shape(name, shape):
-            return None
-        return self._stored.read_part(stored_name, cut)
+        fits = stored.shape == self._skeleton.get_parameter(name).shape
+        return stored.read_part(cut) if fits else None
 
     def value(self, name: str) -> torch.Tensor:
         name = self._aliases[name][0]
         if (trained := self.trained(name)) is not None:
             return trained
-        stored_name = self._stored_name(name)
-        if self._stored is None or stored_name is None:
-            return seeded_value(self._skeleton, name, self._seed)
-        return self._with_new_tokens(name, self._stored.read(stored_name).float())
+        if stored := self._find(name):
+            return self._with_new_tokens(name, stored.read().float())
+        return seeded_value(self._skeleton, name, self._seed)
 
     def new_token_ids(self) -> tuple[int, ...]:
         """The ids of `model.add_tokens`, and any past the end of the stored embedding."""
@@ -117,22 +114,23 @@ class InitialWeights:
         ids = set(tokenizer.convert_tokens_to_ids(tokens_to_add(added))) if added else set()
         embedding = self._skeleton.get_input_embeddings().weight
         name = next(name for name, p in self._skeleton.named_parameters() if p is embedding)
-        stored_name = self._stored_name(name)
-        if self._stored and stored_name and (shape := self._stored.shape(stored_name)):
-            ids.update(range(shape[0], len(embedding)))
+        stored = self._find(name)
+        if stored and stored.shape:
+            ids.update(range(stored.shape[0], len(embedding)))
         return tuple(sorted(ids))
 
     def check(self) -> list[str]:
         """Refuse stored weights that do not fit the config, and note what is not as stored."""
-        if self._stored is None:
-            return []
         options, missing = self._description.options, []
+        if not options.pretrained:
+            return []
         for name, parameter in self._skeleton.named_parameters():
-            if (stored_name := self._stored_name(name)) is None:
+            stored = self._find(name)
+            if stored is None:
                 missing.append(name)
                 continue
-            shape = self._stored.shape(stored_name)
-            if shape and not self._same_shape(name, shape) and not self._grows(name, shape):
+            shape = stored.shape
+            if shape and shape != parameter.shape and not self._grows(name, shape):
                 raise UserError(
                     f"{name} is {list(shape)} in {options.name}, but this config needs "
                     f"{list(parameter.shape)}. Remove the model.config override that resizes it, "
@@ -140,7 +138,7 @@ class InitialWeights:
                 )
         if missing and len(missing) == len(list(self._skeleton.parameters())):
             raise UserError(f"The weights in {options.name} are not those of its config.json.")
-        notes = self._left_aside(self._stored)
+        notes = self._left_aside()
         if missing:
             notes.append(f"{_some(missing)} not stored, and will start at random.")
         if options.untie:
@@ -149,17 +147,17 @@ class InitialWeights:
 
     def stored_apart(self) -> list[str]:
         """Tied parameters with stored values of their own. `from_pretrained` leaves them untied."""
-        if (stored := self._stored) is None:
+        if not (stored := self._stored.tensors):
             return []
         apart = []
         for name, _ in self._skeleton.named_parameters():
             first, *others = [alias for alias in self._aliases[name] if alias in stored] or [name]
-            apart += [one for one in others if not stored.read(one).equal(stored.read(first))]
+            apart += [one for one in others if not stored[one].read().equal(stored[first].read())]
         return apart
 
-    def _left_aside(self, stored: PretrainedWeights) -> list[str]:
+    def _left_aside(self) -> list[str]:
         options, notes = self._description.options, []
-        if unused := [key for key in stored.unused if not _COMPUTED.search(key)]:
+        if unused := [key for key in self._stored.unused if not _COMPUTED.search(key)]:
             kind = type(self._skeleton).__name__
             notes.append(f"{_some(unused)} stored, but no part of {kind}, and will be left out.")
         if model_file(options, "adapter_config.json"):
@@ -170,12 +168,10 @@ class InitialWeights:
             notes.append(f"{_some(apart)} tied in this run, and not read from the files.")
         return notes
 
-    def _stored_name(self, name: str) -> str | None:
-        stored = self._stored
-        return next((alias for alias in self._aliases[name] if stored and alias in stored), None)
-
-    def _same_shape(self, name: str, shape: tuple[int, ...]) -> bool:
-        return tuple(shape) == tuple(self._skeleton.get_parameter(name).shape)
+    def _find(self, name: str) -> StoredTensor | None:
+        """A tied parameter may be stored under any of its names."""
+        stored = self._stored.tensors
+        return next((stored[alias] for alias in self._aliases[name] if alias in stored), None)
 
     def _grows(self, name: str, shape: tuple[int, ...]) -> bool:
         rows, *rest = self._skeleton.get_parameter(name).shape or (0,)

@@ -16,7 +16,7 @@ from isotrain.verify.comparison import WeightGap
 
 @dataclass(frozen=True)
 class PlainResult:
-    """It has the methods of a `CheckpointReader` that an export calls."""
+    """It stands in for a `CheckpointReader`, so that it can be exported as a run is."""
 
     metrics: list[dict[str, Any]]
     parameters: dict[str, Any]  # the trained ones, each with its `shape` and `initial_name`

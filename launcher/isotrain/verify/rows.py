@@ -16,7 +16,7 @@ from isotrain.job import Job
 from isotrain.preflight.prepare import prepare
 from isotrain.preflight.remarks import stand_down_notes
 
-_EVALUATION_ROWS = 5  # which few rank counts divide
+_EVALUATION_ROWS = 5  # A prime number gives the ranks unequal shares.
 _SHORTEST = 4  # tokens that an example keeps
 
 

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass
 
-_MOST_ROWS = 16  # in a global batch that is left as it is
+_MOST_ROWS = 16  # A global batch of up to this many rows is left as it is.
 _MICRO_BATCH = 2  # the smallest with padding
 _PASSES = 2  # the fewest with accumulation
 
