@@ -67,7 +67,7 @@ def find_sources(data: DataConfig, first_rules: bool) -> Sources:
     train = find("data.train", data.train)
     if train and all(source.weight == 0 for source in train):
         mistakes.append("data.train: every weight is 0, so there is nothing to train on.")
-    fraction = _fraction(data.eval)
+    fraction = held_out_fraction(data.eval)
     held_out = {}
     if fraction is not None:
         if not 0 < fraction < 1:
@@ -87,7 +87,7 @@ def find_sources(data: DataConfig, first_rules: bool) -> Sources:
     return Sources(tuple(source for source in train if source.weight != 0), held_out, fraction)
 
 
-def _fraction(value: Any) -> float | None:
+def held_out_fraction(value: Any) -> float | None:
     if isinstance(value, str) and re.fullmatch(r"-?[\d.]+(e-?\d+)?", value):
         try:
             return None if Path(value).exists() else float(value)

@@ -14,6 +14,7 @@ from isotrain.context.manager import Plugins
 from isotrain.context.run import Run, to_stderr
 from isotrain.data.prepare import prepare_data
 from isotrain.data.rows import PreparedData
+from isotrain.data.sources import held_out_fraction
 from isotrain.errors import UserError
 from isotrain.inference.loading import open_run
 from isotrain.job import AttentionRoute
@@ -77,7 +78,7 @@ def _held_out_data(config: Config, description: ModelDescription, plugins: Plugi
             raise UserError(*renamed) from error
 
     wanted = config.data.eval
-    if _is_fraction(wanted) or config.data.columns or config.data.prefix:
+    if held_out_fraction(wanted) is not None or config.data.columns or config.data.prefix:
         return prepared(config)
     named = wanted if isinstance(wanted, Mapping) and "path" not in wanted else {"": wanted}
     sets = {str(name): alone(sources) for name, sources in named.items()}
@@ -87,14 +88,6 @@ def _held_out_data(config: Config, description: ModelDescription, plugins: Plugi
         segmented=any(one.segmented for one in sets.values()),
         notes=tuple(note for one in sets.values() for note in one.notes),
     )
-
-
-def _is_fraction(value: Any) -> bool:
-    try:
-        float(value)
-    except (TypeError, ValueError):
-        return False
-    return True
 
 
 def _packed_attention(run: Run, probe: Any, seq_len: int) -> AttentionRoute:

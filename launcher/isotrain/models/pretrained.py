@@ -55,7 +55,7 @@ def open_weights(files: list[Path], skeleton: Any) -> PretrainedWeights:
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
     by_pattern = {pattern: rule for rule in converters for pattern in rule.source_patterns}
     state, prefix = skeleton.state_dict(), skeleton.base_model_prefix
-    sources = defaultdict(list)
+    sources: dict[str, list[tuple[str, str]]] = defaultdict(list)
 
     def convert(rule: Any, target: str, name: str) -> torch.Tensor:
         rule = copy.deepcopy(rule)
