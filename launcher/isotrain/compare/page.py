@@ -7,7 +7,8 @@ from typing import Any
 from isotrain.compare import tables
 from isotrain.compare.chart import chart, stroke
 from isotrain.compare.runs import RunRecord, is_number
-from isotrain.compare.settings import Difference, flattened
+from isotrain.compare.settings import Difference
+from isotrain.config.convert import flattened
 from isotrain.quantities import size
 
 _CURVES = {"loss": "Training loss", "eval_loss": "Evaluation loss", "grad_norm": "Gradient norm"}

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from isotrain.compare.runs import RunRecord
-from isotrain.config.convert import flatten, from_dict, mark_of
+from isotrain.config.convert import flatten, flattened, from_dict, mark_of
 from isotrain.config.options import Mark
 
 _UNSHOWN = ("run.name",)
@@ -31,14 +31,6 @@ def differences(runs: Sequence[RunRecord]) -> list[Difference]:
             shown = (_value(one, key) if one and _applies(one, key) else None for one in settings)
             found.append(Difference(key, mark_of(schema, key), tuple(shown)))
     return sorted(found, key=lambda one: (list(Mark).index(one.mark), one.key))
-
-
-def flattened(values: dict[str, Any], prefix: str = "") -> dict[str, Any]:
-    flat: dict[str, Any] = {}
-    for key, value in values.items():
-        path = f"{prefix}{key}"
-        flat |= flattened(value, f"{path}.") if isinstance(value, dict) else {path: value}
-    return flat
 
 
 def _value(settings: dict[str, Any], key: str) -> Any:

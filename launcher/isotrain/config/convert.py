@@ -67,7 +67,7 @@ def recipe_text(config: Config) -> str:
 
 def flatten(config: Config) -> dict[str, Any]:
     """Every value by its dotted key. Mappings are opened, and lists are not."""
-    return _flatten(to_dict(config), "")
+    return flattened(to_dict(config))
 
 
 def mark_of(config: Config, key: str) -> Mark:
@@ -170,10 +170,11 @@ def _shared_fields(section: Any, without_defaults: bool) -> dict[str, Any]:
     return values
 
 
-def _flatten(values: Mapping[str, Any], prefix: str) -> dict[str, Any]:
+def flattened(values: Mapping[str, Any], prefix: str = "") -> dict[str, Any]:
     flat: dict[str, Any] = {}
     for key, value in values.items():
-        flat |= _flatten(value, f"{prefix}{key}.") if type(value) is dict else {prefix + key: value}
+        path = f"{prefix}{key}"
+        flat |= flattened(value, f"{path}.") if type(value) is dict else {path: value}
     return flat
 
 

@@ -32,7 +32,6 @@ from isotrain.training import evaluation
 from isotrain.training.model import model_plugins
 
 
-@torch.no_grad()
 def evaluate(folder: Path, config: Config, step: int | None) -> dict[str, Any]:
     """The keys of an evaluating step in metrics.jsonl, and the perplexity."""
     plugins = Plugins(config, model_plugins(config))
@@ -52,7 +51,8 @@ def evaluate(folder: Path, config: Config, step: int | None) -> dict[str, Any]:
         return sum(float(loss(run.model, batch.to(run.device))) for batch in batches)
 
     micro_batch = config.train.micro_batch if isinstance(config.train.micro_batch, int) else 1
-    metrics = evaluation.evaluate(run, data.eval, micro_batch, summed_loss)
+    with torch.no_grad():
+        metrics = evaluation.evaluate(run, data.eval, micro_batch, summed_loss)
     results = {"step": run.step, **metrics}
     changed = plugins.implementers("compute_loss") or plugins.implementers("loss_denominator")
     if run.task.has_perplexity and not changed:
