@@ -25,9 +25,9 @@ class MicroBatch:
 
     @cached_property
     def example_lengths(self) -> tuple[int, ...] | None:
-        """As the inputs tell a decoder, row after row. None where only a mask can tell it.
+        """The examples' lengths, row after row, or None if only a mask can describe them.
 
-        A plugin may have changed the inputs and left `segments` alone, so that is not asked.
+        They come from the inputs, which a plugin may have changed without updating `segments`.
         """
         if (ids := self.inputs.get("input_ids")) is None or ids.shape != self.labels.shape:
             return None

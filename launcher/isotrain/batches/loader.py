@@ -6,12 +6,7 @@ from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 
 from isotrain.batches.collate import MicroBatch
-from isotrain.batches.micro import (
-    fewest_for_pipeline,
-    group_by_length,
-    group_by_tokens,
-    micro_batch_count,
-)
+from isotrain.batches.micro import fewest_for_pipeline, group_by_length, group_by_tokens
 from isotrain.data.rows import Ints, Row, Rows
 from isotrain.errors import PluginError
 from isotrain.grid import Grid
@@ -40,20 +35,21 @@ class Loader:
     def load(self, epoch: int, indices: Ints) -> GlobalBatch:
         lengths = self.rows.lengths(indices).tolist()
         data_rank, data_ranks = self.grid.data_rank, self.grid.data_ranks
+        most = math.ceil(len(indices) / data_ranks)
         share = self.split(lengths)
         if share is None:
             own = [self.rows.row(int(index), epoch) for index in indices][data_rank::data_ranks]
-        elif len(share) > (most := math.ceil(len(indices) / data_ranks)):
+        elif len(share) > most:
             raise PluginError(f"split_batch gave one rank {len(share)} rows; the most is {most}.")
         else:
             own = [self.rows.row(int(indices[position]), epoch) for position in share]
-        groups = self._groups([len(row.input_ids) for row in own], len(indices))
+        groups = self._groups([len(row.input_ids) for row in own], most)
         micro_batches = [self.collate([own[position] for position in group]) for group in groups]
         targets = int(self.rows.targets(indices).sum())
         return GlobalBatch(indices, targets, sum(lengths), micro_batches)
 
     def ahead(self, requests: Iterable[tuple[int, Ints]]) -> Iterator[GlobalBatch]:
-        """A batch for each (epoch, rows), the next one loading while the caller works."""
+        """Yield a batch for each (epoch, rows). The next one loads while the caller works."""
         with ThreadPoolExecutor(1, "isotrain-loader") as pool:
             pending = None
             for request in requests:
@@ -63,18 +59,17 @@ class Loader:
             if pending:
                 yield self._in_step(pending.result())
 
-    def _groups(self, lengths: list[int], all_rows: int) -> list[list[int]]:
+    def _groups(self, lengths: list[int], most_rows: int) -> list[list[int]]:
         grid = self.grid
         if self.micro_tokens is None:
-            count = micro_batch_count(all_rows, grid.data_ranks, self.micro_batch)
-            return group_by_length(lengths, count)
+            return group_by_length(lengths, math.ceil(most_rows / self.micro_batch))
         most = self.micro_tokens
         if grid.stages > 1:
             most = min(most, max(1, math.ceil(sum(lengths) / fewest_for_pipeline(grid.stages))))
         return group_by_tokens(lengths, most, self.joined)
 
     def _in_step(self, batch: GlobalBatch) -> GlobalBatch:
-        """Every rank runs as many micro-batches, and by tokens it knows only its own count."""
+        """Add fillers, since grouping by tokens gives the ranks unequal numbers of passes."""
         if self.micro_tokens is None or self.grid.data_ranks == 1:
             return batch
         own = len(batch.micro_batches)

@@ -5,13 +5,8 @@ import math
 from collections.abc import Sequence
 
 
-def micro_batch_count(rows: int, data_ranks: int, micro_batch: int) -> int:
-    """Forward passes on every rank for a global batch of this many rows."""
-    return math.ceil(math.ceil(rows / data_ranks) / micro_batch)
-
-
 def group_by_length(lengths: Sequence[int], count: int) -> list[list[int]]:
-    """Positions in `count` groups of like length, the longest first. Late groups may be empty."""
+    """Split the positions into groups of like length, longest first. Late ones may be empty."""
     longest_first = sorted(range(len(lengths)), key=lambda position: -lengths[position])
     used = min(count, len(lengths))
     # Rounding down leaves the smaller groups to the longer rows.
@@ -21,7 +16,7 @@ def group_by_length(lengths: Sequence[int], count: int) -> list[list[int]]:
 
 
 def group_by_tokens(lengths: Sequence[int], most: int, joined: bool) -> list[list[int]]:
-    """Positions in few groups of at most this many tokens each. A longer row goes alone.
+    """Split the positions into few groups of at most `most` tokens. A longer row goes alone.
 
     Rows that will be `joined` count their own tokens; others count as long as their group's first.
     """
@@ -40,14 +35,14 @@ def group_by_tokens(lengths: Sequence[int], most: int, joined: bool) -> list[lis
 
 
 def fewest_for_pipeline(stages: int) -> int:
-    """Micro-batches with which the stages wait for at most a fifth of a step."""
+    """Count the micro-batches with which the stages wait for at most a fifth of a step."""
     return max(1, 4 * (stages - 1))
 
 
 def _evenly(
     longest_first: list[int], lengths: Sequence[int], count: int, most: int
 ) -> list[list[int]] | None:
-    """Each row goes to the emptiest group. None if that overfills one."""
+    """Give each row to the emptiest group, or return None if that overfills one."""
     groups: list[list[int]] = [[] for _ in range(count)]
     loads = [(0, number) for number in range(count)]
     for position in longest_first:

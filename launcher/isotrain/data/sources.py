@@ -25,6 +25,7 @@ Input = TextInput | RecordFile | Dataset | RecordStream
 
 _COMMON_KEYS = ("path", "weight", "columns", "prefix")
 _TEXT_KEYS = ("path", "format", "encoding", "prefix", "subset", "split", "revision")
+_NUMBER = re.compile(r"-?(\d+\.?\d*|\.\d+)(e-?\d+)?")
 _HUB_ID = re.compile(r"\w[\w.-]*/\w[\w.-]*")
 
 
@@ -88,11 +89,8 @@ def find_sources(data: DataConfig, first_rules: bool) -> Sources:
 
 
 def held_out_fraction(value: Any) -> float | None:
-    if isinstance(value, str) and re.fullmatch(r"-?[\d.]+(e-?\d+)?", value):
-        try:
-            return None if Path(value).exists() else float(value)
-        except ValueError:
-            return None
+    if isinstance(value, str) and _NUMBER.fullmatch(value) and not Path(value).exists():
+        return float(value)
     return float(value) if isinstance(value, int | float) else None
 
 

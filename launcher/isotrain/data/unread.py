@@ -41,10 +41,10 @@ _KNOWN = (*_REFUSED, *_WARNED)
 
 
 def ignored_columns(names: Sequence[str]) -> tuple[str, ...]:
-    for name in (name for name in names if column_key(name) not in _KNOWN):
+    if unknown := [name for name in names if column_key(name) not in _KNOWN]:
         raise UserError(
-            f"data.ignore_columns: {name} is not a column that Isotrain objects to. Remove it."
-            + did_you_mean(name, _KNOWN)
+            f"data.ignore_columns: {unknown[0]} is not a column that Isotrain objects to. "
+            f"Remove it.{did_you_mean(unknown[0], _KNOWN)}"
         )
     return tuple(sorted(map(column_key, names)))
 

@@ -18,7 +18,7 @@ if TYPE_CHECKING:
 
 @dataclass(frozen=True)
 class Auto(Task):
-    """The one of the three below that the model and the first file leave."""
+    """Chooses one of the three tasks below, from the model and the first file."""
 
     def settled(self, model_config: Any, starts_with_text: Callable[[], bool]) -> Task:
         if not getattr(model_config, "is_encoder_decoder", False):

@@ -1,10 +1,12 @@
+import math
+
 import numpy as np
 from hypothesis import example, given
 from hypothesis import strategies as st
 
 from isotrain import Row
 from isotrain.batches.collate import Collator
-from isotrain.batches.micro import group_by_length, micro_batch_count
+from isotrain.batches.micro import group_by_length
 from isotrain.batches.order import Order
 
 
@@ -33,7 +35,7 @@ def test_a_fraction_of_an_epoch_rounds_up_to_whole_steps():
 
 @given(st.lists(st.integers(1, 99), max_size=30), st.integers(1, 8), st.integers(0, 9))
 def test_micro_batches_hold_each_row_once_in_order_of_length(lengths, micro_batch, spare):
-    count = micro_batch_count(max(1, len(lengths) + spare), 1, micro_batch)
+    count = math.ceil(max(1, len(lengths) + spare) / micro_batch)
     groups = group_by_length(lengths, count)
     positions = [position for group in groups for position in group]
     assert len(groups) == count and max(map(len, groups)) <= micro_batch

@@ -4,6 +4,7 @@ import bz2
 import codecs
 import gzip
 import io
+import json
 import lzma
 import re
 import string
@@ -18,13 +19,6 @@ from isotrain.errors import UserError
 BLOCK = 1 << 20
 WINDOWS = "cp1252"
 
-_MARKS = (
-    (codecs.BOM_UTF32_LE, "utf-32"),
-    (codecs.BOM_UTF32_BE, "utf-32"),
-    (codecs.BOM_UTF16_LE, "utf-16"),
-    (codecs.BOM_UTF16_BE, "utf-16"),
-    (codecs.BOM_UTF8, "utf-8-sig"),
-)
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save it as CSV or text",
     b"\xd0\xcf\x11\xe0": "an Office file. Save it as CSV or text",
@@ -45,7 +39,7 @@ _SIGN_IN_WORD = re.compile(
 
 @contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    """The file's bytes, decompressed if they begin as gzip, bzip2, xz or Zstandard do."""
+    """Open the file's bytes, decompressed if they begin as gzip, bzip2, xz or Zstandard do."""
     try:
         with path.open("rb") as file:
             start = file.read(10)
@@ -70,7 +64,7 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 @contextmanager
 def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
-    """The file's text, with every kind of line end read as a line feed."""
+    """Open the file's text, with every kind of line end read as a line feed."""
     try:
         with open_bytes(path) as stream:
             yield io.TextIOWrapper(stream, encoding, newline=None)
@@ -90,9 +84,8 @@ def find_encoding(path: Path, given: str | None) -> str:
     for signature, kind in _NOT_TEXT.items():
         if start.startswith(signature):
             raise UserError(f"{path} is {kind}.")
-    for mark, encoding in _MARKS:
-        if start.startswith(mark):
-            return encoding
+    if (marked := json.detect_encoding(start)) in ("utf-8-sig", "utf-16", "utf-32"):
+        return marked
     if given:
         return given
     if start.count(0) > max(1, len(start) / 100) or _CONTROL_BYTES.match(start):
@@ -117,9 +110,9 @@ def _unmarked_utf16(start: bytes, path: Path) -> str:
 
 
 def _reads_as_windows(path: Path) -> bool:
-    """Whether the file is Western text, and not damaged UTF-8 or another alphabet."""
+    """Tell whether the file is Western text, and not damaged UTF-8 or another alphabet."""
     high = letters = signs = 0
-    words: set[bytes] = set()  # with no ASCII letter in them, as another alphabet's are
+    words: set[bytes] = set()  # Another alphabet's words have no ASCII letter in them.
     with open_bytes(path) as stream:
         while block := stream.read(BLOCK):
             if _SURELY_UTF8.search(block) or re.search(rb"[\x81\x8d\x8f\x90\x9d]", block):
