@@ -11,8 +11,8 @@ from isotrain.config.convert import from_dict
 from isotrain.config.schema import Config
 from isotrain.errors import IsotrainError, UserError
 from isotrain.flow import attempt
-from isotrain.launch.attempts import Restarts, run_host
-from isotrain.launch.failures import Failed, Failure
+from isotrain.launch.attempts import run_host
+from isotrain.launch.failures import Failure
 from isotrain.launch.host import Launcher, Order, Verdict
 from isotrain.launch.nodes import Node
 from isotrain.launch.progress import Display
@@ -45,12 +45,9 @@ def carry_out(
         config = _read_order(order)
         folder = Path(str(config.run.dir)).expanduser()
         launcher = Launcher(config, folder, attempt, signals, display, node, listening)
-        return {"result": dataclasses.asdict(run_host(launcher, Restarts(restarts)))}
-    except IsotrainError as error:
-        failure = Failure.of(error)
-    except Failed as failed:
-        failure = failed.failure
-    return {"failure": dataclasses.asdict(failure)}
+        return {"result": dataclasses.asdict(run_host(launcher, restarts))}
+    except (IsotrainError, Failure) as error:
+        return Failure.of(error).event()
 
 
 def _read_order(order: Order) -> Config:

@@ -1,49 +1,55 @@
-"""Run one host's attempts at a run, until one succeeds or no restart is left."""
+"""Make attempts at a run, until one succeeds or no restart is left."""
 
 from collections.abc import Callable
+from typing import Protocol
 
-from isotrain.launch import workers
-from isotrain.launch.failures import Failed, Failure
-from isotrain.launch.follower import follow
+from isotrain.errors import IsotrainError
+from isotrain.launch import failures, workers
+from isotrain.launch.failures import Failure
+from isotrain.launch.follower import Follower
 from isotrain.launch.host import Launcher, LaunchResult
-from isotrain.launch.leader import lead
-from isotrain.launch.progress import Display
+from isotrain.launch.leader import Leader
+from isotrain.launch.signals import Interrupted
 from isotrain.runs import folder as run_folder
 
 
-class Restarts:
-    """Decides, as `cluster.restarts` allows, whether a failed attempt gets another."""
+class Attempt(Protocol):
+    def run(self) -> LaunchResult: ...
 
-    def __init__(self, limit: int) -> None:
-        self._limit = limit
-        self._used = 0
-        self._last: Failure | None = None
-
-    def allow(self, failure: Failure) -> bool:
-        # An error that comes twice from the same place would come a third time.
-        repeated = failure.raised and failure == self._last
-        self._last = failure
-        return self._used < self._limit and not failure.final and not repeated
-
-    def run(self, attempt: Callable[[], LaunchResult], display: Display) -> LaunchResult:
-        """Repeat the attempt while it asks for a restart. Raises the last attempt's `Failed`."""
-        while True:
-            try:
-                return attempt()
-            except Failed as failed:
-                if not failed.again:
-                    raise
-                self._used += 1
-                display.note(failed.failure.message)
-                display.note(f"Restart {self._used} of {self._limit}.")
+    def close(self, failure: Failure | None) -> None:
+        """Tell the other hosts of the failure, if there was one, and let go of them."""
 
 
-def run_host(launcher: Launcher, restarts: Restarts) -> LaunchResult:
-    """Be this host of the run. Raises `Failed`, or a UserError if the folder cannot be used."""
+def run_host(launcher: Launcher, restarts: int) -> LaunchResult:
+    """Be this host of the run. Raises a `Failure`, or a UserError if the folder cannot be used."""
     if launcher.node.rank:
         with run_folder.scratch(launcher.folder):
             workers.warm_up()
-            return restarts.run(lambda: follow(launcher, restarts.allow), launcher.display)
+            return with_restarts(launcher, restarts, lambda: Follower(launcher))
     with run_folder.claim(launcher.folder) as lock:
         workers.warm_up()
-        return restarts.run(lambda: lead(launcher, lock, restarts.allow), launcher.display)
+        return with_restarts(launcher, restarts, lambda: Leader(launcher, lock))
+
+
+def with_restarts(launcher: Launcher, limit: int, begin: Callable[[], Attempt]) -> LaunchResult:
+    """Restart at most `limit` times. Raises the last attempt's `Failure`."""
+    used, previous = 0, ""
+    while True:
+        attempt, failure = begin(), None
+        try:
+            return attempt.run()
+        except (Interrupted, IsotrainError, Failure) as error:
+            if isinstance(error, Interrupted):
+                failure = failures.stopped(launcher.folder, "with nothing to save")
+            else:
+                failure = Failure.of(error)
+            # An error that comes twice from the same place would come a third time.
+            hopeless = failure.final or (failure.raised and failure.message == previous)
+            if not failure.relayed:
+                failure.again = used < limit and not hopeless and not launcher.signals.requested
+        finally:
+            attempt.close(failure)
+        if not (failure.again and limit):
+            raise failure
+        used, previous = used + 1, failure.message
+        launcher.display.note(f"{failure.message}\nRestart {used} of {limit}.")

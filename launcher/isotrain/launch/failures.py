@@ -3,8 +3,9 @@
 import re
 import signal
 import traceback
-from dataclasses import dataclass
+from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 from isotrain.errors import IsotrainError, PluginError, RunFailed, RunStopped, UserError, causes
 from isotrain.launch.secrets import redact
@@ -19,31 +20,31 @@ _BROKEN_CONNECTION = re.compile(
 _ERRORS = {kind.__name__: kind for kind in (UserError, RunFailed, RunStopped, PluginError)}
 
 
-@dataclass(frozen=True)
-class Failure:
+@dataclass(eq=False)
+class Failure(Exception):
     message: str
     error: str = "RunFailed"  # It names the class to raise, which sets the exit status.
     final: bool = False  # A restart would meet it again.
     raised: bool = False  # The rank's own code raised it, unlike a kill, a hang or a lost host.
     echo: bool = False  # It is a broken connection, most likely caused by another rank.
+    again: bool = False  # Another attempt follows.
+    relayed: bool = False  # It came from host 0, which shows it too and has decided on `again`.
+
+    def __str__(self) -> str:
+        return self.message
 
     @classmethod
-    def of(cls, error: IsotrainError) -> "Failure":
+    def of(cls, error: "IsotrainError | Failure") -> "Failure":
+        if isinstance(error, Failure):
+            return error
         kind = next((name for name in _ERRORS if isinstance(error, _ERRORS[name])), "RunFailed")
         return cls(redact(str(error)), kind, final=True)
 
+    def event(self) -> dict[str, Any]:
+        return {"type": "failed", "failure": asdict(self)}
+
     def exception(self) -> IsotrainError:
         return _ERRORS.get(self.error, RunFailed)(self.message)
-
-
-class Failed(Exception):
-    """Ends an attempt with a failure."""
-
-    def __init__(self, failure: Failure, again: bool = False, relayed: bool = False) -> None:
-        super().__init__(failure.message)
-        self.failure = failure
-        self.again = again  # Another attempt follows.
-        self.relayed = relayed  # The failure came from host 0, which shows it too.
 
 
 def stopped(folder: Path | str, detail: str) -> Failure:

@@ -18,11 +18,11 @@ import socket
 import subprocess
 import sys
 import tempfile
-from collections.abc import Callable, Mapping, Sequence
-from multiprocessing import forkserver, reduction, resource_tracker, util
-from multiprocessing.connection import Pipe, wait
+from collections.abc import Callable, Mapping
+from multiprocessing import forkserver, util
+from multiprocessing.connection import wait
 from pathlib import Path
-from typing import NoReturn, cast
+from typing import NoReturn
 
 import psutil
 
@@ -34,16 +34,17 @@ _BOOT = (
 _set_by_imports: dict[str, str] = {}
 
 
-class Server:
+class Server(forkserver.ForkServer):
     """Runs until nothing refers to it. Without `preload`, it is a fork of this process."""
 
     def __init__(self, preload: str | None) -> None:
+        super().__init__()
         # A socket's path holds about 100 bytes, which a scheduler's TMPDIR may exceed.
         short = "/tmp" if os.access("/tmp", os.W_OK) else None
         folder = tempfile.mkdtemp(prefix="isotrain-server-", dir=short)
-        self._address = f"{folder}/socket"
-        alive, self._alive = os.pipe()
-        with socket.create_server(self._address, family=socket.AF_UNIX) as listener:
+        self._forkserver_address = f"{folder}/socket"
+        alive, self._forkserver_alive_fd = os.pipe()
+        with socket.create_server(self._forkserver_address, family=socket.AF_UNIX) as listener:
             fds = (listener.fileno(), alive)
             if preload is not None:
                 path = os.pathsep.join(map(str, sys.path))
@@ -57,28 +58,17 @@ class Server:
                 self._process = psutil.Process(pid)
             else:
                 os.setpgid(0, 0)
-                os.close(self._alive)
+                os.close(self._forkserver_alive_fd)
                 serve(*fds, folder, "")
         os.close(alive)
-        util.Finalize(self, _stop, (self._process, self._alive, folder), None, 0)
+        util.Finalize(self, _stop, (self._process, self._forkserver_alive_fd, folder), None, 0)
 
-    def fork(self, request: bytes, fds: Sequence[int]) -> tuple[int, int]:
-        """Return the new child's pid, and a pipe on which the server writes its exit code."""
-        (status, their_status), (their_request, ours) = Pipe(duplex=False), Pipe(duplex=False)
-        with status, ours, socket.socket(socket.AF_UNIX) as connection:
-            with their_status, their_request:
-                connection.connect(self._address)
-                pipes = (their_request.fileno(), their_status.fileno(), self._alive)
-                tracker = cast(int, resource_tracker.getfd())
-                reduction.sendfds(connection, [*pipes, tracker, *fds])
-            with os.fdopen(ours.fileno(), "wb", closefd=False) as file:
-                file.write(request)
-            pid = forkserver.read_signed(status.fileno())  # This waits while the server imports.
-            return pid, os.dup(status.fileno())
+    def ensure_running(self) -> None:
+        """The base class would start a server of its own kind."""
 
     def alive(self) -> bool:
         _, running = psutil.wait_procs([self._process], timeout=0)
-        return bool(running) and Path(self._address).exists()
+        return bool(running) and Path(self._forkserver_address).exists()
 
 
 def _stop(process: psutil.Process, alive: int, folder: str) -> None:

@@ -2,17 +2,21 @@
 
 import dataclasses
 import fnmatch
+import functools
 import hashlib
 import json
+import operator
 import os
 import socket
 from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from isotrain.config.convert import from_dict, to_dict
 from isotrain.config.options import info_of
 from isotrain.config.plugins import PluginSections, to_plain
 from isotrain.config.schema import Config
+from isotrain.errors import UserError
 from isotrain.job import Agreement, Job
 from isotrain.version import __version__
 
@@ -44,34 +48,44 @@ def is_of_this_run(ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
     return "cluster.hosts" in same and len(same) > len(ours["config"]) / 2
 
 
-def config_differences(ours: dict[str, Any], theirs: dict[str, Any], title: str) -> list[str]:
-    """Compare two introductions, the first being host 0's."""
+def compare_configs(ours: dict[str, Any], theirs: dict[str, Any], title: str) -> None:
+    """Raise a UserError unless two introductions agree. The first is host 0's."""
     if theirs["version"] != ours["version"]:
-        return [
+        raise UserError(
             f"{title.capitalize()} runs Isotrain {theirs['version']} and host 0 runs "
             f"{ours['version']}. Install the same version on every host."
-        ]
+        )
     here, there = ours["config"], theirs["config"]
-    lines = [
+    if lines := [
         f"  {key}: {here.get(key, 'unset')} on host 0, {there.get(key, 'unset')} on {title}"
         for key in sorted(here.keys() | there.keys())
         if here.get(key) != there.get(key)
-    ]
-    if not lines:
-        return []
-    return [
-        f"The configs of host 0 and {title} differ:",
-        *lines,
-        "Run the same command on every host, with only cluster.host_rank changed.",
-    ]
+    ]:
+        raise UserError(
+            f"The configs of host 0 and {title} differ:",
+            *lines,
+            "Run the same command on every host, with only cluster.host_rank changed.",
+        )
 
 
-def identity_differences(ours: dict[str, str], theirs: dict[str, str], title: str) -> list[str]:
-    return [
+def findings(job: Job) -> dict[str, Any]:
+    """Collect what a host's checks have found, to send to host 0."""
+    return {"identity": job.identity, "device": job.facts.device, "rules": job.config.model.rules}
+
+
+def compare_jobs(job: Job, theirs: dict[str, Any], title: str) -> None:
+    """Raise a UserError unless another host's findings are those of host 0's job."""
+    if lines := [
         f"The {name} on {title} differs from that on host 0. Give every host the same copy."
-        for name in sorted(ours.keys() | theirs.keys())
-        if ours.get(name) != theirs.get(name)
-    ]
+        for name in sorted(job.identity.keys() | theirs["identity"].keys())
+        if job.identity.get(name) != theirs["identity"].get(name)
+    ]:
+        raise UserError(*lines)
+    if theirs["device"] != job.facts.device:
+        raise UserError(
+            f"Host 0 would train on {job.facts.device}, and {title} on {theirs['device']}. "
+            "Run `isotrain doctor` on the one without a GPU."
+        )
 
 
 def terms(job: Job) -> dict[str, Any]:
@@ -86,48 +100,27 @@ def terms(job: Job) -> dict[str, Any]:
 
 def accept(job: Job, terms: dict[str, Any]) -> Job:
     """Apply host 0's terms to this host's job, which keeps its per-host keys, paths and data."""
-    agreement = terms["agreement"] | {"plugins": tuple(terms["agreement"]["plugins"])}
+    values = to_dict(job.config)
+    for key, value in terms["config"].items():
+        *sections, name = key.split(".")
+        functools.reduce(operator.getitem, sections, values)[name] = value
+    agreement = Agreement(**terms["agreement"] | {"plugins": tuple(terms["agreement"]["plugins"])})
     return dataclasses.replace(
-        job,
-        config=_with_values(job.config, terms["config"], ""),
-        agreement=Agreement(**agreement),
-        done_steps=terms["done_steps"],
+        job, config=from_dict(values), agreement=agreement, done_steps=terms["done_steps"]
     )
 
 
 def _shared_keys(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    for name, value in _members(section).items():
-        if _is_section(value):
+    if isinstance(section, PluginSections):
+        members = dict(section)
+    else:
+        fields = (field for field in dataclasses.fields(section) if not info_of(field).per_host)
+        members = {field.name: getattr(section, field.name) for field in fields if field.init}
+    for name, value in members.items():
+        if isinstance(value, PluginSections) or dataclasses.is_dataclass(value):
             yield from _shared_keys(value, f"{prefix}{name}.")
         elif prefix + name != "run.name":  # It follows a file's name and only names the folder.
             yield prefix + name, to_plain(value)
-
-
-def _with_values(section: Any, values: dict[str, Any], prefix: str) -> Any:
-    changes = {}
-    for name, value in _members(section).items():
-        key = prefix + name
-        if _is_section(value):
-            if (settled := _with_values(value, values, f"{key}.")) is not value:
-                changes[name] = settled
-        elif key in values and _text(to_plain(value)) != _text(values[key]):
-            changes[name] = values[key]
-    if not changes:
-        return section
-    if isinstance(section, PluginSections):
-        return PluginSections({**section, **changes})
-    return dataclasses.replace(section, **changes)
-
-
-def _is_section(value: Any) -> bool:
-    return isinstance(value, PluginSections) or dataclasses.is_dataclass(value)
-
-
-def _members(section: Any) -> dict[str, Any]:
-    if isinstance(section, PluginSections):
-        return dict(section)
-    fields = (field for field in dataclasses.fields(section) if not info_of(field).per_host)
-    return {field.name: getattr(section, field.name) for field in fields if field.init}
 
 
 def _is_path(key: str) -> bool:
@@ -145,8 +138,4 @@ def _comparable(key: str, value: Any) -> str:
         except OSError:
             return "an unreadable file"
         return f"a file with SHA-256 {digest[:12]}"
-    return _text(value)
-
-
-def _text(value: Any) -> str:
     return json.dumps(value, sort_keys=True)

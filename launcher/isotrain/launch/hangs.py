@@ -3,8 +3,9 @@
 import linecache
 import re
 from collections import defaultdict
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+from collections.abc import Mapping, Sequence
+from pathlib import Path
+from typing import NamedTuple
 
 from isotrain.launch.failures import Failure, log_of
 
@@ -14,8 +15,7 @@ _IDLE = re.compile(r"/(threading|queue|concurrent/futures/\w+)\.py$")
 _WAITS_FOR_PEERS = re.compile(r"(work|handle|request)\w*\.wait\(|synchronize\(|TCPStore\(")
 
 
-@dataclass(frozen=True)
-class Heartbeat:
+class Heartbeat(NamedTuple):
     """A running rank's latest report of where it is."""
 
     rank: int
@@ -25,8 +25,7 @@ class Heartbeat:
     frozen: bool = False  # SIGSTOP or a debugger has stopped it.
     frame: str = ""  # This is its innermost Python frame.
     waiting: bool = False  # That frame is an exchange with other ranks.
-    # It has started this many collectives in each process group.
-    collectives: dict[str, int] = field(default_factory=dict)
+    collectives: Mapping[str, int] = {}  # It has started this many in each process group.
 
 
 def innermost_frame(stack: str) -> tuple[str, bool]:
@@ -69,7 +68,7 @@ def _behind(heartbeats: Sequence[Heartbeat]) -> list[Heartbeat]:
     ]
 
 
-def hang(heartbeats: Sequence[Heartbeat], timeout: float, logs: str) -> Failure:
+def hang(heartbeats: Sequence[Heartbeat], timeout: float, folder: Path) -> Failure:
     guilty = culprits(heartbeats)
     lines = [f"The run made no progress for cluster.timeout={timeout:g} seconds."]
     for heartbeat in guilty[:8]:
@@ -78,6 +77,6 @@ def hang(heartbeats: Sequence[Heartbeat], timeout: float, logs: str) -> Failure:
         lines.append(f"{heartbeat.title} ({heartbeat.phase}) {state}{at}.")
     if len(guilty) > 8:
         lines.append(f"So do {len(guilty) - 8} more ranks.")
-    lines.append(f"Its log: {logs}/{log_of(guilty[0].rank)}")
+    lines.append(f"Its log: {folder / log_of(guilty[0].rank)}")
     lines.append("If this stage is only slow, raise cluster.timeout.")
     return Failure("\n".join(lines))

@@ -11,9 +11,10 @@ from isotrain.config.convert import to_dict
 from isotrain.config.schema import Config
 from isotrain.config.sections.cluster import ClusterConfig
 from isotrain.errors import RunFailed, RunStopped, UserError
-from isotrain.job import Job, Link, Outcome, Place
+from isotrain.job import Job
 from isotrain.launch import workers
-from isotrain.launch.failures import Failed, Failure
+from isotrain.launch.failures import Failure
+from isotrain.launch.link import RunRank
 from isotrain.launch.nodes import Node
 from isotrain.launch.progress import Display
 from isotrain.launch.signals import StopSignals
@@ -23,7 +24,6 @@ from isotrain.version import __version__
 Order = dict[str, Any]  # A cluster sends each host an order and gets a verdict back, both as JSON.
 Verdict = dict[str, Any]
 Prepare = Callable[[Config, Path], Job]
-RunRank = Callable[[Job, Place, Link], Outcome]
 Finish = Callable[[Job], str | None]
 
 
@@ -40,9 +40,6 @@ class Host(Protocol):
         """Host 0 writes the model, and the other hosts wait for it."""
 
 
-Attempt = Callable[[Host], None]
-
-
 @dataclass(frozen=True)
 class LaunchResult:
     summary: dict[str, Any]  # It is empty if the run was only queued.
@@ -50,9 +47,9 @@ class LaunchResult:
 
     @classmethod
     def of(cls, verdict: Verdict) -> "LaunchResult":
-        """Read what a host reported. Raises `Failed` if that is a failure."""
+        """Read what a host reported. Raises it if it is a `Failure`."""
         if "failure" in verdict:
-            raise Failed(Failure(**verdict["failure"]))
+            raise Failure(**verdict["failure"])
         return cls(**verdict["result"])
 
 
@@ -62,7 +59,7 @@ class Launcher:
 
     config: Config
     folder: Path
-    attempt: Attempt
+    attempt: Callable[[Host], None]
     signals: StopSignals
     display: Display
     node: Node = field(default_factory=Node)

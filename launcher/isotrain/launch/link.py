@@ -1,8 +1,6 @@
 """This runs inside a rank's process, and reports its progress and its end to the launcher."""
 
-import dataclasses
 import faulthandler
-import json
 import os
 import signal
 import struct
@@ -14,35 +12,54 @@ from collections.abc import Callable
 from dataclasses import dataclass
 from datetime import timedelta
 from multiprocessing.connection import Connection
-from typing import Any
+from typing import Any, NamedTuple
 
-from isotrain.job import Job, Place
+from isotrain.job import Job, Link, Outcome, Place
 from isotrain.launch import failures, forkserver
-from isotrain.launch.host import RunRank
+from isotrain.launch.network import Event
 from isotrain.launch.workers import Descriptor
 
+RunRank = Callable[[Job, Place, Link], Outcome]
 DUMP_STACK = signal.SIGQUIT
 STARTING = "starting"
+IMPORT_SECONDS = 300.0  # A rank that is not forked warm may need this long to say its first word.
+_TORCH_MARGIN = 120.0  # We must give up before torch does, since only we can name the culprit.
 
 
 @dataclass(frozen=True)
-class StoreAddress:
-    """The ranks of an attempt meet at this TCPStore."""
+class Start:
+    """What every rank of a host is given, once the hosts agree."""
 
-    host: str
-    port: int
-    timeout: float
-    listener: Descriptor | None  # Rank 0 serves the store on this socket.
+    run_rank: RunRank
+    job: Job
+    store: tuple[str, int]  # The ranks meet at a TCPStore with this host and port.
+    address: str  # The other hosts reach this one here.
+    logs: str  # Messages name the run's folder by this path, which is host 0's.
+    listener: Descriptor | None = None  # Rank 0 serves the store on this socket.
+    lock: Descriptor | None = None  # The run's folder stays locked for as long as a rank lives.
+
+    def title(self, place: Place) -> str:
+        on_host = f" on host {place.host_rank}" if self.job.config.cluster.hosts > 1 else ""
+        return f"Rank {place.rank}{on_host}"
+
+    def log(self, place: Place) -> str:
+        return f"{self.logs}/{failures.log_of(place.rank)}"
+
+
+class Status(NamedTuple):
+    phase: str
+    since: float
+    training: bool = False  # It has begun a step.
+    signalled: bool = False
 
 
 class HeartbeatFile:
-    """A nameless file where a rank posts its phase and its counts, then its stack when asked.
+    """A nameless file where a rank posts its status, and then its stack when asked.
 
     A message per phase would wake the launcher several times a step, on cores that are training.
     """
 
-    _RECORD = struct.Struct("d??246s")
-    _COUNTS = struct.Struct("4096s")
+    _RECORD = struct.Struct("246sd??")
 
     def __init__(self) -> None:
         if hasattr(os, "memfd_create"):  # This works on a full disk too.
@@ -50,45 +67,30 @@ class HeartbeatFile:
         else:
             with tempfile.TemporaryFile() as file:
                 self.fd = Descriptor(os.dup(file.fileno()))
-        self.post(STARTING, training=False, signalled=False)
-        self.post_counts({})
+        self.post(Status(STARTING, time.monotonic()))
         os.lseek(self.fd, 0, os.SEEK_END)
 
-    def post(self, phase: str, *, training: bool, signalled: bool) -> None:
-        record = self._RECORD.pack(time.monotonic(), training, signalled, phase.encode())
-        os.pwrite(self.fd, record, 0)
+    def post(self, status: Status) -> None:
+        os.pwrite(self.fd, self._RECORD.pack(status.phase.encode(), *status[1:]), 0)
 
-    def read(self) -> tuple[float, bool, bool, str]:
-        """Return when it was posted, whether training began and a signal came, and the phase."""
-        *facts, phase = self._RECORD.unpack(os.pread(self.fd, self._RECORD.size, 0))
-        return facts[0], facts[1], facts[2], phase.rstrip(b"\0").decode(errors="ignore")
-
-    def post_counts(self, counts: dict[str, int]) -> None:
-        os.pwrite(self.fd, self._COUNTS.pack(json.dumps(counts).encode()), self._RECORD.size)
-
-    def counts(self) -> dict[str, int]:
-        text = os.pread(self.fd, self._COUNTS.size, self._RECORD.size).rstrip(b"\0")
-        try:
-            return dict(json.loads(text))
-        except ValueError:  # There are more groups than it has room for.
-            return {}
+    def read(self) -> Status:
+        phase, *rest = self._RECORD.unpack(os.pread(self.fd, self._RECORD.size, 0))
+        return Status(phase.rstrip(b"\0").decode(errors="ignore"), *rest)
 
     def stack(self) -> str:
-        start = self._RECORD.size + self._COUNTS.size
-        return os.pread(self.fd, 1 << 20, start).decode(errors="replace")
+        return os.pread(self.fd, 1 << 20, self._RECORD.size).decode(errors="replace")
 
 
 class RankLink:
     """Implements the `Link` of job.py."""
 
     def __init__(
-        self, channel: Connection, heartbeat_file: HeartbeatFile, place: Place, store: StoreAddress
+        self, start: Start, place: Place, channel: Connection, heartbeat_file: HeartbeatFile
     ) -> None:
-        self.current_phase = STARTING
+        self._start = start
+        self._place = place
         self._channel = channel
         self._heartbeat_file = heartbeat_file
-        self._place = place
-        self._address = store
         self._sending = threading.Lock()  # The checkpoint's writer has a thread of its own.
         self._store: Any = None
         self._training = False
@@ -100,29 +102,29 @@ class RankLink:
         return self._signalled or self._channel.poll()
 
     def store(self) -> Any:
-        if self._store is None:
-            from torch.distributed import TCPStore
+        from torch.distributed import TCPStore
 
+        start, first = self._start, self._place.rank == 0
+        seconds = max(start.job.config.cluster.timeout, IMPORT_SECONDS) + _TORCH_MARGIN
+        if self._store is None:
             self._store = TCPStore(
-                self._address.host,
-                self._address.port,
+                *start.store,
                 self._place.world_size,
-                is_master=self._place.rank == 0,
-                timeout=timedelta(seconds=self._address.timeout),
+                is_master=first,
+                timeout=timedelta(seconds=seconds),
                 wait_for_workers=False,
-                master_listen_fd=self._address.listener,
+                master_listen_fd=start.listener if first else None,
             )
         return self._store
 
     def phase(self, text: str) -> None:
-        self.current_phase = text
         self._training = self._training or text.startswith("step ")
-        self._heartbeat_file.post(text, training=self._training, signalled=self._signalled)
+        self._heartbeat_file.post(Status(text, time.monotonic(), self._training, self._signalled))
 
     def watch(self, counts: Callable[[], dict[str, int]]) -> None:
         def post() -> None:
             while True:
-                self._heartbeat_file.post_counts(counts())
+                self.send({"type": "collectives", "counts": counts()})
                 time.sleep(1)
 
         threading.Thread(target=post, daemon=True).start()
@@ -135,42 +137,28 @@ class RankLink:
         plain = {key: value for key, value in metrics.items() if type(value) in (int, float)}
         self.send({"type": "progress", "metrics": plain})
 
-    def send(self, event: dict[str, Any]) -> None:
+    def send(self, event: Event) -> None:
         with self._sending:
             self._channel.send(event)
 
     def catch_signal(self, *_: object) -> None:
         self._signalled = True
-        self.phase(self.current_phase)
+        self.phase(self._heartbeat_file.read().phase)
 
 
-@dataclass(frozen=True)
-class RankTask:
-    """Everything that a rank's process is given."""
-
-    run_rank: RunRank
-    job: Job
-    place: Place
-    store: StoreAddress
-    title: str
-    log: str
-    lock: Descriptor | None  # The run's folder stays locked for as long as a rank lives.
-
-
-def rank_main(task: RankTask, channel: Connection, heartbeat_file: HeartbeatFile) -> None:
+def rank_main(start: Start, place: Place, channel: Connection, file: HeartbeatFile) -> None:
     faulthandler.enable()
-    faulthandler.register(DUMP_STACK, file=heartbeat_file.fd)
-    link = RankLink(channel, heartbeat_file, task.place, task.store)
+    faulthandler.register(DUMP_STACK, file=file.fd)
+    link = RankLink(start, place, channel, file)
     forkserver.catch_stop_signals(link.catch_signal)
-    ending: dict[str, Any]
     try:
-        ending = {"outcome": task.run_rank(task.job, task.place, link)}
+        ending: Event = {"type": "ended", "outcome": start.run_rank(start.job, place, link)}
     except BaseException as error:
-        failure = failures.rank_raised(error, f"{task.title} ({link.current_phase})", task.log)
-        ending = {"failure": dataclasses.asdict(failure)}
+        where = f"{start.title(place)} ({file.read().phase})"
+        ending = failures.rank_raised(error, where, start.log(place)).event()
         traceback.print_exc()
     forkserver.flush_output()
-    link.send({"type": "ended", **ending})
+    link.send(ending)
     # Rank 0 holds the store, and any rank's exit breaks connections that a slower one still uses.
     while channel.recv() != "leave":
         pass

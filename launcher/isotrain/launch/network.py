@@ -1,7 +1,7 @@
 """The connections between a run's launchers. They carry lines of JSON, and never a pickle.
 
-The ranks meet at torch's TCPStore, but the launchers cannot. Any caller may read and delete a
-store's keys, and a store does not notice that one of its clients has died.
+The ranks meet at torch's TCPStore, but the launchers cannot. Any caller may read and overwrite a
+store's keys, and a call to a store whose host has stalled ignores its timeout.
 """
 
 import contextlib
@@ -11,13 +11,22 @@ import os
 import socket
 import threading
 from queue import Empty, SimpleQueue
+from typing import Any
 
 import psutil
 
-from isotrain.launch.ranks import Event, Inbox
-
+Event = dict[str, Any]
+TICK = 0.2  # A launcher looks at its signals and deadlines this often.
 GREETING = b"isotrain launcher\n"  # It tells a launcher from a port scanner or another service.
 _LONGEST_LINE = 1 << 25
+
+
+class Inbox(SimpleQueue[Event]):
+    def take(self, seconds: float = TICK) -> Event:
+        try:
+            return self.get(timeout=seconds)
+        except Empty:
+            return {"type": "tick"}
 
 
 class Peer:
@@ -38,12 +47,10 @@ class Peer:
         self._timeout = timeout
         self._outbox: SimpleQueue[bytes | None] = SimpleQueue()
         self._outbox.put(GREETING)
-        # The reader starts last: its first event may lead to `close`, which joins both.
-        self._threads = [
-            threading.Thread(target=job, daemon=True) for job in (self._write, self._read)
-        ]
-        for thread in self._threads:
-            thread.start()
+        self._writer = threading.Thread(target=self._write, daemon=True)
+        self._reader = threading.Thread(target=self._read, daemon=True)
+        self._writer.start()
+        self._reader.start()
 
     def send(self, event: Event) -> None:
         self._outbox.put(json.dumps(event).encode() + b"\n")
@@ -55,11 +62,9 @@ class Peer:
     def close(self, seconds: float) -> None:
         """Wait for the other side's end too: closing on unread data could drop our last words."""
         self.hang_up()
-        for thread in self._threads:
-            thread.join(seconds / 2)
+        self._reader.join(seconds)
         with contextlib.suppress(OSError):
             self._connection.shutdown(socket.SHUT_RDWR)
-        self._connection.close()
 
     def _read(self) -> None:
         reason = "closed its connection"
@@ -78,6 +83,8 @@ class Peer:
             reason = "sent something that is not a launcher's message"
         self._inbox.put({"type": "lost", "reason": reason, "peer": self})
         self.hang_up()
+        self._writer.join()
+        self._connection.close()
 
     def _write(self) -> None:
         with contextlib.suppress(OSError):

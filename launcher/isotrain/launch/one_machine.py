@@ -6,9 +6,9 @@ import threading
 from collections.abc import Iterator
 from dataclasses import replace
 
-from isotrain.launch.attempts import Restarts, run_host
-from isotrain.launch.failures import Failed
-from isotrain.launch.follower import follow
+from isotrain.launch.attempts import run_host, with_restarts
+from isotrain.launch.failures import Failure
+from isotrain.launch.follower import Follower
 from isotrain.launch.host import Launcher, LaunchResult
 from isotrain.launch.nodes import Node
 from isotrain.launch.progress import Display
@@ -24,8 +24,8 @@ def run_all_hosts(first: Launcher) -> LaunchResult:
         own = replace(config, cluster=replace(config.cluster, host_rank=node_rank))
         node, quiet = Node(node_rank, hosts, port=port), Display(quiet=True)
         launcher = replace(first, config=own, node=node, signals=StopSignals(), display=quiet)
-        with contextlib.suppress(Failed):  # Host 0 reports it, and starts the others anew.
-            follow(launcher, may_restart=lambda failure: False)
+        with contextlib.suppress(Failure):  # Host 0 reports it, and starts the others anew.
+            with_restarts(launcher, 0, lambda: Follower(launcher))
 
     def start_others(port: int) -> None:
         for node_rank in range(1, hosts):
@@ -34,7 +34,7 @@ def run_all_hosts(first: Launcher) -> LaunchResult:
 
     try:
         leader = replace(first, node=Node(0, hosts), listening=start_others)
-        return run_host(leader, Restarts(config.cluster.restarts))
+        return run_host(leader, config.cluster.restarts)
     finally:
         for thread in threads:
             thread.join(30)

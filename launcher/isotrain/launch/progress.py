@@ -4,6 +4,7 @@ import contextlib
 import sys
 import time
 from collections import deque
+from datetime import timedelta
 from typing import Any
 
 from isotrain.launch.secrets import redact
@@ -78,11 +79,8 @@ class Display:
         seconds, tokens = map(sum, zip(*self._recent, strict=True))
         if seconds > 0:
             left = (self._steps - metrics["step"]) * seconds / len(self._recent)
-            figures += [f"{tokens / seconds:,.0f} tokens/s", f"{_clock(left)} left"]
+            figures += [
+                f"{tokens / seconds:,.0f} tokens/s",
+                f"{timedelta(seconds=round(left))} left",
+            ]
         return "  ".join(figures)
-
-
-def _clock(seconds: float) -> str:
-    minutes, seconds = divmod(round(seconds), 60)
-    hours, minutes = divmod(minutes, 60)
-    return f"{hours}:{minutes:02}:{seconds:02}"

@@ -7,11 +7,13 @@ import sys
 import threading
 import traceback
 from collections.abc import Callable, Mapping
+from contextlib import closing
 from multiprocessing import Pipe, Process, context, popen_forkserver, reduction, util
 from multiprocessing.connection import Connection, wait
+from multiprocessing.forkserver import read_signed
 from operator import methodcaller
 from pathlib import Path
-from typing import Any, Self, TypeVar, TypeVarTuple
+from typing import Any, TypeVar, TypeVarTuple
 
 from isotrain import machine
 from isotrain.errors import IsotrainError, RunFailed
@@ -83,8 +85,11 @@ class Child(popen_forkserver.Popen):
             request = preparation + reduction.ForkingPickler.dumps(process)
         finally:
             context.set_spawning_popen(None)
-        self.pid, self.sentinel = self._server.fork(request, self._fds)  # type: ignore[attr-defined]
+        self.sentinel, pipe = self._server.connect_to_new_process(self._fds)  # type: ignore[attr-defined]
         self.finalizer = util.Finalize(self, os.close, (self.sentinel,))
+        with os.fdopen(pipe, "wb") as file:
+            file.write(request)
+        self.pid = read_signed(self.sentinel)  # This waits while the server imports.
 
     def poll(self, flag: int = os.WNOHANG) -> int | None:
         with self._polling:
@@ -97,12 +102,6 @@ class Child(popen_forkserver.Popen):
         self._lifeline.close()
         self.wait(30)  # A process that is stuck in a driver cannot die, and must not hold us up.
         super().close()
-
-    def __enter__(self) -> Self:
-        return self
-
-    def __exit__(self, *_: object) -> None:
-        self.close()
 
 
 def warm_up(*, from_here: bool = False) -> forkserver.Server:
@@ -136,7 +135,7 @@ def call(
     who = f"The process that ran {function.__module__}.{function.__name__}"
     kills = machine.oom_kills()
     ours, theirs = Pipe(duplex=False)
-    with ours, theirs, Child(_answer, theirs, function, args, output=(stdout, 2)) as child:
+    with ours, theirs, closing(Child(_answer, theirs, function, args, output=(stdout, 2))) as child:
         theirs.close()
         if not wait([ours, child.sentinel], seconds):
             raise RunFailed(f"{who} gave no answer in {seconds:g} seconds.")

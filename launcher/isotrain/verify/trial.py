@@ -14,7 +14,7 @@ from isotrain.errors import IsotrainError, PluginError, RunStopped, UserError
 from isotrain.flow import attempt
 from isotrain.job import Job
 from isotrain.launch import workers
-from isotrain.launch.failures import Failed
+from isotrain.launch.failures import Failure
 from isotrain.launch.host import Launcher
 from isotrain.launch.one_machine import run_all_hosts
 from isotrain.launch.progress import Display
@@ -96,8 +96,8 @@ class TrialRunner:
         quiet = Display(quiet=True)
         try:
             run_all_hosts(Launcher(job.config, job.dir, attempt, self.signals, quiet, prepared=job))
-        except Failed as failed:
-            raise failed.failure.exception() from None
+        except Failure as failure:
+            raise failure.exception() from None
 
 
 def _rewound(job: Job, step: int) -> Job:

@@ -5,6 +5,7 @@ import signal
 
 import pytest
 
+from support.faults import local_plugin
 from support.hosts import ISOTRAIN, survivors
 from support.mishaps import planted
 from support.reference import assert_identical
@@ -94,3 +95,17 @@ def test_a_hung_rank_is_named_and_its_waiting_peer_is_not(start, fault, state):
     assert ended.status == 1
     assert f"Rank 1 (step 2, forward and backward) {state}" in ended.stderr
     assert "Rank 0" not in ended.stderr and "cluster.timeout=6" in ended.stderr
+
+
+def test_a_hang_is_blamed_on_the_rank_that_is_behind_in_its_collectives(start, tmp_path):
+    # Only ranks on GPUs count their collectives, so the plugin stands in for that.
+    body = """
+        @hookimpl
+        def after_step(run):
+            import time
+
+            run.phase.__self__.watch(lambda: {"data": 5 - run.rank})
+            time.sleep(600)
+    """
+    ended = start(*local_plugin(tmp_path, "counts", body), "cluster.timeout=6").wait()
+    assert "Rank 1 (step 1, after the step) hangs" in ended.stderr and "Rank 0" not in ended.stderr

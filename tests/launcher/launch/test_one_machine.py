@@ -6,7 +6,7 @@ import pytest
 
 from isotrain.compose.compose import compose
 from isotrain.flow import attempt
-from isotrain.launch.failures import Failed
+from isotrain.launch.failures import Failure
 from isotrain.launch.host import Launcher
 from isotrain.launch.one_machine import run_all_hosts
 from isotrain.launch.progress import Display
@@ -38,5 +38,5 @@ def test_hosts_that_would_train_on_different_devices_are_refused(job, tmp_path):
 
     config = compose([*job, "cluster.hosts=2"])
     launcher = Mixed(config, tmp_path, attempt, StopSignals(), Display(True))
-    with pytest.raises(Failed, match="Host 0 would train on cpu, and host 1 on cuda"):
+    with pytest.raises(Failure, match="Host 0 would train on cpu, and host 1 on cuda"):
         run_all_hosts(launcher)

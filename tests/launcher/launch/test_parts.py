@@ -123,9 +123,11 @@ def test_hosts_compare_a_plugins_file_by_content(tmp_path):
         return handshake.introduction(compose([f"plugins.mine.file={tmp_path / name}"]))
 
     ours, same, other = map(introduction, ("a.py", "b.py", "c.py"), ("pass", "pass", "print()"))
-    assert not handshake.config_differences(ours, same, "host 1")
-    assert "plugins.mine.file" in handshake.config_differences(ours, other, "host 1")[1]
-    assert "runs Isotrain 9" in handshake.config_differences(ours, same | {"version": "9"}, "")[0]
+    handshake.compare_configs(ours, same, "host 1")
+    with pytest.raises(UserError, match=r"differ:\n  plugins\.mine\.file"):
+        handshake.compare_configs(ours, other, "host 1")
+    with pytest.raises(UserError, match="runs Isotrain 9"):
+        handshake.compare_configs(ours, same | {"version": "9"}, "")
 
 
 def test_what_counts_as_a_secret(monkeypatch):

@@ -3,6 +3,7 @@
 import json
 import os
 import signal
+import sys
 
 import pytest
 
@@ -92,6 +93,15 @@ def test_a_missing_python_says_which_key_to_set(over_ssh, tmp_path):
     ended = over_ssh("cluster.nodes=[node-a]", f"cluster.python=python; touch {tmp_path}/x").wait()
     assert ended.status == 2 and "cluster.python" in ended.stderr
     assert not list(tmp_path.iterdir())
+
+
+def test_a_login_that_prints_our_mark_or_half_a_message_is_only_noise(over_ssh, tmp_path):
+    python = tmp_path / "python"
+    noise = """echo 'isotrain: environment loaded'; echo 'isotrain: {"type": "no'"""
+    python.write_text(f'#!/bin/sh\n{noise}\nexec {sys.executable} "$@"\n')
+    python.chmod(0o755)
+    ended = over_ssh("cluster.nodes=[node-a]", f"cluster.python={python}").wait()
+    assert ended.status == 0 and "Traceback" not in ended.stderr
 
 
 def test_killing_the_starter_ends_the_hosts(over_ssh, tmp_path):

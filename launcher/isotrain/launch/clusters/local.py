@@ -6,8 +6,8 @@ from typing import Self
 
 from isotrain.config.sections.cluster import ClusterConfig
 from isotrain.errors import UserError
-from isotrain.launch.attempts import Restarts, run_host
-from isotrain.launch.failures import Failed
+from isotrain.launch.attempts import run_host
+from isotrain.launch.failures import Failure
 from isotrain.launch.host import Launcher, LaunchResult
 from isotrain.launch.nodes import joined_node, node_of
 from isotrain.launch.one_machine import gpus_hidden, run_all_hosts
@@ -31,20 +31,20 @@ class LocalConfig(ClusterConfig):
         return replace(self, hosts=found, devices=devices or per_host, host_rank=host_rank)
 
     def start(self, launcher: Launcher) -> LaunchResult:
-        node, restarts = node_of(launcher.config), Restarts(self.restarts)
+        node = node_of(launcher.config)
         if node.count < self.hosts:
             with gpus_hidden():
                 return run_all_hosts(launcher)
         launcher = replace(launcher, node=node)
         if node.outer is None or node.rank == 0:
-            return run_host(launcher, restarts)
+            return run_host(launcher, self.restarts)
         # An outer launcher's tasks share one terminal, so only task 0 reports.
         try:
-            result = run_host(replace(launcher, display=Display(quiet=True)), restarts)
-        except Failed as failed:
-            if not failed.relayed:
+            result = run_host(replace(launcher, display=Display(quiet=True)), self.restarts)
+        except Failure as failure:
+            if not failure.relayed:
                 raise
             time.sleep(1)  # At the first exit, torchrun kills the task that has the explanation.
             message = f"{node.title(node.rank).capitalize()} ends too. Task 0 says why."
-            raise Failed(replace(failed.failure, message=message)) from None
+            raise replace(failure, message=message) from None
         return replace(result, report="")

@@ -17,16 +17,15 @@ from submitit.core.utils import FailedJobError, FailedSubmissionError
 
 from isotrain.config.convert import run_name
 from isotrain.config.schema import Config
-from isotrain.errors import UserError
+from isotrain.errors import RunFailed, RunStopped, UserError
 from isotrain.launch import failures
 from isotrain.launch.clusters.slurm import FILES, SlurmConfig, verdict_file
 from isotrain.launch.clusters.slurm_needs import with_needs
-from isotrain.launch.failures import Failed, Failure
 from isotrain.launch.host import Launcher, LaunchResult
+from isotrain.launch.network import TICK
 from isotrain.launch.progress import Display
 from isotrain.launch.secrets import redact
 from isotrain.launch.signals import StopSignals
-from isotrain.launch.supervise import TICK
 from isotrain.runs import folder as run_folder
 
 _LONGEST_POLL = 30.0  # Polls slow down to one in this many seconds, to spare Slurm's controller.
@@ -151,8 +150,7 @@ def _follow(job: str, folder: Path, signals: StopSignals, display: Display) -> L
             state = state if queue is None else queue.get(job)
             if signals.requested and state and not cancelled:
                 if signal.SIGHUP in signals.received:
-                    message = f"The terminal closed. Slurm job {job} goes on."
-                    raise Failed(Failure(message, "RunStopped", final=True))
+                    raise RunStopped(f"The terminal closed. Slurm job {job} goes on.")
                 # Before its first line, the task may not catch signals yet.
                 cancelled = signals.hurried or state != "RUNNING" or not log.started
                 if cancelled or not stop_sent:
@@ -166,13 +164,11 @@ def _follow(job: str, folder: Path, signals: StopSignals, display: Display) -> L
     if verdict.exists():
         return LaunchResult.of(json.loads(verdict.read_text()))
     if signals.requested:
-        raise Failed(failures.stopped(folder, f"by cancelling Slurm job {job}"))
-    raise Failed(
-        Failure(
-            f"Slurm job {job} ended with no result: it was cancelled or killed, or its hosts "
-            f"cannot write to {folder}. See `sacct -j {job}` and {log.path}. "
-            "The same command resumes from the last checkpoint."
-        )
+        raise failures.stopped(folder, f"by cancelling Slurm job {job}")
+    raise RunFailed(
+        f"Slurm job {job} ended with no result: it was cancelled or killed, or its hosts "
+        f"cannot write to {folder}. See `sacct -j {job}` and {log.path}. "
+        "The same command resumes from the last checkpoint."
     )
 
 

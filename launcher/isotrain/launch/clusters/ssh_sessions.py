@@ -14,22 +14,18 @@ import tempfile
 import threading
 import time
 from pathlib import Path
-from queue import Empty, SimpleQueue
-from typing import TYPE_CHECKING
+from typing import IO, TYPE_CHECKING, cast
 
 from isotrain.config.sections.cluster import split_address
 from isotrain.errors import UserError
 from isotrain.launch import failures, network
-from isotrain.launch.attempts import Restarts
-from isotrain.launch.failures import Failed, Failure
+from isotrain.launch.attempts import with_restarts
+from isotrain.launch.failures import Failure
 from isotrain.launch.forkserver import kill_group
 from isotrain.launch.host import Launcher, LaunchResult, Order
+from isotrain.launch.network import Event, Inbox
 from isotrain.launch.nodes import Node
-from isotrain.launch.progress import Display
-from isotrain.launch.ranks import Event, Inbox
 from isotrain.launch.secrets import redact
-from isotrain.launch.signals import StopSignals
-from isotrain.launch.supervise import TICK
 
 if TYPE_CHECKING:
     from isotrain.launch.clusters.ssh import SshConfig
@@ -39,31 +35,12 @@ _LEADER_SECONDS = 5.0  # Another host's failure waits this long for host 0's acc
 
 
 def run_over_ssh(cluster: "SshConfig", launcher: Launcher) -> LaunchResult:
-    signals, display = launcher.signals, launcher.display
     if not shutil.which("ssh"):
         raise UserError("cluster=ssh needs the `ssh` command. Install an OpenSSH client.")
     if unset := [name for name in cluster.env if name not in os.environ]:
         raise UserError(f"cluster.env names {', '.join(unset)}, which this shell does not set.")
     nodes = [node for node, _ in cluster.listed()[: cluster.hosts]]
-    order = launcher.order(cluster.workdir)
-    passed = [*cluster.env, *(name for name in os.environ if name.startswith("NCCL_"))]
-    order["environment"] = {name: os.environ[name] for name in passed}
-    host, port = (
-        split_address(cluster.address) if cluster.address else (_address(cluster, nodes), 0)
-    )
-    restarts = Restarts(cluster.restarts)
-
-    def attempt() -> LaunchResult:
-        fleet = _Fleet(cluster, nodes, order, Node(0, len(nodes), host=host, port=port), display)
-        try:
-            return fleet.watch(signals, launcher.folder)
-        except Failed as failed:
-            again = not signals.requested and restarts.allow(failed.failure)
-            raise Failed(failed.failure, again) from None
-        finally:
-            fleet.close()
-
-    result = restarts.run(attempt, display)
+    result = with_restarts(launcher, cluster.restarts, lambda: _Fleet(cluster, launcher, nodes))
     return dataclasses.replace(result, report=f"{result.report} on {nodes[0]}")
 
 
@@ -107,28 +84,24 @@ def _address(cluster: "SshConfig", nodes: list[str]) -> str:
 class _Session:
     """One ssh process. Its host's news, and then a `closed` event, arrive in the inbox."""
 
-    def __init__(self, command: list[str], index: int, inbox: Inbox) -> None:
-        self.index = index
-        self._errors = tempfile.TemporaryFile()  # noqa: SIM115  (`close` closes it.)
-        self._inbox = inbox
+    def __init__(self, command: list[str], host: int, inbox: Inbox) -> None:
+        self._errors = tempfile.TemporaryFile()  # noqa: SIM115  (`_read` closes it.)
         pipe = subprocess.PIPE
         # In a group of its own, Ctrl-C does not cut the line that the request to save must take.
         self._process = subprocess.Popen(
             command, stdin=pipe, stdout=pipe, stderr=self._errors, process_group=0
         )
-        self._reader = threading.Thread(target=self._read, daemon=True)
-        self._reader.start()
+        self._stdin = cast(IO[bytes], self._process.stdin)
+        threading.Thread(target=self._read, args=(host, inbox), daemon=True).start()
 
     def tell(self, message: Order) -> None:
-        assert self._process.stdin
         with contextlib.suppress(OSError):
-            self._process.stdin.write(json.dumps(message).encode() + b"\n")
-            self._process.stdin.flush()
+            self._stdin.write(json.dumps(message).encode() + b"\n")
+            self._stdin.flush()
 
     def hang_up(self) -> None:
-        assert self._process.stdin
         with contextlib.suppress(OSError):
-            self._process.stdin.close()
+            self._stdin.close()
 
     def close(self, seconds: float) -> None:
         try:
@@ -136,105 +109,103 @@ class _Session:
         except subprocess.TimeoutExpired:
             kill_group(self._process.pid)
             self._process.wait()
-        self._errors.close()
 
-    def last_errors(self) -> list[str]:
-        start = max(0, os.fstat(self._errors.fileno()).st_size - 4096)
-        text = os.pread(self._errors.fileno(), 4096, start).decode(errors="replace")
-        return [line for line in text.splitlines() if line.strip()][-20:]
-
-    def _read(self) -> None:
-        assert self._process.stdout
-        with self._process.stdout as lines:
-            for line in (raw.decode(errors="replace").rstrip() for raw in lines):
-                if line.startswith(MARK):
-                    self._inbox.put({**json.loads(line.removeprefix(MARK)), "host": self.index})
-        self._inbox.put({"type": "closed", "host": self.index, "status": self._process.wait()})
+    def _read(self, host: int, inbox: Inbox) -> None:
+        with cast(IO[bytes], self._process.stdout) as lines, self._errors as errors:
+            for line in (raw.decode(errors="replace") for raw in lines):
+                if line.startswith(MARK + "{"):
+                    with contextlib.suppress(ValueError):  # A lost connection may cut it short.
+                        inbox.put({**json.loads(line.removeprefix(MARK)), "host": host})
+            status = self._process.wait()
+            errors.seek(max(0, errors.seek(0, os.SEEK_END) - 4096))
+            said = errors.read().decode(errors="replace")
+        inbox.put({"type": "closed", "host": host, "status": status, "said": said})
 
 
 class _Fleet:
     """The sessions of one attempt. Host 0 goes first, to find a free port for the others."""
 
-    def __init__(
-        self, cluster: "SshConfig", nodes: list[str], order: Order, first: Node, display: Display
-    ) -> None:
+    def __init__(self, cluster: "SshConfig", launcher: Launcher, nodes: list[str]) -> None:
         self._cluster = cluster
+        self._launcher = launcher
         self._nodes = nodes
-        self._order = order
-        self._first = first
-        self._display = display
-        self._inbox: Inbox = SimpleQueue()
+        self._host, self._port = (
+            split_address(cluster.address) if cluster.address else (_address(cluster, nodes), 0)
+        )
+        self._inbox = Inbox()
         self._sessions: list[_Session] = []
         self._judged: set[int] = set()
-        self._trouble: Failure | None = None
-        self._trouble_at = math.inf
+        self._troubles: list[Failure] = []  # These come from hosts other than host 0.
         self._training = False
 
-    def watch(self, signals: StopSignals, folder: Path) -> LaunchResult:
-        self._start(self._first)
-        stop_sent = False
-        while time.monotonic() - self._trouble_at < _LEADER_SECONDS:
+    def run(self) -> LaunchResult:
+        signals = self._launcher.signals
+        self._start(0, self._port)
+        stop_sent, deadline = False, math.inf
+        while time.monotonic() < deadline:
             if signals.hurried:
-                raise Failed(failures.stopped(folder, failures.AT_ONCE))
+                raise failures.stopped(self._launcher.folder, failures.AT_ONCE)
             if signals.requested and not stop_sent:
                 stop_sent = True
                 self._sessions[0].tell({"stop": True})
-            with contextlib.suppress(Empty):
-                if result := self._take(self._inbox.get(timeout=TICK)):
-                    return result
-        assert self._trouble
-        raise Failed(self._trouble)
+            if result := self._handle(self._inbox.take()):
+                return result
+            if self._troubles:
+                deadline = min(deadline, time.monotonic() + _LEADER_SECONDS)
+        raise self._troubles[0]
 
-    def close(self) -> None:
-        self._display.end()
+    def close(self, failure: Failure | None) -> None:
+        self._launcher.display.end()
         for session in self._sessions:
             session.hang_up()
         deadline = time.monotonic() + 10
         for session in self._sessions:
             session.close(max(0, deadline - time.monotonic()))
 
-    def _start(self, node: Node) -> None:
-        command = command_for(self._cluster, self._nodes[node.rank])
-        self._sessions.append(_Session(command, node.rank, self._inbox))
-        self._sessions[-1].tell({**self._order, "node": dataclasses.asdict(node)})
+    def _start(self, host: int, port: int) -> None:
+        passed = [*self._cluster.env, *(name for name in os.environ if name.startswith("NCCL_"))]
+        order = self._launcher.order(self._cluster.workdir)
+        order["environment"] = {name: os.environ[name] for name in passed}
+        order["node"] = dataclasses.asdict(Node(host, len(self._nodes), host=self._host, port=port))
+        command = command_for(self._cluster, self._nodes[host])
+        self._sessions.append(_Session(command, host, self._inbox))
+        self._sessions[-1].tell(order)
 
-    def _take(self, event: Event) -> LaunchResult | None:
-        host = event["host"]
+    def _handle(self, event: Event) -> LaunchResult | None:
+        host, display = event.get("host", 0), self._launcher.display
         match event["type"]:
             case "listening":
-                for index in range(1, len(self._nodes)):
-                    self._start(dataclasses.replace(self._first, rank=index, port=event["port"]))
+                for other in range(1, len(self._nodes)):
+                    self._start(other, event["port"])
             case "note":
-                self._display.note(event["text"])
+                display.note(event["text"])
             case "begin":
                 self._training = True
-                self._display.begin(event["done_steps"], event["steps"])
+                display.begin(event["done_steps"], event["steps"])
             case "step":
-                self._display.step(event["metrics"])
+                display.step(event["metrics"])
             case "end":
-                self._display.end()
+                display.end()
             case "verdict" if host == 0:
                 return LaunchResult.of(event["verdict"])
             case "verdict":
                 self._judged.add(host)
                 if "failure" in event["verdict"]:
                     failure = Failure(**event["verdict"]["failure"])
-                    message = f"Host {host} ({self._nodes[host]}) says:\n{failure.message}"
-                    self._note_trouble(dataclasses.replace(failure, message=message))
+                    failure.message = f"Host {host} ({self._nodes[host]}) says:\n{failure.message}"
+                    failure.relayed = False  # The restart is for this machine to decide.
+                    self._troubles.append(failure)
             case "closed" if host not in self._judged:
-                failure = self._loss(host, event["status"])
+                failure = self._loss(host, event["status"], event["said"])
                 if host == 0 or not self._training:
-                    raise Failed(failure)
-                self._note_trouble(failure)
+                    raise failure
+                self._troubles.append(failure)
         return None
 
-    def _note_trouble(self, failure: Failure) -> None:
-        if self._trouble is None:
-            self._trouble, self._trouble_at = failure, time.monotonic()
-
-    def _loss(self, host: int, status: int) -> Failure:
+    def _loss(self, host: int, status: int, errors: str) -> Failure:
         node = self._nodes[host]
-        said = "".join(f"\n  {line}" for line in self._sessions[host].last_errors())
+        lines = [line for line in errors.splitlines() if line.strip()]
+        said = "".join(f"\n  {line}" for line in lines[-20:])
         message = redact(f"ssh to host {host} ({node}) ended with status {status}.{said}")
         if status in (126, 127) or "No module named" in said:
             advice = "Install Isotrain there, and name its Python in cluster.python."
