@@ -3,7 +3,6 @@
 import sys
 import time
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
 from itertools import groupby
 from typing import Any
 
@@ -27,23 +26,16 @@ from isotrain.errors import IsotrainError, PluginError, UserError
 _PROGRESS_SECONDS = 20
 
 
-@contextmanager
-def _located(where: str) -> Iterator[None]:
-    """Shapes refuse a record without knowing its file and line, which are added here."""
-    try:
-        yield
-    except UserError as error:
-        raise UserError(f"{where}: {error}") from None
-
-
 def starts_with_text(source: Source, shapes: Sequence[Shape]) -> bool:
     first = source.inputs[0]
     if isinstance(first, TextInput):
         return True
     columns = Columns(shapes, source.columns)
     for line, record in first.records(columns.is_header, lambda _: None):
-        with _located(f"{first.name}, {first.unit} {line}"):
+        try:
             return columns.detect(record) is TEXT
+        except UserError as error:
+            raise UserError(f"{first.name}, {first.unit} {line}: {error}") from None
     return False
 
 
@@ -93,11 +85,13 @@ class SourceTokenizer:
             for count, (line, record) in enumerate(records, 1):
                 self._record = count if count > 1 and findings.place == (number, line) else 0
                 findings.place = (number, line)
-                with _located(self._where(findings.place)):
+                try:
                     detected = shape or self._detect(record)
                     selected = self._columns.select(detected, record)
                     self._check_unread(detected, record, selected)
                     text = optional_text(selected["text"], "text") if detected is TEXT else ""
+                except UserError as error:
+                    raise UserError(f"{self._where(findings.place)}: {error}") from None
                 if shape is None:
                     self._admit(shape := detected, file.name)
                 yield Document([text], number, line) if shape is TEXT else (shape, selected)
@@ -129,8 +123,10 @@ class SourceTokenizer:
             kinds = "; ".join(" + ".join(one.columns) for one in own)
             raise UserError(f"{name} is plain text. task={task.name} needs records of {kinds}.")
         if shape is TEXT:
-            with _located(name):
+            try:
                 self._encoder.tokens("")  # This fails if the model has no tokenizer.
+            except UserError as error:
+                raise UserError(f"{name}: {error}") from None
 
     def _write_documents(self, documents: Iterator[Document]) -> None:
         """Cut each document into examples of the row length. No token is dropped."""
@@ -145,8 +141,10 @@ class SourceTokenizer:
         for piece in tokenize_documents(documents, vocabulary):
             place = piece.place_of(0)
             findings.count("typed_control_tokens", piece.typed_tokens, place)
-            with _located(self._where(place)):
+            try:
                 self._check_range(np.concatenate([piece.ids, frame]), "text")
+            except UserError as error:
+                raise UserError(f"{self._where(place)}: {error}") from None
             if not len(held) and len(piece.ids) and piece.ids[: len(before)].tolist() != before:
                 held, held_place = np.array(before, np.int64), place
             ids = np.concatenate([held, piece.ids])
@@ -166,13 +164,15 @@ class SourceTokenizer:
 
     def _write_record(self, shape: Shape, record: Record) -> None:
         place = self._findings.place
-        with _located(self._where(place)):
+        try:
             examples = [self._checked(example) for example in self._encode(shape, record)]
             if len(examples) > 1 and (self._settings.pack or not self._settings.task.aligned):
                 raise UserError(
                     f"the shape {shape.name} keeps several examples in one row, which "
                     "needs a decoder and data.pack=false."
                 )
+        except UserError as error:
+            raise UserError(f"{self._where(place)}: {error}") from None
         for number, example in enumerate(examples):
             self._write(example, place, joined=number > 0)
 
@@ -208,7 +208,9 @@ class SourceTokenizer:
         task.check_example(example)
         for column, ids in (("input_ids", input_ids), ("labels", labels[labels != IGNORE])):
             self._check_range(ids, column)
-        self._findings.count("truncated", max(len(input_ids), len(labels)) > limit)
+        if max(len(input_ids), len(labels)) <= limit:
+            return example
+        self._findings.count("truncated")
         return Row(input_ids[:limit], labels[:limit])
 
     def _check_range(self, ids: Ints, column: str) -> None:
