@@ -74,7 +74,7 @@ def sealed(manifest: dict[str, Any]) -> dict[str, Any]:
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
-    """Check the manifest alone."""
+    """Read and check the manifest, but not the files that it lists."""
     try:
         manifest = json.loads((path / MANIFEST).read_bytes())
     except (FileNotFoundError, ValueError) as error:

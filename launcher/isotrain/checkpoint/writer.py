@@ -165,7 +165,7 @@ class CheckpointWriter:
         return parts
 
     def _agreed(self, failure: str | None) -> str | None:
-        """Rank 0's verdict."""
+        """Give every rank the failure that rank 0 found, if any."""
         verdict = [failure]
         if self._group is not None:
             dist.broadcast_object_list(verdict, 0, self._group)

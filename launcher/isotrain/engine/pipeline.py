@@ -51,7 +51,7 @@ class PipelineEngine(Engine):
             config={**settings, "pipeline": whole},
         )[0]
         if grid.data_ranks == 1 and run.config.parallel.zero == 0:
-            engine.pipeline_enable_backward_allreduce = False  # it would only copy
+            engine.pipeline_enable_backward_allreduce = False  # it would only copy the gradients
         self._headers = Headers(engine, grid)
         self._ends = _group_of_ends(grid)
         super().__init__(run, engine, local_parameters)

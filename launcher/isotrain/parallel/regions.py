@@ -61,7 +61,7 @@ def find_regions(model: Any) -> list[Region]:
 
 
 def _styles(module: nn.Module, prefix: str, plan: dict[str, str]) -> dict[str, str]:
-    """Empty unless the module is a region."""
+    """The plan's style for each of the module's split layers; empty if it is not a region."""
     children = dict(module.named_children())
     planned = {
         name: plan[prefix + name]

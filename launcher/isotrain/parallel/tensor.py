@@ -110,7 +110,7 @@ def _chains(layer: Any, name: str) -> list[list[Any]]:
 
 
 def _refuse_additions(region: Region, added: Collection[nn.Parameter]) -> None:
-    """Whether such a parameter acts on one term or on the sum decides its gradient."""
+    """An added parameter may act on one term or on the sum, and we cannot tell which."""
     understood = {
         parameter
         for attribute in region.styles

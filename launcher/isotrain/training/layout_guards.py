@@ -71,7 +71,8 @@ def _moves(
 def check_saved_state(run: Run) -> None:
     """Only rank 0's state is saved, so it must not be one rank's part of the model's weights.
 
-    Every rank must call this, after a step, since a plugin may have no state before its first.
+    Every rank must call this after the first step, since a plugin may have no state before it,
+    and the first checkpoint may be hours away.
     """
     parallel = run.config.parallel
     if parallel.tensor * parallel.pipeline == 1 and parallel.zero < 3:

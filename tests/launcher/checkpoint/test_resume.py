@@ -3,8 +3,11 @@
 import shutil
 
 import pytest
+import torch
 
 import isotrain
+from isotrain.checkpoint.catalog import checkpoint_at
+from isotrain.checkpoint.reader import CheckpointReader
 from support.faults import local_plugin, stop_after
 from support.reference import assert_follows, assert_identical, curve_of, plain_loop, read_metrics
 from support.tiny import make_rows, save_rows
@@ -151,3 +154,21 @@ def test_a_stop_in_the_last_evaluation_is_made_up_for(meaning, tmp_path):
     resumed, whole = train(meaning, run, evaluate), train(meaning, tmp_path / "whole", evaluate)
     assert_identical(run, whole.dir)
     assert resumed.summary["eval_loss"] == whole.summary["eval_loss"] > 0
+
+
+@pytest.mark.slow
+def test_a_plugins_state_for_each_element_moves_between_layouts(meaning, tmp_path):
+    body = """
+        @hookimpl
+        def after_update(run):
+            weights = run.trained.shards()
+            for name, total in run.trained.shards("total").items():
+                total.add_(weights[name])
+    """
+    options = [f"run.dir={tmp_path / 'run'}", *local_plugin(tmp_path, "adder", body)]
+    for steps, layout in ((1, []), (2, ["cluster.devices=2", "parallel.zero=1"])):
+        run = isotrain.train([*meaning.but(steps=steps).overrides(), *options, *layout]).dir
+    first, second = (CheckpointReader(checkpoint_at(run, step)) for step in (1, 2))
+    for name in second.parameters:
+        expected = first.whole(name) + second.whole(name)
+        assert torch.equal(second.whole(name, "state/total"), expected)

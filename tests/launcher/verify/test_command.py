@@ -297,7 +297,7 @@ def test_mistakes_are_refused_as_train_refuses_them(verify, line, message):
 def test_the_plain_loop_imports_none_of_the_engines_arithmetic():
     import isotrain.verify
 
-    shared = ("engine", "parallel", "loss", "training.steps", "training.optimizer")
+    shared = ("engine", "parallel", "loss", "training.loop", "training.optimizer")
     shared += ("optimization", "batches.loader", "batches.micro")
     for name in ("plain_loop.py", "reference.py"):
         source = Path(isotrain.verify.__file__).with_name(name).read_text()
