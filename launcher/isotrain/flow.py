@@ -5,9 +5,15 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from isotrain.compose.compose import compose
+from isotrain.config.convert import default_run_dir, flatten
+from isotrain.config.schema import Config
 from isotrain.launch import steps
-from isotrain.launch.host import Host
-from isotrain.launch.run import launch
+from isotrain.launch.failures import Failure
+from isotrain.launch.host import Host, Launcher, LaunchResult
+from isotrain.launch.progress import Display
+from isotrain.launch.secrets import refuse_secrets
+from isotrain.launch.signals import StopSignals
+from isotrain.runs.savings import savings_table
 
 
 class RunResult(NamedTuple):
@@ -22,8 +28,23 @@ def train(overrides: Sequence[str] = ()) -> RunResult:
     """
     if isinstance(overrides, str):
         raise TypeError(f"train takes a list of overrides, such as {overrides.split()!r}")
-    config = compose(list(overrides))
-    return RunResult(*launch(config, attempt))
+    return launch(compose(list(overrides)))
+
+
+def launch(config: Config) -> RunResult:
+    """Train or resume on the config's cluster. The summary is empty if a job was only queued."""
+    refuse_secrets(flatten(config))
+    folder = Path(config.run.dir or default_run_dir(config)).expanduser()
+    try:
+        with StopSignals() as signals:
+            launcher = Launcher(config, folder, attempt, signals, Display())
+            result: LaunchResult = config.cluster.start(launcher)
+    except Failure as failure:
+        raise failure.exception() from None
+    if result.report:
+        table = savings_table(result.summary) if config.run.savings else ""
+        print(f"{result.report}\n\n{table}" if table else result.report, flush=True)
+    return RunResult(folder, result.summary)
 
 
 def attempt(host: Host) -> None:

@@ -10,20 +10,19 @@ from pathlib import Path
 from isotrain.config.convert import from_dict
 from isotrain.config.schema import Config
 from isotrain.errors import IsotrainError, UserError
-from isotrain.flow import attempt
+from isotrain.flow import attempt, launch
 from isotrain.launch.attempts import run_host
 from isotrain.launch.failures import Failure
 from isotrain.launch.host import Launcher, Order, Verdict
 from isotrain.launch.nodes import Node
 from isotrain.launch.progress import Display
-from isotrain.launch.run import launch
 from isotrain.launch.signals import StopSignals
 from isotrain.version import __version__
 
 
 def main() -> int:
     try:
-        launch(_read_order(json.loads(sys.argv[1])), attempt)
+        launch(_read_order(json.loads(sys.argv[1])))
     except IsotrainError as error:
         print(error, file=sys.stderr)
         return error.exit_status

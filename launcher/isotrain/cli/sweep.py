@@ -75,12 +75,11 @@ def _folder_of(base: Draft) -> Path:
 
 def _train(job: _Job, config: Config, title: str) -> _Job:
     """Return the job with its outcome. Under a parallel launcher this runs in another process."""
-    from isotrain.flow import attempt
-    from isotrain.launch.run import launch
+    from isotrain.flow import launch
 
     print(title, file=sys.stderr)
     try:
-        _, summary = launch(config, attempt)
+        _, summary = launch(config)
         job.status, job.eval_loss = "finished", summary.get("eval_loss")
     except Exception as error:
         job.status = "refused" if isinstance(error, UserError) else "failed"

@@ -74,7 +74,7 @@ def test_a_mistake_exits_2_with_a_message_on_stderr(capsys, line, expected):
     ("error", "status"), [(UserError, 2), (RunStopped, 75), (RunFailed, 1), (PluginError, 1)]
 )
 def test_each_error_has_its_exit_status(monkeypatch, capsys, error, status):
-    def launch(config, attempt):
+    def launch(config):
         raise error("The cause.")
 
     monkeypatch.setattr("isotrain.flow.launch", launch)

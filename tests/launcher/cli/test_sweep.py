@@ -35,13 +35,13 @@ def launched(monkeypatch):
     """Stands in for training. The loss is least at a rate of 0.01, and two seeds go wrong."""
     configs = []
 
-    def launch(config, attempt):
+    def launch(config):
         configs.append(config)
         if error := {13: RunFailed, 75: RunStopped}.get(config.train.seed):
             raise error("Planted.")
         return Path(config.run.dir), {"eval_loss": abs(config.optimizer.lr - 0.01)}
 
-    monkeypatch.setattr("isotrain.launch.run.launch", launch)
+    monkeypatch.setattr("isotrain.flow.launch", launch)
     return configs
 
 
