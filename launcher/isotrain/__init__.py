@@ -15,6 +15,7 @@ if TYPE_CHECKING:
     from isotrain.config.sections.cluster import ClusterConfig as ClusterConfig
     from isotrain.config.sections.optimization import Optimizer as Optimizer
     from isotrain.config.sections.optimization import Schedule as Schedule
+    from isotrain.config.sections.task import Scores as Scores
     from isotrain.config.sections.task import Task as Task
     from isotrain.context.cost import Memory as Memory
     from isotrain.context.cost import RankCost as RankCost
@@ -64,7 +65,7 @@ _HOMES = {
     "config.schema": ("Config",),
     "config.sections.cluster": ("ClusterConfig",),
     "config.sections.optimization": ("Optimizer", "Schedule"),
-    "config.sections.task": ("Task",),
+    "config.sections.task": ("Scores", "Task"),
     "context.cost": ("Memory", "RankCost", "Traffic"),
     "context.manager": ("plugins_with",),
     "context.run": ("Run",),

@@ -17,6 +17,7 @@ from isotrain.plan.auto import confirm_fit
 from isotrain.runs.description import store_description
 from isotrain.runs.metrics import MetricsLog
 from isotrain.training.assembly import assemble
+from isotrain.training.feeding import Interrupted
 from isotrain.training.loop import Loop
 from isotrain.training.saving import Saving
 from isotrain.training.summary import write_summary
@@ -63,7 +64,10 @@ def _train(run: Run, job: Job, link: Link) -> Outcome:
         unevaluated = restorer.manifest["unevaluated_metrics"]
     elif first:
         store_description(run.dir, run.description, job.data.stop_ids, config.model.revision)
-    engine = assemble(run, job, restorer)
+    try:
+        engine = assemble(run, job, link, restorer)
+    except Interrupted:
+        return "stopped"
     del restorer
     gc.freeze()  # the collector then skips the model and the engine, whose objects all stay
 

@@ -11,6 +11,8 @@ import isotrain
 from isotrain.cli.main import main
 from isotrain.compose.compose import compose
 from isotrain.compose.library import PARENTS, Library, data_folder
+from support.corpus import save_records
+from support.preferences import JUDGED, PAIRS
 from support.tiny import save_model
 
 RECIPES = {
@@ -72,8 +74,9 @@ def write_data(folder):
         for ask, reply in sums
     ]
     pairs = [{"source": ask, "target": reply} for ask, reply in sums]
-    for file, rows in {"chats.jsonl": chats, "pairs.jsonl": pairs}.items():
-        (folder / file).write_text("".join(json.dumps(row) + "\n" for row in rows))
+    files = {"chats": chats, "pairs": pairs, "preferences": PAIRS, "judged": JUDGED}
+    for name, rows in files.items():
+        save_records(folder / f"{name}.jsonl", rows)
     for number, file in enumerate(("notes.txt", "train.txt", "val.txt")):
         (folder / file).write_text(" ".join(str(n * n + number) for n in range(300)))
 

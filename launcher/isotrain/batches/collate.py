@@ -22,6 +22,9 @@ class MicroBatch:
     rows: int  # real rows; 0 in a filler, which only keeps the ranks in step
     targets: int  # tokens that the cross-entropy counts
     segments: tuple[tuple[int, ...], ...]  # for each real row, the lengths of its examples
+    values: tuple[float, ...] = ()  # those of the rows, one after another
+    reference: tuple[float, ...] = ()  # each example's, as `Scores` has it
+    baseline: float = 0.0
 
     @cached_property
     def example_lengths(self) -> tuple[int, ...] | None:
@@ -79,6 +82,13 @@ class Collator:
         return cls(pad_id, task, mask_padding, multiple, restart_padding)
 
     def __call__(self, rows: Sequence[Row]) -> MicroBatch:
+        values = tuple(value for row in rows for value in row.values)
+        if self.task.examples_per_row > 1:
+            rows = [example for row in rows for example in _examples(row)]
+        return replace(self.lines(rows), values=values)
+
+    def lines(self, rows: Sequence[Row]) -> MicroBatch:
+        """A line for each row, whatever the task."""
         real = len(rows)
         segments = tuple(row.segments or (len(row.input_ids),) for row in rows)
         if not rows:
@@ -102,6 +112,11 @@ class Collator:
         for target, sequence in zip(padded, sequences, strict=True):
             target[: len(sequence)] = sequence
         return torch.from_numpy(padded)
+
+
+def _examples(row: Row) -> list[Row]:
+    ends = np.cumsum(row.segments[:-1], dtype=np.int64)
+    return list(map(Row, np.split(row.input_ids, ends), np.split(row.labels, ends)))
 
 
 def _positions(lengths: Sequence[int], width: int) -> Ints:

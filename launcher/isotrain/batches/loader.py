@@ -20,6 +20,7 @@ class GlobalBatch:
     targets: int
     input_tokens: int
     micro_batches: list[MicroBatch]
+    positions: list[list[int]]  # in `indices`, of each micro-batch's rows
 
 
 @dataclass(frozen=True)
@@ -31,6 +32,7 @@ class Loader:
     split: Callable[[Sequence[int]], Sequence[int] | None]
     micro_tokens: int | None = None  # if given, it fills the micro-batches in place of rows
     joined: bool = False  # whether `collate` lays rows end to end
+    examples_per_row: int = 1  # if more, `collate` gives each a line of its own
 
     def load(self, epoch: int, indices: Ints) -> GlobalBatch:
         lengths = self.rows.lengths(indices).tolist()
@@ -38,15 +40,17 @@ class Loader:
         most = math.ceil(len(indices) / data_ranks)
         share = self.split(lengths)
         if share is None:
+            share = range(data_rank, len(indices), data_ranks)
             own = [self.rows.row(int(index), epoch) for index in indices][data_rank::data_ranks]
         elif len(share) > most:
             raise PluginError(f"split_batch gave one rank {len(share)} rows; the most is {most}.")
         else:
             own = [self.rows.row(int(indices[position]), epoch) for position in share]
-        groups = self._groups([len(row.input_ids) for row in own], most)
+        groups = self._groups(list(map(self._room, own)), most)
         micro_batches = [self.collate([own[position] for position in group]) for group in groups]
         targets = int(self.rows.targets(indices).sum())
-        return GlobalBatch(indices, targets, sum(lengths), micro_batches)
+        positions = [[share[number] for number in group] for group in groups]
+        return GlobalBatch(indices, targets, sum(lengths), micro_batches, positions)
 
     def ahead(self, requests: Iterable[tuple[int, Ints]]) -> Iterator[GlobalBatch]:
         """Yield a batch for each (epoch, rows). The next one loads while the caller works."""
@@ -58,6 +62,11 @@ class Loader:
                     yield self._in_step(ready.result())
             if pending:
                 yield self._in_step(pending.result())
+
+    def _room(self, row: Row) -> int:
+        if self.examples_per_row > 1 and not self.joined:
+            return self.examples_per_row * max(row.segments)
+        return len(row.input_ids)
 
     def _groups(self, lengths: list[int], most_rows: int) -> list[list[int]]:
         grid = self.grid
@@ -75,4 +84,5 @@ class Loader:
         own = len(batch.micro_batches)
         missing = int(max(self.grid.gather(own))) - own
         batch.micro_batches.extend(self.collate([]) for _ in range(missing))
+        batch.positions.extend([] for _ in range(missing))
         return batch

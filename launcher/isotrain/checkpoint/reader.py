@@ -54,6 +54,10 @@ class CheckpointReader:
     def plugin_states(self) -> dict[str, Any]:
         return decode(self._manifest["plugins"], self._shared_tensor)
 
+    def reference(self) -> dict[str, torch.Tensor]:
+        stored = decode(self._manifest.get("reference", {}), self._shared_tensor)
+        return {key: table.clone() for key, table in stored.items()}  # A longer run fills them in.
+
     def buffers(self) -> dict[str, torch.Tensor]:
         return decode(self._manifest["buffers"], self._shared_tensor)
 

@@ -22,16 +22,17 @@ class Restorer:
 
     def __init__(self, run: Run, name: str, shared_disk: bool) -> None:
         self._run, self._shared_disk = run, shared_disk
-        small_parts: list[Any] = [None] * 3
+        small_parts: list[Any] = [None] * 4
         if shared_disk or run.rank == 0:
             checkpoint = catalog.read_checkpoint(run.dir / catalog.CHECKPOINTS / name)
             self._reader = reader = CheckpointReader(checkpoint)
-            small_parts = [checkpoint.manifest, reader.plugin_states(), reader.buffers()]
+            states, reference = reader.plugin_states(), reader.reference()
+            small_parts = [checkpoint.manifest, states, reference, reader.buffers()]
         if run.rank == 0:
             catalog.set_aside_after(run.dir, checkpoint)
         if not shared_disk:
             dist.broadcast_object_list(small_parts, 0, group=run.grid.control_group)
-        self.manifest, self.plugin_states, self._buffers = small_parts
+        self.manifest, self.plugin_states, self.reference, self._buffers = small_parts
 
     @torch.no_grad()
     def restore(self, local_parameters: Sequence[LocalParameter], state: EngineState) -> None:

@@ -53,6 +53,7 @@ class Run:
     trained: Any = None  # a TrainedWeights from `before_training` on, or a StoredWeights
     plugins: Plugins = field(default_factory=lambda: Plugins(Config()))
     loss_used: Literal["chunked", "labelled", "model", "task", "plugin"] = "model"
+    reference: dict[str, torch.Tensor] = field(default_factory=dict)  # see training/reference.py
     own_buffers: frozenset[str] = frozenset()  # stored buffers of the untransformed model
     stop_wanted: bool = False
     chosen_step: int | None = None

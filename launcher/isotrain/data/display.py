@@ -23,10 +23,11 @@ def describe_row(row: Row, tokenizer: Any, task: Task) -> str:
         return f"input:  {source}\ntarget: ⟦{target}⟧"
     ends = np.cumsum(row.segments[:-1], dtype=np.int64)
     examples = zip(np.split(row.input_ids, ends), np.split(row.labels, ends), strict=True)
-    return "\n--- next example in this row ---\n".join(
+    text = "\n--- next example in this row ---\n".join(
         _marked(ids.tolist(), [False, *(labels[1:] != IGNORE)], tokenizer)
         for ids, labels in examples
     )
+    return f"{text}\nvalues: {', '.join(f'{v:g}' for v in row.values)}" if row.values else text
 
 
 def describe_counts(data: PreparedData) -> list[str]:

@@ -8,7 +8,7 @@ import numpy as np
 
 from isotrain.data.encoding.chats import ChatEncoder
 from isotrain.data.encoding.messages import Turn, read_tools, read_turns
-from isotrain.data.encoding.values import as_text, is_blank, optional_text
+from isotrain.data.encoding.values import as_list, as_text, is_blank, optional_text
 from isotrain.data.encoding.vocabulary import Vocabulary
 from isotrain.data.findings import Findings
 from isotrain.data.rows import IGNORE, Ints, Row
@@ -98,6 +98,10 @@ class Encoder:
             elif turns[0].message["content"] != system:
                 raise UserError(f'"system" and "{column}" give two system messages. Remove one.')
         return self._chat(turns, tools, column, variables)
+
+    def messages(self, value: Any, column: str) -> list[Any]:
+        """A column's list of messages, which a table may hold as JSON."""
+        return as_list(value, column)
 
     def prefixed(self, prompt: str) -> str:
         """The prompt after `data.prefix`. `pair` applies it to a text prompt itself."""

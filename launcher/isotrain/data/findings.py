@@ -8,6 +8,7 @@ from typing import Any
 EVENTS = {
     "truncated": "Examples cut short at data.seq_len={seq_len}",
     "unlabelled": "Examples with no token to train on",
+    "left_out": "Records left out, since they teach nothing within data.seq_len={seq_len}",
     "unknown_tokens": "Pieces of text that the tokenizer can only write as its unknown token",
     "typed_control_tokens": (
         "Control tokens typed in the data, which stay text unless data.parse_special_tokens=true"

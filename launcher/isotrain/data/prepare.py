@@ -115,7 +115,7 @@ def prepare_data(
         task=task.name,
         seq_len=seq_len,
         longest=max(one.longest for one in sets),
-        segmented=any(one.facts["segmented"] for one in sets),
+        segmented=task.examples_per_row == 1 and any(one.facts["segmented"] for one in sets),
         pad_id=settle_pad_id(model_config, tokenizer, settings.vocab_size),
         stop_ids=_stop_ids(train_sources),
         fingerprint=digest_of([train.facts["fingerprint"], noise_key]),
@@ -159,6 +159,11 @@ def _tokenize(
         ["examples", digests, source.columns, source.prefix, recipe], build
     )
     store = Store(folder, tokens, [(file.name, file.unit) for file in source.inputs])
+    if not len(store.index) and facts["counts"].get("left_out"):
+        raise UserError(
+            f"Every record of {source.name} is left out. If its prompts fill the rows, raise "
+            f"data.seq_len from {settings.seq_len}."
+        )
     if not len(store.index):
         raise UserError(f"{source.name} holds no examples: it is empty, or only a header.")
     return _Tokenized(source, store, facts, found)
@@ -191,7 +196,10 @@ def _select(
         for event in EVENTS:
             counts[event] = sum(one.facts["counts"].get(event, 0) for one in sources)
     longest_labels = targets.max() if noise else facts["longest_labels"]
-    return _Set(rows, facts, counts, int(max(lengths.max(), longest_labels)))
+    longest = max(lengths.max(), longest_labels)
+    if (count := settings.task.examples_per_row) > 1:  # Each may be padded to the longest.
+        longest = count * max(store.index["length"].max() for store in stores)
+    return _Set(rows, facts, counts, int(longest))
 
 
 def _refuse_idle_options(config: Config, sources: Sequence[_Tokenized]) -> None:

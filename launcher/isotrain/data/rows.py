@@ -22,6 +22,7 @@ class Row:
     input_ids: Ints
     labels: Ints
     segments: tuple[int, ...] = ()  # lengths of its examples, if it holds more than one
+    values: tuple[float, ...] = ()  # for a task's loss, such as a rating; as many in every row
 
 
 class Rows(Protocol):

@@ -37,6 +37,11 @@ def refuse_unusable_options(data: DataConfig, task: Task) -> None:
             f"data.pack=true does not work with task={task.name}, whose packed examples would "
             "attend to each other. Use data.pack=false."
         )
+    elif data.pack and (task.takes_scores or task.examples_per_row > 1):
+        mistakes.append(
+            f"data.pack=true does not work with task={task.name}, whose batches count records. "
+            "Use data.pack=false."
+        )
     for key in ("noise_density", "noise_span"):
         if not task.corrupts and getattr(data, key) != getattr(DataConfig(), key):
             mistakes.append(

@@ -24,7 +24,8 @@ class Shape:
 
     The record holds `columns` and `optional` under these names, with None for an optional one
     that is absent. `encode` returns one example, or several, which stay together in one row as
-    its `segments`. It refuses a record with a `UserError`, which is given the file and the line.
+    its `segments`. With none, the record is left out and counted. It refuses a record with a
+    `UserError`, which is given the file and the line.
 
     Its tokens are cached. The key covers the file that defines `encode` and the values that
     `encode` closes over; change `version` when anything else changes the result.
@@ -81,11 +82,11 @@ class Columns:
 
     def is_header(self, names: Sequence[str]) -> bool:
         keys = (column_key(name) for name in names if len(name) < 200)
-        return bool(self._matches(dict.fromkeys(keys)))
+        return bool(self.matches(self._shapes, dict.fromkeys(keys)))
 
     def detect(self, record: Record) -> Shape:
         """The first shape that fits, of those that take the most from `data.columns`."""
-        if matches := self._matches(record):
+        if matches := self.matches(self._shapes, record):
             return max(matches, key=lambda shape: len(self.mapped(shape, record)))
         found = ", ".join(f'"{str(name)[:30]}"' for name in list(record)[:12]) or "none"
         kinds = "; ".join(" + ".join(shape.columns) for shape in self._shapes)
@@ -120,8 +121,8 @@ class Columns:
             selected[name] = functools.reduce(dict.__getitem__, path, record) if path else None
         return selected
 
-    def _matches(self, record: Record) -> list[Shape]:
-        return [s for s in self._shapes if all(self._path(record, name) for name in s.columns)]
+    def matches(self, shapes: Sequence[Shape], record: Record) -> list[Shape]:
+        return [s for s in shapes if all(self._path(record, name) for name in s.columns)]
 
     def _path(self, record: Record, name: str) -> list[str] | None:
         if name in self._mapping and (path := self._find(record, self._mapping[name])):

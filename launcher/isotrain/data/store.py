@@ -1,6 +1,6 @@
 """Examples and rows on disk.
 
-A store holds one source's examples: a file of tokens, a file of labels, and an index of both.
+A store holds one source's examples: files of tokens, labels and values, and an index.
 Rows are read from stores, through a table of which examples each row holds.
 """
 
@@ -34,7 +34,7 @@ INDEX = np.dtype(
 )
 MEMBER = np.dtype([("store", "<i4"), ("example", "<i8")])
 ROW = np.dtype([("first", "<i8"), ("members", "<i4"), ("length", "<i4"), ("targets", "<i4")])
-_LABEL = np.dtype("<i4")
+_LABEL, _VALUE = np.dtype("<i4"), np.dtype("<f8")
 _LARGEST_PAGE = 1 << 21  # A read makes the system map up to this many bytes around it.
 
 
@@ -49,18 +49,22 @@ class StoreWriter(ExitStack):
         super().__init__()
         self._token_type = tokens
         self._decoder = decoder
-        names = ("tokens", "labels", "index")
+        names = ("tokens", "labels", "values", "index")
         self._files = {name: self.enter_context((folder / name).open("wb")) for name in names}
         self._tokens = self._labels = 0
 
-    def add(self, input_ids: Ints, labels: Ints, file: int, line: int, joined: bool) -> int:
+    def add(self, example: Row, file: int, line: int, joined: bool) -> int:
         """Store an example, and return how many of its tokens the loss counts."""
+        input_ids, labels = example.input_ids, example.labels
         label_start = -1
         input_digest = label_digest = _digest(input_ids)
         if labels is not input_ids and not np.array_equal(labels, input_ids):
             label_start, label_digest = self._labels, _digest(labels)
             self._labels += len(labels)
             self._files["labels"].write(labels.astype(_LABEL).tobytes())
+        if values := np.array(example.values, _VALUE).tobytes():
+            label_digest = xxhash.xxh3_64_intdigest(values, seed=label_digest)
+            self._files["values"].write(values)
         targets = int(np.count_nonzero(labels[int(self._decoder) :] != IGNORE))
         sizes = (self._tokens, label_start, len(input_ids), len(labels), targets)
         entry = (*sizes, file, line, input_digest, label_digest, joined)
@@ -123,6 +127,7 @@ class Store:
         self._index = _Mapped(folder / "index", INDEX)
         self._tokens = _Mapped(folder / "tokens", tokens)
         self._labels = _Mapped(folder / "labels", _LABEL)
+        self._values = _Mapped(folder / "values", _VALUE)
 
     @property
     def index(self) -> NDArray[Any]:
@@ -134,6 +139,15 @@ class Store:
         if label_start < 0:
             return input_ids, input_ids.copy()
         return input_ids, self._labels.span(label_start, label_length).astype(np.int64)
+
+    def values(self, number: int) -> list[float]:
+        width = self.value_count
+        return self._values.span(number * width, width).tolist() if width else []
+
+    @cached_property
+    def value_count(self) -> int:
+        """Of each example. The first release's stores have no file of values."""
+        return len(self._values.array) // len(self.index) if self._values.path.exists() else 0
 
     def origin(self, number: int) -> str:
         (entry,) = self._index.span(number, 1)
@@ -162,15 +176,18 @@ class StoredRows:
         return self._rows.take(indices, "targets")
 
     def row(self, index: int, epoch: int = 0) -> Row:
-        examples = [self.stores[store].example(number) for store, number in self._held(index)]
+        held = [(self.stores[store], number) for store, number in self._held(index)]
+        examples = [store.example(number) for store, number in held]
+        values = tuple(value for store, number in held for value in store.values(number))
         if len(examples) == 1:
-            return Row(*examples[0])
+            return Row(*examples[0], values=values)
         for _, labels in examples:
             labels[0] = IGNORE
         return Row(
             np.concatenate([input_ids for input_ids, _ in examples]),
             np.concatenate([labels for _, labels in examples]),
             tuple(len(input_ids) for input_ids, _ in examples),
+            values,
         )
 
     def origin(self, index: int) -> str:

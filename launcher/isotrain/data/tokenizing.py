@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -20,8 +21,9 @@ from isotrain.data.settings import Settings
 from isotrain.data.shapes import Columns, Shape
 from isotrain.data.sources import Source, TextInput
 from isotrain.data.store import StoreWriter
-from isotrain.data.unread import check_unread, has_telling_column
+from isotrain.data.unread import advice_on_tasks, check_unread, has_telling_column
 from isotrain.errors import IsotrainError, PluginError, UserError
+from isotrain.quantities import counted
 
 _PROGRESS_SECONDS = 20
 
@@ -54,6 +56,9 @@ class SourceTokenizer:
         self._findings = Findings()
         self._next_progress = time.monotonic() + _PROGRESS_SECONDS
         self._record = 0  # A record is numbered only if it shares its line with another.
+        self._unselected: Record = {}  # the record being read, with all its columns
+        self._value_count: int | None = None
+        self._task_shapes = {shape.name for shape in settings.task.shapes()}
         self._encoder = Encoder(settings, vocabulary, self._findings, source.prefix)
 
     def run(self) -> Findings:
@@ -71,6 +76,11 @@ class SourceTokenizer:
         among = f", record {self._record}" if self._record and place == self._findings.place else ""
         return f"{file.name}, {file.unit} {place[1]}{among}"
 
+    def _refusal(self, error: UserError) -> UserError:
+        """Shapes refuse a record without knowing its file and line, which are added here."""
+        advice = advice_on_tasks(self._settings.task, self._columns, self._unselected)
+        return UserError(f"{self._where(self._findings.place)}: {error}{advice}")
+
     def _items(self) -> Iterator[Document | tuple[Shape, Record]]:
         findings = self._findings
         for number, file in enumerate(self._source.inputs):
@@ -84,14 +94,14 @@ class SourceTokenizer:
             records = file.records(self._columns.is_header, findings.remark)
             for count, (line, record) in enumerate(records, 1):
                 self._record = count if count > 1 and findings.place == (number, line) else 0
-                findings.place = (number, line)
+                findings.place, self._unselected = (number, line), record
                 try:
                     detected = shape or self._detect(record)
                     selected = self._columns.select(detected, record)
                     self._check_unread(detected, record, selected)
                     text = optional_text(selected["text"], "text") if detected is TEXT else ""
                 except UserError as error:
-                    raise UserError(f"{self._where(findings.place)}: {error}") from None
+                    raise self._refusal(error) from None
                 if shape is None:
                     self._admit(shape := detected, file.name)
                 yield Document([text], number, line) if shape is TEXT else (shape, selected)
@@ -108,8 +118,8 @@ class SourceTokenizer:
     def _check_unread(self, shape: Shape, record: Record, selected: Record) -> None:
         settings = self._settings
         # No column changes what a text means, and a plugin's shape checks its own columns.
-        checked = shape in BUILTIN_SHAPES and shape is not TEXT and not settings.first_rules
-        if checked and has_telling_column(record):
+        built_in = shape in BUILTIN_SHAPES and shape is not TEXT and not settings.first_rules
+        if (built_in or shape.name in self._task_shapes) and has_telling_column(record):
             unread = {name: record.get(name) for name in self._columns.unused(shape, record)}
             if shape is TOKEN_IDS and not is_blank(selected["labels"]):
                 unread = {name: value for name, value in unread.items() if "mask" not in name}
@@ -166,25 +176,37 @@ class SourceTokenizer:
         place = self._findings.place
         try:
             examples = [self._checked(example) for example in self._encode(shape, record)]
-            if len(examples) > 1 and (self._settings.pack or not self._settings.task.aligned):
-                raise UserError(
-                    f"the shape {shape.name} keeps several examples in one row, which "
-                    "needs a decoder and data.pack=false."
-                )
+            self._check_count(shape, len(examples))
         except UserError as error:
-            raise UserError(f"{self._where(place)}: {error}") from None
+            raise self._refusal(error) from None
+        self._findings.count("left_out", not examples)
         for number, example in enumerate(examples):
             self._write(example, place, joined=number > 0)
+
+    def _check_count(self, shape: Shape, count: int) -> None:
+        task = self._settings.task
+        if task.takes_scores or task.examples_per_row > 1:
+            if count not in (0, task.examples_per_row):
+                raise UserError(
+                    f"the shape {shape.name} gives {counted(count, 'example')}, and "
+                    f"task={task.name} takes {task.examples_per_row} from each record."
+                )
+        elif count > 1 and (self._settings.pack or not task.aligned):
+            raise UserError(
+                f"the shape {shape.name} keeps several examples in one row, which "
+                "needs a decoder and data.pack=false."
+            )
 
     def _encode(self, shape: Shape, record: Record) -> list[Row]:
         try:
             encoded = shape.encode(record, self._encoder)
             examples = [encoded] if isinstance(encoded, Row) else list(encoded)
-            if not examples or not all(
-                isinstance(row, Row) and not row.segments for row in examples
-            ):
+            if not all(isinstance(row, Row) and not row.segments for row in examples):
                 raise TypeError("encode must return a Row without segments, or a list of them")
-            return [Row(_ints(row.input_ids), _ints(row.labels)) for row in examples]
+            return [
+                Row(_ints(row.input_ids), _ints(row.labels), values=self._values(row))
+                for row in examples
+            ]
         except RecursionError:
             raise UserError("this record is nested too deeply.") from None
         except Exception as error:
@@ -194,6 +216,12 @@ class SourceTokenizer:
                 f"The data shape {shape.name}, from a plugin or a task, failed on "
                 f"{self._where(self._findings.place)}: {type(error).__name__}: {error}"
             ) from error
+
+    def _values(self, example: Row) -> tuple[float, ...]:
+        if self._value_count not in (None, count := len(example.values)):
+            raise TypeError(f"an example has {count} values, and others have {self._value_count}")
+        self._value_count = count
+        return tuple(map(float, example.values))
 
     def _checked(self, example: Row) -> Row:
         input_ids, labels = example.input_ids, example.labels
@@ -211,7 +239,7 @@ class SourceTokenizer:
         if max(len(input_ids), len(labels)) <= limit:
             return example
         self._findings.count("truncated")
-        return Row(input_ids[:limit], labels[:limit])
+        return replace(example, input_ids=input_ids[:limit], labels=labels[:limit])
 
     def _check_range(self, ids: Ints, column: str) -> None:
         size = self._settings.vocab_size
@@ -222,7 +250,7 @@ class SourceTokenizer:
             )
 
     def _write(self, example: Row, place: tuple[int, int], joined: bool = False) -> None:
-        targets = self._writer.add(example.input_ids, example.labels, *place, joined)
+        targets = self._writer.add(example, *place, joined)
         self._findings.count("unlabelled", not targets, place)
         if time.monotonic() > self._next_progress:
             print(f"Tokenizing {self._where(place)}", file=sys.stderr, flush=True)

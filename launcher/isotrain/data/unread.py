@@ -1,11 +1,15 @@
 """Columns that change what a record means, in a file whose shape does not read them."""
 
 from collections.abc import Callable, Sequence
+from contextlib import suppress
 from typing import Any
 
-from isotrain.config.suggest import did_you_mean
+from isotrain.config.schema import GROUPS
+from isotrain.config.sections.task import Task
+from isotrain.config.suggest import did_you_mean, one_of
 from isotrain.data.encoding.values import is_blank
 from isotrain.data.files.records import Record, column_key
+from isotrain.data.shapes import Columns
 from isotrain.errors import UserError
 
 
@@ -47,6 +51,18 @@ def ignored_columns(names: Sequence[str]) -> tuple[str, ...]:
             f"Remove it.{did_you_mean(unknown[0], _KNOWN)}"
         )
     return tuple(sorted(map(column_key, names)))
+
+
+def advice_on_tasks(task: Task, columns: Columns, record: Record) -> str:
+    """Name the tasks that are made for such records, unless this task is one of them."""
+    fitting = []
+    for name, member in GROUPS["task"].working().items():
+        with suppress(TypeError):  # A task with a required option cannot be asked.
+            if columns.matches(member(name).shapes(), record):
+                fitting.append(name)
+    if not fitting or task.name in fitting:
+        return ""
+    return f" These columns fit task={one_of(fitting)}."
 
 
 def has_telling_column(record: Record) -> bool:

@@ -1,6 +1,7 @@
 """A model's loss on held-out rows, counted as training counts it."""
 
 import dataclasses
+import gc
 import math
 from collections.abc import Mapping, Sequence
 from pathlib import Path
@@ -25,11 +26,14 @@ from isotrain.models.labels import shift_labels, shifts_labels
 from isotrain.models.skeleton import build_skeleton
 from isotrain.probes.attention import choose_attention
 from isotrain.probes.facts import model_facts
+from isotrain.probes.head import choose_head
 from isotrain.probes.machine import device_type
 from isotrain.probes.probe import check_rows_stay_apart, probe_model
 from isotrain.runs.description import stored_description
 from isotrain.training import evaluation
-from isotrain.training.model import model_plugins
+from isotrain.training.feeding import SummedLoss
+from isotrain.training.model import model_plugins, untrained_model
+from isotrain.training.reference import compute_missing, references
 
 
 def evaluate(folder: Path, config: Config, step: int | None) -> dict[str, Any]:
@@ -38,27 +42,42 @@ def evaluate(folder: Path, config: Config, step: int | None) -> dict[str, Any]:
     data = _held_out_data(config, stored_description(folder, config), plugins)
     for note in dict.fromkeys(data.notes):
         to_stderr(note)
-    run = open_run(folder, config, step)
-    run.data, run.plugins = data, plugins
-    probe = probe_model(run.description)
-    if shifts_labels(probe):
-        shift_labels(run.model)
-    loss = build_loss(run, None)
-    if data.segmented:
-        run.attention = _packed_attention(run, probe, data.seq_len)
-
-    def summed_loss(batches: Sequence[MicroBatch]) -> float:
-        return sum(float(loss(run.model, batch.to(run.device))) for batch in batches)
-
     micro_batch = config.train.micro_batch if isinstance(config.train.micro_batch, int) else 1
-    with torch.no_grad():
-        metrics = evaluation.evaluate(run, data.eval, micro_batch, summed_loss)
+    reference = _reference(folder, config, data, micro_batch) if config.task.needs_reference else {}
+    run = open_run(folder, config, step)
+    run.data, run.plugins, run.reference = data, plugins, reference
+    metrics = evaluation.evaluate(run, data.eval, micro_batch, _summed_loss(run, data))
     results = {"step": run.step, **metrics}
     changed = plugins.implementers("compute_loss") or plugins.implementers("loss_denominator")
     if run.task.has_perplexity and not changed:
         mean = metrics["eval_loss"]
         results["perplexity"] = math.inf if mean > 700 else math.exp(mean)
     return results
+
+
+def _summed_loss(run: Run, data: PreparedData) -> SummedLoss:
+    probe = probe_model(run.description)
+    if shifts_labels(probe):
+        shift_labels(run.model)
+    loss = build_loss(run, choose_head(probe, run.task, run.config, run.plugins)[0])
+    if data.segmented:
+        run.attention = _packed_attention(run, probe, data.seq_len)
+
+    @torch.no_grad()
+    def summed_loss(batches: Sequence[MicroBatch]) -> float:
+        return sum(float(loss(run.model, batch.to(run.device))) for batch in batches)
+
+    return summed_loss
+
+
+def _reference(folder: Path, config: Config, data: PreparedData, rows: int) -> dict[str, Any]:
+    """The rows may be new ones. The untrained model is gone before the trained one is loaded."""
+    run = untrained_model(folder, config, data)
+    compute_missing(run, references(run, None, data.eval, rows), _summed_loss(run, data))
+    tables = run.reference
+    del run
+    gc.collect()
+    return tables
 
 
 def _held_out_data(config: Config, description: ModelDescription, plugins: Plugins) -> PreparedData:

@@ -1,23 +1,19 @@
 """Opens a run's model for use."""
 
-from dataclasses import replace
 from pathlib import Path
 
 import torch
 from safetensors import SafetensorError
 from transformers.utils import logging
 
-from isotrain.attention.routing import is_flash
 from isotrain.checkpoint.catalog import checkpoint_at, checkpoint_paths
 from isotrain.config.convert import meaning_differences
 from isotrain.config.schema import Config
 from isotrain.context.run import Run
-from isotrain.devices import ready
 from isotrain.errors import UserError
 from isotrain.models.rotary import rotate_by_example
-from isotrain.runs.description import stored_description
 from isotrain.runs.folder import has_model, read_summary
-from isotrain.training.model import saved_config, trained_model
+from isotrain.training.model import saved_config, stored_run, trained_model
 
 
 def open_run(folder: Path, config: Config, step: int | None) -> Run:
@@ -43,22 +39,14 @@ def _exported(folder: Path, config: Config) -> Run:
     changed, path = meaning_differences(saved_config(folder), config), folder / "model"
     if idle := [key for key in changed if key.startswith(("plugins.", "model.name"))]:
         raise UserError(f"{idle[0]} needs a checkpoint, and {folder} has only model/. Remove it.")
-    if is_flash(config.model.attention) and not torch.cuda.is_available():
-        config = replace(config, model=replace(config.model, attention=None))
-    run = Run(
-        config,
-        folder,
-        describe=lambda: stored_description(folder, config),
-        device=ready(torch.device("cuda" if torch.cuda.is_available() else "cpu")),
-        purpose="use",
-        step=read_summary(folder)["model_step"],
-    )
+    run = stored_run(folder, config, "use")
+    run.step = read_summary(folder)["model_step"]
     run.note(f"{folder} has no checkpoints, so this uses {path}.")
     try:
         model = run.description.auto_class.from_pretrained(
             path,
             dtype=run.dtype,
-            attn_implementation=config.model.attention,
+            attn_implementation=run.config.model.attention,
             trust_remote_code=config.model.trust_remote_code,
         )
     except (OSError, SafetensorError) as error:

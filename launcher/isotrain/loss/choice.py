@@ -11,6 +11,7 @@ from isotrain.context.run import Run
 from isotrain.errors import UserError
 from isotrain.loss.chunked import ChunkedLoss, labelled_loss, obstacle, takes_any_positions
 from isotrain.loss.cross_entropy import Head
+from isotrain.loss.scores import losses_from_logits, scored_loss
 from isotrain.loss.task_loss import task_loss
 
 # Takes the callable that runs the model (it may be an engine around it), and a micro-batch.
@@ -24,22 +25,31 @@ def build_loss(run: Run, head: dict[str, float] | None) -> Loss:
 
 
 def _choose_loss(run: Run, head: dict[str, float] | None) -> Loss:
-    if run.task.has_own_loss:
+    if run.task.takes_logits:
         run.loss_used = "task"
         return partial(task_loss, run)
+    if run.task.takes_scores:
+        return partial(scored_loss, run, _cross_entropy(run, head))
     if run.plugins.implementers("compute_loss"):
         run.loss_used = "plugin"
         return partial(_plugin_loss, run)
+    return _cross_entropy(run, head)
+
+
+def _cross_entropy(run: Run, head: dict[str, float] | None) -> Loss:
+    """It is summed, unless the task takes scores, which need each position's."""
+    summed = not run.task.takes_scores
     if head is None:
-        return model_loss
+        return _from_all_logits(run)
     if reason := obstacle(run.model):
         may_select = run.config.train.loss == "auto" and run.task.aligned
         if may_select and not head["auxiliary"] and takes_any_positions(run.model):
             run.loss_used = "labelled"
-            return partial(labelled_loss, run.model)
+            return partial(labelled_loss, run.model, summed=summed)
         return _fall_back(run, reason)
     run.loss_used = "chunked"
-    chunked = ChunkedLoss(run.model, run.task, Head(**head), run.hook.matrix_product(run=run))
+    multiply = run.hook.matrix_product(run=run)
+    chunked = ChunkedLoss(run.model, run.task, Head(**head), multiply, summed)
     # A plan's tensors have no values to check.
     return chunked if run.purpose == "plan" else _CheckedOnce(run, chunked)
 
@@ -66,8 +76,12 @@ def _fall_back(run: Run, reason: str) -> Loss:
     if run.config.train.loss == "chunked":
         raise refusal(reason)
     run.note(fallback_note(reason))
+    return _from_all_logits(run)
+
+
+def _from_all_logits(run: Run) -> Loss:
     run.loss_used = "model"
-    return model_loss
+    return partial(losses_from_logits, run.task) if run.task.takes_scores else model_loss
 
 
 class _CheckedOnce:

@@ -13,7 +13,7 @@ from isotrain.batches.collate import MicroBatch
 from isotrain.config.sections.task import Task
 from isotrain.context.specs import MatrixProduct
 from isotrain.data.rows import IGNORE
-from isotrain.loss.cross_entropy import Head, summed_cross_entropy
+from isotrain.loss.cross_entropy import Head, cross_entropies, summed_cross_entropy
 from isotrain.models.authorship import known_packages, written_in
 from isotrain.parallel.calls import forward_replaced
 
@@ -46,9 +46,16 @@ def takes_any_positions(model: Any) -> bool:
     )
 
 
-def labelled_loss(model: Any, forward: Callable[..., Any], batch: MicroBatch) -> Tensor:
+def next_labels(batch: MicroBatch) -> Tensor:
+    """The label that each position of a decoder predicts."""
+    return F.pad(batch.labels[:, 1:], (0, 1), value=IGNORE)
+
+
+def labelled_loss(
+    model: Any, forward: Callable[..., Any], batch: MicroBatch, summed: bool = True
+) -> Tensor:
     """The cross-entropy, from an output layer that is called on the labelled positions alone."""
-    targets = F.pad(batch.labels[:, 1:], (0, 1), value=IGNORE).flatten()
+    targets = next_labels(batch).flatten()
     # A filler takes its first position, which has no target either.
     chosen = torch.nonzero_static(targets != IGNORE, size=max(1, batch.targets), fill_value=0)[:, 0]
 
@@ -57,7 +64,10 @@ def labelled_loss(model: Any, forward: Callable[..., Any], batch: MicroBatch) ->
 
     with model.get_output_embeddings().register_forward_pre_hook(select):
         logits = forward(**batch.inputs, use_cache=False).logits[0].float()
-    return F.cross_entropy(logits, targets.index_select(0, chosen), reduction="sum")
+    if summed:
+        return F.cross_entropy(logits, targets.index_select(0, chosen), reduction="sum")
+    losses = F.cross_entropy(logits, targets.index_select(0, chosen), reduction="none")
+    return losses.new_zeros(len(targets)).index_copy(0, chosen, losses)
 
 
 @dataclass(frozen=True)
@@ -66,6 +76,7 @@ class ChunkedLoss:
     task: Task
     head: Head
     multiply: MatrixProduct | None = None
+    summed: bool = True  # if not, it gives each position's loss
 
     def __call__(self, forward: Callable[..., Any], batch: MicroBatch) -> Tensor:
         return self._run(forward, batch, self._decoy(batch))[0]
@@ -92,10 +103,10 @@ class ChunkedLoss:
     def _run(
         self, forward: Callable[..., Any], batch: MicroBatch, decoy: Tensor
     ) -> tuple[Tensor, Tensor | None]:
-        """The summed loss, and what the model made of the decoy."""
+        """The loss, and what the model made of the decoy."""
         layer, inputs, targets = self.model.get_output_embeddings(), batch.inputs, batch.labels
         if self.task.aligned:
-            targets = F.pad(targets[:, 1:], (0, 1), value=IGNORE)
+            targets = next_labels(batch)
         else:
             inputs = {**inputs, "decoder_input_ids": self._decoder_inputs(targets)}
         losses: list[Tensor] = []
@@ -106,7 +117,7 @@ class ChunkedLoss:
                 raise ValueError("the output layer does not see each position once")
             shard = getattr(layer, "vocabulary_shard", None)
             weight, bias = layer.weight, layer.bias
-            return summed_cross_entropy(
+            return (summed_cross_entropy if self.summed else cross_entropies)(
                 hidden, weight, bias, targets, batch.targets, self.head, shard, self.multiply
             )
 

@@ -1,4 +1,4 @@
-"""An output layer and its summed cross-entropy, a chunk of positions at a time."""
+"""An output layer and its cross-entropy, a chunk of positions at a time."""
 
 import math
 from dataclasses import dataclass
@@ -44,6 +44,7 @@ class LossInputs:
     rows: int  # per chunk
     shard: LayerShare | None  # the rank's part of the vocabulary; None for all of it
     multiply: MatrixProduct | None
+    summed: bool = True  # if not, each position's loss is given, and has a gradient of its own
 
 
 def summed_cross_entropy(
@@ -70,8 +71,35 @@ def summed_cross_entropy(
     if at_once:
         logits = head.logits(F.linear(hidden, weight, bias).float())
         return F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="sum")
-    even_rows = math.ceil(labelled / math.ceil(labelled / rows)) if labelled else 1
-    inputs = LossInputs(targets, head, even_rows, shard, multiply)
+    inputs = LossInputs(targets, head, _evened(rows, labelled), shard, multiply)
+    return _in_chunks(hidden, weight, bias, inputs)
+
+
+def cross_entropies(
+    hidden: Tensor,
+    weight: Tensor,
+    bias: Tensor | None,
+    targets: Tensor,
+    labelled: int,
+    head: Head,
+    shard: LayerShare | None = None,
+    multiply: MatrixProduct | None = None,
+) -> Tensor:
+    """Each position's, in one dimension. It is 0 where the target is IGNORE."""
+    hidden, targets = hidden.reshape(-1, hidden.shape[-1]), targets.reshape(-1)
+    positions = torch.nonzero_static(targets != IGNORE, size=labelled).squeeze(1)
+    rows = _evened(chunk_rows(labelled, weight, shard), labelled)
+    chosen = targets.index_select(0, positions)
+    inputs = LossInputs(chosen, head, rows, shard, multiply, summed=False)
+    losses = _in_chunks(hidden.index_select(0, positions), weight, bias, inputs)
+    return losses.new_zeros(len(targets)).index_copy(0, positions, losses)
+
+
+def _evened(rows: int, labelled: int) -> int:
+    return math.ceil(labelled / math.ceil(labelled / rows)) if labelled else 1
+
+
+def _in_chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None, inputs: LossInputs) -> Tensor:
     if not torch.is_grad_enabled():
         return _sweep(hidden, weight, bias, inputs, (False, False, False))[0]
     return _Chunked.apply(hidden, weight, bias, inputs)
@@ -89,14 +117,15 @@ class _Chunked(torch.autograd.Function):
     """Takes the gradients while each chunk's logits are at hand, so none is computed twice.
 
     fp16 cannot: without the loss scale, which arrives in the backward pass, they would underflow.
+    Nor can a trained layer whose positions each get their own factor there.
     """
 
     @staticmethod
     def forward(
         ctx: Any, hidden: Tensor, weight: Tensor, bias: Tensor | None, inputs: LossInputs
     ) -> Tensor:
-        if weight.dtype == torch.float16:
-            ctx.inputs, ctx.gradients = inputs, None
+        ctx.inputs, ctx.gradients = inputs, None
+        if weight.dtype == torch.float16 or (not inputs.summed and any(ctx.needs_input_grad[1:3])):
             ctx.save_for_backward(hidden, weight, bias)
             return _sweep(hidden, weight, bias, inputs, (False, False, False))[0]
         loss, ctx.gradients = _sweep(hidden, weight, bias, inputs, ctx.needs_input_grad[:3])
@@ -107,6 +136,7 @@ class _Chunked(torch.autograd.Function):
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
         gradients = ctx.gradients
         del ctx.gradients  # autograd copies a gradient that anything else refers to
+        factor = factor if ctx.inputs.summed else factor[:, None]
         if gradients is None:
             hidden, weight, bias = ctx.saved_tensors
             wanted = ctx.needs_input_grad[:3]
@@ -127,18 +157,22 @@ def _sweep(
     grad_hidden = torch.empty_like(hidden) if wanted[0] else None
     grad_weight = fresh(weight) if wanted[1] else None
     grad_bias = hidden.new_zeros(len(weight), dtype=torch.float32) if wanted[2] else None
-    loss = hidden.new_zeros((), dtype=torch.float32)
+    loss = hidden.new_zeros(() if inputs.summed else len(hidden), dtype=torch.float32)
     products = products_for(weight, inputs.rows, inputs.multiply)
     for start in range(0, len(hidden), inputs.rows):
         part = slice(start, start + inputs.rows)
         raw = products.scores(hidden[part])
         if bias is not None:
             raw.add_(bias)
-        loss += _loss_in_place(raw, inputs.targets[part], inputs, any(wanted))
+        losses = _losses_in_place(raw, inputs.targets[part], inputs, any(wanted))
+        if inputs.summed:
+            loss += losses.sum()
+        else:
+            loss[part] = losses[:, 0]
         if not any(wanted):
             continue
         if factor is not None:
-            raw.mul_(factor)
+            raw.mul_(factor if inputs.summed else factor[part])
         grad_states = None if grad_hidden is None else grad_hidden[part]
         products.gradients(raw, hidden[part], grad_states, grad_weight, first=start == 0)
         if grad_bias is not None:
@@ -146,8 +180,8 @@ def _sweep(
     return loss, [grad_hidden, grad_weight, grad_bias]
 
 
-def _loss_in_place(raw: Tensor, targets: Tensor, inputs: LossInputs, gradient: bool) -> Tensor:
-    """A chunk's summed loss. If asked, `raw` is left holding the loss's gradient for it."""
+def _losses_in_place(raw: Tensor, targets: Tensor, inputs: LossInputs, gradient: bool) -> Tensor:
+    """A chunk's losses, as a column. If asked, `raw` is left holding their gradient for it."""
     head, shard = inputs.head, inputs.shard
     slope: Tensor | float = head.scale
     if head.cap:
@@ -171,4 +205,4 @@ def _loss_in_place(raw: Tensor, targets: Tensor, inputs: LossInputs, gradient: b
         raw.div_(total).scatter_add_(1, columns, -here)
         if head.cap or head.scale != 1:
             raw.mul_(slope)
-    return (total.log() - picked).sum()
+    return total.log() - picked

@@ -1,7 +1,7 @@
 """A task's own loss, and the metrics that follow from the other sums that it returns."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
@@ -17,7 +17,12 @@ def task_loss(run: Run, forward: Callable[..., Any], batch: MicroBatch) -> torch
     logits = run.task.logits(forward, batch)
     if batch.rows == 0:
         return logits.float().mean() * 0
-    sums, kept = dict(run.task.loss(logits, batch, run)), run.state(_STATE)
+    return keep_sums(run, run.task.loss(logits, batch, run))
+
+
+def keep_sums(run: Run, returned: Mapping[str, torch.Tensor]) -> torch.Tensor:
+    """Return a micro-batch's loss, and keep its other sums for `take_metrics`."""
+    sums, kept = dict(returned), run.state(_STATE)
     loss = sums.pop("loss").float()
     if run.grid.counts_loss and run.purpose != "plan":
         for name, value in sums.items():

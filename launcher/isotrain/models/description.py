@@ -17,13 +17,14 @@ from transformers.models.auto.modeling_auto import (
     MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES,
 )
 
+from isotrain.config.convert import flattened
 from isotrain.config.schema import Config
 from isotrain.config.sections.model import ModelConfig
 from isotrain.config.sections.task import Task
 from isotrain.config.suggest import did_you_mean
 from isotrain.errors import UserError
 from isotrain.models.hub import pinned
-from isotrain.models.overrides import SPECIAL_IDS, overridden
+from isotrain.models.overrides import SPECIAL_IDS, is_random, overridden
 from isotrain.models.tokenizer import load_tokenizer
 
 
@@ -56,10 +57,19 @@ def describe(
     options = pinned(options)
     config = _stored_config(options) if options.name else _new_config(options)
     _refuse_untrainable(ModelDescription(options, config, None, task))
+    if task and not task.keeps_dropout:
+        _turn_off_dropout(config.get_text_config(), options)
     tokenizer = load_tokenizer(options) if with_tokenizer else None
     if tokenizer is not None:
         _fit_to_tokenizer(config, tokenizer, options)
     return ModelDescription(options, config, tokenizer, task)
+
+
+def _turn_off_dropout(config: Any, options: ModelConfig) -> None:
+    given = {key.rpartition(".")[2] for key in flattened(options.config)}
+    for key, value in config.to_dict().items():
+        if is_random(key, value) and key not in given:
+            setattr(config, key, 0.0)
 
 
 def _new_config(options: ModelConfig) -> Any:
@@ -124,6 +134,11 @@ def _refuse_untrainable(description: ModelDescription) -> None:
     config, task, name = description.config, description.task, description.name
     if getattr(config, "quantization_config", None):
         raise UserError(f"{name} is stored quantised. Use its floating-point original.")
+    if task.takes_scores and getattr(config.get_text_config(), "output_router_logits", False):
+        raise UserError(
+            f"task={task.name} does not add the experts' balance loss, which {name} asks for. "
+            "Set model.config.output_router_logits=false."
+        )
     if type(config) in description.auto_class._model_mapping or hasattr(config, "auto_map"):
         return
     if not task.generates:

@@ -1,6 +1,7 @@
 """Lays `model.config` over a model's own config."""
 
 import json
+import re
 from typing import Any
 
 from transformers import PretrainedConfig
@@ -14,6 +15,7 @@ Values = dict[str, Any]
 _ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta")
 # These describe the rotation itself, so they are kept when the type of scaling changes.
 _ROTATION = ("rope_theta", "partial_rotary_factor", "mrope_")
+_RANDOM = re.compile(r"(?!summary_|classifier_).*(dropout|pdrop|layerdrop|jitter)")
 
 
 def overridden(config: Any, stored: Values, overrides: Values, first_rules: bool = False) -> Any:
@@ -28,6 +30,11 @@ def overridden(config: Any, stored: Values, overrides: Values, first_rules: bool
 def parts_of(config: Any) -> Values:
     """The configs inside this one, such as a language model's and a vision tower's."""
     return {key: part for key, part in vars(config).items() if isinstance(part, PretrainedConfig)}
+
+
+def is_random(key: str, value: Any) -> bool:
+    """Whether this setting turns on dropout, or other noise in training."""
+    return isinstance(value, float) and value > 0 and bool(_RANDOM.match(key))
 
 
 def layer_settings(config: Any, *keys: str) -> list[tuple[Any, ...]]:

@@ -72,7 +72,8 @@ class Workload:
         description = _without_weights(describe(model, config.task, with_tokenizer=built_in))
         skeleton = build_skeleton(description, DTYPES[config.train.precision])
         facts = replace(model_facts(config, description, skeleton, device), planning=True)
-        length, _ = settle_seq_len(config.data, description.config, description.tokenizer)
+        seq_len, _ = settle_seq_len(config.data, description.config, description.tokenizer)
+        length = seq_len * description.task.examples_per_row
         usable = usable_bytes(config, device)
         return cls(description, skeleton, facts, usable, length, config.data.pack)
 
@@ -88,9 +89,10 @@ class Workload:
     def rows(self, count: int) -> list[Row]:
         """The costliest rows: full length, every token labelled, and one padded among several."""
         vocabulary = self.description.config.get_text_config().vocab_size
-        rows = []
-        for number in range(count):
-            length = self.length - (number == 1 and self.length > 2)
+        examples = self.description.task.examples_per_row  # each has a line, as a row would
+        rows, full = [], self.length // examples
+        for number in range(count * examples):
+            length = full - (number == 1 and full > 2)
             ids = np.arange(length) % vocabulary
             row = Row(ids, ids, (1, length - 1) if self.packed else ())
             rows.append(self.description.task.trial_row(row))

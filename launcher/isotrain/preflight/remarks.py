@@ -6,6 +6,7 @@ from typing import Any
 from isotrain.checkpoint.catalog import Checkpoint
 from isotrain.config.schema import Config
 from isotrain.job import Agreement, ModelFacts, NotNeeded
+from isotrain.models.overrides import is_random
 from isotrain.models.skeleton import DTYPES, kept_in_fp32
 from isotrain.quantities import counted
 
@@ -62,14 +63,7 @@ def resume_notes(checkpoint: Checkpoint) -> Iterator[str]:
 def exception_notes(config: Config, model_config: Any) -> list[str]:
     """The parts of this run whose result does depend on the layout."""
     settings = model_config.get_text_config().to_dict()
-    dropout = [
-        key
-        for key, value in settings.items()
-        if ("dropout" in key or key.endswith("pdrop"))
-        and not key.startswith(("summary_", "classifier_"))
-        and isinstance(value, float)
-        and value > 0
-    ]
+    dropout = [key for key, value in settings.items() if is_random(key, value)]
     reasons = []
     if dropout:
         reasons.append(f"dropout masks (model.config: {', '.join(dropout)})")

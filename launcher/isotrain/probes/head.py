@@ -37,7 +37,7 @@ def choose_head(
         raise UserError(f"task={task.name} and {owners[0]} both compute the loss. Drop one.")
     if config.train.loss == "model":
         return None, []
-    owners += [f"task={task.name}"] if task.has_own_loss else []
+    owners += [f"task={task.name}"] if task.takes_logits else []
     found = f"{owners[0]} computes the loss" if owners else proven_head(probe, task)
     if isinstance(found, Head) and device:
         check = check_chunks(device, DTYPES[config.train.precision])
@@ -81,7 +81,7 @@ def proven_head(model: Any, task: Task) -> Head | str:
         return reason
     ids = np.arange(3, 12) % model.config.get_text_config().vocab_size
     labels = np.concatenate([[IGNORE, IGNORE], ids[2:]])
-    batch = Collator(0, task)([Row(ids, labels), Row(ids[4:], ids[4:])])
+    batch = Collator(0, task).lines([Row(ids, labels), Row(ids[4:], ids[4:])])
     try:
         model.train()  # some terms of a loss count only in training
         with torch.no_grad(), torch.random.fork_rng(devices=[]):

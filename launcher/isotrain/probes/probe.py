@@ -86,13 +86,16 @@ def check_rows(model: Any, name: str, config: Config, data: PreparedData) -> lis
     if model is None:
         return problems
     long, short = (Row(ids, ids) for ids in _examples(model))
-    alone = config.train.micro_batch == 1 and not config.train.micro_tokens
+    lines = config.train.micro_batch, config.task.examples_per_row
+    alone = lines == (1, 1) and not config.train.micro_tokens
     if not alone and _is_causal(model):
         own = _logits(model, short)
         if not _same(_logits(model, short, long)[: len(own)], own):
+            fix = "Set train.micro_batch=1, without train.micro_tokens."
+            if config.task.examples_per_row > 1:
+                fix = f"Use another model for task={config.task.name}, which batches several."
             problems.append(
-                f"In {name}, a row's result depends on the length of its neighbours. "
-                "Set train.micro_batch=1, without train.micro_tokens."
+                f"In {name}, a row's result depends on the length of its neighbours. {fix}"
             )
     try:
         with torch.random.fork_rng(devices=[]):

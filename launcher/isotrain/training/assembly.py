@@ -9,7 +9,7 @@ from isotrain.engine.pipeline import PipelineEngine
 from isotrain.engine.plain import PlainEngine
 from isotrain.engine.settings import engine_settings
 from isotrain.engine.zero3 import Sharder
-from isotrain.job import Job
+from isotrain.job import Job, Link
 from isotrain.loss.choice import build_loss
 from isotrain.models.authorship import reader_of_masks
 from isotrain.models.labels import shift_labels
@@ -20,12 +20,15 @@ from isotrain.parallel.split import split_model
 from isotrain.training.layout_guards import check_optimizer
 from isotrain.training.model import load_initial_weights, transformed_skeleton
 from isotrain.training.optimizer import parameter_groups
+from isotrain.training.reference import compute_missing, references
 
 
-def assemble(run: Run, job: Job, restorer: Restorer | None) -> Engine:
+def assemble(run: Run, job: Job, link: Link, restorer: Restorer | None) -> Engine:
+    """Raises Interrupted if a stop is requested while the reference is computed."""
     config = run.config
     if restorer:
         load_plugin_states(run, restorer.plugin_states)
+        run.reference = restorer.reference
     model = transformed_skeleton(run)
     if job.agreement.shift_labels:
         shift_labels(model)
@@ -36,9 +39,12 @@ def assemble(run: Run, job: Job, restorer: Restorer | None) -> Engine:
     settings = engine_settings(config, job.agreement.micro_batch, job.facts.parameters)
     run.hook.configure_deepspeed(settings=settings, run=run)
 
-    # A third party's `weights_loaded` may want the initial weights, also on resume.
+    # Even a resume needs the initial weights for rows that lack their reference, and a third
+    # party's `weights_loaded` may want them.
+    sets = references(run, job.data.train, job.data.eval, job.agreement.micro_batch)
+    unscored = any(len(rows) for one in sets for rows in one.missing())
     wanted = job.facts.third_party_changes or run.plugins.third_party_has("weights_loaded")
-    stored = restorer.manifest["parameters"] if restorer and not wanted else ()
+    stored = restorer.manifest["parameters"] if restorer and not (wanted or unscored) else ()
     sharder = Sharder(settings, run.dtype) if settings["zero_optimization"]["stage"] == 3 else None
     load_initial_weights(run, local_parameters, sharder, stored)
     run.hook.weights_loaded(model=model, run=run)
@@ -63,6 +69,9 @@ def assemble(run: Run, job: Job, restorer: Restorer | None) -> Engine:
     else:
         run.engine = PlainEngine(run, local_parameters, optimizer, settings, loss)
     run.trained = TrainedWeights(trained, run.engine.state, run.device)
+    if unscored:
+        _keep_masks_for_third_parties(run)
+        compute_missing(run, sets, run.engine.evaluate, lambda: link.stop_requested)
     if restorer:
         restorer.restore(local_parameters, run.engine.state)
     run.hook.before_training(run=run)

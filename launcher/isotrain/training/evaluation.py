@@ -1,39 +1,40 @@
 """The evaluation loop, for training on any layout and for `isotrain eval`."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Mapping
 from typing import Any
 
-from isotrain.batches.collate import MicroBatch
-from isotrain.batches.order import Order
 from isotrain.context.run import Run
 from isotrain.data.rows import Rows
 from isotrain.loss.task_loss import take_metrics
-from isotrain.training.feeding import denominator, loader
-
-
-class Interrupted(Exception):
-    """The run was asked to stop in the middle of an evaluation."""
+from isotrain.training.feeding import (
+    Interrupted,
+    SummedLoss,
+    denominator,
+    evaluation_order,
+    loader,
+)
+from isotrain.training.reference import Reference
 
 
 def evaluate(
     run: Run,
     sets: Mapping[str, Rows],
     micro_batch: int,
-    summed_loss: Callable[[Sequence[MicroBatch]], float],
+    summed_loss: SummedLoss,
     stop_requested: Callable[[], bool] = lambda: False,
 ) -> dict[str, Any]:
     """The loss over all the sets, and that of each named one. Every rank must call this."""
     grid, named = run.grid, {}
     all_loss = all_weight = 0.0
     all_tokens = 0
-    size = max(run.config.train.global_batch, grid.data_ranks)
     for name, rows in sets.items():
-        order = Order(len(rows), size, seed=0, shuffle=False)
-        requests = (order.step_rows(n) for n in range(1, order.steps_per_epoch + 1))
+        reference = Reference.for_evaluation(run, name, rows, micro_batch)
+        order = evaluation_order(run, rows)
+        requests = map(order.step_rows, range(1, order.steps_per_epoch + 1))
         loss = weight = 0.0
         for number, batch in enumerate(loader(run, rows, micro_batch).ahead(requests), 1):
             run.phase(f"step {run.step}, evaluation batch {number}")
-            own = summed_loss(batch.micro_batches)
+            own = summed_loss(reference.attached(batch, summed_loss).micro_batches)
             added, stop = grid.add_up(own if grid.counts_loss else 0, stop_requested())
             if stop:
                 raise Interrupted

@@ -1,10 +1,32 @@
 """How rows become a rank's micro-batches and a loss's denominator, as the plugins have it."""
 
+from collections.abc import Callable, Sequence
 from functools import partial
 
+from isotrain.batches.collate import MicroBatch
 from isotrain.batches.loader import GlobalBatch, Loader
+from isotrain.batches.order import Order
 from isotrain.context.run import Run
 from isotrain.data.rows import Rows
+
+# Runs micro-batches without gradients, and returns this rank's summed loss.
+SummedLoss = Callable[[Sequence[MicroBatch]], float]
+
+
+class Interrupted(Exception):
+    """The run was asked to stop in the middle of a pass over some rows."""
+
+
+def training_order(run: Run, rows: Rows) -> Order:
+    train = run.config.train
+    return Order(len(rows), train.global_batch, train.seed, run.config.data.shuffle)
+
+
+def evaluation_order(run: Run, rows: Rows) -> Order:
+    size = run.config.train.global_batch
+    if not run.task.has_baseline:  # The size is then of no consequence, so no rank need idle.
+        size = max(size, run.grid.data_ranks)
+    return Order(len(rows), size, seed=0, shuffle=False)
 
 
 def loader(run: Run, rows: Rows, micro_batch: int) -> Loader:
@@ -18,6 +40,7 @@ def loader(run: Run, rows: Rows, micro_batch: int) -> Loader:
         run.micro_tokens,
         # With a mask, long rows stay apart.
         joined=run.plugins.declare("JOINS_ROWS") and run.attention != "mask",
+        examples_per_row=run.task.examples_per_row,
     )
 
 

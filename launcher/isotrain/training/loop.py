@@ -9,7 +9,6 @@ from typing import Any
 import numpy as np
 
 from isotrain.batches.loader import GlobalBatch
-from isotrain.batches.order import Order
 from isotrain.context.run import Run
 from isotrain.engine.base import Engine
 from isotrain.errors import RunFailed
@@ -18,9 +17,10 @@ from isotrain.loss.task_loss import take_metrics
 from isotrain.parallel.dropout import seed_torch
 from isotrain.randomness import seed_of
 from isotrain.runs.metrics import MetricsLog, plain
-from isotrain.training.evaluation import Interrupted, evaluate
-from isotrain.training.feeding import denominator, loader
+from isotrain.training.evaluation import evaluate
+from isotrain.training.feeding import Interrupted, denominator, loader, training_order
 from isotrain.training.layout_guards import check_saved_state
+from isotrain.training.reference import Reference
 from isotrain.training.saving import Saving
 
 _ROWS_SHOWN = 16
@@ -37,17 +37,17 @@ class Loop:
 
     def train(self, unevaluated: dict[str, Any] | None) -> Outcome:
         """`unevaluated` holds the metrics of a resumed step whose evaluation was cut short."""
-        run, config, rows = self.run, self.run.config, self.job.data.train
+        run, rows, micro_batch = self.run, self.job.data.train, self.job.agreement.micro_batch
         if unevaluated and (outcome := self._end_step(unevaluated)):
             return outcome
-        order = Order(len(rows), config.train.global_batch, config.train.seed, config.data.shuffle)
         numbers = range(self.job.done_steps + 1, run.steps + 1)
-        requests = map(order.step_rows, numbers)
-        batches = loader(run, rows, self.job.agreement.micro_batch).ahead(requests)
+        requests = map(training_order(run, rows).step_rows, numbers)
+        batches = loader(run, rows, micro_batch).ahead(requests)
+        reference = Reference.for_training(run, rows, micro_batch)
         for step in numbers:
             started = time.perf_counter()
             run.phase(f"step {step}, forward and backward")
-            batch = next(batches)
+            batch = reference.attached(next(batches), self.engine.evaluate)
             metrics = self._train_step(step, batch)
             metrics["step_seconds"] = time.perf_counter() - started
             if not (updated := math.isfinite(metrics["grad_norm"])):

@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from isotrain.attention.routing import is_flash
-from isotrain.checkpoint.catalog import Checkpoint, result_checkpoint
+from isotrain.checkpoint.catalog import Checkpoint, checkpoint_paths, result_checkpoint
 from isotrain.checkpoint.reader import CheckpointReader, load_buffers, load_plugin_states
 from isotrain.config.convert import load_saved
 from isotrain.config.options import Mark
@@ -17,6 +17,7 @@ from isotrain.config.schema import Config
 from isotrain.context.manager import Plugins
 from isotrain.context.run import Purpose, Run, to_stderr
 from isotrain.context.trained import StoredWeights
+from isotrain.data.rows import PreparedData
 from isotrain.devices import ready
 from isotrain.errors import UserError
 from isotrain.models.local import Cut, LocalParameter, whole_parameters
@@ -90,6 +91,35 @@ def saved_config(folder: Path) -> Config:
     return load_saved(folder / "config.yaml")
 
 
+def stored_run(folder: Path, config: Config, purpose: Purpose) -> Run:
+    """A run folder, as this one process sees it, without plugins or a model yet."""
+    use_gpu = purpose != "export" and torch.cuda.is_available()
+    if is_flash(config.model.attention) and not use_gpu:
+        config = replace(config, model=replace(config.model, attention=None))
+    device = ready(torch.device("cuda" if use_gpu else "cpu"))
+    return Run(config, folder, lambda: stored_description(folder, config), device, purpose)
+
+
+def untrained_model(folder: Path, config: Config, data: PreparedData) -> Run:
+    """The run's model as it was before the first step, in this one process."""
+    run = stored_run(folder, config, "train")
+    run.data, run.plugins = data, Plugins(config, model_plugins(config))
+    if checkpoint_paths(folder):
+        checkpoint = result_checkpoint(folder, lambda text: None)
+        _take_up(run, checkpoint, CheckpointReader(checkpoint))
+    load_initial_weights(run, whole_parameters(transformed_skeleton(run)))
+    run.hook.weights_loaded(model=run.model, run=run)
+    run.model.eval()
+    return run
+
+
+def _take_up(run: Run, checkpoint: Checkpoint, reader: CheckpointReader) -> None:
+    """The plugins get their state back, and the base model must be the one that was trained."""
+    identity = checkpoint.manifest["identity"]["model"]
+    run.weights.check_source = lambda: check_base(run.dir, run.description, identity, to_stderr)
+    load_plugin_states(run, reader.plugin_states())
+
+
 def trained_model(
     folder: Path,
     config: Config | None = None,
@@ -109,24 +139,11 @@ def trained_model(
     config = config or saved_config(folder)
     checkpoint = checkpoint or result_checkpoint(folder, to_stderr)
     reader = reader or CheckpointReader(checkpoint)
-    use_gpu = purpose == "use" and torch.cuda.is_available()
-    if is_flash(config.model.attention) and not use_gpu:
-        config = replace(config, model=replace(config.model, attention=None))
-    run = Run(
-        config,
-        folder,
-        describe=lambda: stored_description(folder, config),
-        device=ready(torch.device("cuda" if use_gpu else "cpu")),
-        purpose=purpose,
-        step=checkpoint.step,
-        note=note,
-        trained=StoredWeights(reader),
-        plugins=plugins or Plugins(config, model_plugins(config)),
-    )
+    run = stored_run(folder, config, purpose)
+    run.step, run.note, run.trained = checkpoint.step, note, StoredWeights(reader)
+    run.plugins = plugins or Plugins(config, model_plugins(config))
     run.weights.trained = reader.trained
-    identity = checkpoint.manifest["identity"]["model"]
-    run.weights.check_source = lambda: check_base(folder, run.description, identity, to_stderr)
-    load_plugin_states(run, reader.plugin_states())
+    _take_up(run, checkpoint, reader)
     model = transformed_skeleton(run)
     for local in whole_parameters(model):
         if local.name in reader.parameters:

@@ -7,19 +7,29 @@ import time
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
 from torch.nn.functional import cross_entropy
 
 from isotrain.batches.collate import MicroBatch
-from isotrain.config.sections.task import Task
+from isotrain.config.sections.task import Scores, Task
 from isotrain.context.manager import Plugins
 from isotrain.context.run import Run
 from isotrain.data.rows import IGNORE, Row
 
 Rows = list[Row]
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """A global batch, with the untrained model's log-probabilities if the task needs them."""
+
+    rows: Rows
+    reference: list[torch.Tensor]
+    baseline_rows: Rows
+    baseline_reference: list[torch.Tensor]
 
 
 def plain_loop(
@@ -28,7 +38,12 @@ def plain_loop(
     """Yields each step's metrics. The rate falls linearly, to half by the end of the run."""
     trained = [parameter for parameter in run.model.parameters() if parameter.requires_grad]
     peaks = [group["lr"] for group in optimizer.param_groups]
-    for step, rows in enumerate(batches, 1):
+    size = run.config.train.global_batch
+    sets = {
+        name: [_referenced(run, rows[at : at + size]) for at in range(0, len(rows), size)]
+        for name, rows in held_out.items()
+    }
+    for step, batch in enumerate([_referenced(run, rows) for rows in batches], 1):
         started, decay = time.perf_counter(), 1 - (step - 1) / (2 * run.steps)
         for group, peak in zip(optimizer.param_groups, peaks, strict=True):
             group["lr"] = peak * decay
@@ -38,7 +53,7 @@ def plain_loop(
         with ExitStack() as stack:
             for context in plugins.hook.wrap_step(run=run):
                 stack.enter_context(context)
-            measured = _measure(run, plugins, rows)
+            measured = _measure(run, plugins, [batch])
         norm = torch.nn.utils.clip_grad_norm_(trained, run.config.train.clip or float("inf"))
         optimizer.step()
         run.step, rate = step, run.config.optimizer.lr * decay
@@ -47,10 +62,10 @@ def plain_loop(
             plugins.hook.after_update(rate=rate, run=run)
         metrics = {"step": step, **measured, "grad_norm": norm.item()}
         metrics["lr"] = rate
-        metrics["input_tokens"] = sum(len(row.input_ids) for row in rows)
+        metrics["input_tokens"] = sum(len(row.input_ids) for row in batch.rows)
         metrics["step_seconds"] = time.perf_counter() - started
         if held_out and (step % (run.config.eval.every or step) == 0 or step == len(batches)):
-            metrics |= _evaluation(run, plugins, held_out)
+            metrics |= _evaluation(run, plugins, sets)
             plugins.hook.after_evaluation(metrics=metrics, run=run)
         plugins.hook.after_step(metrics=metrics, run=run)
         plugins.hook.step_finished(metrics=metrics, run=run)
@@ -58,34 +73,36 @@ def plain_loop(
 
 
 @torch.no_grad()
-def _evaluation(run: Run, plugins: Plugins, sets: dict[str, Rows]) -> dict[str, Any]:
+def _evaluation(run: Run, plugins: Plugins, sets: dict[str, list[_Batch]]) -> dict[str, Any]:
     run.model.eval()
-    whole = _measure(run, plugins, [row for rows in sets.values() for row in rows])
-    named = {f"loss/{n}": _measure(run, plugins, rows)["loss"] for n, rows in sets.items() if n}
+    whole = _measure(run, plugins, [batch for one in sets.values() for batch in one])
+    named = {f"loss/{n}": _measure(run, plugins, one)["loss"] for n, one in sets.items() if n}
     return {f"eval_{key}": value for key, value in (whole | named).items()}
 
 
-def _measure(run: Run, plugins: Plugins, rows: Rows) -> dict[str, Any]:
+def _measure(run: Run, plugins: Plugins, batches: list[_Batch]) -> dict[str, Any]:
     """The rows' loss, labelled tokens and metrics. Where gradients are on, it adds theirs up."""
-    task, first = run.task, 1 if run.task.aligned else 0
-    counts = [int((row.labels[first:] != IGNORE).sum()) for row in rows]
-    chosen = plugins.hook.loss_denominator(rows=len(rows), tokens=sum(counts), run=run)
-    denominator = (task.denominator(len(rows), sum(counts)) if chosen is None else chosen) or 1
+    task, rows = run.task, [row for batch in batches for row in batch.rows]
+    tokens = sum(_targets(task, row) for row in rows)
+    chosen = plugins.hook.loss_denominator(rows=len(rows), tokens=tokens, run=run)
+    denominator = (task.denominator(len(rows), tokens) if chosen is None else chosen) or 1
     totals: Counter[str] = Counter()
-    for row, count in zip(rows, counts, strict=True):
-        batch = plugins.chain("transform_batch", "batch", batch=_alone(row, count, first), run=run)
-        sums = _sums(run, plugins, batch.to(run.device), first)
+    if task.takes_scores:
+        each_row = (sums for batch in batches for sums in _scored_sums(run, batch))
+    else:
+        each_row = (_sums(run, plugins, _alone(run, row)) for row in rows)
+    for sums in each_row:
         if sums["loss"].requires_grad:
             (sums["loss"] / denominator).backward()
         totals.update({name: torch.as_tensor(value).item() for name, value in sums.items()})
     loss = totals.pop("loss") / denominator
     metrics = task.metrics(totals, denominator) if task.has_own_loss else {}
-    return metrics | {"loss": loss, "tokens": sum(counts)}
+    return metrics | {"loss": loss, "tokens": tokens}
 
 
-def _sums(run: Run, plugins: Plugins, batch: MicroBatch, first: int) -> Mapping[str, torch.Tensor]:
-    logits = _logits(run.task, run.model, batch)
-    if run.task.has_own_loss:
+def _sums(run: Run, plugins: Plugins, batch: MicroBatch) -> Mapping[str, torch.Tensor]:
+    logits, first = _logits(run.task, run.model, batch), 1 if run.task.aligned else 0
+    if run.task.takes_logits:
         return run.task.loss(logits, batch, run)
     loss = plugins.hook.compute_loss(logits=logits, batch=batch, run=run)
     if loss is None:
@@ -95,15 +112,63 @@ def _sums(run: Run, plugins: Plugins, batch: MicroBatch, first: int) -> Mapping[
     return {"loss": loss}
 
 
-def _alone(row: Row, targets: int, first: int) -> MicroBatch:
+def _scored_sums(run: Run, batch: _Batch) -> Iterator[Mapping[str, torch.Tensor]]:
+    now = _quietly_scored(run, batch.baseline_rows)
+    gains = [(a - b).item() for a, b in zip(now, batch.baseline_reference, strict=True)]
+    baseline = sum(gains) / max(1, len(gains))
+    for number, row in enumerate(batch.rows):
+        log_probs, lengths = _scored(run, row)
+        reference = batch.reference[number] if batch.reference else torch.zeros_like(lengths)
+        values = lengths.new_tensor([row.values])
+        yield run.task.loss_from_scores(Scores(log_probs, lengths, reference, values, baseline))
+
+
+def _referenced(run: Run, rows: Rows) -> _Batch:
+    """The model must still have its initial weights."""
+    task, others = run.task, []
+    if task.has_baseline and run.data:
+        for number, row in enumerate(rows):
+            other, limit = task.baseline_row(row, rows[number - 1]), run.data.seq_len
+            others.append(Row(other.input_ids[:limit], other.labels[:limit]))
+    reference = _quietly_scored(run, rows if task.needs_reference else [])
+    return _Batch(rows, reference, others, _quietly_scored(run, others))
+
+
+@torch.no_grad()
+def _quietly_scored(run: Run, rows: Rows) -> list[torch.Tensor]:
+    training = run.model.training
+    run.model.eval()
+    found = [_scored(run, row)[0] for row in rows]
+    run.model.train(training)
+    return found
+
+
+def _scored(run: Run, row: Row) -> tuple[torch.Tensor, torch.Tensor]:
+    """The log-probability of each of the row's examples, and how many targets each has."""
+    batch = _alone(run, row)
+    lengths, logits = list(batch.segments[0]), _logits(run.task, run.model, batch)
+    log_probs, counts = [], []
+    for own, labels in zip(logits[0].split(lengths), batch.labels[0].split(lengths), strict=True):
+        log_probs.append(-cross_entropy(own[:-1], labels[1:], reduction="none").double().sum())
+        counts.append((labels[1:] != IGNORE).double().sum())
+    return torch.stack(log_probs)[None], torch.stack(counts)[None]
+
+
+def _targets(task: Task, row: Row) -> int:
+    return int((row.labels[1 if task.aligned else 0 :] != IGNORE).sum())
+
+
+def _alone(run: Run, row: Row) -> MicroBatch:
     """One row, in the form in which hooks take it."""
     inputs = {"input_ids": torch.tensor(row.input_ids)[None]}
     lengths = row.segments or (len(row.input_ids),)
-    if first == 0:
+    if not run.task.aligned:
         inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
     elif len(lengths) > 1:
         inputs["position_ids"] = torch.cat([torch.arange(length) for length in lengths])[None]
-    return MicroBatch(inputs, torch.tensor(row.labels)[None], 1, targets, (lengths,))
+    labels, targets = torch.tensor(row.labels)[None], _targets(run.task, row)
+    batch = MicroBatch(inputs, labels, 1, targets, (lengths,), row.values)
+    return run.plugins.chain("transform_batch", "batch", batch=batch, run=run).to(run.device)
 
 
 def _logits(task: Task, model: Any, batch: MicroBatch) -> torch.Tensor:

@@ -85,7 +85,7 @@ def shortened(row: Row, share: float, task: Task) -> Row:
     if not task.aligned:
         sides = (row.input_ids, row.labels)
         source, target = (side[: max(_SHORTEST, math.ceil(len(side) * share))] for side in sides)
-        return Row(source, target)
+        return replace(row, input_ids=source, labels=target)
     ids, labels, start = [], [], 0
     for length in row.segments or (len(row.input_ids),):
         kept = min(length, max(_SHORTEST, math.floor(length * share)))
@@ -95,4 +95,4 @@ def shortened(row: Row, share: float, task: Task) -> Row:
         labels.append(np.concatenate([[IGNORE], row.labels[begin + 1 : begin + kept]]))
         start += length
     segments = tuple(map(len, ids)) if row.segments else ()
-    return Row(np.concatenate(ids), np.concatenate(labels), segments)
+    return Row(np.concatenate(ids), np.concatenate(labels), segments, row.values)

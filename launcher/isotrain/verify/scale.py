@@ -1,6 +1,5 @@
 """Turns a config into the small, repeatable one that is checked, and says how."""
 
-import re
 from dataclasses import replace
 from typing import Any
 
@@ -18,6 +17,7 @@ from isotrain.data.settings import settle_seq_len
 from isotrain.errors import UserError
 from isotrain.models.description import ModelDescription, describe
 from isotrain.models.miniature import miniature
+from isotrain.models.overrides import is_random
 from isotrain.models.shrink import shorter_lengths
 from isotrain.models.skeleton import build_skeleton
 from isotrain.parallel.split import check_split
@@ -35,7 +35,6 @@ _THRESHOLD = "deepspeed.zero_optimization.stage3_param_persistence_threshold"
 _ROW_TOKENS, _SHRUNKEN_ROW_TOKENS = 256, 64
 _SECONDS, _COMPILING_SECONDS = 120.0, 600.0
 _LOWEST_EPS = 1e-6  # above the rounding of an fp32 gradient
-_RANDOM = re.compile(r"(?!summary_|classifier_).*(dropout|pdrop|layerdrop|jitter)")
 
 
 def scale(config: Config, request: Request) -> Scaled:
@@ -161,11 +160,11 @@ def _without_chance(
     """Turn off what is known to depend on the layout."""
     settings, prefix = _text_settings(description)
     changes: dict[str, Any] = {
-        prefix + key: 0.0 for key, value in settings.items() if _is_random(key, value)
+        prefix + key: 0.0 for key, value in settings.items() if is_random(key, value)
     }
     for key, value in flatten(config).items():
         head, *path = key.split(".")
-        if head == "plugins" and config.plugins[path[0]].enabled and _is_random(path[-1], value):
+        if head == "plugins" and config.plugins[path[0]].enabled and is_random(path[-1], value):
             changes[key] = 0.0
     if changes:
         notes.append(f"dropout: off ({', '.join(changes)})")
@@ -195,10 +194,6 @@ def _without_chance(
         changes["model.attention"] = "sdpa"
         notes.append(f"attention: sdpa, since {config.model.attention} has no fp32")
     return changed(config, changes)
-
-
-def _is_random(key: str, value: Any) -> bool:
-    return isinstance(value, float) and value > 0 and bool(_RANDOM.match(key))
 
 
 def _text_settings(description: ModelDescription) -> tuple[dict[str, Any], str]:

@@ -24,7 +24,7 @@ _LONGEST_MASKED = 8192  # tokens, for a model that builds a mask of their square
 def stand_down(config: Config, facts: ModelFacts) -> str | None:
     if facts.encoder_decoder:
         return NotNeeded("an encoder-decoder does not keep the examples of one row apart")
-    if config.task.has_own_loss:
+    if config.task.takes_logits:
         return NotNeeded(f"the loss of task={config.task.name} takes the rows as they are")
     if facts.keeps_examples_apart is False:
         return "this model does not keep the examples of one row apart"

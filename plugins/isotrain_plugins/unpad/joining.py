@@ -14,4 +14,5 @@ def joined(batch: MicroBatch, run: Run) -> MicroBatch:
     ids, labels = batch.inputs["input_ids"].numpy()[real], batch.labels.numpy()[real]
     # A row's first label was never a target, and must not become one of the row before it.
     labels[lengths.cumsum() - lengths] = IGNORE
-    return replace(run.collator([Row(ids, labels, segments)]), targets=batch.targets)
+    one_line = run.collator.lines([Row(ids, labels, segments)])
+    return replace(one_line, targets=batch.targets, values=batch.values)

@@ -110,7 +110,7 @@ def test_its_options_are_keys_under_either_spelling(prefer):
 def test_it_trains_evaluates_and_resumes(prefer, capsys):
     run = tiny_run(*prefer)
     last = read_metrics(run.dir)[-1]
-    assert run.summary["layout"]["loss"] == "task"
+    assert run.summary["layout"]["loss"] == "chunked"
     assert load_saved(run.dir / "config.yaml").task == compose(prefer).task
 
     model = AutoModelForCausalLM.from_pretrained(run.dir / "model")
@@ -151,10 +151,10 @@ def test_it_matches_the_plain_loop_on_other_layouts(task, request):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("task", ["prefer", "parity"])
-def test_it_is_planned(task, request, capsys):
+@pytest.mark.parametrize(("task", "loss"), [("prefer", "chunked"), ("parity", "task")])
+def test_it_is_planned(task, loss, request, capsys):
     overrides = request.getfixturevalue(task)
-    assert '"loss": "task"' in json.dumps(printed_json(capsys, "plan", *overrides))
+    assert f'"loss": "{loss}"' in json.dumps(printed_json(capsys, "plan", *overrides))
     assert tiny_run(*overrides, "train.micro_batch=auto").summary["steps"] == 3
 
 
@@ -166,7 +166,6 @@ def test_what_it_cannot_use_is_refused(prefer, tmp_path):
         (prefer[2:], "fit no known shape"),  # `auto` does not choose it
         ([*prefer, f"data.train={text}"], r"task=prefer needs records of prompt \+ chosen"),
         ([*prefer, "data.pack=true"], r"data\.pack=false"),
-        ([*prefer, "train.loss=chunked"], "task=prefer computes the loss"),
         ([*prefer, *own_loss], "task=prefer and the plugin own both compute the loss"),
     ]:
         with pytest.raises(UserError, match=message):
@@ -196,6 +195,7 @@ def test_a_task_with_another_model_class_exports_it(parity, model_type, capsys):
     ("override", "message"),
     [
         ("run.sample=7", r"writes no text\. Set run\.sample=null"),
+        ("train.loss=chunked", "task=parity computes the loss"),
         ("plugins.lora.enabled=true", "would freeze the new head"),
         ("data.pack=true", r"Use data\.pack=false"),
         ("model.config.model_type=cohere", "needs an AutoModelForSequenceClassification"),

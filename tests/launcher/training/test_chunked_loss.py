@@ -19,7 +19,7 @@ from isotrain.loss import cross_entropy
 from isotrain.loss import products as loss_products
 from isotrain.loss.choice import model_loss
 from isotrain.loss.chunked import ChunkedLoss, obstacle
-from isotrain.loss.cross_entropy import Head, summed_cross_entropy
+from isotrain.loss.cross_entropy import Head, cross_entropies, summed_cross_entropy
 from isotrain.probes.head import proven_head
 from isotrain.tasks.language import Auto
 from support.reference import Meaning, assert_follows, curve_of, load_model, mean_loss, plain_loop
@@ -67,6 +67,23 @@ def differentiated(function, tensors, targets, head, dtype, trained=(True,) * 3,
     if any(trained):
         (loss * factor).backward()
     return [t if t is None else t.double() for t in (loss, *(leaf.grad for leaf in leaves))]
+
+
+@settings(max_examples=40)
+@given(st.integers(1, 30), st.data(), st.sampled_from([Head(), Head(0.5, 3.0)]), st.booleans())
+def test_each_position_may_have_a_weight_of_its_own(small_chunks, positions, data, head, frozen):
+    tensors, targets = problem(positions, data.draw(st.integers(0, positions)))
+    weights, trained = torch.randn(positions), (True, not frozen, not frozen)
+
+    def whole(hidden, weight, bias, targets, labelled, head):
+        logits = head.logits(F.linear(hidden, weight, bias))
+        return F.cross_entropy(logits, targets, reduction="none") @ weights
+
+    found, expected = (
+        differentiated(function, tensors, targets, head, torch.float32, trained)
+        for function in (lambda *arguments: cross_entropies(*arguments) @ weights, whole)
+    )
+    torch.testing.assert_close(found, expected, atol=1e-4, rtol=1e-4)
 
 
 @settings(max_examples=60)

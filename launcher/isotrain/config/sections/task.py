@@ -14,6 +14,20 @@ if TYPE_CHECKING:
 
 
 @dataclass(frozen=True)
+class Scores:
+    """How likely the model finds a micro-batch's examples.
+
+    Each tensor is in fp64, with a line for each row and a column for each of the row's examples.
+    """
+
+    log_probs: Tensor  # summed over an example's targets
+    lengths: Tensor  # how many targets that is
+    reference: Tensor  # the log_probs of the untrained model; 0 unless the task `needs_reference`
+    values: Tensor  # the rows' `values`, one in each column
+    baseline: float  # the global batch's mean of log_probs less reference, on its `baseline_row`s
+
+
+@dataclass(frozen=True)
 class Task(Member):
     """A subclass is a frozen dataclass, whose fields become `task.*`.
 
@@ -29,6 +43,14 @@ class Task(Member):
     encoder_decoder: ClassVar[bool] = False
     # Whether each row is made from a text as it is read, by cutting spans out of it.
     corrupts: ClassVar[bool] = False
+    # The examples that each record gives, such as the two of a pair. No layout parts them, and
+    # `data.seq_len` limits each. A micro-batch gives each a line of its own, in their order.
+    examples_per_row: ClassVar[int] = 1
+    # Whether `loss_from_scores` compares with the untrained model. Its scores are computed before
+    # the first step and kept in the checkpoints, so no second model is held.
+    needs_reference: ClassVar[bool] = False
+    # Whether the model's own dropout stays on where `model.config` does not set it.
+    keeps_dropout: ClassVar[bool] = True
 
     def settled(self, model_config: Any, starts_with_text: Callable[[], bool]) -> Task:
         """The task to run on this model. A UserError refuses the model."""
@@ -77,9 +99,32 @@ class Task(Member):
         """
         raise NotImplementedError(f"{type(self).__name__} has no loss method")
 
+    def loss_from_scores(self, scores: Scores) -> Mapping[str, Tensor]:
+        """In place of `loss`, where a decoder's `Scores` are enough. No logits are then whole."""
+        raise NotImplementedError(f"{type(self).__name__} has no loss_from_scores method")
+
+    def baseline_row(self, row: Any, neighbour: Any) -> Any:
+        """The `Row` that counts for `row` in `Scores.baseline`. No gradient flows through it.
+
+        `neighbour` is the row before it in its global batch of the first epoch.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no baseline_row method")
+
+    @property
+    def takes_logits(self) -> bool:
+        return type(self).loss is not Task.loss
+
+    @property
+    def takes_scores(self) -> bool:
+        return type(self).loss_from_scores is not Task.loss_from_scores
+
     @property
     def has_own_loss(self) -> bool:
-        return type(self).loss is not Task.loss
+        return self.takes_logits or self.takes_scores
+
+    @property
+    def has_baseline(self) -> bool:
+        return type(self).baseline_row is not Task.baseline_row
 
     @property
     def has_perplexity(self) -> bool:

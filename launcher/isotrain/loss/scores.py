@@ -1,0 +1,69 @@
+"""The loss of a task that needs only each example's log-probability."""
+
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor
+
+from isotrain.batches.collate import MicroBatch, to_device
+from isotrain.config.sections.task import Scores, Task
+from isotrain.context.run import Run
+from isotrain.data.rows import IGNORE
+from isotrain.loss.chunked import next_labels
+from isotrain.loss.task_loss import keep_sums
+
+Forward = Callable[..., Any]
+_STATE = "isotrain.scores"
+
+
+def scored_loss(
+    run: Run,
+    losses_of: Callable[[Forward, MicroBatch], Tensor],
+    forward: Forward,
+    batch: MicroBatch,
+) -> Tensor:
+    """`losses_of` gives each position's cross-entropy."""
+    losses, columns = losses_of(forward, batch), run.task.examples_per_row
+    if batch.rows == 0:
+        return losses.sum() * 0
+    log_probs = -_by_example(losses, batch).view(-1, columns)
+    if (collected := run.state(_STATE).get("collected")) is not None:
+        collected.append(log_probs)
+        return log_probs.sum()
+
+    def lines(numbers: tuple[float, ...]) -> Tensor:
+        table = torch.tensor(numbers, dtype=torch.float64).view(
+            len(log_probs), -1 if numbers else 0
+        )
+        return to_device(table, run.device)
+
+    lengths = _by_example(next_labels(batch) != IGNORE, batch).view(-1, columns)
+    reference = lines(batch.reference) if batch.reference else torch.zeros_like(lengths)
+    scores = Scores(log_probs, lengths, reference, lines(batch.values), batch.baseline)
+    return keep_sums(run, run.task.loss_from_scores(scores))
+
+
+@contextmanager
+def collecting(run: Run) -> Iterator[list[Tensor]]:
+    """Within it, the loss only appends the log-probabilities of each micro-batch that has rows."""
+    state = run.state(_STATE)
+    try:
+        yield state.setdefault("collected", [])
+    finally:
+        del state["collected"]
+
+
+def losses_from_logits(task: Task, forward: Forward, batch: MicroBatch) -> Tensor:
+    logits = task.logits(forward, batch).float().flatten(0, 1)
+    return F.cross_entropy(logits, next_labels(batch).flatten(), reduction="none")
+
+
+def _by_example(by_position: Tensor, batch: MicroBatch) -> Tensor:
+    """In fp64, since a margin is a small difference of long sums."""
+    width, lengths = batch.labels.shape[1], []
+    for *earlier, _ in batch.segments:  # A line's padding goes with its last example.
+        lengths += [*earlier, width - sum(earlier)]
+    return torch.stack([part.sum() for part in by_position.flatten().double().split(lengths)])

@@ -1,0 +1,1 @@
+"""Tasks that learn from judged replies: DPO, ORPO, SimPO and KTO."""

@@ -1,0 +1,123 @@
+"""Reads pairs of replies, and replies that are marked good or bad."""
+
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from isotrain import IGNORE, Encoder, Row, Shape, UserError
+
+Record = dict[str, Any]
+
+_OF_CHATS = ("system", "tools", "chat_template_kwargs")
+_ASSISTANT = ("assistant", "gpt", "function_call")
+_VERDICTS = {"true": 1.0, "1": 1.0, "1.0": 1.0, "false": 0.0, "0": 0.0, "0.0": 0.0}
+
+
+def prompt_length(example: Row) -> int:
+    return int(np.argmax(example.labels != IGNORE))
+
+
+def _pair(record: Record, encoder: Encoder) -> list[Row]:
+    """The chosen example and the rejected one, or neither if the pair teaches nothing."""
+    prompt, sides = record["prompt"], [record["chosen"], record["rejected"]]
+    for name in (name for name in ("chosen", "rejected") if record[name] is None):
+        raise UserError(f'"{name}" has no value. Fill it in, or remove this record.')
+    if record["conversations"] is not None:
+        prompt = encoder.messages(record["conversations"], "conversations")
+    sides = [[side] if isinstance(side, dict) else side for side in sides]
+    if all(_is_whole_chat(side, prompt) for side in sides):
+        shared = _shared(sides[0][:-1], sides[1][:-1])  # Each side keeps a message of its own.
+        prompt, sides = sides[0][:shared], [side[shared:] for side in sides]
+    if prompt is not None:
+        chosen, rejected = (_reply(record, prompt, side, encoder) for side in sides)
+    elif any(isinstance(side, list) for side in sides):
+        raise UserError('these replies have no prompt. Add "prompt", or give two whole chats.')
+    elif all(str(side).strip() for side in sides):
+        chosen, rejected = _whole_texts(sides, encoder)
+    else:
+        return []
+    limit = encoder.seq_len
+    differ = not np.array_equal(chosen.input_ids[:limit], rejected.input_ids[:limit])
+    labelled = _has_targets(chosen, encoder) and _has_targets(rejected, encoder)
+    return [chosen, rejected] if differ and labelled else []
+
+
+def _pair_and_prompt(record: Record, encoder: Encoder) -> list[Row]:
+    """The third example is the prompt alone, with all its tokens labelled."""
+    if not (pair := _pair(record, encoder)):
+        return []
+    prompt = pair[0].input_ids[: max(1, prompt_length(pair[0]))]
+    return [*pair, Row(prompt, prompt)]
+
+
+def _is_whole_chat(side: Any, prompt: Any) -> bool:
+    """Whether a side holds its prompt too, as it may even beside a column of prompts."""
+    if not isinstance(side, list) or len(side) < 2 or not isinstance(side[0], dict):
+        return False
+    if isinstance(prompt, list) and prompt:
+        return bool(side[: len(prompt)] == prompt)
+    return str(side[0].get("role", side[0].get("from"))).lower() not in _ASSISTANT
+
+
+def _whole_texts(texts: list[Any], encoder: Encoder) -> list[Row]:
+    """The prompt is the tokens that both start with, so no word is cut where they part."""
+    first, second = (encoder.text(text).input_ids for text in texts)
+    shared = _shared(first[:-1].tolist(), second[:-1].tolist())
+    if shared <= 1:
+        encoder.note(
+            "warning: some pairs have no prompt, since their sides differ from the start. If a "
+            "column holds it, name that with data.columns.prompt=NAME"
+        )
+    return [
+        Row(ids, np.where(np.arange(len(ids)) < shared, IGNORE, ids)) for ids in (first, second)
+    ]
+
+
+def _shared(first: list[Any], second: list[Any]) -> int:
+    """How many items both lists start with."""
+    differences = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
+    return next(differences, min(len(first), len(second)))
+
+
+def _reply(record: Record, prompt: Any, reply: Any, encoder: Encoder) -> Row:
+    if record["system"]:
+        turns = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
+        prompt = [{"role": "system", "content": record["system"]}, *turns]
+    if not isinstance(variables := record["chat_template_kwargs"] or {}, dict):
+        raise UserError('"chat_template_kwargs" must be an object.')
+    return encoder.pair(prompt, reply, record["tools"], variables=variables)
+
+
+def _has_targets(example: Row, encoder: Encoder) -> bool:
+    return bool((example.labels[1 : encoder.seq_len] != IGNORE).any())
+
+
+def _judged_reply(record: Record, encoder: Encoder) -> list[Row]:
+    example = _reply(record, record["prompt"], record["completion"], encoder)
+    return _judged(example, record, "label", encoder)
+
+
+def _judged_chat(column: str, verdict: str, record: Record, encoder: Encoder) -> list[Row]:
+    """The verdict is on the last message."""
+    messages = encoder.messages(record[column], column)
+    return _judged(_reply(record, messages[:-1], messages[-1:], encoder), record, verdict, encoder)
+
+
+def _judged(example: Row, record: Record, column: str, encoder: Encoder) -> list[Row]:
+    if (verdict := _VERDICTS.get(str(record[column]).strip().lower())) is None:
+        raise UserError(f'"{column}" must be true or false, and is {record[column]!r:.40}.')
+    return [replace(example, values=(verdict,))] if _has_targets(example, encoder) else []
+
+
+PAIRS = Shape("preference", ("chosen", "rejected"), _pair, ("prompt", "conversations", *_OF_CHATS))
+PAIRS_AND_PROMPTS = replace(PAIRS, encode=_pair_and_prompt)
+JUDGED = (
+    Shape("judged reply", ("prompt", "completion", "label"), _judged_reply, _OF_CHATS),
+    *(
+        Shape("judged chat", (column, verdict), partial(_judged_chat, column, verdict), _OF_CHATS)
+        for column in ("messages", "conversations")
+        for verdict in ("label", "kto_tag")
+    ),
+)
