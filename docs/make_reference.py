@@ -82,8 +82,8 @@ def key_table(listed: Iterable[Entry], usual: str | None = None) -> Iterator[str
 
 
 def group_table(group: str) -> Iterator[str]:
-    installed = GROUPS[group].working().items()
-    members = {name: kind for name, kind in installed if kind.__module__.startswith("isotrain.")}
+    installed, ours = GROUPS[group].working().items(), ("isotrain.", "isotrain_plugins.")
+    members = {name: kind for name, kind in installed if kind.__module__.startswith(ours)}
     owners: dict[Entry, list[str]] = {}
     for name, member in members.items():
         for row in entries(member, f"{group}."):
