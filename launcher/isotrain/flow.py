@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 from isotrain.compose.compose import compose
 from isotrain.config.convert import default_run_dir, flatten
 from isotrain.config.schema import Config
+from isotrain.config.text import read_path
 from isotrain.launch import steps
 from isotrain.launch.failures import Failure
 from isotrain.launch.host import Host, Launcher, LaunchResult
@@ -34,7 +35,7 @@ def train(overrides: Sequence[str] = ()) -> RunResult:
 def launch(config: Config) -> RunResult:
     """Train or resume on the config's cluster. The summary is empty if a job was only queued."""
     refuse_secrets(flatten(config))
-    folder = Path(config.run.dir or default_run_dir(config)).expanduser()
+    folder = read_path(str(config.run.dir or default_run_dir(config)))
     try:
         with StopSignals() as signals:
             launcher = Launcher(config, folder, attempt, signals, Display())

@@ -5,6 +5,7 @@ import contextlib
 import sys
 from pathlib import Path
 
+from isotrain.config.text import read_path
 from isotrain.errors import UserError
 
 _EXAMPLES = """examples:
@@ -35,7 +36,7 @@ def main(arguments: list[str]) -> int:
     runs = read_runs(flags.runs)
     found = differences(runs)
     if flags.html is not None:
-        _write(Path(flags.html).expanduser(), page(runs, found))
+        _write(read_path(flags.html), page(runs, found))
     shown = [*([tables.settings(runs, found)] if found else []), tables.results(runs)]
     pieces = [*map(tables.for_terminal, shown), *filter(None, [tables.remark(runs, found)])]
     print("\n\n".join(pieces))

@@ -15,6 +15,7 @@ from isotrain.cli.main import main as run_command
 from isotrain.compose.library import PARENTS, Library
 from isotrain.config import catalog
 from isotrain.config.keys import build_config, known_keys
+from isotrain.config.text import read_path
 from isotrain.config.validate import choices_of, is_section
 
 _SCRIPTS = {
@@ -125,7 +126,7 @@ def _kinds(key: str) -> dict[str, Any]:
 def _paths(start: str) -> list[str]:
     folder = start[: start.rfind("/") + 1]
     try:
-        found = list(os.scandir(Path(folder or ".").expanduser()))
+        found = list(os.scandir(read_path(folder or ".")))
     except (OSError, RuntimeError):
         return []
     shown = [entry for entry in found if start[len(folder) :] or not entry.name.startswith(".")]

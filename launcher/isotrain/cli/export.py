@@ -3,10 +3,10 @@
 import argparse
 import re
 from dataclasses import replace
-from pathlib import Path
 
 from isotrain.checkpoint.catalog import checkpoint_at, result_checkpoint
 from isotrain.config.convert import load_saved
+from isotrain.config.text import read_path
 from isotrain.errors import UserError
 
 
@@ -21,7 +21,7 @@ def main(arguments: list[str]) -> int:
         "--precision", choices=["fp32", "bf16", "fp16"], help="default: as it was trained"
     )
     options = parser.parse_args(arguments)
-    folder, target = (Path(path).expanduser().absolute() for path in (options.run, options.out))
+    folder, target = (read_path(path).absolute() for path in (options.run, options.out))
     if folder.parent.name != "checkpoints":  # That folder may be a link to another disk.
         folder = folder.resolve()
     step, named = options.step, re.match(r"step-(\d+)", folder.name)

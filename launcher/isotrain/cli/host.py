@@ -5,10 +5,10 @@ import json
 import os
 import sys
 from collections.abc import Callable
-from pathlib import Path
 
 from isotrain.config.convert import from_dict
 from isotrain.config.schema import Config
+from isotrain.config.text import read_path
 from isotrain.errors import IsotrainError, UserError
 from isotrain.flow import attempt, launch
 from isotrain.launch.attempts import run_host
@@ -42,7 +42,7 @@ def carry_out(
     order["config"]["cluster"]["host_rank"] = node.rank
     try:
         config = _read_order(order)
-        folder = Path(str(config.run.dir)).expanduser()
+        folder = read_path(str(config.run.dir))
         launcher = Launcher(config, folder, attempt, signals, display, node, listening)
         return {"result": dataclasses.asdict(run_host(launcher, restarts))}
     except (IsotrainError, Failure) as error:
@@ -56,7 +56,7 @@ def _read_order(order: Order) -> Config:
             "Install the same version on every machine."
         )
     try:
-        os.chdir(Path(order["workdir"]).expanduser())
+        os.chdir(read_path(order["workdir"]))
     except OSError as error:
         raise UserError(
             f"Cannot enter the working directory {order['workdir']}: {error.strerror}. "

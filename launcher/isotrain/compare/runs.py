@@ -8,7 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeGuard
 
-from isotrain.config.text import read_untyped
+from isotrain.config.text import read_path, read_untyped
 from isotrain.config.yaml_file import read_yaml
 from isotrain.errors import UserError
 from isotrain.runs import folder as run_folder
@@ -49,7 +49,7 @@ def read_runs(arguments: Sequence[str]) -> list[RunRecord]:
     found: dict[Path, tuple[Path, str | None]] = {}
     problems = []
     for argument in arguments:
-        path = Path(argument).expanduser()
+        path = read_path(argument)
         try:
             inside = list(_folders_in(path, depth=2))
         except OSError as error:

@@ -9,13 +9,13 @@ import operator
 import os
 import socket
 from collections.abc import Iterator
-from pathlib import Path
 from typing import Any
 
 from isotrain.config.convert import from_dict, to_dict
 from isotrain.config.options import info_of
 from isotrain.config.plugins import PluginSections, to_plain
 from isotrain.config.schema import Config
+from isotrain.config.text import read_path
 from isotrain.errors import UserError
 from isotrain.job import Agreement, Job
 from isotrain.version import __version__
@@ -134,7 +134,7 @@ def _comparable(key: str, value: Any) -> str:
         return "a model" if key == "model.name" else "given"
     if _is_path(key) and isinstance(value, str):
         try:
-            digest = hashlib.sha256(Path(value).expanduser().read_bytes()).hexdigest()
+            digest = hashlib.sha256(read_path(value).read_bytes()).hexdigest()
         except OSError:
             return "an unreadable file"
         return f"a file with SHA-256 {digest[:12]}"

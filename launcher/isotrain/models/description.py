@@ -22,6 +22,7 @@ from isotrain.config.schema import Config
 from isotrain.config.sections.model import ModelConfig
 from isotrain.config.sections.task import Task
 from isotrain.config.suggest import did_you_mean
+from isotrain.config.text import read_path
 from isotrain.errors import UserError
 from isotrain.models.hub import pinned
 from isotrain.models.overrides import SPECIAL_IDS, is_random, overridden
@@ -94,7 +95,7 @@ def _new_config(options: ModelConfig) -> Any:
 
 
 def _stored_config(options: ModelConfig) -> Any:
-    name = str(Path(str(options.name)).expanduser())
+    name = str(read_path(str(options.name)))
     looks_local = Path(name).exists() or str(options.name)[0] in "./~" or name.count("/") > 1
     if looks_local and not (Path(name) / "config.json").is_file():
         inner = Path(name) / "model"

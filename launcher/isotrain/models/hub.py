@@ -8,6 +8,7 @@ from transformers.utils import cached_file
 from transformers.utils.hub import cached_files, extract_commit_hash
 
 from isotrain.config.sections.model import ModelConfig
+from isotrain.config.text import read_path
 from isotrain.errors import UserError
 
 _FILE_NAMES = ("model.safetensors", "pytorch_model.bin")
@@ -18,7 +19,7 @@ def pinned(options: ModelConfig) -> ModelConfig:
 
     Files of a commit cannot change between two reads, and come from the cache with no request.
     """
-    if options.name is None or Path(options.name).expanduser().exists():
+    if options.name is None or read_path(options.name).exists():
         return options
     try:
         commit = extract_commit_hash(str(model_file(options, "config.json")), None)
@@ -71,4 +72,4 @@ def _shards(options: ModelConfig, names: list[str]) -> list[Path]:
 
 
 def _source(options: ModelConfig) -> str:
-    return str(Path(str(options.name)).expanduser())
+    return str(read_path(str(options.name)))

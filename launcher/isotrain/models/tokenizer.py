@@ -1,7 +1,6 @@
 """Loads a model's tokenizer, with the tokens and the chat template that the config adds."""
 
 import json
-from pathlib import Path
 from typing import Any
 
 from tokenizers import Tokenizer, decoders, models, pre_tokenizers
@@ -9,6 +8,7 @@ from transformers import AutoTokenizer, PreTrainedTokenizerFast
 from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from isotrain.config.sections.model import ModelConfig
+from isotrain.config.text import read_path
 from isotrain.data.added_tokens import add_tokens_override, missing_chatml_tokens, tokens_to_add
 from isotrain.data.files.decoding import read_text
 from isotrain.errors import UserError
@@ -71,12 +71,12 @@ def byte_tokenizer() -> Any:
 
 
 def _is_folder_without_tokenizer(name: str) -> bool:
-    folder = Path(name).expanduser()
+    folder = read_path(name)
     return folder.is_dir() and not any(any(folder.glob(files)) for files in _TOKENIZER_FILES)
 
 
 def _load(key: str, name: str, model: ModelConfig) -> Any:
-    path = Path(name).expanduser()
+    path = read_path(name)
     if _is_folder_without_tokenizer(name):
         raise UserError(f"{key}={name} holds no tokenizer files, such as tokenizer.json.")
     if path.is_file():
@@ -110,7 +110,7 @@ def _load(key: str, name: str, model: ModelConfig) -> Any:
 
 def _chat_template(source: str, model: ModelConfig, tokenizer: Any) -> Any:
     key = f"model.chat_template={source}"
-    path = Path(source).expanduser()
+    path = read_path(source)
     if source == "chatml":
         if missing := missing_chatml_tokens(tokenizer):
             raise UserError(

@@ -3,6 +3,7 @@ import sys
 
 import pytest
 
+from isotrain.cli.main import main
 from isotrain.compose.compose import compose
 from isotrain.config.convert import flatten
 from isotrain.config.keys import core_keys
@@ -185,3 +186,9 @@ def test_a_typo_waits_for_hydra_only_where_there_is_a_defaults_list():
 @pytest.mark.parametrize("key", ["recipe", "deepspeed_file", "plugins.mine.file", "--config-dir"])
 def test_a_tilde_that_names_no_user_is_part_of_the_path(key):
     assert "~no-such-user/a.yaml" in refusal(f"{key}=~no-such-user/a.yaml")
+
+
+@pytest.mark.parametrize("command", ["compare {}", "export {} out", "data model.name={}"])
+def test_so_it_is_in_a_commands_paths(command, capsys):
+    assert main(command.format("~no-such-user/a").split()) == 2
+    assert "~no-such-user/a" in capsys.readouterr().err

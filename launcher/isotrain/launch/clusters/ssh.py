@@ -4,12 +4,12 @@
 
 import re
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Self
 
 from isotrain.config.options import Mark, option
 from isotrain.config.schema import Config
 from isotrain.config.sections.cluster import ClusterConfig, starter
+from isotrain.config.text import read_path
 from isotrain.errors import UserError
 from isotrain.launch.clusters.ssh_sessions import run_over_ssh
 from isotrain.launch.host import Launcher, LaunchResult
@@ -50,7 +50,7 @@ class SshConfig(ClusterConfig):
         ]
         if re.search(r"[\x00-\x1f\\!]|^-", self.python or ""):  # Shells quote these differently.
             messages.append(f"cluster.python={self.python!r} must be the plain path of a Python.")
-        if self.ssh_config and not Path(self.ssh_config).expanduser().is_file():
+        if self.ssh_config and not read_path(self.ssh_config).is_file():
             messages.append(f"cluster.ssh_config={self.ssh_config} is not a file.")
         try:
             nodes = self.listed()
@@ -92,7 +92,7 @@ class SshConfig(ClusterConfig):
 
 def _read_hostfile(path: str) -> list[tuple[str, int | None]]:
     try:
-        lines = Path(path).expanduser().read_text(encoding="utf-8-sig").splitlines()
+        lines = read_path(path).read_text(encoding="utf-8-sig").splitlines()
     except (OSError, UnicodeError) as error:
         cause = getattr(error, "strerror", "it is not UTF-8 text")
         raise ValueError(f"Cannot read cluster.hostfile={path}: {cause}.") from None

@@ -13,10 +13,10 @@ import sys
 import tempfile
 import threading
 import time
-from pathlib import Path
 from typing import IO, TYPE_CHECKING, cast
 
 from isotrain.config.sections.cluster import split_address
+from isotrain.config.text import read_path
 from isotrain.errors import UserError
 from isotrain.launch import failures, network
 from isotrain.launch.attempts import with_restarts
@@ -59,9 +59,7 @@ def command_for(cluster: "SshConfig", node: str) -> list[str]:
 
 
 def _ssh(cluster: "SshConfig") -> list[str]:
-    return (
-        ["ssh", "-F", str(Path(cluster.ssh_config).expanduser())] if cluster.ssh_config else ["ssh"]
-    )
+    return ["ssh", "-F", str(read_path(cluster.ssh_config))] if cluster.ssh_config else ["ssh"]
 
 
 def _address(cluster: "SshConfig", nodes: list[str]) -> str:
