@@ -48,6 +48,7 @@ if TYPE_CHECKING:
     from isotrain.launch.host import LaunchResult as LaunchResult
     from isotrain.models.seeding import seeded_normal as seeded_normal
     from isotrain.models.seeding import seeded_uniform as seeded_uniform
+    from isotrain.models.skeleton import task_head as task_head
     from isotrain.models.skeleton import transformer_layers as transformer_layers
     from isotrain.models.towers import in_tower as in_tower
     from isotrain.native import CannotBuild as CannotBuild
@@ -80,7 +81,7 @@ _HOMES = {
     "job": ("Check", "ModelFacts", "NotNeeded"),
     "launch.host": ("Launcher", "LaunchResult"),
     "models.seeding": ("seeded_normal", "seeded_uniform"),
-    "models.skeleton": ("transformer_layers",),
+    "models.skeleton": ("task_head", "transformer_layers"),
     "models.towers": ("in_tower",),
     "native": ("CannotBuild", "native_library"),
     "parallel.collectives": ("reduce_scatter",),

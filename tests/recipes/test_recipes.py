@@ -39,6 +39,7 @@ def decoder(model_type, layers, width, inner, heads, groups, vocabulary, **more)
 # The models' sizes, so that no test needs the Hub.
 MODELS = {
     "openai-community/gpt2": {"model_type": "gpt2"},
+    "distilbert/distilbert-base-uncased": {"model_type": "distilbert"},
     "google-t5/t5-small": {"model_type": "t5", "decoder_start_token_id": 0},
     "HuggingFaceTB/SmolLM2-135M-Instruct": decoder(
         "llama", 30, 576, 1536, 9, 3, 49152, tie_word_embeddings=True
@@ -75,6 +76,7 @@ def write_data(folder):
     ]
     pairs = [{"source": ask, "target": reply} for ask, reply in sums]
     files = {"chats": chats, "pairs": pairs, "preferences": PAIRS, "judged": JUDGED}
+    files["labelled"] = [{"text": row["completion"], "label": row["label"]} for row in JUDGED]
     for name, rows in files.items():
         save_records(folder / f"{name}.jsonl", rows)
     for number, file in enumerate(("notes.txt", "train.txt", "val.txt")):
@@ -98,7 +100,7 @@ def test_a_shrunken_copy_trains(name, tmp_path):
     smaller += ["train.steps=2", "train.global_batch=2", "schedule.warmup_steps=0"]
     smaller += ["data.seq_len=64", "run.sample=null", "run.tensorboard=false", "cluster.threads=1"]
     if config.model.name:
-        model_type = MODELS[config.model.name]["model_type"]
+        model_type = MODELS[config.model.name]["model_type"].removeprefix("distil")
         smaller += [f"model.name={save_model(tmp_path / 'model', model_type)}"]
         smaller += ["model.tokenizer=bytes"]
     if config.data.train.startswith("builtin:"):

@@ -84,7 +84,7 @@ class Collator:
     def __call__(self, rows: Sequence[Row]) -> MicroBatch:
         values = tuple(value for row in rows for value in row.values)
         if self.task.examples_per_row > 1:
-            rows = [example for row in rows for example in _examples(row)]
+            rows = [example for row in rows for example in row.examples()]
         return replace(self.lines(rows), values=values)
 
     def lines(self, rows: Sequence[Row]) -> MicroBatch:
@@ -112,11 +112,6 @@ class Collator:
         for target, sequence in zip(padded, sequences, strict=True):
             target[: len(sequence)] = sequence
         return torch.from_numpy(padded)
-
-
-def _examples(row: Row) -> list[Row]:
-    ends = np.cumsum(row.segments[:-1], dtype=np.int64)
-    return list(map(Row, np.split(row.input_ids, ends), np.split(row.labels, ends)))
 
 
 def _positions(lengths: Sequence[int], width: int) -> Ints:

@@ -45,8 +45,10 @@ def main(arguments: list[str]) -> int:
     from isotrain.context.manager import Plugins
     from isotrain.data.display import describe_counts, describe_row
     from isotrain.data.prepare import prepare_data
+    from isotrain.data.survey import surveyed
     from isotrain.models.description import describe
 
+    config = surveyed(config)
     model = describe(config.model, config.task)
     offered = Plugins(config).hook.data_shapes(config=config)
     shapes = [shape for some in offered for shape in some or ()]
@@ -59,7 +61,7 @@ def main(arguments: list[str]) -> int:
             row = rows.row(index)
             if flags.json:
                 record = {"input_ids": row.input_ids.tolist(), "labels": row.labels.tolist()}
-                extras = {"segments": row.segments, "set": name}
+                extras = {"segments": row.segments, "values": row.values, "set": name}
                 print(json.dumps(record | {key: value for key, value in extras.items() if value}))
             else:
                 title = f"{name} row {number}" if name else f"Row {number}"

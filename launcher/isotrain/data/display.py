@@ -5,8 +5,6 @@ from collections.abc import Sequence
 from itertools import groupby
 from typing import Any
 
-import numpy as np
-
 from isotrain.config.sections.task import Task
 from isotrain.data.rows import IGNORE, PreparedData, Row
 from isotrain.quantities import counted
@@ -16,18 +14,17 @@ _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
 
 def describe_row(row: Row, tokenizer: Any, task: Task) -> str:
-    if not task.aligned:
-        labels = row.labels[row.labels != IGNORE].tolist()
-        target = _decoded(labels, tokenizer if task.generates else None)
-        source = _decoded(row.input_ids.tolist(), tokenizer)
-        return f"input:  {source}\ntarget: ⟦{target}⟧"
-    ends = np.cumsum(row.segments[:-1], dtype=np.int64)
-    examples = zip(np.split(row.input_ids, ends), np.split(row.labels, ends), strict=True)
-    text = "\n--- next example in this row ---\n".join(
-        _marked(ids.tolist(), [False, *(labels[1:] != IGNORE)], tokenizer)
-        for ids, labels in examples
-    )
+    examples = (_describe_example(example, tokenizer, task) for example in row.examples())
+    text = "\n--- next example in this row ---\n".join(examples)
     return f"{text}\nvalues: {', '.join(f'{v:g}' for v in row.values)}" if row.values else text
+
+
+def _describe_example(example: Row, tokenizer: Any, task: Task) -> str:
+    ids, labels = example.input_ids.tolist(), example.labels
+    if task.aligned:
+        return _marked(ids, [False, *(labels[1:] != IGNORE)], tokenizer)
+    target = _decoded(labels[labels != IGNORE].tolist(), tokenizer if task.generates else None)
+    return f"input:  {_decoded(ids, tokenizer)}\ntarget: ⟦{target}⟧"
 
 
 def describe_counts(data: PreparedData) -> list[str]:

@@ -53,6 +53,14 @@ class Encoder:
         ids = self._ended(self._begun(self._tokens(as_text(text, "text"), self.seq_len)))
         return Row(ids, ids)
 
+    def framed(self, text: str) -> Ints:
+        """The ids that the tokenizer itself gives a text. A cut keeps its special tokens."""
+        ids = self._tokens(self.prefixed(as_text(text, "text")), self.seq_len)
+        before, after = self._vocabulary.input_frame
+        room = max(0, self.seq_len - len(before) - len(after))
+        self._findings.count("truncated", len(ids) > room)
+        return _joined(before, ids[:room], after)
+
     def pair(
         self, prompt: Any, completion: Any, tools: Any = None, *, variables: Variables = None
     ) -> Row:

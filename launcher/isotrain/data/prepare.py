@@ -184,7 +184,9 @@ def _select(
     choice = (side, fraction, weights, pack_to)
     key = ["rows", [store.folder.name for store in stores], *choice]
     folder, facts, _ = cached(key, lambda folder: write_selection(folder, stores, *choice))
-    rows = CorruptedRows(stores, folder, noise, seed) if noise else StoredRows(stores, folder)
+    rows = StoredRows(stores, folder, settings.task.aligned)
+    if noise:
+        rows = CorruptedRows(stores, folder, noise, seed)
     lengths, targets = rows.lengths(np.arange(len(rows))), rows.targets(np.arange(len(rows)))
     counts = {
         "rows": len(rows),

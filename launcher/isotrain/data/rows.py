@@ -24,6 +24,13 @@ class Row:
     segments: tuple[int, ...] = ()  # lengths of its examples, if it holds more than one
     values: tuple[float, ...] = ()  # for a task's loss, such as a rating; as many in every row
 
+    def examples(self) -> list["Row"]:
+        """Its examples, without the values. Labels that stand alone are shared out evenly."""
+        ends = np.cumsum(self.segments[:-1], dtype=np.int64)
+        aligned = len(self.labels) == len(self.input_ids)
+        labels = np.split(self.labels, ends if aligned else len(ends) + 1)
+        return list(map(Row, np.split(self.input_ids, ends), labels))
+
 
 class Rows(Protocol):
     """A data set in file order. It pickles as a small handle and reads rows on demand."""

@@ -161,8 +161,8 @@ class Store:
 class StoredRows:
     """The folder holds `rows`, each of which is a range of `members`."""
 
-    def __init__(self, stores: Sequence[Store], folder: Path) -> None:
-        self.stores = stores
+    def __init__(self, stores: Sequence[Store], folder: Path, aligned: bool = True) -> None:
+        self.stores, self._aligned = stores, aligned
         self._rows = _Mapped(folder / "rows", ROW)
         self._members = _Mapped(folder / "members", MEMBER)
 
@@ -181,7 +181,7 @@ class StoredRows:
         values = tuple(value for store, number in held for value in store.values(number))
         if len(examples) == 1:
             return Row(*examples[0], values=values)
-        for _, labels in examples:
+        for _, labels in examples if self._aligned else ():
             labels[0] = IGNORE
         return Row(
             np.concatenate([input_ids for input_ids, _ in examples]),

@@ -36,7 +36,7 @@ def take_metrics(run: Run, denominator: float, prefix: str = "") -> dict[str, fl
     if not run.task.has_own_loss:
         return {}
     kept = run.state(_STATE)
-    own = {name: float(value) for name, value in kept.items()}
+    own = {name: value.cpu() if value.dim() else value.item() for name, value in kept.items()}
     kept.clear()
     by_rank = [own] * run.world_size
     if run.world_size > 1:  # a rank that computed no loss does not know the names

@@ -23,6 +23,7 @@ from isotrain.config.sections.model import ModelConfig
 from isotrain.config.sections.task import Task
 from isotrain.config.suggest import did_you_mean
 from isotrain.config.text import read_path
+from isotrain.data.settings import settle_pad_id, text_config
 from isotrain.errors import UserError
 from isotrain.models.hub import pinned
 from isotrain.models.overrides import SPECIAL_IDS, is_random, overridden
@@ -59,17 +60,20 @@ def describe(
     config = _stored_config(options) if options.name else _new_config(options)
     _refuse_untrainable(ModelDescription(options, config, None, task))
     if task and not task.keeps_dropout:
-        _turn_off_dropout(config.get_text_config(), options)
+        _turn_off_dropout(config.get_text_config(), options, heads=not task.generates)
     tokenizer = load_tokenizer(options) if with_tokenizer else None
     if tokenizer is not None:
         _fit_to_tokenizer(config, tokenizer, options)
+    if task:
+        pad_id = settle_pad_id(config, tokenizer, text_config(config).vocab_size)
+        task.configure_model(config, pad_id)
     return ModelDescription(options, config, tokenizer, task)
 
 
-def _turn_off_dropout(config: Any, options: ModelConfig) -> None:
+def _turn_off_dropout(config: Any, options: ModelConfig, heads: bool) -> None:
     given = {key.rpartition(".")[2] for key in flattened(options.config)}
     for key, value in config.to_dict().items():
-        if is_random(key, value) and key not in given:
+        if is_random(key, value, heads) and key not in given:
             setattr(config, key, 0.0)
 
 

@@ -15,7 +15,7 @@ Values = dict[str, Any]
 _ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta")
 # These describe the rotation itself, so they are kept when the type of scaling changes.
 _ROTATION = ("rope_theta", "partial_rotary_factor", "mrope_")
-_RANDOM = re.compile(r"(?!summary_|classifier_).*(dropout|pdrop|layerdrop|jitter)")
+_RANDOM = re.compile(r"dropout|pdrop|layerdrop|jitter")
 
 
 def overridden(config: Any, stored: Values, overrides: Values, first_rules: bool = False) -> Any:
@@ -32,9 +32,11 @@ def parts_of(config: Any) -> Values:
     return {key: part for key, part in vars(config).items() if isinstance(part, PretrainedConfig)}
 
 
-def is_random(key: str, value: Any) -> bool:
-    """Whether this setting turns on dropout, or other noise in training."""
-    return isinstance(value, float) and value > 0 and bool(_RANDOM.match(key))
+def is_random(key: str, value: Any, heads: bool = False) -> bool:
+    """Whether this setting turns on dropout or other noise. `heads` counts a classifier's too."""
+    if not heads and key.startswith(("summary_", "classifier_")):
+        return False
+    return isinstance(value, float) and value > 0 and bool(_RANDOM.search(key))
 
 
 def layer_settings(config: Any, *keys: str) -> list[tuple[Any, ...]]:

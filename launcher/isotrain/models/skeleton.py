@@ -114,6 +114,14 @@ def layer_lists(model: nn.Module) -> list[nn.ModuleList]:
     return found
 
 
+def task_head(model: Any) -> dict[str, nn.Module]:
+    """The modules on top of a base model that writes no tokens, such as a classifier, by name."""
+    if model.get_output_embeddings() is not None or model.base_model is model:
+        return {}
+    others = ((name, part) for name, part in model.named_children() if part is not model.base_model)
+    return {name: part for name, part in others if any(True for _ in part.parameters())}
+
+
 def transformer_layers(model: nn.Module) -> list[nn.Module]:
     """A model's transformer layers, in the order in which they run."""
     return [layer for layers in layer_lists(model) for layer in layers]

@@ -13,6 +13,7 @@ from isotrain.config.schema import Config
 from isotrain.config.sections.model import RULES
 from isotrain.data.prepare import prepare_data
 from isotrain.data.rows import PreparedData
+from isotrain.data.survey import surveyed
 from isotrain.engine.reduction_paths import check_paths
 from isotrain.engine.settings import check_settings
 from isotrain.errors import UserError
@@ -52,6 +53,7 @@ def prepare(config: Config, folder: Path) -> Job:
 
     problems = [*machine.check_machine(config, device), *check_settings(config)]
     try:
+        config = surveyed(config)
         options = as_first_read(folder, config.model) if earlier else config.model
         description = describe(options, config.task)
         skeleton, task = build_skeleton(description), description.task

@@ -63,7 +63,8 @@ def resume_notes(checkpoint: Checkpoint) -> Iterator[str]:
 def exception_notes(config: Config, model_config: Any) -> list[str]:
     """The parts of this run whose result does depend on the layout."""
     settings = model_config.get_text_config().to_dict()
-    dropout = [key for key, value in settings.items() if is_random(key, value)]
+    heads = not config.task.generates
+    dropout = [key for key, value in settings.items() if is_random(key, value, heads)]
     reasons = []
     if dropout:
         reasons.append(f"dropout masks (model.config: {', '.join(dropout)})")

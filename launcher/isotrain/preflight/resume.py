@@ -1,7 +1,7 @@
 """Decides whether a config continues the run in its folder."""
 
 import shlex
-from dataclasses import replace
+from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
@@ -37,8 +37,10 @@ def inherit(config: Config, earlier: Config) -> Config:
         settled = {key: getattr(old, key) for key in open_keys if hasattr(old, key)}
         return replace(section, **settled)
 
+    task_options = [field.name for field in fields(config.task) if field.name != "name"]
     return replace(
         config,
+        task=filled(config.task, earlier.task, *task_options),
         model=filled(config.model, earlier.model, "rules", "untie"),
         train=filled(config.train, earlier.train, "precision"),
         data=filled(config.data, earlier.data, "seq_len", "task"),

@@ -4,14 +4,16 @@ It shares no loss, split or reduction code with the engine, and a test keeps it 
 """
 
 import time
-from collections import Counter
+from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 import torch
 from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
 
 from isotrain.batches.collate import MicroBatch
 from isotrain.config.sections.task import Scores, Task
@@ -86,7 +88,7 @@ def _measure(run: Run, plugins: Plugins, batches: list[_Batch]) -> dict[str, Any
     tokens = sum(_targets(task, row) for row in rows)
     chosen = plugins.hook.loss_denominator(rows=len(rows), tokens=tokens, run=run)
     denominator = (task.denominator(len(rows), tokens) if chosen is None else chosen) or 1
-    totals: Counter[str] = Counter()
+    totals: dict[str, Any] = defaultdict(float)
     if task.takes_scores:
         each_row = (sums for batch in batches for sums in _scored_sums(run, batch))
     else:
@@ -94,7 +96,9 @@ def _measure(run: Run, plugins: Plugins, batches: list[_Batch]) -> dict[str, Any
     for sums in each_row:
         if sums["loss"].requires_grad:
             (sums["loss"] / denominator).backward()
-        totals.update({name: torch.as_tensor(value).item() for name, value in sums.items()})
+        for name, value in sums.items():
+            value = torch.as_tensor(value).detach().double().cpu()
+            totals[name] += value if value.dim() else value.item()
     loss = totals.pop("loss") / denominator
     metrics = task.metrics(totals, denominator) if task.has_own_loss else {}
     return metrics | {"loss": loss, "tokens": tokens}
@@ -146,12 +150,9 @@ def _quietly_scored(run: Run, rows: Rows) -> list[torch.Tensor]:
 def _scored(run: Run, row: Row) -> tuple[torch.Tensor, torch.Tensor]:
     """The log-probability of each of the row's examples, and how many targets each has."""
     batch = _alone(run, row)
-    lengths, logits = list(batch.segments[0]), _logits(run.task, run.model, batch)
-    log_probs, counts = [], []
-    for own, labels in zip(logits[0].split(lengths), batch.labels[0].split(lengths), strict=True):
-        log_probs.append(-cross_entropy(own[:-1], labels[1:], reduction="none").double().sum())
-        counts.append((labels[1:] != IGNORE).double().sum())
-    return torch.stack(log_probs)[None], torch.stack(counts)[None]
+    logits, labels = _logits(run.task, run.model, batch)[:, :-1], batch.labels[:, 1:]
+    losses = cross_entropy(logits.mT, labels, reduction="none")
+    return -losses.double().sum(1)[None], (labels != IGNORE).double().sum(1)[None]
 
 
 def _targets(task: Task, row: Row) -> int:
@@ -159,21 +160,29 @@ def _targets(task: Task, row: Row) -> int:
 
 
 def _alone(run: Run, row: Row) -> MicroBatch:
-    """One row, in the form in which hooks take it."""
-    inputs = {"input_ids": torch.tensor(row.input_ids)[None]}
-    lengths = row.segments or (len(row.input_ids),)
+    """One row, in the form in which hooks and the task take it."""
+    lines = row.examples() if run.task.examples_per_row > 1 else [row]
+    segments = tuple(line.segments or (len(line.input_ids),) for line in lines)
+    ids = [torch.tensor(line.input_ids) for line in lines]
+    inputs = {"input_ids": pad_sequence(ids, batch_first=True)}
     if not run.task.aligned:
-        inputs["attention_mask"] = torch.ones_like(inputs["input_ids"])
-    elif len(lengths) > 1:
-        inputs["position_ids"] = torch.cat([torch.arange(length) for length in lengths])[None]
-    labels, targets = torch.tensor(row.labels)[None], _targets(run.task, row)
-    batch = MicroBatch(inputs, labels, 1, targets, (lengths,), row.values)
+        inputs["attention_mask"] = pad_sequence(list(map(torch.ones_like, ids)), batch_first=True)
+    elif len(segments[0]) > 1:
+        inputs["position_ids"] = torch.cat([torch.arange(length) for length in segments[0]])[None]
+    labels = pad_sequence([torch.tensor(line.labels) for line in lines], True, IGNORE)
+    batch = MicroBatch(inputs, labels, len(lines), _targets(run.task, row), segments, row.values)
     return run.plugins.chain("transform_batch", "batch", batch=batch, run=run).to(run.device)
 
 
 def _logits(task: Task, model: Any, batch: MicroBatch) -> torch.Tensor:
-    if len(lengths := list(batch.segments[0])) == 1:
+    """The model sees one example at a time, without the padding of its line."""
+    if len(batch.segments) == len(batch.segments[0]) == 1:
         return task.logits(model, batch)
-    parts = {key: value.split(lengths, dim=1) for key, value in batch.inputs.items()}
-    examples = ({key: part[n] for key, part in parts.items()} for n in range(len(lengths)))
-    return torch.cat([task.logits(model, replace(batch, inputs=one)) for one in examples], dim=1)
+    lines = []
+    for line, lengths in enumerate(batch.segments):
+        logits = []
+        for start, stop in pairwise(accumulate(lengths, initial=0)):
+            inputs = {key: value[line, None, start:stop] for key, value in batch.inputs.items()}
+            logits.append(task.logits(model, replace(batch, inputs=inputs))[0])
+        lines.append(torch.cat(logits))
+    return pad_sequence(lines, batch_first=True)

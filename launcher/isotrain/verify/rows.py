@@ -82,17 +82,17 @@ def prepare_sample(config: Config, folder: Path, row_tokens: int | None) -> Job:
 
 def shortened(row: Row, share: float, task: Task) -> Row:
     """Each example keeps this share of its tokens, around the place where its labels begin."""
-    if not task.aligned:
-        sides = (row.input_ids, row.labels)
-        source, target = (side[: max(_SHORTEST, math.ceil(len(side) * share))] for side in sides)
-        return replace(row, input_ids=source, labels=target)
-    ids, labels, start = [], [], 0
-    for length in row.segments or (len(row.input_ids),):
-        kept = min(length, max(_SHORTEST, math.floor(length * share)))
-        first_label = int(np.argmax(row.labels[start : start + length] != IGNORE))
-        begin = start + min(max(0, first_label - kept // 4), length - kept)
-        ids.append(row.input_ids[begin : begin + kept])
-        labels.append(np.concatenate([[IGNORE], row.labels[begin + 1 : begin + kept]]))
-        start += length
+    ids, labels = [], []
+    for example in row.examples():
+        length = len(example.input_ids)
+        if task.aligned:
+            kept = min(length, max(_SHORTEST, math.floor(length * share)))
+            first_label = int(np.argmax(example.labels != IGNORE))
+            begin = min(max(0, first_label - kept // 4), length - kept)
+            ids.append(example.input_ids[begin : begin + kept])
+            labels.append(np.concatenate([[IGNORE], example.labels[begin + 1 : begin + kept]]))
+        else:
+            for sides, side in ((ids, example.input_ids), (labels, example.labels)):
+                sides.append(side[: max(_SHORTEST, math.ceil(len(side) * share))])
     segments = tuple(map(len, ids)) if row.segments else ()
     return Row(np.concatenate(ids), np.concatenate(labels), segments, row.values)

@@ -14,6 +14,7 @@ from isotrain.config.schema import Config
 from isotrain.config.sections.cluster import ClusterConfig
 from isotrain.context.manager import Plugins
 from isotrain.data.settings import settle_seq_len
+from isotrain.data.survey import surveyed
 from isotrain.errors import UserError
 from isotrain.models.description import ModelDescription, describe
 from isotrain.models.miniature import miniature
@@ -40,6 +41,7 @@ _LOWEST_EPS = 1e-6  # above the rounding of an fp32 gradient
 def scale(config: Config, request: Request) -> Scaled:
     """Runs in a worker."""
     torch.set_num_threads(1)
+    config = surveyed(config)
     description = describe(config.model, config.task)
     skeleton = build_skeleton(description)
     _refuse_at_real_size(config, description, skeleton)
@@ -159,8 +161,9 @@ def _without_chance(
 ) -> Config:
     """Turn off what is known to depend on the layout."""
     settings, prefix = _text_settings(description)
+    heads = not description.task.generates
     changes: dict[str, Any] = {
-        prefix + key: 0.0 for key, value in settings.items() if is_random(key, value)
+        prefix + key: 0.0 for key, value in settings.items() if is_random(key, value, heads)
     }
     for key, value in flatten(config).items():
         head, *path = key.split(".")

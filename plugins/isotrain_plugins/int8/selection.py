@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from isotrain import in_tower
+from isotrain import in_tower, task_head
 from isotrain_plugins.int8 import adapters
 
 
@@ -18,6 +18,7 @@ def linear_layers(model: Any, output_layer: bool) -> dict[str, nn.Module]:
     """The model's own linear layers, by the names that they had before any adapter wrapped them."""
     output = None if output_layer else model.get_output_embeddings()
     outside = set(output.modules()) if output is not None else set()
+    outside.update(module for part in task_head(model).values() for module in part.modules())
     return {
         name.replace(".base_layer", ""): module
         for name, module in model.named_modules()

@@ -36,10 +36,6 @@ class Options:
 def check_model(model: nn.Module, config: Config) -> list[str]:
     from isotrain_plugins.lora.adapters import mistakes
 
-    if not config.task.generates:
-        return [
-            f"LoRA would freeze the new head of task={config.task.name}. Turn plugins.lora off."
-        ]
     return mistakes(model, config.plugins.lora)
 
 

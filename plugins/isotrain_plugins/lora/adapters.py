@@ -15,19 +15,20 @@ from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from isotrain import in_tower, seeded_uniform
+from isotrain import in_tower, seeded_uniform, task_head
 from isotrain_plugins.lora import Options
 
 ADAPTER = "default"  # PEFT's name for it, which is part of the checkpoint's keys
 
 
 def _linear_layers(model: Any) -> dict[str, nn.Module]:
-    output = model.get_output_embeddings()
+    outside = {module for part in task_head(model).values() for module in part.modules()}
+    outside.add(model.get_output_embeddings())
     return {
         name: module
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear | Conv1D)
-        and module is not output
+        and module not in outside
         and not in_tower(module)
         and _acts_as_linear(module)
     }
@@ -95,10 +96,12 @@ def mistakes(model: nn.Module, options: Options) -> list[str]:
 
 
 def inject(model: nn.Module, options: Options) -> dict[str, Any]:
-    """Freeze the model, and add adapters that have no values yet."""
+    """Freeze all but a classifier's head, and add adapters that have no values yet."""
     with without_bitsandbytes():
         config = peft_config(model, options)
         peft.inject_adapter_in_model(config, model, ADAPTER, low_cpu_mem_usage=True)
+    for part in task_head(model).values():
+        part.requires_grad_(True)
     return adapted_layers(model)
 
 

@@ -6,7 +6,7 @@ from typing import Any
 import peft
 from torch import nn
 
-from isotrain import Run
+from isotrain import Run, task_head
 from isotrain_plugins.lora import new_tokens
 from isotrain_plugins.lora.adapters import (
     ADAPTER,
@@ -24,6 +24,8 @@ def save_and_merge(model: Any, folder: Path, run: Run) -> nn.Module:
 
     # Wrapped afresh as a PeftModel, so that PEFT alone decides the names and files.
     config = peft_config(model, run.config.plugins.lora)
+    if head := task_head(model):
+        config.task_type, config.modules_to_save = "SEQ_CLS", list(head)
     if layers := new_tokens.fold(model, run.new_token_ids):
         config.trainable_token_indices = {name: list(run.new_token_ids) for name in layers}
     with without_bitsandbytes():

@@ -7,20 +7,21 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from isotrain import Run, in_tower
+from isotrain import Run, in_tower, task_head
 from isotrain_plugins.nf4.layers import Nf4Linear, PlannedLinear, held_bytes
 
 
 def _linear_layers(model: Any) -> dict[str, Any]:
     """The model's own: a layer that a plugin added has values already."""
-    output = model.get_output_embeddings()
+    outside = {module for part in task_head(model).values() for module in part.modules()}
+    outside.add(model.get_output_embeddings())
     return {
         name: module
         for name, module in model.named_modules()
         if type(module).forward in (nn.Linear.forward, Conv1D.forward)
         and module.weight.is_meta
         and ".lora_" not in name  # in a plan, adapters have no values either
-        and module is not output
+        and module not in outside
         and not in_tower(module)
     }
 

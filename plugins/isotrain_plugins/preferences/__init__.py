@@ -1,1 +1,1 @@
-"""Tasks that learn from judged replies: DPO, ORPO, SimPO and KTO."""
+"""Tasks that learn from judged replies: DPO, ORPO, SimPO, KTO and reward models."""

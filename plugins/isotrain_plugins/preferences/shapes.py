@@ -52,6 +52,14 @@ def _pair_and_prompt(record: Record, encoder: Encoder) -> list[Row]:
     return [*pair, Row(prompt, prompt)]
 
 
+def _whole_pair(record: Record, encoder: Encoder) -> list[Row]:
+    """Each example has one label, since it gets one score. A cut one was not what was judged."""
+    pair = _pair(record, encoder)
+    if any(len(example.input_ids) > encoder.seq_len for example in pair):
+        return []
+    return [Row(example.input_ids, np.array([1 - place])) for place, example in enumerate(pair)]
+
+
 def _is_whole_chat(side: Any, prompt: Any) -> bool:
     """Whether a side holds its prompt too, as it may even beside a column of prompts."""
     if not isinstance(side, list) or len(side) < 2 or not isinstance(side[0], dict):
@@ -113,6 +121,7 @@ def _judged(example: Row, record: Record, column: str, encoder: Encoder) -> list
 
 PAIRS = Shape("preference", ("chosen", "rejected"), _pair, ("prompt", "conversations", *_OF_CHATS))
 PAIRS_AND_PROMPTS = replace(PAIRS, encode=_pair_and_prompt)
+WHOLE_PAIRS = replace(PAIRS, encode=_whole_pair)
 JUDGED = (
     Shape("judged reply", ("prompt", "completion", "label"), _judged_reply, _OF_CHATS),
     *(

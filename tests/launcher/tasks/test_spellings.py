@@ -39,7 +39,7 @@ def test_two_values_are_refused(tmp_path):
 
 @pytest.mark.parametrize("key", SPELLINGS)
 def test_an_unknown_task_is_refused_with_the_choices(key):
-    assert "task=casual is unknown. Use auto, causal, seq2seq or" in refusal(f"{key}=casual")
+    assert "task=casual is unknown. Use auto, causal, classify," in refusal(f"{key}=casual")
 
 
 def test_choosing_a_task_imports_no_slow_library():

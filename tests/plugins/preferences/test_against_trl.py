@@ -3,12 +3,12 @@
 import importlib
 
 import pytest
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoModelForSequenceClassification, AutoTokenizer
 
 import isotrain
 from isotrain.testing import tiny_run
 from support.corpus import save_records
-from support.preferences import JUDGED, PAIRS
+from support.preferences import JUDGED, PAIRS, task_and_data
 from support.reference import read_metrics
 
 pytestmark = pytest.mark.slow
@@ -30,6 +30,12 @@ CASES = {
         *("trl.experimental.cpo", "CPO"),
         {"loss_type": "simpo", "cpo_alpha": 0, "simpo_gamma": 0.7, "label_smoothing": 0.1},
     ),
+    "reward": (
+        "task=reward task.centering=0.1",
+        "trl",
+        "Reward",
+        {"center_rewards_coefficient": 0.1},
+    ),
     "kto": ("task=kto task.undesirable_weight=1.5", "trl", "KTO", {"undesirable_weight": 1.5}),
 }
 
@@ -47,7 +53,6 @@ def trl_trainer(module, name, settings, start, records, folder):
     trl = importlib.import_module(module)
     arguments = getattr(trl, f"{name}Config")(
         output_dir=folder,
-        beta=0.3,
         max_steps=STEPS,
         per_device_train_batch_size=micro_batch,
         gradient_accumulation_steps=ROWS // micro_batch,
@@ -61,8 +66,9 @@ def trl_trainer(module, name, settings, start, records, folder):
         report_to="none",
         **settings,
     )
+    auto = AutoModelForSequenceClassification if name == "Reward" else AutoModelForCausalLM
     return getattr(trl, f"{name}Trainer")(
-        AutoModelForCausalLM.from_pretrained(start),
+        auto.from_pretrained(start),
         args=arguments,
         train_dataset=Dataset.from_list(records),
         # Its ORPO and CPO would add a BOS that this tokenizer itself does not.
@@ -74,13 +80,17 @@ def trl_trainer(module, name, settings, start, records, folder):
 def test_it_agrees(case, start, tmp_path):
     overrides, module, name, settings = CASES[case]
     records = (JUDGED if name == "KTO" else PAIRS)[:ROWS]
+    if name == "Reward":  # Both sides need the same head to start from.
+        start = tiny_run(*task_and_data(tmp_path, "reward")).dir / "model"
+    else:
+        overrides, settings = f"{overrides} task.beta=0.3", settings | {"beta": 0.3}
     trainer = trl_trainer(module, name, settings, start, records, tmp_path / "trl")
     if name == "KTO":  # It shuffles once, which decides each row's neighbour.
         by_prompt = {record["prompt"]: record for record in records}
         records = [by_prompt[prompt] for prompt in trainer.train_dataset["prompt"]]
     trainer.train()
 
-    words = f"{overrides} task.beta=0.3 train.steps={STEPS} train.global_batch={ROWS}"
+    words = f"{overrides} train.steps={STEPS} train.global_batch={ROWS}"
     words += " train.micro_batch=4 optimizer.lr=3e-3 schedule=constant data.shuffle=false"
     files = [f"model.name={start}", f"data.train={save_records(tmp_path / 'rows.jsonl', records)}"]
     ours = read_metrics(isotrain.train([*words.split(), *files, f"run.dir={tmp_path}/run"]).dir)
@@ -89,4 +99,5 @@ def test_it_agrees(case, start, tmp_path):
     for line, theirs in zip(ours, trainer.state.log_history[:STEPS], strict=True):
         assert line["loss"] == pytest.approx(theirs["loss"], abs=1e-4)
         assert line["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=1e-3)
-        assert line["reward_margin"] == pytest.approx(theirs["rewards/margins"], abs=1e-4)
+        margin = theirs["margin" if name == "Reward" else "rewards/margins"]
+        assert line["reward_margin"] == pytest.approx(margin, abs=1e-4)

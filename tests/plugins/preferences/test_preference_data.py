@@ -3,12 +3,11 @@
 import re
 from types import SimpleNamespace
 
-import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
 
-from isotrain import IGNORE, Row, UserError
+from isotrain import IGNORE, UserError
 from isotrain.compose.compose import compose
 from isotrain.data.prepare import prepare_data
 from support.corpus import all_rows, chat, save_records, tokenizer_of, trained_spans
@@ -27,17 +26,12 @@ def read(folder, records, *overrides, task="dpo", kind="bytes"):
     return prepare_data(config, tokenizer, SimpleNamespace(vocab_size=len(tokenizer)))
 
 
-def examples(row):
-    ends = np.cumsum(row.segments[:-1], dtype=int)
-    return list(map(Row, np.split(row.input_ids, ends), np.split(row.labels, ends)))
-
-
 def trained(data, kind="bytes"):
     """The trained text of the first row's examples, without the ends of turns."""
     tokenizer = tokenizer_of(kind)
     return [
         [re.sub(r"<\|.*?\|>", "", span) for span in trained_spans(example, tokenizer)]
-        for example in examples(data.train.row(0))
+        for example in data.train.row(0).examples()
     ]
 
 
@@ -85,7 +79,7 @@ def test_the_shared_prompt_and_a_side_rebuild_that_side(tmp_path_factory, chosen
     data, tokenizer = read(tmp_path_factory.mktemp("pairs"), records), tokenizer_of("bytes")
     assert data.counts["train"]["left_out"] == (chosen == rejected)
     for record, row in zip(records[chosen == rejected :], all_rows(data.train), strict=True):
-        sides = examples(row)
+        sides = row.examples()
         prompts = [side.input_ids[side.labels == IGNORE].tolist() for side in sides]
         if record["chosen"][0] != record["rejected"][0]:  # No first token is ever predicted.
             prompts = [prompt[1:] for prompt in prompts]
@@ -125,6 +119,11 @@ def test_a_verdict_is_on_the_last_reply(tmp_path, record):
     assert trained(data, "chatml") == [["4"]] and data.train.row(0).values == (0,)
 
 
+def test_a_reward_model_gets_only_whole_replies(tmp_path):
+    data = read(tmp_path, [GOOD, {**GOOD, "chosen": " blue" * 9}], "data.seq_len=16", task="reward")
+    assert data.counts["train"]["left_out"] == 1 and data.train.row(0).labels.tolist() == [1, 0]
+
+
 def test_a_changed_verdict_is_changed_data(tmp_path):
     records = [{"prompt": "Sky:", "completion": " blue", "label": label} for label in (True, False)]
     good, bad = (read(tmp_path, [record], task="kto") for record in records)
@@ -134,9 +133,9 @@ def test_a_changed_verdict_is_changed_data(tmp_path):
 @pytest.mark.parametrize(
     ("task", "record", "message"),
     [
-        ("auto", GOOD, "fit no known shape.* fit task=dpo, orpo or simpo"),
+        ("auto", GOOD, "fit no known shape.* fit task=dpo, orpo, reward or simpo"),
         ("auto", {"prompt": "a", "completion": "b", "label": False}, "to avoid.* fit task=kto"),
-        ("kto", GOOD, "fit task=dpo, orpo or simpo"),
+        ("kto", GOOD, "fit task=dpo, orpo, reward or simpo"),
         (
             "kto",
             {"prompt": "a", "completion": "b", "label": "fine"},

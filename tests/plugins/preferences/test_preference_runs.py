@@ -6,7 +6,7 @@ import shutil
 
 import pytest
 import torch
-from transformers import AutoModelForCausalLM, AutoTokenizer
+from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 
 from isotrain import RunStopped, UserError
 from isotrain.cli.main import main
@@ -43,6 +43,7 @@ def assert_same(run, other):
         ("dpo", [ZERO_3, f"{TENSOR} parallel.sequence=true", f"{PIPELINE} {LORA}"]),
         ("kto", [f"{ZERO_3} {LORA} train.micro_tokens=30", PIPELINE]),
         ("orpo", [f"{ZERO_2} plugins.unpad.enabled=false train.loss=model"]),
+        ("reward", [f"{ZERO_3} model.config.model_type=bert", f"{PIPELINE} {LORA}"]),
         ("simpo", [f"cluster.devices=2 parallel.zero=1 {LORA} {INT8}"]),
     ],
 )
@@ -135,6 +136,15 @@ def test_eval_compares_new_pairs_with_the_initial_model(adapter, tmp_path, capsy
         results = json.loads(capsys.readouterr().out)
         assert {key: results[key] for key in expected} == pytest.approx(expected, abs=1e-4)
         shutil.rmtree(run.dir / "checkpoints", ignore_errors=True)
+
+
+@pytest.mark.slow
+def test_a_pipeline_gives_the_rewards_that_were_evaluated(tmp_path):
+    run = tiny_run(*task_and_data(tmp_path, "reward"), *QUICK)
+    reward = pipeline("text-classification", run.dir / "model")
+    texts = [pair["prompt"] + pair["chosen"] + reward.tokenizer.eos_token for pair in PAIRS[12:]]
+    mean = sum(one["score"] for one in reward(texts)) / len(texts)
+    assert read_metrics(run.dir)[-1]["eval_reward_chosen"] == pytest.approx(mean, abs=1e-4)
 
 
 def described(*overrides):

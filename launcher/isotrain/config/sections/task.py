@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
@@ -61,6 +61,16 @@ class Task(Member):
             )
         return self
 
+    def surveyed(self, records: Iterator[dict[str, Any]]) -> Task:
+        """The task, with the options that follow from the training records filled in.
+
+        The records are as its shapes get them. No file is read unless they are.
+        """
+        return self
+
+    def configure_model(self, model_config: Any, pad_id: int) -> None:
+        """Change the model's config, such as its labels. Batches are padded with `pad_id`."""
+
     def model_class(self) -> Any:
         """One of transformers' auto classes. None stands for the one that continues a text."""
         return None
@@ -81,7 +91,10 @@ class Task(Member):
         """Raise a UserError if it cannot train on this `Row`."""
 
     def trial_row(self, row: Any) -> Any:
-        """Give a made-up `Row`, whose labels are its tokens, the form of this task's rows."""
+        """Give a made-up `Row`, whose labels are its tokens, the form of this task's rows.
+
+        The launch checks give its labels to the model's own loss.
+        """
         return row
 
     def targets(self, labels: Any) -> Any:
@@ -134,6 +147,9 @@ class Task(Member):
         """What the summed loss of a global batch is divided by. `tokens` counts its targets."""
         return tokens
 
-    def metrics(self, sums: Mapping[str, float], denominator: float) -> dict[str, float]:
-        """What to log, from the other sums of `loss` over a whole step or evaluation."""
+    def metrics(self, sums: Mapping[str, Any], denominator: float) -> dict[str, float]:
+        """What to log, from the other sums of `loss` over a whole step or evaluation.
+
+        A sum is a float, or a tensor on the CPU if it has dimensions.
+        """
         return {name: total / denominator for name, total in sums.items()}

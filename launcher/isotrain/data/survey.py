@@ -1,0 +1,28 @@
+"""Lets a task fill in the options that follow from the training data, such as its labels."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+from isotrain.config.schema import Config
+from isotrain.data.files.records import Record
+from isotrain.data.shapes import Columns
+from isotrain.data.sources import TextInput, find_sources
+from isotrain.errors import UserError
+
+
+def surveyed(config: Config) -> Config:
+    return replace(config, task=config.task.surveyed(_records(config)))
+
+
+def _records(config: Config) -> Iterator[Record]:
+    """It ends at a file's first record of another shape, which tokenizing then refuses."""
+    for source in find_sources(config.data, config.model.first_rules).train:
+        columns = Columns(config.task.shapes(), source.columns)
+        for file in (file for file in source.inputs if not isinstance(file, TextInput)):
+            shape = None
+            for _, record in file.records(columns.is_header, lambda remark: None):
+                try:
+                    shape = shape or columns.detect(record)
+                    yield columns.select(shape, record)
+                except UserError:
+                    break

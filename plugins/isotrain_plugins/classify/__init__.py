@@ -1,0 +1,109 @@
+"""The task that gives a text one label, several labels or a number. Loading it imports no torch."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import TYPE_CHECKING, Any, Literal
+
+from isotrain import Task, option
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from isotrain import Config, MicroBatch, Row, Run, Shape
+
+_PROBLEM_TYPES = {
+    "single": "single_label_classification",
+    "multi": "multi_label_classification",
+    "number": "regression",
+}
+
+
+@dataclass(frozen=True)
+class Classify(Task):
+    problem: Literal["auto", "single", "multi", "number"] = option(
+        "auto", "`auto` is `multi` for lists of labels, and `number` where some have a fraction."
+    )
+    labels: list[str] | None = option(
+        None, "The names, which whole numbers count into. Default: the training data's, sorted."
+    )
+
+    aligned = False
+
+    def check(self, config: Config) -> list[str]:
+        if self.labels is not None and self.problem == "number":
+            return ["task.problem=number has no labels. Remove task.labels."]
+        if self.labels is not None and not 2 <= len(set(self.labels)) == len(self.labels):
+            return ["task.labels needs two names or more, each given once."]
+        return []
+
+    def surveyed(self, records: Iterator[dict[str, Any]]) -> Task:
+        from isotrain_plugins.classify.labels import survey
+
+        if self.problem == "number" or (self.labels and self.problem != "auto"):
+            return self
+        problem, labels = survey(records, self.problem, self.labels)
+        return replace(self, problem=problem, labels=labels)
+
+    @property
+    def _names(self) -> list[str]:
+        """`plan` reads no data, and takes two labels where none are given."""
+        return ["number"] if self.problem == "number" else self.labels or ["0", "1"]
+
+    def model_class(self) -> Any:
+        from transformers import AutoModelForSequenceClassification
+
+        return AutoModelForSequenceClassification
+
+    def configure_model(self, model_config: Any, pad_id: int) -> None:
+        model_config.id2label = dict(enumerate(self._names))
+        model_config.label2id = {name: number for number, name in enumerate(self._names)}
+        model_config.problem_type = _PROBLEM_TYPES.get(self.problem)
+        model_config.get_text_config().pad_token_id = pad_id  # A decoder reads the token before it.
+
+    def shapes(self) -> Sequence[Shape]:
+        from isotrain import Shape
+        from isotrain_plugins.classify.labels import COLUMNS, encode
+
+        numbers = {name: number for number, name in enumerate(self._names)}
+        encoders = {name: partial(encode, name, self.problem, numbers) for name in COLUMNS}
+        return [Shape("labelled text", ("text", name), encoders[name]) for name in COLUMNS]
+
+    def trial_row(self, row: Row) -> Row:
+        count = len(self._names) if self.problem == "multi" else 1
+        labels = (row.labels[:1] % 2).repeat(count)
+        if self.problem in ("multi", "number"):
+            labels = labels.astype("float32")
+        return replace(row, labels=labels, values=(0.0,) * count)
+
+    def loss(self, logits: Tensor, batch: MicroBatch, run: Run) -> dict[str, Tensor]:
+        import torch
+        import torch.nn.functional as F
+
+        logits = logits.float()
+        values = torch.tensor(batch.values).view(len(logits), -1).to(run.device)
+        if self.problem == "number":
+            errors = logits - values
+            return {"loss": errors.square().sum(), "mae": errors.abs().sum()}
+        if self.problem == "multi":
+            losses = F.binary_cross_entropy_with_logits(logits, values, reduction="none").mean(1)
+            wanted, given = values > 0, logits > 0
+        else:
+            losses = F.cross_entropy(logits, values[:, 0].long(), reduction="none")
+            classes = torch.arange(logits.shape[1], device=logits.device)
+            wanted, given = classes == values, classes == logits.argmax(1, keepdim=True)
+        return {
+            "loss": losses.sum(),
+            "right": (wanted == given).all(1).sum(),
+            "found": (wanted & given).sum(0),
+            "named": wanted.sum(0) + given.sum(0),
+        }
+
+    def metrics(self, sums: Mapping[str, Any], denominator: float) -> dict[str, float]:
+        if self.problem == "number":
+            return super().metrics(sums, denominator)
+        # The mean is over the labels that were wanted or given.
+        f1 = (2 * sums["found"] / sums["named"]).nanmean().nan_to_num().item()
+        return {"accuracy": sums["right"] / denominator, "f1": f1}

@@ -1,0 +1,155 @@
+"""Labels are read as they are meant, and the model is one that transformers can use."""
+
+import json
+from types import SimpleNamespace
+
+import pytest
+import torch
+from peft import PeftModel
+from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipeline
+
+from isotrain import UserError
+from isotrain.cli.main import main
+from isotrain.compose.compose import compose
+from isotrain.data.prepare import prepare_data
+from isotrain.data.survey import surveyed
+from isotrain.testing import LAYOUTS, check_layouts, tiny_run
+from support.corpus import all_rows, save_records, tokenizer_of
+from support.plugin_packages import refusal
+from support.reference import read_metrics
+
+ZERO_3, TENSOR, PIPELINE = LAYOUTS[2:]
+LORA, BERT = "plugins.lora.enabled=true", "model.config.model_type=bert"
+NAMES = ["none", "one", "two"]
+LABELS = {
+    "single": lambda n: NAMES[n % 3],
+    "multi": lambda n: NAMES[n % 2 : n % 4],
+    "number": lambda n: n % 3 / 2,
+}
+
+
+def read(folder, labels, *overrides, text="Some text.", kind="bytes"):
+    path = save_records(folder / "rows.jsonl", [{"text": text, "label": one} for one in labels])
+    config = compose(["task=classify", f"data.train={path}", "data.eval=null", *overrides])
+    config, tokenizer = surveyed(config), tokenizer_of(kind)
+    data = prepare_data(config, tokenizer, SimpleNamespace(vocab_size=len(tokenizer)))
+    return config.task, all_rows(data.train)
+
+
+@pytest.mark.parametrize(
+    ("labels", "overrides", "problem", "names", "values"),
+    [
+        (["spam", "ham", " spam"], "", "single", ["ham", "spam"], [(1,), (0,), (1,)]),
+        ([10, "9", 9.0], "", "single", ["9", "10"], [(1,), (0,), (0,)]),
+        ([True, "FALSE"], "", "single", ["false", "true"], [(1,), (0,)]),
+        (
+            [1, "bad", 2],
+            "task.labels=[bad,fair,good]",
+            "single",
+            ["bad", "fair", "good"],
+            [(1,), (0,), (2,)],
+        ),
+        ([["b", "a"], [], "['b']", "a"], "", "multi", ["a", "b"], [(1, 1), (0, 0), (0, 1), (1, 0)]),
+        ([1, "2.5"], "", "number", None, [(1,), (2.5,)]),
+        ([1, 5], "task.problem=number", "number", None, [(1,), (5,)]),
+    ],
+)
+def test_labels_are_found(tmp_path, labels, overrides, problem, names, values):
+    task, rows = read(tmp_path, labels, *overrides.split())
+    assert (task.problem, task.labels, [row.values for row in rows]) == (problem, names, values)
+
+
+@pytest.mark.parametrize(
+    ("labels", "overrides", "message"),
+    [
+        (["a", "b", None], "", 'line 3: "label" has no value'),
+        (["a", "a"], "", "only one label"),
+        (["a", "c"], "task.labels=[a,b]", "line 2: the label 'c' is not one of a, b"),
+        ([1, 0], "task.labels=[1,2]", "line 2: the label '0' is not one of"),
+        ([[0, 1, 0]], "", "not a 0 or 1 for each"),
+        (["a", ["b"]], "task.problem=single", "line 2: .* needs task.problem=multi"),
+        ([0.5, "nan"], "task.problem=number", "line 2: .* must be a number"),
+    ],
+)
+def test_a_label_that_cannot_be_meant_is_refused(tmp_path, labels, overrides, message):
+    with pytest.raises(UserError, match=message):
+        read(tmp_path, labels, *overrides.split())
+
+
+def test_options_that_cannot_work_are_refused():
+    assert "has no labels" in refusal("task=classify", "task.problem=number", "task.labels=[a,b]")
+    assert "each given once" in refusal("task=classify", "task.labels=[a,a]")
+
+
+def test_a_long_text_is_cut_as_the_tokenizer_cuts_it(tmp_path):
+    text = "The list of things. " * 9
+    _, (row, _) = read(tmp_path, "ab", "data.seq_len=8", text=text, kind="t5")
+    assert (
+        row.input_ids.tolist() == tokenizer_of("t5")(text, max_length=8, truncation=True).input_ids
+    )
+
+
+def records(problem):
+    return [{"text": str(7**n), "label": LABELS[problem](n)} for n in range(19)]
+
+
+def job(folder, problem):
+    train = save_records(folder / "train.jsonl", records(problem)[:12])
+    held_out = save_records(folder / "eval.jsonl", records(problem)[12:])
+    return ["task=classify", f"data.train={train}", f"data.eval={held_out}"]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("problem", "layout"),
+    [
+        ("single", f"{ZERO_3} {BERT} {LORA} plugins.int8.enabled=true"),
+        ("multi", TENSOR),
+        ("number", PIPELINE),
+    ],
+)
+def test_it_follows_the_plain_loop(problem, layout, tmp_path):
+    assert check_layouts(*job(tmp_path, problem), layouts=[layout]) == {layout: "matches"}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("problem", "model"), [("single", BERT), ("multi", "train.micro_batch=auto")]
+)
+def test_a_pipeline_gives_the_labels_that_were_evaluated(problem, model, tmp_path, capsys):
+    run = tiny_run(*job(tmp_path, problem), model, "cluster.devices=2", "optimizer.lr=1e-2")
+    classify = pipeline("text-classification", run.dir / "model", top_k=None)
+    pairs = []
+    for record in records(problem)[12:]:
+        (scores,) = classify(record["text"])
+        if problem == "single":
+            pairs.append(({record["label"]}, {scores[0]["label"]}))
+        else:
+            pairs.append((set(record["label"]), {s["label"] for s in scores if s["score"] > 0.5}))
+    f1 = [
+        2 * sum(name in wanted & given for wanted, given in pairs) / named
+        for name in NAMES
+        if (named := sum((name in wanted) + (name in given) for wanted, given in pairs))
+    ]
+    expected = {
+        "eval_accuracy": sum(wanted == given for wanted, given in pairs) / len(pairs),
+        "eval_f1": sum(f1) / len(f1),
+    }
+    capsys.readouterr()
+    assert main(["eval", str(run.dir), "--json"]) == 0
+    for results in (read_metrics(run.dir)[-1], json.loads(capsys.readouterr().out)):
+        assert {key: results[key] for key in expected} == pytest.approx(expected)
+
+
+@pytest.mark.slow
+def test_lora_trains_the_head_whole_and_its_adapter_holds_it(tmp_path):
+    base = tiny_run().dir / "model"
+    run = tiny_run(*job(tmp_path, "single"), f"model.name={base}", LORA, "optimizer.lr=1e-2")
+    auto = AutoModelForSequenceClassification
+    merged = auto.from_pretrained(run.dir / "model")
+    adapted = auto.from_pretrained(base, config=merged.config)
+    adapted = PeftModel.from_pretrained(adapted, run.dir / "model" / "adapter")
+    inputs = AutoTokenizer.from_pretrained(base)("2401", return_tensors="pt")
+    torch.testing.assert_close(adapted(**inputs).logits, merged(**inputs).logits, atol=1e-5, rtol=0)
+    report = run.summary["plugins"]["lora"]
+    assert report["layers"] == 14 and merged.config.id2label == dict(enumerate(NAMES))
