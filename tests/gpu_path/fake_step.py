@@ -11,6 +11,7 @@ import ctypes
 import json
 import sys
 from collections import Counter
+from dataclasses import replace
 from types import SimpleNamespace
 
 ctypes.CDLL(sys.argv[1])
@@ -42,6 +43,7 @@ NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
 LONG = 300  # a dimension above this is one of the model's sizes, or follows from the rows' lengths
 # Chats that are joined, packed rows, one long row, and a filler.
 MICRO_BATCHES = [[(701,), (353,), (997,)], [(911, 1013), (1523, 307)], [(2039,)], []]
+OF_PAIRS = [[(701, 353), (997, 311)], []]
 
 
 def tensors(*values):
@@ -156,7 +158,10 @@ def main():
         examples = [Row(one, one, row) for one, row in zip(ids, rows, strict=True)]
         return plugins.chain("transform_batch", "batch", batch=run.collator(examples), run=run)
 
-    batches = [collated(rows) for rows in MICRO_BATCHES]
+    if run.task.needs_reference:
+        batches = [replace(collated(rows), reference=(-9.0,) * 2 * len(rows)) for rows in OF_PAIRS]
+    else:
+        batches = [collated(rows) for rows in MICRO_BATCHES]
     assert all(batch.example_lengths for batch in batches)  # numpy cannot read under a fake mode
     watch = Watch({size for parameter in model.parameters() for size in parameter.shape})
     without_a_driver(watch)

@@ -52,6 +52,11 @@ def test_it_never_waits_for_the_gpu_and_holds_no_square(step):
     assert len(found["kernels"]) == 5
 
 
+def test_nor_does_dpo(step):
+    found = step("task=dpo", "plugins.recompute.share=1.0", "model.config.num_hidden_layers=1")
+    assert found["waits"] == found["squares"] == [] and found["varlen_calls"] == 4
+
+
 def test_the_watch_sees_both_where_attention_has_masks(step):
     found = step("train.packed_attention=mask", "model.config.num_hidden_layers=1")
     assert found["waits"] and [1, 1, 2051, 2051] in found["squares"]

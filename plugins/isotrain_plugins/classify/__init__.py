@@ -83,7 +83,7 @@ class Classify(Task):
         import torch.nn.functional as F
 
         logits = logits.float()
-        values = torch.tensor(batch.values).view(len(logits), -1).to(run.device)
+        values = torch.tensor(batch.values).view(len(logits), -1).to(run.device, non_blocking=True)
         if self.problem == "number":
             errors = logits - values
             return {"loss": errors.square().sum(), "mae": errors.abs().sum()}

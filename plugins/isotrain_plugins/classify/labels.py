@@ -2,8 +2,10 @@
 
 import ast
 import math
+import re
 from collections.abc import Iterable
 from contextlib import suppress
+from itertools import islice
 from typing import Any
 
 import numpy as np
@@ -11,6 +13,7 @@ import numpy as np
 from isotrain import Encoder, Row, UserError
 
 COLUMNS = ("label", "labels")
+_FRACTION = re.compile(r"[-+]?[\d\s.,]*[.,]\d+(e[-+]?\d+)?|\d+e-\d+", re.IGNORECASE)
 _MOST_LABELS = 10_000  # More than this are probably texts or numbers.
 
 
@@ -27,10 +30,9 @@ def survey(
         if len(names) > _MOST_LABELS:
             break
     names.discard("")  # Tokenizing refuses it, with its line.
-    numbers = [_number(name) for name in names]
-    numeric = None not in numbers
     if problem == "auto":
-        fractions = numeric and not given and any(one and one % 1 for one in numbers)
+        # One fraction decides, so that a stray word among numbers is refused, and is no class.
+        fractions = not given and any(map(_FRACTION.fullmatch, names))
         problem = "multi" if lists else "number" if fractions else "single"
     if problem == "number" or given or not names:
         return problem, given
@@ -40,6 +42,7 @@ def survey(
             f"data.train has {found}, such as {min(names)!r:.40}. Name the right column with "
             "data.columns.label=NAME, list them in task.labels, or set task.problem=number."
         )
+    numeric = all(_number(name) is not None for name in names)
     return problem, sorted(names, key=float if numeric else str)
 
 
@@ -50,10 +53,15 @@ def encode(
     value = _parsed(record[column])
     if isinstance(value, list) and problem != "multi":
         raise UserError(f'"{column}" is a list, which needs task.problem=multi.')
+    among = "" if problem == "number" else f", with the labels {_listed(numbers)}"
+    encoder.note(f"read as task.problem={problem}{among}")
     values: list[float]
     if problem == "number":
         if (number := _number(_name(value))) is None:
-            raise UserError(f'"{column}" must be a number, and is {value!r:.40}.')
+            raise UserError(
+                f'"{column}" must be a number such as 1234.5, and is {value!r:.40}. If the labels '
+                "are names, set task.problem=single."
+            )
         values = [number]
     elif problem == "multi":
         chosen = [
@@ -77,8 +85,12 @@ def _index(value: Any, column: str, numbers: dict[str, int]) -> int:
     counts_in = name.isdecimal() and not any(known.isdecimal() for known in numbers)
     if counts_in and int(name) < len(numbers):
         return int(name)
-    known = ", ".join(list(numbers)[:10]) + ", ..." * (len(numbers) > 10)
+    known = _listed(numbers)
     raise UserError(f"the label {name!r:.40} is not one of {known}. List them all in task.labels.")
+
+
+def _listed(numbers: dict[str, int]) -> str:
+    return ", ".join(islice(numbers, 10)) + ", ..." * (len(numbers) > 10)
 
 
 def _parsed(value: Any) -> Any:

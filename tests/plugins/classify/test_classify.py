@@ -69,6 +69,8 @@ def test_labels_are_found(tmp_path, labels, overrides, problem, names, values):
         ([[0, 1, 0]], "", "not a 0 or 1 for each"),
         (["a", ["b"]], "task.problem=single", "line 2: .* needs task.problem=multi"),
         ([0.5, "nan"], "task.problem=number", "line 2: .* must be a number"),
+        ([0.5, 3, "n/a"], "", "line 3: .* must be a number"),
+        (["3", "0,5"], "", "line 2: .* must be a number such as 1234.5"),
     ],
 )
 def test_a_label_that_cannot_be_meant_is_refused(tmp_path, labels, overrides, message):
@@ -139,6 +141,11 @@ def test_a_pipeline_gives_the_labels_that_were_evaluated(problem, model, tmp_pat
     assert main(["eval", str(run.dir), "--json"]) == 0
     for results in (read_metrics(run.dir)[-1], json.loads(capsys.readouterr().out)):
         assert {key: results[key] for key in expected} == pytest.approx(expected)
+
+
+@pytest.mark.gpu
+def test_it_follows_the_plain_loop_on_a_gpu(tmp_path):
+    assert check_layouts(*job(tmp_path, "multi"), layouts=[BERT]) == {BERT: "matches"}
 
 
 @pytest.mark.slow

@@ -147,6 +147,14 @@ def test_a_pipeline_gives_the_rewards_that_were_evaluated(tmp_path):
     assert read_metrics(run.dir)[-1]["eval_reward_chosen"] == pytest.approx(mean, abs=1e-4)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("task", ["dpo", "kto", "reward"])
+def test_it_follows_the_plain_loop_on_a_gpu(task, tmp_path):
+    layouts = ["train.micro_batch=auto", LORA]
+    results = check_layouts(*task_and_data(tmp_path, task), layouts=layouts)
+    assert results == dict.fromkeys(layouts, "matches")
+
+
 def described(*overrides):
     config = compose(["task=dpo", "model.pretrained=false", "model.tokenizer=bytes", *overrides])
     return describe(config.model, config.task).config
