@@ -63,9 +63,10 @@ class Display:
         elif now - self._last_line >= PLAIN_SECONDS or step == self._steps:
             self._last_line = now
             self.note(f"step {step}/{self._steps}  {self._figures(metrics)}")
-        losses = [f"{key} {metrics[key]:.4f}" for key in metrics if key.startswith("eval_loss")]
-        if losses:
-            self.note(f"step {step}/{self._steps}  {'  '.join(losses)}")
+        evaluated = [key for key in metrics if key.startswith("eval_") and key != "eval_tokens"]
+        if evaluated:
+            figures = "  ".join(f"{key} {metrics[key]:.4f}" for key in evaluated)
+            self.note(f"step {step}/{self._steps}  {figures}")
 
     def end(self) -> None:
         bar, self._bar = self._bar, None
