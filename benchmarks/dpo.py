@@ -126,10 +126,13 @@ def main():
     rounds = [(measure(pairs), tried[fastest])]
     rounds += [(measure(pairs), measure(pairs, fastest)) for _ in range(arguments.rounds - 1)]
     speed = statistics.median(theirs["seconds"] / ours["seconds"] for ours, theirs in rounds)
-    memory = max(ours["peak"] for ours, _ in rounds) / min(one["peak"] for one in tried.values())
+    peak, leanest = max(ours["peak"] for ours, _ in rounds), min(t["peak"] for t in tried.values())
     losses = zip(*(side["losses"] for side in rounds[0]), strict=True)
     apart = max(abs(ours - theirs) for ours, theirs in losses)
-    print(f"{speed:.2f} times TRL's best speed, in {memory:.2f} of its least memory.")
+    print(
+        f"{speed:.2f} times TRL's best speed, in {peak / tried[fastest]['peak']:.2f} of its memory"
+    )
+    print(f"there, and {peak / leanest:.2f} of its least.")
     print(f"The losses are within {apart:.0e}.")
     sys.exit(apart > TOLERANCE)
 
