@@ -35,10 +35,8 @@ def scored_loss(
         return log_probs.sum()
 
     def lines(numbers: tuple[float, ...]) -> Tensor:
-        table = torch.tensor(numbers, dtype=torch.float64).view(
-            len(log_probs), -1 if numbers else 0
-        )
-        return to_device(table, run.device)
+        table = to_device(torch.tensor(numbers, dtype=torch.float64), run.device)
+        return table.view(len(log_probs), len(numbers) // len(log_probs))
 
     lengths = _by_example(next_labels(batch) != IGNORE, batch).view(-1, columns)
     reference = lines(batch.reference) if batch.reference else torch.zeros_like(lengths)

@@ -20,6 +20,7 @@ from support.reference import read_metrics
 
 _, ZERO_2, ZERO_3, TENSOR, PIPELINE = LAYOUTS
 LORA, INT8 = "plugins.lora.enabled=true", "plugins.int8.enabled=true"
+SOME_WHOLE = ZERO_3.replace("threshold=0", "threshold=1500")  # Small weights stay gathered.
 QUICK = ["optimizer.lr=1e-2", "schedule=constant"]
 
 
@@ -65,7 +66,7 @@ def test_the_first_step_finds_the_model_equal_to_its_reference(layout, tmp_path)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize(("task", "layout"), [("dpo", ZERO_3), ("kto", PIPELINE)])
+@pytest.mark.parametrize(("task", "layout"), [("dpo", SOME_WHOLE), ("kto", PIPELINE)])
 def test_a_longer_run_scores_its_new_rows_with_the_initial_weights(task, layout, tmp_path, capfd):
     words = [*task_and_data(tmp_path, task), *QUICK, "train.global_batch=4"]
     whole = tiny_run(*words, "train.steps=5", "eval.every=1")
