@@ -23,7 +23,7 @@ def nodes(folder, kind):
 def test_each_plugin_folder_has_its_entry_point():
     folders = {path.parent.name for path in ROOT.glob("plugins/isotrain_plugins/*/__init__.py")}
     tasks = [value for value in TASKS.values() if value.startswith("isotrain_plugins.")]
-    folders -= {value.split(".")[1] for value in tasks}
+    folders -= {re.split("[.:]", value)[1] for value in tasks}
     assert {name: f"isotrain_plugins.{name}" for name in folders} == BUILT_IN
 
 

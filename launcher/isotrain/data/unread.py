@@ -57,7 +57,8 @@ def advice_on_tasks(task: Task, columns: Columns, record: Record) -> str:
     """Name the tasks that are made for such records, unless this task is one of them."""
     fitting = []
     for name, member in GROUPS["task"].working().items():
-        with suppress(TypeError):  # A task with a required option cannot be asked.
+        # A task may have a required option, and the record's columns may be what is refused.
+        with suppress(TypeError, UserError):
             if columns.matches(member(name).shapes(), record):
                 fitting.append(name)
     if not fitting or task.name in fitting:

@@ -19,6 +19,7 @@ def decoder(model_type, *sizes, **more):
 # So that no test needs the Hub. Only the vocabularies are not the real ones.
 MODELS = {
     "openai-community/gpt2": {"model_type": "gpt2"},
+    "distilbert/distilbert-base-uncased": {"model_type": "distilbert"},
     "google-t5/t5-small": {"model_type": "t5", "decoder_start_token_id": 0},
     "HuggingFaceTB/SmolLM2-135M-Instruct": decoder(
         "llama", 30, 576, 1536, 9, 3, tie_word_embeddings=True
@@ -28,7 +29,7 @@ MODELS = {
     "Qwen/Qwen3-8B": decoder("qwen3", 36, 4096, 12288, 32, 8, head_dim=128),
     "mistralai/Mistral-7B-Instruct-v0.3": decoder("mistral", 32, 4096, 14336, 32, 8),
 }
-# Between them, these have every model, task and kind of layout that the recipes have.
+# Between them, these have every model and kind of layout that the recipes have.
 CHECKED = {
     "shakespeare": "ZeRO-0",
     "gpt2": "dropout: off",
@@ -37,7 +38,8 @@ CHECKED = {
     "smollm2-int8": "lora, int8",
     "qwen3-8b-lora": "lora",
     "mistral-7b": "2 ranks (data 2), ZeRO-3",
-    "llama3-8b-lora": "recompute",
+    "llama3-8b-lora-dpo": "recompute",
+    "classify": "dropout: off",
     "llama3-70b": "shrink to 4 ranks on 2 hosts (tensor 2 x pipeline 2)",
 }
 
@@ -54,6 +56,10 @@ def arguments(recipe, folder):
     if config.data.task == "span_corruption":
         words.append("model.add_tokens=['<extra_id_{0..29}>']")
         rows = [{"text": text} for text in texts]
+    elif config.task.name == "classify":
+        rows = [{"text": text, "label": len(text) % 3} for text in texts]
+    elif config.task.name == "dpo":
+        rows = [{"prompt": text[:-5], "chosen": text[-5:], "rejected": " no"} for text in texts]
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return words
 
