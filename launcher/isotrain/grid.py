@@ -60,6 +60,10 @@ class Grid:
         """Whether this is the one rank of its copy of the model whose loss is added up."""
         return self.stage == self.stages - 1 and self.tensor_rank == 0
 
+    def rank_at(self, stage: int) -> int:
+        """The rank that has this rank's place in another stage."""
+        return self.rank + (stage - self.stage) * self.data_ranks * self.tensor_ranks
+
     def connected(self) -> "Grid":
         """The grid with its groups. Every rank must call this."""
         ranks = np.arange(self.world_size).reshape(self.stages, self.data_ranks, self.tensor_ranks)

@@ -8,6 +8,7 @@ from pathlib import Path
 from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from isotrain.config.schema import Config
+from isotrain.config.sections.model import ModelConfig
 
 if TYPE_CHECKING:
     from isotrain.data.rows import PreparedData
@@ -30,6 +31,15 @@ class ModelFacts:
     third_party_changes: tuple[str, ...] = ()  # plugins that change the model, batches or loss
     model_config: dict[str, Any] = field(default_factory=dict)  # as in its config.json
     planning: bool = False  # the device may not be at hand, so nothing can be tried on it
+
+
+@dataclass(frozen=True)
+class TeacherFacts:
+    """What the checks have settled for the task's teacher."""
+
+    options: ModelConfig
+    head: dict[str, float]  # how its logits follow from its output layer
+    attention: AttentionRoute
 
 
 class NotNeeded(str):
@@ -64,6 +74,7 @@ class Job:
     done_steps: int  # of the newest checkpoint; 0 for a new run
     notes: tuple[str, ...]
     revision: str | None = None  # the model's commit on the Hub
+    teacher: TeacherFacts | None = None
 
 
 @dataclass(frozen=True)

@@ -25,6 +25,7 @@ class MicroBatch:
     values: tuple[float, ...] = ()  # those of the rows, one after another
     reference: tuple[float, ...] = ()  # each example's, as `Scores` has it
     baseline: float = 0.0
+    teacher: Any = None  # a `Comparison` with the task's teacher, only while the loss is taken
 
     @cached_property
     def example_lengths(self) -> tuple[int, ...] | None:

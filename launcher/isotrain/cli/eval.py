@@ -29,7 +29,8 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     flags, overrides = parse_flags(parser, arguments)
     folder = run_folder(flags.run)
-    config = config_for_use(folder, overrides, ("data.*", "train.micro_batch", *MODEL_KEYS))
+    keys = ("data.*", "train.micro_batch", "task.teacher", *MODEL_KEYS)
+    config = config_for_use(folder, overrides, keys)
     if not config.data.eval:
         raise UserError(f"{folder} has no evaluation data. Name some, as in data.eval=test.jsonl.")
 

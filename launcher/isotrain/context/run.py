@@ -54,6 +54,7 @@ class Run:
     plugins: Plugins = field(default_factory=lambda: Plugins(Config()))
     loss_used: Literal["chunked", "labelled", "model", "task", "plugin"] = "model"
     reference: dict[str, torch.Tensor] = field(default_factory=dict)  # see training/reference.py
+    teacher: Any = None  # gives a micro-batch's `TeacherOutput`, if the task has a teacher
     own_buffers: frozenset[str] = frozenset()  # stored buffers of the untransformed model
     stop_wanted: bool = False
     chosen_step: int | None = None

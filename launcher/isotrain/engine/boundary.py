@@ -55,16 +55,12 @@ class Headers:
             raise ValueError(f"At most {_HEADER - 2} dimensions cross stages, not {tensor.dim()}.")
         header = torch.tensor(numbers + [0] * (_HEADER - len(numbers)), dtype=torch.int64)
         group = self._grid.control_group
-        self._sending.append(dist.isend(header, self._peer(stage), group, _TAG))
+        self._sending.append(dist.isend(header, self._grid.rank_at(stage), group, _TAG))
 
     def _receive(self, stage: int) -> torch.Tensor:
         header, engine = torch.empty(_HEADER, dtype=torch.int64), self._engine
-        dist.recv(header, self._peer(stage), self._grid.control_group, _TAG)
+        dist.recv(header, self._grid.rank_at(stage), self._grid.control_group, _TAG)
         dtype, dimensions, *sizes = header.tolist()
         return torch.empty(
             sizes[:dimensions], dtype=engine.ID_TO_DTYPE[dtype], device=engine.device
         )
-
-    def _peer(self, stage: int) -> int:
-        grid = self._grid
-        return grid.rank + (stage - grid.stage) * grid.data_ranks * grid.tensor_ranks

@@ -86,6 +86,8 @@ class PipelineEngine(Engine):
         if model.training != training:
             model.train(training)
         engine.module.train(training)
+        if self._run.teacher:
+            self._run.teacher.pass_through_stages(batches)
         self._pass.start(batches)
         nothing = torch.empty(0)  # each stage reads the batch itself
         engine.set_dataiterator(itertools.repeat((nothing, nothing)))

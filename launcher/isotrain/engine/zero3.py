@@ -13,6 +13,7 @@ from isotrain.models.local import Cut
 
 class Sharder:
     def __init__(self, settings: dict[str, Any], dtype: torch.dtype) -> None:
+        self._settings = settings
         self._context = deepspeed.zero.Init(
             module=nn.Module(), config_dict_or_path=settings, dtype=dtype
         )
@@ -33,3 +34,9 @@ class Sharder:
         # Every rank has its own values already, so DeepSpeed's broadcast is left out.
         self._context._convert_to_deepspeed_param(parameter)
         parameter.partition()
+
+    def frozen_engine(self, model: nn.Module) -> Any:
+        """An engine without an optimizer, which gathers this model's shards as it runs."""
+        zero = self._settings["zero_optimization"] | {"offload_optimizer": None}
+        settings = self._settings | {"zero_optimization": zero}
+        return deepspeed.initialize(model=model, config=settings)[0]

@@ -29,11 +29,13 @@ from isotrain.probes.facts import model_facts
 from isotrain.probes.head import choose_head
 from isotrain.probes.machine import device_type
 from isotrain.probes.probe import check_rows_stay_apart, probe_model
+from isotrain.probes.teacher import try_teacher
 from isotrain.runs.description import stored_description
 from isotrain.training import evaluation
 from isotrain.training.feeding import SummedLoss
 from isotrain.training.model import model_plugins, untrained_model
 from isotrain.training.reference import compute_missing, references
+from isotrain.training.teacher import Teacher
 
 
 def evaluate(folder: Path, config: Config, step: int | None) -> dict[str, Any]:
@@ -46,6 +48,7 @@ def evaluate(folder: Path, config: Config, step: int | None) -> dict[str, Any]:
     reference = _reference(folder, config, data, micro_batch) if config.task.needs_reference else {}
     run = open_run(folder, config, step)
     run.data, run.plugins, run.reference = data, plugins, reference
+    run.teacher = _teacher(run, data) if run.task.has_teacher else None
     metrics = evaluation.evaluate(run, data.eval, micro_batch, _summed_loss(run, data))
     results = {"step": run.step, **metrics}
     changed = plugins.implementers("compute_loss") or plugins.implementers("loss_denominator")
@@ -78,6 +81,15 @@ def _reference(folder: Path, config: Config, data: PreparedData, rows: int) -> d
     del run
     gc.collect()
     return tables
+
+
+def _teacher(run: Run, data: PreparedData) -> Teacher:
+    config, student = run.config, run.description
+    facts = model_facts(config, student, build_skeleton(student), device_type())
+    tried = try_teacher(config, student, facts)
+    if problems := tried.problems(config, data, student):
+        raise UserError(*problems)
+    return Teacher(run, tried.with_weights()[0].facts)
 
 
 def _held_out_data(config: Config, description: ModelDescription, plugins: Plugins) -> PreparedData:

@@ -22,7 +22,7 @@ from isotrain.version import __version__
 
 # Hosts may keep these at different paths. `Job.identity` covers the content of the first two kinds.
 _DATA = ("data.train", "data.eval")
-_MODEL = ("model.name", "model.tokenizer", "model.chat_template")
+_MODEL = ("model.name", "model.tokenizer", "model.chat_template", "task.teacher")
 _FILES = ("deepspeed_file", "plugins.*.file")
 
 

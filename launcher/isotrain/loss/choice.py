@@ -13,6 +13,7 @@ from isotrain.loss.chunked import ChunkedLoss, labelled_loss, obstacle, takes_an
 from isotrain.loss.cross_entropy import Head
 from isotrain.loss.scores import losses_from_logits, scored_loss
 from isotrain.loss.task_loss import task_loss
+from isotrain.loss.teacher import compared_whole, taught_loss
 
 # Takes the callable that runs the model (it may be an engine around it), and a micro-batch.
 Loss = Callable[[Callable[..., Any], MicroBatch], torch.Tensor]
@@ -30,6 +31,8 @@ def _choose_loss(run: Run, head: dict[str, float] | None) -> Loss:
         return partial(task_loss, run)
     if run.task.takes_scores:
         return partial(scored_loss, run, _cross_entropy(run, head))
+    if run.task.has_teacher:
+        return partial(taught_loss, run, _cross_entropy(run, head))
     if run.plugins.implementers("compute_loss"):
         run.loss_used = "plugin"
         return partial(_plugin_loss, run)
@@ -37,19 +40,19 @@ def _choose_loss(run: Run, head: dict[str, float] | None) -> Loss:
 
 
 def _cross_entropy(run: Run, head: dict[str, float] | None) -> Loss:
-    """It is summed, unless the task takes scores, which need each position's."""
-    summed = not run.task.takes_scores
+    """It is summed, unless the task takes scores. With a teacher, the task's loss replaces it."""
+    task, summed = run.task, not run.task.takes_scores
     if head is None:
         return _from_all_logits(run)
     if reason := obstacle(run.model):
-        may_select = run.config.train.loss == "auto" and run.task.aligned
+        may_select = run.config.train.loss == "auto" and task.aligned and not task.has_teacher
         if may_select and not head["auxiliary"] and takes_any_positions(run.model):
             run.loss_used = "labelled"
             return partial(labelled_loss, run.model, summed=summed)
         return _fall_back(run, reason)
     run.loss_used = "chunked"
     multiply = run.hook.matrix_product(run=run)
-    chunked = ChunkedLoss(run.model, run.task, Head(**head), multiply, summed)
+    chunked = ChunkedLoss(run.model, task, Head(**head), multiply, summed)
     # A plan's tensors have no values to check.
     return chunked if run.purpose == "plan" else _CheckedOnce(run, chunked)
 
@@ -81,6 +84,8 @@ def _fall_back(run: Run, reason: str) -> Loss:
 
 def _from_all_logits(run: Run) -> Loss:
     run.loss_used = "model"
+    if run.task.has_teacher:
+        return compared_whole
     return partial(losses_from_logits, run.task) if run.task.takes_scores else model_loss
 
 

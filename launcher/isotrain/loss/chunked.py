@@ -116,10 +116,10 @@ class ChunkedLoss:
             if hidden.shape[:-1] != targets.shape or losses:
                 raise ValueError("the output layer does not see each position once")
             shard = getattr(layer, "vocabulary_shard", None)
-            weight, bias = layer.weight, layer.bias
-            return (summed_cross_entropy if self.summed else cross_entropies)(
-                hidden, weight, bias, targets, batch.targets, self.head, shard, self.multiply
-            )
+            given = (hidden, layer.weight, layer.bias, targets, batch.targets, self.head, shard)
+            if not self.summed:
+                return cross_entropies(*given, self.multiply)
+            return summed_cross_entropy(*given, self.multiply, criterion=batch.teacher)
 
         def set_aside(module: nn.Module, args: Any, loss: Tensor) -> Tensor:
             losses.append(loss)

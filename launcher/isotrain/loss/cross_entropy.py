@@ -1,6 +1,7 @@
 """An output layer and its cross-entropy, a chunk of positions at a time."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
@@ -45,6 +46,11 @@ class LossInputs:
     shard: LayerShare | None  # the rank's part of the vocabulary; None for all of it
     multiply: MatrixProduct | None
     summed: bool = True  # if not, each position's loss is given, and has a gradient of its own
+    criterion: "Criterion | None" = None
+
+
+# A loss other than the cross-entropy, which does what `_losses_in_place` does.
+Criterion = Callable[[Tensor, slice, LossInputs, bool], Tensor]
 
 
 def summed_cross_entropy(
@@ -57,11 +63,12 @@ def summed_cross_entropy(
     shard: LayerShare | None = None,
     multiply: MatrixProduct | None = None,
     rows: int | None = None,
+    criterion: Criterion | None = None,
 ) -> Tensor:
     """In fp32. `labelled` counts the targets that are not IGNORE, which spares a GPU a wait."""
     hidden, targets = hidden.reshape(-1, hidden.shape[-1]), targets.reshape(-1)
     rows = rows or chunk_rows(labelled, weight, shard)
-    at_once = shard is None and labelled <= rows
+    at_once = shard is None and labelled <= rows and not criterion
     if multiply and labelled * len(weight) > _WORTH_A_PLUGIN:
         at_once = False
     nearly_all = hidden.is_cpu and labelled >= _WORTH_SELECTING * len(targets)
@@ -71,7 +78,7 @@ def summed_cross_entropy(
     if at_once:
         logits = head.logits(F.linear(hidden, weight, bias).float())
         return F.cross_entropy(logits, targets, ignore_index=IGNORE, reduction="sum")
-    inputs = LossInputs(targets, head, _evened(rows, labelled), shard, multiply)
+    inputs = LossInputs(targets, head, _evened(rows, labelled), shard, multiply, True, criterion)
     return _in_chunks(hidden, weight, bias, inputs)
 
 
@@ -105,9 +112,13 @@ def _in_chunks(hidden: Tensor, weight: Tensor, bias: Tensor | None, inputs: Loss
     return _Chunked.apply(hidden, weight, bias, inputs)
 
 
+def chunk_logits(device: torch.device) -> int:
+    return _CHUNK_LOGITS[kernel_device(device)]
+
+
 def chunk_rows(labelled: int, weight: Tensor, shard: LayerShare | None = None) -> int:
     # Shards may differ in size, and their ranks must still agree on the chunks.
-    by_size = 0 if shard else _CHUNK_LOGITS[kernel_device(weight.device)] // len(weight)
+    by_size = 0 if shard else chunk_logits(weight.device) // len(weight)
     rounded = weight.requires_grad and weight.dtype != torch.float32
     by_rounding = math.ceil(labelled / _MOST_ROUNDINGS) if rounded or shard else 0
     return max(_FEWEST_ROWS, by_size, by_rounding)
@@ -164,7 +175,7 @@ def _sweep(
         raw = products.scores(hidden[part])
         if bias is not None:
             raw.add_(bias)
-        losses = _losses_in_place(raw, inputs.targets[part], inputs, any(wanted))
+        losses = (inputs.criterion or _losses_in_place)(raw, part, inputs, any(wanted))
         if inputs.summed:
             loss += losses.sum()
         else:
@@ -180,9 +191,9 @@ def _sweep(
     return loss, [grad_hidden, grad_weight, grad_bias]
 
 
-def _losses_in_place(raw: Tensor, targets: Tensor, inputs: LossInputs, gradient: bool) -> Tensor:
+def _losses_in_place(raw: Tensor, part: slice, inputs: LossInputs, gradient: bool) -> Tensor:
     """A chunk's losses, as a column. If asked, `raw` is left holding their gradient for it."""
-    head, shard = inputs.head, inputs.shard
+    head, shard, targets = inputs.head, inputs.shard, inputs.targets[part]
     slope: Tensor | float = head.scale
     if head.cap:
         raw.mul_(head.scale / head.cap).tanh_()

@@ -139,7 +139,8 @@ def _refuse_untrainable(description: ModelDescription) -> None:
     config, task, name = description.config, description.task, description.name
     if getattr(config, "quantization_config", None):
         raise UserError(f"{name} is stored quantised. Use its floating-point original.")
-    if task.takes_scores and getattr(config.get_text_config(), "output_router_logits", False):
+    balanced = getattr(config.get_text_config(), "output_router_logits", False)
+    if balanced and (task.takes_scores or task.has_teacher):
         raise UserError(
             f"task={task.name} does not add the experts' balance loss, which {name} asks for. "
             "Set model.config.output_router_logits=false."

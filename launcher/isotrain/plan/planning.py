@@ -9,7 +9,6 @@ from isotrain.config.schema import Config
 from isotrain.engine.settings import check_settings
 from isotrain.errors import UserError
 from isotrain.job import HostNeeds
-from isotrain.parallel.split import check_split
 from isotrain.plan.fitting import Fitting, leaves_rows_open, shown
 from isotrain.plan.predict import Planner, Prediction
 from isotrain.plan.ranking import Ranked, Speeds, rank_layouts
@@ -56,7 +55,7 @@ def make_plan(
         raise UserError(*problems)
     workload = Workload.of_config(config, device)
     plugins, _ = active_plugins(config, workload.facts, problems)
-    problems += check_split(workload.skeleton, workload.description, config)
+    problems += workload.split_problems(config)
     for messages in plugins.hook.check_model(model=workload.skeleton, config=config):
         problems += messages
     if problems:

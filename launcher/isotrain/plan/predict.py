@@ -8,6 +8,7 @@ from functools import cache, cached_property, partial
 
 import torch
 
+from isotrain.context.manager import Plugins
 from isotrain.errors import UserError
 from isotrain.grid import Grid
 from isotrain.job import AttentionRoute
@@ -71,6 +72,8 @@ class Planner:
         self._tracers: dict[Hashable, Tracer] = {}
         self._probed: dict[Hashable, tuple[AttentionRoute, dict[str, float] | None]] = {}
         self._balance: Callable[[int], list[range]] | None = None
+        teacher = workload.teacher and workload.teacher.skeleton
+        self._teacher_ranges = cache(partial(stage_ranges, teacher))
 
     def predict(self, layout: Layout, *, rough: bool = False) -> Prediction:
         """A rough prediction scales the trace of one row, and may find too little for the loss."""
@@ -82,7 +85,8 @@ class Planner:
             grid = Grid.of(config, number * config.data_parallel * config.parallel.tensor)
             # It goes on from the run whose model was transformed, with the plugins' state.
             run = replace(traced, config=config, grid=grid, device=device, plugins=layout.plugins)
-            stages.append(simulate(trace, layers, layout, run, facts.parameters))
+            taught = self._teacher_ranges(grid.stages)[number] if trace.teacher else range(0)
+            stages.append(simulate(trace, layers, layout, run, facts.parameters, taught))
         if facts.device == "cpu" and not config.cluster.memory_gb:
             # Training goes on beside the copy from which a checkpoint is written.
             usable = max(0, usable - max(stage.checkpoint_bytes for stage in stages))
@@ -113,8 +117,17 @@ class Planner:
                 gc.collect()
             traced = TracedModel(self.workload, layout, self._real_on or _CPU, self._rank)
             traced.run.attention, head = self._fast_paths(layout)
-            self._tracers[key] = Tracer(self.workload, traced, head, self._fakes)
+            teacher = self._teacher_tracer(layout)
+            self._tracers[key] = Tracer(self.workload, traced, head, self._fakes, teacher)
         return self._tracers[key]
+
+    def _teacher_tracer(self, layout: Layout) -> Tracer | None:
+        if not (teacher := self.workload.teacher) or not (facts := teacher.as_teacher):
+            return None
+        layout = replace(layout, plugins=Plugins(layout.config, []))
+        traced = TracedModel(teacher, layout, self._real_on or _CPU, self._rank)
+        traced.run.attention = facts.attention
+        return Tracer(teacher, traced, facts.head, self._fakes)
 
     def _fast_paths(self, layout: Layout) -> tuple[AttentionRoute, dict[str, float] | None]:
         """The attention's route and the loss's head, which a job has settled already."""

@@ -14,8 +14,6 @@ from isotrain.config.validate import show
 from isotrain.context.hook_checks import hooks_of
 from isotrain.context.manager import check_plugins
 from isotrain.errors import UserError
-from isotrain.parallel.checks import size_problems
-from isotrain.parallel.split import check_split
 from isotrain.plan.fitting import Fitting, memory_choices, with_choice
 from isotrain.plan.predict import Planner, Prediction
 from isotrain.plan.workload import Layout
@@ -133,7 +131,7 @@ class _Search:
         return self._planner.predict(fitting.layout(choice).evened(rows)) if rows else None
 
     def _families(self, offload: Any) -> Iterator[tuple[ParallelConfig, Switches]]:
-        cluster, skeleton = self._config.cluster, self._planner.workload.skeleton
+        cluster = self._config.cluster
         # Among equals the first wins, so a plugin that makes no difference stays as it is given.
         choices = [
             [(name, on), (name, False)][:: 1 if self._config.plugins[name].enabled else -1]
@@ -141,7 +139,7 @@ class _Search:
         ]
         for tensor in _divisors(cluster.devices):  # a tensor group talks too much to leave its host
             for pipeline in _divisors(cluster.world_size // tensor):
-                if size_problems(skeleton, tensor, pipeline):
+                if not self._planner.workload.divides(tensor, pipeline):
                     continue
                 alone = cluster.world_size == tensor * pipeline and offload == "none"
                 for zero, switches in itertools.product(
@@ -203,9 +201,7 @@ class _Search:
         }
         for kind, alone in kinds.items():
             if kind not in self._verdicts:
-                tried = replace(config, parallel=alone)
-                problems = check_split(workload.skeleton, workload.description, tried)
-                self._verdicts[kind] = not problems
+                self._verdicts[kind] = not workload.split_problems(replace(config, parallel=alone))
         return all(self._verdicts[kind] for kind in kinds)
 
 

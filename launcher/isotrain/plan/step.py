@@ -3,7 +3,7 @@
 import copy
 import math
 from collections.abc import Iterable
-from dataclasses import dataclass, fields, replace
+from dataclasses import dataclass, field, fields, replace
 from numbers import Real
 from typing import Any, get_args
 
@@ -14,7 +14,7 @@ from isotrain.context.run import Run
 from isotrain.engine.settings import engine_settings
 from isotrain.errors import PluginError
 from isotrain.plan.engines import FP32, EngineFacts, EngineModel, MasterGradients, ShardedOptimizer
-from isotrain.plan.trace import Block, Span, Trace
+from isotrain.plan.trace import Block, Pass, Span, Trace
 from isotrain.plan.workload import Layout
 from isotrain.plan.zero3 import ShardedWeights
 
@@ -36,7 +36,21 @@ class StageCost:
         return max(self.cost.passes, self.cost.update, key=lambda memory: memory.total)
 
 
-def simulate(trace: Trace, layers: range, layout: Layout, run: Run, parameters: int) -> StageCost:
+@dataclass(frozen=True)
+class _TeacherCost:
+    """What a teacher adds to a stage, in bytes."""
+
+    weights: int = 0
+    host: int = 0
+    peak: Memory = field(default_factory=Memory)  # of its own pass
+    output: int = 0  # It is kept until the student's backward pass.
+    gathered: int = 0  # sent in a step
+    passes: tuple[Pass, ...] = ()
+
+
+def simulate(
+    trace: Trace, layers: range, layout: Layout, run: Run, parameters: int, teacher_layers: range
+) -> StageCost:
     """`run` is the stage's first rank. The trace's activations are scaled to the layout's rows."""
     config, grid, blocks = layout.config, run.grid, trace.stage(layers)
     settings = engine_settings(config, layout.rows, parameters)
@@ -45,7 +59,8 @@ def simulate(trace: Trace, layers: range, layout: Layout, run: Run, parameters: 
     engine, scale = _engine(facts, blocks), layout.rows / trace.rows
     now, hidden = engine.now, int(trace.hidden_bytes * scale)
     first, last = grid.stage == 0, grid.stage == grid.stages - 1
-    now.weights += sum(block.buffer_bytes for block in blocks)
+    teacher = _teacher_cost(trace.teacher, teacher_layers, facts, scale)
+    now.weights += sum(block.buffer_bytes for block in blocks) + teacher.weights
     now.buffers += hidden * ((not first) + (not last))  # where the neighbours' tensors land
 
     forward = [span for block in blocks for span in block.forward.spans]
@@ -55,6 +70,9 @@ def simulate(trace: Trace, layers: range, layout: Layout, run: Run, parameters: 
     followed = min(2, facts.micro_batches)
     for number in range(followed):
         engine.begin_pass(uses)
+        if number == 0 or grid.stages == 1:  # In a pipeline, the teacher runs before the step.
+            engine.look(teacher.peak.activations, teacher.peak.logits, 0, teacher.peak.buffers)
+        now.logits += teacher.output if grid.stages == 1 else 0
         now.activations += 0 if first else hidden
         _follow(forward, engine, scale)
         # The other micro-batches in flight wait, each with all that its forward pass kept.
@@ -65,11 +83,15 @@ def simulate(trace: Trace, layers: range, layout: Layout, run: Run, parameters: 
         engine.end_pass(last=number == followed - 1)
 
     passes = [one for block in blocks for one in (block.forward, block.backward)]
+    passes += teacher.passes
     per_step = config.train.global_batch / config.data_parallel / trace.rows
     traffic = engine.traffic()
+    if teacher.gathered:
+        traffic["weights"].bytes += teacher.gathered
     traffic["tensor"] = Traffic("tensor", int(sum(one.sent for one in passes) * per_step))
     if not last:
-        traffic["next_stage"] = Traffic("next_stage", int(trace.hidden_bytes * per_step))
+        both = trace.hidden_bytes + (trace.teacher.hidden_bytes if trace.teacher else 0)
+        traffic["next_stage"] = Traffic("next_stage", int(both * per_step))
     if not first:
         traffic["previous_stage"] = Traffic("previous_stage", int(trace.hidden_bytes * per_step))
     if tied := sum(weight.elements for weight in engine.trained if weight.tied):
@@ -78,11 +100,29 @@ def simulate(trace: Trace, layers: range, layout: Layout, run: Run, parameters: 
         ranks=range(grid.rank, grid.rank + grid.data_ranks * grid.tensor_ranks),
         layers=layers,
         cost=_amended(engine, traffic, layout, run),
-        host_bytes=engine.host_bytes,
+        host_bytes=engine.host_bytes + teacher.host,
         checkpoint_bytes=engine.elements * FP32 * (1 + config.optimizer.moments) // facts.ranks,
         flops=sum(one.flops for one in passes) * layout.most_rows / trace.rows,
         operations=sum(one.operations for one in passes) * facts.micro_batches,
     )
+
+
+def _teacher_cost(
+    trace: Trace | None, layers: range, facts: EngineFacts, scale: float
+) -> _TeacherCost:
+    if trace is None:
+        return _TeacherCost()
+    blocks = trace.stage(layers)
+    engine, passes = _engine(facts, blocks), tuple(block.forward for block in blocks)
+    spans = [span for one in passes for span in one.spans]
+    engine.begin_pass([span.uses for span in spans if span.uses])
+    _follow(spans, engine, scale)
+    output, gathered = max(0, engine.now.activations + engine.now.logits), 0
+    if facts.zero["stage"] == 3:  # The output layer stays gathered.
+        output += sum(weight.bytes for weight in trace.after.weights) * (facts.ranks > 1)
+        gathered = engine.traffic()["weights"].bytes
+    weights = engine.now.weights + sum(block.buffer_bytes for block in blocks)
+    return _TeacherCost(weights, engine.host_bytes, engine.peak, output, gathered, passes)
 
 
 def _engine(facts: EngineFacts, blocks: list[Block]) -> EngineModel:

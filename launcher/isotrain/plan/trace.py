@@ -57,6 +57,7 @@ class Trace:
     layers: tuple[Block, ...]
     after: Block
     hidden_bytes: int  # of what enters a layer, and so crosses between stages
+    teacher: "Trace | None" = None  # It has no backward pass.
 
     def stage(self, layers: range) -> list[Block]:
         first, last = layers.start == 0, layers.stop == len(self.layers)

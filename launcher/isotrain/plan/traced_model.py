@@ -86,6 +86,8 @@ class TracedModel:
         grid = replace(Grid.of(config, rank), tensor_group=self.group)
         self.run = planned_run(workload, config, layout.plugins, grid, device)
         self.model = model = self.run.model
+        if workload.as_teacher:
+            model.requires_grad_(False).eval()
         tied = _untie(model) if config.parallel.pipeline > 1 else []
         self.peers = Peers.of(grid)
         added = {p for p in model.parameters() if not initial_name(p) and p not in tied}

@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable, Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -11,7 +12,10 @@ from torch import Tensor, nn
 from torch.utils._pytree import tree_leaves
 
 from isotrain.attention.routing import is_flash
+from isotrain.batches.collate import MicroBatch
 from isotrain.loss.choice import build_loss
+from isotrain.loss.cross_entropy import Head
+from isotrain.loss.teacher import TeacherOutput, teacher_output
 from isotrain.models.authorship import reader_of_masks
 from isotrain.parallel.cut import add_up_partial_gradients
 from isotrain.plan.fakes import Fakes, kernels_of
@@ -31,7 +35,10 @@ class Tracer:
         traced: TracedModel,
         head: dict[str, float] | None,
         fakes: Fakes | None,
+        teacher: "Tracer | None" = None,
     ) -> None:
+        self._teacher = teacher
+        self._output: TeacherOutput | None = None  # the latest, if this is a teacher's tracer
         self._workload, self.traced, self._fakes = workload, traced, fakes
         self._traces: dict[int, Trace] = {}  # by rows
         self._recorder: Recorder
@@ -56,6 +63,8 @@ class Tracer:
         if rows in self._traces:
             return self._traces[rows]
         traced, run = self.traced, self.traced.run
+        taught = self._teacher.trace(rows, limit) if self._teacher else None
+        self._output = None
         batch = run.collate(self._workload.rows(rows))
         self._recorder = Recorder(len(traced.layers), self._fakes, run.device.type, limit)
         traced.group.count = self._recorder.count_sent
@@ -67,12 +76,21 @@ class Tracer:
                 stack.enter_context(kernels_of(run.device_type))
             stack.callback(setattr, self, "_answer", None)
             with self._recorder:
-                loss = self._loss(traced.model, batch)
-                self._recorder.start_backward()
-                loss.backward()
-                del loss
-        self._traces[rows] = self._extrapolated(rows)
+                self._run_passes(batch)
+        self._traces[rows] = replace(self._extrapolated(rows), teacher=taught)
         return self._traces[rows]
+
+    def _run_passes(self, batch: MicroBatch) -> None:
+        model, run = self.traced.model, self.traced.run
+        if facts := self._workload.as_teacher:
+            forward = run.with_boundaries(model, batch)
+            self._output = teacher_output(model, Head(**facts.head), forward, batch)
+            return
+        if teacher := self._teacher:
+            run.teacher = lambda batch: teacher._output
+        loss = self._loss(model, batch)
+        self._recorder.start_backward()
+        loss.backward()
 
     def _skip_layers(self) -> None:
         places = [(stack, index) for stack in self.traced.stacks for index in range(len(stack))]

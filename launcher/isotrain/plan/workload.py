@@ -11,12 +11,16 @@ from isotrain.context.manager import Plugins
 from isotrain.data.rows import Row
 from isotrain.data.settings import settle_seq_len
 from isotrain.errors import UserError
-from isotrain.job import Agreement, Job, ModelFacts
+from isotrain.job import Agreement, Job, ModelFacts, TeacherFacts
 from isotrain.models.description import ModelDescription, describe
 from isotrain.models.skeleton import DTYPES, build_skeleton
+from isotrain.models.teacher import describe_teacher, of_teacher
 from isotrain.models.tokenizer import BYTES
+from isotrain.parallel.checks import size_problems
+from isotrain.parallel.split import check_split
 from isotrain.probes import machine
 from isotrain.probes.facts import model_facts
+from isotrain.probes.teacher import try_teacher
 
 GIB = 2**30
 # Room for what is not a tensor: the CUDA context, NCCL and gaps in the allocator; or on the CPU,
@@ -58,6 +62,8 @@ class Workload:
     length: int  # of a row
     packed: bool
     agreement: Agreement | None = None  # only a job has one
+    teacher: "Workload | None" = None
+    as_teacher: TeacherFacts | None = None  # It is set in the teacher's own workload.
 
     @classmethod
     def of_config(cls, config: Config, device: machine.Device) -> "Workload":
@@ -75,7 +81,10 @@ class Workload:
         seq_len, _ = settle_seq_len(config.data, description.config, description.tokenizer)
         length = seq_len * description.task.examples_per_row
         usable = usable_bytes(config, device)
-        return cls(description, skeleton, facts, usable, length, config.data.pack)
+        workload = cls(description, skeleton, facts, usable, length, config.data.pack)
+        if not description.task.has_teacher:
+            return workload
+        return workload._taught_by(try_teacher(config, description, facts).facts, config)
 
     @classmethod
     def of_job(cls, job: Job, description: ModelDescription) -> "Workload":
@@ -84,7 +93,25 @@ class Workload:
         usable = usable_bytes(job.config, job.facts.device)
         facts = replace(job.facts, planning=True)
         length, packed = job.data.longest, job.data.segmented
-        return cls(description, skeleton, facts, usable, length, packed, job.agreement)
+        workload = cls(description, skeleton, facts, usable, length, packed, job.agreement)
+        return workload._taught_by(job.teacher, job.config) if job.teacher else workload
+
+    def _taught_by(self, facts: TeacherFacts, config: Config) -> "Workload":
+        description = _without_weights(describe_teacher(facts.options))
+        skeleton = build_skeleton(description, DTYPES[config.train.precision])
+        teacher = replace(self, description=description, skeleton=skeleton, as_teacher=facts)
+        return replace(self, teacher=teacher)
+
+    def divides(self, tensor: int, pipeline: int) -> bool:
+        """Whether the sizes allow these degrees, which is quick to tell."""
+        models = filter(None, (self, self.teacher))
+        return not any(size_problems(one.skeleton, tensor, pipeline) for one in models)
+
+    def split_problems(self, config: Config) -> list[str]:
+        problems = check_split(self.skeleton, self.description, config)
+        if teacher := self.teacher:
+            problems += of_teacher(teacher.description.options, teacher.split_problems(config))
+        return problems
 
     def rows(self, count: int) -> list[Row]:
         """The costliest rows: full length, every token labelled, and one padded among several."""

@@ -31,6 +31,7 @@ from isotrain.probes.attention import choose_attention
 from isotrain.probes.facts import active_plugins, model_facts
 from isotrain.probes.head import choose_head
 from isotrain.probes.probe import check_rows, keeps_examples_apart, probe_model
+from isotrain.probes.teacher import try_teacher
 from isotrain.runs.description import as_first_read
 from isotrain.runs.folder import has_model
 
@@ -61,6 +62,8 @@ def prepare(config: Config, folder: Path) -> Job:
         facts = model_facts(config, description, skeleton, device)
         attention = choose_attention(probe, description, config, facts)
         apart = task.aligned and keeps_examples_apart(probe) and attention.leak is None
+        teacher = try_teacher(config, description, facts) if task.has_teacher else None
+        apart = apart and (not teacher or teacher.keeps_examples_apart)
         facts = replace(facts, keeps_examples_apart=apart)
         plugins, stood_down = active_plugins(config, facts, problems, probe)
         problems += check_split(skeleton, description, config)
@@ -83,6 +86,7 @@ def prepare(config: Config, folder: Path) -> Job:
         if task.aligned:
             problems += check_rows(probe, name, config, data)
         problems += attention.problems(name, data.segmented)
+        problems += teacher.problems(config, data, description) if teacher else []
         problems += check_paths(probe, description, config, plugins)
         head, head_notes = choose_head(probe, task, config, plugins, torch.device(device))
         if not problems:  # only now is it worth a download
@@ -91,6 +95,9 @@ def prepare(config: Config, folder: Path) -> Job:
             if not settled and (untie := weights.stored_apart()):
                 return prepare(_with_model(config, untie=untie), folder)
             notes += weights.check()
+            if teacher:
+                teacher, teacher_notes = teacher.with_weights()
+                notes += teacher_notes
     except UserError as error:
         problems += error.messages
     if problems:
@@ -102,6 +109,8 @@ def prepare(config: Config, folder: Path) -> Job:
         "evaluation data": data.eval_fingerprint,
         "model": model_digest(description),
     }
+    if teacher:
+        identity["teacher"] = model_digest(teacher.description)
     if earlier:
         resume.refuse_changed_meaning(folder, earlier, config, checkpoint, identity)
     done = resume.steps_done(folder, checkpoint, steps)
@@ -138,6 +147,7 @@ def prepare(config: Config, folder: Path) -> Job:
         notes += remarks.precision_notes(skeleton, config)
     revision = description.options.revision
     job = Job(config, folder, data, facts, agreement, identity, done, tuple(notes), revision)
+    job = replace(job, teacher=teacher.facts) if teacher else job
     return plan_fit(job, description, skeleton, plugins) if done < steps else job
 
 

@@ -17,6 +17,7 @@ CONTENT_KEYS = {
     "training data": ("data.train",),
     "evaluation data": ("data.eval",),
     "model": ("model.name", "model.revision", "model.tokenizer", "model.chat_template"),
+    "teacher": ("task.teacher",),
 }
 _LENGTH_KEYS = ("train.steps", "train.epochs", "schedule.stretch_steps")
 _SCHEDULE_LENGTHS = ("decay_steps", "stable_steps", "stretch_steps")
@@ -62,7 +63,7 @@ def refuse_changed_meaning(
     for part, digest in checkpoint.manifest["identity"].items() if checkpoint else ():
         keys = CONTENT_KEYS[part]
         named = [key for key in changed if key.startswith(keys)]
-        if digest == identity[part]:
+        if digest == identity.get(part):
             for key in named:
                 del changed[key]  # the same content in another place
         elif not named:
@@ -100,7 +101,7 @@ def finished_steps(
     return summary["steps"], [
         f"Warning: the {part} has changed since this run. To train on it, use a new run.dir."
         for part, digest in summary.get("identity", {}).items()
-        if digest != identity[part]
+        if digest != identity.get(part)
     ]
 
 

@@ -21,6 +21,7 @@ from isotrain.training.layout_guards import check_optimizer
 from isotrain.training.model import load_initial_weights, transformed_skeleton
 from isotrain.training.optimizer import parameter_groups
 from isotrain.training.reference import compute_missing, references
+from isotrain.training.teacher import Teacher
 
 
 def assemble(run: Run, job: Job, link: Link, restorer: Restorer | None) -> Engine:
@@ -48,6 +49,8 @@ def assemble(run: Run, job: Job, link: Link, restorer: Restorer | None) -> Engin
     sharder = Sharder(settings, run.dtype) if settings["zero_optimization"]["stage"] == 3 else None
     load_initial_weights(run, local_parameters, sharder, stored)
     run.hook.weights_loaded(model=model, run=run)
+    if job.teacher:
+        run.teacher = Teacher(run, job.teacher, sharder)
     if config.train.compile:
         for layer in transformer_layers(model):
             layer.compile()

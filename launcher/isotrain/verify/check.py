@@ -40,7 +40,7 @@ def open_runner() -> Iterator[TrialRunner]:
 def check(config: Config, request: Request, runner: TrialRunner, say: Say, progress: Say) -> bool:
     """Whether the sides agree. `say` takes the report. Raises a UserError where `train` would."""
     with runner.signals.interruptible():
-        scaled = workers.call(steps.scale, config, request)
+        scaled = workers.call(steps.scale, config, request, runner.scratch)
     small = scaled.config
 
     def again(config: Config) -> list[str]:

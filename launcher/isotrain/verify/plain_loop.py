@@ -108,6 +108,10 @@ def _sums(run: Run, plugins: Plugins, batch: MicroBatch) -> Mapping[str, torch.T
     logits, first = _logits(run.task, run.model, batch), 1 if run.task.aligned else 0
     if run.task.takes_logits:
         return run.task.loss(logits, batch, run)
+    if run.task.has_teacher:
+        labels, theirs = batch.labels[:, 1:], _logits(run.task, run.teacher, batch)
+        kept = labels != IGNORE
+        return run.task.loss_from_teacher(logits[:, :-1][kept], theirs[:, :-1][kept], labels[kept])
     loss = plugins.hook.compute_loss(logits=logits, batch=batch, run=run)
     if loss is None:
         targets = batch.labels[:, first:]

@@ -32,6 +32,7 @@ from isotrain.training.model import load_initial_weights, transformed_skeleton
 from isotrain.verify.comparison import EXACT, ROUNDED, Comparison
 from isotrain.verify.plain_loop import plain_loop
 from isotrain.verify.result import PlainResult, export_gaps, rms, weight_gap
+from isotrain.verify.teacher import plain_teacher
 from isotrain.verify.thresholds import watch_thresholds
 from isotrain.verify.variants import changed, meaning_of
 
@@ -45,7 +46,7 @@ def compare_with_plain_loop(job: Job, cache: Path) -> Comparison:
         name: meaning["plugins"][name] | {"enabled": True} for name in plugins.names
     }
     rows = [job.data.train.row(index).input_ids.tolist() for index in range(len(job.data.train))]
-    key = json.dumps([meaning, rows, job.config.train.precision, len(metrics)])
+    key = json.dumps([meaning, rows, job.identity, job.config.train.precision, len(metrics)])
     path = cache / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.pt"
     if not path.exists():
         torch.save(vars(_run(config, plugins, job, len(metrics), path.with_suffix(""))), path)
@@ -103,6 +104,8 @@ def _run(config: Config, plugins: Plugins, job: Job, steps: int, folder: Path) -
             if parameter.is_floating_point():
                 parameter.data.copy_(parameter.data.to(DTYPES[job.config.train.precision]))
         plugins.hook.weights_loaded(model=model, run=run)
+        if job.teacher:
+            run.teacher = plain_teacher(job.teacher, DTYPES[job.config.train.precision], run.device)
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         start = {
             name: parameter.detach().to("cpu", copy=True) for name, parameter in trained.items()

@@ -1,6 +1,7 @@
 """Turns a config into the small, repeatable one that is checked, and says how."""
 
 from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -26,11 +27,10 @@ from isotrain.plan.fitting import memory_choices, shown, with_choice
 from isotrain.probes.probe import check_rows_stay_apart, probe_model
 from isotrain.verify import no_dropout
 from isotrain.verify.request import Request, Scaled
-from isotrain.verify.sizes import Ranks, fewer_ranks, smaller_batch
+from isotrain.verify.sizes import LARGEST_MODEL, SMALL_MODEL, Ranks, fewer_ranks, smaller_batch
+from isotrain.verify.teacher import check_real_teacher, with_smaller_teacher
 from isotrain.verify.variants import changed, enabled_plugins
 
-_SMALL_MODEL = 20_000_000  # parameters
-_LARGEST_MODEL = 400_000_000  # parameters, after shrinking
 _PERSISTENT = 500  # elements: the norms of a shrunken model, and none of its matrices
 _THRESHOLD = "deepspeed.zero_optimization.stage3_param_persistence_threshold"
 _ROW_TOKENS, _SHRUNKEN_ROW_TOKENS = 256, 64
@@ -38,7 +38,7 @@ _SECONDS, _COMPILING_SECONDS = 120.0, 600.0
 _LOWEST_EPS = 1e-6  # above the rounding of an fp32 gradient
 
 
-def scale(config: Config, request: Request) -> Scaled:
+def scale(config: Config, request: Request, scratch: Path) -> Scaled:
     """Runs in a worker."""
     torch.set_num_threads(1)
     config = surveyed(config)
@@ -46,7 +46,7 @@ def scale(config: Config, request: Request) -> Scaled:
     skeleton = build_skeleton(description)
     _refuse_at_real_size(config, description, skeleton)
     parameters = sum(parameter.numel() for parameter in skeleton.parameters())
-    shrink = parameters > _SMALL_MODEL and not request.full_size
+    shrink = parameters > SMALL_MODEL and not request.full_size
 
     notes: list[str] = []
     by_tokens = config.train.micro_tokens or config.train.micro_batch == "auto"
@@ -59,6 +59,8 @@ def scale(config: Config, request: Request) -> Scaled:
         config = _with_shorter_lengths(config, description, row_tokens, notes)
     if shrink:
         config = _with_smaller_model(config, parameters, notes)
+    if config.task.has_teacher and not request.full_size:
+        config = with_smaller_teacher(config, scratch / "teacher", notes)
     gpus, cluster = torch.cuda.device_count(), config.cluster
     hide_gpus = gpus > 0 and (cluster.devices > gpus or cluster.hosts > 1)
     if hide_gpus:
@@ -73,6 +75,8 @@ def scale(config: Config, request: Request) -> Scaled:
 
 def _refuse_at_real_size(config: Config, description: ModelDescription, skeleton: Any) -> None:
     """A shrunken model would hide that the real one cannot be split or packed this way."""
+    if config.task.has_teacher:
+        check_real_teacher(config, description)
     problems = check_split(skeleton, description, config)
     if config.data.pack and description.task.aligned:
         seq_len, _ = settle_seq_len(config.data, description.config, description.tokenizer)
@@ -227,9 +231,7 @@ def _with_smaller_model(config: Config, parameters: int, notes: list[str]) -> Co
     parallel = config.parallel
     # One layer more than there are stages makes them unequal.
     layers, tensor = parallel.pipeline + 1, parallel.tensor
-    small = miniature(
-        description, layers, tensor, vocabulary=None, short=False, most=_LARGEST_MODEL
-    )
+    small = miniature(description, layers, tensor, vocabulary=None, short=False, most=LARGEST_MODEL)
     if isinstance(small, str):
         raise UserError(
             f"No small copy of this model runs ({small}).",

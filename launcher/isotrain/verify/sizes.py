@@ -3,6 +3,8 @@
 import math
 from dataclasses import dataclass
 
+SMALL_MODEL = 20_000_000  # parameters; a model with no more is left as it is
+LARGEST_MODEL = 400_000_000  # parameters, after shrinking
 _MOST_ROWS = 16  # A global batch of up to this many rows is left as it is.
 _MICRO_BATCH = 2  # the smallest with padding
 _PASSES = 2  # the fewest with accumulation

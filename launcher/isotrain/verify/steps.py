@@ -8,10 +8,10 @@ from isotrain.verify.comparison import Comparison
 from isotrain.verify.request import Request, Scaled
 
 
-def scale(config: Config, request: Request) -> Scaled:
+def scale(config: Config, request: Request, scratch: Path) -> Scaled:
     from isotrain.verify.scale import scale
 
-    return scale(config, request)
+    return scale(config, request, scratch)
 
 
 def prepare_sample(config: Config, folder: Path, row_tokens: int | None) -> Job:

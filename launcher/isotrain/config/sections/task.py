@@ -116,6 +116,15 @@ class Task(Member):
         """In place of `loss`, where a decoder's `Scores` are enough. No logits are then whole."""
         raise NotImplementedError(f"{type(self).__name__} has no loss_from_scores method")
 
+    def loss_from_teacher(
+        self, logits: Tensor, teacher_logits: Tensor, labels: Tensor
+    ) -> Mapping[str, Tensor]:
+        """In place of `loss`, to learn from the frozen decoder that the option `teacher` names.
+
+        It is given a few labelled positions at a time, a line for each, with logits in fp32.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no loss_from_teacher method")
+
     def baseline_row(self, row: Any, neighbour: Any) -> Any:
         """The `Row` that counts for `row` in `Scores.baseline`. No gradient flows through it.
 
@@ -132,8 +141,12 @@ class Task(Member):
         return type(self).loss_from_scores is not Task.loss_from_scores
 
     @property
+    def has_teacher(self) -> bool:
+        return type(self).loss_from_teacher is not Task.loss_from_teacher
+
+    @property
     def has_own_loss(self) -> bool:
-        return self.takes_logits or self.takes_scores
+        return self.takes_logits or self.takes_scores or self.has_teacher
 
     @property
     def has_baseline(self) -> bool:

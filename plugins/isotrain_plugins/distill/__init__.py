@@ -1,0 +1,54 @@
+"""Knowledge distillation (Hinton et al., 2015). Loading it imports no torch."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Literal
+
+from isotrain import Task, option
+
+if TYPE_CHECKING:
+    from torch import Tensor
+
+    from isotrain import Config
+
+
+@dataclass(frozen=True)
+class Distill(Task):
+    teacher: str | None = option(None, "Id or folder of a decoder with the student's tokenizer.")
+    divergence: Literal["forward", "reverse"] = option(
+        "forward", "`forward` is KL(teacher, student), and `reverse` is KL(student, teacher)."
+    )
+    temperature: float = option(
+        1.0, "Divides both models' logits. The KL is multiplied by its square.", above=0
+    )
+    sft_share: float = option(
+        0.0, "The share of the loss that is the labels' cross-entropy.", minimum=0, below=1
+    )
+
+    def check(self, config: Config) -> list[str]:
+        if self.teacher:
+            return []
+        return ["task=distill needs a teacher. Set task.teacher to a model's id or folder."]
+
+    def loss_from_teacher(
+        self, logits: Tensor, teacher_logits: Tensor, labels: Tensor
+    ) -> dict[str, Tensor]:
+        from torch.nn.functional import cross_entropy
+
+        # Models of one family may pad their output layers to different widths.
+        width = min(logits.shape[1], teacher_logits.shape[1])
+        student, teacher = (
+            (one[:, :width] / self.temperature).log_softmax(1) for one in (logits, teacher_logits)
+        )
+        wanted, other = (teacher, student) if self.divergence == "forward" else (student, teacher)
+        kl = (wanted.exp() * (wanted - other)).sum()
+        usual = cross_entropy(
+            logits if self.sft_share else logits.detach(), labels, reduction="sum"
+        )
+        return {
+            "loss": (1 - self.sft_share) * self.temperature**2 * kl + self.sft_share * usual,
+            "kl": kl,
+            "cross_entropy": usual,
+            "agreement": (student.argmax(1) == teacher.argmax(1)).sum(),
+        }
