@@ -49,7 +49,9 @@ if TYPE_CHECKING:
     from isotrain.models.seeding import seeded_normal as seeded_normal
     from isotrain.models.seeding import seeded_uniform as seeded_uniform
     from isotrain.models.skeleton import task_head as task_head
+    from isotrain.models.skeleton import trained_tower_layers as trained_tower_layers
     from isotrain.models.skeleton import transformer_layers as transformer_layers
+    from isotrain.models.towers import in_frozen_tower as in_frozen_tower
     from isotrain.models.towers import in_tower as in_tower
     from isotrain.native import CannotBuild as CannotBuild
     from isotrain.native import native_library as native_library
@@ -81,8 +83,8 @@ _HOMES = {
     "job": ("Check", "ModelFacts", "NotNeeded"),
     "launch.host": ("Launcher", "LaunchResult"),
     "models.seeding": ("seeded_normal", "seeded_uniform"),
-    "models.skeleton": ("task_head", "transformer_layers"),
-    "models.towers": ("in_tower",),
+    "models.skeleton": ("task_head", "trained_tower_layers", "transformer_layers"),
+    "models.towers": ("in_frozen_tower", "in_tower"),
     "native": ("CannotBuild", "native_library"),
     "parallel.collectives": ("reduce_scatter",),
     "parallel.shares": ("LayerShare",),

@@ -31,6 +31,7 @@ class ModelFacts:
     third_party_changes: tuple[str, ...] = ()  # plugins that change the model, batches or loss
     model_config: dict[str, Any] = field(default_factory=dict)  # as in its config.json
     planning: bool = False  # the device may not be at hand, so nothing can be tried on it
+    images: bool = False  # whether any row has one
 
 
 @dataclass(frozen=True)

@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import chain
 from typing import Any
 
 import numpy as np
 import torch
 
 from isotrain.config.sections.task import Task
+from isotrain.data.images import ImageFile
 from isotrain.data.rows import IGNORE, Ints, Row
+from isotrain.data.vision import Vision
 from isotrain.models.rotary import switch_length
 
 _FILLER_LENGTH = 2  # the shortest row that has a position to predict
@@ -75,6 +78,10 @@ class Collator:
     multiple: int = 1  # of the padded length
     # Where the positions tell the model an example's length, padding must not continue them.
     restart_padding: bool = False
+    vision: Vision | None = None
+    pixel_type: torch.dtype = torch.float32
+    # Where the ranks gather the tower's weights or add up its gradients, all must run it.
+    always_an_image: bool = False
 
     @classmethod
     def for_model(cls, config: Any, task: Task, pad_id: int = 0, multiple: int = 1) -> "Collator":
@@ -94,18 +101,26 @@ class Collator:
         segments = tuple(row.segments or (len(row.input_ids),) for row in rows)
         if not rows:
             rows = [Row(np.full(_FILLER_LENGTH, self.pad_id), np.full(_FILLER_LENGTH, IGNORE))]
+        lengths = [len(row.input_ids) for row in rows]
+        if self.vision and self.always_an_image and not any(row.images for row in rows):
+            rows = _with_blank(rows, int(np.argmin(lengths)), self.vision)
         inputs = {"input_ids": self._padded([row.input_ids for row in rows], self.pad_id)}
         labels = self._padded([row.labels for row in rows], IGNORE)
+        inputs |= self.image_inputs([list(chain(*row.images)) for row in rows], inputs["input_ids"])
         width = inputs["input_ids"].shape[1]
-        packed = any(len(lengths) > 1 for lengths in segments)
+        packed = any(len(one) > 1 for one in segments)
         if packed or (self.restart_padding and any(sum(one) < width for one in segments)):
             # Restarting positions keeps examples apart, but only if no mask is given.
-            positions = [_positions(lengths, width) for lengths in segments]
+            positions = [_positions(one, width) for one in segments]
             inputs["position_ids"] = torch.from_numpy(np.stack(positions))
         if not packed and (self.mask_padding or not self.task.aligned):
-            inputs["attention_mask"] = self._padded([np.ones_like(r.input_ids) for r in rows], 0)
+            inputs["attention_mask"] = self._padded([np.ones(n, np.int64) for n in lengths], 0)
         targets = int(np.count_nonzero(self.task.targets(labels.numpy()) != IGNORE))
         return MicroBatch(inputs, labels, real, targets, segments)
+
+    def image_inputs(self, lines: Sequence[Sequence[ImageFile]], ids: Any) -> dict[str, Any]:
+        found = self.vision.inputs(lines, ids) if self.vision else {}
+        return {k: v.to(self.pixel_type) if v.is_floating_point() else v for k, v in found.items()}
 
     def _padded(self, sequences: Sequence[Ints], fill: int) -> torch.Tensor:
         width = max(_FILLER_LENGTH, *map(len, sequences))
@@ -113,6 +128,14 @@ class Collator:
         for target, sequence in zip(padded, sequences, strict=True):
             target[: len(sequence)] = sequence
         return torch.from_numpy(padded)
+
+
+def _with_blank(rows: Sequence[Row], line: int, vision: Vision) -> list[Row]:
+    """An image goes into one line's padding, where no real token can see it."""
+    (image, ids), rows = vision.blank, list(rows)
+    labels = np.pad(rows[line].labels, (0, len(ids)), constant_values=IGNORE)
+    rows[line] = Row(np.concatenate([rows[line].input_ids, ids]), labels, images=((image,),))
+    return rows
 
 
 def _positions(lengths: Sequence[int], width: int) -> Ints:

@@ -52,7 +52,7 @@ def main(arguments: list[str]) -> int:
     model = describe(config.model, config.task)
     offered = Plugins(config).hook.data_shapes(config=config)
     shapes = [shape for some in offered for shape in some or ()]
-    data = prepare_data(config, model.tokenizer, model.config, shapes)
+    data = prepare_data(config, model.tokenizer, model.config, shapes, model.vision)
     limit = 3 if flags.rows is None and not flags.json else flags.rows
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")

@@ -34,7 +34,8 @@ def main(arguments: list[str]) -> int:
     from isotrain.runs.description import stored_description
 
     description = stored_description(folder, config)
-    prompts = [encode_prompt(text, flags.system, flags.raw, description, config) for text in texts]
+    asked = flags.system, flags.raw, description, config, flags.image
+    prompts = [encode_prompt(text, *asked) for text in texts]
     sampling = Sampling(flags.max_tokens, flags.temperature, flags.top_p or 1.0, flags.seed or 0)
     run = open_run(folder, config, flags.step)
     for text, prompt in zip(texts, prompts, strict=True):
@@ -60,6 +61,7 @@ def _parser() -> argparse.ArgumentParser:
     add = parser.add_argument
     add("run", metavar="RUN", help="a run's folder")
     add("--prompt", action="append", required=True, metavar="TEXT", help="repeatable; - is stdin")
+    add("--image", action="append", default=[], metavar="FILE", help="repeatable; goes first")
     add("--system", metavar="TEXT", help="a system message for the chat template")
     add("--raw", action="store_true", help="use neither the chat template nor data.prefix")
     add("--max-tokens", type=int, default=256, metavar="N", help="most new tokens (default: 256)")
@@ -73,6 +75,8 @@ def _parser() -> argparse.ArgumentParser:
 
 def _check(flags: argparse.Namespace) -> None:
     mistakes = []
+    if flags.image and flags.raw:
+        mistakes.append("--image needs the chat template, and --raw turns it off. Remove --raw.")
     if flags.max_tokens < 1:
         mistakes.append(f"--max-tokens {flags.max_tokens} must be 1 or more.")
     if not (flags.temperature == 0 or 1e-4 <= flags.temperature < math.inf):

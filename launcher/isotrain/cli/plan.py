@@ -39,12 +39,16 @@ def main(arguments: list[str]) -> int:
     parser.add_argument(
         "--top", type=int, default=5, metavar="N", help="layouts to list (default: 5; 0 tries none)"
     )
+    parser.add_argument(
+        "--image-tokens", type=int, default=0, metavar="N", help="in an example, as `data` prints"
+    )
     for name, text in _SPEEDS.items():
         flag = f"--{name.replace('_', '-')}"
         parser.add_argument(flag, type=_speed, metavar="X", help=f"for the ranking: {text}")
     flags, overrides = parse_recipe_flags(parser, arguments)
-    if flags.top < 0:
-        raise UserError(f"--top {flags.top} must be 0 or more.")
+    for flag, count in (("--top", flags.top), ("--image-tokens", flags.image_tokens)):
+        if count < 0:
+            raise UserError(f"{flag} {count} must be 0 or more.")
     speeds = {name: speed for name in _SPEEDS if (speed := getattr(flags, name))}
     config = compose(overrides)
 
@@ -65,7 +69,8 @@ def main(arguments: list[str]) -> int:
         from isotrain.plan.display import as_json, as_text
         from isotrain.plan.planning import make_plan
 
-        plan = make_plan(config, flags.device, top=flags.top, speeds=speeds, accepts=accepts)
+        asked = {"top": flags.top, "image_tokens": flags.image_tokens}
+        plan = make_plan(config, flags.device, speeds=speeds, accepts=accepts, **asked)
     print(json.dumps(as_json(plan), indent=2) if flags.json else as_text(plan))
     return 0
 

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import sys
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any, Literal
@@ -107,12 +107,16 @@ class Run:
     def collator(self) -> Collator:
         parallel = self.config.parallel
         by_position = parallel.sequence and self.purpose in ("train", "plan")
-        return Collator.for_model(
+        collator = Collator.for_model(
             self.description.config,
             self.task,
             pad_id=self.data.pad_id if self.data else 0,
             multiple=parallel.tensor if by_position else 1,
         )
+        shared = self.world_size > 1 and (parallel.zero == 3 or self.config.model.train_towers)
+        always = bool(shared and self.purpose == "train" and self.data and self.data.image_tokens)
+        vision = self.description.vision
+        return replace(collator, vision=vision, pixel_type=self.dtype, always_an_image=always)
 
     def collate(self, rows: Sequence[Row]) -> MicroBatch:
         """Pad rows into a micro-batch on this run's device."""

@@ -4,6 +4,7 @@ from functools import partial
 from typing import Any
 
 from isotrain.data.encoder import Encoder
+from isotrain.data.encoding.image_parts import listed_images
 from isotrain.data.encoding.values import (
     as_ids,
     as_list,
@@ -19,7 +20,7 @@ from isotrain.data.shapes import Shape
 from isotrain.errors import UserError
 
 _FOR_TEMPLATES = ("functions", "documents", "chat_template_kwargs")
-_OF_CHATS = ("system", "tools", *_FOR_TEMPLATES)
+_OF_CHATS = ("system", "tools", "images", *_FOR_TEMPLATES)
 
 
 def _token_ids(record: Record, encoder: Encoder) -> Row:
@@ -40,8 +41,8 @@ def _token_ids(record: Record, encoder: Encoder) -> Row:
 
 
 def _chat(column: str, record: Record, encoder: Encoder) -> Row:
-    options = {"system": record["system"], "variables": _variables(record)}
-    return encoder.chat(record[column], record["tools"], column=column, **options)
+    options = {"system": record["system"], "images": record["images"], "column": column}
+    return encoder.chat(record[column], record["tools"], variables=_variables(record), **options)
 
 
 def _variables(record: Record) -> dict[str, Any]:
@@ -58,7 +59,9 @@ def _variables(record: Record) -> dict[str, Any]:
 
 def _prompt_completion(record: Record, encoder: Encoder) -> Row:
     sides = record["prompt"], record["completion"]
-    return encoder.pair(*sides, record["tools"], variables=_variables(record))
+    return encoder.pair(
+        *sides, record["tools"], variables=_variables(record), images=record["images"]
+    )
 
 
 def _source_target(record: Record, encoder: Encoder) -> Row:
@@ -80,12 +83,12 @@ def _alpaca(record: Record, encoder: Encoder) -> Row:
     if encoder.encoder_decoder:
         said = (text for exchange in earlier for text in exchange)
         return encoder.pair(_paragraphs(system, *said, question), answer)
-    if encoder.has_chat_template:
+    if encoder.has_chat_template or listed_images(record["images"]):
         messages = []
         for asked, replied in [*earlier, (encoder.prefixed(question), answer)]:
             messages += [{"role": "user", "content": asked}]
             messages += [{"role": "assistant", "content": replied}]
-        return encoder.chat(messages, system=system)
+        return encoder.chat(messages, system=system, images=record["images"])
     encoder.note(
         "the model has no chat template, so prompts are written under ### Instruction:, "
         "### Input: and ### Response: (model.chat_template gives a template)"
@@ -122,7 +125,7 @@ BUILTIN_SHAPES = (
     Shape("messages", ("messages",), partial(_chat, "messages"), _OF_CHATS),
     Shape("ShareGPT", ("conversations",), partial(_chat, "conversations"), _OF_CHATS),
     Shape("prompt/completion", ("prompt", "completion"), _prompt_completion, _OF_CHATS[1:]),
-    Shape("Alpaca", ("instruction", "output"), _alpaca, ("input", "system", "history")),
+    Shape("Alpaca", ("instruction", "output"), _alpaca, ("input", "system", "history", "images")),
     Shape("source/target", ("source", "target"), _source_target),
     TEXT,
 )

@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Sequence
-from itertools import groupby
+from itertools import chain, groupby
 from typing import Any
 
 from isotrain.config.sections.task import Task
@@ -11,6 +11,7 @@ from isotrain.quantities import counted
 
 # Printed as they are, these would be commands to the terminal.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
+_REPEATED = re.compile(r"(<[^<>]+>|\[\w+\])\1{2,}")  # such as an image's tokens
 
 
 def describe_row(row: Row, tokenizer: Any, task: Task) -> str:
@@ -22,7 +23,9 @@ def describe_row(row: Row, tokenizer: Any, task: Task) -> str:
 def _describe_example(example: Row, tokenizer: Any, task: Task) -> str:
     ids, labels = example.input_ids.tolist(), example.labels
     if task.aligned:
-        return _marked(ids, [False, *(labels[1:] != IGNORE)], tokenizer)
+        text = _marked(ids, [False, *(labels[1:] != IGNORE)], tokenizer)
+        names = "".join(f"\nimage: {image.name}" for image in chain(*example.images))
+        return _REPEATED.sub(_counted, text) + _printable(names) if names else text
     target = _decoded(labels[labels != IGNORE].tolist(), tokenizer if task.generates else None)
     return f"input:  {_decoded(ids, tokenizer)}\ntarget: ⟦{target}⟧"
 
@@ -58,4 +61,12 @@ def _decoded(ids: list[int], tokenizer: Any) -> str:
     if tokenizer is None or max(ids, default=0) >= len(tokenizer):
         return " ".join(map(str, ids))
     text = tokenizer.decode(ids, skip_special_tokens=False, clean_up_tokenization_spaces=False)
+    return _printable(text)
+
+
+def _counted(run: re.Match[str]) -> str:
+    return f"{run[1]}*{len(run[0]) // len(run[1])}"
+
+
+def _printable(text: str) -> str:
     return _UNPRINTABLE.sub(lambda found: f"\\x{ord(found[0]):02x}", text)

@@ -1,18 +1,23 @@
 """The tokenizing and labelling that every shape shares, built-in or not."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from isotrain.data.encoding.chats import ChatEncoder
+from isotrain.data.encoding.image_parts import listed_images, with_images
 from isotrain.data.encoding.messages import Turn, read_tools, read_turns
 from isotrain.data.encoding.values import as_list, as_text, is_blank, optional_text
 from isotrain.data.encoding.vocabulary import Vocabulary
 from isotrain.data.findings import Findings
+from isotrain.data.images import ImageFile
 from isotrain.data.rows import IGNORE, Ints, Row
 from isotrain.data.settings import Settings
+from isotrain.data.vision import Vision, without_sight
 from isotrain.errors import UserError
 
 Variables = dict[str, Any] | None
@@ -25,8 +30,15 @@ class Encoder:
     """
 
     def __init__(
-        self, settings: Settings, vocabulary: Vocabulary | None, findings: Findings, prefix: str
+        self,
+        settings: Settings,
+        vocabulary: Vocabulary | None,
+        findings: Findings,
+        prefix: str,
+        vision: Vision | None = None,
+        files: Sequence[str] = ("",),
     ) -> None:
+        self._vision, self._files = vision, files
         self._settings, self._findings, self._prefix = settings, findings, prefix
         self._maybe_vocabulary = vocabulary
 
@@ -62,16 +74,22 @@ class Encoder:
         return _joined(before, ids[:room], after)
 
     def pair(
-        self, prompt: Any, completion: Any, tools: Any = None, *, variables: Variables = None
+        self,
+        prompt: Any,
+        completion: Any,
+        tools: Any = None,
+        *,
+        variables: Variables = None,
+        images: Any = None,
     ) -> Row:
         """A prompt and its completion, of which only the completion and its EOS are trained.
 
-        Both are text, or else either is a list of messages.
+        Both are text, or else they are a chat: either is a list of messages, or there are images.
         """
-        if isinstance(prompt, list) or isinstance(completion, list):
+        if isinstance(prompt, list) or isinstance(completion, list) or listed_images(images):
             context = [replace(turn, weight=0) for turn in _side(prompt, "prompt", "user")]
             reply = _side(completion, "completion", "assistant")
-            return self._chat([*context, *reply], tools, "completion", variables)
+            return self._chat([*context, *reply], tools, "completion", variables, images)
         if variables or not is_blank(tools):
             self.note("its prompts are text, not messages, so tools and documents are not read")
         prompt = self.prefixed(as_text(prompt, "prompt"))
@@ -93,11 +111,13 @@ class Encoder:
         system: Any = None,
         column: str = "messages",
         variables: Variables = None,
+        images: Any = None,
     ) -> Row:
         """A chat in the model's template. The assistant's turns are trained, with their ends.
 
         `system` goes before the messages, and `column` is their name in a refusal. The template
-        also gets the `variables`, such as `documents` or `enable_thinking`.
+        also gets the `variables`, such as `documents` or `enable_thinking`. `images` is a column of
+        paths or bytes, for the places that the messages mark, or else for the first question.
         """
         turns = read_turns(messages, column)
         if system := optional_text(system, "system"):
@@ -105,7 +125,7 @@ class Encoder:
                 turns.insert(0, Turn({"role": "system", "content": system}, None))
             elif turns[0].message["content"] != system:
                 raise UserError(f'"system" and "{column}" give two system messages. Remove one.')
-        return self._chat(turns, tools, column, variables)
+        return self._chat(turns, tools, column, variables, images)
 
     def messages(self, value: Any, column: str) -> list[Any]:
         """A column's list of messages, which a table may hold as JSON."""
@@ -133,7 +153,15 @@ class Encoder:
     def _chats(self) -> ChatEncoder:
         return ChatEncoder(self._vocabulary, self._findings, self._settings)
 
-    def _chat(self, turns: list[Turn], tools: Any, column: str, variables: Variables) -> Row:
+    @cached_property
+    def _image_chats(self) -> ChatEncoder:
+        assert self._vision
+        vocabulary = self._vocabulary.with_template(self._vision.chat_template)
+        return ChatEncoder(vocabulary, self._findings, self._settings, self._vision)
+
+    def _chat(
+        self, turns: list[Turn], tools: Any, column: str, variables: Variables, images: Any
+    ) -> Row:
         if self.encoder_decoder:
             raise UserError('an encoder-decoder takes "source" and "target" text, and not chats.')
         if not any(turn.message["role"] == "assistant" for turn in turns):
@@ -142,7 +170,14 @@ class Encoder:
         functions = context.pop("functions", None)  # OpenAI's older name for tools
         if schemas := read_tools(tools) + read_tools(functions):
             context["tools"] = schemas
-        return self._chats.encode(turns, context)
+        if not ((listed := listed_images(images)) or any(turn.pieces for turn in turns)):
+            return self._chats.encode(turns, context)
+        if not self._vision:
+            raise UserError(f'"{column}" has an image, and {without_sight(self._settings.task)}.')
+        turns, values = with_images(turns, listed)
+        folder = Path(self._files[self._findings.place[0]]).parent
+        found = [ImageFile.found(value, folder) for value in values]
+        return self._image_chats.encode(turns, context, found)
 
     def _tokens(self, text: str, enough: int | None, *, target: bool = False) -> Ints:
         typed = self._vocabulary.typed_special.findall(text)

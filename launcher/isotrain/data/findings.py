@@ -38,6 +38,7 @@ class Findings:
     options_used: set[str] = field(default_factory=set)
     stop_ids: set[int] = field(default_factory=set)
     inner_ids: set[int] = field(default_factory=set)  # control tokens within replies
+    image_tokens: int = 0  # the most in one example
 
     def count(self, event: str, times: int = 1, place: tuple[int, int] | None = None) -> None:
         if times:
@@ -59,4 +60,5 @@ class Findings:
             "options_used": sorted(self.options_used),
             "stop_ids": sorted(self.stop_ids),
             "inner_ids": sorted(self.inner_ids),
+            "image_tokens": self.image_tokens,
         }

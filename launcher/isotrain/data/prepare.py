@@ -14,6 +14,7 @@ from isotrain.data.builtin_shapes import BUILTIN_SHAPES
 from isotrain.data.cache import Facts, cached, digest_of
 from isotrain.data.encoding.vocabulary import Vocabulary, tokenizer_identity
 from isotrain.data.findings import EVENTS
+from isotrain.data.image_rows import image_stamp
 from isotrain.data.rows import PreparedData, Rows
 from isotrain.data.selection import Side, write_selection
 from isotrain.data.settings import (
@@ -29,6 +30,7 @@ from isotrain.data.span_corruption import CorruptedRows, Noise, noise_for
 from isotrain.data.store import Store, StoredRows, StoreWriter, token_type
 from isotrain.data.tokenizing import SourceTokenizer, starts_with_text
 from isotrain.data.unread import ignored_columns
+from isotrain.data.vision import Vision
 from isotrain.errors import UserError
 from isotrain.quantities import counted, first_of
 
@@ -50,7 +52,11 @@ class _Set:
 
 
 def prepare_data(
-    config: Config, tokenizer: Any, model_config: Any, shapes: Sequence[Shape] = ()
+    config: Config,
+    tokenizer: Any,
+    model_config: Any,
+    shapes: Sequence[Shape] = (),
+    vision: Vision | None = None,
 ) -> PreparedData:
     data = config.data
     first_rules = config.model.first_rules
@@ -82,13 +88,16 @@ def prepare_data(
     ]
 
     def tokenize(group: Sequence[Source]) -> list[_Tokenized]:
-        return [_tokenize(source, known_shapes, settings, vocabulary, recipe) for source in group]
+        return [_tokenize(one, known_shapes, settings, vocabulary, vision, recipe) for one in group]
 
     train_sources = tokenize(sources.train)
     eval_sources = {name: tokenize(group) for name, group in sources.eval.items()}
     held_out_sources = [one for group in eval_sources.values() for one in group]
     everything = train_sources + held_out_sources
     _refuse_idle_options(config, everything)
+    if image_tokens := max(one.facts.get("image_tokens", 0) for one in everything):
+        _refuse_bare_image_tokens(everything)
+        notes.append(f"The most image tokens in one example: {image_tokens:,}.")
     notes += [note for tokenized in everything for note in _source_notes(tokenized, seq_len)]
 
     fraction = sources.fraction
@@ -128,6 +137,7 @@ def prepare_data(
             "cached": all(tokenized.cached for tokenized in everything),
         },
         notes=tuple(dict.fromkeys(notes)),
+        image_tokens=image_tokens,
     )
 
 
@@ -142,23 +152,28 @@ def _tokenize(
     shapes: Sequence[Shape],
     settings: Settings,
     vocabulary: Vocabulary | None,
+    vision: Vision | None,
     recipe: Any,
 ) -> _Tokenized:
     tokens = token_type(settings.vocab_size)
     digests = [file.digest() for file in source.inputs]
+    files = [(file.name, file.unit) for file in source.inputs]
 
     def build(folder: Path) -> Facts:
         with StoreWriter(folder, tokens, decoder=settings.task.aligned) as writer:
-            findings = SourceTokenizer(source, shapes, settings, vocabulary, writer).run()
+            findings = SourceTokenizer(source, shapes, settings, vocabulary, writer, vision).run()
         # Tokens of other content must never be kept under this key.
         if [file.digest() for file in source.inputs] != digests:
             raise UserError(f"{source.name} changed while it was read. Run the command again.")
-        return findings.as_facts()
+        return findings.as_facts() | {"images": image_stamp(Store(folder, tokens, files), vision)}
 
-    folder, facts, found = cached(
-        ["examples", digests, source.columns, source.prefix, recipe], build
-    )
-    store = Store(folder, tokens, [(file.name, file.unit) for file in source.inputs])
+    key = ["examples", digests, source.columns, source.prefix, recipe]
+    while True:  # Only a store tells which images count, so a stale one leads to the next key.
+        folder, facts, found = cached(key, build)
+        store = Store(folder, tokens, files)
+        if not found or (stamp := image_stamp(store, vision)) == facts.get("images"):
+            break
+        key.append(stamp)
     if not len(store.index) and facts["counts"].get("left_out"):
         raise UserError(
             f"Every record of {source.name} is left out. If its prompts fill the rows, raise "
@@ -231,6 +246,14 @@ def _idle(setting: str, key: str, sources: Sequence[_Tokenized]) -> str:
     found = "; ".join(f"{one.source.name} is {one.facts['shapes'][0]}" for one in sources)
     fix = "It goes before a prompt, source or instruction" if key == "prefix" else "Check its name"
     return f"{setting} has no effect: {found}. {fix}, or remove it."
+
+
+def _refuse_bare_image_tokens(sources: Sequence[_Tokenized]) -> None:
+    """Such a token would take the place of a neighbour's image."""
+    for one in sources:
+        if place := one.facts["first"].get("bare_image_tokens"):
+            where = one.store.where(*place)
+            raise UserError(f"{where}: it has the model's image token and no image. Remove that.")
 
 
 def _refuse_unlabelled(train: _Set, held_out: dict[str, _Set], notes: list[str]) -> None:

@@ -1,10 +1,12 @@
 """What the data layer hands to training."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, Protocol
 
 import numpy as np
 from numpy.typing import NDArray
+
+from isotrain.data.images import ImageFile
 
 IGNORE = -100
 
@@ -23,13 +25,17 @@ class Row:
     labels: Ints
     segments: tuple[int, ...] = ()  # lengths of its examples, if it holds more than one
     values: tuple[float, ...] = ()  # for a task's loss, such as a rating; as many in every row
+    images: tuple[tuple[ImageFile, ...], ...] = ()  # each example's, if any example has one
 
     def examples(self) -> list["Row"]:
         """Its examples, without the values. Labels that stand alone are shared out evenly."""
         ends = np.cumsum(self.segments[:-1], dtype=np.int64)
         aligned = len(self.labels) == len(self.input_ids)
         labels = np.split(self.labels, ends if aligned else len(ends) + 1)
-        return list(map(Row, np.split(self.input_ids, ends), labels))
+        rows = list(map(Row, np.split(self.input_ids, ends), labels))
+        for number, images in enumerate(self.images):
+            rows[number] = replace(rows[number], images=(images,) if images else ())
+        return rows
 
 
 class Rows(Protocol):
@@ -63,3 +69,4 @@ class PreparedData:
     eval_fingerprint: str
     counts: dict[str, Any]  # for summary.json
     notes: tuple[str, ...]  # what was detected, and what the user should know
+    image_tokens: int = 0  # the most in one example; 0 if none has an image

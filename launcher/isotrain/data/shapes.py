@@ -17,6 +17,8 @@ from isotrain.errors import UserError
 if TYPE_CHECKING:
     from isotrain.data.encoder import Encoder
 
+_OTHER_NAMES = {"images": "image"}
+
 
 @dataclass(frozen=True)
 class Shape:
@@ -105,8 +107,10 @@ class Columns:
             if name in self._mapping and self._find(record, self._mapping[name]) is not None
         ]
 
-    def unused(self, shape: Shape, record: Record) -> list[str]:
-        used = {path[0] for name in _names(shape) if (path := self._path(record, name))}
+    def unused(self, shape: Shape, record: Record, unread: Sequence[str] = ()) -> list[str]:
+        """The record's columns that the shape does not take, or that are among its `unread`."""
+        read = (name for name in _names(shape) if name not in unread)
+        used = {path[0] for name in read if (path := self._path(record, name))}
         return [str(name) for name in record if name not in used]
 
     def select(self, shape: Shape, record: Record) -> Record:
@@ -130,7 +134,7 @@ class Columns:
         # A column that is mapped to another of our names no longer stands for its own.
         if any(column_key(theirs) == name for theirs in self._mapping.values()):
             return None
-        return self._find(record, name)
+        return self._find(record, name) or self._find(record, _OTHER_NAMES.get(name, name))
 
     def _find(self, record: Any, name: str) -> list[str] | None:
         """The keys that lead to a column. `translation.en` looks inside an object."""

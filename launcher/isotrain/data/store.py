@@ -1,14 +1,17 @@
 """Examples and rows on disk.
 
-A store holds one source's examples: files of tokens, labels and values, and an index.
+A store holds one source's examples: files of tokens, labels, values and images, and an index.
 Rows are read from stores, through a table of which examples each row holds.
 """
 
 import mmap
-from collections.abc import Sequence
+import os
+from bisect import bisect_left
+from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +19,7 @@ import numpy as np
 import xxhash
 from numpy.typing import DTypeLike, NDArray
 
+from isotrain.data.images import ImageFile
 from isotrain.data.rows import IGNORE, Ints, Row
 
 INDEX = np.dtype(
@@ -31,6 +35,10 @@ INDEX = np.dtype(
         ("label_digest", "<u8"),
         ("joined", "?"),  # it shares a row with the example before it
     ]
+)
+# A span of the file `image_data`, which holds either the image's own bytes or its path.
+IMAGE = np.dtype(
+    [("example", "<i8"), ("start", "<i8"), ("size", "<i8"), ("digest", "<u8"), ("is_path", "?")]
 )
 MEMBER = np.dtype([("store", "<i4"), ("example", "<i8")])
 ROW = np.dtype([("first", "<i8"), ("members", "<i4"), ("length", "<i4"), ("targets", "<i4")])
@@ -49,9 +57,9 @@ class StoreWriter(ExitStack):
         super().__init__()
         self._token_type = tokens
         self._decoder = decoder
-        names = ("tokens", "labels", "values", "index")
+        names = ("tokens", "labels", "values", "index", "images", "image_data")
         self._files = {name: self.enter_context((folder / name).open("wb")) for name in names}
-        self._tokens = self._labels = 0
+        self._tokens = self._labels = self._examples = 0
 
     def add(self, example: Row, file: int, line: int, joined: bool) -> int:
         """Store an example, and return how many of its tokens the loss counts."""
@@ -65,6 +73,10 @@ class StoreWriter(ExitStack):
         if values := np.array(example.values, _VALUE).tobytes():
             label_digest = xxhash.xxh3_64_intdigest(values, seed=label_digest)
             self._files["values"].write(values)
+        for image in chain(*example.images):
+            input_digest = xxhash.xxh3_64_intdigest(image.digest.to_bytes(8), seed=input_digest)
+            self._add_image(image)
+        self._examples += 1
         targets = int(np.count_nonzero(labels[int(self._decoder) :] != IGNORE))
         sizes = (self._tokens, label_start, len(input_ids), len(labels), targets)
         entry = (*sizes, file, line, input_digest, label_digest, joined)
@@ -72,6 +84,12 @@ class StoreWriter(ExitStack):
         self._tokens += len(input_ids)
         self._files["tokens"].write(input_ids.astype(self._token_type).tobytes())
         return targets
+
+    def _add_image(self, image: ImageFile) -> None:
+        source, data = image.source, self._files["image_data"]
+        span = data.tell(), data.write(bytes(source))
+        entry = (self._examples, *span, image.digest, isinstance(source, Path))
+        self._files["images"].write(np.array(entry, IMAGE).tobytes())
 
 
 def _digest(values: Ints) -> int:
@@ -128,6 +146,10 @@ class Store:
         self._tokens = _Mapped(folder / "tokens", tokens)
         self._labels = _Mapped(folder / "labels", _LABEL)
         self._values = _Mapped(folder / "values", _VALUE)
+        self._images = _Mapped(folder / "images", IMAGE)
+        self._image_data = _Mapped(folder / "image_data", "u1")
+        # The first release's stores have no such file.
+        self.has_images = self._images.path.exists() and len(self._images.array) > 0
 
     @property
     def index(self) -> NDArray[Any]:
@@ -148,6 +170,21 @@ class Store:
     def value_count(self) -> int:
         """Of each example. The first release's stores have no file of values."""
         return len(self._values.array) // len(self.index) if self._values.path.exists() else 0
+
+    def images(self, number: int) -> tuple[ImageFile, ...]:
+        if not self.has_images:
+            return ()
+        first, end = (bisect_left(self._images.array["example"], n) for n in (number, number + 1))
+        return tuple(map(self._image, self._images.array[first:end]))
+
+    def image_paths(self) -> Iterator[Path]:
+        entries = self._images.array
+        return (Path(str(self._image(entry).source)) for entry in entries[entries["is_path"]])
+
+    def _image(self, entry: Any) -> ImageFile:
+        _, start, size, digest, is_path = entry.item()
+        data = self._image_data.span(start, size).tobytes()
+        return ImageFile(Path(os.fsdecode(data)) if is_path else data, digest)
 
     def origin(self, number: int) -> str:
         (entry,) = self._index.span(number, 1)
@@ -179,8 +216,10 @@ class StoredRows:
         held = [(self.stores[store], number) for store, number in self._held(index)]
         examples = [store.example(number) for store, number in held]
         values = tuple(value for store, number in held for value in store.values(number))
+        images = tuple(store.images(number) for store, number in held)
+        images = images if any(images) else ()
         if len(examples) == 1:
-            return Row(*examples[0], values=values)
+            return Row(*examples[0], values=values, images=images)
         for _, labels in examples if self._aligned else ():
             labels[0] = IGNORE
         return Row(
@@ -188,6 +227,7 @@ class StoredRows:
             np.concatenate([labels for _, labels in examples]),
             tuple(len(input_ids) for input_ids, _ in examples),
             values,
+            images,
         )
 
     def origin(self, index: int) -> str:

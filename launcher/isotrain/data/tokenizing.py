@@ -21,7 +21,8 @@ from isotrain.data.settings import Settings
 from isotrain.data.shapes import Columns, Shape
 from isotrain.data.sources import Source, TextInput
 from isotrain.data.store import StoreWriter
-from isotrain.data.unread import advice_on_tasks, check_unread, has_telling_column
+from isotrain.data.unread import IMAGE_COLUMNS, advice_on_tasks, check_unread, has_telling_column
+from isotrain.data.vision import Vision, without_sight
 from isotrain.errors import IsotrainError, PluginError, UserError
 from isotrain.quantities import counted
 
@@ -49,7 +50,11 @@ class SourceTokenizer:
         settings: Settings,
         vocabulary: Vocabulary | None,
         writer: StoreWriter,
+        vision: Vision | None = None,
     ) -> None:
+        self._vision = vision
+        sees = vision and set(IMAGE_COLUMNS).isdisjoint(settings.ignored_columns)
+        self._unseen = () if sees or "images" in source.columns else ("images",)
         self._source, self._settings, self._writer = source, settings, writer
         self._vocabulary = vocabulary
         self._columns = Columns(shapes, source.columns)
@@ -59,7 +64,8 @@ class SourceTokenizer:
         self._unselected: Record = {}  # the record being read, with all its columns
         self._value_count: int | None = None
         self._task_shapes = {shape.name for shape in settings.task.shapes()}
-        self._encoder = Encoder(settings, vocabulary, self._findings, source.prefix)
+        files = [file.name for file in source.inputs]
+        self._encoder = Encoder(settings, vocabulary, self._findings, source.prefix, vision, files)
 
     def run(self) -> Findings:
         items: Any
@@ -108,22 +114,29 @@ class SourceTokenizer:
 
     def _detect(self, record: Record) -> Shape:
         shape = self._columns.detect(record)
-        unused = self._columns.unused(shape, record)
+        unused = self._columns.unused(shape, record, self._unread(shape))
         listed = ", ".join(unused[:8]) + (", ..." if len(unused) > 8 else "")
         self._findings.shapes[shape.name + (f" (not read: {listed})" if unused else "")] = None
         mapped = self._columns.mapped(shape, record)
         self._findings.options_used.update(f"columns.{name}" for name in mapped)
         return shape
 
+    def _unread(self, shape: Shape) -> Sequence[str]:
+        """A plugin's shape may have another use for a column of images."""
+        ours = shape in BUILTIN_SHAPES or shape.name in self._task_shapes
+        return [name for name in self._unseen if ours and name in shape.optional]
+
     def _check_unread(self, shape: Shape, record: Record, selected: Record) -> None:
-        settings = self._settings
+        settings, left = self._settings, self._unread(shape)
+        selected.update(dict.fromkeys(left))
         # No column changes what a text means, and a plugin's shape checks its own columns.
         built_in = shape in BUILTIN_SHAPES and shape is not TEXT and not settings.first_rules
         if (built_in or shape.name in self._task_shapes) and has_telling_column(record):
-            unread = {name: record.get(name) for name in self._columns.unused(shape, record)}
+            unread = {name: record.get(name) for name in self._columns.unused(shape, record, left)}
             if shape is TOKEN_IDS and not is_blank(selected["labels"]):
                 unread = {name: value for name, value in unread.items() if "mask" not in name}
-            check_unread(unread, settings.ignored_columns, self._findings.remark)
+            cause = "only a chat can show it" if self._vision else without_sight(settings.task)
+            check_unread(unread, settings.ignored_columns, self._findings.remark, cause)
 
     def _admit(self, shape: Shape, name: str) -> None:
         """Refuse a file whose shape the task or the tokenizer cannot take."""
@@ -176,21 +189,25 @@ class SourceTokenizer:
         place = self._findings.place
         try:
             examples = [self._checked(example) for example in self._encode(shape, record)]
-            self._check_count(shape, len(examples))
+            self._check_count(shape, examples)
         except UserError as error:
             raise self._refusal(error) from None
         self._findings.count("left_out", not examples)
         for number, example in enumerate(examples):
             self._write(example, place, joined=number > 0)
 
-    def _check_count(self, shape: Shape, count: int) -> None:
-        task = self._settings.task
+    def _check_count(self, shape: Shape, examples: list[Row]) -> None:
+        task, count = self._settings.task, len(examples)
         if task.takes_scores or task.examples_per_row > 1:
             if count not in (0, task.examples_per_row):
                 raise UserError(
                     f"the shape {shape.name} gives {counted(count, 'example')}, and "
                     f"task={task.name} takes {task.examples_per_row} from each record."
                 )
+        elif count > 1 and any(example.images for example in examples):
+            raise UserError(
+                f"the shape {shape.name} keeps several examples with images in one row."
+            )
         elif count > 1 and (self._settings.pack or not task.aligned):
             raise UserError(
                 f"the shape {shape.name} keeps several examples in one row, which "
@@ -204,7 +221,7 @@ class SourceTokenizer:
             if not all(isinstance(row, Row) and not row.segments for row in examples):
                 raise TypeError("encode must return a Row without segments, or a list of them")
             return [
-                Row(_ints(row.input_ids), _ints(row.labels), values=self._values(row))
+                Row(_ints(row.input_ids), _ints(row.labels), (), self._values(row), row.images)
                 for row in examples
             ]
         except RecursionError:
@@ -252,6 +269,8 @@ class SourceTokenizer:
     def _write(self, example: Row, place: tuple[int, int], joined: bool = False) -> None:
         targets = self._writer.add(example, *place, joined)
         self._findings.count("unlabelled", not targets, place)
+        if self._vision and not example.images and self._vision.token_id in example.input_ids:
+            self._findings.count("bare_image_tokens", place=place)
         if time.monotonic() > self._next_progress:
             print(f"Tokenizing {self._where(place)}", file=sys.stderr, flush=True)
             self._next_progress = time.monotonic() + _PROGRESS_SECONDS

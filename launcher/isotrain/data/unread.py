@@ -25,13 +25,16 @@ def _has_zero(value: Any) -> bool:
     return isinstance(value, list) and 0 in value
 
 
+IMAGE_COLUMNS = ("image", "images")
 _UNWANTED = (_is_false, "marks an answer to avoid, and the model would learn to give it")
-_MEDIA = (_is_given, "holds what the text is about, and Isotrain trains on text alone")
+_IMAGES = (_is_given, "holds what the text is about, and {cause}")
+_MEDIA = (_is_given, "holds what the text is about, and Isotrain reads no sound or video")
 _MASK = (_has_zero, 'says which tokens to train, which Isotrain takes from "labels" alone')
 # Ignoring one of these columns would teach the model the wrong thing.
 _REFUSED: dict[str, tuple[Callable[[Any], bool], str]] = {
     **dict.fromkeys(("label", "kto_tag"), _UNWANTED),
-    **dict.fromkeys(("image", "images", "video", "videos", "audio", "audios"), _MEDIA),
+    **dict.fromkeys(IMAGE_COLUMNS, _IMAGES),
+    **dict.fromkeys(("video", "videos", "audio", "audios"), _MEDIA),
     **dict.fromkeys(("completion_mask", "assistant_masks", "loss_mask"), _MASK),
 }
 # The user may mean to ignore these columns, so they get only a warning.
@@ -70,16 +73,20 @@ def has_telling_column(record: Record) -> bool:
     return any(column_key(str(name)) in _KNOWN for name in record)
 
 
-def check_unread(unread: Record, ignored: Sequence[str], warn: Callable[[str], None]) -> None:
+def check_unread(
+    unread: Record, ignored: Sequence[str], warn: Callable[[str], None], cause: str
+) -> None:
+    """`cause` says why images would not be read."""
     for name, value in unread.items():
         key = column_key(name)
         escape = f"data.ignore_columns=[{','.join([*ignored, key])}]"
         if key in ignored:
             continue
         if key in _REFUSED and _REFUSED[key][0](value):
+            harm = _REFUSED[key][1].format(cause=cause)
             raise UserError(
-                f'"{name}" {_REFUSED[key][1]}. Remove such records, or set {escape} to train on '
-                "them without it."
+                f'"{name}" {harm}. Remove such records, or set {escape} to train on them '
+                "without it."
             )
         if key in _WARNED and _is_given(value):
             warn(f'warning: "{name}" is not read, so {_WARNED[key]}. {escape} accepts that')

@@ -97,7 +97,9 @@ def _held_out_data(config: Config, description: ModelDescription, plugins: Plugi
     shapes = [shape for some in plugins.hook.data_shapes(config=config) for shape in some]
 
     def prepared(config: Config) -> PreparedData:
-        return prepare_data(config, description.tokenizer, description.config, shapes)
+        return prepare_data(
+            config, description.tokenizer, description.config, shapes, description.vision
+        )
 
     def alone(sources: Any) -> PreparedData:
         data = dataclasses.replace(config.data, train=sources, eval=None)

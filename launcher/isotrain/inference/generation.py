@@ -30,10 +30,11 @@ def generate(run: Run, prompt: Prompt, sampling: Sampling) -> Answer:
     most = min(sampling.max_tokens, prompt.room or sampling.max_tokens)
     settings = _settings(run, sampling, most)
     ids = torch.tensor([prompt.ids], device=run.device)
+    inputs = {"input_ids": ids, "attention_mask": torch.ones_like(ids)}
+    for key, value in run.collator.image_inputs([prompt.images], ids).items():
+        inputs[key] = value.to(run.device)
     torch.manual_seed(sampling.seed)
-    output = run.model.generate(
-        input_ids=ids, attention_mask=torch.ones_like(ids), generation_config=settings
-    )[0].tolist()
+    output = run.model.generate(**inputs, generation_config=settings)[0].tolist()
 
     context = prompt.context
     new = output[len(context) or 1 :]  # without a context, the output opens with a start token

@@ -24,6 +24,7 @@ from isotrain.config.sections.task import Task
 from isotrain.config.suggest import did_you_mean
 from isotrain.config.text import read_path
 from isotrain.data.settings import settle_pad_id, text_config
+from isotrain.data.vision import Vision
 from isotrain.errors import UserError
 from isotrain.models.hub import pinned
 from isotrain.models.overrides import SPECIAL_IDS, is_random, overridden
@@ -36,6 +37,7 @@ class ModelDescription:
     config: Any  # a PretrainedConfig, with the overrides applied
     tokenizer: Any  # None for a folder that has none
     chosen_task: Task | None = None  # None stands for `auto`
+    stored: Path | None = None  # a run's copy of the model's small files
 
     @cached_property
     def task(self) -> Task:
@@ -50,6 +52,14 @@ class ModelDescription:
     @property
     def auto_class(self) -> Any:
         return self.task.model_class() or _causal_class(self.config, self.options)
+
+    @cached_property
+    def vision(self) -> Vision | None:
+        """None unless both the model and the task read images."""
+        has_tower = self.auto_class is AutoModelForMultimodalLM and self.options.name
+        if has_tower and self.task.takes_images and hasattr(self.config, "image_token_id"):
+            return Vision(str(self.stored or self.options.name), self.options, self.config)
+        return None
 
 
 def describe(

@@ -1,13 +1,17 @@
 """Encodes a prompt in the form that the model was trained on."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import jinja2
 
 from isotrain.config.schema import Config
 from isotrain.data.encoding.vocabulary import Vocabulary
+from isotrain.data.images import ImageFile
 from isotrain.data.settings import text_config
+from isotrain.data.vision import Vision, without_sight
 from isotrain.errors import UserError
 from isotrain.models.description import ModelDescription
 
@@ -17,10 +21,16 @@ class Prompt:
     ids: list[int]
     context: list[int]  # those that the answer continues: all for a decoder, and otherwise none
     room: int | None  # tokens that the model's positions leave for the answer
+    images: Sequence[ImageFile] = ()
 
 
 def encode_prompt(
-    text: str, system: str | None, raw: bool, description: ModelDescription, config: Config
+    text: str,
+    system: str | None,
+    raw: bool,
+    description: ModelDescription,
+    config: Config,
+    image_paths: Sequence[str] = (),
 ) -> Prompt:
     tokenizer, task = description.tokenizer, description.task
     if not task.generates:
@@ -30,8 +40,11 @@ def encode_prompt(
             "This run has no tokenizer, so it cannot read a prompt. Train with model.tokenizer."
         )
     text = text if raw else config.data.prefix + text
-    if tokenizer.chat_template and not raw and task.aligned:
-        ids = _chat_ids(text, system, tokenizer)
+    if image_paths and not description.vision:
+        raise UserError(f"Remove --image, since {without_sight(task)}.")
+    images = [ImageFile.found(path, Path()) for path in image_paths]
+    if images or (tokenizer.chat_template and not raw and task.aligned):
+        ids = _chat_ids(text, system, tokenizer, description.vision if images else None, images)
     elif system is not None:
         why = "--raw turns it off" if raw else "this run has none"
         raise UserError(f"--system needs a chat template, and {why}. Put that text in the prompt.")
@@ -53,16 +66,25 @@ def encode_prompt(
             "positions. Shorten it."
         )
     context = ids if task.aligned else []
-    return Prompt(ids, context, limit - (len(context) or 1) if limit else None)
+    return Prompt(ids, context, limit - (len(context) or 1) if limit else None, images)
 
 
-def _chat_ids(text: str, system: str | None, tokenizer: Any) -> list[int]:
-    turns = [("system", system), ("user", text)]
+def _chat_ids(
+    text: str, system: str | None, tokenizer: Any, vision: Vision | None, images: list[ImageFile]
+) -> list[int]:
+    turns: list[tuple[str, Any]] = [("system", system), ("user", text)]
     messages = [{"role": role, "content": words} for role, words in turns if words is not None]
+    options = {"tokenize": False, "add_generation_prompt": True}
+    if vision:
+        for message in messages:
+            message["content"] = [{"type": "text", "text": message["content"]}]
+        messages[-1]["content"][:0] = [{"type": "image"}] * len(images)
+        options["chat_template"] = vision.chat_template
     try:
-        chat = tokenizer.apply_chat_template(messages, tokenize=False, add_generation_prompt=True)
+        chat = tokenizer.apply_chat_template(messages, **options)
     except jinja2.TemplateError as error:
         raise UserError(
             f"The chat template refuses this prompt: {error}. Leave out --system, or use --raw."
         ) from error
+    chat = vision.expanded([chat], images)[0][0] if vision else chat
     return tokenizer(chat, add_special_tokens=False, verbose=False)["input_ids"]

@@ -14,7 +14,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 from isotrain.errors import UserError
 from isotrain.models.description import ModelDescription
 from isotrain.models.rotary import rotate_by_example
-from isotrain.models.towers import freeze_towers, in_tower
+from isotrain.models.towers import in_frozen_tower, in_tower, mark_towers
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _HUGE = 2**28  # elements: far more than any buffer has
@@ -40,7 +40,7 @@ def build_skeleton(description: ModelDescription, dtype: torch.dtype = torch.flo
             ) from error
     rotate_by_example(model)
     if not options.first_rules:
-        freeze_towers(model)
+        mark_towers(model, options.train_towers)
         _untie(model, options.untie or [])
         narrow = {name: one for name, one in model.named_buffers() if one.dtype == dtype}
         for name in kept_in_fp32(model, narrow, dtype):
@@ -94,7 +94,7 @@ def _without_values(module: nn.Module, name: str, parameter: Any) -> Any:
 def layer_lists(model: nn.Module) -> list[nn.ModuleList]:
     """Each stack of transformer layers: one in a decoder, two in an encoder-decoder.
 
-    Those of a frozen tower are left out, since text never passes through them.
+    Those of a tower are left out, since text never passes through them.
     """
     whole = {name for m in model.modules() for name in getattr(m, "_no_split_modules", None) or ()}
     found: list[nn.ModuleList] = []
@@ -125,3 +125,9 @@ def task_head(model: Any) -> dict[str, nn.Module]:
 def transformer_layers(model: nn.Module) -> list[nn.Module]:
     """A model's transformer layers, in the order in which they run."""
     return [layer for layers in layer_lists(model) for layer in layers]
+
+
+def trained_tower_layers(model: nn.Module) -> list[nn.Module]:
+    """The layers that `model.train_towers` adds to those that keep activations."""
+    layers = (one for one in model.modules() if isinstance(one, GradientCheckpointingLayer))
+    return [layer for layer in layers if in_tower(layer) and not in_frozen_tower(layer)]

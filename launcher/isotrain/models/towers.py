@@ -1,4 +1,4 @@
-"""The parts of a multimodal model that read pictures or sound, which a text job leaves alone."""
+"""The parts of a multimodal model that read pictures or sound, which are frozen by default."""
 
 import re
 from collections.abc import Iterator
@@ -10,18 +10,28 @@ from isotrain.models.overrides import parts_of
 
 _MARK = "_isotrain_tower"
 _OTHER_SENSES = re.compile("vision|visual|image|video|audio|speech|vq")
+_HEARING = re.compile("audio|speech")
 
 
-def freeze_towers(model: Any) -> None:
+def mark_towers(model: Any, train: bool) -> None:
+    """No row has sound, so a tower for that never trains."""
+    names = {module: name for name, module in model.named_modules()}
     for tower in _towers(model):
-        tower.requires_grad_(False)
+        trains = train and not _HEARING.search(names[tower])
+        if not trains:
+            tower.requires_grad_(False)
         for module in tower.modules():
-            vars(module)[_MARK] = True
+            vars(module)[_MARK] = trains
 
 
 def in_tower(module: nn.Module) -> bool:
-    """Whether this module is part of a frozen tower, or of what joins one to the language model."""
+    """Whether this module is part of a tower, or of what joins one to the language model."""
     return _MARK in vars(module)
+
+
+def in_frozen_tower(module: nn.Module) -> bool:
+    """As `in_tower`, but without those that `model.train_towers` trains."""
+    return vars(module).get(_MARK) is False
 
 
 def _towers(model: Any) -> list[nn.Module]:

@@ -63,7 +63,8 @@ class Fakes:
         with self._mode:
             result = operator(*args, **kwargs)
         results = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
-        if all_real and all(map(_is_small, results)):
+        given = max((tensor.numel() for tensor in tensors), default=0)  # Pixels are many, and real.
+        if all_real and all(_is_small(one) or one.numel() <= given for one in results):
             self._known[key] = lambda args, kwargs: operator(*args, **kwargs)
             return operator(*args, **kwargs)
         if changes and result is args[0] and torch.Tag.inplace_view not in operator.tags:

@@ -45,6 +45,7 @@ def make_plan(
     device: machine.Device | None = None,
     *,
     top: int = 5,
+    image_tokens: int = 0,
     speeds: dict[str, float] | None = None,
     accepts: Callable[[list[str]], bool] = lambda overrides: True,
 ) -> Plan:
@@ -53,7 +54,7 @@ def make_plan(
     config = _with_precision(config, device)
     if problems := check_settings(config):
         raise UserError(*problems)
-    workload = Workload.of_config(config, device)
+    workload = Workload.of_config(config, device, image_tokens)
     plugins, _ = active_plugins(config, workload.facts, problems)
     problems += workload.split_problems(config)
     for messages in plugins.hook.check_model(model=workload.skeleton, config=config):
@@ -68,7 +69,8 @@ def make_plan(
     given = planner.predict(fitting.layout(choice, rows))
     assumed = replace(Speeds.usual(device, config.train.precision), **speeds or {})
     ranked = rank_layouts(planner, config, assumed, top, accepts) if top else None
-    return Plan(workload, given, assumed, ranked, _notes(given), shown(fitting.choices[choice]))
+    notes = _notes(workload, given)
+    return Plan(workload, given, assumed, ranked, notes, shown(fitting.choices[choice]))
 
 
 def host_needs(config: Config) -> HostNeeds:
@@ -97,12 +99,14 @@ def _with_precision(config: Config, device: machine.Device) -> Config:
     return replace(config, train=replace(config.train, precision=precision))
 
 
-def _notes(given: Prediction) -> list[str]:
+def _notes(workload: Workload, given: Prediction) -> list[str]:
     config = given.layout.config
     notes = [
         f"The plan leaves out what {name} does to the model. {error}"
         for name, error in given.left_out.items()
     ]
+    if workload.description.vision and not workload.image_tokens:
+        notes.append("The rows are text alone. For images, add --image-tokens.")
     if config.train.compile:
         notes.append("The trace is not compiled, so train.compile's activations will differ.")
     zero = config.deepspeed.get("zero_optimization") or {}

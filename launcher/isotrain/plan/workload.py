@@ -8,8 +8,10 @@ import numpy as np
 
 from isotrain.config.schema import Config
 from isotrain.context.manager import Plugins
-from isotrain.data.rows import Row
+from isotrain.data.image_rows import image_problems
+from isotrain.data.rows import IGNORE, Row
 from isotrain.data.settings import settle_seq_len
+from isotrain.data.vision import without_sight
 from isotrain.errors import UserError
 from isotrain.job import Agreement, Job, ModelFacts, TeacherFacts
 from isotrain.models.description import ModelDescription, describe
@@ -64,9 +66,10 @@ class Workload:
     agreement: Agreement | None = None  # only a job has one
     teacher: "Workload | None" = None
     as_teacher: TeacherFacts | None = None  # It is set in the teacher's own workload.
+    image_tokens: int = 0  # of an example
 
     @classmethod
-    def of_config(cls, config: Config, device: machine.Device) -> "Workload":
+    def of_config(cls, config: Config, device: machine.Device, image_tokens: int = 0) -> "Workload":
         """Reads the model's config, and nothing else. The precision must be settled."""
         if device != machine.device_type() and not config.cluster.memory_gb:
             raise UserError(
@@ -77,11 +80,15 @@ class Workload:
         built_in = model.tokenizer == BYTES or not (model.tokenizer or model.name)
         description = _without_weights(describe(model, config.task, with_tokenizer=built_in))
         skeleton = build_skeleton(description, DTYPES[config.train.precision])
-        facts = replace(model_facts(config, description, skeleton, device), planning=True)
+        facts = model_facts(config, description, skeleton, device)
+        facts = replace(facts, planning=True, images=bool(image_tokens))
+        if image_tokens and not description.vision:
+            raise UserError(f"Remove --image-tokens, since {without_sight(description.task)}.")
         seq_len, _ = settle_seq_len(config.data, description.config, description.tokenizer)
         length = seq_len * description.task.examples_per_row
         usable = usable_bytes(config, device)
         workload = cls(description, skeleton, facts, usable, length, config.data.pack)
+        workload = replace(workload, image_tokens=image_tokens)
         if not description.task.has_teacher:
             return workload
         return workload._taught_by(try_teacher(config, description, facts).facts, config)
@@ -94,6 +101,7 @@ class Workload:
         facts = replace(job.facts, planning=True)
         length, packed = job.data.longest, job.data.segmented
         workload = cls(description, skeleton, facts, usable, length, packed, job.agreement)
+        workload = replace(workload, image_tokens=job.data.image_tokens)
         return workload._taught_by(job.teacher, job.config) if job.teacher else workload
 
     def _taught_by(self, facts: TeacherFacts, config: Config) -> "Workload":
@@ -109,6 +117,7 @@ class Workload:
 
     def split_problems(self, config: Config) -> list[str]:
         problems = check_split(self.skeleton, self.description, config)
+        problems += image_problems(config, True) if self.image_tokens else []
         if teacher := self.teacher:
             problems += of_teacher(teacher.description.options, teacher.split_problems(config))
         return problems
@@ -122,8 +131,21 @@ class Workload:
             length = full - (number == 1 and full > 2)
             ids = np.arange(length) % vocabulary
             row = Row(ids, ids, (1, length - 1) if self.packed else ())
+            row = self._with_images(row) if self.image_tokens else row
             rows.append(self.description.task.trial_row(row))
         return rows
+
+    def _with_images(self, row: Row) -> Row:
+        """Small images stand for the real ones, since a tower's cost follows its tokens."""
+        vision = self.description.vision
+        assert vision
+        image, ids = vision.blank
+        ids = np.append(ids, 0)  # Without a token between them, two images may read as one.
+        wanted = math.ceil(self.image_tokens / (ids == vision.token_id).sum())
+        count = max(1, min(wanted, len(row.input_ids) // len(ids)))
+        text = np.zeros(max(0, len(row.input_ids) - count * len(ids)), np.int64)
+        ids = np.concatenate([*[ids] * count, text])
+        return Row(ids, np.where(ids == vision.token_id, IGNORE, ids), images=((image,) * count,))
 
 
 def _without_weights(description: ModelDescription) -> ModelDescription:

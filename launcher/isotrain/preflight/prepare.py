@@ -11,6 +11,7 @@ from isotrain.batches.order import Order
 from isotrain.checkpoint.catalog import newest_checkpoint
 from isotrain.config.schema import Config
 from isotrain.config.sections.model import RULES
+from isotrain.data.image_rows import image_problems
 from isotrain.data.prepare import prepare_data
 from isotrain.data.rows import PreparedData
 from isotrain.data.survey import surveyed
@@ -81,7 +82,14 @@ def prepare(config: Config, folder: Path) -> Job:
                 "have a length of their own. Use train.micro_batch."
             )
         shapes = [s for found in plugins.hook.data_shapes(config=config) for s in found]
-        data = prepare_data(config, description.tokenizer, description.config, shapes)
+        data = prepare_data(
+            config, description.tokenizer, description.config, shapes, description.vision
+        )
+        problems += image_problems(config, bool(data.image_tokens))
+        if data.image_tokens:  # Only the data tells, and some fast paths must now stand down.
+            facts = replace(facts, images=True, keeps_examples_apart=False)
+            attention = choose_attention(probe, description, config, facts)
+            plugins, stood_down = active_plugins(config, facts, problems, probe)
         name = config.model.name or description.config.model_type
         if task.aligned:
             problems += check_rows(probe, name, config, data)
@@ -101,7 +109,7 @@ def prepare(config: Config, folder: Path) -> Job:
     except UserError as error:
         problems += error.messages
     if problems:
-        raise UserError(*problems)
+        raise UserError(*dict.fromkeys(problems))
 
     config, steps = _settled(config, data)
     identity = {

@@ -63,7 +63,7 @@ def choose_attention(
     asked, task, model_config = config.train.packed_attention, description.task, description.config
     device = ready(torch.device(facts.device))
     dtype = DTYPES.get(config.train.precision, torch.float32)
-    if is_flash(facts.attention) and task.aligned:
+    if is_flash(facts.attention) and task.aligned and not facts.images:
         if asked != "auto":
             raise _refusal(asked, f"{facts.attention} takes the boundaries itself")
         if facts.planning or probe is None:
@@ -94,6 +94,8 @@ def _obstacle(probe: Any, task: Task, config: Config, facts: ModelFacts) -> str 
     asked = config.train.packed_attention
     if not task.aligned:
         return f"task={task.name} has one example in a row"
+    if facts.images:
+        return "rows with images take the model's own masks"
     if facts.attention not in MASKED:
         return f"{facts.attention} makes masks of its own"
     if asked == "varlen" and facts.attention != "sdpa":

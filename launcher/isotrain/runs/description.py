@@ -39,12 +39,26 @@ def store_description(
         replaced = name == _PROCESSOR_TEMPLATE and (options.chat_template or options.tokenizer)
         if not replaced and (path := model_file(options, name)):
             shutil.copyfile(path, staging / name)
+    if options.image_processor:
+        _override_image_processor(staging, options.image_processor)
     _save_tokenizer(description.tokenizer, staging)
     source = {"name": options.name, "revision": asked, "commit": options.revision}
     source["weights"] = weights_digest(options) if options.pretrained else None
     (staging / _SOURCE).write_text(json.dumps(source, indent=2) + "\n")
     shutil.rmtree(folder / _FOLDER, ignore_errors=True)
     staging.rename(folder / _FOLDER)
+
+
+def _override_image_processor(folder: Path, overrides: dict[str, Any]) -> None:
+    """Its settings have a file of their own, or a section in the processor's."""
+    for name, section in (
+        ("preprocessor_config.json", ""),
+        (_PROCESSOR_FILES[0], "image_processor"),
+    ):
+        if (path := folder / name).is_file():
+            settings = json.loads(path.read_bytes())
+            (settings.get(section, {}) if section else settings).update(overrides)
+            path.write_text(json.dumps(settings, indent=2) + "\n")
 
 
 def export_preprocessing(folder: Path, tokenizer: Any, target: Path) -> None:
@@ -68,7 +82,8 @@ def stored_description(folder: Path, config: Config) -> ModelDescription:
         return describe(options, config.task)  # the model's code lives with its source
     has_tokenizer = (stored / "tokenizer_config.json").is_file()
     tokenizer = AutoTokenizer.from_pretrained(stored) if has_tokenizer else None
-    return ModelDescription(options, AutoConfig.from_pretrained(stored), tokenizer, config.task)
+    model_config = AutoConfig.from_pretrained(stored)
+    return ModelDescription(options, model_config, tokenizer, config.task, stored)
 
 
 def as_first_read(folder: Path, options: ModelConfig) -> ModelConfig:

@@ -30,6 +30,8 @@ class Auto(Task):
 class Causal(Task):
     """A decoder learns each labelled token from those before it."""
 
+    takes_images = True
+
 
 @dataclass(frozen=True)
 class Seq2Seq(Task):

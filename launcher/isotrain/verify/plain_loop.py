@@ -92,7 +92,7 @@ def _measure(run: Run, plugins: Plugins, batches: list[_Batch]) -> dict[str, Any
     if task.takes_scores:
         each_row = (sums for batch in batches for sums in _scored_sums(run, batch))
     else:
-        each_row = (_sums(run, plugins, _alone(run, row)) for row in rows)
+        each_row = (_sums(run, plugins, row) for row in rows)
     for sums in each_row:
         if sums["loss"].requires_grad:
             (sums["loss"] / denominator).backward()
@@ -104,12 +104,13 @@ def _measure(run: Run, plugins: Plugins, batches: list[_Batch]) -> dict[str, Any
     return metrics | {"loss": loss, "tokens": tokens}
 
 
-def _sums(run: Run, plugins: Plugins, batch: MicroBatch) -> Mapping[str, torch.Tensor]:
-    logits, first = _logits(run.task, run.model, batch), 1 if run.task.aligned else 0
+def _sums(run: Run, plugins: Plugins, row: Row) -> Mapping[str, torch.Tensor]:
+    batch = _alone(run, row)
+    logits, first = _logits(run, run.model, batch, row), 1 if run.task.aligned else 0
     if run.task.takes_logits:
         return run.task.loss(logits, batch, run)
     if run.task.has_teacher:
-        labels, theirs = batch.labels[:, 1:], _logits(run.task, run.teacher, batch)
+        labels, theirs = batch.labels[:, 1:], _logits(run, run.teacher, batch, row)
         kept = labels != IGNORE
         return run.task.loss_from_teacher(logits[:, :-1][kept], theirs[:, :-1][kept], labels[kept])
     loss = plugins.hook.compute_loss(logits=logits, batch=batch, run=run)
@@ -154,7 +155,7 @@ def _quietly_scored(run: Run, rows: Rows) -> list[torch.Tensor]:
 def _scored(run: Run, row: Row) -> tuple[torch.Tensor, torch.Tensor]:
     """The log-probability of each of the row's examples, and how many targets each has."""
     batch = _alone(run, row)
-    logits, labels = _logits(run.task, run.model, batch)[:, :-1], batch.labels[:, 1:]
+    logits, labels = _logits(run, run.model, batch, row)[:, :-1], batch.labels[:, 1:]
     losses = cross_entropy(logits.mT, labels, reduction="none")
     return -losses.double().sum(1)[None], (labels != IGNORE).double().sum(1)[None]
 
@@ -173,20 +174,28 @@ def _alone(run: Run, row: Row) -> MicroBatch:
         inputs["attention_mask"] = pad_sequence(list(map(torch.ones_like, ids)), batch_first=True)
     elif len(segments[0]) > 1:
         inputs["position_ids"] = torch.cat([torch.arange(length) for length in segments[0]])[None]
+    if len(lines) == 1:
+        inputs |= _image_inputs(run, row.images, inputs["input_ids"])
     labels = pad_sequence([torch.tensor(line.labels) for line in lines], True, IGNORE)
     batch = MicroBatch(inputs, labels, len(lines), _targets(run.task, row), segments, row.values)
     return run.plugins.chain("transform_batch", "batch", batch=batch, run=run).to(run.device)
 
 
-def _logits(task: Task, model: Any, batch: MicroBatch) -> torch.Tensor:
+def _image_inputs(run: Run, images: Any, ids: torch.Tensor) -> dict[str, torch.Tensor]:
+    found = vision.inputs(images, ids) if (vision := run.description.vision) else {}
+    return {key: value.to(ids.device) for key, value in found.items()}
+
+
+def _logits(run: Run, model: Any, batch: MicroBatch, row: Row) -> torch.Tensor:
     """The model sees one example at a time, without the padding of its line."""
     if len(batch.segments) == len(batch.segments[0]) == 1:
-        return task.logits(model, batch)
+        return run.task.logits(model, batch)
     lines = []
     for line, lengths in enumerate(batch.segments):
         logits = []
         for start, stop in pairwise(accumulate(lengths, initial=0)):
             inputs = {key: value[line, None, start:stop] for key, value in batch.inputs.items()}
-            logits.append(task.logits(model, replace(batch, inputs=inputs))[0])
+            inputs |= _image_inputs(run, row.images[line : line + 1], inputs["input_ids"])
+            logits.append(run.task.logits(model, replace(batch, inputs=inputs))[0])
         lines.append(torch.cat(logits))
     return pad_sequence(lines, batch_first=True)

@@ -57,7 +57,9 @@ def prepare_sample(config: Config, folder: Path, row_tokens: int | None) -> Job:
         longest = max(max(len(row.input_ids), len(row.labels)) for row in chosen)
         if row_tokens and longest > row_tokens:
             share = row_tokens / longest
-            chosen = [shortened(row, share, job.config.task) for row in chosen]
+            chosen = [
+                row if row.images else shortened(row, share, job.config.task) for row in chosen
+            ]
         origins = tuple(map(rows.origin, indices))
         return ListedRows(tuple(chosen), origins, job.config.task)
 

@@ -43,9 +43,7 @@ class Distill(Task):
         )
         wanted, other = (teacher, student) if self.divergence == "forward" else (student, teacher)
         kl = (wanted.exp() * (wanted - other)).sum()
-        usual = cross_entropy(
-            logits if self.sft_share else logits.detach(), labels, reduction="sum"
-        )
+        usual = cross_entropy(logits, labels, reduction="sum")
         return {
             "loss": (1 - self.sft_share) * self.temperature**2 * kl + self.sft_share * usual,
             "kl": kl,

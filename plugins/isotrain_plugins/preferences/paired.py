@@ -21,6 +21,7 @@ _BELOW_CERTAIN = -1e-12  # a log-probability whose odds are still finite
 class _Paired(Task):
     examples_per_row = 2
     keeps_dropout = False
+    takes_images = True
 
     def shapes(self) -> Sequence[Shape]:
         from isotrain_plugins.preferences.shapes import PAIRS
@@ -65,6 +66,7 @@ class Orpo(_Paired):
     beta: float = option(0.1, "The weight of the odds ratio beside the cross-entropy.", above=0)
 
     examples_per_row = 3
+    takes_images = False  # Its loss covers the prompt, and an image's tokens cannot be predicted.
 
     def shapes(self) -> Sequence[Shape]:
         from isotrain_plugins.preferences.shapes import PAIRS_AND_PROMPTS

@@ -10,7 +10,7 @@ from isotrain import IGNORE, Encoder, Row, Shape, UserError
 
 Record = dict[str, Any]
 
-_OF_CHATS = ("system", "tools", "chat_template_kwargs")
+_OF_CHATS = ("system", "tools", "images", "chat_template_kwargs")
 _ASSISTANT = ("assistant", "gpt", "function_call")
 _VERDICTS = {"true": 1.0, "1": 1.0, "1.0": 1.0, "false": 0.0, "0": 0.0, "0.0": 0.0}
 
@@ -32,7 +32,7 @@ def _pair(record: Record, encoder: Encoder) -> list[Row]:
         prompt, sides = sides[0][:shared], [side[shared:] for side in sides]
     if prompt is not None:
         chosen, rejected = (_reply(record, prompt, side, encoder) for side in sides)
-    elif any(isinstance(side, list) for side in sides):
+    elif record["images"] or any(isinstance(side, list) for side in sides):
         raise UserError('these replies have no prompt. Add "prompt", or give two whole chats.')
     elif all(str(side).strip() for side in sides):
         chosen, rejected = _whole_texts(sides, encoder)
@@ -95,7 +95,9 @@ def _reply(record: Record, prompt: Any, reply: Any, encoder: Encoder) -> Row:
         prompt = [{"role": "system", "content": record["system"]}, *turns]
     if not isinstance(variables := record["chat_template_kwargs"] or {}, dict):
         raise UserError('"chat_template_kwargs" must be an object.')
-    return encoder.pair(prompt, reply, record["tools"], variables=variables)
+    return encoder.pair(
+        prompt, reply, record["tools"], variables=variables, images=record["images"]
+    )
 
 
 def _has_targets(example: Row, encoder: Encoder) -> bool:

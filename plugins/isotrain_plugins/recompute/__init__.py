@@ -78,7 +78,7 @@ def memory_choices(model: nn.Module, config: Config) -> list[dict[str, Any]] | N
 
 @hookimpl
 def transform_model(model: nn.Module, run: Run) -> None:
-    from isotrain import transformer_layers
+    from isotrain import trained_tower_layers, transformer_layers
     from isotrain_plugins.recompute.attention import attention_modules, recompute_attention
     from isotrain_plugins.recompute.regions import Recomputer
 
@@ -95,6 +95,8 @@ def transform_model(model: nn.Module, run: Run) -> None:
         whole = options.scope == "layer" and number in chosen
         if whole or training:
             recomputer.wrap(layer, recompute=whole, measure=training)
+    for layer in trained_tower_layers(model) if chosen else ():
+        recomputer.wrap(layer, recompute=True, measure=False)
     run.state("recompute").update(
         recomputer=recomputer, layers=len(layers), chosen=chosen, core_only=core_only
     )

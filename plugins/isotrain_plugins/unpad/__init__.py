@@ -26,6 +26,8 @@ def stand_down(config: Config, facts: ModelFacts) -> str | None:
         return NotNeeded("an encoder-decoder does not keep the examples of one row apart")
     if config.task.takes_logits:
         return NotNeeded(f"the loss of task={config.task.name} takes the rows as they are")
+    if facts.images:
+        return NotNeeded("an image's mask and positions need a whole row")
     if facts.keeps_examples_apart is False:
         return "this model does not keep the examples of one row apart"
     if facts.attention not in (None, "sdpa", "eager") and "flash" not in str(facts.attention):

@@ -206,7 +206,7 @@ def test_a_member_that_is_not_chosen_is_not_imported(tmp_path, monkeypatch):
         ("hydra.searchpath=[pkg://absent]", "No module named 'absent'"),
         ("--config-dir=absent", "there is no folder absent"),
         ("--config-name=other", "more than once"),
-        ("hydra/launcher=joblib", "Add -m"),
+        ("hydra/launcher=basic", "Add -m"),
         ("hydra.sweep.dir=x", "Add -m"),
         ("run.name=${hydra:runtime.output_dir}", "Set run.dir"),
     ],

@@ -78,7 +78,8 @@ def test_it_agrees_with_trl(divergence, beta, tmp_path):
     words += f" data.train={save_rows(tmp_path / 'rows.jsonl', rows)} train.global_batch=6"
     (ours,) = read_metrics(isotrain.train([*words.split(), "train.micro_batch=4"]).dir)
     expected = {"loss": loss.item(), "kl": kl.item(), "cross_entropy": usual.item()}
-    expected["grad_norm"] = torch.nn.utils.get_total_norm([p.grad for p in student.parameters()])
+    norm = torch.nn.utils.get_total_norm([p.grad for p in student.parameters()])
+    expected["grad_norm"] = norm.item()
     assert {key: ours[key] for key in expected} == pytest.approx(expected, rel=1e-4)
 
 
@@ -146,10 +147,8 @@ def test_the_plan_counts_a_ranks_share_of_the_teacher(tmp_path):
     student = sized(tmp_path / "student", num_hidden_layers=2, **sizes)
     teacher = sized(tmp_path / "teacher", num_hidden_layers=8, **sizes)
     with torch.device("meta"):
-        size = (
-            4
-            * AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(teacher)).num_parameters()
-        )
+        skeleton = AutoModelForCausalLM.from_config(AutoConfig.from_pretrained(teacher))
+    size = 4 * skeleton.num_parameters()
 
     def weights(*words):
         config = compose([f"model.name={student}", "data.seq_len=64", *words])

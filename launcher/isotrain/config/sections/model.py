@@ -25,6 +25,8 @@ class ModelConfig:
     add_tokens: list[str] = option(
         [], "Special tokens to add; `<id_{0..99}>` stands for a hundred of them."
     )
+    train_towers: bool = option(False, "Also train the vision tower and its projector.")
+    image_processor: dict[str, Any] = option({}, "Overrides of the model's image processor.")
     untie: list[str] | None = option(
         None,
         "Parameters that the config ties, to keep apart. Default: those stored with own values.",

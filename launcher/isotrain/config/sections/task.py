@@ -51,6 +51,8 @@ class Task(Member):
     needs_reference: ClassVar[bool] = False
     # Whether the model's own dropout stays on where `model.config` does not set it.
     keeps_dropout: ClassVar[bool] = True
+    # Whether a chat may have images. Its shapes must then keep each `Row`'s `images`.
+    takes_images: ClassVar[bool] = False
 
     def settled(self, model_config: Any, starts_with_text: Callable[[], bool]) -> Task:
         """The task to run on this model. A UserError refuses the model."""

@@ -2,7 +2,8 @@
 
 import re
 from collections.abc import Sequence
-from itertools import pairwise
+from dataclasses import replace
+from itertools import accumulate, pairwise
 from typing import Any
 
 import numpy as np
@@ -15,14 +16,24 @@ from isotrain.data.encoding.templates import Context, Rendering, Reply, Template
 from isotrain.data.encoding.values import whole_characters
 from isotrain.data.encoding.vocabulary import NONCE, Vocabulary, alias_of, any_of, head_of
 from isotrain.data.findings import Findings
-from isotrain.data.rows import IGNORE, Row
+from isotrain.data.images import ImageFile
+from isotrain.data.rows import IGNORE, Ints, Row
 from isotrain.data.settings import Settings
+from isotrain.data.vision import Vision
+from isotrain.errors import UserError
 
 _HIDDEN = rf"{NONCE}9(\d{{7}})"
 
 
 class ChatEncoder:
-    def __init__(self, vocabulary: Vocabulary, findings: Findings, settings: Settings) -> None:
+    def __init__(
+        self,
+        vocabulary: Vocabulary,
+        findings: Findings,
+        settings: Settings,
+        vision: Vision | None = None,
+    ) -> None:
+        self._vision = vision
         self._vocabulary, self._findings, self._seq_len = vocabulary, findings, settings.seq_len
         self._template = template = Template(vocabulary)
         self._habits = habits = None if settings.first_rules else Habits(template)
@@ -31,7 +42,9 @@ class ChatEncoder:
         self._hidden_or_real = re.compile(f"{_HIDDEN}|{self._guarded.pattern}")
         self._spellings = {number: token for token, number in vocabulary.ids.items()}
 
-    def encode(self, turns: Sequence[Turn], context: Context) -> Row:
+    def encode(
+        self, turns: Sequence[Turn], context: Context, images: Sequence[ImageFile] = ()
+    ) -> Row:
         vocabulary = self._vocabulary
         # An assistant writes tokens such as <think> itself, so its turns hide only special ones.
         messages = [
@@ -58,17 +71,36 @@ class ChatEncoder:
         self._note_stops(replies, text)
         edges = [edge for reply in replies for edge in (reply.start, reply.end)]
         backend = vocabulary.backend(frozenset())
+        parts = [text[a:b] for a, b in pairwise([0, *edges, len(text)])]
+        if self._vision:
+            parts, image_tokens = self._vision.expanded(parts, images)
         if re.search(_HIDDEN, text):
-            parts = [self._reveal(text[a:b]) for a, b in pairwise([0, *edges, len(text)])]
-            text, edges = "".join(parts), np.cumsum([len(part) for part in parts[:-1]]).tolist()
-            backend = vocabulary.backend(vocabulary.guarded)
-        encoding = head_of(backend, text, self._seq_len)
+            parts, backend = list(map(self._reveal, parts)), vocabulary.backend(vocabulary.guarded)
+        edges = list(accumulate(map(len, parts[:-1])))
+        encoding = head_of(backend, "".join(parts), None if images else self._seq_len)
         ids = np.array(encoding.ids, np.int64)
         starts, ends = np.array(encoding.offsets, np.int64).reshape(-1, 2).T
         trained = np.zeros(len(ids), bool)
         for start, end in zip(edges[::2], edges[1::2], strict=True):
             trained |= (ends > start) & (starts < end)
-        return Row(ids, np.where(trained, ids, IGNORE))
+        row = Row(ids, np.where(trained, ids, IGNORE))
+        if self._vision:
+            self._check_whole(np.flatnonzero(ids == self._vision.token_id), image_tokens)
+        return replace(row, images=(tuple(images),)) if images else row
+
+    def _check_whole(self, places: Ints, wanted: int) -> None:
+        """The tower's output needs all its places, so a cut must not reach an image."""
+        if len(places) != wanted or not wanted:
+            raise UserError(
+                f"its images need {wanted:,} image tokens, and the tokenizer writes {len(places):,}"
+                ". Use the tokenizer and the processor that belong to this model."
+            )
+        if (needed := places[-1] + 1) > self._seq_len:
+            raise UserError(
+                f"data.seq_len={self._seq_len} would cut an image, which needs {needed:,} tokens "
+                "with all before it. Raise it, or make images smaller with model.image_processor."
+            )
+        self._findings.image_tokens = max(self._findings.image_tokens, wanted)
 
     def _trained_replies(self, turns: Sequence[Turn], rendering: Rendering) -> list[Reply]:
         replies = []

@@ -40,7 +40,14 @@ class Habits:
         message |= {key: value for key, value in saved.items() if key not in message}
         if saved.get("role") == "developer" and self._takes_developer:
             message["role"] = "developer"
-        if self._writes(content := saved.get("content"), message["role"]):
+        content = saved.get("content")
+        if turn.pieces:
+            message["content"] = [
+                {"type": "text", "text": piece} if isinstance(piece, str) else {"type": "image"}
+                for piece in turn.pieces
+                if piece
+            ]
+        elif self._writes(content, message["role"]):
             message["content"] = content
             if isinstance(content, list) and not saved.keys() & REASONING_KEYS:
                 message.pop("reasoning_content", None)  # it came from these parts

@@ -100,6 +100,8 @@ def _marked(message: Message, number: int, style: _Style) -> Message:
     elif isinstance(content, list):
         result["content"] = [
             part | {kind: around(part[kind], END if kind == "text" else THOUGHT, place)}
+            if kind in part
+            else part  # an image
             for place, part in enumerate(content)
             for kind in [part["type"]]
         ]

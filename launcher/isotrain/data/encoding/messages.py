@@ -2,7 +2,7 @@
 
 import json
 from contextlib import suppress
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any
 
 from isotrain.data.encoding.values import (
@@ -25,6 +25,7 @@ _ROLES = {
     **dict.fromkeys(("tool", "observation", "function", "function_response", "ipython"), "tool"),
 }
 _TEXT_PARTS = ("text", "input_text", "output_text")
+_IMAGE_PARTS = ("image", "image_url", "input_image")
 REASONING_KEYS = ("reasoning_content", "reasoning", "thinking")
 _WEIGHT_KEYS = ("weight", "loss_weight", "train", "loss")
 _STANDARD = ("role", "content", "name", "tool_call_id", *REASONING_KEYS)
@@ -33,11 +34,17 @@ _TRANSLATED = (*_WEIGHT_KEYS, "from", "value", "tool_calls", "function_call")
 
 
 @dataclass(frozen=True)
+class ImagePart:
+    value: Any = None  # None stands for the next image of the record's column
+
+
+@dataclass(frozen=True)
 class Turn:
     message: Message
     weight: int | None  # None where the data gives none
     saved: Message = field(default_factory=dict)  # its fields as they were saved
     saved_functions: tuple[dict[str, Any], ...] = ()  # the same, for each of its calls
+    pieces: tuple[str | ImagePart, ...] = ()  # its content in order, if that has an image
 
     @property
     def has_known_role(self) -> bool:
@@ -86,6 +93,7 @@ def _turn(item: Any, number: int) -> Turn:
     reasoning = _first(fields, *REASONING_KEYS)
     saved_calls = _first(fields, "tool_calls", "function_call")
     calls = [] if is_blank(saved_calls) else _calls(saved_calls)
+    pieces: list[str | ImagePart] = []
     if speaker == "function_call":
         # ShareGPT gives its calls no ids, and Mistral's template demands nine characters.
         numbered = enumerate(_calls(content))
@@ -93,7 +101,8 @@ def _turn(item: Any, number: int) -> Turn:
     elif role == "tool" and isinstance(content, dict | list) and not _is_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
     elif isinstance(content, list):
-        content, thought, more_calls = _parts(content)
+        pieces, thought, more_calls = _parts(content)
+        content = "".join(piece for piece in pieces if isinstance(piece, str))
         reasoning, calls = reasoning or thought, calls + more_calls
     elif content is None and (calls or (role == "assistant" and "content" in fields)):
         content = ""
@@ -111,7 +120,9 @@ def _turn(item: Any, number: int) -> Turn:
         for key, value in item.items()
         if column_key(key) not in _TRANSLATED and not is_missing(value)
     }
-    return Turn(message, _weight(_first(fields, *_WEIGHT_KEYS)), saved, functions)
+    turn = Turn(message, _weight(_first(fields, *_WEIGHT_KEYS)), saved, functions)
+    has_image = any(isinstance(piece, ImagePart) for piece in pieces)
+    return replace(turn, pieces=tuple(pieces)) if has_image else turn
 
 
 def _first(fields: dict[str, Any], *keys: str) -> Any:
@@ -138,25 +149,28 @@ def _is_parts(content: Any) -> bool:
     )
 
 
-def _parts(parts: list[Any]) -> tuple[str, str, list[dict[str, Any]]]:
-    """Split a list of content parts into its text, its reasoning and its tool calls."""
-    text, reasoning, calls = "", "", []
+def _parts(parts: list[Any]) -> tuple[list[str | ImagePart], str, list[dict[str, Any]]]:
+    """Split a list of content parts into its texts and images, its reasoning and its tool calls."""
+    pieces: list[str | ImagePart] = []
+    reasoning, calls = "", []
     for part in parts:
         if not isinstance(part, dict):
-            text += as_text(part, "content")
+            pieces.append(as_text(part, "content"))
             continue
         fields = {column_key(key): value for key, value in part.items()}
         kind = column_key(str(fields.get("type", "text")))
         value = _first(fields, "text", "value", "content", kind)
         if kind in _TEXT_PARTS:
-            text += as_text(value, "text")
+            pieces.append(as_text(value, "text"))
+        elif kind in _IMAGE_PARTS:
+            pieces.append(ImagePart(_first(fields, "image", "image_url", "url", "path", "value")))
         elif kind in ("reasoning", "thinking"):
             reasoning += as_text(value, kind)
         elif kind in ("tool_call", "tool_use"):
             calls += _calls(part if value is None else value)
         else:
-            raise UserError(f'it has a part of type "{kind}", and Isotrain trains on text alone.')
-    return text, reasoning, calls
+            raise UserError(f'it has a part of type "{kind}", which Isotrain does not read.')
+    return pieces, reasoning, calls
 
 
 def _calls(saved: Any) -> list[dict[str, Any]]:

@@ -1,5 +1,6 @@
 """Turns text into token ids. A control token that is typed in the data stays text."""
 
+import copy
 import json
 import re
 from collections.abc import Iterable, Sequence
@@ -45,7 +46,7 @@ def tokenizer_identity(tokenizer: Any) -> Any:
 
 class Vocabulary:
     def __init__(self, tokenizer: Any, added: Sequence[str], parse_special_tokens: bool) -> None:
-        self.tokenizer = tokenizer
+        self.tokenizer, self._options = tokenizer, (added, parse_special_tokens)
         self.fast = hasattr(tokenizer, "backend_tokenizer")
         self.eos: int | None = tokenizer.eos_token_id
         tokens = tokenizer.added_tokens_decoder
@@ -62,6 +63,13 @@ class Vocabulary:
         self.guarded = frozenset() if parse_special_tokens else frozenset(guarded)
         self.typed_special = any_of(self.guarded & self.special)
         self._backends: dict[frozenset[str], Any] = {}
+
+    def with_template(self, template: Any) -> "Vocabulary":
+        if template in (None, self.tokenizer.chat_template):
+            return self
+        tokenizer = copy.copy(self.tokenizer)
+        tokenizer.chat_template = template
+        return Vocabulary(tokenizer, *self._options)
 
     @cached_property
     def unknown(self) -> int | None:

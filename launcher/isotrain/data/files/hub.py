@@ -29,14 +29,21 @@ class Dataset:
         return digest.hexdigest()
 
     def records(self, is_header: IsHeader, remark: Remark) -> Records:
-        import datasets
+        dataset = self.dataset.with_format(None)  # a copy
+        _keep_media_encoded(dataset.features)
+        return arrow_records(dataset, self.name)
 
-        # Media stay encoded, which is enough to refuse a record that is about them.
-        dataset = self.dataset
-        for name, kind in self.dataset.features.items():
-            if isinstance(kind, datasets.Image | datasets.Audio | datasets.Video):
-                dataset = dataset.cast_column(name, type(kind)(decode=False))
-        return arrow_records(dataset.with_format(None), self.name)
+
+def _keep_media_encoded(kind: Any) -> None:
+    import datasets
+
+    if isinstance(kind, datasets.Image | datasets.Audio | datasets.Video):
+        kind.decode = False
+    elif isinstance(kind, dict):
+        for inner in kind.values():
+            _keep_media_encoded(inner)
+    elif hasattr(kind, "feature"):  # a list
+        _keep_media_encoded(kind.feature)
 
 
 def is_saved_dataset(folder: Path) -> bool:
