@@ -56,10 +56,14 @@ class ModelDescription:
     @cached_property
     def vision(self) -> Vision | None:
         """None unless both the model and the task read images."""
-        has_tower = self.auto_class is AutoModelForMultimodalLM and self.options.name
-        if has_tower and self.task.takes_images and hasattr(self.config, "image_token_id"):
-            return Vision(str(self.stored or self.options.name), self.options, self.config)
-        return None
+        config, options = self.config, self.options
+        if options.first_rules or not (options.name and self.task.takes_images):
+            return None
+        whole = MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(config.model_type)
+        if not (whole and hasattr(config, "image_token_id")):
+            return None
+        built = self.auto_class._model_mapping[type(config)].__name__
+        return Vision(str(self.stored or options.name), options, config) if built == whole else None
 
 
 def describe(

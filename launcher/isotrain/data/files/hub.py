@@ -30,7 +30,7 @@ class Dataset:
 
     def records(self, is_header: IsHeader, remark: Remark) -> Records:
         dataset = self.dataset.with_format(None)  # a copy
-        _keep_media_encoded(dataset.features)
+        _keep_media_encoded(dataset.info.features)
         return arrow_records(dataset, self.name)
 
 

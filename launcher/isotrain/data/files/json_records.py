@@ -92,9 +92,12 @@ def _unwrapped(whole: Any, is_header: IsHeader) -> list[Any] | None:
         isinstance(column, dict) and column.keys() == columns[0].keys() for column in columns
     ) and all(key.isdigit() for key in columns[0]):
         return [{name: column[key] for name, column in whole.items()} for key in columns[0]]
-    if all(
-        isinstance(column, list) and len(column) == len(columns[0]) for column in columns
-    ) and any(isinstance(cell, str | list) for column in columns for cell in column[:1]):
+    if not all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):
+        return None
+    firsts = [cell for column in columns for cell in column[:1]]
+    # A chat may happen to have as many images as messages.
+    telling = list if any(map(_is_message, firsts)) else str | list
+    if any(isinstance(cell, telling) for cell in firsts):
         return [dict(zip(whole, row, strict=True)) for row in zip(*columns, strict=True)]
     return None
 
