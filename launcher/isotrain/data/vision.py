@@ -43,7 +43,7 @@ class Vision:
         except UserError:
             raise
         except Exception as error:  # a processor is a program, and may raise anything
-            cause = " ".join(str(error).split())[:300]
+            cause = " ".join(str(error).split())[:600]
             raise UserError(f"The processor of {self._options.name} fails: {cause}") from error
         marked = (ids := trial["input_ids"]) == self.token_id
         for key, value in trial.items():

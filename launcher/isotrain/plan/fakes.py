@@ -16,6 +16,7 @@ aten = torch.ops.aten
 
 _CPU = torch.device("cpu")
 _NEEDS_VALUES = {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape}
+_INDEXING = (aten.index.Tensor, aten.index_put.default, aten.index_put_.default)
 _MOST_REAL_INTEGERS = 2**21
 _MOST_REAL_FLOATS = 2**12
 # A model gets these answers when it asks about the values of a fake tensor.
@@ -48,6 +49,8 @@ class Fakes:
         return self._new(_Shape.of(tensor))
 
     def call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
+        if operator in _INDEXING:
+            args = (args[0], [one for index in args[1] for one in _by_number(index)], *args[2:])
         tensors: list[Tensor] = []
         key = (operator, _signature((args, *kwargs.items()), tensors))
         if known := self._known.get(key):
@@ -79,6 +82,13 @@ class Fakes:
             meta = torch.empty_strided(*shapes[:2], dtype=shapes.dtype, device="meta")
             return FakeTensor(self._mode, meta, _CPU)
         return type(shapes)(map(self._new, shapes)) if isinstance(shapes, list | tuple) else shapes
+
+
+def _by_number(index: Tensor | None) -> tuple[Tensor | None, ...]:
+    """A real mask, such as that of a row's image tokens, tells how much it selects."""
+    if index is None or index.dtype != torch.bool or isinstance(index, FakeTensor):
+        return (index,)
+    return index.nonzero(as_tuple=True)
 
 
 def _grouped_product(left: Tensor, right: Tensor, offsets: Tensor | None = None) -> _Shape:
