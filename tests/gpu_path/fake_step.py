@@ -31,6 +31,8 @@ from isotrain.context.run import Run  # noqa: E402
 from isotrain.engine.accumulation import GradientSums  # noqa: E402
 from isotrain.engine.plain import PlainEngine  # noqa: E402
 from isotrain.loss import choice as loss  # noqa: E402
+from isotrain.loss.cross_entropy import Head  # noqa: E402
+from isotrain.loss.teacher import teacher_output  # noqa: E402
 from isotrain.plan.workload import Workload  # noqa: E402
 from isotrain.probes.attention import choose_attention  # noqa: E402
 from isotrain.probes.facts import active_plugins  # noqa: E402
@@ -166,8 +168,15 @@ def main():
     watch = Watch({size for parameter in model.parameters() for size in parameter.shape})
     without_a_driver(watch)
     summed_loss = loss.build_loss(run, choose_head(probe, run.task, config, plugins)[0])
+    if teacher := workload.teacher:
+        frozen, head = teacher.skeleton.eval(), Head(**teacher.as_teacher.head)
+
+        def taught(batch):
+            return teacher_output(frozen, head, run.with_boundaries(frozen, batch), batch)
+
+        run.teacher = taught
     with FakeTensorMode(allow_non_fake_inputs=True):
-        onto_the_gpu(model)
+        onto_the_gpu(torch.nn.ModuleList([model, frozen] if teacher else [model]))
         with watch:
             engine_of(run, summed_loss, watch.passes).train(batches, 1000.0)
     trained = [parameter for parameter in model.parameters() if parameter.requires_grad]

@@ -57,6 +57,13 @@ def test_nor_does_dpo(step):
     assert found["waits"] == found["squares"] == [] and found["varlen_calls"] == 4
 
 
+def test_nor_does_distillation(step, tmp_path):
+    config_only(tmp_path / "teacher", **LLAMA_8B | {"num_hidden_layers": 2})
+    words = ["task=distill", f"task.teacher={tmp_path / 'teacher'}"]
+    found = step(*words, "plugins.recompute.share=1.0", "model.config.num_hidden_layers=1")
+    assert found["waits"] == found["squares"] == [] and found["varlen_calls"] == 4 * (2 + 2)
+
+
 def test_the_watch_sees_both_where_attention_has_masks(step):
     found = step("train.packed_attention=mask", "model.config.num_hidden_layers=1")
     assert found["waits"] and [1, 1, 2051, 2051] in found["squares"]

@@ -12,6 +12,7 @@ from isotrain.cli.main import main
 from isotrain.compose.compose import compose
 from isotrain.compose.library import PARENTS, Library, data_folder
 from support.corpus import save_records
+from support.images import save_image_chats, save_image_model
 from support.preferences import JUDGED, PAIRS
 from support.tiny import save_model
 
@@ -44,6 +45,14 @@ MODELS = {
     "HuggingFaceTB/SmolLM2-135M-Instruct": decoder(
         "llama", 30, 576, 1536, 9, 3, 49152, tie_word_embeddings=True
     ),
+    "HuggingFaceTB/SmolLM2-360M-Instruct": decoder(
+        "llama", 32, 960, 2560, 15, 5, 49152, tie_word_embeddings=True
+    ),
+    "HuggingFaceTB/SmolVLM-256M-Instruct": {
+        "model_type": "idefics3",
+        "text_config": decoder("llama", 30, 576, 1536, 9, 3, 49280),
+        "pad_token_id": 2,
+    },
     "meta-llama/Meta-Llama-3-8B-Instruct": decoder("llama", 32, 4096, 14336, 32, 8, 128256),
     "meta-llama/Meta-Llama-3-70B-Instruct": decoder("llama", 80, 8192, 28672, 64, 8, 128256),
     "Qwen/Qwen3-8B": decoder("qwen3", 36, 4096, 12288, 32, 8, 151936, head_dim=128),
@@ -99,10 +108,15 @@ def test_a_shrunken_copy_trains(name, tmp_path):
     smaller += [f"parallel.tensor={tensor}", f"parallel.pipeline={pipeline}"]
     smaller += ["train.steps=2", "train.global_batch=2", "schedule.warmup_steps=0"]
     smaller += ["data.seq_len=64", "run.sample=null", "run.tensorboard=false", "cluster.threads=1"]
-    if config.model.name:
+    if config.data.train == "pictures.jsonl":
+        smaller += [f"model.name={save_image_model(tmp_path / 'model', 'idefics3')}"]
+        smaller += [f"data.train={save_image_chats(tmp_path)}", "data.eval=0.3"]
+    elif config.model.name:
         model_type = MODELS[config.model.name]["model_type"].removeprefix("distil")
         smaller += [f"model.name={save_model(tmp_path / 'model', model_type)}"]
         smaller += ["model.tokenizer=bytes"]
+    if config.task.has_teacher:
+        smaller += [f"task.teacher={save_model(tmp_path / 'teacher', vocab_size=261)}"]
     if config.data.train.startswith("builtin:"):
         smaller += ["data.eval=0.002"]
     if config.data.train == "chats.jsonl":
@@ -120,10 +134,14 @@ def test_a_shrunken_copy_trains(name, tmp_path):
 def test_the_plan_fits_the_memory_that_the_recipe_names(name, tmp_path, capsys):
     config = compose(command_of(name))
     words = [word for word in command_of(name) if not word.startswith("data.")]
-    if config.model.name:
-        (tmp_path / "model").mkdir()
-        (tmp_path / "model/config.json").write_text(json.dumps(MODELS[config.model.name]))
-        words.append("model.name=./model")
+    models = {
+        "model.name": config.model.name,
+        "task.teacher": getattr(config.task, "teacher", None),
+    }
+    for key in filter(models.get, models):
+        (tmp_path / key).mkdir()
+        (tmp_path / key / "config.json").write_text(json.dumps(MODELS[models[key]]))
+        words.append(f"{key}=./{key}")
     needs = re.search(r"(\d+) GB GPU", RECIPES[name].read_text())
     words += (
         [f"cluster.memory_gb={needs[1]}", "--device=cuda"] if needs else ["cluster.memory_gb=8"]

@@ -65,6 +65,8 @@ def shorter_lengths(config: Any, most: int, below: float = float("inf")) -> Valu
         # Dynamic scaling begins at the model's last position, which is otherwise only a limit.
         dynamic = "'dynamic'" in str(values.get("rope_parameters"))
         for key, value in values.items():
+            if key == "vision_config":  # Its windows are in pixels, and no image is made smaller.
+                continue
             if isinstance(value, dict) and (inner := cut(value)):
                 found[key] = inner if "model_type" in value else value | inner
             elif _kind(key) == "length" or (dynamic and key == "max_position_embeddings"):

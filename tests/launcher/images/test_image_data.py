@@ -3,7 +3,6 @@
 import base64
 import io
 import json
-import os
 import shutil
 
 import datasets
@@ -92,7 +91,7 @@ def test_the_cache_follows_the_images_and_the_processor(prepared, tmp_path):
         assert prepared(folder / "a.jsonl").counts["cached"]
     with pytest.raises(UserError, match=r"1\.png has changed since the run began"):
         first.train.row(0).images[0][0].decoded()
-    os.remove("2.png")
+    (tmp_path / "2.png").unlink()
     with pytest.raises(UserError, match="line 1: there is no image"):
         prepared([PLAIN])
 

@@ -13,6 +13,7 @@ from isotrain import UserError
 from isotrain.cli.main import main
 from isotrain.compose.compose import compose
 from isotrain.models.description import describe
+from isotrain.models.shrink import shorter_lengths
 from isotrain.plan.planning import make_plan
 from isotrain.preflight.prepare import prepare
 from isotrain.testing import LAYOUTS, check_layouts, tiny_run
@@ -142,6 +143,10 @@ def test_the_plan_counts_the_tower(family, tmp_path):
 
     assert peak() < peak(TOWERS, image_tokens=20) < peak(TOWERS)
     assert peak(TOWERS, RECOMPUTE) - peak(RECOMPUTE) < 0.7 * (peak(TOWERS) - peak())
+
+
+def test_verify_leaves_a_towers_windows_whole():
+    assert shorter_lengths(hf.Qwen2_5_VLConfig(), 16).keys() <= {"text_config"}
 
 
 @pytest.mark.parametrize(

@@ -8,6 +8,8 @@ import pytest
 from isotrain.cli.main import main
 from isotrain.compose.compose import compose
 from isotrain.compose.library import data_folder
+from isotrain.models.tokenizer import byte_tokenizer
+from support.images import save_image_chats, save_image_model
 
 _SIZES = "num_hidden_layers hidden_size intermediate_size num_attention_heads num_key_value_heads"
 
@@ -40,6 +42,8 @@ CHECKED = {
     "mistral-7b": "2 ranks (data 2), ZeRO-3",
     "llama3-8b-lora-dpo": "recompute",
     "classify": "dropout: off",
+    "distill": "teacher: 106.4M parameters shrink",
+    "smolvlm-lora": "lora",
     "llama3-70b": "shrink to 4 ranks on 2 hosts (tensor 2 x pipeline 2)",
 }
 
@@ -47,6 +51,14 @@ CHECKED = {
 def arguments(recipe, folder):
     config = compose([f"recipe={recipe}"])
     words = [f"recipe={recipe}", "model.tokenizer=bytes", f"data.train={folder / 'rows.jsonl'}"]
+    if recipe == "smolvlm-lora":  # Its tower is a tiny one, to fit the processor.
+        settings = json.loads((save_image_model(folder, "idefics3") / "config.json").read_text())
+        settings["text_config"] |= MODELS["HuggingFaceTB/SmolLM2-135M-Instruct"]
+        (folder / "config.json").write_text(json.dumps(settings))
+        return [words[0], f"model.name={folder}", f"data.train={save_image_chats(folder)}"]
+    if config.task.has_teacher:
+        byte_tokenizer().save_pretrained(folder)
+        words.append(f"task.teacher={folder}")
     if config.model.name:
         settings = {**MODELS[config.model.name], "vocab_size": 384}
         (folder / "config.json").write_text(json.dumps(settings))
