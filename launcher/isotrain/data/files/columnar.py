@@ -7,7 +7,7 @@ from typing import Any
 from isotrain.data.files.records import MAX_RECORD, Record, Records, too_large
 from isotrain.errors import UserError
 
-_BATCH_ROWS = 256
+_BATCH_ROWS, _BATCH_BYTES = 256, 1 << 23
 
 
 def parquet_records(path: Path) -> Records:
@@ -15,8 +15,10 @@ def parquet_records(path: Path) -> Records:
     import pyarrow.parquet
 
     try:
-        with pyarrow.parquet.ParquetFile(path) as file:
-            batches = file.iter_batches(_BATCH_ROWS, use_threads=False)
+        # By default Arrow reads ahead through the whole file, which may hold gigabytes of images.
+        with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
+            fitting = file.metadata.num_rows * _BATCH_BYTES // path.stat().st_size
+            batches = file.iter_batches(min(_BATCH_ROWS, fitting + 1), use_threads=False)
             rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
             yield from arrow_records(rows, str(path))
     except (pyarrow.ArrowException, OSError, UnicodeError, KeyError) as error:
