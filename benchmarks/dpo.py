@@ -1,6 +1,6 @@
 """DPO on SmolLM2-135M-Instruct, beside TRL's DPOTrainer, with the reference's pass included.
 
-    python benchmarks/dpo.py dpo_en_demo.json [--rounds 2]
+    python benchmarks/dpo.py dpo_en_demo.json [key=value ...] [--rounds 2]
 
 The file is LLaMA-Factory's sample. TRL's settings are searched in the first round. Each side is
 timed from when its weights are loaded to the end of its last step. Exits 1 if the losses differ.
@@ -15,6 +15,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from functools import partial
 from pathlib import Path
 
 from isotrain import hookimpl
@@ -91,7 +92,7 @@ def train_with_trl(folder, micro_batch, precompute):
     record(folder, started, [line["loss"] for line in trainer.state.log_history[:STEPS]])
 
 
-def measure(pairs, trl=None):
+def measure(pairs, trl=None, overrides=()):
     """Isotrain, or TRL with this micro-batch and `precompute_ref_log_probs`."""
     with tempfile.TemporaryDirectory() as folder:
         Path(folder, "pairs.json").write_text(json.dumps(pairs))
@@ -103,7 +104,7 @@ def measure(pairs, trl=None):
             words += f" data.shuffle=false data.seq_len={LENGTH} train.steps={STEPS}"
             words += f" train.global_batch={BATCH} train.micro_batch=1 train.precision=fp32"
             words += f" optimizer.lr={RATE} schedule=constant run.dir={folder}/run"
-            command = [sys.executable, "-m", "isotrain", "train", *words.split()]
+            command = [sys.executable, "-m", "isotrain", "train", *words.split(), *overrides]
             command.append(f"plugins.clock.file={Path(__file__).resolve()}")
         done = subprocess.run(command, cwd=Path(__file__).parent, capture_output=True, text=True)
         if done.returncode:
@@ -118,13 +119,15 @@ def measure(pairs, trl=None):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("file", type=Path)
+    parser.add_argument("overrides", nargs="*", help="for Isotrain")
     parser.add_argument("--rounds", type=int, default=2)
     arguments = parser.parse_args()
     pairs = read_pairs(arguments.file)
     tried = {one: measure(pairs, one) for one in itertools.product((1, 2), (True, False))}
     fastest = min(tried, key=lambda one: tried[one]["seconds"])
-    rounds = [(measure(pairs), tried[fastest])]
-    rounds += [(measure(pairs), measure(pairs, fastest)) for _ in range(arguments.rounds - 1)]
+    isotrain = partial(measure, pairs, overrides=arguments.overrides)
+    rounds = [(isotrain(), tried[fastest])]
+    rounds += [(isotrain(), measure(pairs, fastest)) for _ in range(arguments.rounds - 1)]
     speed = statistics.median(theirs["seconds"] / ours["seconds"] for ours, theirs in rounds)
     peak, leanest = max(ours["peak"] for ours, _ in rounds), min(t["peak"] for t in tried.values())
     losses = zip(*(side["losses"] for side in rounds[0]), strict=True)
