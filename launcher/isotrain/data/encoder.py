@@ -86,7 +86,10 @@ class Encoder:
 
         Both are text, or else they are a chat: either is a list of messages, or there are images.
         """
-        if isinstance(prompt, list) or isinstance(completion, list) or listed_images(images):
+        if listed_images(images) and not isinstance(prompt, list):
+            self.note("a text prompt goes into the chat template only if it has an image")
+            prompt = [{"role": "user", "content": self.prefixed(as_text(prompt, "prompt"))}]
+        if isinstance(prompt, list) or isinstance(completion, list):
             context = [replace(turn, weight=0) for turn in _side(prompt, "prompt", "user")]
             reply = _side(completion, "completion", "assistant")
             return self._chat([*context, *reply], tools, "completion", variables, images)

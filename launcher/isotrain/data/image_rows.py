@@ -9,6 +9,8 @@ from isotrain.data.cache import digest_of
 from isotrain.data.store import Store
 from isotrain.data.vision import Vision
 
+NO_PACKING = "Rows with images need data.pack=false, since a model takes a row for one chat."
+
 
 def image_stamp(store: Store, vision: Vision | None) -> str | None:
     """All that a store's images depend on and that its key lacks. None if it has no image."""
@@ -31,8 +33,8 @@ def image_problems(config: Config, has_images: bool) -> list[str]:
         ]
     parallel = config.parallel
     causes = {
-        "data.pack=false": config.data.pack and "an image's mask and positions need a whole row",
         "parallel.pipeline=1": parallel.pipeline > 1 and "no stage holds the vision tower",
         "parallel.sequence=false": parallel.sequence and "an image's tokens would be parted",
     }
-    return [f"Rows with images need {fix}, since {why}." for fix, why in causes.items() if why]
+    found = [f"Rows with images need {fix}, since {why}." for fix, why in causes.items() if why]
+    return found + [NO_PACKING] * config.data.pack

@@ -14,7 +14,7 @@ from isotrain.data.builtin_shapes import BUILTIN_SHAPES
 from isotrain.data.cache import Facts, cached, digest_of
 from isotrain.data.encoding.vocabulary import Vocabulary, tokenizer_identity
 from isotrain.data.findings import EVENTS
-from isotrain.data.image_rows import image_stamp
+from isotrain.data.image_rows import NO_PACKING, image_stamp
 from isotrain.data.rows import PreparedData, Rows
 from isotrain.data.selection import Side, write_selection
 from isotrain.data.settings import (
@@ -96,6 +96,8 @@ def prepare_data(
     everything = train_sources + held_out_sources
     _refuse_idle_options(config, everything)
     if image_tokens := max(one.facts.get("image_tokens", 0) for one in everything):
+        if data.pack:
+            raise UserError(NO_PACKING)
         _refuse_bare_image_tokens(everything)
         notes.append(f"The most image tokens in one example: {image_tokens:,}.")
     notes += [note for tokenized in everything for note in _source_notes(tokenized, seq_len)]

@@ -62,8 +62,10 @@ class ModelDescription:
         whole = MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(config.model_type)
         if not (whole and hasattr(config, "image_token_id")):
             return None
-        built = self.auto_class._model_mapping[type(config)].__name__
-        return Vision(str(self.stored or options.name), options, config) if built == whole else None
+        # The class may be the model's own code, or one that leaves the tower out.
+        if getattr(self.auto_class._model_mapping.get(type(config), None), "__name__", "") != whole:
+            return None
+        return Vision(str(self.stored or options.name), options, config)
 
 
 def describe(

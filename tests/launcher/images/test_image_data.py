@@ -158,6 +158,16 @@ def test_a_bad_record_is_named_with_its_line(record, words, message, prepared):
         prepared([record], *([words] if "'" in words else words.split()))
 
 
+def test_no_command_packs_images(prepared):
+    with pytest.raises(UserError, match=r"Rows with images need data\.pack=false"):
+        prepared([PLAIN], "data.pack=true")
+
+
+def test_a_prefix_reaches_a_text_prompt_with_images(prepared):
+    record = {"prompt": "ch?", "completion": "yes", "images": PATHS}
+    assert prepared([record], "data.prefix=Whi").fingerprint == prepared([PLAIN]).fingerprint
+
+
 def test_a_typed_image_token_takes_no_images_place(prepared):
     typed = {"messages": exchange("<|image_pad|>")}
     data = prepared([PLAIN, typed, typed | {"images": PATHS}])

@@ -152,7 +152,6 @@ def test_verify_leaves_a_towers_windows_whole():
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("data.pack=true", "Rows with images need data.pack=false"),
         (PIPELINE, "Rows with images need parallel.pipeline=1"),
         (f"{TENSOR} parallel.sequence=true", "Rows with images need parallel.sequence=false"),
         ("plugins.unpad.enabled=true", "unpad.enabled=true cannot work here: an image's mask"),
