@@ -46,12 +46,12 @@ if TYPE_CHECKING:
     from isotrain.job import NotNeeded as NotNeeded
     from isotrain.launch.host import Launcher as Launcher
     from isotrain.launch.host import LaunchResult as LaunchResult
+    from isotrain.models.freezing import stays_frozen as stays_frozen
     from isotrain.models.seeding import seeded_normal as seeded_normal
     from isotrain.models.seeding import seeded_uniform as seeded_uniform
     from isotrain.models.skeleton import task_head as task_head
     from isotrain.models.skeleton import trained_tower_layers as trained_tower_layers
     from isotrain.models.skeleton import transformer_layers as transformer_layers
-    from isotrain.models.towers import in_frozen_tower as in_frozen_tower
     from isotrain.models.towers import in_tower as in_tower
     from isotrain.native import CannotBuild as CannotBuild
     from isotrain.native import native_library as native_library
@@ -82,9 +82,10 @@ _HOMES = {
     "flow": ("RunResult", "train"),
     "job": ("Check", "ModelFacts", "NotNeeded"),
     "launch.host": ("Launcher", "LaunchResult"),
+    "models.freezing": ("stays_frozen",),
     "models.seeding": ("seeded_normal", "seeded_uniform"),
     "models.skeleton": ("task_head", "trained_tower_layers", "transformer_layers"),
-    "models.towers": ("in_frozen_tower", "in_tower"),
+    "models.towers": ("in_tower",),
     "native": ("CannotBuild", "native_library"),
     "parallel.collectives": ("reduce_scatter",),
     "parallel.shares": ("LayerShare",),

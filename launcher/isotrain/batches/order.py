@@ -27,6 +27,11 @@ class Order:
         # Rounding first keeps 0.1 * 30 from becoming 4 steps.
         return max(1, math.ceil(round(epochs * self.steps_per_epoch, 9)))
 
+    def is_due(self, step: int, every: int | None, per_epoch: int | None) -> bool:
+        """Whether this step ends a run of `every` steps, or one of an epoch's equal parts."""
+        before, after = ((per_epoch or 0) * n // self.steps_per_epoch for n in (step - 1, step))
+        return after > before or bool(every and step % every == 0)
+
     def epoch_rows(self, epoch: int) -> Ints:
         return self._rows_at(epoch, 0, self.rows)
 

@@ -167,15 +167,25 @@ def set_aside_after(folder: Path, sound: Checkpoint) -> None:
 
 
 def prune(folder: Path, keep: int) -> None:
-    """Remove all but the newest `keep` checkpoints, and those that they name as chosen."""
-    paths = checkpoint_paths(folder)
-    chosen = set()
-    for path in paths[:keep]:
+    """Keep the newest `keep` scheduled checkpoints, and those that they name as chosen.
+
+    A save on a stop takes no scheduled one's place. Once one follows, it stays only as a spare.
+    """
+    paths, kept, chosen, scheduled = checkpoint_paths(folder), set(), set(), 0
+    for path in paths:
+        if scheduled == keep:
+            break
         try:
-            chosen.add(read_checkpoint(path).manifest["chosen_step"])
+            manifest = read_checkpoint(path).manifest
         except Damaged:
             return  # an older one may be needed in its place
-    for path in paths[keep:]:
+        counts = manifest.get("scheduled", True)  # The first release did not record it.
+        if counts or (not scheduled and len(kept) < keep):
+            kept.add(path)
+            chosen.add(manifest["chosen_step"])
+        scheduled += counts
+    spare = max(0, keep - len(kept))
+    for path in [path for path in paths if path not in kept][spare:]:
         if _step_of(path) not in chosen:
             # Renamed first, so that a kill leaves no half of a checkpoint in view.
             doomed = path.rename(staging_folder(folder) / f"old-{path.name}")

@@ -152,7 +152,8 @@ class CheckpointWriter:
             staging.rename(checkpoints / staging.name)
             _sync(checkpoints)
             _sync(self._run.dir)
-            catalog.prune(self._run.dir, self._run.config.checkpoint.keep)
+            if (keep := self._run.config.checkpoint.keep) != "all":
+                catalog.prune(self._run.dir, keep)
         except OSError as error:
             return str(error)
         return None

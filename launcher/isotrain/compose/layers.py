@@ -20,8 +20,12 @@ from isotrain.errors import UserError
 Author = Literal["default", "recipe", "command line"]  # our own recipes count as defaults
 
 _RIVALS = {  # Setting one key of a pair removes the other.
-    ("train", one): ("train", other)
-    for pair in (("steps", "epochs"), ("micro_batch", "micro_tokens"))
+    (section, one): (section, other)
+    for section, *pair in (
+        ("train", "steps", "epochs"),
+        ("train", "micro_batch", "micro_tokens"),
+        ("schedule", "warmup_steps", "warmup_ratio"),
+    )
     for one, other in (pair, pair[::-1])
 }
 _SPELLINGS = {"task.name": "data.task", "data.task": "task.name"}

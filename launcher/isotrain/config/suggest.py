@@ -17,6 +17,7 @@ OTHER_NAMES = {
     "dataset_name": "data.train",
     "datasets": "data.train",
     "eval_steps": "eval.every",
+    "evals_per_epoch": "eval.per_epoch",
     "fp16": "train.precision",
     "gradient_accumulation_steps": "train.global_batch",
     "learning_rate": "optimizer.lr",
@@ -24,6 +25,7 @@ OTHER_NAMES = {
     "lr_scheduler_type": "schedule",
     "max_grad_norm": "train.clip",
     "max_length": "data.seq_len",
+    "max_samples": "data.limit",
     "max_seq_length": "data.seq_len",
     "max_steps": "train.steps",
     "micro_batch_size": "train.micro_batch",
@@ -41,18 +43,19 @@ OTHER_NAMES = {
     "sample_packing": "data.pack",
     "save_steps": "checkpoint.every",
     "save_total_limit": "checkpoint.keep",
+    "saves_per_epoch": "checkpoint.per_epoch",
     "sequence_len": "data.seq_len",
     "tokenizer_name": "model.tokenizer",
     "torch_compile": "train.compile",
     "train_file": "data.train",
+    "train_on_inputs": "data.train_on_prompts",
     "val_set_size": "data.eval",
     "validation_file": "data.eval",
-    "warmup_ratio": "schedule.warmup_steps",
+    "warmup_ratio": "schedule.warmup_ratio",
 }
 # These names' values do not carry over as they are.
 OTHER_UNITS = {
     "gradient_accumulation_steps": "It counts rows per step over all ranks; accumulation follows.",
-    "warmup_ratio": "It counts steps.",
 }
 # These names have no equal among the core's keys.
 _A_PLUGINS_JOB = "A plugin does this: `isotrain plugins` lists them."

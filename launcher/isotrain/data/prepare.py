@@ -1,7 +1,7 @@
 """From the config's files to rows: find, tokenize, hold out, mix, pack."""
 
 from collections.abc import Iterator, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any
@@ -77,6 +77,8 @@ def prepare_data(
     sizes = (seq_len, text_length, text_config(model_config).vocab_size)
     settings = Settings(task, *sizes, data.pack, first_rules, ignored_columns(data.ignore_columns))
     keyed = asdict(settings) | {"task": task.name}
+    settings = replace(settings, train_on_prompts=data.train_on_prompts)
+    del keyed["train_on_prompts"], keyed["limit"]  # They join a key only where they are set.
     if first_rules:  # These keys did not exist when its caches were made.
         del keyed["first_rules"], keyed["ignored_columns"]
     recipe = [
@@ -87,10 +89,12 @@ def prepare_data(
         [version(package) for package in ("isotrain", "tokenizers", "transformers")],
     ]
 
-    def tokenize(group: Sequence[Source]) -> list[_Tokenized]:
-        return [_tokenize(one, known_shapes, settings, vocabulary, vision, recipe) for one in group]
+    def tokenize(group: Sequence[Source], limit: int | None = None) -> list[_Tokenized]:
+        own = replace(settings, limit=limit)
+        key = [*recipe, limit, own.train_on_prompts] if limit or own.train_on_prompts else recipe
+        return [_tokenize(one, known_shapes, own, vocabulary, vision, key) for one in group]
 
-    train_sources = tokenize(sources.train)
+    train_sources = tokenize(sources.train, data.limit)
     eval_sources = {name: tokenize(group) for name, group in sources.eval.items()}
     held_out_sources = [one for group in eval_sources.values() for one in group]
     everything = train_sources + held_out_sources

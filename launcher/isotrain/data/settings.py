@@ -23,6 +23,8 @@ class Settings:
     pack: bool
     first_rules: bool = False
     ignored_columns: tuple[str, ...] = ()
+    train_on_prompts: bool = False
+    limit: int | None = None  # of a source's records, or of the rows that a text is cut into
 
 
 def text_config(model_config: Any) -> Any:
@@ -41,6 +43,11 @@ def refuse_unusable_options(data: DataConfig, task: Task) -> None:
         mistakes.append(
             f"data.pack=true does not work with task={task.name}, whose batches count records. "
             "Use data.pack=false."
+        )
+    if data.train_on_prompts and (not task.aligned or task.takes_scores or task.shapes()):
+        mistakes.append(
+            f"data.train_on_prompts is for next-token training, and the task is {task.name}. "
+            "Remove it."
         )
     for key in ("noise_density", "noise_span"):
         if not task.corrupts and getattr(data, key) != getattr(DataConfig(), key):

@@ -3,6 +3,7 @@
 import sys
 import time
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from itertools import groupby
 from typing import Any
@@ -42,6 +43,10 @@ def starts_with_text(source: Source, shapes: Sequence[Shape]) -> bool:
     return False
 
 
+class _Enough(Exception):
+    """`data.limit` is reached, so the rest is not read."""
+
+
 class SourceTokenizer:
     def __init__(
         self,
@@ -62,6 +67,7 @@ class SourceTokenizer:
         self._next_progress = time.monotonic() + _PROGRESS_SECONDS
         self._record = 0  # A record is numbered only if it shares its line with another.
         self._unselected: Record = {}  # the record being read, with all its columns
+        self._written = 0
         self._value_count: int | None = None
         self._task_shapes = {shape.name for shape in settings.task.shapes()}
         files = [file.name for file in source.inputs]
@@ -69,12 +75,13 @@ class SourceTokenizer:
 
     def run(self) -> Findings:
         items: Any
-        for documents, items in groupby(self._items(), lambda item: isinstance(item, Document)):
-            if documents:
-                self._write_documents(items)
-            else:
-                for shape, record in items:
-                    self._write_record(shape, record)
+        with suppress(_Enough):
+            for documents, items in groupby(self._items(), lambda item: isinstance(item, Document)):
+                if documents:
+                    self._write_documents(items)
+                else:
+                    for shape, record in items:
+                        self._write_record(shape, record)
         return self._findings
 
     def _where(self, place: tuple[int, int]) -> str:
@@ -183,6 +190,7 @@ class SourceTokenizer:
                 if start < stop:
                     example = ids[start : start + size]
                     self._write(Row(example, example), held_place)
+                    self._count_written()
             held = ids[stop:]
 
     def _write_record(self, shape: Shape, record: Record) -> None:
@@ -193,8 +201,22 @@ class SourceTokenizer:
         except UserError as error:
             raise self._refusal(error) from None
         self._findings.count("left_out", not examples)
+        if self._settings.train_on_prompts:
+            examples = list(map(self._all_labelled, examples))
         for number, example in enumerate(examples):
             self._write(example, place, joined=number > 0)
+        if examples:
+            self._count_written()
+
+    def _count_written(self) -> None:
+        self._written += 1
+        if self._written == self._settings.limit:
+            raise _Enough
+
+    def _all_labelled(self, example: Row) -> Row:
+        """An image's tokens stand for pixels, which a model does not predict."""
+        ids, image = example.input_ids, self._vision.token_id if self._vision else IGNORE
+        return replace(example, labels=np.where(ids == image, IGNORE, ids))
 
     def _check_count(self, shape: Shape, examples: list[Row]) -> None:
         task, count = self._settings.task, len(examples)

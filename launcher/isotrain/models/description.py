@@ -203,6 +203,8 @@ def _fit_to_tokenizer(config: Any, tokenizer: Any, options: ModelConfig) -> None
         text.vocab_size = len(tokenizer)
     elif options.add_tokens or options.tokenizer or options.chat_template:
         text.vocab_size = max(text.vocab_size, len(tokenizer))
+    if options.eos_token:  # The config's pad_token_id stays, since it freezes an embedding's row.
+        text.eos_token_id = tokenizer.eos_token_id
     if options.name is None or options.tokenizer:
         for key in SPECIAL_IDS:
             token = getattr(tokenizer, key)

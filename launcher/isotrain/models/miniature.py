@@ -55,13 +55,16 @@ def miniature(
 
     `short` cuts its windows and other lengths too. `values` gives the weights, or they are zero.
     """
-    config, frozen = description.config, replace(description.options, train_towers=False)
+    config, options = (
+        description.config,
+        replace(description.options, train_towers=False, freeze=[]),
+    )
     lengths = shorter_lengths(config, LENGTH) if short else {}
     causes = []
     for sizes in shrunken_sizes(config, layers, tensor, vocabulary):
         try:
             small = overridden(config, config.to_dict(), merged(lengths, sizes))
-            model = build_skeleton(replace(description, options=frozen, config=small))
+            model = build_skeleton(replace(description, options=options, config=small))
             if (count := sum(p.numel() for p in model.parameters() if p.requires_grad)) <= most:
                 _fill_and_try(model, description.task, values or _zeros)
                 return Miniature(model, sizes)

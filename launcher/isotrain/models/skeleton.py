@@ -13,8 +13,9 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from isotrain.errors import UserError
 from isotrain.models.description import ModelDescription
+from isotrain.models.freezing import freeze
 from isotrain.models.rotary import rotate_by_example
-from isotrain.models.towers import in_frozen_tower, in_tower, mark_towers
+from isotrain.models.towers import in_tower, mark_towers
 
 DTYPES = {"fp32": torch.float32, "bf16": torch.bfloat16, "fp16": torch.float16}
 _HUGE = 2**28  # elements: far more than any buffer has
@@ -45,6 +46,7 @@ def build_skeleton(description: ModelDescription, dtype: torch.dtype = torch.flo
         narrow = {name: one for name, one in model.named_buffers() if one.dtype == dtype}
         for name in kept_in_fp32(model, narrow, dtype):
             narrow[name].data = narrow[name].float()
+    freeze(model, options.freeze)
     return model.train()
 
 
@@ -129,5 +131,7 @@ def transformer_layers(model: nn.Module) -> list[nn.Module]:
 
 def trained_tower_layers(model: nn.Module) -> list[nn.Module]:
     """The layers that `model.train_towers` adds to those that keep activations."""
-    layers = (one for one in model.modules() if isinstance(one, GradientCheckpointingLayer))
-    return [layer for layer in layers if in_tower(layer) and not in_frozen_tower(layer)]
+    layers = (
+        m for m in model.modules() if isinstance(m, GradientCheckpointingLayer) and in_tower(m)
+    )
+    return [layer for layer in layers if any(p.requires_grad for p in layer.parameters())]

@@ -23,6 +23,7 @@ CHATML = (
 )
 
 _TOKENIZER_FILES = ("tokenizer*.json", "*vocab*.json", "vocab.txt", "tekken.json", "*.model")
+_NEED_A_TOKENIZER = ("add_tokens", "chat_template", "pad_token", "eos_token")
 _TEMPLATE_SUFFIXES = (".jinja", ".jinja2", ".j2", ".txt")
 
 
@@ -32,8 +33,7 @@ def load_tokenizer(model: ModelConfig) -> Any | None:
     if name == BYTES and (model.tokenizer or not model.name):
         tokenizer = byte_tokenizer()
     elif model.tokenizer is None and _is_folder_without_tokenizer(name):
-        if model.add_tokens or model.chat_template:
-            key = "add_tokens" if model.add_tokens else "chat_template"
+        for key in (key for key in _NEED_A_TOKENIZER if getattr(model, key)):
             raise UserError(
                 f"model.{key} needs a tokenizer, and {name} holds none. "
                 "Name one with model.tokenizer=ID_OR_FOLDER, or model.tokenizer=bytes."
@@ -45,6 +45,13 @@ def load_tokenizer(model: ModelConfig) -> Any | None:
         tokenizer.add_special_tokens(
             {"extra_special_tokens": tokens}, replace_extra_special_tokens=False
         )
+    for key in (key for key in ("pad_token", "eos_token") if getattr(model, key) is not None):
+        if (token := getattr(model, key)) not in tokenizer.get_vocab():
+            raise UserError(
+                f"model.{key}={token} is not one of the tokenizer's tokens. Add it with "
+                f"{add_tokens_override([*model.add_tokens, token])}."
+            )
+        tokenizer.add_special_tokens({key: token})
     if model.chat_template is not None:
         tokenizer.chat_template = _chat_template(model.chat_template, model, tokenizer)
     elif model.name and not (tokenizer.chat_template or model.tokenizer or model.first_rules):

@@ -6,6 +6,7 @@ from typing import Any
 
 from torch import nn
 
+from isotrain.models.freezing import keep_frozen
 from isotrain.models.overrides import parts_of
 
 _MARK = "_isotrain_tower"
@@ -17,21 +18,15 @@ def mark_towers(model: Any, train: bool) -> None:
     """No row has sound, so a tower for that never trains."""
     names = {module: name for name, module in model.named_modules()}
     for tower in _towers(model):
-        trains = train and not _HEARING.search(names[tower])
-        if not trains:
-            tower.requires_grad_(False)
+        if not train or _HEARING.search(names[tower]):
+            keep_frozen(tower, set(tower.parameters()))
         for module in tower.modules():
-            vars(module)[_MARK] = trains
+            vars(module)[_MARK] = True
 
 
 def in_tower(module: nn.Module) -> bool:
     """Whether this module is part of a tower, or of what joins one to the language model."""
     return _MARK in vars(module)
-
-
-def in_frozen_tower(module: nn.Module) -> bool:
-    """As `in_tower`, but without those that `model.train_towers` trains."""
-    return vars(module).get(_MARK) is False
 
 
 def _towers(model: Any) -> list[nn.Module]:

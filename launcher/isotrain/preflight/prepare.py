@@ -149,7 +149,7 @@ def prepare(config: Config, folder: Path) -> Job:
         notes += attention.notes(data.segmented)
         notes += remarks.exception_notes(config, description.config)
         notes += machine.device_notes(config, device)
-        notes += machine.disk_warning(config, folder, facts.parameters)
+        notes += machine.disk_warning(config, folder, facts.parameters, _saves(config, data, steps))
         notes += remarks.resume_notes(checkpoint) if checkpoint else []
         notes += remarks.schedule_notes(config, steps, earlier)
         notes += remarks.precision_notes(skeleton, config)
@@ -163,9 +163,18 @@ def _with_model(config: Config, **values: Any) -> Config:
     return replace(config, model=replace(config.model, **values))
 
 
+def _saves(config: Config, data: PreparedData, steps: int) -> int:
+    """About how many checkpoints the steps bring. Those by the clock are not known ahead."""
+    options, epochs = config.checkpoint, steps * config.train.global_batch / len(data.train)
+    return min(steps, steps // (options.every or steps) + int(epochs * (options.per_epoch or 0)))
+
+
 def _settled(config: Config, data: PreparedData) -> tuple[Config, int]:
     train = config.train
     order = Order(len(data.train), train.global_batch, train.seed, config.data.shuffle)
     steps = train.steps or order.steps_for(train.epochs or 1)
     settled_data = replace(config.data, seq_len=data.seq_len, task=data.task)
-    return replace(config, data=settled_data, schedule=config.schedule.settled(steps)), steps
+    schedule = config.schedule
+    if schedule.warmup_ratio and not schedule.warmup_steps:  # A resume has inherited its steps.
+        schedule = replace(schedule, warmup_steps=math.ceil(schedule.warmup_ratio * steps))
+    return replace(config, data=settled_data, schedule=schedule.settled(steps)), steps

@@ -39,13 +39,16 @@ def inherit(config: Config, earlier: Config) -> Config:
         return replace(section, **settled)
 
     task_options = [field.name for field in fields(config.task) if field.name != "name"]
+    schedule = filled(config.schedule, earlier.schedule, *_SCHEDULE_LENGTHS)
+    if schedule.warmup_ratio and schedule.warmup_ratio == earlier.schedule.warmup_ratio:
+        schedule = replace(schedule, warmup_steps=earlier.schedule.warmup_steps)
     return replace(
         config,
         task=filled(config.task, earlier.task, *task_options),
         model=filled(config.model, earlier.model, "rules", "untie"),
         train=filled(config.train, earlier.train, "precision"),
         data=filled(config.data, earlier.data, "seq_len", "task"),
-        schedule=filled(config.schedule, earlier.schedule, *_SCHEDULE_LENGTHS),
+        schedule=schedule,
     )
 
 

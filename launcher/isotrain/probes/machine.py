@@ -83,11 +83,12 @@ def device_notes(config: Config, device: Device) -> list[str]:
     return notes + config.optimizer.notes(config, device)
 
 
-def disk_warning(config: Config, folder: Path, parameters: int) -> list[str]:
+def disk_warning(config: Config, folder: Path, parameters: int, saves: int = 1) -> list[str]:
     """Counts every parameter as trained, so it errs on the safe side."""
     per_parameter = 4 * (1 + config.optimizer.moments)
     # A new checkpoint is complete before an old one goes.
-    needed = parameters * (per_parameter * (config.checkpoint.keep + 1) + 4)
+    at_once = saves if config.checkpoint.keep == "all" else config.checkpoint.keep + 1
+    needed = parameters * (per_parameter * at_once + 4)
     checkpoints = folder.absolute() / "checkpoints"
     existing = next(path for path in (checkpoints, *checkpoints.parents) if path.exists())
     held = sum(file.stat().st_size for file in folder.glob("checkpoints/*/*"))

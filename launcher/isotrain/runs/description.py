@@ -123,6 +123,10 @@ def _generation_config(description: ModelDescription, stop_ids: Sequence[int]) -
         generation = GenerationConfig.from_pretrained(path.parent)
     else:
         generation = GenerationConfig.from_model_config(description.config)
+    if options.pad_token:
+        generation.pad_token_id = description.tokenizer.pad_token_id
+    if options.eos_token:
+        stop_ids = [*stop_ids, description.tokenizer.eos_token_id]
     own = generation.eos_token_id
     stops = list(dict.fromkeys([*([own] if isinstance(own, int) else own or []), *stop_ids]))
     generation.eos_token_id = stops[0] if len(stops) == 1 else stops or None

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from isotrain.batches.loader import GlobalBatch
+from isotrain.batches.order import Order
 from isotrain.context.run import Run
 from isotrain.engine.base import Engine
 from isotrain.errors import RunFailed
@@ -35,13 +36,17 @@ class Loop:
     saving: Saving
     log: MetricsLog | None  # rank 0's
 
+    @property
+    def _order(self) -> Order:
+        return training_order(self.run, self.job.data.train)
+
     def train(self, unevaluated: dict[str, Any] | None) -> Outcome:
         """`unevaluated` holds the metrics of a resumed step whose evaluation was cut short."""
         run, rows, micro_batch = self.run, self.job.data.train, self.job.agreement.micro_batch
         if unevaluated and (outcome := self._end_step(unevaluated)):
             return outcome
         numbers = range(self.job.done_steps + 1, run.steps + 1)
-        requests = map(training_order(run, rows).step_rows, numbers)
+        requests = map(self._order.step_rows, numbers)
         batches = loader(run, rows, micro_batch).ahead(requests)
         reference = Reference.for_training(run, rows, micro_batch)
         for step in numbers:
@@ -76,6 +81,7 @@ class Loop:
                 break
         return {
             "step": step,
+            "epoch": step / self._order.steps_per_epoch,
             "loss": loss / divisor,
             "grad_norm": result.grad_norm,
             "lr": rate,
@@ -105,16 +111,16 @@ class Loop:
         )
         if chosen:
             run.chosen_step = run.step
-        if finished or stopped or chosen or due:
-            saving.save(last=finished or stopped, finished=finished)
+        if (scheduled := finished or chosen or due) or stopped:
+            saving.save(last=finished or stopped, finished=finished, scheduled=scheduled)
         saving.writer.check()
         return "finished" if finished else "stopped" if stopped else None
 
     def _complete_metrics(self, metrics: dict[str, Any]) -> bool:
         """Add the evaluation's keys and the plugins'. Returns whether the run is finished."""
         run = self.run
-        every, last = run.config.eval.every, run.step == run.steps
-        if last or (every and run.step % every == 0):
+        options, last = run.config.eval, run.step == run.steps
+        if last or self._order.is_due(run.step, options.every, options.per_epoch):
             self._evaluate(metrics)
         run.phase(f"step {run.step}, after the step")
         run.hook.after_step(metrics=metrics, run=run)

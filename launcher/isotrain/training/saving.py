@@ -12,6 +12,7 @@ from isotrain.job import Job
 from isotrain.machine import free_memory
 from isotrain.quantities import size
 from isotrain.runs.metrics import plain
+from isotrain.training.feeding import training_order
 
 _USABLE = 0.9  # of the free memory
 
@@ -27,12 +28,18 @@ class Saving:
     def due(self) -> bool:
         """Whether this rank would save now. Clocks differ, so the ranks must still agree."""
         options, step = self._run.config.checkpoint, self._run.step
-        if options.every and step % options.every == 0:
+        order = training_order(self._run, self._job.data.train)
+        if order.is_due(step, options.every, options.per_epoch):
             return True
         return bool(options.minutes and time.monotonic() - self._saved_at > 60 * options.minutes)
 
     def save(
-        self, *, last: bool, finished: bool = False, unevaluated: dict[str, Any] | None = None
+        self,
+        *,
+        last: bool,
+        finished: bool = False,
+        scheduled: bool = False,
+        unevaluated: dict[str, Any] | None = None,
     ) -> None:
         """Start saving the current step.
 
@@ -47,6 +54,7 @@ class Saving:
             "step": run.step,
             "planned_steps": run.steps,
             "ended_early": finished and run.step < run.steps,
+            "scheduled": scheduled,
             "chosen_step": run.chosen_step,
             "unevaluated_metrics": plain(unevaluated),
             "identity": self._job.identity,

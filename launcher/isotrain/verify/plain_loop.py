@@ -3,6 +3,7 @@
 It shares no loss, split or reduction code with the engine, and a test keeps it so.
 """
 
+import math
 import time
 from collections import defaultdict
 from collections.abc import Iterator, Mapping
@@ -64,6 +65,7 @@ def plain_loop(
             plugins.hook.after_update(rate=rate, run=run)
         metrics = {"step": step, **measured, "grad_norm": norm.item()}
         metrics["lr"] = rate
+        metrics["epoch"] = step / math.ceil(len(run.data.train) / size) if run.data else 0.0
         metrics["input_tokens"] = sum(len(row.input_ids) for row in batch.rows)
         metrics["step_seconds"] = time.perf_counter() - started
         if held_out and (step % (run.config.eval.every or step) == 0 or step == len(batches)):

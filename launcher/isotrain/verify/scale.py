@@ -18,6 +18,7 @@ from isotrain.data.settings import settle_seq_len
 from isotrain.data.survey import surveyed
 from isotrain.errors import UserError
 from isotrain.models.description import ModelDescription, describe
+from isotrain.models.freezing import named_by
 from isotrain.models.miniature import miniature
 from isotrain.models.overrides import is_random
 from isotrain.models.shrink import shorter_lengths
@@ -139,6 +140,7 @@ def _steps(config: Config, request: Request, notes: list[str]) -> dict[str, Any]
         "train.non_finite": "stop",
         # One evaluation falls between steps, which it must not disturb.
         "eval.every": (steps + 1) // 2 if config.data.eval else None,
+        "eval.per_epoch": None,
         "checkpoint": {"every": (steps + 1) // 2, "keep": steps},  # The check resumes from midway.
         "run": {"name": config.run.name, "tensorboard": False},
     }
@@ -239,6 +241,7 @@ def _with_smaller_model(config: Config, parameters: int, notes: list[str]) -> Co
             "--full-size.",
         )
     changes = {"model.config": merged(config.model.config, small.sizes), "model.pretrained": False}
+    changes["model.freeze"] = [one for one in config.model.freeze if named_by(small.model, one)]
     if parallel.zero == 3:  # DeepSpeed would keep such small parameters whole on every rank
         changes[_THRESHOLD] = min(_PERSISTENT, flatten(config).get(_THRESHOLD, _PERSISTENT))
     left = sum(parameter.numel() for parameter in small.model.parameters())

@@ -28,7 +28,7 @@ class Options:
 @hookimpl
 def check_config(config: Config) -> list[str]:
     metric, sets = config.plugins.early_stop.metric, config.data.eval
-    if not sets or not config.eval.every:
+    if not sets or not (config.eval.every or config.eval.per_epoch):
         return ["plugins.early_stop watches the evaluations. Set data.eval and eval.every."]
     names = sets if isinstance(sets, dict) else ()
     known = ["eval_loss", *(f"eval_loss/{name}" for name in names)]

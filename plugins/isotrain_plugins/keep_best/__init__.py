@@ -26,7 +26,7 @@ class Options:
 @hookimpl
 def check_config(config: Config) -> list[str]:
     metric, sets = config.plugins.keep_best.metric, config.data.eval
-    if not sets or not config.eval.every:
+    if not sets or not (config.eval.every or config.eval.per_epoch):
         return ["plugins.keep_best chooses among evaluations. Set data.eval and eval.every."]
     names = sets if isinstance(sets, dict) else ()
     known = ["eval_loss", *(f"eval_loss/{name}" for name in names)]

@@ -15,7 +15,7 @@ from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from isotrain import in_frozen_tower, seeded_uniform, task_head
+from isotrain import seeded_uniform, stays_frozen, task_head
 from isotrain_plugins.lora import Options
 
 ADAPTER = "default"  # PEFT's name for it, which is part of the checkpoint's keys
@@ -29,7 +29,7 @@ def _linear_layers(model: Any) -> dict[str, nn.Module]:
         for name, module in model.named_modules()
         if isinstance(module, nn.Linear | Conv1D)
         and module not in outside
-        and not in_frozen_tower(module)
+        and not stays_frozen(module)
         and _acts_as_linear(module)
     }
 

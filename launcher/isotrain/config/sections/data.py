@@ -18,6 +18,12 @@ class DataConfig:
     seq_len: int | None = option(
         None, "Most tokens in a row. Default: 1024, or the model's limit if less.", minimum=2
     )
+    limit: int | None = option(
+        None, "Read only the first N examples of each source in `data.train`.", minimum=1
+    )
+    train_on_prompts: bool = option(
+        False, "Train on all of a chat or a pair, not just the replies."
+    )
     pack: bool = option(False, "Pack several examples into each row.")
     shuffle: bool = option(True, "Shuffle the rows anew each epoch.")
     columns: dict[str, str] = option({}, "Our column names, mapped to those in your files.")

@@ -25,6 +25,11 @@ class ModelConfig:
     add_tokens: list[str] = option(
         [], "Special tokens to add; `<id_{0..99}>` stands for a hundred of them."
     )
+    pad_token: str | None = option(None, "The token that pads, in `model/` too.")
+    eos_token: str | None = option(None, "The token that ends a text or a turn, in `model/` too.")
+    freeze: list[str] = option(
+        [], "Patterns of parameters that do not train. One that starts with `!` makes an exception."
+    )
     train_towers: bool = option(False, "Also train the vision tower and its projector.")
     image_processor: dict[str, Any] = option({}, "Overrides of the model's image processor.")
     untie: list[str] | None = option(

@@ -60,6 +60,12 @@ class Schedule(Member):
 
     name: str = option("cosine", "Which learning-rate schedule.")
     warmup_steps: int = option(0, "Steps of linear warm-up from 0.", minimum=0)
+    warmup_ratio: float | None = option(
+        None,
+        "The warm-up as a share of the run's first length. The last of the two keys wins.",
+        minimum=0,
+        maximum=1,
+    )
 
     def rate(self, peak: float, step: int) -> float:
         """The rate that a step (from 1) applies. With a warm-up, the first step's is its lowest."""

@@ -77,10 +77,15 @@ class CheckpointConfig:
         mark=Mark.NEITHER,
         minimum=1,
     )
+    per_epoch: int | None = option(
+        None, "Checkpoints in each epoch, evenly spread.", mark=Mark.NEITHER, minimum=1
+    )
     minutes: float | None = option(
         30.0, "Most minutes between checkpoints.", mark=Mark.NEITHER, above=0
     )
-    keep: int = option(2, "Checkpoints to keep.", mark=Mark.NEITHER, minimum=1)
+    keep: int | Literal["all"] = option(
+        2, "Checkpoints to keep, besides those of a stop since.", mark=Mark.NEITHER, minimum=1
+    )
 
 
 @dataclass(frozen=True)
@@ -90,6 +95,9 @@ class EvalConfig:
         "Steps between evaluations. The last step always evaluates.",
         mark=Mark.NEITHER,
         minimum=1,
+    )
+    per_epoch: int | None = option(
+        None, "Evaluations in each epoch, evenly spread.", mark=Mark.NEITHER, minimum=1
     )
 
 
