@@ -3,10 +3,12 @@
 import argparse
 import re
 from dataclasses import replace
+from typing import Any
 
 from isotrain.checkpoint.catalog import checkpoint_at, result_checkpoint
 from isotrain.config.convert import load_saved
 from isotrain.config.text import read_path
+from isotrain.context.manager import check_adapter
 from isotrain.errors import UserError
 
 
@@ -20,6 +22,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument(
         "--precision", choices=["fp32", "bf16", "fp16"], help="default: as it was trained"
     )
+    parser.add_argument("--adapter", action="store_true", help="only the adapter and the tokenizer")
     options = parser.parse_args(arguments)
     folder, target = (read_path(path).absolute() for path in (options.run, options.out))
     if folder.parent.name != "checkpoints":  # That folder may be a link to another disk.
@@ -39,9 +42,13 @@ def main(arguments: list[str]) -> int:
     from isotrain.export.model_folder import export_model
 
     config = load_saved(folder / "config.yaml")
+    kind: Any = "adapter" if options.adapter else "model"
+    config = replace(config, run=replace(config.run, export=kind))
+    if options.adapter and (problems := check_adapter(config)):
+        raise UserError(*problems)
     if options.precision:
         config = replace(config, train=replace(config.train, precision=options.precision))
     chosen = result_checkpoint(folder, to_stderr) if step is None else checkpoint_at(folder, step)
     export_model(folder, config, chosen, target.resolve())
-    print(f"The model of step {chosen.step} is in {options.out}")
+    print(f"The {kind} of step {chosen.step} is in {options.out}")
     return 0

@@ -16,7 +16,7 @@ from isotrain.config.merging import merged
 from isotrain.config.schema import Config
 from isotrain.config.suggest import nearest
 from isotrain.config.validate import Problem, show, types_of
-from isotrain.context.manager import check_plugins
+from isotrain.context.manager import check_plugins, completed
 from isotrain.errors import UserError
 from isotrain.launch.nodes import sized
 
@@ -55,6 +55,7 @@ def checked(result: Draft) -> Config:
     if not result.messages and (result.config.deepspeed or result.config.deepspeed_file):
         result = _with_deepspeed(result)
     config, settings = result.config, result.layers.settings
+    config = config if result.messages else completed(config)
     messages = [
         *result.messages,
         *_idle_options(result),

@@ -36,6 +36,18 @@ def from_dict(values: dict[str, Any], saved_in: str = "") -> Config:
     return config
 
 
+def changed(config: Config, changes: Mapping[str, Any]) -> Config:
+    """The config with other values, which are given by dotted key."""
+    values = to_dict(config)
+    for key, value in changes.items():
+        *path, leaf = key.split(".")
+        section = values
+        for name in path:
+            section = section.setdefault(name, {})
+        section[leaf] = value
+    return from_dict(values)
+
+
 def saved_form(config: Config) -> dict[str, Any]:
     """What config.yaml holds: a recipe, without per-host keys or unused plugins."""
     values: dict[str, Any] = map_text(_shared(config), escape)

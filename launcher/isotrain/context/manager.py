@@ -9,9 +9,12 @@ from typing import Any
 import pluggy
 
 from isotrain.config.catalog import Plugin, installed, load, marked
+from isotrain.config.convert import changed
 from isotrain.config.options import Mark
 from isotrain.config.plugins import plugin_of
 from isotrain.config.schema import Config
+from isotrain.config.suggest import one_of
+from isotrain.config.text import read_path
 from isotrain.context import specs
 from isotrain.context.hook_checks import declared_hooks, hook_faults
 from isotrain.errors import IsotrainError, PluginError, UserError
@@ -165,12 +168,39 @@ def plugins_with(trait: str, config: Config) -> list[str]:
     return [name for name, section in sections if section.enabled and has_trait(section, trait)]
 
 
+def completed(config: Config) -> Config:
+    """With the values that the plugins add. A plugin that cannot load is left to the checks."""
+    try:
+        plugins = Plugins(config)
+    except IsotrainError:
+        return config
+    for values in filter(None, plugins.hook.complete_config(config=config)):
+        config = changed(config, values)
+    return config
+
+
+def check_adapter(config: Config) -> list[str]:
+    """Refuses what only a plugin with an adapter can do, if none is on."""
+    name = config.model.name
+    files = [read_path(name or "") / f"{kind}.json" for kind in ("adapter_config", "config")]
+    if config.run.export == "adapter":
+        need = "To export an adapter, the run must have one."
+    elif name and [file.is_file() for file in files] == [True, False]:
+        need = f"model.name={name} is an adapter."
+    else:
+        return []
+    able = [name for name, section in config.plugins.items() if has_trait(section, "HAS_ADAPTER")]
+    if any(config.plugins[name].enabled for name in able):
+        return []
+    return [f"{need} Train with {one_of(f'plugins.{name}.enabled=true' for name in able)}."]
+
+
 def check_plugins(config: Config) -> list[str]:
     try:
         plugins = Plugins(config)
     except IsotrainError as error:
         return str(error).splitlines()
-    messages = []
+    messages = check_adapter(config)
     for name, result in plugins.by_plugin("check_config", config=config).items():
         for message in map(str, [result] if isinstance(result, str) else result):
             messages.append(message if name in message else f"Plugin {name}: {message}")

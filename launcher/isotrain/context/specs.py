@@ -46,6 +46,11 @@ class StageTransfer(Protocol):
 
 
 @hookspec
+def complete_config(config: Config) -> dict[str, Any] | None:
+    """Before the checks: return values, by dotted key, that follow from a file that it names."""
+
+
+@hookspec
 def check_config(config: Config) -> list[str] | None:
     """Before launch: return messages that refuse the run."""
 
@@ -224,4 +229,8 @@ def close(run: Run) -> None:
 
 @hookspec(firstresult=True)
 def export_model(model: nn.Module, folder: Path, run: Run) -> nn.Module | None:
-    """One process, with all the trained weights: return the plain model that `folder` will hold."""
+    """One process, with all the trained weights: return the plain model that `folder` will hold.
+
+    With `run.export=adapter` that model is not saved, and a plugin with the trait `HAS_ADAPTER`
+    writes its adapter to `folder`.
+    """

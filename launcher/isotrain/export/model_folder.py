@@ -20,7 +20,7 @@ from isotrain.runs.description import export_preprocessing, stored_generation_co
 from isotrain.training.model import model_plugins, trained_model
 
 _SHARD_SIZE = "5GB"
-_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
 def export_model(
@@ -84,7 +84,8 @@ def _save(run: Run, plugins: Plugins, folder: Path) -> None:
         # Other programs go by the flag alone, and would drop the output layer.
         for part in (run.model.config, run.model.config.get_text_config()):
             part.tie_word_embeddings = False
-    run.model.save_pretrained(folder, max_shard_size=_SHARD_SIZE)
+    if run.config.run.export == "model":
+        run.model.save_pretrained(folder, max_shard_size=_SHARD_SIZE)
     export_preprocessing(run.dir, run.tokenizer, folder)
     for path in folder.rglob("*.safetensors"):
         # safetensors writes files that only their owner can read, whatever the umask.

@@ -119,7 +119,9 @@ def read_summary(folder: Path) -> dict[str, Any]:
 
 def has_model(folder: Path) -> bool:
     """Whether the run has finished at some time, even if it was extended since."""
-    return (folder / "model" / "config.json").is_file()
+    return any(
+        (folder / "model" / name).is_file() for name in ("config.json", "adapter_config.json")
+    )
 
 
 def _is_blank(path: Path) -> bool:

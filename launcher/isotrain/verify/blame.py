@@ -4,13 +4,13 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
-from isotrain.config.convert import flatten
+from isotrain.config.convert import changed, flatten
 from isotrain.config.options import Mark
 from isotrain.config.plugins import plugin_mark, plugin_of, to_plain
 from isotrain.config.schema import Config
 from isotrain.config.validate import show
 from isotrain.verify import no_dropout
-from isotrain.verify.variants import PLAIN_PATHS, Changes, changed, layout_options
+from isotrain.verify.variants import PLAIN_PATHS, Changes, layout_options
 
 _DATA_RANKS = "data ranks"  # stands in a suspect's changes for the keys that follow from it
 _UNSET = object()  # the value of a `deepspeed.*` key that a suspect's changes remove

@@ -5,6 +5,7 @@ import tempfile
 from collections.abc import Callable, Iterator
 from pathlib import Path
 
+from isotrain.config.convert import changed
 from isotrain.config.schema import Config
 from isotrain.config.suggest import one_of
 from isotrain.errors import UserError
@@ -17,7 +18,7 @@ from isotrain.verify.blame import Blame, Suspect, find_culprits, suspects_in, wi
 from isotrain.verify.request import Request, Scaled
 from isotrain.verify.sizes import Ranks
 from isotrain.verify.trial import TrialRunner
-from isotrain.verify.variants import changed, enabled_plugins
+from isotrain.verify.variants import enabled_plugins
 
 Say = Callable[[str], None]
 ONE_SEED_ONLY = (

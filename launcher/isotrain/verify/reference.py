@@ -15,7 +15,7 @@ from isotrain.checkpoint.catalog import checkpoint_at
 from isotrain.checkpoint.reader import CheckpointReader
 from isotrain.checkpoint.snapshot import state_key
 from isotrain.checkpoint.values import decode, encode
-from isotrain.config.convert import saved_form
+from isotrain.config.convert import changed, saved_form
 from isotrain.config.schema import Config
 from isotrain.context.manager import Plugins, plugins_with
 from isotrain.context.run import Run
@@ -34,7 +34,7 @@ from isotrain.verify.plain_loop import plain_loop
 from isotrain.verify.result import PlainResult, export_gaps, rms, weight_gap
 from isotrain.verify.teacher import plain_teacher
 from isotrain.verify.thresholds import watch_thresholds
-from isotrain.verify.variants import changed, meaning_of
+from isotrain.verify.variants import meaning_of
 
 
 def compare_with_plain_loop(job: Job, cache: Path) -> Comparison:

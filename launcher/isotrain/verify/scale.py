@@ -7,13 +7,13 @@ from typing import Any
 import torch
 from transformers.utils import flatten_dict
 
-from isotrain.config.convert import flatten
+from isotrain.config.convert import changed, flatten
 from isotrain.config.merging import merged
 from isotrain.config.options import Mark
 from isotrain.config.plugins import plugin_mark, plugin_of, to_plain
 from isotrain.config.schema import Config
 from isotrain.config.sections.cluster import ClusterConfig
-from isotrain.context.manager import Plugins
+from isotrain.context.manager import Plugins, plugins_with
 from isotrain.data.settings import settle_seq_len
 from isotrain.data.survey import surveyed
 from isotrain.errors import UserError
@@ -30,7 +30,7 @@ from isotrain.verify import no_dropout
 from isotrain.verify.request import Request, Scaled
 from isotrain.verify.sizes import LARGEST_MODEL, SMALL_MODEL, Ranks, fewer_ranks, smaller_batch
 from isotrain.verify.teacher import check_real_teacher, with_smaller_teacher
-from isotrain.verify.variants import changed, enabled_plugins
+from isotrain.verify.variants import enabled_plugins
 
 _PERSISTENT = 500  # elements: the norms of a shrunken model, and none of its matrices
 _THRESHOLD = "deepspeed.zero_optimization.stage3_param_persistence_threshold"
@@ -242,6 +242,10 @@ def _with_smaller_model(config: Config, parameters: int, notes: list[str]) -> Co
         )
     changes = {"model.config": merged(config.model.config, small.sizes), "model.pretrained": False}
     changes["model.freeze"] = [one for one in config.model.freeze if named_by(small.model, one)]
+    for name in plugins_with("HAS_ADAPTER", config):
+        if getattr(config.plugins[name], "adapter", None):
+            changes[f"plugins.{name}.adapter"] = None
+            notes.append("adapter: a new one, since the stored one fits only the real model")
     if parallel.zero == 3:  # DeepSpeed would keep such small parameters whole on every rank
         changes[_THRESHOLD] = min(_PERSISTENT, flatten(config).get(_THRESHOLD, _PERSISTENT))
     left = sum(parameter.numel() for parameter in small.model.parameters())

@@ -6,6 +6,7 @@ from typing import Any
 
 import torch
 
+from isotrain.config.convert import changed
 from isotrain.config.schema import Config
 from isotrain.config.text import read_path
 from isotrain.errors import UserError
@@ -17,7 +18,6 @@ from isotrain.models.skeleton import build_skeleton
 from isotrain.models.teacher import check_tokens, describe_teacher, of_teacher, teacher_options
 from isotrain.parallel.split import check_split
 from isotrain.verify.sizes import LARGEST_MODEL, SMALL_MODEL
-from isotrain.verify.variants import changed
 
 
 def check_real_teacher(config: Config, student: ModelDescription) -> None:

@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from typing import Any
 
-from isotrain.config.convert import flatten, from_dict, mark_of, to_dict
+from isotrain.config.convert import changed, flatten, mark_of
 from isotrain.config.options import Mark
 from isotrain.config.plugins import plugin_mark, to_plain
 from isotrain.config.schema import Config
@@ -19,17 +19,6 @@ PLAIN_PATHS = {
     "train.micro_tokens": None,
     "model.attention": None,
 }
-
-
-def changed(config: Config, changes: Changes) -> Config:
-    values = to_dict(config)
-    for key, value in changes.items():
-        *path, leaf = key.split(".")
-        section = values
-        for name in path:
-            section = section.setdefault(name, {})
-        section[leaf] = value
-    return from_dict(values)
 
 
 def enabled_plugins(config: Config) -> dict[str, Any]:

@@ -26,6 +26,7 @@ def linear_layers(model: Any, output_layer: bool) -> dict[str, nn.Module]:
         if type(module).forward in (nn.Linear.forward, Conv1D.forward)
         and module.weight.is_meta
         and ".lora_" not in name  # in a plan, adapters have no values either
+        and not (hasattr(model, "peft_config") and module.weight.requires_grad)  # it trains whole
         and module not in outside
         and not in_tower(module)
     }

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import copy
 from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from isotrain import UserError, hookimpl, option
+from isotrain import UserError, hookimpl, option, plugins_with
+from isotrain_plugins.lora import stored_adapter
 
 if TYPE_CHECKING:
     from torch import nn
@@ -16,7 +18,7 @@ if TYPE_CHECKING:
 
 ORDER = 40  # before the plugins that quantise the layers under the adapters
 STATE_VERSION = 1
-TRAINS_FEW_PARAMETERS = True
+TRAINS_FEW_PARAMETERS = HAS_ADAPTER = True
 ADDS_DROPOUT = attrgetter("dropout")
 
 
@@ -30,24 +32,53 @@ class Options:
         ["*"], "Patterns for the ends of the names of layers to adapt. Never the output layer."
     )
     dropout: float = option(0.0, "Dropout on the adapters' inputs.", minimum=0, below=1)
+    also_train: list[str] = option([], "Patterns of modules that train whole, such as `lm_head`.")
+    dora: bool = option(False, "Also learn the length of each row of a weight (DoRA).")
+    rslora: bool = option(False, "Scale by alpha over the square root of the rank.")
+    adapter: str | None = option(None, "A PEFT adapter's folder, to go on from in its own shape.")
+
+
+@hookimpl
+def complete_config(config: Config) -> dict[str, Any]:
+    return stored_adapter.settings_from(config)
+
+
+@hookimpl
+def check_config(config: Config) -> list[str]:
+    if not config.plugins.lora.dora:
+        return []
+    causes = [f"plugins.{name}" for name in plugins_with("REPLACES_LINEAR_LAYERS", config)]
+    causes += ["parallel.tensor"] * (config.parallel.tensor > 1)
+    return [
+        f"plugins.lora.dora=true needs each weight whole and in float, which {cause} does not "
+        "leave it. Remove one of them."
+        for cause in causes
+    ]
 
 
 @hookimpl
 def check_model(model: nn.Module, config: Config) -> list[str]:
-    from isotrain_plugins.lora.adapters import mistakes
+    from isotrain_plugins.lora import adapters, loading
 
-    return mistakes(model, config.plugins.lora)
+    options = config.plugins.lora
+    if (found := adapters.mistakes(model, options)) or not options.adapter:
+        return found
+    adapters.inject(adapted := copy.deepcopy(model), options)
+    loading.stored_values(adapted, Path(options.adapter).expanduser())  # It raises if they differ.
+    return []
 
 
 @hookimpl
 def transform_model(model: nn.Module, run: Run) -> None:
-    from isotrain_plugins.lora import adapters, new_tokens
+    from isotrain_plugins.lora import adapters, loading, new_tokens
 
     parameters = sum(parameter.numel() for parameter in model.parameters())
     layers = adapters.inject(model, run.config.plugins.lora)
-    if run.purpose != "plan":
-        adapters.initialise(layers, run.config.train.seed)
     new_tokens.attach(model, run.new_token_ids)
+    if run.purpose != "plan":
+        adapters.initialise(layers, run)
+    if run.purpose == "train" and run.config.plugins.lora.adapter:
+        loading.load_adapter(model, run)
     run.state("lora").update(
         layers=len(layers),
         new_tokens=len(run.new_token_ids),
@@ -59,7 +90,9 @@ def transform_model(model: nn.Module, run: Run) -> None:
 @hookimpl
 def save_state(run: Run) -> dict[str, Any]:
     options = run.config.plugins.lora
-    return {"version": STATE_VERSION, "rank": options.rank, "targets": list(options.targets)}
+    shape = {"rank": options.rank, "targets": list(options.targets)}
+    shape |= {"dora": options.dora, "also_train": list(options.also_train)}
+    return {"version": STATE_VERSION, **shape}
 
 
 @hookimpl
@@ -68,9 +101,10 @@ def load_state(state: dict[str, Any], run: Run) -> None:
     if state["version"] > STATE_VERSION:
         raise UserError("This run's LoRA state is from a newer Isotrain. Upgrade Isotrain.")
     for key, value in save_state(run).items():
-        if key != "version" and state[key] != value:
+        # The first release had only the rank and the targets.
+        if key != "version" and (trained := state.get(key, getattr(Options(), key))) != value:
             raise UserError(
-                f"This run's adapters were trained with plugins.lora.{key}={state[key]}, and "
+                f"This run's adapters were trained with plugins.lora.{key}={trained}, and "
                 f"cannot be loaded with {value}. Remove the override."
             )
 
@@ -84,4 +118,5 @@ def report(run: Run) -> dict[str, Any]:
 def export_model(model: nn.Module, folder: Path, run: Run) -> nn.Module:
     from isotrain_plugins.lora.export import save_and_merge
 
-    return save_and_merge(model, folder / "adapter", run)
+    alone = run.config.run.export == "adapter"
+    return save_and_merge(model, folder if alone else folder / "adapter", run)

@@ -6,6 +6,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from fnmatch import fnmatchcase
+from pathlib import Path
 from typing import Any
 
 import peft
@@ -15,7 +16,7 @@ from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from isotrain import seeded_uniform, stays_frozen, task_head
+from isotrain import Run, seeded_uniform, stays_frozen, task_head
 from isotrain_plugins.lora import Options
 
 ADAPTER = "default"  # PEFT's name for it, which is part of the checkpoint's keys
@@ -58,26 +59,56 @@ def _matches(name: str, pattern: str) -> bool:
     return fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")
 
 
+def whole_modules(model: Any, options: Options) -> dict[str, nn.Module]:
+    """Those that train without an adapter: a task's head, `also_train`, and what is tied to it."""
+    found = task_head(model)
+    for name, module in model.named_modules():
+        inside = any(name.startswith(f"{outer}.") for outer in found)
+        if not inside and any(_matches(name, pattern) for pattern in options.also_train):
+            found[name] = module
+    weights = {parameter for module in found.values() for parameter in module.parameters()}
+    within = {inner for module in found.values() for inner in module.modules()}
+    others = ((name, module) for name, module in model.named_modules() if module not in within)
+    return found | {name: one for name, one in others if one._parameters.get("weight") in weights}
+
+
 def peft_config(model: Any, options: Options) -> Any:
+    whole = {inner for one in whole_modules(model, options).values() for inner in one.modules()}
     layers = {
         name: layer
         for name, layer in _linear_layers(model).items()
         if any(_matches(name, pattern) for pattern in options.targets)
         and (options.targets != Options().targets or _peft_takes(model, name))
+        and layer not in whole
     }
     return peft.LoraConfig(
         task_type="SEQ_2_SEQ_LM" if model.config.is_encoder_decoder else "CAUSAL_LM",
         r=options.rank,
         lora_alpha=options.alpha or 2 * options.rank,
         lora_dropout=options.dropout,
+        use_dora=options.dora,
+        use_rslora=options.rslora,
         target_modules=list(layers),
         fan_in_fan_out=any(isinstance(layer, Conv1D) for layer in layers.values()),
     )
 
 
+def _mistakes_in_also_train(model: nn.Module, options: Options) -> Iterator[str]:
+    for pattern in options.also_train:
+        named = [module for name, module in model.named_modules() if _matches(name, pattern)]
+        if not any(list(module.parameters()) for module in named):
+            yield f"plugins.lora.also_train: {pattern!r} matches no module that has weights."
+        elif any(stays_frozen(inner) for module in named for inner in module.modules()):
+            yield f"plugins.lora.also_train: {pattern!r} matches a frozen part. Remove one."
+
+
 def mistakes(model: nn.Module, options: Options) -> list[str]:
     names = list(_linear_layers(model))
     endings = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
+    if options.adapter and not Path(options.adapter).expanduser().is_dir():
+        return [f"plugins.lora.adapter={options.adapter} is not a folder. Download it first."]
+    if found := list(_mistakes_in_also_train(model, options)):
+        return found
     if not options.targets:
         return [f"plugins.lora.targets is empty. Use '*', or some of {endings}."]
     if found := [
@@ -96,12 +127,14 @@ def mistakes(model: nn.Module, options: Options) -> list[str]:
 
 
 def inject(model: nn.Module, options: Options) -> dict[str, Any]:
-    """Freeze all but a classifier's head, and add adapters that have no values yet."""
+    """Freeze all but the modules that train whole, and add adapters that have no values yet."""
+    whole = whole_modules(model, options).values()
+    trained = [p for module in whole for p in module.parameters() if p.requires_grad]
     with without_bitsandbytes():
         config = peft_config(model, options)
         peft.inject_adapter_in_model(config, model, ADAPTER, low_cpu_mem_usage=True)
-    for part in task_head(model).values():
-        part.requires_grad_(True)
+    for parameter in trained:
+        parameter.requires_grad_(True)
     return adapted_layers(model)
 
 
@@ -122,13 +155,16 @@ def without_bitsandbytes() -> Iterator[None]:
         is_bnb_4bit_available.cache_clear()
 
 
-def initialise(layers: dict[str, Any], seed: int) -> None:
+def initialise(layers: dict[str, Any], run: Run) -> None:
     """As PEFT does, A uniform and B zero, but from the seed and the layer's name alone."""
     for name, layer in layers.items():
         a, b = layer.lora_A[ADAPTER], layer.lora_B[ADAPTER]
-        uniform = seeded_uniform(a.weight.shape, seed, f"{name}.lora_A")
+        uniform = seeded_uniform(a.weight.shape, run.config.train.seed, f"{name}.lora_A")
         a.weight = nn.Parameter((2 * uniform - 1) * a.in_features**-0.5)
         b.weight = nn.Parameter(torch.zeros(b.weight.shape))
+        for lengths in layer.lora_magnitude_vector.values():
+            weight = run.initial_value(layer.base_layer.weight).to(run.dtype).double()
+            lengths.weight = nn.Parameter(weight.norm(dim=0 if layer.fan_in_fan_out else 1).float())
 
 
 def adapted_layers(model: nn.Module) -> dict[str, Any]:

@@ -1,5 +1,6 @@
 """Writes the adapter as PEFT does, and merges it into the model."""
 
+import warnings
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +13,7 @@ from isotrain_plugins.lora.adapters import (
     ADAPTER,
     adapted_layers,
     peft_config,
+    whole_modules,
     without_bitsandbytes,
 )
 
@@ -23,19 +25,25 @@ def save_and_merge(model: Any, folder: Path, run: Run) -> nn.Module:
     del model.peft_config
 
     # Wrapped afresh as a PeftModel, so that PEFT alone decides the names and files.
-    config = peft_config(model, run.config.plugins.lora)
-    if head := task_head(model):
-        config.task_type, config.modules_to_save = "SEQ_CLS", list(head)
+    config = peft_config(model, options := run.config.plugins.lora)
+    config.task_type = "SEQ_CLS" if task_head(model) else config.task_type
+    whole = whole_modules(model, options)
+    config.modules_to_save = list(whole) or None
     if layers := new_tokens.fold(model, run.new_token_ids):
         config.trainable_token_indices = {name: list(run.new_token_ids) for name in layers}
-    with without_bitsandbytes():
+    with without_bitsandbytes(), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", ".*ensure_weight_tying")
         wrapped = peft.get_peft_model(model, config, ADAPTER)
     for name, layer in adapted_layers(model).items():
-        layer.lora_A.load_state_dict(trained[name].lora_A.state_dict())
-        layer.lora_B.load_state_dict(trained[name].lora_B.state_dict())
+        for part in ("lora_A", "lora_B", "lora_magnitude_vector"):
+            getattr(layer, part).load_state_dict(getattr(trained[name], part).state_dict())
 
     base, stored = run.description.options, wrapped.peft_config[ADAPTER]
     stored.base_model_name_or_path, stored.revision = base.name, base.revision
     wrapped.save_pretrained(folder, save_embedding_layers=False)
     (folder / "README.md").unlink(missing_ok=True)  # an empty model card
+    if run.tokenizer is not None and run.config.run.export == "model":
+        run.tokenizer.save_pretrained(folder)
+    for name, module in whole.items():  # PEFT's copies of them would have lost their ties.
+        model.set_submodule(name, module)
     return wrapped.merge_and_unload()

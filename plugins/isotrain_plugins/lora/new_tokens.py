@@ -30,9 +30,9 @@ class _AddRows:
 
 
 def _vocabulary_layers(model: Any) -> dict[str, Any]:
-    """The input and output layers, and those tied to them."""
+    """The input and output layers, and those tied to them, unless they train whole."""
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
-    weights = {id(layer.weight) for layer in ends if layer is not None}
+    weights = {id(one.weight) for one in ends if one is not None and not one.weight.requires_grad}
     return {
         name: module
         for name, module in model.named_modules()
@@ -56,7 +56,9 @@ def fold(model: nn.Module, ids: Sequence[int]) -> list[str]:
     if not ids:
         return []
     folded: dict[int, str] = {}
-    for name, layer in _vocabulary_layers(model).items():
+    for name, layer in model.named_modules():
+        if PARAMETER not in layer._parameters:
+            continue
         if folded.setdefault(id(layer.weight), name) == name:
             layer.weight[list(ids)] += getattr(layer, PARAMETER)
         delattr(layer, PARAMETER)

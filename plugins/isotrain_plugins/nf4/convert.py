@@ -21,6 +21,7 @@ def _linear_layers(model: Any) -> dict[str, Any]:
         if type(module).forward in (nn.Linear.forward, Conv1D.forward)
         and module.weight.is_meta
         and ".lora_" not in name  # in a plan, adapters have no values either
+        and not (hasattr(model, "peft_config") and module.weight.requires_grad)  # it trains whole
         and module not in outside
         and not in_tower(module)
     }

@@ -196,8 +196,8 @@ def test_a_crash_is_a_finding_and_an_innocent_plugin_is_cleared(verify, tmp_path
 
 @pytest.mark.slow
 def test_a_hang_is_a_finding(verify, tmp_path, monkeypatch):
+    from isotrain.config.convert import changed
     from isotrain.verify import blame, check
-    from isotrain.verify.variants import changed
 
     def patient(config, suspects):
         """Only the run that hangs is given a short limit, so a busy machine fails no other."""

@@ -113,6 +113,9 @@ class RunConfig:
     sample: str | None = option(
         None, "A prompt that the trained model continues at the end.", mark=Mark.NEITHER
     )
+    export: Literal["model", "adapter"] = option(
+        "model", "What `model/` holds: the merged model, or only the adapter and the tokenizer."
+    )
     savings: bool = option(False, "End with a table of what each plugin saved.", mark=Mark.NEITHER)
     formerly: dict[str, Any] = option(
         {},

@@ -1,0 +1,97 @@
+"""Reads a PEFT adapter's settings into the config. It imports no torch."""
+
+from __future__ import annotations
+
+import json
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
+
+from isotrain import UserError
+
+if TYPE_CHECKING:
+    from isotrain import Config
+
+SETTINGS, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
+PREFIX = "base_model.model."  # of each stored weight's name
+
+# These change what the stored weights mean, in ways that this plugin lacks.
+_OTHER_KINDS = ("rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens")
+_LEAVE_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # of PEFT's ways to start
+
+
+def settings_from(config: Config) -> dict[str, Any]:
+    """The run keeps them in its own config, so its export does not need the adapter's folder."""
+    options, model, found = config.plugins.lora, config.model, dict[str, Any]()
+    folder = Path(model.name or "").expanduser()
+    if model.name and (folder / SETTINGS).is_file() and not (folder / "config.json").is_file():
+        if options.adapter:
+            raise UserError("model.name and plugins.lora.adapter are both adapters. Give one.")
+        stored = read_settings(folder)
+        if not stored.get("base_model_name_or_path"):
+            raise UserError(
+                f"{folder} does not name its base. Give that as model.name, and set "
+                f"plugins.lora.adapter={folder}."
+            )
+        found = {
+            "plugins.lora.adapter": model.name,
+            "model.name": stored["base_model_name_or_path"],
+        }
+        found["model.revision"] = model.revision or stored.get("revision")
+        if not model.tokenizer and (folder / "tokenizer_config.json").is_file():
+            found["model.tokenizer"] = model.name
+    elif options.adapter and (folder := Path(options.adapter).expanduser()).is_dir():
+        stored = read_settings(folder)
+    else:
+        return {}
+    for key, value in _shape(folder, stored).items():
+        if (own := getattr(options, key)) not in (value, getattr(type(options)(), key)):
+            raise UserError(
+                f"plugins.lora.{key}={own} contradicts the adapter in {folder}, which has {value}. "
+                "Remove it."
+            )
+        found[f"plugins.lora.{key}"] = value
+    return found
+
+
+def read_settings(folder: Path) -> dict[str, Any]:
+    try:
+        stored = {"init_lora_weights": True} | json.loads((folder / SETTINGS).read_bytes())
+    except (OSError, ValueError, TypeError) as error:
+        raise UserError(f"{folder / SETTINGS} is not a PEFT adapter's config: {error}.") from error
+    odd = [key for key in _OTHER_KINDS if stored.get(key)]
+    odd += ["peft_type"] * (stored.get("peft_type") != "LORA")
+    odd += ["init_lora_weights"] * (stored["init_lora_weights"] not in _LEAVE_THE_BASE)
+    if odd:
+        raise UserError(
+            f"plugins.lora cannot go on from {folder}, which has {odd[0]}={stored.get(odd[0])}. "
+            "Merge it with PEFT, and give the result as model.name."
+        )
+    return stored
+
+
+def _shape(folder: Path, stored: dict[str, Any]) -> dict[str, Any]:
+    from safetensors import SafetensorError, safe_open
+
+    try:
+        with safe_open(folder / WEIGHTS, "numpy") as file:
+            names = [key.removeprefix(PREFIX) for key in file.offset_keys()]
+    except (OSError, SafetensorError) as error:
+        raise UserError(f"{folder / WEIGHTS} cannot be read: {error}.") from error
+    targets = stored.get("target_modules")
+    if not isinstance(targets, list) or any(
+        map(stored.get, ("layers_to_transform", "exclude_modules"))
+    ):
+        targets = [name.partition(".lora_A")[0] for name in names if ".lora_A" in name]
+    # PEFT lists the names that several architectures use, and passes over those that are absent.
+    targets, whole = (
+        sorted({one for one in listed or () if any(f".{one}." in f".{name}" for name in names)})
+        for listed in (targets, stored.get("modules_to_save"))
+    )
+    return {
+        "rank": stored.get("r", 8),
+        "alpha": stored.get("lora_alpha", 8),
+        "targets": targets,
+        "also_train": whole,
+        "dora": bool(stored.get("use_dora")),
+        "rslora": bool(stored.get("use_rslora")),
+    }
