@@ -28,6 +28,7 @@ from isotrain.data.vision import Vision
 from isotrain.errors import UserError
 from isotrain.models.hub import pinned
 from isotrain.models.overrides import SPECIAL_IDS, is_random, overridden
+from isotrain.models.quantised import drop_quantisation
 from isotrain.models.tokenizer import load_tokenizer
 
 
@@ -74,6 +75,7 @@ def describe(
     """Without the tokenizer, the vocabulary is that of the model's config."""
     options = pinned(options)
     config = _stored_config(options) if options.name else _new_config(options)
+    drop_quantisation(config, str(options.name))
     _refuse_untrainable(ModelDescription(options, config, None, task))
     if task and not task.keeps_dropout:
         _turn_off_dropout(config.get_text_config(), options, heads=not task.generates)
@@ -153,8 +155,6 @@ def _stored_config(options: ModelConfig) -> Any:
 
 def _refuse_untrainable(description: ModelDescription) -> None:
     config, task, name = description.config, description.task, description.name
-    if getattr(config, "quantization_config", None):
-        raise UserError(f"{name} is stored quantised. Use its floating-point original.")
     balanced = getattr(config.get_text_config(), "output_router_logits", False)
     if balanced and (task.takes_scores or task.has_teacher):
         raise UserError(

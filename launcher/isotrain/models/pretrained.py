@@ -6,7 +6,6 @@ import math
 import pickle
 import zipfile
 from collections import defaultdict
-from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -25,20 +24,10 @@ from transformers.core_model_loading import (
 
 from isotrain.errors import UserError
 from isotrain.models.local import Cut
+from isotrain.models.quantised import in_float
+from isotrain.models.stored_tensor import StoredTensor
 
 _FLOATS = {"F32": torch.float32, "BF16": torch.bfloat16, "F16": torch.float16}
-
-
-@dataclass(frozen=True)
-class StoredTensor:
-    read: Callable[[], torch.Tensor]
-    shape: tuple[int, ...] | None = None  # None if only converting it would tell
-    read_rows: Callable[[Cut], torch.Tensor] | None = None
-
-    def read_part(self, cut: Cut | None) -> torch.Tensor:
-        if cut and cut.dim == 0 and self.read_rows:
-            return self.read_rows(cut)
-        return cut.of(self.read()) if cut else self.read()
 
 
 @dataclass(frozen=True)
@@ -47,9 +36,10 @@ class PretrainedWeights:
     unused: list[str]  # stored tensors for which the model has no place
 
 
-def open_weights(files: list[Path], skeleton: Any) -> PretrainedWeights:
+def open_weights(files: list[Path], skeleton: Any, quantisation: Any = None) -> PretrainedWeights:
     """The stored tensors, renamed and merged by transformers' own rules for this model."""
     stored = {key: tensor for path in files for key, tensor in _open(path).items()}
+    stored = in_float(stored, quantisation, skeleton) if quantisation else stored
     rules = get_model_conversion_mapping(skeleton)
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
@@ -109,7 +99,8 @@ def _open_safetensors(path: Path) -> dict[str, StoredTensor]:
         shape, dtype = tuple(header[key]["shape"]), _FLOATS.get(header[key]["dtype"])
         start = data + header[key]["data_offsets"][0]
         rows = partial(_read_rows, path, start, shape, dtype) if dtype else None
-        tensors[key] = StoredTensor(partial(file.get_tensor, key), shape, rows)
+        coded = header[key]["dtype"].startswith(("F8", "U8", "I8"))
+        tensors[key] = StoredTensor(partial(file.get_tensor, key), shape, rows, coded)
     return tensors
 
 

@@ -1,5 +1,6 @@
 """Where each parameter's initial value comes from: the pretrained files, or the seed."""
 
+import json
 import re
 from collections import defaultdict
 from collections.abc import Callable
@@ -14,9 +15,11 @@ from isotrain.errors import UserError
 from isotrain.models.description import ModelDescription
 from isotrain.models.hub import model_file, weight_files
 from isotrain.models.local import Cut
-from isotrain.models.pretrained import PretrainedWeights, StoredTensor, open_weights
+from isotrain.models.pretrained import PretrainedWeights, open_weights
+from isotrain.models.quantised import quantisation_of
 from isotrain.models.seeding import seeded_normal, seeded_value
 from isotrain.models.skeleton import build_skeleton
+from isotrain.models.stored_tensor import StoredTensor
 
 _SOURCE = "initial_name"
 _NEW_TOKEN_SPREAD = 0.01  # of the old rows' spread: enough to tell new tokens apart
@@ -61,7 +64,12 @@ class InitialWeights:
         if not options.pretrained:
             return PretrainedWeights({}, [])
         self.check_source()
-        return open_weights(weight_files(options), self._skeleton)
+        return open_weights(weight_files(options), self._skeleton, self._quantisation)
+
+    @cached_property
+    def _quantisation(self) -> dict[str, Any] | None:
+        path = model_file(self._description.options, "config.json")
+        return quantisation_of(json.loads(path.read_bytes())) if path else None
 
     def adopt(self, model: nn.Module) -> None:
         """Let parameters remember their names, which a transform may change."""
@@ -139,6 +147,11 @@ class InitialWeights:
         if missing and len(missing) == len(list(self._skeleton.parameters())):
             raise UserError(f"The weights in {options.name} are not those of its config.json.")
         notes = self._left_aside()
+        if stored_as := self._quantisation:
+            notes.append(
+                f"{options.name} is stored quantised by {stored_as['quant_method']}, and is read "
+                "as floats. It stays small only under a plugin that quantises layers."
+            )
         if missing:
             notes.append(f"{_some(missing)} not stored, and will start at random.")
         if options.untie:
