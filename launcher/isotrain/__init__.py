@@ -46,6 +46,9 @@ if TYPE_CHECKING:
     from isotrain.job import NotNeeded as NotNeeded
     from isotrain.launch.host import Launcher as Launcher
     from isotrain.launch.host import LaunchResult as LaunchResult
+    from isotrain.models.experts import ExpertProjection as ExpertProjection
+    from isotrain.models.experts import expert_product as expert_product
+    from isotrain.models.experts import expert_projections as expert_projections
     from isotrain.models.freezing import stays_frozen as stays_frozen
     from isotrain.models.seeding import seeded_normal as seeded_normal
     from isotrain.models.seeding import seeded_uniform as seeded_uniform
@@ -82,6 +85,7 @@ _HOMES = {
     "flow": ("RunResult", "train"),
     "job": ("Check", "ModelFacts", "NotNeeded"),
     "launch.host": ("Launcher", "LaunchResult"),
+    "models.experts": ("ExpertProjection", "expert_product", "expert_projections"),
     "models.freezing": ("stays_frozen",),
     "models.seeding": ("seeded_normal", "seeded_uniform"),
     "models.skeleton": ("task_head", "trained_tower_layers", "transformer_layers"),

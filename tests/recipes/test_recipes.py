@@ -56,6 +56,7 @@ MODELS = {
     "meta-llama/Meta-Llama-3-8B-Instruct": decoder("llama", 32, 4096, 14336, 32, 8, 128256),
     "meta-llama/Meta-Llama-3-70B-Instruct": decoder("llama", 80, 8192, 28672, 64, 8, 128256),
     "Qwen/Qwen3-8B": decoder("qwen3", 36, 4096, 12288, 32, 8, 151936, head_dim=128),
+    "Qwen/Qwen3-30B-A3B": decoder("qwen3_moe", 48, 2048, 6144, 32, 4, 151936, head_dim=128),
     "mistralai/Mistral-7B-Instruct-v0.3": decoder(
         "mistral", 32, 4096, 14336, 32, 8, 32768, sliding_window=None
     ),

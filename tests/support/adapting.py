@@ -1,12 +1,14 @@
 """Short runs over quantised and adapted models, and what their tests read back."""
 
+import dataclasses
 import json
 
+import peft
 import pytest
 import torch
 
 import isotrain
-from support.reference import Meaning, curve_of
+from support.reference import Meaning, assert_follows, curve_of, load_model, plain_loop
 from support.tiny import make_rows, save_model, save_rows
 
 LORA = "plugins.lora.enabled=true plugins.lora.rank=4"
@@ -38,6 +40,28 @@ def assert_near(folder, other, meaning, share):
     moved = torch.cat([(expected.weights[name] - start[name]).flatten() for name in start])
     apart = torch.cat([(actual.weights[n] - expected.weights[n]).flatten() for n in start])
     assert apart.norm() < share * moved.norm()
+
+
+def new_adapter(model, **settings):
+    settings = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"} | settings
+    conv1d = model.config.model_type == "gpt2"
+    wrapped = peft.get_peft_model(model, peft.LoraConfig(fan_in_fan_out=conv1d, **settings))
+    for name, a in model.named_parameters():
+        if "lora_A" in name:
+            uniform = isotrain.seeded_uniform(a.shape, 0, name.removesuffix(".default.weight"))
+            a.data = (2 * uniform - 1) / a.shape[1] ** 0.5
+    return wrapped
+
+
+def assert_follows_peft(folder, meaning, wrap):
+    wrapped = []
+    curve = plain_loop(meaning, lambda model: wrapped.append(wrap(model)))
+    merged = wrapped[0].merge_and_unload().state_dict()
+    assert_follows(folder, dataclasses.replace(curve, weights=merged))
+    adapted = peft.PeftModel.from_pretrained(load_model(meaning.model), folder / "model/adapter")
+    ids = torch.arange(3, 20)[None]
+    logits = load_model(folder / "model")(ids).logits
+    torch.testing.assert_close(adapted(ids).logits, logits, atol=1e-5, rtol=0)
 
 
 def command(capsys, *words):

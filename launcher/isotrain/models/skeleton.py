@@ -13,6 +13,7 @@ from transformers.modeling_layers import GradientCheckpointingLayer
 
 from isotrain.errors import UserError
 from isotrain.models.description import ModelDescription
+from isotrain.models.experts import mark_experts
 from isotrain.models.freezing import freeze
 from isotrain.models.rotary import rotate_by_example
 from isotrain.models.towers import in_tower, mark_towers
@@ -42,6 +43,7 @@ def build_skeleton(description: ModelDescription, dtype: torch.dtype = torch.flo
     rotate_by_example(model)
     if not options.first_rules:
         mark_towers(model, options.train_towers)
+        mark_experts(model)
         _untie(model, options.untie or [])
         narrow = {name: one for name, one in model.named_buffers() if one.dtype == dtype}
         for name in kept_in_fp32(model, narrow, dtype):

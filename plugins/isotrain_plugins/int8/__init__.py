@@ -122,21 +122,24 @@ def load_state(state: dict[str, Any], run: Run) -> None:
 
 @hookimpl
 def transform_model(model: nn.Module, run: Run) -> None:
+    from isotrain_plugins.int8.experts import convert_experts
     from isotrain_plugins.int8.planning import stand_in
     from isotrain_plugins.int8.transform import transform
 
     if run.purpose == "plan":
         stand_in(model, run.config.plugins.int8, two_copies(run))
+        convert_experts(model, run)
     elif run.purpose != "export":
         transform(model, run)
 
 
 @hookimpl
 def weights_loaded(model: nn.Module, run: Run) -> None:
+    from isotrain_plugins.int8.experts import Int8Experts
     from isotrain_plugins.int8.layers import FrozenLinear
 
     for name, layer in model.named_modules():
-        if isinstance(layer, FrozenLinear):
+        if isinstance(layer, FrozenLinear | Int8Experts):
             run.phase(f"quantising {name}")
             layer.load()
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from isotrain import in_tower, task_head
+from isotrain import ExpertProjection, expert_projections, in_tower, task_head
 from isotrain_plugins.int8 import adapters
 
 
@@ -46,8 +46,18 @@ def chosen_layers(model: nn.Module, options: Any) -> dict[str, nn.Module]:
     }
 
 
+def chosen_experts(model: nn.Module, options: Any) -> dict[str, ExpertProjection]:
+    return {
+        name: one
+        for name, one in expert_projections(model).items()
+        if _matches(name, options.targets)
+        and not _matches(name, options.skip)
+        and not (hasattr(model, "peft_config") and one.weight.requires_grad)
+    }
+
+
 def mistakes(model: nn.Module, options: Any) -> list[str]:
-    names = list(linear_layers(model, options.output_layer))
+    names = [*linear_layers(model, options.output_layer), *expert_projections(model)]
     if not names:
         return ["plugins.int8 finds no nn.Linear or Conv1D layer in this model. Turn it off."]
     endings = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
@@ -58,7 +68,7 @@ def mistakes(model: nn.Module, options: Any) -> list[str]:
         for pattern in getattr(options, key)
         if not any(_matches(name, [pattern]) for name in names)
     ]
-    if not found and not chosen_layers(model, options):
+    if not found and not (chosen_layers(model, options) or chosen_experts(model, options)):
         found.append("plugins.int8.targets and .skip leave no layer to convert. Widen them.")
     found += [
         f"plugins.int8 cannot convert {name}, to which a plugin has added parameters. "

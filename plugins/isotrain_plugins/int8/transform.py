@@ -13,6 +13,7 @@ from isotrain_plugins.int8 import adapters, two_copies
 from isotrain_plugins.int8.backends.choice import Choice, choose
 from isotrain_plugins.int8.calibration import calibration_inputs
 from isotrain_plugins.int8.convert import Converter, Finding
+from isotrain_plugins.int8.experts import convert_experts
 from isotrain_plugins.int8.selection import chosen_layers, mistakes
 
 STATE_VERSION = 1
@@ -34,7 +35,10 @@ def transform(model: nn.Module, run: Run) -> None:
     findings = {name: Finding(**entry) for name, entry in state["calibration"]["layers"].items()}
 
     described = converter.replace(model, layers, findings, two_copies(run))
-    state["summary"] = _summary(options.mode, choice, described, layers, run.dtype)
+    state["summary"] = summary = _summary(options.mode, choice, described, layers, run.dtype)
+    for key, value in convert_experts(model, run).items():
+        summary[key] += value
+    summary["baseline"]["bytes"] = summary["float_bytes"]
     for line in _notes(state["summary"], run):
         run.note(line)
 

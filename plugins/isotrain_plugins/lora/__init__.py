@@ -33,6 +33,11 @@ class Options:
     )
     dropout: float = option(0.0, "Dropout on the adapters' inputs.", minimum=0, below=1)
     also_train: list[str] = option([], "Patterns of modules that train whole, such as `lm_head`.")
+    expert_rank: int | None = option(
+        None,
+        "For each of a mixture's experts. Default: the rank over those a token uses.",
+        minimum=1,
+    )
     dora: bool = option(False, "Also learn the length of each row of a weight (DoRA).")
     rslora: bool = option(False, "Scale by alpha over the square root of the rank.")
     adapter: str | None = option(None, "A PEFT adapter's folder, to go on from in its own shape.")
@@ -70,17 +75,23 @@ def check_model(model: nn.Module, config: Config) -> list[str]:
 
 @hookimpl
 def transform_model(model: nn.Module, run: Run) -> None:
-    from isotrain_plugins.lora import adapters, loading, new_tokens
+    from isotrain import expert_projections
+    from isotrain_plugins.lora import adapters, experts, loading, new_tokens
 
     parameters = sum(parameter.numel() for parameter in model.parameters())
     layers = adapters.inject(model, run.config.plugins.lora)
+    stacked, adapted = len(expert_projections(model)), len(experts.expert_adapters(model))
+    if adapted < stacked and run.purpose == "train" and run.rank == 0:
+        run.note(
+            f"lora: {stacked - adapted} of the experts' {stacked} stacked weights get no adapter."
+        )
     new_tokens.attach(model, run.new_token_ids)
     if run.purpose != "plan":
-        adapters.initialise(layers, run)
+        adapters.initialise(model, run)
     if run.purpose == "train" and run.config.plugins.lora.adapter:
         loading.load_adapter(model, run)
     run.state("lora").update(
-        layers=len(layers),
+        layers=len(layers) + adapted,
         new_tokens=len(run.new_token_ids),
         trained_parameters=sum(p.numel() for p in model.parameters() if p.requires_grad),
         base_parameters=parameters,
@@ -92,6 +103,7 @@ def save_state(run: Run) -> dict[str, Any]:
     options = run.config.plugins.lora
     shape = {"rank": options.rank, "targets": list(options.targets)}
     shape |= {"dora": options.dora, "also_train": list(options.also_train)}
+    shape["expert_rank"] = options.expert_rank
     return {"version": STATE_VERSION, **shape}
 
 

@@ -16,8 +16,15 @@ from peft.tuners.tuners_utils import _check_lora_target_modules_mamba
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from isotrain import Run, seeded_uniform, stays_frozen, task_head
-from isotrain_plugins.lora import Options
+from isotrain import (
+    ExpertProjection,
+    Run,
+    expert_projections,
+    seeded_uniform,
+    stays_frozen,
+    task_head,
+)
+from isotrain_plugins.lora import Options, experts
 
 ADAPTER = "default"  # PEFT's name for it, which is part of the checkpoint's keys
 
@@ -72,6 +79,17 @@ def whole_modules(model: Any, options: Options) -> dict[str, nn.Module]:
     return found | {name: one for name, one in others if one._parameters.get("weight") in weights}
 
 
+def _chosen_experts(model: Any, options: Options) -> dict[str, ExpertProjection]:
+    whole = {inner for one in whole_modules(model, options).values() for inner in one.modules()}
+    return {
+        name: projection
+        for name, projection in expert_projections(model).items()
+        if any(_matches(name, pattern) for pattern in options.targets)
+        and projection.weight.requires_grad
+        and projection.experts not in whole
+    }
+
+
 def peft_config(model: Any, options: Options) -> Any:
     whole = {inner for one in whole_modules(model, options).values() for inner in one.modules()}
     layers = {
@@ -103,12 +121,17 @@ def _mistakes_in_also_train(model: nn.Module, options: Options) -> Iterator[str]
 
 
 def mistakes(model: nn.Module, options: Options) -> list[str]:
-    names = list(_linear_layers(model))
+    names = [*_linear_layers(model), *expert_projections(model)]
     endings = ", ".join(dict.fromkeys(name.rpartition(".")[2] for name in names))
     if options.adapter and not Path(options.adapter).expanduser().is_dir():
         return [f"plugins.lora.adapter={options.adapter} is not a folder. Download it first."]
     if found := list(_mistakes_in_also_train(model, options)):
         return found
+    stacked = _chosen_experts(model, options)
+    if stacked and options.dora:
+        return ["plugins.lora.dora=true cannot adapt stacked experts. Name other targets."]
+    if options.expert_rank and not stacked:
+        return ["plugins.lora.expert_rank has no effect, since no expert is adapted. Remove it."]
     if not options.targets:
         return [f"plugins.lora.targets is empty. Use '*', or some of {endings}."]
     if found := [
@@ -130,9 +153,14 @@ def inject(model: nn.Module, options: Options) -> dict[str, Any]:
     """Freeze all but the modules that train whole, and add adapters that have no values yet."""
     whole = whole_modules(model, options).values()
     trained = [p for module in whole for p in module.parameters() if p.requires_grad]
+    stacked = _chosen_experts(model, options)
     with without_bitsandbytes():
         config = peft_config(model, options)
-        peft.inject_adapter_in_model(config, model, ADAPTER, low_cpu_mem_usage=True)
+        if config.target_modules or not stacked:
+            peft.inject_adapter_in_model(config, model, ADAPTER, low_cpu_mem_usage=True)
+        else:
+            model.requires_grad_(False).peft_config = {}
+    experts.attach(model, stacked, options)
     for parameter in trained:
         parameter.requires_grad_(True)
     return adapted_layers(model)
@@ -155,11 +183,16 @@ def without_bitsandbytes() -> Iterator[None]:
         is_bnb_4bit_available.cache_clear()
 
 
-def initialise(layers: dict[str, Any], run: Run) -> None:
+def initialise(model: nn.Module, run: Run) -> None:
     """As PEFT does, A uniform and B zero, but from the seed and the layer's name alone."""
-    for name, layer in layers.items():
+    seed = run.config.train.seed
+    for one in experts.expert_adapters(model):
+        uniform = seeded_uniform(one.lora_A.shape, seed, f"{one.stored_as}.lora_A")
+        one.lora_A = nn.Parameter((2 * uniform - 1) * uniform.shape[1] ** -0.5)
+        one.lora_B = nn.Parameter(torch.zeros(one.lora_B.shape))
+    for name, layer in adapted_layers(model).items():
         a, b = layer.lora_A[ADAPTER], layer.lora_B[ADAPTER]
-        uniform = seeded_uniform(a.weight.shape, run.config.train.seed, f"{name}.lora_A")
+        uniform = seeded_uniform(a.weight.shape, seed, f"{name}.lora_A")
         a.weight = nn.Parameter((2 * uniform - 1) * a.in_features**-0.5)
         b.weight = nn.Parameter(torch.zeros(b.weight.shape))
         for lengths in layer.lora_magnitude_vector.values():

@@ -1,6 +1,7 @@
 """Writes the adapter as PEFT does, and merges it into the model."""
 
 import warnings
+from itertools import product
 from pathlib import Path
 from typing import Any
 
@@ -8,7 +9,7 @@ import peft
 from torch import nn
 
 from isotrain import Run, task_head
-from isotrain_plugins.lora import new_tokens
+from isotrain_plugins.lora import experts, new_tokens
 from isotrain_plugins.lora.adapters import (
     ADAPTER,
     adapted_layers,
@@ -22,11 +23,16 @@ def save_and_merge(model: Any, folder: Path, run: Run) -> nn.Module:
     trained = adapted_layers(model)
     for name, layer in trained.items():
         model.set_submodule(name, layer.base_layer)
+    stacked = experts.detach(model)
     del model.peft_config
 
     # Wrapped afresh as a PeftModel, so that PEFT alone decides the names and files.
     config = peft_config(model, options := run.config.plugins.lora)
     config.task_type = "SEQ_CLS" if task_head(model) else config.task_type
+    if stacked:  # PEFT takes no dropout beside these, and a finished adapter needs none.
+        config.target_parameters, config.lora_dropout = list(stacked), 0.0
+        endings = {".".join(name.split(".")[-2:]): one.rank for name, one in stacked.items()}
+        config.rank_pattern = endings
     whole = whole_modules(model, options)
     config.modules_to_save = list(whole) or None
     if layers := new_tokens.fold(model, run.new_token_ids):
@@ -34,9 +40,12 @@ def save_and_merge(model: Any, folder: Path, run: Run) -> nn.Module:
     with without_bitsandbytes(), warnings.catch_warnings():
         warnings.filterwarnings("ignore", ".*ensure_weight_tying")
         wrapped = peft.get_peft_model(model, config, ADAPTER)
-    for name, layer in adapted_layers(model).items():
+    for name, layer in trained.items():
         for part in ("lora_A", "lora_B", "lora_magnitude_vector"):
-            getattr(layer, part).load_state_dict(getattr(trained[name], part).state_dict())
+            model.get_submodule(f"{name}.{part}").load_state_dict(getattr(layer, part).state_dict())
+    for one, part in product(stacked.values(), ("lora_A", "lora_B")):
+        holder = model.get_submodule(f"{one.stored_as}.{part}.{ADAPTER}")
+        holder.load_state_dict({"weight": getattr(one, part)})
 
     base, stored = run.description.options, wrapped.peft_config[ADAPTER]
     stored.base_model_name_or_path, stored.revision = base.name, base.revision

@@ -10,6 +10,7 @@ from torch import Tensor, nn
 from isotrain import Run, UserError
 from isotrain_plugins.lora import new_tokens
 from isotrain_plugins.lora.adapters import ADAPTER
+from isotrain_plugins.lora.experts import ExpertAdapter
 from isotrain_plugins.lora.stored_adapter import PREFIX, WEIGHTS, read_settings
 
 _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # It holds the rows, not their change.
@@ -42,6 +43,9 @@ def stored_values(model: Any, folder: Path) -> tuple[dict[nn.Parameter, Tensor],
         if not parameter.requires_grad or name.endswith(new_tokens.PARAMETER):
             continue
         key = name.replace(f"_vector.{ADAPTER}.weight", "_vector").replace(f".{ADAPTER}.", ".")
+        owner, _, part = name.rpartition(".")
+        if isinstance(adapter := model.get_submodule(owner), ExpertAdapter):
+            key = f"{adapter.stored_as}.{part}.weight"
         value = stored.pop(key, None)
         if parameter in values:
             if not (keeps_ties if value is None else value.equal(values[parameter])):

@@ -15,7 +15,7 @@ SETTINGS, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."  # of each stored weight's name
 
 # These change what the stored weights mean, in ways that this plugin lacks.
-_OTHER_KINDS = ("rank_pattern", "alpha_pattern", "layer_replication", "alora_invocation_tokens")
+_OTHER_KINDS = ("alpha_pattern", "layer_replication", "alora_invocation_tokens")
 _LEAVE_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # of PEFT's ways to start
 
 
@@ -59,6 +59,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
     except (OSError, ValueError, TypeError) as error:
         raise UserError(f"{folder / SETTINGS} is not a PEFT adapter's config: {error}.") from error
     odd = [key for key in _OTHER_KINDS if stored.get(key)]
+    odd += ["rank_pattern"] * bool(stored.get("rank_pattern") and not _expert_rank(stored))
     odd += ["peft_type"] * (stored.get("peft_type") != "LORA")
     odd += ["init_lora_weights"] * (stored["init_lora_weights"] not in _LEAVE_THE_BASE)
     if odd:
@@ -67,6 +68,12 @@ def read_settings(folder: Path) -> dict[str, Any]:
             "Merge it with PEFT, and give the result as model.name."
         )
     return stored
+
+
+def _expert_rank(stored: dict[str, Any]) -> int | None:
+    """None unless the stacked experts all have one rank. Any other's shows in a weight's shape."""
+    ranks = set((stored.get("rank_pattern") or {}).values()) or {stored.get("r", 8)}
+    return ranks.pop() if stored.get("target_parameters") and len(ranks) == 1 else None
 
 
 def _shape(folder: Path, stored: dict[str, Any]) -> dict[str, Any]:
@@ -82,6 +89,7 @@ def _shape(folder: Path, stored: dict[str, Any]) -> dict[str, Any]:
         map(stored.get, ("layers_to_transform", "exclude_modules"))
     ):
         targets = [name.partition(".lora_A")[0] for name in names if ".lora_A" in name]
+        targets = [name for name in targets if not name.endswith((".experts", ".base_layer"))]
     # PEFT lists the names that several architectures use, and passes over those that are absent.
     targets, whole = (
         sorted({one for one in listed or () if any(f".{one}." in f".{name}" for name in names)})
@@ -90,7 +98,8 @@ def _shape(folder: Path, stored: dict[str, Any]) -> dict[str, Any]:
     return {
         "rank": stored.get("r", 8),
         "alpha": stored.get("lora_alpha", 8),
-        "targets": targets,
+        "targets": [*targets, *sorted(stored.get("target_parameters") or ())],
+        "expert_rank": _expert_rank(stored),
         "also_train": whole,
         "dora": bool(stored.get("use_dora")),
         "rslora": bool(stored.get("use_rslora")),

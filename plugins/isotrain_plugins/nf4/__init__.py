@@ -58,10 +58,11 @@ def transform_model(model: nn.Module, run: Run) -> None:
 
 @hookimpl
 def weights_loaded(model: nn.Module, run: Run) -> None:
+    from isotrain_plugins.nf4.experts import Nf4Experts
     from isotrain_plugins.nf4.layers import Nf4Linear
 
     for name, layer in model.named_modules():
-        if isinstance(layer, Nf4Linear):
+        if isinstance(layer, Nf4Linear | Nf4Experts):
             run.phase(f"quantising {name}")
             layer.load()
 

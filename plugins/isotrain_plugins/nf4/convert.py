@@ -7,7 +7,8 @@ from typing import Any
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from isotrain import Run, in_tower, task_head
+from isotrain import ExpertProjection, Run, expert_projections, in_tower, task_head
+from isotrain_plugins.nf4.experts import Nf4Experts
 from isotrain_plugins.nf4.layers import Nf4Linear, PlannedLinear, held_bytes
 
 
@@ -27,13 +28,18 @@ def _linear_layers(model: Any) -> dict[str, Any]:
     }
 
 
+def _experts(model: Any) -> dict[str, ExpertProjection]:
+    adapted, found = hasattr(model, "peft_config"), expert_projections(model).items()
+    return {name: one for name, one in found if not (adapted and one.weight.requires_grad)}
+
+
 def _matches(name: str, patterns: list[str]) -> bool:
     name = name.removesuffix(".base_layer")
     return any(fnmatchcase(name, p) or fnmatchcase(name, f"*.{p}") for p in patterns)
 
 
 def mistakes(model: nn.Module, skip: list[str]) -> list[str]:
-    names = list(_linear_layers(model))
+    names = [*_linear_layers(model), *_experts(model)]
     if all(_matches(name, skip) for name in names):
         return ["plugins.nf4 has no linear layer to convert. Shorten plugins.nf4.skip."]
     return [
@@ -55,6 +61,14 @@ def convert(model: nn.Module, run: Run) -> dict[str, Any]:
         converted += 1
         float_bytes += layer.weight.numel() * run.dtype.itemsize
         held += held_bytes(*shape)
+    for name, one in _experts(model).items():
+        if _matches(name, run.config.plugins.nf4.skip):
+            continue
+        shape = one.by_output(one.weight).shape
+        one.replace(Nf4Experts(shape, None if run.purpose == "plan" else _expert_reader(one, run)))
+        converted += 1
+        float_bytes += shape.numel() * run.dtype.itemsize
+        held += held_bytes(1, shape.numel())
     return {
         "converted": converted,
         "float_bytes": float_bytes,
@@ -62,6 +76,11 @@ def convert(model: nn.Module, run: Run) -> dict[str, Any]:
         "bytes_saved": float_bytes - held,
         "baseline": {"what": "the same layers in floating point", "bytes": float_bytes},
     }
+
+
+def _expert_reader(projection: ExpertProjection, run: Run) -> Callable[[], Tensor]:
+    weight = projection.weight
+    return lambda: projection.by_output(run.initial_value(weight).to(run.device))
 
 
 def _reader(layer: Any, run: Run) -> Callable[[], Tensor]:

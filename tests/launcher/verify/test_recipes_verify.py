@@ -29,6 +29,7 @@ MODELS = {
     "meta-llama/Meta-Llama-3-8B-Instruct": decoder("llama", 32, 4096, 14336, 32, 8),
     "meta-llama/Meta-Llama-3-70B-Instruct": decoder("llama", 80, 8192, 28672, 64, 8),
     "Qwen/Qwen3-8B": decoder("qwen3", 36, 4096, 12288, 32, 8, head_dim=128),
+    "Qwen/Qwen3-30B-A3B": decoder("qwen3_moe", 48, 2048, 6144, 32, 4, head_dim=128),
     "mistralai/Mistral-7B-Instruct-v0.3": decoder("mistral", 32, 4096, 14336, 32, 8),
 }
 # Between them, these have every model and kind of layout that the recipes have.
@@ -39,6 +40,7 @@ CHECKED = {
     "t5-translation": "rows: shortened",
     "smollm2-int8": "lora, int8",
     "qwen3-8b-lora": "lora",
+    "qwen3-30b-a3b-qlora": "lora, nf4",
     "mistral-7b": "2 ranks (data 2), ZeRO-3",
     "llama3-8b-lora-dpo": "recompute",
     "classify": "dropout: off",

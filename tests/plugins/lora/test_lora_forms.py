@@ -1,6 +1,5 @@
 """Each form of LoRA follows PEFT, resumes on another layout, and merges to the adapter's logits."""
 
-import dataclasses
 import shutil
 
 import peft
@@ -14,33 +13,12 @@ from isotrain.cli.main import main
 from isotrain.compose.compose import compose
 from isotrain.preflight.prepare import prepare
 from isotrain.testing import LAYOUTS, check_layouts
-from support.adapting import LORA, refusal, tiny_meaning, train
-from support.reference import assert_follows, load_model, plain_loop, read_metrics
+from support.adapting import LORA, assert_follows_peft, new_adapter, refusal, tiny_meaning, train
+from support.reference import load_model, read_metrics
 from support.tiny import save_model, save_rows
 
 _, ZERO_2, ZERO_3, TENSOR, PIPELINE = LAYOUTS
-ON, IDS = "plugins.lora.enabled=true", torch.arange(3, 20)[None]
-
-
-def new_adapter(model, **settings):
-    settings = {"r": 4, "lora_alpha": 8, "target_modules": "all-linear"} | settings
-    conv1d = model.config.model_type == "gpt2"
-    wrapped = peft.get_peft_model(model, peft.LoraConfig(fan_in_fan_out=conv1d, **settings))
-    for name, a in model.named_parameters():
-        if "lora_A" in name:
-            uniform = isotrain.seeded_uniform(a.shape, 0, name.removesuffix(".default.weight"))
-            a.data = (2 * uniform - 1) / a.shape[1] ** 0.5
-    return wrapped
-
-
-def assert_follows_peft(folder, meaning, wrap):
-    wrapped = []
-    curve = plain_loop(meaning, lambda model: wrapped.append(wrap(model)))
-    merged = wrapped[0].merge_and_unload().state_dict()
-    assert_follows(folder, dataclasses.replace(curve, weights=merged))
-    adapted = peft.PeftModel.from_pretrained(load_model(meaning.model), folder / "model/adapter")
-    logits = load_model(folder / "model")(IDS).logits
-    torch.testing.assert_close(adapted(IDS).logits, logits, atol=1e-5, rtol=0)
+ON = "plugins.lora.enabled=true"
 
 
 WHOLE = ["embed_tokens", "lm_head", "input_layernorm"]

@@ -1,0 +1,65 @@
+"""A mixture's stacked experts in 8 bits. They multiply as floats, so only memory is saved."""
+
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from isotrain import ExpertProjection, Run, expert_product
+from isotrain_plugins.int8.selection import chosen_experts
+
+
+class Int8Experts(nn.Module):
+    """Each output has a scale. The codes have no values until `load`, or at all in a plan."""
+
+    codes: Tensor
+    scales: Tensor
+
+    def __init__(self, shape: torch.Size, read: Callable[[], Tensor] | None) -> None:
+        super().__init__()
+        self._read = read
+        # The scales are held as integers, so that casting the model leaves them alone.
+        sizes = {"codes": (shape, torch.int8), "scales": ((*shape[:2], 1), torch.int32)}
+        for name, (size, dtype) in sizes.items():
+            self.register_buffer(name, torch.empty(size, dtype=dtype, device="meta"), False)
+
+    def load(self) -> None:
+        if self._read is not None and self.codes.is_meta:
+            weight = self._read().contiguous()
+            scales = (weight.abs().amax(-1, keepdim=True) / 127).clamp_min(1e-30)
+            self.codes = (weight / scales).round_().to(torch.int8)
+            self.scales = scales.view(torch.int32)
+
+    def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
+        self.load()
+        return expert_product(rows, ends, partial(self._decoded, rows.dtype))
+
+    def _decoded(self, dtype: torch.dtype) -> Tensor:
+        return self.codes.to(dtype).mul_(self.scales.view(torch.float32))
+
+
+def convert_experts(model: nn.Module, run: Run) -> dict[str, Any]:
+    """Returns the figures for the summary."""
+    options, weights, held = run.config.plugins.int8, 0, 0
+    chosen = chosen_experts(model, options)
+    if chosen and options.mode == "train":
+        if run.purpose == "train" and run.rank == 0:
+            run.note("int8: the stacked experts stay in floating point, since they train.")
+        return {}
+    for one in chosen.values():
+        read = None if run.purpose == "plan" else _reader(one, run)
+        one.replace(coded := Int8Experts(one.by_output(one.weight).shape, read))
+        weights, held = (
+            weights + coded.codes.numel(),
+            held + coded.codes.nbytes + coded.scales.nbytes,
+        )
+    float_bytes = weights * run.dtype.itemsize
+    figures = {"converted": len(chosen), "fp32_bytes": 4 * weights, "float_bytes": float_bytes}
+    return figures | {"bytes": held, "bytes_saved": float_bytes - held}
+
+
+def _reader(projection: ExpertProjection, run: Run) -> Callable[[], Tensor]:
+    weight = projection.weight
+    return lambda: projection.by_output(run.initial_value(weight).to(run.device))

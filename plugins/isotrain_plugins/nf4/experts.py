@@ -1,0 +1,53 @@
+"""A mixture's stacked experts in 4 bits."""
+
+from collections.abc import Callable
+from functools import partial
+
+import bitsandbytes
+import torch
+from torch import Tensor, nn
+
+from isotrain import expert_product
+from isotrain_plugins.nf4.layers import BLOCK, held_bytes
+
+_AT_ONCE = 2**30  # weights, since bitsandbytes counts them in 32 bits
+
+
+class Nf4Experts(nn.Module):
+    """Without `read` it is for a plan: it takes the same memory, and decodes nothing."""
+
+    codes: Tensor
+    scales: Tensor
+
+    def __init__(self, shape: torch.Size, read: Callable[[], Tensor] | None) -> None:
+        super().__init__()
+        self.shape, self._read = shape, read
+        if read is None:
+            held = torch.empty(held_bytes(1, shape.numel()), dtype=torch.int8, device="meta")
+            self.register_buffer("codes", held, persistent=False)
+
+    def load(self) -> None:
+        if self._read is None or "codes" in self._buffers:
+            return
+        quantise = partial(bitsandbytes.functional.quantize_4bit, blocksize=BLOCK, quant_type="nf4")
+        codes, states = zip(*map(quantise, self._read().flatten().split(_AT_ONCE)), strict=True)
+        scales = torch.cat([state.absmax for state in states])
+        # As integers, so that casting the model leaves them alone.
+        self.register_buffer("scales", scales.view(torch.int32), persistent=False)
+        self.register_buffer("codes", torch.cat(codes), persistent=False)
+
+    def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
+        self.load()
+        return expert_product(rows, ends, partial(self._decoded, rows.new_empty(0)))
+
+    def _decoded(self, like: Tensor) -> Tensor:
+        if self._read is None:
+            return like.new_empty(self.shape)
+        scales, parts = self.scales.view(torch.float32).split(_AT_ONCE // BLOCK), []
+        for codes, absmax in zip(self.codes.split(_AT_ONCE // 2), scales, strict=True):
+            shape = torch.Size([1, 2 * len(codes)])
+            state = bitsandbytes.functional.QuantState(
+                absmax, shape, None, BLOCK, "nf4", like.dtype
+            )
+            parts.append(bitsandbytes.functional.dequantize_4bit(codes, state).flatten())
+        return (torch.cat(parts) if parts[1:] else parts[0]).view(self.shape)
