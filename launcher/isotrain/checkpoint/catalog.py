@@ -171,7 +171,8 @@ def prune(folder: Path, keep: int) -> None:
 
     A save on a stop takes no scheduled one's place. Once one follows, it stays only as a spare.
     """
-    paths, kept, chosen, scheduled = checkpoint_paths(folder), set(), set(), 0
+    paths, scheduled = checkpoint_paths(folder), 0
+    kept, chosen = set[Path](), set[int | None]()
     for path in paths:
         if scheduled == keep:
             break

@@ -25,7 +25,7 @@ class ExpertProjection:
 
     @property
     def weight(self) -> nn.Parameter:
-        return self.experts._parameters[self.attribute]  # type: ignore[no-any-return]
+        return self.experts._parameters[self.attribute]
 
     def by_output(self, weight: Tensor) -> Tensor:
         """A value of its weight, with the dimensions expert, output and input."""

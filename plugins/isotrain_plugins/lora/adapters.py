@@ -159,7 +159,7 @@ def inject(model: nn.Module, options: Options) -> dict[str, Any]:
         if config.target_modules or not stacked:
             peft.inject_adapter_in_model(config, model, ADAPTER, low_cpu_mem_usage=True)
         else:
-            model.requires_grad_(False).peft_config = {}
+            vars(model.requires_grad_(False))["peft_config"] = {}
     experts.attach(model, stacked, options)
     for parameter in trained:
         parameter.requires_grad_(True)
@@ -186,8 +186,8 @@ def without_bitsandbytes() -> Iterator[None]:
 def initialise(model: nn.Module, run: Run) -> None:
     """As PEFT does, A uniform and B zero, but from the seed and the layer's name alone."""
     seed = run.config.train.seed
-    for one in experts.expert_adapters(model):
-        uniform = seeded_uniform(one.lora_A.shape, seed, f"{one.stored_as}.lora_A")
+    for one, name in experts.expert_adapters(model).items():
+        uniform = seeded_uniform(one.lora_A.shape, seed, f"{name}.lora_A")
         one.lora_A = nn.Parameter((2 * uniform - 1) * uniform.shape[1] ** -0.5)
         one.lora_B = nn.Parameter(torch.zeros(one.lora_B.shape))
     for name, layer in adapted_layers(model).items():

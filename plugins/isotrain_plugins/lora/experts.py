@@ -16,10 +16,10 @@ _ALIGNED = 8  # The grouped product wants rows that are a multiple of 16 bytes.
 
 
 class ExpertAdapter(nn.Module):
-    def __init__(self, shape: torch.Size, rank: int, options: Options, stored_as: str) -> None:
+    def __init__(self, shape: torch.Size, rank: int, options: Options) -> None:
         super().__init__()
         self.count, outputs, inputs = shape
-        self.rank, self.stored_as, self.dropout = rank, stored_as, nn.Dropout(options.dropout)
+        self.rank, self.dropout = rank, nn.Dropout(options.dropout)
         self.scale = (options.alpha or 2 * options.rank) / (rank**0.5 if options.rslora else rank)
         self.lora_A = nn.Parameter(torch.empty(self.count * rank, inputs, device="meta"))
         self.lora_B = nn.Parameter(torch.empty(outputs, rank * self.count, device="meta"))
@@ -40,17 +40,18 @@ def expert_rank(model: Any, options: Options) -> int:
 
 
 def attach(model: Any, chosen: dict[str, ExpertProjection], options: Options) -> None:
-    for name, projection in chosen.items():
-        # PEFT nests a wrapper for each of a module's parameters, the first being the innermost.
-        own = [one.attribute for one in chosen.values() if one.experts is projection.experts]
-        depth = own[::-1].index(projection.attribute)
-        stored_as = name.rpartition(".")[0] + ".base_layer" * depth
+    for projection in chosen.values():
         shape = projection.by_output(projection.weight).shape
-        projection.add(ExpertAdapter(shape, expert_rank(model, options), options, stored_as))
+        projection.add(ExpertAdapter(shape, expert_rank(model, options), options))
 
 
-def expert_adapters(model: nn.Module) -> list[ExpertAdapter]:
-    return [module for module in model.modules() if isinstance(module, ExpertAdapter)]
+def expert_adapters(model: nn.Module) -> dict[ExpertAdapter, str]:
+    """Each with its name in PEFT, which nests a module's wrappers with the first one innermost."""
+    found: dict[ExpertAdapter, str] = {}
+    for name, module in model.named_modules():
+        own = [child for child in module.children() if isinstance(child, ExpertAdapter)]
+        found |= {one: name + ".base_layer" * depth for depth, one in enumerate(reversed(own))}
+    return found
 
 
 def detach(model: nn.Module) -> dict[str, Any]:

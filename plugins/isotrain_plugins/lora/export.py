@@ -23,7 +23,7 @@ def save_and_merge(model: Any, folder: Path, run: Run) -> nn.Module:
     trained = adapted_layers(model)
     for name, layer in trained.items():
         model.set_submodule(name, layer.base_layer)
-    stacked = experts.detach(model)
+    peft_names, stacked = experts.expert_adapters(model), experts.detach(model)
     del model.peft_config
 
     # Wrapped afresh as a PeftModel, so that PEFT alone decides the names and files.
@@ -44,7 +44,7 @@ def save_and_merge(model: Any, folder: Path, run: Run) -> nn.Module:
         for part in ("lora_A", "lora_B", "lora_magnitude_vector"):
             model.get_submodule(f"{name}.{part}").load_state_dict(getattr(layer, part).state_dict())
     for one, part in product(stacked.values(), ("lora_A", "lora_B")):
-        holder = model.get_submodule(f"{one.stored_as}.{part}.{ADAPTER}")
+        holder = model.get_submodule(f"{peft_names[one]}.{part}.{ADAPTER}")
         holder.load_state_dict({"weight": getattr(one, part)})
 
     base, stored = run.description.options, wrapped.peft_config[ADAPTER]

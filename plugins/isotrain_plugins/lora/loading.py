@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from isotrain import Run, UserError
 from isotrain_plugins.lora import new_tokens
 from isotrain_plugins.lora.adapters import ADAPTER
-from isotrain_plugins.lora.experts import ExpertAdapter
+from isotrain_plugins.lora.experts import expert_adapters
 from isotrain_plugins.lora.stored_adapter import PREFIX, WEIGHTS, read_settings
 
 _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # It holds the rows, not their change.
@@ -38,14 +38,16 @@ def load_adapter(model: Any, run: Run) -> None:
 def stored_values(model: Any, folder: Path) -> tuple[dict[nn.Parameter, Tensor], dict[str, Tensor]]:
     """Each trained parameter's value, and added tokens' rows by layer. Nothing may be left."""
     stored = {key.removeprefix(PREFIX): value for key, value in load_file(folder / WEIGHTS).items()}
-    keeps_ties, values = read_settings(folder).get("ensure_weight_tying"), {}
+    of_experts = expert_adapters(model)
+    keeps_ties = read_settings(folder).get("ensure_weight_tying")
+    values: dict[nn.Parameter, Tensor] = {}
     for name, parameter in model.named_parameters(remove_duplicate=False):
         if not parameter.requires_grad or name.endswith(new_tokens.PARAMETER):
             continue
         key = name.replace(f"_vector.{ADAPTER}.weight", "_vector").replace(f".{ADAPTER}.", ".")
         owner, _, part = name.rpartition(".")
-        if isinstance(adapter := model.get_submodule(owner), ExpertAdapter):
-            key = f"{adapter.stored_as}.{part}.weight"
+        if peft_name := of_experts.get(model.get_submodule(owner)):
+            key = f"{peft_name}.{part}.weight"
         value = stored.pop(key, None)
         if parameter in values:
             if not (keeps_ties if value is None else value.equal(values[parameter])):

@@ -7,6 +7,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch._subclasses.fake_tensor import FakeTensor
 
 _SMALL = 2**16  # elements; a larger tensor is copied only if the first pass ever run changed it
 
@@ -74,5 +75,7 @@ def _copy(value: Any) -> Any:
 
 
 def _large_and_equal(old: Any, new: Any) -> bool:
-    tensors = type(old) is type(new) is Tensor  # not those without values, as in `plan`
+    if isinstance(old, FakeTensor):  # A plan has no values, and takes it for a quantised weight.
+        return old.numel() > _SMALL
+    tensors = type(old) is type(new) is Tensor
     return tensors and old.numel() > _SMALL and torch.equal(old, new)
