@@ -43,6 +43,7 @@ def config_for_use(folder: Path, overrides: Sequence[str], allowed: Sequence[str
 
     saved = load_saved(folder / "config.yaml")
     values = {k: v for k, v in saved_form(saved).items() if k not in _OF_TRAINING_ALONE}
+    del values["run"]["export"]  # It would refuse to turn the adapter off.
     values["plugins"] = {
         name: options
         for name, options in values["plugins"].items()

@@ -39,7 +39,7 @@ def _exported(folder: Path, config: Config) -> Run:
     changed, path = meaning_differences(saved_config(folder), config), folder / "model"
     if idle := [key for key in changed if key.startswith(("plugins.", "model.name"))]:
         raise UserError(f"{idle[0]} needs a checkpoint, and {folder} has only model/. Remove it.")
-    if config.run.export == "adapter":
+    if not (path / "config.json").is_file():
         raise UserError(
             f"{folder} has no checkpoints, and {path} is an adapter. Load it with PEFT."
         )
