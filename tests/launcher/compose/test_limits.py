@@ -55,7 +55,7 @@ def test_a_file_that_offloads_only_parameters_does_so_and_keeps_its_runs_folder(
     assert default_run_dir(config) == default_run_dir(both)
 
 
-@pytest.mark.parametrize("key", ["train_on_inputs", "train_on_split", "train_on_eos"])
+@pytest.mark.parametrize("key", ["train_on_everything", "train_on_split", "train_on_eos"])
 def test_no_key_is_suggested_for_its_section_alone(key):
     assert "Did you mean" not in refusal(f"{key}=true")
 
