@@ -132,12 +132,15 @@ def _be_launcher(arguments, cwd, namespace):
 
 
 def survivors(folder, seconds=30):
-    """The processes that still work in `folder`, after giving them time to go."""
+    """The processes that still work in `folder`, after giving them time to go.
+
+    Read each one's `info`, since it may have ended by the time that it is asked.
+    """
     deadline = time.monotonic() + seconds
     while True:
         found = [
             process
-            for process in psutil.process_iter(["cwd"])
+            for process in psutil.process_iter(["cwd", "name", "status", "cmdline"])
             if process.info["cwd"] and Path(process.info["cwd"]).is_relative_to(folder)
             if process.pid != os.getpid()
         ]

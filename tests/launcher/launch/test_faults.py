@@ -70,7 +70,7 @@ def test_a_launcher_killed_in_mid_save_leaves_no_orphan_and_resumes(start, tmp_p
     # Executed afresh, so that the server that clears up is the one that users get.
     fault = planted("spawn", at="save", step=4, once=True)
     launcher = start(*fault, "checkpoint.every=2", command=ISOTRAIN)
-    launcher.until(lambda: any(p.name() == "sleep" for p in survivors(tmp_path, seconds=0)))
+    launcher.until(lambda: any(p.info["name"] == "sleep" for p in survivors(tmp_path, seconds=0)))
     second = start().wait()
     assert second.status == 2 and "Another launch is running" in second.stderr
     os.killpg(launcher.pid, signal.SIGKILL)
@@ -84,7 +84,9 @@ def test_a_launcher_killed_in_mid_save_leaves_no_orphan_and_resumes(start, tmp_p
 def test_a_killed_launcher_takes_a_stopped_rank_with_it(start, tmp_path):
     launcher = start(*planted("SIGSTOP", at="forward", rank=1))
     launcher.until((tmp_path / "struck").exists)
-    launcher.until(lambda: any(p.status() == "stopped" for p in survivors(tmp_path, seconds=0)))
+    launcher.until(
+        lambda: any(p.info["status"] == "stopped" for p in survivors(tmp_path, seconds=0))
+    )
     os.kill(launcher.pid, signal.SIGKILL)
     assert not survivors(tmp_path)
 

@@ -109,7 +109,7 @@ def test_killing_the_starter_ends_the_hosts(over_ssh, tmp_path):
     launcher.until(
         lambda: (
             sum(
-                "ssh_host" in " ".join(p.cmdline()) and p.name() != "ssh"
+                "ssh_host" in " ".join(p.info["cmdline"] or ()) and p.info["name"] != "ssh"
                 for p in survivors(tmp_path, seconds=0)
             )
             == 2
