@@ -20,7 +20,7 @@ from isotrain.runs.description import export_preprocessing, stored_generation_co
 from isotrain.training.model import model_plugins, trained_model
 
 _SHARD_SIZE = "5GB"
-_WEIGHTS = re.compile(r"(adapter_)?model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
+_WEIGHTS = re.compile(r"model(-\d+-of-\d+)?\.safetensors(\.index\.json)?")
 
 
 def export_model(
