@@ -134,7 +134,10 @@ class Columns:
         # A column that is mapped to another of our names no longer stands for its own.
         if any(column_key(theirs) == name for theirs in self._mapping.values()):
             return None
-        return self._find(record, name) or self._find(record, _OTHER_NAMES.get(name, name))
+        path = self._find(record, name)
+        if path is None and name in _OTHER_NAMES:
+            return self._find(record, _OTHER_NAMES[name])
+        return path
 
     def _find(self, record: Any, name: str) -> list[str] | None:
         """The keys that lead to a column. `translation.en` looks inside an object."""

@@ -113,7 +113,9 @@ class Vision:
     def inputs(self, lines: Sequence[Sequence[ImageFile]], input_ids: Any) -> dict[str, Any]:
         """The model's other arguments for a tensor of token ids, from each line's images."""
         images = [[one.decoded() for one in line] for line in lines if line]
-        found = self._run(self.processor, images) if images else {}
+        if not images:
+            return {}
+        found = self._run(self.processor, images)
         marked = (input_ids == self.token_id).long()
         kept = (key for key in found if key not in _OF_TEXT)
         return {key: marked if key in _TOKEN_TYPES else found[key] for key in kept}

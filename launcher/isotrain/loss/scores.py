@@ -2,12 +2,12 @@
 
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from typing import Any
 
 import torch
 import torch.nn.functional as F
 from torch import Tensor
 
+from isotrain.attention.routing import Forward
 from isotrain.batches.collate import MicroBatch, to_device
 from isotrain.config.sections.task import Scores, Task
 from isotrain.context.run import Run
@@ -15,7 +15,6 @@ from isotrain.data.rows import IGNORE
 from isotrain.loss.chunked import next_labels
 from isotrain.loss.task_loss import keep_sums
 
-Forward = Callable[..., Any]
 _STATE = "isotrain.scores"
 
 

@@ -25,10 +25,14 @@ def keep_sums(run: Run, returned: Mapping[str, torch.Tensor]) -> torch.Tensor:
     sums, kept = dict(returned), run.state(_STATE)
     loss = sums.pop("loss").float()
     if run.grid.counts_loss and run.purpose != "plan":
-        for name, value in sums.items():
-            # They stay tensors, since reading one would wait for a GPU.
-            kept[name] = kept.get(name, 0) + torch.as_tensor(value).detach().double()
+        add_sums(kept, sums)
     return loss
+
+
+def add_sums(totals: dict[str, Any], sums: Mapping[str, torch.Tensor]) -> None:
+    for name, value in sums.items():
+        # They stay tensors, since reading one would wait for a GPU.
+        totals[name] = totals.get(name, 0) + torch.as_tensor(value).detach().double()
 
 
 def take_metrics(run: Run, denominator: float, prefix: str = "") -> dict[str, float]:

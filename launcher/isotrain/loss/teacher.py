@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from isotrain.attention.routing import Forward
 from isotrain.batches.collate import MicroBatch
 from isotrain.config.sections.task import Task
 from isotrain.context.run import Run
@@ -14,11 +15,10 @@ from isotrain.data.rows import IGNORE
 from isotrain.loss.chunked import next_labels
 from isotrain.loss.cross_entropy import Head, LossInputs, chunk_logits
 from isotrain.loss.products import products_for
-from isotrain.loss.task_loss import keep_sums
+from isotrain.loss.task_loss import add_sums, keep_sums
 from isotrain.parallel.calls import forward_replaced
 from isotrain.parallel.shares import LayerShare
 
-Forward = Callable[..., Any]
 _PIECES = 8  # of a chunk, since autograd keeps several tensors of the size that the task is given
 
 
@@ -89,8 +89,7 @@ class Comparison:
     def loss(self, logits: Tensor, teacher_logits: Tensor, labels: Tensor) -> Tensor:
         sums = dict(self.task.loss_from_teacher(logits, teacher_logits, labels))
         loss = sums.pop("loss").float()
-        for name, value in sums.items():
-            self.sums[name] = self.sums.get(name, 0) + torch.as_tensor(value).detach().double()
+        add_sums(self.sums, sums)
         return loss
 
 

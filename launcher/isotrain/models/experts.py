@@ -31,6 +31,13 @@ class ExpertProjection:
         """A value of its weight, with the dimensions expert, output and input."""
         return weight.mT if self.experts.is_transposed else weight
 
+    def reader(self, run: Any) -> Callable[[], Tensor] | None:
+        """Reads its initial value by output, even after `replace`. A plan has none to read."""
+        if run.purpose == "plan":
+            return None
+        weight = self.weight
+        return lambda: self.by_output(run.initial_value(weight).to(run.device))
+
     @property
     def addend(self) -> nn.Module | None:
         return getattr(self.experts, f"{self.attribute}_addend", None)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from isotrain import ExpertProjection, Run, expert_product
+from isotrain import Run, expert_product
 from isotrain_plugins.int8.selection import chosen_experts
 
 
@@ -49,17 +49,10 @@ def convert_experts(model: nn.Module, run: Run) -> dict[str, Any]:
             run.note("int8: the stacked experts stay in floating point, since they train.")
         return {}
     for one in chosen.values():
-        read = None if run.purpose == "plan" else _reader(one, run)
-        one.replace(coded := Int8Experts(one.by_output(one.weight).shape, read))
-        weights, held = (
-            weights + coded.codes.numel(),
-            held + coded.codes.nbytes + coded.scales.nbytes,
-        )
+        coded = Int8Experts(one.by_output(one.weight).shape, one.reader(run))
+        one.replace(coded)
+        weights += coded.codes.numel()
+        held += coded.codes.nbytes + coded.scales.nbytes
     float_bytes = weights * run.dtype.itemsize
     figures = {"converted": len(chosen), "fp32_bytes": 4 * weights, "float_bytes": float_bytes}
     return figures | {"bytes": held, "bytes_saved": float_bytes - held}
-
-
-def _reader(projection: ExpertProjection, run: Run) -> Callable[[], Tensor]:
-    weight = projection.weight
-    return lambda: projection.by_output(run.initial_value(weight).to(run.device))

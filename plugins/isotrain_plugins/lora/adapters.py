@@ -79,8 +79,12 @@ def whole_modules(model: Any, options: Options) -> dict[str, nn.Module]:
     return found | {name: one for name, one in others if one._parameters.get("weight") in weights}
 
 
+def _within_whole(model: Any, options: Options) -> set[nn.Module]:
+    return {inner for one in whole_modules(model, options).values() for inner in one.modules()}
+
+
 def _chosen_experts(model: Any, options: Options) -> dict[str, ExpertProjection]:
-    whole = {inner for one in whole_modules(model, options).values() for inner in one.modules()}
+    whole = _within_whole(model, options)
     return {
         name: projection
         for name, projection in expert_projections(model).items()
@@ -91,7 +95,7 @@ def _chosen_experts(model: Any, options: Options) -> dict[str, ExpertProjection]
 
 
 def peft_config(model: Any, options: Options) -> Any:
-    whole = {inner for one in whole_modules(model, options).values() for inner in one.modules()}
+    whole = _within_whole(model, options)
     layers = {
         name: layer
         for name, layer in _linear_layers(model).items()
@@ -185,15 +189,17 @@ def without_bitsandbytes() -> Iterator[None]:
 
 def initialise(model: nn.Module, run: Run) -> None:
     """As PEFT does, A uniform and B zero, but from the seed and the layer's name alone."""
-    seed = run.config.train.seed
+
+    def seeded_a(shape: torch.Size, name: str) -> nn.Parameter:
+        uniform = seeded_uniform(shape, run.config.train.seed, f"{name}.lora_A")
+        return nn.Parameter((2 * uniform - 1) * shape[1] ** -0.5)
+
     for one, name in experts.expert_adapters(model).items():
-        uniform = seeded_uniform(one.lora_A.shape, seed, f"{name}.lora_A")
-        one.lora_A = nn.Parameter((2 * uniform - 1) * uniform.shape[1] ** -0.5)
+        one.lora_A = seeded_a(one.lora_A.shape, name)
         one.lora_B = nn.Parameter(torch.zeros(one.lora_B.shape))
     for name, layer in adapted_layers(model).items():
         a, b = layer.lora_A[ADAPTER], layer.lora_B[ADAPTER]
-        uniform = seeded_uniform(a.weight.shape, seed, f"{name}.lora_A")
-        a.weight = nn.Parameter((2 * uniform - 1) * a.in_features**-0.5)
+        a.weight = seeded_a(a.weight.shape, name)
         b.weight = nn.Parameter(torch.zeros(b.weight.shape))
         for lengths in layer.lora_magnitude_vector.values():
             weight = run.initial_value(layer.base_layer.weight).to(run.dtype).double()

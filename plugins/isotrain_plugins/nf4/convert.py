@@ -65,7 +65,7 @@ def convert(model: nn.Module, run: Run) -> dict[str, Any]:
         if _matches(name, run.config.plugins.nf4.skip):
             continue
         shape = one.by_output(one.weight).shape
-        one.replace(Nf4Experts(shape, None if run.purpose == "plan" else _expert_reader(one, run)))
+        one.replace(Nf4Experts(shape, one.reader(run)))
         converted += 1
         float_bytes += shape.numel() * run.dtype.itemsize
         held += held_bytes(1, shape.numel())
@@ -76,11 +76,6 @@ def convert(model: nn.Module, run: Run) -> dict[str, Any]:
         "bytes_saved": float_bytes - held,
         "baseline": {"what": "the same layers in floating point", "bytes": float_bytes},
     }
-
-
-def _expert_reader(projection: ExpertProjection, run: Run) -> Callable[[], Tensor]:
-    weight = projection.weight
-    return lambda: projection.by_output(run.initial_value(weight).to(run.device))
 
 
 def _reader(layer: Any, run: Run) -> Callable[[], Tensor]:

@@ -12,7 +12,7 @@ from isotrain.config.sections.model import ModelConfig
 from isotrain.models.description import describe
 from isotrain.models.weights import InitialWeights
 from support.adapting import LORA, tiny_meaning, train
-from support.reference import assert_follows, plain_loop
+from support.reference import assert_follows, plain_loop, read_metrics
 from support.tiny import save_model
 
 SIZES = {"hidden_size": 64, "intermediate_size": 64}
@@ -119,9 +119,7 @@ def test_a_run_follows_the_plain_loop_and_its_result_is_in_float(tmp_path):
     assert_follows(folder, plain_loop(meaning))
     assert "quantization_config" not in (folder / "model/config.json").read_text()
     small = train(stored, tmp_path / "qlora", LORA, "plugins.nf4.enabled=true").dir
-    first = [
-        json.loads((at / "metrics.jsonl").read_text().splitlines()[0]) for at in (folder, small)
-    ]
+    first = [read_metrics(at)[0] for at in (folder, small)]
     assert first[1]["loss"] == pytest.approx(first[0]["loss"], abs=1e-4)
 
 
