@@ -26,6 +26,10 @@ from isotrain.launch import workers
 PATIENCE = 240  # seconds; machines that run tests are often busy
 ISOTRAIN = [sys.executable, "-m", "isotrain"]
 _CLONE_NEWNET = 0x40000000
+# The system may hand a port of its own range to any rank of another test, so each of pytest's
+# workers takes ports from a block below that range.
+_WORKER = int(os.environ.get("PYTEST_XDIST_WORKER", "gw0").removeprefix("gw")) % 32
+_PORTS = iter(range(12000 + 500 * _WORKER, 12500 + 500 * _WORKER))
 
 
 @dataclass(frozen=True)
@@ -150,8 +154,11 @@ def survivors(folder, seconds=30):
 
 
 def free_port():
-    with socket.create_server(("127.0.0.1", 0)) as listener:
-        return listener.getsockname()[1]
+    """A port that stays free until its test takes it."""
+    for port in _PORTS:
+        with contextlib.suppress(OSError), socket.create_server(("127.0.0.1", port)):
+            return port
+    raise OSError("This worker has used all its ports.")
 
 
 class NoNamespaces(RuntimeError):
