@@ -9,6 +9,9 @@ from isotrain.version import __version__ as __version__
 if TYPE_CHECKING:
     from isotrain.attention.boundaries import Boundaries as Boundaries
     from isotrain.batches.collate import MicroBatch as MicroBatch
+    from isotrain.compose.recipe_text import compose_recipe as compose_recipe
+    from isotrain.compose.recipe_text import read_settings as read_settings
+    from isotrain.compose.recipe_text import write_recipe as write_recipe
     from isotrain.config.options import Mark as Mark
     from isotrain.config.options import option as option
     from isotrain.config.schema import Config as Config
@@ -49,6 +52,7 @@ if TYPE_CHECKING:
     from isotrain.models.experts import ExpertProjection as ExpertProjection
     from isotrain.models.experts import expert_product as expert_product
     from isotrain.models.experts import expert_projections as expert_projections
+    from isotrain.models.freezing import name_matches as name_matches
     from isotrain.models.freezing import stays_frozen as stays_frozen
     from isotrain.models.seeding import seeded_normal as seeded_normal
     from isotrain.models.seeding import seeded_uniform as seeded_uniform
@@ -67,6 +71,7 @@ if TYPE_CHECKING:
 _HOMES = {
     "attention.boundaries": ("Boundaries",),
     "batches.collate": ("MicroBatch",),
+    "compose.recipe_text": ("compose_recipe", "read_settings", "write_recipe"),
     "config.options": ("Mark", "option"),
     "config.schema": ("Config",),
     "config.sections.cluster": ("ClusterConfig",),
@@ -86,7 +91,7 @@ _HOMES = {
     "job": ("Check", "ModelFacts", "NotNeeded"),
     "launch.host": ("Launcher", "LaunchResult"),
     "models.experts": ("ExpertProjection", "expert_product", "expert_projections"),
-    "models.freezing": ("stays_frozen",),
+    "models.freezing": ("name_matches", "stays_frozen"),
     "models.seeding": ("seeded_normal", "seeded_uniform"),
     "models.skeleton": ("task_head", "trained_tower_layers", "transformer_layers"),
     "models.towers": ("in_tower",),

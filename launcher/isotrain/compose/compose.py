@@ -1,6 +1,7 @@
 """From a command line to a checked Config."""
 
 import dataclasses
+import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
 from typing import Any
@@ -27,6 +28,13 @@ _NOT_HYDRAS = {
     "hydra.callbacks": "Write a plugin.",
     "hydra.job.env": "Set the variables in the shell.",
 }
+# These keys together mark a file of axolotl or LLaMA-Factory.
+_OTHER_TOOLS = (
+    {"base_model", "datasets"},
+    {"base_model", "pretraining_dataset"},
+    {"model_name_or_path", "dataset"},
+    {"model", "train_dataset"},
+)
 _NO_TARGET = "cannot be used: a config names no code. Choose by `name`, or write a plugin."
 
 
@@ -73,7 +81,14 @@ def checked(result: Draft) -> Config:
 def draft(arguments: list[str]) -> Draft:
     messages: list[str] = []
     layers = gather(arguments, messages)
-    return _build(layers, messages)
+    result = _build(layers, messages)
+    keys = {path[0] for path, setting in layers.by_path.items() if setting.by == "recipe"}
+    if result.messages and layers.recipe and any(keys >= marks for marks in _OTHER_TOOLS):
+        raise UserError(
+            f"{layers.recipe} is another tool's config. Convert it: "
+            f"isotrain import {shlex.quote(str(layers.recipe))} > recipe.yaml"
+        )
+    return result
 
 
 def with_defaults(layers: Layers) -> dict[str, Any]:

@@ -1,12 +1,11 @@
 """A run's saved config, with the overrides that make sense after training. It imports no torch."""
 
 import dataclasses
-import tempfile
 from collections.abc import Sequence
 from pathlib import Path
 
-from isotrain.compose.compose import compose
 from isotrain.compose.overrides import parse_override
+from isotrain.compose.recipe_text import compose_recipe
 from isotrain.config.convert import load_saved, saved_form
 from isotrain.config.options import Mark
 from isotrain.config.plugins import plugin_mark
@@ -49,10 +48,7 @@ def config_for_use(folder: Path, overrides: Sequence[str], allowed: Sequence[str
         for name, options in values["plugins"].items()
         if plugin_mark(saved.plugins[name]) is Mark.MEANING
     }
-    with tempfile.TemporaryDirectory() as scratch:
-        recipe = Path(scratch) / "config.yaml"
-        recipe.write_text(dump_yaml(values), encoding="utf-8")
-        config = compose([f"recipe={recipe}", *overrides])
+    config = compose_recipe(dump_yaml(values), overrides)
 
     named = {key.split(".")[1] for key in keys if key.startswith("plugins.")}
     named &= set(config.plugins)  # A plugin that is off has no section if it lacks a value.

@@ -5,6 +5,7 @@ from typing import Any
 
 from isotrain.data.encoder import Encoder
 from isotrain.data.encoding.image_parts import listed_images
+from isotrain.data.encoding.prompt_format import formatted
 from isotrain.data.encoding.values import (
     as_ids,
     as_list,
@@ -78,13 +79,17 @@ def _alpaca(record: Record, encoder: Encoder) -> Row:
         optional_text(record["input"], "input"),
     ]
     system = optional_text(record["system"], "system")
-    exchanges = [*_history(record["history"]), (_paragraphs(*request), record["output"])]
-    *earlier, (question, answer) = [(q, as_text(a, "output")) for q, a in exchanges]
+    earlier, answer = _history(record["history"]), as_text(record["output"], "output")
+    if formats := encoder.option("prompt_format"):
+        if earlier or (system and "{system}" not in "".join(formats)):
+            encoder.note('warning: data.prompt_format has no place for "history" or "system"')
+        prompt = formatted(formats, instruction=request[0], input=request[1], system=system)
+        return encoder.pair(prompt, answer, images=record["images"])
     if encoder.encoder_decoder:
         said = (text for exchange in earlier for text in exchange)
-        return encoder.pair(_paragraphs(system, *said, question), answer)
+        return encoder.pair(_paragraphs(system, *said, *request), answer)
     if encoder.has_chat_template or listed_images(record["images"]):
-        messages = []
+        messages, question = [], encoder.option("input_separator").join(filter(None, request))
         for asked, replied in [*earlier, (encoder.prefixed(question), answer)]:
             messages += [{"role": "user", "content": asked}]
             messages += [{"role": "assistant", "content": replied}]

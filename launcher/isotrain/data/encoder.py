@@ -139,6 +139,11 @@ class Encoder:
         self._findings.options_used.add("prefix")
         return self._prefix + prompt
 
+    def option(self, name: str) -> Any:
+        """The value of `data.prompt_format` or `data.input_separator`, which then counts as used."""
+        self._findings.options_used.add(name)
+        return getattr(self._settings, name)
+
     def note(self, text: str) -> None:
         """Tell the user something about the file being read, once however often it is called."""
         self._findings.remark(text)

@@ -7,6 +7,7 @@ from typing import Any
 # The names are keys of summary.json.
 EVENTS = {
     "truncated": "Examples cut short at data.seq_len={seq_len}",
+    "too_long": "Records left out by data.drop_long, as longer than data.seq_len={seq_len}",
     "unlabelled": "Examples with no token to train on",
     "left_out": "Records left out, since they teach nothing within data.seq_len={seq_len}",
     "unknown_tokens": "Pieces of text that the tokenizer can only write as its unknown token",

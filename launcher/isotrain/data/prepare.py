@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from isotrain.config.schema import Config
+from isotrain.config.sections.data import DataConfig
 from isotrain.data.added_tokens import tokens_to_add
 from isotrain.data.builtin_shapes import BUILTIN_SHAPES
 from isotrain.data.cache import Facts, cached, digest_of
@@ -20,19 +21,24 @@ from isotrain.data.selection import Side, write_selection
 from isotrain.data.settings import (
     Settings,
     refuse_unusable_options,
+    settings_for,
     settle_pad_id,
     settle_seq_len,
-    text_config,
 )
 from isotrain.data.shapes import Shape, shape_identity
 from isotrain.data.sources import Source, find_sources
 from isotrain.data.span_corruption import CorruptedRows, Noise, noise_for
 from isotrain.data.store import Store, StoredRows, StoreWriter, token_type
 from isotrain.data.tokenizing import SourceTokenizer, starts_with_text
-from isotrain.data.unread import ignored_columns
 from isotrain.data.vision import Vision
 from isotrain.errors import UserError
 from isotrain.quantities import counted, first_of
+
+_WHERE_USED = {
+    "prefix": "It goes before a prompt, source or instruction",
+    "prompt_format": "Use it on Alpaca records",
+    "input_separator": "Use it on Alpaca records that go into a chat template",
+}
 
 
 @dataclass(frozen=True)
@@ -59,8 +65,7 @@ def prepare_data(
     vision: Vision | None = None,
 ) -> PreparedData:
     data = config.data
-    first_rules = config.model.first_rules
-    sources = find_sources(data, first_rules)
+    sources = find_sources(data, config.model.first_rules)
     own_shapes = config.task.shapes()
     known_shapes = (*shapes, *(own_shapes or BUILTIN_SHAPES))
     task = config.task.settled(
@@ -73,25 +78,20 @@ def prepare_data(
     if tokenizer is not None:
         vocabulary = Vocabulary(tokenizer, added, data.parse_special_tokens)
     noise = noise_for(data, vocabulary, seq_len) if task.corrupts else None
-    text_length = noise.text_length(seq_len) if noise else seq_len
-    sizes = (seq_len, text_length, text_config(model_config).vocab_size)
-    settings = Settings(task, *sizes, data.pack, first_rules, ignored_columns(data.ignore_columns))
-    keyed = asdict(settings) | {"task": task.name}
-    settings = replace(settings, train_on_prompts=data.train_on_prompts)
-    del keyed["train_on_prompts"], keyed["limit"]  # They join a key only where they are set.
-    if first_rules:  # These keys did not exist when its caches were made.
-        del keyed["first_rules"], keyed["ignored_columns"]
-    recipe = [
-        [tokenizer_identity(tokenizer), added, data.parse_special_tokens],
-        # Packing comes later; only a third party's shape can be refused for it.
-        {**keyed, "pack": data.pack and bool(shapes or own_shapes)},
-        [shape_identity(shape) for shape in (*shapes, *own_shapes)],
-        [version(package) for package in ("isotrain", "tokenizers", "transformers")],
-    ]
+    settings = settings_for(config, task, model_config, seq_len)
+    if noise:
+        settings = replace(settings, text_length=noise.text_length(seq_len))
+    identity = tokenizer_identity(tokenizer)
 
     def tokenize(group: Sequence[Source], limit: int | None = None) -> list[_Tokenized]:
         own = replace(settings, limit=limit)
-        key = [*recipe, limit, own.train_on_prompts] if limit or own.train_on_prompts else recipe
+        key = [
+            [identity, added, data.parse_special_tokens],
+            # Packing comes later; only a third party's shape can be refused for it.
+            own.cache_key() | {"pack": data.pack and bool(shapes or own_shapes)},
+            [shape_identity(shape) for shape in (*shapes, *own_shapes)],
+            [version(package) for package in ("isotrain", "tokenizers", "transformers")],
+        ]
         return [_tokenize(one, known_shapes, own, vocabulary, vision, key) for one in group]
 
     train_sources = tokenize(sources.train, data.limit)
@@ -180,7 +180,7 @@ def _tokenize(
         if not found or (stamp := image_stamp(store, vision)) == facts.get("images"):
             break
         key.append(stamp)
-    if not len(store.index) and facts["counts"].get("left_out"):
+    if not len(store.index) and {"left_out", "too_long"} & facts["counts"].keys():
         raise UserError(
             f"Every record of {source.name} is left out. If its prompts fill the rows, raise "
             f"data.seq_len from {settings.seq_len}."
@@ -239,6 +239,10 @@ def _refuse_idle_options(config: Config, sources: Sequence[_Tokenized]) -> None:
     for key, value in shared.items():
         if not any(key in tokenized.facts["options_used"] for tokenized in sources):
             mistakes.append(_idle(f"data.{key}={value}", key, sources))
+    for key in ("prompt_format", "input_separator"):
+        used = any(key in tokenized.facts["options_used"] for tokenized in sources)
+        if not used and getattr(data, key) != getattr(DataConfig(), key):
+            mistakes.append(_idle(f"data.{key}", key, sources))
     if mistakes:
         raise UserError(*mistakes)
 
@@ -250,7 +254,7 @@ def _options(columns: dict[str, str], prefix: str) -> dict[str, str]:
 
 def _idle(setting: str, key: str, sources: Sequence[_Tokenized]) -> str:
     found = "; ".join(f"{one.source.name} is {one.facts['shapes'][0]}" for one in sources)
-    fix = "It goes before a prompt, source or instruction" if key == "prefix" else "Check its name"
+    fix = _WHERE_USED.get(key, "Check its name")
     return f"{setting} has no effect: {found}. {fix}, or remove it."
 
 

@@ -1,13 +1,17 @@
 """Settles the row length and the padding, and refuses data options that the task cannot use."""
 
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass
 from typing import Any
 
+from isotrain.config.schema import Config
 from isotrain.config.sections.data import DataConfig
 from isotrain.config.sections.task import Task
+from isotrain.data.unread import ignored_columns
 from isotrain.errors import UserError
 
 _DEFAULT_SEQ_LEN = 1024
+_LATER = ("limit", "train_on_prompts", "drop_long", "prompt_format", "input_separator")
 _LIMIT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
 _COMPUTED_POSITIONS = ("rope_parameters", "rope_theta", "relative_attention_num_buckets")
 
@@ -23,8 +27,38 @@ class Settings:
     pack: bool
     first_rules: bool = False
     ignored_columns: tuple[str, ...] = ()
-    train_on_prompts: bool = False
     limit: int | None = None  # of a source's records, or of the rows that a text is cut into
+    train_on_prompts: bool = False
+    drop_long: bool = False
+    prompt_format: Sequence[str] = ()
+    input_separator: str = DataConfig.input_separator
+
+    def cache_key(self) -> dict[str, Any]:
+        """A setting that the first release lacked counts only where it is set."""
+        key = asdict(self) | {"task": self.task.name}
+        for name in _LATER:
+            if key[name] == getattr(Settings, name):
+                del key[name]
+        if self.first_rules:  # These keys did not exist when its caches were made.
+            del key["first_rules"], key["ignored_columns"]
+        return key
+
+
+def settings_for(config: Config, task: Task, model_config: Any, seq_len: int) -> Settings:
+    data = config.data
+    return Settings(
+        task,
+        seq_len,
+        seq_len,
+        text_config(model_config).vocab_size,
+        data.pack,
+        config.model.first_rules,
+        ignored_columns(data.ignore_columns),
+        train_on_prompts=data.train_on_prompts,
+        drop_long=data.drop_long,
+        prompt_format=tuple(data.prompt_format),
+        input_separator=data.input_separator,
+    )
 
 
 def text_config(model_config: Any) -> Any:
@@ -49,6 +83,10 @@ def refuse_unusable_options(data: DataConfig, task: Task) -> None:
             f"data.train_on_prompts is for next-token training, and the task is {task.name}. "
             "Remove it."
         )
+    if data.drop_long and not task.aligned:
+        mistakes.append(f"data.drop_long does not work with task={task.name}. Remove it.")
+    if not all("{instruction}" in text for text in data.prompt_format):
+        mistakes.append("data.prompt_format: each format needs {instruction}, where that goes.")
     for key in ("noise_density", "noise_span"):
         if not task.corrupts and getattr(data, key) != getattr(DataConfig(), key):
             mistakes.append(

@@ -196,7 +196,11 @@ class SourceTokenizer:
     def _write_record(self, shape: Shape, record: Record) -> None:
         place = self._findings.place
         try:
-            examples = [self._checked(example) for example in self._encode(shape, record)]
+            examples = self._encode(shape, record)
+            longest = max((len(example.input_ids) for example in examples), default=0)
+            if self._settings.drop_long and longest > self._settings.seq_len:
+                return self._findings.count("too_long")
+            examples = list(map(self._checked, examples))
             self._check_count(shape, examples)
         except UserError as error:
             raise self._refusal(error) from None

@@ -11,6 +11,7 @@ import torch
 
 from isotrain.batches.collate import MicroBatch
 from isotrain.config.schema import Config
+from isotrain.config.sections.data import DataConfig
 from isotrain.context.manager import Plugins
 from isotrain.context.run import Run, to_stderr
 from isotrain.data.prepare import prepare_data
@@ -36,6 +37,9 @@ from isotrain.training.feeding import SummedLoss
 from isotrain.training.model import model_plugins, untrained_model
 from isotrain.training.reference import compute_missing, references
 from isotrain.training.teacher import Teacher
+
+# Each must reach some source, which may be a training file.
+_FOR_SOME_SOURCES = ("columns", "prefix", "prompt_format", "input_separator")
 
 
 def evaluate(folder: Path, config: Config, step: int | None) -> dict[str, Any]:
@@ -110,8 +114,9 @@ def _held_out_data(config: Config, description: ModelDescription, plugins: Plugi
             renamed = (message.replace("data.train", "data.eval") for message in error.messages)
             raise UserError(*renamed) from error
 
-    wanted = config.data.eval
-    if held_out_fraction(wanted) is not None or config.data.columns or config.data.prefix:
+    wanted, plain = config.data.eval, DataConfig()
+    reshaped = any(getattr(config.data, key) != getattr(plain, key) for key in _FOR_SOME_SOURCES)
+    if held_out_fraction(wanted) is not None or reshaped:
         return prepared(config)
     named = wanted if isinstance(wanted, Mapping) and "path" not in wanted else {"": wanted}
     sets = {str(name): alone(sources) for name, sources in named.items()}

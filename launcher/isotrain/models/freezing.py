@@ -1,5 +1,6 @@
 """Which parameters do not train, whatever the plugins do."""
 
+import re
 from collections.abc import Sequence
 from fnmatch import fnmatchcase
 
@@ -8,6 +9,7 @@ from torch import nn
 from isotrain.errors import UserError
 
 _MARK = "_isotrain_frozen"
+_REGEX = "re:"
 
 
 def keep_frozen(model: nn.Module, parameters: set[nn.Parameter]) -> None:
@@ -23,10 +25,22 @@ def stays_frozen(module: nn.Module) -> bool:
     return _MARK in vars(module)
 
 
+def name_matches(name: str, pattern: str) -> bool:
+    """Whether a pattern fits a name's last parts. After `re:`, it is a regex for the whole name."""
+    if not pattern.startswith(_REGEX):
+        return fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")
+    try:
+        return bool(re.fullmatch(pattern.removeprefix(_REGEX), name))
+    except re.error as error:
+        raise UserError(f"{pattern} is not a regular expression: {error}.") from None
+
+
 def named_by(model: nn.Module, pattern: str) -> set[nn.Parameter]:
     """A pattern matches whole parts of a name, so a module's name covers all that is in it."""
-    wanted = f"*.{pattern.removeprefix('!')}.*"
-    parameters = model.named_parameters(remove_duplicate=False)
+    pattern, parameters = pattern.removeprefix("!"), model.named_parameters(remove_duplicate=False)
+    wanted = f"*.{pattern}.*"
+    if pattern.startswith(_REGEX):
+        return {parameter for name, parameter in parameters if name_matches(name, pattern)}
     return {parameter for name, parameter in parameters if fnmatchcase(f".{name}.", wanted)}
 
 

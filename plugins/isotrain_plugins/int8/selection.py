@@ -1,17 +1,16 @@
 """Which layers the patterns choose."""
 
-from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import nn
 from transformers.pytorch_utils import Conv1D
 
-from isotrain import ExpertProjection, expert_projections, in_tower, task_head
+from isotrain import ExpertProjection, expert_projections, in_tower, name_matches, task_head
 from isotrain_plugins.int8 import adapters
 
 
 def _matches(name: str, patterns: list[str]) -> bool:
-    return any(fnmatchcase(name, p) or fnmatchcase(name, f"*.{p}") for p in patterns)
+    return any(name_matches(name, pattern) for pattern in patterns)
 
 
 def linear_layers(model: Any, output_layer: bool) -> dict[str, nn.Module]:

@@ -5,7 +5,6 @@ import sys
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
-from fnmatch import fnmatchcase
 from pathlib import Path
 from typing import Any
 
@@ -20,6 +19,7 @@ from isotrain import (
     ExpertProjection,
     Run,
     expert_projections,
+    name_matches,
     seeded_uniform,
     stays_frozen,
     task_head,
@@ -62,16 +62,12 @@ def _peft_takes(model: Any, name: str) -> bool:
     return True
 
 
-def _matches(name: str, pattern: str) -> bool:
-    return fnmatchcase(name, pattern) or fnmatchcase(name, f"*.{pattern}")
-
-
 def whole_modules(model: Any, options: Options) -> dict[str, nn.Module]:
     """Those that train without an adapter: a task's head, `also_train`, and what is tied to it."""
     found = task_head(model)
     for name, module in model.named_modules():
         inside = any(name.startswith(f"{outer}.") for outer in found)
-        if not inside and any(_matches(name, pattern) for pattern in options.also_train):
+        if not inside and any(name_matches(name, pattern) for pattern in options.also_train):
             found[name] = module
     weights = {parameter for module in found.values() for parameter in module.parameters()}
     within = {inner for module in found.values() for inner in module.modules()}
@@ -88,7 +84,7 @@ def _chosen_experts(model: Any, options: Options) -> dict[str, ExpertProjection]
     return {
         name: projection
         for name, projection in expert_projections(model).items()
-        if any(_matches(name, pattern) for pattern in options.targets)
+        if any(name_matches(name, pattern) for pattern in options.targets)
         and projection.weight.requires_grad
         and projection.experts not in whole
     }
@@ -99,7 +95,7 @@ def peft_config(model: Any, options: Options) -> Any:
     layers = {
         name: layer
         for name, layer in _linear_layers(model).items()
-        if any(_matches(name, pattern) for pattern in options.targets)
+        if any(name_matches(name, pattern) for pattern in options.targets)
         and (options.targets != Options().targets or _peft_takes(model, name))
         and layer not in whole
     }
@@ -117,7 +113,7 @@ def peft_config(model: Any, options: Options) -> Any:
 
 def _mistakes_in_also_train(model: nn.Module, options: Options) -> Iterator[str]:
     for pattern in options.also_train:
-        named = [module for name, module in model.named_modules() if _matches(name, pattern)]
+        named = [module for name, module in model.named_modules() if name_matches(name, pattern)]
         if not any(list(module.parameters()) for module in named):
             yield f"plugins.lora.also_train: {pattern!r} matches no module that has weights."
         elif any(stays_frozen(inner) for module in named for inner in module.modules()):
@@ -141,7 +137,7 @@ def mistakes(model: nn.Module, options: Options) -> list[str]:
     if found := [
         f"plugins.lora.targets: {pattern!r} matches no linear layer. Their names end in {endings}."
         for pattern in options.targets
-        if not any(_matches(name, pattern) for name in names)
+        if not any(name_matches(name, pattern) for name in names)
     ]:
         return found
     try:

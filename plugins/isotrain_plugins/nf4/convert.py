@@ -1,13 +1,12 @@
 """Which layers become 4-bit ones."""
 
 from collections.abc import Callable
-from fnmatch import fnmatchcase
 from typing import Any
 
 from torch import Tensor, nn
 from transformers.pytorch_utils import Conv1D
 
-from isotrain import ExpertProjection, Run, expert_projections, in_tower, task_head
+from isotrain import ExpertProjection, Run, expert_projections, in_tower, name_matches, task_head
 from isotrain_plugins.nf4.experts import Nf4Experts
 from isotrain_plugins.nf4.layers import Nf4Linear, PlannedLinear, held_bytes
 
@@ -35,7 +34,7 @@ def _experts(model: Any) -> dict[str, ExpertProjection]:
 
 def _matches(name: str, patterns: list[str]) -> bool:
     name = name.removesuffix(".base_layer")
-    return any(fnmatchcase(name, p) or fnmatchcase(name, f"*.{p}") for p in patterns)
+    return any(name_matches(name, pattern) for pattern in patterns)
 
 
 def mistakes(model: nn.Module, skip: list[str]) -> list[str]:

@@ -20,7 +20,7 @@ def hub(tmp_path, monkeypatch):
     splits = {"train": ["a", "b"], "test": ["c"]}
     calls = []
 
-    def load_dataset(path, name=None, split=None, revision=None):
+    def load_dataset(path, name=None, split=None, revision=None, data_files=None):
         calls.append((path, name, split, revision))
         if path != "owner/stories":
             raise datasets.exceptions.DatasetNotFoundError(f"Dataset '{path}' doesn't exist")

@@ -21,6 +21,7 @@ class DataConfig:
     limit: int | None = option(
         None, "Read only the first N examples of each source in `data.train`.", minimum=1
     )
+    drop_long: bool = option(False, "Leave out a record longer than `seq_len`, and do not cut it.")
     train_on_prompts: bool = option(
         False, "Train on all of a chat or a pair, not just the replies."
     )
@@ -39,6 +40,14 @@ class DataConfig:
         None, "The files' encoding, such as `shift_jis`. Default: Unicode, or else Windows-1252."
     )
     prefix: str = option("", "Text put before each prompt, source or instruction.")
+    prompt_format: list[str] = option(
+        [],
+        "An Alpaca record's whole prompt, with `{instruction}`, `{input}` and `{system}`. The "
+        "first that the record fills is used, and no chat template.",
+    )
+    input_separator: str = option(
+        "\n\n", "What stands between an Alpaca record's instruction and input in a user's turn."
+    )
     parse_special_tokens: bool = option(
         False, "Read a special token that is typed in the data as that token, and not as text."
     )

@@ -68,13 +68,17 @@ def saved_dataset(item: DataItem, split: str | None = None) -> list[Dataset]:
 
 
 def hub_dataset(
-    item: DataItem, subset: str | None = None, split: str | None = None, revision: str | None = None
+    item: DataItem,
+    subset: str | None = None,
+    split: str | None = None,
+    revision: str | None = None,
+    data_files: str | list[str] | None = None,
 ) -> list[Dataset]:
     import datasets
 
-    name = item.name
+    name, part = item.name, {"name": subset, "split": split, "revision": revision}
     try:
-        loaded = datasets.load_dataset(item.location, name=subset, split=split, revision=revision)
+        loaded = datasets.load_dataset(item.location, data_files=data_files, **part)
     except Exception as error:  # the library and the Hub client raise many kinds
         start = "" if name.startswith("hf:") else "no such file or folder, and "
         raise UserError(

@@ -1,0 +1,1 @@
+"""`isotrain import`. The translation is in `tables/`, and code does only what takes arithmetic."""

@@ -1,0 +1,48 @@
+"""The form of the files in `tables/`, which say what becomes of each of a tool's keys."""
+
+from importlib import resources
+from typing import Any
+
+import yaml
+from pydantic import BaseModel, ConfigDict
+
+
+class Rule(BaseModel):
+    """A value that no choice matches goes `to` our key. Without one, it is refused."""
+
+    model_config = ConfigDict(extra="forbid")
+
+    to: str | None = None
+    # By patterns such as `a|b*`, the values of our keys. `note` and `refuse` hold a sentence.
+    choices: dict[str, dict[str, Any]] = {}
+    needs: str | None = None  # our KEY or KEY=PATTERN, without which the key has no effect
+    listed: bool = False  # whether commas separate the items of a list
+    note: str | None = None
+
+
+class Table(BaseModel):
+    model_config = ConfigDict(extra="forbid")
+
+    tool: str = ""
+    marks: list[str] = []  # the keys by which a file is known
+    sections: list[str] = []  # mappings whose keys are read as SECTION.KEY
+    start: dict[str, Any] = {}  # our values, for what the tool always does
+    notes: list[str] = []
+    defaults: dict[str, Any] = {}  # the tool's own, where ours differ
+    keys: dict[str, Rule | str] = {}  # in the order in which they are applied
+    dropped: dict[str, list[str]] = {}  # patterns of keys, by reason
+    refused: dict[str, list[str]] = {}  # the same; a key that is false or 0 passes
+
+
+def load_table(*names: str) -> Table:
+    """Lay several files' tables over each other."""
+    merged: dict[str, Any] = {}
+    for name in names:
+        file = resources.files(__package__) / "tables" / f"{name}.yaml"
+        for part, value in yaml.safe_load(file.read_bytes()).items():
+            if part in ("dropped", "refused"):
+                for reason, patterns in value.items():
+                    merged.setdefault(part, {}).setdefault(reason, []).extend(patterns)
+            else:
+                merged[part] = merged.get(part, {}) | value if isinstance(value, dict) else value
+    return Table(**merged)
