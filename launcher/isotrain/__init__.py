@@ -12,6 +12,8 @@ if TYPE_CHECKING:
     from isotrain.compose.recipe_text import compose_recipe as compose_recipe
     from isotrain.compose.recipe_text import read_settings as read_settings
     from isotrain.compose.recipe_text import write_recipe as write_recipe
+    from isotrain.config.metrics import Metric as Metric
+    from isotrain.config.metrics import check_judge as check_judge
     from isotrain.config.options import Mark as Mark
     from isotrain.config.options import option as option
     from isotrain.config.schema import Config as Config
@@ -23,6 +25,7 @@ if TYPE_CHECKING:
     from isotrain.context.cost import Memory as Memory
     from isotrain.context.cost import RankCost as RankCost
     from isotrain.context.cost import Traffic as Traffic
+    from isotrain.context.generation import generate_texts as generate_texts
     from isotrain.context.manager import plugins_with as plugins_with
     from isotrain.context.run import Run as Run
     from isotrain.context.specs import MatrixProduct as MatrixProduct
@@ -72,12 +75,14 @@ _HOMES = {
     "attention.boundaries": ("Boundaries",),
     "batches.collate": ("MicroBatch",),
     "compose.recipe_text": ("compose_recipe", "read_settings", "write_recipe"),
+    "config.metrics": ("Metric", "check_judge"),
     "config.options": ("Mark", "option"),
     "config.schema": ("Config",),
     "config.sections.cluster": ("ClusterConfig",),
     "config.sections.optimization": ("Optimizer", "Schedule"),
     "config.sections.task": ("Scores", "Task"),
     "context.cost": ("Memory", "RankCost", "Traffic"),
+    "context.generation": ("generate_texts",),
     "context.manager": ("plugins_with",),
     "context.run": ("Run",),
     "context.specs": ("MatrixProduct", "StageTransfer", "hookimpl", "hookspec"),

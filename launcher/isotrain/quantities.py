@@ -1,6 +1,9 @@
-"""Bytes and counts, as people read them."""
+"""Bytes, counts and numbered names, as people read them."""
 
+import re
 from collections.abc import Sequence
+from pathlib import PurePath
+from typing import Any
 
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
 
@@ -14,6 +17,12 @@ def size(count: int) -> str:
 
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
+
+
+def natural_order(path: PurePath) -> tuple[list[Any], str]:
+    """Sort part2 before part10, on every host and in every locale."""
+    runs = re.split(r"([0-9]+)", path.as_posix())
+    return [int(run) if place % 2 else run for place, run in enumerate(runs)], path.as_posix()
 
 
 def first_of(names: Sequence[str]) -> str:

@@ -6,12 +6,14 @@ import math
 
 from isotrain.cli.flags import parse_flags
 from isotrain.compose.stored import MODEL_KEYS, config_for_use, run_folder
+from isotrain.config.metrics import SCORING_KEYS
 from isotrain.errors import RunFailed, UserError
 from isotrain.tables import table
 
 _EXAMPLES = """examples:
   isotrain eval runs/chat
   isotrain eval runs/chat data.eval=other.jsonl --json
+  isotrain eval runs/chat 'eval.metrics=[bleu,rouge]'
 """
 
 
@@ -29,7 +31,14 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     flags, overrides = parse_flags(parser, arguments)
     folder = run_folder(flags.run)
-    keys = ("data.*", "train.micro_batch", "task.teacher", *MODEL_KEYS)
+    keys = (
+        "data.*",
+        "train.micro_batch",
+        "task.teacher",
+        "eval.metrics",
+        *SCORING_KEYS,
+        *MODEL_KEYS,
+    )
     config = config_for_use(folder, overrides, keys)
     if not config.data.eval:
         raise UserError(f"{folder} has no evaluation data. Name some, as in data.eval=test.jsonl.")

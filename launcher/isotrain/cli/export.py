@@ -23,7 +23,11 @@ def main(arguments: list[str]) -> int:
         "--precision", choices=["fp32", "bf16", "fp16"], help="default: as it was trained"
     )
     parser.add_argument("--adapter", action="store_true", help="only the adapter and the tokenizer")
+    parser.add_argument("--push", metavar="REPO", help="also upload it to the Hub, privately")
+    parser.add_argument("--public", action="store_true", help="with --push: let anyone see it")
     options = parser.parse_args(arguments)
+    if options.public and options.push is None:
+        raise UserError("--public has no effect without --push REPO. Remove it.")
     folder, target = (read_path(path).absolute() for path in (options.run, options.out))
     if folder.parent.name != "checkpoints":  # That folder may be a link to another disk.
         folder = folder.resolve()
@@ -40,6 +44,7 @@ def main(arguments: list[str]) -> int:
     # These import torch, which a mistake above should not wait for.
     from isotrain.context.run import to_stderr
     from isotrain.export.model_folder import export_model
+    from isotrain.export.push import open_repo, push
 
     config = load_saved(folder / "config.yaml")
     kind: Any = "adapter" if options.adapter else "model"
@@ -49,6 +54,10 @@ def main(arguments: list[str]) -> int:
     if options.precision:
         config = replace(config, train=replace(config.train, precision=options.precision))
     chosen = result_checkpoint(folder, to_stderr) if step is None else checkpoint_at(folder, step)
+    repo = None if options.push is None else open_repo(options.push, options.public)
     export_model(folder, config, chosen, target.resolve())
-    print(f"The {kind} of step {chosen.step} is in {options.out}")
+    print(f"The {kind} of step {chosen.step} is in {options.out}", flush=True)
+    if repo:
+        address = push(target, repo, f"Upload the {kind} of step {chosen.step}")
+        print(f"It is {'public' if options.public else 'private'} at {address}")
     return 0

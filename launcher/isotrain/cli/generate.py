@@ -5,6 +5,7 @@ import dataclasses
 import json
 import math
 import sys
+from typing import Any
 
 from isotrain.cli.flags import parse_flags
 from isotrain.compose.stored import MODEL_KEYS, config_for_use, run_folder
@@ -13,7 +14,10 @@ from isotrain.errors import UserError
 _EXAMPLES = """examples:
   isotrain generate runs/chat --prompt "Name three rivers."
   isotrain generate runs/plays --prompt "ROMEO:" --temperature 0.8 --max-tokens 200
+  isotrain generate runs/translate --file test.jsonl --beams 4 > answers.jsonl
 """
+_FILE_KEYS = ("data.columns", "data.format", "data.encoding")
+_BATCHES_AT_ONCE = 16  # Their prompts are sorted by length, and then printed in the file's order.
 _CUT_SHORT = {
     "max_tokens": "Stopped after {} tokens. --max-tokens allows more.",
     "positions": "Stopped after {} tokens, at the model's last position.",
@@ -24,35 +28,52 @@ def main(arguments: list[str]) -> int:
     flags, overrides = parse_flags(_parser(), arguments)
     _check(flags)
     folder = run_folder(flags.run)
-    config = config_for_use(folder, overrides, MODEL_KEYS)
+    config = config_for_use(folder, overrides, MODEL_KEYS + _FILE_KEYS * bool(flags.file))
     texts = [sys.stdin.read() if text == "-" else text for text in flags.prompt]
 
     # These import torch, which a mistake above should not wait for.
-    from isotrain.inference.generation import Sampling, generate
+    from isotrain.context.generation import Decoding, generate
     from isotrain.inference.loading import open_run
+    from isotrain.inference.prompt_file import Question, read_questions
     from isotrain.models.prompts import encode_prompt
     from isotrain.runs.description import stored_description
 
     description = stored_description(folder, config)
-    asked = flags.system, flags.raw, description, config, flags.image
-    prompts = [encode_prompt(text, *asked) for text in texts]
-    sampling = Sampling(flags.max_tokens, flags.temperature, flags.top_p or 1.0, flags.seed or 0)
+
+    def encode(text: str) -> Any:
+        return encode_prompt(text, flags.system, flags.raw, description, config, flags.image)
+
+    questions = [Question(encode(text), {"prompt": text}) for text in texts]
+    if flags.file:
+        for_text = "--raw" if flags.raw else "--system" if flags.system is not None else None
+        questions = read_questions(flags.file, config, description, encode, for_text)
+    sampling = flags.max_tokens, flags.temperature, flags.top_p or 1.0
+    decoding = Decoding(*sampling, flags.beams, flags.batch or Decoding.batch)
     run = open_run(folder, config, flags.step)
-    for text, prompt in zip(texts, prompts, strict=True):
-        answer = generate(run, prompt, sampling)
-        if flags.json:
-            print(json.dumps({"prompt": text, **dataclasses.asdict(answer)}), flush=True)
-            continue
-        print(answer.text, flush=True)
-        if answer.ended_by in _CUT_SHORT:
-            print(_CUT_SHORT[answer.ended_by].format(len(answer.token_ids)), file=sys.stderr)
+    at_once = decoding.batch * _BATCHES_AT_ONCE if flags.file else 1
+    for start in range(0, len(questions), at_once):
+        some = questions[start : start + at_once]
+        # Each line of a file has a seed of its own, so that a repeated prompt gives new samples.
+        seeds = [(flags.seed or 0) + (start + n) * bool(flags.file) for n in range(len(some))]
+        answers = generate(run, [one.prompt for one in some], decoding, seeds)
+        for question, answer in zip(some, answers, strict=True):
+            _show(question.fields, answer, as_json=flags.json or bool(flags.file))
     return 0
+
+
+def _show(fields: dict[str, object], answer: Any, as_json: bool) -> None:
+    if as_json:
+        print(json.dumps(fields | dataclasses.asdict(answer)), flush=True)
+        return
+    print(answer.text, flush=True)
+    if answer.ended_by in _CUT_SHORT:
+        print(_CUT_SHORT[answer.ended_by].format(len(answer.token_ids)), file=sys.stderr)
 
 
 def _parser() -> argparse.ArgumentParser:
     parser = argparse.ArgumentParser(
         prog="isotrain generate",
-        usage="%(prog)s RUN --prompt TEXT [flags] [key=value ...]",
+        usage="%(prog)s RUN (--prompt TEXT | --file FILE) [flags] [key=value ...]",
         description="Continue a prompt with a run's model, in its chat template if it has one.",
         epilog=_EXAMPLES,
         formatter_class=argparse.RawDescriptionHelpFormatter,
@@ -60,7 +81,10 @@ def _parser() -> argparse.ArgumentParser:
     )
     add = parser.add_argument
     add("run", metavar="RUN", help="a run's folder")
-    add("--prompt", action="append", required=True, metavar="TEXT", help="repeatable; - is stdin")
+    add("--prompt", action="append", default=[], metavar="TEXT", help="repeatable; - is stdin")
+    add("--file", metavar="FILE", help="a prompt in each line or record; prints JSON lines")
+    add("--batch", type=int, metavar="N", help="the file's prompts in one pass (default: 8)")
+    add("--beams", type=int, default=1, metavar="N", help="search with this many beams")
     add("--image", action="append", default=[], metavar="FILE", help="repeatable; goes first")
     add("--system", metavar="TEXT", help="a system message for the chat template")
     add("--raw", action="store_true", help="use neither the chat template nor data.prefix")
@@ -77,8 +101,17 @@ def _check(flags: argparse.Namespace) -> None:
     mistakes = []
     if flags.image and flags.raw:
         mistakes.append("--image needs the chat template, and --raw turns it off. Remove --raw.")
-    if flags.max_tokens < 1:
-        mistakes.append(f"--max-tokens {flags.max_tokens} must be 1 or more.")
+    if bool(flags.prompt) == bool(flags.file):
+        mistakes.append("Give --prompt or --file, and not both.")
+    if flags.file and flags.image:
+        mistakes.append('--image goes with --prompt. In a file, give each record its "images".')
+    if flags.batch is not None and not flags.file:
+        mistakes.append("--batch has no effect without --file. Remove it.")
+    if flags.beams > 1 and flags.temperature:
+        mistakes.append("--beams searches and --temperature samples. Remove one.")
+    for name in ("max_tokens", "beams", "batch"):
+        if (value := getattr(flags, name)) is not None and value < 1:
+            mistakes.append(f"--{name.replace('_', '-')} {value} must be 1 or more.")
     if not (flags.temperature == 0 or 1e-4 <= flags.temperature < math.inf):
         mistakes.append(f"--temperature {flags.temperature} must be 0, or at least 0.0001.")
     if flags.top_p is not None and not 0 < flags.top_p <= 1:

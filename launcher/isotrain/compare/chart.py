@@ -7,18 +7,32 @@ from html import escape
 Points = Sequence[tuple[float, float]]
 
 _WIDTH, _HEIGHT = 560, 320
-_LEFT, _RIGHT, _TOP, _BOTTOM = 58, 22, 12, 42
+_LEFT, _RIGHT, _TOP, _BOTTOM = 74, 22, 12, 42
 _MOST_POINTS = 500
-_MOST_DOTS = 40
-# Okabe and Ito's colours, which stay apart for colour-blind readers.
-_COLOURS = ("#0072b2", "#d55e00", "#009e73", "#cc79a7", "#e69f00", "#56b4e9", "#888888")
+_MOST_DOTS = 16
+# The first seven are Okabe and Ito's, which stay apart for colour-blind readers.
+_COLOURS = (
+    "#0072b2",
+    "#d55e00",
+    "#009e73",
+    "#cc79a7",
+    "#e69f00",
+    "#56b4e9",
+    "#888888",
+    "#8c5ad6",
+    "#a0622d",
+    "#9aa800",
+)
 _DASHES = ("none", "7 4", "2 3", "10 3 2 3")
+
+
+def colour(number: int) -> str:
+    return _COLOURS[number % len(_COLOURS)]
 
 
 def stroke(number: int) -> str:
     """A run's line. Neighbours differ in their dashes, so curves that coincide both show."""
-    colour, dashes = _COLOURS[number % len(_COLOURS)], _DASHES[number % len(_DASHES)]
-    return f'stroke="{colour}" stroke-dasharray="{dashes}"'
+    return f'stroke="{colour(number)}" stroke-dasharray="{_DASHES[number % len(_DASHES)]}"'
 
 
 def thinned(points: Points) -> Points:
@@ -39,12 +53,22 @@ def ticks(low: float, high: float, whole: bool = False) -> list[float]:
     return [n * gap for n in range(math.floor(low / gap), math.ceil(high / gap) + 1)]
 
 
-def chart(title: str, curves: Sequence[tuple[str, Points]]) -> str:
+def rate_chart(title: str, curves: Sequence[tuple[str, Points]]) -> str:
+    """Rates start and end near 0, so only their peaks tell whether the axis must be logarithmic."""
+    peaks = [max((rate for _, rate in points), default=0) for _, points in curves]
+    lowest = min(filter(None, peaks), default=0)
+    if max(peaks) <= 20 * lowest:
+        return chart(title, curves, logarithmic=False)
+    shown = [(name, [p for p in points if p[1] >= lowest / 10]) for name, points in curves]
+    return chart(title, shown, logarithmic=True)
+
+
+def chart(title: str, curves: Sequence[tuple[str, Points]], logarithmic: bool | None = None) -> str:
     """A curve for each run, in the order of their colours. At least one has points."""
     curves = [(name, thinned(points)) for name, points in curves]
     steps, values = zip(*(point for _, points in curves for point in points), strict=True)
-    # One run that blew up must not flatten all the others.
-    logarithmic = min(values) > 0 and max(values) > 100 * min(values)
+    if logarithmic is None:  # One run that blew up must not flatten all the others.
+        logarithmic = min(values) > 0 and max(values) > 100 * min(values)
     scaled: Callable[[float], float] = math.log10 if logarithmic else float
     across = ticks(0, max(steps), whole=True)
     up = ticks(scaled(min(values)), scaled(max(values)), whole=logarithmic)

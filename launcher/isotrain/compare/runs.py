@@ -11,6 +11,7 @@ from typing import Any, TypeGuard
 from isotrain.config.text import read_path, read_untyped
 from isotrain.config.yaml_file import read_yaml
 from isotrain.errors import UserError
+from isotrain.quantities import natural_order
 from isotrain.runs import folder as run_folder
 from isotrain.runs.metrics import read_metrics
 
@@ -38,6 +39,12 @@ class RunRecord:
             sum(value for _, value in steady.curve(key)) for key in ("input_tokens", "step_seconds")
         )
         return tokens / seconds if seconds > 0 else None
+
+
+def evaluation_keys(runs: Sequence[RunRecord]) -> list[str]:
+    """What the evaluations measure besides the loss over all sets."""
+    keys = {key for run in runs for line in run.metrics for key in line if key.startswith("eval_")}
+    return sorted(keys - {"eval_loss", "eval_tokens"})
 
 
 def is_number(value: Any) -> TypeGuard[float]:
@@ -77,7 +84,7 @@ def _folders_in(path: Path, depth: int) -> Iterator[tuple[Path, str | None]]:
     if _is_run(path):
         yield path, None
     elif depth:
-        children = sorted(child.name for child in path.iterdir() if child.is_dir())
+        children = [one.name for one in sorted(path.iterdir(), key=natural_order) if one.is_dir()]
         jobs = _json(path / _SWEEP).get("jobs")
         jobs = jobs if isinstance(jobs, dict) else {}
         for name, job in jobs.items():

@@ -6,6 +6,7 @@ from typing import Any
 
 from isotrain.compare.runs import RunRecord
 from isotrain.config.convert import flatten, flattened, from_dict, mark_of
+from isotrain.config.keys import GROUPS
 from isotrain.config.options import Mark
 
 _UNSHOWN = ("run.name",)
@@ -21,12 +22,15 @@ class Difference:
 def differences(runs: Sequence[RunRecord]) -> list[Difference]:
     """Those that change the result come first. An unknown plugin counts as one of them."""
     schema = from_dict({})
-    defaults = {key: value for key, value in flatten(schema).items() if key.startswith("plugins.")}
+    # A run from an earlier release lacks the newer keys. A group's keys depend on its member.
+    defaults = {k: v for k, v in flatten(schema).items() if k.partition(".")[0] not in GROUPS}
+    defaults |= {"model.rules": 1}
     settings = [defaults | flattened(run.config) if run.config else {} for run in runs]
     started = [one for one in settings if one]
     found = []
     for key in dict.fromkeys(key for one in started for key in one):
         values = [_value(one, key) for one in started if _applies(one, key)]
+        values = [None if value in ("", []) else value for value in values]
         if key not in _UNSHOWN and any(value != values[0] for value in values):
             shown = (_value(one, key) if one and _applies(one, key) else None for one in settings)
             found.append(Difference(key, mark_of(schema, key), tuple(shown)))

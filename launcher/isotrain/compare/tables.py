@@ -6,7 +6,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from isotrain.compare.runs import RunRecord, is_number
+from isotrain.compare.runs import RunRecord, evaluation_keys, is_number
 from isotrain.compare.settings import Difference
 from isotrain.config.options import Mark
 from isotrain.quantities import size
@@ -28,6 +28,8 @@ def results(runs: Sequence[RunRecord]) -> Table:
     losses = {"loss": "loss", "eval_loss": "eval"} if evaluated else {"loss": "loss"}
     header = ["run", "status", "steps"]
     header += [f"{which} {name}" for name in losses.values() for which in ("final", "best")]
+    scores = [key for key in evaluation_keys(runs) if "/" not in key]
+    header += [f"final {key.removeprefix('eval_')}" for key in scores]
     rows = []
     for run in runs:
         row = [run.name, run.status, f"{len(run.metrics):,}"]
@@ -37,6 +39,7 @@ def results(runs: Sequence[RunRecord]) -> Table:
             best = min((value for _, value in run.curve(key)), default=None)
             row.append(f"{last[key]:.4f}" if last and is_number(last[key]) else final)
             row.append(NOTHING if best is None else f"{best:.4f}")
+        row += [f"{points[-1][1]:.4g}" if (points := run.curve(k)) else NOTHING for k in scores]
         speed, peak = run.tokens_per_second, run.summary.get("peak_memory_bytes")
         row.append(NOTHING if speed is None else f"{speed:,.0f}")
         rows.append([*row, size(round(peak)) if is_number(peak) else NOTHING])

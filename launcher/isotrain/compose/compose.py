@@ -14,6 +14,7 @@ from isotrain.config.checks import check_combinations
 from isotrain.config.convert import flatten, run_name, to_dict
 from isotrain.config.keys import build_config, explain, meant_key
 from isotrain.config.merging import merged
+from isotrain.config.metrics import SCORING_KEYS
 from isotrain.config.schema import Config
 from isotrain.config.suggest import nearest
 from isotrain.config.validate import Problem, show, types_of
@@ -184,9 +185,12 @@ def _where(problem: Problem, settings: dict[str, Setting]) -> str:
 
 
 def _idle_options(result: Draft) -> Iterator[str]:
-    """Refuse a command line that sets an option of a plugin that is off."""
+    """Refuse a command line that sets an option of something that is off."""
     config, settings = result.config, result.layers.settings
     typed = [key for key, setting in settings.items() if setting.by == "command line"]
+    if not config.eval.metrics and "eval" not in result.doubtful:
+        for key in (key for key in typed if key in SCORING_KEYS):
+            yield f"{key} has no effect without eval.metrics. Add eval.metrics=[bleu]."
     for key in (key for key in typed if key.startswith("plugins.") and key.count(".") > 1):
         name, option = key.split(".")[1:3]
         section, switch = config.plugins.get(name), f"plugins.{name}.enabled"

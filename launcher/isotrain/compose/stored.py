@@ -15,7 +15,7 @@ from isotrain.config.text import read_path
 from isotrain.config.yaml_file import dump_yaml
 from isotrain.errors import UserError
 
-MODEL_KEYS = ("plugins.*", "train.precision", "model.name", "model.attention")
+MODEL_KEYS = ("plugins.*", "train.precision", "model.name", "model.attention", "cluster.memory_gb")
 _OF_TRAINING_ALONE = ("cluster", "parallel", "deepspeed", "deepspeed_file")
 
 
@@ -54,4 +54,5 @@ def config_for_use(folder: Path, overrides: Sequence[str], allowed: Sequence[str
     named &= set(config.plugins)  # A plugin that is off has no section if it lacks a value.
     if idle := sorted(n for n in named if plugin_mark(config.plugins[n]) is not Mark.MEANING):
         raise UserError(*(f"plugins.{n} serves training alone. Remove its settings." for n in idle))
-    return dataclasses.replace(config, cluster=Config().cluster)
+    cluster = dataclasses.replace(Config().cluster, memory_gb=config.cluster.memory_gb)
+    return dataclasses.replace(config, cluster=cluster)

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterable, Iterator
 
+from isotrain.config.metrics import check_metrics
 from isotrain.config.schema import Config
 from isotrain.config.sections.cluster import split_address
 from isotrain.config.suggest import one_of
@@ -16,6 +17,7 @@ def check_combinations(config: Config, doubtful: set[str]) -> list[str]:
         (config.optimizer.check, {"optimizer", "parallel"}),
         (config.schedule.check, {"optimizer", "schedule"}),
         (_cluster, {"cluster"}),
+        (check_metrics, {"eval", "data", "parallel"}),
     ]
     return [text for check, reads in checks if not reads & doubtful for text in check(config)]
 

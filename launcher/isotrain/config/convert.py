@@ -123,6 +123,17 @@ def meaning_differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
     return differences
 
 
+def chosen_meaning(config: Config) -> dict[str, Any]:
+    """The keys that change the result and are not at their defaults, as a recipe's values."""
+    values: dict[str, Any] = {}
+    for key, value in flattened(_shared(config, without_defaults=True)).items():
+        if mark_of(config, key) is Mark.MEANING:
+            for name in reversed(key.split(".")):
+                value = {name: value}
+            values = merged(values, value)
+    return values
+
+
 def default_run_dir(config: Config) -> Path:
     """runs/NAME-HASH. The hash leaves out default values, so a new key does not move it."""
     chosen = _shared(as_formerly(config), without_defaults=True)

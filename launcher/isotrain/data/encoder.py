@@ -140,7 +140,7 @@ class Encoder:
         return self._prefix + prompt
 
     def option(self, name: str) -> Any:
-        """The value of `data.prompt_format` or `data.input_separator`, which then counts as used."""
+        """`data.prompt_format` or `data.input_separator`, which then counts as used."""
         self._findings.options_used.add(name)
         return getattr(self._settings, name)
 

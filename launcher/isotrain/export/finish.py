@@ -5,10 +5,10 @@ import contextlib
 import torch
 
 from isotrain.checkpoint.catalog import result_checkpoint
+from isotrain.context.generation import Decoding, generate
 from isotrain.context.manager import Plugins
 from isotrain.context.run import Run, to_stderr
 from isotrain.export.model_folder import export_model
-from isotrain.inference.generation import Sampling, generate
 from isotrain.job import Job
 from isotrain.models.prompts import encode_prompt
 from isotrain.training.model import trained_model
@@ -32,6 +32,6 @@ def _sample(run: Run, text: str, seq_len: int) -> str:
     prompt = encode_prompt(text, None, False, run.description, run.config)
     # A model has learnt nothing about positions past the length that it was trained at.
     most = max(1, min(_SAMPLE_TOKENS, seq_len - len(prompt.ids)))
-    answer = generate(run, prompt, Sampling(most, temperature=0.7, seed=run.config.train.seed))
+    (answer,) = generate(run, [prompt], Decoding(most, temperature=0.7), [run.config.train.seed])
     replies = run.tokenizer.chat_template or not prompt.context
     return text + ("\n" if replies else "") + answer.text

@@ -14,8 +14,9 @@ from isotrain.config.schema import Config
 from isotrain.context.manager import Plugins
 from isotrain.context.run import Run
 from isotrain.errors import RunFailed, disk_advice
-from isotrain.export.spilling import spilling
+from isotrain.export.card import write_card
 from isotrain.machine import free_memory
+from isotrain.models.spilling import spilling
 from isotrain.runs.description import export_preprocessing, stored_generation_config
 from isotrain.training.model import model_plugins, trained_model
 
@@ -52,6 +53,7 @@ def export_model(
                 place=place,
             )
             _save(run, plugins, staging)
+        write_card(run, staging, target)
         _move_in(staging, target)
     except (OSError, SafetensorError) as error:
         raise RunFailed(

@@ -19,6 +19,7 @@ from isotrain.data.rows import PreparedData
 from isotrain.data.sources import held_out_fraction
 from isotrain.errors import UserError
 from isotrain.inference.loading import open_run
+from isotrain.inference.placement import fitted
 from isotrain.job import AttentionRoute
 from isotrain.loss.choice import build_loss
 from isotrain.models.authorship import reader_of_masks
@@ -36,6 +37,7 @@ from isotrain.training import evaluation
 from isotrain.training.feeding import SummedLoss
 from isotrain.training.model import model_plugins, untrained_model
 from isotrain.training.reference import compute_missing, references
+from isotrain.training.scoring import check_scoring
 from isotrain.training.teacher import Teacher
 
 # Each must reach some source, which may be a training file.
@@ -45,7 +47,9 @@ _FOR_SOME_SOURCES = ("columns", "prefix", "prompt_format", "input_separator")
 def evaluate(folder: Path, config: Config, step: int | None) -> dict[str, Any]:
     """The keys of an evaluating step in metrics.jsonl, and the perplexity."""
     plugins = Plugins(config, model_plugins(config))
-    data = _held_out_data(config, stored_description(folder, config), plugins)
+    description = stored_description(folder, config)
+    data = _held_out_data(config, description, plugins)
+    check_scoring(config, description, data.eval)
     for note in dict.fromkeys(data.notes):
         to_stderr(note)
     micro_batch = config.train.micro_batch if isinstance(config.train.micro_batch, int) else 1
@@ -79,7 +83,7 @@ def _summed_loss(run: Run, data: PreparedData) -> SummedLoss:
 
 def _reference(folder: Path, config: Config, data: PreparedData, rows: int) -> dict[str, Any]:
     """The rows may be new ones. The untrained model is gone before the trained one is loaded."""
-    run = untrained_model(folder, config, data)
+    run = fitted(folder, config, lambda place: untrained_model(folder, config, data, place))
     compute_missing(run, references(run, None, data.eval, rows), _summed_loss(run, data))
     tables = run.reference
     del run

@@ -1,5 +1,6 @@
 """Opens a run's model for use."""
 
+from functools import partial
 from pathlib import Path
 
 import torch
@@ -11,6 +12,7 @@ from isotrain.config.convert import meaning_differences
 from isotrain.config.schema import Config
 from isotrain.context.run import Run
 from isotrain.errors import UserError
+from isotrain.inference.placement import fitted
 from isotrain.models.rotary import rotate_by_example
 from isotrain.runs.folder import has_model, read_summary
 from isotrain.training.model import saved_config, stored_run, trained_model
@@ -25,17 +27,17 @@ def open_run(folder: Path, config: Config, step: int | None) -> Run:
     checkpoint = None if step is None else checkpoint_at(folder, step)
     try:
         if step is None and has_model(folder) and not checkpoint_paths(folder):
-            return _exported(folder, config)
-        return trained_model(folder, config, checkpoint=checkpoint)
+            return fitted(folder, config, lambda place: _exported(folder, config, bool(place)))
+        load = partial(trained_model, folder, config, checkpoint=checkpoint)
+        return fitted(folder, config, lambda place: load(place=place))
     except torch.OutOfMemoryError as error:
         raise UserError(
-            f"The model of {folder} does not fit on one GPU, which is all that this command uses. "
-            'Set CUDA_VISIBLE_DEVICES="" to run it on the CPU, or give '
-            f"{folder / 'model'} to an inference server."
+            f"The model of {folder} does not fit on the GPUs. A lower cluster.memory_gb keeps more "
+            "of it on the host. Quantised layers need one GPU, so turn their plugin off first."
         ) from error
 
 
-def _exported(folder: Path, config: Config) -> Run:
+def _exported(folder: Path, config: Config, on_host: bool) -> Run:
     changed, path = meaning_differences(saved_config(folder), config), folder / "model"
     if idle := [key for key in changed if key.startswith(("plugins.", "model.name"))]:
         raise UserError(f"{idle[0]} needs a checkpoint, and {folder} has only model/. Remove it.")
@@ -43,7 +45,7 @@ def _exported(folder: Path, config: Config) -> Run:
         raise UserError(
             f"{folder} has no checkpoints, and {path} is an adapter. Load it with PEFT."
         )
-    run = stored_run(folder, config, "use")
+    run = stored_run(folder, config, "use", on_host)
     run.step = read_summary(folder)["model_step"]
     run.note(f"{folder} has no checkpoints, so this uses {path}.")
     try:

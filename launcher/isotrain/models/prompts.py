@@ -6,10 +6,13 @@ from pathlib import Path
 from typing import Any
 
 import jinja2
+import numpy as np
 
 from isotrain.config.schema import Config
+from isotrain.data.encoding.prompt_format import formatted
 from isotrain.data.encoding.vocabulary import Vocabulary
 from isotrain.data.images import ImageFile
+from isotrain.data.rows import IGNORE, Row
 from isotrain.data.settings import text_config
 from isotrain.data.vision import Vision, without_sight
 from isotrain.errors import UserError
@@ -24,6 +27,15 @@ class Prompt:
     images: Sequence[ImageFile] = ()
 
 
+def check_takes_prompts(description: ModelDescription) -> None:
+    if not (task := description.task).generates:
+        raise UserError(f"A model for task={task.name} writes no text, so it takes no prompt.")
+    if description.tokenizer is None:
+        raise UserError(
+            "This run has no tokenizer, so it cannot read a prompt. Train with model.tokenizer."
+        )
+
+
 def encode_prompt(
     text: str,
     system: str | None,
@@ -33,20 +45,18 @@ def encode_prompt(
     image_paths: Sequence[str] = (),
 ) -> Prompt:
     tokenizer, task = description.tokenizer, description.task
-    if not task.generates:
-        raise UserError(f"A model for task={task.name} writes no text, so it takes no prompt.")
-    if tokenizer is None:
-        raise UserError(
-            "This run has no tokenizer, so it cannot read a prompt. Train with model.tokenizer."
-        )
+    check_takes_prompts(description)
+    formats = () if raw else config.data.prompt_format
+    if formats and (system is None or "{system}" in "".join(formats)):
+        text, system = formatted(formats, instruction=text, system=system or ""), None
     text = text if raw else config.data.prefix + text
     if image_paths and not description.vision:
         raise UserError(f"Remove --image, since {without_sight(task)}.")
     images = [ImageFile.found(path, Path()) for path in image_paths]
-    if images or (tokenizer.chat_template and not raw and task.aligned):
+    if images or (tokenizer.chat_template and not raw and not formats and task.aligned):
         ids = _chat_ids(text, system, tokenizer, description.vision if images else None, images)
     elif system is not None:
-        why = "--raw turns it off" if raw else "this run has none"
+        why = "--raw turns it off" if raw else "this run used none"
         raise UserError(f"--system needs a chat template, and {why}. Put that text in the prompt.")
     else:
         vocabulary = Vocabulary(tokenizer, (), parse_special_tokens=True)
@@ -58,7 +68,33 @@ def encode_prompt(
         if vocabulary.eos is None:
             raise UserError("The prompt is empty, and this tokenizer has no token to start from.")
         ids = [vocabulary.eos]  # what precedes a new document
+    return bounded_prompt(ids, description, images)
 
+
+def prompt_and_reply(example: Row, description: ModelDescription) -> tuple[Prompt, str] | None:
+    """An example's last reply, and all that comes before it. None if it lacks one of them."""
+    labelled = np.flatnonzero(example.labels != IGNORE)
+    if not len(labelled):
+        return None
+    ids, start = example.input_ids, 0
+    if description.task.aligned:
+        start = labelled[np.flatnonzero(np.diff(labelled, prepend=-2) > 1)[-1]]
+        ids = ids[:start]
+    reply = plain_text(example.labels[labelled[labelled >= start]].tolist(), description)
+    images = example.images[0] if example.images else ()
+    return (bounded_prompt(ids.tolist(), description, images), reply) if len(ids) else None
+
+
+def plain_text(ids: list[int], description: ModelDescription) -> str:
+    """A reply as it is scored: without special tokens, or space at its ends."""
+    options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+    return str(description.tokenizer.decode(ids, **options)).strip()
+
+
+def bounded_prompt(
+    ids: list[int], description: ModelDescription, images: Sequence[ImageFile] = ()
+) -> Prompt:
+    task = description.task
     limit = getattr(text_config(description.config), "max_position_embeddings", None)
     if limit and len(ids) + task.aligned > limit:
         raise UserError(

@@ -35,6 +35,7 @@ from isotrain.probes.probe import check_rows, keeps_examples_apart, probe_model
 from isotrain.probes.teacher import try_teacher
 from isotrain.runs.description import as_first_read
 from isotrain.runs.folder import has_model
+from isotrain.training.scoring import check_scoring
 
 
 def prepare(config: Config, folder: Path) -> Job:
@@ -85,6 +86,7 @@ def prepare(config: Config, folder: Path) -> Job:
         data = prepare_data(
             config, description.tokenizer, description.config, shapes, description.vision
         )
+        check_scoring(config, description, data.eval)
         problems += image_problems(config, bool(data.image_tokens))
         if data.image_tokens:  # Only the data tells, and some fast paths must now stand down.
             facts = replace(facts, images=True, keeps_examples_apart=False)

@@ -34,7 +34,7 @@ def store_description(
     options, staging = description.options, folder / f".{_FOLDER}"
     shutil.rmtree(staging, ignore_errors=True)
     description.config.save_pretrained(staging)
-    _generation_config(description, stop_ids).to_json_file(staging / "generation_config.json")
+    generation_config(description, stop_ids).to_json_file(staging / "generation_config.json")
     for name in _PROCESSOR_FILES if options.name else ():
         replaced = name == _PROCESSOR_TEMPLATE and (options.chat_template or options.tokenizer)
         if not replaced and (path := model_file(options, name)):
@@ -116,7 +116,7 @@ def stored_generation_config(folder: Path) -> Any:
     return GenerationConfig.from_pretrained(folder / _FOLDER)
 
 
-def _generation_config(description: ModelDescription, stop_ids: Sequence[int]) -> Any:
+def generation_config(description: ModelDescription, stop_ids: Sequence[int]) -> Any:
     options = description.options
     inherits = options.name and options.pretrained and not options.tokenizer
     if inherits and (path := model_file(options, "generation_config.json")):

@@ -14,6 +14,7 @@ from isotrain.training.feeding import (
     loader,
 )
 from isotrain.training.reference import Reference
+from isotrain.training.scoring import scores
 
 
 def evaluate(
@@ -44,4 +45,5 @@ def evaluate(
             named[f"eval_loss/{name}"] = loss / (weight or 1.0)
         all_loss, all_weight = all_loss + loss, all_weight + weight
     named |= take_metrics(run, all_weight or 1.0, "eval_")
+    named |= scores(run, sets, stop_requested)
     return {"eval_loss": all_loss / (all_weight or 1.0), "eval_tokens": all_tokens, **named}

@@ -25,6 +25,8 @@ from isotrain.models.skeleton import build_skeleton
 from isotrain.randomness import seed_of
 from isotrain.runs.description import check_base, stored_description
 
+Place = Callable[[torch.Tensor], torch.Tensor]  # moves a weight to other storage on the host
+
 
 def transformed_skeleton(run: Run) -> nn.Module:
     """The whole model as the plugins leave it, still without its own weights."""
@@ -91,26 +93,33 @@ def saved_config(folder: Path) -> Config:
     return load_saved(folder / "config.yaml")
 
 
-def stored_run(folder: Path, config: Config, purpose: Purpose) -> Run:
+def stored_run(folder: Path, config: Config, purpose: Purpose, on_host: bool = False) -> Run:
     """A run folder, as this one process sees it, without plugins or a model yet."""
     use_gpu = purpose != "export" and torch.cuda.is_available()
     if is_flash(config.model.attention) and not use_gpu:
         config = replace(config, model=replace(config.model, attention=None))
-    device = ready(torch.device("cuda" if use_gpu else "cpu"))
+    device = ready(torch.device("cuda" if use_gpu and not on_host else "cpu"))
     return Run(config, folder, lambda: stored_description(folder, config), device, purpose)
 
 
-def untrained_model(folder: Path, config: Config, data: PreparedData) -> Run:
+def untrained_model(folder: Path, config: Config, data: PreparedData, place: Place | None) -> Run:
     """The run's model as it was before the first step, in this one process."""
-    run = stored_run(folder, config, "train")
+    run = stored_run(folder, config, "train", on_host=bool(place))
     run.data, run.plugins = data, Plugins(config, model_plugins(config))
     if checkpoint_paths(folder):
         checkpoint = result_checkpoint(folder, lambda text: None)
         _take_up(run, checkpoint, CheckpointReader(checkpoint))
-    load_initial_weights(run, whole_parameters(transformed_skeleton(run)))
+    for local in whole_parameters(transformed_skeleton(run)):
+        _fill(run, local, _initial_part(run, local, None), place)
+    _move_buffers(run.model, run.device)
     run.hook.weights_loaded(model=run.model, run=run)
     run.model.eval()
     return run
+
+
+def _fill(run: Run, local: LocalParameter, value: torch.Tensor, place: Place | None) -> None:
+    value = value.to(local.parameter.dtype)
+    local.fill(place(value) if place else value, run.device)
 
 
 def _take_up(run: Run, checkpoint: Checkpoint, reader: CheckpointReader) -> None:
@@ -128,18 +137,17 @@ def trained_model(
     reader: CheckpointReader | None = None,
     purpose: Purpose = "use",
     plugins: Plugins | None = None,
-    place: Callable[[torch.Tensor], torch.Tensor] | None = None,
+    place: Place | None = None,
     note: Callable[[str], None] = to_stderr,
 ) -> Run:
     """A run's result in this one process, in evaluation mode, as `.model` of the returned run.
 
-    `reader` may stand in for the checkpoint's. `place` may move each weight to other storage as it
-    is read.
+    `reader` may stand in for the checkpoint's. With `place`, the model stays on the host.
     """
     config = config or saved_config(folder)
     checkpoint = checkpoint or result_checkpoint(folder, to_stderr)
     reader = reader or CheckpointReader(checkpoint)
-    run = stored_run(folder, config, purpose)
+    run = stored_run(folder, config, purpose, on_host=bool(place))
     run.step, run.note, run.trained = checkpoint.step, note, StoredWeights(reader)
     run.plugins = plugins or Plugins(config, model_plugins(config))
     run.weights.trained = reader.trained
@@ -150,8 +158,7 @@ def trained_model(
             value = reader.whole(local.name)
         else:
             value = _initial_part(run, local, None)
-        value = value.to(local.parameter.dtype)
-        local.fill(place(value) if place else value, run.device)
+        _fill(run, local, value, place)
     load_buffers(model, reader.buffers())
     _move_buffers(model, run.device)
     run.hook.weights_loaded(model=model, run=run)

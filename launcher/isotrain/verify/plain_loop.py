@@ -21,6 +21,7 @@ from isotrain.config.sections.task import Scores, Task
 from isotrain.context.manager import Plugins
 from isotrain.context.run import Run
 from isotrain.data.rows import IGNORE, Row
+from isotrain.training.scoring import scores
 
 Rows = list[Row]
 
@@ -70,6 +71,7 @@ def plain_loop(
         metrics["step_seconds"] = time.perf_counter() - started
         if held_out and (step % (run.config.eval.every or step) == 0 or step == len(batches)):
             metrics |= _evaluation(run, plugins, sets)
+            metrics |= scores(run, run.data.eval if run.data else {}, lambda: False)
             plugins.hook.after_evaluation(metrics=metrics, run=run)
         plugins.hook.after_step(metrics=metrics, run=run)
         plugins.hook.step_finished(metrics=metrics, run=run)

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from isotrain import Mark, UserError, hookimpl, option
+from isotrain import Mark, UserError, check_judge, hookimpl, option
 
 if TYPE_CHECKING:
     from isotrain import Config, Run
@@ -27,14 +27,8 @@ class Options:
 
 @hookimpl
 def check_config(config: Config) -> list[str]:
-    metric, sets = config.plugins.early_stop.metric, config.data.eval
-    if not sets or not (config.eval.every or config.eval.per_epoch):
-        return ["plugins.early_stop watches the evaluations. Set data.eval and eval.every."]
-    names = sets if isinstance(sets, dict) else ()
-    known = ["eval_loss", *(f"eval_loss/{name}" for name in names)]
-    if metric.startswith("eval_los") and metric not in known:
-        return [f"plugins.early_stop.metric={metric} is not measured. Use {' or '.join(known)}."]
-    return []
+    options = config.plugins.early_stop
+    return check_judge(config, "plugins.early_stop", options.metric, options.goal)
 
 
 @hookimpl

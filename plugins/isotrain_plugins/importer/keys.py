@@ -91,10 +91,10 @@ class Keys:
                 ours[rule.to] = value
             elif chosen is None and rule.choices:
                 known = ", ".join(word for words in rule.choices for word in words.split("|"))
-                self.refuse(key, f"Isotrain has no equal of {str(one):.80}. It takes {known}.")
+                self.refuse(key, f"Isotrain has no equal of {one!s:.80}. It takes {known}.")
             for name, given in (chosen or {}).items():
                 if name in ("note", "refuse"):
-                    getattr(self, name)(key, given.replace("VALUE", f"{str(one):.80}"))
+                    getattr(self, name)(key, given.replace("VALUE", f"{one!s:.80}"))
                 else:
                     ours[name] = given
 

@@ -37,7 +37,8 @@ def translate(keys: Keys, ours: Values, devices: int | None) -> None:
     shared.set_betas(keys, ours)
     shared.set_deepspeed(keys, ours, "deepspeed")
     if keys.take("lr_scheduler_type", str) == "constant":  # Trainer gives this one no warm-up.
-        keys.drop("warmup_steps", IDLE), keys.drop("warmup_ratio", IDLE)
+        keys.drop("warmup_steps", IDLE)
+        keys.drop("warmup_ratio", IDLE)
     else:
         shared.set_warmup(keys, ours)
     _lora(keys, ours, "lora_target")

@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from isotrain import Mark, UserError, hookimpl, option
+from isotrain import Mark, UserError, check_judge, hookimpl, option
 
 if TYPE_CHECKING:
     from isotrain import Config, Run
@@ -25,14 +25,8 @@ class Options:
 
 @hookimpl
 def check_config(config: Config) -> list[str]:
-    metric, sets = config.plugins.keep_best.metric, config.data.eval
-    if not sets or not (config.eval.every or config.eval.per_epoch):
-        return ["plugins.keep_best chooses among evaluations. Set data.eval and eval.every."]
-    names = sets if isinstance(sets, dict) else ()
-    known = ["eval_loss", *(f"eval_loss/{name}" for name in names)]
-    if metric.startswith("eval_los") and metric not in known:
-        return [f"plugins.keep_best.metric={metric} is not measured. Use {' or '.join(known)}."]
-    return []
+    options = config.plugins.keep_best
+    return check_judge(config, "plugins.keep_best", options.metric, options.goal)
 
 
 @hookimpl

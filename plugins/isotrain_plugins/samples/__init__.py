@@ -42,18 +42,18 @@ def check_config(config: Config) -> list[str]:
 def before_training(run: Run) -> None:
     """A prompt that cannot be used is refused now, and not at the first evaluation."""
     try:
-        encoded = [run.encode_prompt(text) for text in run.config.plugins.samples.prompts]
+        for text in run.config.plugins.samples.prompts:
+            run.encode_prompt(text)
     except UserError as error:
         raise UserError(f"plugins.samples.prompts: {error}") from error
-    run.state("samples")["encoded"] = encoded
 
 
 @hookimpl
 def after_evaluation(metrics: dict[str, Any], run: Run) -> None:
-    from isotrain_plugins.samples.decoding import continuations
+    from isotrain import generate_texts
 
     options, state = run.config.plugins.samples, run.state("samples")
-    texts = continuations(run, state["encoded"], options.max_tokens, options.temperature)
+    texts = generate_texts(run, options.prompts, options.max_tokens, options.temperature)
     pairs = list(zip(options.prompts, texts, strict=True))
     metrics["samples"] = [{"prompt": prompt, "text": text} for prompt, text in pairs]
     state["latest"] = {"step": run.step, "samples": metrics["samples"]}

@@ -99,6 +99,16 @@ class EvalConfig:
     per_epoch: int | None = option(
         None, "Evaluations in each epoch, evenly spread.", mark=Mark.NEITHER, minimum=1
     )
+    metrics: list[str] = option(
+        [], "Scores of generated replies, such as `[bleu,rouge,exact_match]`.", mark=Mark.NEITHER
+    )
+    max_tokens: int = option(128, "Most tokens in a generated reply.", mark=Mark.NEITHER, minimum=1)
+    scored: int | None = option(
+        None, "Generate for only the first N examples of each set.", mark=Mark.NEITHER, minimum=1
+    )
+    generation_batch: int = option(
+        8, "Replies that a rank generates at once.", mark=Mark.NEITHER, minimum=1
+    )
 
 
 @dataclass(frozen=True)

@@ -33,7 +33,7 @@ class ChatEncoder:
         settings: Settings,
         vision: Vision | None = None,
     ) -> None:
-        self._vision = vision
+        self._vision, self._drop_long = vision, settings.drop_long
         self._vocabulary, self._findings, self._seq_len = vocabulary, findings, settings.seq_len
         self._template = template = Template(vocabulary)
         self._habits = habits = None if settings.first_rules else Habits(template)
@@ -95,12 +95,13 @@ class ChatEncoder:
                 f"its images need {wanted:,} image tokens, and the tokenizer writes {len(places):,}"
                 ". Use the tokenizer and the processor that belong to this model."
             )
-        if (needed := places[-1] + 1) > self._seq_len:
+        if (needed := places[-1] + 1) > self._seq_len and not self._drop_long:
             raise UserError(
                 f"data.seq_len={self._seq_len} would cut an image, which needs {needed:,} tokens "
                 "with all before it. Raise it, or make images smaller with model.image_processor."
             )
-        self._findings.image_tokens = max(self._findings.image_tokens, wanted)
+        if needed <= self._seq_len:
+            self._findings.image_tokens = max(self._findings.image_tokens, wanted)
 
     def _trained_replies(self, turns: Sequence[Turn], rendering: Rendering) -> list[Reply]:
         replies = []

@@ -5,13 +5,12 @@ import glob
 import os
 import re
 from pathlib import Path
-from typing import Any
 
 from isotrain.config.suggest import nearest
 from isotrain.data.files.inputs import FORMATS, RecordFile, TextFile, file_input, format_by_name
 from isotrain.data.source_api import DataItem
 from isotrain.errors import UserError
-from isotrain.quantities import first_of
+from isotrain.quantities import first_of, natural_order
 
 _HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
 _ABOUT_THE_FOLDER = {"readme", "license", "licence", "dataset_info", "dataset_infos"}
@@ -34,7 +33,7 @@ def local_files(item: DataItem, format: str, encoding: str | None) -> list[TextF
 def _files(item: DataItem, format: str) -> list[Path]:
     key, name, path = item.key, item.name, item.path
     if path.is_dir():
-        files = sorted(_visible_files(path), key=_natural_order)
+        files = sorted(_visible_files(path), key=natural_order)
         data = [file for file in files if _is_data(file, format)]
         if not data:
             raise UserError(
@@ -48,7 +47,7 @@ def _files(item: DataItem, format: str) -> list[Path]:
         return [path]
     if re.search(r"[*?\[]", name):
         matches = map(Path, glob.glob(str(path), recursive=True))  # noqa: PTH207 (may be absolute)
-        if files := sorted((file for file in matches if not file.is_dir()), key=_natural_order):
+        if files := sorted((file for file in matches if not file.is_dir()), key=natural_order):
             return files
         raise UserError(f"{key}={name}: no file matches this pattern.")
     hints = [f" Did you mean {near}?"] if (near := nearest_path(path)) else []
@@ -81,12 +80,6 @@ def _visible_files(folder: Path, above: frozenset[Path] = frozenset()) -> list[P
 def _is_data(file: Path, format: str) -> bool:
     known = format != "auto" or format_by_name(file) is not None
     return known and file.stem.lower() not in _ABOUT_THE_FOLDER
-
-
-def _natural_order(path: Path) -> tuple[list[Any], str]:
-    """Sort part2 before part10, on every host and in every locale."""
-    runs = re.split(r"([0-9]+)", path.as_posix())
-    return [int(run) if place % 2 else run for place, run in enumerate(runs)], path.as_posix()
 
 
 def _named_as_held_out(files: list[Path]) -> list[str]:

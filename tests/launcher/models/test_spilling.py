@@ -3,7 +3,7 @@ import time
 import psutil
 import torch
 
-from isotrain.export import spilling
+from isotrain.models import spilling
 
 
 def test_weights_past_the_room_keep_their_values_and_leave_memory(tmp_path, monkeypatch):

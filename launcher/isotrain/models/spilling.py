@@ -1,4 +1,4 @@
-"""Keeps the weights of an export in a file where memory is short."""
+"""Keeps a model's weights in a file where memory is short."""
 
 import mmap
 import os

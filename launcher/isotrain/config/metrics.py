@@ -1,0 +1,67 @@
+"""The scores that `eval.metrics` can name, and the checks of what names them."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from typing import Literal
+
+from isotrain.config.plugins import plugin_of
+from isotrain.config.registry import Registry
+from isotrain.config.schema import Config
+from isotrain.config.suggest import one_of
+from isotrain.errors import UserError
+
+METRICS = Registry("metric")
+SCORING_KEYS = ("eval.max_tokens", "eval.scored", "eval.generation_batch")
+
+
+@dataclass(frozen=True)
+class Metric:
+    """An entry point in the group `isotrain.metric`. Loading one should import no torch."""
+
+    score: Callable[[list[str], list[str]], float]  # of all the generated texts and the references
+    goal: Literal["min", "max"] = "max"
+
+
+def check_metrics(config: Config) -> Iterator[str]:
+    options, parallel = config.eval, config.parallel
+    if not options.metrics:
+        return
+    for name in options.metrics:
+        try:
+            if name not in METRICS:
+                yield f"eval.metrics: {name} is unknown. Use {one_of(METRICS)}."
+            elif not isinstance(METRICS[name], Metric):
+                yield f"eval.metrics: the entry point {name} must be an isotrain.Metric."
+        except UserError as error:
+            yield from error.messages
+    if not config.data.eval:
+        yield "eval.metrics needs evaluation data. Set data.eval."
+    if config.data.train_on_prompts:
+        yield "eval.metrics finds no prompts under data.train_on_prompts. Remove one."
+    if parallel.pipeline > 1 or parallel.sequence:
+        split = "parallel.pipeline" if parallel.pipeline > 1 else "parallel.sequence"
+        yield (
+            f"eval.metrics cannot decode token by token under {split}. Remove one of them, or "
+            "give eval.metrics to `isotrain eval` afterwards."
+        )
+
+
+def check_judge(config: Config, section: str, metric: str, goal: str) -> list[str]:
+    """Refuse a plugin's `metric` and `goal` where the evaluations could not serve them."""
+    sets = config.data.eval
+    if not sets or not (config.eval.every or config.eval.per_epoch):
+        return [f"{section} judges by the evaluations. Set data.eval and eval.every."]
+    name = metric.removeprefix("eval_").partition("/")[0]
+    stem = "loss" if name.startswith("los") else name
+    names = sets if isinstance(sets, dict) else ()
+    known = [f"eval_{stem}", *(f"eval_{stem}/{one}" for one in names)]
+    ours = metric.startswith("eval_") and (stem == "loss" or name in config.eval.metrics)
+    if ours and metric not in known:
+        return [f"{section}.metric={metric} is not measured. Use {' or '.join(known)}."]
+    if ours and name in METRICS and (wanted := getattr(METRICS[name], "goal", goal)) != goal:
+        return [f"{section} would prefer the worst {metric}. Set {section}.goal={wanted}."]
+    enabled = (plugin_of(one) for one in config.plugins.values() if one.enabled)
+    if name in METRICS and not ours and all(plugin.source.built_in for plugin in enabled):
+        fix = f"Use eval_{name}, with eval.metrics=[{name}]."
+        return [f"{section}.metric={metric} is not measured. {fix}"]
+    return []

@@ -1,0 +1,85 @@
+"""Spreads a model that is larger than one device over all of them, host memory and the disk."""
+
+from collections import Counter
+from collections.abc import Callable
+from pathlib import Path
+
+import torch
+from accelerate.hooks import AlignDevicesHook, add_hook_to_module
+from torch import nn
+
+from isotrain.config.schema import Config
+from isotrain.context.manager import Plugins
+from isotrain.context.run import Run
+from isotrain.errors import RunFailed, disk_advice
+from isotrain.machine import free_memory
+from isotrain.models.skeleton import build_skeleton, transformer_layers
+from isotrain.models.spilling import spilling
+from isotrain.quantities import size
+from isotrain.training.model import Place, model_plugins, stored_run
+from isotrain.user_cache import user_cache
+
+_FOR_WEIGHTS = 0.8  # of a device's memory; the rest is for activations and the cache of keys
+
+
+def fitted(folder: Path, config: Config, load: Callable[[Place | None], Run]) -> Run:
+    """`load` reads the model onto one device, or with a `Place` into the host's memory."""
+    empty = stored_run(folder, config, "use")
+    rooms = _rooms(empty.device, config.cluster.memory_gb)
+    needed = _bytes(build_skeleton(empty.description, empty.dtype))
+    # Quantised layers are made on the device that they stay on.
+    if needed <= rooms[0][1] or Plugins(config, model_plugins(config)).declare("SHRINKS_WEIGHTS"):
+        return load(None)
+    on_host = rooms[0][1] if empty.device.type == "cpu" else int(free_memory() * _FOR_WEIGHTS)
+    try:
+        user_cache().mkdir(parents=True, exist_ok=True)
+        with spilling(user_cache(), on_host) as place:
+            run = load(place)
+    except OSError as error:
+        raise RunFailed(
+            f"The model needs {size(needed)}, and what memory cannot hold could not be kept in "
+            f"{user_cache()}: {error}. {disk_advice(error)}."
+        ) from error
+    run.device = empty.device
+    homes = ", ".join(f"{n} {where}" for where, n in _spread(run.model, rooms).items())
+    run.note(f"The model's {size(needed)} are more than one device holds. Layers: {homes}.")
+    return run
+
+
+def _rooms(first: torch.device, memory_gb: float | None) -> list[tuple[torch.device, int]]:
+    free = {first: free_memory()}
+    if first.type == "cuda":
+        numbers = range(torch.cuda.device_count())
+        free = {torch.device("cuda", n): torch.cuda.mem_get_info(n)[0] for n in numbers}
+    stated = memory_gb and memory_gb * 2**30
+    return [(device, int((stated or own) * _FOR_WEIGHTS)) for device, own in free.items()]
+
+
+def _bytes(module: nn.Module) -> int:
+    return sum(parameter.nbytes for parameter in module.parameters())
+
+
+def _spread(model: nn.Module, rooms: list[tuple[torch.device, int]]) -> Counter[str]:
+    """All but the layers goes to the first device, where the loss reads the output layer."""
+    layers, left, (first, _) = transformer_layers(model), dict(rooms), rooms[0]
+    inside = {module for layer in layers for module in layer.modules()}
+    for module in (module for module in model.modules() if module not in inside):
+        module._apply(lambda tensor: tensor.to(first), recurse=False)
+    sizes = list(map(_bytes, layers))
+    # It also needs room for the layer that is being lent to it.
+    left[first] -= _bytes(model) - sum(sizes) + max(sizes, default=0)
+    homes: Counter[str] = Counter()
+    for layer, needed in zip(layers, sizes, strict=True):
+        home = next((device for device, room in left.items() if room >= needed), None)
+        if home:
+            left[home] -= needed
+        hook = AlignDevicesHook(
+            home or first,
+            offload=home is None,
+            io_same_device=True,
+            offload_buffers=True,
+            place_submodules=True,
+        )
+        add_hook_to_module(layer, hook)
+        homes[f"on {home}" if home else "fetched for each pass"] += 1
+    return homes
