@@ -18,18 +18,19 @@ import datasets
 import peft
 import torch
 import yaml
-from transformers import AutoConfig, AutoModelForCausalLM, AutoTokenizer
+from tokenizers import Regex, pre_tokenizers
+from transformers import AutoConfig, AutoModelForCausalLM, PreTrainedTokenizerFast
 
 SMOL = "HuggingFaceTB/SmolLM2-135M"
-STEPS = 8
+STEPS = 10
 AXOLOTL = {
     "dataset_prepared_path": "tokens",
     "output_dir": "theirs",
     "curriculum_sampling": True,
     "max_steps": STEPS,
     "warmup_steps": 2,
-    "gradient_accumulation_steps": 4,
-    "micro_batch_size": 2,
+    "micro_batch_size": 4,
+    "gradient_accumulation_steps": 1,  # With more, axolotl takes the mean of the passes' means.
     "bf16": False,
     "tf32": False,
     "logging_steps": 1,
@@ -55,8 +56,11 @@ LLAMA_FACTORY = {
 
 
 def tiny_model(folder):
-    """A small Llama with SmolLM2's tokenizer and Llama 3's markers, and an adapter for it."""
-    tokenizer = AutoTokenizer.from_pretrained(f"{SMOL}-Instruct")
+    """A small Llama and an adapter. SmolLM2's tokenizer gets Llama 3's markers and line feeds."""
+    tokenizer = PreTrainedTokenizerFast.from_pretrained(f"{SMOL}-Instruct")
+    backend = tokenizer.backend_tokenizer
+    line_feeds = pre_tokenizers.Split(Regex(r"\n+"), "isolated")
+    backend.pre_tokenizer = pre_tokenizers.Sequence([line_feeds, backend.pre_tokenizer])
     markers = ["<|start_header_id|>", "<|end_header_id|>", "<|eot_id|>", "<|eom_id|>"]
     tokenizer.add_tokens(markers, special_tokens=True)
     sizes = {"hidden_size": 64, "intermediate_size": 128, "num_hidden_layers": 2, "head_dim": 16}
@@ -66,8 +70,10 @@ def tiny_model(folder):
     model.save_pretrained(folder / "tiny")
     tokenizer.save_pretrained(folder / "tiny")
     # Each tool would draw a new adapter's values in its own way.
-    adapted = peft.get_peft_model(model, peft.LoraConfig(r=4, target_modules="all-linear"))
-    adapted.save_pretrained(folder / "adapter")
+    lora = peft.LoraConfig(r=4, target_modules="all-linear", task_type="CAUSAL_LM")
+    peft.get_peft_model(model, lora).save_pretrained(
+        folder / "adapter", save_embedding_layers=False
+    )
 
 
 def jobs(folder, alpaca, chats):
@@ -85,6 +91,7 @@ def jobs(folder, alpaca, chats):
             "adapter": "lora",
             "lora_model_dir": str(folder / "adapter"),
             "lora_r": 4,
+            **{f"lora_{part}_kernel": False for part in ("mlp", "qkv", "o", "embedding")},
             "lora_alpha": 8,
             "lora_target_linear": True,
             "learning_rate": 1e-2,

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from itertools import groupby
 from typing import Any, Literal
 
@@ -17,6 +17,8 @@ from isotrain.randomness import seed_of
 from isotrain.runs.description import generation_config, stored_generation_config
 
 _TRIAL_TOKENS = 5
+_TRIAL = {"max_new_tokens": 3, "eos_token_id": None, "use_cache": True}
+_TRIAL |= {"output_logits": True, "return_dict_in_generate": True}
 
 
 @dataclass(frozen=True)
@@ -69,8 +71,9 @@ def generate(
     takers = 1 if shared and any(prompt.images for prompt in prompts) else grid.data_ranks
     with _undisturbed(run, model) as tokens:
         texts = [prompt for prompt in prompts if not prompt.images]
-        can_pad = len(texts) > 1 and decoding.batch > 1 and _can_pad(run, model, texts[0])
-        for most, batches in _batches(prompts, decoding, can_pad):
+        model.generation_config = GenerationConfig(**tokens | _TRIAL)
+        together = len(texts) > 1 and decoding.batch > 1 and _can_batch(run, model, texts[0])
+        for most, batches in _batches(prompts, decoding, decoding.batch if together else 1):
             model.generation_config = GenerationConfig(
                 **tokens, max_new_tokens=most, num_beams=decoding.beams, use_cache=True
             )
@@ -79,8 +82,10 @@ def generate(
                 own = batches[min(start + grid.data_rank % takers, len(batches) - 1)]
                 samplers = [_Sampler(decoding, [seeds[n] for n in own])] if seeds else []
                 chosen = [prompts[n] for n in own]
-                lines = _new_tokens(run, model, chosen, samplers, shared)
-                found |= dict(zip(own, lines, strict=True))
+                output = _output(run, model, chosen, logits_processor=samplers, synced_gpus=shared)
+                # Without a context, the output opens with a start token.
+                given = max(len(prompt.context) for prompt in chosen) or 1
+                found |= dict(zip(own, output[:, given:].tolist(), strict=True))
                 between_batches()
     if run.world_size > 1:
         gathered: list[Any] = [None] * run.world_size
@@ -92,45 +97,31 @@ def generate(
 
 
 def _batches(
-    prompts: Sequence[Prompt], decoding: Decoding, can_pad: bool
+    prompts: Sequence[Prompt], decoding: Decoding, size: int
 ) -> Iterator[tuple[int, list[list[int]]]]:
     """Prompts of like length go together, among those that have the same room for an answer."""
-
-    def kind(number: int) -> tuple[int, int]:
-        prompt = prompts[number]
-        return number + 1 if prompt.images else 0, 0 if can_pad else len(prompt.ids)
-
     by_length = sorted(range(len(prompts)), key=lambda number: len(prompts[number].ids))
-    for most, numbers in groupby(by_length, lambda number: decoding.most_for(prompts[number])):
-        groups = (list(group) for _, group in groupby(sorted(numbers, key=kind), kind))
-        size = decoding.batch
-        yield most, [group[at : at + size] for group in groups for at in range(0, len(group), size)]
+    for most, group in groupby(by_length, lambda number: decoding.most_for(prompts[number])):
+        numbers = list(group)
+        texts = [number for number in numbers if not prompts[number].images]
+        batches = [texts[at : at + size] for at in range(0, len(texts), size)]
+        yield most, batches + [[number] for number in numbers if prompts[number].images]
 
 
-def _can_pad(run: Run, model: Any, prompt: Prompt) -> bool:
-    """Padding may reach a recurrent state, or positions that the model counts by itself."""
-    if not prompt.context or switch_length(model.config):
-        return not prompt.context
-    model.generation_config = GenerationConfig(
-        max_new_tokens=2, output_logits=True, return_dict_in_generate=True
-    )
-    own = torch.tensor([prompt.ids[:_TRIAL_TOKENS]], device=run.device)
-    results = []
-    for padding in (0, _TRIAL_TOKENS):
-        ids, mask = (
-            torch.nn.functional.pad(one, (padding, 0)) for one in (own, torch.ones_like(own))
-        )
-        output = model.generate(input_ids=ids, attention_mask=mask, synced_gpus=False)
-        results.append(torch.cat(output.logits).float())
-    alone, padded = results
+def _can_batch(run: Run, model: Any, prompt: Prompt) -> bool:
+    """In some models padding reaches a recurrent state, or positions that the model counts."""
+    if switch_length(model.config):  # A short trial would not reach its rotary scaling.
+        return False
+    short = replace(prompt, ids=prompt.ids[:_TRIAL_TOKENS])
+    longer = replace(prompt, ids=prompt.ids[-1:] * 2 * _TRIAL_TOKENS)
+    outputs = [_output(run, model, some, synced_gpus=False) for some in ([short], [short, longer])]
+    alone, beside = (torch.stack(output.logits)[:, 0].float() for output in outputs)
     rounding = 1e-4 if run.dtype == torch.float32 else 3e-2
-    agree = (padded - alone).norm() <= rounding * (alone - alone.mean()).norm()
+    agree = (beside - alone).norm() <= rounding * (alone - alone.mean()).norm()
     return not run.grid.any(not agree)[0]
 
 
-def _new_tokens(
-    run: Run, model: Any, prompts: list[Prompt], samplers: list["_Sampler"], shared: bool
-) -> list[list[int]]:
+def _output(run: Run, model: Any, prompts: list[Prompt], **options: Any) -> Any:
     side = "left" if prompts[0].context else "right"
     lines = [torch.tensor(prompt.ids, device=run.device) for prompt in prompts]
     ids, mask = (
@@ -139,11 +130,7 @@ def _new_tokens(
     )
     images = run.collator.image_inputs([prompt.images for prompt in prompts], ids)
     inputs = {key: value.to(run.device) for key, value in images.items()}
-    output = model.generate(
-        input_ids=ids, attention_mask=mask, **inputs, logits_processor=samplers, synced_gpus=shared
-    )
-    # Without a context, the output opens with a start token.
-    return list(output[:, ids.shape[1] if prompts[0].context else 1 :].tolist())
+    return model.generate(input_ids=ids, attention_mask=mask, **inputs, **options)
 
 
 class _Sampler:

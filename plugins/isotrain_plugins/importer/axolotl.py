@@ -36,6 +36,12 @@ def translate(keys: Keys, ours: Values, devices: int | None) -> None:
     degrees = ("dp_shard_size", "dp_replicate_size", "ray_num_workers")
     copies = math.prod(keys.take(key, PositiveInt, 1) for key in degrees)
     shared.set_batch(keys, ours, devices, rows, context, copies)
+    if ours["train.global_batch"] > ours["train.micro_batch"] and "task.name" not in ours:
+        keys.note(
+            "micro_batch_size",
+            "axolotl averages the micro-batches' mean losses. Here every token of a step counts "
+            "alike, so the losses differ a little.",
+        )
     shared.set_betas(keys, ours)
     shared.set_deepspeed(keys, ours, "deepspeed")
     _schedule(keys, ours)

@@ -128,6 +128,30 @@ def test_the_page_is_self_contained_and_text_stays_text(tmp_path, compare):
     assert {"1.0 MiB", "4.0 MiB", "-75.0%"} <= set(page.texts)
 
 
+def test_ten_runs_with_long_names_get_numbers_and_no_empty_row(tmp_path, compare):
+    for n in range(1, 11):
+        reports = {"mine": {"unmeasured": None, "layers": 2}}
+        run = write_run(
+            tmp_path / f"a-long-shared-start-{n}", f"train.seed={n == 7:d}", plugins=reports
+        )
+        line = {"step": 4, "lr": 10.0**-n, "eval_bleu": 1.5 * n}
+        with (run / "metrics.jsonl").open("a") as file:
+            file.write(json.dumps(line) + "\n")
+    config = run / "config.yaml"  # as an earlier release wrote it
+    config.write_text(
+        config.read_text().replace("  metrics: []\n", "").replace("  drop_long: false\n", "")
+    )
+    lines = compare(tmp_path, "--html", tmp_path / "page.html")
+    assert lines[0] == ["run", "train.seed (meaning)"]
+    assert (lines[-1][0], lines[-1][5]) == ("a-long-shared-start-10", "15")
+
+    texts = [text.strip() for text in Page(tmp_path / "page.html").texts if text.strip()]
+    at = texts.index("train.seed")
+    assert texts[at : at + 5] == ["train.seed", "(meaning)", "1", "7", "0 in the rest"]
+    assert {"Learning rate", "Evaluation bleu", "1e-10"} <= set(texts)
+    assert texts.count("layers") == 1 and "unmeasured" not in texts
+
+
 def test_it_imports_no_torch_and_runs_no_plugin_of_a_run(tmp_path):
     plugin = tmp_path / "mine.py"
     plugin.write_text("")

@@ -5,6 +5,7 @@ start:
   train.precision: fp32
 notes:
   - "Rows come in another order. An example longer than cutoff_len loses its end, and never a part of its prompt."
+  - "LLaMA-Factory tokenizes each prompt and reply apart, so a tokenizer that joins them across the seam gives other tokens there."
 defaults:
   stage: sft
   finetuning_type: lora

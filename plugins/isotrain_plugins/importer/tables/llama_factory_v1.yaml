@@ -21,7 +21,10 @@ keys:
   model: model.name
   model_class: {choices: {llm: {}}}
   custom_chat_template: model.chat_template
-  trust_remote_code: {choices: {"true": {model.trust_remote_code: true}, "false": {}}}
+  trust_remote_code:
+    choices:
+      "true": {model.trust_remote_code: true, note: "training will run any code that ships with the model."}
+      "false": {}
   output_dir: run.dir
   seed: train.seed
   cutoff_len: data.seq_len

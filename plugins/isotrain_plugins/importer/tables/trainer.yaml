@@ -1,6 +1,9 @@
 # What axolotl and LLaMA-Factory both take from transformers' Trainer. table.py gives the form.
 keys:
-  trust_remote_code: {choices: {"true": {model.trust_remote_code: true}, "false": {}}}
+  trust_remote_code:
+    choices:
+      "true": {model.trust_remote_code: true, note: "training will run any code that ships with the model."}
+      "false": {}
   output_dir: run.dir
   seed: train.seed
   learning_rate: optimizer.lr
