@@ -43,7 +43,7 @@ _SHAPES = (
 @dataclass(frozen=True)
 class Question:
     prompt: Prompt
-    fields: dict[str, object]  # what the output repeats: `line`, `prompt`, and any `reference`
+    fields: dict[str, object]  # what the output repeats: `prompt`, and any `reference`
 
 
 def read_questions(
@@ -87,10 +87,9 @@ def read_questions(
         for line, record in records:
             findings.place = (number, line)
             try:
-                one = question(record)
+                found.append(question(record))
             except UserError as error:
                 raise UserError(f"{file.name}, {file.unit} {line}: {error}") from None
-            found.append(replace(one, fields={"line": line} | one.fields))
     if not found:
         raise UserError(f"{name} holds no prompt.")
     return found

@@ -1,5 +1,6 @@
 """Keeps a model's weights in a file where memory is short."""
 
+import ctypes
 import mmap
 import os
 import tempfile
@@ -14,6 +15,8 @@ from torch import Tensor
 
 _SEGMENT_BYTES = 1 << 32  # each mapping holds a file descriptor, so one serves many weights
 _RELEASE_SECONDS = 0.01
+# glibc would keep the memory of each weight that has been written out, and seldom use it again.
+_trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda spare: None)
 
 
 @contextmanager
@@ -41,6 +44,7 @@ def spilling(folder: Path, room: int) -> Iterator[Callable[[Tensor], Tensor]]:
         file.write(value.contiguous().view(-1).view(torch.uint8).numpy().data)
         file.seek(-value.nbytes % mmap.PAGESIZE, os.SEEK_CUR)
         file.flush()
+        _trim(0)
         flat = torch.frombuffer(segments[-1], dtype=value.dtype, count=value.numel(), offset=start)
         return flat.view(value.shape)
 

@@ -2,6 +2,7 @@
 
 import argparse
 import dataclasses
+import io
 import sys
 from pathlib import Path
 from typing import Any
@@ -37,6 +38,8 @@ def main(arguments: list[str]) -> int:
     if flags.devices is not None and flags.devices < 1:
         raise UserError(f"--devices {flags.devices} must be 1 or more.")
 
+    if isinstance(sys.stdout, io.TextIOWrapper):  # A recipe is UTF-8, whatever the locale.
+        sys.stdout.reconfigure(encoding="utf-8")
     report = Report()
     tool, ours = translate(flags.file, flags.devices, report)
     heading = f"# Imported from {tool}'s {ascii(flags.file.name)[1:-1]}.\n"

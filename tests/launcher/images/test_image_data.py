@@ -101,6 +101,9 @@ def test_a_cut_image_is_refused_with_the_tokens_that_it_needs(prepared, tmp_path
     record = {"messages": exchange("Behold<image>"), "image": "square.png"}  # 10 tokens, then 16
     with pytest.raises(UserError, match=r"line 2: data.seq_len=20 would cut an image.* 26 tokens"):
         prepared([{"messages": exchange("Who?")}, record], "data.seq_len=20")
+    words = ("data.seq_len=20", "data.drop_long=true")
+    data = prepared([{"messages": exchange("Who?")}, record], *words)
+    assert (len(data.train), data.counts["train"]["too_long"]) == (1, 1)
 
 
 def huge():

@@ -121,6 +121,19 @@ def test_the_result_answers_about_an_image_without_its_source(towers, tmp_path, 
     model = hf.AutoModelForImageTextToText.from_pretrained(run / "model", dtype=torch.float32)
     expected = model.generate(**inputs, max_new_tokens=6)[0, inputs["input_ids"].shape[1] :]
     assert json.loads(capsys.readouterr().out)["token_ids"] == expected.tolist()
+    (tmp_path / "asked.json").write_text(json.dumps(record))
+    assert main(["generate", str(run), f"--file={tmp_path / 'asked.json'}", *asked[2:]]) == 0
+    assert json.loads(capsys.readouterr().out)["token_ids"] == expected.tolist()
+
+
+@pytest.mark.slow
+def test_replies_to_images_are_scored_alike_under_zero_3(tmp_path):
+    words = [*job(tmp_path, "gemma3"), "eval.metrics=[chrf]", "eval.max_tokens=3", "train.steps=8"]
+    whole, split = (
+        read_metrics(tiny_run(*words, "optimizer.lr=0.02", *layout.split()).dir)[-1]["eval_chrf"]
+        for layout in ("", ZERO_3)
+    )
+    assert whole == split > 0
 
 
 @pytest.mark.slow

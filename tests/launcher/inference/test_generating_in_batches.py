@@ -51,9 +51,7 @@ def test_a_prompt_gets_what_it_would_get_alone(tmp_path, prompts, capsys, model_
     for beams in (1, 3) if model_type != "rwkv" else (1,):
         words = ("--file", prompts, "--max-tokens", 6, "--batch", 3, "--beams", beams)
         answers = command(capsys, "generate", run, *words)
-        assert [(one["line"], one["prompt"]) for one in answers] == [
-            (2 * number + 1, prompt) for number, prompt in enumerate(PROMPTS)
-        ]
+        assert [one["prompt"] for one in answers] == PROMPTS
         for prompt, answer in zip(PROMPTS, answers, strict=True):
             ids = tokenizer(prompt, return_tensors="pt").input_ids
             most = min(6, 32 - ids.shape[1]) if model_type == "gpt2" else 6
