@@ -12,7 +12,14 @@ import isotrain
 
 ROOT = Path(__file__).parent.parent
 PROJECT = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"]
-BUILT_IN, TASKS = (PROJECT["entry-points"][group] for group in ("isotrain", "isotrain.task"))
+BUILT_IN = PROJECT["entry-points"]["isotrain"]
+TASKS = PROJECT["entry-points"]["isotrain.task"]
+MEMBERS_OF_PLUGINS = [
+    value
+    for name, group in PROJECT["entry-points"].items()
+    for value in group.values()
+    if name != "isotrain" and value.startswith("isotrain_plugins.")
+]
 
 
 def nodes(folder, kind):
@@ -22,8 +29,7 @@ def nodes(folder, kind):
 
 def test_each_plugin_folder_has_its_entry_point():
     folders = {path.parent.name for path in ROOT.glob("plugins/isotrain_plugins/*/__init__.py")}
-    tasks = [value for value in TASKS.values() if value.startswith("isotrain_plugins.")]
-    folders -= {re.split("[.:]", value)[1] for value in tasks}
+    folders -= {re.split("[.:]", value)[1] for value in MEMBERS_OF_PLUGINS}
     assert {name: f"isotrain_plugins.{name}" for name in folders} == BUILT_IN
 
 
@@ -53,7 +59,7 @@ def test_type_checkers_see_the_exported_names():
 
 def test_the_launcher_and_the_plugins_options_import_no_torch():
     modules = ["isotrain.flow", "isotrain.job", *BUILT_IN.values()]
-    modules += [value.partition(":")[0] for value in TASKS.values()]
+    modules += [value.partition(":")[0] for value in (*TASKS.values(), *MEMBERS_OF_PLUGINS)]
     check = f"import sys, {', '.join(modules)}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", check], text=True) == "False\n"
 
