@@ -32,6 +32,11 @@ def _mixed(counters: NDArray[np.uint64], seed: int) -> NDArray[np.uint64]:
     return bits
 
 
+def hashed(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """An unrelated word for each of these."""
+    return _mixed(words, 0)
+
+
 def raw(count: int, *key: int | str, start: int = 0) -> NDArray[np.uint64]:
     """`count` 64-bit words of this key's stream, from position `start`."""
     return _mixed(np.arange(start, start + count, dtype=np.uint64), seed_of(*key))

@@ -8,6 +8,7 @@ from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
 from isotrain.attention.boundaries import Boundaries
+from isotrain.dropout.keyed import queries_from
 
 # From queries, keys, values and a mask (None: causal) to [rows, positions, heads, width].
 Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
@@ -58,7 +59,11 @@ def by_example(
             (q.transpose(0, 1)[None], k.transpose(0, 1)[None], v.transpose(0, 1)[None])
             for q, k, v in zip(*parts, strict=True)
         ]
-    outputs = [attend(*block) for example in examples for block in _blocks(*example, boundaries)]
+    outputs, first = [], 0
+    for block in (block for example in examples for block in _blocks(*example, boundaries)):
+        with queries_from(first):
+            outputs.append(attend(*block))
+        first += block[0].shape[2]
     joined = torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
     return joined.reshape(*boundaries.shape, *joined.shape[2:])
 

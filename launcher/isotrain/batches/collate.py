@@ -29,6 +29,7 @@ class MicroBatch:
     reference: tuple[float, ...] = ()  # each example's, as `Scores` has it
     baseline: float = 0.0
     teacher: Any = None  # a `Comparison` with the task's teacher, only while the loss is taken
+    examples: tuple[tuple[int, int], ...] = ()  # each one's row in the step, and place in that row
 
     @cached_property
     def example_lengths(self) -> tuple[int, ...] | None:

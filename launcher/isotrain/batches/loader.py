@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 from isotrain.batches.collate import MicroBatch
 from isotrain.batches.micro import fewest_for_pipeline, group_by_length, group_by_tokens
@@ -47,7 +47,11 @@ class Loader:
         else:
             own = [self.rows.row(int(indices[position]), epoch) for position in share]
         groups = self._groups(list(map(self._room, own)), most)
-        micro_batches = [self.collate([own[position] for position in group]) for group in groups]
+        micro_batches = []
+        for group in groups:
+            examples = ((share[n], k) for n in group for k in range(len(own[n].segments) or 1))
+            collated = self.collate([own[number] for number in group])
+            micro_batches.append(replace(collated, examples=tuple(examples)))
         targets = int(self.rows.targets(indices).sum())
         positions = [[share[number] for number in group] for group in groups]
         return GlobalBatch(indices, targets, sum(lengths), micro_batches, positions)

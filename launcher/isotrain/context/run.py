@@ -17,6 +17,7 @@ from isotrain.config.schema import Config
 from isotrain.config.sections.task import Task
 from isotrain.context.manager import Plugins
 from isotrain.data.rows import PreparedData, Row
+from isotrain.dropout.keyed import KeyedDropout
 from isotrain.grid import Grid
 from isotrain.job import AttentionRoute
 from isotrain.models.description import ModelDescription
@@ -55,6 +56,7 @@ class Run:
     loss_used: Literal["chunked", "labelled", "model", "task", "plugin"] = "model"
     reference: dict[str, torch.Tensor] = field(default_factory=dict)  # see training/reference.py
     teacher: Any = None  # gives a micro-batch's `TeacherOutput`, if the task has a teacher
+    dropout: KeyedDropout | None = None  # if the model has dropout, and it is keyed
     own_buffers: frozenset[str] = frozenset()  # stored buffers of the untransformed model
     stop_wanted: bool = False
     chosen_step: int | None = None
@@ -124,7 +126,13 @@ class Run:
 
     def with_boundaries(self, forward: Forward, batch: MicroBatch) -> Forward:
         """`forward`, such as the model, for a call that keeps this micro-batch's examples apart."""
+        self.key_dropout(batch)
         return with_boundaries(forward, batch, self.attention)
+
+    def key_dropout(self, batch: MicroBatch) -> None:
+        """The next pass takes the masks of this micro-batch's examples."""
+        if self.dropout and self.model.training:
+            self.dropout.begin(self.config.train.seed, self.step, batch)
 
     def encode_prompt(self, text: str) -> list[int]:
         """The token ids that `isotrain generate` would give the model for this prompt."""

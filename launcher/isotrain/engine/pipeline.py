@@ -21,8 +21,10 @@ from isotrain.batches.collate import MicroBatch
 from isotrain.context.run import Run
 from isotrain.engine.base import Engine, StepResult
 from isotrain.engine.boundary import Headers, pack, unpack
+from isotrain.engine.routing import Routing
 from isotrain.engine.update import pad_groups, weighted
 from isotrain.grid import Grid
+from isotrain.loss.balance import is_balanced
 from isotrain.loss.choice import Loss
 from isotrain.models.local import LocalParameter
 from isotrain.parallel.stage import Stage, place_stand_ins
@@ -96,6 +98,8 @@ class PipelineEngine(Engine):
     def _execute(self, commands: list[Any], schedule: Any) -> None:
         self.deepspeed._exec_schedule(_Excerpt(commands, schedule.num_pipe_buffers()))
         self._headers.finish()
+        if self._pass.routing:
+            self._pass.routing.finish()
         for buffers in self.deepspeed.pipe_buffers.values():
             buffers[:] = [None] * len(buffers)
 
@@ -110,6 +114,8 @@ class _StagePass(nn.Module):
         self.held = nn.ParameterList(parameters)
         self._run, self._stage, self._loss = run, stage, loss
         self._transfer = run.hook.stage_transfer(run=run)
+        balanced = is_balanced(run.config, run.description.config)
+        self.routing = Routing(stage, run.grid) if balanced else None
         self.weight = 1.0
         self.start([])
 
@@ -119,6 +125,8 @@ class _StagePass(nn.Module):
 
     def forward(self, received: torch.Tensor) -> torch.Tensor:
         stage, batch = self._stage, self._batches.popleft().to(self._run.device)
+        if self.routing:
+            received = self.routing.arrived(received, stage.first)
         receive = None if stage.first else partial(unpack, self._transfer, received)
         forward = partial(stage.forward, receive)
         if stage.last:
@@ -128,7 +136,8 @@ class _StagePass(nn.Module):
         hidden = self._run.with_boundaries(forward, batch)(**batch.inputs, use_cache=False)
         packed = pack(self._transfer, hidden)
         # DeepSpeed runs a backward pass even through a stage in which everything is frozen.
-        return packed if packed.requires_grad else packed.requires_grad_(self.training)
+        packed = packed if packed.requires_grad else packed.requires_grad_(self.training)
+        return self.routing.leaving(packed) if self.routing else packed
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ import torch
 from isotrain.batches.collate import MicroBatch
 from isotrain.context.run import Run
 from isotrain.errors import UserError
+from isotrain.loss.balance import balanced_by_example, is_balanced
 from isotrain.loss.chunked import ChunkedLoss, labelled_loss, obstacle, takes_any_positions
 from isotrain.loss.cross_entropy import Head
 from isotrain.loss.scores import losses_from_logits, scored_loss
@@ -22,6 +23,9 @@ Loss = Callable[[Callable[..., Any], MicroBatch], torch.Tensor]
 def build_loss(run: Run, head: dict[str, float] | None) -> Loss:
     """Called once the weights are in, before the engine is built."""
     loss = _choose_loss(run, head)
+    if is_balanced(run.config, run.description.config):
+        wrap = balanced_by_example(run.model)
+        return lambda forward, batch: loss(wrap(run.with_boundaries(forward, batch), batch), batch)
     return lambda forward, batch: loss(run.with_boundaries(forward, batch), batch)
 
 

@@ -9,6 +9,8 @@ import torch
 from torch import Tensor, nn
 from transformers.integrations.moe import _grouped_linear
 
+from isotrain.dropout.keyed import routed
+
 _MARK = "_isotrain_experts"
 
 
@@ -118,7 +120,10 @@ def _forward(
             output = expert_product(rows, ends, projection.by_output(own))
         if experts.has_bias:
             output = output + getattr(experts, f"{attribute}_bias")[chosen]
-        return output if projection.addend is None else output + projection.addend(rows, ends)
+        if projection.addend is None:
+            return output
+        with routed(order // choices, chosen):
+            return output + projection.addend(rows, ends)
 
     up, down = _attributes(experts)
     rows = project(up, hidden_states[order // choices])

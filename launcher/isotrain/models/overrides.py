@@ -39,6 +39,12 @@ def is_random(key: str, value: Any, heads: bool = False) -> bool:
     return isinstance(value, float) and value > 0 and bool(_RANDOM.search(key))
 
 
+def is_keyed(key: str, fused_attention: bool) -> bool:
+    """Whether the noise that this setting turns on can follow the example on every layout."""
+    in_attention = "attn" in key or "attention" in key or key == "dropout_rate"  # T5 has one rate.
+    return not ("layerdrop" in key or "jitter" in key or (fused_attention and in_attention))
+
+
 def layer_settings(config: Any, *keys: str) -> list[tuple[Any, ...]]:
     """These settings for each kind of the language model's layers, which may differ."""
     text = config.get_text_config()

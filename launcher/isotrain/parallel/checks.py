@@ -63,12 +63,6 @@ def _pipeline_problems(config: Any, layers: int, degree: int) -> Iterator[str]:
             f"parallel.pipeline={degree} needs a layer for each stage, and this model has "
             f"{layers}. Use at most {layers}."
         )
-    if getattr(config, "output_router_logits", False):
-        yield (
-            f"parallel.pipeline={degree} cannot compute the experts' balance loss, which needs "
-            "every layer's routing in one place. Use parallel.pipeline=1, or "
-            "model.config.output_router_logits=false."
-        )
     if getattr(config, "layerdrop", 0):
         yield (
             f"parallel.pipeline={degree} cannot skip layers at random. Use parallel.pipeline=1, "

@@ -1,23 +1,31 @@
 """Gives tensor ranks one random stream where they hold the same values, and their own elsewhere."""
 
+from dataclasses import replace
 from typing import Any
 
 import torch
 from torch import nn
 
+from isotrain.dropout.keyed import SHARE, has_rate, in_keyed_pass
+from isotrain.dropout.masks import Share
+
 
 def draws_at_random(module: nn.Module) -> bool:
     """Whether it has any dropout, as a module or as a rate that an attention function is given."""
+    return any(map(has_rate, module.modules()))
+
+
+def set_share(module: nn.Module, **values: Any) -> None:
+    """Tell keyed dropout which part of the whole model's tensors this module works on."""
     for inner in module.modules():
-        if isinstance(inner, nn.Dropout) and inner.p:
-            return True
-        if any("drop" in key and isinstance(v, float) and v for key, v in vars(inner).items()):
-            return True
-    return False
+        vars(inner)[SHARE] = replace(vars(inner).get(SHARE, Share()), **values)
 
 
 class Streams:
-    """Seeds come from the default generator, so a recomputed pass draws the same again."""
+    """Seeds come from the default generator, so a recomputed pass draws the same again.
+
+    In a keyed pass they serve only a GPU's fused attention.
+    """
 
     def __init__(self, rank: int) -> None:
         self._rank = rank
@@ -27,17 +35,18 @@ class Streams:
     def part(self, module: nn.Module, *_: Any) -> None:
         if module.training:
             self._common_seed = int(torch.randint(2**62, (), device="cpu"))
-            seed_torch(self._common_seed + 1 + self._rank)
+            seed_torch(self._common_seed + 1 + self._rank, on_cpu=not in_keyed_pass())
 
     @torch.compiler.disable
     def rejoin(self, *_: Any) -> None:
         if self._common_seed is not None:
-            seed_torch(self._common_seed)
+            seed_torch(self._common_seed, on_cpu=not in_keyed_pass())
             self._common_seed = None
 
 
-def seed_torch(seed: int) -> None:
+def seed_torch(seed: int, on_cpu: bool = True) -> None:
     """Seed the generators that this rank draws from. `torch.manual_seed` visits every device."""
-    torch.default_generator.manual_seed(seed)
+    if on_cpu:
+        torch.default_generator.manual_seed(seed)
     if torch.cuda.is_initialized():
         torch.cuda.manual_seed(seed)

@@ -1,5 +1,7 @@
 """Checks a split before launch, and applies it on each rank."""
 
+import copy
+from dataclasses import replace
 from typing import Any
 
 from torch import nn
@@ -89,6 +91,20 @@ def _pipeline_settings(settings: dict[str, Any]) -> list[str]:
 def _prove_pipeline(model: nn.Module, description: ModelDescription, stages: int) -> list[str]:
     """Try the real depth, since layers may share anywhere. Else cut a shallow copy everywhere."""
     ranges = stage_ranges(model, stages)
+    if getattr(description.config.get_text_config(), "output_router_logits", False):
+        records = any(
+            "router_logits" in (getattr(m, "_can_record_outputs", None) or ())
+            for m in model.modules()
+        )
+        if description.options.first_rules or not records:
+            return [
+                f"parallel.pipeline={stages} cannot compute the experts' balance loss, with "
+                f"{'model.rules=1' if records else 'this model'}. Use parallel.pipeline=1, or "
+                "model.config.output_router_logits=false."
+            ]
+        # The engine carries the routing between stages, and the trial has none.
+        description = replace(description, config=copy.deepcopy(description.config))
+        description.config.get_text_config().output_router_logits = False
     probe = make_probe(description, ranges[-1].stop, most=_DEEP_PROBE)
     if probe is None and (probe := make_probe(description, 2)):
         depth = probe.model.config.get_text_config().num_hidden_layers

@@ -16,7 +16,7 @@ from isotrain.errors import UserError
 from isotrain.models.local import Cut
 from isotrain.parallel.calls import change_input, change_output, join_output, wrap_forward
 from isotrain.parallel.collectives import Operation, Peers, exchange
-from isotrain.parallel.dropout import Streams, draws_at_random
+from isotrain.parallel.dropout import Streams, draws_at_random, set_share
 from isotrain.parallel.regions import COLUMNS, ROWS, Region, decoder_layers, find_regions
 from isotrain.parallel.shares import LayerShare
 from isotrain.parallel.vocabulary import split_vocabulary
@@ -50,6 +50,7 @@ def split_sequence(model: nn.Module, layers: nn.ModuleList, peers: Peers) -> Non
     own, join = peers.own_positions, peers.join_positions
     change_input(layers[0], lambda hidden: exchange(hidden, forward=own, backward=join), first=True)
     change_output(layers[-1], lambda hidden: exchange(hidden, forward=join, backward=own))
+    set_share(layers, position_group=(peers.rank, peers.size))
     if draws_at_random(layers):
         streams = Streams(peers.rank)
         layers[0].register_forward_pre_hook(streams.part, prepend=True)
@@ -65,6 +66,8 @@ def _split_region(region: Region, peers: Peers, sequence: bool) -> dict[nn.Param
         streams = Streams(peers.rank)
         region.module.register_forward_pre_hook(streams.part)
 
+    if region.splits_heads:
+        set_share(region.module, head_group=peers.rank)
     cuts: dict[nn.Parameter, Cut] = {}
     for attribute, style in region.styles.items():
         layer = region.module.get_submodule(attribute)
@@ -78,6 +81,8 @@ def _split_region(region: Region, peers: Peers, sequence: bool) -> dict[nn.Param
                 join_output(layer, base[0].out_features, peers, partial=True)
             continue
         cut = peers.cut(1, base[0].in_features)
+        for child in layer.children():  # An adapter's dropout sees only this rank's features.
+            set_share(child, first_feature=cut.start)
         for chain in (base, *adapters):
             cuts |= {p: cut for name, p in chain[0].named_parameters() if name == "weight"}
             _hand_share(chain[-1], LayerShare("inputs", cut.start, cut.stop, peers))

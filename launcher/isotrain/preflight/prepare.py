@@ -149,7 +149,7 @@ def prepare(config: Config, folder: Path) -> Job:
     if done < steps:
         notes += [*data.notes, *remarks.layout_notes(config, facts, agreement), *head_notes]
         notes += attention.notes(data.segmented)
-        notes += remarks.exception_notes(config, description.config)
+        notes += remarks.exception_notes(config, description.config, facts)
         notes += machine.device_notes(config, device)
         notes += machine.disk_warning(config, folder, facts.parameters, _saves(config, data, steps))
         notes += remarks.resume_notes(checkpoint) if checkpoint else []

@@ -6,7 +6,8 @@ from typing import Any
 from isotrain.checkpoint.catalog import Checkpoint
 from isotrain.config.schema import Config
 from isotrain.job import Agreement, ModelFacts, NotNeeded
-from isotrain.models.overrides import is_random
+from isotrain.loss.balance import is_balanced
+from isotrain.models.overrides import is_keyed, is_random
 from isotrain.models.skeleton import DTYPES, kept_in_fp32
 from isotrain.quantities import counted
 
@@ -60,15 +61,17 @@ def resume_notes(checkpoint: Checkpoint) -> Iterator[str]:
         )
 
 
-def exception_notes(config: Config, model_config: Any) -> list[str]:
+def exception_notes(config: Config, model_config: Any, facts: ModelFacts) -> list[str]:
     """The parts of this run whose result does depend on the layout."""
     settings = model_config.get_text_config().to_dict()
     heads = not config.task.generates
     dropout = [key for key, value in settings.items() if is_random(key, value, heads)]
-    reasons = []
-    if dropout:
-        reasons.append(f"dropout masks (model.config: {', '.join(dropout)})")
-    if settings.get("output_router_logits"):
+    reasons, fused = [], facts.device == "cuda" and facts.attention != "eager"
+    if noise := [key for key in dropout if config.model.first_rules or not is_keyed(key, False)]:
+        reasons.append(f"random masks (model.config: {', '.join(noise)})")
+    if any(key not in noise and not is_keyed(key, fused) for key in dropout):
+        reasons.append("the masks that fused attention draws (model.attention=eager avoids it)")
+    if settings.get("output_router_logits") and not is_balanced(config, model_config):
         reasons.append("the experts' balance loss")
     if config.optimizer.rounding:
         reasons.append(config.optimizer.rounding)

@@ -18,7 +18,7 @@ from isotrain.parallel.collectives import Peers
 from isotrain.parallel.cut import add_up_partial_gradients
 from isotrain.parallel.split import split_model
 from isotrain.training.layout_guards import check_optimizer
-from isotrain.training.model import load_initial_weights, transformed_skeleton
+from isotrain.training.model import keyed_dropout, load_initial_weights, transformed_skeleton
 from isotrain.training.optimizer import parameter_groups
 from isotrain.training.reference import compute_missing, references
 from isotrain.training.teacher import Teacher
@@ -34,6 +34,7 @@ def assemble(run: Run, job: Job, link: Link, restorer: Restorer | None) -> Engin
     if job.agreement.shift_labels:
         shift_labels(model)
     trained = {name: tuple(p.shape) for name, p in model.named_parameters() if p.requires_grad}
+    run.dropout = keyed_dropout(run)
     split = split_model(model, run)
     local_parameters = split.local_parameters
 

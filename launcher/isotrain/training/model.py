@@ -19,9 +19,13 @@ from isotrain.context.run import Purpose, Run, to_stderr
 from isotrain.context.trained import StoredWeights
 from isotrain.data.rows import PreparedData
 from isotrain.devices import ready
+from isotrain.dropout.keyed import KeyedDropout
 from isotrain.errors import UserError
 from isotrain.models.local import Cut, LocalParameter, whole_parameters
-from isotrain.models.skeleton import build_skeleton
+from isotrain.models.overrides import is_random
+from isotrain.models.skeleton import build_skeleton, transformer_layers
+from isotrain.models.towers import in_tower
+from isotrain.parallel.dropout import draws_at_random
 from isotrain.randomness import seed_of
 from isotrain.runs.description import check_base, stored_description
 
@@ -41,6 +45,17 @@ def transformed_skeleton(run: Run) -> nn.Module:
         if parameter.is_floating_point() and parameter.dtype != run.dtype:
             parameter.data = parameter.data.to(run.dtype)
     return run.model
+
+
+def keyed_dropout(run: Run) -> KeyedDropout | None:
+    """For the whole, transformed model. A run under the first rules keeps torch's own masks."""
+    settings = run.description.config.get_text_config().to_dict().items()
+    heads = not run.task.generates
+    configured = any(is_random(key, value, heads) for key, value in settings)
+    if run.config.model.first_rules or not (configured or draws_at_random(run.model)):
+        return None
+    note = run.note if run.rank == 0 else lambda text: None
+    return KeyedDropout(run.model, transformer_layers(run.model), in_tower, note)
 
 
 def load_initial_weights(

@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
-from itertools import accumulate, pairwise
+from itertools import accumulate, islice, pairwise
 from typing import Any
 
 import torch
@@ -96,7 +96,7 @@ def _measure(run: Run, plugins: Plugins, batches: list[_Batch]) -> dict[str, Any
     if task.takes_scores:
         each_row = (sums for batch in batches for sums in _scored_sums(run, batch))
     else:
-        each_row = (_sums(run, plugins, row) for row in rows)
+        each_row = (_sums(run, plugins, row, number) for number, row in enumerate(rows))
     for sums in each_row:
         if sums["loss"].requires_grad:
             (sums["loss"] / denominator).backward()
@@ -108,9 +108,12 @@ def _measure(run: Run, plugins: Plugins, batches: list[_Batch]) -> dict[str, Any
     return metrics | {"loss": loss, "tokens": tokens}
 
 
-def _sums(run: Run, plugins: Plugins, row: Row) -> Mapping[str, torch.Tensor]:
-    batch = _alone(run, row)
-    logits, first = _logits(run, run.model, batch, row), 1 if run.task.aligned else 0
+def _sums(run: Run, plugins: Plugins, row: Row, number: int) -> Mapping[str, torch.Tensor]:
+    batch, first, balance = _alone(run, row, number), 1 if run.task.aligned else 0, []
+    with run.model.register_forward_hook(
+        lambda *call: balance.append(getattr(call[2], "aux_loss", None))
+    ):
+        logits = _logits(run, run.model, batch, row)
     if run.task.takes_logits:
         return run.task.loss(logits, batch, run)
     if run.task.has_teacher:
@@ -122,6 +125,9 @@ def _sums(run: Run, plugins: Plugins, row: Row) -> Mapping[str, torch.Tensor]:
         targets = batch.labels[:, first:]
         scores = logits[:, : targets.shape[1]].flatten(0, 1)
         loss = cross_entropy(scores, targets.flatten(), reduction="sum")
+        weight = getattr(run.description.config.get_text_config(), "router_aux_loss_coef", 0.0)
+        for example, own in zip(row.examples(), balance, strict=False):
+            loss = loss if own is None else loss + weight * own * _targets(run.task, example)
     return {"loss": loss}
 
 
@@ -130,7 +136,7 @@ def _scored_sums(run: Run, batch: _Batch) -> Iterator[Mapping[str, torch.Tensor]
     gains = [(a - b).item() for a, b in zip(now, batch.baseline_reference, strict=True)]
     baseline = sum(gains) / max(1, len(gains))
     for number, row in enumerate(batch.rows):
-        log_probs, lengths = _scored(run, row)
+        log_probs, lengths = _scored(run, row, number)
         reference = batch.reference[number] if batch.reference else torch.zeros_like(lengths)
         values = lengths.new_tensor([row.values])
         yield run.task.loss_from_scores(Scores(log_probs, lengths, reference, values, baseline))
@@ -156,9 +162,9 @@ def _quietly_scored(run: Run, rows: Rows) -> list[torch.Tensor]:
     return found
 
 
-def _scored(run: Run, row: Row) -> tuple[torch.Tensor, torch.Tensor]:
+def _scored(run: Run, row: Row, number: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
     """The log-probability of each of the row's examples, and how many targets each has."""
-    batch = _alone(run, row)
+    batch = _alone(run, row, number)
     logits, labels = _logits(run, run.model, batch, row)[:, :-1], batch.labels[:, 1:]
     losses = cross_entropy(logits.mT, labels, reduction="none")
     return -losses.double().sum(1)[None], (labels != IGNORE).double().sum(1)[None]
@@ -168,8 +174,8 @@ def _targets(task: Task, row: Row) -> int:
     return int((row.labels[1 if task.aligned else 0 :] != IGNORE).sum())
 
 
-def _alone(run: Run, row: Row) -> MicroBatch:
-    """One row, in the form in which hooks and the task take it."""
+def _alone(run: Run, row: Row, number: int) -> MicroBatch:
+    """The step's row of this number, in the form in which hooks and the task take it."""
     lines = row.examples() if run.task.examples_per_row > 1 else [row]
     segments = tuple(line.segments or (len(line.input_ids),) for line in lines)
     ids = [torch.tensor(line.input_ids) for line in lines]
@@ -182,7 +188,9 @@ def _alone(run: Run, row: Row) -> MicroBatch:
         inputs |= _image_inputs(run, row.images, inputs["input_ids"])
     labels = pad_sequence([torch.tensor(line.labels) for line in lines], True, IGNORE)
     batch = MicroBatch(inputs, labels, len(lines), _targets(run.task, row), segments, row.values)
-    return run.plugins.chain("transform_batch", "batch", batch=batch, run=run).to(run.device)
+    batch = run.plugins.chain("transform_batch", "batch", batch=batch, run=run)
+    examples = tuple((number, place) for place in range(len(row.segments) or 1))
+    return replace(batch, examples=examples).to(run.device)
 
 
 def _image_inputs(run: Run, images: Any, ids: torch.Tensor) -> dict[str, torch.Tensor]:
@@ -193,13 +201,16 @@ def _image_inputs(run: Run, images: Any, ids: torch.Tensor) -> dict[str, torch.T
 def _logits(run: Run, model: Any, batch: MicroBatch, row: Row) -> torch.Tensor:
     """The model sees one example at a time, without the padding of its line."""
     if len(batch.segments) == len(batch.segments[0]) == 1:
+        run.key_dropout(batch)
         return run.task.logits(model, batch)
-    lines = []
+    lines, examples = [], iter(batch.examples)
     for line, lengths in enumerate(batch.segments):
         logits = []
         for start, stop in pairwise(accumulate(lengths, initial=0)):
             inputs = {key: value[line, None, start:stop] for key, value in batch.inputs.items()}
             inputs |= _image_inputs(run, row.images[line : line + 1], inputs["input_ids"])
+            one = MicroBatch(inputs, batch.labels, 1, 0, ((stop - start,),))
+            run.key_dropout(replace(one, examples=tuple(islice(examples, 1))))
             logits.append(run.task.logits(model, replace(batch, inputs=inputs))[0])
         lines.append(torch.cat(logits))
     return pad_sequence(lines, batch_first=True)

@@ -28,7 +28,7 @@ from isotrain.models.local import Shard, whole_parameters
 from isotrain.models.skeleton import DTYPES
 from isotrain.models.weights import initial_name
 from isotrain.runs.metrics import plain, read_metrics
-from isotrain.training.model import load_initial_weights, transformed_skeleton
+from isotrain.training.model import keyed_dropout, load_initial_weights, transformed_skeleton
 from isotrain.verify.comparison import EXACT, ROUNDED, Comparison
 from isotrain.verify.plain_loop import plain_loop
 from isotrain.verify.result import PlainResult, export_gaps, rms, weight_gap
@@ -99,6 +99,7 @@ def _run(config: Config, plugins: Plugins, job: Job, steps: int, folder: Path) -
     signal.setitimer(signal.ITIMER_REAL, config.cluster.timeout)
     try:
         model = transformed_skeleton(run)
+        run.dropout = keyed_dropout(run)
         load_initial_weights(run, whole_parameters(model))
         for parameter in model.parameters():  # start from the engine's own rounded weights
             if parameter.is_floating_point():

@@ -17,14 +17,16 @@ from isotrain.context.manager import Plugins, plugins_with
 from isotrain.data.settings import settle_seq_len
 from isotrain.data.survey import surveyed
 from isotrain.errors import UserError
+from isotrain.loss.balance import is_balanced
 from isotrain.models.description import ModelDescription, describe
 from isotrain.models.freezing import named_by
 from isotrain.models.miniature import miniature
-from isotrain.models.overrides import is_random
+from isotrain.models.overrides import is_keyed, is_random
 from isotrain.models.shrink import shorter_lengths
 from isotrain.models.skeleton import build_skeleton
 from isotrain.parallel.split import check_split
 from isotrain.plan.fitting import memory_choices, shown, with_choice
+from isotrain.probes.machine import device_type
 from isotrain.probes.probe import check_rows_stay_apart, probe_model
 from isotrain.verify import no_dropout
 from isotrain.verify.request import Request, Scaled
@@ -169,16 +171,21 @@ def _without_chance(
     """Turn off what is known to depend on the layout."""
     settings, prefix = _text_settings(description)
     heads = not description.task.generates
+    # A tower's positions are not tokens, and so have no keys.
+    keyed = not (config.model.first_rules or config.model.train_towers)
+    fused = device_type() == "cuda" and config.model.attention != "eager"
     changes: dict[str, Any] = {
-        prefix + key: 0.0 for key, value in settings.items() if is_random(key, value, heads)
+        prefix + key: 0.0
+        for key, value in settings.items()
+        if is_random(key, value, heads) and not (keyed and is_keyed(key, fused))
     }
-    for key, value in flatten(config).items():
+    for key, value in () if keyed else flatten(config).items():
         head, *path = key.split(".")
         if head == "plugins" and config.plugins[path[0]].enabled and is_random(path[-1], value):
             changes[key] = 0.0
     if changes:
         notes.append(f"dropout: off ({', '.join(changes)})")
-    if settings.get("output_router_logits"):
+    if settings.get("output_router_logits") and not is_balanced(config, description.config):
         changes[prefix + "output_router_logits"] = False
         notes.append("experts: no balance loss, since it depends on the layout")
     # A third party may add dropout layers. Otherwise leave our plugin out, since other plugins
@@ -186,7 +193,7 @@ def _without_chance(
     changers = (
         plugin_of(config.plugins[n]) for n in Plugins(config).implementers("transform_model")
     )
-    if any(one.mark is Mark.MEANING and not one.source.built_in for one in changers):
+    if not keyed and any(one.mark is Mark.MEANING and not one.source.built_in for one in changers):
         changes[f"plugins.{no_dropout.NAME}.file"] = no_dropout.__file__
     if request.real_precision:
         if config.train.precision == "auto":

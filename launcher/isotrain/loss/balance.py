@@ -1,0 +1,65 @@
+"""Takes a mixture's balance loss for each example alone, with the model's own function.
+
+transformers takes it over all that is in a micro-batch, and so over an example's neighbours too.
+"""
+
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isotrain.attention.routing import Forward
+from isotrain.batches.collate import MicroBatch
+from isotrain.config.schema import Config
+from isotrain.data.rows import IGNORE
+
+_FUNCTION = "load_balancing_loss_func"
+
+_batch: ContextVar[MicroBatch | None] = ContextVar("balanced_batch", default=None)
+# In a pipeline, these are the routers' logits of the stages before this one.
+earlier_routing: ContextVar[tuple[Tensor, ...]] = ContextVar("earlier_routing", default=())
+
+
+def is_balanced(config: Config, model_config: Any) -> bool:
+    """Whether the run has a balance loss, and takes it by example."""
+    asked = getattr(model_config.get_text_config(), "output_router_logits", False)
+    return bool(asked) and not (config.model.first_rules or model_config.is_encoder_decoder)
+
+
+def balanced_by_example(model: Any) -> Callable[[Forward, MicroBatch], Forward]:
+    """Returns what wraps the model's `forward` for a micro-batch."""
+    for module in {sys.modules[type(part).__module__] for part in model.modules()}:
+        if callable(stock := getattr(module, _FUNCTION, None)) and not isinstance(stock, partial):
+            setattr(module, _FUNCTION, partial(_by_example, stock))
+
+    def call(forward: Forward, batch: MicroBatch, /, **inputs: Any) -> Any:
+        token = _batch.set(batch)
+        try:
+            return forward(**inputs)
+        finally:
+            _batch.reset(token)
+
+    return lambda forward, batch: partial(call, forward, batch)
+
+
+def _by_example(stock: Forward, logits: Any, *sizes: Any, **options: Any) -> Any:
+    """The examples' losses, each weighted by its targets as its cross-entropy is."""
+    if (batch := _batch.get()) is None:
+        return stock(logits, *sizes, **options)
+    by_layer = torch.stack([one.flatten(0, -2) for one in (*earlier_routing.get(), *logits)])
+    width, lengths, targets = batch.labels.shape[1], [], []
+    for labels, segments in zip(batch.labels, batch.segments, strict=False):
+        lengths += [*segments, width - sum(segments)]
+        spans = pairwise(accumulate(segments, initial=0))
+        targets += [*((labels[a + 1 : b] != IGNORE).sum() for a, b in spans), None]
+    total = by_layer[:, 0].float().sum() * 0  # A filler needs the same graph.
+    parts = by_layer.split(lengths, 1) if lengths else ()
+    for own, count in zip(parts, targets, strict=True):
+        if count is not None:  # The function pools the layers, so they can be given as one.
+            total = total + count * stock((own.flatten(0, 1),), *sizes[:2])
+    return total / max(1, batch.targets)

@@ -1,0 +1,161 @@
+"""Dropout and a mixture's balance loss give an example what it would get alone."""
+
+import itertools
+
+import pytest
+import torch
+
+from isotrain.dropout.masks import Masks, Share, kept
+from isotrain.testing import LAYOUTS, check_layouts, tiny_run
+from support.faults import local_plugin
+from support.reference import load_model, read_metrics
+from support.tiny import make_rows, save_model, save_rows
+
+DATA, _, ZERO_3, TENSOR, PIPELINE = LAYOUTS
+CPU = torch.device("cpu")
+RECOMPUTE = "plugins.recompute.enabled=true"
+GPT2 = "model.config.model_type=gpt2"  # Its three rates are 0.1.
+T5 = "model.config.model_type=t5 model.config.d_ff=64 model.config.d_kv=8"
+LORA = "plugins.lora.enabled=true plugins.lora.dropout=0.1"
+LLAMA = f"{LORA} model.config.attention_dropout=0.1"
+MIXTURE = (
+    "model.config.model_type=mixtral model.config.intermediate_size=32 "
+    "model.config.num_key_value_heads=2 model.config.num_local_experts=4"
+)
+BALANCED = f"{MIXTURE} model.config.output_router_logits=true model.config.router_aux_loss_coef=0.5"
+PACKED = "data.pack=true data.seq_len=64 train.global_batch=3"
+
+
+def mask(example=1, place=2, rate=0.1, tokens=512, features=512):
+    words = Masks([example << 40], [[tokens]], tokens, CPU).of_features(
+        torch.Size((1, tokens, features)), place << 40, Share()
+    )
+    return kept(words, rate)[0].double()
+
+
+def attention_mask():
+    words = Masks([1 << 40], [[256]], 256, CPU).of_attention(
+        torch.Size((1, 4, 256, 256)), 3 << 40, Share(), None
+    )
+    return kept(words, 0.1)[0].double()
+
+
+def correlation(a, b):
+    return torch.corrcoef(torch.stack([a.flatten(), b.flatten()]))[0, 1].abs()
+
+
+@pytest.mark.parametrize("rate", [0.001, 0.1, 0.5, 0.9])
+def test_the_share_of_dropped_values_is_the_rate(rate):
+    drawn, spread = mask(rate=rate), (rate * (1 - rate) / 512) ** 0.5
+    assert 1 - drawn.mean() == pytest.approx(rate, abs=4 * spread / 512**0.5)
+    for dimension in (0, 1):  # Each token and each feature varies as independent draws would.
+        assert drawn.mean(dimension).std() == pytest.approx(spread, rel=0.15)
+
+
+def test_masks_are_independent():
+    drawn, heads = mask(), attention_mask()
+    others = [mask(example=2), mask(place=3), drawn.T, drawn.roll(1, 0), drawn.roll(1, 1)]
+    assert all(correlation(drawn, other) < 4 / 512 for other in others)
+    assert all(correlation(*pair) < 4 / 256 for pair in itertools.combinations(heads, 2))
+    assert heads.mean() == pytest.approx(0.9, abs=0.003)
+    for between in (torch.corrcoef(drawn), torch.corrcoef(drawn.T)):
+        apart = between[~torch.eye(512, dtype=torch.bool)]
+        assert apart.std() == pytest.approx(512**-0.5, rel=0.05) and apart.abs().max() < 0.3
+    corners = (drawn - 0.9) * (drawn.roll(1, 0) - 0.9)
+    assert correlation(corners, corners.roll(1, 1)) < 4 / 512
+
+
+def test_the_masks_never_change():
+    """A stored run must go on with the masks that it would have had."""
+    assert mask(rate=0.5, tokens=2, features=8).int().tolist() == [
+        [1, 1, 0, 0, 1, 0, 1, 1],
+        [1, 0, 1, 1, 0, 0, 0, 1],
+    ]
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("model", "layouts"),
+    [
+        (GPT2, [f"{ZERO_3} {RECOMPUTE}", f"{PIPELINE} {PACKED} {RECOMPUTE}"]),
+        (
+            f"{GPT2} model.attention=eager",
+            [f"{PACKED} {RECOMPUTE} plugins.recompute.scope=attention"],
+        ),
+        (T5, [f"{DATA} {RECOMPUTE}"]),
+        (LLAMA, [TENSOR, f"{TENSOR} parallel.sequence=true {RECOMPUTE}", PIPELINE]),
+        (f"{LLAMA} model.config.model_type=mistral model.config.sliding_window=4", [TENSOR]),
+        (f"{LLAMA} {PACKED} train.packed_attention=mask", [DATA]),
+        ("model.config.model_type=opt model.config.ffn_dim=64", [RECOMPUTE]),
+        (f"{BALANCED} {LORA}", [f"{ZERO_3} {RECOMPUTE}"]),
+        (f"{BALANCED} {PACKED}", [TENSOR, "train.loss=model"]),
+        (
+            f"{BALANCED} model.config.num_hidden_layers=3",
+            [f"cluster.devices=3 parallel.pipeline=3 {RECOMPUTE}", f"{PIPELINE} cluster.devices=4"],
+        ),
+    ],
+    ids=range(10),
+)
+def test_it_follows_the_plain_loop(model, layouts):
+    results = check_layouts(*model.split(), "train.micro_batch=3", layouts=layouts)
+    assert set(results.values()) == {"matches"}
+
+
+@pytest.mark.slow
+def test_each_step_module_and_example_drops_other_values(tmp_path):
+    watcher = """
+        @hookimpl
+        def before_training(run):
+            def keep(module, arguments, output):
+                if module.training:
+                    scales = (output / arguments[0])[:, :4].flatten(1)
+                    run.state("watcher").setdefault("seen", []).extend(scales.tolist())
+
+            for module in run.model.modules():
+                if isinstance(module, torch.nn.Dropout):
+                    module.register_forward_hook(keep)
+
+        @hookimpl
+        def report(run):
+            return run.state("watcher")
+    """
+    words = (
+        *T5.split(),
+        *local_plugin(tmp_path, "watcher", watcher),
+        "model.config.dropout_rate=0.5",
+    )
+    rows = save_rows(tmp_path / "same.jsonl", [{"source": "abcd", "target": "abcd"}] * 7)
+    run = tiny_run(*words, f"data.train={rows}", "model.config.dense_act_fn=gelu")
+    seen = run.summary["plugins"]["watcher"]["seen"]
+    assert len(seen) > 200 and len(set(map(str, seen))) == len(seen)
+    assert {value for line in seen for value in line} - {None} == {0.0, 2.0}
+
+
+@pytest.mark.slow
+def test_the_balance_loss_is_that_of_transformers_at_a_micro_batch_of_1(tmp_path):
+    settings = {"output_router_logits": True, "router_aux_loss_coef": 0.5, "initializer_range": 0.2}
+    folder, rows = save_model(tmp_path / "model", "mixtral", **settings), make_rows(7)
+    words = (f"model.name={folder}", f"data.train={save_rows(tmp_path / 'rows.jsonl', rows)}")
+    model, total, tokens = load_model(folder).train(), 0, 0
+    for row in rows:
+        count = sum(label != -100 for label in row["labels"][1:])
+        loss = model(torch.tensor([row["input_ids"]]), labels=torch.tensor([row["labels"]])).loss
+        total, tokens = total + loss * count, tokens + count
+    (total / tokens).backward()
+    norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()])
+    new, old = (
+        read_metrics(tiny_run(*words, "train.micro_batch=7", f"model.rules={rules}").dir)[0]
+        for rules in (2, 1)
+    )
+    assert new["loss"] == pytest.approx(total.item() / tokens, abs=1e-5)
+    assert new["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
+    assert abs(old["loss"] - new["loss"]) > 1e-3
+
+
+@pytest.mark.slow
+def test_the_first_rules_keep_torchs_masks():
+    one, two = (
+        read_metrics(tiny_run(GPT2, "model.rules=1", f"train.micro_batch={rows}").dir)[0]["loss"]
+        for rows in (1, 2)
+    )
+    assert abs(one - two) > 1e-4
