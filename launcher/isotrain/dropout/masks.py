@@ -55,7 +55,9 @@ class Masks:
     def of_routed(self, features: int, place: int, tokens: Tensor, experts: Tensor) -> Tensor:
         """For rows that each stand for one of the pass's tokens on its way through an expert."""
         keys = self._table(self.width)[0].flatten()
-        return self._words(keys[tokens] + experts * _odd(place, "expert"), place, 0, features)
+        return self._words(
+            keys[tokens] * (2 * experts * _odd(place, "expert") + 1), place, 0, features
+        )
 
     def of_attention(
         self, shape: torch.Size, place: int, share: Share, first_query: int | None
@@ -71,7 +73,7 @@ class Masks:
             end = first_query + queries
             tokens, positions = tokens[:, first_query:end], positions[:, end - keys : end]
         first = share.head_group * heads
-        by_head = tokens[:, None] + _stream("heads", first + heads, self.device)[first:, None]
+        by_head = tokens[:, None] * (_stream("heads", first + heads, self.device)[first:, None] | 1)
         by_key = _stream("features", max(keys, self.width), self.device)[positions]
         return (
             _half(by_head, place, "row")[..., None] * _half(by_key, place, "column")[:, None, None]

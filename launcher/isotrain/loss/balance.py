@@ -51,13 +51,15 @@ def _by_example(stock: Forward, logits: Any, *sizes: Any, **options: Any) -> Any
     """The examples' losses, each weighted by its targets as its cross-entropy is."""
     if (batch := _batch.get()) is None:
         return stock(logits, *sizes, **options)
-    by_layer = torch.stack([one.flatten(0, -2) for one in (*earlier_routing.get(), *logits)])
+    by_layer = torch.stack(
+        [one.flatten(0, -2).float() for one in (*earlier_routing.get(), *logits)]
+    )
     width, lengths, targets = batch.labels.shape[1], [], []
     for labels, segments in zip(batch.labels, batch.segments, strict=False):
         lengths += [*segments, width - sum(segments)]
         spans = pairwise(accumulate(segments, initial=0))
         targets += [*((labels[a + 1 : b] != IGNORE).sum() for a, b in spans), None]
-    total = by_layer[:, 0].float().sum() * 0  # A filler needs the same graph.
+    total = by_layer[:, 0].sum() * 0  # A filler needs the same graph.
     parts = by_layer.split(lengths, 1) if lengths else ()
     for own, count in zip(parts, targets, strict=True):
         if count is not None:  # The function pools the layers, so they can be given as one.

@@ -182,6 +182,9 @@ def _called_before(model: Any, layers: nn.ModuleList) -> set[nn.Module]:
     """Run two tokens up to the first layer, without weights, and see which modules take part."""
     called: set[nn.Module] = set()
     inner = set(layers.modules())
+    # transformers hooks the routers that it finds in the first pass that records them.
+    records = getattr(model.config.get_text_config(), "output_router_logits", False)
+    unrecorded = {"output_router_logits": False} if records else {}
     with ExitStack() as undo, torch.no_grad(), torch.random.fork_rng(devices=[]):
         for module, name, parameter in _slots(model):
             if module not in inner:
@@ -194,5 +197,5 @@ def _called_before(model: Any, layers: nn.ModuleList) -> set[nn.Module]:
         undo.callback(layers.__setitem__, 0, layers[0])
         layers[0] = _Later(layers[0])
         with suppress(_StageEnd):
-            model(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False)
+            model(input_ids=torch.zeros(1, 2, dtype=torch.long), use_cache=False, **unrecorded)
     return called

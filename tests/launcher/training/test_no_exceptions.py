@@ -23,6 +23,7 @@ MIXTURE = (
     "model.config.num_key_value_heads=2 model.config.num_local_experts=4"
 )
 BALANCED = f"{MIXTURE} model.config.output_router_logits=true model.config.router_aux_loss_coef=0.5"
+WINDOWED = MIXTURE.replace("mixtral", "mistral").replace("num_local_experts", "sliding_window")
 PACKED = "data.pack=true data.seq_len=64 train.global_batch=3"
 
 
@@ -84,7 +85,7 @@ def test_the_masks_never_change():
         ),
         (T5, [f"{DATA} {RECOMPUTE}"]),
         (LLAMA, [TENSOR, f"{TENSOR} parallel.sequence=true {RECOMPUTE}", PIPELINE]),
-        (f"{LLAMA} model.config.model_type=mistral model.config.sliding_window=4", [TENSOR]),
+        (f"{LLAMA} {WINDOWED}", [TENSOR]),
         (f"{LLAMA} {PACKED} train.packed_attention=mask", [DATA]),
         ("model.config.model_type=opt model.config.ffn_dim=64", [RECOMPUTE]),
         (f"{BALANCED} {LORA}", [f"{ZERO_3} {RECOMPUTE}"]),
