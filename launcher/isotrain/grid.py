@@ -94,6 +94,13 @@ class Grid:
         values[self.rank] = value
         return self.add_up(*values)
 
+    def gather_objects(self, value: Any) -> list[Any]:
+        """The same for anything that pickles."""
+        values = [value] * self.world_size
+        if self.world_size > 1:
+            dist.all_gather_object(values, value, group=self.control_group)
+        return values
+
     def _own_group(self, members: np.ndarray) -> Any:
         if len(members) == 1:
             return dist.group.WORLD

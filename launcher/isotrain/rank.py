@@ -17,6 +17,7 @@ from isotrain.plan.auto import confirm_fit
 from isotrain.runs.description import store_description
 from isotrain.runs.metrics import MetricsLog
 from isotrain.training.assembly import assemble
+from isotrain.training.exact import check_conditions, make_repeatable
 from isotrain.training.feeding import Interrupted
 from isotrain.training.loop import Loop
 from isotrain.training.saving import Saving
@@ -64,10 +65,15 @@ def _train(run: Run, job: Job, link: Link) -> Outcome:
         unevaluated = restorer.manifest["unevaluated_metrics"]
     elif first:
         store_description(run.dir, run.description, job.data.stop_ids, config.model.revision)
+    stored = restorer.manifest.get("exact") if restorer else None
+    if config.train.exact:
+        make_repeatable(run, stored)
     try:
         engine = assemble(run, job, link, restorer)
     except Interrupted:
         return "stopped"
+    if config.train.exact:
+        check_conditions(run, stored)
     del restorer
     gc.freeze()  # the collector then skips the model and the engine, whose objects all stay
 

@@ -37,6 +37,7 @@ th, td { padding: .3rem .7rem; border-bottom: 1px solid #8884; text-align: left;
 .number { text-align: right; white-space: nowrap; }
 .cards { display: grid; gap: 0 2rem;
   grid-template-columns: repeat(auto-fill, minmax(min(30rem, 100%), 1fr)); }
+.remark { white-space: pre-line; }
 .cards > * { min-width: 0; } figure { margin: 0; } .quiet { opacity: .7; }
 .legend { columns: 22rem; overflow-wrap: anywhere; }
 .legend > span { display: block; break-inside: avoid; margin-bottom: .2rem; }
@@ -74,7 +75,7 @@ def page(runs: Sequence[RunRecord], found: Sequence[Difference]) -> str:
     if found:
         parts += ["<h2>Settings that differ</h2>", _settings(runs, found)]
     if remark := tables.remark(runs, found):
-        parts.append(f'<p class="quiet">{remark}</p>')
+        parts.append(f'<p class="quiet remark">{safe(remark)}</p>')
     return "\n".join([*parts, *_curves(runs, start), *reports(runs), "</html>\n"])
 
 

@@ -59,11 +59,34 @@ def settings(runs: Sequence[RunRecord], found: Sequence[Difference]) -> Table:
 def remark(runs: Sequence[RunRecord], found: Sequence[Difference]) -> str | None:
     if sum(bool(run.config) for run in runs) < 2:
         return None
+    if parting := _parting(runs):
+        return parting
     if not found:
         return "The settings are the same."
     if all(one.mark is not Mark.MEANING for one in found):
         return "No setting differs in meaning, so on the same data the losses should agree."
     return None
+
+
+def _parting(runs: Sequence[RunRecord]) -> str | None:
+    """For exact runs: the first step after which each one's weights differ from the first run's."""
+    digests = [
+        (run.name, own)
+        for run in runs
+        if (own := {line.get("step"): line["digest"] for line in run.metrics if "digest" in line})
+    ]
+    sentences = []
+    for name, own in digests[1:]:
+        first, theirs = digests[0]
+        shared = [step for step in own if step in theirs]
+        step = next((step for step in shared if own[step] != theirs[step]), None)
+        if step is None:
+            sentences.append(
+                f"{name} has the weights of {first} in all {len(shared):,} shared steps."
+            )
+        else:
+            sentences.append(f"{name} parts from {first} at step {step}.")
+    return "\n".join(map(visible, sentences)) or None
 
 
 def text(value: Any) -> str:

@@ -17,6 +17,7 @@ def check_combinations(config: Config, doubtful: set[str]) -> list[str]:
         (config.optimizer.check, {"optimizer", "parallel"}),
         (config.schedule.check, {"optimizer", "schedule"}),
         (_cluster, {"cluster"}),
+        (_exact, {"train", "parallel", "optimizer", "model"}),
         (check_metrics, {"eval", "data", "parallel"}),
     ]
     return [text for check, reads in checks if not reads & doubtful for text in check(config)]
@@ -66,6 +67,27 @@ def _layout(config: Config) -> Iterator[str]:
         yield "parallel.offload=optimizer needs a sharded optimizer. Set parallel.zero=1, 2 or 3."
     elif parallel.offloads_parameters and zero != 3 and tensor == 1:
         yield f"{offload} cannot run with parallel.zero={zero}. Set parallel.zero=3."
+
+
+def _exact(config: Config) -> Iterator[str]:
+    if not config.train.exact:
+        return
+    parallel, zero = config.parallel, config.deepspeed.get("zero_optimization")
+    obstacles = {
+        "parallel.tensor, which adds up the parts of each product": parallel.tensor > 1,
+        "parallel.offload, which updates on another kind of device": parallel.offload != "none",
+        "train.precision=fp16, whose loss scale may vary": config.train.precision == "fp16",
+        "train.compile, which chooses its kernels anew": config.train.compile,
+        f"optimizer={config.optimizer.name}, which has no exact update": (
+            not config.optimizer.can_be_exact
+        ),
+        "model.rules=1, whose dropout follows the rank": config.model.first_rules,
+    }
+    for key, value in zero.items() if isinstance(zero, dict) else ():
+        if any(word in key for word in ("quantized", "hpz", "mics", "zenflow")):
+            obstacles[f"deepspeed.zero_optimization.{key}"] = value not in (False, None, -1)
+    for what in (what for what, applies in obstacles.items() if applies):
+        yield f"train.exact=true cannot run with {what}. Remove one of them."
 
 
 def _cluster(config: Config) -> Iterator[str]:

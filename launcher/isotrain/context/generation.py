@@ -7,7 +7,6 @@ from itertools import groupby
 from typing import Any, Literal
 
 import torch
-import torch.distributed as dist
 from transformers import GenerationConfig, TopPLogitsWarper
 
 from isotrain.context.run import Run
@@ -87,10 +86,7 @@ def generate(
                 given = max(len(prompt.context) for prompt in chosen) or 1
                 found |= dict(zip(own, output[:, given:].tolist(), strict=True))
                 between_batches()
-    if run.world_size > 1:
-        gathered: list[Any] = [None] * run.world_size
-        dist.all_gather_object(gathered, found, group=grid.control_group)
-        found = {number: new for some in gathered for number, new in some.items()}
+    found = {number: new for some in grid.gather_objects(found) for number, new in some.items()}
     ends = tokens["eos_token_id"]
     stops = [ends] if isinstance(ends, int) else ends or []
     return [_answer(one, found[n], stops, decoding, run.tokenizer) for n, one in enumerate(prompts)]

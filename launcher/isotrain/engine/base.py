@@ -9,6 +9,7 @@ from typing import Any
 from isotrain.batches.collate import MicroBatch
 from isotrain.context.run import Run
 from isotrain.engine.accumulation import GradientSums
+from isotrain.engine.exact import ExactUpdate
 from isotrain.engine.state import EngineState
 from isotrain.engine.update import GuardedUpdate
 from isotrain.models.local import LocalParameter
@@ -18,6 +19,7 @@ from isotrain.models.local import LocalParameter
 class StepResult:
     loss_sum: float  # over this rank's rows; only ranks with `grid.counts_loss` need be right
     grad_norm: float  # of the whole model, before clipping; not finite if the step was left out
+    again: bool = False  # whether the same rows must be tried again, in another range of numbers
 
 
 class Engine(ABC):
@@ -33,6 +35,8 @@ class Engine(ABC):
         ]
         self._update = GuardedUpdate(engine, local_parameters, run.grid)
         self.state = EngineState(engine, local_parameters, run.grid)
+        exact = run.config.train.exact
+        self.exact = ExactUpdate(run, engine, self.state, local_parameters) if exact else None
 
     @abstractmethod
     def train(self, batches: Sequence[MicroBatch], denominator: float) -> StepResult:
@@ -47,6 +51,8 @@ class Engine(ABC):
 
     @contextmanager
     def _around_step(self) -> Iterator[None]:
+        if self.exact:
+            self.exact.sums.clear()
         with ExitStack() as stack:
             for context in self._run.hook.wrap_step(run=self._run):
                 stack.enter_context(context)

@@ -64,6 +64,11 @@ class PipelineEngine(Engine):
         commands = _commands(schedule)
         tie = [type(command) for command in commands].index(ReduceTiedGrads)
         self._start(batches, training=True)
+        if self.exact:
+            self._pass.weight = 1 / denominator
+            with self._around_step():
+                self._execute(commands[:tie], schedule)
+            return StepResult(self._pass.loss_sum.item(), *self.exact.finish(self._ends))
         self._pass.weight = self._update.loss_weight(denominator)
         with self._around_step():
             self.sums.widen()

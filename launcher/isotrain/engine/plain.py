@@ -41,18 +41,21 @@ class PlainEngine(Engine):
         engine, device = self.deepspeed, self._run.device
         if not engine.module.training:
             engine.train()
-        weight = self._update.loss_weight(denominator)
+        weight = 1 / denominator if self.exact else self._update.loss_weight(denominator)
         total = torch.zeros((), dtype=torch.float64, device=device)
+        widened = len(batches) > 2 and not self.exact
         with self._around_step():
-            if len(batches) > 2:
+            if widened:
                 self.sums.widen()
             for number, batch in enumerate(batches, 1):
-                if number == len(batches) > 2:  # DeepSpeed reduces during the last backward pass
+                if widened and number == len(batches):  # DeepSpeed reduces in the last pass.
                     self.sums.narrow()
                 engine.set_gradient_accumulation_boundary(number == len(batches))
                 loss = self._loss(engine, batch.to(device))
                 total += loss.detach()
                 engine.backward(weighted(loss, weight), scale_wrt_gas=False)
+        if self.exact:
+            return StepResult(total.item(), *self.exact.finish())
         engine.step()
         return StepResult(total.item(), self._update.norm)
 

@@ -50,11 +50,7 @@ class GradientShards:
 
         sums = run.engine.sums
         sums.parameters = [parameter for parameter in sums.parameters if parameter in shared]
-        engine.enable_backward_allreduce = engine.pipeline_enable_backward_allreduce = False
-        for hook in self._optimizer._grad_acc_hooks:
-            hook.remove()
-        if self._stage == 3:
-            self._retire_stage_3_reduction()
+        switch_off_reduction(engine)
 
     @contextmanager
     def filling(self) -> Iterator[list[Tensor]]:
@@ -84,14 +80,21 @@ class GradientShards:
         owned = self._optimizer.params_in_partition[group]
         return GradPartitionBufferGroup([by_parameter.get(p, flat[:0]) for p in owned], flat)
 
-    def _retire_stage_3_reduction(self) -> None:
-        optimizer = self._optimizer
-        for hook in optimizer._leaf_module_hooks:
-            hook.remove()
-        # It would take every parameter for unused, and zero its gradient.
-        optimizer._fill_missing_grad_partitions = lambda: None
-        for bucket in optimizer.ipg_buckets.values():
-            bucket.buffer = None
-        optimizer._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition.clear()
-        optimizer.grad_partitions_flat_buffers.clear()
-        optimizer.grad_partitions_flat_buffer = None
+
+def switch_off_reduction(engine: Any) -> None:
+    """From now on, backward passes leave each parameter's whole local gradient in its `grad`."""
+    optimizer = engine.optimizer
+    engine.enable_backward_allreduce = engine.pipeline_enable_backward_allreduce = False
+    for hook in getattr(optimizer, "_grad_acc_hooks", ()):
+        hook.remove()
+    if engine.zero_optimization_stage() < 3:
+        return
+    for hook in optimizer._leaf_module_hooks:
+        hook.remove()
+    # It would take every parameter for unused, and zero its gradient.
+    optimizer._fill_missing_grad_partitions = lambda: None
+    for bucket in optimizer.ipg_buckets.values():
+        bucket.buffer = None
+    optimizer._DeepSpeedZeroOptimizer_Stage3__param_id_to_grad_partition.clear()
+    optimizer.grad_partitions_flat_buffers.clear()
+    optimizer.grad_partitions_flat_buffer = None

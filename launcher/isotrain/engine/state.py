@@ -28,6 +28,13 @@ class EngineState:
             return list(self._wrapper.fp32_partitioned_groups_flat)
         return [master for group in self.optimizer.param_groups for master in group["params"]]
 
+    def group_of(self, master: torch.Tensor) -> dict[str, Any]:
+        groups: list[dict[str, Any]] = self.optimizer.param_groups
+        if self._stage == 3:  # It empties the groups between steps.
+            number = next(n for n, one in enumerate(self.masters) if one is master)
+            return groups[self._wrapper.sub_group_to_group_id[number]]
+        return next(group for group in groups if any(one is master for one in group["params"]))
+
     def shards_to_save(self) -> Iterator[Shard]:
         """Over all ranks, these cover each trainable element once."""
         rank, ranks = self._grid.data_rank, self._grid.data_ranks

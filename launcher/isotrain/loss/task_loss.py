@@ -5,7 +5,6 @@ from collections.abc import Callable, Mapping
 from typing import Any
 
 import torch
-import torch.distributed as dist
 
 from isotrain.batches.collate import MicroBatch
 from isotrain.context.run import Run
@@ -42,10 +41,7 @@ def take_metrics(run: Run, denominator: float, prefix: str = "") -> dict[str, fl
     kept = run.state(_STATE)
     own = {name: value.cpu() if value.dim() else value.item() for name, value in kept.items()}
     kept.clear()
-    by_rank = [own] * run.world_size
-    if run.world_size > 1:  # a rank that computed no loss does not know the names
-        dist.all_gather_object(by_rank, own, group=run.grid.control_group)
     sums: Counter[str] = Counter()
-    for one in by_rank:
+    for one in run.grid.gather_objects(own):  # a rank that computed no loss does not know the names
         sums.update(one)
     return {prefix + name: value for name, value in run.task.metrics(sums, denominator).items()}

@@ -30,6 +30,17 @@ class AdamW(Optimizer):
 
         return torch.optim.AdamW(groups, self.lr, self.betas, self.eps)
 
+    def update_exactly(
+        self, weight: Any, gradient: Any, state: Any, step: int, rate: float, decay: float
+    ) -> None:
+        (first, second), mean, square = self.betas, state["exp_avg"], state["exp_avg_sq"]
+        mean.mul_(first).add_(gradient * (1 - first))
+        square.mul_(second).add_(gradient.mul_(gradient).mul_(1 - second))
+        root = square.sqrt().mul_((1 - second**step) ** -0.5).add_(self.eps)
+        if decay:
+            weight.mul_(1 - rate * decay)
+        weight.sub_((mean / root).mul_(rate / (1 - first**step)))
+
 
 @dataclass(frozen=True)
 class AdamW8bit(AdamW):
@@ -70,6 +81,15 @@ class Sgd(Optimizer):
         import torch
 
         return torch.optim.SGD(groups, lr=self.lr, momentum=self.momentum)
+
+    def update_exactly(
+        self, weight: Any, gradient: Any, state: Any, step: int, rate: float, decay: float
+    ) -> None:
+        if decay:
+            gradient.add_(weight * decay)
+        if self.momentum:
+            gradient = state["momentum_buffer"].mul_(self.momentum).add_(gradient)
+        weight.sub_(gradient * rate)
 
     @property
     def moments(self) -> int:

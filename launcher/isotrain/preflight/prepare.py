@@ -27,6 +27,7 @@ from isotrain.models.weights import InitialWeights
 from isotrain.parallel.split import check_split
 from isotrain.plan.auto import plan_fit
 from isotrain.preflight import remarks, resume
+from isotrain.preflight.exact import exact_problems
 from isotrain.probes import machine
 from isotrain.probes.attention import choose_attention
 from isotrain.probes.facts import active_plugins, model_facts
@@ -49,6 +50,8 @@ def prepare(config: Config, folder: Path) -> Job:
     elif seen := resume.earlier_config(folder, None):  # another host may not see the folder
         config = _with_model(config, rules=config.model.rules or seen.model.rules)
     config = _with_model(config, rules=config.model.rules or RULES)
+    if config.train.exact:
+        config = replace(config, train=replace(config.train, micro_batch=1, micro_tokens=None))
     device = machine.device_type()
     if config.train.precision == "auto":
         precision = machine.default_precision(device)
@@ -97,6 +100,7 @@ def prepare(config: Config, folder: Path) -> Job:
             problems += check_rows(probe, name, config, data)
         problems += attention.problems(name, data.segmented)
         problems += teacher.problems(config, data, description) if teacher else []
+        problems += exact_problems(config, plugins, description.config, facts)
         problems += check_paths(probe, description, config, plugins)
         head, head_notes = choose_head(probe, task, config, plugins, torch.device(device))
         if not problems:  # only now is it worth a download

@@ -61,8 +61,8 @@ def resume_notes(checkpoint: Checkpoint) -> Iterator[str]:
         )
 
 
-def exception_notes(config: Config, model_config: Any, facts: ModelFacts) -> list[str]:
-    """The parts of this run whose result does depend on the layout."""
+def random_exceptions(config: Config, model_config: Any, facts: ModelFacts) -> list[str]:
+    """The noise in this run that does not follow the example."""
     settings = model_config.get_text_config().to_dict()
     heads = not config.task.generates
     dropout = [key for key, value in settings.items() if is_random(key, value, heads)]
@@ -71,7 +71,16 @@ def exception_notes(config: Config, model_config: Any, facts: ModelFacts) -> lis
         reasons.append(f"random masks (model.config: {', '.join(noise)})")
     if any(key not in noise and not is_keyed(key, fused) for key in dropout):
         reasons.append("the masks that fused attention draws (model.attention=eager avoids it)")
-    if settings.get("output_router_logits") and not is_balanced(config, model_config):
+    return reasons
+
+
+def exception_notes(config: Config, model_config: Any, facts: ModelFacts) -> list[str]:
+    """The parts of this run whose result does depend on the layout."""
+    if config.train.exact:
+        return []
+    reasons = random_exceptions(config, model_config, facts)
+    balance = getattr(model_config.get_text_config(), "output_router_logits", False)
+    if balance and not is_balanced(config, model_config):
         reasons.append("the experts' balance loss")
     if config.optimizer.rounding:
         reasons.append(config.optimizer.rounding)

@@ -5,6 +5,7 @@ from isotrain.checkpoint.restore import Restorer
 from isotrain.context.run import Run
 from isotrain.context.trained import TrainedWeights
 from isotrain.engine.base import Engine
+from isotrain.engine.exact import ExactOptimizer, fix_order_of_sums
 from isotrain.engine.pipeline import PipelineEngine
 from isotrain.engine.plain import PlainEngine
 from isotrain.engine.settings import engine_settings
@@ -58,6 +59,9 @@ def assemble(run: Run, job: Job, link: Link, restorer: Restorer | None) -> Engin
 
     groups = parameter_groups(model, local_parameters, config.optimizer.weight_decay)
     optimizer = run.hook.build_optimizer(groups=groups, run=run)
+    if config.train.exact:
+        fix_order_of_sums(model)
+        optimizer = ExactOptimizer(groups, config.optimizer.lr)
     optimizer = optimizer or config.optimizer.build(groups)
     check_optimizer(optimizer, config)
     for group in optimizer.param_groups:
@@ -78,6 +82,8 @@ def assemble(run: Run, job: Job, link: Link, restorer: Restorer | None) -> Engin
         compute_missing(run, sets, run.engine.evaluate, lambda: link.stop_requested)
     if restorer:
         restorer.restore(local_parameters, run.engine.state)
+    if restorer and config.train.exact:
+        run.engine.exact.sums.restore(restorer.manifest["exact"]["exponents"])
     run.hook.before_training(run=run)
     _keep_masks_for_third_parties(run)
     return run.engine

@@ -19,6 +19,7 @@ from isotrain.parallel.dropout import seed_torch
 from isotrain.randomness import seed_of
 from isotrain.runs.metrics import MetricsLog, plain
 from isotrain.training.evaluation import evaluate
+from isotrain.training.exact import weights_digest
 from isotrain.training.feeding import Interrupted, denominator, loader, training_order
 from isotrain.training.layout_guards import check_saved_state
 from isotrain.training.reference import Reference
@@ -60,6 +61,9 @@ class Loop:
             run.step = step
             if updated:
                 self._after_update(metrics["lr"])
+            if run.config.train.exact:
+                metrics["digest"] = weights_digest(run)
+                metrics["step_seconds"] = time.perf_counter() - started
             if outcome := self._end_step(metrics):
                 return outcome
         return "finished"
@@ -77,7 +81,7 @@ class Loop:
             task_metrics = take_metrics(run, divisor)
             overflowed = math.isfinite(loss) and not math.isfinite(result.grad_norm)
             # fp16 has lowered its scale. Skipping these rows would make the run depend on luck.
-            if not (overflowed and engine.state.loss_scale_can_fall):
+            if not (result.again or (overflowed and engine.state.loss_scale_can_fall)):
                 break
         return {
             "step": step,

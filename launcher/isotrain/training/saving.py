@@ -12,6 +12,7 @@ from isotrain.job import Job
 from isotrain.machine import free_memory
 from isotrain.quantities import size
 from isotrain.runs.metrics import plain
+from isotrain.training.exact import conditions
 from isotrain.training.feeding import training_order
 
 _USABLE = 0.9  # of the free memory
@@ -59,6 +60,11 @@ class Saving:
             "unevaluated_metrics": plain(unevaluated),
             "identity": self._job.identity,
         }
+        if exact := run.engine.exact:
+            fields["exact"] = {
+                "conditions": conditions(run),
+                "exponents": dict(exact.sums.exponents),
+            }
         started = time.perf_counter()
         self.writer.wait()
         snapshot = take_snapshot(run, self._state)

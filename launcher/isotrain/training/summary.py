@@ -14,6 +14,7 @@ import torch
 from isotrain.context.run import Run
 from isotrain.job import Job
 from isotrain.runs.metrics import plain, read_metrics
+from isotrain.training.exact import conditions
 from isotrain.version import __version__
 
 FORMAT_VERSION = 1
@@ -67,6 +68,8 @@ def write_summary(run: Run, job: Job, save_stalls: list[float]) -> None:
         "plugins": {name: reports.get(name, {}) for name in run.plugins.names},
         "stood_down": job.agreement.stood_down,
     }
+    if config.train.exact:
+        summary["exact"] = conditions(run) | {"digest": last.get("digest")}
     partial = run.dir / ".summary.json.partial"
     partial.write_text(json.dumps(plain(summary), indent=2) + "\n")
     partial.replace(run.dir / "summary.json")

@@ -29,6 +29,8 @@ def reason_to_stand_down(config: Config, facts: ModelFacts) -> str | None:
     parallel = config.parallel
     if config.data_parallel == 1:
         return NotNeeded("there is one data-parallel rank, so no gradient is reduced")
+    if config.train.exact:
+        return NotNeeded("train.exact already reduces once per step, in whole numbers")
     if parallel.zero == 0:
         return NotNeeded("parallel.zero=0 has no shards, and already reduces once per step")
     for key in _OWN_REDUCTION:

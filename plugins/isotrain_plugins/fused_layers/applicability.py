@@ -20,6 +20,8 @@ def reason_to_stand_down(config: Config, facts: ModelFacts) -> str | None:
         return NotNeeded(f"its kernels are for fp32, not {config.train.precision}")
     if (kind := model.get("model_type")) not in MODEL_TYPES:
         return NotNeeded(f"it knows the layers of {', '.join(MODEL_TYPES)}, not of {kind}")
+    if config.train.exact:
+        return NotNeeded("train.exact needs the kernels that every layout has")
     if model.get("hidden_act") != "silu":
         return f"its activation is silu, not {model.get('hidden_act')}"
     if facts.attention not in (None, "sdpa"):

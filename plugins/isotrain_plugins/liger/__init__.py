@@ -39,6 +39,8 @@ def stand_down(config: Config, facts: ModelFacts, probe: nn.Module | None) -> st
     asked = config.plugins.liger.enabled is True
     if reason := _unavailable(facts.device, asked):
         return reason
+    if config.train.exact:
+        return NotNeeded("train.exact needs the kernels that every layout has")
     if config.train.compile:
         return "train.compile fuses the layers its own way"
     if facts.third_party_changes and not asked:

@@ -28,6 +28,22 @@ class Optimizer(Member):
         """It must work element by element, since ZeRO hands it flat shards."""
         raise NotImplementedError(f"{type(self).__name__} has no build method")
 
+    def update_exactly(
+        self, weight: Any, gradient: Any, state: Any, step: int, rate: float, decay: float
+    ) -> None:
+        """For `train.exact`: update a flat piece in place, with one rounding in each operation.
+
+        `state[key]` is a piece of the same size that starts at zero. `gradient` may be changed.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no update_exactly method")
+
+    @property
+    def can_be_exact(self) -> bool:
+        """A subclass that builds another optimizer must not inherit this one's update."""
+        kinds = (vars(kind) for kind in type(self).__mro__[:-1])
+        own = next(kind for kind in kinds if "build" in kind or "update_exactly" in kind)
+        return "update_exactly" in own and own["update_exactly"] is not Optimizer.update_exactly
+
     def after_update(self, rate: float, run: Any) -> None:
         """What needs whole matrices goes here, through `run.trained`. It is like the hook."""
 

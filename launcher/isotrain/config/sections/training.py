@@ -32,6 +32,7 @@ class TrainConfig:
     seed: int = option(
         0, "Seeds the weights, the order, noise and dropout.", minimum=0, below=2**63
     )
+    exact: bool = option(False, "Give the same weights, bit for bit, on any layout.")
     compile: bool = option(False, "Compile the transformer layers.", mark=Mark.LAYOUT)
     loss: Literal["auto", "chunked", "model"] = option(
         "auto",

@@ -1,0 +1,25 @@
+"""What keeps a run from being exact, of the things that only the launch finds out."""
+
+from typing import Any
+
+from isotrain.config.schema import Config
+from isotrain.context.manager import Plugins, has_trait
+from isotrain.job import ModelFacts
+from isotrain.preflight.remarks import random_exceptions
+
+
+def exact_problems(
+    config: Config, plugins: Plugins, model_config: Any, facts: ModelFacts
+) -> list[str]:
+    if not config.train.exact:
+        return []
+    causes = random_exceptions(config, model_config, facts)
+    for name in plugins.names:
+        if has_trait(config.plugins[name], "REDUCES_GRADIENTS"):
+            causes.append(f"plugins.{name}, which reduces the gradients")
+    causes += [
+        f"the optimizer of plugins.{name}" for name in plugins.implementers("build_optimizer")
+    ]
+    if config.train.precision == "fp16":
+        causes.append("fp16, which train.precision=auto means on this GPU")
+    return [f"train.exact=true cannot run with {cause}. Remove one of them." for cause in causes]
