@@ -58,6 +58,10 @@ class CheckpointReader:
         stored = decode(self._manifest.get("reference", {}), self._shared_tensor)
         return {key: table.clone() for key, table in stored.items()}  # A longer run fills them in.
 
+    def scales(self) -> dict[str, torch.Tensor]:
+        """Those of an optimizer whose state is stored as codes."""
+        return decode(self._manifest.get("scales", {}), self._shared_tensor)
+
     def buffers(self) -> dict[str, torch.Tensor]:
         return decode(self._manifest["buffers"], self._shared_tensor)
 

@@ -22,17 +22,23 @@ class Restorer:
 
     def __init__(self, run: Run, name: str, shared_disk: bool) -> None:
         self._run, self._shared_disk = run, shared_disk
-        small_parts: list[Any] = [None] * 4
+        small_parts: list[Any] = [None] * 5
         if shared_disk or run.rank == 0:
             checkpoint = catalog.read_checkpoint(run.dir / catalog.CHECKPOINTS / name)
             self._reader = reader = CheckpointReader(checkpoint)
             states, reference = reader.plugin_states(), reader.reference()
-            small_parts = [checkpoint.manifest, states, reference, reader.buffers()]
+            small_parts = [
+                checkpoint.manifest,
+                states,
+                reference,
+                reader.buffers(),
+                reader.scales(),
+            ]
         if run.rank == 0:
             catalog.set_aside_after(run.dir, checkpoint)
         if not shared_disk:
             dist.broadcast_object_list(small_parts, 0, group=run.grid.control_group)
-        self.manifest, self.plugin_states, self.reference, self._buffers = small_parts
+        self.manifest, self.plugin_states, self.reference, self._buffers, self._scales = small_parts
 
     @torch.no_grad()
     def restore(self, local_parameters: Sequence[LocalParameter], state: EngineState) -> None:
@@ -42,7 +48,8 @@ class Restorer:
         device = "cpu" if converts_state(state.optimizer) else None
         # For each key in the files, and each master, this is the tensor that takes the values.
         targets: dict[str | None, dict[Any, Any]] = {None: {m: m for m in state.masters}}
-        for key in optimizer["per_element"]:
+        by_master_keys = [] if state.by_parameter else optimizer["per_element"]
+        for key in by_master_keys:
             targets[key] = {m: torch.zeros_like(m, device=device) for m in state.masters}
         for key in self.manifest.get("parameter_state", ()):
             targets[STATE_PREFIX + key] = run.trained.state(key)
@@ -54,8 +61,14 @@ class Restorer:
             for key, by_master in targets.items():
                 for shard, values in self._read(name, key, shards[name]):
                     shard.view_in(by_master[shard.master]).copy_(values)
-        for master in reversed(state.masters):
-            moments = {key: targets[key].pop(master) for key in optimizer["per_element"]}
+            for key in optimizer["per_element"] if state.by_parameter else ():
+                for shard, values in self._read(name, key, shards[name]):
+                    state.optimizer.own_state(shard)[key].copy_(values)
+        if state.by_parameter:
+            state.optimizer.steps = optimizer["steps"]
+            state.optimizer.load_scales(self._scales)
+        for master in () if state.by_parameter else reversed(state.masters):
+            moments = {key: targets[key].pop(master) for key in by_master_keys}
             write_state(state.optimizer, master, moments, optimizer["counters"])
         state.refresh_model()
         load_buffers(run.model, self._buffers)
@@ -68,7 +81,7 @@ class Restorer:
         if self._shared_disk:
             return [(s, self._reader.part(name, key, s.local.cut, s.start, s.stop)) for s in shards]
         if self._run.rank == 0:
-            whole = self._reader.whole(name, key).contiguous()
+            whole = self._reader.whole(name, key).float().contiguous()
         else:
             whole = torch.empty(self.manifest["parameters"][name]["shape"])
         dist.broadcast(whole, 0, group=self._run.grid.control_group)

@@ -53,8 +53,13 @@ def take_snapshot(run: Run, state: EngineState) -> Snapshot:
         for shard in shards:
             local, cut = shard.local, shard.local.cut
             is_whole = shard.stop - shard.start == math.prod(local.shape)
-            for key, source in ((None, master), *moments.items(), *kept.items()):
-                view = shard.view_in(source)
+            views = {
+                key: shard.view_in(one) for key, one in ({None: master} | moments | kept).items()
+            }
+            if state.by_parameter:
+                views |= (own := state.optimizer.own_state(shard))
+                optimizer = {"per_element": sorted(own), "steps": state.optimizer.steps}
+            for key, view in views.items():
                 tensors[state_key(local.name, key)] = view.view(local.shape if is_whole else -1)
                 if key not in moments or not converted:
                     changing.append(state_key(local.name, key))
@@ -66,6 +71,10 @@ def take_snapshot(run: Run, state: EngineState) -> Snapshot:
             }
     plugin_states = run.plugins.by_plugin("save_state", run=run)
     shared = _shared_state(run, plugin_states, state.loss_scaler, tensors) if run.rank == 0 else {}
+    if state.by_parameter:
+        shared["scales"] = encode(
+            state.optimizer.gather_scales(run.trained.shapes), "scales", tensors
+        )
     return Snapshot(file, tensors, changing, parameters, optimizer, shared)
 
 

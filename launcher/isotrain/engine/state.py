@@ -21,6 +21,10 @@ class EngineState:
         self._replicated = not self._stage and not hasattr(self._wrapper, "bf16_groups")
         trainable = {one.parameter: one for one in local_parameters if one.parameter.requires_grad}
         self.shards = [s for s in self._find_shards(trainable) if s.stop > s.start]
+        # Such an optimizer keeps its state by parameter, and not by master.
+        self.by_parameter = hasattr(self.optimizer, "take_shards")
+        if self.by_parameter:
+            self.optimizer.take_shards(self.shards, grid)
 
     @property
     def masters(self) -> list[torch.Tensor]:

@@ -1,100 +1,165 @@
-"""bitsandbytes' 8-bit AdamW, with state that moves between layouts."""
+"""8-bit AdamW whose blocks are those of the whole parameter, however the layout cuts it.
 
-from collections.abc import Iterator
+bitsandbytes' kernel takes the blocks that a rank holds whole. The elements of a block that is cut
+take the same step here, and are rounded once the ranks have agreed on the block's scale.
+"""
+
+import math
+from collections.abc import Sequence
 from typing import Any
 
-import bitsandbytes
+import bitsandbytes.functional as bnb
 import torch
+import torch.distributed as dist
 import torch.nn.functional as F
+from torch import Tensor
 
-_BLOCK = 256
-_MOMENTS = {"exp_avg": "1", "exp_avg_sq": "2"}
-_MOST_IN_A_STEP = 2**30  # elements; bitsandbytes counts them in 32 bits
-_MOST_CONVERTED = 2**22  # elements at once, which keeps the device's scratch near 100 MB
+from isotrain.optimization.blocks import BLOCK, Blocks
+
+MOMENTS = ("state1", "state2")
+
+_SMALLEST = 4096  # elements; as in bitsandbytes, a smaller parameter keeps its state in fp32
+_MOST_IN_A_CALL = 2**30  # elements; bitsandbytes counts them in 32 bits
 
 
-class AdamW8bit(bitsandbytes.optim.AdamW8bit):
-    """Its blocks follow the shards, so checkpoints hold the moments in floating point.
+class _Part:
+    """The state for this rank's elements of one parameter."""
 
-    Those take four times the room of its own state, and so exist only in host memory.
-    """
+    def __init__(self, shard: Any) -> None:
+        self.shard, device = shard, shard.master.device
+        self.is_coded = math.prod(shard.local.shape) >= _SMALLEST
+        kind = torch.uint8 if self.is_coded else torch.float32
+        self.moments = torch.zeros(2, shard.stop - shard.start, dtype=kind, device=device)
+        blocks = Blocks.of(shard)
+        self.whole, self.rest = blocks.whole, blocks.rest.to(device)
+        self.cut_numbers, members = blocks.rest_numbers.unique(return_inverse=True)
+        self.members = members.to(device)  # of each element in `rest`, its place in `cut_numbers`
+        self.numbers = torch.cat([blocks.whole_numbers, self.cut_numbers])
+        self.scales = torch.zeros(2, len(self.numbers), device=device)
+        self.cut_scales = self.scales[:, len(blocks.whole_numbers) :]
+        self.unrounded: Tensor | None = None  # the moments of `rest`, until the scales are agreed
 
-    def to_gpu(self) -> None:
-        """State is made on its master's device, and must stay there when that is offloaded."""
 
-    def update_step(self, group: dict[str, Any], master: Any, *places: int) -> None:
-        state = self.state[master]
-        if master.numel() <= _MOST_IN_A_STEP or state["state1"].dtype != torch.uint8:
-            super().update_step(group, master, *places)
+class AdamW8bit(torch.optim.Optimizer):
+    def __init__(self, groups: Any, lr: float, betas: Sequence[float], eps: float) -> None:
+        super().__init__(groups, {"lr": lr, "betas": betas, "eps": eps})
+        self.steps = 0
+        self.parts: dict[str, _Part] = {}
+        self._by_master: dict[Tensor, list[_Part]] = {}
+        self._cut: list[tuple[_Part, Tensor]] = []  # each with its blocks' places among all ranks'
+
+    def take_shards(self, shards: Sequence[Any], grid: Any) -> None:
+        """Every rank must call this, once the engine has laid the weights out."""
+        self._grid, self.parts = grid, {shard.local.name: _Part(shard) for shard in shards}
+        for part in self.parts.values():
+            self._by_master.setdefault(part.shard.master, []).append(part)
+        levels = torch.stack([bnb.create_dynamic_map(signed) for signed in (True, False)])
+        self._levels = levels.to(shards[0].master.device if shards else "cpu")
+        own = {
+            n: p.cut_numbers.numpy() for n, p in self.parts.items() if p.is_coded and len(p.rest)
+        }
+        by_rank, self._cut_count = grid.gather_objects(own), 0
+        for name in sorted({name for one in by_rank for name in one}):
+            numbers = torch.cat(
+                [torch.tensor(one[name]) for one in by_rank if name in one]
+            ).unique()
+            if name in own:
+                places = torch.searchsorted(numbers, self.parts[name].cut_numbers)
+                self._cut.append((self.parts[name], self._cut_count + places))
+            self._cut_count += len(numbers)
+
+    @torch.no_grad()
+    def step(self, closure: None = None) -> None:  # type: ignore[override]
+        """ZeRO calls it once for each group, so `finish_step` counts the step."""
+        for group in self.param_groups:
+            for master in (master for master in group["params"] if master.grad is not None):
+                for part in self._by_master.get(master, ()):
+                    weights, gradients = map(part.shard.view_in, (master, master.grad))
+                    if part.is_coded:
+                        self._step_whole_blocks(part, weights, gradients, group)
+                        self._step_cut_blocks(part, weights, gradients, group)
+                    else:
+                        self._step_floats(weights, gradients, part.moments, group)
+
+    def _step_whole_blocks(
+        self, part: _Part, weights: Tensor, gradients: Tensor, group: Any
+    ) -> None:
+        start, stop = part.whole.start, part.whole.stop
+        for first in range(start, stop, _MOST_IN_A_CALL):
+            own = slice(first, min(stop, first + _MOST_IN_A_CALL))
+            blocks = slice((first - start) // BLOCK, math.ceil((own.stop - start) / BLOCK))
+            bnb.optimizer_update_8bit_blockwise(
+                "adam",
+                gradients[own],
+                weights[own],
+                *part.moments[:, own],
+                *group["betas"],
+                0.0,
+                0.0,
+                group["eps"],
+                self.steps + 1,
+                group["lr"],
+                *self._levels,
+                *part.scales[:, blocks],
+                group["weight_decay"],
+            )
+
+    def _step_cut_blocks(self, part: _Part, weights: Tensor, gradients: Tensor, group: Any) -> None:
+        if len(part.rest):
+            levels = self._levels.gather(1, part.moments[:, part.rest].long())
+            part.unrounded, own = levels * part.cut_scales[:, part.members], weights[part.rest]
+            self._step_floats(own, gradients[part.rest], part.unrounded, group)
+            weights[part.rest] = own
+
+    def _step_floats(self, weights: Tensor, gradients: Tensor, moments: Tensor, group: Any) -> None:
+        (first, second), (mean, square), step = group["betas"], moments, self.steps + 1
+        mean.mul_(first).add_(gradients, alpha=1 - first)
+        square.mul_(second).addcmul_(gradients, gradients, value=1 - second)
+        root = (square.sqrt() / math.sqrt(1 - second**step)).add_(group["eps"])
+        weights.mul_(1 - group["lr"] * group["weight_decay"])
+        weights.addcdiv_(mean, root, value=-group["lr"] / (1 - first**step))
+
+    def finish_step(self) -> None:
+        """Every rank must call this after each update."""
+        self.steps += 1
+        if not self._cut_count:
             return
-        for elements, blocks in _pieces(master.numel(), _MOST_IN_A_STEP):
-            piece = master.detach().view(-1)[elements]
-            piece.grad = master.grad.view(-1)[elements]
-            self.state[piece] = state | {
-                **{f"state{n}": state[f"state{n}"].view(-1)[elements] for n in "12"},
-                **{f"absmax{n}": state[f"absmax{n}"][blocks] for n in "12"},
-            }
-            super().update_step(group, piece, *places)
-            del self.state[piece]
-        state["step"] += 1
+        largest = torch.zeros(2, self._cut_count, device=self._levels.device)
+        for part, places in self._cut:
+            assert part.unrounded is not None
+            by_element = places.to(largest.device)[part.members].expand(2, -1)
+            largest.scatter_reduce_(1, by_element, part.unrounded.abs(), "amax")
+        dist.all_reduce(largest := largest.cpu(), dist.ReduceOp.MAX, self._grid.control_group)
+        for part, places in self._cut:
+            part.cut_scales.copy_(largest[:, places])
+            scales = part.cut_scales[:, part.members]
+            shares, part.unrounded = torch.where(scales > 0, part.unrounded / scales, 0), None  # type: ignore[operator]
+            part.moments[:, part.rest] = torch.stack(list(map(_codes, shares, self._levels)))
 
-    def portable_state(self, master: torch.Tensor) -> dict[str, Any]:
-        state = self.state.get(master)
-        if not state:
-            return {}
-        portable = {"step": state["step"]}
-        for key, number in _MOMENTS.items():
-            held = state[f"state{number}"].view(-1)
-            portable[key] = moment = torch.empty(len(held), dtype=torch.float32, device="cpu")
-            for elements, blocks in _pieces(len(held), _MOST_CONVERTED):
-                values = held[elements]
-                if values.dtype == torch.uint8:
-                    scales = state[f"absmax{number}"][blocks].repeat_interleave(_BLOCK)
-                    values = state[f"qmap{number}"][values.int()] * scales[: len(values)]
-                moment[elements] = values
-        return portable
+    def own_state(self, shard: Any) -> dict[str, Tensor]:
+        """The moments of some of this rank's elements, as they are held."""
+        part = self.parts[shard.local.name]
+        span = slice(shard.start - part.shard.start, shard.stop - part.shard.start)
+        return dict(zip(MOMENTS, part.moments[:, span], strict=True))
 
-    def load_portable_state(self, master: torch.Tensor, portable: dict[str, Any]) -> None:
-        # bitsandbytes looks the master up in its group, which ZeRO-3 empties between steps.
-        group = self.param_groups[0]
-        params, group["params"] = group["params"], [master]
-        self.init_state(group, master, 0, 0)
-        group["params"] = params
-        state = self.state[master]
-        state["step"] = portable["step"]
-        for key, number in _MOMENTS.items():
-            held = state[f"state{number}"].view(-1)
-            for elements, blocks in _pieces(len(held), _MOST_CONVERTED):
-                values = portable[key].view(-1)[elements].to(held.device)
-                if held.dtype == torch.uint8:
-                    values, scales = _quantised(values, state[f"qmap{number}"])
-                    state[f"absmax{number}"][blocks] = scales
-                held[elements] = values
+    def gather_scales(self, shapes: dict[str, tuple[int, ...]]) -> dict[str, Tensor]:
+        """On rank 0, every parameter's scales. Every rank must call this."""
+        found = {}
+        for name in (name for name, shape in shapes.items() if math.prod(shape) >= _SMALLEST):
+            scales = torch.zeros(2, math.ceil(math.prod(shapes[name]) / BLOCK))
+            if part := self.parts.get(name):
+                scales[:, part.numbers] = part.scales.cpu()
+            dist.reduce(scales, 0, dist.ReduceOp.MAX, self._grid.control_group)
+            found |= {name: scales} if self._grid.rank == 0 else {}
+        return found
+
+    def load_scales(self, scales: dict[str, Tensor]) -> None:
+        for name in scales.keys() & self.parts.keys():
+            self.parts[name].scales.copy_(scales[name][:, self.parts[name].numbers])
 
 
-def _pieces(elements: int, most: int) -> Iterator[tuple[slice, slice]]:
-    """Runs of whole blocks, as their elements and as their blocks."""
-    for start in range(0, elements, most):
-        yield slice(start, start + most), slice(start // _BLOCK, (start + most) // _BLOCK)
-
-
-def _quantised(values: torch.Tensor, levels: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Codes and a scale per block, exact where the values came from the same blocks."""
-    blocks = F.pad(values, (0, -len(values) % _BLOCK)).view(-1, _BLOCK)
-    midpoints = (levels[1:] + levels[:-1]) / 2
-    # The lowest level is short of -1, so a block's scale may be above its largest value, and
-    # dividing finds it only to the last bit.
-    largest = blocks.abs().amax(1)
-    below = (blocks.amin(1) / levels[0]).abs() if levels[0] < 0 else largest
-    candidates = (largest, below, below.nextafter(below * 2), below.nextafter(below / 2))
-    codes = torch.zeros_like(blocks, dtype=torch.uint8)
-    scales, errors = torch.zeros_like(largest), torch.full_like(largest, torch.inf)
-    for scale in candidates:
-        divisor = torch.where(scale > 0, scale, 1)[:, None]
-        tried = torch.bucketize(blocks / divisor, midpoints, out_int32=True)
-        error = (levels[tried] * scale[:, None] - blocks).abs().sum(1)
-        better = error < errors
-        codes[better] = tried[better].byte()
-        scales[better] = scale[better]
-        errors[better] = error[better]
-    return codes.view(-1)[: len(values)], scales
+def _codes(shares: Tensor, levels: Tensor) -> Tensor:
+    """Round as the library does. A 1 in each block keeps it from choosing a scale of its own."""
+    rows = F.pad(shares, (0, -len(shares) % (BLOCK - 1))).view(-1, BLOCK - 1)
+    codes, _ = bnb.quantize_blockwise(F.pad(rows, (0, 1), value=1.0), levels, blocksize=BLOCK)
+    return codes.view(-1, BLOCK)[:, :-1].flatten()[: len(shares)]

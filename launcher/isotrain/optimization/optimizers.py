@@ -46,12 +46,23 @@ class AdamW(Optimizer):
 class AdamW8bit(AdamW):
     """AdamW with 8-bit state, from bitsandbytes."""
 
-    rounding = "8-bit Adam's blocks"
+    rounding = "8-bit Adam's rounding"
+    reference_rounds = True
 
     def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         from isotrain.optimization import adam8bit
 
-        return adam8bit.AdamW8bit(groups, lr=self.lr, betas=self.betas, eps=self.eps)
+        return adam8bit.AdamW8bit(groups, self.lr, self.betas, self.eps)
+
+    def build_under_first_rules(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        from isotrain.optimization import first_adam8bit
+
+        return first_adam8bit.AdamW8bit(groups, lr=self.lr, betas=self.betas, eps=self.eps)
+
+    def reference(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        from bitsandbytes.optim import AdamW8bit
+
+        return AdamW8bit(groups, self.lr, self.betas, self.eps)
 
     @property
     def state_bytes(self) -> float:

@@ -10,7 +10,7 @@ from isotrain.config.schema import Config
 from isotrain.context.cost import Memory, Traffic
 from isotrain.plan.trace import Weight
 
-FP32, FP64 = 4, 8
+FP32, FP64, INT64 = 4, 8, 8
 _SIZES = {"fp32": 4, "bf16": 2, "fp16": 2, "bfp16": 2}
 
 

@@ -163,7 +163,7 @@ class _Search:
         yield rough
         layout, most = rough.layout, rough.layout.most_rows
         sizes = {layout.evened(min(2**n, most)).rows for n in range(1, most.bit_length() + 1)}
-        for rows in sorted(sizes - {1}):
+        for rows in () if self._config.train.exact else sorted(sizes - {1}):
             larger = self._rough(layout.config.parallel, chosen, rows)
             if not (larger and larger.fits):
                 return
@@ -212,7 +212,8 @@ def overrides(given: Config, layout: Layout) -> list[str]:
         for key, value in vars(chosen.parallel).items()
         if value != getattr(given.parallel, key)
     }
-    values["train.micro_batch"] = layout.rows
+    if not layout.config.train.exact:
+        values["train.micro_batch"] = layout.rows
     for name, section in chosen.plugins.items():
         before = given.plugins[name].enabled
         stays_off = before is False and name not in layout.plugins.names

@@ -13,7 +13,14 @@ from isotrain.context.cost import Along, Memory, RankCost, Traffic
 from isotrain.context.run import Run
 from isotrain.engine.settings import engine_settings
 from isotrain.errors import PluginError
-from isotrain.plan.engines import FP32, EngineFacts, EngineModel, MasterGradients, ShardedOptimizer
+from isotrain.plan.engines import (
+    FP32,
+    INT64,
+    EngineFacts,
+    EngineModel,
+    MasterGradients,
+    ShardedOptimizer,
+)
 from isotrain.plan.trace import Block, Pass, Span, Trace
 from isotrain.plan.workload import Layout
 from isotrain.plan.zero3 import ShardedWeights
@@ -159,10 +166,25 @@ def _amended(engine: EngineModel, sent: dict[str, Traffic], layout: Layout, run:
         update = engine.update() if engine.elements else replace(engine.now)
         traffic = {key: copy.copy(value) for key, value in sent.items()}
         cost = RankCost(engine.elements, layout.micro_batches, replace(moment), update, traffic)
+        if run.config.train.exact:
+            _with_whole_numbers(cost, engine)
         run.hook.estimate(cost=cost, run=run)
         _tidy(cost, suspects)
         costs.append(cost)
     return max(costs, key=lambda cost: cost.passes.total)
+
+
+def _with_whole_numbers(cost: RankCost, engine: EngineModel) -> None:
+    """An exact run keeps an unsharded sum in 64 bits, in place of DeepSpeed's gradients."""
+    sums = engine.elements * INT64
+    unused = engine.elements * FP32 if isinstance(engine, MasterGradients) else 0
+    for memory in (cost.passes, cost.update):
+        memory.gradients, memory.buckets = sums + unused, 0
+    if engine.facts.zero["stage"] == 0:
+        cost.update.buffers = 0
+    cost.traffic["gradients"] = engine.ring(2 * sums)
+    if tied := cost.traffic.get("tied"):
+        tied.bytes = tied.bytes // engine.facts.sum_itemsize * INT64
 
 
 def _tidy(cost: RankCost, plugin: str) -> None:

@@ -62,7 +62,9 @@ def assemble(run: Run, job: Job, link: Link, restorer: Restorer | None) -> Engin
     if config.train.exact:
         fix_order_of_sums(model)
         optimizer = ExactOptimizer(groups, config.optimizer.lr)
-    optimizer = optimizer or config.optimizer.build(groups)
+    member = config.optimizer
+    build = member.build_under_first_rules if config.model.first_rules else member.build
+    optimizer = optimizer or build(groups)
     check_optimizer(optimizer, config)
     for group in optimizer.param_groups:
         # Each step sets its own rate, and a step that DeepSpeed takes on start must move nothing.

@@ -32,7 +32,9 @@ def parameter_groups(
 def is_built_in(optimizer: torch.optim.Optimizer) -> bool:
     """These are known to work element by element, and to take smooth steps."""
     kind = type(optimizer)
-    return kind in (torch.optim.AdamW, torch.optim.SGD) or kind.__module__.startswith("isotrain.")
+    return kind in (torch.optim.AdamW, torch.optim.SGD) or kind.__module__.startswith(
+        ("isotrain.", "bitsandbytes.optim.adamw")
+    )
 
 
 def trial_step(

@@ -18,6 +18,8 @@ class Tolerances:
 
 
 EXACT = Tolerances("fp32", loss=1e-4, norm=1e-3, weight=5e-4, update=1e-2)
+# A rounding error in a gradient may give a moment the next code, which is a few percent away.
+CODED = Tolerances("8-bit Adam", loss=1e-4, norm=1e-3, weight=math.inf, update=1e-2)
 # Rounding flips the sign of Adam's step for single weights, so they have no bound of their own.
 ROUNDED = Tolerances("rounded", loss=2e-2, norm=5e-2, weight=math.inf, update=0.5)
 

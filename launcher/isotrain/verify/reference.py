@@ -29,7 +29,7 @@ from isotrain.models.skeleton import DTYPES
 from isotrain.models.weights import initial_name
 from isotrain.runs.metrics import plain, read_metrics
 from isotrain.training.model import keyed_dropout, load_initial_weights, transformed_skeleton
-from isotrain.verify.comparison import EXACT, ROUNDED, Comparison
+from isotrain.verify.comparison import CODED, EXACT, ROUNDED, Comparison, Tolerances
 from isotrain.verify.plain_loop import plain_loop
 from isotrain.verify.result import PlainResult, export_gaps, rms, weight_gap
 from isotrain.verify.teacher import plain_teacher
@@ -55,7 +55,7 @@ def compare_with_plain_loop(job: Job, cache: Path) -> Comparison:
     reader = CheckpointReader(checkpoint)
     parted = result.side_with(reader)
     weights = weight_gap(result, reader)
-    tolerances = ROUNDED if _rounds(job) else EXACT
+    tolerances = _tolerances(job)
     comparison = Comparison(metrics, result.metrics, weights, tolerances, parted=parted)
     if comparison.problems:
         return comparison
@@ -69,10 +69,16 @@ def compare_with_plain_loop(job: Job, cache: Path) -> Comparison:
     return replace(comparison, export=export_gaps(ours, theirs, max(result.moves.values())))
 
 
-def _rounds(job: Job) -> bool:
+def _tolerances(job: Job) -> Tolerances:
     config = job.config
     plugins = set(plugins_with("ROUNDS", config)) & set(job.agreement.plugins)
-    return config.train.precision != "fp32" or bool(config.optimizer.rounding or plugins)
+    if config.train.precision != "fp32" or plugins:
+        return ROUNDED
+    if config.optimizer.rounding:
+        return (
+            CODED if config.optimizer.reference_rounds and not config.model.first_rules else ROUNDED
+        )
+    return EXACT
 
 
 def _run(config: Config, plugins: Plugins, job: Job, steps: int, folder: Path) -> PlainResult:

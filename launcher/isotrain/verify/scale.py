@@ -202,7 +202,8 @@ def _without_chance(
     changes["train.precision"] = "fp32"
     if config.train.precision not in ("fp32", "auto"):
         notes.append(f"precision: fp32, for {config.train.precision}; see --real-precision")
-    if (unrounded := config.optimizer.unrounded()) != config.optimizer:
+    as_it_is = config.optimizer.reference_rounds and not config.model.first_rules
+    if not as_it_is and (unrounded := config.optimizer.unrounded()) != config.optimizer:
         changes["optimizer"] = to_plain(unrounded)
         notes.append(
             f"optimizer: {unrounded.name}, for {config.optimizer.name}; see --real-precision"

@@ -143,8 +143,10 @@ def test_the_plan_counts_the_sums_and_their_traffic(capsys):
         assert main(["plan", "--json", "cluster.devices=2", "train.micro_batch=1", *words]) == 0
         return json.loads(capsys.readouterr().out)
 
-    print(json.dumps(planned("train.exact=true"))[:3000])
-    assert 0
+    usual, plan = planned(), planned("train.exact=true", "train.micro_batch=4")
+    assert plan["stages"][0]["passes"]["gradients"] == 8 * plan["parameters"]
+    assert plan["wire_bytes_per_step"] == 2 * usual["wire_bytes_per_step"]
+    assert {one["layout"]["micro_batch"] for one in [plan, *plan["ranking"]]} == {1}
 
 
 @pytest.mark.parametrize(

@@ -21,12 +21,18 @@ class Optimizer(Member):
 
     # What makes its result differ slightly between layouts, if anything does.
     rounding: ClassVar[str | None] = None
+    # Whether `reference` rounds as it does, so that `verify` need not replace it.
+    reference_rounds: ClassVar[bool] = False
     # `verify` trains at a rate in this range, where steps stand clear of rounding.
     verify_rates: ClassVar[tuple[float, float]] = (1e-4, 1e-3)
 
     def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         """It must work element by element, since ZeRO hands it flat shards."""
         raise NotImplementedError(f"{type(self).__name__} has no build method")
+
+    def build_under_first_rules(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        """What a run with `model.rules=1` goes on with."""
+        return self.build(groups)
 
     def update_exactly(
         self, weight: Any, gradient: Any, state: Any, step: int, rate: float, decay: float

@@ -4,7 +4,7 @@ import pytest
 import torch
 from bitsandbytes import functional
 
-from isotrain.optimization import adam8bit
+from isotrain.optimization import first_adam8bit as adam8bit
 
 SIZE = 5 * 1024 + 300  # the last piece ends inside a block
 

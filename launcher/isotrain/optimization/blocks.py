@@ -1,0 +1,43 @@
+"""Where a rank's elements of a parameter lie among the whole parameter's blocks."""
+
+import math
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+from torch import Tensor
+
+BLOCK = 256
+
+
+@dataclass(frozen=True)
+class Blocks:
+    """Positions count from the start of the shard."""
+
+    whole: slice  # the elements whose blocks lie wholly in this shard, one after another
+    whole_numbers: Tensor  # those blocks' numbers in the parameter
+    rest: Tensor  # the positions of the other elements
+    rest_numbers: Tensor  # the number of each one's block
+
+    @classmethod
+    def of(cls, shard: Any) -> "Blocks":
+        shape, cut, count = shard.local.shape, shard.local.cut, shard.stop - shard.start
+        # The rank's slice is `own` elements in every `period`, from `skipped` on.
+        period = own = total = math.prod(shape)
+        skipped = 0
+        if cut:
+            inner = math.prod(shape[cut.dim + 1 :])
+            period, own = shape[cut.dim] * inner, (cut.stop - cut.start) * inner
+            skipped = cut.start * inner
+
+        def in_parameter(positions: Any) -> Any:
+            flat = positions + shard.start
+            return flat // own * period + skipped + flat % own
+
+        first = last = 0
+        if period == total or not any(size % BLOCK for size in (period, own, skipped)):
+            first, end = min(-in_parameter(0) % BLOCK, count), in_parameter(count - 1) + 1
+            last = max(first, count - (0 if end == total else end % BLOCK))
+        rest = torch.cat([torch.arange(first), torch.arange(last, count)])
+        numbers = in_parameter(torch.arange(first, last, BLOCK)) // BLOCK
+        return cls(slice(first, last), numbers, rest, in_parameter(rest) // BLOCK)
