@@ -1,15 +1,19 @@
 """Kill a run at random moments, and show that it ends with the weights of an undisturbed run.
 
-    python benchmarks/soak.py [--kills 50] [--seed 0] [key=value ...]
+    python benchmarks/soak.py [--kills 50] [--seed 0] [--exact] [key=value ...]
 
 Each kill is SIGKILL, to the launcher or to one of its ranks. A killed rank is resumed by
 `cluster.restarts`, and a killed launcher by the same command. Exits 1 on any difference.
+
+With --exact, every kill hits the launcher, and the run goes on under another layout. It takes the
+200 steps of `exact.py digests`, and ends with the digest that they print.
 """
 
 import argparse
 import collections
 import contextlib
 import hashlib
+import itertools
 import json
 import os
 import random
@@ -23,6 +27,7 @@ import psutil
 
 sys.path.insert(0, str(Path(__file__).parents[1] / "tests"))
 
+import exact
 from support.hosts import ISOTRAIN, Launcher, survivors
 
 STEPS_PER_KILL = 6
@@ -44,7 +49,9 @@ JOB = [
 
 
 class Soak:
-    def __init__(self, command, folder, rng, start_seconds, step_seconds):
+    def __init__(self, command, folder, rng, start_seconds, step_seconds, layouts=()):
+        self.layouts = itertools.cycle(layouts or [""])
+        self.kills_ranks = not layouts
         self.command, self.folder, self.rng = command, folder, rng
         self.start_seconds, self.step_seconds = start_seconds, step_seconds
         self.counts = collections.Counter()
@@ -53,7 +60,8 @@ class Soak:
     def start(self):
         cold = self.rng.random() < COLD_SHARE
         self.counts["cold launches" if cold else "warm launches"] += 1
-        return Launcher(self.command, cwd=self.folder, command=ISOTRAIN if cold else None)
+        command = [*self.command, *next(self.layouts).split()]
+        return Launcher(command, cwd=self.folder, command=ISOTRAIN if cold else None)
 
     def kill_near(self, step):
         run = self.folder / "run"
@@ -66,7 +74,7 @@ class Soak:
             time.sleep(self.rng.uniform(0, 3 * self.step_seconds))
         if self.launcher.poll() is not None:
             sys.exit(f"The run ended before its kill:\n{self.launcher.stderr}")
-        if self.rng.random() < 0.5 and self.kill_a_rank(run):
+        if self.kills_ranks and self.rng.random() < 0.5 and self.kill_a_rank(run):
             self.counts["kills of a rank"] += 1
         else:
             self.kill_the_launcher()
@@ -113,7 +121,7 @@ def finish(launcher, run):
     assert files
     digest = hashlib.sha256(b"".join(file.read_bytes() for file in files)).hexdigest()
     lines = map(json.loads, (run / "metrics.jsonl").read_text().splitlines())
-    keys = ("step", "loss", "grad_norm", "lr", "eval_loss")
+    keys = ("step", "loss", "grad_norm", "lr", "eval_loss", "digest")
     return digest, [[line.get(key) for key in keys] for line in lines]
 
 
@@ -121,11 +129,17 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__.partition("\n")[0])
     parser.add_argument("--kills", type=int, default=50)
     parser.add_argument("--seed", type=int, default=0)
+    parser.add_argument("--exact", action="store_true")
     options, overrides = parser.parse_known_args()
     rng = random.Random(options.seed)
     last_kill = options.kills * STEPS_PER_KILL
     steps = last_kill + 60  # a late kill must still find the run alive
     command = ["train", *JOB, f"train.steps={steps}", *overrides, "run.dir=run"]
+    layouts = []
+    if options.exact:
+        steps, last_kill = exact.STEPS, exact.STEPS - 40
+        command = ["train", *exact.JOB, "checkpoint.every=3", *overrides, "run.dir=run"]
+        layouts = [*exact.LAYOUTS[1:], *exact.MORE_LAYOUTS]
 
     with tempfile.TemporaryDirectory() as calm_folder, tempfile.TemporaryDirectory() as folder:
         calm, folder = Path(calm_folder).resolve(), Path(folder).resolve()
@@ -137,7 +151,7 @@ def main():
         step_seconds = (time.monotonic() - first_step) / 30
         expected = finish(launcher, calm / "run")
 
-        soak = Soak(command, folder, rng, first_step - began, step_seconds)
+        soak = Soak(command, folder, rng, first_step - began, step_seconds, layouts)
         try:
             for number, step in enumerate(sorted(rng.sample(range(last_kill), options.kills)), 1):
                 soak.kill_near(step)
@@ -151,6 +165,8 @@ def main():
     print(f"{steps} steps;", ", ".join(f"{n} {what}" for what, n in sorted(soak.counts.items())))
     print(f"weights, undisturbed: {expected[0]}\nweights, killed:      {actual[0]}")
     print("metrics:", "identical" if actual[1] == expected[1] else "DIFFERENT")
+    if options.exact:
+        print(f"digest: {actual[1][-1][-1]}")
     return int(actual != expected)
 
 

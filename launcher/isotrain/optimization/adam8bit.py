@@ -133,7 +133,8 @@ class AdamW8bit(torch.optim.Optimizer):
         for part, places in self._cut:
             part.cut_scales.copy_(largest[:, places])
             scales = part.cut_scales[:, part.members]
-            shares, part.unrounded = torch.where(scales > 0, part.unrounded / scales, 0), None  # type: ignore[operator]
+            assert part.unrounded is not None
+            shares, part.unrounded = torch.where(scales > 0, part.unrounded / scales, 0), None
             part.moments[:, part.rest] = torch.stack(list(map(_codes, shares, self._levels)))
 
     def own_state(self, shard: Any) -> dict[str, Tensor]:
@@ -144,7 +145,7 @@ class AdamW8bit(torch.optim.Optimizer):
 
     def gather_scales(self, shapes: dict[str, tuple[int, ...]]) -> dict[str, Tensor]:
         """On rank 0, every parameter's scales. Every rank must call this."""
-        found = {}
+        found: dict[str, Tensor] = {}
         for name in (name for name, shape in shapes.items() if math.prod(shape) >= _SMALLEST):
             scales = torch.zeros(2, math.ceil(math.prod(shapes[name]) / BLOCK))
             if part := self.parts.get(name):

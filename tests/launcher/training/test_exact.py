@@ -67,6 +67,12 @@ def test_every_layout_gives_the_same_bits(job, layouts):
         assert all(torch.equal(weights[name], expected[name]) for name in expected)
 
 
+@pytest.mark.gpu
+def test_a_gpu_gives_the_same_bits_under_zero():
+    job = f"{TIED} model.attention=eager"
+    assert bits(exact(job, "parallel.zero=3", RECOMPUTE)) == bits(alone(job))
+
+
 @pytest.mark.slow
 def test_preferences_keep_their_reference_exact(tmp_path):
     rows = [{"prompt": "a" * n, "chosen": "yes", "rejected": "no" * n} for n in range(1, 9)]
