@@ -10,6 +10,7 @@ import isotrain
 from isotrain.config.schema import Config
 from isotrain.config.sections.model import ModelConfig
 from isotrain.engine.settings import check_settings
+from isotrain.job import ModelFacts
 from isotrain.models.description import describe
 from isotrain.preflight.remarks import exception_notes
 from isotrain.probes import machine
@@ -98,13 +99,20 @@ def test_a_small_disk_is_warned_of(tmp_path, monkeypatch):
     assert "has 1 GiB free" in machine.disk_warning(Config(), tmp_path / "run", 135_000_000)[0]
 
 
-def test_a_run_says_what_does_depend_on_the_layout():
-    config = Config()
+@pytest.mark.parametrize(
+    ("settings", "rules", "device", "attention", "said"),
+    [
+        ({"model_type": "llama"}, 1, "cuda", "sdpa", None),
+        ({"model_type": "gpt2"}, 2, "cpu", "sdpa", None),
+        ({"model_type": "gpt2"}, 2, "cuda", "eager", None),
+        ({"model_type": "gpt2"}, 2, "cuda", "sdpa", "the masks that fused attention draws"),
+        ({"model_type": "gpt2"}, 1, "cpu", "sdpa", "attn_pdrop"),
+        ({"model_type": "opt", "layerdrop": 0.1}, 2, "cpu", "sdpa", "(model.config: layerdrop)"),
+    ],
+)
+def test_a_run_says_what_does_depend_on_the_layout(settings, rules, device, attention, said):
+    config = Config(model=ModelConfig(pretrained=False, config=settings, rules=rules))
     config = replace(config, train=replace(config.train, precision="fp32"))
-    notes = {
-        kind: exception_notes(
-            config, describe(ModelConfig(pretrained=False, config={"model_type": kind})).config
-        )
-        for kind in ("llama", "gpt2")
-    }
-    assert notes["llama"] == [] and "attn_pdrop" in notes["gpt2"][0]
+    facts = ModelFacts(1, False, device, 1, attention)
+    notes = exception_notes(config, describe(config.model).config, facts)
+    assert said in notes[0] if said else notes == []

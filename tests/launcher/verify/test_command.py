@@ -240,7 +240,7 @@ def test_a_cluster_shrinks_to_two_hosts_and_nothing_is_submitted(verify, tmp_pat
     )
     assert status == 0, output
     assert "32 ranks on 4 hosts (data 32) shrink to 2 ranks on 2 hosts (data 2)" in output
-    assert "dropout: off (model.config.attention_dropout)" in output
+    assert "dropout: off" not in output
     assert "in fp32" in output
 
 

@@ -35,15 +35,15 @@ MODELS = {
 # Between them, these have every model and kind of layout that the recipes have.
 CHECKED = {
     "shakespeare": "ZeRO-0",
-    "gpt2": "dropout: off",
-    "t5-span-corruption": "dropout: off",
+    "gpt2": "ZeRO-0",
+    "t5-span-corruption": "ZeRO-0",
     "t5-translation": "rows: shortened",
     "smollm2-int8": "lora, int8",
     "qwen3-8b-lora": "lora",
     "qwen3-30b-a3b-qlora": "lora, nf4",
     "mistral-7b": "2 ranks (data 2), ZeRO-3",
     "llama3-8b-lora-dpo": "recompute",
-    "classify": "dropout: off",
+    "classify": "ZeRO-0",
     "distill": "teacher: 106.4M parameters shrink",
     "smolvlm-lora": "lora",
     "llama3-70b": "shrink to 4 ranks on 2 hosts (tensor 2 x pipeline 2)",
@@ -90,7 +90,7 @@ def test_a_recipe_passes(recipe, tmp_path, capsys):
     status = main(["verify", "--steps=2", "--ranks=2", *arguments(recipe, tmp_path)])
     output = "".join(capsys.readouterr())
     assert status == 0, output
-    assert CHECKED[recipe] in output
+    assert CHECKED[recipe] in output and "dropout: off" not in output
     assert ("parameters shrink to" in output) == (recipe != "shakespeare")
 
 
