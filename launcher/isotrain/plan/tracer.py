@@ -134,7 +134,8 @@ class Tracer:
         model = self.traced.model
         add_up_partial_gradients(self.traced.local_parameters, self.traced.peers)
         for module in model.modules():
-            if own := self._weights(module.parameters(recurse=False)):
+            at_once = getattr(module, "_z3_leaf", False)  # ZeRO-3 gathers its children's too.
+            if own := self._weights(module.parameters(recurse=at_once)):
                 module.register_forward_pre_hook(lambda *_, own=own: self._recorder.use(own))
         for p in (p for p in model.parameters() if p.requires_grad):
             weight = self.traced.weights[p]

@@ -34,6 +34,8 @@ def conditions(run: Run) -> dict[str, Any]:
         "device": torch.cuda.get_device_name(run.device) if on_gpu else _processor(),
         "threads": torch.get_num_threads(),
         **{library: version(library) for library in _LIBRARIES},
+        "fused kernels": ", ".join(run.plugins.implementers("matrix_product")) or "none",
+        "matrix product": "a plugin's" if run.hook.matrix_product(run=run) else "torch's",
         "train.loss": run.config.train.loss,
         "train.packed_attention": run.attention,
         "model.attention": run.config.model.attention,

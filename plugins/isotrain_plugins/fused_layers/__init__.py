@@ -5,7 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from isotrain import CannotBuild, hookimpl, option
+from isotrain import CannotBuild, UserError, hookimpl, option
 from isotrain_plugins.fused_layers.applicability import reason_to_stand_down
 
 if TYPE_CHECKING:
@@ -63,13 +63,20 @@ def transform_model(model: nn.Module, run: Run) -> None:
     try:
         kernels = Kernels(library(), own and run.purpose != "plan")  # a plan counts torch's FLOPs
     except CannotBuild as error:  # host 0 could, and it chose the plugins
+        if run.config.train.exact:
+            raise UserError(
+                f"train.exact=true needs the same kernels on every rank, and on rank {run.rank} "
+                f"{error}. Mend that, or set plugins.fused_layers.enabled=false."
+            ) from error
         run.note(f"plugins.fused_layers leaves rank {run.rank} to the model's own code: {error}.")
         return
     fuser = Fuser(kernels, run.note)
     run.state("fused_layers").update(product=kernels.multiply if own else None, fuser=fuser)
     for layer in transformer_layers(model):
         fuser.fuse(layer)
-    if run.config.parallel.pipeline == 1:
+        if run.config.parallel.zero == 3:  # DeepSpeed then gathers the layer's weights at once.
+            vars(layer)["_z3_leaf"] = True
+    if run.config.parallel.pipeline == 1 and not run.config.train.exact:
         share_gradient(model)
 
 

@@ -20,8 +20,6 @@ def reason_to_stand_down(config: Config, facts: ModelFacts) -> str | None:
         return NotNeeded(f"its kernels are for fp32, not {config.train.precision}")
     if (kind := model.get("model_type")) not in MODEL_TYPES:
         return NotNeeded(f"it knows the layers of {', '.join(MODEL_TYPES)}, not of {kind}")
-    if config.train.exact:
-        return NotNeeded("train.exact needs the kernels that every layout has")
     if model.get("hidden_act") != "silu":
         return f"its activation is silu, not {model.get('hidden_act')}"
     if facts.attention not in (None, "sdpa"):
@@ -30,7 +28,7 @@ def reason_to_stand_down(config: Config, facts: ModelFacts) -> str | None:
         return "its attention has no dropout"
     if config.parallel.tensor > 1:
         return "parallel.tensor puts collectives between a layer's parts"
-    if config.parallel.zero == 3:
+    if config.parallel.zero == 3 and not config.train.exact:
         return "parallel.zero=3 gathers a layer's weights part by part"
     if config.train.compile:
         return "train.compile fuses the layers its own way"

@@ -16,7 +16,7 @@ from isotrain_plugins.fused_layers.tape import Parts
 
 _MODELS = tuple(f"transformers.models.{kind}.modeling_{kind}" for kind in MODEL_TYPES)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_PLAN = "isotrain.plan."  # its hooks only watch
+_WATCHERS = ("isotrain.plan.", "isotrain.engine.exact")  # Their hooks change no value.
 
 
 class Unfusable(Exception):
@@ -114,4 +114,4 @@ def _untouched(module: nn.Module) -> Any:
 
 
 def only_watches(hook: Callable[..., Any]) -> bool:
-    return str(getattr(hook, "__module__", "")).startswith(_PLAN)
+    return str(getattr(hook, "__module__", "")).startswith(_WATCHERS)

@@ -18,6 +18,7 @@ from support.tiny import save_rows
 DATA, _, ZERO_3, TENSOR, PIPELINE = LAYOUTS
 EXACT = "train.exact=true optimizer.weight_decay=0.1 train.clip=0.5"
 RECOMPUTE = "plugins.recompute.enabled=true"
+FUSED = "plugins.fused_layers"
 THREE = "cluster.devices=3 parallel.zero=2 train.micro_batch=auto"
 TIED = "model.config.tie_word_embeddings=true model.config.attention_dropout=0.1 train.steps=4"
 GPT2 = "model.config.model_type=gpt2 model.config.n_inner=37"  # Its weights are not aligned.
@@ -65,6 +66,25 @@ def test_every_layout_gives_the_same_bits(job, layouts):
         assert bits(run) == bits(alone(job)), layout
         weights = load_file(run.dir / "model/model.safetensors")
         assert all(torch.equal(weights[name], expected[name]) for name in expected)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    "job",
+    [
+        f"{FUSED}.matmul=own model.config.tie_word_embeddings=true data.pack=true",
+        f"{FUSED}.matmul=torch plugins.lora.enabled=true cluster.threads=2",
+    ],
+    ids=["whole", "lora"],
+)
+def test_fused_layers_give_the_same_bits_on_every_layout(job):
+    job = f"{FUSED}.enabled=true {job}"
+    core = f"{RECOMPUTE} plugins.recompute.scope=attention"
+    for layout in (f"{ZERO_3} {core}", f"{ZERO_3} {RECOMPUTE}", PIPELINE):
+        run = exact(job, layout)
+        assert bits(run) == bits(alone(job)), layout
+        passes = run.summary["plugins"]["fused_layers"]
+        assert passes["fused_passes"] and not passes["stock_passes"]
 
 
 @pytest.mark.gpu
