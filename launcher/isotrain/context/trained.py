@@ -1,12 +1,13 @@
 """What `run.trained` is: the trained parameters by name, however the layout divides them."""
 
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any, Protocol
 
 import torch
 import torch.distributed as dist
 
+from isotrain.context.owners import Owners
 from isotrain.models.local import Shard
 
 STATE_PREFIX = "state/"  # keeps a plugin's keys in a checkpoint apart from the optimizer's
@@ -36,6 +37,7 @@ class TrainedWeights:
         self._own = {shard.local.name: shard for shard in held.shards}
         self._counted = {shard.local.name: shard for shard in held.shards_to_save()}
         self._states: dict[str, dict[torch.Tensor, torch.Tensor]] = {}
+        self._owners: dict[str, Owners] = {}
         self._assigned: bool | None = None  # It is None outside `updating`.
 
     def shards(self, key: str | None = None) -> dict[str, torch.Tensor]:
@@ -72,6 +74,22 @@ class TrainedWeights:
         if shard := self._own.get(name):
             part = shard.local.part_of(whole.detach()).reshape(-1)
             shard.view_in(shard.master).copy_(part[shard.start : shard.stop])
+        self._assigned = True
+
+    def add_whole(
+        self, names: Collection[str], key: str, function: Callable[[torch.Tensor], torch.Tensor]
+    ) -> None:
+        """In `after_update`, add to each parameter the function of its whole state under `key`.
+
+        The ranks share the parameters out. Every rank must call this, with the same names in each
+        step, but may leave out those of other stages.
+        """
+        if self._assigned is None:
+            raise RuntimeError("run.trained.add_whole works only in after_update")
+        if key not in self._owners:
+            own = [shard for name, shard in self._own.items() if name in names]
+            self._owners[key] = Owners(own, self.shapes, self._device)
+        self._owners[key].add(lambda s: s.view_in(self._like_master(s.master, key)), function)
         self._assigned = True
 
     @contextmanager

@@ -168,6 +168,7 @@ def _amended(engine: EngineModel, sent: dict[str, Traffic], layout: Layout, run:
         cost = RankCost(engine.elements, layout.micro_batches, replace(moment), update, traffic)
         if run.config.train.exact:
             _with_whole_numbers(cost, engine)
+        run.config.optimizer.estimate(cost, run)
         run.hook.estimate(cost=cost, run=run)
         _tidy(cost, suspects)
         costs.append(cost)

@@ -184,4 +184,5 @@ def _optimizer(run: Run, plugins: Plugins) -> torch.optim.Optimizer:
         for group, decay in ((decaying, options.weight_decay), (exempt, 0.0))
         if group
     ]
-    return plugins.hook.build_optimizer(groups=groups, run=run) or options.reference(groups)
+    own = plugins.hook.build_optimizer(groups=groups, run=run)
+    return own or options.reference(options.regroup(groups, run))

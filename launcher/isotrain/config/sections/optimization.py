@@ -26,6 +26,10 @@ class Optimizer(Member):
     # `verify` trains at a rate in this range, where steps stand clear of rounding.
     verify_rates: ClassVar[tuple[float, float]] = (1e-4, 1e-3)
 
+    def regroup(self, groups: list[dict[str, Any]], run: Any) -> list[dict[str, Any]]:
+        """Divide the groups further, before `build`. ZeRO joins a group's parameters into one."""
+        return groups
+
     def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         """It must work element by element, since ZeRO hands it flat shards."""
         raise NotImplementedError(f"{type(self).__name__} has no build method")
@@ -62,6 +66,9 @@ class Optimizer(Member):
     def state_bytes(self) -> float:
         """The bytes of device memory that its state takes for each trained weight."""
         return 4 * self.moments
+
+    def estimate(self, cost: Any, run: Any) -> None:
+        """Add to a plan what `after_update` holds and sends. It is like the hook."""
 
     def unrounded(self) -> Optimizer:
         """What `verify` runs in its place, if `rounding` is set."""

@@ -1,0 +1,25 @@
+"""What Muon's whole matrices add to a plan."""
+
+from isotrain import RankCost, Run, Traffic
+from isotrain_plugins.muon.matrices import hidden_matrices
+
+_FP32 = 4
+_COPIES = 5  # of a matrix on its owner: received, whole, two iterates and their products
+
+
+def add_cost(cost: RankCost, run: Run) -> None:
+    """The planned model has all stages' layers, and one tensor rank's part of each."""
+    grid, zero = run.grid, run.config.parallel.zero
+    sizes = [matrix.numel() for matrix in hidden_matrices(run.model)]
+    if not sizes:
+        return
+    cost.update.buffers = max(cost.update.buffers, _COPIES * _FP32 * max(sizes) * grid.tensor_ranks)
+    own, ranks = _FP32 * min(sum(sizes) // grid.stages, cost.trained), grid.data_ranks
+    # Without ZeRO, an owner sends its step to every copy. A shard goes there and comes back.
+    # Stages 1 and 2 cut few matrices, but gather the weights once more.
+    trips = {0: 1, 3: 2 / ranks}.get(zero, 0)
+    cost.traffic["muon"] = Traffic("data", int(own * trips * (ranks - 1) / ranks), ring=False)
+    if zero in (1, 2) and "weights" in cost.traffic:
+        cost.traffic["weights"].bytes *= 2
+    across = 2 * own / ranks * (grid.tensor_ranks - 1) / grid.tensor_ranks
+    cost.traffic["muon, tensor"] = Traffic("tensor", int(across), ring=False)
