@@ -23,7 +23,7 @@ def after_update(run):
 
 @hookimpl
 def estimate(cost, run):
-    ranks = run.config.data_parallel if run.config.parallel.zero else 1
+    ranks = run.config.replicas if run.config.parallel.zero else 1
     if not (run.device_type == "cuda" and run.config.parallel.offloads_optimizer):
         for memory in (cost.passes, cost.update):
             memory.optimizer += 4 * cost.trained // ranks

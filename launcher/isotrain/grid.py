@@ -1,5 +1,6 @@
 """Each rank's coordinates, and the process groups along them."""
 
+import math
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -9,12 +10,16 @@ import torch.distributed as dist
 
 from isotrain.config.schema import Config
 
+# The mesh's dimensions are the stage, the rows, the part of a row and the tensor rank.
+_AXES = {"pipeline": (0,), "data": (1, 2), "context": (2,), "tensor": (3,), "model": (0, 3)}
+
 
 @dataclass(frozen=True)
 class Grid:
-    """Ranks vary fastest by tensor rank and slowest by stage.
+    """Ranks vary fastest by tensor rank, then by context and data rank, and slowest by stage.
 
-    Tensor groups, which talk most, then fall within a host, and stages across hosts.
+    The groups that talk most then fall within a host. The ranks of a context group count as data
+    ranks, since they too add up gradients and share ZeRO's shards; `by_rows` leaves them out.
     """
 
     rank: int = 0
@@ -26,13 +31,14 @@ class Grid:
     tensor_group: Any = None
     model_group: Any = None  # the ranks that share one copy of the model
     control_group: Any = None  # all ranks, on the CPU
+    context_ranks: int = 1
+    context_group: Any = None
 
     @classmethod
     def of(cls, config: Config, rank: int) -> "Grid":
         parallel = config.parallel
-        return cls(
-            rank, parallel.pipeline, config.data_parallel, parallel.tensor, config.cluster.devices
-        )
+        sizes = parallel.pipeline, config.replicas, parallel.tensor, config.cluster.devices
+        return cls(rank, *sizes, context_ranks=parallel.context)
 
     @property
     def world_size(self) -> int:
@@ -51,6 +57,25 @@ class Grid:
         return self.rank % self.tensor_ranks
 
     @property
+    def context_rank(self) -> int:
+        return self.data_rank % self.context_ranks
+
+    @property
+    def by_rows(self) -> "Grid":
+        """The grid in which each data rank takes rows of its own, without its process groups."""
+        sizes = self.data_ranks // self.context_ranks, self.tensor_ranks * self.context_ranks
+        own = Grid(self.rank, self.stages, *sizes, self.devices, control_group=self.control_group)
+        return own if self.context_ranks > 1 else self
+
+    def groups(self, axis: str) -> np.ndarray:
+        """A line of ranks for each group along an axis, such as "tensor"."""
+        rows = self.data_ranks // self.context_ranks
+        mesh = np.arange(self.world_size).reshape(self.stages, rows, self.context_ranks, -1)
+        varying = _AXES[axis]
+        mesh = np.moveaxis(mesh, varying, range(-len(varying), 0))
+        return mesh.reshape(-1, math.prod(mesh.shape[-len(varying) :]))
+
+    @property
     def data_hosts(self) -> tuple[int, ...]:
         """The host of each data-parallel rank's first process. It is the same on every rank."""
         return tuple(i * self.tensor_ranks // self.devices for i in range(self.data_ranks))
@@ -66,15 +91,21 @@ class Grid:
 
     def connected(self) -> "Grid":
         """The grid with its groups. Every rank must call this."""
-        ranks = np.arange(self.world_size).reshape(self.stages, self.data_ranks, self.tensor_ranks)
         on_cpu = dist.get_backend() == "gloo"
         return replace(
             self,
-            data_group=self._own_group(ranks.transpose(0, 2, 1).reshape(-1, self.data_ranks)),
-            tensor_group=self._own_group(ranks.reshape(-1, self.tensor_ranks)),
-            model_group=self._own_group(ranks.transpose(1, 0, 2).reshape(self.data_ranks, -1)),
+            data_group=self._own_group("data"),
+            tensor_group=self._own_group("tensor"),
+            model_group=self._own_group("model"),
+            context_group=self._own_group("context") if self.context_ranks > 1 else None,
             control_group=dist.group.WORLD if on_cpu else dist.new_group(backend="gloo"),
         )
+
+    def swap_in_context(self, outgoing: torch.Tensor) -> torch.Tensor:
+        """Send `outgoing[n]` to the context group's n-th rank, and get what each sends here."""
+        incoming = torch.empty_like(outgoing)
+        dist.all_to_all_single(incoming, outgoing, group=self.context_group)
+        return incoming
 
     def add_up(self, *values: float) -> list[float]:
         """Each value summed over all ranks. Every rank must call this."""
@@ -101,7 +132,7 @@ class Grid:
             dist.all_gather_object(values, value, group=self.control_group)
         return values
 
-    def _own_group(self, members: np.ndarray) -> Any:
-        if len(members) == 1:
+    def _own_group(self, axis: str) -> Any:
+        if len(members := self.groups(axis)) == 1:
             return dist.group.WORLD
         return dist.new_subgroups_by_enumeration(members.tolist())[0]

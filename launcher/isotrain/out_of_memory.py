@@ -7,7 +7,8 @@ from isotrain.errors import causes
 MEMORY_ADVICE = """\
 To use less memory without changing the result:
   - lower train.micro_batch, or set train.micro_batch=auto;
-  - with several devices, raise parallel.zero, parallel.tensor or parallel.pipeline;
+  - with several devices, raise parallel.zero, parallel.tensor or parallel.pipeline,
+    or for long rows parallel.context;
   - on a GPU, set parallel.offload=optimizer; on a CPU, lower cluster.devices.
 A lower data.seq_len or train.precision=bf16 also helps, and starts a new run.
 `isotrain plan`, with the same arguments, predicts the memory of each layout."""

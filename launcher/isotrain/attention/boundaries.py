@@ -7,6 +7,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from isotrain.attention.context import ContextGroup
 from isotrain.batches.collate import to_device
 
 
@@ -22,6 +23,7 @@ class Boundaries:
     device: torch.device
     varlen: bool = False  # whether torch's kernel for mixed lengths may be used
     window: int | None = None
+    context: ContextGroup | None = None  # If it is set, the model holds only a part of each row.
     _bands: dict[tuple[int, int], Tensor] = field(default_factory=dict, init=False, repr=False)
 
     @property

@@ -17,6 +17,7 @@ from transformers.integrations.sdpa_attention import sdpa_attention_forward, use
 
 from isotrain.attention import kernels
 from isotrain.attention.boundaries import Boundaries
+from isotrain.attention.context import ContextGroup, Swap
 from isotrain.batches.collate import MicroBatch
 from isotrain.devices import kernel_device
 from isotrain.job import AttentionRoute
@@ -40,12 +41,18 @@ def is_flash(implementation: str | None) -> bool:
     return "flash" in str(implementation)
 
 
-def with_boundaries(forward: Forward, batch: MicroBatch, route: AttentionRoute) -> Forward:
-    """`forward`, for a call with this micro-batch's inputs."""
-    if route == "mask" or batch.example_lengths is None:
+def with_boundaries(
+    forward: Forward, batch: MicroBatch, route: AttentionRoute, swap: Swap | None = None
+) -> Forward:
+    """`forward`, for a call with this micro-batch's inputs. A part of one needs `swap`."""
+    lengths, context = batch.example_lengths, None
+    if part := batch.part:
+        assert swap and route in ("varlen", "by_example")
+        lengths, context = part.lengths, ContextGroup(part.rank, part.ranks, swap)
+    if route == "mask" or lengths is None:
         return forward
     rows, device = len(batch.labels), batch.labels.device
-    boundaries = Boundaries(rows, batch.example_lengths, device, varlen=route == "varlen")
+    boundaries = Boundaries(rows, lengths, device, varlen=route == "varlen", context=context)
 
     def call(**inputs: Any) -> Any:
         if route == "flash":
@@ -64,6 +71,8 @@ def with_boundaries(forward: Forward, batch: MicroBatch, route: AttentionRoute) 
 def _example_numbers(stock: Forward, position_ids: Tensor) -> Tensor | None:
     """transformers would ask the device whether any row is packed, and so wait for it."""
     boundaries = _current.get()
+    if boundaries and boundaries.context:
+        return None
     if boundaries is None or position_ids.shape != boundaries.shape:
         return stock(position_ids)
     if not boundaries.packed:
@@ -77,12 +86,15 @@ def _mask(stock: Forward, needs_mask: bool, *args: Any, **asked: Any) -> Any:
         return stock(*args, **asked)
     rules, (rows, width) = _rules_in(asked["mask_function"]) - _CAUSAL, boundaries.shape
     sizes = asked["batch_size"], asked["q_length"], asked["kv_length"]
+    width //= boundaries.context.ranks if boundaries.context else 1
     if sizes != (rows, width, width) or rules not in (set(), {_WINDOW}, {_CHUNKS}):
+        if boundaries.context:
+            raise ValueError("the model asks for a mask that is not plainly causal")
         return stock(**asked)
     if rules:
         local = boundaries.windowed if _WINDOW in rules else boundaries.chunked
         boundaries = local(asked["local_size"])
-    if boundaries.packed:
+    if boundaries.packed or boundaries.context:
         return boundaries
     # A model that refuses None reads its mask, and eager attention's scores are square anyway.
     if needs_mask or not asked.get("allow_is_causal_skip", True):
@@ -110,6 +122,12 @@ def _attend(stock: Forward, eager: bool, module: nn.Module, *args: Any, **option
     if not isinstance(mask, Boundaries):
         return stock(module, *args, **options)
     options.pop("attention_mask", None)
+
+    def whole(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Any) -> Tensor:
+        return _within(mask, stock, eager, module, query, key, value, args[4:], options)
+
+    if mask.context:
+        return mask.context.attend(whole, module, args[:3], options), None
     return _within(mask, stock, eager, module, *args[:3], args[4:], options), None
 
 

@@ -19,6 +19,16 @@ _FILLER_LENGTH = 2  # the shortest row that has a position to predict
 
 
 @dataclass(frozen=True)
+class Part:
+    """Where a context rank's positions lie in the whole lines, which are as many times as wide."""
+
+    rank: int
+    ranks: int
+    lengths: tuple[int, ...]  # `example_lengths` of the whole lines
+    next_labels: torch.Tensor  # The last position's comes from the next rank's part.
+
+
+@dataclass(frozen=True)
 class MicroBatch:
     inputs: dict[str, torch.Tensor]  # the model's keyword arguments, without labels
     labels: torch.Tensor  # as transformers takes them: not shifted, -100 where not trained
@@ -30,6 +40,7 @@ class MicroBatch:
     baseline: float = 0.0
     teacher: Any = None  # a `Comparison` with the task's teacher, only while the loss is taken
     examples: tuple[tuple[int, int], ...] = ()  # each one's row in the step, and place in that row
+    part: Part | None = None  # If it is set, `inputs`, `labels` and `targets` cover only that.
 
     @cached_property
     def example_lengths(self) -> tuple[int, ...] | None:
@@ -57,7 +68,10 @@ class MicroBatch:
         if device.type == "cpu":
             return self
         inputs = {key: to_device(value, device) for key, value in self.inputs.items()}
-        moved = replace(self, inputs=inputs, labels=to_device(self.labels, device))
+        part = self.part and replace(
+            self.part, next_labels=to_device(self.part.next_labels, device)
+        )
+        moved = replace(self, inputs=inputs, labels=to_device(self.labels, device), part=part)
         vars(moved)["example_lengths"] = lengths
         return moved
 

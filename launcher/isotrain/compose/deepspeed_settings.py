@@ -37,6 +37,9 @@ class Translation:
         self.moved: dict[str, Setting] = {}  # by our key
         self.refusals: list[str] = []
         self.move("zero_optimization.stage", "parallel.zero")
+        if (context := self.take_checked("sequence_parallel_size", int)) is not None:
+            self.set("parallel.context", context, "sequence_parallel_size")
+        self.context = context or config.parallel.context
         if (norm := self.take_checked("gradient_clipping", float)) is not None:
             self.set("train.clip", norm or None, "gradient_clipping")
         self.offload()
@@ -143,7 +146,7 @@ class Translation:
             self.set("train.micro_batch", micro, keys[1])
         if passes is None:
             return
-        train, ranks = self.config.train, max(1, self.config.data_parallel)
+        train, ranks = self.config.train, max(1, self.config.replicas // self.context)
         if total is None and "train.global_batch" in self.chosen:
             total = train.global_batch
         if micro is None and (total is None or "train.micro_batch" in self.chosen):

@@ -1,5 +1,6 @@
 """Refuses combinations of keys that cannot work."""
 
+import math
 from collections.abc import Callable, Iterable, Iterator
 
 from isotrain.config.metrics import check_metrics
@@ -34,11 +35,11 @@ def _model(config: Config) -> Iterator[str]:
 def _layout(config: Config) -> Iterator[str]:
     cluster, parallel = config.cluster, config.parallel
     zero, tensor, pipeline = parallel.zero, parallel.tensor, parallel.pipeline
-    if cluster.world_size % (tensor * pipeline):
-        degrees = {"tensor": tensor, "pipeline": pipeline}
+    degrees = {"context": parallel.context, "tensor": tensor, "pipeline": pipeline}
+    if cluster.world_size % (per_copy := math.prod(degrees.values())):
         split = one_of((f"parallel.{k}={v}" for k, v in degrees.items() if v > 1), "times")
         yield (
-            f"{split} needs a multiple of {tensor * pipeline} ranks, and cluster.hosts="
+            f"{split} needs a multiple of {per_copy} ranks, and cluster.hosts="
             f"{cluster.hosts} times cluster.devices={cluster.devices} gives {cluster.world_size}."
             " Change cluster.devices or the split."
         )
@@ -75,6 +76,7 @@ def _exact(config: Config) -> Iterator[str]:
     parallel, zero = config.parallel, config.deepspeed.get("zero_optimization")
     obstacles = {
         "parallel.tensor, which adds up the parts of each product": parallel.tensor > 1,
+        "parallel.context, which adds up the parts of each row": parallel.context > 1,
         "parallel.offload, which updates on another kind of device": parallel.offload != "none",
         "train.precision=fp16, whose loss scale may vary": config.train.precision == "fp16",
         "train.compile, which chooses its kernels anew": config.train.compile,

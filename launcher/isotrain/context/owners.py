@@ -55,7 +55,9 @@ class Owners:
         """Add to each parameter the function of the whole that its shards' sources make up."""
         for tasks in self._rounds:
             mine = next((task for task in tasks if task.owner == self._rank), None)
-            outgoing = {t.owner: source(self._own[t.name]) for t in tasks if self._rank in t.senders}
+            outgoing = {
+                t.owner: source(self._own[t.name]) for t in tasks if self._rank in t.senders
+            }
             senders = mine.senders if mine else {}
             received, results = self._exchange(outgoing, senders), {}
             if mine:

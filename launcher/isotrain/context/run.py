@@ -13,6 +13,7 @@ import torch
 
 from isotrain.attention.routing import Forward, with_boundaries
 from isotrain.batches.collate import Collator, MicroBatch
+from isotrain.batches.parts import own_part
 from isotrain.config.schema import Config
 from isotrain.config.sections.task import Task
 from isotrain.context.manager import Plugins
@@ -124,10 +125,15 @@ class Run:
         """Pad rows into a micro-batch on this run's device."""
         return self.collator(rows).to(self.device)
 
+    def own_part(self, batch: MicroBatch) -> MicroBatch:
+        """Under `parallel.context`, this rank's positions of a micro-batch that is on the CPU."""
+        grid = self.grid
+        return own_part(batch, grid.context_rank, grid.context_ranks, self.collator.multiple)
+
     def with_boundaries(self, forward: Forward, batch: MicroBatch) -> Forward:
         """`forward`, such as the model, for a call that keeps this micro-batch's examples apart."""
         self.key_dropout(batch)
-        return with_boundaries(forward, batch, self.attention)
+        return with_boundaries(forward, batch, self.attention, self.grid.swap_in_context)
 
     def key_dropout(self, batch: MicroBatch) -> None:
         """The next pass takes the masks of this micro-batch's examples."""

@@ -34,6 +34,7 @@ def image_problems(config: Config, has_images: bool) -> list[str]:
     parallel = config.parallel
     causes = {
         "parallel.pipeline=1": parallel.pipeline > 1 and "no stage holds the vision tower",
+        "parallel.context=1": parallel.context > 1 and "an image's tokens would be parted",
         "parallel.sequence=false": parallel.sequence and "an image's tokens would be parted",
     }
     found = [f"Rows with images need {fix}, since {why}." for fix, why in causes.items() if why]

@@ -22,6 +22,7 @@ SHARE = "_isotrain_dropout_share"  # the attribute under which a split leaves a 
 
 _STOCK_DROPOUT, _STOCK_ATTENTION = F.dropout, F.scaled_dot_product_attention
 _first_query: ContextVar[int | None] = ContextVar("first_query", default=None)
+_heads: ContextVar[tuple[int, int] | None] = ContextVar("heads", default=None)
 _routing: ContextVar[tuple[Tensor, Tensor] | None] = ContextVar("routing", default=None)
 
 
@@ -69,7 +70,9 @@ class KeyedDropout:
             if keys:
                 self.warn("a micro-batch whose examples a plugin has rearranged")
             keys, segments = [*keys, *[0] * lines][:lines], [(width,)] * lines
-        masks = Masks(keys, segments, width, batch.labels.device)
+        rank, ranks = (batch.part.rank, batch.part.ranks) if batch.part else (0, 1)
+        own = slice(rank * width, (rank + 1) * width)
+        masks = Masks(keys, segments, width * ranks, batch.labels.device, own)
         _go_to(_Point(self, masks, number=seed_of(seed, step, *keys), place=0))
 
     def warn(self, where: str) -> None:
@@ -92,6 +95,13 @@ def in_keyed_pass() -> bool:
 def queries_from(first: int) -> Iterator[None]:
     """Around attention for a block of the pass's tokens."""
     with _setting(_first_query, first):
+        yield
+
+
+@contextmanager
+def heads_from(first: int, heads: int) -> Iterator[None]:
+    """Around attention for some of the heads that its module has."""
+    with _setting(_heads, (first, heads)):
         yield
 
 
@@ -153,7 +163,7 @@ def _mask(shape: torch.Size, rate: float) -> Tensor | None:
     masks, place, share, words = point.masks, point.place, point.share, None
     lines = len(masks.segments)
     if share and len(shape) == 4:
-        words = masks.of_attention(shape, place, share, _first_query.get())
+        words = masks.of_attention(shape, place, share, _first_query.get(), _heads.get())
     elif share and len(shape) == 3 and shape[0] > lines and shape[0] % lines == 0:
         by_line = torch.Size((lines, shape[0] // lines, *shape[1:]))  # The heads were folded in.
         words = masks.of_attention(by_line, place, share, None)

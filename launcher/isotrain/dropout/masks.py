@@ -35,34 +35,45 @@ class Masks:
     segments: Sequence[Sequence[int]]  # each line's examples' lengths
     width: int
     device: torch.device
+    own: slice = field(default_factory=lambda: slice(None))  # a context rank's positions
     _tables: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
     def of_features(self, shape: torch.Size, place: int, share: Share) -> Tensor | None:
         """Random words for lines, positions and features. None for a shape that is unknown."""
         lines, (group, groups) = len(self.segments), share.position_group
+        tokens = self._table(self.width)[0][:, self.own]
         if len(shape) == 3 and shape[0] == lines:
-            is_part = groups > 1 and shape[1] * groups == self.width
-            tokens = self._table(self.width if is_part else shape[1])[0]
-            tokens = tokens.chunk(groups, 1)[group] if is_part else tokens
-        elif len(shape) == 2 and shape[0] == lines * self.width:
-            tokens = self._table(self.width)[0].flatten()
+            if shape[1] * groups == tokens.shape[1]:
+                tokens = tokens.chunk(groups, 1)[group]
+            elif shape[1] != tokens.shape[1]:  # A decoder has a length of its own.
+                tokens = self._table(shape[1])[0]
+        elif len(shape) == 2 and shape[0] == tokens.numel():
+            tokens = tokens.flatten()
         elif len(shape) == 2 and shape[0] == lines:  # A classifier has pooled the positions.
-            tokens = self._table(self.width)[0][:, 0]
+            tokens = tokens[:, 0]
         else:
             return None
         return self._words(tokens, place, share.first_feature, shape[-1])
 
     def of_routed(self, features: int, place: int, tokens: Tensor, experts: Tensor) -> Tensor:
         """For rows that each stand for one of the pass's tokens on its way through an expert."""
-        keys = self._table(self.width)[0].flatten()
+        keys = self._table(self.width)[0][:, self.own].flatten()
         return self._words(
             keys[tokens] * (2 * experts * _odd(place, "expert") + 1), place, 0, features
         )
 
     def of_attention(
-        self, shape: torch.Size, place: int, share: Share, first_query: int | None
+        self,
+        shape: torch.Size,
+        place: int,
+        share: Share,
+        first_query: int | None,
+        among: tuple[int, int] | None = None,
     ) -> Tensor | None:
-        """For lines, heads, queries and keys. `first_query` places a block among all the tokens."""
+        """For lines, heads, queries and keys. `first_query` places a block among all the tokens.
+
+        `among` has the first of these heads and the count of their module's, if it has more.
+        """
         lines, heads, queries, keys = shape
         if first_query is None and lines != len(self.segments):
             return None
@@ -72,7 +83,8 @@ class Masks:
             tokens, positions = (table.view(lines, -1) for table in self._table(self.width))
             end = first_query + queries
             tokens, positions = tokens[:, first_query:end], positions[:, end - keys : end]
-        first = share.head_group * heads
+        skipped, in_module = among or (0, heads)
+        first = share.head_group * in_module + skipped
         by_head = tokens[:, None] * (_stream("heads", first + heads, self.device)[first:, None] | 1)
         by_key = _stream("features", max(keys, self.width), self.device)[positions]
         return (

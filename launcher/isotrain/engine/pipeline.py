@@ -176,6 +176,4 @@ def _pipeline_module(stage: nn.Module, grid: Grid) -> PipelineModule:
 
 def _group_of_ends(grid: Grid) -> Any:
     """Pair each rank of the first stage with one of the last. Every rank must call this."""
-    width = grid.data_ranks * grid.tensor_ranks
-    pairs = [[rank, rank + (grid.stages - 1) * width] for rank in range(width)]
-    return dist.new_subgroups_by_enumeration(pairs)[0]
+    return dist.new_subgroups_by_enumeration(grid.groups("pipeline")[:, [0, -1]].tolist())[0]

@@ -22,7 +22,7 @@ def check_paths(
     """`probe` is a small copy of the model, or None."""
     stage, model_config = config.parallel.zero, description.config
     taken_over = plugins.declare("REDUCES_GRADIENTS")
-    if stage == 0 or config.data_parallel == 1 or (stage < 3 and taken_over):
+    if stage == 0 or config.replicas == 1 or (stage < 3 and taken_over):
         return []
     needs = f"parallel.zero={stage} needs every rank to run the same modules"
     fix = "parallel.zero=0, or stage 1 or 2 with a plugin that defers the reduction"

@@ -15,7 +15,6 @@ _BUCKET_WITHOUT_ZERO = 5_000_000  # about DDP's; it closes after the weight that
 # Features that take over what Isotrain does itself, and what to use in their place.
 _REPLACED = {
     "tensor_parallel": "Use parallel.tensor.",
-    "sequence_parallel_size": "Use parallel.sequence.",
     "data_parallel_size": "Data parallelism takes the ranks that the other splits leave.",
     "expert_parallel": "Use parallel.zero=3 to shard the experts.",
     "managed_gradient_accumulation": "Use train.global_batch and train.micro_batch.",

@@ -90,7 +90,11 @@ def _from_all_logits(run: Run) -> Loss:
     run.loss_used = "model"
     if run.task.has_teacher:
         return compared_whole
-    return partial(losses_from_logits, run.task) if run.task.takes_scores else model_loss
+    if run.task.takes_scores:
+        return partial(losses_from_logits, run.task)
+    if run.grid.context_ranks > 1:  # The model would shift the labels within this rank's part.
+        return lambda forward, batch: losses_from_logits(run.task, forward, batch).sum()
+    return model_loss
 
 
 class _CheckedOnce:

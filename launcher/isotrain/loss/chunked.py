@@ -48,6 +48,8 @@ def takes_any_positions(model: Any) -> bool:
 
 def next_labels(batch: MicroBatch) -> Tensor:
     """The label that each position of a decoder predicts."""
+    if batch.part:
+        return batch.part.next_labels
     return F.pad(batch.labels[:, 1:], (0, 1), value=IGNORE)
 
 

@@ -5,7 +5,7 @@ Tensor ranks are threads here, and a thread runs its stages one after another.
 
 import copy
 import threading
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass, field
 from typing import Any
@@ -69,12 +69,19 @@ def split_fault(
     """How these tensor ranks or stages differ from the whole model; None if they do not."""
     if ranges and ranges[-1].stop != len(decoder_layers(probe.model) or ()):
         return "its depth cannot be kept"
+    return in_threads(
+        degree,
+        lambda peers: _wrong_gradient(probe, _differentiated(probe, ranges, peers, sequence)),
+    )
+
+
+def in_threads(degree: int, trial: Callable[[Peers], str | None]) -> str | None:
+    """The first fault that a rank's trial returns or raises."""
     meeting = _Meeting(threading.Barrier(degree, timeout=_PATIENCE))
 
     def run(rank: int) -> str | None:
         try:
-            peers = _ThreadPeers(rank, degree, meeting)
-            return _wrong_gradient(probe, _differentiated(probe, ranges, peers, sequence))
+            return trial(_ThreadPeers(rank, degree, meeting))
         except threading.BrokenBarrierError:
             return "its ranks fall out of step"
         except UserError:  # it names its own cause and fix

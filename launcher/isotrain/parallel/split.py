@@ -15,6 +15,7 @@ from isotrain.models.weights import initial_name
 from isotrain.parallel.balance import stage_ranges
 from isotrain.parallel.checks import size_problems
 from isotrain.parallel.collectives import Peers
+from isotrain.parallel.context import context_problems
 from isotrain.parallel.cut import Split, cut_model
 from isotrain.parallel.proof import make_probe, split_fault
 
@@ -32,7 +33,7 @@ def check_split(model: nn.Module, description: ModelDescription, config: Config)
         problems += _prove_pipeline(model, description, parallel.pipeline)
     if parallel.tensor > 1:
         problems += _prove_tensor(description, parallel.tensor, parallel.sequence)
-    return problems
+    return problems + context_problems(description, config)
 
 
 def split_model(model: nn.Module, run: Run) -> Split:

@@ -96,7 +96,8 @@ def _heading(plan: Plan) -> Iterator[str]:
         + (" For GPUs, add --device cuda." if facts.device == "cpu" else "")
     )
     yield (
-        f"Data {config.data_parallel} x tensor {parallel.tensor} x pipeline {parallel.pipeline}, "
+        f"Data {config.data_parallel}{f' x context {parallel.context}' * (parallel.context > 1)} "
+        f"x tensor {parallel.tensor} x pipeline {parallel.pipeline}, "
         f"ZeRO-{parallel.zero}{', sequence' * parallel.sequence}. A rank's step is "
         f"{layout.micro_batches} x {counted(layout.rows, 'row')} of {workload.length:,} tokens."
     )
@@ -160,6 +161,7 @@ def _ranked(found: Ranked, best: Ranked) -> list[str]:
     degrees = [layout.config.data_parallel, parallel.tensor, parallel.pipeline, parallel.zero]
     counted = {*plugins.implementers("transform_model"), *plugins.implementers("estimate")}
     extras = [
+        *[f"context={parallel.context}"] * (parallel.context > 1),
         *["sequence"] * parallel.sequence,
         *[f"offload={parallel.offload}"] * (parallel.offload != "none"),
         *(name for name in plugins.names if name in counted),

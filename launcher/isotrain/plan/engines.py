@@ -21,7 +21,7 @@ class EngineFacts:
         self, config: Config, settings: dict[str, Any], micro_batches: int, device: str
     ) -> None:
         self.zero, self.micro_batches = settings["zero_optimization"], micro_batches
-        self.ranks = config.data_parallel
+        self.ranks = config.replicas
         # gloo's collectives work on copies, and its reduce-scatter is an all-reduce.
         self.gloo = device == "cpu"
         self.state_bytes = config.optimizer.state_bytes  # per element

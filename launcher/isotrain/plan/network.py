@@ -1,10 +1,12 @@
 """Sorts each rank's traffic into what stays within a host and what crosses to another."""
 
 from collections import Counter
-from collections.abc import Iterable, Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Iterable, Iterator, Sequence
+from dataclasses import dataclass
 
-from isotrain.context.cost import Along, Traffic
+import numpy as np
+
+from isotrain.context.cost import Traffic
 from isotrain.grid import Grid
 
 
@@ -25,11 +27,10 @@ class Wire:
 def wire(grid: Grid, by_stage: Sequence[Iterable[Traffic]]) -> Wire:
     within: Counter[int] = Counter()  # by rank
     between: Counter[int] = Counter()  # by host
-    sent = [[traffic for traffic in stage if traffic.bytes] for stage in by_stage]
-    for rank in range(grid.world_size):
-        place, host = replace(grid, rank=rank), rank // grid.devices
-        for traffic in sent[place.stage]:
-            if peers := _peers(place, traffic.along, traffic.ring):
+    for stage, sent in enumerate(by_stage):
+        for traffic in (traffic for traffic in sent if traffic.bytes):
+            for rank, peers in _receivers(grid, stage, traffic):
+                host = rank // grid.devices
                 near = sum(peer // grid.devices == host for peer in peers)
                 within[rank] += traffic.bytes * near // len(peers)
                 between[host] += traffic.bytes * (len(peers) - near) // len(peers)
@@ -37,18 +38,15 @@ def wire(grid: Grid, by_stage: Sequence[Iterable[Traffic]]) -> Wire:
     return Wire(within.total(), between.total(), *most)
 
 
-def _peers(place: Grid, along: Along, ring: bool) -> list[int]:
-    rank, per_stage = place.rank, place.data_ranks * place.tensor_ranks
-    if along in ("data", "tensor"):
-        own, size, stride = place.tensor_rank, place.tensor_ranks, 1
-        if along == "data":
-            own, size, stride = place.data_rank, place.data_ranks, place.tensor_ranks
-        steps = range(1, min(2, size) if ring else size)
-        return [rank + ((own + step) % size - own) * stride for step in steps]
-    stage = {
-        "next_stage": place.stage + 1,
-        "previous_stage": place.stage - 1,
-        "end_stages": place.stages - 1 if place.stage == 0 else 0,
-    }[along]
-    exists = 0 <= stage < place.stages and stage != place.stage
-    return [rank + (stage - place.stage) * per_stage] if exists else []
+def _receivers(grid: Grid, stage: int, traffic: Traffic) -> Iterator[tuple[int, list[int]]]:
+    """Each of a stage's ranks that sends this traffic, and to whom."""
+    end = grid.stages - 1 if stage == 0 else 0
+    stages = {"next_stage": stage + 1, "previous_stage": stage - 1, "end_stages": end}
+    if (other := stages.get(traffic.along)) is not None:
+        if 0 <= other < grid.stages and other != stage:
+            yield from ((line[stage], [line[other]]) for line in grid.groups("pipeline").tolist())
+        return
+    for line in np.split(grid.groups(traffic.along), grid.stages)[stage].tolist():
+        for place, rank in enumerate(line if len(line) > 1 else ()):
+            others = line[place + 1 :] + line[:place]
+            yield rank, others[:1] if traffic.ring else others

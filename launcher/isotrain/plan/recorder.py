@@ -2,7 +2,7 @@
 
 import bisect
 import weakref
-from collections import defaultdict
+from collections import Counter, defaultdict
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any, NamedTuple
@@ -44,7 +44,7 @@ class Log:
     events: list[_Change | Span] = field(default_factory=list)  # a Span marks where one starts
     flops: int = 0
     operations: int = 0
-    sent: int = 0
+    sent: Counter[str] = field(default_factory=Counter)
 
     def __add__(self, later: "Log") -> "Log":
         counts = (self.flops + later.flops, self.operations + later.operations)
@@ -118,9 +118,9 @@ class Recorder(TorchDispatchMode):
         parameter.grad = None
         self._paused = False
 
-    def count_sent(self, size: int) -> None:
+    def count_sent(self, axis: str, size: int) -> None:
         self._settle_place()
-        self._log.sent += size
+        self._log.sent[axis] += size
 
     def __torch_dispatch__(self, func: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
         kwargs = kwargs or {}

@@ -2,6 +2,7 @@
 
 import copy
 import math
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field, fields, replace
 from numbers import Real
@@ -95,7 +96,10 @@ def simulate(
     traffic = engine.traffic()
     if teacher.gathered:
         traffic["weights"].bytes += teacher.gathered
-    traffic["tensor"] = Traffic("tensor", int(sum(one.sent for one in passes) * per_step))
+    sent = sum((one.sent for one in passes), Counter[str]())
+    traffic["tensor"] = Traffic("tensor", int(sent["tensor"] * per_step))
+    if sent["context"]:
+        traffic["context"] = Traffic("context", int(sent["context"] * per_step), ring=False)
     if not last:
         both = trace.hidden_bytes + (trace.teacher.hidden_bytes if trace.teacher else 0)
         traffic["next_stage"] = Traffic("next_stage", int(both * per_step))

@@ -1,4 +1,4 @@
-"""A tensor-parallel group with no other ranks in it, which counts what it is asked to send."""
+"""A process group with no other ranks in it, which counts what it is asked to send."""
 
 from collections.abc import Callable
 from typing import Any

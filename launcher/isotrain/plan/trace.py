@@ -1,5 +1,6 @@
 """What one micro-batch does to a rank's memory, as plain values."""
 
+from collections import Counter
 from dataclasses import dataclass
 from typing import NamedTuple
 
@@ -37,7 +38,7 @@ class Pass:
     spans: tuple[Span, ...]
     flops: int
     operations: int
-    sent: int  # bytes, to the tensor group
+    sent: Counter[str]  # bytes, by axis
 
 
 @dataclass(frozen=True)

@@ -81,9 +81,10 @@ class TracedModel:
 
     def __init__(self, workload: Workload, layout: Layout, device: torch.device, rank: int) -> None:
         config = replace(layout.config, train=replace(layout.config.train, compile=False))
-        ranks = config.parallel.tensor
-        self.group = CountingGroup(ranks, gloo=workload.facts.device == "cpu")
-        grid = replace(Grid.of(config, rank), tensor_group=self.group)
+        gloo, axes = workload.facts.device == "cpu", ("tensor", "context")
+        self.groups = {axis: CountingGroup(config.degrees[axis], gloo) for axis in axes}
+        groups: Any = {f"{axis}_group": group for axis, group in self.groups.items()}
+        grid = replace(Grid.of(config, rank), **groups)
         self.run = planned_run(workload, config, layout.plugins, grid, device)
         self.model = model = self.run.model
         if workload.as_teacher:
@@ -102,8 +103,8 @@ class TracedModel:
                 "plan for it. Name their class in the model's _no_split_modules."
             )
         self.like = representatives(self.stacks)
-        groups = parameter_groups(model, self.local_parameters, config.optimizer.weight_decay)
-        group_of = {p: number for number, group in enumerate(groups) for p in group["params"]}
+        by_decay = parameter_groups(model, self.local_parameters, config.optimizer.weight_decay)
+        group_of = {p: number for number, group in enumerate(by_decay) for p in group["params"]}
         self.weights = {
             p: Weight(p.numel(), p.nbytes, p.requires_grad, group_of.get(p, 0), p in tied)
             for p in model.parameters()

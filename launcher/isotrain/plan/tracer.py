@@ -53,7 +53,8 @@ class Tracer:
         if self._fakes and is_flash(model.config._attn_implementation):
             model.set_attn_implementation("sdpa")  # it saves the same, and needs no GPU
             traced.run.attention = "varlen"
-        if traced.run.attention != "flash" and reader_of_masks(model):
+        may_mask = traced.run.attention != "flash" and traced.run.grid.context_ranks == 1
+        if may_mask and reader_of_masks(model):
             traced.run.attention = "mask"
         self._loss = build_loss(traced.run, head)
         self._watch()
@@ -65,9 +66,10 @@ class Tracer:
         traced, run = self.traced, self.traced.run
         taught = self._teacher.trace(rows, limit) if self._teacher else None
         self._output = None
-        batch = run.collate(self._workload.rows(rows))
+        batch = run.own_part(run.collator(self._workload.rows(rows))).to(run.device)
         self._recorder = Recorder(len(traced.layers), self._fakes, run.device.type, limit)
-        traced.group.count = self._recorder.count_sent
+        for axis, group in traced.groups.items():
+            group.count = partial(self._recorder.count_sent, axis)
         with ExitStack() as stack:
             # The run itself will give the model's warnings, and an operator's error is raised.
             stack.callback(logging.disable, logging.root.manager.disable)

@@ -14,12 +14,7 @@ from isotrain.quantities import counted
 
 def layout_notes(config: Config, facts: ModelFacts, agreement: Agreement) -> list[str]:
     parallel, ranks = config.parallel, config.cluster.world_size
-    splits = {
-        "data": config.data_parallel,
-        "tensor": parallel.tensor,
-        "pipeline": parallel.pipeline,
-    }
-    split = " x ".join(f"{name} {degree}" for name, degree in splits.items() if degree > 1)
+    split = " x ".join(f"{name} {degree}" for name, degree in config.degrees.items() if degree > 1)
     where = counted(ranks, f"{facts.device} rank") + (f" ({split})" if split else "")
     return [
         f"Training {facts.parameters / 1e6:,.1f}M parameters in {config.train.precision} for "

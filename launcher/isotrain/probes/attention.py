@@ -73,6 +73,7 @@ def choose_attention(
     if asked == "mask":
         return Attention("mask", {})
     if obstacle := _obstacle(probe, task, config, facts):
+        _refuse_masks(config, obstacle)
         if asked != "auto":
             raise _refusal(asked, obstacle)
         return Attention("mask", {"by_example": obstacle})
@@ -87,7 +88,13 @@ def choose_attention(
         if asked != "auto":
             raise _refusal(asked, fault)
         passed_over[route] = fault
+    _refuse_masks(config, passed_over["by_example"])
     return Attention("mask", passed_over)
+
+
+def _refuse_masks(config: Config, cause: str) -> None:
+    if (ranks := config.parallel.context) > 1:
+        raise UserError(f"parallel.context={ranks} cannot work here: {cause}. Use 1.")
 
 
 def _obstacle(probe: Any, task: Task, config: Config, facts: ModelFacts) -> str | None:

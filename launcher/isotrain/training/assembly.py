@@ -10,6 +10,7 @@ from isotrain.engine.pipeline import PipelineEngine
 from isotrain.engine.plain import PlainEngine
 from isotrain.engine.settings import engine_settings
 from isotrain.engine.zero3 import Sharder
+from isotrain.errors import UserError
 from isotrain.job import Job, Link
 from isotrain.loss.choice import build_loss
 from isotrain.models.authorship import reader_of_masks
@@ -97,6 +98,12 @@ def _keep_masks_for_third_parties(run: Run) -> None:
         return
     reader = reader_of_masks(run.model)
     if run.grid.add_up(reader is not None)[0]:
+        if run.grid.context_ranks > 1:
+            raise UserError(
+                f"parallel.context builds no masks, which a plugin's code in "
+                f"{reader or 'a later stage'} may read. If it does not, and mixes no positions, "
+                f"set train.packed_attention={run.attention}."
+            )
         fast, run.attention = run.attention, "mask"
         if run.rank == 0:
             run.note(

@@ -1,5 +1,6 @@
 """How rows become a rank's micro-batches and a loss's denominator, as the plugins have it."""
 
+import copy
 from collections.abc import Callable, Sequence
 from functools import partial
 
@@ -25,7 +26,7 @@ def training_order(run: Run, rows: Rows) -> Order:
 def evaluation_order(run: Run, rows: Rows) -> Order:
     size = run.config.train.global_batch
     if not run.task.has_baseline:  # The size is then of no consequence, so no rank need idle.
-        size = max(size, run.grid.data_ranks)
+        size = max(size, run.grid.by_rows.data_ranks)
     return Order(len(rows), size, seed=0, shuffle=False)
 
 
@@ -33,15 +34,23 @@ def loader(run: Run, rows: Rows, micro_batch: int) -> Loader:
     transform = partial(run.plugins.chain, "transform_batch", "batch", run=run)
     return Loader(
         rows,
-        run.grid,
+        run.grid.by_rows,
         micro_batch,
-        lambda rows: transform(batch=run.collator(rows)),
-        lambda lengths: run.hook.split_batch(lengths=lengths, run=run),
+        lambda rows: run.own_part(transform(batch=run.collator(rows))),
+        partial(_split, run),
         run.micro_tokens,
         # With a mask, long rows stay apart.
         joined=run.plugins.declare("JOINS_ROWS") and run.attention != "mask",
         examples_per_row=run.task.examples_per_row,
     )
+
+
+def _split(run: Run, lengths: Sequence[int]) -> Sequence[int] | None:
+    """A plugin deals the rows out by data rank, so it must see a context group as one."""
+    if run.grid.context_ranks > 1:
+        run = copy.copy(run)
+        run.grid = run.grid.by_rows
+    return run.hook.split_batch(lengths=lengths, run=run)
 
 
 def denominator(run: Run, batch: GlobalBatch) -> float:

@@ -91,6 +91,7 @@ def suspects_in(config: Config, active: Sequence[str]) -> list[Suspect]:
         *setting("parallel.zero", 0, {"parallel.offload": "none"}),
         *setting("parallel.tensor", 1, {"parallel.sequence": False}),
         *setting("parallel.pipeline", 1),
+        *setting("parallel.context", 1),
         *setting("cluster.hosts", 1),
     ]
     rows, micro_batch = config.train.global_batch, config.train.micro_batch
@@ -113,7 +114,7 @@ def without(config: Config, suspects: Sequence[Suspect]) -> Config:
     changes = {key: value for key, value in changes.items() if value is not _UNSET}
     data_ranks = changes.pop(_DATA_RANKS, config.data_parallel)
     now = values | changes
-    ranks = data_ranks * now["parallel.tensor"] * now["parallel.pipeline"]
+    ranks = data_ranks * now["parallel.tensor"] * now["parallel.pipeline"] * now["parallel.context"]
     hosts = math.gcd(ranks, now["cluster.hosts"])
     cluster = {"cluster.hosts": hosts, "cluster.devices": ranks // hosts}
     return changed(config, {"deepspeed": {}, **changes, **cluster})

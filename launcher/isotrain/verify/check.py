@@ -86,7 +86,7 @@ def check(config: Config, request: Request, runner: TrialRunner, say: Say, progr
 
 def _heading(job: Job, scaled: Scaled) -> str:
     config, parallel = job.config, job.config.parallel
-    ranks = Ranks(config.cluster.hosts, config.data_parallel, parallel.tensor, parallel.pipeline)
+    ranks = Ranks(config.cluster.hosts, **config.degrees)
     plugins = [name for name in job.agreement.plugins if name != no_dropout.NAME]
     lines = [
         f"Checking {job.agreement.steps} steps of up to {config.train.global_batch} rows in "

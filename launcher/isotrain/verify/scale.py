@@ -92,8 +92,7 @@ def _refuse_at_real_size(config: Config, description: ModelDescription, skeleton
 
 
 def _cluster(config: Config, request: Request, notes: list[str]) -> dict[str, Any]:
-    parallel, train = config.parallel, config.train
-    real = Ranks(config.cluster.hosts, config.data_parallel, parallel.tensor, parallel.pipeline)
+    train, real = config.train, Ranks(config.cluster.hosts, **config.degrees)
     small = fewer_ranks(real, request.ranks)
     if small != real:
         notes.append(f"cluster: {real} shrink to {small}")
@@ -120,6 +119,7 @@ def _cluster(config: Config, request: Request, notes: list[str]) -> dict[str, An
             "memory_gb": config.cluster.memory_gb,
             "timeout": timeout,
         },
+        "parallel.context": small.context,
         "parallel.tensor": small.tensor,
         "parallel.pipeline": small.pipeline,
         "train.global_batch": rows,

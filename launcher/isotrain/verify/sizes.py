@@ -16,13 +16,14 @@ class Ranks:
     data: int
     tensor: int
     pipeline: int
+    context: int = 1
 
     @property
     def count(self) -> int:
-        return self.data * self.tensor * self.pipeline
+        return self.data * self.context * self.tensor * self.pipeline
 
     def __str__(self) -> str:
-        degrees = {"data": self.data, "tensor": self.tensor, "pipeline": self.pipeline}
+        degrees = {key: getattr(self, key) for key in ("data", "context", "tensor", "pipeline")}
         split = " x ".join(f"{name} {degree}" for name, degree in degrees.items() if degree > 1)
         where = f" on {self.hosts} hosts" if self.hosts > 1 else ""
         return f"{self.count} ranks{where} ({split})" if split else "1 rank"
@@ -33,12 +34,14 @@ def fewer_ranks(ranks: Ranks, most: int) -> Ranks:
     if ranks.count <= most:
         return ranks
     tensor = _smallest_factor(ranks.tensor)  # divides whatever the real degree divides
-    pipeline, data = min(ranks.pipeline, 2), min(ranks.data, 2)
+    pipeline, data, context = (min(n, 2) for n in (ranks.pipeline, ranks.data, ranks.context))
+    most //= context
     data = min(ranks.data, max(data, most // (tensor * pipeline)))
     pipeline = min(ranks.pipeline, max(pipeline, most // (tensor * data)))
     # Hosts divide the slowest of the splits, as they do in the real cluster.
-    slowest = next((degree for degree in (pipeline, data, tensor) if degree > 1), 1)
-    return Ranks(_smallest_factor(slowest) if ranks.hosts > 1 else 1, data, tensor, pipeline)
+    slowest = next((degree for degree in (pipeline, data, context, tensor) if degree > 1), 1)
+    hosts = _smallest_factor(slowest) if ranks.hosts > 1 else 1
+    return Ranks(hosts, data, tensor, pipeline, context)
 
 
 def smaller_batch(rows: int, micro_batch: int, real: Ranks, small: Ranks) -> tuple[int, int]:

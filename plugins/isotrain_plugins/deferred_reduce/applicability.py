@@ -27,7 +27,7 @@ _OWN_REDUCTION = (
 
 def reason_to_stand_down(config: Config, facts: ModelFacts) -> str | None:
     parallel = config.parallel
-    if config.data_parallel == 1:
+    if config.replicas == 1:
         return NotNeeded("there is one data-parallel rank, so no gradient is reduced")
     if config.train.exact:
         return NotNeeded("train.exact already reduces once per step, in whole numbers")
@@ -62,7 +62,7 @@ def _one_micro_batch(config: Config) -> bool:
 
 
 def _does_not_fit(config: Config, facts: ModelFacts) -> str | None:
-    parallel, ranks = config.parallel, config.data_parallel
+    parallel, ranks = config.parallel, config.replicas
     in_fp32 = config.train.precision == "fp32"
     if parallel.zero == 1 and in_fp32:
         return None  # ZeRO-1 holds this gradient anyway

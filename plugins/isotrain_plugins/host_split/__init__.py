@@ -40,7 +40,7 @@ def split_batch(lengths: Sequence[int], run: Run) -> list[int]:
 @hookimpl
 def report(run: Run) -> dict[str, Any]:
     counts = _counts(run)
-    even = counts["tokens"] / run.grid.data_ranks or 1
+    even = counts["tokens"] / run.config.data_parallel or 1
     return {
         "rows_loaded_by_rank": counts["rank_rows"],
         "rows_loaded_by_host": counts["host_rows"],

@@ -31,8 +31,6 @@ def translate(keys: Keys, ours: Values, devices: int | None) -> None:
     if whole and "gradient_accumulation_steps" not in keys:
         rows *= max(1, whole // rows)
     context = keys.take("context_parallel_size", PositiveInt, 1)
-    if context > 1:
-        keys.note("context_parallel_size", "each row stays on one device, which needs more memory.")
     degrees = ("dp_shard_size", "dp_replicate_size", "ray_num_workers")
     copies = math.prod(keys.take(key, PositiveInt, 1) for key in degrees)
     shared.set_batch(keys, ours, devices, rows, context, copies)

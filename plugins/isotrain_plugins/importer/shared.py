@@ -22,7 +22,7 @@ def set_batch(
 ) -> None:
     """Turn `rows` for each copy of the model into a global batch.
 
-    `context` devices share each row in the other tool, and its file may state the `copies`.
+    `context` devices share each row, and the file may state the `copies`.
     """
     split = (ours.get(f"parallel.{name}", 1) for name in ("tensor", "pipeline"))
     per_copy = context * math.prod(degree for degree in split if isinstance(degree, int))
@@ -32,6 +32,8 @@ def set_batch(
     elif devices % per_copy:
         keys.refuse("--devices", f"this file needs a multiple of {per_copy}.")
     ours["train.global_batch"] = rows * max(1, devices // per_copy)
+    if context > 1:
+        ours["parallel.context"] = context
     if devices > 1:
         ours["cluster.devices"] = devices
     if ours.get("parallel.tensor", 1) != 1 and ours.get("parallel.zero") == 3:

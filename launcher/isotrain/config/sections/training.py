@@ -60,6 +60,7 @@ class ParallelConfig:
     offload: Literal["none", "optimizer", "parameters", "all"] = option(
         "none", "What to keep in host memory.", mark=Mark.LAYOUT
     )
+    context: int = option(1, "Ranks that share each row's tokens.", mark=Mark.LAYOUT, minimum=1)
 
     @property
     def offloads_optimizer(self) -> bool:

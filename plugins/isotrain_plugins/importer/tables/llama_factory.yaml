@@ -111,6 +111,7 @@ keys:
 
   tensor_model_parallel_size: {to: parallel.tensor, choices: {"1": {}}}
   pipeline_model_parallel_size: {to: parallel.pipeline, choices: {"1": {}}}
+  use_muon: {choices: {"true": {optimizer.name: muon}, "false": {}}}
   sequence_parallel: {to: parallel.sequence, needs: parallel.tensor}
   use_distributed_optimizer: {choices: {"true": {parallel.zero: 1}, "false": {}}}
   mixed_precision: {choices: {bf16_mixed: {train.precision: bf16}}}
@@ -138,7 +139,7 @@ dropped:
   they concern video and sound, which Isotrain refuses in the data: [video_*, audio_*]
   Isotrain works them out from the model and the data: [resize_vocab]
 refused:
-  Isotrain does not have this optimizer.: ["*galore*", "*apollo*", "*badam*", use_adam_mini, use_muon]
+  Isotrain does not have this optimizer.: ["*galore*", "*apollo*", "*badam*", use_adam_mini]
   Isotrain does not have this form of LoRA.: [pissa_*, oft_*, create_new_adapter]
   Isotrain does not change the model's structure.: [mixture_of_depths, use_llama_pro, shift_attn]
   Set model.freeze in the recipe instead.: [freeze_*]

@@ -64,5 +64,5 @@ dropped:
      dp_size, mp_*]
   they concern only logs and files: [logging_steps, save_ckpt_as_hf, sample_backend, max_new_tokens]
 refused:
-  Choose an optimizer and a schedule in the recipe instead. Isotrain has no Muon.: [optim_config, lr_scheduler_config]
+  Choose an optimizer and a schedule in the recipe instead.: [optim_config, lr_scheduler_config]
   Set model.freeze in the recipe instead.: [peft_config.freeze_*]

@@ -35,6 +35,9 @@ keys:
         optimizer.name: adamw_8bit
         note: bitsandbytes' 8-bit AdamW takes the place of VALUE, and rounds its state differently.
       sgd: {optimizer.name: sgd}
+      muon:
+        optimizer.name: muon
+        note: Muon's steps are scaled to the size of AdamW's, so check the learning rate.
   optim: *optimizers
   lr_scheduler: &schedules
     choices:
