@@ -10,16 +10,23 @@ import torch.distributed as dist
 
 from isotrain.config.schema import Config
 
-# The mesh's dimensions are the stage, the rows, the part of a row and the tensor rank.
-_AXES = {"pipeline": (0,), "data": (1, 2), "context": (2,), "tensor": (3,), "model": (0, 3)}
+# The mesh's dimensions are the stage, the rows, the part of a row, the experts and the tensors.
+_AXES = {
+    "pipeline": (0,),
+    "data": (1, 2),
+    "context": (2,),
+    "expert": (3,),
+    "tensor": (4,),
+    "model": (0, 3, 4),
+}
 
 
 @dataclass(frozen=True)
 class Grid:
-    """Ranks vary fastest by tensor rank, then by context and data rank, and slowest by stage.
+    """Ranks vary fastest by tensor rank, then by expert, context and data rank, then by stage.
 
-    The groups that talk most then fall within a host. The ranks of a context group count as data
-    ranks, since they too add up gradients and share ZeRO's shards; `by_rows` leaves them out.
+    The groups that talk most then fall within a host. Data ranks are those that hold the same
+    parameters, so a context group is among them and an expert group is not; see `by_rows`.
     """
 
     rank: int = 0
@@ -33,24 +40,39 @@ class Grid:
     control_group: Any = None  # all ranks, on the CPU
     context_ranks: int = 1
     context_group: Any = None
+    expert_ranks: int = 1  # It is 1 if `tensor_ranks` is not.
+    expert_group: Any = None
 
     @classmethod
     def of(cls, config: Config, rank: int) -> "Grid":
         parallel = config.parallel
         sizes = parallel.pipeline, config.replicas, parallel.tensor, config.cluster.devices
-        return cls(rank, *sizes, context_ranks=parallel.context)
+        return cls(rank, *sizes, context_ranks=parallel.context, expert_ranks=parallel.expert)
+
+    @property
+    def split_ranks(self) -> int:
+        """How many ranks divide one copy of a stage's parameters."""
+        return self.tensor_ranks * self.expert_ranks
+
+    @property
+    def split_group(self) -> Any:
+        return self.expert_group if self.expert_ranks > 1 else self.tensor_group
+
+    @property
+    def stage_ranks(self) -> int:
+        return self.data_ranks * self.split_ranks
 
     @property
     def world_size(self) -> int:
-        return self.stages * self.data_ranks * self.tensor_ranks
+        return self.stages * self.stage_ranks
 
     @property
     def stage(self) -> int:
-        return self.rank // (self.data_ranks * self.tensor_ranks)
+        return self.rank // self.stage_ranks
 
     @property
     def data_rank(self) -> int:
-        return self.rank // self.tensor_ranks % self.data_ranks
+        return self.rank // self.split_ranks % self.data_ranks
 
     @property
     def tensor_rank(self) -> int:
@@ -63,14 +85,16 @@ class Grid:
     @property
     def by_rows(self) -> "Grid":
         """The grid in which each data rank takes rows of its own, without its process groups."""
-        sizes = self.data_ranks // self.context_ranks, self.tensor_ranks * self.context_ranks
+        alike = self.tensor_ranks * self.context_ranks
+        sizes = self.stage_ranks // alike, alike
         own = Grid(self.rank, self.stages, *sizes, self.devices, control_group=self.control_group)
-        return own if self.context_ranks > 1 else self
+        return own if self.context_ranks * self.expert_ranks > 1 else self
 
     def groups(self, axis: str) -> np.ndarray:
         """A line of ranks for each group along an axis, such as "tensor"."""
         rows = self.data_ranks // self.context_ranks
-        mesh = np.arange(self.world_size).reshape(self.stages, rows, self.context_ranks, -1)
+        sizes = self.stages, rows, self.context_ranks, self.expert_ranks, self.tensor_ranks
+        mesh = np.arange(self.world_size).reshape(sizes)
         varying = _AXES[axis]
         mesh = np.moveaxis(mesh, varying, range(-len(varying), 0))
         return mesh.reshape(-1, math.prod(mesh.shape[-len(varying) :]))
@@ -78,16 +102,16 @@ class Grid:
     @property
     def data_hosts(self) -> tuple[int, ...]:
         """The host of each data-parallel rank's first process. It is the same on every rank."""
-        return tuple(i * self.tensor_ranks // self.devices for i in range(self.data_ranks))
+        return tuple(i * self.split_ranks // self.devices for i in range(self.data_ranks))
 
     @property
     def counts_loss(self) -> bool:
-        """Whether this is the one rank of its copy of the model whose loss is added up."""
+        """Whether this rank's loss is added up. Of a tensor group's, only one is."""
         return self.stage == self.stages - 1 and self.tensor_rank == 0
 
     def rank_at(self, stage: int) -> int:
         """The rank that has this rank's place in another stage."""
-        return self.rank + (stage - self.stage) * self.data_ranks * self.tensor_ranks
+        return self.rank + (stage - self.stage) * self.stage_ranks
 
     def connected(self) -> "Grid":
         """The grid with its groups. Every rank must call this."""
@@ -98,6 +122,7 @@ class Grid:
             tensor_group=self._own_group("tensor"),
             model_group=self._own_group("model"),
             context_group=self._own_group("context") if self.context_ranks > 1 else None,
+            expert_group=self._own_group("expert") if self.expert_ranks > 1 else None,
             control_group=dist.group.WORLD if on_cpu else dist.new_group(backend="gloo"),
         )
 

@@ -39,7 +39,9 @@ class Translation:
         self.move("zero_optimization.stage", "parallel.zero")
         if (context := self.take_checked("sequence_parallel_size", int)) is not None:
             self.set("parallel.context", context, "sequence_parallel_size")
-        self.context = context or config.parallel.context
+        self.row_ranks = (
+            config.replicas * config.parallel.expert // (context or config.parallel.context)
+        )
         if (norm := self.take_checked("gradient_clipping", float)) is not None:
             self.set("train.clip", norm or None, "gradient_clipping")
         self.offload()
@@ -146,7 +148,7 @@ class Translation:
             self.set("train.micro_batch", micro, keys[1])
         if passes is None:
             return
-        train, ranks = self.config.train, max(1, self.config.replicas // self.context)
+        train, ranks = self.config.train, max(1, self.row_ranks)
         if total is None and "train.global_batch" in self.chosen:
             total = train.global_batch
         if micro is None and (total is None or "train.micro_batch" in self.chosen):

@@ -35,7 +35,7 @@ def _model(config: Config) -> Iterator[str]:
 def _layout(config: Config) -> Iterator[str]:
     cluster, parallel = config.cluster, config.parallel
     zero, tensor, pipeline = parallel.zero, parallel.tensor, parallel.pipeline
-    degrees = {"context": parallel.context, "tensor": tensor, "pipeline": pipeline}
+    degrees = {key: degree for key, degree in config.degrees.items() if key != "data"}
     if cluster.world_size % (per_copy := math.prod(degrees.values())):
         split = one_of((f"parallel.{k}={v}" for k, v in degrees.items() if v > 1), "times")
         yield (
@@ -60,6 +60,14 @@ def _layout(config: Config) -> Iterator[str]:
             f"parallel.tensor={tensor} cannot run with parallel.zero=3, because both split the"
             " weights. Use parallel.zero=0, 1 or 2."
         )
+    beside_experts = {
+        "parallel.zero=3, which shards them too. Use a lower stage, or parallel.expert=1": zero
+        == 3,
+        "parallel.tensor. Remove one of them": tensor > 1,
+        "parallel.context. Remove one of them": parallel.context > 1,
+    }
+    for what in (what for what, given in beside_experts.items() if given and parallel.expert > 1):
+        yield f"parallel.expert={parallel.expert} cannot split the experts beside {what}."
     if parallel.sequence and tensor == 1:
         yield "parallel.sequence=true shards among tensor ranks. Set parallel.tensor to 2 or more."
     if parallel.offload != "none" and pipeline > 1:
@@ -77,6 +85,7 @@ def _exact(config: Config) -> Iterator[str]:
     obstacles = {
         "parallel.tensor, which adds up the parts of each product": parallel.tensor > 1,
         "parallel.context, which adds up the parts of each row": parallel.context > 1,
+        "parallel.expert, whose products take several ranks' rows": parallel.expert > 1,
         "parallel.offload, which updates on another kind of device": parallel.offload != "none",
         "train.precision=fp16, whose loss scale may vary": config.train.precision == "fp16",
         "train.compile, which chooses its kernels anew": config.train.compile,

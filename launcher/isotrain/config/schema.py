@@ -53,15 +53,15 @@ class Config:
     @property
     def data_parallel(self) -> int:
         """How many ranks take different rows."""
-        return self.replicas // self.parallel.context
+        return self.replicas // self.parallel.context * self.parallel.expert
 
     @property
     def replicas(self) -> int:
         """How many ranks compute with the same parameters. ZeRO shards over these."""
-        return self.cluster.world_size // (self.parallel.tensor * self.parallel.pipeline)
+        return self.cluster.world_size // self.parallel.per_copy
 
     @property
     def degrees(self) -> dict[str, int]:
         """The axes, whose product is the number of ranks."""
-        splits = ("context", "tensor", "pipeline")
-        return {"data": self.data_parallel} | {key: getattr(self.parallel, key) for key in splits}
+        splits = {k: getattr(self.parallel, k) for k in ("context", "expert", "tensor", "pipeline")}
+        return {"data": self.replicas // self.parallel.context} | splits

@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Literal
 
-Along = Literal["data", "context", "tensor", "next_stage", "previous_stage", "end_stages"]
+Along = Literal["data", "context", "expert", "tensor", "next_stage", "previous_stage", "end_stages"]
 
 
 @dataclass(slots=True)
@@ -41,5 +41,6 @@ class RankCost:
     micro_batches: int
     passes: Memory  # at a peak of the forward and backward passes
     update: Memory  # at the peak of what follows them
-    # The core's keys: gradients, weights, context, tensor, next_stage, previous_stage, tied.
+    # The core's keys: gradients, weights, tied, context, expert, tensor, next_stage and
+    # previous_stage.
     traffic: dict[str, Traffic] = field(default_factory=dict)

@@ -65,7 +65,7 @@ def generate(
     """
     model, grid = _language_model(run), run.grid
     found: dict[int, list[int]] = {}
-    shared = run.world_size > 1 and (run.config.parallel.zero == 3 or grid.tensor_ranks > 1)
+    shared = run.world_size > 1 and (run.config.parallel.zero == 3 or grid.split_ranks > 1)
     # Under ZeRO-3, a rank that passes the tower by would leave the others waiting.
     takers = 1 if shared and any(prompt.images for prompt in prompts) else grid.data_ranks
     with _undisturbed(run, model) as tokens:

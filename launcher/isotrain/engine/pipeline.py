@@ -165,7 +165,7 @@ def _commands(schedule: Any) -> list[Any]:
 
 def _pipeline_module(stage: nn.Module, grid: Grid) -> PipelineModule:
     topology = PipeModelDataParallelTopology(
-        num_pp=grid.stages, num_mp=grid.tensor_ranks, num_dp=grid.data_ranks
+        num_pp=grid.stages, num_mp=grid.split_ranks, num_dp=grid.data_ranks
     )
     layers = [stage if number == grid.stage else nn.Identity() for number in range(grid.stages)]
     with contextlib.redirect_stdout(io.StringIO()):  # it prints its layers

@@ -28,7 +28,7 @@ class PlainEngine(Engine):
         loss: Loss,
     ) -> None:
         self._loss = loss
-        groups = _Groups(run.grid) if run.grid.tensor_ranks > 1 else None
+        groups = _Groups(run.grid) if run.grid.split_ranks > 1 else None
         engine = deepspeed.initialize(
             model=run.model, optimizer=optimizer, config=settings, mpu=groups
         )[0]
@@ -87,10 +87,10 @@ class _Groups:
         return self.grid.data_ranks
 
     def get_model_parallel_group(self) -> Any:
-        return self.grid.tensor_group
+        return self.grid.split_group
 
     def get_model_parallel_rank(self) -> int:
-        return self.grid.tensor_rank
+        return self.grid.rank % self.grid.split_ranks
 
     def get_model_parallel_world_size(self) -> int:
-        return self.grid.tensor_ranks
+        return self.grid.split_ranks

@@ -16,7 +16,7 @@ _BUCKET_WITHOUT_ZERO = 5_000_000  # about DDP's; it closes after the weight that
 _REPLACED = {
     "tensor_parallel": "Use parallel.tensor.",
     "data_parallel_size": "Data parallelism takes the ranks that the other splits leave.",
-    "expert_parallel": "Use parallel.zero=3 to shard the experts.",
+    "expert_parallel": "Use parallel.expert.",
     "managed_gradient_accumulation": "Use train.global_batch and train.micro_batch.",
     "data_efficiency": "Isotrain orders the rows itself. Remove it.",
     "elasticity": "A run resumes on any number of ranks. Remove it.",

@@ -79,7 +79,7 @@ class GuardedUpdate:
             if local.primary:
                 counted.append(gradients[-1])
         square = _sum_of_squares(counted).to(self._engine.device)
-        if self._grid.stages * self._grid.tensor_ranks > 1:
+        if self._grid.stages * self._grid.split_ranks > 1:
             dist.all_reduce(square, group=self._grid.model_group)
         self.norm = math.sqrt(square.item())
         if not math.isfinite(self.norm):

@@ -1,4 +1,4 @@
-"""What the ranks of a tensor group do together, and its derivatives."""
+"""What the ranks of a tensor or expert group do together, and its derivatives."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -23,7 +23,7 @@ def reduce_scatter(own: torch.Tensor, whole: torch.Tensor, group: Any) -> None:
 
 @dataclass(frozen=True)
 class Peers:
-    """One rank's view of its tensor group. Nothing here is differentiable or works in place."""
+    """One rank's view of its group. Nothing here is differentiable or works in place."""
 
     rank: int
     size: int
@@ -31,7 +31,7 @@ class Peers:
 
     @classmethod
     def of(cls, grid: Grid) -> "Peers":
-        return cls(grid.tensor_rank, grid.tensor_ranks, grid.tensor_group)
+        return cls(grid.rank % grid.split_ranks, grid.split_ranks, grid.split_group)
 
     def cut(self, dim: int, length: int, rank: int | None = None) -> Cut:
         """A rank's share of a dimension. Shares differ by at most one."""
@@ -53,6 +53,12 @@ class Peers:
         parts = [torch.empty_like(own) for _ in range(self.size)]
         dist.all_gather(parts, own, group=self.group)
         return parts
+
+    def deal(self, rows: torch.Tensor, sent: list[int], expected: list[int]) -> torch.Tensor:
+        """Send so many of the rows to each rank in turn, and get so many from each."""
+        incoming = rows.new_empty(sum(expected), *rows.shape[1:])
+        dist.all_to_all_single(incoming, rows.contiguous(), expected, sent, group=self.group)
+        return incoming
 
     def join_features(self, own: torch.Tensor, length: int) -> torch.Tensor:
         """The whole of a last dimension of this length, from the ranks' shares."""

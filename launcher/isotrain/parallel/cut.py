@@ -9,6 +9,7 @@ from torch import nn
 
 from isotrain.models.local import LocalParameter
 from isotrain.parallel.collectives import Peers
+from isotrain.parallel.experts import split_experts
 from isotrain.parallel.regions import decoder_layers
 from isotrain.parallel.stage import Stage
 from isotrain.parallel.tensor import TensorSplit, split_sequence, split_tensors
@@ -27,12 +28,15 @@ def cut_model(
     own_layers: range | None = None,  # None without a pipeline
     added: Collection[nn.Parameter] = (),
     value_of: Callable[[str, nn.Parameter], torch.Tensor] | None = None,
+    experts: bool = False,  # whether the peers divide the experts, and not the tensors
 ) -> Split:
     """Change the model in place. `value_of` gives whole values to the `added` that are sliced."""
     named = list(model.named_parameters())
     layers = decoder_layers(model)
     tensors, stage = TensorSplit({}, set()), None
-    if peers.size > 1:
+    if experts:
+        tensors = split_experts(model, peers)
+    elif peers.size > 1:
         tensors = split_tensors(model, peers, sequence, added)
     if own_layers and layers:
         stage = Stage(model, layers, own_layers)

@@ -64,14 +64,20 @@ def make_probe(
 
 @one_thread()
 def split_fault(
-    probe: Probe, degree: int = 1, sequence: bool = False, ranges: Sequence[range] | None = None
+    probe: Probe,
+    degree: int = 1,
+    sequence: bool = False,
+    ranges: Sequence[range] | None = None,
+    experts: bool = False,
 ) -> str | None:
     """How these tensor ranks or stages differ from the whole model; None if they do not."""
     if ranges and ranges[-1].stop != len(decoder_layers(probe.model) or ()):
         return "its depth cannot be kept"
     return in_threads(
         degree,
-        lambda peers: _wrong_gradient(probe, _differentiated(probe, ranges, peers, sequence)),
+        lambda peers: _wrong_gradient(
+            probe, _differentiated(probe, ranges, peers, sequence, experts)
+        ),
     )
 
 
@@ -98,7 +104,7 @@ def in_threads(degree: int, trial: Callable[[Peers], str | None]) -> str | None:
 
 
 def _differentiated(
-    probe: Probe, ranges: Sequence[range] | None, peers: Peers, sequence: bool
+    probe: Probe, ranges: Sequence[range] | None, peers: Peers, sequence: bool, experts: bool
 ) -> list[LocalParameter]:
     """What all stages of this tensor rank hold, after one forward and backward pass."""
     stages: Sequence[range | None] = ranges or [None]
@@ -106,14 +112,15 @@ def _differentiated(
     output: Any = None
     for own_layers in stages:
         model = copy.deepcopy(probe.model)
-        split = cut_model(model, peers, sequence, own_layers)
+        split = cut_model(model, peers, sequence, own_layers, experts=experts)
         add_up_partial_gradients(split.local_parameters, peers)
         local_parameters += split.local_parameters
         if split.stage:
             output = split.stage.forward(None if split.stage.first else output.view, **probe.inputs)
         else:
             output = model(**probe.inputs)
-    output.loss.backward()
+    # Expert ranks add up their gradients, and here they all have the same rows.
+    (output.loss / (peers.size if experts else 1)).backward()
     return local_parameters
 
 
@@ -150,6 +157,10 @@ class _ThreadPeers(Peers):
         parts = [meeting.offered[rank].clone() for rank in range(self.size)]
         meeting.barrier.wait()
         return parts
+
+    def deal(self, rows: torch.Tensor, sent: list[int], expected: list[int]) -> torch.Tensor:
+        pairs = zip(self.all(rows), self.all(torch.tensor(sent)), strict=True)
+        return torch.cat([some.split(sizes.tolist())[self.rank] for some, sizes in pairs])
 
     def sum_own_positions(self, term: torch.Tensor) -> torch.Tensor:
         return self.own(self.sum(term), SEQUENCE).clone()

@@ -17,6 +17,7 @@ from isotrain.parallel.checks import size_problems
 from isotrain.parallel.collectives import Peers
 from isotrain.parallel.context import context_problems
 from isotrain.parallel.cut import Split, cut_model
+from isotrain.parallel.experts import planned_experts
 from isotrain.parallel.proof import make_probe, split_fault
 
 _DEEP_PROBE = 20_000_000  # parameters; a larger one would hold up the launch
@@ -33,6 +34,8 @@ def check_split(model: nn.Module, description: ModelDescription, config: Config)
         problems += _prove_pipeline(model, description, parallel.pipeline)
     if parallel.tensor > 1:
         problems += _prove_tensor(description, parallel.tensor, parallel.sequence)
+    if parallel.expert > 1:
+        problems += _prove_experts(model, description, parallel.expert)
     return problems + context_problems(description, config)
 
 
@@ -41,7 +44,7 @@ def split_model(model: nn.Module, run: Run) -> Split:
     if not any(parameter.requires_grad for parameter in model.parameters()):
         raise UserError("Every parameter is frozen, so there is nothing to train.")
     grid = run.grid
-    if grid.stages * grid.tensor_ranks == 1:
+    if grid.stages * grid.split_ranks == 1:
         return Split(whole_parameters(model), None)
     if problems := size_problems(model, grid.tensor_ranks, grid.stages):
         raise UserError(*problems)  # a plugin has changed the model since the check
@@ -54,6 +57,7 @@ def split_model(model: nn.Module, run: Run) -> Split:
         own_layers=ranges[grid.stage] if ranges else None,
         added={parameter for parameter in model.parameters() if not initial_name(parameter)},
         value_of=lambda name, parameter: run.weights.value_in(model, name, parameter),
+        experts=grid.expert_ranks > 1,
     )
     _describe(run, split, whole, ranges)
     return split
@@ -119,6 +123,22 @@ def _prove_pipeline(model: nn.Module, description: ModelDescription, stages: int
         f"A trial on this {description.config.model_type} model failed ({fault}). "
         "Use parallel.pipeline=1, and parallel.zero to save memory."
     ]
+
+
+def _prove_experts(model: nn.Module, description: ModelDescription, degree: int) -> list[str]:
+    asked, kind = f"parallel.expert={degree}", description.config.model_type
+    counts = [experts.num_experts for experts in planned_experts(model)]
+    if not counts:
+        return [f"{asked} needs transformers' plan for experts, and this {kind} model has none."]
+    if degree > min(counts):
+        return [f"{asked} needs an expert for each rank. Use at most {min(counts)}."]
+    probe = make_probe(description, 2)
+    if fault := split_fault(probe, 2, experts=True) if probe else _UNPROVEN:
+        return [
+            f"{asked} follows transformers' plan for this {kind} model, and a trial of it failed "
+            f"({fault}). Use parallel.expert=1, and parallel.zero to save memory."
+        ]
+    return []
 
 
 def _prove_tensor(description: ModelDescription, degree: int, sequence: bool) -> list[str]:

@@ -15,6 +15,8 @@ from isotrain.tables import table
 FORMAT_VERSION = 1
 _PARTS = [part.name for part in dataclasses.fields(Memory)]
 
+_RARE_AXES = ("context", "expert")  # They are shown only where they are used.
+
 
 def as_json(plan: Plan) -> dict[str, Any]:
     given, workload, ranked = plan.given, plan.workload, plan.ranked or []
@@ -56,7 +58,7 @@ def _outcome(prediction: Prediction) -> dict[str, Any]:
         "layout": {
             "hosts": config.cluster.hosts,
             "devices": config.cluster.devices,
-            "data": config.data_parallel,
+            "data": config.degrees["data"],
             **dataclasses.asdict(config.parallel),
             "micro_batch": layout.rows,
             "micro_batches": layout.micro_batches,
@@ -89,6 +91,7 @@ def _heading(plan: Plan) -> Iterator[str]:
     layout, workload = plan.given.layout, plan.workload
     config, facts = layout.config, workload.facts
     cluster, parallel = config.cluster, config.parallel
+    shown = {k: n for k, n in config.degrees.items() if n > 1 or k not in _RARE_AXES}
     devices = counted(cluster.devices, f"{facts.device} device")
     yield (
         f"{facts.parameters / 1e6:,.1f}M parameters in {config.train.precision}, on "
@@ -96,8 +99,7 @@ def _heading(plan: Plan) -> Iterator[str]:
         + (" For GPUs, add --device cuda." if facts.device == "cpu" else "")
     )
     yield (
-        f"Data {config.data_parallel}{f' x context {parallel.context}' * (parallel.context > 1)} "
-        f"x tensor {parallel.tensor} x pipeline {parallel.pipeline}, "
+        f"{' x '.join(f'{key} {degree}' for key, degree in shown.items()).capitalize()}, "
         f"ZeRO-{parallel.zero}{', sequence' * parallel.sequence}. A rank's step is "
         f"{layout.micro_batches} x {counted(layout.rows, 'row')} of {workload.length:,} tokens."
     )
@@ -158,16 +160,18 @@ def _ranking(plan: Plan) -> Iterator[str]:
 def _ranked(found: Ranked, best: Ranked) -> list[str]:
     prediction, layout = found.prediction, found.prediction.layout
     parallel, wire, plugins = layout.config.parallel, prediction.wire, layout.plugins
-    degrees = [layout.config.data_parallel, parallel.tensor, parallel.pipeline, parallel.zero]
+    degrees = layout.config.degrees
     counted = {*plugins.implementers("transform_model"), *plugins.implementers("estimate")}
     extras = [
-        *[f"context={parallel.context}"] * (parallel.context > 1),
+        *(f"{key}={degrees[key]}" for key in _RARE_AXES if degrees[key] > 1),
         *["sequence"] * parallel.sequence,
         *[f"offload={parallel.offload}"] * (parallel.offload != "none"),
         *(name for name in plugins.names if name in counted),
     ]
     return [
-        *map(str, [*degrees, layout.rows]),
+        *map(
+            str, [degrees["data"], parallel.tensor, parallel.pipeline, parallel.zero, layout.rows]
+        ),
         *map(size, [prediction.peak_bytes, wire.within_hosts, wire.between_hosts]),
         f"{prediction.bubble:.0%}",
         f"{found.seconds / best.seconds:.2f}",

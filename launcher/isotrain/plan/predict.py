@@ -82,7 +82,7 @@ class Planner:
             trace, traced = self._trace(replace(layout, rows=1) if rough else layout)
         stages, device = [], torch.device(facts.device)
         for number, layers in enumerate(self._stage_ranges(layout, len(trace.layers))):
-            grid = Grid.of(config, number * config.replicas * config.parallel.tensor)
+            grid = Grid.of(config, number * Grid.of(config, 0).stage_ranks)
             # It goes on from the run whose model was transformed, with the plugins' state.
             run = replace(traced, config=config, grid=grid, device=device, plugins=layout.plugins)
             taught = self._teacher_ranges(grid.stages)[number] if trace.teacher else range(0)
@@ -149,7 +149,15 @@ class Planner:
         untied = parallel.pipeline > 1 and ties_embeddings(self.workload.skeleton)
         options = tuple(repr(sections[name]) for name in transforms)
         gathers = parallel.zero == 3 and bool(transforms)  # a transform may allow for that
-        return (parallel.tensor, parallel.sequence, parallel.context, untied, gathers, options)
+        return (
+            parallel.tensor,
+            parallel.context,
+            parallel.expert,
+            parallel.sequence,
+            untied,
+            gathers,
+            options,
+        )
 
     def _stage_ranges(self, layout: Layout, layers: int) -> list[range]:
         stages = layout.config.parallel.pipeline

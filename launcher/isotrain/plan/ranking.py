@@ -131,7 +131,8 @@ class _Search:
         return self._planner.predict(fitting.layout(choice).evened(rows)) if rows else None
 
     def _families(self, offload: Any) -> Iterator[tuple[ParallelConfig, Switches]]:
-        cluster, context = self._config.cluster, self._config.parallel.context
+        cluster = self._config.cluster
+        given = replace(self._config.parallel, sequence=False, offload=offload)
         # Among equals the first wins, so a plugin that makes no difference stays as it is given.
         choices = [
             [(name, on), (name, False)][:: 1 if self._config.plugins[name].enabled else -1]
@@ -141,8 +142,8 @@ class _Search:
             for pipeline in _divisors(cluster.world_size // tensor):
                 if not self._planner.workload.divides(tensor, pipeline):
                     continue
-                family = ParallelConfig(0, tensor, pipeline, False, offload, context)
-                alone = cluster.world_size == tensor * pipeline and offload == "none"
+                family = replace(given, tensor=tensor, pipeline=pipeline)
+                alone = cluster.world_size == family.per_copy and offload == "none"
                 for zero, switches in itertools.product(
                     range(1 if alone else 4), itertools.product(*choices)
                 ):

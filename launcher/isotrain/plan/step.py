@@ -98,8 +98,9 @@ def simulate(
         traffic["weights"].bytes += teacher.gathered
     sent = sum((one.sent for one in passes), Counter[str]())
     traffic["tensor"] = Traffic("tensor", int(sent["tensor"] * per_step))
-    if sent["context"]:
-        traffic["context"] = Traffic("context", int(sent["context"] * per_step), ring=False)
+    for axis in ("context", "expert"):
+        if sent[axis]:
+            traffic[axis] = Traffic(axis, int(sent[axis] * per_step), ring=False)
     if not last:
         both = trace.hidden_bytes + (trace.teacher.hidden_bytes if trace.teacher else 0)
         traffic["next_stage"] = Traffic("next_stage", int(both * per_step))
@@ -108,7 +109,7 @@ def simulate(
     if tied := sum(weight.elements for weight in engine.trained if weight.tied):
         traffic["tied"] = Traffic("end_stages", tied * facts.sum_itemsize)
     return StageCost(
-        ranks=range(grid.rank, grid.rank + grid.data_ranks * grid.tensor_ranks),
+        ranks=range(grid.rank, grid.rank + grid.stage_ranks),
         layers=layers,
         cost=_amended(engine, traffic, layout, run),
         host_bytes=engine.host_bytes + teacher.host,

@@ -16,6 +16,8 @@ class _Done(dist.Work):
 class CountingGroup(dist.ProcessGroup):
     """Counts as a ring does. `gloo` reduce-scatters by way of an all-reduce of a copy."""
 
+    is_planned = True
+
     def __init__(self, ranks: int, gloo: bool) -> None:
         super().__init__(0, ranks)  # type: ignore[call-arg]
         self.count: Callable[[int], None] = lambda size: None

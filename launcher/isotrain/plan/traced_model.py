@@ -81,7 +81,7 @@ class TracedModel:
 
     def __init__(self, workload: Workload, layout: Layout, device: torch.device, rank: int) -> None:
         config = replace(layout.config, train=replace(layout.config.train, compile=False))
-        gloo, axes = workload.facts.device == "cpu", ("tensor", "context")
+        gloo, axes = workload.facts.device == "cpu", ("tensor", "context", "expert")
         self.groups = {axis: CountingGroup(config.degrees[axis], gloo) for axis in axes}
         groups: Any = {f"{axis}_group": group for axis, group in self.groups.items()}
         grid = replace(Grid.of(config, rank), **groups)
@@ -93,7 +93,8 @@ class TracedModel:
         self.peers = Peers.of(grid)
         added = {p for p in model.parameters() if not initial_name(p) and p not in tied}
         sequence = config.parallel.sequence
-        self.local_parameters = cut_model(model, self.peers, sequence, added=added).local_parameters
+        split = cut_model(model, self.peers, sequence, added=added, experts=grid.expert_ranks > 1)
+        self.local_parameters = split.local_parameters
 
         self.stacks = layer_lists(model)
         self.layers = [layer for stack in self.stacks for layer in stack]

@@ -46,8 +46,8 @@ def loader(run: Run, rows: Rows, micro_batch: int) -> Loader:
 
 
 def _split(run: Run, lengths: Sequence[int]) -> Sequence[int] | None:
-    """A plugin deals the rows out by data rank, so it must see a context group as one."""
-    if run.grid.context_ranks > 1:
+    """A plugin deals the rows out by data rank, so it gets the grid in which those take rows."""
+    if run.grid.by_rows is not run.grid:
         run = copy.copy(run)
         run.grid = run.grid.by_rows
     return run.hook.split_batch(lengths=lengths, run=run)

@@ -21,6 +21,7 @@ def check_optimizer(optimizer: torch.optim.Optimizer, config: Config) -> None:
     in_pieces = {
         f"parallel.zero={parallel.zero}": parallel.zero > 0,
         f"parallel.tensor={parallel.tensor}": parallel.tensor > 1,
+        f"parallel.expert={parallel.expert}": parallel.expert > 1,
         f"parallel.pipeline={parallel.pipeline}": parallel.pipeline > 1
         and config.train.precision == "bf16",
     }
@@ -75,7 +76,7 @@ def check_saved_state(run: Run) -> None:
     and the first checkpoint may be hours away.
     """
     parallel = run.config.parallel
-    if parallel.tensor * parallel.pipeline == 1 and parallel.zero < 3:
+    if parallel.per_copy == 1 and parallel.zero < 3:
         return
     states = run.plugins.by_plugin("save_state", run=run)
     for plugin in run.plugins.implementers("save_state"):

@@ -16,6 +16,7 @@ from isotrain.errors import RunFailed
 from isotrain.job import Job, Link, Outcome
 from isotrain.loss.task_loss import take_metrics
 from isotrain.parallel.dropout import seed_torch
+from isotrain.parallel.experts import take_load
 from isotrain.randomness import seed_of
 from isotrain.runs.metrics import MetricsLog, plain
 from isotrain.training.evaluation import evaluate
@@ -92,6 +93,7 @@ class Loop:
             "tokens": batch.targets,
             "input_tokens": batch.input_tokens,
             **task_metrics,
+            **take_load(run),
         }
 
     def _after_update(self, rate: float) -> None:
@@ -175,7 +177,8 @@ def _seed(run: Run, step: int) -> None:
 
     The ranks of a tensor group share it, since they must drop the same activations.
     """
-    seed = seed_of("step", run.config.train.seed, step, run.grid.data_rank, run.grid.stage)
+    place = run.rank % run.grid.stage_ranks // run.grid.tensor_ranks
+    seed = seed_of("step", run.config.train.seed, step, place, run.grid.stage)
     seed_torch(seed)
     random.seed(seed)
     np.random.seed(seed % 2**32)

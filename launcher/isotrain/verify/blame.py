@@ -92,13 +92,12 @@ def suspects_in(config: Config, active: Sequence[str]) -> list[Suspect]:
         *setting("parallel.tensor", 1, {"parallel.sequence": False}),
         *setting("parallel.pipeline", 1),
         *setting("parallel.context", 1),
+        *setting("parallel.expert", 1),
         *setting("cluster.hosts", 1),
     ]
     rows, micro_batch = config.train.global_batch, config.train.micro_batch
-    if config.data_parallel > 1:
-        found.append(
-            Suspect(f"data parallelism over {config.data_parallel} ranks", {_DATA_RANKS: 1})
-        )
+    if (data_ranks := config.degrees["data"]) > 1:
+        found.append(Suspect(f"data parallelism over {data_ranks} ranks", {_DATA_RANKS: 1}))
     if isinstance(micro_batch, str) or micro_batch < rows:
         found.append(Suspect("gradient accumulation", {"train.micro_batch": rows}))
     if rows > 1 and micro_batch != 1:
@@ -112,9 +111,9 @@ def without(config: Config, suspects: Sequence[Suspect]) -> Config:
     for suspect in suspects:
         changes |= suspect.off
     changes = {key: value for key, value in changes.items() if value is not _UNSET}
-    data_ranks = changes.pop(_DATA_RANKS, config.data_parallel)
+    data_ranks = changes.pop(_DATA_RANKS, config.degrees["data"])
     now = values | changes
-    ranks = data_ranks * now["parallel.tensor"] * now["parallel.pipeline"] * now["parallel.context"]
+    ranks = math.prod(now.get(f"parallel.{axis}", data_ranks) for axis in config.degrees)
     hosts = math.gcd(ranks, now["cluster.hosts"])
     cluster = {"cluster.hosts": hosts, "cluster.devices": ranks // hosts}
     return changed(config, {"deepspeed": {}, **changes, **cluster})

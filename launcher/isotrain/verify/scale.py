@@ -120,6 +120,7 @@ def _cluster(config: Config, request: Request, notes: list[str]) -> dict[str, An
             "timeout": timeout,
         },
         "parallel.context": small.context,
+        "parallel.expert": small.expert,
         "parallel.tensor": small.tensor,
         "parallel.pipeline": small.pipeline,
         "train.global_batch": rows,

@@ -17,13 +17,16 @@ class Ranks:
     tensor: int
     pipeline: int
     context: int = 1
+    expert: int = 1
 
     @property
     def count(self) -> int:
-        return self.data * self.context * self.tensor * self.pipeline
+        return self.data * self.context * self.expert * self.tensor * self.pipeline
 
     def __str__(self) -> str:
-        degrees = {key: getattr(self, key) for key in ("data", "context", "tensor", "pipeline")}
+        degrees = {
+            key: getattr(self, key) for key in ("data", "context", "expert", "tensor", "pipeline")
+        }
         split = " x ".join(f"{name} {degree}" for name, degree in degrees.items() if degree > 1)
         where = f" on {self.hosts} hosts" if self.hosts > 1 else ""
         return f"{self.count} ranks{where} ({split})" if split else "1 rank"
@@ -35,24 +38,28 @@ def fewer_ranks(ranks: Ranks, most: int) -> Ranks:
         return ranks
     tensor = _smallest_factor(ranks.tensor)  # divides whatever the real degree divides
     pipeline, data, context = (min(n, 2) for n in (ranks.pipeline, ranks.data, ranks.context))
-    most //= context
+    expert = min(ranks.expert, 2)
+    most //= context * expert
     data = min(ranks.data, max(data, most // (tensor * pipeline)))
     pipeline = min(ranks.pipeline, max(pipeline, most // (tensor * data)))
     # Hosts divide the slowest of the splits, as they do in the real cluster.
-    slowest = next((degree for degree in (pipeline, data, context, tensor) if degree > 1), 1)
+    slowest = next(
+        (degree for degree in (pipeline, data, context, expert, tensor) if degree > 1), 1
+    )
     hosts = _smallest_factor(slowest) if ranks.hosts > 1 else 1
-    return Ranks(hosts, data, tensor, pipeline, context)
+    return Ranks(hosts, data, tensor, pipeline, context, expert)
 
 
 def smaller_batch(rows: int, micro_batch: int, real: Ranks, small: Ranks) -> tuple[int, int]:
     """The global batch and micro-batch, with padding and accumulation where they were."""
-    if rows <= _MOST_ROWS and small.data == real.data:
+    takers, few = real.data * real.expert, small.data * small.expert
+    if rows <= _MOST_ROWS and few == takers:
         return rows, micro_batch
-    share = math.ceil(rows / real.data)
+    share = math.ceil(rows / takers)
     passes = min(math.ceil(share / micro_batch), max(_PASSES, small.pipeline + 1))
     micro_batch = min(micro_batch, share, _MICRO_BATCH)
-    even = small.data * min(share, micro_batch * passes)
-    return (even - 1 if rows % real.data and small.data > 1 else even), micro_batch
+    even = few * min(share, micro_batch * passes)
+    return (even - 1 if rows % takers and few > 1 else even), micro_batch
 
 
 def _smallest_factor(number: int) -> int:

@@ -68,7 +68,7 @@ def _does_not_fit(config: Config, facts: ModelFacts) -> str | None:
         return None  # ZeRO-1 holds this gradient anyway
     if plugins_with("TRAINS_FEW_PARAMETERS", config):
         return None  # only the adapters have gradients
-    trained = facts.parameters / (parallel.tensor * parallel.pipeline)
+    trained = facts.parameters / parallel.per_copy
     on_device = facts.device == "cpu" or not parallel.offloads_optimizer
     weights = trained * (4 if in_fp32 else 2) / (ranks if parallel.zero == 3 else 1)
     if facts.device == "cuda" and parallel.offloads_parameters:

@@ -23,10 +23,15 @@ class ExpertAdapter(nn.Module):
         self.scale = (options.alpha or 2 * options.rank) / (rank**0.5 if options.rslora else rank)
         self.lora_A = nn.Parameter(torch.empty(self.count * rank, inputs, device="meta"))
         self.lora_B = nn.Parameter(torch.empty(outputs, rank * self.count, device="meta"))
+        self.own = slice(None)
+
+    def take_experts(self, start: int, stop: int) -> None:
+        """PEFT interleaves the experts in `lora_B`, so both matrices stay whole."""
+        self.own = slice(start, stop)
 
     def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
-        a = self.lora_A.view(self.count, self.rank, -1)
-        b = self.lora_B.view(-1, self.rank, self.count).permute(2, 0, 1)
+        a = self.lora_A.view(self.count, self.rank, -1)[self.own]
+        b = self.lora_B.view(-1, self.rank, self.count).permute(2, 0, 1)[self.own]
         spare = -self.rank % _ALIGNED
         a, b = nn.functional.pad(a, (0, 0, 0, spare)), nn.functional.pad(b, (0, spare))
         low = expert_product(self.dropout(rows), ends, a) * self.scale

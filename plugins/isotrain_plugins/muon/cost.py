@@ -1,5 +1,7 @@
 """What Muon's whole matrices add to a plan."""
 
+from typing import Any
+
 from isotrain import RankCost, Run, Traffic
 from isotrain_plugins.muon.matrices import hidden_matrices
 
@@ -13,7 +15,7 @@ def add_cost(cost: RankCost, run: Run) -> None:
     sizes = [matrix.numel() for matrix in hidden_matrices(run.model)]
     if not sizes:
         return
-    cost.update.buffers = max(cost.update.buffers, _COPIES * _FP32 * max(sizes) * grid.tensor_ranks)
+    cost.update.buffers = max(cost.update.buffers, _COPIES * _FP32 * max(sizes) * grid.split_ranks)
     own, ranks = _FP32 * min(sum(sizes) // grid.stages, cost.trained), grid.data_ranks
     # Without ZeRO, an owner sends its step to every copy. A shard goes there and comes back.
     # Stages 1 and 2 cut few matrices, but gather the weights once more.
@@ -21,5 +23,6 @@ def add_cost(cost: RankCost, run: Run) -> None:
     cost.traffic["muon"] = Traffic("data", int(own * trips * (ranks - 1) / ranks), ring=False)
     if zero in (1, 2) and "weights" in cost.traffic:
         cost.traffic["weights"].bytes *= 2
-    across = 2 * own / ranks * (grid.tensor_ranks - 1) / grid.tensor_ranks
-    cost.traffic["muon, tensor"] = Traffic("tensor", int(across), ring=False)
+    across = int(2 * own / ranks * (grid.split_ranks - 1) / grid.split_ranks)
+    axis: Any = "expert" if grid.expert_ranks > 1 else "tensor"
+    cost.traffic[f"muon, {axis}"] = Traffic(axis, across, ring=False)

@@ -61,6 +61,12 @@ class ParallelConfig:
         "none", "What to keep in host memory.", mark=Mark.LAYOUT
     )
     context: int = option(1, "Ranks that share each row's tokens.", mark=Mark.LAYOUT, minimum=1)
+    expert: int = option(1, "Ranks that share a mixture's experts.", mark=Mark.LAYOUT, minimum=1)
+
+    @property
+    def per_copy(self) -> int:
+        """How many ranks hold one copy of the model."""
+        return self.tensor * self.expert * self.pipeline
 
     @property
     def offloads_optimizer(self) -> bool:

@@ -1,0 +1,105 @@
+"""`parallel.expert`: a mixture's experts are placed on several ranks."""
+
+import json
+
+import pytest
+import torch
+from safetensors.torch import load_file
+
+from isotrain import RunStopped, UserError
+from isotrain.cli.main import main
+from isotrain.testing import check_layouts, tiny_run
+from support.faults import local_plugin, stop_after
+from support.reference import read_metrics
+
+TWO, THREE, FOUR = (f"cluster.devices={n} parallel.expert={n}" for n in (2, 3, 4))
+WITH_DATA = f"{TWO} cluster.devices=4"
+
+
+def family(kind, *sizes):
+    own = [f"model_type={kind}", "intermediate_size=32", "num_key_value_heads=2", *sizes]
+    return " ".join(f"model.config.{one}" for one in own)
+
+
+MIXTRAL = family("mixtral")
+QWEN = family("qwen3_moe", "num_experts=6", "num_experts_per_tok=2", "moe_intermediate_size=16")
+DEEPSEEK = family(
+    *("deepseek_v3", "num_key_value_heads=4", "n_routed_experts=8", "num_experts_per_tok=2"),
+    *("n_group=2", "topk_group=1", "first_k_dense_replace=1", "moe_intermediate_size=16"),
+    *("q_lora_rank=16", "kv_lora_rank=16", "qk_rope_head_dim=8", "qk_nope_head_dim=8"),
+    "v_head_dim=8",
+)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("job", "layouts"),
+    [
+        (
+            f"{MIXTRAL} model.config.output_router_logits=true",
+            [f"{WITH_DATA} parallel.zero=2", f"{WITH_DATA} parallel.pipeline=2"],
+        ),
+        (f"{QWEN} optimizer=muon", [f"{FOUR} plugins.recompute.enabled=true"]),
+        (f"{QWEN} plugins.lora.enabled=true", [WITH_DATA]),
+        (family("gpt_oss", "num_local_experts=4", "head_dim=8"), [THREE]),
+        (DEEPSEEK, [f"{WITH_DATA} parallel.zero=1 plugins.deferred_reduce.enabled=false"]),
+    ],
+    ids=["mixtral", "qwen3", "lora", "gpt-oss", "deepseek"],
+)
+def test_it_follows_the_plain_loop(job, layouts):
+    assert check_layouts(*job.split(), layouts=layouts) == dict.fromkeys(layouts, "matches")
+
+
+@pytest.mark.slow
+def test_ranks_without_rows_or_tokens_keep_step_and_the_load_shows_it(tmp_path):
+    first_two = """
+        @hookimpl
+        def transform_model(model):
+            def choose(router, arguments, output):
+                return *output[:2], torch.arange(2).expand_as(output[2])
+
+            for layer in model.model.layers:
+                layer.mlp.gate.register_forward_hook(choose)
+    """
+    job = [*MIXTRAL.split(), "train.global_batch=3", *local_plugin(tmp_path, "two", first_two)]
+    split, whole = (read_metrics(tiny_run(*job, *words).dir) for words in (FOUR.split(), []))
+    for ours, theirs in zip(split, whole, strict=True):
+        assert (ours["expert_load"], ours["idle_experts"]) == (4.0, 12)
+        assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=1e-4)
+
+
+@pytest.mark.slow
+def test_a_resume_changes_the_degree(tmp_path):
+    job = [*MIXTRAL.split(), "train.steps=4", "optimizer.eps=1e-6", f"run.dir={tmp_path / 'run'}"]
+    with pytest.raises(RunStopped):
+        tiny_run(*job, *WITH_DATA.split(), "parallel.zero=1", *stop_after(tmp_path, 2))
+    runs = tiny_run(*job, *THREE.split()), tiny_run(*job[:-1])
+    resumed, whole = (load_file(run.dir / "model/model.safetensors") for run in runs)
+    torch.testing.assert_close(resumed, whole, atol=2e-5, rtol=0)
+
+
+@pytest.mark.slow
+def test_the_plan_halves_the_experts_state(capsys):
+    def state(*words):
+        assert main(["plan", "--json", "cluster.devices=2", *MIXTRAL.split(), *words]) == 0
+        return json.loads(capsys.readouterr().out)["stages"][0]["passes"]["optimizer"]
+
+    experts = 2 * 8 * 3 * 96 * 32  # layers, experts, matrices and their two sides
+    assert state() - state("parallel.expert=2") == 8 * experts // 2
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("words", "cause"),
+    [
+        ("", "this llama model has none"),
+        (f"{MIXTRAL} parallel.zero=3", "beside parallel.zero=3"),
+        (f"{MIXTRAL} cluster.devices=4 parallel.tensor=2", "beside parallel.tensor"),
+        (f"{MIXTRAL} {THREE} model.config.num_local_experts=2", "at most 2"),
+        (f"{MIXTRAL} plugins.lora.enabled=true plugins.lora.dropout=0.1", "dropout inside"),
+        (f"{MIXTRAL} plugins.lora.enabled=true plugins.nf4.enabled=true", "among the experts"),
+    ],
+)
+def test_what_cannot_be_split_is_refused(words, cause):
+    with pytest.raises(UserError, match=cause):
+        tiny_run(*TWO.split(), *words.split())
