@@ -21,6 +21,7 @@ from isotrain.training.exact import check_conditions, make_repeatable
 from isotrain.training.feeding import Interrupted
 from isotrain.training.loop import Loop
 from isotrain.training.saving import Saving
+from isotrain.training.streaming import streamed_rows
 from isotrain.training.summary import write_summary
 
 
@@ -49,6 +50,8 @@ def run_rank(job: Job, place: Place, link: Link) -> Outcome:
         return _train(run, job, link)
     finally:
         run.hook.close(run=run)
+        if run.stream:
+            run.stream.helpers.close()
 
 
 def _train(run: Run, job: Job, link: Link) -> Outcome:
@@ -65,6 +68,8 @@ def _train(run: Run, job: Job, link: Link) -> Outcome:
         unevaluated = restorer.manifest["unevaluated_metrics"]
     elif first:
         store_description(run.dir, run.description, job.data.stop_ids, config.model.revision)
+    if job.data.stream:  # Its helpers are forked while the rank is still small.
+        run.stream = streamed_rows(run, job.data, restorer and restorer.manifest["stream"])
     stored = restorer.manifest.get("exact") if restorer else None
     if config.train.exact:
         make_repeatable(run, stored)

@@ -2,7 +2,9 @@
 
 import functools
 import json
+import struct
 from itertools import groupby
+from pathlib import Path
 from pydoc_data.topics import topics
 from types import SimpleNamespace
 
@@ -197,3 +199,25 @@ def trained_spans(row, tokenizer):
     """The text of each run of labelled tokens."""
     runs = groupby(row.labels.tolist(), lambda label: label != -100)
     return [tokenizer.decode(list(labels)) for trained, labels in runs if trained]
+
+
+def save_shards(folder, shards, each, word="row"):
+    """Numbered texts of many lengths."""
+    folder.mkdir(exist_ok=True)
+    for shard in range(shards):
+        numbers = range(shard * each, (shard + 1) * each)
+        records = [{"text": f"{word} {n} " + "x" * (n % 17)} for n in numbers]
+        save_records(folder / f"{shard}.jsonl", records)
+    return folder
+
+
+def save_megatron(prefix, documents, kind="<u2"):
+    """Each document is a list of sequences."""
+    sequences = [np.array(one, kind) for document in documents for one in document]
+    sizes = np.array(list(map(len, sequences)), "<i4")
+    starts = (np.cumsum(sizes, dtype="<i8") - sizes) * np.dtype(kind).itemsize
+    borders = np.cumsum([0, *map(len, documents)], dtype="<i8")
+    header = struct.pack("<QBQQ", 1, {"<u2": 8, "<i4": 4}[kind], len(sizes), len(borders))
+    tables = b"".join(table.tobytes() for table in (sizes, starts, borders))
+    Path(f"{prefix}.idx").write_bytes(b"MMIDIDX\x00\x00" + header + tables)
+    Path(f"{prefix}.bin").write_bytes(b"".join(one.tobytes() for one in sequences))

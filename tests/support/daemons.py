@@ -148,3 +148,19 @@ PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
             deadline = time.monotonic() + 30
             while cluster("squeue --noheader") and time.monotonic() < deadline:
                 time.sleep(0.2)
+
+
+@contextlib.contextmanager
+def s3_server(folder, port):
+    """rclone serves each folder in `folder` as a bucket. Yields what a client's environment needs."""
+    address, key = f"127.0.0.1:{port}", "isotrain-test"
+    command = [program("rclone"), "serve", "s3", folder, "--addr", address]
+    command += ["--auth-key", f"{key},{key}", "--config", ""]
+    with _daemon(command, folder / "rclone.log", lambda: _listens(port)):
+        yield {
+            "AWS_ENDPOINT_URL": f"http://{address}",
+            "AWS_ACCESS_KEY_ID": key,
+            "AWS_SECRET_ACCESS_KEY": key,
+            "AWS_DEFAULT_REGION": "us-east-1",
+            "AWS_EC2_METADATA_DISABLED": "true",
+        }

@@ -44,7 +44,7 @@ def main(arguments: list[str]) -> int:
     # These import transformers, which a mistyped key should not wait for.
     from isotrain.context.manager import Plugins
     from isotrain.data.display import describe_counts, describe_row
-    from isotrain.data.prepare import prepare_data
+    from isotrain.data.prepare import open_stream, prepare_data
     from isotrain.data.survey import surveyed
     from isotrain.models.description import describe
 
@@ -56,7 +56,11 @@ def main(arguments: list[str]) -> int:
     limit = 3 if flags.rows is None and not flags.json else flags.rows
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
-    for name, rows, order in _sets(config, data, flags.eval):
+    sets = _sets(config, data, flags.eval)
+    if data.stream and not flags.eval:
+        shown = len(data.train) if limit is None else limit
+        sets = [("", open_stream(config, data, model, shapes), range(shown))]
+    for name, rows, order in sets:
         for number, index in enumerate(order[:limit], 1):
             row = rows.row(index)
             if flags.json:

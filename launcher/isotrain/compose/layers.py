@@ -19,14 +19,14 @@ from isotrain.errors import UserError
 
 Author = Literal["default", "recipe", "command line"]  # our own recipes count as defaults
 
-_RIVALS = {  # Setting one key of a pair removes the other.
-    (section, one): (section, other)
-    for section, *pair in (
-        ("train", "steps", "epochs"),
+_RIVALS = {  # Setting one key of a set removes the others.
+    (section, one): [(section, other) for other in keys if other != one]
+    for section, *keys in (
+        ("train", "steps", "epochs", "tokens"),
         ("train", "micro_batch", "micro_tokens"),
         ("schedule", "warmup_steps", "warmup_ratio"),
     )
-    for one, other in (pair, pair[::-1])
+    for one in keys
 }
 _SPELLINGS = {"task.name": "data.task", "data.task": "task.name"}
 
@@ -87,8 +87,8 @@ class Layers:
             if setting.value == {} and self.is_set(path):
                 continue  # mappings merge
             self.remove(path)
-            if path in _RIVALS and setting.value is not None:
-                self.remove(_RIVALS[path])
+            for rival in _RIVALS.get(path, ()) if setting.value is not None else ():
+                self.remove(rival)
             self.by_path[path] = setting
             self.references.update(references(".".join(path), setting.value))
 

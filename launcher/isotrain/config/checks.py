@@ -17,6 +17,7 @@ def check_combinations(config: Config, doubtful: set[str]) -> list[str]:
         (config.task.check, {"task", "data", "model", "train", "parallel"}),
         (config.optimizer.check, {"optimizer", "parallel"}),
         (config.schedule.check, {"optimizer", "schedule"}),
+        (_stream, {"data", "train", "eval", "checkpoint"}),
         (_cluster, {"cluster"}),
         (_exact, {"train", "parallel", "optimizer", "model"}),
         (check_metrics, {"eval", "data", "parallel"}),
@@ -76,6 +77,21 @@ def _layout(config: Config) -> Iterator[str]:
         yield "parallel.offload=optimizer needs a sharded optimizer. Set parallel.zero=1, 2 or 3."
     elif parallel.offloads_parameters and zero != 3 and tensor == 1:
         yield f"{offload} cannot run with parallel.zero={zero}. Set parallel.zero=3."
+
+
+def _stream(config: Config) -> Iterator[str]:
+    data, train = config.data, config.train
+    if not data.stream:
+        return
+    if not (train.steps or train.tokens):
+        yield "data.stream=true knows no epoch's length. Set train.tokens or train.steps."
+    for section in ("eval", "checkpoint"):
+        if getattr(config, section).per_epoch:
+            yield f"data.stream=true knows no epoch's length. Use {section}.every."
+    if isinstance(data.eval, float):
+        yield "data.stream=true holds no fraction out. Give data.eval files of its own, or null."
+    if data.limit:
+        yield "data.stream=true does not take data.limit. Use train.tokens."
 
 
 def _exact(config: Config) -> Iterator[str]:

@@ -58,6 +58,7 @@ class Run:
     reference: dict[str, torch.Tensor] = field(default_factory=dict)  # see training/reference.py
     teacher: Any = None  # gives a micro-batch's `TeacherOutput`, if the task has a teacher
     dropout: KeyedDropout | None = None  # if the model has dropout, and it is keyed
+    stream: Any = None  # the `StreamedRows` that training reads, under `data.stream`
     own_buffers: frozenset[str] = frozenset()  # stored buffers of the untransformed model
     stop_wanted: bool = False
     chosen_step: int | None = None

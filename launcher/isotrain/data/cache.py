@@ -5,11 +5,14 @@ import json
 import os
 import shutil
 import sys
-from collections.abc import Callable
+import time
+from collections.abc import Callable, Iterator
 from contextlib import suppress
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+import xxhash
 from filelock import AcquireReturnProxy, FileLock, Timeout
 
 from isotrain.errors import UserError, disk_advice
@@ -19,7 +22,10 @@ from isotrain.user_cache import user_cache
 FORMAT = 1
 
 _MANIFEST = "manifest.json"
+_DIGESTS = "digests"
 _QUIET_SECONDS = 10
+_TICK_SECONDS = 2
+LARGE_FILE = 1 << 20  # bytes
 
 Facts = dict[str, Any]
 
@@ -33,7 +39,36 @@ def digest_of(value: Any) -> str:
     return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
 
 
-def cached(key: Any, build: Callable[[Path], Facts]) -> tuple[Path, Facts, bool]:
+def file_digest(path: Path, prefix: str) -> str:
+    """A large file's is remembered, for as long as the system says that nothing has touched it."""
+    try:
+        status = path.stat()
+        stamp = [prefix, path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
+        memo = cache_root() / _DIGESTS / digest_of(stamp)
+        # A change within the clock's last tick would not show.
+        settled = status.st_size >= LARGE_FILE and time.time() - status.st_ctime > _TICK_SECONDS
+        with suppress(OSError):
+            return memo.readlink().name if settled else _hashed(path, prefix)
+        digest = _hashed(path, prefix)
+    except OSError as error:
+        raise UserError(f"{path}: cannot read it: {error.strerror}.") from error
+    with suppress(OSError):
+        memo.parent.mkdir(parents=True, exist_ok=True)
+        memo.symlink_to(digest)  # A link appears whole or not at all.
+    return digest
+
+
+def _hashed(path: Path, prefix: str) -> str:
+    digest: Any = xxhash.xxh3_128(prefix.encode())
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, lambda: digest).hexdigest()
+
+
+class Busy(Exception):
+    """Another process is building this entry."""
+
+
+def cached(key: Any, build: Callable[[Path], Facts], wait: bool = True) -> tuple[Path, Facts, bool]:
     """Return the key's folder, what `build` returned for it, and whether it was there already.
 
     One process builds while the others wait. The folder gets its name only when it is whole, and
@@ -44,7 +79,7 @@ def cached(key: Any, build: Callable[[Path], Facts]) -> tuple[Path, Facts, bool]
         return folder, facts, True
     try:
         folder.parent.mkdir(parents=True, exist_ok=True)
-        with _locked(folder):
+        with _locked(folder, wait):
             if (facts := _read(folder)) is not None:
                 return folder, facts, True
             return folder, _build(folder, build), False
@@ -55,11 +90,13 @@ def cached(key: Any, build: Callable[[Path], Facts]) -> tuple[Path, Facts, bool]
         ) from error
 
 
-def _locked(folder: Path) -> AcquireReturnProxy:
+def _locked(folder: Path, wait: bool) -> AcquireReturnProxy:
     lock = FileLock(folder.with_suffix(".lock"))
     with suppress(Timeout):
-        return lock.acquire(timeout=_QUIET_SECONDS)
-    print("Waiting for another run that is preparing the same data.", file=sys.stderr)
+        return lock.acquire(timeout=_QUIET_SECONDS if wait else 0)
+    if not wait:
+        raise Busy
+    print("Waiting for another process that is preparing the same data.", file=sys.stderr)
     return lock.acquire()
 
 
@@ -68,6 +105,8 @@ def _read(folder: Path) -> Facts | None:
         manifest = json.loads((folder / _MANIFEST).read_bytes())
         sizes = manifest["sizes"]
         if all((folder / name).stat().st_size == size for name, size in sizes.items()):
+            with suppress(OSError):  # The time says when it was last used.
+                os.utime(folder)
             return dict(manifest["facts"])
     except (OSError, ValueError, KeyError, TypeError):
         pass
@@ -95,3 +134,24 @@ def _build(folder: Path, build: Callable[[Path], Facts]) -> Facts:
     finally:
         shutil.rmtree(partial, ignore_errors=True)
     return dict(json.loads(manifest)["facts"])
+
+
+@dataclass(frozen=True)
+class Entry:
+    folder: Path
+    source: str  # as it was named when the entry was built
+    bytes: int
+    used: float  # when it was last looked up
+
+    def remove(self) -> None:
+        with FileLock(lock := self.folder.with_suffix(".lock")):
+            shutil.rmtree(self.folder, ignore_errors=True)
+            lock.unlink(missing_ok=True)
+
+
+def entries() -> Iterator[Entry]:
+    for path in cache_root().glob(f"*/{_MANIFEST}"):
+        with suppress(OSError, ValueError, KeyError):
+            manifest, used = json.loads(path.read_bytes()), path.parent.stat().st_mtime
+            source = manifest["facts"].get("source", "(tables of rows, and older entries)")
+            yield Entry(path.parent, source, sum(manifest["sizes"].values()), used)

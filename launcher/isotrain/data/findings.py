@@ -1,13 +1,18 @@
 """Counts and remarks from tokenizing a source. They are cached with its tokens."""
 
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
+from itertools import accumulate
 from typing import Any
+
+MOST_FAULTS = 100  # that are listed for a shard; all are counted
 
 # The names are keys of summary.json.
 EVENTS = {
     "truncated": "Examples cut short at data.seq_len={seq_len}",
     "too_long": "Records left out by data.drop_long, as longer than data.seq_len={seq_len}",
+    "bad_records": "Bad records, skipped by data.on_error=skip",
     "unlabelled": "Examples with no token to train on",
     "left_out": "Records left out, since they teach nothing within data.seq_len={seq_len}",
     "unknown_tokens": "Pieces of text that the tokenizer can only write as its unknown token",
@@ -40,6 +45,12 @@ class Findings:
     stop_ids: set[int] = field(default_factory=set)
     inner_ids: set[int] = field(default_factory=set)  # control tokens within replies
     image_tokens: int = 0  # the most in one example
+    faults: list[tuple[int, int, str]] = field(default_factory=list)  # each with its file and line
+
+    def skip(self, line: int, fault: str) -> None:
+        self.count("bad_records", place=(self.place[0], line))
+        if len(self.faults) < MOST_FAULTS:
+            self.faults.append((self.place[0], line, fault))
 
     def count(self, event: str, times: int = 1, place: tuple[int, int] | None = None) -> None:
         if times:
@@ -62,4 +73,22 @@ class Findings:
             "stop_ids": sorted(self.stop_ids),
             "inner_ids": sorted(self.inner_ids),
             "image_tokens": self.image_tokens,
+            "faults": self.faults,
         }
+
+
+def joined_facts(parts: Sequence[dict[str, Any]], files: Sequence[int]) -> dict[str, Any]:
+    """The facts of a source from those of its shards, which have so many files each."""
+    total = Findings()
+    for facts, before in zip(parts, accumulate(files, initial=0), strict=False):
+        for event, times in facts["counts"].items():
+            file, line = facts["first"][event]
+            total.count(event, times, (before + file, line))
+        for remark, numbers in facts["remarks"].items():
+            total.remarks.setdefault(remark, []).extend(before + number for number in numbers)
+        total.faults += [(before + file, *rest) for file, *rest in facts["faults"]]
+        total.shapes |= dict.fromkeys(facts["shapes"])
+        for key in ("options_used", "stop_ids", "inner_ids"):
+            getattr(total, key).update(facts[key])
+        total.image_tokens = max(total.image_tokens, facts["image_tokens"])
+    return total.as_facts()

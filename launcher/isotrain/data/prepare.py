@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,12 +11,12 @@ from isotrain.config.schema import Config
 from isotrain.config.sections.data import DataConfig
 from isotrain.data.added_tokens import tokens_to_add
 from isotrain.data.builtin_shapes import BUILTIN_SHAPES
-from isotrain.data.cache import Facts, cached, digest_of
+from isotrain.data.cache import Facts, digest_of
 from isotrain.data.encoding.vocabulary import Vocabulary, tokenizer_identity
 from isotrain.data.findings import EVENTS
-from isotrain.data.image_rows import NO_PACKING, image_stamp
+from isotrain.data.image_rows import NO_PACKING
 from isotrain.data.rows import PreparedData, Rows
-from isotrain.data.selection import Side, write_selection
+from isotrain.data.selection import Side, selection
 from isotrain.data.settings import (
     Settings,
     refuse_unusable_options,
@@ -26,27 +25,23 @@ from isotrain.data.settings import (
     settle_seq_len,
 )
 from isotrain.data.shapes import Shape, shape_identity
+from isotrain.data.shards import Preparer, Tokenized
 from isotrain.data.sources import Source, find_sources
 from isotrain.data.span_corruption import CorruptedRows, Noise, noise_for
-from isotrain.data.store import Store, StoredRows, StoreWriter, token_type
-from isotrain.data.tokenizing import SourceTokenizer, starts_with_text
+from isotrain.data.store import StoredRows
+from isotrain.data.stream import Stream, StreamedRows
+from isotrain.data.tokenizing import starts_with_text
 from isotrain.data.vision import Vision
 from isotrain.errors import UserError
-from isotrain.quantities import counted, first_of
+from isotrain.machine import usable_cores
+from isotrain.quantities import counted, first_of, size
 
+_FAULTS_SHOWN = 20  # summary.json has more.
 _WHERE_USED = {
     "prefix": "It goes before a prompt, source or instruction",
     "prompt_format": "Use it on Alpaca records",
     "input_separator": "Use it on Alpaca records that go into a chat template",
 }
-
-
-@dataclass(frozen=True)
-class _Tokenized:
-    source: Source
-    store: Store
-    facts: Facts  # from `Findings.as_facts`
-    cached: bool
 
 
 @dataclass(frozen=True)
@@ -66,35 +61,28 @@ def prepare_data(
 ) -> PreparedData:
     data = config.data
     sources = find_sources(data, config.model.first_rules)
-    own_shapes = config.task.shapes()
-    known_shapes = (*shapes, *(own_shapes or BUILTIN_SHAPES))
+    known_shapes = (*shapes, *(config.task.shapes() or BUILTIN_SHAPES))
     task = config.task.settled(
         model_config, lambda: starts_with_text(sources.train[0], known_shapes)
     )
     refuse_unusable_options(data, task)
     seq_len, notes = settle_seq_len(data, model_config, tokenizer)
-    added = tokens_to_add(config.model.add_tokens)
-    vocabulary = None
-    if tokenizer is not None:
-        vocabulary = Vocabulary(tokenizer, added, data.parse_special_tokens)
-    noise = noise_for(data, vocabulary, seq_len) if task.corrupts else None
     settings = settings_for(config, task, model_config, seq_len)
+    preparer = preparer_for(config, settings, tokenizer, shapes, None if data.stream else vision)
+    noise = noise_for(data, preparer.vocabulary, seq_len) if task.corrupts else None
     if noise:
         settings = replace(settings, text_length=noise.text_length(seq_len))
-    identity = tokenizer_identity(tokenizer)
 
-    def tokenize(group: Sequence[Source], limit: int | None = None) -> list[_Tokenized]:
-        own = replace(settings, limit=limit)
-        key = [
-            [identity, added, data.parse_special_tokens],
-            # Packing comes later; only a third party's shape can be refused for it.
-            own.cache_key() | {"pack": data.pack and bool(shapes or own_shapes)},
-            [shape_identity(shape) for shape in (*shapes, *own_shapes)],
-            [version(package) for package in ("isotrain", "tokenizers", "transformers")],
-        ]
-        return [_tokenize(one, known_shapes, own, vocabulary, vision, key) for one in group]
+    def tokenize(group: Sequence[Source], limit: int | None = None) -> list[Tokenized]:
+        own = replace(preparer, settings=replace(settings, limit=limit))
+        return [_not_empty(own.whole(source), seq_len) for source in group]
 
-    train_sources = tokenize(sources.train, data.limit)
+    stream = Stream.of(sources.train, config.train.seed, data.shuffle) if data.stream else None
+    if stream:
+        train_sources = [_not_empty(one, seq_len) for one in stream.first_windows(preparer)]
+        notes += _stream_notes(stream)
+    else:
+        train_sources = tokenize(sources.train, data.limit)
     eval_sources = {name: tokenize(group) for name, group in sources.eval.items()}
     held_out_sources = [one for group in eval_sources.values() for one in group]
     everything = train_sources + held_out_sources
@@ -123,17 +111,22 @@ def prepare_data(
     notes += _overlap_notes(train_sources, held_out_sources)
 
     sets = [train, *held_out.values()]
+    segmented = any(one.facts["segmented"] for one in sets) or (data.stream and data.pack)
+    faults = [fault for tokenized in everything for fault in tokenized.faults]
+    notes += [f"Skipped {fault}" for fault in faults[:_FAULTS_SHOWN]]
     noise_key = asdict(noise) if noise else None
     return PreparedData(
         train=train.rows,
         eval={name: one.rows for name, one in held_out.items()},
         task=task.name,
         seq_len=seq_len,
-        longest=max(one.longest for one in sets),
-        segmented=task.examples_per_row == 1 and any(one.facts["segmented"] for one in sets),
+        longest=seq_len if stream else max(one.longest for one in sets),
+        segmented=task.examples_per_row == 1 and segmented,
         pad_id=settle_pad_id(model_config, tokenizer, settings.vocab_size),
         stop_ids=_stop_ids(train_sources),
-        fingerprint=digest_of([train.facts["fingerprint"], noise_key]),
+        fingerprint=digest_of(
+            [train.facts["fingerprint"], stream.listing if stream else noise_key]
+        ),
         eval_fingerprint=digest_of(
             [{name: one.facts["fingerprint"] for name, one in held_out.items()}, noise_key]
         ),
@@ -141,57 +134,74 @@ def prepare_data(
             "train": train.counts,
             "eval": {name: one.counts for name, one in held_out.items()},
             "cached": all(tokenized.cached for tokenized in everything),
+            **({"bad_records": faults} if faults else {}),
         },
         notes=tuple(dict.fromkeys(notes)),
         image_tokens=image_tokens,
+        stream=stream,
     )
 
 
-def _stop_ids(sources: Sequence[_Tokenized]) -> tuple[int, ...]:
+def preparer_for(
+    config: Config,
+    settings: Settings,
+    tokenizer: Any,
+    shapes: Sequence[Shape],
+    vision: Vision | None,
+) -> Preparer:
+    data, own_shapes = config.data, config.task.shapes()
+    added, vocabulary = tokens_to_add(config.model.add_tokens), None
+    if tokenizer is not None:
+        vocabulary = Vocabulary(tokenizer, added, data.parse_special_tokens)
+    reading = [tokenizer_identity(tokenizer), added, data.parse_special_tokens]
+    rest = [
+        [shape_identity(shape) for shape in (*shapes, *own_shapes)],
+        [version(package) for package in ("isotrain", "tokenizers", "transformers")],
+    ]
+    # Packing comes later; only a third party's shape can be refused for it.
+    pack = {"pack": data.pack and bool(shapes or own_shapes)}
+    return Preparer(
+        (*shapes, *(own_shapes or BUILTIN_SHAPES)),
+        settings,
+        vocabulary,
+        vision,
+        lambda own: [reading, own.cache_key() | pack, *rest],
+        data.workers or usable_cores(),
+    )
+
+
+def open_stream(
+    config: Config, data: PreparedData, model: Any, shapes: Sequence[Shape], **options: Any
+) -> StreamedRows:
+    """`model` is a `ModelDescription`, and the options are those of `StreamedRows`."""
+    task = config.task.settled(model.config, lambda: True)
+    settings = settings_for(config, task, model.config, data.seq_len)
+    preparer = preparer_for(config, settings, model.tokenizer, shapes, None)
+    return StreamedRows(data.stream, preparer, **options)
+
+
+def _stop_ids(sources: Sequence[Tokenized]) -> tuple[int, ...]:
     """A token that also occurs inside a reply would cut that reply short."""
     ends = {id_ for one in sources for id_ in one.facts["stop_ids"]}
     return tuple(sorted(ends.difference(*(one.facts.get("inner_ids", ()) for one in sources))))
 
 
-def _tokenize(
-    source: Source,
-    shapes: Sequence[Shape],
-    settings: Settings,
-    vocabulary: Vocabulary | None,
-    vision: Vision | None,
-    recipe: Any,
-) -> _Tokenized:
-    tokens = token_type(settings.vocab_size)
-    digests = [file.digest() for file in source.inputs]
-    files = [(file.name, file.unit) for file in source.inputs]
-
-    def build(folder: Path) -> Facts:
-        with StoreWriter(folder, tokens, decoder=settings.task.aligned) as writer:
-            findings = SourceTokenizer(source, shapes, settings, vocabulary, writer, vision).run()
-        # Tokens of other content must never be kept under this key.
-        if [file.digest() for file in source.inputs] != digests:
-            raise UserError(f"{source.name} changed while it was read. Run the command again.")
-        return findings.as_facts() | {"images": image_stamp(Store(folder, tokens, files), vision)}
-
-    key = ["examples", digests, source.columns, source.prefix, recipe]
-    while True:  # Only a store tells which images count, so a stale one leads to the next key.
-        folder, facts, found = cached(key, build)
-        store = Store(folder, tokens, files)
-        if not found or (stamp := image_stamp(store, vision)) == facts.get("images"):
-            break
-        key.append(stamp)
-    if not len(store.index) and {"left_out", "too_long"} & facts["counts"].keys():
+def _not_empty(tokenized: Tokenized, seq_len: int) -> Tokenized:
+    name = tokenized.source.name
+    if len(tokenized.store):
+        return tokenized
+    if tokenized.faults:
+        raise UserError(f"No record of {name} is good. The first is {tokenized.faults[0]}")
+    if {"left_out", "too_long"} & tokenized.facts["counts"].keys():
         raise UserError(
-            f"Every record of {source.name} is left out. If its prompts fill the rows, raise "
-            f"data.seq_len from {settings.seq_len}."
+            f"Every record of {name} is left out. If its prompts fill the rows, raise "
+            f"data.seq_len from {seq_len}."
         )
-    if not len(store.index):
-        raise UserError(f"{source.name} holds no examples: it is empty, or only a header.")
-    return _Tokenized(source, store, facts, found)
+    raise UserError(f"{name} holds no examples: it is empty, or only a header.")
 
 
 def _select(
-    sources: Sequence[_Tokenized],
+    sources: Sequence[Tokenized],
     side: Side,
     fraction: float | None,
     settings: Settings,
@@ -202,9 +212,7 @@ def _select(
     given = [tokenized.source.weight for tokenized in sources]
     weights = [weight or 1.0 for weight in given] if side == "train" and any(given) else None
     pack_to = settings.seq_len if settings.pack else None
-    choice = (side, fraction, weights, pack_to)
-    key = ["rows", [store.folder.name for store in stores], *choice]
-    folder, facts, _ = cached(key, lambda folder: write_selection(folder, stores, *choice))
+    folder, facts = selection(stores, side, fraction, weights, pack_to)
     rows = StoredRows(stores, folder, settings.task.aligned)
     if noise:
         rows = CorruptedRows(stores, folder, noise, seed)
@@ -221,11 +229,11 @@ def _select(
     longest_labels = targets.max() if noise else facts["longest_labels"]
     longest = max(lengths.max(), longest_labels)
     if (count := settings.task.examples_per_row) > 1:  # Each may be padded to the longest.
-        longest = count * max(store.index["length"].max() for store in stores)
+        longest = count * max(store.column("length").max() for store in stores)
     return _Set(rows, facts, counts, int(longest))
 
 
-def _refuse_idle_options(config: Config, sources: Sequence[_Tokenized]) -> None:
+def _refuse_idle_options(config: Config, sources: Sequence[Tokenized]) -> None:
     """A mapping or a prefix must reach at least one of the sources that it was given for."""
     data = config.data
     shared = _options(data.columns, data.prefix)
@@ -252,13 +260,13 @@ def _options(columns: dict[str, str], prefix: str) -> dict[str, str]:
     return options | ({"prefix": prefix} if prefix else {})
 
 
-def _idle(setting: str, key: str, sources: Sequence[_Tokenized]) -> str:
+def _idle(setting: str, key: str, sources: Sequence[Tokenized]) -> str:
     found = "; ".join(f"{one.source.name} is {one.facts['shapes'][0]}" for one in sources)
     fix = _WHERE_USED.get(key, "Check its name")
     return f"{setting} has no effect: {found}. {fix}, or remove it."
 
 
-def _refuse_bare_image_tokens(sources: Sequence[_Tokenized]) -> None:
+def _refuse_bare_image_tokens(sources: Sequence[Tokenized]) -> None:
     """Such a token would take the place of a neighbour's image."""
     for one in sources:
         if place := one.facts["first"].get("bare_image_tokens"):
@@ -277,13 +285,13 @@ def _refuse_unlabelled(train: _Set, held_out: dict[str, _Set], notes: list[str])
             )
 
 
-def _source_notes(tokenized: _Tokenized, seq_len: int) -> Iterator[str]:
+def _source_notes(tokenized: Tokenized, seq_len: int) -> Iterator[str]:
     source, facts, store = tokenized.source, tokenized.facts, tokenized.store
-    size = counted(len(store.index), "example")
+    held = counted(len(store), "example")
     if len(store.files) > 1:
-        size += f" in {len(store.files):,} files"
+        held += f" in {len(store.files):,} files"
     shapes = "; ".join(facts["shapes"][:4])
-    yield f"{source.name}: {shapes}, {size}{' (cached)' if tokenized.cached else ''}."
+    yield f"{source.name}: {shapes}, {held}{' (cached)' if tokenized.cached else ''}."
     yield from source.notes
     for remark, numbers in facts["remarks"].items():
         yield f"{first_of([source.inputs[number].name for number in numbers])}: {remark}."
@@ -293,7 +301,18 @@ def _source_notes(tokenized: _Tokenized, seq_len: int) -> Iterator[str]:
             yield f"{words.format(seq_len=seq_len)}: {count:,} (the first in {first})."
 
 
-def _selection_notes(sources: list[_Tokenized], train: _Set, settings: Settings) -> Iterator[str]:
+def _stream_notes(stream: Stream) -> Iterator[str]:
+    total = sum(source.weight or 0 for source in stream.sources)
+    for source in stream.sources:
+        files = (
+            f"{counted(len(source.inputs), 'shard')} of {size(sum(f.size for f in source.inputs))}"
+        )
+        share = f", for {(source.weight or 0) / total:.1%} of the rows" * (len(stream.sources) > 1)
+        yield f"Streaming {source.name}: {files}{share}."
+    yield "What follows is of the first pieces alone."
+
+
+def _selection_notes(sources: list[Tokenized], train: _Set, settings: Settings) -> Iterator[str]:
     if any(tokenized.source.weight for tokenized in sources):
         sizes, shares = train.facts["before_mixing"], train.facts["by_source"]
         parts = (
@@ -309,12 +328,12 @@ def _selection_notes(sources: list[_Tokenized], train: _Set, settings: Settings)
         )
 
 
-def _overlap_notes(train: list[_Tokenized], held_out: list[_Tokenized]) -> Iterator[str]:
+def _overlap_notes(train: list[Tokenized], held_out: list[Tokenized]) -> Iterator[str]:
     for tokenized in held_out:
-        digests = tokenized.store.index["input_digest"]
+        digests = tokenized.store.column("input_digest")
         seen = np.zeros(len(digests), bool)
         for trained in train:
-            seen |= np.isin(digests, trained.store.index["input_digest"])
+            seen |= np.isin(digests, trained.store.column("input_digest"))
         if seen.any():
             yield (
                 f"Evaluation examples that are also trained on: {seen.sum():,} "

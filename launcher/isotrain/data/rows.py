@@ -70,3 +70,4 @@ class PreparedData:
     counts: dict[str, Any]  # for summary.json
     notes: tuple[str, ...]  # what was detected, and what the user should know
     image_tokens: int = 0  # the most in one example; 0 if none has an image
+    stream: Any = None  # a `Stream`; `train` and its counts are then those of its first pieces

@@ -12,9 +12,9 @@ import numpy as np
 import xxhash
 from numpy.typing import NDArray
 
-from isotrain.data.cache import Facts
+from isotrain.data.cache import Facts, cached
 from isotrain.data.rows import Ints
-from isotrain.data.store import MEMBER, ROW, Store
+from isotrain.data.store import MEMBER, ROW, AnyStore
 from isotrain.errors import UserError
 
 _MOST_REPEATS = 50_000_000  # examples that a mixture may add to an epoch
@@ -22,9 +22,21 @@ _MOST_REPEATS = 50_000_000  # examples that a mixture may add to an epoch
 Side = Literal["train", "eval"]
 
 
+def selection(
+    stores: Sequence[AnyStore],
+    side: Side,
+    fraction: float | None,
+    weights: Sequence[float] | None,
+    pack_to: int | None,
+) -> tuple[Path, Facts]:
+    choice = (side, fraction, weights, pack_to)
+    key = ["rows", [store.key for store in stores], *choice]
+    return cached(key, lambda folder: write_selection(folder, stores, *choice))[:2]
+
+
 def write_selection(
     folder: Path,
-    stores: Sequence[Store],
+    stores: Sequence[AnyStore],
     side: Side,
     fraction: float | None,
     weights: Sequence[float] | None,
@@ -33,10 +45,10 @@ def write_selection(
     """Write the tables that `StoredRows` reads, and return the fingerprint and the totals."""
 
     def column(name: str) -> NDArray[Any]:
-        return np.concatenate([store.index[name] for store in stores])
+        return np.concatenate([store.column(name) for store in stores])
 
     # Examples are numbered through all the stores. Those of one record stay together.
-    bounds = np.cumsum([0, *(len(store.index) for store in stores)])
+    bounds = np.cumsum([0, *map(len, stores)])
     firsts = np.flatnonzero(~column("joined"))
     digests = np.add.reduceat(column("input_digest"), firsts)
     records = np.arange(len(firsts))

@@ -11,7 +11,7 @@ from isotrain.data.unread import ignored_columns
 from isotrain.errors import UserError
 
 _DEFAULT_SEQ_LEN = 1024
-_LATER = ("limit", "train_on_prompts", "drop_long", "prompt_format", "input_separator")
+_LATER = ("limit", "skips", "train_on_prompts", "drop_long", "prompt_format", "input_separator")
 _LIMIT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
 _COMPUTED_POSITIONS = ("rope_parameters", "rope_theta", "relative_attention_num_buckets")
 
@@ -32,6 +32,7 @@ class Settings:
     drop_long: bool = False
     prompt_format: Sequence[str] = ()
     input_separator: str = DataConfig.input_separator
+    skips: bool = False  # bad records
 
     def cache_key(self) -> dict[str, Any]:
         """A setting that the first release lacked counts only where it is set."""
@@ -58,6 +59,7 @@ def settings_for(config: Config, task: Task, model_config: Any, seq_len: int) ->
         drop_long=data.drop_long,
         prompt_format=tuple(data.prompt_format),
         input_separator=data.input_separator,
+        skips=data.on_error == "skip",
     )
 
 
@@ -83,6 +85,8 @@ def refuse_unusable_options(data: DataConfig, task: Task) -> None:
             f"data.train_on_prompts is for next-token training, and the task is {task.name}. "
             "Remove it."
         )
+    if data.stream and (not task.aligned or task.takes_scores or task.shapes()):
+        mistakes.append(f"data.stream is for next-token training, and the task is {task.name}.")
     if data.drop_long and not task.aligned:
         mistakes.append(f"data.drop_long does not work with task={task.name}. Remove it.")
     if not all("{instruction}" in text for text in data.prompt_format):

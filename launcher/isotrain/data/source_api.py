@@ -11,7 +11,7 @@ from pathlib import Path
 
 import xxhash
 
-from isotrain.data.files.records import IsHeader, Record, Records, Remark
+from isotrain.data.files.records import IsHeader, Record, Records, Remark, Skip
 from isotrain.errors import IsotrainError, PluginError, UserError
 
 
@@ -24,6 +24,7 @@ class DataItem:
     location: str  # the name without its leading `SOURCE:` or `SOURCE://`
     first_rules: bool = False
     notes: list[str] = field(default_factory=list)  # A source may add lines for the user.
+    streamed: bool = False
 
     @property
     def held_out(self) -> bool:
@@ -50,7 +51,7 @@ class RecordStream:
             digest.update(json.dumps(record, default=str).encode())
         return digest.hexdigest()
 
-    def records(self, is_header: IsHeader, remark: Remark) -> Records:
+    def records(self, is_header: IsHeader, remark: Remark, skip: Skip | None = None) -> Records:
         return self._numbered()
 
     def _numbered(self) -> Records:

@@ -15,13 +15,15 @@ from isotrain.data.files.builtin import PythonDocs
 from isotrain.data.files.hub import Dataset, is_saved_dataset
 from isotrain.data.files.inputs import RecordFile, TextFile, format_by_name
 from isotrain.data.files.local import nearest_path
+from isotrain.data.files.megatron import TokenFile, is_megatron
+from isotrain.data.files.pieces import Piece, ShardFile, TextPiece
 from isotrain.data.source_api import DataItem, RecordStream
 from isotrain.errors import IsotrainError, PluginError, UserError
 
 SOURCES = Registry("source")
 
-TextInput = TextFile | PythonDocs
-Input = TextInput | RecordFile | Dataset | RecordStream
+TextInput = TextFile | PythonDocs | TextPiece
+Input = TextInput | RecordFile | Dataset | RecordStream | Piece | ShardFile | TokenFile
 
 _COMMON_KEYS = ("path", "weight", "columns", "prefix")
 _TEXT_KEYS = ("path", "format", "encoding", "prefix", "subset", "split", "revision")
@@ -34,7 +36,7 @@ class Source:
     """One item of `data.train` or `data.eval`, with the inputs that were found for it."""
 
     name: str
-    inputs: tuple[Input, ...]
+    inputs: tuple[Any, ...]  # each an `Input`
     columns: dict[str, str]
     prefix: str
     weight: float | None
@@ -98,7 +100,8 @@ def _source(key: str, value: Any, data: DataConfig, first_rules: bool) -> Source
     given = dict(value) if isinstance(value, Mapping) else {"path": value}
     _check_item(key, given)
     name = given["path"]
-    kind, item = _route(DataItem(key, name, name, first_rules))
+    streamed = data.stream and key == "data.train"
+    kind, item = _route(DataItem(key, name, name, first_rules, streamed=streamed))
     find = SOURCES[kind]
     try:
         inputs = tuple(find(item, **_options_for(find, item, given, data)))
@@ -121,14 +124,24 @@ def _route(item: DataItem) -> tuple[str, DataItem]:
     kind, colon, location = item.name.partition(":")
     named = bool(colon) and kind in SOURCES
     try:
+        if is_megatron(item.path):
+            return "megatron", item
         if item.path.exists():
             return "saved" if is_saved_dataset(item.path) else "file", item
     except OSError as error:
         if not named:  # a source's address may be longer than a file's name can be
             raise UserError(f"{item.name[:200]}: {error.strerror}.") from error
-    if named:
+    if named and not item.name.startswith("hf://datasets/"):
         return kind, replace(item, location=location.removeprefix("//"))
+    if item.name.startswith(f"{kind}://") and _is_file_system(kind):
+        return "url", item
     return "hf" if _is_hub_id(item.name, item.path) else "file", item
+
+
+def _is_file_system(protocol: str) -> bool:
+    from fsspec import available_protocols
+
+    return protocol in available_protocols()
 
 
 def _is_hub_id(name: str, path: Path) -> bool:

@@ -6,12 +6,12 @@ Rows are read from stores, through a table of which examples each row holds.
 
 import mmap
 import os
-from bisect import bisect_left
+from bisect import bisect_left, bisect_right
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
-from itertools import chain
+from functools import cached_property, lru_cache
+from itertools import accumulate, chain
 from pathlib import Path
 from typing import Any
 
@@ -44,6 +44,7 @@ MEMBER = np.dtype([("store", "<i4"), ("example", "<i8")])
 ROW = np.dtype([("first", "<i8"), ("members", "<i4"), ("length", "<i4"), ("targets", "<i4")])
 _LABEL, _VALUE = np.dtype("<i4"), np.dtype("<f8")
 _LARGEST_PAGE = 1 << 21  # A read makes the system map up to this many bytes around it.
+_MOST_OPEN = 256  # Each map holds a file open, and a corpus may have thousands of shards.
 
 
 def token_type(vocabulary: int) -> str:
@@ -61,8 +62,11 @@ class StoreWriter(ExitStack):
         self._files = {name: self.enter_context((folder / name).open("wb")) for name in names}
         self._tokens = self._labels = self._examples = 0
 
-    def add(self, example: Row, file: int, line: int, joined: bool) -> int:
-        """Store an example, and return how many of its tokens the loss counts."""
+    def add(self, example: Row, file: int, line: int, joined: bool, at: int | None = None) -> int:
+        """Store an example, and return how many of its tokens the loss counts.
+
+        `at` is where its tokens stand in a file of the user's, if they are to be read from there.
+        """
         input_ids, labels = example.input_ids, example.labels
         label_start = -1
         input_digest = label_digest = _digest(input_ids)
@@ -78,11 +82,18 @@ class StoreWriter(ExitStack):
             self._add_image(image)
         self._examples += 1
         targets = int(np.count_nonzero(labels[int(self._decoder) :] != IGNORE))
-        sizes = (self._tokens, label_start, len(input_ids), len(labels), targets)
+        sizes = (
+            self._tokens if at is None else at,
+            label_start,
+            len(input_ids),
+            len(labels),
+            targets,
+        )
         entry = (*sizes, file, line, input_digest, label_digest, joined)
         self._files["index"].write(np.array(entry, INDEX).tobytes())
-        self._tokens += len(input_ids)
-        self._files["tokens"].write(input_ids.astype(self._token_type).tobytes())
+        if at is None:
+            self._tokens += len(input_ids)
+            self._files["tokens"].write(input_ids.astype(self._token_type).tobytes())
         return targets
 
     def _add_image(self, image: ImageFile) -> None:
@@ -96,9 +107,9 @@ def _digest(values: Ints) -> int:
     return xxhash.xxh3_64_intdigest(values.astype("<i4").tobytes())
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class _Mapped:
-    """A file as a read-only array, which is mapped on first use and pickles as its path.
+    """A file as a read-only array, which is mapped while it is in use.
 
     `span` and `take` unmap what they touched, so a process does not grow over an epoch.
     The pages stay in the system's cache, where the ranks of a host share them.
@@ -107,17 +118,9 @@ class _Mapped:
     path: Path
     dtype: DTypeLike
 
-    def __reduce__(self) -> tuple[Any, ...]:
-        return _Mapped, (self.path, self.dtype)
-
-    @cached_property
-    def _map(self) -> mmap.mmap:
-        with self.path.open("rb") as file:
-            return mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
-
-    @cached_property
+    @property
     def array(self) -> NDArray[Any]:
-        return np.frombuffer(self._map if self.path.stat().st_size else b"", self.dtype)
+        return _opened(self)[1]
 
     def span(self, start: int, count: int) -> NDArray[Any]:
         values = self.array[start : start + count].copy()
@@ -133,27 +136,47 @@ class _Mapped:
     def _release(self, start: int, count: int) -> None:
         size = self.array.itemsize
         first = max(0, start * size - _LARGEST_PAGE) // mmap.PAGESIZE * mmap.PAGESIZE
-        self._map.madvise(mmap.MADV_DONTNEED, first, count * size + 2 * _LARGEST_PAGE)
+        _opened(self)[0].madvise(mmap.MADV_DONTNEED, first, count * size + 2 * _LARGEST_PAGE)
+
+
+@lru_cache(maxsize=_MOST_OPEN)
+def _opened(mapped: _Mapped) -> tuple[Any, NDArray[Any]]:
+    with mapped.path.open("rb") as file:
+        size = os.fstat(file.fileno()).st_size
+        own = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else b""
+    return own, np.frombuffer(own, mapped.dtype, size // np.dtype(mapped.dtype).itemsize)
 
 
 class Store:
     """A handle on stored examples. It carries the files' names, which the cache does not hold."""
 
-    def __init__(self, folder: Path, tokens: str, files: Sequence[tuple[str, str]]) -> None:
-        self.folder = folder
+    def __init__(
+        self,
+        folder: Path,
+        tokens: str,
+        files: Sequence[tuple[str, str]],
+        outside: Path | None = None,
+    ) -> None:
+        self.folder, self.key = folder, folder.name
         self.files = files  # each one's name, and what it counts: "line" or "row"
         self._index = _Mapped(folder / "index", INDEX)
-        self._tokens = _Mapped(folder / "tokens", tokens)
+        self._tokens = _Mapped(outside or folder / "tokens", tokens)
         self._labels = _Mapped(folder / "labels", _LABEL)
         self._values = _Mapped(folder / "values", _VALUE)
         self._images = _Mapped(folder / "images", IMAGE)
         self._image_data = _Mapped(folder / "image_data", "u1")
         # The first release's stores have no such file.
-        self.has_images = self._images.path.exists() and len(self._images.array) > 0
+        self.has_images = self._images.path.exists() and self._images.path.stat().st_size > 0
 
     @property
     def index(self) -> NDArray[Any]:
         return self._index.array
+
+    def __len__(self) -> int:
+        return self._index.path.stat().st_size // INDEX.itemsize
+
+    def column(self, name: str) -> NDArray[Any]:
+        return self.index[name].copy()
 
     def example(self, number: int) -> tuple[Ints, Ints]:
         start, label_start, length, label_length, *_ = self._index.span(number, 1).item()
@@ -195,10 +218,48 @@ class Store:
         return f"{name}, {unit} {line}"
 
 
+class JoinedStore:
+    """A source's shards as one store."""
+
+    def __init__(self, parts: Sequence[Store]) -> None:
+        self._parts, self._starts = parts, list(accumulate(map(len, parts), initial=0))
+        self.key = " ".join(part.key for part in parts)
+        self.files = [file for part in parts for file in part.files]
+
+    def __len__(self) -> int:
+        return self._starts[-1]
+
+    def column(self, name: str) -> NDArray[Any]:
+        return np.concatenate([part.column(name) for part in self._parts])
+
+    def example(self, number: int) -> tuple[Ints, Ints]:
+        return Store.example(*self._find(number))
+
+    def values(self, number: int) -> list[float]:
+        return Store.values(*self._find(number))
+
+    def images(self, number: int) -> tuple[ImageFile, ...]:
+        return Store.images(*self._find(number))
+
+    def origin(self, number: int) -> str:
+        return Store.origin(*self._find(number))
+
+    def where(self, file: int, line: int) -> str:
+        name, unit = self.files[file]
+        return f"{name}, {unit} {line}"
+
+    def _find(self, number: int) -> tuple[Store, int]:
+        part = bisect_right(self._starts, number) - 1
+        return self._parts[part], number - self._starts[part]
+
+
+AnyStore = Store | JoinedStore
+
+
 class StoredRows:
     """The folder holds `rows`, each of which is a range of `members`."""
 
-    def __init__(self, stores: Sequence[Store], folder: Path, aligned: bool = True) -> None:
+    def __init__(self, stores: Sequence[AnyStore], folder: Path, aligned: bool = True) -> None:
         self.stores, self._aligned = stores, aligned
         self._rows = _Mapped(folder / "rows", ROW)
         self._members = _Mapped(folder / "members", MEMBER)

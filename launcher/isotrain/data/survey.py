@@ -6,7 +6,7 @@ from dataclasses import replace
 from isotrain.config.schema import Config
 from isotrain.data.files.records import Record
 from isotrain.data.shapes import Columns
-from isotrain.data.sources import TextInput, find_sources
+from isotrain.data.sources import find_sources
 from isotrain.errors import UserError
 
 
@@ -16,13 +16,15 @@ def surveyed(config: Config) -> Config:
 
 def _records(config: Config) -> Iterator[Record]:
     """It ends at a file's first record of another shape, which tokenizing then refuses."""
+    skip = (lambda line, fault: None) if config.data.on_error == "skip" else None
     for source in find_sources(config.data, config.model.first_rules).train:
         columns = Columns(config.task.shapes(), source.columns)
-        for file in (file for file in source.inputs if not isinstance(file, TextInput)):
+        for file in (file for file in source.inputs if hasattr(file, "records")):
             shape = None
-            for _, record in file.records(columns.is_header, lambda remark: None):
+            for _, record in file.records(columns.is_header, lambda remark: None, skip):
                 try:
                     shape = shape or columns.detect(record)
                     yield columns.select(shape, record)
                 except UserError:
-                    break
+                    if not skip:
+                        break

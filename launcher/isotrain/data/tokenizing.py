@@ -15,6 +15,8 @@ from isotrain.data.encoder import Encoder
 from isotrain.data.encoding.documents import Document, tokenize_documents
 from isotrain.data.encoding.values import is_blank, optional_text
 from isotrain.data.encoding.vocabulary import Vocabulary
+from isotrain.data.files.megatron import TokenFile
+from isotrain.data.files.pieces import ShardFile
 from isotrain.data.files.records import Record
 from isotrain.data.findings import Findings
 from isotrain.data.rows import IGNORE, Ints, Row
@@ -32,7 +34,7 @@ _PROGRESS_SECONDS = 20
 
 def starts_with_text(source: Source, shapes: Sequence[Shape]) -> bool:
     first = source.inputs[0]
-    if isinstance(first, TextInput):
+    if isinstance(first, TextInput | TokenFile | ShardFile):
         return True
     columns = Columns(shapes, source.columns)
     for line, record in first.records(columns.is_header, lambda _: None):
@@ -75,6 +77,8 @@ class SourceTokenizer:
 
     def run(self) -> Findings:
         items: Any
+        if isinstance(first := self._source.inputs[0], TokenFile):
+            return self._index_tokens(first)
         with suppress(_Enough):
             for documents, items in groupby(self._items(), lambda item: isinstance(item, Document)):
                 if documents:
@@ -84,15 +88,35 @@ class SourceTokenizer:
                         self._write_record(shape, record)
         return self._findings
 
+    def _index_tokens(self, file: TokenFile) -> Findings:
+        """The ids stay where they are, and only their index is written."""
+        size, task = self._settings.text_length, self._settings.task
+        if not task.aligned or task.shapes() or self._settings.limit:
+            raise UserError(f"{file.name} is for next-token training, and takes no data.limit.")
+        self._findings.shapes["Megatron's token ids"] = None
+        for number, place, ids in file.read():
+            try:
+                self._check_range(ids, "tokens")
+            except UserError as error:
+                self._findings.place = (0, number)
+                self._refuse(error)
+                continue
+            for start in range(0, len(ids), size):
+                example = ids[start : start + size]
+                self._writer.add(Row(example, example), 0, number, False, place + start)
+        return self._findings
+
     def _where(self, place: tuple[int, int]) -> str:
         file = self._source.inputs[place[0]]
         among = f", record {self._record}" if self._record and place == self._findings.place else ""
         return f"{file.name}, {file.unit} {place[1]}{among}"
 
-    def _refusal(self, error: UserError) -> UserError:
+    def _refuse(self, error: UserError) -> None:
         """Shapes refuse a record without knowing its file and line, which are added here."""
+        if self._settings.skips:
+            return self._findings.skip(self._findings.place[1], str(error))
         advice = advice_on_tasks(self._settings.task, self._columns, self._unselected)
-        return UserError(f"{self._where(self._findings.place)}: {error}{advice}")
+        raise UserError(f"{self._where(self._findings.place)}: {error}{advice}") from None
 
     def _items(self) -> Iterator[Document | tuple[Shape, Record]]:
         findings = self._findings
@@ -104,7 +128,8 @@ class SourceTokenizer:
                 yield Document(file.blocks(findings.remark), number, None)
                 continue
             shape = None
-            records = file.records(self._columns.is_header, findings.remark)
+            skip = findings.skip if self._settings.skips else None
+            records = file.records(self._columns.is_header, findings.remark, skip)
             for count, (line, record) in enumerate(records, 1):
                 self._record = count if count > 1 and findings.place == (number, line) else 0
                 findings.place, self._unselected = (number, line), record
@@ -114,7 +139,8 @@ class SourceTokenizer:
                     self._check_unread(detected, record, selected)
                     text = optional_text(selected["text"], "text") if detected is TEXT else ""
                 except UserError as error:
-                    raise self._refusal(error) from None
+                    self._refuse(error)
+                    continue
                 if shape is None:
                     self._admit(shape := detected, file.name)
                 yield Document([text], number, line) if shape is TEXT else (shape, selected)
@@ -203,7 +229,7 @@ class SourceTokenizer:
             examples = list(map(self._checked, examples))
             self._check_count(shape, examples)
         except UserError as error:
-            raise self._refusal(error) from None
+            return self._refuse(error)
         self._findings.count("left_out", not examples)
         if self._settings.train_on_prompts:
             examples = list(map(self._all_labelled, examples))

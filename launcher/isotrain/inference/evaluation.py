@@ -110,7 +110,7 @@ def _held_out_data(config: Config, description: ModelDescription, plugins: Plugi
         )
 
     def alone(sources: Any) -> PreparedData:
-        data = dataclasses.replace(config.data, train=sources, eval=None, limit=None)
+        data = dataclasses.replace(config.data, train=sources, eval=None, limit=None, stream=False)
         train = dataclasses.replace(config.train, seed=0)  # as for held-out noise in training
         try:
             return prepared(dataclasses.replace(config, data=data, train=train))

@@ -179,6 +179,9 @@ def _settled(config: Config, data: PreparedData) -> tuple[Config, int]:
     train = config.train
     order = Order(len(data.train), train.global_batch, train.seed, config.data.shuffle)
     steps = train.steps or order.steps_for(train.epochs or 1)
+    if train.tokens:
+        counts = data.counts["train"]
+        steps = math.ceil(train.tokens * counts["rows"] / counts["tokens"] / train.global_batch)
     settled_data = replace(config.data, seq_len=data.seq_len, task=data.task)
     schedule = config.schedule
     if schedule.warmup_ratio and not schedule.warmup_steps:  # A resume has inherited its steps.

@@ -19,7 +19,7 @@ CONTENT_KEYS = {
     "model": ("model.name", "model.revision", "model.tokenizer", "model.chat_template"),
     "teacher": ("task.teacher",),
 }
-_LENGTH_KEYS = ("train.steps", "train.epochs", "schedule.stretch_steps")
+_LENGTH_KEYS = ("train.steps", "train.epochs", "train.tokens", "schedule.stretch_steps")
 _SCHEDULE_LENGTHS = ("decay_steps", "stable_steps", "stretch_steps")
 
 
@@ -95,7 +95,7 @@ def finished_steps(
 ) -> tuple[int, list[str]]:
     """The steps of a run that has a model and no checkpoint, which training would replace."""
     summary = read_summary(folder) if is_complete(folder) else {}
-    lengths = [(one.train.steps, one.train.epochs) for one in (earlier, config)]
+    lengths = [(one.train.steps, one.train.epochs, one.train.tokens) for one in (earlier, config)]
     if not summary or (lengths[0] != lengths[1] and steps != summary["steps"]):
         raise UserError(
             f"{folder} holds a finished model, and no checkpoint to train on from. Put "

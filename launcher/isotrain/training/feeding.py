@@ -20,7 +20,8 @@ class Interrupted(Exception):
 
 def training_order(run: Run, rows: Rows) -> Order:
     train = run.config.train
-    return Order(len(rows), train.global_batch, train.seed, run.config.data.shuffle)
+    shuffle = run.config.data.shuffle and rows is not run.stream  # A stream shuffles itself.
+    return Order(len(rows), train.global_batch, train.seed, shuffle)
 
 
 def evaluation_order(run: Run, rows: Rows) -> Order:

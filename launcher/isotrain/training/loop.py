@@ -4,13 +4,14 @@ import math
 import random
 import time
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NoReturn
 
 import numpy as np
 
 from isotrain.batches.loader import GlobalBatch
 from isotrain.batches.order import Order
 from isotrain.context.run import Run
+from isotrain.data.rows import Rows
 from isotrain.engine.base import Engine
 from isotrain.errors import RunFailed
 from isotrain.job import Job, Link, Outcome
@@ -25,6 +26,7 @@ from isotrain.training.feeding import Interrupted, denominator, loader, training
 from isotrain.training.layout_guards import check_saved_state
 from isotrain.training.reference import Reference
 from isotrain.training.saving import Saving
+from isotrain.training.streaming import read_failure
 
 _ROWS_SHOWN = 16
 
@@ -39,12 +41,16 @@ class Loop:
     log: MetricsLog | None  # rank 0's
 
     @property
+    def _rows(self) -> Rows:
+        return self.run.stream or self.job.data.train
+
+    @property
     def _order(self) -> Order:
-        return training_order(self.run, self.job.data.train)
+        return training_order(self.run, self._rows)
 
     def train(self, unevaluated: dict[str, Any] | None) -> Outcome:
         """`unevaluated` holds the metrics of a resumed step whose evaluation was cut short."""
-        run, rows, micro_batch = self.run, self.job.data.train, self.job.agreement.micro_batch
+        run, rows, micro_batch = self.run, self._rows, self.job.agreement.micro_batch
         if unevaluated and (outcome := self._end_step(unevaluated)):
             return outcome
         numbers = range(self.job.done_steps + 1, run.steps + 1)
@@ -53,6 +59,8 @@ class Loop:
         reference = Reference.for_training(run, rows, micro_batch)
         for step in numbers:
             started = time.perf_counter()
+            if run.stream and (failure := read_failure(run)):
+                self._stop(f"{failure}\nThe same command goes on after step {run.step}.")
             run.phase(f"step {step}, forward and backward")
             batch = reference.attached(next(batches), self.engine.evaluate)
             metrics = self._train_step(step, batch)
@@ -86,7 +94,7 @@ class Loop:
                 break
         return {
             "step": step,
-            "epoch": step / self._order.steps_per_epoch,
+            **({} if run.stream else {"epoch": step / self._order.steps_per_epoch}),
             "loss": loss / divisor,
             "grad_norm": result.grad_norm,
             "lr": rate,
@@ -156,7 +164,7 @@ class Loop:
 
     def _skip_or_stop(self, metrics: dict[str, Any], batch: GlobalBatch) -> None:
         what = "gradient" if math.isfinite(metrics["loss"]) else "loss"
-        origins = [self.job.data.train.origin(int(index)) for index in batch.indices[:_ROWS_SHOWN]]
+        origins = [self._rows.origin(int(index)) for index in batch.indices[:_ROWS_SHOWN]]
         more = len(batch.indices) - len(origins)
         rows = "; ".join(origins) + (f"; and {more} more" if more else "")
         problem = f"The {what} is not finite at step {metrics['step']}, on these rows: {rows}."
@@ -164,12 +172,15 @@ class Loop:
             metrics["skipped"] = True
             self.run.note(f"{problem} The step is skipped.")
             return
-        self.saving.save(last=True)
-        self.saving.writer.wait()
-        raise RunFailed(
+        self._stop(
             f"{problem}\nIt did not reach the weights. Check those rows or lower optimizer.lr, or "
             "run again with train.non_finite=skip to pass over such steps."
         )
+
+    def _stop(self, message: str) -> NoReturn:
+        self.saving.save(last=True)
+        self.saving.writer.wait()
+        raise RunFailed(message)
 
 
 def _seed(run: Run, step: int) -> None:

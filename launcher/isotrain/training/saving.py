@@ -14,6 +14,7 @@ from isotrain.quantities import size
 from isotrain.runs.metrics import plain
 from isotrain.training.exact import conditions
 from isotrain.training.feeding import training_order
+from isotrain.training.streaming import position
 
 _USABLE = 0.9  # of the free memory
 
@@ -60,6 +61,8 @@ class Saving:
             "unevaluated_metrics": plain(unevaluated),
             "identity": self._job.identity,
         }
+        if run.stream:
+            fields["stream"] = run.stream.state(position(run))
         if exact := run.engine.exact:
             fields["exact"] = {
                 "conditions": conditions(run),

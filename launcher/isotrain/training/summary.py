@@ -15,6 +15,7 @@ from isotrain.context.run import Run
 from isotrain.job import Job
 from isotrain.runs.metrics import plain, read_metrics
 from isotrain.training.exact import conditions
+from isotrain.training.streaming import position
 from isotrain.version import __version__
 
 FORMAT_VERSION = 1
@@ -66,6 +67,8 @@ def write_summary(run: Run, job: Job, save_stalls: list[float]) -> None:
         "plugins": {name: reports.get(name, {}) for name in run.plugins.names},
         "stood_down": job.agreement.stood_down,
     }
+    if run.stream:
+        summary["stream"] = run.stream.progress(position(run))
     if config.train.exact:
         summary["exact"] = conditions(run) | {"digest": last.get("digest")}
     partial = run.dir / ".summary.json.partial"

@@ -77,7 +77,7 @@ def prepare_sample(config: Config, folder: Path, row_tokens: int | None) -> Job:
     return replace(
         job,
         config=replace(job.config, data=replace(job.config.data, shuffle=False)),
-        data=replace(data, train=sample, eval=held_out),
+        data=replace(data, train=sample, eval=held_out, stream=None),
         notes=tuple(notes),
     )
 

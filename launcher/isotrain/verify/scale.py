@@ -140,6 +140,7 @@ def _steps(config: Config, request: Request, notes: list[str]) -> dict[str, Any]
         "schedule": {"name": "linear", "decay_steps": 2 * steps},
         "train.steps": steps,
         "train.epochs": None,
+        "train.tokens": None,
         "train.non_finite": "stop",
         # One evaluation falls between steps, which it must not disturb.
         "eval.every": (steps + 1) // 2 if config.data.eval else None,

@@ -27,6 +27,13 @@ class DataConfig:
     )
     pack: bool = option(False, "Pack several examples into each row.")
     shuffle: bool = option(True, "Shuffle the rows anew each epoch.")
+    stream: bool = option(False, "Prepare `data.train` piece by piece, while the run trains.")
+    workers: int | None = option(
+        None, "Processes that prepare shards. Default: one per core.", mark=Mark.NEITHER, minimum=1
+    )
+    on_error: Literal["stop", "skip"] = option(
+        "stop", "What a bad record does. `skip` counts and lists them.", mark=Mark.NEITHER
+    )
     columns: dict[str, str] = option({}, "Our column names, mapped to those in your files.")
     ignore_columns: list[str] = option(
         [],

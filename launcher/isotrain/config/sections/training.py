@@ -9,9 +9,10 @@ from isotrain.config.options import Mark, option
 @dataclass(frozen=True)
 class TrainConfig:
     steps: int | None = option(
-        None, "Optimizer steps. The last of this and `epochs` wins.", minimum=1
+        None, "Optimizer steps. The last of this, `epochs` and `tokens` wins.", minimum=1
     )
-    epochs: float | None = option(None, "Passes over the data. With neither given, one.", above=0)
+    epochs: float | None = option(None, "Passes over the data. With no length given, one.", above=0)
+    tokens: int | None = option(None, "About how many tokens to train on.", minimum=1)
     global_batch: int = option(8, "Rows per optimizer step, over all ranks.", minimum=1)
     micro_batch: int | Literal["auto"] = option(
         2,

@@ -26,8 +26,8 @@ def parquet_records(path: Path) -> Records:
         raise UserError(f"{path}: cannot read it as Parquet: {cause}.") from error
 
 
-def arrow_records(rows: Iterable[Record], name: str) -> Records:
-    for number, row in enumerate(rows, 1):
+def arrow_records(rows: Iterable[Record], name: str, first: int = 1) -> Records:
+    for number, row in enumerate(rows, first):
         if _characters(row) > MAX_RECORD:
             raise too_large(f"{name}, row {number}")
         yield number, {column: _without_nulls(value) for column, value in row.items()}

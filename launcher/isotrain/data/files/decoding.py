@@ -37,25 +37,28 @@ _SIGN_IN_WORD = re.compile(
 )
 
 
+def decompressed(file: Any) -> Any:
+    """The file itself, unless its bytes begin as gzip, bzip2, xz or Zstandard do."""
+    start = file.read(10)
+    file.seek(0)
+    if start.startswith(b"\x1f\x8b"):
+        return gzip.GzipFile(fileobj=file)
+    if start.startswith(b"BZh") and start[4:] == b"1AY&SY":
+        return bz2.BZ2File(file)
+    if start.startswith(b"\xfd7zXZ\x00"):
+        return lzma.LZMAFile(file)
+    if start.startswith(b"\x28\xb5\x2f\xfd"):
+        import pyarrow
+
+        return io.BufferedReader(pyarrow.CompressedInputStream(file, "zstd"))
+    return file
+
+
 @contextmanager
 def open_bytes(path: Path) -> Iterator[IO[bytes]]:
-    """Open the file's bytes, decompressed if they begin as gzip, bzip2, xz or Zstandard do."""
     try:
         with path.open("rb") as file:
-            start = file.read(10)
-            file.seek(0)
-            stream: Any = file
-            if start.startswith(b"\x1f\x8b"):
-                stream = gzip.GzipFile(fileobj=file)
-            elif start.startswith(b"BZh") and start[4:] == b"1AY&SY":
-                stream = bz2.BZ2File(file)
-            elif start.startswith(b"\xfd7zXZ\x00"):
-                stream = lzma.LZMAFile(file)  # noqa: SIM115 (closed with the file under it)
-            elif start.startswith(b"\x28\xb5\x2f\xfd"):
-                import pyarrow
-
-                stream = io.BufferedReader(pyarrow.CompressedInputStream(file, "zstd"))
-            yield stream
+            yield decompressed(file)
     except (EOFError, zlib.error, lzma.LZMAError, gzip.BadGzipFile) as error:
         raise UserError(f"{path}: the compressed file is damaged or cut short: {error}.") from error
     except OSError as error:
@@ -63,11 +66,11 @@ def open_bytes(path: Path) -> Iterator[IO[bytes]]:
 
 
 @contextmanager
-def open_text(path: Path, encoding: str) -> Iterator[IO[str]]:
+def open_text(path: Path, encoding: str, errors: str = "strict") -> Iterator[IO[str]]:
     """Open the file's text, with every kind of line end read as a line feed."""
     try:
         with open_bytes(path) as stream:
-            yield io.TextIOWrapper(stream, encoding, newline=None)
+            yield io.TextIOWrapper(stream, encoding, errors, newline=None)
     except UnicodeError as error:
         raise _refusal(path, encoding) or UserError(f"{path}: {error}.") from error
 

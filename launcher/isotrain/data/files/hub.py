@@ -7,7 +7,8 @@ from typing import Any
 import xxhash
 
 from isotrain.data.files.columnar import arrow_records
-from isotrain.data.files.records import IsHeader, Records, Remark
+from isotrain.data.files.pieces import ShardFile, shard_files
+from isotrain.data.files.records import IsHeader, Records, Remark, Skip
 from isotrain.data.source_api import DataItem
 from isotrain.errors import UserError
 
@@ -28,7 +29,7 @@ class Dataset:
                 digest.update(batch.serialize())
         return digest.hexdigest()
 
-    def records(self, is_header: IsHeader, remark: Remark) -> Records:
+    def records(self, is_header: IsHeader, remark: Remark, skip: Skip | None = None) -> Records:
         dataset = self.dataset.with_format(None)  # a copy
         _keep_media_encoded(dataset.info.features)
         return arrow_records(dataset, self.name)
@@ -73,12 +74,19 @@ def hub_dataset(
     split: str | None = None,
     revision: str | None = None,
     data_files: str | list[str] | None = None,
-) -> list[Dataset]:
+) -> list[Dataset] | list[ShardFile]:
     import datasets
 
     name, part = item.name, {"name": subset, "split": split, "revision": revision}
     try:
+        if item.streamed:
+            builder = datasets.load_dataset_builder(
+                item.location, subset, data_files=data_files, revision=revision
+            )
+            return _files_of_split(builder.config.data_files, name, split or "train")
         loaded = datasets.load_dataset(item.location, data_files=data_files, **part)
+    except UserError:
+        raise
     except Exception as error:  # the library and the Hub client raise many kinds
         start = "" if name.startswith("hf:") else "no such file or folder, and "
         raise UserError(
@@ -86,6 +94,12 @@ def hub_dataset(
             f"to choose a part, write [{{path: {name}, subset: NAME, split: NAME}}]."
         ) from error
     return [Dataset(f"{name} ({split})", loaded) if split else _one_split(loaded, item, None)]
+
+
+def _files_of_split(splits: dict[str, list[str]], name: str, split: str) -> list[ShardFile]:
+    if split not in splits:
+        raise UserError(f"{name} streams whole splits, and has {', '.join(splits)}, not {split}.")
+    return [file for address in splits[split] for file in shard_files(address, "auto", None)]
 
 
 def _one_split(splits: dict[str, Any], item: DataItem, split: str | None) -> Dataset:

@@ -1,18 +1,16 @@
 """A file as an input: its format, its digest and its reader."""
 
-import hashlib
 import json
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-import xxhash
-
+from isotrain.data.cache import file_digest
 from isotrain.data.files.columnar import parquet_records
 from isotrain.data.files.decoding import BLOCK, WINDOWS, find_encoding, open_bytes, open_text
-from isotrain.data.files.json_records import json_records
-from isotrain.data.files.records import IsHeader, Records, Remark
+from isotrain.data.files.json_records import json_records, line_records
+from isotrain.data.files.records import IsHeader, Records, Remark, Skip
 from isotrain.data.files.tables import table_records
 from isotrain.errors import UserError
 
@@ -63,14 +61,7 @@ class _File:
         return "row" if self.format == "parquet" else "line"
 
     def digest(self) -> str:
-        digest: Any = xxhash.xxh3_128(
-            f"{self.format} {self.format_chosen} {self.encoding}\n".encode()
-        )
-        try:
-            with self.path.open("rb") as file:
-                return hashlib.file_digest(file, lambda: digest).hexdigest()
-        except OSError as error:
-            raise UserError(f"{self.name}: cannot read it: {error.strerror}.") from error
+        return file_digest(self.path, f"{self.format} {self.format_chosen} {self.encoding}\n")
 
     def _find_encoding(self, remark: Remark) -> str:
         encoding = find_encoding(self.path, self.encoding)
@@ -91,9 +82,16 @@ class TextFile(_File):
 
 
 class RecordFile(_File):
-    def records(self, is_header: IsHeader, remark: Remark) -> Records:
+    def records(self, is_header: IsHeader, remark: Remark, skip: Skip | None = None) -> Records:
         if self.format == "parquet":
             yield from parquet_records(self.path)
+            return
+        if skip and self.format == "json" and {".jsonl", ".ndjson"} & set(self.path.suffixes):
+            encoding = "utf-8"
+            with suppress(UserError):  # The damage is found line by line.
+                encoding = self._find_encoding(remark)
+            with open_text(self.path, encoding, "surrogateescape") as text:
+                yield from line_records(text, self.name, 1, skip)
             return
         encoding = self._find_encoding(remark)
         if self.format == "json":

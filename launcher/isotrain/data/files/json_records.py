@@ -1,9 +1,10 @@
 """Reads JSON and JSON Lines, a record at a time, whichever of the two the file's name says."""
 
+import io
 import json
 import re
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from itertools import chain, islice
 from typing import IO, Any, Self
 
@@ -14,6 +15,7 @@ from isotrain.data.files.records import (
     IsHeader,
     Record,
     Records,
+    Skip,
     column_key,
     too_large,
     too_many_numbers,
@@ -27,6 +29,7 @@ _TRAILING_COMMA = re.compile(r",(?=\s*[}\]])")
 _STRING_OR_TRAILING_COMMA = re.compile(
     rf'("(?:[^"\\]+|\\.)*+"?|{_COMMENT})|{_TRAILING_COMMA.pattern}'
 )
+_ESCAPED = re.compile("[\udc80-\udcff]")
 _LONGEST_LITERAL = 32
 
 
@@ -57,7 +60,26 @@ def json_records(text: IO[str], name: str, is_header: IsHeader) -> Records:
         line, whole, in_array = first[0]
         if not in_array and (inner := _unwrapped(whole, is_header)) is not None:
             first = [(line, value, True) for value in inner]
-    for line, value, _ in chain(first, values):
+    return _as_records(chain(first, values), name)
+
+
+def line_records(lines: Iterable[str], name: str, first: int, skip: Skip | None) -> Records:
+    """JSON Lines, in which one line's fault ends there. Bad bytes come as surrogate escapes."""
+    for line, text in enumerate(lines, first):
+        try:
+            if not text.isascii() and _ESCAPED.search(text):
+                raise UserError(f"{name}, line {line}: it is damaged, or has another encoding.")
+            found = list(_as_records(_Scanner(io.StringIO(text), name, line).values(), name))
+        except UserError as error:
+            if skip is None:
+                raise
+            skip(line, str(error).removeprefix(name).partition(": ")[2])
+        else:
+            yield from found
+
+
+def _as_records(values: Iterable[tuple[int, Any, bool]], name: str) -> Records:
+    for line, value, _ in values:
         if isinstance(value, dict):
             yield line, value
         elif isinstance(value, str):
@@ -105,11 +127,11 @@ def _unwrapped(whole: Any, is_header: IsHeader) -> list[Any] | None:
 class _Scanner:
     """Walks a file's top level, and the inside of a top-level array, in bounded memory."""
 
-    def __init__(self, text: IO[str], name: str) -> None:
+    def __init__(self, text: IO[str], name: str, line: int = 1) -> None:
         self._text, self._name = text, name
         self._buffer = ""
         self._at = 0
-        self._line = 1
+        self._line = line
         self._fractions = 0  # in the record being read
         self._decoder = json.JSONDecoder(
             object_pairs_hook=_object, parse_float=self._fraction, strict=False

@@ -15,6 +15,7 @@ Record = dict[str, Any]
 Records = Iterator[tuple[int, Record]]  # each with its line, or its row where there are no lines
 IsHeader = Callable[[Sequence[str]], bool]  # whether these column names fit a shape
 Remark = Callable[[str], None]  # tells the user of a guess about the file
+Skip = Callable[[int, str], None]  # takes a bad record's line and fault, so that reading goes on
 
 
 def too_large(where: str) -> UserError:

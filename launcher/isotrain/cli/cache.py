@@ -1,0 +1,45 @@
+"""List the data cache, or remove what has not been used."""
+
+import argparse
+import time
+from datetime import date
+from itertools import groupby
+
+from isotrain.errors import UserError
+from isotrain.quantities import size
+from isotrain.tables import table
+
+
+def main(arguments: list[str]) -> int:
+    parser = argparse.ArgumentParser(
+        prog="isotrain cache",
+        description="List the prepared data by source. Whatever is removed is prepared again "
+        "when a run needs it, but a run that is reading it now would fail.",
+        allow_abbrev=False,
+    )
+    parser.add_argument(
+        "--prune", type=float, metavar="DAYS", help="remove what no run has opened for so long"
+    )
+    days = parser.parse_args(arguments).prune
+    if days is not None and not days >= 0:
+        raise UserError(f"--prune {days} must be 0 or more.")
+
+    from isotrain.data.cache import cache_root, entries
+
+    kept = sorted(entries(), key=lambda entry: entry.source)
+    if days is not None:
+        oldest = time.time() - days * 86400
+        old = [entry for entry in kept if entry.used <= oldest]
+        kept = [entry for entry in kept if entry.used > oldest]
+        for entry in old:
+            entry.remove()
+        print(f"Removed {size(sum(entry.bytes for entry in old))}.")
+    rows = [["source", "entries", "size", "last used"]]
+    for source, group in groupby(kept, lambda entry: entry.source):
+        own = list(group)
+        used = date.fromtimestamp(max(entry.used for entry in own))
+        rows.append([source, f"{len(own):,}", size(sum(entry.bytes for entry in own)), str(used)])
+    for line in table(rows, left={0}) if kept else ():
+        print(line)
+    print(f"{cache_root()} holds {size(sum(entry.bytes for entry in kept))}.")
+    return 0
