@@ -152,7 +152,7 @@ PartitionName=urgent Nodes=ALL PriorityTier=2 PreemptMode=OFF
 
 @contextlib.contextmanager
 def s3_server(folder, port):
-    """rclone serves each folder in `folder` as a bucket. Yields what a client's environment needs."""
+    """rclone serves each folder in `folder` as a bucket. Yields a client's environment."""
     address, key = f"127.0.0.1:{port}", "isotrain-test"
     command = [program("rclone"), "serve", "s3", folder, "--addr", address]
     command += ["--auth-key", f"{key},{key}", "--config", ""]

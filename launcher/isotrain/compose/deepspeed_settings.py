@@ -173,7 +173,7 @@ class Translation:
         kind = self.take("optimizer.type")
         if kind is not None and str(kind).lower() not in _OPTIMIZERS:
             self.settings.pop("optimizer")
-            fix = "Remove the optimizer block, and use optimizer=adamw, adamw_8bit or sgd."
+            fix = "Remove the optimizer block, and use optimizer=adamw, adamw_8bit, muon or sgd."
             return self.refuse("optimizer.type", f"is not supported. {fix}")
         if kind is not None:
             self.set("optimizer.name", _OPTIMIZERS[str(kind).lower()], "optimizer.type")

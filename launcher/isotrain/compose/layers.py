@@ -19,7 +19,7 @@ from isotrain.errors import UserError
 
 Author = Literal["default", "recipe", "command line"]  # our own recipes count as defaults
 
-_RIVALS = {  # Setting one key of a set removes the others.
+_RIVALS: dict[KeyPath, list[KeyPath]] = {  # Setting one key of a set removes the others.
     (section, one): [(section, other) for other in keys if other != one]
     for section, *keys in (
         ("train", "steps", "epochs", "tokens"),

@@ -132,7 +132,7 @@ def test_interpolation_sees_defaults_and_the_environment(monkeypatch):
         ("optimizer.lr=1,2", "add -m"),
         ("optimizer.betas=[0.9]", "a list of 2"),
         ("optimizer.betas=[0.9,1]", "below 1"),
-        ("optimizer=adam", "Use adamw, adamw_8bit or sgd"),
+        ("optimizer=adam", "Use adamw, adamw_8bit, muon or sgd"),
         ("optimizer=sgd optimizer.eps=1", "optimizer=sgd has no optimizer.eps"),
         ("optimizer.eps=1 optimizer.name=sgd", "optimizer=sgd has no optimizer.eps"),
         ("run.name=${nothing}", "run.name: Interpolation key 'nothing' not found"),

@@ -59,7 +59,7 @@ def test_each_epoch_has_each_row_once_in_an_order_of_its_own(tmp_path):
     assert numbers(streamed(corpus, seed=1), 0, 200) != first
     assert numbers(streamed(corpus), 150, 151) == first[150:151]
     assert rows.origin(77) == f"{corpus}/{first[77] // 20}.jsonl, line {first[77] % 20 + 1}"
-    assert first[:8] == []  # Stored runs depend on this order.
+    assert first[:8] == [146, 123, 141, 66, 142, 180, 185, 46]  # Stored runs depend on this order.
 
 
 def test_helpers_change_no_row(tmp_path, monkeypatch):

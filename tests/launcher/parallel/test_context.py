@@ -62,10 +62,7 @@ def test_context_groups_lie_inside_data_groups_and_around_tensor_groups():
         ("", [f"{THREE} train.loss=model", f"{FOUR} parallel.zero=2", f"{TWO} {ZERO_3}"]),
         (
             f"{PACKED} {family('mistral', 'sliding_window=7')}",
-            [
-                f"{FOUR} parallel.pipeline=2 {RECOMPUTE}",
-                "cluster.devices=6 parallel.context=3 parallel.tensor=2",
-            ],
+            [f"{FOUR} parallel.pipeline=2 {RECOMPUTE}", THREE],
         ),
         (LORA, [f"{THREE} {RECOMPUTE}", f"{FOUR} parallel.tensor=2 parallel.sequence=true"]),
         ("model.config.model_type=gpt2", [THREE]),
@@ -75,6 +72,13 @@ def test_context_groups_lie_inside_data_groups_and_around_tensor_groups():
 )
 def test_it_follows_the_plain_loop(job, layouts):
     assert check_layouts(*job.split(), layouts=layouts) == dict.fromkeys(layouts, "matches")
+
+
+@pytest.mark.slow
+def test_three_ranks_share_the_two_heads_that_a_tensor_rank_has(capsys):
+    layout = "cluster.devices=6 parallel.context=3 parallel.tensor=2"
+    assert main(["verify", "--ranks", "6", "--steps", "3", *layout.split()]) == 0
+    assert "6 ranks (context 3 x tensor 2)" in capsys.readouterr().out
 
 
 @pytest.mark.slow

@@ -51,6 +51,13 @@ def test_it_follows_the_plain_loop(job, layouts):
 
 
 @pytest.mark.slow
+def test_four_expert_ranks_twice_over(capsys):
+    words = f"--ranks 8 --steps 3 {MIXTRAL} {FOUR} cluster.devices=8 parallel.zero=1"
+    assert main(["verify", *words.split()]) == 0
+    assert "8 ranks (data 2 x expert 4)" in capsys.readouterr().out
+
+
+@pytest.mark.slow
 def test_ranks_without_rows_or_tokens_keep_step_and_the_load_shows_it(tmp_path):
     first_two = """
         @hookimpl

@@ -27,6 +27,7 @@ MODELS = {
         "llama", 30, 576, 1536, 9, 3, tie_word_embeddings=True
     ),
     "meta-llama/Meta-Llama-3-8B-Instruct": decoder("llama", 32, 4096, 14336, 32, 8),
+    "meta-llama/Llama-3.1-8B-Instruct": decoder("llama", 32, 4096, 14336, 32, 8),
     "meta-llama/Meta-Llama-3-70B-Instruct": decoder("llama", 80, 8192, 28672, 64, 8),
     "Qwen/Qwen3-8B": decoder("qwen3", 36, 4096, 12288, 32, 8, head_dim=128),
     "Qwen/Qwen3-30B-A3B": decoder("qwen3_moe", 48, 2048, 6144, 32, 4, head_dim=128),
@@ -46,6 +47,9 @@ CHECKED = {
     "classify": "ZeRO-0",
     "distill": "teacher: 106.4M parameters shrink",
     "smolvlm-lora": "lora",
+    "llama-1b-pretrain": "2 ranks (data 2), ZeRO-1",
+    "llama3-8b-128k": "2 ranks (context 2), ZeRO-3",
+    "qwen3-30b-a3b": "4 ranks (expert 2 x pipeline 2)",
     "llama3-70b": "shrink to 4 ranks on 2 hosts (tensor 2 x pipeline 2)",
 }
 

@@ -98,7 +98,7 @@ def hub_dataset(
 
 def _files_of_split(splits: dict[str, list[str]], name: str, split: str) -> list[ShardFile]:
     if split not in splits:
-        raise UserError(f"{name} streams whole splits, and has {', '.join(splits)}, not {split}.")
+        raise UserError(f"{name} streams whole splits, and has {', '.join(map(str, splits))}.")
     return [file for address in splits[split] for file in shard_files(address, "auto", None)]
 
 
