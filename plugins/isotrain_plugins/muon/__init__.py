@@ -47,7 +47,7 @@ class Muon(Optimizer):
         # A GPU's fp32 products are slow, and a run in bf16 agrees only to its rounding anyway.
         in_bf16 = run.device_type == "cuda" and run.config.train.precision == "bf16"
         step = partial(orthogonal_step, rate=rate, in_bf16=in_bf16)
-        run.trained.add_whole(run.state("muon")["names"], DIRECTION, step)
+        run.trained.add_whole(run.state("muon").get("names", ()), DIRECTION, step)
 
     def estimate(self, cost: RankCost, run: Run) -> None:
         from isotrain_plugins.muon.cost import add_cost
