@@ -20,6 +20,7 @@ import time
 from pathlib import Path
 
 import psutil
+
 from data_scaling import prepare_afresh
 
 TOKENIZER = "HuggingFaceTB/SmolLM2-135M"

@@ -61,14 +61,8 @@ def _layout(config: Config) -> Iterator[str]:
             f"parallel.tensor={tensor} cannot run with parallel.zero=3, because both split the"
             " weights. Use parallel.zero=0, 1 or 2."
         )
-    beside_experts = {
-        "parallel.zero=3, which shards them too. Use a lower stage, or parallel.expert=1": zero
-        == 3,
-        "parallel.tensor. Remove one of them": tensor > 1,
-        "parallel.context. Remove one of them": parallel.context > 1,
-    }
-    for what in (what for what, given in beside_experts.items() if given and parallel.expert > 1):
-        yield f"parallel.expert={parallel.expert} cannot split the experts beside {what}."
+    for axis in (axis for axis in ("tensor", "context") if min(degrees[axis], parallel.expert) > 1):
+        yield f"parallel.expert cannot split the experts beside parallel.{axis}. Remove one."
     if parallel.sequence and tensor == 1:
         yield "parallel.sequence=true shards among tensor ranks. Set parallel.tensor to 2 or more."
     if parallel.offload != "none" and pipeline > 1:

@@ -28,9 +28,8 @@ class PlainEngine(Engine):
         loss: Loss,
     ) -> None:
         self._loss = loss
-        groups = _Groups(run.grid) if run.grid.split_ranks > 1 else None
         engine = deepspeed.initialize(
-            model=run.model, optimizer=optimizer, config=settings, mpu=groups
+            model=run.model, optimizer=optimizer, config=settings, mpu=groups_of(run.grid)
         )[0]
         if run.grid.data_ranks == 1 and not engine.zero_optimization():
             engine.enable_backward_allreduce = False  # it would only copy the gradients
@@ -66,6 +65,10 @@ class PlainEngine(Engine):
             engine.eval()
         losses = [self._loss(engine, batch.to(self._run.device)) for batch in batches]
         return sum(torch.stack(losses).tolist())
+
+
+def groups_of(grid: Grid) -> Any:
+    return _Groups(grid) if grid.split_ranks > 1 else None
 
 
 @dataclass(frozen=True)

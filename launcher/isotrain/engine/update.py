@@ -114,7 +114,7 @@ def pad_groups(
 
 
 def _mark_for_norm(tensor: Any, counted: bool) -> None:
-    tensor.tensor_model_parallel = True  # whichever tensor rank this is
+    tensor.tensor_model_parallel = counted  # DeepSpeed would count only the first rank's.
     tensor.ds_pipe_replicated = not counted
 
 

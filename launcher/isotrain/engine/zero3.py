@@ -5,27 +5,29 @@ from typing import Any
 
 import deepspeed
 import torch
-import torch.distributed as dist
 from torch import nn
 
+from isotrain.engine.plain import groups_of
+from isotrain.grid import Grid
 from isotrain.models.local import Cut
 
 
 class Sharder:
-    def __init__(self, settings: dict[str, Any], dtype: torch.dtype) -> None:
-        self._settings = settings
+    def __init__(self, settings: dict[str, Any], dtype: torch.dtype, grid: Grid) -> None:
+        self._settings, self._grid = settings, grid
+        group = grid.data_group if grid.split_ranks > 1 else None
         self._context = deepspeed.zero.Init(
-            module=nn.Module(), config_dict_or_path=settings, dtype=dtype
+            module=nn.Module(), data_parallel_group=group, config_dict_or_path=settings, dtype=dtype
         )
         self._keeps_more = settings["zero_optimization"].get("zero_hpz_partition_size", 1) > 1
 
     def rows_kept(self, shape: tuple[int, ...]) -> Cut | None:
         """The rows of a parameter that reach into this rank's shard; None for all of them."""
-        ranks = dist.get_world_size()
+        ranks = self._grid.data_ranks
         if ranks == 1 or len(shape) < 2 or 0 in shape or self._keeps_more:
             return None
         size, width = math.ceil(math.prod(shape) / ranks), math.prod(shape[1:])
-        start = size * dist.get_rank()
+        start = size * self._grid.data_rank
         return Cut(
             0, min(start // width, shape[0] - 1), min(math.ceil((start + size) / width), shape[0])
         )
@@ -39,4 +41,4 @@ class Sharder:
         """An engine without an optimizer, which gathers this model's shards as it runs."""
         zero = self._settings["zero_optimization"] | {"offload_optimizer": None}
         settings = self._settings | {"zero_optimization": zero}
-        return deepspeed.initialize(model=model, config=settings)[0]
+        return deepspeed.initialize(model=model, config=settings, mpu=groups_of(self._grid))[0]

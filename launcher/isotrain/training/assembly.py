@@ -49,7 +49,8 @@ def assemble(run: Run, job: Job, link: Link, restorer: Restorer | None) -> Engin
     unscored = any(len(rows) for one in sets for rows in one.missing())
     wanted = job.facts.third_party_changes or run.plugins.third_party_has("weights_loaded")
     stored = restorer.manifest["parameters"] if restorer and not (wanted or unscored) else ()
-    sharder = Sharder(settings, run.dtype) if settings["zero_optimization"]["stage"] == 3 else None
+    shards_weights = settings["zero_optimization"]["stage"] == 3
+    sharder = Sharder(settings, run.dtype, run.grid) if shards_weights else None
     load_initial_weights(run, local_parameters, sharder, stored)
     run.hook.weights_loaded(model=model, run=run)
     if job.teacher:

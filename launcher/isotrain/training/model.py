@@ -75,7 +75,8 @@ def load_initial_weights(
         if local.name in overwritten:
             value = torch.zeros_like(parameter, device=run.device)
         else:
-            value = _initial_part(run, local, shard.rows_kept(local.shape) if shard else None)
+            rows = shard.rows_kept(local.shape) if shard and not local.cut else None
+            value = _initial_part(run, local, rows)
         local.fill(value, run.device)
         if shard:
             shard(parameter)

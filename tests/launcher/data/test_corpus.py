@@ -128,6 +128,7 @@ def test_megatrons_files_are_read_in_place(tmp_path, ending, kind):
     ("damage", "cause"),
     [
         (lambda tokens, index: tokens.write_bytes(tokens.read_bytes()[:-2]), "not in the file"),
+        (lambda tokens, index: index.write_bytes(index.read_bytes()[:-8] + bytes(8)), "leave out"),
         (lambda tokens, index: tokens.unlink(), "cannot read this pair"),
         (lambda tokens, index: index.write_bytes(index.read_bytes()[:-3]), "cut short"),
         (lambda tokens, index: tokens.write_bytes(struct.pack("<3H", 1, 999, 3)), "token id 999"),

@@ -13,6 +13,8 @@ from support.faults import local_plugin, stop_after
 from support.reference import read_metrics
 
 TWO, THREE, FOUR = (f"cluster.devices={n} parallel.expert={n}" for n in (2, 3, 4))
+ZERO_3 = "parallel.zero=3 deepspeed.zero_optimization.stage3_param_persistence_threshold=0"
+STOCK = "plugins.deferred_reduce.enabled=false"
 WITH_DATA = f"{TWO} cluster.devices=4"
 
 
@@ -40,9 +42,12 @@ DEEPSEEK = family(
             [f"{WITH_DATA} parallel.zero=2", f"{WITH_DATA} parallel.pipeline=2"],
         ),
         (f"{QWEN} optimizer=muon", [f"{FOUR} plugins.recompute.enabled=true"]),
-        (f"{QWEN} plugins.lora.enabled=true", [WITH_DATA]),
-        (family("gpt_oss", "num_local_experts=4", "head_dim=8"), [THREE]),
-        (DEEPSEEK, [f"{WITH_DATA} parallel.zero=1 plugins.deferred_reduce.enabled=false"]),
+        (f"{QWEN} plugins.lora.enabled=true", [f"{WITH_DATA} {ZERO_3}"]),
+        (
+            family("gpt_oss", "num_local_experts=4", "head_dim=8"),
+            [THREE, f"{WITH_DATA} {ZERO_3} {STOCK}"],
+        ),
+        (DEEPSEEK, [f"{WITH_DATA} parallel.zero=1 {STOCK}"]),
     ],
     ids=["mixtral", "qwen3", "lora", "gpt-oss", "deepseek"],
 )
@@ -100,7 +105,6 @@ def test_the_plan_halves_the_experts_state(capsys):
     ("words", "cause"),
     [
         ("", "this llama model has none"),
-        (f"{MIXTRAL} parallel.zero=3", "beside parallel.zero=3"),
         (f"{MIXTRAL} cluster.devices=4 parallel.tensor=2", "beside parallel.tensor"),
         (f"{MIXTRAL} {THREE} model.config.num_local_experts=2", "at most 2"),
         (f"{MIXTRAL} plugins.lora.enabled=true plugins.lora.dropout=0.1", "dropout inside"),

@@ -99,7 +99,16 @@ def hub_dataset(
 def _files_of_split(splits: dict[str, list[str]], name: str, split: str) -> list[ShardFile]:
     if split not in splits:
         raise UserError(f"{name} streams whole splits, and has {', '.join(map(str, splits))}.")
-    return [file for address in splits[split] for file in shard_files(address, "auto", None)]
+    # The Hub is asked once for each folder, since a split may have thousands of files.
+    parts = [address.rpartition("/")[::2] for address in splits[split]]
+    listed = {
+        (folder, file.name.rpartition("/")[2]): file
+        for folder in {folder for folder, _ in parts}
+        for file in shard_files(f"{folder}/*", "auto", None)
+    }
+    if missing := [part for part in parts if part not in listed]:
+        raise UserError(f"{name}: data.stream cannot read files such as {missing[0][1]}.")
+    return [listed[part] for part in parts]
 
 
 def _one_split(splits: dict[str, Any], item: DataItem, split: str | None) -> Dataset:

@@ -88,6 +88,8 @@ class TokenFile:
         table = np.asarray(np.memmap(self.path.with_suffix(".idx"), "u1", "r", _HEADER.size))
         sizes, starts = table[: 4 * count].view("<i4"), table[4 * count : 12 * count].view("<i8")
         borders = table[12 * count :][: 8 * (self.documents + 1)].view("<i8")
+        if borders[0] != 0 or borders[-1] != count:
+            raise UserError(f"{self.name}: the documents in its index leave out some sequences.")
         with self.path.open("rb") as file:
             for number in range(self.offset, self.documents):
                 if self.most_bytes and taken >= self.most_bytes:

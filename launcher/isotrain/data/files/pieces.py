@@ -60,7 +60,10 @@ def shard_files(address: str, format: str, encoding: str | None) -> list[ShardFi
         raise UserError(f"{address}: cannot list it: {_cause(error)}.") from error
     files = []
     for name in sorted(found, key=lambda name: natural_order(Path(name))):
-        info, kind = found[name], format_by_name(Path(name)) if format == "auto" else format
+        info, kind = (
+            found[name] or system.info(name),
+            format_by_name(Path(name)) if format == "auto" else format,
+        )
         aside = Path(name).name.lower().startswith((".", "readme", "licen", "dataset_info"))
         if info["type"] == "file" and kind and (name == path or not aside):
             stamp = next((str(info[key]) for key in _STAMPS if key in info), "")
