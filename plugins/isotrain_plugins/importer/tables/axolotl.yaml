@@ -147,7 +147,7 @@ dropped:
   axolotl does not read them either:
     [adam_eps, eta_min, full_finetune, base_model_ignore_patterns, torch_dtype]
 refused:
-  Isotrain prepares all its data before it trains. Name a part of the corpus under datasets.:
+  Isotrain streams in an order of its own. Name the corpus under datasets, and set data.stream=true in the recipe.:
     [pretraining_dataset, streaming, streaming_*, pretrain_*]
   Isotrain has no training on a model's own samples.: [trl, vllm, ebft]
   Isotrain has no quantisation-aware training.: [qat, quantization, nvfp4_merge_aware, use_onebitllms]

@@ -145,7 +145,7 @@ refused:
   Set model.freeze in the recipe instead.: [freeze_*]
   Isotrain does not read KTransformers' own weights or adapters.: [kt_*]
   Set this through model.config in the recipe instead.: [rope_scaling, moe_aux_loss_coef]
-  Isotrain prepares all its data before it trains.: [streaming]
+  Isotrain streams in an order of its own. Remove this, and set data.stream=true in the recipe.: [streaming]
   Isotrain trains every reply, unless the data gives it weight 0.: [mask_history]
   The reference is always the model as it starts.: [ref_model*]
   Set model.chat_template in the recipe instead.: [default_system, tool_format]

@@ -9,4 +9,4 @@ keys:
   size: {note: "Isotrain trains on every record once, where LLaMA-Factory draws so many at random."}
 refused:
   Give each item of data.train a weight in the recipe instead.: [weight]
-  Isotrain prepares all its data before it trains.: [streaming]
+  Isotrain streams in an order of its own. Remove this, and set data.stream=true in the recipe.: [streaming]
