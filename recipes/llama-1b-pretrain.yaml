@@ -1,4 +1,4 @@
-# isotrain train recipe=llama-1b-pretrain 'data.train=s3://bucket/corpus/*.parquet'
+# isotrain train recipe=llama-1b-pretrain data.train=corpus
 # A 1B Llama from scratch with Muon, on 20B streamed tokens. Needs eight 80 GB GPUs.
 defaults: [base/eight-gpus]
 model:

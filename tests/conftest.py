@@ -11,6 +11,8 @@ pytest.register_assert_rewrite("support")
 
 _CACHE = tempfile.TemporaryDirectory(prefix="isotrain-tests-")
 os.environ["ISOTRAIN_CACHE"] = _CACHE.name
+# An S3 client without credentials would ask the cloud's metadata service for some.
+os.environ["AWS_EC2_METADATA_DISABLED"] = "true"
 # Tests run side by side, so idle threads must not spin on the cores.
 os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
 

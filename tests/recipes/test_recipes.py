@@ -11,7 +11,7 @@ import isotrain
 from isotrain.cli.main import main
 from isotrain.compose.compose import compose
 from isotrain.compose.library import PARENTS, Library, data_folder
-from support.corpus import save_records
+from support.corpus import save_records, save_shards
 from support.images import save_image_chats, save_image_model
 from support.preferences import JUDGED, PAIRS
 from support.tiny import save_model
@@ -54,6 +54,7 @@ MODELS = {
         "pad_token_id": 2,
     },
     "meta-llama/Meta-Llama-3-8B-Instruct": decoder("llama", 32, 4096, 14336, 32, 8, 128256),
+    "meta-llama/Llama-3.1-8B-Instruct": decoder("llama", 32, 4096, 14336, 32, 8, 128256),
     "meta-llama/Meta-Llama-3-70B-Instruct": decoder("llama", 80, 8192, 28672, 64, 8, 128256),
     "Qwen/Qwen3-8B": decoder("qwen3", 36, 4096, 12288, 32, 8, 151936, head_dim=128),
     "Qwen/Qwen3-30B-A3B": decoder("qwen3_moe", 48, 2048, 6144, 32, 4, 151936, head_dim=128),
@@ -91,6 +92,8 @@ def write_data(folder):
         save_records(folder / f"{name}.jsonl", rows)
     for number, file in enumerate(("notes.txt", "train.txt", "val.txt")):
         (folder / file).write_text(" ".join(str(n * n + number) for n in range(300)))
+    for name in ("corpus", "books"):
+        save_shards(folder / name, 2, 40)
 
 
 def test_the_opening_command_composes(name):
@@ -102,11 +105,11 @@ def test_the_opening_command_composes(name):
 def test_a_shrunken_copy_trains(name, tmp_path):
     config = compose(command_of(name))
     write_data(tmp_path)
-    tensor, pipeline = min(config.parallel.tensor, 2), min(config.parallel.pipeline, 2)
-    devices = max(tensor * pipeline, min(config.cluster.devices, 2))
+    splits = {axis: min(n, 2) for axis, n in config.degrees.items() if axis != "data"}
+    devices = max(math.prod(splits.values()), min(config.cluster.devices, 2))
     devices *= 2 if config.plugins.deferred_reduce.enabled is True else 1
     smaller = ["cluster=local", "cluster.hosts=1", f"cluster.devices={devices}"]
-    smaller += [f"parallel.tensor={tensor}", f"parallel.pipeline={pipeline}"]
+    smaller += [f"parallel.{axis}={degree}" for axis, degree in splits.items()]
     smaller += ["train.steps=2", "train.global_batch=2", "schedule.warmup_steps=0"]
     smaller += ["data.seq_len=64", "run.sample=null", "run.tensorboard=false", "cluster.threads=1"]
     if config.data.train == "pictures.jsonl":
@@ -116,6 +119,10 @@ def test_a_shrunken_copy_trains(name, tmp_path):
         model_type = MODELS[config.model.name]["model_type"].removeprefix("distil")
         smaller += [f"model.name={save_model(tmp_path / 'model', model_type)}"]
         smaller += ["model.tokenizer=bytes"]
+    elif config.data.stream:
+        sizes = {"num_hidden_layers": 2, "hidden_size": 128, "intermediate_size": 128}
+        smaller += [f"model.config.{key}={size}" for key, size in sizes.items()]
+        smaller += ["model.tokenizer=bytes", "data.eval=books"]
     if config.task.has_teacher:
         smaller += [f"task.teacher={save_model(tmp_path / 'teacher', vocab_size=261)}"]
     if config.data.train.startswith("builtin:"):
@@ -143,6 +150,8 @@ def test_the_plan_fits_the_memory_that_the_recipe_names(name, tmp_path, capsys):
         (tmp_path / key).mkdir()
         (tmp_path / key / "config.json").write_text(json.dumps(MODELS[models[key]]))
         words.append(f"{key}=./{key}")
+    if not config.model.name and config.model.tokenizer != "bytes":  # SmolLM2's has this size.
+        words += ["model.tokenizer=bytes", "model.config.vocab_size=49152"]
     needs = re.search(r"(\d+) GB GPU", RECIPES[name].read_text())
     words += (
         [f"cluster.memory_gb={needs[1]}", "--device=cuda"] if needs else ["cluster.memory_gb=8"]

@@ -23,6 +23,8 @@ class StepResult:
 
 
 class Engine(ABC):
+    exact: ExactUpdate | None = None
+
     def __init__(self, run: Run, engine: Any, local_parameters: Sequence[LocalParameter]) -> None:
         self._run, self.deepspeed = run, engine
         _reduce_in_buckets(engine)
@@ -35,8 +37,8 @@ class Engine(ABC):
         ]
         self._update = GuardedUpdate(engine, local_parameters, run.grid)
         self.state = EngineState(engine, local_parameters, run.grid)
-        exact = run.config.train.exact
-        self.exact = ExactUpdate(run, engine, self.state, local_parameters) if exact else None
+        if run.config.train.exact:
+            self.exact = ExactUpdate(run, engine, self.state, local_parameters)
 
     @abstractmethod
     def train(self, batches: Sequence[MicroBatch], denominator: float) -> StepResult:

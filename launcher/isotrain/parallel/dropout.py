@@ -21,6 +21,15 @@ def set_share(module: nn.Module, **values: Any) -> None:
         vars(inner)[SHARE] = replace(vars(inner).get(SHARE, Share()), **values)
 
 
+def follow_output(layer: nn.Module, region: nn.Module, first_feature: int) -> None:
+    """After this layer has run, the region's own dropout sees the features from this one on."""
+    for child in region.children():
+        if isinstance(child, nn.Dropout) and child.p:
+            layer.register_forward_hook(
+                lambda *_, child=child: set_share(child, first_feature=first_feature)
+            )
+
+
 class Streams:
     """Seeds come from the default generator, so a recomputed pass draws the same again.
 

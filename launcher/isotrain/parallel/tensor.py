@@ -16,7 +16,7 @@ from isotrain.errors import UserError
 from isotrain.models.local import Cut
 from isotrain.parallel.calls import change_input, change_output, join_output, wrap_forward
 from isotrain.parallel.collectives import Operation, Peers, exchange
-from isotrain.parallel.dropout import Streams, draws_at_random, set_share
+from isotrain.parallel.dropout import Streams, draws_at_random, follow_output, set_share
 from isotrain.parallel.regions import COLUMNS, ROWS, Region, decoder_layers, find_regions
 from isotrain.parallel.shares import LayerShare
 from isotrain.parallel.vocabulary import split_vocabulary
@@ -77,10 +77,12 @@ def _split_region(region: Region, peers: Peers, sequence: bool) -> dict[nn.Param
             for chain in (base, *adapters):
                 cuts |= dict.fromkeys(chain[-1].parameters(), cut)
                 _hand_share(chain[-1], LayerShare("outputs", cut.start, cut.stop, peers))
+            follow_output(layer, region.module, 0 if COLUMNS[style] else cut.start)
             if COLUMNS[style]:
                 join_output(layer, base[0].out_features, peers, partial=True)
             continue
         cut = peers.cut(1, base[0].in_features)
+        follow_output(layer, region.module, 0)
         for child in layer.children():  # An adapter's dropout sees only this rank's features.
             set_share(child, first_feature=cut.start)
         for chain in (base, *adapters):

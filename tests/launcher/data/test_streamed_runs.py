@@ -7,6 +7,7 @@ import pytest
 
 from isotrain import RunFailed, UserError
 from isotrain.cli.main import main
+from isotrain.data.files import pieces
 from isotrain.testing import LAYOUTS, check_layouts, tiny_run
 from support.corpus import save_shards
 from support.daemons import s3_server
@@ -37,7 +38,9 @@ WATCH = """
 
 
 @pytest.fixture
-def job(tmp_path):
+def job(tmp_path, monkeypatch):
+    for name in ("PIECE_BYTES", "_PAUSES"):  # This process loads the plugin too.
+        monkeypatch.setattr(pieces, name, getattr(pieces, name))
     words = "data.stream=true train.steps=20 train.global_batch=10 checkpoint.every=1"
     return [*words.split(), *local_plugin(tmp_path, "watch", WATCH)]
 

@@ -15,7 +15,8 @@ from support.adapting import LORA, tiny_meaning, train
 from support.reference import assert_follows, plain_loop, read_metrics
 from support.tiny import save_model
 
-SIZES = {"hidden_size": 64, "intermediate_size": 64}
+# With AVX-512, bitsandbytes itself misreads a matrix whose rows are not whole blocks of 64.
+SIZES = {"hidden_size": 64, "intermediate_size": 64, "head_dim": 16}
 
 
 def weights_of(folder):

@@ -84,6 +84,9 @@ def test_dropout_differs_between_ranks_only_where_their_values_do(meaning_of, tm
     assert all(ours != theirs for ours, theirs in zip(first["inner"], second["inner"], strict=True))
     assert (first["outer"] == second["outer"]) != sequence
     assert first["whole"] == second["whole"]
+    whole = train(meaning_of("qwen2"), tmp_path / "whole", *plugin)
+    norms = [[line["grad_norm"] for line in read_metrics(one.dir)] for one in (run, whole)]
+    assert norms[0] == pytest.approx(norms[1], rel=1e-3)
 
 
 POISON = """
