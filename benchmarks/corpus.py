@@ -17,6 +17,7 @@ import subprocess
 import sys
 import tempfile
 import time
+from collections import defaultdict
 from pathlib import Path
 
 import psutil
@@ -73,21 +74,26 @@ def first_step(text, gigabytes):
 def rate(text, rounds):
     from transformers import AutoTokenizer
 
-    tokenizer, ratios = AutoTokenizer.from_pretrained(TOKENIZER).backend_tokenizer, []
+    tokenizer, ratios = (
+        AutoTokenizer.from_pretrained(TOKENIZER).backend_tokenizer,
+        defaultdict(list),
+    )
     with tempfile.TemporaryDirectory() as name:
         corpus = write_shards(Path(name) / "corpus", text, 8, 8)
         lines = [line for shard in corpus.iterdir() for line in shard.read_bytes().splitlines()]
         texts, size = [json.loads(line)["text"] for line in lines], sum(map(len, lines)) / 1e6
         for number in range(rounds):
-            started = time.perf_counter()
-            for start in range(0, len(texts), 1000):
-                tokenizer.encode_batch(texts[start : start + 1000], add_special_tokens=False)
-            bare = time.perf_counter() - started
             os.environ["ISOTRAIN_CACHE"] = f"{name}/cache-{number}"
             ours = prepare_afresh([*JOB.split(), f"data.train={corpus}"])["seconds"]
-            ratios.append(bare / ours)
-            print(f"{size / ours:.2f} MB/s, and the bare tokenizer {size / bare:.2f}")
-    print(f"The median ratio is {statistics.median(ratios):.2f}.")
+            for encode in (tokenizer.encode_batch, tokenizer.encode_batch_fast):
+                started = time.perf_counter()
+                for start in range(0, len(texts), 1000):
+                    encode(texts[start : start + 1000], add_special_tokens=False)
+                bare = time.perf_counter() - started
+                ratios[encode.__name__].append(bare / ours)
+                print(f"{size / ours:.2f} MB/s, and {encode.__name__} {size / bare:.2f}")
+    for name, own in ratios.items():
+        print(f"The median ratio to {name} is {statistics.median(own):.2f}.")
 
 
 if __name__ == "__main__":

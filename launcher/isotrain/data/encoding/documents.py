@@ -32,6 +32,7 @@ class Window:
     text: str
     line: int
     last: bool
+    whole_record: bool = False  # If so, nothing asks where its tokens begin.
     encoding: Any = None
     skip: int = 0  # The window before this one has already given this many of its tokens.
 
@@ -75,16 +76,16 @@ def tokenize_documents(documents: Iterable[Document], vocabulary: Vocabulary) ->
 
 def _windows(documents: Iterable[Document], overlap: int) -> Iterator[Window]:
     for document in documents:
-        rest, line = "", 1
+        rest, line, whole_record = "", 1, document.line is not None
         for block in document.blocks:
             rest += block
             start = 0
             while len(rest) - start > WINDOW + overlap:
                 yield Window(document, rest[start : start + WINDOW + overlap], line, last=False)
                 line += rest.count("\n", start, start + WINDOW)
-                start += WINDOW
+                start, whole_record = start + WINDOW, False
             rest = rest[start:]
-        yield Window(document, rest, line, last=True)
+        yield Window(document, rest, line, True, whole_record)
 
 
 def _encoded(windows: Iterable[Window], vocabulary: Vocabulary) -> Iterator[Window]:
@@ -100,10 +101,13 @@ def _encoded(windows: Iterable[Window], vocabulary: Vocabulary) -> Iterator[Wind
 
 
 def _encode(windows: list[Window], vocabulary: Vocabulary) -> list[Window]:
-    texts = [window.text for window in windows]
-    encodings = vocabulary.backend_for(texts).encode_batch(texts, add_special_tokens=False)
-    for window, encoding in zip(windows, encodings, strict=True):
-        window.encoding = encoding
+    """Offsets take a third of the tokenizer's time."""
+    backend = vocabulary.backend_for(window.text for window in windows)
+    for whole, encode in ((True, backend.encode_batch_fast), (False, backend.encode_batch)):
+        own = [window for window in windows if window.whole_record is whole]
+        encodings = encode([window.text for window in own], add_special_tokens=False)
+        for window, encoding in zip(own, encodings, strict=True):
+            window.encoding = encoding
     return windows
 
 
