@@ -97,7 +97,8 @@ def report(run: Run) -> dict[str, Any] | None:
         "fused_passes": fuser.fused_passes,
         "stock_passes": dict(fuser.stock_passes),
     }
-    if (layer := fuser.latest) is None:
+    # Outside a pass, ZeRO-3 leaves a layer without its weights.
+    if (layer := fuser.latest) is None or run.config.parallel.zero == 3:
         return passes
     try:
         kept = kept_bytes_per_token(layer, fuser.forward)

@@ -2,7 +2,7 @@
 
 from typing import Any
 
-from isotrain import RankCost, Run, Traffic
+from isotrain import RankCost, Run, Traffic, transformer_layers
 from isotrain_plugins.muon.matrices import hidden_matrices
 
 _FP32 = 4
@@ -10,13 +10,15 @@ _COPIES = 5  # of a matrix on its owner: received, whole, two iterates and their
 
 
 def add_cost(cost: RankCost, run: Run) -> None:
-    """The planned model has all stages' layers, and one tensor rank's part of each."""
+    """The planned model has one tensor rank's part of a few layers, which stand for the rest."""
     grid, zero = run.grid, run.config.parallel.zero
     sizes = [matrix.numel() for matrix in hidden_matrices(run.model)]
     if not sizes:
         return
     cost.update.buffers = max(cost.update.buffers, _COPIES * _FP32 * max(sizes) * grid.split_ranks)
-    own, ranks = _FP32 * min(sum(sizes) // grid.stages, cost.trained), grid.data_ranks
+    sampled = [any(True for _ in layer.parameters()) for layer in transformer_layers(run.model)]
+    elements = sum(sizes) * len(sampled) // sum(sampled) // grid.stages
+    own, ranks = _FP32 * min(elements, cost.trained), grid.data_ranks
     # Without ZeRO, an owner sends its step to every copy. A shard goes there and comes back.
     # Stages 1 and 2 cut few matrices, but gather the weights once more.
     trips = {0: 1, 3: 2 / ranks}.get(zero, 0)

@@ -80,7 +80,8 @@ def test_every_layout_gives_the_same_bits(job, layouts):
 def test_fused_layers_give_the_same_bits_on_every_layout(job):
     job = f"{FUSED}.enabled=true {job}"
     core = f"{RECOMPUTE} plugins.recompute.scope=attention"
-    for layout in (f"{ZERO_3} {core}", f"{ZERO_3} {RECOMPUTE}", PIPELINE):
+    norms_stay_whole = ZERO_3.replace("threshold=0", "threshold=100")
+    for layout in (f"{norms_stay_whole} {core}", f"{ZERO_3} {RECOMPUTE}", PIPELINE):
         run = exact(job, layout)
         assert bits(run) == bits(alone(job)), layout
         passes = run.summary["plugins"]["fused_layers"]
