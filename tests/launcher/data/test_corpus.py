@@ -1,8 +1,11 @@
 """A corpus of many shards: each is cached alone, and bad records can be skipped."""
 
 import gzip
+import json
 import os
 import struct
+import subprocess
+import sys
 import time
 
 import numpy as np
@@ -12,6 +15,7 @@ from isotrain import UserError
 from isotrain.cli.main import main
 from isotrain.data import cache, shards, store, tokenizing
 from support.corpus import all_rows, prepared, save_megatron, save_shards, texts
+from support.hosts import survivors
 
 
 @pytest.fixture(autouse=True)
@@ -104,6 +108,22 @@ def test_bad_records_are_skipped_counted_and_listed(tmp_path, name):
     places = [fault.partition(": ")[0] for fault in found.counts["bad_records"]]
     assert places == [f"{path}, line {n}" for n in (1, 3, 4, 7)]
     assert f"Skipped {found.counts['bad_records'][1]}" in found.notes
+
+
+def test_indented_json_is_not_taken_for_lines(tmp_path):
+    (tmp_path / "a.jsonl").write_text(json.dumps([{"text": "a", "tags": ["b"]}], indent=1))
+    with pytest.raises(UserError, match="Write one record per line"):
+        prepared(tmp_path / "a.jsonl", on_error="skip")
+
+
+@pytest.mark.slow
+def test_helpers_end_with_a_parent_that_is_killed(tmp_path):
+    script = (
+        "import os, time; from isotrain.data.helpers import Helpers; "
+        "helpers = Helpers(3, time.sleep); helpers.give([[600]] * 3); os.kill(os.getpid(), 9)"
+    )
+    assert subprocess.run([sys.executable, "-c", script], cwd=tmp_path).returncode == -9
+    assert not survivors(tmp_path)
 
 
 def test_a_file_with_no_good_record_says_why(tmp_path):

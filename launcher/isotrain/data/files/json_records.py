@@ -66,6 +66,9 @@ def json_records(text: IO[str], name: str, is_header: IsHeader) -> Records:
 def line_records(lines: Iterable[str], name: str, first: int, skip: Skip | None) -> Records:
     """JSON Lines, in which one line's fault ends there. Bad bytes come as surrogate escapes."""
     for line, text in enumerate(lines, first):
+        # Skipping would leave those of its lines that happen to be valid alone.
+        if line == 1 and text.strip().lstrip("\ufeff") in ("[", "{", "[{"):
+            raise UserError(f"{name} spreads its JSON over many lines. Write one record per line.")
         try:
             if not text.isascii() and _ESCAPED.search(text):
                 raise UserError(f"{name}, line {line}: it is damaged, or has another encoding.")
