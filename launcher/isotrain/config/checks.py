@@ -82,8 +82,6 @@ def _stream(config: Config) -> Iterator[str]:
     for section in ("eval", "checkpoint"):
         if getattr(config, section).per_epoch:
             yield f"data.stream=true knows no epoch's length. Use {section}.every."
-    if isinstance(data.eval, float):
-        yield "data.stream=true holds no fraction out. Give data.eval files of its own, or null."
     if data.limit:
         yield "data.stream=true does not take data.limit. Use train.tokens."
 

@@ -73,7 +73,9 @@ def find_sources(data: DataConfig, first_rules: bool) -> Sources:
     fraction = held_out_fraction(data.eval)
     held_out = {}
     if fraction is not None:
-        if not 0 < fraction < 1:
+        if data.stream:
+            mistakes.append("data.stream=true holds no fraction out. Give data.eval files or null.")
+        elif not 0 < fraction < 1:
             mistakes.append(
                 f"data.eval={data.eval} is not a fraction between 0 and 1. "
                 "data.eval=0.05 holds out 5% of the rows, and data.eval=null none."

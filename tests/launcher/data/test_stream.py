@@ -186,7 +186,6 @@ def test_a_hub_dataset_streams_from_its_files(tmp_path, monkeypatch):
     ("words", "cause"),
     [
         ("data.eval=null train.epochs=2", "Set train.tokens or train.steps"),
-        ("data.eval=0.1", "holds no fraction out"),
         ("data.eval=null checkpoint.per_epoch=2", "Use checkpoint.every"),
         ("data.eval=null data.limit=5", "does not take data.limit"),
     ],
@@ -194,6 +193,12 @@ def test_a_hub_dataset_streams_from_its_files(tmp_path, monkeypatch):
 def test_what_needs_the_whole_corpus_is_refused(words, cause):
     with pytest.raises(UserError, match=cause):
         compose(["data.stream=true", *words.split()])
+
+
+@pytest.mark.parametrize("fraction", [0.1, "0.1"])
+def test_a_held_out_fraction_is_refused(tmp_path, fraction):
+    with pytest.raises(UserError, match="holds no fraction out"):
+        streamed(save_shards(tmp_path / "corpus", 1, 5), eval=fraction)
 
 
 def test_a_table_is_refused(tmp_path):

@@ -145,6 +145,8 @@ def test_deepspeeds_sequence_parallel_size_becomes_it():
         ("model.config.model_type=t5 model.config.d_ff=64", "task=seq2seq"),
         (family("mixtral", "output_router_logits=true"), "balance loss"),
         (family("lfm2", "layer_types=[conv,full_attention]"), "parallel.context=2 (needs|cannot)"),
+        # It scales some layers' queries by their place in the tensor, from 8,192 tokens on.
+        (family("llama4_text", "num_hidden_layers=4", "intermediate_size_mlp=32"), "logits change"),
         (family("llama", "rope_parameters={rope_type:dynamic,factor:2.0}"), "rotary"),
     ],
 )
