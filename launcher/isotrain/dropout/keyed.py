@@ -8,7 +8,7 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
-from functools import partial
+from functools import partial, update_wrapper
 from typing import Any
 
 import torch
@@ -52,7 +52,9 @@ class KeyedDropout:
         note: Callable[[str], None],
     ) -> None:
         self._note, self._warned, self._step = note, False, -1
-        F.dropout, F.scaled_dot_product_attention = _dropout, _attention  # type: ignore[assignment]
+        # The compiler takes a plain function by this name for torch's own, and never looks inside.
+        F.dropout = update_wrapper(partial(_dropout), _dropout)
+        F.scaled_dot_product_attention = _attention  # type: ignore[assignment]
         for name, module in model.named_modules():
             if module in layers or has_rate(module) or "Attention" in type(module).__name__:
                 entry = (name, seed_of("dropout", name), module in layers, is_foreign(module))
@@ -87,6 +89,7 @@ def has_rate(module: nn.Module) -> bool:
     return bool(isinstance(module, nn.Dropout) and module.p) or any(rates)
 
 
+@torch.compiler.disable
 def in_keyed_pass() -> bool:
     return _here() is not None
 

@@ -1,6 +1,7 @@
 """Dropout and a mixture's balance loss give an example what it would get alone."""
 
 import itertools
+import shutil
 
 import pytest
 import torch
@@ -100,6 +101,13 @@ def test_the_masks_never_change():
 def test_it_follows_the_plain_loop(model, layouts):
     results = check_layouts(*model.split(), "train.micro_batch=3", layouts=layouts)
     assert set(results.values()) == {"matches"}
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(not shutil.which("g++"), reason="torch.compile needs a C++ compiler")
+def test_compiled_layers_draw_the_same_masks():
+    one_shape = "model.config.num_hidden_layers=1 train.micro_batch=7 train.compile=true"
+    assert check_layouts(GPT2, layouts=[one_shape]) == {one_shape: "matches"}
 
 
 @pytest.mark.slow
