@@ -48,7 +48,7 @@ def split_experts(model: Any, peers: Peers) -> TensorSplit:
         if draws_at_random(experts):
             raise UserError(
                 "parallel.expert cannot key dropout inside the experts, whose tokens come from "
-                "other ranks. Leave the experts out of the adapters, or set their dropout to 0."
+                "other ranks. Set that dropout to 0, or use parallel.zero in its place."
             )
         for name, child in experts.named_children():
             if hasattr(child, "take_experts"):

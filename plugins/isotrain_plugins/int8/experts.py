@@ -19,15 +19,19 @@ class Int8Experts(nn.Module):
 
     def __init__(self, shape: torch.Size, read: Callable[[], Tensor] | None) -> None:
         super().__init__()
-        self._read = read
+        self._read, self._own = read, slice(None)
         # The scales are held as integers, so that casting the model leaves them alone.
         sizes = {"codes": (shape, torch.int8), "scales": ((*shape[:2], 1), torch.int32)}
         for name, (size, dtype) in sizes.items():
             self.register_buffer(name, torch.empty(size, dtype=dtype, device="meta"), False)
 
+    def take_experts(self, start: int, stop: int) -> None:
+        self._own = slice(start, stop)
+        self.codes, self.scales = self.codes[self._own].clone(), self.scales[self._own].clone()
+
     def load(self) -> None:
         if self._read is not None and self.codes.is_meta:
-            weight = self._read().contiguous()
+            weight = self._read()[self._own].contiguous()
             scales = (weight.abs().amax(-1, keepdim=True) / 127).clamp_min(1e-30)
             self.codes = (weight / scales).round_().to(torch.int8)
             self.scales = scales.view(torch.int32)

@@ -66,6 +66,11 @@ def check_model(model: nn.Module, config: Config) -> list[str]:
     from isotrain_plugins.lora import adapters, loading
 
     options = config.plugins.lora
+    if options.dropout and config.parallel.expert > 1 and adapters.chosen_experts(model, options):
+        return [
+            "parallel.expert cannot key dropout in the experts' adapters, whose tokens come from "
+            "other ranks. Set plugins.lora.dropout=0, or leave them out of plugins.lora.targets."
+        ]
     if (found := adapters.mistakes(model, options)) or not options.adapter:
         return found
     adapters.inject(adapted := copy.deepcopy(model), options)

@@ -79,7 +79,7 @@ def _within_whole(model: Any, options: Options) -> set[nn.Module]:
     return {inner for one in whole_modules(model, options).values() for inner in one.modules()}
 
 
-def _chosen_experts(model: Any, options: Options) -> dict[str, ExpertProjection]:
+def chosen_experts(model: Any, options: Options) -> dict[str, ExpertProjection]:
     whole = _within_whole(model, options)
     return {
         name: projection
@@ -127,7 +127,7 @@ def mistakes(model: nn.Module, options: Options) -> list[str]:
         return [f"plugins.lora.adapter={options.adapter} is not a folder. Download it first."]
     if found := list(_mistakes_in_also_train(model, options)):
         return found
-    stacked = _chosen_experts(model, options)
+    stacked = chosen_experts(model, options)
     if stacked and options.dora:
         return ["plugins.lora.dora=true cannot adapt stacked experts. Name other targets."]
     if options.expert_rank and not stacked:
@@ -153,7 +153,7 @@ def inject(model: nn.Module, options: Options) -> dict[str, Any]:
     """Freeze all but the modules that train whole, and add adapters that have no values yet."""
     whole = whole_modules(model, options).values()
     trained = [p for module in whole for p in module.parameters() if p.requires_grad]
-    stacked = _chosen_experts(model, options)
+    stacked = chosen_experts(model, options)
     with without_bitsandbytes():
         config = peft_config(model, options)
         if config.target_modules or not stacked:

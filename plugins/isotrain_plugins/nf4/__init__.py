@@ -34,9 +34,10 @@ def check_config(config: Config) -> list[str]:
 
 @hookimpl
 def check_model(model: nn.Module, config: Config) -> list[str]:
-    from isotrain_plugins.nf4.convert import mistakes
+    from isotrain_plugins.nf4.convert import mistakes, split_mistakes
 
-    return mistakes(model, config.plugins.nf4.skip)
+    skip, split = config.plugins.nf4.skip, config.parallel.expert > 1
+    return mistakes(model, skip) + (split_mistakes(model, skip) if split else [])
 
 
 @hookimpl

@@ -8,7 +8,7 @@ from transformers.pytorch_utils import Conv1D
 
 from isotrain import ExpertProjection, Run, expert_projections, in_tower, name_matches, task_head
 from isotrain_plugins.nf4.experts import Nf4Experts
-from isotrain_plugins.nf4.layers import Nf4Linear, PlannedLinear, held_bytes
+from isotrain_plugins.nf4.layers import BLOCK, Nf4Linear, PlannedLinear, held_bytes
 
 
 def _linear_layers(model: Any) -> dict[str, Any]:
@@ -46,6 +46,16 @@ def mistakes(model: nn.Module, skip: list[str]) -> list[str]:
         for pattern in skip
         if not any(_matches(name, [pattern]) for name in names)
     ]
+
+
+def split_mistakes(model: nn.Module, skip: list[str]) -> list[str]:
+    """A block that two experts share would get another scale where they are on two ranks."""
+    return [
+        f"plugins.nf4 rounds blocks of {BLOCK} weights, which do not divide an expert's in {name}. "
+        "Use parallel.expert=1, or list the experts in plugins.nf4.skip."
+        for name, one in _experts(model).items()
+        if one.weight.shape[1:].numel() % BLOCK and not _matches(name, skip)
+    ][:1]
 
 
 def convert(model: nn.Module, run: Run) -> dict[str, Any]:

@@ -22,15 +22,20 @@ class Nf4Experts(nn.Module):
     def __init__(self, shape: torch.Size, read: Callable[[], Tensor] | None) -> None:
         super().__init__()
         self.shape, self._read = shape, read
-        if read is None:
-            held = torch.empty(held_bytes(1, shape.numel()), dtype=torch.int8, device="meta")
+        self.take_experts(0, shape[0])
+
+    def take_experts(self, start: int, stop: int) -> None:
+        self._own, self.shape = slice(start, stop), torch.Size([stop - start, *self.shape[1:]])
+        if self._read is None:
+            held = torch.empty(held_bytes(1, self.shape.numel()), dtype=torch.int8, device="meta")
             self.register_buffer("codes", held, persistent=False)
 
     def load(self) -> None:
         if self._read is None or "codes" in self._buffers:
             return
         quantise = partial(bitsandbytes.functional.quantize_4bit, blocksize=BLOCK, quant_type="nf4")
-        codes, states = zip(*map(quantise, self._read().flatten().split(_AT_ONCE)), strict=True)
+        pieces = self._read()[self._own].flatten().split(_AT_ONCE)
+        codes, states = zip(*map(quantise, pieces), strict=True)
         scales = torch.cat([state.absmax for state in states])
         # As integers, so that casting the model leaves them alone.
         self.register_buffer("scales", scales.view(torch.int32), persistent=False)

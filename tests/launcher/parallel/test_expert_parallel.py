@@ -15,6 +15,7 @@ from support.reference import read_metrics
 TWO, THREE, FOUR = (f"cluster.devices={n} parallel.expert={n}" for n in (2, 3, 4))
 ZERO_3 = "parallel.zero=3 deepspeed.zero_optimization.stage3_param_persistence_threshold=0"
 STOCK = "plugins.deferred_reduce.enabled=false"
+LORA, NF4, INT8 = (f"plugins.{name}.enabled=true" for name in ("lora", "nf4", "int8"))
 WITH_DATA = f"{TWO} cluster.devices=4"
 
 
@@ -42,14 +43,15 @@ DEEPSEEK = family(
             [f"{WITH_DATA} parallel.zero=2", f"{WITH_DATA} parallel.pipeline=2"],
         ),
         (f"{QWEN} optimizer=muon", [f"{FOUR} plugins.recompute.enabled=true"]),
-        (f"{QWEN} plugins.lora.enabled=true", [f"{WITH_DATA} {ZERO_3}"]),
+        (f"{QWEN} {LORA}", [f"{WITH_DATA} {ZERO_3}"]),
         (
             family("gpt_oss", "num_local_experts=4", "head_dim=8"),
             [THREE, f"{WITH_DATA} {ZERO_3} {STOCK}"],
         ),
         (DEEPSEEK, [f"{WITH_DATA} parallel.zero=1 {STOCK}"]),
+        (f"{MIXTRAL} {LORA}", [f"{THREE} {NF4}", f"{THREE} {INT8}"]),
     ],
-    ids=["mixtral", "qwen3", "lora", "gpt-oss", "deepseek"],
+    ids=["mixtral", "qwen3", "lora", "gpt-oss", "deepseek", "quantised"],
 )
 def test_it_follows_the_plain_loop(job, layouts):
     assert check_layouts(*job.split(), layouts=layouts) == dict.fromkeys(layouts, "matches")
@@ -91,13 +93,22 @@ def test_a_resume_changes_the_degree(tmp_path):
 
 
 @pytest.mark.slow
-def test_the_plan_halves_the_experts_state(capsys):
-    def state(*words):
-        assert main(["plan", "--json", "cluster.devices=2", *MIXTRAL.split(), *words]) == 0
-        return json.loads(capsys.readouterr().out)["stages"][0]["passes"]["optimizer"]
+@pytest.mark.parametrize(
+    ("job", "part", "bytes_each"),
+    [
+        ("", "optimizer", 8),
+        (f"{LORA} {NF4}", "weights", 1 / 2 + 4 / 64),
+        (f"{LORA} {INT8}", "weights", 1 + 4 * (2 * 32 + 96) / (3 * 96 * 32)),
+    ],
+    ids=["float", "nf4", "int8"],
+)
+def test_the_plan_halves_the_experts_state(capsys, job, part, bytes_each):
+    def state(words=""):
+        assert main(["plan", *f"--json cluster.devices=2 {MIXTRAL} {job} {words}".split()]) == 0
+        return json.loads(capsys.readouterr().out)["stages"][0]["passes"][part]
 
     experts = 2 * 8 * 3 * 96 * 32  # layers, experts, matrices and their two sides
-    assert state() - state("parallel.expert=2") == 8 * experts // 2
+    assert state() - state("parallel.expert=2") == round(bytes_each * experts / 2)
 
 
 @pytest.mark.slow
@@ -107,10 +118,24 @@ def test_the_plan_halves_the_experts_state(capsys):
         ("", "this llama model has none"),
         (f"{MIXTRAL} cluster.devices=4 parallel.tensor=2", "beside parallel.tensor"),
         (f"{MIXTRAL} {THREE} model.config.num_local_experts=2", "at most 2"),
-        (f"{MIXTRAL} plugins.lora.enabled=true plugins.lora.dropout=0.1", "dropout inside"),
-        (f"{MIXTRAL} plugins.lora.enabled=true plugins.nf4.enabled=true", "among the experts"),
+        (f"{MIXTRAL} {LORA} plugins.lora.dropout=0.1", "Set plugins.lora.dropout=0"),
+        (f"{MIXTRAL} {NF4} model.config.intermediate_size=5", "blocks of 64"),
     ],
 )
 def test_what_cannot_be_split_is_refused(words, cause):
     with pytest.raises(UserError, match=cause):
         tiny_run(*TWO.split(), *words.split())
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize(
+    ("module", "cause"), [("Dropout(0.1)", "dropout inside"), ("Identity()", "among the experts")]
+)
+def test_a_plugins_module_must_split_with_the_experts(tmp_path, module, cause):
+    adds = f"""
+        @hookimpl
+        def transform_model(model):
+            model.model.layers[0].mlp.experts.down_proj_addend = torch.nn.{module}
+    """
+    with pytest.raises(UserError, match=cause):
+        tiny_run(*TWO.split(), *MIXTRAL.split(), *local_plugin(tmp_path, "adds", adds))
