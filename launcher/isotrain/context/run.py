@@ -118,6 +118,7 @@ class Run:
             multiple=parallel.tensor if by_position else 1,
         )
         shared = self.world_size > 1 and (parallel.zero == 3 or self.config.model.train_towers)
+        shared |= self.config.train.exact  # The blank image changes a row's shape, and so its bits.
         always = bool(shared and self.purpose == "train" and self.data and self.data.image_tokens)
         vision = self.description.vision
         return replace(collator, vision=vision, pixel_type=self.dtype, always_an_image=always)

@@ -80,6 +80,14 @@ def test_it_follows_the_plain_loop(family, pairs, layouts, tmp_path):
     assert check_layouts(*words, layouts=layouts) == dict.fromkeys(layouts, "matches")
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("pairs", [False, True])
+def test_an_exact_run_has_the_same_bits_where_ranks_share_the_tower(pairs, tmp_path):
+    words = [*job(tmp_path, "idefics3", pairs), TOWERS, "train.exact=true", "train.global_batch=3"]
+    alone, shared = (read_metrics(tiny_run(*words, *more).dir) for more in ([], ZERO_3.split()))
+    assert [line["digest"] for line in shared] == [line["digest"] for line in alone]
+
+
 @pytest.mark.gpu
 @pytest.mark.parametrize("family", FAMILIES)
 def test_it_follows_the_plain_loop_on_a_gpu(family, tmp_path):
