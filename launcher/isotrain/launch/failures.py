@@ -70,6 +70,8 @@ def rank_raised(error: BaseException, where: str, log: str) -> Failure:
         final = not echo and not isinstance(error, PluginError)
         return Failure(message, known.error, final, raised=not echo, echo=echo)
     trace = "".join(traceback.format_exception(error)).rstrip()
+    if type(error).__module__.startswith(("torch._dynamo", "torch._inductor")):
+        trace += "\nThat is an error of torch's compiler. Go on with train.compile=false."
     return Failure(redact(f"{where} failed:\n{trace}\nIts log: {log}"), raised=not echo, echo=echo)
 
 

@@ -82,8 +82,8 @@ def prepare(config: Config, folder: Path) -> Job:
             problems.append(f"task={task.name} writes no text. Set run.sample=null.")
         if config.train.micro_tokens and not task.aligned:
             problems.append(
-                f"train.micro_tokens counts a decoder's tokens, and the labels of task={task.name} "
-                "have a length of their own. Use train.micro_batch."
+                f"train.micro_tokens needs a label for each token, which task={task.name} does not "
+                "have. Use train.micro_batch."
             )
         shapes = [s for found in plugins.hook.data_shapes(config=config) for s in found]
         data = prepare_data(

@@ -76,5 +76,5 @@ def test_the_later_of_rows_and_tokens_wins():
 
 def test_an_encoder_decoder_is_refused(meaning, tmp_path):
     t5 = meaning.but(model=save_model(tmp_path / "t5", "t5"))
-    with pytest.raises(isotrain.UserError, match="counts a decoder's tokens"):
+    with pytest.raises(isotrain.UserError, match="needs a label for each token"):
         train(t5, tmp_path / "run", "train.micro_tokens=30")

@@ -5,6 +5,7 @@ import io
 import sys
 
 import pytest
+import torch
 
 from isotrain import PluginError, RunFailed, UserError, machine
 from isotrain.compose.compose import compose
@@ -67,6 +68,18 @@ def test_errors_are_told_apart(error, memory, final, echo):
         final,
         echo,
     )
+
+
+def test_an_error_of_the_compiler_names_the_way_around_it():
+    def broken(graph, inputs):
+        raise ValueError("No kernel.")
+
+    with pytest.raises(RuntimeError) as caught:
+        torch.compile(lambda x: x + 1, backend=broken)(torch.ones(1))
+    ours, other = (
+        failures.rank_raised(error, "Rank 0", "log") for error in (caught.value, KeyError())
+    )
+    assert "train.compile=false" in ours.message and "train.compile" not in other.message
 
 
 def test_the_culprit_of_a_hang():
