@@ -17,10 +17,11 @@ from isotrain.attention.routing import Forward
 from isotrain.batches.collate import MicroBatch
 from isotrain.config.schema import Config
 from isotrain.data.rows import IGNORE
+from isotrain.parallel.collectives import Peers, exchange
 
 _FUNCTION = "load_balancing_loss_func"
 
-_batch: ContextVar[MicroBatch | None] = ContextVar("balanced_batch", default=None)
+_pass: ContextVar[tuple[MicroBatch, Peers] | None] = ContextVar("balanced_pass", default=None)
 # In a pipeline, these are the routers' logits of the stages before this one.
 earlier_routing: ContextVar[tuple[Tensor, ...]] = ContextVar("earlier_routing", default=())
 
@@ -31,29 +32,35 @@ def is_balanced(config: Config, model_config: Any) -> bool:
     return bool(asked) and not (config.model.first_rules or model_config.is_encoder_decoder)
 
 
-def balanced_by_example(model: Any) -> Callable[[Forward, MicroBatch], Forward]:
+def balanced_by_example(model: Any, peers: Peers) -> Callable[[Forward, MicroBatch], Forward]:
     """Returns what wraps the model's `forward` for a micro-batch."""
     for module in {sys.modules[type(part).__module__] for part in model.modules()}:
         if callable(stock := getattr(module, _FUNCTION, None)) and not isinstance(stock, partial):
             setattr(module, _FUNCTION, partial(_by_example, stock))
 
     def call(forward: Forward, batch: MicroBatch, /, **inputs: Any) -> Any:
-        token = _batch.set(batch)
+        token = _pass.set((batch, peers))
         try:
             return forward(**inputs)
         finally:
-            _batch.reset(token)
+            _pass.reset(token)
 
     return lambda forward, batch: partial(call, forward, batch)
 
 
 def _by_example(stock: Forward, logits: Any, *sizes: Any, **options: Any) -> Any:
     """The examples' losses, each weighted by its targets as its cross-entropy is."""
-    if (batch := _batch.get()) is None:
+    if (present := _pass.get()) is None:
         return stock(logits, *sizes, **options)
+    batch, peers = present
     by_layer = torch.stack(
         [one.flatten(0, -2).float() for one in (*earlier_routing.get(), *logits)]
     )
+    if by_layer.shape[1] < batch.labels.numel():  # Under parallel.sequence, peers have the rest.
+        layers, _, experts = by_layer.shape
+        by_line = by_layer.view(layers * len(batch.labels), -1, experts)
+        by_line = exchange(by_line, forward=peers.join_positions, backward=peers.own_positions)
+        by_layer = by_line.view(layers, -1, experts)
     width, lengths, targets = batch.labels.shape[1], [], []
     for labels, segments in zip(batch.labels, batch.segments, strict=False):
         lengths += [*segments, width - sum(segments)]

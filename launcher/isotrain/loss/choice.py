@@ -15,6 +15,7 @@ from isotrain.loss.cross_entropy import Head
 from isotrain.loss.scores import losses_from_logits, scored_loss
 from isotrain.loss.task_loss import task_loss
 from isotrain.loss.teacher import compared_whole, taught_loss
+from isotrain.parallel.collectives import Peers
 
 # Takes the callable that runs the model (it may be an engine around it), and a micro-batch.
 Loss = Callable[[Callable[..., Any], MicroBatch], torch.Tensor]
@@ -24,7 +25,7 @@ def build_loss(run: Run, head: dict[str, float] | None) -> Loss:
     """Called once the weights are in, before the engine is built."""
     loss = _choose_loss(run, head)
     if is_balanced(run.config, run.description.config):
-        wrap = balanced_by_example(run.model)
+        wrap = balanced_by_example(run.model, Peers.of(run.grid))
         return lambda forward, batch: loss(wrap(run.with_boundaries(forward, batch), batch), batch)
     return lambda forward, batch: loss(run.with_boundaries(forward, batch), batch)
 

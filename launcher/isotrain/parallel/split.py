@@ -93,6 +93,14 @@ def _pipeline_settings(settings: dict[str, Any]) -> list[str]:
     return problems
 
 
+def _without_balance_loss(description: ModelDescription) -> ModelDescription:
+    """A run brings the ranks' routing together for that loss, and a trial does not."""
+    config = copy.deepcopy(description.config)
+    if getattr(config.get_text_config(), "output_router_logits", False):
+        config.get_text_config().output_router_logits = False
+    return replace(description, config=config)
+
+
 def _prove_pipeline(model: nn.Module, description: ModelDescription, stages: int) -> list[str]:
     """Try the real depth, since layers may share anywhere. Else cut a shallow copy everywhere."""
     ranges = stage_ranges(model, stages)
@@ -107,9 +115,7 @@ def _prove_pipeline(model: nn.Module, description: ModelDescription, stages: int
                 f"{'model.rules=1' if records else 'this model'}. Use parallel.pipeline=1, or "
                 "model.config.output_router_logits=false."
             ]
-        # The engine carries the routing between stages, and the trial has none.
-        description = replace(description, config=copy.deepcopy(description.config))
-        description.config.get_text_config().output_router_logits = False
+        description = _without_balance_loss(description)
     probe = make_probe(description, ranges[-1].stop, most=_DEEP_PROBE)
     if probe is None and (probe := make_probe(description, 2)):
         depth = probe.model.config.get_text_config().num_hidden_layers
@@ -143,6 +149,8 @@ def _prove_experts(model: nn.Module, description: ModelDescription, degree: int)
 
 def _prove_tensor(description: ModelDescription, degree: int, sequence: bool) -> list[str]:
     ranks = next(factor for factor in range(2, degree + 1) if degree % factor == 0)
+    if sequence and not description.options.first_rules:
+        description = _without_balance_loss(description)
     probe = make_probe(description, 2, ranks)
     fault = split_fault(probe, ranks, sequence) if probe else _UNPROVEN
     if fault is None:

@@ -32,11 +32,18 @@ def test_other_families_split_every_way(family, sizes):
     assert problems(family, sizes, pipeline=3, tensor=2, sequence=True) == []
 
 
-def test_a_pipeline_refuses_the_balance_loss_of_the_first_rules():
-    model, description = skeleton("mixtral", output_router_logits=True)
+@pytest.mark.parametrize(
+    ("split", "message"),
+    [
+        ({"pipeline": 2}, "balance loss, with model.rules=1"),
+        ({"tensor": 2, "sequence": True}, "Set parallel.sequence=false."),
+    ],
+)
+def test_a_split_refuses_the_balance_loss_of_the_first_rules(split, message):
+    model, description = skeleton("mixtral", output_router_logits=True, router_aux_loss_coef=1.0)
     first = replace(description, options=replace(description.options, rules=1))
-    (problem,) = check_split(model, first, compose(layout(pipeline=2)))
-    assert "balance loss, with model.rules=1" in problem
+    (problem,) = check_split(model, first, compose(layout(**split)))
+    assert message in problem
 
 
 def test_a_model_that_cannot_be_split_may_stay_whole():
@@ -62,12 +69,6 @@ def test_layers_that_return_tuples_make_stages():
         ("t5", {}, {"pipeline": 2}, "is an encoder-decoder"),
         ("t5", {}, {"tensor": 2}, "is an encoder-decoder"),
         ("opt", {"layerdrop": 0.1}, {"pipeline": 2}, "model.config.layerdrop=0"),
-        (
-            "mixtral",
-            {"output_router_logits": True, "router_aux_loss_coef": 1.0},
-            {"tensor": 2, "sequence": True},
-            "Set parallel.sequence=false.",
-        ),
     ],
 )
 def test_refusals_give_the_reason_and_what_works(family, sizes, split, message):

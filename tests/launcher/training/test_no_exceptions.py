@@ -13,6 +13,7 @@ from support.reference import load_model, read_metrics
 from support.tiny import make_rows, save_model, save_rows
 
 DATA, _, ZERO_3, TENSOR, PIPELINE = LAYOUTS
+SEQUENCE = f"{TENSOR} parallel.sequence=true"
 CPU = torch.device("cpu")
 RECOMPUTE = "plugins.recompute.enabled=true"
 GPT2 = "model.config.model_type=gpt2"  # Its three rates are 0.1.
@@ -85,18 +86,19 @@ def test_the_masks_never_change():
             [f"{PACKED} {RECOMPUTE} plugins.recompute.scope=attention"],
         ),
         (T5, [f"{DATA} {RECOMPUTE}"]),
-        (LLAMA, [TENSOR, f"{TENSOR} parallel.sequence=true {RECOMPUTE}", PIPELINE]),
+        (LLAMA, [TENSOR, f"{SEQUENCE} {RECOMPUTE}", PIPELINE]),
         (f"{LLAMA} {WINDOWED}", [TENSOR]),
         (f"{LLAMA} {PACKED} train.packed_attention=mask", [DATA]),
         ("model.config.model_type=opt model.config.ffn_dim=64", [RECOMPUTE]),
         (f"{BALANCED} {LORA}", [f"{ZERO_3} {RECOMPUTE}"]),
         (f"{BALANCED} {PACKED}", [TENSOR, "train.loss=model"]),
+        (BALANCED, [SEQUENCE, f"{SEQUENCE} {PIPELINE} cluster.devices=4 {RECOMPUTE}"]),
         (
             f"{BALANCED} model.config.num_hidden_layers=3",
             [f"cluster.devices=3 parallel.pipeline=3 {RECOMPUTE}", f"{PIPELINE} cluster.devices=4"],
         ),
     ],
-    ids=range(10),
+    ids=range(11),
 )
 def test_it_follows_the_plain_loop(model, layouts):
     results = check_layouts(*model.split(), "train.micro_batch=3", layouts=layouts)
