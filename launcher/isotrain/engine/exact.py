@@ -6,6 +6,7 @@ from functools import partial
 from typing import Any
 
 import torch
+from deepspeed.runtime.zero.linear import zero3_linear_wrap
 from torch import Tensor, nn
 
 from isotrain.context.run import Run
@@ -27,10 +28,12 @@ class ExactOptimizer(torch.optim.Optimizer):
 
 
 def fix_order_of_sums(model: nn.Module) -> None:
-    """Give each module's inputs and outputs a node of their own in the graph, as ZeRO-3 does.
+    """Add up on every layout as ZeRO-3 does.
 
-    Otherwise the gradients of a tensor's uses would be added in another grouping there.
+    Its linear layers round before they add the bias. It also gives each module's inputs and outputs
+    a node of their own in the graph, which groups the gradients of a tensor's uses.
     """
+    nn.functional.linear = zero3_linear_wrap
     for module in model.modules():
         module.register_forward_pre_hook(_own_inputs)
         module.register_forward_hook(_own_outputs)

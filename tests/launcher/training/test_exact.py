@@ -55,8 +55,9 @@ def alone(job):
         (f"{T5} optimizer=sgd optimizer.momentum=0.9 cluster.threads=2", [ZERO_3]),
         (f"{BALANCED} data.pack=true data.seq_len=64", [ZERO_3, PIPELINE]),
         ("plugins.lora.enabled=true plugins.lora.dropout=0.1 plugins.nf4.enabled=true", [ZERO_3]),
+        (f"{TIED} train.precision=bf16 model.config.attention_bias=true", [ZERO_3]),
     ],
-    ids=["fp32", "bf16", "gpt2", "t5", "mixture", "qlora"],
+    ids=["fp32", "bf16", "gpt2", "t5", "mixture", "qlora", "biases"],
 )
 def test_every_layout_gives_the_same_bits(job, layouts):
     expected = load_file(alone(job).dir / "model/model.safetensors")
