@@ -187,6 +187,10 @@ def _undisturbed(run: Run, model: Any) -> Iterator[dict[str, Any]]:
         stack.enter_context(torch.no_grad())
         if run.config.train.compile:  # each new length would compile again
             stack.enter_context(torch.compiler.set_stance("force_eager"))
+        text = model.config.get_text_config()
+        if getattr(text, "output_router_logits", False):  # That loss fails on a cache's mask.
+            text.output_router_logits = False
+            stack.callback(setattr, text, "output_router_logits", True)
         run.model.eval()
         try:
             yield tokens

@@ -113,6 +113,14 @@ def test_compiled_layers_draw_the_same_masks():
 
 
 @pytest.mark.slow
+def test_generating_leaves_the_balance_loss_as_it_was():
+    job = [*BALANCED.split(), "eval.every=1"]
+    scored, plain = (read_metrics(tiny_run(*job, *x).dir) for x in (["eval.metrics=[chrf]"], []))
+    assert all("eval_chrf" in line for line in scored)
+    assert [line["loss"] for line in scored] == [line["loss"] for line in plain]
+
+
+@pytest.mark.slow
 def test_each_step_module_and_example_drops_other_values(tmp_path):
     watcher = """
         @hookimpl
