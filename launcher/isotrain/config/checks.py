@@ -100,6 +100,9 @@ def _exact(config: Config) -> Iterator[str]:
         f"optimizer={config.optimizer.name}, which has no exact update": (
             not config.optimizer.can_be_exact
         ),
+        "deepspeed.data_types, which each ZeRO stage applies its own way": (
+            "data_types" in config.deepspeed
+        ),
         "model.rules=1, whose dropout follows the rank": config.model.first_rules,
     }
     for key, value in zero.items() if isinstance(zero, dict) else ():

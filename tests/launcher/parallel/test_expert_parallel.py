@@ -9,6 +9,7 @@ from safetensors.torch import load_file
 from isotrain import RunStopped, UserError
 from isotrain.cli.main import main
 from isotrain.testing import check_layouts, tiny_run
+from support.families import DEEPSEEK, MIXTRAL, QWEN, family
 from support.faults import local_plugin, stop_after
 from support.reference import read_metrics
 
@@ -17,21 +18,6 @@ ZERO_3 = "parallel.zero=3 deepspeed.zero_optimization.stage3_param_persistence_t
 STOCK = "plugins.deferred_reduce.enabled=false"
 LORA, NF4, INT8 = (f"plugins.{name}.enabled=true" for name in ("lora", "nf4", "int8"))
 WITH_DATA = f"{TWO} cluster.devices=4"
-
-
-def family(kind, *sizes):
-    own = [f"model_type={kind}", "intermediate_size=32", "num_key_value_heads=2", *sizes]
-    return " ".join(f"model.config.{one}" for one in own)
-
-
-MIXTRAL = family("mixtral")
-QWEN = family("qwen3_moe", "num_experts=6", "num_experts_per_tok=2", "moe_intermediate_size=16")
-DEEPSEEK = family(
-    *("deepseek_v3", "num_key_value_heads=4", "n_routed_experts=8", "num_experts_per_tok=2"),
-    *("n_group=2", "topk_group=1", "first_k_dense_replace=1", "moe_intermediate_size=16"),
-    *("q_lora_rank=16", "kv_lora_rank=16", "qk_rope_head_dim=8", "qk_nope_head_dim=8"),
-    "v_head_dim=8",
-)
 
 
 @pytest.mark.slow

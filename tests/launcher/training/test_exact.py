@@ -11,6 +11,7 @@ from safetensors.torch import load_file
 from isotrain import RunFailed, RunStopped, UserError
 from isotrain.cli.main import main
 from isotrain.testing import LAYOUTS, check_layouts, tiny_run
+from support.families import DEEPSEEK
 from support.faults import local_plugin, stop_after
 from support.reference import read_metrics
 from support.tiny import save_rows
@@ -56,8 +57,9 @@ def alone(job):
         (f"{BALANCED} data.pack=true data.seq_len=64", [ZERO_3, PIPELINE]),
         ("plugins.lora.enabled=true plugins.lora.dropout=0.1 plugins.nf4.enabled=true", [ZERO_3]),
         (f"{TIED} train.precision=bf16 model.config.attention_bias=true", [ZERO_3]),
+        (f"{DEEPSEEK} train.precision=bf16", [ZERO_3]),
     ],
-    ids=["fp32", "bf16", "gpt2", "t5", "mixture", "qlora", "biases"],
+    ids=["fp32", "bf16", "gpt2", "t5", "mixture", "qlora", "biases", "fp32 router"],
 )
 def test_every_layout_gives_the_same_bits(job, layouts):
     expected = load_file(alone(job).dir / "model/model.safetensors")
@@ -184,6 +186,7 @@ def test_the_plan_counts_the_sums_and_their_traffic(capsys):
         ("parallel.zero=2 parallel.offload=optimizer", "parallel.offload"),
         ("optimizer=adamw_8bit", "optimizer=adamw_8bit"),
         ("train.compile=true", "train.compile"),
+        ("deepspeed.data_types.keep_in_fp32_modules=[norm]", "deepspeed.data_types"),
         ("deepspeed.zero_optimization.zero_quantized_weights=true", "zero_quantized_weights"),
         pytest.param(
             "model.config.model_type=opt model.config.layerdrop=0.1",
