@@ -129,7 +129,7 @@ def _teacher_cost(
     spans = [span for one in passes for span in one.spans]
     engine.begin_pass([span.uses for span in spans if span.uses])
     _follow(spans, engine, scale)
-    output, gathered = max(0, engine.now.activations + engine.now.logits), 0
+    output, gathered = engine.now.activations + engine.now.logits, 0
     if facts.zero["stage"] == 3:  # The output layer stays gathered.
         output += sum(weight.bytes for weight in trace.after.weights) * (facts.ranks > 1)
         gathered = engine.traffic()["weights"].bytes
@@ -157,8 +157,9 @@ def _follow(spans: Iterable[Span], engine: EngineModel, scale: float) -> None:
         elif gradient:
             engine.gradient(gradient)
         engine.look(int(high.activations * scale), high.logits, 0, high.new_gradients)
-        now.activations += int(change.activations * scale)
-        now.logits += change.logits
+        # The trace is of the whole model, so a stage may free what only another one has held.
+        now.activations = max(0, now.activations + int(change.activations * scale))
+        now.logits = max(0, now.logits + change.logits)
         now.buffers += change.new_gradients
 
 
