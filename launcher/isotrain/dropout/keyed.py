@@ -36,6 +36,7 @@ class _Point:
     place: int  # a hash of the modules entered and the masks drawn since the layer began
     module: str = "the model"
     share: Share | None = field(default_factory=Share)  # None where no token has a key
+    in_adapter: bool = False  # Its input has features, even where it is shaped like scores.
 
 
 _points: dict[int, _Point] = {}  # by seed, for the present step
@@ -145,12 +146,13 @@ def _enter(
 ) -> None:
     if not module.training or (point := _here()) is None:
         return
-    if isinstance(module, nn.Dropout) and arguments and arguments[0].dim() == 4:
+    in_adapter = ".lora_dropout." in name
+    if isinstance(module, nn.Dropout) and arguments and arguments[0].dim() == 4 and not in_adapter:
         return  # Attention may call it once, or once for each example.
     # A layer starts afresh, since a pipeline's stage has not seen the earlier ones.
     place = key if is_layer else _chained(point.place, key)
     share = None if is_foreign else vars(module).get(SHARE, Share())
-    _go_to(replace(point, place=place, module=name, share=share))
+    _go_to(replace(point, place=place, module=name, share=share, in_adapter=in_adapter))
 
 
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
@@ -165,7 +167,7 @@ def _mask(shape: torch.Size, rate: float) -> Tensor | None:
         return None
     masks, place, share, words = point.masks, point.place, point.share, None
     lines = len(masks.segments)
-    if share and len(shape) == 4:
+    if share and len(shape) == 4 and not point.in_adapter:
         words = masks.of_attention(shape, place, share, _first_query.get(), _heads.get())
     elif share and len(shape) == 3 and shape[0] > lines and shape[0] % lines == 0:
         by_line = torch.Size((lines, shape[0] // lines, *shape[1:]))  # The heads were folded in.
@@ -173,11 +175,14 @@ def _mask(shape: torch.Size, rate: float) -> Tensor | None:
     elif share:
         routing = _routing.get()
         if routing and shape[:-1] == routing[0].shape:
-            words = masks.of_routed(shape[-1], place, *routing)
+            words = masks.of_routed(shape[-1], place, share, *routing)
+        elif len(shape) == 4 and shape[1] == 1:  # Latent attention keeps its keys as one head.
+            words = masks.of_features(torch.Size((shape[0], *shape[2:])), place, share)
         else:
             words = masks.of_features(shape, place, share)
         # The next mask may be for another module's tensor, which has all its features.
-        _go_to(replace(point, place=_chained(place, 0), share=replace(share, first_feature=0)))
+        share = replace(share, first_feature=0)
+        _go_to(replace(point, place=_chained(place, 0), share=share, in_adapter=False))
     if words is None:
         point.owner.warn(point.module)
         return None

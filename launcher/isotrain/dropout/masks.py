@@ -55,9 +55,12 @@ class Masks:
             return None
         return self._words(tokens, place, share.first_feature, shape[-1])
 
-    def of_routed(self, features: int, place: int, tokens: Tensor, experts: Tensor) -> Tensor:
+    def of_routed(
+        self, features: int, place: int, share: Share, tokens: Tensor, experts: Tensor
+    ) -> Tensor:
         """For rows that each stand for one of the pass's tokens on its way through an expert."""
-        keys = self._table(self.width)[0][:, self.own].flatten()
+        group, groups = share.position_group
+        keys = self._table(self.width)[0][:, self.own].chunk(groups, 1)[group].flatten()
         return self._words(
             keys[tokens] * (2 * experts * _odd(place, "expert") + 1), place, 0, features
         )

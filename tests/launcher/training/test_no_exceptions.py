@@ -8,6 +8,7 @@ import torch
 
 from isotrain.dropout.masks import Masks, Share, kept
 from isotrain.testing import LAYOUTS, check_layouts, tiny_run
+from support.families import DEEPSEEK
 from support.faults import local_plugin
 from support.reference import load_model, read_metrics
 from support.tiny import make_rows, save_model, save_rows
@@ -97,8 +98,10 @@ def test_the_masks_never_change():
             f"{BALANCED} model.config.num_hidden_layers=3",
             [f"cluster.devices=3 parallel.pipeline=3 {RECOMPUTE}", f"{PIPELINE} cluster.devices=4"],
         ),
+        (f"{MIXTURE} {LORA}", [SEQUENCE]),
+        (f"{DEEPSEEK} {LORA} model.config.attention_dropout=0.1", [PACKED]),
     ],
-    ids=range(11),
+    ids=range(13),
 )
 def test_it_follows_the_plain_loop(model, layouts):
     results = check_layouts(*model.split(), "train.micro_batch=3", layouts=layouts)
