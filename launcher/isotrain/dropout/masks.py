@@ -49,6 +49,8 @@ class Masks:
                 tokens = self._table(shape[1])[0]
         elif len(shape) == 2 and shape[0] == tokens.numel():
             tokens = tokens.flatten()
+        elif len(shape) == 2 and shape[0] * groups == tokens.numel():
+            tokens = tokens.chunk(groups, 1)[group].flatten()
         elif len(shape) == 2 and shape[0] == lines:  # A classifier has pooled the positions.
             tokens = tokens[:, 0]
         else:

@@ -8,7 +8,7 @@ import torch
 
 from isotrain.dropout.masks import Masks, Share, kept
 from isotrain.testing import LAYOUTS, check_layouts, tiny_run
-from support.families import DEEPSEEK
+from support.families import DEEPSEEK, QWEN
 from support.faults import local_plugin
 from support.reference import load_model, read_metrics
 from support.tiny import make_rows, save_model, save_rows
@@ -26,6 +26,9 @@ MIXTURE = (
     "model.config.num_key_value_heads=2 model.config.num_local_experts=4"
 )
 BALANCED = f"{MIXTURE} model.config.output_router_logits=true model.config.router_aux_loss_coef=0.5"
+WITH_SHARED_EXPERT = (
+    f"{QWEN.replace('qwen3', 'qwen2')} model.config.shared_expert_intermediate_size=16"
+)
 WINDOWED = MIXTURE.replace("mixtral", "mistral").replace("num_local_experts", "sliding_window")
 PACKED = "data.pack=true data.seq_len=64 train.global_batch=3"
 
@@ -98,7 +101,7 @@ def test_the_masks_never_change():
             f"{BALANCED} model.config.num_hidden_layers=3",
             [f"cluster.devices=3 parallel.pipeline=3 {RECOMPUTE}", f"{PIPELINE} cluster.devices=4"],
         ),
-        (f"{MIXTURE} {LORA}", [SEQUENCE]),
+        (f"{WITH_SHARED_EXPERT} {LORA}", [SEQUENCE]),
         (f"{DEEPSEEK} {LORA} model.config.attention_dropout=0.1", [PACKED]),
     ],
     ids=range(13),
