@@ -28,6 +28,10 @@ class Share:
     head_group: int = 0  # which of the equal groups of heads
     position_group: tuple[int, int] = (0, 1)  # which of how many equal runs of positions
 
+    def positions_of(self, lines: Tensor) -> Tensor:
+        group, groups = self.position_group
+        return lines.chunk(groups, 1)[group]
+
 
 @dataclass(eq=False)
 class Masks:
@@ -40,17 +44,17 @@ class Masks:
 
     def of_features(self, shape: torch.Size, place: int, share: Share) -> Tensor | None:
         """Random words for lines, positions and features. None for a shape that is unknown."""
-        lines, (group, groups) = len(self.segments), share.position_group
+        lines, groups = len(self.segments), share.position_group[1]
         tokens = self._table(self.width)[0][:, self.own]
         if len(shape) == 3 and shape[0] == lines:
             if shape[1] * groups == tokens.shape[1]:
-                tokens = tokens.chunk(groups, 1)[group]
+                tokens = share.positions_of(tokens)
             elif shape[1] != tokens.shape[1]:  # A decoder has a length of its own.
                 tokens = self._table(shape[1])[0]
         elif len(shape) == 2 and shape[0] == tokens.numel():
             tokens = tokens.flatten()
         elif len(shape) == 2 and shape[0] * groups == tokens.numel():
-            tokens = tokens.chunk(groups, 1)[group].flatten()
+            tokens = share.positions_of(tokens).flatten()
         elif len(shape) == 2 and shape[0] == lines:  # A classifier has pooled the positions.
             tokens = tokens[:, 0]
         else:
@@ -61,8 +65,7 @@ class Masks:
         self, features: int, place: int, share: Share, tokens: Tensor, experts: Tensor
     ) -> Tensor:
         """For rows that each stand for one of the pass's tokens on its way through an expert."""
-        group, groups = share.position_group
-        keys = self._table(self.width)[0][:, self.own].chunk(groups, 1)[group].flatten()
+        keys = share.positions_of(self._table(self.width)[0][:, self.own]).flatten()
         return self._words(
             keys[tokens] * (2 * experts * _odd(place, "expert") + 1), place, 0, features
         )

@@ -11,7 +11,7 @@ from safetensors.torch import load_file
 from isotrain import RunFailed, RunStopped, UserError
 from isotrain.cli.main import main
 from isotrain.testing import LAYOUTS, check_layouts, tiny_run
-from support.families import DEEPSEEK
+from support.families import DEEPSEEK, family
 from support.faults import local_plugin, stop_after
 from support.reference import read_metrics
 from support.tiny import save_rows
@@ -23,10 +23,7 @@ FUSED = "plugins.fused_layers"
 THREE = "cluster.devices=3 parallel.zero=2 train.micro_batch=auto"
 TIED = "model.config.tie_word_embeddings=true model.config.attention_dropout=0.1 train.steps=4"
 GPT2 = "model.config.model_type=gpt2 model.config.n_inner=37"  # Its weights are not aligned.
-BALANCED = (
-    "model.config.model_type=mixtral model.config.intermediate_size=32 "
-    "model.config.num_key_value_heads=2 model.config.output_router_logits=true"
-)
+BALANCED = family("mixtral", "output_router_logits=true")
 T5 = "model.config.model_type=t5 model.config.d_ff=64 model.config.d_kv=8"
 
 

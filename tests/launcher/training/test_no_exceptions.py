@@ -8,7 +8,7 @@ import torch
 
 from isotrain.dropout.masks import Masks, Share, kept
 from isotrain.testing import LAYOUTS, check_layouts, tiny_run
-from support.families import DEEPSEEK, QWEN
+from support.families import DEEPSEEK, family
 from support.faults import local_plugin
 from support.reference import load_model, read_metrics
 from support.tiny import make_rows, save_model, save_rows
@@ -21,15 +21,13 @@ GPT2 = "model.config.model_type=gpt2"  # Its three rates are 0.1.
 T5 = "model.config.model_type=t5 model.config.d_ff=64 model.config.d_kv=8"
 LORA = "plugins.lora.enabled=true plugins.lora.dropout=0.1"
 LLAMA = f"{LORA} model.config.attention_dropout=0.1"
-MIXTURE = (
-    "model.config.model_type=mixtral model.config.intermediate_size=32 "
-    "model.config.num_key_value_heads=2 model.config.num_local_experts=4"
-)
+MIXTURE = family("mixtral", "num_local_experts=4")
 BALANCED = f"{MIXTURE} model.config.output_router_logits=true model.config.router_aux_loss_coef=0.5"
-WITH_SHARED_EXPERT = (
-    f"{QWEN.replace('qwen3', 'qwen2')} model.config.shared_expert_intermediate_size=16"
+WITH_SHARED_EXPERT = family(
+    *("qwen2_moe", "num_experts=6", "num_experts_per_tok=2", "moe_intermediate_size=16"),
+    "shared_expert_intermediate_size=16",
 )
-WINDOWED = MIXTURE.replace("mixtral", "mistral").replace("num_local_experts", "sliding_window")
+WINDOWED = family("mistral", "sliding_window=4")
 PACKED = "data.pack=true data.seq_len=64 train.global_batch=3"
 
 
