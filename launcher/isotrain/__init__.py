@@ -69,6 +69,7 @@ if TYPE_CHECKING:
     from isotrain.parallel.shares import LayerShare as LayerShare
     from isotrain.self_check import check_kernel as check_kernel
     from isotrain.self_check import check_model_change as check_model_change
+    from isotrain.self_check import has_room_for_8b as has_room_for_8b
     from isotrain.self_check import random_inputs as random_inputs
 
 _HOMES = {
@@ -103,7 +104,7 @@ _HOMES = {
     "native": ("CannotBuild", "native_library"),
     "parallel.collectives": ("reduce_scatter",),
     "parallel.shares": ("LayerShare",),
-    "self_check": ("check_kernel", "check_model_change", "random_inputs"),
+    "self_check": ("check_kernel", "check_model_change", "has_room_for_8b", "random_inputs"),
 }
 __all__ = sorted(chain(*_HOMES.values()), key=lambda name: (not name.isupper(), name))
 

@@ -15,6 +15,7 @@ from isotrain.threads import one_thread
 # Of a result's norm. A wrong kernel is off by far more, and 16-bit rounding by about a fifth.
 _LIMITS = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 _TIMING_SECONDS = 0.2
+_ROOM_FOR_8B = 14 * 2**30  # The loss's check holds the output layer and its gradient in fp32.
 
 Kernel = Callable[..., Tensor | Sequence[Tensor]]
 
@@ -68,6 +69,11 @@ def check_model_change(
     except Exception as raised:
         return Check.raised(name, raised)
     return _verdict(name, error, _LIMITS[torch.float32])
+
+
+def has_room_for_8b(device: torch.device) -> bool:
+    """Whether `isotrain doctor` can try kernels there at the sizes of an 8B model."""
+    return device.type == "cuda" and torch.cuda.mem_get_info(device)[0] >= _ROOM_FOR_8B
 
 
 def random_inputs(

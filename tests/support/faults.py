@@ -7,24 +7,6 @@ import os, signal, torch
 from isotrain import Mark, hookimpl
 """
 
-# A plugin that runs fp16, with its loss scale, on the CPU.
-ALLOW_FP16 = """
-@hookimpl
-def configure_deepspeed(settings, run):
-    from deepspeed.accelerator import get_accelerator
-
-    get_accelerator().is_fp16_supported = lambda: True
-    settings["fp16"] = {"enabled": True, "initial_scale_power": 20}  # it must overflow, and fall
-
-@hookimpl
-def transform_model(run):
-    object.__setattr__(run.config.train, "precision", "fp16" if run.purpose == "train" else "fp32")
-
-@hookimpl
-def report(run):
-    return {"scale": run.engine.state.loss_scaler.cur_scale}
-"""
-
 
 def local_plugin(folder, name, body, mark="NEITHER"):
     """The overrides that enable a plugin with this body. By default a resume may leave it out."""

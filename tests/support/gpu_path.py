@@ -1,16 +1,13 @@
-"""Overrides that send a run on the CPU through the code that a GPU runs."""
+"""What tests need to send a run through a GPU's kernels, where there is no GPU."""
 
 from importlib.metadata import version
-from pathlib import Path
 
 import pytest
 from packaging.version import Version
 
-VARLEN = [
-    f"plugins.flash_on_cpu.file={Path(__file__).with_name('flash_on_cpu.py')}",
-    "train.packed_attention=varlen",
-]
-# This needs TRITON_INTERPRET=1.
+# With the `fp32_flash` fixture, a run takes a GPU's attention and is held to fp32's tolerances.
+VARLEN = ["train.precision=fp32", "train.packed_attention=varlen"]
+# This also needs TRITON_INTERPRET=1.
 GPU_PATH = [*VARLEN, "plugins.liger.enabled=true"]
 
 

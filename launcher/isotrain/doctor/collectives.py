@@ -13,8 +13,8 @@ from isotrain.job import Check, Place
 from isotrain.launch.network import gloo_environment
 from isotrain.parallel.collectives import reduce_scatter
 from isotrain.quantities import counted
+from isotrain.self_check import has_room_for_8b
 
-_TIMED_ELEMENTS = {"cuda": 2**26, "cpu": 2**22}
 _ROUNDS = 5
 
 
@@ -55,7 +55,7 @@ def _results(rank: int, ranks: int, device: torch.device) -> dict[str, bool]:
 
 
 def _gigabits(ranks: int, device: torch.device) -> float:
-    values, times = torch.zeros(_TIMED_ELEMENTS[device.type], device=device), []
+    values, times = torch.zeros(2**26 if has_room_for_8b(device) else 2**22, device=device), []
     for _ in range(_ROUNDS):
         started = time.perf_counter()
         dist.all_reduce(values)

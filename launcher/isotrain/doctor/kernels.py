@@ -15,11 +15,11 @@ from isotrain.probes import machine
 from isotrain.probes.attention import check_attention
 from isotrain.probes.head import check_chunks
 from isotrain.quantities import size
+from isotrain.self_check import has_room_for_8b
 
-# On a GPU, these are the sizes of an 8B model and a row of 4,096 tokens.
-_HEADS = {"cuda": (32, 8, 128), "cpu": (8, 2, 64)}
-_EXAMPLES = {"cuda": (1500, 37, 900, 1, 1210, 448), "cpu": (375, 9, 225, 1, 302, 112)}
-_LOSS = {"cuda": (2048, 128256, 4096), "cpu": (1024, 32768, 256)}
+# The attention's heads, its examples' lengths, and the loss's positions, words and features.
+_8B = (32, 8, 128), (1500, 37, 900, 1, 1210, 448), (2048, 128256, 4096)
+_SMALL = (8, 2, 64), (375, 9, 225, 1, 302, 112), (1024, 32768, 256)
 
 
 def examine() -> tuple[int, list[Check]]:
@@ -27,13 +27,14 @@ def examine() -> tuple[int, list[Check]]:
     kind = machine.device_type()
     device, dtype = ready(torch.device(kind)), DTYPES[machine.default_precision(kind)]
     torch.set_num_threads(usable_cores())
-    sizes = (device, dtype, _HEADS[kind], _EXAMPLES[kind])
+    heads, lengths, loss_sizes = _8B if has_room_for_8b(device) else _SMALL
+    sizes = (device, dtype, heads, lengths)
     checks = [_torch(), check_attention("by_example", *sizes, timed=True)]
     if kind == "cuda" and torch.cuda.get_device_capability() >= (8, 0):
         checks.append(check_attention("varlen", *sizes, timed=True))
     else:
         checks.append(Check.skip("attention, varlen", "it needs a GPU of compute capability 8.0"))
-    checks.append(check_chunks(device, dtype, _LOSS[kind], rows=None, timed=True))
+    checks.append(check_chunks(device, dtype, loss_sizes, rows=None, timed=True))
     return torch.cuda.device_count() * (kind == "cuda"), [*checks, *_plugins(device)]
 
 

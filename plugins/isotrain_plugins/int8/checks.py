@@ -5,7 +5,7 @@ from functools import partial
 import torch
 from torch import Tensor
 
-from isotrain import Check, check_kernel, random_inputs
+from isotrain import Check, check_kernel, has_room_for_8b, random_inputs
 from isotrain_plugins.int8.backends.choice import choose
 from isotrain_plugins.int8.layers import FrozenLinear
 
@@ -21,7 +21,7 @@ def check_back_end(device: torch.device) -> list[Check]:
         else Check.skip(f"int8, {name}", cause)
         for name, cause in choice.passed_over.items()
     ]
-    tokens, width = (4096, 4096) if on_gpu else (256, 1024)
+    tokens, width = (4096, 4096) if has_room_for_8b(device) else (256, 1024)
     dtype = torch.float16 if on_gpu else torch.float32
     x, drawn = random_inputs([(tokens, width), (width, width)], device, dtype)
     weight = drawn.detach() / width**0.5

@@ -5,7 +5,15 @@ from typing import Any
 
 import torch
 
-from isotrain import Check, Config, ModelFacts, check_kernel, check_model_change, random_inputs
+from isotrain import (
+    Check,
+    Config,
+    ModelFacts,
+    check_kernel,
+    check_model_change,
+    has_room_for_8b,
+    random_inputs,
+)
 from isotrain_plugins.liger.fusing import fuse, rotary_inputs
 from isotrain_plugins.liger.kernels import PLAIN, liger_kernels
 
@@ -39,7 +47,8 @@ def check_machine(device: torch.device) -> list[Check]:
     if device.type != "cuda":
         return _kernels(_LLAMA_8B, 2, device, torch.float32)
     dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
-    return _kernels(_LLAMA_8B, 4096, device, dtype, timed=True)
+    tokens = 4096 if has_room_for_8b(device) else 256
+    return _kernels(_LLAMA_8B, tokens, device, dtype, timed=True)
 
 
 def _kernels(

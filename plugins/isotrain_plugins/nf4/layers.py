@@ -8,7 +8,7 @@ import bitsandbytes
 import torch
 from torch import Tensor, nn
 
-from isotrain import Check, LayerShare, check_kernel, random_inputs
+from isotrain import Check, LayerShare, check_kernel, has_room_for_8b, random_inputs
 
 BLOCK = 64  # weights per scale
 _ROUNDING = 0.12  # of a result's norm
@@ -155,9 +155,8 @@ class _PlannedProduct(torch.autograd.Function):
 
 
 def check_product(device: torch.device) -> Check:
-    on_gpu = device.type == "cuda"
-    tokens, width = (4096, 4096) if on_gpu else (256, 1024)
-    dtype = torch.float16 if on_gpu else torch.float32
+    tokens, width = (4096, 4096) if has_room_for_8b(device) else (256, 1024)
+    dtype = torch.float16 if device.type == "cuda" else torch.float32
     x, drawn = random_inputs([(tokens, width), (width, width)], device, dtype)
     weight = drawn.detach() / width**0.5
     layer = Nf4Linear(weight.shape, weight.float, None)

@@ -17,9 +17,8 @@ from isotrain.attention import kernels
 from isotrain.attention.routing import with_boundaries
 from isotrain.batches.collate import Collator
 from isotrain.probes.attention import check_attention, flash_keeps_apart, takes_boundaries
-from support import flash_on_cpu  # noqa: F401
 
-CPU = torch.device("cpu")
+CPU, CUDA = torch.device("cpu"), torch.device("cuda")
 SIZES = {"hidden_size": 32, "intermediate_size": 40, "num_hidden_layers": 2, "head_dim": 8}
 SIZES |= {"num_attention_heads": 4, "num_key_value_heads": 2, "vocab_size": 64, "pad_token_id": 0}
 MODELS = {
@@ -38,11 +37,12 @@ rows_of_examples = st.lists(
 
 
 @functools.cache
-def model_of(name):
+def model_of(name, device=CPU):
     kind, attention, more = MODELS[name]
     torch.manual_seed(0)
     config = AutoConfig.for_model(kind, **SIZES, **more, initializer_range=0.2)
-    return AutoModelForCausalLM.from_config(config, attn_implementation=attention).eval()
+    model = AutoModelForCausalLM.from_config(config, attn_implementation=attention)
+    return model.to(device).eval()
 
 
 def batch_of(segments):
@@ -65,28 +65,34 @@ def assert_as_alone(model, forward, batch):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("route", ["by_example", "varlen"])
+@pytest.mark.parametrize(
+    "route", ["by_example", pytest.param("varlen", marks=pytest.mark.soft_gpu)]
+)
 @pytest.mark.parametrize("name", MODELS)
 @settings(max_examples=12)
 @given(segments=rows_of_examples)
 def test_examples_stay_apart(name, route, segments):
-    model, batch = model_of(name), batch_of(segments)
+    device = CUDA if route == "varlen" else CPU
+    model, batch = model_of(name, device), batch_of(segments).to(device)
     with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SOFT_CUDA_FP32_FLASH", "1")
         patch.setattr(kernels, "_FEWEST_QUERIES", 1)  # so that a window makes several blocks
         assert_as_alone(model, with_boundaries(model, batch, route), batch)
 
 
-def test_varlen_works_where_torch_cannot_share_keys(monkeypatch):
+@pytest.mark.soft_gpu
+def test_varlen_works_where_torch_cannot_share_keys(monkeypatch, fp32_flash):
     monkeypatch.setattr(kernels, "_GROUPS_KEYS", False)
-    assert check_attention("varlen", CPU, torch.float32, (4, 2, 8), window=9).ok
+    assert check_attention("varlen", CUDA, torch.float32, (4, 2, 8), window=9).ok
 
 
+@pytest.mark.gpu
 def test_a_wrong_kernel_fails_its_check(monkeypatch):
     right = kernels.varlen_attn
     monkeypatch.setattr(
         kernels, "varlen_attn", lambda *a, **k: right(*a, **k | {"window_size": (99, 0)})
     )
-    check = check_attention("varlen", CPU, torch.bfloat16, (4, 2, 8))
+    check = check_attention("varlen", CUDA, torch.bfloat16, (4, 2, 8))
     assert not check.ok and "from the plain path's" in check.detail
 
 
@@ -195,5 +201,5 @@ def test_a_model_that_drops_the_boundaries_is_found_out(flash_stand_ins):
 @pytest.mark.parametrize("route", ["by_example", "varlen"])
 @pytest.mark.parametrize("window", [None, 29])
 def test_the_kernels_on_a_gpu(route, dtype, window):
-    check = check_attention(route, torch.device("cuda"), dtype, window=window)
+    check = check_attention(route, CUDA, dtype, window=window)
     assert check.ok, check.detail

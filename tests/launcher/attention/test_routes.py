@@ -24,7 +24,8 @@ def meaning_of(tmp_path_factory):
     return meanings_in(tmp_path_factory.mktemp("inputs"))
 
 
-@pytest.mark.slow
+@pytest.mark.soft_gpu
+@pytest.mark.usefixtures("fp32_flash")
 def test_varlen_follows_the_plain_loop_with_several_batches_in_flight(meaning_of, tmp_path):
     meaning = meaning_of("mistral")
     more = ["plugins.recompute.enabled=true", "train.micro_batch=2", *VARLEN]

@@ -1,4 +1,5 @@
 import json
+import re
 import time
 
 import pytest
@@ -56,7 +57,18 @@ def test_a_hang_is_a_finding(monkeypatch, capsys):
     assert "no answer in 0.1 seconds" in findings(capsys, 1)[1]["torch"]["detail"]
 
 
-@pytest.mark.gpu
+@pytest.mark.soft_gpu
+def test_on_a_small_gpu_without_triton_only_tritons_kernels_fail(monkeypatch, capsys):
+    monkeypatch.setenv("SOFT_CUDA_BYTES", str(2**31))
+    device, checks = findings(capsys, 1)
+    assert device == "cuda" and "nccl among 8 ranks" in checks["collectives"]["detail"]
+    for name in ("attention, by_example", "attention, varlen", "chunked loss", "nf4"):
+        assert checks[name]["ok"] and checks[name]["error"] > 0
+    failed = [check for check in checks.values() if not check["ok"]]
+    assert failed and all(re.search("libcuda|not exact", check["detail"]) for check in failed)
+
+
+@pytest.mark.real_gpu("Triton's and bitsandbytes' kernels")
 def test_every_fast_path_works_on_this_gpu(capsys):
     device, checks = findings(capsys, 0)
     assert device == "cuda" and not checks["liger, norm"]["skipped"]

@@ -1,8 +1,8 @@
 """16-bit gradients add up in fp32, so their sum does not depend on the number of micro-batches."""
 
 import pytest
+import torch
 
-from support.faults import ALLOW_FP16, local_plugin
 from support.reference import Meaning, read_metrics
 from support.splits import layout, train
 from support.tiny import make_rows, save_model, save_rows
@@ -45,7 +45,7 @@ def norm(meaning, folder, rows, *overrides):
 
 @pytest.fixture(scope="module")
 def one_row(meaning, tmp_path_factory):
-    return norm(meaning, tmp_path_factory.mktemp("one"), 1)
+    return norm(meaning, tmp_path_factory.mktemp("one"), 1, "train.precision=fp32")
 
 
 @pytest.mark.parametrize("name", LAYOUTS)
@@ -55,8 +55,11 @@ def test_many_bf16_micro_batches_give_the_gradient_of_one(meaning, one_row, tmp_
     assert found == pytest.approx(one_row, rel=5e-3)
 
 
+@pytest.mark.gpu
 @pytest.mark.parametrize("name", ["zero0", "zero2", "pipeline"])
 def test_so_do_fp16_ones(meaning, one_row, tmp_path, name):
-    half = local_plugin(tmp_path, "half", ALLOW_FP16.replace('power": 20', 'power": 10'))
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    half = ["train.precision=fp16", "deepspeed.fp16.initial_scale_power=10"]
     found = norm(meaning, tmp_path / "run", ROWS, *half, *LAYOUTS[name])
     assert found == pytest.approx(one_row, rel=7e-4)

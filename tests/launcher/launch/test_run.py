@@ -1,8 +1,10 @@
 """`launch` on one host, called from Python."""
 
 import itertools
+import json
 import shutil
 import signal
+import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
@@ -72,9 +74,11 @@ def test_a_secret_in_the_config_is_refused(job, tmp_path, monkeypatch):
 
 
 @pytest.mark.gpu
-def test_ranks_start_cold_where_there_is_a_gpu(job, tmp_path):
-    assert machine.cuda_present() or sys.platform != "linux"
-    assert isotrain.train([*job, f"run.dir={tmp_path}"]).summary
+def test_ranks_start_cold_where_there_is_a_gpu(job, tmp_path, monkeypatch):
+    monkeypatch.setenv("SOFT_CUDA_DRIVER", "1")
+    command = [sys.executable, "-m", "isotrain", "train", *job, f"run.dir={tmp_path}"]
+    subprocess.run(command, check=True)
+    assert json.loads((tmp_path / "summary.json").read_text())["layout"]["device"] == "cuda"
 
 
 def test_every_process_group_gets_the_runs_timeout_and_shows_its_count(job, tmp_path):

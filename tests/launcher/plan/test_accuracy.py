@@ -7,6 +7,8 @@ from types import SimpleNamespace
 
 import pytest
 
+import soft_cuda
+
 BENCHMARK = Path(__file__).parents[3] / "benchmarks" / "plan_accuracy.py"
 SIZES = {
     "hidden_size": 96,
@@ -53,11 +55,20 @@ def test_a_run_uses_the_memory_and_traffic_of_its_plan(compare, layout, tmp_path
 @pytest.mark.gpu
 def test_a_gpu_run_uses_the_memory_of_its_plan(tmp_path):
     bench = SimpleNamespace(**runpy.run_path(str(BENCHMARK)))
-    sizes = SIZES | {"hidden_size": 1024, "intermediate_size": 4096, "num_attention_heads": 16}
-    data = bench.write_rows(tmp_path / "rows.jsonl", 1024)
-    overrides = bench.overrides_for("llama", sizes, data, 1024)
+    # On a GPU, a small model would be lost among the libraries' own workspaces.
+    width = 256 if soft_cuda.is_active() else 1024
+    sizes = SIZES | {
+        "hidden_size": width,
+        "intermediate_size": 4 * width,
+        "num_attention_heads": 16,
+    }
+    data = bench.write_rows(tmp_path / "rows.jsonl", width)
+    overrides = bench.overrides_for("llama", sizes, data, width)
     meter = f"plugins.meter.file={BENCHMARK.parent / 'meter' / 'plugin.py'}"
-    measured = bench.measured([*overrides, meter], tmp_path / "run")
+    if soft_cuda.is_active():  # Liger cannot run there, and a plan would count on it.
+        overrides.append("plugins.liger.enabled=false")
+    overrides += ["train.precision=bf16", "train.packed_attention=varlen"]
     planned = bench.predicted(overrides)
+    measured = bench.measured([*overrides, meter], tmp_path / "run", planned)
     assert planned["device"] == "cuda"
     assert planned["peak_bytes"] == pytest.approx(measured["peak_bytes"], rel=0.1)

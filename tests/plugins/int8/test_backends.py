@@ -21,8 +21,9 @@ ON_CPU = [
     ("plain", "cpu"),
 ]
 ON_GPU = [
-    pytest.param(name, "cuda", marks=pytest.mark.gpu)
-    for name in ("triton", "bitsandbytes", "plain")
+    pytest.param("triton", "cuda", marks=pytest.mark.real_gpu("Triton's compiled kernels")),
+    pytest.param("bitsandbytes", "cuda", marks=pytest.mark.real_gpu("bitsandbytes' CUDA kernels")),
+    pytest.param("plain", "cuda", marks=pytest.mark.gpu),
 ]
 VALUES = {
     "any": range(-128, 128),
@@ -194,6 +195,6 @@ def test_a_gpu_without_int8_tensor_cores_is_told_apart(monkeypatch):
             BACKENDS[name](torch.device("cuda"))
 
 
-@pytest.mark.gpu
+@pytest.mark.real_gpu("its TensorCores")
 def test_auto_takes_tensor_cores_on_a_gpu():
     assert choose(torch.device("cuda")).backend.name in ("triton", "bitsandbytes")

@@ -111,7 +111,7 @@ def test_refusals_come_before_launch(meaning, tmp_path, settings, message):
     assert not (tmp_path / "metrics.jsonl").exists()
 
 
-@pytest.mark.gpu
+@pytest.mark.real_gpu("its TensorCores")
 @pytest.mark.parametrize("mode", [FROZEN, TRAINED])
 @pytest.mark.parametrize("backend", ["triton", "bitsandbytes"])
 def test_tensor_cores_give_the_plain_result(meaning, tmp_path, mode, backend):

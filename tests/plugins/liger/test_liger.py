@@ -58,7 +58,8 @@ def meaning_in(folder, family, **sizes):
     return Meaning(save_model(folder / "model", family, **sizes), data, 2, 4, "sgd", lr=0.5)
 
 
-@pytest.mark.slow
+@pytest.mark.soft_gpu
+@pytest.mark.usefixtures("fp32_flash")
 @pytest.mark.parametrize(
     ("family", "split"),
     [
@@ -73,11 +74,13 @@ def test_the_gpu_path_follows_the_plain_loop(interpreted, tmp_path, family, spli
     assert_follows(run.dir, reference(meaning))
 
 
-@pytest.mark.slow
+@pytest.mark.soft_gpu
+@pytest.mark.usefixtures("fp32_flash")
 def test_it_works_with_lora_and_tokens(interpreted, tmp_path):
     meaning, lora = meaning_in(tmp_path, "llama"), ["plugins.lora.enabled=true"]
     fused = train(meaning, tmp_path / "fused", *lora, *GPU_PATH, "train.micro_tokens=20")
-    off = ["plugins.fused_layers.enabled=false", "train.micro_batch=1", "train.loss=model"]
+    off = ["plugins.liger.enabled=false", "train.micro_batch=1", "train.loss=model"]
+    off += ["train.precision=fp32"]
     assert_follows(
         fused.dir, curve_of(train(meaning, tmp_path / "plain", *lora, *off).dir), weights=1e-5
     )
@@ -120,7 +123,7 @@ def test_a_plan_for_gpus_counts_it(tmp_path):
     )
 
 
-@pytest.mark.gpu
+@pytest.mark.real_gpu("Liger's compiled kernels")
 @pytest.mark.parametrize("precision", ["fp32", "bf16"])
 def test_a_gpu_takes_the_whole_fast_path(tmp_path, precision):
     meaning = meaning_in(tmp_path, "qwen3").but(lr=0.1)

@@ -1,0 +1,3 @@
+from soft_cuda import startup
+
+startup.install()
