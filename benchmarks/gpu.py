@@ -34,6 +34,20 @@ PROMPTS = [34, 38, 40, 41, 43, 45, 48, 51, 56, 64, 74, 117, 200]
 REPLIES = [2, 12, 20, 34, 65, 107, 161, 218, 291, 363, 402, 510, 595]
 
 
+def write_chats(path, vocabulary, shorter=1):
+    """Random ids, in prompts and replies of the Alpaca sample's lengths."""
+    rng = np.random.default_rng(0)
+    with path.open("w") as file:
+        for _ in range(1000):
+            prompt, reply = (
+                1 + int(np.interp(rng.random(), QUANTILES, sizes)) // shorter
+                for sizes in (PROMPTS, REPLIES)
+            )
+            ids = rng.integers(3, vocabulary, prompt + reply).tolist()
+            row = {"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]}
+            print(json.dumps(row), file=file)
+
+
 class Bench:
     def __init__(self, folder, tiny):
         self.folder, self.tiny = folder, tiny
@@ -74,20 +88,6 @@ class Bench:
         model.save_pretrained(self.folder / name)
         del model
         torch.cuda.empty_cache()
-
-    def write_chats(self, vocabulary):
-        rng, shorter = np.random.default_rng(0), 8 if self.tiny else 1
-        with (self.folder / "chats.jsonl").open("w") as file:
-            for _ in range(1000):
-                prompt, reply = (
-                    1 + int(np.interp(rng.random(), QUANTILES, sizes)) // shorter
-                    for sizes in (PROMPTS, REPLIES)
-                )
-                ids = rng.integers(3, vocabulary, prompt + reply).tolist()
-                print(
-                    json.dumps({"input_ids": ids, "labels": [-100] * prompt + ids[prompt:]}),
-                    file=file,
-                )
 
     def job(self, model, packed, *more):
         words = ["recipe=llama3-8b-lora", f"model.name={self.folder / model}", "data.eval=null"]
@@ -130,7 +130,7 @@ def measure(bench):
     bench.write_model(
         "part", sizes | {"num_hidden_layers": 4, "vocab_size": sizes["vocab_size"] // 8}
     )
-    bench.write_chats(sizes["vocab_size"] // 8)
+    write_chats(bench.folder / "chats.jsonl", sizes["vocab_size"] // 8, 8 if bench.tiny else 1)
     jobs = {"packed": bench.job("whole", True), "chats": bench.job("whole", False)}
     plan = bench.start("plan", [*ISOTRAIN, "plan", "--json", "--top=0", *jobs["packed"]])
     rows = {
