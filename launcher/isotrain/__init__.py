@@ -52,6 +52,7 @@ if TYPE_CHECKING:
     from isotrain.job import NotNeeded as NotNeeded
     from isotrain.launch.host import Launcher as Launcher
     from isotrain.launch.host import LaunchResult as LaunchResult
+    from isotrain.models.authorship import has_third_party_code as has_third_party_code
     from isotrain.models.experts import ExpertProjection as ExpertProjection
     from isotrain.models.experts import expert_product as expert_product
     from isotrain.models.experts import expert_projections as expert_projections
@@ -96,7 +97,13 @@ _HOMES = {
     "flow": ("RunResult", "train"),
     "job": ("Check", "ModelFacts", "NotNeeded"),
     "launch.host": ("Launcher", "LaunchResult"),
-    "models.experts": ("ExpertProjection", "expert_product", "expert_projections"),
+    "models.authorship": ("has_third_party_code",),
+    "models.experts": (
+        "ExpertProjection",
+        "expert_product",
+        "expert_projections",
+        "needed_experts",
+    ),
     "models.freezing": ("name_matches", "stays_frozen"),
     "models.seeding": ("seeded_normal", "seeded_uniform"),
     "models.skeleton": ("task_head", "trained_tower_layers", "transformer_layers"),

@@ -14,7 +14,7 @@ from isotrain.config.sections.task import Task
 from isotrain.context.specs import MatrixProduct
 from isotrain.data.rows import IGNORE
 from isotrain.loss.cross_entropy import Head, cross_entropies, summed_cross_entropy
-from isotrain.models.authorship import known_packages, written_in
+from isotrain.models.authorship import has_third_party_code, is_altered, written_in
 from isotrain.parallel.calls import forward_replaced
 
 # Their hooks gather weights and place tensors, and change no value.
@@ -28,7 +28,7 @@ def obstacle(model: Any) -> str | None:
     layer = model.get_output_embeddings()
     if type(layer) is not nn.Linear or set(layer._parameters) != {"weight", "bias"}:
         return "the output layer is not a plain linear layer"
-    if _altered(layer):
+    if is_altered(layer, _NEUTRAL_HOOKS):
         return "a plugin changes the output layer"
     return None
 
@@ -37,13 +37,7 @@ def takes_any_positions(model: Any) -> bool:
     """Whether `labelled_loss` suits this decoder: no third party has a hand in its output."""
     if _around_the_layer(model):
         return False
-    known = known_packages()
-    return all(
-        written_in(type(part), known)
-        and not _altered(part, known)
-        and all(written_in(hook, known) for hook in part._forward_pre_hooks.values())
-        for part in model.get_output_embeddings().modules()
-    )
+    return not any(map(has_third_party_code, model.get_output_embeddings().modules()))
 
 
 def next_labels(batch: MicroBatch) -> Tensor:
@@ -153,12 +147,6 @@ class ChunkedLoss:
 def _around_the_layer(model: Any) -> str | None:
     if not isinstance(model, PreTrainedModel) or not written_in(type(model), ("transformers",)):
         return "a plugin replaced the model"
-    if "_loss_function" in vars(model) or _altered(model):
+    if "_loss_function" in vars(model) or is_altered(model, _NEUTRAL_HOOKS):
         return "a plugin changes the model's output"
     return None
-
-
-def _altered(module: nn.Module, neutral: tuple[str, ...] = _NEUTRAL_HOOKS) -> bool:
-    changes: list[Any] = [*module._forward_hooks.values(), *module._backward_hooks.values()]
-    changes += [*module._backward_pre_hooks.values(), vars(module).get("forward")]
-    return not all(change is None or written_in(change, neutral) for change in changes)

@@ -1,5 +1,6 @@
 """Tells a third party's code in a model from that of the libraries and of Isotrain."""
 
+import functools
 import inspect
 from collections.abc import Iterator
 from typing import Any
@@ -11,6 +12,7 @@ from isotrain.config.catalog import installed
 _LIBRARIES = ("transformers", "kernels.", "torch.", "peft.", "deepspeed.", "isotrain.")
 
 
+@functools.cache
 def known_packages() -> tuple[str, ...]:
     """The libraries, the core and the built-in plugins."""
     sources = (source for claims in installed().values() for source in claims)
@@ -22,6 +24,20 @@ def written_in(code: Any, packages: tuple[str, ...]) -> bool:
     # A wrapper may have copied the module name of what it wraps; its globals tell the truth.
     home = getattr(code, "__globals__", {}).get("__name__") or getattr(code, "__module__", "")
     return str(home).startswith(packages)
+
+
+def is_altered(module: nn.Module, neutral: tuple[str, ...]) -> bool:
+    """Whether code from outside these packages may change the module's output or gradients."""
+    changes: list[Any] = [*module._forward_hooks.values(), *module._backward_hooks.values()]
+    changes += [*module._backward_pre_hooks.values(), vars(module).get("forward")]
+    return not all(change is None or written_in(change, neutral) for change in changes)
+
+
+def has_third_party_code(module: nn.Module) -> bool:
+    """Whether a third party's class, hook or `forward` runs when this very module is called."""
+    known = known_packages()
+    before = (type(module), *module._forward_pre_hooks.values())
+    return is_altered(module, known) or not all(written_in(code, known) for code in before)
 
 
 def reader_of_masks(model: nn.Module) -> str | None:

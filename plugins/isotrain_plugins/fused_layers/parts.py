@@ -108,7 +108,8 @@ def _own(module: nn.Module, ending: str) -> Any:
 def _untouched(module: nn.Module) -> Any:
     attributes = vars(module)
     hooks: list[Callable[..., Any]] = [h for kind in _HOOKS for h in attributes[kind].values()]
-    if "forward" in attributes or (hooks and not all(map(only_watches, hooks))):
+    replaced = "forward" in attributes and not hasattr(attributes["forward"], "is_equivalent")
+    if replaced or (hooks and not all(map(only_watches, hooks))):
         raise Unfusable(f"a {type(module).__name__} has a hook, or a forward method of its own")
     return module
 

@@ -81,10 +81,13 @@ def check_model(model: nn.Module, config: Config) -> list[str]:
 @hookimpl
 def transform_model(model: nn.Module, run: Run) -> None:
     from isotrain import expert_projections
-    from isotrain_plugins.lora import adapters, experts, loading, new_tokens
+    from isotrain_plugins.lora import adapters, experts, fused, loading, new_tokens
 
     parameters = sum(parameter.numel() for parameter in model.parameters())
     layers = adapters.inject(model, run.config.plugins.lora)
+    if run.purpose != "export":
+        for layer in layers.values():
+            fused.fuse(layer)
     stacked, adapted = len(expert_projections(model)), len(experts.expert_adapters(model))
     if adapted < stacked and run.purpose == "train" and run.rank == 0:
         run.note(
