@@ -15,7 +15,8 @@ import torch
 import torch.nn.functional as F
 from torch import Tensor, nn
 
-from isotrain.dropout.masks import Masks, Share, kept
+from isotrain.dropout.applying import dropped
+from isotrain.dropout.masks import Masks, Share, Words
 from isotrain.randomness import seed_of
 
 SHARE = "_isotrain_dropout_share"  # the attribute under which a split leaves a module's `Share`
@@ -156,13 +157,20 @@ def _enter(
 
 
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
-    if not (training and 0 < p < 1) or (mask := _mask(input.shape, p)) is None:
+    if not (training and 0 < p < 1):
         return _STOCK_DROPOUT(input, p, training, inplace)
-    return (input.mul_(mask) if inplace else input * mask).mul_(1 / (1 - p))
+    return _keyed_dropout(input, p, inplace)
 
 
 @torch.compiler.disable
-def _mask(shape: torch.Size, rate: float) -> Tensor | None:
+def _keyed_dropout(values: Tensor, rate: float, inplace: bool) -> Tensor:
+    if (words := _words(values.shape)) is None:
+        return _STOCK_DROPOUT(values, rate, True, inplace)
+    result = dropped(values, words, rate)
+    return values.copy_(result) if inplace else result
+
+
+def _words(shape: torch.Size) -> Words | None:
     if (point := _here()) is None:
         return None
     masks, place, share, words = point.masks, point.place, point.share, None
@@ -185,8 +193,7 @@ def _mask(shape: torch.Size, rate: float) -> Tensor | None:
         _go_to(replace(point, place=_chained(place, 0), share=share, in_adapter=False))
     if words is None:
         point.owner.warn(point.module)
-        return None
-    return kept(words, rate).view(shape)
+    return words
 
 
 def _attention(

@@ -7,6 +7,7 @@ That takes two operations for each value, and no state that a layout could chang
 import functools
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 import numpy as np
 import torch
@@ -33,6 +34,13 @@ class Share:
         return lines.chunk(groups, 1)[group]
 
 
+class Words(NamedTuple):
+    """A value's random word is the product of its row's number and its column's, in 32 bits."""
+
+    rows: Tensor
+    columns: Tensor
+
+
 @dataclass(eq=False)
 class Masks:
     examples: Sequence[int]  # a key for each, line after line
@@ -42,7 +50,7 @@ class Masks:
     own: slice = field(default_factory=lambda: slice(None))  # a context rank's positions
     _tables: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
-    def of_features(self, shape: torch.Size, place: int, share: Share) -> Tensor | None:
+    def of_features(self, shape: torch.Size, place: int, share: Share) -> Words | None:
         """Random words for lines, positions and features. None for a shape that is unknown."""
         lines, groups = len(self.segments), share.position_group[1]
         tokens = self._table(self.width)[0][:, self.own]
@@ -63,7 +71,7 @@ class Masks:
 
     def of_routed(
         self, features: int, place: int, share: Share, tokens: Tensor, experts: Tensor
-    ) -> Tensor:
+    ) -> Words:
         """For rows that each stand for one of the pass's tokens on its way through an expert."""
         keys = share.positions_of(self._table(self.width)[0][:, self.own]).flatten()
         return self._words(
@@ -77,7 +85,7 @@ class Masks:
         share: Share,
         first_query: int | None,
         among: tuple[int, int] | None = None,
-    ) -> Tensor | None:
+    ) -> Words | None:
         """For lines, heads, queries and keys. `first_query` places a block among all the tokens.
 
         `among` has the first of these heads and the count of their module's, if it has more.
@@ -95,13 +103,10 @@ class Masks:
         first = share.head_group * in_module + skipped
         by_head = tokens[:, None] * (_stream("heads", first + heads, self.device)[first:, None] | 1)
         by_key = _stream("features", max(keys, self.width), self.device)[positions]
-        return (
-            _half(by_head, place, "row")[..., None] * _half(by_key, place, "column")[:, None, None]
-        )
+        return Words(_half(by_head, place, "row"), _half(by_key, place, "column")[:, None, None])
 
-    def _words(self, tokens: Tensor, place: int, first: int, count: int) -> Tensor:
-        features = _stream("features", first + count, self.device)[first:]
-        return _half(tokens, place, "row")[..., None] * _half(features, place, "column")
+    def _words(self, tokens: Tensor, place: int, first: int, count: int) -> Words:
+        return Words(_half(tokens, place, "row"), _columns(place, first, count, self.device))
 
     def _table(self, width: int) -> tuple[Tensor, Tensor]:
         """Each token's key, and its position in its example. Padding goes with the last one."""
@@ -121,8 +126,19 @@ class Masks:
         return self._tables[width]
 
 
-def kept(words: Tensor, rate: float) -> Tensor:
-    return words >= min(round(rate * 2**32), 2**32 - 1) - 2**31
+def kept(words: Words, rate: float) -> Tensor:
+    return words.rows[..., None] * words.columns >= threshold(rate)
+
+
+def threshold(rate: float) -> int:
+    """The lowest word that is kept."""
+    return min(round(rate * 2**32), 2**32 - 1) - 2**31
+
+
+@functools.lru_cache(maxsize=4096)
+def _columns(place: int, first: int, count: int, device: torch.device) -> Tensor:
+    """They are the same in every pass."""
+    return _half(_stream("features", first + count, device)[first:], place, "column")
 
 
 def _stream(name: str, count: int, device: torch.device) -> Tensor:
@@ -140,4 +156,4 @@ def _odd(place: int, use: str) -> int:
 
 def _half(keys: Tensor, place: int, use: str) -> Tensor:
     """The high half of a product, which every bit of the key reaches. An odd factor loses none."""
-    return (keys * _odd(place, use) >> 32).int() | 1
+    return (keys * _odd(place, use))[..., None].view(torch.int32)[..., 1] | 1

@@ -19,6 +19,7 @@ from isotrain.context.run import Purpose, Run, to_stderr
 from isotrain.context.trained import StoredWeights
 from isotrain.data.rows import PreparedData
 from isotrain.devices import ready
+from isotrain.dropout.applying import kernel_fault
 from isotrain.dropout.keyed import KeyedDropout
 from isotrain.errors import UserError
 from isotrain.models.local import Cut, LocalParameter, whole_parameters
@@ -55,6 +56,8 @@ def keyed_dropout(run: Run) -> KeyedDropout | None:
     if run.config.model.first_rules or not (configured or draws_at_random(run.model)):
         return None
     note = run.note if run.rank == 0 else lambda text: None
+    if run.device.type == "cuda" and (fault := kernel_fault(run.device)):
+        note(f"Dropout does without its fused kernel, which fails on this device: {fault}")
     return KeyedDropout(run.model, transformer_layers(run.model), in_tower, note)
 
 
