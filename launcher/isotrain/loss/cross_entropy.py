@@ -50,7 +50,7 @@ class LossInputs:
 
 
 # A loss other than the cross-entropy, which does what `_losses_in_place` does.
-Criterion = Callable[[Tensor, slice, LossInputs, bool], Tensor]
+Criterion = Callable[[Tensor, slice, LossInputs, Tensor | None], Tensor]
 
 
 def summed_cross_entropy(
@@ -175,7 +175,10 @@ def _sweep(
         raw = products.scores(hidden[part])
         if bias is not None:
             raw.add_(bias)
-        losses = (inputs.criterion or _losses_in_place)(raw, part, inputs, any(wanted))
+        # A gradient that is still to be scaled or added up stays in fp32 until then.
+        grad_raw = products.gradient_buffer(raw) if factor is None and grad_bias is None else raw
+        criterion = inputs.criterion or _losses_in_place
+        losses = criterion(raw, part, inputs, grad_raw if any(wanted) else None)
         if inputs.summed:
             loss += losses.sum()
         else:
@@ -183,21 +186,23 @@ def _sweep(
         if not any(wanted):
             continue
         if factor is not None:
-            raw.mul_(factor if inputs.summed else factor[part])
+            grad_raw.mul_(factor if inputs.summed else factor[part])
         grad_states = None if grad_hidden is None else grad_hidden[part]
-        products.gradients(raw, hidden[part], grad_states, grad_weight, first=start == 0)
+        products.gradients(grad_raw, hidden[part], grad_states, grad_weight, first=start == 0)
         if grad_bias is not None:
-            grad_bias += raw.sum(0)
+            grad_bias += grad_raw.sum(0)
     return loss, [grad_hidden, grad_weight, grad_bias]
 
 
-def _losses_in_place(raw: Tensor, part: slice, inputs: LossInputs, gradient: bool) -> Tensor:
-    """A chunk's losses, as a column. If asked, `raw` is left holding their gradient for it."""
+def _losses_in_place(
+    raw: Tensor, part: slice, inputs: LossInputs, gradient: Tensor | None
+) -> Tensor:
+    """A chunk's losses, as a column. It overwrites `raw`, which `gradient` may be too."""
     head, shard, targets = inputs.head, inputs.shard, inputs.targets[part]
     slope: Tensor | float = head.scale
     if head.cap:
         raw.mul_(head.scale / head.cap).tanh_()
-        if gradient:
+        if gradient is not None:
             slope = raw.square().neg_().add_(1).mul_(head.scale)
         raw.mul_(head.cap)
     elif head.scale != 1:
@@ -206,14 +211,21 @@ def _losses_in_place(raw: Tensor, part: slice, inputs: LossInputs, gradient: boo
     columns = (targets - shard.start if shard else targets)[:, None]
     here = ((columns >= 0) & (columns < raw.shape[1])).float()
     columns = columns.clamp(0, raw.shape[1] - 1)
-    largest = raw.amax(1, keepdim=True)
-    raw.sub_(shard.peers.max(largest) if shard else largest)
-    picked = raw.gather(1, columns) * here
-    total = raw.exp_().sum(1, keepdim=True)
-    if shard:
-        total, picked = shard.peers.sum(torch.stack([total, picked]))
-    if gradient:
-        raw.div_(total).scatter_add_(1, columns, -here)
+    log_probs = _log_softmax_in_place(raw, shard)
+    picked = log_probs.gather(1, columns)
+    if gradient is not None:
+        # The target's probability may be so near 1 that only fp32 holds the difference.
+        at_target = (picked.exp() - here).to(gradient.dtype)
+        torch.exp(log_probs, out=gradient).scatter_(1, columns, at_target)
         if head.cap or head.scale != 1:
-            raw.mul_(slope)
-    return total.log() - picked
+            gradient.mul_(slope)
+    return -(shard.peers.sum(picked * here) if shard else picked)
+
+
+def _log_softmax_in_place(logits: Tensor, shard: LayerShare | None) -> Tensor:
+    if shard is None:
+        return torch.log_softmax(logits, 1, out=logits)
+    # This finds the shard's log-sum-exp without a second tensor of its size.
+    largest = logits.amax(1, keepdim=True)
+    own = largest - torch.log_softmax(logits, 1, out=logits).amax(1, keepdim=True)
+    return logits.add_(own - torch.stack(shard.peers.all(own)).logsumexp(0))

@@ -32,6 +32,10 @@ class Products:
             return self._multiply(states, self._weight.T, None, wide)
         return wide.copy_(self._multiply(states, self._weight.T, None, self._narrow[: len(states)]))
 
+    def gradient_buffer(self, scores: Tensor) -> Tensor:
+        """Where the scores' gradient can be written so that `gradients` need not convert it."""
+        return scores if self._narrow is None else self._narrow[: len(scores)]
+
     def gradients(
         self,
         grad_scores: Tensor,
@@ -41,8 +45,8 @@ class Products:
         first: bool,
     ) -> None:
         """Write `grad_states`, and add to `grad_weight`, which holds nothing before the first."""
-        if self._narrow is not None:
-            grad_scores = self._narrow[: len(states)].copy_(grad_scores)
+        if grad_scores.dtype != self._weight.dtype:
+            grad_scores = self.gradient_buffer(grad_scores).copy_(grad_scores)
         if grad_states is not None:
             self._multiply(grad_scores, self._weight, None, grad_states)
         if grad_weight is not None:
@@ -63,6 +67,9 @@ class WidenedProducts:
         for tile in self._tiles:
             wide[:, tile] = states @ self._weight[tile].float().T
         return wide
+
+    def gradient_buffer(self, scores: Tensor) -> Tensor:
+        return scores
 
     def gradients(
         self,

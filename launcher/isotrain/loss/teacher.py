@@ -12,6 +12,7 @@ from isotrain.batches.collate import MicroBatch
 from isotrain.config.sections.task import Task
 from isotrain.context.run import Run
 from isotrain.data.rows import IGNORE
+from isotrain.devices import kernel_device
 from isotrain.loss.chunked import next_labels
 from isotrain.loss.cross_entropy import Head, LossInputs, chunk_logits
 from isotrain.loss.products import products_for
@@ -19,7 +20,9 @@ from isotrain.loss.task_loss import add_sums, keep_sums
 from isotrain.parallel.calls import forward_replaced
 from isotrain.parallel.shares import LayerShare
 
-_PIECES = 8  # of a chunk, since autograd keeps several tensors of the size that the task is given
+# A task gets a chunk in pieces, since autograd keeps several tensors of the size that it is given.
+# A CPU's should stay in its cache, and a GPU's must outlast their launches.
+_PIECES = {"cpu": 8, "cuda": 2}
 
 
 @dataclass(frozen=True)
@@ -71,18 +74,21 @@ class Comparison:
     vocabulary: int  # the student's
     sums: dict[str, Any] = field(default_factory=dict)
 
-    def __call__(self, raw: Tensor, part: slice, inputs: LossInputs, gradient: bool) -> Tensor:
-        shard, losses = inputs.shard, []
-        rows = max(1, chunk_logits(raw.device) // (_PIECES * self.vocabulary))
-        chunks = raw, self.teacher.raw(part, inputs.multiply), inputs.targets[part]
-        for own, theirs, labels in zip(*(chunk.split(rows) for chunk in chunks), strict=True):
-            whole = _joined(own, shard, self.vocabulary).detach().requires_grad_(gradient)
-            teacher_logits = self.teacher.logits(theirs)
-            with torch.set_grad_enabled(gradient):
-                loss = self.loss(inputs.head.logits(whole), teacher_logits, labels)
-            if gradient:
+    def __call__(
+        self, raw: Tensor, part: slice, inputs: LossInputs, gradient: Tensor | None
+    ) -> Tensor:
+        shard, losses, trains = inputs.shard, [], gradient is not None
+        pieces = _PIECES[kernel_device(raw.device)]
+        rows = max(1, chunk_logits(raw.device) // (pieces * self.vocabulary))
+        teacher_raw, labels = self.teacher.raw(part, inputs.multiply), inputs.targets[part]
+        for piece in (slice(start, start + rows) for start in range(0, len(raw), rows)):
+            whole = _joined(raw[piece], shard, self.vocabulary).detach().requires_grad_(trains)
+            teacher_logits = self.teacher.logits(teacher_raw[piece])
+            with torch.set_grad_enabled(trains):
+                loss = self.loss(inputs.head.logits(whole), teacher_logits, labels[piece])
+            if gradient is not None:
                 (slope,) = torch.autograd.grad(loss, whole)
-                own.copy_(slope[:, shard.start : shard.stop] if shard else slope)
+                gradient[piece] = slope[:, shard.start : shard.stop] if shard else slope
             losses.append(loss.detach())
         return torch.stack(losses)
 

@@ -34,19 +34,25 @@ class Distill(Task):
     def loss_from_teacher(
         self, logits: Tensor, teacher_logits: Tensor, labels: Tensor
     ) -> dict[str, Tensor]:
-        from torch.nn.functional import cross_entropy
+        from torch.nn.functional import cross_entropy, nll_loss
 
         # Models of one family may pad their output layers to different widths.
         width = min(logits.shape[1], teacher_logits.shape[1])
-        student, teacher = (
-            (one[:, :width] / self.temperature).log_softmax(1) for one in (logits, teacher_logits)
-        )
+        student, teacher = (self._log_probs(one[:, :width]) for one in (logits, teacher_logits))
         wanted, other = (teacher, student) if self.divergence == "forward" else (student, teacher)
-        kl = (wanted.exp() * (wanted - other)).sum()
-        usual = cross_entropy(logits, labels, reduction="sum")
+        kl = -(wanted.exp() * (other - wanted)).sum()
+        if self.temperature == 1 and width == logits.shape[1]:
+            usual = nll_loss(student, labels, reduction="sum")
+        else:
+            usual = cross_entropy(logits, labels, reduction="sum")
+        # Each term's gradient takes several passes over the logits, even with a weight of 0.
+        loss = (1 - self.sft_share) * self.temperature**2 * kl
         return {
-            "loss": (1 - self.sft_share) * self.temperature**2 * kl + self.sft_share * usual,
+            "loss": loss + self.sft_share * usual if self.sft_share else loss,
             "kl": kl,
             "cross_entropy": usual,
             "agreement": (student.argmax(1) == teacher.argmax(1)).sum(),
         }
+
+    def _log_probs(self, logits: Tensor) -> Tensor:
+        return (logits if self.temperature == 1 else logits / self.temperature).log_softmax(1)
