@@ -19,7 +19,7 @@ class GuardedUpdate:
 
     In fp32 without ZeRO, DeepSpeed reports no norm, applies NaN gradients, and clips by a norm
     that leaves out later pipeline stages. In 16 bits without ZeRO, its norm leaves out all but the
-    first tensor rank; in fp16 it also includes the loss scale, which the backward pass omits.
+    first tensor rank, and in fp16 its backward pass omits the loss scale.
     """
 
     def __init__(self, engine: Any, local_parameters: Sequence[LocalParameter], grid: Grid) -> None:
@@ -30,12 +30,13 @@ class GuardedUpdate:
         for local in self._trainable:
             _mark_for_norm(local.parameter, local.primary)
         self._take_step = engine._take_model_step
-        unwrapped = engine.optimizer is engine.basic_optimizer
-        if unwrapped:
+        if engine.optimizer is engine.basic_optimizer:
             engine.clip_fp32_gradients = lambda: None
+            engine._take_model_step = self._clip_and_step
+        else:
+            engine._take_model_step = self._step
         if isinstance(engine.optimizer, FP16_UnfusedOptimizer):
-            engine.optimizer.overflow_checker.has_overflow_serial = _any_not_finite
-        engine._take_model_step = self._clip_and_step if unwrapped else self._step
+            engine.optimizer.step = self._step_masters
 
     def loss_weight(self, denominator: float) -> float:
         """What to multiply a summed loss by. DeepSpeed averages over the data-parallel ranks."""
@@ -63,32 +64,50 @@ class GuardedUpdate:
 
     def _step(self, *arguments: Any) -> None:
         engine, scale = self._engine, self._own_scale
-        # This optimizer looks for the marks on the gradients, and a group with none would make
-        # it skip a collective.
-        if isinstance(engine.optimizer, FP16_UnfusedOptimizer):
-            for parameter in itertools.chain(*engine.optimizer.fp16_groups):
-                _mark_for_norm(_gradient(parameter), parameter not in self._copies)
         self._take_step(*arguments)
         applied = engine.was_step_applied()
         self.norm = float(engine.get_global_grad_norm()) / scale if applied else math.nan
 
     def _clip_and_step(self, *arguments: Any) -> None:
-        gradients, counted = [], []
-        for local in self._trainable:
-            gradients.append(_gradient(local.parameter))
-            if local.primary:
-                counted.append(gradients[-1])
+        parameters = [local.parameter for local in self._trainable]
+        self.norm = self._clip(parameters, list(map(_gradient, parameters)), 1.0)
+        if math.isfinite(self.norm):
+            self._take_step(*arguments)
+        else:
+            self._engine.zero_grad()
+
+    @torch.no_grad()
+    def _step_masters(self) -> None:
+        """The 16-bit step without ZeRO. DeepSpeed's launches eight kernels for each parameter."""
+        wrapper = self._engine.optimizer
+        parameters = list(itertools.chain(*wrapper.fp16_groups))
+        masters = list(itertools.chain(*wrapper.fp32_groups))
+        gradients = [torch.empty_like(master) for master in masters]
+        torch._foreach_copy_(gradients, list(map(_gradient, parameters)))
+        wrapper._global_grad_norm = self._clip(parameters, gradients, self._own_scale)
+        wrapper.overflow = not math.isfinite(wrapper._global_grad_norm)
+        wrapper._update_scale(wrapper.overflow)
+        if wrapper.overflow:
+            return
+        for master, gradient in zip(masters, gradients, strict=True):
+            master.grad = gradient
+        wrapper.optimizer.step()
+        torch._foreach_copy_(parameters, masters)
+        for master in masters:
+            master.grad = None
+
+    def _clip(self, parameters: list[Any], gradients: list[torch.Tensor], scale: float) -> float:
+        """Clip fp32 gradients and take the loss scale out. Returns their norm from before both."""
+        pairs = zip(parameters, gradients, strict=True)
+        counted = [gradient for parameter, gradient in pairs if parameter not in self._copies]
         square = _sum_of_squares(counted).to(self._engine.device)
         if self._grid.stages * self._grid.split_ranks > 1:
             dist.all_reduce(square, group=self._grid.model_group)
-        self.norm = math.sqrt(square.item())
-        if not math.isfinite(self.norm):
-            self._engine.zero_grad()
-            return
-        limit = self._engine.gradient_clipping()
-        if 0 < limit < self.norm + 1e-6 and gradients:
-            torch._foreach_mul_(gradients, limit / (self.norm + 1e-6))
-        self._take_step(*arguments)
+        norm, limit = math.sqrt(square.item()), self._engine.gradient_clipping() or math.inf
+        factor = min(1.0, limit / (norm / scale + 1e-6)) / scale
+        if math.isfinite(norm) and factor != 1 and gradients:
+            torch._foreach_mul_(gradients, factor)
+        return norm
 
 
 def weighted(loss: torch.Tensor, weight: float) -> torch.Tensor:
@@ -123,14 +142,6 @@ def _gradient(parameter: torch.Tensor) -> torch.Tensor:
         # ZeRO cannot tell an unused parameter from one with a zero gradient.
         parameter.grad = torch.zeros_like(parameter)
     return parameter.grad
-
-
-def _any_not_finite(parameters: Sequence[torch.Tensor]) -> bool:
-    """DeepSpeed would wait for a GPU once for each parameter."""
-    gradients = [parameter.grad for parameter in parameters if parameter.grad is not None]
-    if not gradients:
-        return False
-    return not torch.stack(torch._foreach_norm(gradients, 2, torch.float32)).isfinite().all()
 
 
 def _sum_of_squares(tensors: list[torch.Tensor]) -> torch.Tensor:

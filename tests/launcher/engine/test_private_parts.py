@@ -29,9 +29,15 @@ USES = {
             "self._take_model_step(",
             "self.clip_fp32_gradients()",
             "self.basic_optimizer = ",
+            "self.optimizer._global_grad_norm",
+            "overflow = self.optimizer.overflow",
             "if self.enable_backward_allreduce",
         ],
-        FP16_UnfusedOptimizer: ["self.loss_scale_config = "],
+        FP16_UnfusedOptimizer: [
+            "self.loss_scale_config = ",
+            "self.fp32_groups = ",
+            "def _update_scale(self, skip)",
+        ],
     },
     "state.py": {
         FP16_UnfusedOptimizer: ["self.fp16_groups = "],
