@@ -56,6 +56,7 @@ if TYPE_CHECKING:
     from isotrain.models.experts import ExpertProjection as ExpertProjection
     from isotrain.models.experts import expert_product as expert_product
     from isotrain.models.experts import expert_projections as expert_projections
+    from isotrain.models.experts import needed_experts as needed_experts
     from isotrain.models.freezing import name_matches as name_matches
     from isotrain.models.freezing import stays_frozen as stays_frozen
     from isotrain.models.seeding import seeded_normal as seeded_normal

@@ -7,9 +7,11 @@ import torch
 from isotrain.config import catalog
 from isotrain.context.manager import outside_a_run
 from isotrain.devices import ready
+from isotrain.dropout.applying import kernel_fault
 from isotrain.errors import IsotrainError
 from isotrain.job import Check
 from isotrain.machine import total_memory, usable_cores
+from isotrain.models.grouped_product import check_own_kernel
 from isotrain.models.skeleton import DTYPES
 from isotrain.probes import machine
 from isotrain.probes.attention import check_attention
@@ -35,6 +37,7 @@ def examine() -> tuple[int, list[Check]]:
     else:
         checks.append(Check.skip("attention, varlen", "it needs a GPU of compute capability 8.0"))
     checks.append(check_chunks(device, dtype, loss_sizes, rows=None, timed=True))
+    checks += [check_own_kernel(device, dtype, timed=True), _dropout(device)]
     return torch.cuda.device_count() * (kind == "cuda"), [*checks, *_plugins(device)]
 
 
@@ -50,6 +53,13 @@ def _torch() -> Check:
     return Check(
         "torch", True, f"{gpus}, sm_{gpu.major}{gpu.minor}, CUDA {torch.version.cuda}; {host}"
     )
+
+
+def _dropout(device: torch.device) -> Check:
+    if device.type != "cuda":
+        return Check.skip("dropout", "its kernel is for GPUs")
+    fault = kernel_fault(device)
+    return Check("dropout", fault is None, fault or "")
 
 
 def _plugins(device: torch.device) -> Iterator[Check]:

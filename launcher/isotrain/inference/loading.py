@@ -13,6 +13,7 @@ from isotrain.config.schema import Config
 from isotrain.context.run import Run
 from isotrain.errors import UserError
 from isotrain.inference.placement import fitted
+from isotrain.models.experts import use_fastest_product
 from isotrain.models.rotary import rotate_by_example
 from isotrain.runs.folder import has_model, read_summary
 from isotrain.training.model import saved_config, stored_run, trained_model
@@ -27,14 +28,18 @@ def open_run(folder: Path, config: Config, step: int | None) -> Run:
     checkpoint = None if step is None else checkpoint_at(folder, step)
     try:
         if step is None and has_model(folder) and not checkpoint_paths(folder):
-            return fitted(folder, config, lambda place: _exported(folder, config, bool(place)))
-        load = partial(trained_model, folder, config, checkpoint=checkpoint)
-        return fitted(folder, config, lambda place: load(place=place))
+            run = fitted(folder, config, lambda place: _exported(folder, config, bool(place)))
+        else:
+            load = partial(trained_model, folder, config, checkpoint=checkpoint)
+            run = fitted(folder, config, lambda place: load(place=place))
     except torch.OutOfMemoryError as error:
         raise UserError(
             f"The model of {folder} does not fit on the GPUs. A lower cluster.memory_gb keeps more "
             "of it on the host. Quantised layers need one GPU, so turn their plugin off first."
         ) from error
+    if fault := use_fastest_product(run.model, run.device, run.dtype):
+        run.note(fault)
+    return run
 
 
 def _exported(folder: Path, config: Config, on_host: bool) -> Run:

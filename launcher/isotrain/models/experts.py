@@ -7,9 +7,9 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from transformers.integrations.moe import _grouped_linear
 
 from isotrain.dropout.keyed import routed
+from isotrain.models.grouped_product import check_own_kernel, grouped_product, takes_own_kernel
 
 _MARK = "_isotrain_experts"
 
@@ -83,20 +83,43 @@ def expert_product(rows: Tensor, ends: Tensor, weight: Tensor | Callable[[], Ten
     A frozen weight may be a function. Each direction then calls it, and keeps nothing of it.
     """
     if isinstance(weight, Tensor):
-        return _grouped_linear(rows, weight, ends)
+        return grouped_product(rows, ends, weight)
     return _FrozenProduct.apply(rows, ends, weight)
+
+
+def needed_experts(rows: Tensor, ends: Tensor) -> tuple[Tensor | slice, Tensor]:
+    """Which experts a quantised weight must decode, and the `ends` that go with those.
+
+    With fewer rows than experts, as for a generated token, each row gets its own expert's matrix.
+    Finding the distinct ones would wait for the device.
+    """
+    if not 0 < len(rows) < len(ends):
+        return slice(None), ends
+    numbers = torch.arange(len(rows), dtype=ends.dtype, device=ends.device)
+    return torch.searchsorted(ends, numbers, right=True), numbers + 1
+
+
+def use_fastest_product(model: nn.Module, device: torch.device, dtype: torch.dtype) -> str | None:
+    """Send all the experts through `expert_product` where that is faster. Returns any fault."""
+    stacks = [module for module in model.modules() if _MARK in vars(module)]
+    if stacks and takes_own_kernel(device, dtype):
+        for experts in (experts for experts in stacks if "forward" not in vars(experts)):
+            experts.forward = MethodType(_forward, experts)
+    elif stacks and not (check := check_own_kernel(device, dtype)).ok:
+        return f"Experts are multiplied one by one, since their fused kernel fails: {check.detail}"
+    return None
 
 
 class _FrozenProduct(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, rows: Tensor, ends: Tensor, weight: Callable[[], Tensor]) -> Tensor:
         ctx.ends, ctx.weight = ends, weight
-        return _grouped_linear(rows, weight(), ends)
+        return grouped_product(rows, ends, weight())
 
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, None, None]:
-        return _grouped_linear(gradient.contiguous(), ctx.weight().mT, ctx.ends), None, None
+        return grouped_product(gradient.contiguous(), ctx.ends, ctx.weight().mT), None, None
 
 
 def _attributes(experts: Any) -> tuple[str, str]:

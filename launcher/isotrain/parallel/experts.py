@@ -101,7 +101,11 @@ def _loads(chosen: Tensor, count: int, peers: Peers) -> np.ndarray:
     """How many tokens each rank has for each expert. A plan takes them to be even."""
     if getattr(peers.group, "is_planned", False):
         return np.tile(np.diff(np.arange(count + 1) * chosen.numel() // count), (peers.size, 1))
-    return torch.stack(peers.all(torch.bincount(chosen.flatten(), minlength=count))).cpu().numpy()
+    # `bincount` would wait for the device a second time.
+    own = chosen.new_zeros(count).scatter_add_(
+        0, chosen.flatten(), torch.ones_like(chosen).flatten()
+    )
+    return torch.stack(peers.all(own)).cpu().numpy()
 
 
 def take_load(run: Run) -> dict[str, float]:

@@ -14,6 +14,7 @@ from isotrain.errors import UserError
 from isotrain.job import Job, Link
 from isotrain.loss.choice import build_loss
 from isotrain.models.authorship import reader_of_masks
+from isotrain.models.experts import use_fastest_product
 from isotrain.models.labels import shift_labels
 from isotrain.models.skeleton import transformer_layers
 from isotrain.parallel.collectives import Peers
@@ -35,6 +36,8 @@ def assemble(run: Run, job: Job, link: Link, restorer: Restorer | None) -> Engin
     model = transformed_skeleton(run)
     if job.agreement.shift_labels:
         shift_labels(model)
+    if (fault := use_fastest_product(model, run.device, run.dtype)) and run.rank == 0:
+        run.note(fault)
     trained = {name: tuple(p.shape) for name, p in model.named_parameters() if p.requires_grad}
     run.dropout = keyed_dropout(run)
     split = split_model(model, run)

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from isotrain import Run, expert_product
+from isotrain import Run, expert_product, needed_experts
 from isotrain_plugins.int8.selection import chosen_experts
 
 
@@ -38,10 +38,11 @@ class Int8Experts(nn.Module):
 
     def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
         self.load()
-        return expert_product(rows, ends, partial(self._decoded, rows.dtype))
+        needed, ends = needed_experts(rows, ends)
+        return expert_product(rows, ends, partial(self._decoded, needed, rows.dtype))
 
-    def _decoded(self, dtype: torch.dtype) -> Tensor:
-        return self.codes.to(dtype).mul_(self.scales.view(torch.float32))
+    def _decoded(self, needed: Tensor | slice, dtype: torch.dtype) -> Tensor:
+        return self.codes[needed].to(dtype).mul_(self.scales[needed].view(torch.float32))
 
 
 def convert_experts(model: nn.Module, run: Run) -> dict[str, Any]:

@@ -7,7 +7,7 @@ import bitsandbytes
 import torch
 from torch import Tensor, nn
 
-from isotrain import expert_product
+from isotrain import expert_product, needed_experts
 from isotrain_plugins.nf4.layers import BLOCK, held_bytes
 
 _AT_ONCE = 2**30  # weights, since bitsandbytes counts them in 32 bits
@@ -43,16 +43,24 @@ class Nf4Experts(nn.Module):
 
     def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
         self.load()
-        return expert_product(rows, ends, partial(self._decoded, rows.new_empty(0)))
+        needed: Tensor | slice = slice(None)
+        if self._read and self.shape[1:].numel() % BLOCK == 0:  # No block spans two experts.
+            needed, ends = needed_experts(rows, ends)
+        return expert_product(rows, ends, partial(self._decoded, needed, rows.new_empty(0)))
 
-    def _decoded(self, like: Tensor) -> Tensor:
+    def _decoded(self, needed: Tensor | slice, like: Tensor) -> Tensor:
         if self._read is None:
             return like.new_empty(self.shape)
-        scales, parts = self.scales.view(torch.float32).split(_AT_ONCE // BLOCK), []
-        for codes, absmax in zip(self.codes.split(_AT_ONCE // 2), scales, strict=True):
+        held = self.codes, self.scales.view(torch.float32)
+        if isinstance(needed, Tensor):
+            codes, scales = (tensor.view(self.shape[0], -1)[needed] for tensor in held)
+            held = codes.view(-1, 1), scales.flatten()
+        parts = []
+        pieces = held[0].split(_AT_ONCE // 2), held[1].split(_AT_ONCE // BLOCK)
+        for codes, absmax in zip(*pieces, strict=True):
             shape = torch.Size([1, 2 * len(codes)])
             state = bitsandbytes.functional.QuantState(
                 absmax, shape, None, BLOCK, "nf4", like.dtype
             )
             parts.append(bitsandbytes.functional.dequantize_4bit(codes, state).flatten())
-        return (torch.cat(parts) if parts[1:] else parts[0]).view(self.shape)
+        return (torch.cat(parts) if parts[1:] else parts[0]).view(-1, *self.shape[1:])
