@@ -16,5 +16,6 @@ def kernel_device(device: torch.device) -> str:
 def ready(device: torch.device) -> torch.device:
     if device.type == "cuda":
         # Recent GPUs prefer cuDNN's attention, which builds a plan for each new length of a row.
+        # attention/backends.py turns it on where that pays.
         torch.backends.cuda.enable_cudnn_sdp(False)
     return device

@@ -14,6 +14,7 @@ from isotrain.grid import Grid
 from isotrain.job import Job, Link, Outcome, Place
 from isotrain.models.description import describe
 from isotrain.plan.auto import confirm_fit
+from isotrain.probes.attention_kernel import choose_kernel
 from isotrain.runs.description import store_description
 from isotrain.runs.metrics import MetricsLog
 from isotrain.training.assembly import assemble
@@ -56,6 +57,7 @@ def run_rank(job: Job, place: Place, link: Link) -> Outcome:
 
 def _train(run: Run, job: Job, link: Link) -> Outcome:
     config, first = run.config, run.rank == 0
+    choose_kernel(run, job.data.longest)
     job = confirm_fit(job, run, run.plugins, link)
     link.phase("building the model")
     shared_disk = sees_run_folder(run.dir, run.grid)

@@ -37,7 +37,7 @@ def check_kernel(
     try:
         with torch.enable_grad():
             error = _error(_differentiated(fast, inputs), _differentiated(plain, widened))
-            speed = _seconds(plain, inputs) / _seconds(fast, inputs) if timed else None
+            speed = seconds_of(plain, inputs) / seconds_of(fast, inputs) if timed else None
     except Exception as raised:  # compilers, libraries and drivers each raise their own kinds
         return Check.raised(name, raised)
     return _verdict(name, error, limit or _LIMITS[inputs[0].dtype], speed)
@@ -113,7 +113,7 @@ def _error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
     return float(torch.stack(errors).max())  # torch's maximum keeps a NaN
 
 
-def _seconds(kernel: Kernel, inputs: Sequence[Tensor]) -> float:
+def seconds_of(kernel: Kernel, inputs: Sequence[Tensor]) -> float:
     """The fastest of the passes that fit in a moment, and of at least two."""
     leaves = [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in inputs]
     wanted, device = [leaf for leaf in leaves if leaf.requires_grad], inputs[0].device

@@ -7,6 +7,7 @@ from itertools import accumulate
 import torch
 from torch import Tensor
 
+from isotrain.attention.backends import LONG
 from isotrain.attention.context import ContextGroup
 from isotrain.batches.collate import to_device
 
@@ -53,6 +54,22 @@ class Boundaries:
             return starts
         positions = torch.arange(tokens, dtype=torch.int32, device=self.device)
         return torch.maximum(starts, positions - (self.window - 1))
+
+    @cached_property
+    def long_ones_apart(self) -> list["Boundaries"]:
+        """The examples in order: each long one alone, and the short ones between them together."""
+        groups: list[tuple[int, ...]] = []
+        for length in self.lengths:
+            if groups and max(length, groups[-1][0]) < LONG:
+                groups[-1] += (length,)
+            else:
+                groups.append((length,))
+        return [replace(self, rows=1, lengths=lengths) for lengths in groups]
+
+    def to(self, device: torch.device | str | int, **_: bool) -> "Boundaries":
+        """accelerate calls this for a layer on another device."""
+        device = torch.device(device)
+        return self if device == self.device else replace(self, device=device)
 
     def windowed(self, window: int) -> "Boundaries":
         return replace(self, window=window) if window < self.longest else self

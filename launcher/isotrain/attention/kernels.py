@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn.attention.varlen import varlen_attn
 
+from isotrain.attention import backends
 from isotrain.attention.boundaries import Boundaries
 from isotrain.dropout.keyed import queries_from
 
@@ -26,12 +27,29 @@ def varlen_takes(query: Tensor, value: Tensor) -> bool:
 def varlen(
     query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries, scale: float | None
 ) -> Tensor:
-    """All the examples in one call of torch's flash kernel."""
+    """All the examples in one call of a flash kernel, but for the long ones that cuDNN takes."""
+    query, key, value = (_by_token(tensor).contiguous() for tensor in (query, key, value))
+    if backends.active() != backends.CUDNN or boundaries.window:
+        return _flash(query, key, value, boundaries, scale).unflatten(0, boundaries.shape)
+    groups = boundaries.long_ones_apart
+    sizes, outputs = [sum(group.lengths) for group in groups], []
+    parts = [tensor.split(sizes) if len(groups) > 1 else [tensor] for tensor in (query, key, value)]
+    for group, q, k, v in zip(groups, *parts, strict=True):
+        if group.longest >= backends.LONG:
+            outputs.append(backends.with_cudnn(q, k, v, scale))
+        else:
+            outputs.append(_flash(q, k, v, group, scale))
+    joined = torch.cat(outputs) if len(outputs) > 1 else outputs[0].contiguous()
+    return joined.unflatten(0, boundaries.shape)
+
+
+def _flash(
+    query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries, scale: float | None
+) -> Tensor:
     options = {"enable_gqa": True} if _GROUPS_KEYS and key.shape[1] < query.shape[1] else {}
     if not options:
         key, value = with_own_keys(query, key, value)
     offsets, longest, window = boundaries.offsets, boundaries.longest, boundaries.window
-    query, key, value = (_by_token(tensor).contiguous() for tensor in (query, key, value))
     output = varlen_attn(
         query,
         key,
@@ -45,7 +63,7 @@ def varlen(
         **options,  # type: ignore[arg-type]
     )
     assert isinstance(output, Tensor)
-    return output.unflatten(0, boundaries.shape)
+    return output
 
 
 def by_example(

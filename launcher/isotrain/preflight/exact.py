@@ -20,6 +20,8 @@ def exact_problems(
     causes += [
         f"the optimizer of plugins.{name}" for name in plugins.implementers("build_optimizer")
     ]
+    if config.train.attention_kernel not in ("auto", "flash"):
+        causes.append(f"train.attention_kernel={config.train.attention_kernel}")
     if config.train.precision == "fp16":
         causes.append("fp16, which train.precision=auto means on this GPU")
     return [f"train.exact=true cannot run with {cause}. Remove one of them." for cause in causes]

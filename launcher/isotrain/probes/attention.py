@@ -1,6 +1,7 @@
 """Chooses how attention keeps the examples of a row apart, and proves it against a mask."""
 
 import copy
+from collections.abc import Iterator
 from dataclasses import dataclass
 from types import SimpleNamespace
 from typing import Any
@@ -26,6 +27,7 @@ from isotrain.models.skeleton import DTYPES
 from isotrain.self_check import check_kernel, random_inputs
 from isotrain.threads import one_thread
 
+_LENGTHS = (37, 1, 130, 24)  # of the examples in a kernel's check
 _WINDOW = 29  # any will do that is shorter than an example of the check
 # Examples' lengths, row by row. The one of 23 is longer than a small model's sliding window.
 _PACKED, _ALONE = [(5, 23, 1, 7), (19, 2)], [(23,), (9,)]
@@ -82,7 +84,7 @@ def choose_attention(
     routes: list[AttentionRoute] = ["varlen", "by_example"] if has_kernel else ["by_example"]
     passed_over: dict[str, str] = {}
     for route in routes if asked == "auto" else [asked]:
-        fault = None if facts.planning else _kernel_fault(route, model_config, device, dtype)
+        fault = None if facts.planning else kernel_fault(route, model_config, device, dtype)
         if fault is None:
             return Attention(route, passed_over)
         if asked != "auto":
@@ -114,19 +116,30 @@ def _obstacle(probe: Any, task: Task, config: Config, facts: ModelFacts) -> str 
     return None
 
 
-def _kernel_fault(
-    route: AttentionRoute, model_config: Any, device: torch.device, dtype: torch.dtype
+def kernel_fault(
+    route: AttentionRoute,
+    model_config: Any,
+    device: torch.device,
+    dtype: torch.dtype,
+    lengths: tuple[int, ...] = _LENGTHS,
 ) -> str | None:
+    for heads, window in heads_and_windows(model_config):
+        if not (check := check_attention(route, device, dtype, heads, lengths, window=window)).ok:
+            return f"on this device {check.detail}"
+    return None
+
+
+def heads_and_windows(model_config: Any) -> Iterator[tuple[tuple[int, int, int], int | None]]:
+    """What `check_attention` must be tried with, for each kind of layer in the model."""
     sizes = ("num_attention_heads", "num_key_value_heads", "head_dim", "hidden_size")
     kinds = layer_settings(model_config, *sizes, "sliding_window")
     for queries, keys, size, width, slides in kinds:
         heads, keys = (4, 2, 64), keys or queries
         if isinstance(queries, int) and isinstance(keys, int) and queries % keys == 0:
             heads = (queries, keys, size or width // queries)
-        for window in (None, _WINDOW) if slides else (None,):
-            if not (check := check_attention(route, device, dtype, heads, window=window)).ok:
-                return f"on this device {check.detail}"
-    return None
+        yield heads, None
+        if slides:
+            yield heads, _WINDOW
 
 
 def _refusal(asked: str, reason: str) -> UserError:
@@ -138,7 +151,7 @@ def check_attention(
     device: torch.device,
     dtype: torch.dtype,
     heads: tuple[int, int, int] = (32, 8, 128),
-    lengths: tuple[int, ...] = (37, 1, 130, 24),
+    lengths: tuple[int, ...] = _LENGTHS,
     *,
     window: int | None = None,
     timed: bool = False,

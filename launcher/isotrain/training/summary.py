@@ -11,6 +11,7 @@ from typing import Any
 
 import torch
 
+from isotrain.attention import backends
 from isotrain.context.run import Run
 from isotrain.job import Job
 from isotrain.runs.metrics import plain, read_metrics
@@ -57,6 +58,7 @@ def write_summary(run: Run, job: Job, save_stalls: list[float]) -> None:
             "micro_tokens": run.micro_tokens,
             "loss": run.loss_used,
             "attention": run.attention,
+            "attention_kernel": backends.active() if run.attention == "varlen" else None,
         },
         "throughput": _throughput(records),
         "peak_memory_bytes": max(peaks),

@@ -45,6 +45,11 @@ class TrainConfig:
         "How attention keeps a row's examples apart. `auto` takes the first that passes its check.",
         mark=Mark.LAYOUT,
     )
+    attention_kernel: Literal["auto", "flash", "cudnn", "FA3", "FA4"] = option(
+        "auto",
+        "What the `varlen` route runs. `auto` times them at launch, if the rows are long.",
+        mark=Mark.LAYOUT,
+    )
     non_finite: Literal["stop", "skip"] = option(
         "stop", "What a non-finite loss or gradient does to the run.", mark=Mark.NEITHER
     )
