@@ -20,6 +20,7 @@ MOMENTS = ("state1", "state2")
 
 _SMALLEST = 4096  # elements; as in bitsandbytes, a smaller parameter keeps its state in fp32
 _MOST_IN_A_CALL = 2**30  # elements; bitsandbytes counts them in 32 bits
+_MOST_GATHERED = 2**16  # blocks that are copied side by side for one call
 
 
 class _Part:
@@ -31,9 +32,11 @@ class _Part:
         kind = torch.uint8 if self.is_coded else torch.float32
         self.moments = torch.zeros(2, shard.stop - shard.start, dtype=kind, device=device)
         blocks = Blocks.of(shard)
-        self.whole, self.rest = blocks.whole, blocks.rest.to(device)
+        narrow = torch.int32 if shard.stop - shard.start < 2**31 else torch.int64
+        self.whole = blocks.whole.to(device) if isinstance(blocks.whole, Tensor) else blocks.whole
+        self.rest = blocks.rest.to(device, narrow)
         self.cut_numbers, members = blocks.rest_numbers.unique(return_inverse=True)
-        self.members = members.to(device)  # of each element in `rest`, its place in `cut_numbers`
+        self.members = members.to(device, narrow)  # for each of `rest`, its place in `cut_numbers`
         self.numbers = torch.cat([blocks.whole_numbers, self.cut_numbers])
         self.scales = torch.zeros(2, len(self.numbers), device=device)
         self.cut_scales = self.scales[:, len(blocks.whole_numbers) :]
@@ -58,6 +61,8 @@ class AdamW8bit(torch.optim.Optimizer):
         own = {
             n: p.cut_numbers.numpy() for n, p in self.parts.items() if p.is_coded and len(p.rest)
         }
+        # A rank that has no shards must still reduce the scales where the others do.
+        (self._on_gpu,) = grid.any(self._levels.is_cuda)
         by_rank, self._cut_count = grid.gather_objects(own), 0
         for name in sorted({name for one in by_rank for name in one}):
             numbers = torch.cat(
@@ -65,7 +70,9 @@ class AdamW8bit(torch.optim.Optimizer):
             ).unique()
             if name in own:
                 places = torch.searchsorted(numbers, self.parts[name].cut_numbers)
-                self._cut.append((self.parts[name], self._cut_count + places))
+                self._cut.append(
+                    (self.parts[name], (self._cut_count + places).to(self._levels.device))
+                )
             self._cut_count += len(numbers)
 
     @torch.no_grad()
@@ -84,25 +91,38 @@ class AdamW8bit(torch.optim.Optimizer):
     def _step_whole_blocks(
         self, part: _Part, weights: Tensor, gradients: Tensor, group: Any
     ) -> None:
-        start, stop = part.whole.start, part.whole.stop
-        for first in range(start, stop, _MOST_IN_A_CALL):
-            own = slice(first, min(stop, first + _MOST_IN_A_CALL))
-            blocks = slice((first - start) // BLOCK, math.ceil((own.stop - start) / BLOCK))
-            bnb.optimizer_update_8bit_blockwise(
-                "adam",
-                gradients[own],
-                weights[own],
-                *part.moments[:, own],
-                *group["betas"],
-                0.0,
-                0.0,
-                group["eps"],
-                self.steps + 1,
-                group["lr"],
-                *self._levels,
-                *part.scales[:, blocks],
-                group["weight_decay"],
-            )
+        tensors = gradients, weights, *part.moments
+        if isinstance(part.whole, slice):
+            start, stop = part.whole.start, part.whole.stop
+            for first in range(start, stop, _MOST_IN_A_CALL):
+                own = slice(first, min(stop, first + _MOST_IN_A_CALL))
+                blocks = slice((first - start) // BLOCK, math.ceil((own.stop - start) / BLOCK))
+                self._call_kernel([t[own] for t in tensors], part.scales[:, blocks], group)
+            return
+        for first in range(0, len(part.whole), _MOST_GATHERED):
+            starts = part.whole[first : first + _MOST_GATHERED]
+            windows = [tensor.unfold(0, BLOCK, 1) for tensor in tensors]  # one at every position
+            copies = [window[starts] for window in windows]
+            scales = part.scales[:, first : first + len(starts)]
+            self._call_kernel([copy.flatten() for copy in copies], scales, group)
+            for window, copy in zip(windows[1:], copies[1:], strict=True):
+                window[starts] = copy
+
+    def _call_kernel(self, tensors: list[Tensor], scales: Tensor, group: Any) -> None:
+        """`tensors` are the gradients, the weights and the two moments."""
+        bnb.optimizer_update_8bit_blockwise(
+            "adam",
+            *tensors,
+            *group["betas"],
+            0.0,
+            0.0,
+            group["eps"],
+            self.steps + 1,
+            group["lr"],
+            *self._levels,
+            *scales,
+            group["weight_decay"],
+        )
 
     def _step_cut_blocks(self, part: _Part, weights: Tensor, gradients: Tensor, group: Any) -> None:
         if len(part.rest):
@@ -124,12 +144,13 @@ class AdamW8bit(torch.optim.Optimizer):
         self.steps += 1
         if not self._cut_count:
             return
-        largest = torch.zeros(2, self._cut_count, device=self._levels.device)
+        largest = torch.zeros(2, self._cut_count, device="cuda" if self._on_gpu else "cpu")
         for part, places in self._cut:
             assert part.unrounded is not None
-            by_element = places.to(largest.device)[part.members].expand(2, -1)
+            by_element = places[part.members].expand(2, -1)
             largest.scatter_reduce_(1, by_element, part.unrounded.abs(), "amax")
-        dist.all_reduce(largest := largest.cpu(), dist.ReduceOp.MAX, self._grid.control_group)
+        group = None if self._on_gpu else self._grid.control_group
+        dist.all_reduce(largest, dist.ReduceOp.MAX, group)
         for part, places in self._cut:
             part.cut_scales.copy_(largest[:, places])
             scales = part.cut_scales[:, part.members]

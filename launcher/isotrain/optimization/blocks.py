@@ -14,7 +14,9 @@ BLOCK = 256
 class Blocks:
     """Positions count from the start of the shard."""
 
-    whole: slice  # the elements whose blocks lie wholly in this shard, one after another
+    # The blocks that lie wholly in this shard: their elements if they follow each other, and
+    # otherwise where each one starts.
+    whole: slice | Tensor
     whole_numbers: Tensor  # those blocks' numbers in the parameter
     rest: Tensor  # the positions of the other elements
     rest_numbers: Tensor  # the number of each one's block
@@ -34,10 +36,24 @@ class Blocks:
             flat = positions + shard.start
             return flat // own * period + skipped + flat % own
 
-        first = last = 0
         if period == total or not any(size % BLOCK for size in (period, own, skipped)):
             first, end = min(-in_parameter(0) % BLOCK, count), in_parameter(count - 1) + 1
             last = max(first, count - (0 if end == total else end % BLOCK))
-        rest = torch.cat([torch.arange(first), torch.arange(last, count)])
-        numbers = in_parameter(torch.arange(first, last, BLOCK)) // BLOCK
-        return cls(slice(first, last), numbers, rest, in_parameter(rest) // BLOCK)
+            rest = torch.cat([torch.arange(first), torch.arange(last, count)])
+            numbers = in_parameter(torch.arange(first, last, BLOCK)) // BLOCK
+            return cls(slice(first, last), numbers, rest, in_parameter(rest) // BLOCK)
+        # Each row's run of elements has whole blocks in its middle, and cut ones at its ends.
+        edges = torch.arange(-(shard.start % own), count + own, own).clamp(0, count)
+        starts, stops = edges[:-1], edges[1:]
+        firsts = torch.minimum(starts + -in_parameter(starts) % BLOCK, stops)
+        lasts = stops - (stops - firsts) % BLOCK
+        whole = _ranges(firsts, lasts, BLOCK)
+        rest = torch.cat([_ranges(starts, firsts, 1), _ranges(lasts, stops, 1)])
+        return cls(whole, in_parameter(whole) // BLOCK, rest, in_parameter(rest) // BLOCK)
+
+
+def _ranges(starts: Tensor, stops: Tensor, step: int) -> Tensor:
+    """All of these ranges, one after another. The step divides their lengths."""
+    counts = (stops - starts) // step
+    before = counts.cumsum(0) - counts
+    return (starts - step * before).repeat_interleave(counts) + step * torch.arange(counts.sum())

@@ -18,17 +18,17 @@ from support.faults import stop_after
 
 _, _, ZERO_3, TENSOR, PIPELINE = LAYOUTS
 THREE = "cluster.devices=3 parallel.zero=2"
-# The rows of down_proj are no whole number of blocks, so a tensor split cuts nearly every one.
+# The rows of down_proj are no whole number of blocks, so a tensor split cuts those at their ends.
 JOB = [
     "optimizer=adamw_8bit",
     "optimizer.weight_decay=0.1",
-    "model.config.intermediate_size=200",
+    "model.config.intermediate_size=1100",
     "model.config.tie_word_embeddings=true",
 ]
 
 
 @settings(derandomize=True, deadline=None)
-@given(st.data(), st.sampled_from([(7, 100), (4, 1024), (1000,), (3, 2, 300)]))
+@given(st.data(), st.sampled_from([(7, 100), (4, 1024), (1000,), (3, 2, 300), (5, 1500)]))
 def test_every_element_is_given_its_block(data, shape):
     dim = data.draw(st.sampled_from([None, *range(len(shape))]))
     cut = None if dim is None else Cut(dim, shape[dim] // 2, shape[dim])
@@ -40,11 +40,22 @@ def test_every_element_is_given_its_block(data, shape):
     blocks = Blocks.of(SimpleNamespace(local=local, start=start, stop=stop))
 
     own, found = places[start:stop], torch.full([stop - start], -1)
-    found[blocks.whole] = blocks.whole_numbers.repeat_interleave(BLOCK)[: len(own[blocks.whole])]
+    if isinstance(blocks.whole, slice):
+        whole = torch.arange(stop - start)[blocks.whole]
+    else:
+        whole = (blocks.whole[:, None] + torch.arange(BLOCK)).flatten()
+    found[whole] = blocks.whole_numbers.repeat_interleave(BLOCK)[: len(whole)]
     found[blocks.rest] = blocks.rest_numbers
-    assert torch.equal(found, own // BLOCK)
+    assert torch.equal(found, own // BLOCK) and len(whole) + len(blocks.rest) == len(own)
     everywhere = torch.arange(math.prod(shape)) // BLOCK
-    assert torch.isin(everywhere, blocks.whole_numbers).sum() == len(own[blocks.whole])
+    assert torch.isin(everywhere, blocks.whole_numbers).sum() == len(whole)
+
+
+def test_only_the_blocks_at_the_ends_of_a_row_are_cut():
+    """Qwen3-32B's down_proj on eight ranks has twelve and a half blocks in each row."""
+    local = SimpleNamespace(shape=(5120, 25600), cut=Cut(1, 3200, 6400))
+    blocks = Blocks.of(SimpleNamespace(local=local, start=0, stop=5120 * 3200))
+    assert (len(blocks.whole), len(blocks.rest)) == (5120 * 12, 5120 * 128)
 
 
 @pytest.mark.slow
@@ -71,4 +82,5 @@ def test_a_checkpoint_keeps_the_codes_for_another_layout(tmp_path):
 
 @pytest.mark.gpu
 def test_it_follows_bitsandbytes_on_a_gpu():
-    assert set(check_layouts(*JOB, layouts=["parallel.zero=2"]).values()) == {"matches"}
+    layouts = ["parallel.zero=2", *([TENSOR] if torch.cuda.device_count() > 1 else [])]
+    assert set(check_layouts(*JOB, layouts=layouts).values()) == {"matches"}
