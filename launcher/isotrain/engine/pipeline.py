@@ -96,7 +96,7 @@ class PipelineEngine(Engine):
         if self._run.teacher:
             self._run.teacher.pass_through_stages(batches)
         self._pass.start(batches)
-        nothing = torch.empty(0)  # each stage reads the batch itself
+        nothing = torch.empty(0, device=self._run.device)  # each stage reads the batch itself
         engine.set_dataiterator(itertools.repeat((nothing, nothing)))
         engine.total_loss, engine._compute_loss = None, False
 

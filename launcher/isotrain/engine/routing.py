@@ -1,6 +1,7 @@
 """Carries the routers' logits to a pipeline's last stage, which takes the balance loss.
 
-They go from host to host beside the hidden states, and their gradients come back the same way.
+They travel in one message with the hidden states, and their gradients come back the same way. Only
+their sizes go from host to host, since reading those off a GPU would wait for all its work.
 """
 
 from typing import Any
@@ -16,6 +17,9 @@ from isotrain.parallel.regions import decoder_layers
 from isotrain.parallel.stage import Stage
 
 _TAG = 2
+_HEADER = 10  # numbers: the logits' three sizes, the hidden state's dimensions, and their sizes
+
+Shapes = tuple[torch.Size, torch.Size]  # of the hidden state and the logits
 
 
 class Routing:
@@ -26,10 +30,14 @@ class Routing:
             layers[stage.layers.stop].register_forward_pre_hook(self._collect)
 
     def arrived(self, received: Tensor, first: bool) -> Tensor:
-        """Take the earlier stages' logits, and tie their gradient to the hidden state's."""
+        """Take the earlier stages' logits out of the message, and return the hidden state."""
         logits: tuple[Tensor, ...] = ()
         if not first:
-            received, stacked = _Arrive.apply(received, self)
+            header, peer = torch.empty(_HEADER, dtype=torch.int64), self._peer(-1)
+            dist.recv(header, peer, self._grid.control_group, _TAG)
+            sizes = header.tolist()
+            shapes = torch.Size(sizes[4 : 4 + sizes[3]]), torch.Size(sizes[:3])
+            received, stacked = _Arrive.apply(received, shapes)
             logits = tuple(stacked)
         earlier_routing.set(logits)
         return received
@@ -38,52 +46,53 @@ class Routing:
         logits = [one.flatten(0, -2).float() for one in (*earlier_routing.get(), *self._own)]
         self._own = []
         earlier_routing.set(())
-        return _Leave.apply(
-            packed, torch.stack(logits) if logits else packed.new_zeros(0, 0, 0), self
-        )
+        stacked = torch.stack(logits) if logits else packed.new_zeros(0, 0, 0, dtype=torch.float32)
+        sizes = [*stacked.shape, packed.dim(), *packed.shape]
+        header = torch.tensor(sizes + [0] * (_HEADER - len(sizes)))
+        self._sending.append(dist.isend(header, self._peer(1), self._grid.control_group, _TAG))
+        return _Leave.apply(packed, stacked)
 
     def finish(self) -> None:
         earlier_routing.set(())
         while self._sending:
             self._sending.pop().wait()
 
-    def send(self, tensor: Tensor, way: int) -> None:
-        peer, group = self._grid.rank_at(self._grid.stage + way), self._grid.control_group
-        for part in (torch.tensor(tensor.shape), tensor.detach().float().contiguous().cpu()):
-            if part.numel():
-                self._sending.append(dist.isend(part, peer, group, _TAG))
-
-    def receive(self, way: int, device: torch.device) -> Tensor:
-        peer, group = self._grid.rank_at(self._grid.stage + way), self._grid.control_group
-        dist.recv(shape := torch.empty(3, dtype=torch.int64), peer, group, _TAG)
-        if (tensor := torch.empty(shape.tolist())).numel():
-            dist.recv(tensor, peer, group, _TAG)
-        return tensor.to(device)
+    def _peer(self, way: int) -> int:
+        return self._grid.rank_at(self._grid.stage + way)
 
     def _collect(self, *_: Any) -> None:
         """The pass is about to end, and transformers would forget what it has recorded."""
         self._own = list(_active_collector.get()["router_logits"])
 
 
+def _joined(hidden: Tensor, logits: Tensor) -> Tensor:
+    """The logits keep their fp32 bits, under the hidden state's type."""
+    return torch.cat([logits.flatten().view(hidden.dtype), hidden.flatten()])
+
+
+def _apart(message: Tensor, shapes: Shapes) -> tuple[Tensor, Tensor]:
+    logits, hidden = message.split([len(message) - shapes[0].numel(), shapes[0].numel()])
+    return hidden.view(shapes[0]), logits.view(torch.float32).view(shapes[1])
+
+
 class _Leave(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, packed: Tensor, logits: Tensor, routing: Routing) -> Tensor:
-        ctx.routing = routing
-        routing.send(logits, 1)
-        return packed.detach()
+    def forward(ctx: Any, hidden: Tensor, logits: Tensor) -> Tensor:
+        ctx.shapes = hidden.shape, logits.shape
+        return _joined(hidden, logits)
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor, None]:
-        return gradient, ctx.routing.receive(1, gradient.device), None
+    def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor, Tensor]:
+        return _apart(gradient, ctx.shapes)
 
 
 class _Arrive(torch.autograd.Function):
     @staticmethod
-    def forward(ctx: Any, received: Tensor, routing: Routing) -> tuple[Tensor, Tensor]:
-        ctx.routing = routing
-        return received.detach(), routing.receive(-1, received.device)
+    def forward(ctx: Any, message: Tensor, shapes: Shapes) -> tuple[Tensor, Tensor]:
+        hidden, logits = _apart(message, shapes)
+        # A layer may work in place, which autograd forbids on a view made by a custom function.
+        return hidden.detach(), logits.detach()
 
     @staticmethod
-    def backward(ctx: Any, gradient: Tensor, of_logits: Tensor) -> tuple[Tensor, None]:
-        ctx.routing.send(of_logits, -1)
-        return gradient, None
+    def backward(ctx: Any, of_hidden: Tensor, of_logits: Tensor) -> tuple[Tensor, None]:
+        return _joined(of_hidden, of_logits), None
