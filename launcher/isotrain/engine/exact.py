@@ -10,9 +10,10 @@ from deepspeed.runtime.zero.linear import zero3_linear_wrap
 from torch import Tensor, nn
 
 from isotrain.context.run import Run
-from isotrain.engine.fixed_point import FixedPointSums, pieces
+from isotrain.engine.fixed_point import FixedPointSums
 from isotrain.engine.reduction import switch_off_reduction
 from isotrain.engine.state import EngineState
+from isotrain.engine.sum_storage import ShardedSums, WholeSums, pieces, shards_sums
 from isotrain.models.local import LocalParameter, Shard
 
 
@@ -63,18 +64,24 @@ class ExactUpdate:
         self._shared = [local.name for local in own if local.shared]
         by_rank: list[Any] = run.grid.gather_objects([local.name for local in own])
         names = sorted({name for some in by_rank for name in some})
-        self.sums = FixedPointSums(own, names, run.config.train.global_batch, run.grid, run.device)
         embedding = next(m for m in run.model.modules() if hasattr(m, "get_input_embeddings"))
-        embedding = embedding.get_input_embeddings()
+        embedding, tapped = embedding.get_input_embeddings(), None
         for local in own:
             local.parameter.register_post_accumulate_grad_hook(partial(self._take, local.name))
             if isinstance(embedding, nn.Embedding) and local.parameter is embedding.weight:
                 embedding.register_forward_hook(partial(self._tap, local), prepend=True)
+                tapped = local.name
+        storage: Any = partial(WholeSums, own, run.grid, run.device)
+        if shards_sums(run.config):
+            storage = partial(ShardedSums, *storage.args, shards=state.shards, embedding=tapped)
+        self.sums = FixedPointSums(
+            storage, names, run.config.train.global_batch, run.grid, run.device
+        )
 
     def _take(self, name: str, parameter: Tensor) -> None:
         gradient, parameter.grad = parameter.grad, None
         if gradient is not None:
-            self.sums.add(name, gradient)
+            self.sums.storage.add(name, gradient.to_dense())
 
     def _tap(self, local: LocalParameter, module: nn.Module, arguments: Any, output: Any) -> None:
         """Take the lookup's gradient before autograd adds a tied output layer's to it in floats.
@@ -83,7 +90,7 @@ class ExactUpdate:
         """
 
         def take(gradients: Any, _: Any) -> Any:
-            self.sums.add_rows(local.name, gradients[0], arguments[0].unique())
+            self.sums.storage.add_lookup(local.name, gradients[0], arguments[0])
             return (None,)
 
         node = output.grad_fn
@@ -96,7 +103,7 @@ class ExactUpdate:
         """Returns the gradient's norm, and whether the passes must be run again."""
         if (verdict := self.sums.settle()) != "good":
             return math.nan, verdict == "again"
-        self.sums.reduce(self._shared, ends)
+        self.sums.storage.reduce(self._shared, ends)
         if math.isfinite(norm := self.sums.norm()):
             limit = self._run.config.train.clip or math.inf
             self._state.optimizer.step(partial(self._update, min(1.0, limit / (norm + 1e-6))))

@@ -53,8 +53,11 @@ class PlainEngine(Engine):
                 loss = self._loss(engine, batch.to(device))
                 total += loss.detach()
                 engine.backward(weighted(loss, weight), scale_wrt_gas=False)
+                if self.exact:
+                    self.exact.sums.storage.end_pass()
         if self.exact:
-            return StepResult(total.item(), *self.exact.finish())
+            norm, again = self.exact.finish()
+            return StepResult(total.item(), norm, again)
         engine.step()
         return StepResult(total.item(), self._update.norm)
 

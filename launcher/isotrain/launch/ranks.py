@@ -13,7 +13,7 @@ from typing import TextIO
 import psutil
 
 from isotrain import machine
-from isotrain.job import Place
+from isotrain.job import Job, Place
 from isotrain.launch import failures
 from isotrain.launch.failures import Failure
 from isotrain.launch.hangs import Heartbeat, innermost_frame
@@ -33,6 +33,19 @@ Post = Callable[[Event], None]
 _REPORT_SECONDS = 1.0  # A host sends its ranks' heartbeats to host 0 this often.
 
 
+def _cuda_environment(job: Job) -> dict[str, str]:
+    """torch reads these once, at its first use of a GPU. A user's own values stay."""
+    if job.facts.device != "cuda":
+        return {}
+    variables = {}
+    if not {"PYTORCH_ALLOC_CONF", "PYTORCH_CUDA_ALLOC_CONF"} & os.environ.keys():
+        # Micro-batches differ in size, which would leave gaps between segments of fixed sizes.
+        variables["PYTORCH_ALLOC_CONF"] = "expandable_segments:True"
+    if job.config.train.exact:  # cuBLAS chooses its algorithms by the size of its workspace.
+        variables["CUBLAS_WORKSPACE_CONFIG"] = os.getenv("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
+    return variables
+
+
 class _Rank:
     def __init__(self, start: Start, place: Place, post: Post) -> None:
         self.ended = False
@@ -45,7 +58,8 @@ class _Rank:
         self._channel, theirs = Pipe()
         reader, writer = os.pipe()
         output = os.fdopen(reader, encoding="utf-8", errors="replace", newline="")
-        variables = gloo_environment(start.address) | {
+        variables = _cuda_environment(start.job) | gloo_environment(start.address)
+        variables |= {
             "RANK": str(place.rank),
             "LOCAL_RANK": str(place.local_rank),
             "WORLD_SIZE": str(place.world_size),

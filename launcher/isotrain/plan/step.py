@@ -111,7 +111,7 @@ def simulate(
     return StageCost(
         ranks=range(grid.rank, grid.rank + grid.stage_ranks),
         layers=layers,
-        cost=_amended(engine, traffic, layout, run),
+        cost=_amended(engine, blocks, traffic, layout, run),
         host_bytes=engine.host_bytes + teacher.host,
         checkpoint_bytes=engine.elements * FP32 * (1 + config.optimizer.moments) // facts.ranks,
         flops=sum(one.flops for one in passes) * layout.most_rows / trace.rows,
@@ -163,7 +163,9 @@ def _follow(spans: Iterable[Span], engine: EngineModel, scale: float) -> None:
         now.buffers += change.new_gradients
 
 
-def _amended(engine: EngineModel, sent: dict[str, Traffic], layout: Layout, run: Run) -> RankCost:
+def _amended(
+    engine: EngineModel, blocks: list[Block], sent: dict[str, Traffic], layout: Layout, run: Run
+) -> RankCost:
     """Let the plugins amend each moment that may be the peak, and keep the costlier one."""
     costs, sections = [], run.config.plugins
     names = layout.plugins.implementers("estimate")
@@ -173,7 +175,7 @@ def _amended(engine: EngineModel, sent: dict[str, Traffic], layout: Layout, run:
         traffic = {key: copy.copy(value) for key, value in sent.items()}
         cost = RankCost(engine.elements, layout.micro_batches, replace(moment), update, traffic)
         if run.config.train.exact:
-            _with_whole_numbers(cost, engine)
+            _with_whole_numbers(cost, engine, blocks)
         run.config.optimizer.estimate(cost, run)
         run.hook.estimate(cost=cost, run=run)
         _tidy(cost, suspects)
@@ -181,15 +183,25 @@ def _amended(engine: EngineModel, sent: dict[str, Traffic], layout: Layout, run:
     return max(costs, key=lambda cost: cost.passes.total)
 
 
-def _with_whole_numbers(cost: RankCost, engine: EngineModel) -> None:
-    """An exact run keeps an unsharded sum in 64 bits, in place of DeepSpeed's gradients."""
-    sums = engine.elements * INT64
+def _with_whole_numbers(cost: RankCost, engine: EngineModel, blocks: list[Block]) -> None:
+    """An exact run keeps sums in 64 bits, in place of DeepSpeed's gradients."""
+    facts, sums = engine.facts, engine.elements * INT64
     unused = engine.elements * FP32 if isinstance(engine, MasterGradients) else 0
     for memory in (cost.passes, cost.update):
         memory.gradients, memory.buckets = sums + unused, 0
-    if engine.facts.zero["stage"] == 0:
+    if facts.zero["stage"] == 0:
         cost.update.buffers = 0
     cost.traffic["gradients"] = engine.ring(2 * sums)
+    if facts.shards_sums:
+        # Gradients leave in a fixed order, so those of a whole block may wait for their turn.
+        waiting = max(sum(w.bytes for w in block.weights if w.trained) for block in blocks)
+        cost.passes.gradients = sums // facts.ranks + waiting
+        cost.update.gradients = (sums + engine.elements * FP32) // facts.ranks
+        embedding = sum(w.elements for w in blocks[0].weights if w.trained)
+        a_pass = (engine.elements - embedding) * facts.itemsize + embedding * INT64
+        cost.traffic["gradients"] = engine.ring(
+            facts.micro_batches * a_pass + engine.elements * FP32
+        )
     if tied := cost.traffic.get("tied"):
         tied.bytes = tied.bytes // engine.facts.sum_itemsize * INT64
 

@@ -1,6 +1,7 @@
 """What an exact run records: the conditions under which it holds, and its weights' digest."""
 
 import functools
+import operator
 import os
 import platform
 from importlib.metadata import version
@@ -11,7 +12,7 @@ import numpy as np
 import torch
 
 from isotrain.context.run import Run
-from isotrain.engine.fixed_point import piece_size, pieces
+from isotrain.engine.sum_storage import piece_size, pieces
 from isotrain.errors import UserError
 from isotrain.randomness import raw, seed_of
 
@@ -22,7 +23,6 @@ def make_repeatable(run: Run, stored: dict[str, Any] | None) -> None:
     """The usual share of the cores would change with the number of ranks."""
     before = stored["conditions"]["threads"] if stored else 1
     torch.set_num_threads(run.config.cluster.threads or before)
-    os.environ.setdefault("CUBLAS_WORKSPACE_CONFIG", ":4096:8")
     torch.use_deterministic_algorithms(True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
@@ -30,7 +30,9 @@ def make_repeatable(run: Run, stored: dict[str, Any] | None) -> None:
 def conditions(run: Run) -> dict[str, Any]:
     """All that changes the bits, besides the meaning."""
     on_gpu = run.device.type == "cuda"
+    cuda = {"CUDA": torch.version.cuda, "cuBLAS workspace": os.getenv("CUBLAS_WORKSPACE_CONFIG")}
     return {
+        **(cuda if on_gpu else {}),
         "device": torch.cuda.get_device_name(run.device) if on_gpu else _processor(),
         "threads": torch.get_num_threads(),
         **{library: version(library) for library in _LIBRARIES},
@@ -79,7 +81,7 @@ def weights_digest(run: Run) -> str:
 
     So the ranks' parts add up to the same, wherever their shards end. Every rank must call this.
     """
-    size, parts = piece_size(run.device), []
+    size, totals, factors = piece_size(run.device), [], []
     for shard in run.engine.state.shards_to_save():
         bits = shard.view_in(shard.master).view(torch.int32)
         for piece in pieces(shard.start, shard.stop, bits.device):
@@ -87,9 +89,9 @@ def weights_digest(run: Run) -> str:
                 bits[piece.start - shard.start : piece.stop - shard.start],
                 piece.start % size,
             )
-            total = own.long().mul_(_factors(run.device)[first : first + len(own)]).sum()
-            parts.append((total, seed_of(shard.local.name, piece.start // size) | 1))
-    own_sum = sum(int(total) * factor for total, factor in parts)
+            totals.append(own.long().mul_(_factors(run.device)[first : first + len(own)]).sum())
+            factors.append(seed_of(shard.local.name, piece.start // size) | 1)
+    own_sum = sum(map(operator.mul, torch.stack(totals).tolist(), factors)) if totals else 0
     return f"{sum(run.grid.gather_objects(own_sum)) % 2**64:016x}"
 
 
