@@ -38,6 +38,7 @@ class Options:
         "For each of a mixture's experts. Default: the rank over those a token uses.",
         minimum=1,
     )
+    expert_alpha: float | None = option(None, "For those experts. Default: `alpha`.", above=0)
     dora: bool = option(False, "Also learn the length of each row of a weight (DoRA).")
     rslora: bool = option(False, "Scale by alpha over the square root of the rank.")
     adapter: str | None = option(None, "A PEFT adapter's folder, to go on from in its own shape.")

@@ -20,7 +20,8 @@ class ExpertAdapter(nn.Module):
         super().__init__()
         self.count, outputs, inputs = shape
         self.rank, self.dropout = rank, nn.Dropout(options.dropout)
-        self.scale = (options.alpha or 2 * options.rank) / (rank**0.5 if options.rslora else rank)
+        alpha = options.expert_alpha or options.alpha or 2 * options.rank
+        self.scale = scale_of(alpha, rank, options.rslora)
         self.lora_A = nn.Parameter(torch.empty(self.count * rank, inputs, device="meta"))
         self.lora_B = nn.Parameter(torch.empty(outputs, rank * self.count, device="meta"))
         self.own = slice(None)
@@ -36,6 +37,10 @@ class ExpertAdapter(nn.Module):
         a, b = nn.functional.pad(a, (0, 0, 0, spare)), nn.functional.pad(b, (0, spare))
         low = expert_product(self.dropout(rows), ends, a) * self.scale
         return expert_product(low, ends, b.contiguous())
+
+
+def scale_of(alpha: float, rank: int, rslora: bool) -> float:
+    return alpha / (rank**0.5 if rslora else rank)
 
 
 def expert_rank(model: Any, options: Options) -> int:

@@ -31,8 +31,16 @@ def save_and_merge(model: Any, folder: Path, run: Run) -> nn.Module:
     config.task_type = "SEQ_CLS" if task_head(model) else config.task_type
     if stacked:  # PEFT takes no dropout beside these, and a finished adapter needs none.
         config.target_parameters, config.lora_dropout = list(stacked), 0.0
-        endings = {".".join(name.split(".")[-2:]): one.rank for name, one in stacked.items()}
-        config.rank_pattern = endings
+        endings = {".".join(name.split(".")[-2:]): one for name, one in stacked.items()}
+        config.rank_pattern = {ending: one.rank for ending, one in endings.items()}
+        # A reader that knows only one scale for all the modules must get the same result.
+        scale = experts.scale_of(config.lora_alpha, config.r, options.rslora)
+        for one in stacked.values():
+            one.lora_B.data *= one.scale / scale
+        config.alpha_pattern = {
+            ending: scale / experts.scale_of(1, one.rank, options.rslora)
+            for ending, one in endings.items()
+        }
     whole = whole_modules(model, options)
     config.modules_to_save = list(whole) or None
     if layers := new_tokens.fold(model, run.new_token_ids):

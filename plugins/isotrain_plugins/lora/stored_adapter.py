@@ -15,7 +15,7 @@ SETTINGS, WEIGHTS = "adapter_config.json", "adapter_model.safetensors"
 PREFIX = "base_model.model."  # of each stored weight's name
 
 # These change what the stored weights mean, in ways that this plugin lacks.
-_OTHER_KINDS = ("alpha_pattern", "layer_replication", "alora_invocation_tokens")
+_OTHER_KINDS = ("layer_replication", "alora_invocation_tokens")
 _LEAVE_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # of PEFT's ways to start
 
 
@@ -60,6 +60,7 @@ def read_settings(folder: Path) -> dict[str, Any]:
         raise UserError(f"{folder / SETTINGS} is not a PEFT adapter's config: {error}.") from error
     odd = [key for key in _OTHER_KINDS if stored.get(key)]
     odd += ["rank_pattern"] * bool(stored.get("rank_pattern") and not _expert_rank(stored))
+    odd += ["alpha_pattern"] * bool(stored.get("alpha_pattern") and not _expert_alpha(stored))
     odd += ["peft_type"] * (stored.get("peft_type") != "LORA")
     odd += ["init_lora_weights"] * (stored["init_lora_weights"] not in _LEAVE_THE_BASE)
     if odd:
@@ -74,6 +75,15 @@ def _expert_rank(stored: dict[str, Any]) -> int | None:
     """None unless the stacked experts all have one rank. Any other's shows in a weight's shape."""
     ranks = set((stored.get("rank_pattern") or {}).values()) or {stored.get("r", 8)}
     return ranks.pop() if stored.get("target_parameters") and len(ranks) == 1 else None
+
+
+def _expert_alpha(stored: dict[str, Any]) -> float | None:
+    """None unless the pattern gives one alpha to all the stacked experts, and to nothing else."""
+    pattern, stacked = stored.get("alpha_pattern") or {}, stored.get("target_parameters") or ()
+    covered = all(any(name.endswith(ending) for ending in pattern) for name in stacked)
+    alone = all(any(name.endswith(ending) for name in stacked) for ending in pattern)
+    alphas = set(pattern.values())
+    return alphas.pop() if covered and alone and len(alphas) == 1 else None
 
 
 def _shape(folder: Path, stored: dict[str, Any]) -> dict[str, Any]:
@@ -100,6 +110,7 @@ def _shape(folder: Path, stored: dict[str, Any]) -> dict[str, Any]:
         "alpha": stored.get("lora_alpha", 8),
         "targets": [*targets, *sorted(stored.get("target_parameters") or ())],
         "expert_rank": _expert_rank(stored),
+        "expert_alpha": _expert_alpha(stored),
         "also_train": whole,
         "dora": bool(stored.get("use_dora")),
         "rslora": bool(stored.get("use_rslora")),

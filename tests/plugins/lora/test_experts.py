@@ -8,14 +8,17 @@ from safetensors.torch import load_file
 
 from isotrain import UserError
 from isotrain.compose.compose import compose
+from isotrain.models import experts
 from isotrain.preflight.prepare import prepare
 from isotrain.testing import LAYOUTS, check_layouts
+from isotrain_plugins.int8.experts import Int8Experts
 from isotrain_plugins.nf4 import experts as nf4
 from support.adapting import LORA, assert_follows_peft, new_adapter, tiny_meaning, train
-from support.reference import plain_loop, read_metrics
+from support.reference import load_model, plain_loop, read_metrics
 
 _, ZERO_2, ZERO_3, TENSOR, PIPELINE = LAYOUTS
 STACKED = ["experts.gate_up_proj", "experts.down_proj"]
+IDS = torch.arange(3, 20)[None]
 ATTENTION = ["q_proj", "k_proj", "v_proj", "o_proj"]
 
 
@@ -55,6 +58,20 @@ def test_the_experts_alone_are_adapted_and_then_trained_on(tmp_path):
     assert_follows_peft(
         then, meaning, lambda model: opened(model, first / "model/adapter", is_trainable=True)
     )
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("rslora", [False, True])
+def test_a_reader_that_knows_one_scale_for_all_modules_gets_the_same_model(rslora, tmp_path):
+    meaning = mixture(tmp_path, "qwen3_moe").but(lr=0.05)
+    folder = train(meaning, tmp_path / "run", LORA, f"plugins.lora.rslora={rslora}").dir / "model"
+    adapted = peft.PeftModel.from_pretrained(load_model(meaning.model), folder / "adapter")
+    layers = [one for one in adapted.modules() if isinstance(one, peft.tuners.lora.LoraLayer)]
+    assert {layer.r["default"] for layer in layers} == {2, 4}
+    assert [layer.scaling["default"] for layer in layers] == pytest.approx(
+        [4 if rslora else 2] * 12
+    )
+    torch.testing.assert_close(adapted(IDS).logits, load_model(folder)(IDS).logits)
 
 
 def in_4_bits(weight):
@@ -99,6 +116,26 @@ def test_experts_past_what_bitsandbytes_can_count_are_taken_in_parts(monkeypatch
     weight, rows = torch.randn(3, 12, 16), torch.randn(3, 16)
     output = nf4.Nf4Experts(weight.shape, lambda: weight)(rows, torch.tensor([1, 2, 3]).int())
     torch.testing.assert_close(output, torch.einsum("eoi,ei->eo", in_4_bits(weight), rows))
+
+
+@pytest.mark.parametrize(
+    ("kind", "rounded"), [(nf4.Nf4Experts, in_4_bits), (Int8Experts, in_8_bits)]
+)
+def test_a_few_rows_decode_only_their_own_experts(kind, rounded, monkeypatch):
+    weight, rows, decoded = torch.randn(6, 16, 16), torch.randn(3, 16, requires_grad=True), []
+
+    def product(rows, ends, matrices, real=experts.grouped_product):
+        decoded.append(len(matrices))
+        return real(rows, ends, matrices)
+
+    monkeypatch.setattr(experts, "grouped_product", product)
+    output = kind(weight.shape, lambda: weight)(rows, torch.tensor([0, 2, 2, 2, 3, 3]).int())
+    expected = torch.einsum("roi,ri->ro", rounded(weight)[[1, 1, 4]], rows)
+    torch.testing.assert_close(output, expected)
+    torch.testing.assert_close(
+        *(torch.autograd.grad(x.sin().sum(), rows) for x in (output, expected))
+    )
+    assert decoded == [3, 3]
 
 
 @pytest.mark.slow
