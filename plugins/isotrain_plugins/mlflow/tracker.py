@@ -36,6 +36,7 @@ class Tracker:
             ) from error
         self._metrics: deque[Metric] = deque()
         self._tables: deque[tuple[str, Any]] = deque()
+        self._digest = self._sent_digest = ""
         self._warned = False
         self._ending = threading.Event()
         self._sender = threading.Thread(target=self._keep_sending, daemon=True)
@@ -47,6 +48,8 @@ class Tracker:
             value = value.tolist() if hasattr(value, "tolist") else value
             if isinstance(value, int | float) and key != "step":
                 self._metrics.append(Metric(_name(key), float(value), now, step))
+            elif key == "digest":  # An exact run has one at every step, too many to upload.
+                self._digest = value
             elif isinstance(value, list | dict | str):
                 self._tables.append((f"{_name(key)}/step-{step:08d}.json", {key: value}))
 
@@ -78,6 +81,9 @@ class Tracker:
             self._client.log_batch(self.id, metrics=batch, synchronous=True)
             for _ in batch:
                 self._metrics.popleft()
+        if (digest := self._digest) != self._sent_digest:
+            self._client.set_tag(self.id, "digest", digest, synchronous=True)
+            self._sent_digest = digest
         while self._tables:
             path, content = self._tables[0]
             self._client.log_dict(self.id, content, path)

@@ -137,3 +137,12 @@ def test_a_password_is_kept_out_of_the_config():
     with pytest.raises(UserError, match="holds a password") as refusal:
         tiny_run(ON, "plugins.mlflow.uri=https://me:hunter2@mlflow.invalid")
     assert "hunter2" not in str(refusal.value)
+
+
+@installed
+@pytest.mark.slow
+def test_an_exact_runs_digest_is_one_tag(tmp_path):
+    run = tiny_run(ON, "train.exact=true")
+    client, record = only_run(f"sqlite:///{tmp_path / 'mlflow.db'}")
+    assert record.data.tags["digest"] == run.summary["exact"]["digest"]
+    assert client.list_artifacts(record.info.run_id, "digest") == []
