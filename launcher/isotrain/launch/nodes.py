@@ -27,6 +27,7 @@ class Node:
     port: int = 0
     port_in_store: bool = False  # `port` is that of torchrun's store, where host 0 posts its own.
     outer: str | None = None  # It names the launcher that started us, such as torchrun.
+    devices: int | None = None  # It asks for this many ranks on each host.
 
     def title(self, node_rank: int) -> str:
         if self.per_host == 1:
@@ -80,12 +81,34 @@ def joined_node(cluster: ClusterConfig) -> Node | None:
 def outer_node(environment: Mapping[str, str]) -> Node | None:
     """The node that torchrun, deepspeed or srun gave this process, if it started several."""
     try:
-        return _torch_node(environment) or slurm_node(environment)
+        return _operator_node(environment) or _torch_node(environment) or slurm_node(environment)
     except (KeyError, ValueError) as error:
         raise UserError(
             "This process seems to run under torchrun, deepspeed or srun, but their variables are "
             f"incomplete ({error}). Unset WORLD_SIZE and SLURM_STEP_ID to run on its own."
         ) from None
+
+
+def _operator_node(environment: Mapping[str, str]) -> Node | None:
+    """Kubeflow gives each pod torchrun's settings. Its WORLD_SIZE counts ranks, and not pods."""
+    if "PET_NNODES" not in environment or "LOCAL_RANK" in environment:
+        return None
+    if len(set(counts := environment["PET_NNODES"].split(":"))) > 1:
+        raise UserError(
+            f"PET_NNODES={environment['PET_NNODES']} asks for an elastic job. Give it one number "
+            "of replicas, or start Isotrain under torchrun."
+        )
+
+    def setting(own: str, plain: str) -> str:
+        return environment.get(f"PET_{own}") or environment[plain]
+
+    ranks = environment.get("PET_NPROC_PER_NODE", "auto")
+    node = Node(outer="Kubeflow", devices=int(ranks) if ranks.isdigit() else None)
+    if (count := int(counts[0])) == 1:
+        return node
+    host, port = setting("MASTER_ADDR", "MASTER_ADDR"), int(setting("MASTER_PORT", "MASTER_PORT"))
+    rank = int(setting("NODE_RANK", "RANK"))
+    return dataclasses.replace(node, rank=rank, count=count, host=host, port=port)
 
 
 def _torch_node(environment: Mapping[str, str]) -> Node | None:

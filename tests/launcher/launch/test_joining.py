@@ -93,3 +93,21 @@ def test_uneven_or_cyclic_tasks_are_refused(change):
 def test_the_first_node_of_a_list():
     lists = ["a", "a,b", "gpu[007-009,012],cpu3", "x,y[1-2]", "r[1-2]n[03,05]"]
     assert list(map(first_node, lists)) == ["a", "a", "gpu007", "x", "r1n03"]
+
+
+POD = {"PET_NNODES": "2", "PET_NODE_RANK": "1", "PET_NPROC_PER_NODE": "8"}
+POD |= {"PET_MASTER_ADDR": "job-master-0", "PET_MASTER_PORT": "23456"}
+PYTORCH_JOB = {"WORLD_SIZE": "16", "RANK": "1", "MASTER_ADDR": "job-master-0", "MASTER_PORT": "1"}
+
+
+@pytest.mark.parametrize("variables", [POD, POD | PYTORCH_JOB], ids=["TrainJob", "PyTorchJob"])
+def test_kubeflows_pods_are_hosts(monkeypatch, variables):
+    for name, value in variables.items():
+        monkeypatch.setenv(name, value)
+    config = compose([])
+    assert (config.cluster.hosts, config.cluster.devices, config.cluster.host_rank) == (2, 8, 1)
+    assert (node_of(config).host, node_of(config).port) == ("job-master-0", 23456)
+    assert compose(["cluster.devices=4"]).cluster.devices == 4
+    monkeypatch.setenv("PET_NNODES", "1:4")
+    with pytest.raises(UserError, match="elastic job"):
+        compose([])

@@ -28,7 +28,8 @@ class LocalConfig(ClusterConfig):
                 "Remove those keys, or make them agree."
             )
         host_rank = node.rank // per_host
-        return replace(self, hosts=found, devices=devices or per_host, host_rank=host_rank)
+        devices = devices or node.devices or per_host
+        return replace(self, hosts=found, devices=devices, host_rank=host_rank)
 
     def start(self, launcher: Launcher) -> LaunchResult:
         node = node_of(launcher.config)
