@@ -38,6 +38,7 @@ if TYPE_CHECKING:
     from isotrain.data.shapes import Shape as Shape
     from isotrain.data.source_api import DataItem as DataItem
     from isotrain.data.source_api import RecordStream as RecordStream
+    from isotrain.dropout.keyed import DropoutTiles as DropoutTiles
     from isotrain.engine.reduction import GradientShards as GradientShards
     from isotrain.engine.reduction import Span as Span
     from isotrain.errors import IsotrainError as IsotrainError
@@ -93,6 +94,7 @@ _HOMES = {
     "data.rows": ("IGNORE", "Row"),
     "data.shapes": ("Shape",),
     "data.source_api": ("DataItem", "RecordStream"),
+    "dropout.keyed": ("DropoutTiles",),
     "engine.reduction": ("GradientShards", "Span"),
     "errors": ("IsotrainError", "PluginError", "RunFailed", "RunStopped", "UserError"),
     "flow": ("RunResult", "train"),

@@ -24,6 +24,10 @@ class UserError(IsotrainError):
         return "\n".join(self.messages)
 
 
+class Outage(UserError):
+    """A data store that does not answer now, and may do so later."""
+
+
 class RunFailed(IsotrainError):
     """A run that started and could not go on."""
 

@@ -69,7 +69,7 @@ def _train(run: Run, job: Job, link: Link) -> Outcome:
         run.step, run.chosen_step = restorer.manifest["step"], restorer.manifest["chosen_step"]
         unevaluated = restorer.manifest["unevaluated_metrics"]
     elif first:
-        store_description(run.dir, run.description, job.data.stop_ids, config.model.revision)
+        store_description(run.dir, run.description, job.data, config.model.revision)
     if job.data.stream:  # Its helpers are forked while the rank is still small.
         run.stream = streamed_rows(run, job.data, restorer and restorer.manifest["stream"])
     stored = restorer.manifest.get("exact") if restorer else None

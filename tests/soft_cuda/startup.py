@@ -15,6 +15,7 @@ def install():
     sys.meta_path[:0] = [
         _AroundImport("torch", _torch),
         _AroundImport("bitsandbytes", _bitsandbytes),
+        _AroundImport("triton.runtime.interpreter", _interpreter),
     ]
 
 
@@ -55,6 +56,19 @@ def _bitsandbytes(load):
         load()
     finally:
         torch.cuda.is_available = available
+
+
+def _interpreter(load):
+    """An interpreted kernel counts as one launch, though its tensors visit the host."""
+    load()
+    executor = sys.modules["triton.runtime.interpreter"].GridExecutor
+
+    def launch(*args, run=executor.__call__, **options):
+        before = soft_cuda.counts()
+        run(*args, **options)
+        soft_cuda.library().set_counts(before["launches"] + 1, before["waits"])
+
+    executor.__call__ = launch
 
 
 def _stat(path, *args, real=os.stat, **options):

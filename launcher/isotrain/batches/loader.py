@@ -1,14 +1,15 @@
 """Loads this rank's micro-batches for each global batch, ahead of the step that needs them."""
 
 import math
+from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from concurrent.futures import ThreadPoolExecutor
+from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
 
 from isotrain.batches.collate import MicroBatch
 from isotrain.batches.micro import fewest_for_pipeline, group_by_length, group_by_tokens
 from isotrain.data.rows import Ints, Row, Rows
-from isotrain.errors import PluginError
+from isotrain.errors import Outage, PluginError
 from isotrain.grid import Grid
 
 
@@ -33,6 +34,7 @@ class Loader:
     micro_tokens: int | None = None  # if given, it fills the micro-batches in place of rows
     joined: bool = False  # whether `collate` lays rows end to end
     examples_per_row: int = 1  # if more, `collate` gives each a line of its own
+    threads: int = 1  # each loads a step of its own
 
     def load(self, epoch: int, indices: Ints) -> GlobalBatch:
         lengths = self.rows.lengths(indices).tolist()
@@ -57,15 +59,23 @@ class Loader:
         return GlobalBatch(indices, targets, sum(lengths), micro_batches, positions)
 
     def ahead(self, requests: Iterable[tuple[int, Ints]]) -> Iterator[GlobalBatch]:
-        """Yield a batch for each (epoch, rows). The next one loads while the caller works."""
-        with ThreadPoolExecutor(1, "isotrain-loader") as pool:
-            pending = None
+        """Yield a batch for each (epoch, rows). The next ones load while the caller works."""
+        pool = ThreadPoolExecutor(self.threads, "isotrain-loader")
+        loading: deque[tuple[tuple[int, Ints], Future[GlobalBatch]]] = deque()
+        try:
             for request in requests:
-                ready, pending = pending, pool.submit(self.load, *request)
-                if ready:
-                    yield self._in_step(ready.result())
-            if pending:
-                yield self._in_step(pending.result())
+                loading.append((request, pool.submit(self.load, *request)))
+                if len(loading) > self.threads:
+                    yield self._taken(*loading.popleft())
+            while loading:
+                yield self._taken(*loading.popleft())
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _taken(self, request: tuple[int, Ints], loaded: Future[GlobalBatch]) -> GlobalBatch:
+        """An outage that the thread met may be over by now."""
+        cut_off = isinstance(loaded.exception(), Outage)
+        return self._in_step(self.load(*request) if cut_off else loaded.result())
 
     def _room(self, row: Row) -> int:
         if self.examples_per_row > 1 and not self.joined:

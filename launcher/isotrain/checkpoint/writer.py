@@ -5,6 +5,7 @@ import os
 import secrets
 import shutil
 from concurrent.futures import Future, ThreadPoolExecutor
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -45,7 +46,11 @@ class CheckpointWriter:
         self._staging = catalog.staging_folder(run.dir)
         # It has its own group, since the thread's collectives interleave freely with training's.
         self._group = dist.new_group(backend="gloo") if run.world_size > 1 else None
-        self._thread = ThreadPoolExecutor(1, "isotrain-checkpoint")
+        # A new thread starts on GPU 0, and would open a context there at its first copy.
+        take_device = (
+            partial(torch.cuda.set_device, run.device) if run.device.type == "cuda" else None
+        )
+        self._thread = ThreadPoolExecutor(1, "isotrain-checkpoint", take_device)
         self._copying: Future[Any] | None = None
         self._pending: Future[None] | None = None
 

@@ -48,9 +48,9 @@ def main(arguments: list[str]) -> int:
         for_text = "--raw" if flags.raw else "--system" if flags.system is not None else None
         questions = read_questions(flags.file, config, description, encode, for_text)
     sampling = flags.max_tokens, flags.temperature, flags.top_p or 1.0
-    decoding = Decoding(*sampling, flags.beams, flags.batch or Decoding.batch)
+    decoding = Decoding(*sampling, flags.beams, flags.batch)
     run = open_run(folder, config, flags.step)
-    at_once = decoding.batch * _BATCHES_AT_ONCE if flags.file else 1
+    at_once = decoding.lines(run.device) * _BATCHES_AT_ONCE if flags.file else 1
     for start in range(0, len(questions), at_once):
         some = questions[start : start + at_once]
         # Each line of a file has a seed of its own, so that a repeated prompt gives new samples.
@@ -83,7 +83,12 @@ def _parser() -> argparse.ArgumentParser:
     add("run", metavar="RUN", help="a run's folder")
     add("--prompt", action="append", default=[], metavar="TEXT", help="repeatable; - is stdin")
     add("--file", metavar="FILE", help="a prompt in each line or record; prints JSON lines")
-    add("--batch", type=int, metavar="N", help="the file's prompts in one pass (default: 8)")
+    add(
+        "--batch",
+        type=int,
+        metavar="N",
+        help="the file's prompts in one pass (default: 8; to 64 on a GPU)",
+    )
     add("--beams", type=int, default=1, metavar="N", help="search with this many beams")
     add("--image", action="append", default=[], metavar="FILE", help="repeatable; goes first")
     add("--system", metavar="TEXT", help="a system message for the chat template")

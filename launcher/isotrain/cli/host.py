@@ -35,7 +35,7 @@ def carry_out(
     signals: StopSignals,
     display: Display,
     *,
-    restarts: int,
+    restarts: int | None,
     listening: Callable[[int], None] | None = None,
 ) -> Verdict:
     """Run this host for a cluster that wants its verdict back, as ssh and Slurm do."""

@@ -7,15 +7,17 @@ import subprocess
 import sys
 import threading
 import time
+from collections.abc import Callable
 from pathlib import Path
 
 from isotrain.cli.host import carry_out
 from isotrain.launch.clusters.slurm import verdict_file
-from isotrain.launch.failures import Failure
+from isotrain.launch.failures import OUTAGE, Failure
 from isotrain.launch.host import Verdict
 from isotrain.launch.nodes import Node, slurm_node
 from isotrain.launch.progress import Display
 from isotrain.launch.signals import StopSignals
+from isotrain.runs.folder import saved_work
 
 _LAST_SECONDS = 20  # A job that is still saving is requeued this long before its time limit.
 
@@ -24,40 +26,53 @@ def main() -> int:
     order = json.loads(sys.argv[1])
     job = os.environ["SLURM_JOB_ID"]
     node = slurm_node(os.environ) or Node()
-    file = verdict_file(Path(order["workdir"], order["config"]["run"]["dir"]), job)
+    folder = Path(order["workdir"], order["config"]["run"]["dir"])
+    file, at_start = verdict_file(folder, job), saved_work(folder)
     requeued = int(os.environ.get("SLURM_RESTART_COUNT", 0))
     display = Display()
+
+    def requeue(at_the_limit: bool) -> bool:
+        if requeued >= order["requeues"]:
+            display.note(f"Not requeued: cluster.requeues={order['requeues']} is used up.")
+        elif at_the_limit and saved_work(folder) == at_start:
+            display.note(
+                "Not requeued: the job has saved nothing within its time limit, and nor would the "
+                "next. Raise cluster.minutes, or cluster.notice if a save was cut short."
+            )
+        else:
+            return _requeue(job, display)
+        return False
+
     with StopSignals() as signals:
         display.note(f"Slurm job {job} runs on {os.environ.get('SLURM_JOB_NODELIST')}.")
         if node.rank == 0:
             file.unlink(missing_ok=True)  # A requeued job may have left one.
-            arguments = (job, signals, order.get("notice", 120), display)
-            if requeued < order["requeues"]:
-                threading.Thread(target=_requeue_in_time, args=arguments, daemon=True).start()
+            arguments = (job, signals, order.get("notice", 120), display, requeue)
+            threading.Thread(target=_requeue_in_time, args=arguments, daemon=True).start()
         restarts = order["config"]["cluster"]["restarts"]
         verdict = carry_out(order, node, signals, display, restarts=restarts)
         failure = Failure(**verdict["failure"]) if "failure" in verdict else None
         print(failure.message if failure else verdict["result"]["report"], flush=True)
         if node.rank == 0:
-            if failure and failure.error == "RunStopped" and _was_evicted(job, signals.received):
-                if requeued >= order["requeues"]:
-                    display.note(f"Not requeued: cluster.requeues={order['requeues']} is used up.")
-                elif _requeue(job, display):
-                    return 0
+            stopped = failure and failure.error == "RunStopped"
+            evicted = stopped and _was_evicted(job, signals.received)
+            cut_off = failure and failure.cause == OUTAGE
+            if (evicted or cut_off) and requeue(signal.SIGUSR2 in signals.received):
+                return 0
             _write(file, verdict)
     return failure.exception().exit_status if failure else 0
 
 
-def _requeue_in_time(job: str, signals: StopSignals, notice: int, display: Display) -> None:
+def _requeue_in_time(
+    job: str, signals: StopSignals, notice: int, display: Display, requeue: Callable[[bool], bool]
+) -> None:
     """Slurm does not requeue a job that reaches its limit, so a slow save must not hold it up."""
     while signal.SIGUSR2 not in signals.received:
         time.sleep(0.2)
     time.sleep(max(notice - _LAST_SECONDS, notice / 2))
     if _was_evicted(job, signals.received):
-        display.note(
-            "The time limit is near, so the job will go on from its last whole checkpoint."
-        )
-        _requeue(job, display)
+        display.note("The time limit is near, so only the last whole checkpoint can be kept.")
+        requeue(True)
 
 
 def _was_evicted(job: str, received: list[int]) -> bool:

@@ -56,7 +56,7 @@ def main() -> None:
             node,
             signals,
             Display(quiet=True) if node.rank else _Relay(tell),
-            restarts=0,  # The starter restarts, since only it can replace a host that died.
+            restarts=None,  # The starter restarts, since only it can replace a host that died.
             listening=lambda port: tell("listening", port=port),
         )
         tell("verdict", verdict=verdict)

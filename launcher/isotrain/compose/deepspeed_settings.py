@@ -8,6 +8,7 @@ from isotrain.compose.layers import Setting
 from isotrain.config.convert import as_formerly
 from isotrain.config.merging import merged
 from isotrain.config.schema import Config
+from isotrain.config.sections.training import USUAL_ROWS
 from isotrain.config.validate import show
 
 _OPTIMIZERS = {"adam": "adamw", "adamw": "adamw", "sgd": "sgd"}
@@ -153,7 +154,7 @@ class Translation:
             total = train.global_batch
         if micro is None and (total is None or "train.micro_batch" in self.chosen):
             # The global batch that follows from it must not change with the recipe's layout.
-            micro = as_formerly(self.config).train.micro_batch
+            micro = as_formerly(self.config).train.micro_batch or USUAL_ROWS
         if micro == "auto" or passes == 0:
             self.refuse(keys[2], "needs a fixed micro-batch and to be 1 or more. Remove it.")
         elif total is None:

@@ -13,6 +13,7 @@ from isotrain.config.merging import merged
 from isotrain.config.options import Mark, info_of
 from isotrain.config.plugins import plugin_mark, to_plain
 from isotrain.config.schema import Config
+from isotrain.config.sections.training import USUAL_ROWS
 from isotrain.config.validate import Problem, default_of, types_of
 from isotrain.config.yaml_file import dump_yaml, read_yaml
 from isotrain.errors import UserError
@@ -136,7 +137,10 @@ def chosen_meaning(config: Config) -> dict[str, Any]:
 
 def default_run_dir(config: Config) -> Path:
     """runs/NAME-HASH. The hash leaves out default values, so a new key does not move it."""
-    chosen = _shared(as_formerly(config), without_defaults=True)
+    named = as_formerly(config)
+    if named.train.micro_batch == USUAL_ROWS:  # It is the CPU's default.
+        named = dataclasses.replace(named, train=dataclasses.replace(named.train, micro_batch=None))
+    chosen = _shared(named, without_defaults=True)
     digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:8]
     name = re.sub(r"[^\w.+-]+", "-", run_name(config)).strip("-.")[:80] or "run"
     return Path("runs") / f"{name}-{digest}"

@@ -35,7 +35,7 @@ class Traffic:
 
 @dataclass(slots=True)
 class RankCost:
-    """One rank's step. Plugins amend `passes`, `update` and `traffic` in place."""
+    """One rank's step. Plugins amend `passes`, `update`, `traffic` and `host` in place."""
 
     trained: int  # trainable elements of its stage and tensor shard, before ZeRO shards them
     micro_batches: int
@@ -44,3 +44,6 @@ class RankCost:
     # The core's keys: gradients, weights, tied, context, expert, tensor, next_stage and
     # previous_stage.
     traffic: dict[str, Traffic] = field(default_factory=dict)
+    host: int = 0  # bytes that it keeps in the host's memory, beside a GPU
+    layers: range = range(0)  # of its stage
+    hidden_bytes: int = 0  # of what enters one of them in a micro-batch

@@ -15,6 +15,9 @@ from isotrain.models.rotary import switch_length
 from isotrain.randomness import seed_of
 from isotrain.runs.description import generation_config, stored_generation_config
 
+_USUAL_BATCH = 8
+# A GPU takes no longer over a token for many lines, so short prompts fill a cache of this size.
+_GPU_BATCH, _GPU_CACHE_TOKENS = 64, 16384
 _TRIAL_TOKENS = 5
 _TRIAL = {"max_new_tokens": 3, "eos_token_id": None, "use_cache": True}
 _TRIAL |= {"output_logits": True, "return_dict_in_generate": True}
@@ -26,7 +29,12 @@ class Decoding:
     temperature: float = 0.0  # 0 takes the likeliest token
     top_p: float = 1.0
     beams: int = 1
-    batch: int = 8
+    batch: int | None = None  # None: by the device, and the prompts' lengths
+
+    def lines(self, device: torch.device, cached_tokens: int = 1) -> int:
+        """How many prompts go into a batch, if each takes this much of the cache."""
+        more = min(_GPU_BATCH, _GPU_CACHE_TOKENS // cached_tokens) if device.type == "cuda" else 0
+        return self.batch or max(_USUAL_BATCH, more)
 
     def most_for(self, prompt: Prompt) -> int:
         return min(self.max_tokens, prompt.room or self.max_tokens)
@@ -68,18 +76,22 @@ def generate(
     shared = run.world_size > 1 and (run.config.parallel.zero == 3 or grid.split_ranks > 1)
     # Under ZeRO-3, a rank that passes the tower by would leave the others waiting.
     takers = 1 if shared and any(prompt.images for prompt in prompts) else grid.data_ranks
-    with _undisturbed(run, model) as tokens:
+    resident = run.engine.weights_resident() if run.engine else contextlib.nullcontext()
+    with _undisturbed(run, model) as tokens, resident:
         texts = [prompt for prompt in prompts if not prompt.images]
         model.generation_config = GenerationConfig(**tokens | _TRIAL)
-        together = len(texts) > 1 and decoding.batch > 1 and _can_batch(run, model, texts[0])
-        for most, batches in _batches(prompts, decoding, decoding.batch if together else 1):
+        if len(texts) < 2 or decoding.batch == 1 or not _can_batch(run, model, texts[0]):
+            decoding = replace(decoding, batch=1)
+        for most, batches in _batches(prompts, decoding, run.device):
             model.generation_config = GenerationConfig(
                 **tokens, max_new_tokens=most, num_beams=decoding.beams, use_cache=True
             )
             for start in range(0, len(batches), takers):
                 # A rank that is left without one repeats another's, since passes need them all.
                 own = batches[min(start + grid.data_rank % takers, len(batches) - 1)]
-                samplers = [_Sampler(decoding, [seeds[n] for n in own])] if seeds else []
+                samplers = (
+                    [_Sampler(decoding, [seeds[n] for n in own], run.device)] if seeds else []
+                )
                 chosen = [prompts[n] for n in own]
                 output = _output(run, model, chosen, logits_processor=samplers, synced_gpus=shared)
                 # Without a context, the output opens with a start token.
@@ -93,14 +105,19 @@ def generate(
 
 
 def _batches(
-    prompts: Sequence[Prompt], decoding: Decoding, size: int
+    prompts: Sequence[Prompt], decoding: Decoding, device: torch.device
 ) -> Iterator[tuple[int, list[list[int]]]]:
     """Prompts of like length go together, among those that have the same room for an answer."""
     by_length = sorted(range(len(prompts)), key=lambda number: len(prompts[number].ids))
     for most, group in groupby(by_length, lambda number: decoding.most_for(prompts[number])):
         numbers = list(group)
         texts = [number for number in numbers if not prompts[number].images]
-        batches = [texts[at : at + size] for at in range(0, len(texts), size)]
+        batches: list[list[int]] = []
+        for number in texts:  # Each is the longest of its batch so far.
+            cached = decoding.beams * (len(prompts[number].ids) + most)
+            if not batches or len(batches[-1]) >= decoding.lines(device, cached):
+                batches.append([])
+            batches[-1].append(number)
         yield most, batches + [[number] for number in numbers if prompts[number].images]
 
 
@@ -132,9 +149,9 @@ def _output(run: Run, model: Any, prompts: list[Prompt], **options: Any) -> Any:
 class _Sampler:
     """Leaves each line one token to take, drawn by a generator that no neighbour shares."""
 
-    def __init__(self, decoding: Decoding, seeds: list[int]) -> None:
+    def __init__(self, decoding: Decoding, seeds: list[int], device: torch.device) -> None:
         self._decoding = decoding
-        self._generators = [torch.Generator().manual_seed(seed) for seed in seeds]
+        self._generators = [torch.Generator(device).manual_seed(seed) for seed in seeds]
 
     def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
         temperature, top_p = self._decoding.temperature, self._decoding.top_p
@@ -142,9 +159,12 @@ class _Sampler:
             return scores
         scores = scores / temperature
         scores = TopPLogitsWarper(top_p)(ids, scores) if top_p < 1 else scores
-        pairs = zip(scores.softmax(-1).cpu(), self._generators, strict=True)
-        drawn = torch.stack([torch.multinomial(line, 1, generator=own) for line, own in pairs])
-        return torch.full_like(scores, -torch.inf).scatter(1, drawn.to(scores.device), 0.0)
+        # This is how `torch.multinomial` draws, but with only one launch for each line.
+        noise = torch.empty_like(scores)
+        for line, generator in zip(noise, self._generators, strict=True):
+            line.exponential_(generator=generator)
+        drawn = (scores.softmax(-1) / noise).argmax(-1, keepdim=True)
+        return torch.full_like(scores, -torch.inf).scatter(1, drawn, 0.0)
 
 
 def _answer(

@@ -58,9 +58,11 @@ def prepare_data(
     model_config: Any,
     shapes: Sequence[Shape] = (),
     vision: Vision | None = None,
+    commits: dict[str, str] | None = None,
 ) -> PreparedData:
+    """`commits` are those that the run's first start found for its Hub datasets."""
     data = config.data
-    sources = find_sources(data, config.model.first_rules)
+    sources = find_sources(data, config.model.first_rules, commits)
     known_shapes = (*shapes, *(config.task.shapes() or BUILTIN_SHAPES))
     task = config.task.settled(
         model_config, lambda: starts_with_text(sources.train[0], known_shapes)
@@ -139,6 +141,7 @@ def prepare_data(
         notes=tuple(dict.fromkeys(notes)),
         image_tokens=image_tokens,
         stream=stream,
+        commits=sources.commits,
     )
 
 

@@ -1,6 +1,6 @@
 """What the data layer hands to training."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from typing import Any, Protocol
 
 import numpy as np
@@ -71,3 +71,4 @@ class PreparedData:
     notes: tuple[str, ...]  # what was detected, and what the user should know
     image_tokens: int = 0  # the most in one example; 0 if none has an image
     stream: Any = None  # a `Stream`; `train` and its counts are then those of its first pieces
+    commits: dict[str, str] = field(default_factory=dict)  # of the Hub datasets

@@ -25,6 +25,8 @@ class DataItem:
     first_rules: bool = False
     notes: list[str] = field(default_factory=list)  # A source may add lines for the user.
     streamed: bool = False
+    # The commits of Hub datasets, by `NAME@REVISION`. All the items of a run share it.
+    commits: dict[str, str] = field(default_factory=dict)
 
     @property
     def held_out(self) -> bool:

@@ -48,10 +48,14 @@ class Sources:
     train: tuple[Source, ...]
     eval: dict[str, tuple[Source, ...]]
     fraction: float | None  # of the training rows, to hold out
+    commits: dict[str, str]  # as `DataItem` has them
 
 
-def find_sources(data: DataConfig, first_rules: bool) -> Sources:
+def find_sources(
+    data: DataConfig, first_rules: bool, commits: dict[str, str] | None = None
+) -> Sources:
     """Find every input, and refuse all those that are wrong together."""
+    commits = dict(commits or {})
     mistakes: list[str] = []
 
     def find(key: str, value: Any) -> tuple[Source, ...]:
@@ -62,7 +66,7 @@ def find_sources(data: DataConfig, first_rules: bool) -> Sources:
             return ()
         for item in items:
             try:
-                found.append(_source(key, item, data, first_rules))
+                found.append(_source(key, item, data, first_rules, commits))
             except UserError as error:
                 mistakes.extend(error.messages)
         return tuple(found)
@@ -89,7 +93,9 @@ def find_sources(data: DataConfig, first_rules: bool) -> Sources:
         held_out[""] = find("data.eval", data.eval)
     if mistakes:
         raise UserError(*dict.fromkeys(mistakes))
-    return Sources(tuple(source for source in train if source.weight != 0), held_out, fraction)
+    return Sources(
+        tuple(source for source in train if source.weight != 0), held_out, fraction, commits
+    )
 
 
 def held_out_fraction(value: Any) -> float | None:
@@ -98,12 +104,14 @@ def held_out_fraction(value: Any) -> float | None:
     return float(value) if isinstance(value, int | float) else None
 
 
-def _source(key: str, value: Any, data: DataConfig, first_rules: bool) -> Source:
+def _source(
+    key: str, value: Any, data: DataConfig, first_rules: bool, commits: dict[str, str]
+) -> Source:
     given = dict(value) if isinstance(value, Mapping) else {"path": value}
     _check_item(key, given)
     name = given["path"]
     streamed = data.stream and key == "data.train"
-    kind, item = _route(DataItem(key, name, name, first_rules, streamed=streamed))
+    kind, item = _route(DataItem(key, name, name, first_rules, streamed=streamed, commits=commits))
     find = SOURCES[kind]
     try:
         inputs = tuple(find(item, **_options_for(find, item, given, data)))

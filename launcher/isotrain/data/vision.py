@@ -2,7 +2,6 @@
 
 import io
 import re
-import threading
 from collections.abc import Sequence
 from functools import cached_property, lru_cache
 from pathlib import Path
@@ -32,14 +31,14 @@ class Vision:
     def __init__(self, source: str, options: ModelConfig, model_config: Any) -> None:
         self._source, self._options, self._config = source, options, model_config
         self.token_id: int = model_config.image_token_id  # the tower's output goes where it stands
-        self._lock = threading.Lock()  # The loaders of training and of evaluation share it.
+        self._idle: list[Any] = []  # Processors are not thread-safe, so each call takes one out.
         self._remembered = lru_cache(4096)(self._expansions)
 
     @cached_property
     def processor(self) -> Any:
         try:
             processor = self._load()
-            trial = self._run(processor, [[_white(_BLANK)]])
+            trial = self._call(processor, [[_white(_BLANK)]])
         except UserError:
             raise
         except Exception as error:  # a processor is a program, and may raise anything
@@ -54,6 +53,7 @@ class Vision:
                     f"The processor of {self._options.name} makes {key}, which Isotrain cannot put "
                     "into a batch. Train this model on text, or use another."
                 )
+        self._idle.append(processor)
         return processor
 
     def _load(self) -> Any:
@@ -88,9 +88,8 @@ class Vision:
         return [self.processor.image_processor.to_dict(), own, self.token_id]
 
     def _expansions(self, sizes: tuple[Size, ...]) -> tuple[list[str], int]:
-        processor = self.processor
         try:
-            found = self._run(processor, [list(map(_white, sizes))])
+            found = self._run([list(map(_white, sizes))])
         except ValueError as error:
             raise UserError(f"the model's processor refuses its images: {error}") from error
         texts = [one["replacement"] for one in found["text_replacement_offsets"][0]]
@@ -115,7 +114,7 @@ class Vision:
         images = [[one.decoded() for one in line] for line in lines if line]
         if not images:
             return {}
-        found = self._run(self.processor, images)
+        found = self._run(images)
         marked = (input_ids == self.token_id).long()
         kept = (key for key in found if key not in _OF_TEXT)
         return {key: marked if key in _TOKEN_TYPES else found[key] for key in kept}
@@ -124,20 +123,30 @@ class Vision:
     def blank(self) -> tuple[ImageFile, Ints]:
         """A small image, and its tokens."""
         _white(_BLANK).save(content := io.BytesIO(), "PNG")
-        ids = self._run(self.processor, [[_white(_BLANK)]])["input_ids"][0]
+        ids = self._run([[_white(_BLANK)]])["input_ids"][0]
         return ImageFile.found(content.getvalue(), Path()), np.array(ids.tolist(), np.int64)
 
-    def _run(self, processor: Any, images: list[list[Any]]) -> Any:
-        with self._lock:
-            return processor(
-                text=[" ".join([processor.image_token] * len(line)) for line in images],
-                images=images,
-                padding=True,
-                add_special_tokens=False,
-                return_tensors="pt",
-                return_text_replacement_offsets=True,
-                **self._options.image_processor,
-            )
+    def _run(self, images: list[list[Any]]) -> Any:
+        _ = self.processor  # The first is loaded with its checks.
+        try:
+            processor = self._idle.pop()
+        except IndexError:  # Other threads are using them all.
+            processor = self._load()
+        try:
+            return self._call(processor, images)
+        finally:
+            self._idle.append(processor)
+
+    def _call(self, processor: Any, images: list[list[Any]]) -> Any:
+        return processor(
+            text=[" ".join([processor.image_token] * len(line)) for line in images],
+            images=images,
+            padding=True,
+            add_special_tokens=False,
+            return_tensors="pt",
+            return_text_replacement_offsets=True,
+            **self._options.image_processor,
+        )
 
 
 def without_sight(task: Task) -> str:

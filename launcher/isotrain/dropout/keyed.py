@@ -23,6 +23,7 @@ SHARE = "_isotrain_dropout_share"  # the attribute under which a split leaves a 
 
 _STOCK_DROPOUT, _STOCK_ATTENTION = F.dropout, F.scaled_dot_product_attention
 _first_query: ContextVar[int | None] = ContextVar("first_query", default=None)
+_tile: ContextVar[tuple[int, int] | None] = ContextVar("tile", default=None)
 _heads: ContextVar[tuple[int, int] | None] = ContextVar("heads", default=None)
 _routing: ContextVar[tuple[Tensor, Tensor] | None] = ContextVar("routing", default=None)
 
@@ -117,6 +118,21 @@ def routed(tokens: Tensor, experts: Tensor) -> Iterator[None]:
         yield
 
 
+class DropoutTiles:
+    """For a module that is called on its tokens a tile at a time. Make one before the first."""
+
+    def __init__(self, tokens: int) -> None:
+        self._start, self._tokens = _here(), tokens
+
+    @contextmanager
+    def from_token(self, first: int) -> Iterator[None]:
+        """Around the call for one line of tokens, which count from here in the flattened batch."""
+        if self._start:  # Each tile draws the masks that one call for all the tokens would draw.
+            _go_to(self._start)
+        with _setting(_tile, (first, self._tokens)):
+            yield
+
+
 @contextmanager
 def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
     token = variable.set(value)
@@ -184,6 +200,8 @@ def _words(shape: torch.Size) -> Words | None:
         routing = _routing.get()
         if routing and shape[:-1] == routing[0].shape:
             words = masks.of_routed(shape[-1], place, share, *routing)
+        elif tile := _tile.get():
+            words = masks.of_tile(shape, place, share, *tile)
         elif len(shape) == 4 and shape[1] == 1:  # Latent attention keeps its keys as one head.
             words = masks.of_features(torch.Size((shape[0], *shape[2:])), place, share)
         else:

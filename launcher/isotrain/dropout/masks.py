@@ -69,6 +69,14 @@ class Masks:
             return None
         return self._words(tokens, place, share.first_feature, shape[-1])
 
+    def of_tile(self, shape: torch.Size, place: int, share: Share, first: int, whole: int) -> Words:
+        """For some of the `whole` tokens that the lines hold when they are laid end to end."""
+        tokens = self._table(self.width)[0][:, self.own]
+        if tokens.numel() != whole:  # A decoder has a length of its own.
+            tokens = self._table(whole // len(self.segments))[0]
+        own = tokens.flatten()[first : first + shape[:-1].numel()]
+        return self._words(own, place, share.first_feature, shape[-1])
+
     def of_routed(
         self, features: int, place: int, share: Share, tokens: Tensor, experts: Tensor
     ) -> Words:

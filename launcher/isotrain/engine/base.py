@@ -8,11 +8,14 @@ from typing import Any
 
 from isotrain.batches.collate import MicroBatch
 from isotrain.context.run import Run
+from isotrain.devices import free_bytes
 from isotrain.engine.accumulation import GradientSums
 from isotrain.engine.exact import ExactUpdate
 from isotrain.engine.state import EngineState
 from isotrain.engine.update import GuardedUpdate
 from isotrain.models.local import LocalParameter
+
+_NO_MODULE = -1  # DeepSpeed numbers the real ones from 0.
 
 
 @dataclass(frozen=True)
@@ -50,6 +53,27 @@ class Engine(ABC):
     @abstractmethod
     def evaluate(self, batches: Sequence[MicroBatch]) -> float:
         """The summed loss of this rank's rows."""
+
+    @contextmanager
+    def weights_resident(self) -> Iterator[None]:
+        """Within it, ZeRO-3 keeps each weight that it gathers, if the whole model has room.
+
+        Generation would otherwise gather them all for each token. Every rank must call this.
+        """
+        run, sharded = self._run, [p for p in self._run.model.parameters() if hasattr(p, "ds_id")]
+        if sharded:
+            needed = sum(parameter.ds_numel * parameter.itemsize for parameter in sharded)
+            if run.grid.any(2 * needed > free_bytes(run.device, run.grid.devices))[0]:
+                sharded = []
+        for parameter in sharded:  # DeepSpeed releases no weight that some module is using.
+            parameter.ds_active_sub_modules.add(_NO_MODULE)
+        try:
+            yield
+        finally:
+            for parameter in sharded:
+                parameter.ds_active_sub_modules.discard(_NO_MODULE)
+            if sharded:
+                self.state.release_weights()
 
     @contextmanager
     def _around_step(self) -> Iterator[None]:

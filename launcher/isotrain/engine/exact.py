@@ -13,7 +13,7 @@ from isotrain.context.run import Run
 from isotrain.engine.fixed_point import FixedPointSums
 from isotrain.engine.reduction import switch_off_reduction
 from isotrain.engine.state import EngineState
-from isotrain.engine.sum_storage import ShardedSums, WholeSums, pieces, shards_sums
+from isotrain.engine.sum_storage import ShardedSums, ToIntegers, WholeSums, pieces, shards_sums
 from isotrain.models.local import LocalParameter, Shard
 
 
@@ -71,12 +71,14 @@ class ExactUpdate:
             if isinstance(embedding, nn.Embedding) and local.parameter is embedding.weight:
                 embedding.register_forward_hook(partial(self._tap, local), prepend=True)
                 tapped = local.name
-        storage: Any = partial(WholeSums, own, run.grid, run.device)
-        if shards_sums(run.config):
-            storage = partial(ShardedSums, *storage.args, shards=state.shards, embedding=tapped)
-        self.sums = FixedPointSums(
-            storage, names, run.config.train.global_batch, run.grid, run.device
-        )
+
+        def storage(convert: ToIntegers) -> WholeSums | ShardedSums:
+            if shards_sums(run.config):
+                return ShardedSums(own, run.grid, run.device, convert, state.shards, tapped)
+            return WholeSums(own, run.grid, run.device, convert)
+
+        rows = run.config.train.global_batch
+        self.sums = FixedPointSums(storage, names, rows, run.grid, run.device)
 
     def _take(self, name: str, parameter: Tensor) -> None:
         gradient, parameter.grad = parameter.grad, None

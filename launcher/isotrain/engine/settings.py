@@ -37,6 +37,11 @@ def engine_settings(config: Config, micro_batch: int, parameters: int) -> dict[s
         "reduce_bucket_size": bucket,
         "allgather_bucket_size": 10 * _LARGEST_BUCKET,
     }
+    # DeepSpeed's default is less than one of an 8B model's MLP matrices. This is about a layer.
+    prefetch = min(parameters // 32, 10 * _LARGEST_BUCKET)
+    given = config.deepspeed.get("zero_optimization") or ()
+    if prefetch > _LARGEST_BUCKET and not any("prefetch_bucket_size" in key for key in given):
+        zero["stage3_prefetch_bucket_size"] = prefetch
     if parallel.offloads_optimizer:
         zero["offload_optimizer"] = {"device": "cpu"}
     if parallel.offloads_parameters:

@@ -71,12 +71,16 @@ class EngineState:
         floor = getattr(scaler, "min_scale", None) or getattr(scaler, "min_loss_scale", 1)
         return bool(scaler.cur_scale > floor)
 
+    def release_weights(self) -> None:
+        """Under ZeRO-3, free all that is gathered."""
+        self._wrapper._partition_all_parameters()
+
     @torch.no_grad()
     def refresh_model(self) -> None:
         """Copy the masters into the weights that the model computes with. All ranks call it."""
         wrapper = self._wrapper
         if self._stage == 3:
-            wrapper._partition_all_parameters()
+            self.release_weights()
             for group in range(len(wrapper.fp16_groups)):
                 wrapper._reassign_or_swap_out_partitioned_parameters(group)
             if persistent := wrapper.persistent_parameters:

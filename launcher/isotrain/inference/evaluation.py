@@ -12,6 +12,7 @@ import torch
 from isotrain.batches.collate import MicroBatch
 from isotrain.config.schema import Config
 from isotrain.config.sections.data import DataConfig
+from isotrain.config.sections.training import USUAL_ROWS
 from isotrain.context.manager import Plugins
 from isotrain.context.run import Run, to_stderr
 from isotrain.data.prepare import prepare_data
@@ -32,7 +33,7 @@ from isotrain.probes.head import choose_head
 from isotrain.probes.machine import device_type
 from isotrain.probes.probe import check_rows_stay_apart, probe_model
 from isotrain.probes.teacher import try_teacher
-from isotrain.runs.description import stored_description
+from isotrain.runs.description import stored_commits, stored_description
 from isotrain.training import evaluation
 from isotrain.training.feeding import SummedLoss
 from isotrain.training.model import model_plugins, untrained_model
@@ -48,11 +49,12 @@ def evaluate(folder: Path, config: Config, step: int | None) -> dict[str, Any]:
     """The keys of an evaluating step in metrics.jsonl, and the perplexity."""
     plugins = Plugins(config, model_plugins(config))
     description = stored_description(folder, config)
-    data = _held_out_data(config, description, plugins)
+    data = _held_out_data(config, description, plugins, stored_commits(folder))
     check_scoring(config, description, data.eval)
     for note in dict.fromkeys(data.notes):
         to_stderr(note)
-    micro_batch = config.train.micro_batch if isinstance(config.train.micro_batch, int) else 1
+    asked = config.train.micro_batch
+    micro_batch = asked if isinstance(asked, int) else USUAL_ROWS
     reference = _reference(folder, config, data, micro_batch) if config.task.needs_reference else {}
     run = open_run(folder, config, step)
     run.data, run.plugins, run.reference = data, plugins, reference
@@ -100,13 +102,15 @@ def _teacher(run: Run, data: PreparedData) -> Teacher:
     return Teacher(run, tried.with_weights()[0].facts)
 
 
-def _held_out_data(config: Config, description: ModelDescription, plugins: Plugins) -> PreparedData:
+def _held_out_data(
+    config: Config, description: ModelDescription, plugins: Plugins, commits: dict[str, str]
+) -> PreparedData:
     """The evaluation sets. The training files are read only where they bear on them."""
     shapes = [shape for some in plugins.hook.data_shapes(config=config) for shape in some]
 
     def prepared(config: Config) -> PreparedData:
         return prepare_data(
-            config, description.tokenizer, description.config, shapes, description.vision
+            config, description.tokenizer, description.config, shapes, description.vision, commits
         )
 
     def alone(sources: Any) -> PreparedData:

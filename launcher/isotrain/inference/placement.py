@@ -20,15 +20,19 @@ from isotrain.training.model import Place, model_plugins, stored_run
 from isotrain.user_cache import user_cache
 
 _FOR_WEIGHTS = 0.8  # of a device's memory; the rest is for activations and the cache of keys
+_WITH_GAPS = 1.2
+
+Room = tuple[torch.device, int]  # a device, and its bytes for weights
 
 
 def fitted(folder: Path, config: Config, load: Callable[[Place | None], Run]) -> Run:
     """`load` reads the model onto one device, or with a `Place` into the host's memory."""
     empty = stored_run(folder, config, "use")
-    rooms = _rooms(empty.device, config.cluster.memory_gb)
     needed = _bytes(build_skeleton(empty.description, empty.dtype))
     # Quantised layers are made on the device that they stay on.
-    if needed <= rooms[0][1] or Plugins(config, model_plugins(config)).declare("SHRINKS_WEIGHTS"):
+    stays_whole = Plugins(config, model_plugins(config)).declare("SHRINKS_WEIGHTS")
+    rooms = _rooms(empty.device, config.cluster.memory_gb, 0 if stays_whole else needed)
+    if needed <= rooms[0][1] or stays_whole:
         return load(None)
     on_host = rooms[0][1] if empty.device.type == "cpu" else int(free_memory() * _FOR_WEIGHTS)
     try:
@@ -46,20 +50,32 @@ def fitted(folder: Path, config: Config, load: Callable[[Place | None], Run]) ->
     return run
 
 
-def _rooms(first: torch.device, memory_gb: float | None) -> list[tuple[torch.device, int]]:
-    free = {first: free_memory()}
-    if first.type == "cuda":
-        numbers = range(torch.cuda.device_count())
-        free = {torch.device("cuda", n): torch.cuda.mem_get_info(n)[0] for n in numbers}
-    stated = memory_gb and memory_gb * 2**30
-    return [(device, int((stated or own) * _FOR_WEIGHTS)) for device, own in free.items()]
+def _rooms(first: torch.device, memory_gb: float | None, needed: int) -> list[Room]:
+    """As many devices as the model needs. Asking a GPU for its memory opens a context there."""
+    stated = int((memory_gb or 0) * 2**30)
+    if first.type != "cuda":
+        return [(first, int((stated or free_memory()) * _FOR_WEIGHTS))]
+    rooms: list[Room] = []
+    for number in range(torch.cuda.device_count()):
+        try:
+            free = torch.cuda.mem_get_info(number)[0]
+        except RuntimeError:  # Another program has filled it, or holds it for itself.
+            continue
+        rooms.append((torch.device("cuda", number), int((stated or free) * _FOR_WEIGHTS)))
+        # Layers do not fill a device to the byte, so a spread model needs some more.
+        if sum(room for _, room in rooms) >= needed * (1 if len(rooms) == 1 else _WITH_GAPS):
+            break
+    if not rooms:
+        raise RunFailed('No GPU has any memory free. CUDA_VISIBLE_DEVICES="" uses the CPU.')
+    torch.cuda.set_device(rooms[0][0])
+    return rooms
 
 
 def _bytes(module: nn.Module) -> int:
     return sum(parameter.nbytes for parameter in module.parameters())
 
 
-def _spread(model: nn.Module, rooms: list[tuple[torch.device, int]]) -> Counter[str]:
+def _spread(model: nn.Module, rooms: list[Room]) -> Counter[str]:
     """All but the layers goes to the first device, where the loss reads the output layer."""
     layers, left, (first, _) = transformer_layers(model), dict(rooms), rooms[0]
     inside = {module for layer in layers for module in layer.modules()}

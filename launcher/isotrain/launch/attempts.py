@@ -20,7 +20,7 @@ class Attempt(Protocol):
         """Tell the other hosts of the failure, if there was one, and let go of them."""
 
 
-def run_host(launcher: Launcher, restarts: int) -> LaunchResult:
+def run_host(launcher: Launcher, restarts: int | None) -> LaunchResult:
     """Be this host of the run. Raises a `Failure`, or a UserError if the folder cannot be used."""
     if launcher.node.rank:
         with run_folder.scratch(launcher.folder):
@@ -31,8 +31,13 @@ def run_host(launcher: Launcher, restarts: int) -> LaunchResult:
         return with_restarts(launcher, restarts, lambda: Leader(launcher, lock))
 
 
-def with_restarts(launcher: Launcher, limit: int, begin: Callable[[], Attempt]) -> LaunchResult:
-    """Restart at most `limit` times. Raises the last attempt's `Failure`."""
+def with_restarts(
+    launcher: Launcher, limit: int | None, begin: Callable[[], Attempt]
+) -> LaunchResult:
+    """Restart at most `limit` times. Raises the last attempt's `Failure`.
+
+    Going on with less memory is no restart. With None, whoever started this host does both.
+    """
     used, previous = 0, ""
     while True:
         attempt, failure = begin(), None
@@ -45,11 +50,15 @@ def with_restarts(launcher: Launcher, limit: int, begin: Callable[[], Attempt]) 
                 failure = Failure.of(error)
             # An error that comes twice from the same place would come a third time.
             hopeless = failure.final or (failure.raised and failure.message == previous)
+            allowed = failure.cause == failures.MEMORY or used < (limit or 0)
             if not failure.relayed:
-                failure.again = used < limit and not hopeless and not launcher.signals.requested
+                failure.again = allowed and not hopeless and not launcher.signals.requested
         finally:
             attempt.close(failure)
-        if not (failure.again and limit):
+        if not failure.again or limit is None:
             raise failure
+        if failure.cause == failures.MEMORY:
+            launcher.display.note(failure.message)
+            continue
         used, previous = used + 1, failure.message
         launcher.display.note(f"{failure.message}\nRestart {used} of {limit}.")

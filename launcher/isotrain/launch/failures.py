@@ -3,14 +3,23 @@
 import re
 import signal
 import traceback
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from isotrain.errors import IsotrainError, PluginError, RunFailed, RunStopped, UserError, causes
+from isotrain.errors import (
+    IsotrainError,
+    Outage,
+    PluginError,
+    RunFailed,
+    RunStopped,
+    UserError,
+    causes,
+)
 from isotrain.launch.secrets import redact
 from isotrain.out_of_memory import MEMORY_ADVICE, is_out_of_memory
 
+MEMORY, OUTAGE = "memory", "outage"
 AT_ONCE = "at once; steps since the last save are lost"
 
 _BROKEN_CONNECTION = re.compile(
@@ -28,6 +37,7 @@ class Failure(Exception):
     raised: bool = False  # The rank's own code raised it, unlike a kill, a hang or a lost host.
     echo: bool = False  # It is a broken connection, most likely caused by another rank.
     again: bool = False  # Another attempt follows.
+    cause: str = ""  # MEMORY or OUTAGE, which have remedies of their own.
     relayed: bool = False  # It came from host 0, which shows it too and has decided on `again`.
 
     def __str__(self) -> str:
@@ -38,7 +48,8 @@ class Failure(Exception):
         if isinstance(error, Failure):
             return error
         kind = next((name for name in _ERRORS if isinstance(error, _ERRORS[name])), "RunFailed")
-        return cls(redact(str(error)), kind, final=True)
+        passing = any(isinstance(cause, Outage) for cause in causes(error))
+        return cls(redact(str(error)), kind, final=not passing, cause=OUTAGE if passing else "")
 
     def event(self) -> dict[str, Any]:
         return {"type": "failed", "failure": asdict(self)}
@@ -67,6 +78,8 @@ def rank_raised(error: BaseException, where: str, log: str) -> Failure:
         known = Failure.of(error)
         message = f"{known.message}\n{where} stopped the run. Its log: {log}"
         # The core raises what it has diagnosed. A plugin's error may be a passing one.
+        if known.cause == OUTAGE:  # Its words may be those of a broken connection between ranks.
+            return replace(known, message=message)
         final = not echo and not isinstance(error, PluginError)
         return Failure(message, known.error, final, raised=not echo, echo=echo)
     trace = "".join(traceback.format_exception(error)).rstrip()
@@ -77,7 +90,13 @@ def rank_raised(error: BaseException, where: str, log: str) -> Failure:
 
 def out_of_memory(where: str, cause: str, log: str) -> Failure:
     message = f"{where} ran out of memory: {cause}\n{MEMORY_ADVICE}\nIts log: {log}"
-    return Failure(message, final=True)
+    return Failure(message, final=True, cause=MEMORY)
+
+
+def with_less_memory(failure: Failure) -> Failure:
+    """The same failure, for a run that can go on with a smaller micro-batch or leaner options."""
+    message = f"{failure.message.splitlines()[0]}\nThe run goes on with less, from its last save."
+    return Failure(message, cause=MEMORY)
 
 
 def describe_exit(code: int) -> str:

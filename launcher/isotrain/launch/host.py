@@ -23,7 +23,7 @@ from isotrain.version import __version__
 
 Order = dict[str, Any]  # A cluster sends each host an order and gets a verdict back, both as JSON.
 Verdict = dict[str, Any]
-Prepare = Callable[[Config, Path], Job]
+Prepare = Callable[[Config, Path, int], Job]
 Finish = Callable[[Job], str | None]
 
 
@@ -69,7 +69,8 @@ class Launcher:
     def prepare(self, prepare: Prepare, config: Config) -> Job:
         if self.prepared:
             return replace(self.prepared, config=config)
-        return workers.call(prepare, config, self.folder, stdout=2)  # Our stdout is for results.
+        gpu = self.node.places(config, neighbours=1)[0].local_rank
+        return workers.call(prepare, config, self.folder, gpu, stdout=2)  # stdout is for results.
 
     def order(self, workdir: str | None = None) -> Order:
         """The hosts get a local cluster section, so that they start no hosts in turn."""

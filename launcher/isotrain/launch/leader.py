@@ -5,7 +5,7 @@ import re
 
 from isotrain.config.convert import saved_text
 from isotrain.job import Job
-from isotrain.launch import handshake, network, workers
+from isotrain.launch import failures, handshake, network, workers
 from isotrain.launch.failures import Failure
 from isotrain.launch.host import Finish, Launcher, LaunchResult, Prepare
 from isotrain.launch.link import RunRank, Start
@@ -13,6 +13,7 @@ from isotrain.launch.ranks import LocalRanks
 from isotrain.launch.rendezvous import Rendezvous
 from isotrain.launch.supervise import Supervisor
 from isotrain.runs import folder as run_folder
+from isotrain.runs import memory_limit
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -69,8 +70,13 @@ class Leader:
             inherited = workers.Descriptor(listener.fileno())
             start = Start(run_rank, job, store, address, str(job.dir), inherited, self._lock)
             ranks = LocalRanks(start, node.places(job.config, neighbours[0]), rendezvous.inbox.put)
-        with contextlib.closing(ranks):
-            Supervisor(self._launcher, rendezvous, ranks).watch(job)
+        try:
+            with contextlib.closing(ranks):
+                Supervisor(self._launcher, rendezvous, ranks).watch(job)
+        except Failure as failure:
+            if failure.cause == failures.MEMORY and memory_limit.lower(self._launcher.folder):
+                raise failures.with_less_memory(failure) from None
+            raise
 
     def export(self, finish: Finish, job: Job) -> None:
         with self._launcher.signals.interruptible():

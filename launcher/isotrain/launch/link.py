@@ -49,7 +49,7 @@ class Start:
 class Status(NamedTuple):
     phase: str
     since: float
-    training: bool = False  # It has begun a step.
+    training: bool = False  # It has begun work that a stop can save.
     signalled: bool = False
 
 
@@ -118,7 +118,7 @@ class RankLink:
         return self._store
 
     def phase(self, text: str) -> None:
-        self._training = self._training or text.startswith("step ")
+        self._training = self._training or text.startswith(("step ", "reference batch "))
         self._heartbeat_file.post(Status(text, time.monotonic(), self._training, self._signalled))
 
     def watch(self, counts: Callable[[], dict[str, int]]) -> None:

@@ -25,7 +25,7 @@ def run_all_hosts(first: Launcher) -> LaunchResult:
         node, quiet = Node(node_rank, hosts, port=port), Display(quiet=True)
         launcher = replace(first, config=own, node=node, signals=StopSignals(), display=quiet)
         with contextlib.suppress(Failure):  # Host 0 reports it, and starts the others anew.
-            with_restarts(launcher, 0, lambda: Follower(launcher))
+            with_restarts(launcher, None, lambda: Follower(launcher))
 
     def start_others(port: int) -> None:
         for node_rank in range(1, hosts):

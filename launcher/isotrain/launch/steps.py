@@ -6,9 +6,14 @@ from isotrain.config.schema import Config
 from isotrain.job import HostNeeds, Job, Link, Outcome, Place
 
 
-def prepare(config: Config, folder: Path) -> Job:
+def prepare(config: Config, folder: Path, gpu: int) -> Job:
+    """`gpu` is that of this launcher's first rank. torchrun starts a launcher for each."""
+    import torch
+
     from isotrain.preflight.prepare import prepare
 
+    if gpu < torch.cuda.device_count():
+        torch.cuda.set_device(gpu)
     return prepare(config, folder)
 
 

@@ -56,4 +56,5 @@ def _ranges(starts: Tensor, stops: Tensor, step: int) -> Tensor:
     """All of these ranges, one after another. The step divides their lengths."""
     counts = (stops - starts) // step
     before = counts.cumsum(0) - counts
-    return (starts - step * before).repeat_interleave(counts) + step * torch.arange(counts.sum())
+    offsets = (starts - step * before).repeat_interleave(counts)
+    return offsets + step * torch.arange(len(offsets))

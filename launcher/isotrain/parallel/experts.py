@@ -24,6 +24,7 @@ from isotrain.parallel.regions import decoder_layers
 from isotrain.parallel.tensor import TensorSplit
 
 _LOAD = "_isotrain_load"  # the tokens that this rank has sent to each expert in the present step
+_PLANNED_LOAD = 1.5  # times its even share of the tokens, on the busiest rank
 
 
 def planned_experts(model: Any) -> dict[Any, list[str]]:
@@ -98,14 +99,24 @@ def _dispatched(
 
 
 def _loads(chosen: Tensor, count: int, peers: Peers) -> np.ndarray:
-    """How many tokens each rank has for each expert. A plan takes them to be even."""
+    """How many tokens each rank has for each expert."""
     if getattr(peers.group, "is_planned", False):
-        return np.tile(np.diff(np.arange(count + 1) * chosen.numel() // count), (peers.size, 1))
+        return _planned_loads(chosen, count, peers)
     # `bincount` would wait for the device a second time.
     own = chosen.new_zeros(count).scatter_add_(
         0, chosen.flatten(), torch.ones_like(chosen).flatten()
     )
     return torch.stack(peers.all(own)).cpu().numpy()
+
+
+def _planned_loads(chosen: Tensor, count: int, peers: Peers) -> np.ndarray:
+    """Even ones, except that on a GPU the other ranks favour this rank's experts."""
+    loads = np.tile(np.diff(np.arange(count + 1) * chosen.numel() // count), (peers.size, 1))
+    if not peers.group.is_gloo:
+        own, others = peers.cut(0, count), np.arange(peers.size) != peers.rank
+        factor = (_PLANNED_LOAD * peers.size - 1) / (peers.size - 1)
+        loads[others, own.start : own.stop] = factor * loads[others, own.start : own.stop]
+    return loads
 
 
 def take_load(run: Run) -> dict[str, float]:

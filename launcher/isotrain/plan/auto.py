@@ -1,6 +1,7 @@
 """Settles what a job leaves to memory: first by the plan, then by real passes on every rank."""
 
 import gc
+import math
 import random
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,18 +11,22 @@ from typing import Any
 import numpy as np
 import torch
 
+from isotrain.config.convert import flatten, mark_of
+from isotrain.config.options import Mark
 from isotrain.context.manager import Plugins
 from isotrain.context.run import Run
+from isotrain.devices import free_bytes
 from isotrain.errors import UserError
 from isotrain.job import Job, Link
-from isotrain.machine import free_memory
 from isotrain.models.description import ModelDescription
 from isotrain.out_of_memory import MEMORY_ADVICE, is_out_of_memory
-from isotrain.plan.fitting import Fitting, leaves_rows_open, memory_choices, shown
-from isotrain.plan.predict import Planner, Untraceable
+from isotrain.plan.fitting import Fitting, leaves_rows_open, memory_choices, shown, spare_in
+from isotrain.plan.predict import Planner
 from isotrain.plan.ranking import Speeds, rank_layouts
 from isotrain.plan.workload import Layout, Workload, less_reserve
 from isotrain.quantities import size
+from isotrain.runs import memory_limit
+from isotrain.runs.memory_limit import Fit
 
 _ONE_ROW_ADVICE = "\n".join(one for one in MEMORY_ADVICE.splitlines() if "micro_batch" not in one)
 
@@ -37,7 +42,7 @@ def plan_fit(job: Job, description: ModelDescription, skeleton: Any, plugins: Pl
     try:
         choice = fitting.planned_choice()
         rows = fitting.planned_rows(choice) if leaves_rows_open(config) else rows
-    except Untraceable:  # the ranks search from the safest
+    except UserError:  # The model cannot be traced, so the ranks search from the safest.
         choice, rows = len(fitting.choices) - 1, 1 if leaves_rows_open(config) else rows
     if rows:
         settled = replace(job.agreement, micro_batch=rows, choice=choice if offered else None)
@@ -61,13 +66,18 @@ def confirm_fit(job: Job, run: Run, plugins: Plugins, link: Link) -> Job:
     config, planned = job.config, job.agreement
     run.micro_tokens = config.train.micro_tokens
     if not leaves_rows_open(config) and planned.choice is None:
+        if run.rank == 0:
+            memory_limit.withdraw_offer(run.dir)
         return job
-    rows = planned.micro_batch
+    rows, layout = planned.micro_batch, _layout_of(job)
+    stored = memory_limit.stored_limit(run.dir, layout) if run.rank == 0 else None
+    limit = run.grid.gather_objects(stored)[0] or Fit(config.train.global_batch, 0)
     with _leaving_no_trace(run.device):
         trials = _Trials(job, run, plugins, link)
-        choice = int(max(run.grid.gather(trials.fastest_choice(guess=planned.choice or 0))))
+        choice = trials.fastest_choice(guess=planned.choice or 0)
+        choice = int(max(limit.choice, *run.grid.gather(choice)))
         if leaves_rows_open(config):
-            rows = trials.most_rows(choice, guess=rows)
+            rows = min(limit.rows, trials.most_rows(choice, guess=rows))
         del trials.planner  # it holds the trials' model
     found = run.grid.gather(rows)
     if not (rows := int(min(found))):
@@ -87,9 +97,39 @@ def confirm_fit(job: Job, run: Run, plugins: Plugins, link: Link) -> Job:
             run.micro_tokens = rows * job.data.longest
             words += f". Shorter rows share those {run.micro_tokens:,} tokens"
         notes.append(f"train.micro_batch=auto is {words}.")
-    for note in notes if run.rank == 0 else ():
-        run.note(note)
+    if trials.failure:
+        notes.append(f"The plan decides alone, since no pass could be tried: {trials.failure}")
+    if stored:
+        notes.append(
+            f"More ran out of memory before. To try again, delete {run.dir / memory_limit.FILE}."
+        )
+    if run.rank == 0:
+        smaller = _smaller(Fit(rows, choice), leaves_rows_open(config), len(trials.choices) - 1)
+        memory_limit.offer(run.dir, layout, smaller)
+        for note in notes:
+            run.note(note)
     return replace(job, agreement=replace(planned, micro_batch=rows))
+
+
+def _layout_of(job: Job) -> dict[str, Any]:
+    """A limit that was learnt on one layout says nothing about another."""
+    values = flatten(job.config)
+    layout = {key: v for key, v in values.items() if mark_of(job.config, key) is Mark.LAYOUT}
+    return {key: value for key, value in layout.items() if not key.startswith("cluster.")} | {
+        "ranks": job.config.cluster.world_size,
+        "device_bytes": job.facts.device_bytes,
+        "model": job.identity["model"],
+        "longest_row": job.data.longest,
+    }
+
+
+def _smaller(fit: Fit, rows_open: bool, leanest: int) -> Fit | None:
+    """Half the rows, and from one row on, half the way to the leanest choice."""
+    if rows_open and fit.rows > 1:
+        return Fit(fit.rows // 2, fit.choice)
+    if fit.choice < leanest:
+        return Fit(fit.rows, math.ceil((fit.choice + leanest) / 2))
+    return None
 
 
 class _Trials(Fitting):
@@ -102,31 +142,36 @@ class _Trials(Fitting):
     def __init__(self, job: Job, run: Run, plugins: Plugins, link: Link) -> None:
         workload = Workload.of_job(job, run.description)
         # Other programs may hold a part of the device.
-        if run.device.type == "cuda":
-            free = less_reserve(torch.cuda.mem_get_info(run.device)[0], "cuda")
-        else:
-            free = free_memory() // job.config.cluster.devices
+        free = free_bytes(run.device, job.config.cluster.devices)
+        free = less_reserve(free, "cuda") if run.device.type == "cuda" else free
         workload = replace(workload, usable_bytes=min(workload.usable_bytes, free))
         super().__init__(Planner(workload, run.device, run.rank), job.config, plugins)
         self._run, self._link = run, link
         self.left_out: dict[str, str] = {}
+        self.failure: str | None = None  # why a pass could not run, if not for lack of memory
 
-    def fits(self, layout: Layout) -> bool:
+    def fastest_choice(self, guess: int) -> int:
+        found = super().fastest_choice(guess)
+        return guess if self.failure else found
+
+    def most_rows(self, choice: int, guess: int) -> int:
+        found = super().most_rows(choice, guess)
+        return guess if self.failure else found
+
+    def spare_bytes(self, layout: Layout, share: float, rough: bool = False) -> float:
+        if self.failure:
+            return -math.inf
         self._link.phase(f"trying micro-batches of {layout.rows} rows")
         try:
             tried = self.planner.predict(layout)
         except Exception as error:
             if not is_out_of_memory(error):
-                raise UserError(
-                    f"A micro-batch of {layout.rows} rows could not be tried before training "
-                    f"({type(error).__name__}: {error}). Give train.micro_batch a number, and "
-                    "likewise any plugin's option that is auto."
-                ) from error
+                self.failure = f"{type(error).__name__}: {error}"
         else:
             self.left_out.update(tried.left_out)
-            return tried.stages[self._run.grid.stage].peak.total <= tried.usable_bytes
+            return spare_in(tried.stages[self._run.grid.stage], tried.usable_bytes, share)
         _release_memory(self._run.device)  # only now has the error let go of the pass's tensors
-        return False
+        return -math.inf
 
 
 @contextmanager

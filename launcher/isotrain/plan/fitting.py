@@ -15,9 +15,14 @@ from isotrain.config.plugins import PluginSections
 from isotrain.config.schema import Config
 from isotrain.context.manager import Plugins
 from isotrain.plan.predict import Planner
+from isotrain.plan.step import StageCost
 from isotrain.plan.workload import Layout
 
 Choice = dict[str, dict[str, Any]]  # plugin -> option -> value
+
+# Of the usable memory. On a GPU the rest is for what no trial shows: the gaps that micro-batches of
+# changing sizes leave in the allocator, NCCL's later buffers, and weights that ZeRO-3 frees late.
+_SHARE_FOR_PASSES = {"cuda": 0.9, "cpu": 1.0}
 
 
 def memory_choices(config: Config, plugins: Plugins, skeleton: Any) -> list[Choice]:
@@ -49,16 +54,20 @@ def leaves_rows_open(config: Config) -> bool:
     return train.micro_batch == "auto" and train.micro_tokens is None and not train.exact
 
 
+def spare_in(stage: StageCost, usable: int, share: float) -> float:
+    return min(usable - stage.peak.total, share * usable - stage.cost.passes.total)
+
+
 class Fitting:
     def __init__(self, planner: Planner, config: Config, plugins: Plugins) -> None:
-        self.planner = planner
+        self.planner, self._share = planner, _SHARE_FOR_PASSES[planner.workload.facts.device]
         self.choices = memory_choices(config, plugins, planner.workload.skeleton)
         # It has the rows that the config asks for, or one where the config leaves that open.
         layout, train = Layout(config, plugins, 1), config.train
         if train.micro_tokens and not train.exact:
             rows = math.ceil(train.micro_tokens / planner.workload.length)
             layout = replace(layout, rows=min(layout.most_rows, rows))
-        elif train.micro_batch != "auto" and not train.exact:
+        elif isinstance(train.micro_batch, int) and not train.exact:
             layout = layout.evened(train.micro_batch)
         self._smallest = layout
         self._most_rows = max(1, layout.most_rows // fewest_for_pipeline(config.parallel.pipeline))
@@ -68,8 +77,13 @@ class Fitting:
         config = with_choice(self._smallest.config, self.choices[choice])
         return replace(self._smallest, config=config, rows=rows or self._smallest.rows)
 
-    def fits(self, layout: Layout) -> bool:
-        return self.planner.predict(layout).fits
+    def spare_bytes(self, layout: Layout, share: float, rough: bool = False) -> float:
+        """What is left, or lacking, if the passes may take this share of the usable memory."""
+        prediction = self.planner.predict(layout, rough=rough)
+        return min(spare_in(stage, prediction.usable_bytes, share) for stage in prediction.stages)
+
+    def fits(self, layout: Layout, rough: bool = False) -> bool:
+        return self.spare_bytes(layout, self._share, rough) >= 0
 
     def fastest_choice(self, guess: int) -> int:
         """The fastest that fits, or else the leanest."""
@@ -80,13 +94,13 @@ class Fitting:
         return count - max(1, fitting)
 
     def most_rows(self, choice: int, guess: int) -> int:
-        """The most that fit, or 0 if one does not."""
-        return largest_fitting(lambda n: self.fits(self.layout(choice, n)), self._most_rows, guess)
+        """The most that fit, or 0 if one does not. One row may take the room that is left free."""
+        rows = largest_fitting(lambda n: self.fits(self.layout(choice, n)), self._most_rows, guess)
+        return rows or int(self.spare_bytes(self.layout(choice, 1), share=1.0) >= 0)
 
     def planned_choice(self) -> int:
-        def excess(choice: int) -> int:
-            prediction = self.planner.predict(self.layout(choice))
-            return prediction.peak_bytes - prediction.usable_bytes
+        def excess(choice: int) -> float:
+            return -self.spare_bytes(self.layout(choice), self._share)
 
         last = len(self.choices) - 1
         if last == 0 or (fastest := excess(0)) <= 0:
@@ -97,7 +111,7 @@ class Fitting:
 
     def planned_rows(self, choice: int) -> int:
         def roughly_fits(rows: int) -> bool:
-            return self.planner.predict(self.layout(choice, rows), rough=True).fits
+            return self.fits(self.layout(choice, rows), rough=True)
 
         most = self._most_rows
         # A step of one micro-batch may fit where smaller ones do not: no gradients wait beside it.

@@ -51,7 +51,7 @@ def make_plan(
 ) -> Plan:
     """`accepts` may veto a layout's overrides."""
     device = device or ("cuda" if config.cluster.on_gpus else machine.device_type())
-    config = _with_precision(config, device)
+    config = _with_precision(machine.with_micro_batch(config, device), device)
     if problems := check_settings(config):
         raise UserError(*problems)
     workload = Workload.of_config(config, device, image_tokens)

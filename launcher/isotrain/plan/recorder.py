@@ -132,7 +132,8 @@ class Recorder(TorchDispatchMode):
             return result
         log = self._log
         log.operations += 1
-        log.flops += _flops(func.overloadpacket, args, kwargs, result)
+        if self._fakes or self._device == "cpu":  # A GPU's trial is asked only about memory.
+            log.flops += _flops(func.overloadpacket, args, kwargs, result)
         if not any(returned.alias_info for returned in func._schema.returns):
             for leaf in tree_leaves(result):
                 if isinstance(leaf, Tensor) and leaf.layout == torch.strided:
@@ -198,6 +199,11 @@ class Recorder(TorchDispatchMode):
 
 
 def _flops(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
+    # torch has no formula for the CPU's attention, and 2.11's refuses keys that heads share.
+    if operator.__name__.startswith("_scaled_dot_product"):
+        backward = operator.__name__.endswith("backward")
+        query, key = args[1:3] if backward else args[:2]
+        return int((10 if backward else 4) * query.numel() * key.shape[2])
     if operator in flop_registry:
         return int(flop_registry[operator](*args, **kwargs, out_val=result))
     # torch has no formulas for these.
@@ -205,8 +211,4 @@ def _flops(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int
         return int(2 * result.numel() * args[1].shape[-1])
     if operator is aten._grouped_mm:
         return int(2 * args[0].numel() * args[1].shape[-1])
-    if operator is aten._scaled_dot_product_flash_attention_for_cpu:
-        return int(4 * args[0].numel() * args[1].shape[2])
-    if operator is aten._scaled_dot_product_flash_attention_for_cpu_backward:
-        return int(10 * args[1].numel() * args[2].shape[2])
     return 0

@@ -108,11 +108,14 @@ def simulate(
         traffic["previous_stage"] = Traffic("previous_stage", int(trace.hidden_bytes * per_step))
     if tied := sum(weight.elements for weight in engine.trained if weight.tied):
         traffic["tied"] = Traffic("end_stages", tied * facts.sum_itemsize)
+    cost = RankCost(engine.elements, layout.micro_batches, now, now, traffic)
+    cost.host, cost.layers, cost.hidden_bytes = engine.host_bytes + teacher.host, layers, hidden
+    cost = _amended(cost, engine, blocks, layout, run)
     return StageCost(
         ranks=range(grid.rank, grid.rank + grid.stage_ranks),
         layers=layers,
-        cost=_amended(engine, blocks, traffic, layout, run),
-        host_bytes=engine.host_bytes + teacher.host,
+        cost=cost,
+        host_bytes=cost.host,
         checkpoint_bytes=engine.elements * FP32 * (1 + config.optimizer.moments) // facts.ranks,
         flops=sum(one.flops for one in passes) * layout.most_rows / trace.rows,
         operations=sum(one.operations for one in passes) * facts.micro_batches,
@@ -164,7 +167,7 @@ def _follow(spans: Iterable[Span], engine: EngineModel, scale: float) -> None:
 
 
 def _amended(
-    engine: EngineModel, blocks: list[Block], sent: dict[str, Traffic], layout: Layout, run: Run
+    plain: RankCost, engine: EngineModel, blocks: list[Block], layout: Layout, run: Run
 ) -> RankCost:
     """Let the plugins amend each moment that may be the peak, and keep the costlier one."""
     costs, sections = [], run.config.plugins
@@ -172,8 +175,8 @@ def _amended(
     suspects = one_of([n for n in names if not plugin_of(sections[n]).source.built_in] or names)
     for moment in (engine.peak, engine.peak_apart_from_gradients):
         update = engine.update() if engine.elements else replace(engine.now)
-        traffic = {key: copy.copy(value) for key, value in sent.items()}
-        cost = RankCost(engine.elements, layout.micro_batches, replace(moment), update, traffic)
+        traffic = {key: copy.copy(value) for key, value in plain.traffic.items()}
+        cost = replace(plain, passes=replace(moment), update=update, traffic=traffic)
         if run.config.train.exact:
             _with_whole_numbers(cost, engine, blocks)
         run.config.optimizer.estimate(cost, run)
@@ -212,7 +215,7 @@ def _tidy(cost: RankCost, plugin: str) -> None:
     sizes += [
         (memory, part.name) for memory in (cost.passes, cost.update) for part in fields(Memory)
     ]
-    for owner, name in sizes:
+    for owner, name in [*sizes, (cost, "host")]:
         value = getattr(owner, name, None)
         if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
             raise PluginError(f"Plugin {plugin} failed in estimate: it set {name} to {value!r}.")

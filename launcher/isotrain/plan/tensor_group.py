@@ -21,14 +21,14 @@ class CountingGroup(dist.ProcessGroup):
     def __init__(self, ranks: int, gloo: bool) -> None:
         super().__init__(0, ranks)  # type: ignore[call-arg]
         self.count: Callable[[int], None] = lambda size: None
-        self._ranks, self._gloo = ranks, gloo
+        self._ranks, self.is_gloo = ranks, gloo
 
     def allreduce(self, tensors: list[Tensor], *options: Any) -> dist.Work:  # type: ignore[override]
         return self._send(2 * sum(tensor.nbytes for tensor in tensors))
 
     def all_gather_single(self, output: Tensor, own: Tensor, *options: Any) -> dist.Work:
         output.zero_()
-        if self._gloo:
+        if self.is_gloo:
             torch.empty_like(output)
         return self._send(output.nbytes)
 
@@ -37,9 +37,9 @@ class CountingGroup(dist.ProcessGroup):
 
     def reduce_scatter_single(self, own: Tensor, whole: Tensor, *options: Any) -> dist.Work:
         own.zero_()
-        if self._gloo:
+        if self.is_gloo:
             torch.empty_like(whole)
-        return self._send(whole.nbytes * (2 if self._gloo else 1))
+        return self._send(whole.nbytes * (2 if self.is_gloo else 1))
 
     def all_to_all_single(self, output: Tensor, own: Tensor, *options: Any) -> dist.Work:
         output.zero_()

@@ -34,7 +34,7 @@ from isotrain.probes.facts import active_plugins, model_facts
 from isotrain.probes.head import choose_head
 from isotrain.probes.probe import check_rows, keeps_examples_apart, probe_model
 from isotrain.probes.teacher import try_teacher
-from isotrain.runs.description import as_first_read
+from isotrain.runs.description import as_first_read, stored_commits
 from isotrain.runs.folder import has_model
 from isotrain.training.scoring import check_scoring
 
@@ -53,6 +53,7 @@ def prepare(config: Config, folder: Path) -> Job:
     if config.train.exact:
         config = replace(config, train=replace(config.train, micro_batch=1, micro_tokens=None))
     device = machine.device_type()
+    config = machine.with_micro_batch(config, device)
     if config.train.precision == "auto":
         precision = machine.default_precision(device)
         config = replace(config, train=replace(config.train, precision=precision))
@@ -87,7 +88,12 @@ def prepare(config: Config, folder: Path) -> Job:
             )
         shapes = [s for found in plugins.hook.data_shapes(config=config) for s in found]
         data = prepare_data(
-            config, description.tokenizer, description.config, shapes, description.vision
+            config,
+            description.tokenizer,
+            description.config,
+            shapes,
+            description.vision,
+            stored_commits(folder) if earlier else {},
         )
         check_scoring(config, description, data.eval)
         problems += image_problems(config, bool(data.image_tokens))

@@ -29,6 +29,7 @@ def choose_kernel(run: Run, longest_row: int) -> None:
         return
     run.phase("timing attention's kernels")
     length, seconds = min(longest_row, _LONGEST_TIMED), {}
+    backends.activate(backends.FLASH)  # The launch has checked this one, which comes first.
     for name in backends.names():
         if name == backends.FLASH or _fault(name, run) is None:
             seconds[name] = _seconds(run.description.config, length, run.device, run.dtype)

@@ -2,12 +2,14 @@
 
 import os
 import shutil
+from dataclasses import replace
 from pathlib import Path
 from typing import Literal
 
 import torch
 
 from isotrain.config.schema import Config
+from isotrain.config.sections.training import USUAL_ROWS
 from isotrain.machine import nvidia_present, total_memory
 
 Device = Literal["cpu", "cuda"]
@@ -23,6 +25,12 @@ def default_precision(device: Device) -> Literal["fp32", "bf16", "fp16"]:
     if device == "cpu":
         return "fp32"
     return "bf16" if torch.cuda.is_bf16_supported(including_emulation=False) else "fp16"
+
+
+def with_micro_batch(config: Config, device: Device) -> Config:
+    """A few rows in a pass would leave a GPU waiting for the host's launches."""
+    rows = config.train.micro_batch or ("auto" if device == "cuda" else USUAL_ROWS)
+    return replace(config, train=replace(config.train, micro_batch=rows))
 
 
 def device_bytes(config: Config, device: Device) -> int:

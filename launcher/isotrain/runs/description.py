@@ -11,6 +11,7 @@ from transformers import AutoConfig, AutoTokenizer, GenerationConfig
 
 from isotrain.config.schema import Config
 from isotrain.config.sections.model import ModelConfig
+from isotrain.data.rows import PreparedData
 from isotrain.errors import UserError
 from isotrain.models.description import ModelDescription, describe
 from isotrain.models.hub import model_file
@@ -28,13 +29,13 @@ _PROCESSOR_FILES = (
 
 
 def store_description(
-    folder: Path, description: ModelDescription, stop_ids: Sequence[int], asked: str | None
+    folder: Path, description: ModelDescription, data: PreparedData, asked: str | None
 ) -> None:
     """`asked` is `model.revision`, which the description has turned into a commit."""
     options, staging = description.options, folder / f".{_FOLDER}"
     shutil.rmtree(staging, ignore_errors=True)
     description.config.save_pretrained(staging)
-    generation_config(description, stop_ids).to_json_file(staging / "generation_config.json")
+    generation_config(description, data.stop_ids).to_json_file(staging / "generation_config.json")
     for name in _PROCESSOR_FILES if options.name else ():
         replaced = name == _PROCESSOR_TEMPLATE and (options.chat_template or options.tokenizer)
         if not replaced and (path := model_file(options, name)):
@@ -42,8 +43,9 @@ def store_description(
     if options.image_processor:
         _override_image_processor(staging, options.image_processor)
     _save_tokenizer(description.tokenizer, staging)
-    source = {"name": options.name, "revision": asked, "commit": options.revision}
+    source: dict[str, Any] = {"name": options.name, "revision": asked, "commit": options.revision}
     source["weights"] = weights_digest(options) if options.pretrained else None
+    source["datasets"] = data.commits
     (staging / _SOURCE).write_text(json.dumps(source, indent=2) + "\n")
     shutil.rmtree(folder / _FOLDER, ignore_errors=True)
     staging.rename(folder / _FOLDER)
@@ -91,6 +93,11 @@ def as_first_read(folder: Path, options: ModelConfig) -> ModelConfig:
     source = _source(folder)
     same = source and (source["name"], source["revision"]) == (options.name, options.revision)
     return replace(options, revision=source["commit"]) if same else options
+
+
+def stored_commits(folder: Path) -> dict[str, str]:
+    """The commits of the Hub datasets that the run began from."""
+    return _source(folder).get("datasets", {})
 
 
 def check_base(

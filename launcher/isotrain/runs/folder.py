@@ -17,6 +17,7 @@ from isotrain.errors import RunFailed, UserError, disk_advice
 CONFIG = "config.yaml"
 LOCK = ".lock"
 UNFINISHED = ".unfinished"  # It exists from the start of training until model/ is written.
+REFERENCE = ".reference.safetensors"  # It holds scores that no checkpoint may have yet.
 _PARTIAL_CONFIG = ".config.yaml.partial"
 _SECTIONS = {"model", "data", "train", "optimizer", "schedule", "parallel", "checkpoint"}
 _NOT_CONTENT = {LOCK, _PARTIAL_CONFIG, "lost+found", ".DS_Store"}
@@ -97,7 +98,14 @@ def begin(folder: Path, config_text: str) -> None:
 
 
 def complete(folder: Path) -> None:
+    (folder / REFERENCE).unlink(missing_ok=True)
     (folder / UNFINISHED).unlink(missing_ok=True)
+
+
+def saved_work(folder: Path) -> object:
+    """A value that changes whenever the run saves something that a resume will use."""
+    scored = (folder / REFERENCE).is_file() and (folder / REFERENCE).stat().st_mtime_ns
+    return scored, sorted(folder.glob("checkpoints/step-*"))
 
 
 def is_complete(folder: Path) -> bool:

@@ -24,6 +24,7 @@ from isotrain.training.layout_guards import check_optimizer
 from isotrain.training.model import keyed_dropout, load_initial_weights, transformed_skeleton
 from isotrain.training.optimizer import parameter_groups
 from isotrain.training.reference import compute_missing, references
+from isotrain.training.reference_file import ReferenceFile
 from isotrain.training.teacher import Teacher
 
 
@@ -33,6 +34,9 @@ def assemble(run: Run, job: Job, link: Link, restorer: Restorer | None) -> Engin
     if restorer:
         load_plugin_states(run, restorer.plugin_states)
         run.reference = restorer.reference
+    reference_file = ReferenceFile(run, job.identity) if run.task.needs_reference else None
+    if reference_file:
+        reference_file.load()
     model = transformed_skeleton(run)
     if job.agreement.shift_labels:
         shift_labels(model)
@@ -86,7 +90,7 @@ def assemble(run: Run, job: Job, link: Link, restorer: Restorer | None) -> Engin
     run.trained = TrainedWeights(trained, run.engine.state, run.device)
     if unscored:
         _keep_masks_for_third_parties(run)
-        compute_missing(run, sets, run.engine.evaluate, lambda: link.stop_requested)
+        compute_missing(run, sets, run.engine.evaluate, lambda: link.stop_requested, reference_file)
     if restorer:
         restorer.restore(local_parameters, run.engine.state)
     if restorer and config.train.exact:

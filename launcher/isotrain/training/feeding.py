@@ -9,6 +9,9 @@ from isotrain.batches.loader import GlobalBatch, Loader
 from isotrain.batches.order import Order
 from isotrain.context.run import Run
 from isotrain.data.rows import Rows
+from isotrain.machine import usable_cores
+
+_MOST_THREADS = 8  # Each holds a step's pixels.
 
 # Runs micro-batches without gradients, and returns this rank's summed loss.
 SummedLoss = Callable[[Sequence[MicroBatch]], float]
@@ -43,7 +46,18 @@ def loader(run: Run, rows: Rows, micro_batch: int) -> Loader:
         # With a mask, long rows stay apart.
         joined=run.plugins.declare("JOINS_ROWS") and run.attention != "mask",
         examples_per_row=run.task.examples_per_row,
+        threads=_threads(run),
     )
+
+
+def _threads(run: Run) -> int:
+    """One thread prepares far fewer images than a GPU trains on. Pillow lets go of the GIL."""
+    # A third party may count on getting the batches one at a time, and in order.
+    hooked = any(map(run.plugins.third_party_has, ("transform_batch", "split_batch")))
+    if run.device.type != "cuda" or not (run.data and run.data.image_tokens) or hooked:
+        return 1
+    cores = usable_cores() // run.grid.devices
+    return run.config.data.workers or max(1, min(cores, _MOST_THREADS))
 
 
 def _split(run: Run, lengths: Sequence[int]) -> Sequence[int] | None:

@@ -4,6 +4,7 @@ import math
 import random
 import time
 from dataclasses import dataclass
+from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
@@ -26,7 +27,7 @@ from isotrain.training.feeding import Interrupted, denominator, loader, training
 from isotrain.training.layout_guards import check_saved_state
 from isotrain.training.reference import Reference
 from isotrain.training.saving import Saving
-from isotrain.training.streaming import read_failure
+from isotrain.training.streaming import await_rows
 
 _ROWS_SHOWN = 16
 
@@ -59,8 +60,8 @@ class Loop:
         reference = Reference.for_training(run, rows, micro_batch)
         for step in numbers:
             started = time.perf_counter()
-            if run.stream and (failure := read_failure(run)):
-                self._stop(f"{failure}\nThe same command goes on after step {run.step}.")
+            if run.stream and not self._await_rows():
+                return "stopped"
             run.phase(f"step {step}, forward and backward")
             batch = reference.attached(next(batches), self.engine.evaluate)
             metrics = self._train_step(step, batch)
@@ -76,6 +77,17 @@ class Loop:
             if outcome := self._end_step(metrics):
                 return outcome
         return "finished"
+
+    def _await_rows(self) -> bool:
+        """Returns False if the run was asked to stop while its data store did not answer."""
+        run, save = self.run, partial(self.saving.save, last=False)
+        try:
+            failure = await_rows(run, save, lambda: self.link.stop_requested)
+        except Interrupted:
+            return False
+        if failure:
+            self._stop(f"{failure}\nThe same command goes on after step {run.step}.", failure)
+        return True
 
     def _train_step(self, step: int, batch: GlobalBatch) -> dict[str, Any]:
         """The step's metrics. Its `grad_norm` is not finite if the weights were left alone."""
@@ -177,10 +189,10 @@ class Loop:
             "run again with train.non_finite=skip to pass over such steps."
         )
 
-    def _stop(self, message: str) -> NoReturn:
+    def _stop(self, message: str, cause: Exception | None = None) -> NoReturn:
         self.saving.save(last=True)
         self.saving.writer.wait()
-        raise RunFailed(message)
+        raise RunFailed(message) from cause
 
 
 def _seed(run: Run, step: int) -> None:

@@ -25,6 +25,7 @@ from isotrain.training.feeding import (
     loader,
     training_order,
 )
+from isotrain.training.reference_file import ReferenceFile
 
 
 @dataclass(frozen=True)
@@ -117,6 +118,7 @@ def compute_missing(
     wanted: list[Reference],
     summed_loss: SummedLoss,
     stop_requested: Callable[[], bool] = lambda: False,
+    file: ReferenceFile | None = None,
 ) -> None:
     batches = [(reference, indices) for reference in wanted for indices in reference.missing()]
     if batches and run.rank == 0:
@@ -125,7 +127,10 @@ def compute_missing(
     for number, (reference, indices) in enumerate(batches, 1):
         run.phase(f"reference batch {number} of {len(batches)}")
         reference.compute(indices, summed_loss)
-        if run.grid.any(stop_requested())[0]:
+        (stopped,) = run.grid.any(stop_requested())
+        if file:
+            file.save(only_if_due=not stopped and number < len(batches))
+        if stopped:
             raise Interrupted
 
 

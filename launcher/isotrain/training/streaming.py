@@ -1,5 +1,7 @@
 """A streamed corpus on a rank."""
 
+import time
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -8,7 +10,8 @@ from isotrain.context.run import Run
 from isotrain.data.prepare import open_stream
 from isotrain.data.rows import PreparedData
 from isotrain.data.stream import StreamedRows
-from isotrain.errors import IsotrainError
+from isotrain.errors import IsotrainError, Outage
+from isotrain.training.feeding import Interrupted
 
 
 def streamed_rows(run: Run, data: PreparedData, stored: Any) -> StreamedRows:
@@ -23,14 +26,38 @@ def position(run: Run) -> int:
     return run.step * run.config.train.global_batch
 
 
-def read_failure(run: Run) -> str | None:
-    """Why some rank cannot have the next step's rows. Every rank must call this."""
+def await_rows(
+    run: Run, save: Callable[[], None], stop_requested: Callable[[], bool]
+) -> IsotrainError | None:
+    """Waits out an outage. Returns why the next step's rows cannot be had, if they cannot.
+
+    Every rank must call this. It raises Interrupted if a stop is requested while it waits.
+    """
+    if not isinstance(failure := _read_failure(run), Outage):
+        return failure
+    minutes = run.config.data.outage_minutes
+    if run.rank == 0:
+        run.note(f"{failure}\nThe run saves, and keeps trying for {minutes:g} minutes.")
+    save()
+    deadline = time.monotonic() + 60 * minutes
+    while isinstance(failure, Outage):
+        stopped, too_late = run.grid.any(stop_requested(), time.monotonic() >= deadline)
+        if stopped:
+            raise Interrupted
+        if too_late:
+            break
+        failure = _read_failure(run)  # Each try has pauses of its own.
+    return failure
+
+
+def _read_failure(run: Run) -> IsotrainError | None:
+    """Why some rank cannot have the next step's rows."""
     run.phase(f"step {run.step + 1}, waiting for data")
     failure = None
     try:
         run.stream.lengths(position(run) + np.arange(run.config.train.global_batch))
     except IsotrainError as error:
-        failure = str(error)
+        failure = error
     if not run.grid.any(failure is not None)[0]:
         return None
     return next(filter(None, run.grid.gather_objects(failure)))

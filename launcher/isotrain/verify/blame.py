@@ -98,7 +98,7 @@ def suspects_in(config: Config, active: Sequence[str]) -> list[Suspect]:
     rows, micro_batch = config.train.global_batch, config.train.micro_batch
     if (data_ranks := config.degrees["data"]) > 1:
         found.append(Suspect(f"data parallelism over {data_ranks} ranks", {_DATA_RANKS: 1}))
-    if isinstance(micro_batch, str) or micro_batch < rows:
+    if not isinstance(micro_batch, int) or micro_batch < rows:
         found.append(Suspect("gradient accumulation", {"train.micro_batch": rows}))
     if rows > 1 and micro_batch != 1:
         found.append(Suspect("several rows in one pass", {"train.micro_batch": 1}))

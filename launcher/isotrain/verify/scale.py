@@ -13,6 +13,7 @@ from isotrain.config.options import Mark
 from isotrain.config.plugins import plugin_mark, plugin_of, to_plain
 from isotrain.config.schema import Config
 from isotrain.config.sections.cluster import ClusterConfig
+from isotrain.config.sections.training import USUAL_ROWS
 from isotrain.context.manager import Plugins, plugins_with
 from isotrain.data.settings import settle_seq_len
 from isotrain.data.survey import surveyed
@@ -26,6 +27,7 @@ from isotrain.models.shrink import shorter_lengths
 from isotrain.models.skeleton import build_skeleton
 from isotrain.parallel.split import check_split
 from isotrain.plan.fitting import memory_choices, shown, with_choice
+from isotrain.probes import machine
 from isotrain.probes.machine import device_type
 from isotrain.probes.probe import check_rows_stay_apart, probe_model
 from isotrain.verify import no_dropout
@@ -44,7 +46,7 @@ _LOWEST_EPS = 1e-6  # above the rounding of an fp32 gradient
 def scale(config: Config, request: Request, scratch: Path) -> Scaled:
     """Runs in a worker."""
     torch.set_num_threads(1)
-    config = surveyed(config)
+    config = machine.with_micro_batch(surveyed(config), machine.device_type())
     description = describe(config.model, config.task)
     skeleton = build_skeleton(description)
     _refuse_at_real_size(config, description, skeleton)
@@ -100,7 +102,7 @@ def _cluster(config: Config, request: Request, notes: list[str]) -> dict[str, An
         notes.append("hosts: all on this machine, over loopback")
     rows, micro_batch = train.global_batch, train.micro_batch
     if not request.full_size:
-        given = micro_batch if isinstance(micro_batch, int) else 2
+        given = micro_batch if isinstance(micro_batch, int) else USUAL_ROWS
         rows, micro_batch = smaller_batch(rows, given, real, small)
     if (rows, micro_batch) != (train.global_batch, train.micro_batch):
         notes.append(

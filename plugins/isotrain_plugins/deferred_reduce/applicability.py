@@ -55,10 +55,9 @@ def _is_set(config: Config, key: str) -> bool:
 
 def _one_micro_batch(config: Config) -> bool:
     train = config.train
-    by_rows = isinstance(train.micro_batch, int) and train.micro_tokens is None
-    return by_rows and math.ceil(train.global_batch / config.data_parallel) <= int(
-        train.micro_batch
-    )
+    if not isinstance(train.micro_batch, int) or train.micro_tokens:
+        return False
+    return math.ceil(train.global_batch / config.data_parallel) <= train.micro_batch
 
 
 def _does_not_fit(config: Config, facts: ModelFacts) -> str | None:

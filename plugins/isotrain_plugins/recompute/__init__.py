@@ -2,7 +2,9 @@
 
 from __future__ import annotations
 
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from isotrain import hookimpl, option
@@ -11,7 +13,7 @@ from isotrain_plugins.recompute.selection import chosen_layers
 if TYPE_CHECKING:
     from torch import nn
 
-    from isotrain import Config, Run
+    from isotrain import Config, RankCost, Run
 
 API_VERSION = 1
 LAYOUT_ONLY = True
@@ -32,6 +34,7 @@ class Options:
         above=0,
         maximum=1,
     )
+    offload: bool = option(False, "Keep each recomputed layer's input in the host's memory.")
 
 
 @hookimpl
@@ -42,6 +45,8 @@ def check_config(config: Config) -> list[str]:
             f"plugins.recompute.every={options.every} and plugins.recompute.share={options.share} "
             "both choose the layers. Set only one."
         ]
+    if options.offload and options.scope != "layer":
+        return ["plugins.recompute.offload moves layers' inputs, so it needs scope=layer."]
     return []
 
 
@@ -80,13 +85,15 @@ def memory_choices(model: nn.Module, config: Config) -> list[dict[str, Any]] | N
 def transform_model(model: nn.Module, run: Run) -> None:
     from isotrain import trained_tower_layers, transformer_layers
     from isotrain_plugins.recompute.attention import attention_modules, recompute_attention
+    from isotrain_plugins.recompute.offload import on_the_host
     from isotrain_plugins.recompute.regions import Recomputer
 
     config, layers = run.config, transformer_layers(model)
     options = config.plugins.recompute
     chosen = chosen_layers(len(layers), options.every, options.share)
     training = run.purpose == "train"
-    recomputer = Recomputer(compiled=training and config.train.compile)
+    keeping = partial(on_the_host, run.purpose == "plan") if _offloads(run) else nullcontext
+    recomputer = Recomputer(training and config.train.compile, keeping)
     core_only = True
     for number, layer in enumerate(layers):
         if options.scope == "attention" and number in chosen:
@@ -102,11 +109,28 @@ def transform_model(model: nn.Module, run: Run) -> None:
     )
 
 
+def _offloads(run: Run) -> bool:
+    """On the CPU there is nowhere to move anything."""
+    return run.config.plugins.recompute.offload and run.device_type == "cuda"
+
+
+@hookimpl
+def estimate(cost: RankCost, run: Run) -> None:
+    if _offloads(run):
+        own = [
+            number for number in run.state("recompute").get("chosen", ()) if number in cost.layers
+        ]
+        in_flight = min(cost.micro_batches, run.grid.stages - run.grid.stage)
+        # torch rounds each piece of pinned memory up to a power of two.
+        cost.host += in_flight * len(own) * (1 << (cost.hidden_bytes - 1).bit_length())
+
+
 @hookimpl
 def report(run: Run) -> dict[str, Any]:
     state, scope = run.state("recompute"), run.config.plugins.recompute.scope
     meter = state["recomputer"].meter
     result = {"scope": scope, "layers": state["layers"], "recomputed_layers": state["chosen"]}
+    result |= {"offloaded": True} if _offloads(run) else {}
     if not meter.layers:
         return result | {"note": "No step ran in this process, so nothing was measured."}
     result |= {

@@ -2,7 +2,7 @@
 
 import inspect
 from collections.abc import Callable
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from types import MethodType
 from typing import Any
 
@@ -15,15 +15,16 @@ from isotrain_plugins.recompute.meter import Meter
 from isotrain_plugins.recompute.state import LayerState, rewound
 
 Forward = Callable[..., Any]
+Keeping = Callable[[], AbstractContextManager[Any]]  # says where a checkpoint's inputs are kept
 
 
 class Recomputer:
     """Runs functions so that the backward pass runs them again."""
 
-    def __init__(self, compiled: bool = False) -> None:
+    def __init__(self, compiled: bool = False, keeping: Keeping = nullcontext) -> None:
         self.meter = Meter()
         self.second_passes = 0
-        self._compiled = compiled
+        self._compiled, self._keeping = compiled, keeping
         if compiled:
             # Both passes must pick the same graph, even if another shape came between them.
             torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
@@ -46,7 +47,8 @@ class Recomputer:
                 tensors = dict(zip(names, inputs[count:], strict=True))
                 return function(*inputs[:count], **tensors, **others)
 
-        with state.remembered() as before, self.meter.around_checkpoint((args, kwargs)):
+        measuring = self.meter.around_checkpoint((args, kwargs))
+        with state.remembered() as before, measuring, self._keeping():
             # The reentrant kind gives no gradient behind frozen inputs.
             return checkpoint(either_pass, *args, *named.values(), use_reentrant=False)
 

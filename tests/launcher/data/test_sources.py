@@ -1,12 +1,20 @@
 """Folders, globs and Hub datasets. The Hub is a stand-in: no test here uses the network."""
 
 from pathlib import Path
+from types import SimpleNamespace
 
 import datasets
+import huggingface_hub
 import pytest
 
 from isotrain import UserError
+from isotrain.testing import tiny_run
 from support.corpus import prepared, save_records, texts
+from support.faults import local_plugin
+
+
+def commit_of(name, revision=None, timeout=None):
+    return SimpleNamespace(sha=f"commit of {revision or 'main'}")
 
 
 @pytest.fixture(autouse=True)
@@ -28,6 +36,7 @@ def hub(tmp_path, monkeypatch):
         return found[split] if split else datasets.DatasetDict(found)
 
     monkeypatch.setattr(datasets, "load_dataset", load_dataset)
+    monkeypatch.setattr(huggingface_hub, "dataset_info", commit_of)
     return calls
 
 
@@ -61,7 +70,7 @@ def test_a_hub_dataset_gives_its_splits(hub):
     part = {"path": "owner/stories", "subset": "en", "split": "test", "revision": "v1"}
     again = prepared([part])
     assert words(again.train) == ["c"] and again.counts["cached"]
-    assert hub[-1] == ("owner/stories", "en", "test", "v1")
+    assert hub[-1] == ("owner/stories", "en", "test", "commit of v1")
     with pytest.raises(UserError, match="no such file or folder, and it did not load as a Hub"):
         prepared("owner/storeis")
 
@@ -117,3 +126,24 @@ def test_all_mistakes_are_reported_together():
         prepared(list(mistakes.values()), eval=5.0)
     for words, message in zip([*mistakes, "fraction"], refusal.value.messages, strict=True):
         assert words in message
+
+
+@pytest.mark.slow
+def test_a_resume_reads_the_commit_that_the_run_began_with(tmp_path, monkeypatch):
+    body = """
+        import types, datasets, huggingface_hub
+
+        def load_dataset(path, revision=None, **_):
+            rows = {"text": [f"{revision or os.environ['MAIN']} {n}" for n in range(9)]}
+            return datasets.DatasetDict(train=datasets.Dataset.from_dict(rows))
+
+        datasets.load_dataset = load_dataset
+        found = lambda *_, **__: types.SimpleNamespace(sha=os.environ["MAIN"])
+        huggingface_hub.dataset_info = found
+    """
+    job = ["data.train=owner/stories", *local_plugin(tmp_path, "hub", body)]
+    monkeypatch.setenv("MAIN", "first")
+    began = tiny_run(*job, "run.dir=old").summary["identity"]
+    monkeypatch.setenv("MAIN", "second")
+    assert tiny_run(*job, "run.dir=old", "train.steps=4").summary["identity"] == began
+    assert tiny_run(*job, "run.dir=new").summary["identity"] != began

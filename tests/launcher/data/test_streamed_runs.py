@@ -2,10 +2,14 @@
 
 import json
 import math
+import re
+import threading
+from functools import partial
+from http.server import SimpleHTTPRequestHandler, ThreadingHTTPServer
 
 import pytest
 
-from isotrain import RunFailed, UserError
+from isotrain import RunFailed, RunStopped, UserError
 from isotrain.cli.main import main
 from isotrain.data.files import pieces
 from isotrain.testing import LAYOUTS, check_layouts, tiny_run
@@ -131,3 +135,69 @@ def test_verify_data_and_eval_know_a_stream(tmp_path, capsys):
     assert json.loads(capsys.readouterr().out)["eval_loss"] == pytest.approx(
         run.summary["eval_loss"]
     )
+
+
+@pytest.fixture
+def served(tmp_path):
+    """A corpus at an http address on loopback. While `down` exists, connections are dropped."""
+    pytest.importorskip("aiohttp")
+    corpus, down = save_shards(tmp_path / "corpus", 1, 200), tmp_path / "down"
+
+    class Handler(SimpleHTTPRequestHandler):
+        def do_GET(self):
+            if not down.exists():
+                content = (corpus / "0.jsonl").read_bytes()
+                first, last = re.findall(r"\d+", self.headers["Range"] or f"0-{len(content)}")
+                part = content[int(first) : int(last) + 1]
+                self.send_response(206 if self.headers["Range"] else 200)
+                self.send_header("Content-Length", str(len(part)))
+                self.end_headers()
+                self.wfile.write(part)
+
+        def log_message(self, *_):
+            pass
+
+    with ThreadingHTTPServer(("127.0.0.1", 0), partial(Handler, directory=corpus)) as server:
+        threading.Thread(target=server.serve_forever, daemon=True).start()
+        yield f"data.train=http://127.0.0.1:{server.server_port}/0.jsonl"
+        server.shutdown()
+
+
+def outage(folder, ending):
+    """The store goes down once, after step 3. `ending` runs when the run saves."""
+    body = f"""
+        import pathlib, threading
+
+        DOWN, BEGAN = pathlib.Path("{folder}/down"), pathlib.Path("{folder}/began")
+
+        @hookimpl
+        def after_step(run):
+            if run.step == 3 and not BEGAN.exists():
+                BEGAN.touch(), DOWN.touch()
+
+        @hookimpl
+        def save_state(run):
+            if DOWN.exists() and run.rank == 0:
+                {ending}
+    """
+    return [*local_plugin(folder, "outage", body), "checkpoint.every=null", "data.workers=1"]
+
+
+@pytest.mark.parametrize(
+    ("ending", "words", "said"),
+    [
+        ("threading.Timer(1, DOWN.unlink).start()", ["cluster.devices=2"], "keeps trying for 15"),
+        ("DOWN.unlink()", ["data.outage_minutes=0", "cluster.restarts=1"], "Restart 1 of 1"),
+    ],
+    ids=["waited out", "restarted"],
+)
+def test_an_outage_changes_nothing(tmp_path, job, served, capfd, ending, words, said):
+    run = tiny_run(*job, served, *words, *outage(tmp_path, ending))
+    assert said in capfd.readouterr().err
+    assert curve(run) == curve(tiny_run(*job, served))
+
+
+def test_a_run_that_waits_for_its_store_can_be_stopped(tmp_path, job, served):
+    stopping = outage(tmp_path, "signal.raise_signal(signal.SIGTERM)")
+    with pytest.raises(RunStopped, match=r"after step \d+, with its state saved"):
+        tiny_run(*job, served, *stopping)

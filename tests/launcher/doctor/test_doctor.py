@@ -64,6 +64,7 @@ def test_on_a_small_gpu_without_triton_only_tritons_kernels_fail(monkeypatch, ca
     assert device == "cuda" and "nccl among 8 ranks" in checks["collectives"]["detail"]
     for name in ("attention, by_example", "attention, varlen", "chunked loss", "nf4"):
         assert checks[name]["ok"] and checks[name]["error"] > 0
+    assert checks["experts' product"]["skipped"] and not checks["dropout"]["ok"]
     failed = [check for check in checks.values() if not check["ok"]]
     assert failed and all(re.search("libcuda|not exact", check["detail"]) for check in failed)
 

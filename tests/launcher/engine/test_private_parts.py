@@ -9,6 +9,7 @@ from deepspeed.runtime.bf16_optimizer import BF16_Optimizer
 from deepspeed.runtime.fp16.loss_scaler import DynamicLossScaler, LossScaleConfig
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 from deepspeed.runtime.zero.muon import original_muon
+from deepspeed.runtime.zero.partitioned_param_coordinator import PartitionedParameterCoordinator
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
@@ -21,7 +22,8 @@ USES = {
         deepspeed.DeepSpeedEngine: [
             "self.buffered_allreduce_fallback(grads=grads, elements_per_buffer=",
             "def buffered_allreduce_fallback(self, grads=None, elements_per_buffer=",
-        ]
+        ],
+        PartitionedParameterCoordinator: ["and not param.ds_active_sub_modules"],
     },
     "zero3.py": {deepspeed.zero.Init: ["def _convert_to_deepspeed_param", "param.partition = "]},
     "update.py": {

@@ -17,6 +17,7 @@ from isotrain.models.shrink import shorter_lengths
 from isotrain.plan.planning import make_plan
 from isotrain.preflight.prepare import prepare
 from isotrain.testing import LAYOUTS, check_layouts, tiny_run
+from support.faults import local_plugin
 from support.images import FAMILIES, save_image_chats, save_image_model
 from support.reference import read_metrics
 
@@ -184,3 +185,20 @@ def test_verify_leaves_a_towers_windows_whole():
 def test_what_cannot_work_is_refused(words, message, tmp_path):
     with pytest.raises(UserError, match=message):
         prepare(compose([*job(tmp_path, "idefics3"), *words.split()]), tmp_path / "run")
+
+
+@pytest.mark.gpu
+def test_a_gpus_images_are_prepared_on_several_threads_with_the_same_result(tmp_path):
+    body = """
+        import threading
+
+        @hookimpl
+        def after_step(metrics):
+            metrics["loaders"] = sum("isotrain-loader" in one.name for one in threading.enumerate())
+    """
+    words = [*job(tmp_path, "idefics3"), "train.steps=6", *local_plugin(tmp_path, "threads", body)]
+    one, three = (read_metrics(tiny_run(*words, f"data.workers={n}").dir) for n in (1, 3))
+    assert (one[0]["loaders"], three[0]["loaders"]) == (1, 3)
+    assert [line["loss"] for line in three] == pytest.approx(
+        [line["loss"] for line in one], abs=1e-3
+    )

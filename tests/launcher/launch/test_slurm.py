@@ -62,6 +62,17 @@ def test_a_job_that_cannot_save_in_time_still_requeues(slurm, start, tmp_path, u
     assert_identical(tmp_path / "run", unbroken)
 
 
+def test_a_job_that_has_saved_nothing_by_its_limit_is_not_requeued(slurm, start, tmp_path):
+    launcher = start(*SLURM, *planted("hold", step=3), "cluster.notice=2", env=slurm.env)
+    job = job_of(launcher)
+    launcher.until((tmp_path / "struck").exists)
+    slurm(f"scancel --signal=USR2 {job}")
+    launcher.until(lambda: "has saved nothing within its time limit" in launcher.stderr)
+    assert "Restarts=0" in slurm(f"scontrol show job {job}")
+    slurm(f"scancel {job}")
+    assert launcher.wait().status != 0
+
+
 def test_a_large_job_asks_for_the_memory_and_the_notice_of_its_saves(tmp_path, capfd, monkeypatch):
     monkeypatch.setattr("shutil.which", lambda name: None)  # no sinfo limits the request
     words = ["recipe=llama3-8b", *config_only(tmp_path / "model", **LLAMA_8B), "cluster=slurm"]

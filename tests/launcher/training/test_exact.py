@@ -13,6 +13,7 @@ from isotrain.cli.main import main
 from isotrain.testing import LAYOUTS, check_layouts, tiny_run
 from support.families import DEEPSEEK, family
 from support.faults import local_plugin, stop_after
+from support.planning import LLAMA_8B, config_only, plan_of
 from support.reference import read_metrics
 from support.tiny import save_rows
 
@@ -91,7 +92,32 @@ def test_fused_layers_give_the_same_bits_on_every_layout(job):
 @pytest.mark.gpu
 def test_a_gpu_gives_the_same_bits_under_zero():
     job = f"{TIED} model.attention=eager"
-    assert bits(exact(job, "parallel.zero=3", RECOMPUTE)) == bits(alone(job))
+    layouts = [ZERO_3, PIPELINE] if torch.cuda.device_count() > 1 else ["parallel.zero=3"]
+    for layout in layouts:
+        assert bits(exact(job, layout, RECOMPUTE)) == bits(alone(job))
+
+
+@pytest.mark.slow
+def test_sharded_sums_keep_the_bits_over_many_pieces_and_where_a_rank_skips_a_module(tmp_path):
+    body = """
+        @hookimpl
+        def transform_model(model):
+            def skip_short_rows(module, arguments, output):
+                return output.detach() if output.shape[1] < 12 else output
+
+            model.model.layers[1].mlp.register_forward_hook(skip_short_rows)
+    """
+    skipping = " ".join(local_plugin(tmp_path, "skipping", body))
+    job = f"model.config.intermediate_size=9001 {skipping}"
+    assert bits(exact(job, THREE)) == bits(exact(job))
+
+
+@pytest.mark.slow
+def test_all_the_weights_of_an_8b_model_plan_under_60_gib(tmp_path):
+    job = ["recipe=llama3-8b", *config_only(tmp_path, **LLAMA_8B), "data.seq_len=2048"]
+    plan = plan_of([*job, "train.exact=true", "cluster.memory_gb=80"], "cuda")
+    assert plan["fits"] and plan["peak_bytes"] < 60 * 2**30
+    assert plan["stages"][0]["passes"]["gradients"] > plan["parameters"]
 
 
 @pytest.mark.slow

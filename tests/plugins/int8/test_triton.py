@@ -9,12 +9,10 @@ from pathlib import Path
 import pytest
 
 from isotrain_plugins.int8.backends.gpu import TILES
-from support.gpu_path import need_the_interpreter
+from support.gpu_path import SMALLEST_SHARED_MEMORY, compiled, need_the_interpreter
 
 triton = pytest.importorskip("triton")
 kernels = pytest.importorskip("isotrain_plugins.int8.backends.triton_kernels")
-
-SMALLEST_SHARED_MEMORY = 99 * 1024  # per block, on sm_86 and sm_89
 
 
 @pytest.mark.slow
@@ -29,22 +27,6 @@ def test_kernels_give_the_plain_result_in_the_interpreter():
 @pytest.fixture(autouse=True)
 def fresh_cache(monkeypatch, tmp_path):
     monkeypatch.setenv("TRITON_CACHE_DIR", str(tmp_path))
-
-
-def compiled(kernel, capability, pointers, constants, **options):
-    """As a launch on that GPU would compile it, with sizes that are multiples of 16."""
-    from triton.backends.compiler import GPUTarget
-    from triton.compiler import ASTSource
-
-    names = kernel.arg_names
-    types = {n: "constexpr" if n in constants else pointers.get(n, "i32") for n in names}
-    aligned = {(i,): [["tt.divisibility", 16]] for i, n in enumerate(names) if n not in constants}
-    source = ASTSource(kernel, types, constants, aligned)
-    return triton.compile(
-        source,
-        target=GPUTarget("cuda", capability, 32),
-        options=options | {"enable_fp_fusion": False},
-    )
 
 
 @pytest.mark.slow

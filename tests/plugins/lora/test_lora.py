@@ -11,7 +11,7 @@ import isotrain
 from isotrain.training.model import trained_model
 from support.adapting import LORA, command, refusal, tiny_meaning, train
 from support.faults import local_plugin
-from support.reference import assert_follows, load_model, plain_loop
+from support.reference import Meaning, assert_follows, load_model, plain_loop
 from support.tiny import save_model, save_rows
 
 
@@ -141,3 +141,20 @@ def test_adapting_does_not_wait_for_bitsandbytes_to_import(meaning, tmp_path):
     spy = local_plugin(tmp_path, "spy", body, mark="MEANING")
     _, summary = train(meaning.but(steps=1), tmp_path / "run", LORA, *spy)
     assert summary["plugins"]["spy"] == {"imported": False}
+
+
+@pytest.mark.gpu
+@pytest.mark.hub
+def test_a_real_model_goes_from_two_gpus_to_one_and_follows_peft(tmp_path):
+    if torch.cuda.device_count() < 2:
+        pytest.skip("needs two CUDA devices")
+    name = "HuggingFaceTB/SmolLM2-135M-Instruct"
+    texts = ["Name a colour. Blue.", "Count to three. One, two, three.", "Say hello. Hello!"] * 2
+    rows = [
+        {"input_ids": ids, "labels": ids}
+        for ids in AutoTokenizer.from_pretrained(name)(texts).input_ids
+    ]
+    meaning = Meaning(name, save_rows(tmp_path / "rows.jsonl", rows), 2, 3, "sgd", lr=0.01)
+    job = f"{LORA} train.precision=fp32"
+    train(meaning.but(steps=1), tmp_path / "run", job, "cluster.devices=2")
+    assert_follows(train(meaning, tmp_path / "run", job).dir, with_peft(meaning))

@@ -2,6 +2,7 @@
 
 import json
 import math
+import re
 import shutil
 
 import pytest
@@ -80,19 +81,26 @@ def test_a_longer_run_scores_its_new_rows_with_the_initial_weights(task, layout,
 
 
 @pytest.mark.slow
-def test_a_stop_during_the_reference_loses_nothing(tmp_path):
-    words = [*task_and_data(tmp_path, "dpo"), f"run.dir={tmp_path / 'run'}"]
+@pytest.mark.parametrize("task", ["dpo", "kto"])
+def test_a_stop_during_the_reference_loses_nothing(tmp_path, capfd, task):
+    job, here = task_and_data(tmp_path, task), f"run.dir={tmp_path / 'run'}"
     body = """
         @hookimpl
         def weights_loaded():
-            import os, signal
-
             os.kill(os.getpid(), signal.SIGTERM)
     """
-    with pytest.raises(RunStopped):
-        tiny_run(*words, *local_plugin(tmp_path, "stop", body))
+
+    def rows_to_score(*words):
+        """The run stops after its first batch of scores."""
+        with pytest.raises(RunStopped):
+            tiny_run(*job, here, *words, *local_plugin(tmp_path, "stop", body))
+        return int(re.search(r"log-probabilities for (\d+)", capfd.readouterr().err)[1])
+
+    all_rows = rows_to_score("train.seed=1")
+    assert rows_to_score() == all_rows  # Another meaning's scores are of no use.
+    assert rows_to_score("cluster.devices=2") < all_rows
     assert not (tmp_path / "run" / "metrics.jsonl").exists()
-    assert tiny_run(*words).summary["steps"] == 3
+    assert_same(tiny_run(*job, here), tiny_run(*job))
 
 
 @torch.no_grad()

@@ -29,7 +29,13 @@ class DataConfig:
     shuffle: bool = option(True, "Shuffle the rows anew each epoch.")
     stream: bool = option(False, "Prepare `data.train` piece by piece, while the run trains.")
     workers: int | None = option(
-        None, "Processes that prepare shards. Default: one per core.", mark=Mark.NEITHER, minimum=1
+        None,
+        "Processes that prepare shards, and a GPU's threads for images. Default: one per core.",
+        mark=Mark.NEITHER,
+        minimum=1,
+    )
+    outage_minutes: float = option(
+        15.0, "How long a stream waits for a store that is down.", mark=Mark.NEITHER, minimum=0
     )
     on_error: Literal["stop", "skip"] = option(
         "stop", "What a bad record does. `skip` counts and lists them.", mark=Mark.NEITHER

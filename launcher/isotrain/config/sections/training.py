@@ -5,6 +5,8 @@ from typing import Any, Literal
 
 from isotrain.config.options import Mark, option
 
+USUAL_ROWS = 2  # in a micro-batch, where nothing says how many fit
+
 
 @dataclass(frozen=True)
 class TrainConfig:
@@ -14,9 +16,10 @@ class TrainConfig:
     epochs: float | None = option(None, "Passes over the data. With no length given, one.", above=0)
     tokens: int | None = option(None, "About how many tokens to train on.", minimum=1)
     global_batch: int = option(8, "Rows per optimizer step, over all ranks.", minimum=1)
-    micro_batch: int | Literal["auto"] = option(
-        2,
-        "Most rows per forward pass on a rank. `auto` fills each pass with the tokens that fit.",
+    micro_batch: int | Literal["auto"] | None = option(
+        None,
+        "Most rows per forward pass on a rank. `auto` fills each pass with the tokens that fit. "
+        f"Default: `auto` on a GPU, and {USUAL_ROWS} on a CPU.",
         mark=Mark.LAYOUT,
         minimum=1,
     )
@@ -120,8 +123,11 @@ class EvalConfig:
     scored: int | None = option(
         None, "Generate for only the first N examples of each set.", mark=Mark.NEITHER, minimum=1
     )
-    generation_batch: int = option(
-        8, "Replies that a rank generates at once.", mark=Mark.NEITHER, minimum=1
+    generation_batch: int | None = option(
+        None,
+        "Replies that a rank generates at once. Default: 8, and up to 64 short ones on a GPU.",
+        mark=Mark.NEITHER,
+        minimum=1,
     )
 
 

@@ -1,5 +1,6 @@
 """The sources `hf` and `saved`: datasets from the Hub, and from `save_to_disk`."""
 
+import contextlib
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -77,6 +78,7 @@ def hub_dataset(
 ) -> list[Dataset] | list[ShardFile]:
     import datasets
 
+    revision = _pinned(item, revision)
     name, part = item.name, {"name": subset, "split": split, "revision": revision}
     try:
         if item.streamed:
@@ -94,6 +96,18 @@ def hub_dataset(
             f"to choose a part, write [{{path: {name}, subset: NAME, split: NAME}}]."
         ) from error
     return [Dataset(f"{name} ({split})", loaded) if split else _one_split(loaded, item, None)]
+
+
+def _pinned(item: DataItem, revision: str | None) -> str | None:
+    """The commit that the run began with, so that a resume does not follow a branch that moves."""
+    from huggingface_hub import dataset_info
+
+    key = f"{item.location}@{revision or 'main'}"
+    if key not in item.commits and not item.path.exists():
+        # Offline, the library takes its cached copy. Any other failure is its to explain.
+        with contextlib.suppress(Exception):
+            item.commits[key] = str(dataset_info(item.location, revision=revision, timeout=30).sha)
+    return item.commits.get(key, revision)
 
 
 def _files_of_split(splits: dict[str, list[str]], name: str, split: str) -> list[ShardFile]:

@@ -1,6 +1,7 @@
 """Reads a shard a few megabytes at a time, from a disk or from any address that fsspec knows."""
 
 import functools
+import gzip
 import os
 import re
 import time
@@ -16,7 +17,7 @@ from isotrain.data.files.inputs import format_by_name
 from isotrain.data.files.json_records import line_records
 from isotrain.data.files.records import IsHeader, Records, Remark, Skip
 from isotrain.data.source_api import DataItem
-from isotrain.errors import UserError
+from isotrain.errors import Outage, UserError
 from isotrain.quantities import natural_order
 
 T = TypeVar("T")
@@ -57,7 +58,7 @@ def shard_files(address: str, format: str, encoding: str | None) -> list[ShardFi
         is_glob = re.search(r"[*?\[]", path) and not system.exists(path)
         found = (system.glob if is_glob else system.find)(path, detail=True)
     except Exception as error:  # Each file system raises its own kinds.
-        raise UserError(f"{address}: cannot list it: {_cause(error)}.") from error
+        raise _kind(error, address)(f"{address}: cannot list it: {_cause(error)}.") from error
     files = []
     for name in sorted(found, key=lambda name: natural_order(Path(name))):
         info, kind = (
@@ -128,7 +129,7 @@ class Piece:
             except Exception as error:  # Each file system raises its own kinds.
                 _reader.cache_clear()
                 if (pause := next(pauses, None)) is None:
-                    raise UserError(
+                    raise _kind(error, self.file.name)(
                         f"{self.name}, from {self.unit} {self.line}: {len(_PAUSES) + 1} tries to "
                         f"read it failed: {_cause(error)}."
                     ) from error
@@ -188,8 +189,14 @@ def _opened(file: ShardFile) -> Any:
     system, path = url_to_fs(file.name)
     opened = system.open(path, "rb", block_size=PIECE_BYTES)
     if opened.size != file.size:
-        raise OSError("it has changed since the run began")
+        raise ValueError("it has changed since the run began")
     return opened
+
+
+def _kind(error: Exception, address: str) -> type[UserError]:
+    """Waiting mends neither a missing file or package, nor a refusal, nor bad content."""
+    lasting = FileNotFoundError | PermissionError | ImportError | ValueError | gzip.BadGzipFile
+    return Outage if "://" in address and not isinstance(error, lasting) else UserError
 
 
 def _cause(error: Exception) -> str:

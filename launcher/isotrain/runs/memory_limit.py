@@ -1,0 +1,50 @@
+"""memory.json: what `auto` may take at most, once a run has run out of memory on a layout."""
+
+import json
+from pathlib import Path
+from typing import Any, NamedTuple
+
+FILE = "memory.json"
+
+
+class Fit(NamedTuple):
+    rows: int  # in a micro-batch
+    choice: int  # among the plugins' `memory_choices`, where a higher one is leaner
+
+
+def stored_limit(folder: Path, layout: Any) -> Fit | None:
+    """`layout` is JSON that describes all that the limit depends on."""
+    stored = _read(folder)
+    return Fit(**stored["limit"]) if stored.get("layout") == layout and stored["limit"] else None
+
+
+def offer(folder: Path, layout: Any, smaller: Fit | None) -> None:
+    """Say what to try next. Rank 0 does so ahead, since the kernel may kill a rank unawares."""
+    fits = {"limit": stored_limit(folder, layout), "next": smaller}
+    _write(folder, {"layout": layout} | {key: fit and fit._asdict() for key, fit in fits.items()})
+
+
+def withdraw_offer(folder: Path) -> None:
+    if stored := _read(folder):
+        _write(folder, stored | {"next": None})
+
+
+def lower(folder: Path) -> bool:
+    """Make the offer the limit. Returns False if there is none."""
+    stored = _read(folder)
+    if not stored.get("next"):
+        # No limit has helped, so the cause lies elsewhere, and a later run should not be held back.
+        (folder / FILE).unlink(missing_ok=True)
+        return False
+    _write(folder, stored | {"limit": stored["next"], "next": None})
+    return True
+
+
+def _read(folder: Path) -> dict[str, Any]:
+    return json.loads((folder / FILE).read_bytes()) if (folder / FILE).is_file() else {}
+
+
+def _write(folder: Path, content: dict[str, Any]) -> None:
+    partial = folder / f".{FILE}.partial"
+    partial.write_text(json.dumps(content, indent=2) + "\n")
+    partial.replace(folder / FILE)
