@@ -14,6 +14,7 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
 from gpu_peer import collator
+from isotrain.attention import backends
 from isotrain.compose.compose import compose
 from isotrain.context.manager import Plugins
 from isotrain.context.run import Run
@@ -41,6 +42,9 @@ def isotrain_step(pricing, overrides, folder):
         store.set_timeout(timedelta(minutes=10))
         join(Place(), "cuda", store)
     torch.backends.cuda.enable_cudnn_sdp(False)  # `join` does so, and the peer undoes it.
+    # Nothing can be timed here, so `auto` stays with torch's own kernel.
+    backends.activate(config.train.attention_kernel.replace("auto", backends.FLASH))
+    folder.mkdir(exist_ok=True)
     config, agreed, rows = job.config, job.agreement, job.data.train
     run = Run(config, folder, lambda: describe(config.model, config.task), GPU, steps=1)
     run.plugins, run.grid, run.data = Plugins(config, agreed.plugins), Grid().connected(), job.data
@@ -83,6 +87,7 @@ def isotrain_step(pricing, overrides, folder):
 def trainer_step(pricing, model_folder, rows, micro_batch, padding_free, dropout):
     """What Trainer's loop does with `use_liger_kernel`, `bf16` and PEFT's adapters."""
     torch.backends.cuda.enable_cudnn_sdp(True)  # It gets cuDNN's speed, and its plans for free.
+    torch.manual_seed(0)  # The seed of an Isotrain step would give it Isotrain's dropout.
     AttentionInterface.register("padding_free", _padding_free_attention)
     attention = "padding_free" if padding_free else "sdpa"
     with torch.device("meta"):
