@@ -62,7 +62,8 @@ The two tensor layouts have only one data-parallel rank.
 
 `int8` is frozen beside `lora`, and trains otherwise. `nf4` without `lora` trains the rest of the
 model. The watchers ({", ".join(f"`{name}`" for name in WATCHERS)}) are tried as one plugin.
-`wandb` and `mlflow` only read the metrics and are left out, and `liger` is tested separately.
+`wandb` and `mlflow` only read the metrics and are left out.
+`liger` and `tiled_mlp` are tested separately.
 """
 MISMATCH = "MISMATCH with the plain loop"
 Pair = tuple[str, str]
