@@ -28,7 +28,7 @@ JOB = [
 SHARD_ALL = "deepspeed.zero_optimization.stage3_param_persistence_threshold=0"
 LAYOUTS = [
     "",
-    "cluster.devices=3 parallel.zero=2",
+    "cluster.devices=3 parallel.zero=2 deepspeed.zero_optimization.reduce_bucket_size=1000",
     f"cluster.devices=2 parallel.zero=3 {SHARD_ALL}",
     "cluster.devices=2 parallel.pipeline=2",
 ]

@@ -104,7 +104,16 @@ LAYOUTS = [
         "exact, ZeRO-2 x 2, bf16",
         f"{TWO} parallel.zero=2 train.exact=true train.precision=bf16",
     ),
-    ("llama", "exact, ZeRO-3 x 2", f"{TWO} parallel.zero=3 train.exact=true"),
+    (
+        "llama",
+        "exact, ZeRO-2 x 2, small buffers",
+        f"{TWO} parallel.zero=2 train.exact=true {AS_IF_LARGE}",
+    ),
+    (
+        "llama",
+        "exact, ZeRO-3 x 2, small buffers",
+        f"{TWO} parallel.zero=3 train.exact=true {AS_IF_LARGE}",
+    ),
     ("llama", "context 2", f"{TWO} parallel.context=2"),
     ("llama", "context 3 x ZeRO-3", "cluster.devices=3 parallel.context=3 parallel.zero=3"),
     ("mixtral", "expert 2", f"{TWO} parallel.expert=2"),

@@ -73,8 +73,9 @@ class ExactUpdate:
                 tapped = local.name
 
         def storage(convert: ToIntegers) -> WholeSums | ShardedSums:
-            if shards_sums(run.config):
-                return ShardedSums(own, run.grid, run.device, convert, state.shards, tapped)
+            bucket = engine.zero_reduce_bucket_size()
+            if shards_sums(run.config, sum(math.prod(local.shape) for local in own), bucket):
+                return ShardedSums(own, run.grid, run.device, convert, state.shards, tapped, bucket)
             return WholeSums(own, run.grid, run.device, convert)
 
         rows = run.config.train.global_batch

@@ -8,7 +8,6 @@ from typing import Any
 
 from isotrain.config.schema import Config
 from isotrain.context.cost import Memory, Traffic
-from isotrain.engine.sum_storage import shards_sums
 from isotrain.plan.trace import Weight
 
 FP32, FP64, INT64 = 4, 8, 8
@@ -22,7 +21,7 @@ class EngineFacts:
         self, config: Config, settings: dict[str, Any], micro_batches: int, device: str
     ) -> None:
         self.zero, self.micro_batches = settings["zero_optimization"], micro_batches
-        self.ranks, self.shards_sums = config.replicas, shards_sums(config)
+        self.ranks = config.replicas
         # gloo's collectives work on copies, and its reduce-scatter is an all-reduce.
         self.gloo = device == "cpu"
         self.state_bytes = config.optimizer.state_bytes  # per element

@@ -9,10 +9,12 @@ from numbers import Real
 from typing import Any, get_args
 
 from isotrain.config.plugins import plugin_of
+from isotrain.config.schema import Config
 from isotrain.config.suggest import one_of
 from isotrain.context.cost import Along, Memory, RankCost, Traffic
 from isotrain.context.run import Run
 from isotrain.engine.settings import engine_settings
+from isotrain.engine.sum_storage import exchanged_at_once, shards_sums
 from isotrain.errors import PluginError
 from isotrain.plan.engines import (
     FP32,
@@ -178,7 +180,7 @@ def _amended(
         traffic = {key: copy.copy(value) for key, value in plain.traffic.items()}
         cost = replace(plain, passes=replace(moment), update=update, traffic=traffic)
         if run.config.train.exact:
-            _with_whole_numbers(cost, engine, blocks)
+            _with_whole_numbers(cost, engine, blocks, run.config)
         run.config.optimizer.estimate(cost, run)
         run.hook.estimate(cost=cost, run=run)
         _tidy(cost, suspects)
@@ -186,7 +188,9 @@ def _amended(
     return max(costs, key=lambda cost: cost.passes.total)
 
 
-def _with_whole_numbers(cost: RankCost, engine: EngineModel, blocks: list[Block]) -> None:
+def _with_whole_numbers(
+    cost: RankCost, engine: EngineModel, blocks: list[Block], config: Config
+) -> None:
     """An exact run keeps sums in 64 bits, in place of DeepSpeed's gradients."""
     facts, sums = engine.facts, engine.elements * INT64
     unused = engine.elements * FP32 if isinstance(engine, MasterGradients) else 0
@@ -195,10 +199,13 @@ def _with_whole_numbers(cost: RankCost, engine: EngineModel, blocks: list[Block]
     if facts.zero["stage"] == 0:
         cost.update.buffers = 0
     cost.traffic["gradients"] = engine.ring(2 * sums)
-    if facts.shards_sums:
+    bucket = facts.setting("reduce_bucket_size", 0)
+    if shards_sums(config, engine.elements, bucket):
         # Gradients leave in a fixed order, so those of a whole block may wait for their turn.
         waiting = max(sum(w.bytes for w in block.weights if w.trained) for block in blocks)
         cost.passes.gradients = sums // facts.ranks + waiting
+        exchanged = exchanged_at_once(bucket, "cpu" if facts.gloo else "cuda")
+        cost.passes.buckets = 2 * exchanged * facts.itemsize  # going out and coming in
         cost.update.gradients = (sums + engine.elements * FP32) // facts.ranks
         embedding = sum(w.elements for w in blocks[0].weights if w.trained)
         a_pass = (engine.elements - embedding) * facts.itemsize + embedding * INT64

@@ -17,11 +17,13 @@ from support.planning import LLAMA_8B, config_only, plan_of
 from support.reference import read_metrics
 from support.tiny import save_rows
 
-DATA, _, ZERO_3, TENSOR, PIPELINE = LAYOUTS
+DATA, ZERO_2, ZERO_3, TENSOR, PIPELINE = LAYOUTS
 EXACT = "train.exact=true optimizer.weight_decay=0.1 train.clip=0.5"
 RECOMPUTE = "plugins.recompute.enabled=true"
 FUSED = "plugins.fused_layers"
-THREE = "cluster.devices=3 parallel.zero=2 train.micro_batch=auto"
+SHARDED = "deepspeed.zero_optimization.reduce_bucket_size=1000"  # Smaller sums would stay whole.
+ZERO_3 = f"{ZERO_3} {SHARDED}"
+THREE = f"cluster.devices=3 parallel.zero=2 train.micro_batch=auto {SHARDED}"
 TIED = "model.config.tie_word_embeddings=true model.config.attention_dropout=0.1 train.steps=4"
 GPT2 = "model.config.model_type=gpt2 model.config.n_inner=37"  # Its weights are not aligned.
 BALANCED = family("mixtral", "output_router_logits=true")
@@ -50,7 +52,7 @@ def alone(job):
             [THREE, f"{ZERO_3} {RECOMPUTE}", PIPELINE, "cluster.hosts=2 cluster.one_machine=true"],
         ),
         (f"{TIED} train.precision=bf16", [THREE, ZERO_3, f"{PIPELINE} {RECOMPUTE}"]),
-        (GPT2, [ZERO_3, f"{PIPELINE} cluster.devices=4 parallel.zero=1"]),
+        (GPT2, [ZERO_2, ZERO_3, f"{PIPELINE} cluster.devices=4 parallel.zero=1"]),
         (f"{T5} optimizer=sgd optimizer.momentum=0.9 cluster.threads=2", [ZERO_3]),
         (f"{BALANCED} data.pack=true data.seq_len=64", [ZERO_3, PIPELINE]),
         ("plugins.lora.enabled=true plugins.lora.dropout=0.1 plugins.nf4.enabled=true", [ZERO_3]),
