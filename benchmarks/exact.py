@@ -48,7 +48,6 @@ TIMED = {
     "micro-batch 1, unfused": f"train.micro_batch=1 {UNFUSED}",
     "exact": "train.exact=true",
     "LoRA, unfused": f"{LORA} {UNFUSED}",
-    "LoRA, torch's dropout": f"{LORA} plugins.lora.dropout=0.1 model.rules=1",
     "LoRA, keyed dropout": f"{LORA} plugins.lora.dropout=0.1",
 }
 

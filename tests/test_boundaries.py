@@ -38,7 +38,9 @@ def test_the_core_names_no_plugin():
     naming = re.compile(rf"\bplugins\.({names})\b|isotrain_plugins")
     texts = [(path, node.value) for path, node in nodes("launcher", ast.Constant)]
     texts += [(path, ast.unparse(node)) for path, node in nodes("launcher", ast.Attribute)]
-    assert [(path.name, text) for path, text in texts if naming.search(str(text))] == []
+    named = [(path.name, text) for path, text in texts if naming.search(str(text))]
+    # The migration knows the plugins' keys of a stored format, which can no longer change.
+    assert [one for one in named if one[0] != "migration.py"] == []
 
 
 def test_plugins_use_only_exported_names():

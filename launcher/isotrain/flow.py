@@ -5,7 +5,7 @@ from pathlib import Path
 from typing import Any, NamedTuple
 
 from isotrain.compose.compose import compose
-from isotrain.config.convert import default_run_dir, flatten
+from isotrain.config.convert import flatten
 from isotrain.config.schema import Config
 from isotrain.config.text import read_path
 from isotrain.launch import steps
@@ -14,6 +14,7 @@ from isotrain.launch.host import Host, Launcher, LaunchResult
 from isotrain.launch.progress import Display
 from isotrain.launch.secrets import refuse_secrets
 from isotrain.launch.signals import StopSignals
+from isotrain.runs.naming import default_run_dir
 from isotrain.runs.savings import savings_table
 
 

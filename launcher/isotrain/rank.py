@@ -15,7 +15,7 @@ from isotrain.job import Job, Link, Outcome, Place
 from isotrain.models.description import describe
 from isotrain.plan.auto import confirm_fit
 from isotrain.probes.attention_kernel import choose_kernel
-from isotrain.runs.description import store_description
+from isotrain.runs.description import complete_description, store_description
 from isotrain.runs.metrics import MetricsLog
 from isotrain.training.assembly import assemble
 from isotrain.training.exact import check_conditions, make_repeatable
@@ -68,8 +68,9 @@ def _train(run: Run, job: Job, link: Link) -> Outcome:
         restorer = Restorer(run, job.agreement.checkpoint, all(shared_disk))
         run.step, run.chosen_step = restorer.manifest["step"], restorer.manifest["chosen_step"]
         unevaluated = restorer.manifest["unevaluated_metrics"]
-    elif first:
-        store_description(run.dir, run.description, job.data, config.model.revision)
+    if first:
+        store = complete_description if restorer else store_description
+        store(run.dir, run.description, job.data, config.model.revision)
     if job.data.stream:  # Its helpers are forked while the rank is still small.
         run.stream = streamed_rows(run, job.data, restorer and restorer.manifest["stream"])
     stored = restorer.manifest.get("exact") if restorer else None

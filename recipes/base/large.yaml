@@ -12,7 +12,3 @@ plugins:
     enabled: true
     scope: layer
     share: auto
-run:
-  formerly: # keeps the default folders of runs that began with these values
-    train: {micro_batch: 1}
-    plugins: {recompute: {share: 1.0}}

@@ -129,7 +129,7 @@ def test_a_shrunken_copy_trains(name, tmp_path):
         smaller += ["data.eval=0.002"]
     if config.data.train == "chats.jsonl":
         smaller += ["model.chat_template=chatml", "model.add_tokens=[<|im_start|>,<|im_end|>]"]
-    if config.data.task == "span_corruption":
+    if config.task.name == "span_corruption":
         smaller += ["model.add_tokens=['<extra_id_{0..9}>']"]
     summary = isotrain.train([*command_of(name), *smaller]).summary
     assert summary["steps"] == 2

@@ -158,7 +158,9 @@ def tokenizer_of(kind):
     return tokenizer
 
 
-def prepared(train, tokenizer="bytes", *, model=None, shapes=(), seed=0, add_tokens=(), **data):
+def prepared(
+    train, tokenizer="bytes", *, model=None, shapes=(), seed=0, add_tokens=(), task="auto", **data
+):
     """Keywords are keys of `data`; `model` holds the model config's values."""
     if isinstance(tokenizer, str):
         model = {"is_encoder_decoder": tokenizer == "t5"} | (model or {})
@@ -167,7 +169,7 @@ def prepared(train, tokenizer="bytes", *, model=None, shapes=(), seed=0, add_tok
         model=ModelConfig(add_tokens=list(add_tokens)),
         data=DataConfig(train=train if isinstance(train, list) else str(train), **data),
         train=TrainConfig(seed=seed),
-    )
+    ).with_task(task)
     values = {"vocab_size": 100 if tokenizer is None else len(tokenizer)} | (model or {})
     return prepare_data(config, tokenizer, SimpleNamespace(**values), shapes)
 

@@ -13,7 +13,7 @@ import xxhash
 
 from isotrain.errors import UserError
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 MANIFEST = "manifest.json"
 CHECKPOINTS = "checkpoints"
 STAGING = ".saving"

@@ -10,16 +10,9 @@ Moments = dict[str, torch.Tensor]  # Each is as large as the master.
 Counters = dict[str, Any]  # They are the same for every master, as Adam's step is.
 
 
-def converts_state(optimizer: Any) -> bool:
-    """Whether checkpoints hold another form of its state, which it makes anew in host memory."""
-    return hasattr(optimizer, "portable_state")
-
-
 def read_state(optimizer: Any, master: torch.Tensor) -> tuple[Moments, Counters]:
-    converts = converts_state(optimizer)
-    state = optimizer.portable_state(master) if converts else optimizer.state.get(master, {})
     moments, counters = {}, {}
-    for key, value in state.items():
+    for key, value in optimizer.state.get(master, {}).items():
         if not isinstance(value, torch.Tensor):
             counters[key] = {"value": value, "tensor": False}
         elif value.dim() == 0 and (master.dim() > 0 or key == "step"):
@@ -39,9 +32,5 @@ def write_state(optimizer: Any, master: torch.Tensor, moments: Moments, counters
     for key, counter in counters.items():
         value = counter["value"]
         values[key] = torch.tensor(value, device=master.device) if counter["tensor"] else value
-    if not values:
-        return
-    if load := getattr(optimizer, "load_portable_state", None):
-        load(master, values)
-    else:
+    if values:
         optimizer.state[master] = values

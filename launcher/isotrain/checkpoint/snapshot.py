@@ -7,7 +7,7 @@ from typing import Any
 
 import torch
 
-from isotrain.checkpoint.optimizer_state import converts_state, read_state
+from isotrain.checkpoint.optimizer_state import read_state
 from isotrain.checkpoint.values import encode
 from isotrain.context.run import Run
 from isotrain.context.trained import STATE_PREFIX
@@ -42,7 +42,6 @@ def take_snapshot(run: Run, state: EngineState) -> Snapshot:
     tensors: dict[str, torch.Tensor] = {}
     parameters: dict[str, Any] = {}
     optimizer: dict[str, Any] = {}
-    changing, converted = [], converts_state(state.optimizer)
     by_master = defaultdict(list)
     for shard in state.shards_to_save():
         by_master[shard.master].append(shard)
@@ -61,14 +60,13 @@ def take_snapshot(run: Run, state: EngineState) -> Snapshot:
                 optimizer = {"per_element": sorted(own), "steps": state.optimizer.steps}
             for key, view in views.items():
                 tensors[state_key(local.name, key)] = view.view(local.shape if is_whole else -1)
-                if key not in moments or not converted:
-                    changing.append(state_key(local.name, key))
             piece = {"file": file, "start": shard.start, "stop": shard.stop}
             parameters[local.name] = {
                 "shape": list(local.shape),
                 "initial_name": initial_name(local.parameter),
                 "pieces": [{**piece, "cut": cut and [cut.dim, cut.start, cut.stop]}],
             }
+    changing = list(tensors)
     plugin_states = run.plugins.by_plugin("save_state", run=run)
     shared = _shared_state(run, plugin_states, state.loss_scaler, tensors) if run.rank == 0 else {}
     if state.by_parameter:

@@ -6,7 +6,6 @@ from dataclasses import replace
 from typing import Any
 
 from isotrain.checkpoint.catalog import checkpoint_at, result_checkpoint
-from isotrain.config.convert import load_saved
 from isotrain.config.text import read_path
 from isotrain.context.manager import check_adapter
 from isotrain.errors import UserError
@@ -45,8 +44,9 @@ def main(arguments: list[str]) -> int:
     from isotrain.context.run import to_stderr
     from isotrain.export.model_folder import export_model
     from isotrain.export.push import open_repo, push
+    from isotrain.training.model import saved_config
 
-    config = load_saved(folder / "config.yaml")
+    config = saved_config(folder)
     kind: Any = "adapter" if options.adapter else "model"
     config = replace(config, run=replace(config.run, export=kind))
     if options.adapter and (problems := check_adapter(config)):

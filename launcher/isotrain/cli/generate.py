@@ -37,7 +37,9 @@ def main(arguments: list[str]) -> int:
     from isotrain.inference.prompt_file import Question, read_questions
     from isotrain.models.prompts import encode_prompt
     from isotrain.runs.description import stored_description
+    from isotrain.runs.migration import migrated
 
+    config = migrated(folder, config)
     description = stored_description(folder, config)
 
     def encode(text: str) -> Any:

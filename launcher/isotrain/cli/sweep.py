@@ -19,10 +19,11 @@ from typing import Any, Literal
 from isotrain.compose.compose import Draft, checked, draft, with_defaults
 from isotrain.compose.hydra_door.sweeper import Sweeper
 from isotrain.compose.overrides import Override, parse_override
-from isotrain.config.convert import default_run_dir, escape
+from isotrain.config.convert import escape
 from isotrain.config.schema import Config
 from isotrain.config.text import read_path, split_commas
 from isotrain.errors import IsotrainError, RunFailed, RunStopped, UserError
+from isotrain.runs.naming import default_run_dir
 
 RECORD = "sweep.json"
 _OPTIMIZER_RESULTS = "optimization_results.yaml"
@@ -69,8 +70,7 @@ def _folder_of(base: Draft) -> Path:
     if "dir" not in base.sweep and "hydra.sweep.dir" in base.layers.settings:
         raise UserError(*base.messages)
     hydras = None if "run.dir" in typed else base.sweep.get("dir")
-    default = f"{default_run_dir(base.config)}-sweep"
-    return read_path(str(hydras or base.config.run.dir or default))
+    return read_path(str(hydras or base.config.run.dir or default_run_dir(base.config, "-sweep")))
 
 
 def _train(job: _Job, config: Config, title: str) -> _Job:

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeGuard
 
+from isotrain.config.former_keys import without_former_keys
 from isotrain.config.text import read_path, read_untyped
 from isotrain.config.yaml_file import read_yaml
 from isotrain.errors import UserError
@@ -99,7 +100,7 @@ def _folders_in(path: Path, depth: int) -> Iterator[tuple[Path, str | None]]:
 def _read(folder: Path, in_sweep: str | None, name: str) -> RunRecord:
     if not _is_run(folder):
         return RunRecord(name, "missing" if in_sweep == "finished" else str(in_sweep), {}, [], {})
-    config = read_untyped(read_yaml(folder / run_folder.CONFIG).values)
+    config = read_untyped(without_former_keys(read_yaml(folder / run_folder.CONFIG).values))
     try:
         metrics = [line for line in read_metrics(folder) if isinstance(line, dict)]
     except OSError as error:

@@ -24,7 +24,6 @@ def differences(runs: Sequence[RunRecord]) -> list[Difference]:
     schema = from_dict({})
     # A run from an earlier release lacks the newer keys. A group's keys depend on its member.
     defaults = {k: v for k, v in flatten(schema).items() if k.partition(".")[0] not in GROUPS}
-    defaults |= {"model.rules": 1}
     settings = [defaults | flattened(run.config) if run.config else {} for run in runs]
     started = [one for one in settings if one]
     found = []

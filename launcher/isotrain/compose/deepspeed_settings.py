@@ -5,7 +5,6 @@ from typing import Any
 
 from isotrain.compose.deepspeed_file import read_deepspeed_file
 from isotrain.compose.layers import Setting
-from isotrain.config.convert import as_formerly
 from isotrain.config.merging import merged
 from isotrain.config.schema import Config
 from isotrain.config.sections.training import USUAL_ROWS
@@ -121,9 +120,6 @@ class Translation:
         parameters = wanted.get("param", parallel.offloads_parameters)
         if _OFFLOADS[optimizer, parameters] != parallel.offload:
             self.set("parallel.offload", _OFFLOADS[optimizer, parameters], *keys)
-        if wanted == {"param": True} and parallel.offload == "none":
-            # Such a file once offloaded both, and its runs must be found in their folders.
-            self.set("run.formerly.parallel.offload", "all", *keys)
 
     def precision(self) -> None:
         if "bfloat16" in self.settings:  # DeepSpeed's older name
@@ -153,8 +149,9 @@ class Translation:
         if total is None and "train.global_batch" in self.chosen:
             total = train.global_batch
         if micro is None and (total is None or "train.micro_batch" in self.chosen):
-            # The global batch that follows from it must not change with the recipe's layout.
-            micro = as_formerly(self.config).train.micro_batch or USUAL_ROWS
+            micro = train.micro_batch or USUAL_ROWS
+            if micro == "auto" and "train.micro_batch" not in self.chosen:
+                micro = 1  # The global batch follows from it, and must not depend on the memory.
         if micro == "auto" or passes == 0:
             self.refuse(keys[2], "needs a fixed micro-batch and to be 1 or more. Remove it.")
         elif total is None:

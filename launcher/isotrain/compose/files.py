@@ -11,6 +11,7 @@ from pathlib import Path
 from typing import Any
 
 from isotrain.compose.library import SUFFIXES, Library
+from isotrain.config.former_keys import without_former_keys
 from isotrain.config.keys import GROUPS
 from isotrain.config.schema import Config
 from isotrain.config.suggest import one_of
@@ -45,7 +46,9 @@ class Files:
     def read(self, file: Path) -> Document:
         if file not in self.documents:
             try:
-                self.documents[file] = read_yaml(file)
+                document = read_yaml(file)
+                values = without_former_keys(document.values)  # It may be a stored run's.
+                self.documents[file] = Document(values, document.lines, document.text)
             except UserError as error:
                 self.messages += error.messages
                 self.documents[file] = Document({}, {}, "")

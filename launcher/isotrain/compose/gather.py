@@ -184,6 +184,5 @@ def _add_typed(overrides: list[Override], layers: Layers, messages: list[str]) -
             if not layers.is_set(path) and override.key not in core_keys():
                 messages.append(f"{override.word}: {override.key} is not set. Check it.")
             layers.remove(path)
-            layers.forget(path)
         pending += _typed(override)
     layers.add(pending)

@@ -28,7 +28,6 @@ _RIVALS: dict[KeyPath, list[KeyPath]] = {  # Setting one key of a set removes th
     )
     for one in keys
 }
-_SPELLINGS = {"task.name": "data.task", "data.task": "task.name"}
 
 
 @dataclass(frozen=True)
@@ -71,18 +70,10 @@ class Layers:
         for old in [old for old in self.by_path if old[: len(path)] == path[: len(old)]]:
             del self.by_path[old]
 
-    def forget(self, path: KeyPath) -> None:
-        """Drop a key from `run.formerly`, since a later layer has decided its value."""
-        if path[0] != "run":
-            self.remove(("run", "formerly", *path))
-
     def add(self, settings: list[tuple[KeyPath, Setting]]) -> None:
         for path, setting in settings:
-            if setting.value != {}:
-                self.forget(path)
             if path[0] in GROUPS and path[1:] == ("name",):
                 self._switch(path[0], show(setting.value))
-            self._respell(path, setting)
         for path, setting in settings:
             if setting.value == {} and self.is_set(path):
                 continue  # mappings merge
@@ -91,12 +82,6 @@ class Layers:
                 self.remove(rival)
             self.by_path[path] = setting
             self.references.update(references(".".join(path), setting.value))
-
-    def _respell(self, path: KeyPath, setting: Setting) -> None:
-        """Either spelling of a key overrides the other, unless one author gave both."""
-        other = _SPELLINGS.get(".".join(path))
-        if other and self.settings.get(other, setting).by != setting.by:
-            self.remove(tuple(other.split(".")))
 
     def _switch(self, group: str, name: str) -> None:
         """Drop what earlier layers set for the old member, unless it means the same in the new."""

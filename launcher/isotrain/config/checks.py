@@ -103,7 +103,6 @@ def _exact(config: Config) -> Iterator[str]:
         "deepspeed.data_types, which each ZeRO stage applies its own way": (
             "data_types" in config.deepspeed
         ),
-        "model.rules=1, whose dropout follows the rank": config.model.first_rules,
     }
     for key, value in zero.items() if isinstance(zero, dict) else ():
         if any(word in key for word in ("quantized", "hpz", "mics", "zenflow")):

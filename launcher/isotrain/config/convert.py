@@ -1,19 +1,17 @@
-"""A Config as plain values: to save, load, compare and name runs."""
+"""A Config as plain values: to save, load and compare."""
 
 import dataclasses
-import hashlib
-import json
 import re
 from collections.abc import Callable, Mapping
 from pathlib import Path
 from typing import Any
 
+from isotrain.config.former_keys import without_former_keys
 from isotrain.config.keys import GROUPS, build_config, default_member, explain
 from isotrain.config.merging import merged
 from isotrain.config.options import Mark, info_of
 from isotrain.config.plugins import plugin_mark, to_plain
 from isotrain.config.schema import Config
-from isotrain.config.sections.training import USUAL_ROWS
 from isotrain.config.validate import Problem, default_of, types_of
 from isotrain.config.yaml_file import dump_yaml, read_yaml
 from isotrain.errors import UserError
@@ -51,7 +49,7 @@ def changed(config: Config, changes: Mapping[str, Any]) -> Config:
 
 def saved_form(config: Config) -> dict[str, Any]:
     """What config.yaml holds: a recipe, without per-host keys or unused plugins."""
-    values: dict[str, Any] = map_text(_shared(config), escape)
+    values: dict[str, Any] = map_text(shared_values(config), escape)
     return values
 
 
@@ -62,10 +60,11 @@ def saved_text(config: Config) -> str:
 
 def load_saved(path: Path | str) -> Config:
     """Read a config.yaml. A plugin that is gone fails only when something calls it."""
-    values = map_text(read_yaml(Path(path)).values, _unescape)
-    if isinstance(values.get("model"), dict):
-        values["model"].setdefault("rules", 1)  # the first release did not record them
-    return from_dict(values, saved_in=str(path))
+    return from_saved(read_yaml(Path(path)).values, str(path))
+
+
+def from_saved(values: dict[str, Any], place: str) -> Config:
+    return from_dict(map_text(without_former_keys(values), _unescape), saved_in=place)
 
 
 def escape(text: str) -> str:
@@ -127,7 +126,7 @@ def meaning_differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
 def chosen_meaning(config: Config) -> dict[str, Any]:
     """The keys that change the result and are not at their defaults, as a recipe's values."""
     values: dict[str, Any] = {}
-    for key, value in flattened(_shared(config, without_defaults=True)).items():
+    for key, value in flattened(shared_values(config, without_defaults=True)).items():
         if mark_of(config, key) is Mark.MEANING:
             for name in reversed(key.split(".")):
                 value = {name: value}
@@ -135,31 +134,12 @@ def chosen_meaning(config: Config) -> dict[str, Any]:
     return values
 
 
-def default_run_dir(config: Config) -> Path:
-    """runs/NAME-HASH. The hash leaves out default values, so a new key does not move it."""
-    named = as_formerly(config)
-    if named.train.micro_batch == USUAL_ROWS:  # It is the CPU's default.
-        named = dataclasses.replace(named, train=dataclasses.replace(named.train, micro_batch=None))
-    chosen = _shared(named, without_defaults=True)
-    digest = hashlib.sha256(json.dumps(chosen, sort_keys=True).encode()).hexdigest()[:8]
-    name = re.sub(r"[^\w.+-]+", "-", run_name(config)).strip("-.")[:80] or "run"
-    return Path("runs") / f"{name}-{digest}"
-
-
-def as_formerly(config: Config) -> Config:
-    """The config with the values of `run.formerly` put back."""
-    if not (formerly := config.run.formerly):
-        return config
-    own = dataclasses.replace(config, run=dataclasses.replace(config.run, formerly={}))
-    return from_dict(merged(to_dict(own), formerly), saved_in="run.formerly")
-
-
 def run_name(config: Config) -> str:
     model = config.model.name and Path(config.model.name).name
     return config.run.name or model or str(config.model.config.get("model_type", "run"))
 
 
-def _shared(config: Config, without_defaults: bool = False) -> dict[str, Any]:
+def shared_values(config: Config, without_defaults: bool = False) -> dict[str, Any]:
     """The values that all hosts of a run have in common."""
     values = _shared_fields(config, without_defaults)
     for group, members in GROUPS.items():
@@ -170,8 +150,6 @@ def _shared(config: Config, without_defaults: bool = False) -> dict[str, Any]:
             values[group] = {key: value for key, value in values[group].items() if key in kept}
         elif section.name != default_member(group):
             values[group]["name"] = section.name  # It is needed even if it is the class's default.
-    if set(values["task"]) <= {"name"}:
-        del values["task"]  # `data.task` holds the name, as in runs from before there was a group
     values["plugins"] = {}
     for name, section in (config.plugins or {}).items():
         changed = _shared_fields(section, without_defaults=True)

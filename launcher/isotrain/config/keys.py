@@ -4,6 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from typing import Any
 
+from isotrain.config.former_keys import GONE
 from isotrain.config.options import info_of
 from isotrain.config.plugins import build_plugins
 from isotrain.config.schema import GROUPS, Config
@@ -36,7 +37,7 @@ def build_config(
     values: dict[str, Any], problems: list[Problem], keep_absent_plugins: bool = False
 ) -> Config:
     """Return a Config with a default in place of each wrong value, which `problems` names."""
-    kinds, values = types_of(Config), _with_task_named_once(values, problems)
+    kinds = types_of(Config)
     settled: dict[str, Any] = {}
     for name in (name for name in values if name not in kinds):
         problems += [Problem(key, None) for key in _leaves(str(name), values[name])]
@@ -59,18 +60,6 @@ def _leaves(key: str, value: Any) -> list[str]:
     if isinstance(value, dict) and value:
         return [leaf for name, item in value.items() for leaf in _leaves(f"{key}.{name}", item)]
     return [key]
-
-
-def _with_task_named_once(values: dict[str, Any], problems: list[Problem]) -> dict[str, Any]:
-    """Move `data.task`, the older spelling, to `task.name`."""
-    data, task = values.get("data"), _as_section(values.get("task"))
-    if not isinstance(data, dict) or (older := show(data.get("task", "auto"))) == "auto":
-        return values
-    if (name := show(task.get("name", "auto"))) not in ("auto", older):
-        text = f"task={name} contradicts data.task={older}, its older spelling. Remove one."
-        problems.append(Problem("data.task", text))
-    task = task | {"name": older if name == "auto" else name}
-    return values | {"data": data | {"task": "auto"}, "task": task}
 
 
 def _as_section(given: Any) -> dict[str, Any]:
@@ -117,6 +106,8 @@ def meant_key(problem: Problem, config: Config) -> str | None:
 def explain(problem: Problem, config: Config) -> str:
     if problem.text is not None:
         return problem.text
+    if way := GONE.get(key := ".".join(problem.key.split(".")[:2])):
+        return f"{key} is no longer a key. {way}"
     if match := meant_key(problem, config):
         note = OTHER_UNITS.get(problem.key.rpartition(".")[2], "")
         return f"{problem.key} is not a key. Did you mean {match}? {note}".rstrip()

@@ -43,12 +43,10 @@ class Config:
     deepspeed: dict[str, Any] = option({}, "Settings passed to DeepSpeed.", mark=Mark.LAYOUT)
     deepspeed_file: str | None = option(None, "A DeepSpeed JSON file.", mark=Mark.LAYOUT)
 
-    def __post_init__(self) -> None:
-        """`data.task` is the older spelling of `task.name`. It decides where that is `auto`."""
-        if self.task.name != "auto":
-            object.__setattr__(self, "data", replace(self.data, task=self.task.name))
-        elif (name := self.data.task) != "auto":
-            object.__setattr__(self, "task", GROUPS["task"][name](name=name))
+    def with_task(self, name: str) -> "Config":
+        """With `task=auto` settled as this."""
+        auto = self.task.name == "auto"
+        return replace(self, task=GROUPS["task"][name](name=name)) if auto else self
 
     @property
     def data_parallel(self) -> int:

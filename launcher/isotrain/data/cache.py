@@ -19,7 +19,7 @@ from isotrain.errors import UserError, disk_advice
 from isotrain.user_cache import user_cache
 
 # Raise this when the stored layout changes, or when the same input would give other tokens.
-FORMAT = 1
+FORMAT = 2
 
 _MANIFEST = "manifest.json"
 _DIGESTS = "digests"
@@ -150,8 +150,9 @@ class Entry:
 
 
 def entries() -> Iterator[Entry]:
-    for path in cache_root().glob(f"*/{_MANIFEST}"):
+    """Those of other formats too, so that they can be pruned."""
+    for path in cache_root().parent.glob(f"v*/*/{_MANIFEST}"):
         with suppress(OSError, ValueError, KeyError):
             manifest, used = json.loads(path.read_bytes()), path.parent.stat().st_mtime
-            source = manifest["facts"].get("source", "(tables of rows, and older entries)")
+            source = manifest["facts"].get("source", "(tables of rows)")
             yield Entry(path.parent, source, sum(manifest["sizes"].values()), used)

@@ -174,7 +174,7 @@ class Encoder:
             raise UserError('an encoder-decoder takes "source" and "target" text, and not chats.')
         if not any(turn.message["role"] == "assistant" for turn in turns):
             raise UserError(f'"{column}" has no assistant turn, so there is nothing to train on.')
-        context = {} if self._settings.first_rules else dict(variables or {})
+        context = dict(variables or {})
         functions = context.pop("functions", None)  # OpenAI's older name for tools
         if schemas := read_tools(tools) + read_tools(functions):
             context["tools"] = schemas

@@ -80,8 +80,7 @@ class Findings:
 def joined_facts(parts: Sequence[dict[str, Any]], files: Sequence[int]) -> dict[str, Any]:
     """The facts of a source from those of its shards, which have so many files each."""
     total = Findings()
-    for stored, before in zip(parts, accumulate(files, initial=0), strict=False):
-        facts = Findings().as_facts() | stored  # The first release's entries lack some.
+    for facts, before in zip(parts, accumulate(files, initial=0), strict=False):
         for event, times in facts["counts"].items():
             file, line = facts["first"][event]
             total.count(event, times, (before + file, line))

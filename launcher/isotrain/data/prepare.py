@@ -62,7 +62,7 @@ def prepare_data(
 ) -> PreparedData:
     """`commits` are those that the run's first start found for its Hub datasets."""
     data = config.data
-    sources = find_sources(data, config.model.first_rules, commits)
+    sources = find_sources(data, commits)
     known_shapes = (*shapes, *(config.task.shapes() or BUILTIN_SHAPES))
     task = config.task.settled(
         model_config, lambda: starts_with_text(sources.train[0], known_shapes)

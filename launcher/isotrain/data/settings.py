@@ -11,7 +11,6 @@ from isotrain.data.unread import ignored_columns
 from isotrain.errors import UserError
 
 _DEFAULT_SEQ_LEN = 1024
-_LATER = ("limit", "skips", "train_on_prompts", "drop_long", "prompt_format", "input_separator")
 _LIMIT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")
 _COMPUTED_POSITIONS = ("rope_parameters", "rope_theta", "relative_attention_num_buckets")
 
@@ -25,7 +24,6 @@ class Settings:
     text_length: int  # tokens in a stored example: seq_len, or more before span corruption
     vocab_size: int
     pack: bool
-    first_rules: bool = False
     ignored_columns: tuple[str, ...] = ()
     limit: int | None = None  # of a source's records, or of the rows that a text is cut into
     train_on_prompts: bool = False
@@ -35,14 +33,7 @@ class Settings:
     skips: bool = False  # bad records
 
     def cache_key(self) -> dict[str, Any]:
-        """A setting that the first release lacked counts only where it is set."""
-        key = asdict(self) | {"task": self.task.name}
-        for name in _LATER:
-            if key[name] == getattr(Settings, name):
-                del key[name]
-        if self.first_rules:  # These keys did not exist when its caches were made.
-            del key["first_rules"], key["ignored_columns"]
-        return key
+        return asdict(self) | {"task": self.task.name}
 
 
 def settings_for(config: Config, task: Task, model_config: Any, seq_len: int) -> Settings:
@@ -53,7 +44,6 @@ def settings_for(config: Config, task: Task, model_config: Any, seq_len: int) ->
         seq_len,
         text_config(model_config).vocab_size,
         data.pack,
-        config.model.first_rules,
         ignored_columns(data.ignore_columns),
         train_on_prompts=data.train_on_prompts,
         drop_long=data.drop_long,

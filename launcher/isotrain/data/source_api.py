@@ -22,7 +22,6 @@ class DataItem:
     key: str  # such as "data.train"
     name: str  # as the user wrote it
     location: str  # the name without its leading `SOURCE:` or `SOURCE://`
-    first_rules: bool = False
     notes: list[str] = field(default_factory=list)  # A source may add lines for the user.
     streamed: bool = False
     # The commits of Hub datasets, by `NAME@REVISION`. All the items of a run share it.

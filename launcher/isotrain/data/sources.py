@@ -51,9 +51,7 @@ class Sources:
     commits: dict[str, str]  # as `DataItem` has them
 
 
-def find_sources(
-    data: DataConfig, first_rules: bool, commits: dict[str, str] | None = None
-) -> Sources:
+def find_sources(data: DataConfig, commits: dict[str, str] | None = None) -> Sources:
     """Find every input, and refuse all those that are wrong together."""
     commits = dict(commits or {})
     mistakes: list[str] = []
@@ -66,7 +64,7 @@ def find_sources(
             return ()
         for item in items:
             try:
-                found.append(_source(key, item, data, first_rules, commits))
+                found.append(_source(key, item, data, commits))
             except UserError as error:
                 mistakes.extend(error.messages)
         return tuple(found)
@@ -104,14 +102,12 @@ def held_out_fraction(value: Any) -> float | None:
     return float(value) if isinstance(value, int | float) else None
 
 
-def _source(
-    key: str, value: Any, data: DataConfig, first_rules: bool, commits: dict[str, str]
-) -> Source:
+def _source(key: str, value: Any, data: DataConfig, commits: dict[str, str]) -> Source:
     given = dict(value) if isinstance(value, Mapping) else {"path": value}
     _check_item(key, given)
     name = given["path"]
     streamed = data.stream and key == "data.train"
-    kind, item = _route(DataItem(key, name, name, first_rules, streamed=streamed, commits=commits))
+    kind, item = _route(DataItem(key, name, name, streamed=streamed, commits=commits))
     find = SOURCES[kind]
     try:
         inputs = tuple(find(item, **_options_for(find, item, given, data)))

@@ -165,8 +165,7 @@ class Store:
         self._values = _Mapped(folder / "values", _VALUE)
         self._images = _Mapped(folder / "images", IMAGE)
         self._image_data = _Mapped(folder / "image_data", "u1")
-        # The first release's stores have no such file.
-        self.has_images = self._images.path.exists() and self._images.path.stat().st_size > 0
+        self.has_images = self._images.path.stat().st_size > 0
 
     @property
     def index(self) -> NDArray[Any]:
@@ -191,8 +190,8 @@ class Store:
 
     @cached_property
     def value_count(self) -> int:
-        """Of each example. The first release's stores have no file of values."""
-        return len(self._values.array) // len(self.index) if self._values.path.exists() else 0
+        """Of each example."""
+        return len(self._values.array) // len(self.index)
 
     def images(self, number: int) -> tuple[ImageFile, ...]:
         if not self.has_images:

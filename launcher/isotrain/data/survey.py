@@ -17,7 +17,7 @@ def surveyed(config: Config) -> Config:
 def _records(config: Config) -> Iterator[Record]:
     """It ends at a file's first record of another shape, which tokenizing then refuses."""
     skip = (lambda line, fault: None) if config.data.on_error == "skip" else None
-    for source in find_sources(config.data, config.model.first_rules).train:
+    for source in find_sources(config.data).train:
         columns = Columns(config.task.shapes(), source.columns)
         for file in (file for file in source.inputs if hasattr(file, "records")):
             shape = None

@@ -163,7 +163,7 @@ class SourceTokenizer:
         settings, left = self._settings, self._unread(shape)
         selected.update(dict.fromkeys(left))
         # No column changes what a text means, and a plugin's shape checks its own columns.
-        built_in = shape in BUILTIN_SHAPES and shape is not TEXT and not settings.first_rules
+        built_in = shape in BUILTIN_SHAPES and shape is not TEXT
         if (built_in or shape.name in self._task_shapes) and has_telling_column(record):
             unread = {name: record.get(name) for name in self._columns.unused(shape, record, left)}
             if shape is TOKEN_IDS and not is_blank(selected["labels"]):

@@ -31,7 +31,7 @@ _IMAGES = (_is_given, "holds what the text is about, and {cause}")
 _MEDIA = (_is_given, "holds what the text is about, and Isotrain reads no sound or video")
 _MASK = (_has_zero, 'says which tokens to train, which Isotrain takes from "labels" alone')
 # Ignoring one of these columns would teach the model the wrong thing.
-_REFUSED: dict[str, tuple[Callable[[Any], bool], str]] = {
+REFUSED: dict[str, tuple[Callable[[Any], bool], str]] = {
     **dict.fromkeys(("label", "kto_tag"), _UNWANTED),
     **dict.fromkeys(IMAGE_COLUMNS, _IMAGES),
     **dict.fromkeys(("video", "videos", "audio", "audios"), _MEDIA),
@@ -44,7 +44,7 @@ _WARNED = {
     **dict.fromkeys(("position_ids", "seq_lengths"), "each record is one example"),
     "weight": "all records count alike",
 }
-_KNOWN = (*_REFUSED, *_WARNED)
+_KNOWN = (*REFUSED, *_WARNED)
 
 
 def ignored_columns(names: Sequence[str]) -> tuple[str, ...]:
@@ -82,8 +82,8 @@ def check_unread(
         escape = f"data.ignore_columns=[{','.join([*ignored, key])}]"
         if key in ignored:
             continue
-        if key in _REFUSED and _REFUSED[key][0](value):
-            harm = _REFUSED[key][1].format(cause=cause)
+        if key in REFUSED and REFUSED[key][0](value):
+            harm = REFUSED[key][1].format(cause=cause)
             raise UserError(
                 f'"{name}" {harm}. Remove such records, or set {escape} to train on them '
                 "without it."

@@ -119,7 +119,7 @@ class _StagePass(nn.Module):
         self.held = nn.ParameterList(parameters)
         self._run, self._stage, self._loss = run, stage, loss
         self._transfer = run.hook.stage_transfer(run=run)
-        balanced = is_balanced(run.config, run.description.config)
+        balanced = is_balanced(run.description.config)
         self.routing = Routing(stage, run.grid) if balanced else None
         self.weight = 1.0
         self.start([])

@@ -34,6 +34,7 @@ from isotrain.probes.machine import device_type
 from isotrain.probes.probe import check_rows_stay_apart, probe_model
 from isotrain.probes.teacher import try_teacher
 from isotrain.runs.description import stored_commits, stored_description
+from isotrain.runs.migration import migrated
 from isotrain.training import evaluation
 from isotrain.training.feeding import SummedLoss
 from isotrain.training.model import model_plugins, untrained_model
@@ -47,6 +48,7 @@ _FOR_SOME_SOURCES = ("columns", "prefix", "prompt_format", "input_separator")
 
 def evaluate(folder: Path, config: Config, step: int | None) -> dict[str, Any]:
     """The keys of an evaluating step in metrics.jsonl, and the perplexity."""
+    config = migrated(folder, config)
     plugins = Plugins(config, model_plugins(config))
     description = stored_description(folder, config)
     data = _held_out_data(config, description, plugins, stored_commits(folder))

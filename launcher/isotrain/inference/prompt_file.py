@@ -56,9 +56,7 @@ def read_questions(
     """`text_only` names a flag that was given, and that applies to bare text alone."""
     check_takes_prompts(description)
     try:
-        (source,) = find_sources(
-            replace(config.data, train=name, eval=None, stream=False), False
-        ).train
+        (source,) = find_sources(replace(config.data, train=name, eval=None, stream=False)).train
     except UserError as error:
         raise UserError(*(one.replace("data.train", "--file") for one in error.messages)) from None
     offered = Plugins(config, model_plugins(config)).hook.data_shapes(config=config)

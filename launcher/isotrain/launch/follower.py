@@ -36,16 +36,10 @@ class Follower:
         return LaunchResult(self._order["summary"], "The run is finished. Its model is on host 0.")
 
     def check(self, prepare: Prepare) -> Job | None:
-        config = self._launcher.config
         with self._launcher.signals.interruptible():
-            while True:
-                job = self._launcher.prepare(prepare, config)
-                self._await_leader().send({"type": "ready", **handshake.findings(job)})
-                self._await("start", "finished", "rules")
-                if self._order["type"] != "rules":
-                    break
-                # The run is older than this host could see.
-                config = replace(config, model=replace(config.model, rules=self._order["rules"]))
+            job = self._launcher.prepare(prepare, self._launcher.config)
+            self._await_leader().send({"type": "ready", **handshake.findings(job)})
+            self._await("start", "finished")
         return handshake.accept(job, self._order["terms"]) if "terms" in self._order else None
 
     def launch_ranks(self, run_rank: RunRank, job: Job) -> None:

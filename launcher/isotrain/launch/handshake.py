@@ -70,7 +70,7 @@ def compare_configs(ours: dict[str, Any], theirs: dict[str, Any], title: str) ->
 
 def findings(job: Job) -> dict[str, Any]:
     """Collect what a host's checks have found, to send to host 0."""
-    return {"identity": job.identity, "device": job.facts.device, "rules": job.config.model.rules}
+    return {"identity": job.identity, "device": job.facts.device}
 
 
 def compare_jobs(job: Job, theirs: dict[str, Any], title: str) -> None:

@@ -72,8 +72,6 @@ class Rendezvous:
             match event["type"]:
                 case "hello":
                     handshake.compare_configs(self._hellos[0], event, node.title(host))
-                case "ready" if event["rules"] != job.config.model.rules:
-                    event["peer"].send({"type": "rules", "rules": job.config.model.rules})
                 case "ready":
                     handshake.compare_jobs(job, event, node.title(host))
                     ready.add(host)

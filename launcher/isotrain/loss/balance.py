@@ -15,7 +15,6 @@ from torch import Tensor
 
 from isotrain.attention.routing import Forward
 from isotrain.batches.collate import MicroBatch
-from isotrain.config.schema import Config
 from isotrain.data.rows import IGNORE
 from isotrain.parallel.collectives import Peers, exchange
 
@@ -26,10 +25,10 @@ _pass: ContextVar[tuple[MicroBatch, Peers] | None] = ContextVar("balanced_pass",
 earlier_routing: ContextVar[tuple[Tensor, ...]] = ContextVar("earlier_routing", default=())
 
 
-def is_balanced(config: Config, model_config: Any) -> bool:
+def is_balanced(model_config: Any) -> bool:
     """Whether the run has a balance loss, and takes it by example."""
     asked = getattr(model_config.get_text_config(), "output_router_logits", False)
-    return bool(asked) and not (config.model.first_rules or model_config.is_encoder_decoder)
+    return bool(asked) and not model_config.is_encoder_decoder
 
 
 def balanced_by_example(model: Any, peers: Peers) -> Callable[[Forward, MicroBatch], Forward]:

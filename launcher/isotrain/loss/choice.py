@@ -24,7 +24,7 @@ Loss = Callable[[Callable[..., Any], MicroBatch], torch.Tensor]
 def build_loss(run: Run, head: dict[str, float] | None) -> Loss:
     """Called once the weights are in, before the engine is built."""
     loss = _choose_loss(run, head)
-    if is_balanced(run.config, run.description.config):
+    if is_balanced(run.description.config):
         wrap = balanced_by_example(run.model, Peers.of(run.grid))
         return lambda forward, batch: loss(wrap(run.with_boundaries(forward, batch), batch), batch)
     return lambda forward, batch: loss(run.with_boundaries(forward, batch), batch)

@@ -58,7 +58,7 @@ class ModelDescription:
     def vision(self) -> Vision | None:
         """None unless both the model and the task read images."""
         config, options = self.config, self.options
-        if options.first_rules or not (options.name and self.task.takes_images):
+        if not (options.name and self.task.takes_images):
             return None
         whole = MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(config.model_type)
         if not (whole and hasattr(config, "image_token_id")):
@@ -113,7 +113,7 @@ def _new_config(options: ModelConfig) -> Any:
             f"model.config.model_type={model_type} is not a model that transformers knows."
             + did_you_mean(model_type, CONFIG_MAPPING.keys())
         )
-    return overridden(CONFIG_MAPPING[model_type](), {}, overrides, options.first_rules)
+    return overridden(CONFIG_MAPPING[model_type](), {}, overrides)
 
 
 def _stored_config(options: ModelConfig) -> Any:
@@ -148,7 +148,7 @@ def _stored_config(options: ModelConfig) -> Any:
             f"model.name={options.name}, which is a {config.model_type}. Remove one of them."
         )
     if overrides:
-        config = overridden(config, stored, overrides, options.first_rules)
+        config = overridden(config, stored, overrides)
         config.name_or_path = name
     return config
 
@@ -183,8 +183,9 @@ def _causal_class(config: Any, options: ModelConfig) -> Any:
     whole = MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(config.model_type)
     text_only = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
     own_code = options.trust_remote_code and hasattr(config, "auto_map")
-    no_tower = config.architectures == [text_only] or (text_only and options.name is None)
-    if whole is None or options.first_rules or own_code or no_tower:
+    classes = options.config.get("architectures", config.architectures)
+    no_tower = classes == [text_only] or (text_only and options.name is None)
+    if whole is None or own_code or no_tower:
         return AutoModelForCausalLM
     return AutoModelForMultimodalLM
 

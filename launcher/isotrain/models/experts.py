@@ -67,7 +67,7 @@ def mark_experts(model: nn.Module) -> None:
 
 
 def expert_projections(model: nn.Module) -> dict[str, ExpertProjection]:
-    """Those that still have their weight, by that weight's name. None under `model.rules=1`."""
+    """Those that still have their weight, by that weight's name."""
     return {
         f"{name}.{attribute}": ExpertProjection(module, attribute)
         for name, module in model.named_modules()

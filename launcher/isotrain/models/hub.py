@@ -41,7 +41,7 @@ def model_file(options: ModelConfig, name: str) -> Path | None:
 
 
 def weight_files(options: ModelConfig) -> list[Path]:
-    config = None if options.first_rules else model_file(options, "config.json")
+    config = model_file(options, "config.json")
     named = config and json.loads(config.read_bytes()).get("transformers_weights")
     for name in [str(named).removesuffix(".index.json")] if named else _FILE_NAMES:
         if single := model_file(options, name):

@@ -4,6 +4,7 @@ import contextlib
 import hashlib
 import json
 import os
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
@@ -16,10 +17,11 @@ from isotrain.user_cache import user_cache
 
 _SLOW_TO_READ = 2**28  # bytes
 _READERS = 8
-_SAMPLES, _SAMPLE_BYTES = 1024, 4096
 
 
-def model_digest(description: ModelDescription) -> str:
+def model_digest(
+    description: ModelDescription, of_weights: Callable[[ModelConfig], str] | None = None
+) -> str:
     """Hashes the files, not what transformers makes of them, so that an upgrade keeps it."""
     options, tokenizer = description.options, description.tokenizer
     stored: dict[str, object] = {"model_type": description.config.model_type}
@@ -31,7 +33,7 @@ def model_digest(description: ModelDescription) -> str:
     if options.name and (path := model_file(options, "config.json")):
         stored["config"] = json.loads(path.read_bytes())
     if options.pretrained:
-        stored["weights"] = (_sampled_digest if options.first_rules else weights_digest)(options)
+        stored["weights"] = (of_weights or weights_digest)(options)
     return hashlib.sha256(json.dumps(stored, sort_keys=True).encode()).hexdigest()
 
 
@@ -57,15 +59,3 @@ def _file_digest(path: Path) -> str:
             known.parent.mkdir(parents=True, exist_ok=True)
             known.write_text(digest)
     return digest
-
-
-def _sampled_digest(options: ModelConfig) -> str:
-    """The digest that checkpoints hold under `model.rules=1`, which samples the weights."""
-    digest = xxhash.xxh3_128()
-    for path in weight_files(options):
-        size = path.stat().st_size
-        with path.open("rb") as file:
-            for start in range(0, size, max(_SAMPLE_BYTES, size // _SAMPLES)):
-                file.seek(start)
-                digest.update(file.read(_SAMPLE_BYTES))
-    return digest.hexdigest()

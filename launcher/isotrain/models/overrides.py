@@ -12,15 +12,15 @@ from isotrain.errors import UserError
 SPECIAL_IDS = ("pad_token_id", "bos_token_id", "eos_token_id")
 Values = dict[str, Any]
 
-_ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta")
+ROPE_KEYS = ("rope_parameters", "rope_scaling", "rope_theta")
 # These describe the rotation itself, so they are kept when the type of scaling changes.
 _ROTATION = ("rope_theta", "partial_rotary_factor", "mrope_")
 _RANDOM = re.compile(r"dropout|pdrop|layerdrop|jitter")
 
 
-def overridden(config: Any, stored: Values, overrides: Values, first_rules: bool = False) -> Any:
+def overridden(config: Any, stored: Values, overrides: Values) -> Any:
     """Build the config anew, so that what it derives (a head's size, say) follows the overrides."""
-    values = _values(config, stored, overrides, "model.config", first_rules)
+    values = _values(config, stored, overrides, "model.config")
     try:
         return type(config).from_dict(values)
     except Exception as error:
@@ -53,20 +53,20 @@ def layer_settings(config: Any, *keys: str) -> list[tuple[Any, ...]]:
     return [kind for number, kind in enumerate(found) if kind not in found[:number]]
 
 
-def _values(config: Any, stored: Values, overrides: Values, where: str, first: bool) -> Values:
+def _values(config: Any, stored: Values, overrides: Values, where: str) -> Values:
     _refuse_unknown(config, overrides, where)
     values, parts = json.loads(json.dumps(stored, default=str)), parts_of(config)
-    rope = {key: overrides[key] for key in _ROPE_KEYS if key in overrides}
-    own_rope = bool(rope and not first and getattr(config, "rope_parameters", None))
+    rope = {key: overrides[key] for key in ROPE_KEYS if key in overrides}
+    own_rope = bool(rope and getattr(config, "rope_parameters", None))
     for key, value in overrides.items():
         key = config.attribute_map.get(key, key)
-        if key in parts and isinstance(value, dict) and not first:
+        if key in parts and isinstance(value, dict):
             value = _part_values(config, key, values.get(key), value, where)
         elif isinstance(value, dict) and isinstance(values.get(key), dict):
             value = {**values[key], **value}
         values[key] = value
     if own_rope:
-        values = {key: value for key, value in values.items() if key not in _ROPE_KEYS}
+        values = {key: value for key, value in values.items() if key not in ROPE_KEYS}
         values["rope_parameters"] = parameters = _rope(config.rope_parameters, rope, where)
         # Phi-3 keeps this beside the rotary settings, and lets that copy win.
         key = "original_max_position_embeddings"
@@ -88,7 +88,7 @@ def _part_values(config: Any, key: str, stored: Values | None, given: Values, wh
         return {**(stored or {}), **given}
     if stored is None and (default := (config.sub_configs_defaults or {}).get(key)):
         stored = default.init_kwargs
-    return _values(part, stored or {}, given, f"{where}.{key}", False)
+    return _values(part, stored or {}, given, f"{where}.{key}")
 
 
 def _refuse_unknown(config: Any, overrides: Values, where: str) -> None:
@@ -106,7 +106,7 @@ def _refuse_unknown(config: Any, overrides: Values, where: str) -> None:
 def _known(config: Any) -> list[str]:
     known = {*config.to_dict(), *config.attribute_map, "tie_word_embeddings", *SPECIAL_IDS}
     if "rope_parameters" in known:
-        known.update(_ROPE_KEYS)
+        known.update(ROPE_KEYS)
     if config.is_encoder_decoder:
         known.add("decoder_start_token_id")
     return sorted(known)

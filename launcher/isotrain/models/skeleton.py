@@ -41,13 +41,12 @@ def build_skeleton(description: ModelDescription, dtype: torch.dtype = torch.flo
                 "Check model.config and model.attention."
             ) from error
     rotate_by_example(model)
-    if not options.first_rules:
-        mark_towers(model, options.train_towers)
-        mark_experts(model)
-        _untie(model, options.untie or [])
-        narrow = {name: one for name, one in model.named_buffers() if one.dtype == dtype}
-        for name in kept_in_fp32(model, narrow, dtype):
-            narrow[name].data = narrow[name].float()
+    mark_towers(model, options.train_towers)
+    mark_experts(model)
+    _untie(model, options.untie or [])
+    narrow = {name: one for name, one in model.named_buffers() if one.dtype == dtype}
+    for name in kept_in_fp32(model, narrow, dtype):
+        narrow[name].data = narrow[name].float()
     freeze(model, options.freeze)
     return model.train()
 

@@ -54,7 +54,7 @@ def load_tokenizer(model: ModelConfig) -> Any | None:
         tokenizer.add_special_tokens({key: token})
     if model.chat_template is not None:
         tokenizer.chat_template = _chat_template(model.chat_template, model, tokenizer)
-    elif model.name and not (tokenizer.chat_template or model.tokenizer or model.first_rules):
+    elif model.name and not (tokenizer.chat_template or model.tokenizer):
         path = model_file(model, "chat_template.json")  # A processor keeps its template here.
         tokenizer.chat_template = json.loads(path.read_bytes())["chat_template"] if path else None
     return tokenizer

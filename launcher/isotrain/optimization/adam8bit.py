@@ -175,6 +175,16 @@ class AdamW8bit(torch.optim.Optimizer):
             found |= {name: scales} if self._grid.rank == 0 else {}
         return found
 
+    def as_held(self, moments: Tensor) -> tuple[Tensor, Tensor]:
+        """A whole parameter's two fp32 moments as codes, unless it is small, and their scales."""
+        count = moments.shape[1]
+        blocks = F.pad(moments, (0, -count % BLOCK)).view(2, -1, BLOCK)
+        scales = blocks.abs().amax(2, keepdim=True)
+        if count >= _SMALLEST:
+            shares = torch.where(scales > 0, blocks / scales, 0).flatten(1)[:, :count]
+            moments = torch.stack(list(map(_codes, shares, self._levels.cpu())))
+        return moments, scales.squeeze(2)
+
     def load_scales(self, scales: dict[str, Tensor]) -> None:
         for name in scales.keys() & self.parts.keys():
             self.parts[name].scales.copy_(scales[name][:, self.parts[name].numbers])

@@ -54,11 +54,6 @@ class AdamW8bit(AdamW):
 
         return adam8bit.AdamW8bit(groups, self.lr, self.betas, self.eps)
 
-    def build_under_first_rules(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-        from isotrain.optimization import first_adam8bit
-
-        return first_adam8bit.AdamW8bit(groups, lr=self.lr, betas=self.betas, eps=self.eps)
-
     def reference(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         from bitsandbytes.optim import AdamW8bit
 

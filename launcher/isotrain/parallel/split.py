@@ -109,10 +109,10 @@ def _prove_pipeline(model: nn.Module, description: ModelDescription, stages: int
             "router_logits" in (getattr(m, "_can_record_outputs", None) or ())
             for m in model.modules()
         )
-        if description.options.first_rules or not records:
+        if not records:
             return [
                 f"parallel.pipeline={stages} cannot compute the experts' balance loss, with "
-                f"{'model.rules=1' if records else 'this model'}. Use parallel.pipeline=1, or "
+                "this model. Use parallel.pipeline=1, or "
                 "model.config.output_router_logits=false."
             ]
         description = _without_balance_loss(description)
@@ -149,7 +149,7 @@ def _prove_experts(model: nn.Module, description: ModelDescription, degree: int)
 
 def _prove_tensor(description: ModelDescription, degree: int, sequence: bool) -> list[str]:
     ranks = next(factor for factor in range(2, degree + 1) if degree % factor == 0)
-    if sequence and not description.options.first_rules:
+    if sequence:
         description = _without_balance_loss(description)
     probe = make_probe(description, 2, ranks)
     fault = split_fault(probe, ranks, sequence) if probe else _UNPROVEN

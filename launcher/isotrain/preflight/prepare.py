@@ -3,14 +3,12 @@
 import math
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
 
 import torch
 
 from isotrain.batches.order import Order
 from isotrain.checkpoint.catalog import newest_checkpoint
 from isotrain.config.schema import Config
-from isotrain.config.sections.model import RULES
 from isotrain.data.image_rows import image_problems
 from isotrain.data.prepare import prepare_data
 from isotrain.data.rows import PreparedData
@@ -34,6 +32,7 @@ from isotrain.probes.facts import active_plugins, model_facts
 from isotrain.probes.head import choose_head
 from isotrain.probes.probe import check_rows, keeps_examples_apart, probe_model
 from isotrain.probes.teacher import try_teacher
+from isotrain.runs import migration
 from isotrain.runs.description import as_first_read, stored_commits
 from isotrain.runs.folder import has_model
 from isotrain.training.scoring import check_scoring
@@ -43,13 +42,11 @@ def prepare(config: Config, folder: Path) -> Job:
     """Runs once per host. It writes nothing in the folder."""
     notes: list[str] = []
     checkpoint = earlier = None
+    config = migration.migrated(folder, config)
     if config.cluster.host_rank == 0:
         checkpoint = newest_checkpoint(folder, notes.append)
         if earlier := resume.earlier_config(folder, checkpoint):
             config = resume.inherit(config, earlier)
-    elif seen := resume.earlier_config(folder, None):  # another host may not see the folder
-        config = _with_model(config, rules=config.model.rules or seen.model.rules)
-    config = _with_model(config, rules=config.model.rules or RULES)
     if config.train.exact:
         config = replace(config, train=replace(config.train, micro_batch=1, micro_tokens=None))
     device = machine.device_type()
@@ -111,9 +108,8 @@ def prepare(config: Config, folder: Path) -> Job:
         head, head_notes = choose_head(probe, task, config, plugins, torch.device(device))
         if not problems:  # only now is it worth a download
             weights = InitialWeights(description, config.train.seed)
-            settled = config.model.untie is not None or config.model.first_rules
-            if not settled and (untie := weights.stored_apart()):
-                return prepare(_with_model(config, untie=untie), folder)
+            if config.model.untie is None and (untie := weights.stored_apart()):
+                return prepare(replace(config, model=replace(config.model, untie=untie)), folder)
             notes += weights.check()
             if teacher:
                 teacher, teacher_notes = teacher.with_weights()
@@ -124,22 +120,21 @@ def prepare(config: Config, folder: Path) -> Job:
         raise UserError(*dict.fromkeys(problems))
 
     config, steps = _settled(config, data)
-    identity = {
-        "training data": data.fingerprint,
-        "evaluation data": data.eval_fingerprint,
-        "model": model_digest(description),
-    }
-    if teacher:
-        identity["teacher"] = model_digest(teacher.description)
+    models = {"model": description} | ({"teacher": teacher.description} if teacher else {})
+    identity = {"training data": data.fingerprint, "evaluation data": data.eval_fingerprint}
+    identity |= {part: model_digest(one) for part, one in models.items()}
+    as_stored = identity
+    if earlier and resume.has_first_digests(folder, checkpoint):
+        as_stored = identity | {n: migration.first_model_digest(one) for n, one in models.items()}
     if earlier:
-        resume.refuse_changed_meaning(folder, earlier, config, checkpoint, identity)
+        notes += resume.check_meaning(folder, earlier, config, checkpoint, as_stored)
     done = resume.steps_done(folder, checkpoint, steps)
     if checkpoint:
         planned = checkpoint.manifest["planned_steps"]
         if steps > planned and config.schedule.rate(1.0, planned + 1) == 0:
             config = replace(config, schedule=config.schedule.stretched(steps))  # as Trainer does
     elif earlier and has_model(folder):
-        steps, notes = resume.finished_steps(folder, earlier, config, steps, identity)
+        steps, notes = resume.finished_steps(folder, earlier, config, steps, as_stored)
         done = steps
     elif config.cluster.host_rank == 0:
         resume.refuse_broken_link(folder)
@@ -171,10 +166,6 @@ def prepare(config: Config, folder: Path) -> Job:
     return plan_fit(job, description, skeleton, plugins) if done < steps else job
 
 
-def _with_model(config: Config, **values: Any) -> Config:
-    return replace(config, model=replace(config.model, **values))
-
-
 def _saves(config: Config, data: PreparedData, steps: int) -> int:
     """About how many checkpoints the steps bring. Those by the clock are not known ahead."""
     options, epochs = config.checkpoint, steps * config.train.global_batch / len(data.train)
@@ -188,8 +179,10 @@ def _settled(config: Config, data: PreparedData) -> tuple[Config, int]:
     if train.tokens:
         counts = data.counts["train"]
         steps = math.ceil(train.tokens * counts["rows"] / counts["tokens"] / train.global_batch)
-    settled_data = replace(config.data, seq_len=data.seq_len, task=data.task)
+    settled_data = replace(config.data, seq_len=data.seq_len)
     schedule = config.schedule
     if schedule.warmup_ratio and not schedule.warmup_steps:  # A resume has inherited its steps.
         schedule = replace(schedule, warmup_steps=math.ceil(schedule.warmup_ratio * steps))
-    return replace(config, data=settled_data, schedule=schedule.settled(steps)), steps
+    return replace(
+        config.with_task(data.task), data=settled_data, schedule=schedule.settled(steps)
+    ), steps

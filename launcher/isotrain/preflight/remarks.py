@@ -62,7 +62,7 @@ def random_exceptions(config: Config, model_config: Any, facts: ModelFacts) -> l
     heads = not config.task.generates
     dropout = [key for key, value in settings.items() if is_random(key, value, heads)]
     reasons, fused = [], facts.device == "cuda" and facts.attention != "eager"
-    if noise := [key for key in dropout if config.model.first_rules or not is_keyed(key, False)]:
+    if noise := [key for key in dropout if not is_keyed(key, False)]:
         reasons.append(f"random masks (model.config: {', '.join(noise)})")
     if any(key not in noise and not is_keyed(key, fused) for key in dropout):
         reasons.append("the masks that fused attention draws (model.attention=eager avoids it)")
@@ -75,7 +75,7 @@ def exception_notes(config: Config, model_config: Any, facts: ModelFacts) -> lis
         return []
     reasons = random_exceptions(config, model_config, facts)
     balance = getattr(model_config.get_text_config(), "output_router_logits", False)
-    if balance and not is_balanced(config, model_config):
+    if balance and not is_balanced(model_config):
         reasons.append("the experts' balance loss")
     if config.optimizer.rounding:
         reasons.append(config.optimizer.rounding)

@@ -9,7 +9,8 @@ from isotrain.checkpoint.catalog import CHECKPOINTS, Checkpoint
 from isotrain.config.convert import load_saved, meaning_differences
 from isotrain.config.schema import Config
 from isotrain.errors import UserError
-from isotrain.runs.folder import CONFIG, has_model, is_complete, read_summary
+from isotrain.runs import migration
+from isotrain.runs.folder import CONFIG, FORMER_CONFIG, has_model, is_complete, read_summary
 from isotrain.runs.metrics import read_metrics
 
 # Keys that name files, by the entry of a job's identity that stands for their content.
@@ -26,7 +27,7 @@ _SCHEDULE_LENGTHS = ("decay_steps", "stable_steps", "stretch_steps")
 def earlier_config(folder: Path, checkpoint: Checkpoint | None) -> Config | None:
     """None also for a run that never finished a step, since that has nothing to lose."""
     if (folder / CONFIG).is_file() and (checkpoint or has_model(folder) or read_metrics(folder)):
-        return load_saved(folder / CONFIG)
+        return migration.migrated(folder, load_saved(folder / CONFIG))
     return None
 
 
@@ -38,6 +39,7 @@ def inherit(config: Config, earlier: Config) -> Config:
         settled = {key: getattr(old, key) for key in open_keys if hasattr(old, key)}
         return replace(section, **settled)
 
+    config = config.with_task(earlier.task.name)
     task_options = [field.name for field in fields(config.task) if field.name != "name"]
     schedule = filled(config.schedule, earlier.schedule, *_SCHEDULE_LENGTHS)
     if schedule.warmup_ratio and schedule.warmup_ratio == earlier.schedule.warmup_ratio:
@@ -45,21 +47,35 @@ def inherit(config: Config, earlier: Config) -> Config:
     return replace(
         config,
         task=filled(config.task, earlier.task, *task_options),
-        model=filled(config.model, earlier.model, "rules", "untie"),
+        model=filled(config.model, earlier.model, "untie"),
         train=filled(config.train, earlier.train, "precision"),
-        data=filled(config.data, earlier.data, "seq_len", "task"),
+        data=filled(config.data, earlier.data, "seq_len"),
         schedule=schedule,
     )
 
 
-def refuse_changed_meaning(
+def has_first_digests(folder: Path, checkpoint: Checkpoint | None) -> bool:
+    """Whether the run last recorded its model and its rows under `model.rules=1`."""
+    if not migration.began_under_first_rules(folder):
+        return False
+    if checkpoint:
+        return bool(checkpoint.manifest["format_version"] == 1)
+    return not (folder / FORMER_CONFIG).exists()
+
+
+def check_meaning(
     folder: Path,
     earlier: Config,
     config: Config,
     checkpoint: Checkpoint | None,
     identity: dict[str, str],
-) -> None:
+) -> list[str]:
+    """Refuses a changed one. Returns what a migrated run must be told."""
     changed = meaning_differences(earlier, config)
+    migrates = bool(checkpoint) and has_first_digests(folder, checkpoint)
+    notes = [migration.NOTE] if migrates else []
+    if migrates:  # A host that cannot see the folder has to be given this key.
+        changed.pop("data.ignore_columns", None)
     for key in _LENGTH_KEYS:
         changed.pop(key, None)
     contents = []
@@ -69,10 +85,16 @@ def refuse_changed_meaning(
         if digest == identity.get(part):
             for key in named:
                 del changed[key]  # the same content in another place
+        elif not named and migrates and part.endswith("data"):
+            notes.append(
+                f"Warning: the rows of the {part} differ from those that the run began with. "
+                "Either today's rules read it otherwise, or its files have changed. The run goes "
+                "on with today's rows, and refuses any later change."
+            )
         elif not named:
             contents.append(f"  {keys[0]}: the content of the {part} has changed")
     if not changed and not contents:
-        return
+        return notes
     lines = [f"  {key}: {old} -> {new}" for key, (old, new) in changed.items()] + contents
     advice = "Undo that to resume it, or give this run a new run.dir."
     if not checkpoint and has_model(folder):

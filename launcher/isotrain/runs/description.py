@@ -15,10 +15,10 @@ from isotrain.data.rows import PreparedData
 from isotrain.errors import UserError
 from isotrain.models.description import ModelDescription, describe
 from isotrain.models.hub import model_file
-from isotrain.models.identity import model_digest, weights_digest
+from isotrain.models.identity import weights_digest
 
 _FOLDER = "description"
-_SOURCE = "source.json"  # runs that are older than this file go without it
+_SOURCE = "source.json"  # A run of the first release gets it when it resumes.
 _PROCESSOR_TEMPLATE = "chat_template.json"
 _PROCESSOR_FILES = (
     "processor_config.json",
@@ -43,12 +43,25 @@ def store_description(
     if options.image_processor:
         _override_image_processor(staging, options.image_processor)
     _save_tokenizer(description.tokenizer, staging)
+    _write_source(staging / _SOURCE, options, data, asked)
+    shutil.rmtree(folder / _FOLDER, ignore_errors=True)
+    staging.rename(folder / _FOLDER)
+
+
+def complete_description(
+    folder: Path, description: ModelDescription, data: PreparedData, asked: str | None
+) -> None:
+    """For a resume, whose checks have found the model to be the run's own."""
+    if (stored := folder / _FOLDER).is_dir() and not (stored / _SOURCE).exists():
+        _write_source(partial := stored / f".{_SOURCE}", description.options, data, asked)
+        partial.replace(stored / _SOURCE)
+
+
+def _write_source(path: Path, options: ModelConfig, data: PreparedData, asked: str | None) -> None:
     source: dict[str, Any] = {"name": options.name, "revision": asked, "commit": options.revision}
     source["weights"] = weights_digest(options) if options.pretrained else None
     source["datasets"] = data.commits
-    (staging / _SOURCE).write_text(json.dumps(source, indent=2) + "\n")
-    shutil.rmtree(folder / _FOLDER, ignore_errors=True)
-    staging.rename(folder / _FOLDER)
+    path.write_text(json.dumps(source, indent=2) + "\n")
 
 
 def _override_image_processor(folder: Path, overrides: dict[str, Any]) -> None:
@@ -85,7 +98,15 @@ def stored_description(folder: Path, config: Config) -> ModelDescription:
     has_tokenizer = (stored / "tokenizer_config.json").is_file()
     tokenizer = AutoTokenizer.from_pretrained(stored) if has_tokenizer else None
     model_config = AutoConfig.from_pretrained(stored)
-    return ModelDescription(options, model_config, tokenizer, config.task, stored)
+    has_processor = any((stored / name).is_file() for name in _PROCESSOR_FILES)
+    return ModelDescription(
+        options, model_config, tokenizer, config.task, stored if has_processor else None
+    )
+
+
+def stored_model_config(folder: Path) -> dict[str, Any]:
+    path = folder / _FOLDER / "config.json"
+    return json.loads(path.read_bytes()) if path.is_file() else {}
 
 
 def as_first_read(folder: Path, options: ModelConfig) -> ModelConfig:
@@ -101,16 +122,22 @@ def stored_commits(folder: Path) -> dict[str, str]:
 
 
 def check_base(
-    folder: Path, description: ModelDescription, identity: str, warn: Callable[[str], None]
+    folder: Path,
+    description: ModelDescription,
+    is_unchanged: Callable[[], bool],
+    warn: Callable[[str], None],
 ) -> None:
-    """Checkpoints leave frozen weights out, so those must be the ones that the run trained over."""
+    """Checkpoints leave frozen weights out, so those must be the ones that the run trained over.
+
+    `is_unchanged` is asked of a run without source.json, which has only its checkpoint's digest.
+    """
     options, source = description.options, _source(folder)
     problem = f"model.name={options.name} is no longer the model that {folder} was trained over."
     if source:
         if source["weights"] not in (None, weights_digest(options)):
             raise UserError(f"{problem} Put that one back; {folder / 'model'} does not need it.")
-    # The older digest also covers config.json and a tokenizer, where a change may be harmless.
-    elif not (options.tokenizer or options.chat_template) and model_digest(description) != identity:
+    # That digest also covers config.json and a tokenizer, where a change may be harmless.
+    elif not (options.tokenizer or options.chat_template) and not is_unchanged():
         warn(f"Warning: {problem} If its weights have changed, the result will be wrong.")
 
 

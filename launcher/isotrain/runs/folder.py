@@ -5,6 +5,7 @@ import errno
 import fcntl
 import json
 import os
+import shutil
 import time
 from collections.abc import Iterator
 from pathlib import Path
@@ -12,9 +13,12 @@ from typing import Any
 
 import yaml
 
+from isotrain.config.former_keys import is_former
+from isotrain.config.yaml_file import read_yaml
 from isotrain.errors import RunFailed, UserError, disk_advice
 
 CONFIG = "config.yaml"
+FORMER_CONFIG = "config-0.1.yaml"  # that of a run from Isotrain 0.1, which has since gone on
 LOCK = ".lock"
 UNFINISHED = ".unfinished"  # It exists from the start of training until model/ is written.
 REFERENCE = ".reference.safetensors"  # It holds scores that no checkpoint may have yet.
@@ -82,6 +86,9 @@ def begin(folder: Path, config_text: str) -> None:
     partial = folder / _PARTIAL_CONFIG
     try:
         (folder / "logs").mkdir(exist_ok=True)
+        if former_values(folder) and not (folder / FORMER_CONFIG).exists():
+            shutil.copyfile(folder / CONFIG, partial)
+            partial.replace(folder / FORMER_CONFIG)
         with partial.open("w", encoding="utf-8") as file:
             file.write(config_text)
             file.flush()
@@ -95,6 +102,14 @@ def begin(folder: Path, config_text: str) -> None:
             f"Could not write {folder / CONFIG}: {error.strerror}. "
             f"{disk_advice(error)}, or choose another run.dir."
         ) from None
+
+
+def former_values(folder: Path) -> dict[str, Any]:
+    """What Isotrain 0.1 saved as this run's config. It is empty for a later run."""
+    for path in (folder / FORMER_CONFIG, folder / CONFIG):
+        if path.is_file():
+            return values if is_former(values := read_yaml(path).values) else {}
+    return {}
 
 
 def complete(folder: Path) -> None:

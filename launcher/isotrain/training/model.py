@@ -29,6 +29,7 @@ from isotrain.models.towers import in_tower
 from isotrain.parallel.dropout import draws_at_random
 from isotrain.randomness import seed_of
 from isotrain.runs.description import check_base, stored_description
+from isotrain.runs.migration import first_model_digest, migrated
 
 Place = Callable[[torch.Tensor], torch.Tensor]  # moves a weight to other storage on the host
 
@@ -49,11 +50,11 @@ def transformed_skeleton(run: Run) -> nn.Module:
 
 
 def keyed_dropout(run: Run) -> KeyedDropout | None:
-    """For the whole, transformed model. A run under the first rules keeps torch's own masks."""
+    """For the whole, transformed model."""
     settings = run.description.config.get_text_config().to_dict().items()
     heads = not run.task.generates
     configured = any(is_random(key, value, heads) for key, value in settings)
-    if run.config.model.first_rules or not (configured or draws_at_random(run.model)):
+    if not (configured or draws_at_random(run.model)):
         return None
     note = run.note if run.rank == 0 else lambda text: None
     if run.device.type == "cuda" and (fault := kernel_fault(run.device)):
@@ -109,7 +110,7 @@ def _move_buffers(model: nn.Module, device: torch.device) -> None:
 def saved_config(folder: Path) -> Config:
     if not (folder / "config.yaml").is_file():
         raise UserError(f"{folder} is not a run folder: it has no config.yaml.")
-    return load_saved(folder / "config.yaml")
+    return migrated(folder, load_saved(folder / "config.yaml"))
 
 
 def stored_run(folder: Path, config: Config, purpose: Purpose, on_host: bool = False) -> Run:
@@ -144,7 +145,11 @@ def _fill(run: Run, local: LocalParameter, value: torch.Tensor, place: Place | N
 def _take_up(run: Run, checkpoint: Checkpoint, reader: CheckpointReader) -> None:
     """The plugins get their state back, and the base model must be the one that was trained."""
     identity = checkpoint.manifest["identity"]["model"]
-    run.weights.check_source = lambda: check_base(run.dir, run.description, identity, to_stderr)
+
+    def is_unchanged() -> bool:
+        return first_model_digest(run.description) == identity
+
+    run.weights.check_source = lambda: check_base(run.dir, run.description, is_unchanged, to_stderr)
     load_plugin_states(run, reader.plugin_states())
 
 

@@ -75,9 +75,7 @@ def _tolerances(job: Job) -> Tolerances:
     if config.train.precision != "fp32" or plugins:
         return ROUNDED
     if config.optimizer.rounding:
-        return (
-            CODED if config.optimizer.reference_rounds and not config.model.first_rules else ROUNDED
-        )
+        return CODED if config.optimizer.reference_rounds else ROUNDED
     return EXACT
 
 

@@ -176,7 +176,7 @@ def _without_chance(
     settings, prefix = _text_settings(description)
     heads = not description.task.generates
     # A tower's positions are not tokens, and so have no keys.
-    keyed = not (config.model.first_rules or config.model.train_towers)
+    keyed = not config.model.train_towers
     fused = device_type() == "cuda" and config.model.attention != "eager"
     changes: dict[str, Any] = {
         prefix + key: 0.0
@@ -189,7 +189,7 @@ def _without_chance(
             changes[key] = 0.0
     if changes:
         notes.append(f"dropout: off ({', '.join(changes)})")
-    if settings.get("output_router_logits") and not is_balanced(config, description.config):
+    if settings.get("output_router_logits") and not is_balanced(description.config):
         changes[prefix + "output_router_logits"] = False
         notes.append("experts: no balance loss, since it depends on the layout")
     # A third party may add dropout layers. Otherwise leave our plugin out, since other plugins
@@ -206,7 +206,7 @@ def _without_chance(
     changes["train.precision"] = "fp32"
     if config.train.precision not in ("fp32", "auto"):
         notes.append(f"precision: fp32, for {config.train.precision}; see --real-precision")
-    as_it_is = config.optimizer.reference_rounds and not config.model.first_rules
+    as_it_is = config.optimizer.reference_rounds
     if not as_it_is and (unrounded := config.optimizer.unrounded()) != config.optimizer:
         changes["optimizer"] = to_plain(unrounded)
         notes.append(

@@ -45,7 +45,6 @@ def test_each_step_may_run_on_another_layout(meaning, tmp_path):
     [
         ("cluster.devices=2 parallel.zero=3 train.precision=bf16", 4),  # in the second epoch
         ("cluster.devices=2 parallel.zero=1 optimizer=adamw_8bit", 3),  # at the first one's end
-        ("cluster.devices=2 parallel.zero=1 optimizer=adamw_8bit model.rules=1", 3),
         ("train.precision=bf16 optimizer=sgd optimizer.momentum=0.9", 2),
     ],
 )

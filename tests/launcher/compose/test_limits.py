@@ -12,7 +12,6 @@ from hypothesis import strategies as st
 
 from isotrain import UserError
 from isotrain.compose.compose import compose
-from isotrain.config.convert import default_run_dir
 from isotrain.errors import disk_advice
 from support.plugin_packages import refusal, write
 
@@ -48,11 +47,10 @@ def test_defaults_that_double_are_refused_once(tmp_path):
     assert refusal(f"recipe={last}").count("more than 100 files") == 1
 
 
-def test_a_file_that_offloads_only_parameters_does_so_and_keeps_its_runs_folder():
+def test_a_file_that_offloads_only_parameters_does_so():
     zero = "deepspeed.zero_optimization={stage:3,offload_param:{device:cpu}}"
     config, both = compose([zero]), compose([zero, "parallel.offload=all"])
     assert (config.parallel.offload, both.parallel.offload) == ("parameters", "all")
-    assert default_run_dir(config) == default_run_dir(both)
 
 
 @pytest.mark.parametrize("key", ["train_on_everything", "train_on_split", "train_on_eos"])

@@ -5,15 +5,18 @@ import os
 import shutil
 import signal
 import socket
+from pathlib import Path
 
 import pytest
 
+from isotrain.runs.metrics import read_metrics
 from support import tiny
 from support.hosts import Hosts, survivors
 from support.mishaps import planted
 from support.reference import assert_follows, assert_identical, plain_loop
 
 pytestmark = pytest.mark.slow
+STORED_RUNS = Path(__file__).parents[2] / "stored_runs"
 
 
 @pytest.fixture
@@ -60,13 +63,15 @@ def test_two_hosts_of_two_devices_follow_the_plain_loop_across_a_resume(both, me
     assert not (tmp_path / "host1").exists()
 
 
-def test_a_host_that_cannot_see_an_older_run_learns_its_rules(both, meaning, tmp_path):
-    assert [ended.status for ended in ends(both("model.rules=1", "train.steps=3"))] == [0, 0]
-    config = tmp_path / "host0/config.yaml"
-    config.write_text(config.read_text().replace("  rules: 1\n", ""))
-    assert [ended.status for ended in ends(both())] == [0, 0]
-    assert "  rules: 1\n" in config.read_text()
-    assert_follows(tmp_path / "host0", plain_loop(meaning))
+def test_a_host_that_cannot_see_a_migrated_run_goes_on_with_its_model(hosts, tmp_path):
+    stored = Path(shutil.copytree(STORED_RUNS / "format-1-adam8bit", tmp_path / "copy"))
+    words = [*(stored / "command.txt").read_text().split(), "parallel.zero=1"]
+    words += [f"model.name={stored / 'base'}", f"data.train={stored / 'chats.jsonl'}"]
+    ended = hosts.train(words, [stored / "run", tmp_path / "host1"])
+    assert [one.status for one in ended] == [0, 0], ended[0].stderr
+    expected = map(json.loads, (stored / "uninterrupted.jsonl").read_text().splitlines())
+    found = [line["loss"] for line in read_metrics(stored / "run")]
+    assert found == pytest.approx([line["loss"] for line in expected], rel=1e-3)
 
 
 def test_hosts_share_a_folder_on_loopback_and_find_it_finished(job, tmp_path, unbroken):

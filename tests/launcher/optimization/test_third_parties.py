@@ -5,7 +5,7 @@ import json
 import pytest
 
 from isotrain.compose.compose import compose
-from isotrain.config.convert import default_run_dir
+from isotrain.runs.naming import default_run_dir
 from isotrain.testing import tiny_run
 from support.plugin_packages import install, is_imported, refusal
 

@@ -1,7 +1,5 @@
 """Splits are proved or refused before launch."""
 
-from dataclasses import replace
-
 import pytest
 from transformers import LlamaConfig
 from transformers.models.llama.modeling_llama import LlamaDecoderLayer
@@ -30,20 +28,6 @@ def problems(family, sizes=None, *overrides, **split):
 )
 def test_other_families_split_every_way(family, sizes):
     assert problems(family, sizes, pipeline=3, tensor=2, sequence=True) == []
-
-
-@pytest.mark.parametrize(
-    ("split", "message"),
-    [
-        ({"pipeline": 2}, "balance loss, with model.rules=1"),
-        ({"tensor": 2, "sequence": True}, "Set parallel.sequence=false."),
-    ],
-)
-def test_a_split_refuses_the_balance_loss_of_the_first_rules(split, message):
-    model, description = skeleton("mixtral", output_router_logits=True, router_aux_loss_coef=1.0)
-    first = replace(description, options=replace(description.options, rules=1))
-    (problem,) = check_split(model, first, compose(layout(**split)))
-    assert message in problem
 
 
 def test_a_model_that_cannot_be_split_may_stay_whole():

@@ -100,18 +100,17 @@ def test_a_small_disk_is_warned_of(tmp_path, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("settings", "rules", "device", "attention", "said"),
+    ("settings", "device", "attention", "said"),
     [
-        ({"model_type": "llama"}, 1, "cuda", "sdpa", None),
-        ({"model_type": "gpt2"}, 2, "cpu", "sdpa", None),
-        ({"model_type": "gpt2"}, 2, "cuda", "eager", None),
-        ({"model_type": "gpt2"}, 2, "cuda", "sdpa", "the masks that fused attention draws"),
-        ({"model_type": "gpt2"}, 1, "cpu", "sdpa", "attn_pdrop"),
-        ({"model_type": "opt", "layerdrop": 0.1}, 2, "cpu", "sdpa", "(model.config: layerdrop)"),
+        ({"model_type": "llama"}, "cuda", "sdpa", None),
+        ({"model_type": "gpt2"}, "cpu", "sdpa", None),
+        ({"model_type": "gpt2"}, "cuda", "eager", None),
+        ({"model_type": "gpt2"}, "cuda", "sdpa", "the masks that fused attention draws"),
+        ({"model_type": "opt", "layerdrop": 0.1}, "cpu", "sdpa", "(model.config: layerdrop)"),
     ],
 )
-def test_a_run_says_what_does_depend_on_the_layout(settings, rules, device, attention, said):
-    config = Config(model=ModelConfig(pretrained=False, config=settings, rules=rules))
+def test_a_run_says_what_does_depend_on_the_layout(settings, device, attention, said):
+    config = Config(model=ModelConfig(pretrained=False, config=settings))
     config = replace(config, train=replace(config.train, precision="fp32"))
     facts = ModelFacts(1, False, device, 1, attention)
     notes = exception_notes(config, describe(config.model).config, facts)

@@ -11,9 +11,10 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 from isotrain import UserError, check_model_change
 from isotrain.cli.main import main
 from isotrain.compose.compose import compose
-from isotrain.config.convert import default_run_dir, load_saved
+from isotrain.config.convert import load_saved
 from isotrain.models.description import describe
 from isotrain.probes.probe import probe_model
+from isotrain.runs.naming import default_run_dir
 from isotrain.testing import LAYOUTS, check_layouts, tiny_run
 from support.corpus import save_records
 from support.faults import local_plugin
@@ -98,9 +99,9 @@ def margin(model, tokenizer, pair):
     return 0.3 * (scores[0] - scores[1])
 
 
-def test_its_options_are_keys_under_either_spelling(prefer):
+def test_its_options_are_keys(prefer):
     config = compose(prefer)
-    assert compose(["data.task=prefer", *prefer[1:]]) == config and config.task.beta == 0.3
+    assert config.task.beta == 0.3
     assert default_run_dir(compose([*prefer, "task.beta=1"])) != default_run_dir(config)
     assert "task.beta=0 is out of range" in refusal("task=prefer", "task.beta=0")
     assert "prefer" in refusal("task.beta=1")

@@ -166,19 +166,6 @@ def test_the_balance_loss_is_that_of_transformers_at_a_micro_batch_of_1(tmp_path
         total, tokens = total + loss * count, tokens + count
     (total / tokens).backward()
     norm = torch.nn.utils.get_total_norm([parameter.grad for parameter in model.parameters()])
-    new, old = (
-        read_metrics(tiny_run(*words, "train.micro_batch=7", f"model.rules={rules}").dir)[0]
-        for rules in (2, 1)
-    )
+    new = read_metrics(tiny_run(*words, "train.micro_batch=7").dir)[0]
     assert new["loss"] == pytest.approx(total.item() / tokens, abs=1e-5)
     assert new["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
-    assert abs(old["loss"] - new["loss"]) > 1e-3
-
-
-@pytest.mark.slow
-def test_the_first_rules_keep_torchs_masks():
-    one, two = (
-        read_metrics(tiny_run(GPT2, "model.rules=1", f"train.micro_batch={rows}").dir)[0]["loss"]
-        for rows in (1, 2)
-    )
-    assert abs(one - two) > 1e-4

@@ -71,7 +71,7 @@ def arguments(recipe, folder):
         words.append(f"model.name={folder}")
     texts = [" ".join(map(str, range(n, n + 3 + n * 7 % 40))) for n in range(60)]
     rows = [{"source": text[:-5], "target": text[-9:]} for text in texts]
-    if config.data.task == "span_corruption":
+    if config.task.name == "span_corruption":
         words.append("model.add_tokens=['<extra_id_{0..29}>']")
         rows = [{"text": text} for text in texts]
     elif config.task.name == "classify":

@@ -4,7 +4,6 @@ import bitsandbytes
 import peft
 import pytest
 import torch
-from safetensors.torch import load_file
 
 from isotrain import UserError
 from isotrain.compose.compose import compose
@@ -136,14 +135,6 @@ def test_a_few_rows_decode_only_their_own_experts(kind, rounded, monkeypatch):
         *(torch.autograd.grad(x.sin().sum(), rows) for x in (output, expected))
     )
     assert decoded == [3, 3]
-
-
-@pytest.mark.slow
-def test_the_first_rules_leave_experts_alone(tmp_path):
-    folder = train(mixture(tmp_path, "mixtral"), tmp_path / "run", LORA, "model.rules=1").dir
-    assert not any(
-        "experts" in key for key in load_file(folder / "model/adapter/adapter_model.safetensors")
-    )
 
 
 @pytest.mark.gpu

@@ -14,7 +14,6 @@ class DataConfig:
     eval: float | str | list[str | dict[str, Any]] | dict[str, Any] | None = option(
         None, "As `data.train`; or named sets; or a fraction of the training rows."
     )
-    task: str = option("auto", "The older spelling of `task`.")
     seq_len: int | None = option(
         None, "Most tokens in a row. Default: 1024, or the model's limit if less.", minimum=2
     )

@@ -5,8 +5,6 @@ from typing import Any
 
 from isotrain.config.options import Mark, option
 
-RULES = 2  # the newest; docs/resume.md says what each version changed
-
 
 @dataclass(frozen=True)
 class ModelConfig:
@@ -36,13 +34,6 @@ class ModelConfig:
         None,
         "Parameters that the config ties, to keep apart. Default: those stored with own values.",
     )
-    rules: int | None = option(
-        None,
-        "Version of the rules for reading the model and the data. Default: the newest; a run "
-        "keeps the one that it began with.",
-        minimum=1,
-        maximum=RULES,
-    )
     attention: str | None = option(
         None,
         "Attention implementation, such as `sdpa` or `eager`. Default: the model's own choice.",
@@ -51,7 +42,3 @@ class ModelConfig:
     trust_remote_code: bool = option(
         False, "Run code that ships with the model.", mark=Mark.NEITHER
     )
-
-    @property
-    def first_rules(self) -> bool:
-        return self.rules == 1

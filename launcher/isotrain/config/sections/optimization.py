@@ -34,10 +34,6 @@ class Optimizer(Member):
         """It must work element by element, since ZeRO hands it flat shards."""
         raise NotImplementedError(f"{type(self).__name__} has no build method")
 
-    def build_under_first_rules(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-        """What a run with `model.rules=1` goes on with."""
-        return self.build(groups)
-
     def update_exactly(
         self, weight: Any, gradient: Any, state: Any, step: int, rate: float, decay: float
     ) -> None:

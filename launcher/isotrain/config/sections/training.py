@@ -1,7 +1,7 @@
 """The `train`, `parallel`, `checkpoint`, `eval` and `run` sections."""
 
 from dataclasses import dataclass
-from typing import Any, Literal
+from typing import Literal
 
 from isotrain.config.options import Mark, option
 
@@ -147,8 +147,3 @@ class RunConfig:
         "model", "What `model/` holds: the merged model, or only the adapter and the tokenizer."
     )
     savings: bool = option(False, "End with a table of what each plugin saved.", mark=Mark.NEITHER)
-    formerly: dict[str, Any] = option(
-        {},
-        "Values that a recipe used to have. They name the default folder, so that it stays put.",
-        mark=Mark.NEITHER,
-    )

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from isotrain.data.encoding.first_replies import FirstReplyFinder
 from isotrain.data.encoding.habits import Habits
 from isotrain.data.encoding.messages import Turn
 from isotrain.data.encoding.replies import ReplyFinder
@@ -36,8 +35,8 @@ class ChatEncoder:
         self._vision, self._drop_long = vision, settings.drop_long
         self._vocabulary, self._findings, self._seq_len = vocabulary, findings, settings.seq_len
         self._template = template = Template(vocabulary)
-        self._habits = habits = None if settings.first_rules else Habits(template)
-        self._finder = ReplyFinder(template, habits) if habits else FirstReplyFinder(template)
+        self._habits = Habits(template)
+        self._finder = ReplyFinder(template, self._habits)
         self._guarded = any_of(vocabulary.guarded)
         self._hidden_or_real = re.compile(f"{_HIDDEN}|{self._guarded.pattern}")
         self._spellings = {number: token for token, number in vocabulary.ids.items()}
@@ -49,7 +48,7 @@ class ChatEncoder:
         # An assistant writes tokens such as <think> itself, so its turns hide only special ones.
         messages = [
             self._hide(
-                self._habits.fitted(turn) if self._habits else turn.message,
+                self._habits.fitted(turn),
                 vocabulary.typed_special if turn.message["role"] == "assistant" else self._guarded,
             )
             for turn in turns
@@ -117,15 +116,14 @@ class ChatEncoder:
             if turn.weight == 1 and not turn.trained:
                 self._findings.count("weighted_prompts")
             self._findings.count("other_roles", not turn.has_known_role)
-        return sorted(replies, key=lambda reply: reply.start) if self._habits else replies
+        return sorted(replies, key=lambda reply: reply.start)
 
     def _note_stops(self, replies: Sequence[Reply], text: str) -> None:
         ids, tokens = self._vocabulary.ids, self._template.tokens
         self._findings.stop_ids.update(ids[reply.stop] for reply in replies if reply.stop)
-        if self._habits:
-            bodies = (text[one.start : one.end].removesuffix(one.stop or "") for one in replies)
-            inner = self._habits.inner.union(*map(tokens.findall, bodies))
-            self._findings.inner_ids.update(ids[token] for token in inner)
+        bodies = (text[one.start : one.end].removesuffix(one.stop or "") for one in replies)
+        inner = self._habits.inner.union(*map(tokens.findall, bodies))
+        self._findings.inner_ids.update(ids[token] for token in inner)
 
     def _hide(self, value: Any, tokens: re.Pattern[str]) -> Any:
         """Replace control tokens typed in the data, so that any that remain are the template's."""

@@ -3,7 +3,7 @@
 import re
 from collections.abc import Sequence
 from dataclasses import dataclass
-from itertools import product
+from itertools import product, starmap
 from typing import Any
 
 from isotrain.data.encoding.messages import REASONING_KEYS, Message
@@ -32,19 +32,14 @@ class _Style:
     others: bool  # whether messages that are not the assistant's are marked
     trimmed: bool  # whether the last mark goes before white space
     starts: bool
-    first_rules: bool  # Under these, only a reply's start is marked, and <think> is plain text.
 
 
 class MarkedChat:
     """A chat's text, its messages with their marks, and where those marks fall in the text."""
 
-    def __init__(
-        self, template: Template, messages: Sequence[Message], context: Context, first_rules: bool
-    ) -> None:
+    def __init__(self, template: Template, messages: Sequence[Message], context: Context) -> None:
         self.text = template.render(messages, context)
-        either = (True, False)
-        for others, trimmed, starts in product([True] if first_rules else either, either, either):
-            style = _Style(others, trimmed, starts, first_rules)
+        for style in starmap(_Style, product((True, False), repeat=3)):
             self.messages = [_marked(one, number, style) for number, one in enumerate(messages)]
             try:
                 unmarked, self.marks = take_marks(template.render(self.messages, context))
@@ -82,13 +77,11 @@ def _marked(message: Message, number: int, style: _Style) -> Message:
             return text
         body = text.strip() if style.trimmed else text.lstrip()
         head, _, tail = text.partition(body)
-        is_reply = own and last == END
-        if is_reply and not style.first_rules:
+        if own and last == END:
             body = _INLINE_THOUGHT.sub(mark(THOUGHT, place), body, count=1)
             if opened := _OPENED_THOUGHT.match(body):  # The prompt may write <think> itself.
                 head, body = head + opened[0], body[opened.end() :]
-        starts = style.starts and (is_reply or not style.first_rules)
-        return f"{head}{mark(START, place) * starts}{body}{mark(last, place)}{tail}"
+        return f"{head}{mark(START, place) * style.starts}{body}{mark(last, place)}{tail}"
 
     if not (own or style.others):
         return message

@@ -33,7 +33,7 @@ class ReplyFinder:
         self._openings: dict[tuple[str, ...], int] = {}
 
     def locate(self, messages: Sequence[Message], context: Context) -> Rendering:
-        chat = MarkedChat(self._template, messages, context, first_rules=False)
+        chat = MarkedChat(self._template, messages, context)
         text = chat.text
         runs = [list(run) for _, run in groupby(chat.marks, lambda mark: mark.message)]
         replies: dict[int, list[Reply]] = defaultdict(list)

@@ -50,7 +50,6 @@ class _File:
     format: str
     encoding: str | None
     format_chosen: bool
-    first_rules: bool
 
     @property
     def name(self) -> str:
@@ -98,16 +97,14 @@ class RecordFile(_File):
             with open_text(self.path, encoding) as text:
                 yield from json_records(text, self.name, is_header)
         else:
-            yield from table_records(self.path, encoding, is_header, remark, self.first_rules)
+            yield from table_records(self.path, encoding, is_header, remark)
 
 
-def file_input(
-    path: Path, format: str, encoding: str | None, first_rules: bool
-) -> TextFile | RecordFile:
+def file_input(path: Path, format: str, encoding: str | None) -> TextFile | RecordFile:
     if not path.is_file():
         raise UserError(f"{path} is not a regular file. Save its content to a file first.")
     chosen = format != "auto"
     if not chosen:
         format = format_by_name(path) or _format_by_content(path)
     kind = TextFile if format == "text" else RecordFile
-    return kind(path, format, encoding, chosen, first_rules)
+    return kind(path, format, encoding, chosen)

@@ -27,7 +27,7 @@ def local_files(item: DataItem, format: str, encoding: str | None) -> list[TextF
             f"Warning: {first_of(test_files)} will be trained on, despite the name. Narrow "
             "data.train to the training files, and give the others to data.eval."
         )
-    return [file_input(file, format, codec, item.first_rules) for file in files]
+    return [file_input(file, format, codec) for file in files]
 
 
 def _files(item: DataItem, format: str) -> list[Path]:

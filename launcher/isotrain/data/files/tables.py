@@ -26,17 +26,15 @@ class _Layout:
     quoted: bool = True
 
 
-def table_records(
-    path: Path, encoding: str, is_header: IsHeader, remark: Remark, first_rules: bool
-) -> Records:
+def table_records(path: Path, encoding: str, is_header: IsHeader, remark: Remark) -> Records:
     """Yield the rows under the first line that `is_header` accepts, with any delimiter."""
     csv.field_size_limit(max(csv.field_size_limit(), MAX_RECORD))
     head = list(islice(_lines(path, encoding), _HEAD_LINES))
-    layout = _find_layout(head, is_header, first_rules)
+    layout = _find_layout(head, is_header)
     if layout is None:
         return
     if layout.delimiter == "\t":
-        layout = _settle_quoting(path, encoding, layout, remark, first_rules)
+        layout = _settle_quoting(path, encoding, layout, remark)
     if layout.delimiter in ";|":
         remark(f"cells are separated by {_DELIMITERS[layout.delimiter]}")
     if layout.spaced:
@@ -75,7 +73,7 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
                 yield line
 
 
-def _find_layout(head: list[str], is_header: IsHeader, first_rules: bool) -> _Layout | None:
+def _find_layout(head: list[str], is_header: IsHeader) -> _Layout | None:
     readings = []
     for number, line in enumerate(head, 1):
         for mark in _DELIMITERS if line.strip() else ():
@@ -84,7 +82,7 @@ def _find_layout(head: list[str], is_header: IsHeader, first_rules: bool) -> _La
     if not readings:
         return None
     headers = [reading for reading in readings if is_header(reading.header)]
-    headers = [one for one in headers if first_rules or not _is_data(one, readings, is_header)]
+    headers = [one for one in headers if not _is_data(one, readings, is_header)]
     if not headers:
         # The widest of the first lines gives the best list of columns for the refusal.
         return max(readings[: 3 * len(_DELIMITERS)], key=_named_columns)
@@ -126,9 +124,7 @@ def _is_spaced(lines: list[str], layout: _Layout) -> bool:
     return all(line.count(mark) == line.count(f"{mark} ") for line in plain)
 
 
-def _settle_quoting(
-    path: Path, encoding: str, layout: _Layout, remark: Remark, first_rules: bool
-) -> _Layout:
+def _settle_quoting(path: Path, encoding: str, layout: _Layout, remark: Remark) -> _Layout:
     """Spreadsheets quote the cells of a TSV; other tools write a quote as any other character."""
 
     def full_rows(candidate: _Layout) -> int | None:
@@ -140,7 +136,7 @@ def _settle_quoting(
 
     unquoted = replace(layout, quoted=False)
     with_quotes, without = full_rows(layout), full_rows(unquoted)
-    if without is None or with_quotes == without or (with_quotes is not None and first_rules):
+    if without is None or with_quotes == without:
         return layout
     if with_quotes is not None:  # a quote would join lines that are each a whole row
         remark("each line is a whole row, so its quotes are read as text")
