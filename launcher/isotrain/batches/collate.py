@@ -97,6 +97,7 @@ class Collator:
     pixel_type: torch.dtype = torch.float32
     # Where the ranks gather the tower's weights or add up its gradients, all must run it.
     always_an_image: bool = False
+    separator: int | None = None  # The tokens after its first are of a pair's second type.
 
     @classmethod
     def for_model(cls, config: Any, task: Task, pad_id: int = 0, multiple: int = 1) -> "Collator":
@@ -130,6 +131,9 @@ class Collator:
             inputs["position_ids"] = torch.from_numpy(np.stack(positions))
         if not packed and (self.mask_padding or not self.task.aligned):
             inputs["attention_mask"] = self._padded([np.ones(n, np.int64) for n in lengths], 0)
+        if self.separator is not None and not self.task.aligned:
+            marks = (inputs["input_ids"] == self.separator).long()
+            inputs["token_type_ids"] = (marks.cumsum(1) > marks) * inputs["attention_mask"]
         targets = int(np.count_nonzero(self.task.targets(labels.numpy()) != IGNORE))
         return MicroBatch(inputs, labels, real, targets, segments)
 

@@ -121,6 +121,9 @@ class Run:
         shared |= self.config.train.exact  # The blank image changes a row's shape, and so its bits.
         always = bool(shared and self.purpose == "train" and self.data and self.data.image_tokens)
         vision = self.description.vision
+        has_types = getattr(self.description.config, "type_vocab_size", 0) > 1
+        if has_types and "token_type_ids" in getattr(self.tokenizer, "model_input_names", ()):
+            collator = replace(collator, separator=self.tokenizer.sep_token_id)
         return replace(collator, vision=vision, pixel_type=self.dtype, always_an_image=always)
 
     def collate(self, rows: Sequence[Row]) -> MicroBatch:

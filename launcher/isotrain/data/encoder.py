@@ -65,13 +65,22 @@ class Encoder:
         ids = self._ended(self._begun(self._tokens(as_text(text, "text"), self.seq_len)))
         return Row(ids, ids)
 
-    def framed(self, text: str) -> Ints:
-        """The ids that the tokenizer itself gives a text. A cut keeps its special tokens."""
+    def framed(self, text: str, second: Any = None) -> Ints:
+        """The ids that the tokenizer itself gives a text, or a pair of texts.
+
+        A cut keeps the special tokens, and takes from the longer text.
+        """
         ids = self._tokens(self.prefixed(as_text(text, "text")), self.seq_len)
-        before, after = self._vocabulary.input_frame
-        room = max(0, self.seq_len - len(before) - len(after))
-        self._findings.count("truncated", len(ids) > room)
-        return _joined(before, ids[:room], after)
+        if is_blank(second):
+            (before, after), between, other = self._vocabulary.input_frame, [], ids[:0]
+        else:
+            before, between, after = self._vocabulary.pair_frame
+            other = self._tokens(as_text(second, "text_pair"), self.seq_len)
+        room = max(0, self.seq_len - len(before) - len(between) - len(after))
+        self._findings.count("truncated", len(ids) + len(other) > room)
+        half = (room + (len(ids) > len(other))) // 2
+        ids = ids[: max(half, room - len(other))]
+        return _joined(before, ids, between, other[: room - len(ids)], after)
 
     def pair(
         self,

@@ -95,12 +95,16 @@ def settle_seq_len(data: DataConfig, model_config: Any, tokenizer: Any) -> tuple
     config = text_config(model_config)
     limits = (getattr(config, key, None) for key in _LIMIT_KEYS)
     limit = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
+    computed = any(getattr(config, key, None) for key in _COMPUTED_POSITIONS)
+    # RoBERTa and its kin never use their first two positions, and so have 514 for 512 tokens.
+    if limit and not computed and limit > 16 and (limit - 2).bit_count() == 1:
+        limit -= 2
     if data.seq_len is None:
         usual = limit or getattr(tokenizer, "model_max_length", _DEFAULT_SEQ_LEN)
         return int(min(_DEFAULT_SEQ_LEN, usual)), []
     if limit is None or data.seq_len <= limit:
         return data.seq_len, []
-    if any(getattr(config, key, None) for key in _COMPUTED_POSITIONS):
+    if computed:
         note = f"data.seq_len={data.seq_len} is more than the {limit} positions in the config."
         return data.seq_len, [note]
     raise UserError(

@@ -12,6 +12,7 @@ from torch import nn
 
 from isotrain.data.added_tokens import tokens_to_add
 from isotrain.errors import UserError
+from isotrain.models.class_rows import class_parameters, stored_rows
 from isotrain.models.description import ModelDescription
 from isotrain.models.hub import model_file, weight_files
 from isotrain.models.local import Cut
@@ -67,9 +68,24 @@ class InitialWeights:
         return open_weights(weight_files(options), self._skeleton, self._quantisation)
 
     @cached_property
-    def _quantisation(self) -> dict[str, Any] | None:
+    def _stored_config(self) -> dict[str, Any]:
         path = model_file(self._description.options, "config.json")
-        return quantisation_of(json.loads(path.read_bytes())) if path else None
+        return json.loads(path.read_bytes()) if path else {}
+
+    @cached_property
+    def _quantisation(self) -> dict[str, Any] | None:
+        return quantisation_of(self._stored_config)
+
+    @cached_property
+    def _class_rows(self) -> dict[str, list[int | None]]:
+        """For a stored classifier whose classes are not this run's, in this run's order."""
+        found, config = {}, self._description.config
+        for name in class_parameters(self._skeleton):
+            if (stored := self._find(name)) and stored.shape:
+                names = [config.id2label[row] for row in range(config.num_labels)]
+                rows = stored_rows(names, self._stored_config, stored.shape[0])
+                found |= {name: rows} if rows != list(range(stored.shape[0])) else {}
+        return found
 
     def adopt(self, model: nn.Module) -> None:
         """Let parameters remember their names, which a transform may change."""
@@ -103,7 +119,7 @@ class InitialWeights:
         """A part of its initial value in the stored type, if the files hold that value as it is."""
         name = initial_name(parameter)
         stored = self._find(name) if name and parameter.is_meta else None
-        if name is None or stored is None:
+        if name is None or stored is None or name in self._class_rows:
             return None
         fits = stored.shape == self._skeleton.get_parameter(name).shape
         return stored.read_part(cut) if fits else None
@@ -112,9 +128,19 @@ class InitialWeights:
         name = self._aliases[name][0]
         if (trained := self.trained(name)) is not None:
             return trained
-        if stored := self._find(name):
+        if (stored := self._find(name)) and name not in self._class_rows:
             return self._with_new_tokens(name, stored.read().float())
-        return seeded_value(self._skeleton, name, self._seed)
+        value = seeded_value(self._skeleton, name, self._seed)
+        if stored:
+            kept = {row: own for row, own in enumerate(self._class_rows[name]) if own is not None}
+            value[list(kept)] = stored.read().float()[list(kept.values())]
+        return value
+
+    def unstored(self) -> list[str]:
+        """The parameters of a pretrained model that its files lack, which start from the seed."""
+        names = (name for name, _ in self._skeleton.named_parameters())
+        pretrained = self._description.options.pretrained
+        return [name for name in names if pretrained and self._find(name) is None]
 
     def new_token_ids(self) -> tuple[int, ...]:
         """The ids of `model.add_tokens`, and any past the end of the stored embedding."""
@@ -129,13 +155,11 @@ class InitialWeights:
 
     def check(self) -> list[str]:
         """Refuse stored weights that do not fit the config, and note what is not as stored."""
-        options, missing = self._description.options, []
+        options, missing = self._description.options, self.unstored()
         if not options.pretrained:
             return []
         for name, parameter in self._skeleton.named_parameters():
-            stored = self._find(name)
-            if stored is None:
-                missing.append(name)
+            if (stored := self._find(name)) is None or name in self._class_rows:
                 continue
             shape = stored.shape
             if shape and shape != parameter.shape and not self._grows(name, shape):
@@ -154,6 +178,12 @@ class InitialWeights:
             )
         if missing:
             notes.append(f"{_some(missing)} not stored, and will start at random.")
+        for rows in list(self._class_rows.values())[:1]:
+            kept = sum(row is not None for row in rows)
+            notes.append(
+                f"{kept} of this run's {len(rows)} classes are those of {options.name}, and keep "
+                "their rows of its head. Any others start at random."
+            )
         if options.untie:
             notes.append(f"{_some(options.untie)} kept apart, though the config says tied.")
         return notes

@@ -72,10 +72,10 @@ def check_meaning(
 ) -> list[str]:
     """Refuses a changed one. Returns what a migrated run must be told."""
     changed = meaning_differences(earlier, config)
-    migrates = bool(checkpoint) and has_first_digests(folder, checkpoint)
-    notes = [migration.NOTE] if migrates else []
-    if migrates:  # A host that cannot see the folder has to be given this key.
-        changed.pop("data.ignore_columns", None)
+    migrates = checkpoint is not None and checkpoint.manifest["format_version"] == 1
+    notes = [migration.NOTE] if migrates and migration.began_under_first_rules(folder) else []
+    if migrates:
+        changed = {k: v for k, v in changed.items() if not migration.may_be_settled(folder, k)}
     for key in _LENGTH_KEYS:
         changed.pop(key, None)
     contents = []

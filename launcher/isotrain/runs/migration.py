@@ -42,6 +42,13 @@ def began_under_first_rules(folder: Path) -> bool:
     return had_first_rules(former_values(folder))
 
 
+def may_be_settled(folder: Path, key: str) -> bool:
+    """Whether the key says how to read data that is now refused without it."""
+    section, _, name = key.partition(".")
+    is_new = section == "task" and name not in {"name", *former_values(folder).get("task", ())}
+    return is_new or key == "data.ignore_columns"
+
+
 def migrated(folder: Path, config: Config) -> Config:
     """The config for this folder. A key whose value is not the run's own is left as it is."""
     if not had_first_rules(values := former_values(folder)):

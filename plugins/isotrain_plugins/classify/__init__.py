@@ -4,8 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
-from typing import TYPE_CHECKING, Any, Literal
+from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from isotrain import Task, option
 
@@ -29,26 +28,33 @@ class Classify(Task):
     labels: list[str] | None = option(
         None, "The names, which whole numbers count into. Default: the training data's, sorted."
     )
+    flags: bool | None = option(
+        None, "Whether a list has a value for each label. Default: if every list can be that."
+    )
+    separator: str | None = option(None, "What parts several labels in one text, such as `|`.")
+    decimal: Literal["auto", "point", "comma"] = option(
+        "auto", "The mark that begins a number's fraction. `auto` refuses what has two readings."
+    )
 
     aligned = False
+    goals: ClassVar = {"accuracy": "max", "f1": "max", "mae": "min"}
 
     def check(self, config: Config) -> list[str]:
         if self.labels is not None and self.problem == "number":
             return ["task.problem=number has no labels. Remove task.labels."]
         if self.labels is not None and not 2 <= len(set(self.labels)) == len(self.labels):
             return ["task.labels needs two names or more, each given once."]
+        if (self.flags or self.separator) and self.problem in ("single", "number"):
+            return [f"task.flags and task.separator are for lists, and not for {self.problem}."]
         return []
 
     def surveyed(self, records: Iterator[dict[str, Any]]) -> Task:
-        from isotrain_plugins.classify.labels import survey
+        from isotrain_plugins.classify.survey import survey
 
-        if self.problem == "number" or (self.labels and self.problem != "auto"):
-            return self
-        problem, labels = survey(records, self.problem, self.labels)
-        return replace(self, problem=problem, labels=labels)
+        return self if self.labels and self.problem == "single" else survey(self, records)
 
     @property
-    def _names(self) -> list[str]:
+    def names(self) -> list[str]:
         """`plan` reads no data, and takes two labels where none are given."""
         return ["number"] if self.problem == "number" else self.labels or ["0", "1"]
 
@@ -58,21 +64,27 @@ class Classify(Task):
         return AutoModelForSequenceClassification
 
     def configure_model(self, model_config: Any, pad_id: int) -> None:
-        model_config.id2label = dict(enumerate(self._names))
-        model_config.label2id = {name: number for number, name in enumerate(self._names)}
+        model_config.id2label = dict(enumerate(self.names))
+        model_config.label2id = {name: number for number, name in enumerate(self.names)}
         model_config.problem_type = _PROBLEM_TYPES.get(self.problem)
         model_config.get_text_config().pad_token_id = pad_id  # A decoder reads the token before it.
 
     def shapes(self) -> Sequence[Shape]:
         from isotrain import Shape
-        from isotrain_plugins.classify.labels import COLUMNS, encode
+        from isotrain_plugins.classify.labels import COLUMNS, PAIRS, Reader
 
-        numbers = {name: number for number, name in enumerate(self._names)}
-        encoders = {name: partial(encode, name, self.problem, numbers) for name in COLUMNS}
-        return [Shape("labelled text", ("text", name), encoders[name]) for name in COLUMNS]
+        shapes = []
+        for name in COLUMNS:
+            encode = Reader(self, ("text", "text_pair"), name).encode
+            shapes.append(Shape("labelled text", ("text", name), encode, ("text_pair",)))
+        for pair in PAIRS:
+            shapes.append(
+                Shape("labelled pair", (*pair, "label"), Reader(self, pair, "label").encode)
+            )
+        return shapes
 
     def trial_row(self, row: Row) -> Row:
-        count = len(self._names) if self.problem == "multi" else 1
+        count = len(self.names) if self.problem == "multi" else 1
         labels = (row.labels[:1] % 2).repeat(count)
         if self.problem in ("multi", "number"):
             labels = labels.astype("float32")
@@ -89,7 +101,7 @@ class Classify(Task):
             return {"loss": errors.square().sum(), "mae": errors.abs().sum()}
         if self.problem == "multi":
             losses = F.binary_cross_entropy_with_logits(logits, values, reduction="none").mean(1)
-            wanted, given = values > 0, logits > 0
+            wanted, given = values > 0.5, logits > 0
         else:
             losses = F.cross_entropy(logits, values[:, 0].long(), reduction="none")
             classes = torch.arange(logits.shape[1], device=logits.device)

@@ -12,7 +12,8 @@ Record = dict[str, Any]
 
 _OF_CHATS = ("system", "tools", "images", "chat_template_kwargs")
 _ASSISTANT = ("assistant", "gpt", "function_call")
-_VERDICTS = {"true": 1.0, "1": 1.0, "1.0": 1.0, "false": 0.0, "0": 0.0, "0.0": 0.0}
+_VERDICTS = dict.fromkeys(("true", "yes", "1", "1.0"), 1.0)
+_VERDICTS |= dict.fromkeys(("false", "no", "0", "0.0"), 0.0)
 
 
 def prompt_length(example: Row) -> int:

@@ -20,6 +20,7 @@ from support.reference import read_metrics
 
 ZERO_3, TENSOR, PIPELINE = LAYOUTS[2:]
 LORA, BERT = "plugins.lora.enabled=true", "model.config.model_type=bert"
+BINARY = [(1,), (0,), (1,), (1,), (0,), (0,)]
 NAMES = ["none", "one", "two"]
 LABELS = {
     "single": lambda n: NAMES[n % 3],
@@ -50,6 +51,48 @@ def read(folder, labels, *overrides, text="Some text.", kind="bytes"):
             [(1,), (0,), (2,)],
         ),
         ([["b", "a"], [], "['b']", "a"], "", "multi", ["a", "b"], [(1, 1), (0, 0), (0, 1), (1, 0)]),
+        (["Yes", "No", "yes", " yes", "NO", "No"], "", "single", ["No", "yes"], BINARY),
+        (["1", "0", "TRUE", "yes", "FALSE", "0"], "", "single", ["0", "1"], BINARY),
+        (
+            ["caf\xe9", "Bar", "cafe\u0301", "Caf\xe9", "BAR", "Bar"],
+            "",
+            "single",
+            ["Bar", "Caf\xe9"],
+            BINARY,
+        ),
+        (["c", "C"], "task.labels=[C,c]", "single", ["C", "c"], [(1,), (0,)]),
+        (["NA", "EU"], "task.labels=[EU,NA]", "single", ["EU", "NA"], [(1,), (0,)]),
+        (["pos", "NA", "neg"], "data.on_error=skip", "single", ["neg", "pos"], [(1,), (0,)]),
+        (["[gone]", "Paris, TX"], "", "single", ["Paris, TX", "[gone]"], [(1,), (0,)]),
+        (["1.10", "1.1"], "task.problem=single", "single", ["1.1", "1.10"], [(1,), (0,)]),
+        *(
+            ([both, only], overrides, "multi", ["a b", "c"], [(1, 1), (0, 1)])
+            for both, only, overrides in [
+                ("['a b' 'c']", "['c']", ""),
+                ("[np.str_('a b'), np.str_('c')]", "[np.str_('c')]", ""),
+                ("{'c', 'a b'}", "('c',)", ""),
+                ("[a b, c]", "c", ""),
+                ("a b | c", "c", "task.separator=|"),
+                ("a b, c", "c", "task.separator=','"),
+            ]
+        ),
+        *(
+            (flags, "", "multi", ["0", "1"], [(0, 1), (1, 0)])
+            for flags in ([[0, 1], [1, 0]], ["[0. 1.]", "[ True False]"], [[0.0, 1.0], "[1,0]"])
+        ),
+        ([[0.25, 1, 0]], "task.labels=[a,b,c]", "multi", ["a", "b", "c"], [(0.25, 1, 0)]),
+        ([[0, 1], [1]], "", "multi", ["0", "1"], [(1, 1), (0, 1)]),
+        (["4,5", "1.200"], "task.decimal=comma", "number", None, [(4.5,), (1200,)]),
+        (["1,200", "2.5"], "task.decimal=point", "number", None, [(1200,), (2.5,)]),
+        (
+            ["1,234.5", "2 234,5", "3.234,5"],
+            "task.problem=number",
+            "number",
+            None,
+            [(1234.5,), (2234.5,), (3234.5,)],
+        ),
+        (["3.750", "0.250"], "", "number", None, [(3.75,), (0.25,)]),
+        (["12.5%", "50%"], "", "number", None, [(0.125,), (0.5,)]),
         ([1, "2.5"], "", "number", None, [(1,), (2.5,)]),
         ([1, 5], "task.problem=number", "number", None, [(1,), (5,)]),
     ],
@@ -66,11 +109,22 @@ def test_labels_are_found(tmp_path, labels, overrides, problem, names, values):
         (["a", "a"], "", "only one label"),
         (["a", "c"], "task.labels=[a,b]", "line 2: the label 'c' is not one of a, b"),
         ([1, 0], "task.labels=[1,2]", "line 2: the label '0' is not one of"),
-        ([[0, 1, 0]], "", "not a 0 or 1 for each"),
+        ([[0, 1, 0], [1]], "", "line 1: .* repeats a label"),
+        ([[0, 1, 0], [1, 0, 0]], "task.labels=[a,b] task.flags=true", "for each of the 2 labels"),
+        (["pos", "neg", "NA"], "", "line 3: the label NA is a missing value or a class"),
+        (["pos", "neg", "#N/A"], "", "line 3: .* data.on_error=skip"),
+        (["1.1", "1.10", "2.1"], "", "one number or two names. .*task.problem=single"),
+        (["1.200", "3.500", "900"], "", "1200 or 1.2. .*task.decimal=comma"),
+        (["1.500", "0.25", "1,200"], "task.problem=number", "1,200, which is 1200 or 1.2"),
+        (["sport|news", "news", "sport"], "", "one name or several. .*task.separator"),
+        (["sport, news", "news, sport"], "", "one name or several"),
+        (["$4.50", "$3"], "", "line 1: .* must be a number"),
+        (["[0 1 ... 0]", "[1 0 0]"], "", "line 1: numpy has cut this list"),
+        (["a", "b", {"a": 1}], "", "line 3: the label is an object"),
         (["a", ["b"]], "task.problem=single", "line 2: .* needs task.problem=multi"),
         ([0.5, "nan"], "task.problem=number", "line 2: .* must be a number"),
         ([0.5, 3, "n/a"], "", "line 3: .* must be a number"),
-        (["3", "0,5"], "", "line 2: .* must be a number such as 1234.5"),
+        (["3", "0,5"], "", "a decimal comma .* or a list of two labels"),
     ],
 )
 def test_a_label_that_cannot_be_meant_is_refused(tmp_path, labels, overrides, message):

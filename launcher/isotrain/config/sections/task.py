@@ -53,6 +53,8 @@ class Task(Member):
     keeps_dropout: ClassVar[bool] = True
     # Whether a chat may have images. Its shapes must then keep each `Row`'s `images`.
     takes_images: ClassVar[bool] = False
+    # For each of its `metrics`, "min" or "max": which is better. `keep_best` goes by this.
+    goals: ClassVar[Mapping[str, str]] = {}
 
     def settled(self, model_config: Any, starts_with_text: Callable[[], bool]) -> Task:
         """The task to run on this model. A UserError refuses the model."""

@@ -89,6 +89,16 @@ class Vocabulary:
         before, after = self._frame("text_target")
         return before, after or self.ending
 
+    @cached_property
+    def pair_frame(self) -> tuple[list[int], list[int], list[int]]:
+        """What goes before, between and after the two texts of a pair."""
+        pair = self.tokenizer("a", "b", return_special_tokens_mask=True)
+        ids, marks = pair["input_ids"], pair["special_tokens_mask"]
+        own = [at for at, is_special in enumerate(marks) if not is_special]
+        first_end = own[len(self.encode("a")) - 1] + 1
+        second = own[len(self.encode("a"))]
+        return ids[: own[0]], ids[first_end:second], ids[own[-1] + 1 :]
+
     @property
     def ending(self) -> list[int]:
         return self.input_frame[1] if self.eos is None else [self.eos]

@@ -1,5 +1,6 @@
 """Reads Parquet, and the rows of a `datasets` data set."""
 
+import json
 from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
@@ -20,8 +21,10 @@ def parquet_records(path: Path) -> Records:
             fitting = file.metadata.num_rows * _BATCH_BYTES // path.stat().st_size
             batches = file.iter_batches(min(_BATCH_ROWS, fitting + 1), use_threads=False)
             rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
-            yield from arrow_records(rows, str(path))
-    except (pyarrow.ArrowException, OSError, UnicodeError, KeyError) as error:
+            stored = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", b"{}"))
+            features = stored.get("info", {}).get("features") or {}
+            yield from with_no_class(arrow_records(rows, str(path)), features)
+    except (pyarrow.ArrowException, OSError, ValueError, KeyError) as error:
         cause = str(error).splitlines()[0].rstrip(".")
         raise UserError(f"{path}: cannot read it as Parquet: {cause}.") from error
 
@@ -31,6 +34,14 @@ def arrow_records(rows: Iterable[Record], name: str, first: int = 1) -> Records:
         if _characters(row) > MAX_RECORD:
             raise too_large(f"{name}, row {number}")
         yield number, {column: _without_nulls(value) for column, value in row.items()}
+
+
+def with_no_class(records: Records, features: dict[str, Any]) -> Records:
+    """In a `datasets` ClassLabel, -1 stands for no label. `features` are as `to_dict` has them."""
+    kinds = {name: kind for name, kind in features.items() if isinstance(kind, dict)}
+    columns = [name for name, kind in kinds.items() if kind.get("_type") == "ClassLabel"]
+    for number, record in records:
+        yield number, record | {name: None for name in columns if record.get(name) == -1}
 
 
 def _without_nulls(value: Any) -> Any:

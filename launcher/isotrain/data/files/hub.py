@@ -7,7 +7,7 @@ from typing import Any
 
 import xxhash
 
-from isotrain.data.files.columnar import arrow_records
+from isotrain.data.files.columnar import arrow_records, with_no_class
 from isotrain.data.files.pieces import ShardFile, shard_files
 from isotrain.data.files.records import IsHeader, Records, Remark, Skip
 from isotrain.data.source_api import DataItem
@@ -33,7 +33,7 @@ class Dataset:
     def records(self, is_header: IsHeader, remark: Remark, skip: Skip | None = None) -> Records:
         dataset = self.dataset.with_format(None)  # a copy
         _keep_media_encoded(dataset.info.features)
-        return arrow_records(dataset, self.name)
+        return with_no_class(arrow_records(dataset, self.name), dataset.features.to_dict())
 
 
 def _keep_media_encoded(kind: Any) -> None:
