@@ -70,6 +70,7 @@ def test_a_job_that_has_saved_nothing_by_its_limit_is_not_requeued(slurm, start,
     launcher.until(lambda: "has saved nothing within its time limit" in launcher.stderr)
     assert "Restarts=0" in slurm(f"scontrol show job {job}")
     slurm(f"scancel {job}")
+    (tmp_path / "go").touch()
     assert launcher.wait().status != 0
 
 

@@ -22,7 +22,7 @@ def model(tmp_path_factory):
 )
 def test_zero_shards_state_and_sends_what_theory_says(model, zero, weights, optimizer, wire):
     whole = "deepspeed.zero_optimization.stage3_param_persistence_threshold=0"
-    plan = plan_of([*model, *GPUS, f"parallel.zero={zero}", whole], "cuda")
+    plan = plan_of([*model, *GPUS, f"parallel.zero={zero}", "train.micro_batch=2", whole], "cuda")
     count, held = plan["parameters"], plan["stages"][0]["passes"]
     assert plan["precision"] == "bf16"
     assert held["weights"] == pytest.approx(weights * count, rel=0.01)

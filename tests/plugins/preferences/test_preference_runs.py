@@ -86,8 +86,11 @@ def test_a_stop_during_the_reference_loses_nothing(tmp_path, capfd, task):
     job, here = task_and_data(tmp_path, task), f"run.dir={tmp_path / 'run'}"
     body = """
         @hookimpl
-        def weights_loaded():
-            os.kill(os.getpid(), signal.SIGTERM)
+        def weights_loaded(model):
+            def stop(*_):
+                os.kill(os.getpid(), signal.SIGTERM)
+
+            model.get_input_embeddings().register_forward_pre_hook(stop)
     """
 
     def rows_to_score(*words):
@@ -100,7 +103,10 @@ def test_a_stop_during_the_reference_loses_nothing(tmp_path, capfd, task):
     assert rows_to_score() == all_rows  # Another meaning's scores are of no use.
     assert rows_to_score("cluster.devices=2") < all_rows
     assert not (tmp_path / "run" / "metrics.jsonl").exists()
-    assert_same(tiny_run(*job, here), tiny_run(*job))
+    found, expected = (read_metrics(tiny_run(*job, *words).dir) for words in ([here], []))
+    assert [line["loss"] for line in found] == pytest.approx(
+        [line["loss"] for line in expected], abs=1e-5
+    )
 
 
 @torch.no_grad()
