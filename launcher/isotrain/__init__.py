@@ -14,6 +14,7 @@ if TYPE_CHECKING:
     from isotrain.compose.recipe_text import write_recipe as write_recipe
     from isotrain.config.metrics import Metric as Metric
     from isotrain.config.metrics import check_judge as check_judge
+    from isotrain.config.metrics import goal_of as goal_of
     from isotrain.config.options import Mark as Mark
     from isotrain.config.options import option as option
     from isotrain.config.schema import Config as Config
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
     from isotrain.context.specs import StageTransfer as StageTransfer
     from isotrain.context.specs import hookimpl as hookimpl
     from isotrain.context.specs import hookspec as hookspec
+    from isotrain.data.builtin_shapes import alpaca_row as alpaca_row
     from isotrain.data.encoder import Encoder as Encoder
     from isotrain.data.rows import IGNORE as IGNORE
     from isotrain.data.rows import Row as Row
@@ -79,7 +81,7 @@ _HOMES = {
     "attention.boundaries": ("Boundaries",),
     "batches.collate": ("MicroBatch",),
     "compose.recipe_text": ("compose_recipe", "read_settings", "write_recipe"),
-    "config.metrics": ("Metric", "check_judge"),
+    "config.metrics": ("Metric", "check_judge", "goal_of"),
     "config.options": ("Mark", "option"),
     "config.schema": ("Config",),
     "config.sections.cluster": ("ClusterConfig",),
@@ -90,6 +92,7 @@ _HOMES = {
     "context.manager": ("plugins_with",),
     "context.run": ("Run",),
     "context.specs": ("MatrixProduct", "StageTransfer", "hookimpl", "hookspec"),
+    "data.builtin_shapes": ("alpaca_row",),
     "data.encoder": ("Encoder",),
     "data.rows": ("IGNORE", "Row"),
     "data.shapes": ("Shape",),

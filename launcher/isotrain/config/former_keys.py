@@ -32,4 +32,6 @@ def without_former_keys(values: dict[str, Any]) -> dict[str, Any]:
     result = values | {"task": {"name": values["data"]["task"]} | values.get("task", {})}
     for section, _, name in (key.partition(".") for key in GONE):
         result[section] = {key: value for key, value in values[section].items() if key != name}
+    if show(values.get("eval", {}).get("max_tokens")) == "128":  # the default, which cut replies
+        result["eval"] = values["eval"] | {"max_tokens": None}
     return result

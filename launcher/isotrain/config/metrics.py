@@ -58,10 +58,20 @@ def check_judge(config: Config, section: str, metric: str, goal: str) -> list[st
     ours = metric.startswith("eval_") and (stem == "loss" or name in config.eval.metrics)
     if ours and metric not in known:
         return [f"{section}.metric={metric} is not measured. Use {' or '.join(known)}."]
-    if ours and name in METRICS and (wanted := getattr(METRICS[name], "goal", goal)) != goal:
+    if (wanted := goal_of(config, metric)) and goal not in ("auto", wanted):
         return [f"{section} would prefer the worst {metric}. Set {section}.goal={wanted}."]
     enabled = (plugin_of(one) for one in config.plugins.values() if one.enabled)
     if name in METRICS and not ours and all(plugin.source.built_in for plugin in enabled):
         fix = f"Use eval_{name}, with eval.metrics=[{name}]."
         return [f"{section}.metric={metric} is not measured. {fix}"]
+    if goal == "auto" and not wanted:
+        return [f"Is a lower or a higher {metric} better? Set {section}.goal=min or max."]
     return []
+
+
+def goal_of(config: Config, metric: str) -> str | None:
+    """Whether "min" or "max" is better for this key of the metrics. None if that is unknown."""
+    name = metric.removeprefix("eval_").partition("/")[0]
+    if name in config.eval.metrics and name in METRICS:
+        return getattr(METRICS[name], "goal", None)
+    return "min" if name == "loss" else config.task.goals.get(name)

@@ -73,7 +73,8 @@ def _source_target(record: Record, encoder: Encoder) -> Row:
     return encoder.pair(source, target)
 
 
-def _alpaca(record: Record, encoder: Encoder) -> Row:
+def alpaca_row(record: Record, encoder: Encoder) -> Row:
+    """For a record with `instruction`, `input`, `output`, `system`, `history` and `images`."""
     request = [
         as_text(record["instruction"], "instruction"),
         optional_text(record["input"], "input"),
@@ -130,7 +131,9 @@ BUILTIN_SHAPES = (
     Shape("messages", ("messages",), partial(_chat, "messages"), _OF_CHATS),
     Shape("ShareGPT", ("conversations",), partial(_chat, "conversations"), _OF_CHATS),
     Shape("prompt/completion", ("prompt", "completion"), _prompt_completion, _OF_CHATS[1:]),
-    Shape("Alpaca", ("instruction", "output"), _alpaca, ("input", "system", "history", "images")),
+    Shape(
+        "Alpaca", ("instruction", "output"), alpaca_row, ("input", "system", "history", "images")
+    ),
     Shape("source/target", ("source", "target"), _source_target),
     TEXT,
 )

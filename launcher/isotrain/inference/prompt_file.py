@@ -20,7 +20,13 @@ from isotrain.data.shapes import Columns, Shape
 from isotrain.data.sources import TextInput, find_sources
 from isotrain.errors import UserError
 from isotrain.models.description import ModelDescription
-from isotrain.models.prompts import Prompt, bounded_prompt, check_takes_prompts, prompt_and_reply
+from isotrain.models.prompts import (
+    Prompt,
+    bounded_prompt,
+    check_takes_prompts,
+    plain_text,
+    prompt_and_reply,
+)
 from isotrain.training.model import model_plugins
 
 _UNCUT = 1 << 22  # tokens
@@ -133,7 +139,7 @@ def _as_trained(
     elif not (example and (found := prompt_and_reply(example, description))):
         raise UserError("this record has no prompt.")
     else:
-        case = found
+        case = found[0], plain_text(found[1], description)
     prompt, reference = case
     fields: dict[str, object] = {"prompt": description.tokenizer.decode(prompt.ids)}
     return Question(prompt, fields | ({"reference": reference} if answered else {}))

@@ -71,7 +71,9 @@ def encode_prompt(
     return bounded_prompt(ids, description, images)
 
 
-def prompt_and_reply(example: Row, description: ModelDescription) -> tuple[Prompt, str] | None:
+def prompt_and_reply(
+    example: Row, description: ModelDescription
+) -> tuple[Prompt, list[int]] | None:
     """An example's last reply, and all that comes before it. None if it lacks one of them."""
     labelled = np.flatnonzero(example.labels != IGNORE)
     if not len(labelled):
@@ -80,7 +82,7 @@ def prompt_and_reply(example: Row, description: ModelDescription) -> tuple[Promp
     if description.task.aligned:
         start = labelled[np.flatnonzero(np.diff(labelled, prepend=-2) > 1)[-1]]
         ids = ids[:start]
-    reply = plain_text(example.labels[labelled[labelled >= start]].tolist(), description)
+    reply = example.labels[labelled[labelled >= start]].tolist()
     images = example.images[0] if example.images else ()
     return (bounded_prompt(ids.tolist(), description, images), reply) if len(ids) else None
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Iterator, Mapping
 from itertools import islice
+from typing import NamedTuple
 
 from isotrain.config.metrics import METRICS
 from isotrain.config.schema import Config
@@ -12,6 +13,22 @@ from isotrain.errors import PluginError, UserError
 from isotrain.models.description import ModelDescription
 from isotrain.models.prompts import Prompt, check_takes_prompts, plain_text, prompt_and_reply
 from isotrain.training.feeding import Interrupted
+
+_FEWEST_TOKENS = 128
+
+
+class _Case(NamedTuple):
+    prompt: Prompt
+    reply: list[int]
+    is_cut: bool  # by data.seq_len
+
+    def texts(self, answer: list[int], description: ModelDescription) -> tuple[str, str]:
+        """A right answer would go on beyond a reference that is cut, so it is cut there too."""
+        if self.is_cut:
+            special = set(description.tokenizer.all_special_ids)
+            own = [token for token in answer if token not in special]
+            answer = own[: sum(token not in special for token in self.reply)]
+        return plain_text(answer, description), plain_text(self.reply, description)
 
 
 def check_scoring(config: Config, description: ModelDescription, sets: Mapping[str, Rows]) -> None:
@@ -48,10 +65,14 @@ def scores(
     pairs: dict[str, list[tuple[str, str]]] = {"": []}
     for name, rows in sets.items() if options.metrics else ():
         cases = list(islice(_cases(rows, run.config, description), options.scored))
-        decoding = Decoding(options.max_tokens, batch=options.generation_batch)
-        answers = generate(run, [prompt for prompt, _ in cases], decoding, (), between_batches)
-        texts = (plain_text(answer.token_ids, description) for answer in answers)
-        own = list(zip(texts, (reply for _, reply in cases), strict=True))
+        longest = max((len(case.reply) for case in cases), default=0)
+        most = options.max_tokens or max(_FEWEST_TOKENS, 2 * longest)
+        decoding = Decoding(most, batch=options.generation_batch)
+        answers = generate(run, [case.prompt for case in cases], decoding, (), between_batches)
+        own = [
+            case.texts(answer.token_ids, description)
+            for case, answer in zip(cases, answers, strict=True)
+        ]
         pairs |= {name: own, "": pairs[""] + own}
     return {
         f"eval_{metric}/{name}".rstrip("/"): _score(metric, some)
@@ -61,9 +82,7 @@ def scores(
     }
 
 
-def _cases(
-    rows: Rows, config: Config, description: ModelDescription
-) -> Iterator[tuple[Prompt, str]]:
+def _cases(rows: Rows, config: Config, description: ModelDescription) -> Iterator[_Case]:
     for index in range(len(rows)):
         for example in rows.row(index).examples():
             try:
@@ -72,7 +91,7 @@ def _cases(
                 raise UserError(f"eval.metrics: {rows.origin(index)}: {error}") from None
             # Packing takes the label off a text's first token, which does not make it a prompt.
             if case and len(case[0].ids) > config.data.pack:
-                yield case
+                yield _Case(*case, is_cut=len(example.labels) == config.data.seq_len)
 
 
 def _score(metric: str, pairs: list[tuple[str, str]]) -> float:

@@ -147,7 +147,7 @@ def _steps(config: Config, request: Request, notes: list[str]) -> dict[str, Any]
         # One evaluation falls between steps, which it must not disturb.
         "eval.every": (steps + 1) // 2 if config.data.eval else None,
         "eval.per_epoch": None,
-        "eval.max_tokens": min(config.eval.max_tokens, 4),
+        "eval.max_tokens": min(config.eval.max_tokens or 4, 4),
         "checkpoint": {"every": (steps + 1) // 2, "keep": steps},  # The check resumes from midway.
         "run": {"name": config.run.name, "tensorboard": False},
     }

@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from isotrain import Task, option
 
@@ -25,6 +25,8 @@ class Distill(Task):
     sft_share: float = option(
         0.0, "The share of the loss that is the labels' cross-entropy.", minimum=0, below=1
     )
+
+    goals: ClassVar = {"kl": "min", "cross_entropy": "min", "agreement": "max"}
 
     def check(self, config: Config) -> list[str]:
         if self.teacher:

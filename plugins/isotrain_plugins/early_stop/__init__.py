@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from isotrain import Mark, UserError, check_judge, hookimpl, option
+from isotrain import Mark, UserError, check_judge, goal_of, hookimpl, option
 
 if TYPE_CHECKING:
     from isotrain import Config, Run
@@ -22,7 +22,9 @@ class Options:
     patience: int = option(3, "Evaluations in a row without a gain that end the run.", minimum=1)
     min_delta: float = option(0.0, "A gain must beat the best by more than this.", minimum=0)
     metric: str = option("eval_loss", "The key in metrics.jsonl that each evaluation is judged by.")
-    goal: Literal["min", "max"] = option("min", "Whether lower or higher is better.")
+    goal: Literal["auto", "min", "max"] = option(
+        "auto", "Whether lower or higher is better. `auto` asks the metric."
+    )
 
 
 @hookimpl
@@ -42,7 +44,7 @@ def after_step(metrics: dict[str, Any], run: Run) -> None:
             f"plugins.early_stop.metric={options.metric} is not among the metrics of step "
             f"{run.step}. Use one of {', '.join(metrics)}."
         )
-    value, sign = float(metrics[options.metric]), 1 if options.goal == "min" else -1
+    value, sign = float(metrics[options.metric]), 1 if _judge(run)[1] == "min" else -1
     gain = sign * (state["best"] - value) if "best" in state else math.inf
     if math.isfinite(value) and gain > options.min_delta:
         state.update(best=value, best_step=run.step, waited=0)
@@ -59,16 +61,15 @@ def after_step(metrics: dict[str, Any], run: Run) -> None:
 
 @hookimpl
 def save_state(run: Run) -> dict[str, Any]:
-    options, record = run.config.plugins.early_stop, dict(run.state("early_stop"))
-    return {"version": STATE_VERSION, "judge": [options.metric, options.goal], "record": record}
+    record = dict(run.state("early_stop"))
+    return {"version": STATE_VERSION, "judge": _judge(run), "record": record}
 
 
 @hookimpl
 def load_state(state: dict[str, Any], run: Run) -> None:
     if state["version"] > STATE_VERSION:
         raise UserError("This run's early_stop state is from a newer Isotrain. Upgrade Isotrain.")
-    options = run.config.plugins.early_stop
-    if state["judge"] == [options.metric, options.goal]:
+    if state["judge"] == _judge(run):
         run.state("early_stop").update(state["record"])
     elif run.rank == 0:
         run.note("early_stop: the metric or the goal has changed, so the count starts anew.")
@@ -84,3 +85,9 @@ def report(run: Run) -> dict[str, Any]:
         "best": state.get("best"),
         "baseline": {"what": "the planned run", "steps": run.steps},
     }
+
+
+def _judge(run: Run) -> list[str | None]:
+    """The metric and its goal."""
+    options = run.config.plugins.early_stop
+    return [options.metric, goal_of(run.config, options.metric) or options.goal]

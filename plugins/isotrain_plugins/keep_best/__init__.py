@@ -6,7 +6,7 @@ import math
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Literal
 
-from isotrain import Mark, UserError, check_judge, hookimpl, option
+from isotrain import Mark, UserError, check_judge, goal_of, hookimpl, option
 
 if TYPE_CHECKING:
     from isotrain import Config, Run
@@ -20,7 +20,9 @@ STATE_VERSION = 1
 @dataclass(frozen=True)
 class Options:
     metric: str = option("eval_loss", "The key in metrics.jsonl that each evaluation is judged by.")
-    goal: Literal["min", "max"] = option("min", "Whether lower or higher is better.")
+    goal: Literal["auto", "min", "max"] = option(
+        "auto", "Whether lower or higher is better. `auto` asks the metric."
+    )
 
 
 @hookimpl
@@ -40,7 +42,7 @@ def step_finished(metrics: dict[str, Any], run: Run) -> None:
             f"plugins.keep_best.metric={options.metric} is not among the metrics of step "
             f"{run.step}. Use one of {', '.join(metrics)}."
         )
-    value, sign = float(metrics[options.metric]), 1 if options.goal == "min" else -1
+    value, sign = float(metrics[options.metric]), 1 if _judge(run)[1] == "min" else -1
     state["last"] = value
     if math.isfinite(value) and ("best" not in state or sign * value < sign * state["best"]):
         state.update(best=value, step=run.step)
@@ -49,17 +51,16 @@ def step_finished(metrics: dict[str, Any], run: Run) -> None:
 
 @hookimpl
 def save_state(run: Run) -> dict[str, Any]:
-    options, state = run.config.plugins.keep_best, run.state("keep_best")
+    state = run.state("keep_best")
     finite = {key: value for key, value in state.items() if math.isfinite(value)}
-    return {"version": STATE_VERSION, "judge": [options.metric, options.goal], "record": finite}
+    return {"version": STATE_VERSION, "judge": _judge(run), "record": finite}
 
 
 @hookimpl
 def load_state(state: dict[str, Any], run: Run) -> None:
     if state["version"] > STATE_VERSION:
         raise UserError("This run's keep_best state is from a newer Isotrain. Upgrade Isotrain.")
-    options = run.config.plugins.keep_best
-    if state["judge"] == [options.metric, options.goal]:
+    if state["judge"] == _judge(run):
         run.state("keep_best").update(state["record"])
     elif run.rank == 0:
         run.note("keep_best: the metric or the goal has changed, so the choice starts anew.")
@@ -78,3 +79,9 @@ def report(run: Run) -> dict[str, Any]:
         "value": state.get("best"),
         "baseline": {"what": "the last evaluation", "value": state.get("last")},
     }
+
+
+def _judge(run: Run) -> list[str | None]:
+    """The metric and its goal."""
+    options = run.config.plugins.keep_best
+    return [options.metric, goal_of(run.config, options.metric) or options.goal]

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, ClassVar
 
 from isotrain import Task, option
 
@@ -24,6 +24,7 @@ class Kto(Task):
 
     needs_reference = True
     keeps_dropout = False
+    goals: ClassVar = dict.fromkeys(("reward_margin", "reward_accuracy", "reward_chosen"), "max")
 
     def check(self, config: Config) -> list[str]:
         if config.train.global_batch == 1:

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, Literal
+from typing import TYPE_CHECKING, ClassVar, Literal
 
 from isotrain import Task, option
 
@@ -22,6 +22,7 @@ class _Paired(Task):
     examples_per_row = 2
     keeps_dropout = False
     takes_images = True
+    goals: ClassVar = dict.fromkeys(("reward_margin", "reward_accuracy", "reward_chosen"), "max")
 
     def shapes(self) -> Sequence[Shape]:
         from isotrain_plugins.preferences.shapes import PAIRS

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from isotrain import Task, option
 
@@ -23,6 +23,7 @@ class Reward(Task):
     aligned = False
     examples_per_row = 2
     keeps_dropout = False
+    goals: ClassVar = dict.fromkeys(("reward_margin", "reward_accuracy", "reward_chosen"), "max")
 
     def model_class(self) -> Any:
         from transformers import AutoModelForSequenceClassification

@@ -74,7 +74,7 @@ def test_every_layout_gives_the_same_scores(run, job, layout):
 @pytest.mark.slow
 def test_keep_best_judges_by_a_score_and_verify_knows_it(job):
     best = ("plugins.keep_best.enabled=true", "plugins.keep_best.metric=eval_chrf")
-    words = (*job, *SCORED, *best, "plugins.keep_best.goal=max", "eval.every=2")
+    words = (*job, *SCORED, *best, "eval.every=2")
     run = tiny_run(*words)
     scored = [line for line in read_metrics(run.dir) if "eval_chrf" in line]
     assert run.summary["model_step"] == max(scored, key=lambda line: line["eval_chrf"])["step"]
@@ -108,7 +108,7 @@ JUDGE = "eval.every=1 plugins.early_stop.enabled=true plugins.early_stop.metric=
         ("eval.metrics=[bleu] data.train_on_prompts=true", "finds no prompts"),
         ("eval.metrics=[bleu] cluster.devices=2 parallel.pipeline=2", "under parallel.pipeline"),
         (
-            f"eval.metrics=[bleu] {JUDGE}eval_bleu",
+            f"eval.metrics=[bleu] {JUDGE}eval_bleu plugins.early_stop.goal=min",
             "worst eval_bleu. Set plugins.early_stop.goal=max",
         ),
         (f"eval.metrics=[ter] {JUDGE}eval_ter/news", "is not measured. Use eval_ter"),

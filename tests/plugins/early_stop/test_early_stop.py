@@ -16,6 +16,7 @@ def test_patience_counts_across_a_resume_and_the_stopped_run_is_finished(tmp_pat
     words = [
         *scripted(tmp_path, [5.0, 6.0, 4.0, 3.95, math.nan, 4.5, 1.0, 1.0]),
         *(ON, "plugins.early_stop.metric=score", "plugins.early_stop.min_delta=0.1"),
+        "plugins.early_stop.goal=min",
         *("cluster.devices=2", f"run.dir={tmp_path / 'run'}"),
     ]
     with pytest.raises(RunStopped):

@@ -58,7 +58,10 @@ def test_the_last_evaluation_of_a_run_that_a_plugin_ends_counts(tmp_path):
     [
         ([], "Set data.eval and eval.every"),
         (["eval.every=1", "plugins.keep_best.metric=eval_loss/code"], "not measured"),
-        (["eval.every=1", "plugins.keep_best.metric=humour"], "not among the metrics of step 1"),
+        (
+            ["eval.every=1", "plugins.keep_best.metric=humour", "plugins.keep_best.goal=max"],
+            "not among the metrics of step 1",
+        ),
     ],
 )
 def test_nothing_to_choose_by_is_refused(words, message):

@@ -119,7 +119,12 @@ class EvalConfig:
     metrics: list[str] = option(
         [], "Scores of generated replies, such as `[bleu,rouge,exact_match]`.", mark=Mark.NEITHER
     )
-    max_tokens: int = option(128, "Most tokens in a generated reply.", mark=Mark.NEITHER, minimum=1)
+    max_tokens: int | None = option(
+        None,
+        "Most tokens in a generated reply. Default: twice the longest reference, or 128.",
+        mark=Mark.NEITHER,
+        minimum=1,
+    )
     scored: int | None = option(
         None, "Generate for only the first N examples of each set.", mark=Mark.NEITHER, minimum=1
     )
