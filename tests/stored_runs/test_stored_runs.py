@@ -157,11 +157,18 @@ def test_changed_data_is_refused_once_a_migrated_run_has_saved(enter):
         isotrain.train([*RESUME, "train.steps=7"])
 
 
-def test_changed_data_is_refused_at_once_where_the_rules_were_todays(enter):
-    enter("format-1-rules-2-lora")
+def test_changed_data_is_refused_at_once_in_todays_format(enter):
+    enter("format-2")
     add_a_record()
     with pytest.raises(UserError, match=r"the content of the \w+ data has changed"):
         isotrain.train(RESUME)
+
+
+def test_changed_data_does_not_get_a_finished_runs_model(enter):
+    enter("format-1-rules-2-lora")
+    add_a_record()
+    with pytest.raises(UserError, match=r"the content of the \w+ data has changed"):
+        isotrain.train([*RESUME, "train.steps=3"])
 
 
 def test_the_migration_lets_no_other_change_through(enter):

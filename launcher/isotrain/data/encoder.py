@@ -71,8 +71,9 @@ class Encoder:
         A cut keeps the special tokens, and takes from the longer text.
         """
         ids = self._tokens(self.prefixed(as_text(text, "text")), self.seq_len)
+        between: list[int] = []
         if is_blank(second):
-            (before, after), between, other = self._vocabulary.input_frame, [], ids[:0]
+            (before, after), other = self._vocabulary.input_frame, ids[:0]
         else:
             before, between, after = self._vocabulary.pair_frame
             other = self._tokens(as_text(second, "text_pair"), self.seq_len)

@@ -43,9 +43,8 @@ class ImageFile:
         return _name(self.source)
 
     def decoded(self) -> Any:
-        """As transformers reads it: in RGB, and turned upright."""
+        """As a person sees it: upright, in RGB, and on white where it is clear."""
         from PIL import Image
-        from transformers.image_utils import load_image
 
         content, name = _content(self.source), self.name
         if xxhash.xxh3_64_intdigest(content) != self.digest:
@@ -54,7 +53,7 @@ class ImageFile:
             with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
                 image = Image.open(io.BytesIO(content), formats=_FORMATS)  # reads only the header
             if image.width * image.height <= MOST_PIXELS:
-                return load_image(image)
+                return _as_seen(image)
         except Image.DecompressionBombError:
             pass
         except Image.UnidentifiedImageError:
@@ -62,6 +61,21 @@ class ImageFile:
         except Exception as error:  # each decoder raises its own kinds
             raise UserError(f"{name} is broken: {error}. Replace it.") from error
         raise UserError(f"{name} has more than {MOST_PIXELS:,} pixels. Scale it down.")
+
+
+def _as_seen(image: Any) -> Any:
+    import numpy as np
+    from PIL import Image, ImageOps
+
+    image = ImageOps.exif_transpose(image)
+    if image.mode in ("I", "F") or image.mode.startswith("I;16"):  # Pillow would clip at 255.
+        values = np.nan_to_num(np.asarray(image, np.float64))
+        scales = (65535,) if image.mode.startswith("I;16") else (1, 255, 65535, values.max())
+        white = next(scale for scale in scales if scale >= values.max())
+        image = Image.fromarray((values.clip(0) / white * 255).round().astype(np.uint8))
+    if image.has_transparency_data:
+        image = Image.alpha_composite(Image.new("RGBA", image.size, "white"), image.convert("RGBA"))
+    return image.convert("RGB")
 
 
 def _located(name: str, folder: Path) -> Path:

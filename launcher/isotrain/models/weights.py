@@ -79,7 +79,8 @@ class InitialWeights:
     @cached_property
     def _class_rows(self) -> dict[str, list[int | None]]:
         """For a stored classifier whose classes are not this run's, in this run's order."""
-        found, config = {}, self._description.config
+        found: dict[str, list[int | None]] = {}
+        config = self._description.config
         for name in class_parameters(self._skeleton):
             if (stored := self._find(name)) and stored.shape:
                 names = [config.id2label[row] for row in range(config.num_labels)]

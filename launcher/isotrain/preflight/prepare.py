@@ -127,7 +127,7 @@ def prepare(config: Config, folder: Path) -> Job:
     if earlier and resume.has_first_digests(folder, checkpoint):
         as_stored = identity | {n: migration.first_model_digest(one) for n, one in models.items()}
     if earlier:
-        notes += resume.check_meaning(folder, earlier, config, checkpoint, as_stored)
+        notes += resume.check_meaning(folder, earlier, config, checkpoint, as_stored, steps)
     done = resume.steps_done(folder, checkpoint, steps)
     if checkpoint:
         planned = checkpoint.manifest["planned_steps"]
@@ -183,6 +183,5 @@ def _settled(config: Config, data: PreparedData) -> tuple[Config, int]:
     schedule = config.schedule
     if schedule.warmup_ratio and not schedule.warmup_steps:  # A resume has inherited its steps.
         schedule = replace(schedule, warmup_steps=math.ceil(schedule.warmup_ratio * steps))
-    return replace(
-        config.with_task(data.task), data=settled_data, schedule=schedule.settled(steps)
-    ), steps
+    config = config.with_task(data.task)
+    return replace(config, data=settled_data, schedule=schedule.settled(steps)), steps

@@ -69,10 +69,13 @@ def check_meaning(
     config: Config,
     checkpoint: Checkpoint | None,
     identity: dict[str, str],
+    steps: int,
 ) -> list[str]:
     """Refuses a changed one. Returns what a migrated run must be told."""
     changed = meaning_differences(earlier, config)
-    migrates = checkpoint is not None and checkpoint.manifest["format_version"] == 1
+    # A finished run is held to its rows, or changed data would get the former model.
+    unfinished = checkpoint and not _is_finished(checkpoint, steps)
+    migrates = checkpoint and unfinished and checkpoint.manifest["format_version"] == 1
     notes = [migration.NOTE] if migrates and migration.began_under_first_rules(folder) else []
     if migrates:
         changed = {k: v for k, v in changed.items() if not migration.may_be_settled(folder, k)}
@@ -139,7 +142,6 @@ def refuse_broken_link(folder: Path) -> None:
 
 
 def steps_done(folder: Path, checkpoint: Checkpoint | None, steps: int) -> int:
-    """A run that a plugin ended early counts as done, until it is given more steps than before."""
     if checkpoint is None:
         return 0
     if checkpoint.step > steps:
@@ -147,6 +149,11 @@ def steps_done(folder: Path, checkpoint: Checkpoint | None, steps: int) -> int:
             f"{folder} has already trained {checkpoint.step} steps, and this config asks for "
             f"{steps}. Raise train.steps, or use a new run.dir."
         )
+    return steps if _is_finished(checkpoint, steps) else checkpoint.step
+
+
+def _is_finished(checkpoint: Checkpoint, steps: int) -> bool:
+    """A run that a plugin ended early counts as done, until it is given more steps than before."""
     manifest = checkpoint.manifest
     ended = manifest["ended_early"] and steps <= manifest["planned_steps"]
-    return steps if ended else checkpoint.step
+    return bool(ended) or checkpoint.step >= steps

@@ -6,11 +6,12 @@ from typing import Any
 
 import numpy as np
 
-from isotrain import IGNORE, Encoder, Row, Shape, UserError
+from isotrain import IGNORE, Encoder, Row, Shape, UserError, alpaca_row
 
 Record = dict[str, Any]
 
-_OF_CHATS = ("system", "tools", "images", "chat_template_kwargs")
+_REQUESTS = ("instruction", "question", "query", "input")
+_OF_CHATS = ("system", "history", "tools", "images", "chat_template_kwargs")
 _ASSISTANT = ("assistant", "gpt", "function_call")
 _VERDICTS = dict.fromkeys(("true", "yes", "1", "1.0"), 1.0)
 _VERDICTS |= dict.fromkeys(("false", "no", "0", "0.0"), 0.0)
@@ -23,20 +24,29 @@ def prompt_length(example: Row) -> int:
 def _pair(record: Record, encoder: Encoder) -> list[Row]:
     """The chosen example and the rejected one, or neither if the pair teaches nothing."""
     prompt, sides = record["prompt"], [record["chosen"], record["rejected"]]
+    asked = next((record[name] for name in _REQUESTS if _is_given(record[name])), None)
     for name in (name for name in ("chosen", "rejected") if record[name] is None):
         raise UserError(f'"{name}" has no value. Fill it in, or remove this record.')
     if record["conversations"] is not None:
         prompt = encoder.messages(record["conversations"], "conversations")
     sides = [[side] if isinstance(side, dict) else side for side in sides]
+    if not _is_given(prompt) and not all(_is_whole_chat(side, None) for side in sides):
+        prompt = None
+        if _is_given(record["messages"]):
+            prompt = encoder.messages(record["messages"], "messages")
     if all(_is_whole_chat(side, prompt) for side in sides):
         shared = _shared(sides[0][:-1], sides[1][:-1])  # Each side keeps a message of its own.
         prompt, sides = sides[0][:shared], [side[shared:] for side in sides]
-    if prompt is not None:
+    if prompt is None and asked is not None:
+        chosen, rejected = (_instructed(record, side, encoder) for side in sides)
+    elif prompt is not None:
         chosen, rejected = (_reply(record, prompt, side, encoder) for side in sides)
     elif record["images"] or any(isinstance(side, list) for side in sides):
         raise UserError('these replies have no prompt. Add "prompt", or give two whole chats.')
     elif all(str(side).strip() for side in sides):
         chosen, rejected = _whole_texts(sides, encoder)
+        for blank in (name for name in ("prompt", *_REQUESTS) if isinstance(record[name], str)):
+            raise UserError(f'"{blank}" has no value. Fill it in, or remove this record.')
     else:
         return []
     limit = encoder.seq_len
@@ -91,14 +101,46 @@ def _shared(first: list[Any], second: list[Any]) -> int:
 
 
 def _reply(record: Record, prompt: Any, reply: Any, encoder: Encoder) -> Row:
-    if record["system"]:
+    # A blank system message keeps the form of the records beside it.
+    if (
+        _is_given(record["history"])
+        or record["system"]
+        or (record["system"] is not None and encoder.has_chat_template)
+    ):
         turns = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
-        prompt = [{"role": "system", "content": record["system"]}, *turns]
+        system = [{"role": "system", "content": record["system"]}] * _is_given(record["system"])
+        prompt = [*system, *_history(record, encoder), *turns]
     if not isinstance(variables := record["chat_template_kwargs"] or {}, dict):
         raise UserError('"chat_template_kwargs" must be an object.')
     return encoder.pair(
         prompt, reply, record["tools"], variables=variables, images=record["images"]
     )
+
+
+def _history(record: Record, encoder: Encoder) -> list[Any]:
+    pairs = encoder.messages(record["history"], "history") if _is_given(record["history"]) else []
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise UserError('"history" must be a list of [instruction, response] pairs.')
+    roles = ("user", "assistant")
+    return [{"role": roles[n], "content": pair[n]} for pair in pairs for n in (0, 1)]
+
+
+def _instructed(record: Record, reply: Any, encoder: Encoder) -> Row:
+    """As supervised tuning reads an Alpaca record, with only the last reply labelled."""
+    instruction, *more = (record[name] for name in _REQUESTS if _is_given(record[name]))
+    if isinstance(reply, list) or _is_given(record["tools"]):
+        question = encoder.option("input_separator").join(map(str, [instruction, *more]))
+        return _reply(record, [{"role": "user", "content": question}], reply, encoder)
+    given = {"instruction": instruction, "input": "\n\n".join(map(str, more)), "output": reply}
+    row = alpaca_row(record | given, encoder)
+    labelled = row.labels != IGNORE
+    starts = np.flatnonzero(labelled[1:] & ~labelled[:-1]) + 1
+    last = starts[-1] if len(starts) and str(reply).strip() else len(labelled)
+    return replace(row, labels=np.where(np.arange(len(labelled)) < last, IGNORE, row.labels))
+
+
+def _is_given(value: Any) -> bool:
+    return value is not None and value != [] and str(value).strip() not in ("", "[]")
 
 
 def _has_targets(example: Row, encoder: Encoder) -> bool:
@@ -122,7 +164,12 @@ def _judged(example: Row, record: Record, column: str, encoder: Encoder) -> list
     return [replace(example, values=(verdict,))] if _has_targets(example, encoder) else []
 
 
-PAIRS = Shape("preference", ("chosen", "rejected"), _pair, ("prompt", "conversations", *_OF_CHATS))
+PAIRS = Shape(
+    "preference",
+    ("chosen", "rejected"),
+    _pair,
+    ("prompt", "conversations", "messages", *_REQUESTS, *_OF_CHATS),
+)
 PAIRS_AND_PROMPTS = replace(PAIRS, encode=_pair_and_prompt)
 WHOLE_PAIRS = replace(PAIRS, encode=_whole_pair)
 JUDGED = (

@@ -52,7 +52,7 @@ def test_only_the_newest_are_kept_and_nothing_is_pickled(four_steps):
     assert saved(four_steps) == ["step-00000002", "step-00000003", "step-00000004"]
     newest = four_steps / "checkpoints" / "step-00000004"
     assert {path.suffix for path in newest.iterdir()} == {".json", ".safetensors"}
-    assert json.loads((newest / "manifest.json").read_text())["format_version"] == 1
+    assert json.loads((newest / "manifest.json").read_text())["format_version"] == 2
     files = [four_steps / "config.yaml", *four_steps.rglob("*.safetensors")]
     assert len({path.stat().st_mode for path in files}) == 1, "readable by the same people"
     stored = load_file(newest / "rank-00000.safetensors")

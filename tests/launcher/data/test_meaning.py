@@ -39,18 +39,20 @@ def test_a_row_that_holds_the_word_text_is_no_header(tmp_path):
 
 
 @pytest.mark.parametrize(
-    ("names", "warned"),
+    ("trained", "held_out"),
     [
-        (["train.txt", "validation.txt", "test.txt"], True),
-        (["train/0.txt", "dev/0.txt"], True),
-        (["contest.txt", "interval.txt"], False),
+        (["wiki.train.txt"], ["wiki.valid.txt", "wiki.test.txt"]),
+        (["train/0.txt"], ["dev/0.txt"]),
+        (["notes.txt"], ["test.txt"]),
+        (["contest.txt", "dev-guide.txt", "interval.txt"], []),
     ],
 )
-def test_training_on_a_folders_test_files_is_warned_of(tmp_path, names, warned):
-    for name in names:
+def test_a_folders_test_files_are_not_trained_on(tmp_path, trained, held_out):
+    for name in trained + held_out:
         write(tmp_path / "test" / name, name)
-    notes = prepared(tmp_path / "test").notes
-    assert any("will be trained on, despite the name" in note for note in notes) == warned
+    data = prepared(tmp_path / "test")
+    assert texts(data.train) == [f"{name}<|eos|>" for name in trained]
+    assert any("held out by its name" in note for note in data.notes) == bool(held_out)
 
 
 @pytest.mark.parametrize(

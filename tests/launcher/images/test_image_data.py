@@ -6,6 +6,7 @@ import json
 import shutil
 
 import datasets
+import numpy as np
 import pytest
 from PIL import Image
 
@@ -13,6 +14,7 @@ from isotrain import UserError
 from isotrain.cli.main import main
 from isotrain.compose.compose import compose
 from isotrain.data import images
+from isotrain.data.images import ImageFile
 from isotrain.data.prepare import prepare_data
 from isotrain.models.description import describe
 from support.corpus import save_records
@@ -186,3 +188,28 @@ def test_the_data_command_shows_where_images_go(prepared, model, capsys):
     shown = capsys.readouterr().out
     assert "<|image_pad|>*12<|vision_end|>Which?<|eos|><|bos|>a:⟦yes<|eos|>⟧" in shown
     assert "2.png" in shown and "The most image tokens in one example: 18." in shown
+
+
+def _clear_palette():
+    image = Image.new("P", (2, 1))
+    image.putpalette([0, 0, 0, 128, 128, 128])
+    image.putpixel((1, 0), 1)
+    image.info["transparency"] = 0
+    return image
+
+
+@pytest.mark.parametrize(
+    ("image", "kind"),
+    [
+        (Image.fromarray(np.array([[[0, 0, 0, 0], [0, 0, 0, 127]]], np.uint8)), "PNG"),
+        (Image.fromarray(np.array([[[0, 0], [128, 255]]], np.uint8)), "PNG"),
+        (_clear_palette(), "GIF"),
+        (Image.fromarray(np.array([[65535, 128 * 257]], np.uint16)), "PNG"),
+        (Image.fromarray(np.array([[1.0, 128 / 255]], np.float32)), "TIFF"),
+    ],
+    ids=lambda value: getattr(value, "mode", value),
+)
+def test_an_image_is_white_and_grey_as_a_person_sees_it(image, kind, tmp_path):
+    image.save(content := io.BytesIO(), kind)
+    pixels = np.asarray(ImageFile.found(content.getvalue(), tmp_path).decoded())
+    assert pixels.tolist() == [[[255] * 3, [128] * 3]]

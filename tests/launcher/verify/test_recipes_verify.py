@@ -77,7 +77,9 @@ def arguments(recipe, folder):
     elif config.task.name == "classify":
         rows = [{"text": text, "label": len(text) % 3} for text in texts]
     elif config.task.name == "dpo":
-        rows = [{"prompt": text[:-5], "chosen": text[-5:], "rejected": " no"} for text in texts]
+        rows = [
+            {"prompt": f"Q{text[:-5]}", "chosen": text[-5:], "rejected": " no"} for text in texts
+        ]
     (folder / "rows.jsonl").write_text("".join(json.dumps(row) + "\n" for row in rows))
     return words
 

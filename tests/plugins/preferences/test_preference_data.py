@@ -1,8 +1,11 @@
 """Each way of writing a pair or a verdict gives the right rows."""
 
+import csv
+import json
 import re
 from types import SimpleNamespace
 
+import numpy as np
 import pytest
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -156,3 +159,55 @@ def test_options_that_cannot_work_are_refused(tmp_path):
         read(tmp_path, [GOOD], "data.pack=true")
     assert "not ipo" in refusal("task=dpo", "task.loss_type=ipo", "task.label_smoothing=0.1")
     assert "2 or more" in refusal("task=kto", "train.global_batch=1")
+
+
+SIDES = {"chosen": "4", "rejected": "five"}
+EARLIER = chat("Hello", "Hi", "2 + 2?")
+
+
+def tokens(data):
+    return [(row.input_ids.tolist(), row.labels.tolist()) for row in all_rows(data.train)]
+
+
+@pytest.mark.parametrize(
+    ("record", "prompt"),
+    [
+        ({"question": "2 + 2?", **SIDES}, ASKED),
+        ({"instruction": "2 + 2?", "input": "", **SIDES}, ASKED),
+        ({"instruction": "2 + 2?", "chosen": YES, "rejected": NO}, ASKED),
+        ({"messages": ASKED, "chosen": YES, "rejected": NO}, ASKED),
+        ({"system": "", "prompt": "2 + 2?", **SIDES}, ASKED),
+        ({"messages": [*ASKED, YES], "chosen": [*ASKED, YES], "rejected": [*ASKED, NO]}, ASKED),
+        ({"instruction": "2 + 2?", "history": [["Hello", "Hi"]], **SIDES}, EARLIER),
+        ({"prompt": "2 + 2?", "history": [["Hello", "Hi"]], **SIDES}, EARLIER),
+        (
+            {"system": "Be brief.", "question": "2 + 2?", **SIDES},
+            [{"role": "system", "content": "Be brief."}, *ASKED],
+        ),
+    ],
+)
+def test_a_pair_never_loses_its_prompt(record, prompt, tmp_path):
+    found = tokens(read(tmp_path, [record], kind="chatml"))
+    assert found == tokens(read(tmp_path, [{"prompt": prompt, **SIDES}], kind="chatml"))
+
+
+@pytest.mark.parametrize("write", [json.dumps, repr, lambda cell: str(np.array(cell))])
+def test_a_tables_cells_may_hold_the_messages(write, tmp_path):
+    record = {"prompt": EARLIER, "chosen": [YES], "rejected": [NO]}
+    with (table := tmp_path / "pairs.csv").open("w", newline="") as file:
+        csv.writer(file).writerows([record, map(write, record.values())])
+    found, expected = (read(tmp_path, one, kind="chatml") for one in (table, [record]))
+    assert tokens(found) == tokens(expected)
+
+
+def test_an_empty_prompt_is_refused(tmp_path):
+    with pytest.raises(UserError, match='line 2: "prompt" has no value'):
+        read(tmp_path, [GOOD, GOOD | {"prompt": ""}])
+
+
+def test_a_verdict_may_be_yes_or_no(tmp_path):
+    records = [{"prompt": "q", "completion": "a", "label": word} for word in ("Yes", "no")]
+    assert [row.values for row in all_rows(read(tmp_path, records, task="kto").train)] == [
+        (1,),
+        (0,),
+    ]

@@ -57,7 +57,7 @@ class ChatEncoder:
         rendering = self._finder.locate(messages, context)
         for key, event in (("tools", "dropped_tool_lists"), ("documents", "dropped_documents")):
             without = {other: value for other, value in context.items() if other != key}
-            if key in context and self._template.render(messages, without) == rendering.text:
+            if key in context and self._renders_as(rendering.text, messages, without):
                 self._findings.count(event)
         self._findings.count("dropped_reasoning", len(rendering.lost_reasoning))
         self._findings.count("dropped_words", len(rendering.lost_words))
@@ -117,6 +117,12 @@ class ChatEncoder:
                 self._findings.count("weighted_prompts")
             self._findings.count("other_roles", not turn.has_known_role)
         return sorted(replies, key=lambda reply: reply.start)
+
+    def _renders_as(self, text: str, messages: Sequence[Any], context: Context) -> bool:
+        try:
+            return self._template.render(messages, context) == text
+        except UserError:  # The template cannot do without what was left out.
+            return False
 
     def _note_stops(self, replies: Sequence[Reply], text: str) -> None:
         ids, tokens = self._vocabulary.ids, self._template.tokens

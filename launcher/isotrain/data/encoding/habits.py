@@ -145,8 +145,9 @@ class Habits:
 
     def _trial(self, *messages: Message, prompt: bool = False) -> str:
         """Render these messages, or return "" if the template refuses them."""
+        context = self._template.trial_context
         try:
-            return self._template.render([*self._lead, *messages], {}, prompt=prompt)
+            return self._template.render([*self._lead, *messages], context, prompt=prompt)
         except UserError:
             return ""
 

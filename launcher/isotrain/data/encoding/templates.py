@@ -2,7 +2,9 @@
 
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 from isotrain.data.added_tokens import add_tokens_override, missing_chatml_tokens
@@ -12,6 +14,14 @@ from isotrain.errors import UserError
 
 REPLY = f"{NONCE}0"  # stands for a reply's words in a trial
 _LOOKS_LIKE_TOKEN = re.compile(r"\s*(<[^<>\s]+>|\[[A-Z_/]+\])")
+_TRIAL_TOOL = {
+    "type": "function",
+    "function": {
+        "name": "f",
+        "description": "d",
+        "parameters": {"type": "object", "properties": {}},
+    },
+}
 
 # Some templates print today's date, which would give each day and time zone other rows.
 _FIXED_DATE = (
@@ -90,9 +100,19 @@ class Template:
                 "model.chat_template gives another template."
             ) from error
 
+    @cached_property
+    def trial_context(self) -> Context:
+        """What trial chats are rendered with. Some templates refuse every chat without tools."""
+        chat = [{"role": "user", "content": "Q"}]
+        for context in ({}, {"tools": [_TRIAL_TOOL]}):
+            with suppress(UserError):
+                self.render(chat, context)
+                return context
+        return {}
+
     def closings(self, exchange: list[Message]) -> tuple[str, str]:
         """Return what the template writes after a reply, in the middle of a chat and at its end."""
-        _, *after = self.render([*exchange, *exchange[-2:]], {}).split(REPLY)
+        _, *after = self.render([*exchange, *exchange[-2:]], self.trial_context).split(REPLY)
         if not after:
             raise UserError("the chat template does not write out the assistant's replies.")
         if not self.tokens.search(after[-1]) and (spelt := _LOOKS_LIKE_TOKEN.match(after[-1])):

@@ -9,6 +9,7 @@ import decimal
 import json
 import math
 import re
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -19,6 +20,7 @@ from isotrain.data.rows import Ints
 from isotrain.errors import UserError
 
 _MOST_PYTHON_ITEMS = 200_000  # Python's parser takes a kilobyte for each
+_MESSAGE_START = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")
 
 
 def is_missing(value: Any) -> bool:
@@ -71,7 +73,7 @@ def as_structure(value: Any, column: str) -> Any:
         try:
             if value.count(",") > _MOST_PYTHON_ITEMS:
                 raise
-            return json.loads(json.dumps(ast.literal_eval(value.strip())))
+            return json.loads(json.dumps(ast.literal_eval(value.strip().replace("}\n {", "}, {"))))
         except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
             raise UserError(f'"{column}" is text that is not valid JSON: {error}.') from None
 
@@ -81,6 +83,17 @@ def as_list(value: Any, column: str) -> list[Any]:
     if not isinstance(value, list | tuple):
         raise UserError(f'"{column}" must be a list, and is {described(value)}.')
     return list(value)
+
+
+def messages_in(cell: Any) -> Any:
+    """A table's cell as a message or a list of them, if that is what its text spells."""
+    if isinstance(cell, str) and _MESSAGE_START.match(cell):
+        with suppress(UserError):
+            value = as_structure(cell, "")
+            messages = value if isinstance(value, list) else [value]
+            if all(isinstance(one, dict) and one.keys() & {"role", "from"} for one in messages):
+                return value
+    return cell
 
 
 def as_ids(value: Any, column: str) -> Ints:

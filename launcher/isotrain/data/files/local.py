@@ -13,6 +13,7 @@ from isotrain.errors import UserError
 from isotrain.quantities import first_of, natural_order
 
 _HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
+_TRAINING = re.compile(r"(?<![a-z])train(?![a-z])", re.IGNORECASE)
 _ABOUT_THE_FOLDER = {"readme", "license", "licence", "dataset_info", "dataset_infos"}
 
 
@@ -22,10 +23,11 @@ def local_files(item: DataItem, format: str, encoding: str | None) -> list[TextF
             f"{item.key}: format {format} is not one of text, json, csv, tsv and parquet."
         )
     files, codec = _files(item, format), _codec(encoding) if encoding else None
-    if not item.held_out and (test_files := _named_as_held_out(files)):
+    if not item.held_out and (test_files := _named_as_held_out(files, item.path.is_dir())):
+        files = [file for file in files if str(file) not in test_files]
         item.notes.append(
-            f"Warning: {first_of(test_files)} will be trained on, despite the name. Narrow "
-            "data.train to the training files, and give the others to data.eval."
+            f"{first_of(list(test_files))}: held out by its name, so it is not trained on. Give it "
+            "to data.eval, or list it by itself in data.train."
         )
     return [file_input(file, format, codec) for file in files]
 
@@ -82,11 +84,22 @@ def _is_data(file: Path, format: str) -> bool:
     return known and file.stem.lower() not in _ABOUT_THE_FOLDER
 
 
-def _named_as_held_out(files: list[Path]) -> list[str]:
+def _named_as_held_out(files: list[Path], of_folder: bool) -> dict[str, None]:
     """Return the files whose paths have a word such as "test", unless all of them do."""
     shared = len(os.path.commonpath(files))
-    found = [str(file) for file in files if _HELD_OUT.search(str(file)[shared:])]
-    return found if len(found) < len(files) else []
+    names = {file: str(file)[shared:] for file in files}
+    has_splits = any(map(_TRAINING.search, names.values()))
+
+    def is_held_out(file: Path) -> bool:
+        if not (of_folder or format_by_name(file)):  # Source code's tests are no split.
+            return False
+        if has_splits or format_by_name(file) not in ("text", None):
+            return bool(_HELD_OUT.search(names[file]))
+        # A document may have such a word in its title, as dev-guide.md does.
+        return any(map(_HELD_OUT.fullmatch, Path(names[file]).with_suffix("").parts))
+
+    found = dict.fromkeys(str(file) for file in files if names[file] and is_held_out(file))
+    return found if len(found) < len(files) else {}
 
 
 def _codec(encoding: str) -> str:

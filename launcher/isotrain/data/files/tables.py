@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 from itertools import islice
 from pathlib import Path
 
+from isotrain.data.encoding.values import messages_in
 from isotrain.data.files.decoding import open_text
 from isotrain.data.files.records import MAX_RECORD, IsHeader, Records, Remark, column_key, too_large
 from isotrain.errors import UserError
@@ -55,7 +56,7 @@ def table_records(path: Path, encoding: str, is_header: IsHeader, remark: Remark
             remark("a repeat of the header is skipped")
             continue
         named = zip(layout.header, [*cells, *[None] * len(keys)], strict=False)
-        yield line, {column: cell for column, cell in named if column.strip()}
+        yield line, {column: messages_in(cell) for column, cell in named if column.strip()}
 
 
 def _repeats(cells: list[str], keys: list[str]) -> bool:
