@@ -8,6 +8,7 @@ from isotrain.cli.flags import parse_flags
 from isotrain.compose.stored import MODEL_KEYS, config_for_use, run_folder
 from isotrain.config.metrics import SCORING_KEYS
 from isotrain.errors import RunFailed, UserError
+from isotrain.runs import trust
 from isotrain.tables import table
 
 _EXAMPLES = """examples:
@@ -29,8 +30,10 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("run", metavar="RUN", help="a run's folder")
     parser.add_argument("--step", type=int, metavar="N", help="use this step's checkpoint")
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
+    parser.add_argument("--trust", action="store_true", help=trust.FLAG_HELP)
     flags, overrides = parse_flags(parser, arguments)
     folder = run_folder(flags.run)
+    trust.check(folder / "config.yaml", flags.trust)
     keys = (
         "data.*",
         "train.micro_batch",

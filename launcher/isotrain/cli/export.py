@@ -9,6 +9,7 @@ from isotrain.checkpoint.catalog import checkpoint_at, result_checkpoint
 from isotrain.config.text import read_path
 from isotrain.context.manager import check_adapter
 from isotrain.errors import UserError
+from isotrain.runs import trust
 
 
 def main(arguments: list[str]) -> int:
@@ -22,6 +23,7 @@ def main(arguments: list[str]) -> int:
         "--precision", choices=["fp32", "bf16", "fp16"], help="default: as it was trained"
     )
     parser.add_argument("--adapter", action="store_true", help="only the adapter and the tokenizer")
+    parser.add_argument("--trust", action="store_true", help=trust.FLAG_HELP)
     parser.add_argument("--push", metavar="REPO", help="also upload it to the Hub, privately")
     parser.add_argument("--public", action="store_true", help="with --push: let anyone see it")
     options = parser.parse_args(arguments)
@@ -39,6 +41,7 @@ def main(arguments: list[str]) -> int:
         raise UserError(f"{options.run} is not a run folder: it has no config.yaml.")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
         raise UserError(f"{options.out} is not empty, and is left as it is. Name a new folder.")
+    trust.check(folder / "config.yaml", options.trust)
 
     # These import torch, which a mistake above should not wait for.
     from isotrain.context.run import to_stderr

@@ -10,6 +10,7 @@ from typing import Any
 from isotrain.cli.flags import parse_flags
 from isotrain.compose.stored import MODEL_KEYS, config_for_use, run_folder
 from isotrain.errors import UserError
+from isotrain.runs import trust
 
 _EXAMPLES = """examples:
   isotrain generate runs/chat --prompt "Name three rivers."
@@ -28,6 +29,7 @@ def main(arguments: list[str]) -> int:
     flags, overrides = parse_flags(_parser(), arguments)
     _check(flags)
     folder = run_folder(flags.run)
+    trust.check(folder / "config.yaml", flags.trust)
     config = config_for_use(folder, overrides, MODEL_KEYS + _FILE_KEYS * bool(flags.file))
     texts = [sys.stdin.read() if text == "-" else text for text in flags.prompt]
 
@@ -91,6 +93,7 @@ def _parser() -> argparse.ArgumentParser:
         metavar="N",
         help="the file's prompts in one pass (default: 8; to 64 on a GPU)",
     )
+    add("--trust", action="store_true", help=trust.FLAG_HELP)
     add("--beams", type=int, default=1, metavar="N", help="search with this many beams")
     add("--image", action="append", default=[], metavar="FILE", help="repeatable; goes first")
     add("--system", metavar="TEXT", help="a system message for the chat template")

@@ -8,9 +8,11 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, TypeGuard
 
+from isotrain.config.convert import map_text
 from isotrain.config.former_keys import without_former_keys
 from isotrain.config.text import read_path, read_untyped
 from isotrain.config.yaml_file import read_yaml
+from isotrain.credentials import without_credentials
 from isotrain.errors import UserError
 from isotrain.quantities import natural_order
 from isotrain.runs import folder as run_folder
@@ -101,6 +103,7 @@ def _read(folder: Path, in_sweep: str | None, name: str) -> RunRecord:
     if not _is_run(folder):
         return RunRecord(name, "missing" if in_sweep == "finished" else str(in_sweep), {}, [], {})
     config = read_untyped(without_former_keys(read_yaml(folder / run_folder.CONFIG).values))
+    config = map_text(config, without_credentials)
     try:
         metrics = [line for line in read_metrics(folder) if isinstance(line, dict)]
     except OSError as error:

@@ -1,6 +1,8 @@
 """From a command line to a checked Config."""
 
 import dataclasses
+import os
+import re
 import shlex
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -17,8 +19,10 @@ from isotrain.config.merging import merged
 from isotrain.config.metrics import SCORING_KEYS
 from isotrain.config.schema import Config
 from isotrain.config.suggest import nearest
+from isotrain.config.text import read_path
 from isotrain.config.validate import Problem, show, types_of
 from isotrain.context.manager import check_plugins, completed
+from isotrain.credentials import is_secret
 from isotrain.errors import UserError
 from isotrain.launch.nodes import sized
 
@@ -70,6 +74,8 @@ def checked(result: Draft) -> Config:
         *_idle_options(result),
         *_ignored_by_hydra(result.layers),
         *_clock_readings(config, settings),
+        *_secret_readings(settings),
+        *_unloaded_weights(config, settings),
         *check_combinations(config, result.doubtful),
     ]
     if not result.doubtful:
@@ -219,3 +225,27 @@ def _clock_readings(config: Config, settings: dict[str, Setting]) -> Iterator[st
                     f"{key} reads the clock, so each of the {config.cluster.hosts} hosts would get"
                     " its own value. Give the same fixed value on every host."
                 )
+
+
+def _secret_readings(settings: dict[str, Setting]) -> Iterator[str]:
+    """A short secret cannot be told from other text once it is filled in."""
+    for key, setting in settings.items():
+        for name in re.findall(r"\$\{oc\.env:\s*(\w+)", show(setting.value)):
+            if is_secret(name, os.getenv(name, "")):
+                yield (
+                    f"{key} holds the value of ${name}, which would be saved in the run's folder. "
+                    "Leave it out, and let the library that needs it read the variable."
+                )
+
+
+def _unloaded_weights(config: Config, settings: dict[str, Setting]) -> Iterator[str]:
+    """A recipe that starts from scratch must not pass by weights that the command names."""
+    name, choice = settings.get("model.name"), settings.get("model.pretrained")
+    if config.model.pretrained or not (name and choice and config.model.name):
+        return
+    has_weights = any(read_path(config.model.name).glob("*.safetensors"))
+    if name.by == "command line" != choice.by and has_weights:
+        yield (
+            f"model.name={config.model.name} has weights, and {choice.where} says to start from "
+            "random ones. Add model.pretrained=true to load them, or model.pretrained=false."
+        )

@@ -108,6 +108,11 @@ class Run:
         return self.weights.new_token_ids()
 
     @cached_property
+    def unstored_parameters(self) -> list[str]:
+        """Those that a pretrained model's files lack, by their names before any transform."""
+        return self.weights.unstored()
+
+    @cached_property
     def collator(self) -> Collator:
         parallel = self.config.parallel
         by_position = parallel.sequence and self.purpose in ("train", "plan")

@@ -11,6 +11,8 @@ from isotrain.config.convert import chosen_meaning, escape, map_text, run_name
 from isotrain.config.schema import Config
 from isotrain.config.yaml_file import dump_yaml
 from isotrain.context.run import Run, to_stderr
+from isotrain.credentials import without_credentials
+from isotrain.export.adapter_code import loading_code
 from isotrain.runs.metrics import read_metrics
 from isotrain.training.model import saved_config
 from isotrain.version import __version__
@@ -29,16 +31,17 @@ def write_card(run: Run, staging: Path, target: Path) -> None:
         if old.read_bytes() != _sealed(body):
             to_stderr(f"{old} is yours, so it is kept. It may describe an earlier model.")
             return
-    (staging / CARD).write_bytes(_sealed(_card(run).encode(errors="replace")))
+    (staging / CARD).write_bytes(_sealed(_card(run, staging).encode(errors="replace")))
 
 
 def _sealed(body: bytes) -> bytes:
     return body + _SEAL.format(xxhash.xxh3_64_hexdigest(body)).encode()
 
 
-def _card(run: Run) -> str:
+def _card(run: Run, folder: Path) -> str:
     trained, options = saved_config(run.dir), run.description.options
     is_adapter = run.config.run.export == "adapter"
+    has_adapter = is_adapter or (folder / "adapter" / "adapter_config.json").is_file()
     base = options.name if options.pretrained else None
     on_hub = bool(base and options.revision)  # A model from the Hub is pinned to its commit.
     metadata = ModelCardData(
@@ -47,15 +50,16 @@ def _card(run: Run) -> str:
         library_name="peft" if is_adapter else "transformers",
         tags=["isotrain"],
     )
-    origin = f"from `{_public(base)}`" if base else "from scratch"
+    origin = f"from {_as_text(_public(base))}" if base else "from scratch"
     origin += f" (revision `{options.revision}`)" if on_hub else ""
     recipe = map_text(chosen_meaning(trained), lambda text: escape(_public(text)))
     return "\n".join(
         [
             f"---\n{metadata.to_yaml()}\n---\n",
-            f"# {run_name(trained)}\n",
+            f"# {_as_text(run_name(trained))}\n",
             f"{'A PEFT adapter' if is_adapter else 'A model'}, trained {origin} with Isotrain "
             f"{__version__}. The task is `{run.task.name}`.\n",
+            *(_loading(run, "." if is_adapter else "adapter") if base and has_adapter else ()),
             "## Results\n\n| | |\n|---|---|",
             *(f"| {name} | {value} |" for name, value in _results(run).items()),
             "\n## Recipe\n\nAny layout gives this result. Paths are cut down to their last part.\n",
@@ -64,8 +68,19 @@ def _card(run: Run) -> str:
     )
 
 
+def _loading(run: Run, folder: str) -> list[str]:
+    return ["## Loading the adapter\n", f"````python\n{loading_code(run, folder)}````\n"]
+
+
+def _as_text(text: str) -> str:
+    """Within a code span, neither Markdown nor HTML is read."""
+    fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
+    padding = " " * (len(fence) > 1)
+    return f"{fence}{padding}{' '.join(text.split())}{padding}{fence}"
+
+
 def _public(text: str) -> str:
-    return _FOLDERS.sub("", text)
+    return _FOLDERS.sub("", without_credentials(text))
 
 
 def _hub_datasets(config: Config) -> list[str]:

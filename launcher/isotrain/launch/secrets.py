@@ -1,15 +1,12 @@
 """Keep the environment's secrets out of logs and messages."""
 
 import os
-import re
 from collections.abc import Mapping
 from typing import Any
 
+from isotrain.credentials import MASK, URL_PASSWORD, is_secret, without_credentials
 from isotrain.errors import UserError
 
-MASK = "[secret]"
-_SECRET_NAME = re.compile(r"(^|_)(TOKEN|SECRET|PASSWORD|PASSWD|CREDENTIALS?|(API)?KEY)(_|$)", re.I)
-_URL_PASSWORD = re.compile(r"://[^/:@\s]+:([^/@\s]+)@")
 _SHORTEST = 8  # Anything shorter would also match ordinary text.
 _SHORTEST_REFUSED = 16  # A refusal by coincidence costs more than a mask.
 
@@ -18,9 +15,8 @@ def find_secrets() -> dict[str, str]:
     """Map each secret to its variable, longest first. Every line of a value is a secret."""
     found: dict[str, str] = {}
     for name, value in os.environ.items():
-        texts = _URL_PASSWORD.findall(value)
-        # A path to a key is no secret, and nor is a tokenizer's `<|token|>`.
-        if _SECRET_NAME.search(name) and not (os.path.lexists(value) or value.startswith("<")):
+        texts = [password for _, password in URL_PASSWORD.findall(value)]
+        if is_secret(name, value):
             texts += [line.strip() for line in value.splitlines()]
         found |= {text: name for text in texts if len(text) >= _SHORTEST}
     return dict(sorted(found.items(), key=lambda item: -len(item[0])))
@@ -40,6 +36,12 @@ def refuse_secrets(values: Mapping[str, Any]) -> None:
         for secret, name in find_secrets().items()
         for key, value in values.items()
         if len(secret) >= _SHORTEST_REFUSED and secret in str(value)
+    ]
+    messages = messages or [
+        f"{key} has a password or a signature in an address, which would be saved in the run's "
+        "folder. Give it in the environment, as with fsspec's FSSPEC_* variables."
+        for key, value in values.items()
+        if without_credentials(str(value)) != str(value)
     ]
     if messages:
         raise UserError(*messages)

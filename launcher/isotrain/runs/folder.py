@@ -16,6 +16,7 @@ import yaml
 from isotrain.config.former_keys import is_former
 from isotrain.config.yaml_file import read_yaml
 from isotrain.errors import RunFailed, UserError, disk_advice
+from isotrain.runs import trust
 
 CONFIG = "config.yaml"
 FORMER_CONFIG = "config-0.1.yaml"  # that of a run from Isotrain 0.1, which has since gone on
@@ -95,6 +96,7 @@ def begin(folder: Path, config_text: str) -> None:
             os.fsync(file.fileno())
         partial.replace(folder / CONFIG)
         (folder / UNFINISHED).touch()
+        trust.remember(folder / CONFIG)
     except OSError as error:
         with contextlib.suppress(OSError):
             partial.unlink()

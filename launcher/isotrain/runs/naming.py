@@ -13,9 +13,14 @@ from isotrain.config.options import Mark
 from isotrain.config.schema import Config
 from isotrain.errors import UserError
 from isotrain.runs.folder import former_values
+from isotrain.runs.trust import code_in
 
 _RUNS = Path("runs")
-_FORMER_DEFAULTS = {("train", "micro_batch"): 2, ("eval", "generation_batch"): 8}
+_FORMER_DEFAULTS = {
+    ("train", "micro_batch"): 2,
+    ("eval", "generation_batch"): 8,
+    ("eval", "max_tokens"): 128,
+}
 
 
 def default_run_dir(config: Config, ending: str = "") -> Path:
@@ -55,7 +60,9 @@ def _held_this_meaning(folder: Path, config: Config) -> bool:
     Its saved meaning cannot tell, since a start fills in what the command left open.
     """
     with contextlib.suppress(UserError):  # A folder that cannot be read is not taken over.
-        if saved := former_values(folder):
+        # Loading its config imports its plugins' files, which must be this command's own.
+        saved = former_values(folder)
+        if saved and set(code_in(saved)) <= set(code_in(convert.to_dict(config))):
             stored = convert.from_saved(saved, str(folder))
             others = {
                 key: value

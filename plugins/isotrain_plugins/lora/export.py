@@ -21,7 +21,11 @@ from isotrain_plugins.lora.adapters import (
 
 def save_and_merge(model: Any, folder: Path, run: Run) -> nn.Module:
     trained = adapted_layers(model)
-    for name, layer in trained.items():
+    # Another load of the base would draw other values for these, so the adapter holds them whole.
+    random = {name.rpartition(".")[0] for name in run.unstored_parameters}
+    for name, layer in list(trained.items()):
+        if name in random:
+            trained.pop(name).merge()
         model.set_submodule(name, layer.base_layer)
     peft_names, stacked = experts.expert_adapters(model), experts.detach(model)
     del model.peft_config
@@ -42,6 +46,11 @@ def save_and_merge(model: Any, folder: Path, run: Run) -> nn.Module:
             for ending, one in endings.items()
         }
     whole = whole_modules(model, options)
+    held = {inner for module in whole.values() for inner in module.modules()}
+    whole |= {
+        name: one for name in sorted(random) if (one := model.get_submodule(name)) not in held
+    }
+    config.target_modules = set(config.target_modules) - random
     config.modules_to_save = list(whole) or None
     if layers := new_tokens.fold(model, run.new_token_ids):
         config.trainable_token_indices = {name: list(run.new_token_ids) for name in layers}
