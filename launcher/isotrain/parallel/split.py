@@ -112,8 +112,7 @@ def _prove_pipeline(model: nn.Module, description: ModelDescription, stages: int
         if not records:
             return [
                 f"parallel.pipeline={stages} cannot compute the experts' balance loss, with "
-                "this model. Use parallel.pipeline=1, or "
-                "model.config.output_router_logits=false."
+                "this model. Use parallel.pipeline=1, or model.config.output_router_logits=false."
             ]
         description = _without_balance_loss(description)
     probe = make_probe(description, ranges[-1].stop, most=_DEEP_PROBE)

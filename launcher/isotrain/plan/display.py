@@ -76,7 +76,7 @@ def _stage(stage: StageCost) -> dict[str, Any]:
         "peak_bytes": stage.peak.total,
         "passes": dataclasses.asdict(cost.passes),
         "update": dataclasses.asdict(cost.update),
-        "offloaded_bytes": stage.host_bytes,
+        "offloaded_bytes": stage.cost.host,
         "checkpoint_bytes": stage.checkpoint_bytes,
         "sent_bytes": {name: sent.bytes for name, sent in cost.traffic.items() if sent.bytes},
     }
@@ -128,7 +128,7 @@ def _verdict(plan: Plan) -> Iterator[str]:
     )
     yield f"Pipeline bubble: {given.bubble:.0%}."
     saving = max(stage.checkpoint_bytes for stage in given.stages)
-    offloaded = max(stage.host_bytes for stage in given.stages)
+    offloaded = max(stage.cost.host for stage in given.stages)
     always = f"{size(offloaded)} offloaded, and " if offloaded else ""
     yield f"Host memory for each rank: {always}{size(saving)} while a checkpoint is written."
     yield (

@@ -82,7 +82,7 @@ def host_needs(config: Config) -> HostNeeds:
     device: machine.Device = "cuda" if cluster.on_gpus else "cpu"
     stages = make_plan(config, device, top=0).given.stages
     saved = max(stage.checkpoint_bytes for stage in stages)
-    held = max(stage.host_bytes + stage.peak.total * (device == "cpu") for stage in stages)
+    held = max(stage.cost.host + stage.peak.total * (device == "cpu") for stage in stages)
     ranks = cluster.devices * (_PROCESS_BYTES[device] + held + saved)
     return HostNeeds(int(_MARGIN * ranks), cluster.devices * saved)
 

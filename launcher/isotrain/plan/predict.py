@@ -29,10 +29,6 @@ _CPU = torch.device("cpu")
 _MOST_REAL_BYTES = GIB // 2  # for a model that cannot run on fake tensors
 
 
-class Untraceable(UserError):
-    """The model runs neither on fake tensors nor, within bounds, on real ones."""
-
-
 @dataclass(frozen=True)
 class Prediction:
     layout: Layout
@@ -169,11 +165,11 @@ class Planner:
         return self._balance(stages)
 
 
-def _untraceable(error: Exception) -> Untraceable:
+def _untraceable(error: Exception) -> UserError:
     cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
     if is_out_of_memory(error):
         cause = "it needs real values, and is too large to run here"
-    return Untraceable(
+    return UserError(
         f"This model cannot be traced without its weights ({cause}). Plan a smaller data.seq_len "
         "or model, or train one step and read peak_memory_bytes in summary.json."
     )

@@ -36,7 +36,6 @@ class StageCost:
     ranks: range
     layers: range
     cost: RankCost
-    host_bytes: int  # offloaded
     checkpoint_bytes: int  # the copy in host memory from which a checkpoint is written
     flops: float  # in a step
     operations: int
@@ -117,7 +116,6 @@ def simulate(
         ranks=range(grid.rank, grid.rank + grid.stage_ranks),
         layers=layers,
         cost=cost,
-        host_bytes=cost.host,
         checkpoint_bytes=engine.elements * FP32 * (1 + config.optimizer.moments) // facts.ranks,
         flops=sum(one.flops for one in passes) * layout.most_rows / trace.rows,
         operations=sum(one.operations for one in passes) * facts.micro_batches,

@@ -5,7 +5,6 @@ one that it trained, or refuse its data, its config gets the keys that prevent t
 """
 
 import functools
-import json
 from pathlib import Path
 from typing import Any
 
@@ -75,7 +74,7 @@ def _at(config: Config, key: str) -> Any:
 def _kept_as_begun(folder: Path, first: Config) -> dict[str, Any]:
     if not (stored := stored_model_config(folder)):  # It never began to train.
         return {}
-    overrides = _with_stored_rotation(json.loads(json.dumps(first.model.config)), stored)
+    overrides = _with_stored_rotation(first.model.config, stored)
     text_only = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(stored["model_type"])
     if text_only and stored.get("text_config") and stored.get("architectures") != [text_only]:
         overrides["architectures"] = [text_only]  # That class may lack the tower.
@@ -91,13 +90,14 @@ def _kept_as_begun(folder: Path, first: Config) -> dict[str, Any]:
 
 def _with_stored_rotation(overrides: dict[str, Any], stored: dict[str, Any]) -> dict[str, Any]:
     """A rotary override could reset theta, or have no effect. What it gave is stored."""
+    result = dict(overrides)
     if overrides.keys() & ROPE_KEYS and stored.get("rope_parameters"):
-        overrides = {key: value for key, value in overrides.items() if key not in ROPE_KEYS}
-        overrides["rope_parameters"] = stored["rope_parameters"]
+        result = {key: value for key, value in overrides.items() if key not in ROPE_KEYS}
+        result["rope_parameters"] = stored["rope_parameters"]
     for key, value in overrides.items():
         if key not in ROPE_KEYS and isinstance(value, dict) and isinstance(stored.get(key), dict):
-            overrides[key] = _with_stored_rotation(value, stored[key])
-    return overrides
+            result[key] = _with_stored_rotation(value, stored[key])
+    return result
 
 
 def first_model_digest(description: ModelDescription) -> str:

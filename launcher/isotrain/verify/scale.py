@@ -206,12 +206,10 @@ def _without_chance(
     changes["train.precision"] = "fp32"
     if config.train.precision not in ("fp32", "auto"):
         notes.append(f"precision: fp32, for {config.train.precision}; see --real-precision")
-    as_it_is = config.optimizer.reference_rounds
-    if not as_it_is and (unrounded := config.optimizer.unrounded()) != config.optimizer:
+    optimizer = config.optimizer
+    if not optimizer.reference_rounds and (unrounded := optimizer.unrounded()) != optimizer:
         changes["optimizer"] = to_plain(unrounded)
-        notes.append(
-            f"optimizer: {unrounded.name}, for {config.optimizer.name}; see --real-precision"
-        )
+        notes.append(f"optimizer: {unrounded.name}, for {optimizer.name}; see --real-precision")
     if "flash" in (config.model.attention or ""):
         changes["model.attention"] = "sdpa"
         notes.append(f"attention: sdpa, since {config.model.attention} has no fp32")

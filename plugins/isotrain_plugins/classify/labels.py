@@ -97,6 +97,6 @@ class Reader:
             return {word: truths[truth] for word, truth in spelling.TRUTHS.items()}
         return found
 
-    @property
+    @cached_property
     def _listed(self) -> str:
         return ", ".join(islice(self._numbers, 10)) + ", ..." * (len(self._numbers) > 10)

@@ -95,9 +95,8 @@ class Vocabulary:
         pair = self.tokenizer("a", "b", return_special_tokens_mask=True)
         ids, marks = pair["input_ids"], pair["special_tokens_mask"]
         own = [at for at, is_special in enumerate(marks) if not is_special]
-        first_end = own[len(self.encode("a")) - 1] + 1
-        second = own[len(self.encode("a"))]
-        return ids[: own[0]], ids[first_end:second], ids[own[-1] + 1 :]
+        first = len(self.encode("a"))
+        return ids[: own[0]], ids[own[first - 1] + 1 : own[first]], ids[own[-1] + 1 :]
 
     @property
     def ending(self) -> list[int]:
