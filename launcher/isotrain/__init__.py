@@ -34,6 +34,7 @@ if TYPE_CHECKING:
     from isotrain.context.specs import hookimpl as hookimpl
     from isotrain.context.specs import hookspec as hookspec
     from isotrain.data.builtin_shapes import alpaca_row as alpaca_row
+    from isotrain.data.builtin_shapes import completion_row as completion_row
     from isotrain.data.encoder import Encoder as Encoder
     from isotrain.data.rows import IGNORE as IGNORE
     from isotrain.data.rows import Row as Row
@@ -92,7 +93,7 @@ _HOMES = {
     "context.manager": ("plugins_with",),
     "context.run": ("Run",),
     "context.specs": ("MatrixProduct", "StageTransfer", "hookimpl", "hookspec"),
-    "data.builtin_shapes": ("alpaca_row",),
+    "data.builtin_shapes": ("alpaca_row", "completion_row"),
     "data.encoder": ("Encoder",),
     "data.rows": ("IGNORE", "Row"),
     "data.shapes": ("Shape",),

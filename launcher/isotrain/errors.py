@@ -62,3 +62,8 @@ def causes(error: BaseException | None) -> Iterator[BaseException]:
         seen.add(id(error))
         yield error
         error = error.__cause__
+
+
+def cause_of(error: BaseException) -> str:
+    """A library's message as one short clause."""
+    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__

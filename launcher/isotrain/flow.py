@@ -8,6 +8,7 @@ from isotrain.compose.compose import compose
 from isotrain.config.convert import flatten
 from isotrain.config.schema import Config
 from isotrain.config.text import read_path
+from isotrain.data import cache
 from isotrain.launch import steps
 from isotrain.launch.failures import Failure
 from isotrain.launch.host import Host, Launcher, LaunchResult
@@ -38,7 +39,7 @@ def launch(config: Config) -> RunResult:
     refuse_secrets(flatten(config))
     folder = read_path(str(config.run.dir or default_run_dir(config)))
     try:
-        with StopSignals() as signals:
+        with StopSignals() as signals, cache.in_use():
             launcher = Launcher(config, folder, attempt, signals, Display())
             result: LaunchResult = config.cluster.start(launcher)
     except Failure as failure:

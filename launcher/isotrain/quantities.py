@@ -15,6 +15,10 @@ def size(count: int) -> str:
     return f"{count / 1024**power:.1f} {_UNITS[power]}"
 
 
+def millions(count: int) -> str:
+    return f"{count / 1e6:,.1f}M" if count >= 1e6 else f"{count:,}"
+
+
 def counted(number: int, noun: str) -> str:
     return f"{number:,} {noun}{'' if number == 1 else 's'}"
 

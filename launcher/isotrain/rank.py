@@ -5,6 +5,7 @@ from dataclasses import replace
 
 import torch
 
+from isotrain.checkpoint.inputs import keep_plugin_files
 from isotrain.checkpoint.restore import Restorer
 from isotrain.checkpoint.writer import CheckpointWriter, sees_run_folder
 from isotrain.context.manager import Plugins
@@ -68,11 +69,13 @@ def _train(run: Run, job: Job, link: Link) -> Outcome:
         restorer = Restorer(run, job.agreement.checkpoint, all(shared_disk))
         run.step, run.chosen_step = restorer.manifest["step"], restorer.manifest["chosen_step"]
         unevaluated = restorer.manifest["unevaluated_metrics"]
+        restorer.forget_changed_rows(job.identity)
     if first:
         store = complete_description if restorer else store_description
         store(run.dir, run.description, job.data, config.model.revision)
+        keep_plugin_files(run.dir, config)
     if job.data.stream:  # Its helpers are forked while the rank is still small.
-        run.stream = streamed_rows(run, job.data, restorer and restorer.manifest["stream"])
+        run.stream = streamed_rows(run, job.data, restorer.manifest if restorer else {})
     stored = restorer.manifest.get("exact") if restorer else None
     if config.train.exact:
         make_repeatable(run, stored)

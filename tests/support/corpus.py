@@ -2,6 +2,7 @@
 
 import functools
 import json
+import os
 import struct
 from itertools import groupby
 from pathlib import Path
@@ -223,3 +224,10 @@ def save_megatron(prefix, documents, kind="<u2"):
     tables = b"".join(table.tobytes() for table in (sizes, starts, borders))
     Path(f"{prefix}.idx").write_bytes(b"MMIDIDX\x00\x00" + header + tables)
     Path(f"{prefix}.bin").write_bytes(b"".join(one.tobytes() for one in sequences))
+
+
+def replace_keeping_size_and_time(path, old, new):
+    status = path.stat()
+    path.write_bytes(path.read_bytes().replace(old, new))
+    os.utime(path, ns=(status.st_atime_ns, status.st_mtime_ns))
+    assert path.stat().st_size == status.st_size

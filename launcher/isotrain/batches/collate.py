@@ -41,6 +41,7 @@ class MicroBatch:
     teacher: Any = None  # a `Comparison` with the task's teacher, only while the loss is taken
     examples: tuple[tuple[int, int], ...] = ()  # each one's row in the step, and place in that row
     part: Part | None = None  # If it is set, `inputs`, `labels` and `targets` cover only that.
+    blank_image: bool = False  # whether its only image is one that keeps the ranks in step
 
     @cached_property
     def example_lengths(self) -> tuple[int, ...] | None:
@@ -118,7 +119,8 @@ class Collator:
         if not rows:
             rows = [Row(np.full(_FILLER_LENGTH, self.pad_id), np.full(_FILLER_LENGTH, IGNORE))]
         lengths = [len(row.input_ids) for row in rows]
-        if self.vision and self.always_an_image and not any(row.images for row in rows):
+        blank = self.always_an_image and not any(row.images for row in rows)
+        if self.vision and blank:
             rows = _with_blank(rows, int(np.argmin(lengths)), self.vision)
         inputs = {"input_ids": self._padded([row.input_ids for row in rows], self.pad_id)}
         labels = self._padded([row.labels for row in rows], IGNORE)
@@ -135,7 +137,7 @@ class Collator:
             marks = (inputs["input_ids"] == self.separator).long()
             inputs["token_type_ids"] = (marks.cumsum(1) > marks) * inputs["attention_mask"]
         targets = int(np.count_nonzero(self.task.targets(labels.numpy()) != IGNORE))
-        return MicroBatch(inputs, labels, real, targets, segments)
+        return MicroBatch(inputs, labels, real, targets, segments, blank_image=blank)
 
     def image_inputs(self, lines: Sequence[Sequence[ImageFile]], ids: Any) -> dict[str, Any]:
         found = self.vision.inputs(lines, ids) if self.vision else {}

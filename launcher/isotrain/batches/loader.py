@@ -5,6 +5,7 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from itertools import chain
 
 from isotrain.batches.collate import MicroBatch
 from isotrain.batches.micro import fewest_for_pipeline, group_by_length, group_by_tokens
@@ -35,6 +36,7 @@ class Loader:
     joined: bool = False  # whether `collate` lays rows end to end
     examples_per_row: int = 1  # if more, `collate` gives each a line of its own
     threads: int = 1  # each loads a step of its own
+    splitter: str = ""  # the third party's plugin behind `split`, whose shares are checked
 
     def load(self, epoch: int, indices: Ints) -> GlobalBatch:
         lengths = self.rows.lengths(indices).tolist()
@@ -45,7 +47,9 @@ class Loader:
             share = range(data_rank, len(indices), data_ranks)
             own = [self.rows.row(int(index), epoch) for index in indices][data_rank::data_ranks]
         elif len(share) > most:
-            raise PluginError(f"split_batch gave one rank {len(share)} rows; the most is {most}.")
+            raise self._bad_split(f"it gave one rank {len(share)} rows; the most is {most}")
+        elif not all(0 <= position < len(indices) for position in share):
+            raise self._bad_split(f"its positions must lie between 0 and {len(indices) - 1}")
         else:
             own = [self.rows.row(int(indices[position]), epoch) for position in share]
         groups = self._groups(list(map(self._room, own)), most)
@@ -75,7 +79,17 @@ class Loader:
     def _taken(self, request: tuple[int, Ints], loaded: Future[GlobalBatch]) -> GlobalBatch:
         """An outage that the thread met may be over by now."""
         cut_off = isinstance(loaded.exception(), Outage)
-        return self._in_step(self.load(*request) if cut_off else loaded.result())
+        batch = self.load(*request) if cut_off else loaded.result()
+        if self.splitter:
+            own = [position for positions in batch.positions for position in positions]
+            shares = dict(self.grid.gather_objects((self.grid.data_rank, own))).values()
+            if sorted(chain(*shares)) != list(range(len(batch.indices))):
+                raise self._bad_split("the ranks' shares must cover each row once")
+        return self._in_step(batch)
+
+    def _bad_split(self, fault: str) -> PluginError:
+        message = f"Plugin {self.splitter} breaks the contract of split_batch: {fault}."
+        return PluginError(message, plugin=self.splitter)
 
     def _room(self, row: Row) -> int:
         if self.examples_per_row > 1 and not self.joined:

@@ -43,6 +43,16 @@ class Restorer:
             dist.broadcast_object_list(small_parts, 0, group=run.grid.control_group)
         self.manifest, self.plugin_states, self.reference, self._buffers, self._scales = small_parts
 
+    def forget_changed_rows(self, identity: dict[str, str]) -> None:
+        """A migration may correct a run's rows. What was kept by row or by shard is then void."""
+        changed = [
+            name for name, digest in self.manifest["identity"].items() if digest != identity[name]
+        ]
+        if any(name.endswith("data") for name in changed):
+            self.reference = {}
+        if "training data" in changed and (cursors := self.manifest.get("stream")):
+            self.manifest["stream"] = [[row, epoch + 1] for row, epoch, *_ in cursors]
+
     @torch.no_grad()
     def restore(self, local_parameters: Sequence[LocalParameter], state: EngineState) -> None:
         self._check_parameters(local_parameters)

@@ -14,7 +14,7 @@ def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
         prog="isotrain cache",
         description="List the prepared data by source. Whatever is removed is prepared again "
-        "when a run needs it, but a run that is reading it now would fail.",
+        "when a run needs it. What a running job may be reading is never removed.",
         allow_abbrev=False,
     )
     parser.add_argument(
@@ -24,16 +24,19 @@ def main(arguments: list[str]) -> int:
     if days is not None and not days >= 0:
         raise UserError(f"--prune {days} must be 0 or more.")
 
-    from isotrain.data.cache import cache_root, entries
+    from isotrain.data.cache import cache_root, entries, in_use_since
 
     kept = sorted(entries(), key=lambda entry: entry.source)
     if days is not None:
-        oldest = time.time() - days * 86400
-        old = [entry for entry in kept if entry.used <= oldest]
-        kept = [entry for entry in kept if entry.used > oldest]
-        for entry in old:
+        oldest, since = time.time() - days * 86400, in_use_since()
+        unused = [entry for entry in kept if entry.used <= oldest]
+        removed = {entry for entry in unused if entry.used < since}
+        kept = [entry for entry in kept if entry not in removed]
+        for entry in removed:
             entry.remove()
-        print(f"Removed {size(sum(entry.bytes for entry in old))}.")
+        print(f"Removed {size(sum(entry.bytes for entry in removed))}.")
+        if spared := sum(entry.bytes for entry in unused if entry not in removed):
+            print(f"Kept {size(spared)} that a running job may be reading.")
     rows = [["source", "entries", "size", "last used"]]
     for source, group in groupby(kept, lambda entry: entry.source):
         own = list(group)

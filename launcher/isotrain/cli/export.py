@@ -6,6 +6,9 @@ from dataclasses import replace
 from typing import Any
 
 from isotrain.checkpoint.catalog import checkpoint_at, result_checkpoint
+from isotrain.cli.flags import parse_flags
+from isotrain.compose.overrides import texts_of
+from isotrain.compose.stored import relocated
 from isotrain.config.text import read_path
 from isotrain.context.manager import check_adapter
 from isotrain.errors import UserError
@@ -14,7 +17,9 @@ from isotrain.runs import trust
 
 def main(arguments: list[str]) -> int:
     parser = argparse.ArgumentParser(
-        "isotrain export", description="Write a run's checkpoint as a plain Hugging Face model."
+        "isotrain export",
+        description="Write a run's checkpoint as a plain Hugging Face model.",
+        epilog="model.name=FOLDER and plugins.NAME.file=FILE say where its files are now.",
     )
     parser.add_argument("run", metavar="RUN", help="a run folder, or one of its checkpoints")
     parser.add_argument("out", metavar="OUT", help="a new or empty folder")
@@ -26,7 +31,7 @@ def main(arguments: list[str]) -> int:
     parser.add_argument("--trust", action="store_true", help=trust.FLAG_HELP)
     parser.add_argument("--push", metavar="REPO", help="also upload it to the Hub, privately")
     parser.add_argument("--public", action="store_true", help="with --push: let anyone see it")
-    options = parser.parse_args(arguments)
+    options, overrides = parse_flags(parser, arguments)
     if options.public and options.push is None:
         raise UserError("--public has no effect without --push REPO. Remove it.")
     folder, target = (read_path(path).absolute() for path in (options.run, options.out))
@@ -49,7 +54,7 @@ def main(arguments: list[str]) -> int:
     from isotrain.export.push import open_repo, push
     from isotrain.training.model import saved_config
 
-    config = saved_config(folder)
+    config = relocated(folder, saved_config(folder, texts_of(overrides)), overrides)
     kind: Any = "adapter" if options.adapter else "model"
     config = replace(config, run=replace(config.run, export=kind))
     if options.adapter and (problems := check_adapter(config)):
@@ -58,7 +63,7 @@ def main(arguments: list[str]) -> int:
         config = replace(config, train=replace(config.train, precision=options.precision))
     chosen = result_checkpoint(folder, to_stderr) if step is None else checkpoint_at(folder, step)
     repo = None if options.push is None else open_repo(options.push, options.public)
-    export_model(folder, config, chosen, target.resolve())
+    export_model(folder, config, chosen, target.resolve(), must_be_empty=True)
     print(f"The {kind} of step {chosen.step} is in {options.out}", flush=True)
     if repo:
         address = push(target, repo, f"Upload the {kind} of step {chosen.step}")

@@ -22,7 +22,9 @@ from isotrain.version import __version__
 
 def main() -> int:
     try:
-        launch(_read_order(json.loads(sys.argv[1])))
+        order = json.loads(sys.argv[1])
+        os.environ.update(order.get("environment", {}))
+        launch(_read_order(order))
     except IsotrainError as error:
         print(error, file=sys.stderr)
         return error.exit_status

@@ -1,6 +1,7 @@
 """Reads the command line's `key=value` words."""
 
 import re
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 from isotrain.config.suggest import OTHER_NAMES
@@ -27,6 +28,10 @@ class Override:
         """Whether Hydra's grammar reads it. Paths are ours to read, as they are typed."""
         is_path = self.key in ("hydra.searchpath", "hydra.sweep.dir", "hydra.sweep.subdir")
         return self.key.startswith(("hydra.", "hydra/")) and not is_path
+
+
+def texts_of(words: Sequence[str]) -> dict[str, str | None]:
+    return {override.key: override.text for override in map(parse_override, words)}
 
 
 def parse_override(word: str) -> Override:

@@ -4,9 +4,10 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from isotrain.compose.overrides import parse_override
+from isotrain.checkpoint.inputs import check_files
+from isotrain.compose.overrides import parse_override, texts_of
 from isotrain.compose.recipe_text import compose_recipe
-from isotrain.config.convert import load_saved, saved_form
+from isotrain.config.convert import changed, load_saved, saved_form
 from isotrain.config.options import Mark
 from isotrain.config.plugins import plugin_mark
 from isotrain.config.schema import Config
@@ -40,7 +41,7 @@ def config_for_use(folder: Path, overrides: Sequence[str], allowed: Sequence[str
             *(f"{key} has no effect here. This command takes {one_of(allowed)}." for key in idle)
         )
 
-    saved = load_saved(folder / "config.yaml")
+    saved = load_saved(folder / "config.yaml", texts_of(overrides))
     values = {k: v for k, v in saved_form(saved).items() if k not in _OF_TRAINING_ALONE}
     del values["run"]["export"]  # It would refuse to turn the adapter off.
     values["plugins"] = {
@@ -54,5 +55,20 @@ def config_for_use(folder: Path, overrides: Sequence[str], allowed: Sequence[str
     named &= set(config.plugins)  # A plugin that is off has no section if it lacks a value.
     if idle := sorted(n for n in named if plugin_mark(config.plugins[n]) is not Mark.MEANING):
         raise UserError(*(f"plugins.{n} serves training alone. Remove its settings." for n in idle))
+    check_files(folder, config)
     cluster = dataclasses.replace(Config().cluster, memory_gb=config.cluster.memory_gb)
     return dataclasses.replace(config, cluster=cluster)
+
+
+def relocated(folder: Path, config: Config, overrides: Sequence[str]) -> Config:
+    """The run's own config, with overrides that only say where its model and plugins are now."""
+    places = texts_of(overrides)
+    allowed = [
+        "model.name",
+        *(f"plugins.{n}.file" for n, one in config.plugins.items() if one.file),
+    ]
+    if idle := [key for key in places if key not in allowed]:
+        raise UserError(f"{idle[0]} has no effect here. This command takes {one_of(allowed)}.")
+    config = changed(config, places) if places else config
+    check_files(folder, config)
+    return config

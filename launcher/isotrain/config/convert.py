@@ -58,9 +58,16 @@ def saved_text(config: Config) -> str:
     return dump_yaml(saved_form(config))
 
 
-def load_saved(path: Path | str) -> Config:
-    """Read a config.yaml. A plugin that is gone fails only when something calls it."""
-    return from_saved(read_yaml(Path(path)).values, str(path))
+def load_saved(path: Path | str, given: Mapping[str, Any] | None = None) -> Config:
+    """Read a config.yaml. A plugin that is gone fails only when something calls it.
+
+    A plugin's file is taken from the `given` dotted keys, since the saved one may have been edited.
+    """
+    values = read_yaml(Path(path)).values
+    for name, section in (values.get("plugins") or {}).items():
+        if (file := (given or {}).get(f"plugins.{name}.file")) and "file" in section:
+            section["file"] = escape(file)
+    return from_saved(values, str(path))
 
 
 def from_saved(values: dict[str, Any], place: str) -> Config:

@@ -3,6 +3,7 @@
 import copy
 import dataclasses
 import enum
+from collections.abc import Sequence
 from typing import Any
 
 
@@ -23,6 +24,8 @@ class OptionInfo:
     above: float | None = None
     below: float | None = None
     per_host: bool = False  # may differ between the hosts of one run
+    content: bool | Sequence[str] = False
+    part_of: str = ""
 
 
 def option(
@@ -35,9 +38,17 @@ def option(
     above: float | None = None,
     below: float | None = None,
     per_host: bool = False,
+    content: bool | Sequence[str] = False,
+    part_of: str = "",
 ) -> Any:
-    """Declare a key. Its annotation gives its type, and a `Literal` its choices."""
-    metadata = {"option": OptionInfo(help, mark, minimum, maximum, above, below, per_host)}
+    """Declare a key. Its annotation gives its type, and a `Literal` its choices.
+
+    With `content`, the key names files or folders that the run reads. A run is then held to their
+    content, wherever they are. Patterns choose among a folder's files. `part_of` is for the core's
+    own keys, and names the input whose reader gives the digest, such as "model".
+    """
+    info = OptionInfo(help, mark, minimum, maximum, above, below, per_host, content, part_of)
+    metadata = {"option": info}
     if isinstance(default, list | dict):
         return dataclasses.field(default_factory=lambda: copy.deepcopy(default), metadata=metadata)
     return dataclasses.field(default=default, metadata=metadata)

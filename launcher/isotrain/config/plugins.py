@@ -71,7 +71,11 @@ def section_class(plugin: Plugin) -> type:
     base = plugin.options
     fields = [
         ("enabled", Enabled, option(plugin.enabled, "`auto` stands down where it does not apply.")),
-        ("file", str | None, option(None, "The Python file that holds a local plugin.")),
+        (
+            "file",
+            str | None,
+            option(None, "The Python file that holds a local plugin.", content=True),
+        ),
     ]
     return dataclasses.make_dataclass(
         f"{plugin.source.name}_options",

@@ -2,7 +2,7 @@
 
 import contextlib
 import inspect
-from collections.abc import Container, Generator, Iterator, Sequence
+from collections.abc import Callable, Container, Generator, Iterator, Sequence
 from types import SimpleNamespace
 from typing import Any
 
@@ -16,6 +16,7 @@ from isotrain.config.schema import Config
 from isotrain.config.suggest import one_of
 from isotrain.config.text import read_path
 from isotrain.context import specs
+from isotrain.context.contracts import check_result
 from isotrain.context.hook_checks import declared_hooks, hook_faults
 from isotrain.errors import IsotrainError, PluginError, UserError
 
@@ -76,8 +77,19 @@ class Plugins:
             answers[next(makers, self.implementers(hook)[0])] = result
         return answers
 
-    def chain(self, hook: str, key: str, /, skip: Container[str] = (), **arguments: Any) -> Any:
-        """Hand `arguments[key]` from plugin to plugin, inside the wrappers. Each may replace it."""
+    def chain(
+        self,
+        hook: str,
+        key: str,
+        /,
+        skip: Container[str] = (),
+        check: Callable[[str, Any], None] = lambda name, value: None,
+        **arguments: Any,
+    ) -> Any:
+        """Hand `arguments[key]` from plugin to plugin, inside the wrappers. Each may replace it.
+
+        `check` is given each plugin's name, and the value that it has left.
+        """
         impls = [impl for impl in self._implementations(hook) if impl.plugin_name not in skip]
         wrappers = {impl.plugin_name for impl in impls if impl.wrapper or impl.hookwrapper}
         current = dict(arguments)
@@ -86,10 +98,14 @@ class Plugins:
             for name in (impl.plugin_name for impl in impls if impl.plugin_name not in wrappers):
                 if (result := self.call(name, hook, **current)) is not None:
                     current[key] = result
+                check(name, current[key])
             return current[key]
 
         result = self._only(hook, wrappers).call_extra([hand_on], arguments)
-        return current[key] if result is None else result
+        result = current[key] if result is None else result
+        if wrappers:
+            check(min(wrappers), result)
+        return result
 
     def _implementations(self, hook: str) -> list[pluggy.HookImpl]:
         return getattr(self.hook, hook).get_hookimpls()[::-1]
@@ -123,6 +139,7 @@ class Plugins:
         def call(*values: Any) -> Any:
             with _blaming(name, hook):
                 result = function(**dict(zip(parameters, values, strict=True)))
+            check_result(name, hook, result)
             self._answers.get(hook, []).append((name, result))
             return result
 

@@ -39,6 +39,7 @@ class TrainedWeights:
         self._states: dict[str, dict[torch.Tensor, torch.Tensor]] = {}
         self._owners: dict[str, Owners] = {}
         self._assigned: bool | None = None  # It is None outside `updating`.
+        self._unused: Collection[str] = ()  # These got no gradient in the step.
 
     def shards(self, key: str | None = None) -> dict[str, torch.Tensor]:
         """This rank's elements of each parameter, flattened, for reading.
@@ -82,20 +83,25 @@ class TrainedWeights:
         """In `after_update`, add to each parameter the function of its whole state under `key`.
 
         The ranks share the parameters out. Every rank must call this, with the same names in each
-        step, but may leave out those of other stages.
+        step, but may leave out those of other stages. One that got no gradient has a state of zero.
         """
         if self._assigned is None:
             raise RuntimeError("run.trained.add_whole works only in after_update")
         if key not in self._owners:
             own = [shard for name, shard in self._own.items() if name in names]
             self._owners[key] = Owners(own, self.shapes, self._device)
-        self._owners[key].add(lambda s: s.view_in(self._like_master(s.master, key)), function)
+
+        def state_of(shard: Shard) -> torch.Tensor:
+            state = shard.view_in(self._like_master(shard.master, key))
+            return torch.zeros_like(state) if shard.local.name in self._unused else state
+
+        self._owners[key].add(state_of, function)
         self._assigned = True
 
     @contextmanager
-    def updating(self) -> Iterator[None]:
+    def updating(self, unused: Collection[str] = ()) -> Iterator[None]:
         """Allow `assign`, and afterwards bring the model up to date with what it did."""
-        self._assigned = False
+        self._assigned, self._unused = False, unused
         yield
         if self._assigned:
             self._held.refresh_model()

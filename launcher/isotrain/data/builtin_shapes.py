@@ -3,16 +3,17 @@
 from functools import partial
 from typing import Any
 
-from isotrain.data.encoder import Encoder
+from isotrain.data.encoder import Encoder, paragraphs
 from isotrain.data.encoding.image_parts import listed_images
+from isotrain.data.encoding.messages import as_messages, read_history
 from isotrain.data.encoding.prompt_format import formatted
 from isotrain.data.encoding.values import (
     as_ids,
-    as_list,
     as_structure,
     as_text,
     described,
     is_blank,
+    is_given,
     optional_text,
 )
 from isotrain.data.files.records import Record
@@ -22,6 +23,7 @@ from isotrain.errors import UserError
 
 _FOR_TEMPLATES = ("functions", "documents", "chat_template_kwargs")
 _OF_CHATS = ("system", "tools", "images", *_FOR_TEMPLATES)
+PROMPT_CONTEXT = (*_OF_CHATS, "history")
 
 
 def _token_ids(record: Record, encoder: Encoder) -> Row:
@@ -48,7 +50,7 @@ def _chat(column: str, record: Record, encoder: Encoder) -> Row:
 
 def _variables(record: Record) -> dict[str, Any]:
     """What else a chat template is given."""
-    given = {key: record[key] for key in _FOR_TEMPLATES if not is_blank(record[key])}
+    given = {key: record[key] for key in _FOR_TEMPLATES if is_given(record[key])}
     own = as_structure(given.pop("chat_template_kwargs", {}), "chat_template_kwargs")
     if not isinstance(own, dict):
         raise UserError(f'"chat_template_kwargs" must be an object, and is {described(own)}.')
@@ -58,10 +60,18 @@ def _variables(record: Record) -> dict[str, Any]:
     return own | given
 
 
-def _prompt_completion(record: Record, encoder: Encoder) -> Row:
-    sides = record["prompt"], record["completion"]
+def completion_row(record: Record, encoder: Encoder) -> Row:
+    """For a record with `prompt`, `completion`, and any of `PROMPT_CONTEXT`."""
+    record = dict.fromkeys(PROMPT_CONTEXT) | record
+    ignored = encoder.option("ignored_columns")
+    context = {key: record[key] for key in ("system", "history") if key not in ignored}
     return encoder.pair(
-        *sides, record["tools"], variables=_variables(record), images=record["images"]
+        record["prompt"],
+        record["completion"],
+        None if "tools" in ignored and not isinstance(record["prompt"], list) else record["tools"],
+        variables=_variables(record),
+        images=record["images"],
+        **context,
     )
 
 
@@ -80,26 +90,30 @@ def alpaca_row(record: Record, encoder: Encoder) -> Row:
         optional_text(record["input"], "input"),
     ]
     system = optional_text(record["system"], "system")
-    earlier, answer = _history(record["history"]), as_text(record["output"], "output")
+    earlier, answer = read_history(record["history"]), as_text(record["output"], "output")
+    tools = None if "tools" in encoder.option("ignored_columns") else record.get("tools")
     if formats := encoder.option("prompt_format"):
-        if earlier or (system and "{system}" not in "".join(formats)):
-            encoder.note('warning: data.prompt_format has no place for "history" or "system"')
+        lost = {"history": earlier, "system": "{system}" not in "".join(formats) and system}
+        for name, value in (lost | {"tools": is_given(tools)}).items():
+            if value and name not in encoder.option("ignored_columns"):
+                raise UserError(
+                    f'data.prompt_format has no place for "{name}". Remove the format, or set '
+                    f"data.ignore_columns=[{name}] to train without that column."
+                )
         prompt = formatted(formats, instruction=request[0], input=request[1], system=system)
         return encoder.pair(prompt, answer, images=record["images"])
-    if encoder.encoder_decoder:
+    if encoder.encoder_decoder and not is_given(tools):
         said = (text for exchange in earlier for text in exchange)
-        return encoder.pair(_paragraphs(system, *said, *request), answer)
-    if encoder.has_chat_template or listed_images(record["images"]):
-        messages, question = [], encoder.option("input_separator").join(filter(None, request))
-        for asked, replied in [*earlier, (encoder.prefixed(question), answer)]:
-            messages += [{"role": "user", "content": asked}]
-            messages += [{"role": "assistant", "content": replied}]
-        return encoder.chat(messages, system=system, images=record["images"])
+        return encoder.pair(paragraphs(system, *said, *request), answer)
+    if encoder.has_chat_template or listed_images(record["images"]) or is_given(tools):
+        question = encoder.option("input_separator").join(filter(None, request))
+        messages = as_messages([*earlier, (encoder.prefixed(question), answer)])
+        return encoder.chat(messages, tools, system=system, images=record["images"])
     encoder.note(
         "the model has no chat template, so prompts are written under ### Instruction:, "
         "### Input: and ### Response: (model.chat_template gives a template)"
     )
-    prompt = _paragraphs(
+    prompt = paragraphs(
         system,
         *(f"### Instruction:\n{asked}\n\n### Response:\n{replied}" for asked, replied in earlier),
         f"### Instruction:\n{request[0]}",
@@ -107,17 +121,6 @@ def alpaca_row(record: Record, encoder: Encoder) -> Row:
         "### Response:\n",
     )
     return encoder.pair(prompt, answer)
-
-
-def _history(history: Any) -> list[tuple[str, str]]:
-    pairs = [] if is_blank(history) else as_list(history, "history")
-    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        raise UserError('"history" must be a list of [instruction, response] pairs.')
-    return [(as_text(asked, "history"), as_text(replied, "history")) for asked, replied in pairs]
-
-
-def _paragraphs(*texts: str) -> str:
-    return "\n\n".join(filter(None, texts))
 
 
 def _text(record: Record, encoder: Encoder) -> Row:
@@ -130,9 +133,12 @@ BUILTIN_SHAPES = (
     TOKEN_IDS,
     Shape("messages", ("messages",), partial(_chat, "messages"), _OF_CHATS),
     Shape("ShareGPT", ("conversations",), partial(_chat, "conversations"), _OF_CHATS),
-    Shape("prompt/completion", ("prompt", "completion"), _prompt_completion, _OF_CHATS[1:]),
+    Shape("prompt/completion", ("prompt", "completion"), completion_row, PROMPT_CONTEXT),
     Shape(
-        "Alpaca", ("instruction", "output"), alpaca_row, ("input", "system", "history", "images")
+        "Alpaca",
+        ("instruction", "output"),
+        alpaca_row,
+        ("input", "system", "history", "images", "tools"),
     ),
     Shape("source/target", ("source", "target"), _source_target),
     TEXT,

@@ -1,67 +1,35 @@
 """The data cache. Each folder is named by a hash of its inputs, is built once and never changes."""
 
-import hashlib
 import json
+import math
 import os
 import shutil
 import sys
-import time
+import uuid
 from collections.abc import Callable, Iterator
-from contextlib import suppress
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-import xxhash
 from filelock import AcquireReturnProxy, FileLock, Timeout
 
+from isotrain.digests import digest_of
 from isotrain.errors import UserError, disk_advice
 from isotrain.user_cache import user_cache
 
 # Raise this when the stored layout changes, or when the same input would give other tokens.
-FORMAT = 2
+FORMAT = 3
 
 _MANIFEST = "manifest.json"
-_DIGESTS = "digests"
+_LEASES = "leases"
 _QUIET_SECONDS = 10
-_TICK_SECONDS = 2
-LARGE_FILE = 1 << 20  # bytes
 
 Facts = dict[str, Any]
 
 
 def cache_root() -> Path:
     return user_cache() / "data" / f"v{FORMAT}"
-
-
-def digest_of(value: Any) -> str:
-    text = json.dumps(value, sort_keys=True, default=str)
-    return hashlib.blake2b(text.encode(), digest_size=16).hexdigest()
-
-
-def file_digest(path: Path, prefix: str) -> str:
-    """A large file's is remembered, for as long as the system says that nothing has touched it."""
-    try:
-        status = path.stat()
-        stamp = [prefix, path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns]
-        memo = cache_root() / _DIGESTS / digest_of(stamp)
-        # A change within the clock's last tick would not show.
-        settled = status.st_size >= LARGE_FILE and time.time() - status.st_ctime > _TICK_SECONDS
-        with suppress(OSError):
-            return memo.readlink().name if settled else _hashed(path, prefix)
-        digest = _hashed(path, prefix)
-    except OSError as error:
-        raise UserError(f"{path}: cannot read it: {error.strerror}.") from error
-    with suppress(OSError):
-        memo.parent.mkdir(parents=True, exist_ok=True)
-        memo.symlink_to(digest)  # A link appears whole or not at all.
-    return digest
-
-
-def _hashed(path: Path, prefix: str) -> str:
-    digest: Any = xxhash.xxh3_128(prefix.encode())
-    with path.open("rb") as file:
-        return hashlib.file_digest(file, lambda: digest).hexdigest()
 
 
 class Busy(Exception):
@@ -156,3 +124,32 @@ def entries() -> Iterator[Entry]:
             manifest, used = json.loads(path.read_bytes()), path.parent.stat().st_mtime
             source = manifest["facts"].get("source", "(tables of rows)")
             yield Entry(path.parent, source, sum(manifest["sizes"].values()), used)
+
+
+@contextmanager
+def in_use() -> Iterator[None]:
+    """While this lasts, pruning spares every entry that has been opened since it began."""
+    lease = cache_root().parent / _LEASES / uuid.uuid4().hex
+    with ExitStack() as stack:
+        with suppress(OSError):  # Preparing the data will say that the cache cannot be written.
+            lease.parent.mkdir(parents=True, exist_ok=True)
+            stack.enter_context(FileLock(lease.with_suffix(".lock")))
+            lease.touch()
+            stack.callback(lease.with_suffix(".lock").unlink, missing_ok=True)
+            stack.callback(lease.unlink, missing_ok=True)
+        yield
+
+
+def in_use_since() -> float:
+    """When the oldest job that is still running began. A killed job's lease is removed."""
+    since = math.inf
+    for lease in (cache_root().parent / _LEASES).glob("[0-9a-f]" * 32):
+        with suppress(FileNotFoundError):
+            began = lease.stat().st_mtime
+            try:
+                with FileLock(lock := lease.with_suffix(".lock"), timeout=0):
+                    lease.unlink()
+                    lock.unlink()
+            except (Timeout, PermissionError):
+                since = min(since, began)
+    return since

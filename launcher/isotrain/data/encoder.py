@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -10,8 +11,8 @@ import numpy as np
 
 from isotrain.data.encoding.chats import ChatEncoder
 from isotrain.data.encoding.image_parts import listed_images, with_images
-from isotrain.data.encoding.messages import Turn, read_tools, read_turns
-from isotrain.data.encoding.values import as_list, as_text, is_blank, optional_text
+from isotrain.data.encoding.messages import Turn, as_messages, read_history, read_tools, read_turns
+from isotrain.data.encoding.values import as_list, as_text, is_blank, is_given, optional_text
 from isotrain.data.encoding.vocabulary import Vocabulary
 from isotrain.data.findings import Findings
 from isotrain.data.images import ImageFile
@@ -41,6 +42,9 @@ class Encoder:
         self._vision, self._files = vision, files
         self._settings, self._findings, self._prefix = settings, findings, prefix
         self._maybe_vocabulary = vocabulary
+        self.templated_files: set[int] = set()  # by number
+        self._untemplated_files: set[int] = set()
+        self.unread: dict[str, Any] = {}  # The record's columns that its shape does not take.
 
     @property
     def seq_len(self) -> int:
@@ -91,21 +95,25 @@ class Encoder:
         *,
         variables: Variables = None,
         images: Any = None,
+        system: Any = None,
+        history: Any = None,
     ) -> Row:
         """A prompt and its completion, of which only the completion and its EOS are trained.
 
-        Both are text, or else they are a chat: either is a list of messages, or there are images.
+        They form a chat if either is a list of messages, or if this record or another of its file
+        has more than text. `history` lists earlier exchanges, each as [prompt, reply].
         """
-        if listed_images(images) and not isinstance(prompt, list):
-            self.note("a text prompt goes into the chat template only if it has an image")
-            prompt = [{"role": "user", "content": self.prefixed(as_text(prompt, "prompt"))}]
-        if isinstance(prompt, list) or isinstance(completion, list):
-            context = [replace(turn, weight=0) for turn in _side(prompt, "prompt", "user")]
+        lead, earlier = optional_text(system, "system"), read_history(history)
+        has_messages = isinstance(prompt, list) or isinstance(completion, list)
+        needs_template = bool(listed_images(images) or variables or is_given(tools))
+        if has_messages or self._goes_into_template(needs_template, bool(lead or earlier)):
+            if not has_messages:
+                prompt = self.prefixed(as_text(prompt, "prompt"))
+            before = read_turns(as_messages(earlier), "history") + _side(prompt, "prompt", "user")
+            context = [replace(turn, weight=0) for turn in _with_system(before, lead, "prompt")]
             reply = _side(completion, "completion", "assistant")
             return self._chat([*context, *reply], tools, "completion", variables, images)
-        if variables or not is_blank(tools):
-            self.note("its prompts are text, not messages, so tools and documents are not read")
-        prompt = self.prefixed(as_text(prompt, "prompt"))
+        prompt = paragraphs(lead, *chain(*earlier), self.prefixed(as_text(prompt, "prompt")))
         completion = as_text(completion, "completion")
         if self.encoder_decoder:
             row = self._source_and_target(prompt, completion)
@@ -132,13 +140,13 @@ class Encoder:
         also gets the `variables`, such as `documents` or `enable_thinking`. `images` is a column of
         paths or bytes, for the places that the messages mark, or else for the first question.
         """
-        turns = read_turns(messages, column)
-        if system := optional_text(system, "system"):
-            if not turns or turns[0].message["role"] != "system":
-                turns.insert(0, Turn({"role": "system", "content": system}, None))
-            elif turns[0].message["content"] != system:
-                raise UserError(f'"system" and "{column}" give two system messages. Remove one.')
+        turns = _with_system(read_turns(messages, column), optional_text(system, "system"), column)
         return self._chat(turns, tools, column, variables, images)
+
+    @staticmethod
+    def is_given(value: Any) -> bool:
+        """Whether a column has a value, and not one of the ways in which files leave it empty."""
+        return is_given(value)
 
     def messages(self, value: Any, column: str) -> list[Any]:
         """A column's list of messages, which a table may hold as JSON."""
@@ -150,13 +158,29 @@ class Encoder:
         return self._prefix + prompt
 
     def option(self, name: str) -> Any:
-        """`data.prompt_format` or `data.input_separator`, which then counts as used."""
+        """A setting such as `prompt_format` or `input_separator`, which then counts as used."""
         self._findings.options_used.add(name)
         return getattr(self._settings, name)
 
     def note(self, text: str) -> None:
         """Tell the user something about the file being read, once however often it is called."""
         self._findings.remark(text)
+
+    def _goes_into_template(self, needs_one: bool, has_context: bool) -> bool:
+        """All the text prompts of a file take one form, so that the model learns one."""
+        file = self._findings.place[0]
+        can = not self.encoder_decoder and self.has_chat_template
+        if needs_one or (has_context and can):
+            self.note("its prompts go into the chat template, since some have more than text")
+            self.templated_files.add(file)
+        elif file not in self.templated_files:
+            self._untemplated_files.add(file)
+        return file in self.templated_files
+
+    @property
+    def must_read_again(self) -> bool:
+        """Whether a file's first prompts stayed text, before a later one needed the template."""
+        return bool(self.templated_files & self._untemplated_files)
 
     @property
     def _vocabulary(self) -> Vocabulary:
@@ -238,6 +262,20 @@ class Encoder:
         self._findings.count("truncated", truncated)
         self._findings.stop_ids.update(vocabulary.ending[-1:])
         return Row(sides[0], sides[1])
+
+
+def paragraphs(*texts: str) -> str:
+    return "\n\n".join(filter(None, texts))
+
+
+def _with_system(turns: list[Turn], system: str, column: str) -> list[Turn]:
+    if not system:
+        return turns
+    if not turns or turns[0].message["role"] != "system":
+        return [Turn({"role": "system", "content": system}, None), *turns]
+    if turns[0].message["content"] != system:
+        raise UserError(f'"system" and "{column}" give two system messages. Remove one.')
+    return turns
 
 
 def _side(value: Any, column: str, role: str) -> list[Turn]:

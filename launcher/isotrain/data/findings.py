@@ -10,7 +10,7 @@ MOST_FAULTS = 100  # that are listed for a shard; all are counted
 
 # The names are keys of summary.json.
 EVENTS = {
-    "truncated": "Examples cut short at data.seq_len={seq_len}",
+    "truncated": "Records cut short at data.seq_len={seq_len}",
     "too_long": "Records left out by data.drop_long, as longer than data.seq_len={seq_len}",
     "bad_records": "Bad records, skipped by data.on_error=skip",
     "unlabelled": "Examples with no token to train on",

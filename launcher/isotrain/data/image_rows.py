@@ -5,9 +5,9 @@ from pathlib import Path
 import xxhash
 
 from isotrain.config.schema import Config
-from isotrain.data.cache import digest_of
 from isotrain.data.store import Store
 from isotrain.data.vision import Vision
+from isotrain.digests import digest_of
 
 NO_PACKING = "Rows with images need data.pack=false, since a model takes a row for one chat."
 

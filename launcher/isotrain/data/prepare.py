@@ -9,9 +9,10 @@ import numpy as np
 
 from isotrain.config.schema import Config
 from isotrain.config.sections.data import DataConfig
+from isotrain.config.sections.task import Task
 from isotrain.data.added_tokens import tokens_to_add
 from isotrain.data.builtin_shapes import BUILTIN_SHAPES
-from isotrain.data.cache import Facts, digest_of
+from isotrain.data.cache import Facts
 from isotrain.data.encoding.vocabulary import Vocabulary, tokenizer_identity
 from isotrain.data.findings import EVENTS
 from isotrain.data.image_rows import NO_PACKING
@@ -32,6 +33,7 @@ from isotrain.data.store import StoredRows
 from isotrain.data.stream import Stream, StreamedRows
 from isotrain.data.tokenizing import starts_with_text
 from isotrain.data.vision import Vision
+from isotrain.digests import digest_of
 from isotrain.errors import UserError
 from isotrain.machine import usable_cores
 from isotrain.quantities import counted, first_of, size
@@ -94,7 +96,7 @@ def prepare_data(
             raise UserError(NO_PACKING)
         _refuse_bare_image_tokens(everything)
         notes.append(f"The most image tokens in one example: {image_tokens:,}.")
-    notes += [note for tokenized in everything for note in _source_notes(tokenized, seq_len)]
+    notes += [note for tokenized in everything for note in _source_notes(tokenized, seq_len, task)]
 
     fraction = sources.fraction
     if fraction is not None:
@@ -107,10 +109,10 @@ def prepare_data(
     }
     _refuse_unlabelled(train, held_out, notes)
     if fraction is not None:
-        examples = counted(held_out[""].counts["examples"], "example")
+        examples = counted(held_out[""].facts["records"], _unit(task))
         notes.append(f"Held out for evaluation, by content: {examples}.")
     notes += _selection_notes(train_sources, train, settings)
-    notes += _overlap_notes(train_sources, held_out_sources)
+    notes += _overlap_notes(train_sources, held_out_sources, task)
 
     sets = [train, *held_out.values()]
     segmented = any(one.facts["segmented"] for one in sets) or (data.stream and data.pack)
@@ -288,9 +290,14 @@ def _refuse_unlabelled(train: _Set, held_out: dict[str, _Set], notes: list[str])
             )
 
 
-def _source_notes(tokenized: Tokenized, seq_len: int) -> Iterator[str]:
+def _unit(task: Task) -> str:
+    """A pair is one record and one row, though the model reads its replies as examples."""
+    return "record" if task.examples_per_row > 1 else "example"
+
+
+def _source_notes(tokenized: Tokenized, seq_len: int, task: Task) -> Iterator[str]:
     source, facts, store = tokenized.source, tokenized.facts, tokenized.store
-    held = counted(len(store), "example")
+    held = counted(len(store) // task.examples_per_row, _unit(task))
     if len(store.files) > 1:
         held += f" in {len(store.files):,} files"
     shapes = "; ".join(facts["shapes"][:4])
@@ -331,14 +338,17 @@ def _selection_notes(sources: list[Tokenized], train: _Set, settings: Settings) 
         )
 
 
-def _overlap_notes(train: list[Tokenized], held_out: list[Tokenized]) -> Iterator[str]:
+def _overlap_notes(train: list[Tokenized], held_out: list[Tokenized], task: Task) -> Iterator[str]:
+    def keys(tokenized: Tokenized) -> Any:
+        prompts, whole = map(tokenized.store.column, ("prompt_digest", "input_digest"))
+        return np.where(prompts, prompts, whole)[:: task.examples_per_row]
+
+    what = "whose prompt is" if task.takes_scores or task.examples_per_row > 1 else "that are"
     for tokenized in held_out:
-        digests = tokenized.store.column("input_digest")
-        seen = np.zeros(len(digests), bool)
-        for trained in train:
-            seen |= np.isin(digests, trained.store.column("input_digest"))
+        seen = np.isin(keys(tokenized), np.concatenate(list(map(keys, train))))
         if seen.any():
+            first = tokenized.store.origin(int(seen.argmax()) * task.examples_per_row)
             yield (
-                f"Evaluation examples that are also trained on: {seen.sum():,} "
-                f"(the first in {tokenized.store.origin(int(seen.argmax()))})."
+                f"Evaluation {_unit(task)}s {what} also trained on: {seen.sum():,} "
+                f"(the first in {first})."
             )

@@ -26,6 +26,7 @@ class Row:
     segments: tuple[int, ...] = ()  # lengths of its examples, if it holds more than one
     values: tuple[float, ...] = ()  # for a task's loss, such as a rating; as many in every row
     images: tuple[tuple[ImageFile, ...], ...] = ()  # each example's, if any example has one
+    prompt_length: int = 0  # Records whose first examples share this prefix are held out together.
 
     def examples(self) -> list["Row"]:
         """Its examples, without the values. Labels that stand alone are shared out evenly."""

@@ -53,7 +53,8 @@ def write_selection(
     digests = np.add.reduceat(column("input_digest"), firsts)
     records = np.arange(len(firsts))
     if fraction is not None:
-        records = records[held_out(digests, fraction) == (side == "eval")]
+        by_prompt = _group_digests(digests, column("prompt_digest")[firsts])
+        records = records[held_out(by_prompt, fraction) == (side == "eval")]
     by_store = np.split(records, np.searchsorted(firsts[records], bounds[1:-1]))
     counts = before_mixing = [len(own) for own in by_store]
     if weights:
@@ -82,6 +83,7 @@ def write_selection(
     return {
         "fingerprint": fingerprint.hexdigest(),
         "examples": len(members),
+        "records": len(records),
         "segmented": len(members) > len(rows),
         "longest_labels": int(column("label_length")[examples].max()),
         "by_source": counts,
@@ -93,13 +95,25 @@ def _starts(sizes: Ints) -> Ints:
     return np.cumsum(sizes) - sizes
 
 
+def _group_digests(digests: NDArray[np.uint64], prompts: NDArray[np.uint64]) -> NDArray[np.uint64]:
+    """Give the records that share a prompt one digest, which is the sum of their distinct ones."""
+    if not len(grouped := np.flatnonzero(prompts)):
+        return digests
+    groups = np.unique(prompts[grouped], return_inverse=True)[1]
+    distinct = np.unique(digests[grouped], return_index=True)[1]
+    sums, shared = np.zeros(groups.max() + 1, np.uint64), digests.copy()
+    np.add.at(sums, groups[distinct], digests[grouped][distinct])
+    shared[grouped] = sums[groups]
+    return shared
+
+
 def held_out(digests: NDArray[np.uint64], fraction: float) -> NDArray[np.bool_]:
     """Choose the rows with the lowest digests, so that equal rows fall on the same side."""
     values, copies = np.unique(digests, return_counts=True)
     if len(values) < 2:
         raise UserError(
             f"data.eval={fraction} cannot hold out part of the data, which has only one distinct "
-            "row. Give more data or a smaller data.seq_len, or set data.eval=null."
+            "row or prompt. Give more data or a smaller data.seq_len, or set data.eval=null."
         )
     last = np.argmin(np.abs(np.cumsum(copies)[:-1] - fraction * len(digests)))
     return np.asarray(digests <= values[last])

@@ -31,6 +31,7 @@ class Settings:
     prompt_format: Sequence[str] = ()
     input_separator: str = DataConfig.input_separator
     skips: bool = False  # bad records
+    accept_dropped: bool = False
 
     def cache_key(self) -> dict[str, Any]:
         return asdict(self) | {"task": self.task.name}
@@ -50,6 +51,7 @@ def settings_for(config: Config, task: Task, model_config: Any, seq_len: int) ->
         prompt_format=tuple(data.prompt_format),
         input_separator=data.input_separator,
         skips=data.on_error == "skip",
+        accept_dropped=data.accept_dropped,
     )
 
 

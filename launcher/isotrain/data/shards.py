@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from isotrain.data.cache import LARGE_FILE, Busy, Facts, cached
+from isotrain.data.cache import Busy, Facts, cached
 from isotrain.data.encoding.vocabulary import Vocabulary
 from isotrain.data.files.inputs import RecordFile, TextFile
 from isotrain.data.files.megatron import TokenFile
-from isotrain.data.findings import joined_facts
+from isotrain.data.findings import Findings, joined_facts
 from isotrain.data.helpers import Helpers
 from isotrain.data.image_rows import image_stamp
 from isotrain.data.settings import Settings
@@ -19,6 +19,7 @@ from isotrain.data.sources import Source
 from isotrain.data.store import AnyStore, JoinedStore, Store, StoreWriter, token_type
 from isotrain.data.tokenizing import SourceTokenizer
 from isotrain.data.vision import Vision
+from isotrain.digests import LARGE_FILE
 from isotrain.errors import UserError
 
 _GROUP_BYTES = 16 * LARGE_FILE  # of small files that share a shard
@@ -83,11 +84,18 @@ class Preparer:
         digests = [file.digest() for file in source.inputs]
         files = [(file.name, file.unit) for file in source.inputs]
 
-        def build(folder: Path) -> Facts:
+        def tokenize(folder: Path, templated_files: set[int]) -> Findings:
             with StoreWriter(folder, tokens, decoder=settings.task.aligned) as writer:
-                findings = SourceTokenizer(
+                reader = SourceTokenizer(
                     source, self.shapes, settings, self.vocabulary, writer, self.vision
-                ).run()
+                )
+                reader.encoder.templated_files |= templated_files
+                findings = reader.run()
+            again = reader.encoder.must_read_again
+            return tokenize(folder, reader.encoder.templated_files) if again else findings
+
+        def build(folder: Path) -> Facts:
+            findings = tokenize(folder, set())
             # Tokens of other content must never be kept under this key.
             if [file.digest() for file in source.inputs] != digests:
                 raise UserError(f"{source.name} changed while it was read. Run the command again.")

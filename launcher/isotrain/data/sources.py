@@ -16,7 +16,8 @@ from isotrain.data.files.hub import Dataset, is_saved_dataset
 from isotrain.data.files.inputs import RecordFile, TextFile, format_by_name
 from isotrain.data.files.local import nearest_path
 from isotrain.data.files.megatron import TokenFile, is_megatron
-from isotrain.data.files.pieces import Piece, ShardFile, TextPiece
+from isotrain.data.files.pieces import Piece, TextPiece
+from isotrain.data.files.shard_files import ShardFile
 from isotrain.data.source_api import DataItem, RecordStream
 from isotrain.errors import IsotrainError, PluginError, UserError
 
@@ -52,8 +53,11 @@ class Sources:
 
 
 def find_sources(data: DataConfig, commits: dict[str, str] | None = None) -> Sources:
-    """Find every input, and refuse all those that are wrong together."""
-    commits = dict(commits or {})
+    """Find every input, and refuse all those that are wrong together.
+
+    A Hub dataset is read at its commit in `commits`. If it has none, today's is added there.
+    """
+    commits = {} if commits is None else commits
     mistakes: list[str] = []
 
     def find(key: str, value: Any) -> tuple[Source, ...]:

@@ -33,6 +33,10 @@ INDEX = np.dtype(
         ("line", "<i8"),
         ("input_digest", "<u8"),
         ("label_digest", "<u8"),
+        ("prompt_digest", "<u8"),  # 0 unless the row gives its `prompt_length`
+        ("value_start", "<i8"),
+        ("value_entries", "<i4"),
+        ("value_count", "<i4"),
         ("joined", "?"),  # it shares a row with the example before it
     ]
 )
@@ -42,7 +46,9 @@ IMAGE = np.dtype(
 )
 MEMBER = np.dtype([("store", "<i4"), ("example", "<i8")])
 ROW = np.dtype([("first", "<i8"), ("members", "<i4"), ("length", "<i4"), ("targets", "<i4")])
-_LABEL, _VALUE = np.dtype("<i4"), np.dtype("<f8")
+_LABEL = np.dtype("<i4")
+# Only values other than 0 are stored, since few of a classifier's thousands of labels apply.
+_VALUE = np.dtype([("place", "<i4"), ("value", "<f8")])
 _LARGEST_PAGE = 1 << 21  # A read makes the system map up to this many bytes around it.
 _MOST_OPEN = 256  # Each map holds a file open, and a corpus may have thousands of shards.
 
@@ -60,7 +66,7 @@ class StoreWriter(ExitStack):
         self._decoder = decoder
         names = ("tokens", "labels", "values", "index", "images", "image_data")
         self._files = {name: self.enter_context((folder / name).open("wb")) for name in names}
-        self._tokens = self._labels = self._examples = 0
+        self._tokens = self._labels = self._values = self._examples = 0
 
     def add(self, example: Row, file: int, line: int, joined: bool, at: int | None = None) -> int:
         """Store an example, and return how many of its tokens the loss counts.
@@ -74,11 +80,12 @@ class StoreWriter(ExitStack):
             label_start, label_digest = self._labels, _digest(labels)
             self._labels += len(labels)
             self._files["labels"].write(labels.astype(_LABEL).tobytes())
-        if values := np.array(example.values, _VALUE).tobytes():
-            label_digest = xxhash.xxh3_64_intdigest(values, seed=label_digest)
-            self._files["values"].write(values)
+        if len(values := np.asarray(example.values, "<f8")):
+            label_digest = xxhash.xxh3_64_intdigest(values.tobytes(), seed=label_digest)
+        prompt_digest = _digest(input_ids[: example.prompt_length])
         for image in chain(*example.images):
             input_digest = xxhash.xxh3_64_intdigest(image.digest.to_bytes(8), seed=input_digest)
+            prompt_digest = xxhash.xxh3_64_intdigest(image.digest.to_bytes(8), seed=prompt_digest)
             self._add_image(image)
         self._examples += 1
         targets = int(np.count_nonzero(labels[int(self._decoder) :] != IGNORE))
@@ -89,12 +96,22 @@ class StoreWriter(ExitStack):
             len(labels),
             targets,
         )
-        entry = (*sizes, file, line, input_digest, label_digest, joined)
+        digests = input_digest, label_digest, prompt_digest if example.prompt_length else 0
+        entry = (*sizes, file, line, *digests, *self._add_values(values), joined)
         self._files["index"].write(np.array(entry, INDEX).tobytes())
         if at is None:
             self._tokens += len(input_ids)
             self._files["tokens"].write(input_ids.astype(self._token_type).tobytes())
         return targets
+
+    def _add_values(self, values: NDArray[Any]) -> tuple[int, int, int]:
+        start = self._values
+        if len(values) and len(places := np.flatnonzero(values)):
+            entries = np.empty(len(places), _VALUE)
+            entries["place"], entries["value"] = places, values[places]
+            self._files["values"].write(entries.tobytes())
+            self._values += len(places)
+        return start, self._values - start, len(values)
 
     def _add_image(self, image: ImageFile) -> None:
         source, data = image.source, self._files["image_data"]
@@ -185,13 +202,19 @@ class Store:
         return input_ids, self._labels.span(label_start, label_length).astype(np.int64)
 
     def values(self, number: int) -> list[float]:
-        width = self.value_count
-        return self._values.span(number * width, width).tolist() if width else []
+        if not self._has_values:
+            return []
+        (entry,) = self._index.span(number, 1)
+        values = np.zeros(entry["value_count"])
+        if count := int(entry["value_entries"]):
+            stored = self._values.span(int(entry["value_start"]), count)
+            values[stored["place"]] = stored["value"]
+        return list(values.tolist())
 
     @cached_property
-    def value_count(self) -> int:
-        """Of each example."""
-        return len(self._values.array) // len(self.index)
+    def _has_values(self) -> bool:
+        """Every example has as many as the first."""
+        return bool(self.index[0]["value_count"])
 
     def images(self, number: int) -> tuple[ImageFile, ...]:
         if not self.has_images:

@@ -8,6 +8,7 @@ import functools
 import threading
 from bisect import bisect_right
 from collections.abc import Callable, Iterator, Sequence
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, dataclass, replace
 from fractions import Fraction
 from pathlib import PurePath
@@ -17,17 +18,21 @@ import numpy as np
 
 from isotrain.data.files.inputs import RecordFile, TextFile
 from isotrain.data.files.megatron import TokenFile
-from isotrain.data.files.pieces import ShardFile
+from isotrain.data.files.pieces import piece_of
+from isotrain.data.files.shard_files import ShardFile
 from isotrain.data.helpers import Helpers
 from isotrain.data.rows import Ints, Row
 from isotrain.data.selection import selection
+from isotrain.data.shard_log import ShardLog
 from isotrain.data.shards import Preparer, Tokenized
 from isotrain.data.sources import Source
 from isotrain.data.store import StoredRows
+from isotrain.digests import digest_of
 from isotrain.errors import UserError
 from isotrain.randomness import permuted
 
 _LANES = 8  # shards in a window; stored runs' order depends on this
+_SMALL_CORPUS = 1 << 27  # bytes; hashing so many does not hold up the start
 
 
 @dataclass(frozen=True)
@@ -57,7 +62,15 @@ class Stream:
             files = tuple(_as_shard(file, source.name) for file in source.inputs)
             weight = (source.weight or 1) if weighted else max(1, sum(f.size for f in files))
             found.append(replace(source, inputs=files, weight=weight))
+        if sum(file.size for source in found for file in source.inputs) <= _SMALL_CORPUS:
+            found = list(map(_hashed, found))
         return cls(tuple(found), seed, shuffle)
+
+    @property
+    def digest(self) -> str | None:
+        """Of all the shards' content, if the corpus is small."""
+        contents = [file.content for source in self.sources for file in source.inputs]
+        return digest_of(contents) if all(contents) else None
 
     @property
     def listing(self) -> list[Any]:
@@ -84,7 +97,7 @@ class Stream:
 
     def pieces(self, number: int, cursor: Cursor) -> list[Source]:
         source = self.sources[number]
-        pieces = (source.inputs[shard].piece(*place) for shard, *place in cursor.lanes)
+        pieces = (_piece(source.inputs[shard], *place) for shard, *place in cursor.lanes)
         return [replace(source, inputs=(piece,)) for piece in pieces]
 
     def shuffled(self, places: Ints, size: int, *key: int | str) -> Ints:
@@ -93,18 +106,25 @@ class Stream:
 
 def _as_shard(file: Any, source: str) -> ShardFile | TokenFile:
     if isinstance(file, TextFile | RecordFile):
-        status, encoding = file.path.stat(), file.encoding or "utf-8"
-        path, stamp = str(file.path.absolute()), str(status.st_mtime_ns)
-        file = ShardFile(path, file.format, encoding, status.st_size, stamp)
+        file = ShardFile.local(file.path, file.format, file.encoding)
     if isinstance(file, TokenFile):
         return file
-    readable = isinstance(file, ShardFile) and file.format in ("text", "json", "parquet")
-    if not readable or not "a\n".encode(file.encoding).endswith(b"a\n"):
+    if not isinstance(file, ShardFile) or file.format not in ("text", "json", "parquet"):
         raise UserError(
-            f"{source}: data.stream reads Parquet, Megatron's files, and JSON Lines and text in an "
-            "encoding such as UTF-8. Convert it, or set data.stream=false."
+            f"{source}: data.stream reads Parquet, Megatron's files, JSON Lines and text. "
+            "Convert it, or set data.stream=false."
         )
     return file
+
+
+def _hashed(source: Source) -> Source:
+    with ThreadPoolExecutor(_LANES) as pool:
+        files = pool.map(lambda file: replace(file, content=file.read_digest()), source.inputs)
+    return replace(source, inputs=tuple(files))
+
+
+def _piece(file: ShardFile | TokenFile, offset: int, line: int) -> Any:
+    return file.piece(offset) if isinstance(file, TokenFile) else piece_of(file, offset, line)
 
 
 @dataclass(frozen=True)
@@ -125,12 +145,15 @@ class StreamedRows:
         stored: Sequence[Sequence[Any]] | None = None,
         helped: bool = False,
         note: Callable[[str], None] = lambda text: None,
+        log: ShardLog | None = None,
     ) -> None:
         self._stream, self._preparer, self._note = stream, preparer, note
+        self.log = log
         weights = [Fraction(str(source.weight)) for source in stream.sources]
         self._shares = [weight / sum(weights[n:]) for n, weight in enumerate(weights)]
         starts = [stream.filled(number, Cursor()) for number in range(len(weights))]
-        starts = [Cursor(*one) for one in stored] if stored else starts
+        if stored:
+            starts = [self._resumed(number, Cursor(*one)) for number, one in enumerate(stored)]
         self._cursors = [[start] for start in starts]
         self._window = functools.lru_cache(4 * len(weights))(self._read_window)
         self._turns: dict[tuple[int, int], int] = {}  # by source and shard
@@ -139,6 +162,10 @@ class StreamedRows:
         self.helpers = Helpers(min(preparer.workers, _LANES) if helped else 0, work)
         for number, start in enumerate(starts):
             self._prepare_ahead(number, start)
+
+    def _resumed(self, number: int, cursor: Cursor) -> Cursor:
+        """A cursor without lanes has lost its place, since the list of shards was corrected."""
+        return cursor if cursor.lanes else self._stream.filled(number, cursor)
 
     def __len__(self) -> int:
         return 1 << 53
@@ -198,6 +225,9 @@ class StreamedRows:
         stream, settings, known = self._stream, self._preparer.settings, self._cursors[number]
         start = known[window]
         pieces = list(map(self._preparer.shard, stream.pieces(number, start)))
+        if self.log:
+            for shard, *_ in start.lanes:
+                self.log.opened(number, shard)
         rows, stores = None, [piece.store for piece in pieces]
         if any(map(len, stores)):
             pack_to = settings.seq_len if settings.pack else None

@@ -10,14 +10,14 @@ from isotrain.data.sources import find_sources
 from isotrain.errors import UserError
 
 
-def surveyed(config: Config) -> Config:
-    return replace(config, task=config.task.surveyed(_records(config)))
+def surveyed(config: Config, commits: dict[str, str] | None = None) -> Config:
+    return replace(config, task=config.task.surveyed(_records(config, commits)))
 
 
-def _records(config: Config) -> Iterator[Record]:
+def _records(config: Config, commits: dict[str, str] | None) -> Iterator[Record]:
     """It ends at a file's first record of another shape, which tokenizing then refuses."""
     skip = (lambda line, fault: None) if config.data.on_error == "skip" else None
-    for source in find_sources(config.data).train:
+    for source in find_sources(config.data, commits).train:
         columns = Columns(config.task.shapes(), source.columns)
         for file in (file for file in source.inputs if hasattr(file, "records")):
             shape = None

@@ -16,8 +16,8 @@ from isotrain.data.encoding.documents import Document, tokenize_documents
 from isotrain.data.encoding.values import is_blank, optional_text
 from isotrain.data.encoding.vocabulary import Vocabulary
 from isotrain.data.files.megatron import TokenFile
-from isotrain.data.files.pieces import ShardFile
-from isotrain.data.files.records import Record
+from isotrain.data.files.records import Record, column_key
+from isotrain.data.files.shard_files import ShardFile
 from isotrain.data.findings import Findings
 from isotrain.data.rows import IGNORE, Ints, Row
 from isotrain.data.settings import Settings
@@ -70,10 +70,11 @@ class SourceTokenizer:
         self._record = 0  # A record is numbered only if it shares its line with another.
         self._unselected: Record = {}  # the record being read, with all its columns
         self._written = 0
+        self._cut = False  # whether any example of the record being written is
         self._value_count: int | None = None
         self._task_shapes = {shape.name for shape in settings.task.shapes()}
         files = [file.name for file in source.inputs]
-        self._encoder = Encoder(settings, vocabulary, self._findings, source.prefix, vision, files)
+        self.encoder = Encoder(settings, vocabulary, self._findings, source.prefix, vision, files)
 
     def run(self) -> Findings:
         items: Any
@@ -164,6 +165,10 @@ class SourceTokenizer:
         selected.update(dict.fromkeys(left))
         # No column changes what a text means, and a plugin's shape checks its own columns.
         built_in = shape in BUILTIN_SHAPES and shape is not TEXT
+        if shape.name in self._task_shapes:
+            names = self._columns.unused(shape, record)
+            kept = (name for name in names if column_key(name) not in settings.ignored_columns)
+            self.encoder.unread = {name: record.get(name) for name in kept}
         if (built_in or shape.name in self._task_shapes) and has_telling_column(record):
             unread = {name: record.get(name) for name in self._columns.unused(shape, record, left)}
             if shape is TOKEN_IDS and not is_blank(selected["labels"]):
@@ -180,7 +185,7 @@ class SourceTokenizer:
             raise UserError(f"{name} is plain text. task={task.name} needs records of {kinds}.")
         if shape is TEXT:
             try:
-                self._encoder.tokens("")  # This fails if the model has no tokenizer.
+                self.encoder.tokens("")  # This fails if the model has no tokenizer.
             except UserError as error:
                 raise UserError(f"{name}: {error}") from None
 
@@ -226,7 +231,9 @@ class SourceTokenizer:
             longest = max((len(example.input_ids) for example in examples), default=0)
             if self._settings.drop_long and longest > self._settings.seq_len:
                 return self._findings.count("too_long")
+            self._cut = False
             examples = list(map(self._checked, examples))
+            self._findings.count("truncated", self._cut)
             self._check_count(shape, examples)
         except UserError as error:
             return self._refuse(error)
@@ -268,12 +275,17 @@ class SourceTokenizer:
 
     def _encode(self, shape: Shape, record: Record) -> list[Row]:
         try:
-            encoded = shape.encode(record, self._encoder)
+            encoded = shape.encode(record, self.encoder)
             examples = [encoded] if isinstance(encoded, Row) else list(encoded)
             if not all(isinstance(row, Row) and not row.segments for row in examples):
                 raise TypeError("encode must return a Row without segments, or a list of them")
             return [
-                Row(_ints(row.input_ids), _ints(row.labels), (), self._values(row), row.images)
+                replace(
+                    row,
+                    input_ids=_ints(row.input_ids),
+                    labels=_ints(row.labels),
+                    values=self._values(row),
+                )
                 for row in examples
             ]
         except RecursionError:
@@ -286,11 +298,11 @@ class SourceTokenizer:
                 f"{self._where(self._findings.place)}: {type(error).__name__}: {error}"
             ) from error
 
-    def _values(self, example: Row) -> tuple[float, ...]:
+    def _values(self, example: Row) -> Any:
         if self._value_count not in (None, count := len(example.values)):
             raise TypeError(f"an example has {count} values, and others have {self._value_count}")
         self._value_count = count
-        return tuple(map(float, example.values))
+        return np.asarray(example.values, np.float64) if count else ()
 
     def _checked(self, example: Row) -> Row:
         input_ids, labels = example.input_ids, example.labels
@@ -307,7 +319,7 @@ class SourceTokenizer:
             self._check_range(ids, column)
         if max(len(input_ids), len(labels)) <= limit:
             return example
-        self._findings.count("truncated")
+        self._cut = True
         return replace(example, input_ids=input_ids[:limit], labels=labels[:limit])
 
     def _check_range(self, ids: Ints, column: str) -> None:

@@ -7,7 +7,7 @@ from typing import Any
 from isotrain.config.schema import GROUPS
 from isotrain.config.sections.task import Task
 from isotrain.config.suggest import did_you_mean, one_of
-from isotrain.data.encoding.values import is_blank
+from isotrain.data.encoding.values import is_blank, is_given
 from isotrain.data.files.records import Record, column_key
 from isotrain.data.shapes import Columns
 from isotrain.errors import UserError
@@ -17,8 +17,16 @@ def _is_false(value: Any) -> bool:
     return value is False or (isinstance(value, str) and value.strip().lower() == "false")
 
 
-def _is_given(value: Any) -> bool:
-    return not is_blank(value) and value not in ([], {}, "[]")
+def _is_not_one(value: Any) -> bool:
+    return not is_blank(value) and str(value).strip() not in ("1", "1.0")
+
+
+def _restarts(value: Any) -> bool:
+    return isinstance(value, list) and 0 in value[1:]
+
+
+def _has_several(value: Any) -> bool:
+    return isinstance(value, list) and len(value) > 1
 
 
 def _has_zero(value: Any) -> bool:
@@ -27,32 +35,33 @@ def _has_zero(value: Any) -> bool:
 
 IMAGE_COLUMNS = ("image", "images")
 _UNWANTED = (_is_false, "marks an answer to avoid, and the model would learn to give it")
-_IMAGES = (_is_given, "holds what the text is about, and {cause}")
-_MEDIA = (_is_given, "holds what the text is about, and Isotrain reads no sound or video")
+_IMAGES = (is_given, "holds what the text is about, and {cause}")
+_MEDIA = (is_given, "holds what the text is about, and Isotrain reads no sound or video")
 _MASK = (_has_zero, 'says which tokens to train, which Isotrain takes from "labels" alone')
+_CONTEXT = (is_given, "belongs to the prompt, and records of this shape have no place for it")
+_PACKED = "marks several examples in one record, which would be trained as one"
 # Ignoring one of these columns would teach the model the wrong thing.
 REFUSED: dict[str, tuple[Callable[[Any], bool], str]] = {
     **dict.fromkeys(("label", "kto_tag"), _UNWANTED),
     **dict.fromkeys(IMAGE_COLUMNS, _IMAGES),
     **dict.fromkeys(("video", "videos", "audio", "audios"), _MEDIA),
     **dict.fromkeys(("completion_mask", "assistant_masks", "loss_mask"), _MASK),
+    **dict.fromkeys(("system", "history", "tools", "functions"), _CONTEXT),
+    "position_ids": (_restarts, _PACKED),
+    "seq_lengths": (_has_several, _PACKED),
+    "weight": (_is_not_one, "may weigh the record, and Isotrain counts all records alike"),
 }
-# The user may mean to ignore these columns, so they get only a warning.
-_WARNED = {
-    **dict.fromkeys(("chosen", "rejected"), "no preference is learnt"),
-    **dict.fromkeys(("system", "history", "tools", "functions"), "the model will not see it"),
-    **dict.fromkeys(("position_ids", "seq_lengths"), "each record is one example"),
-    "weight": "all records count alike",
-}
-_KNOWN = (*REFUSED, *_WARNED)
+# Preference data is often used for supervised tuning too, so these get only a note.
+_OF_PREFERENCES = ("chosen", "rejected")
+_KNOWN = (*REFUSED, *_OF_PREFERENCES)
 
 
 def ignored_columns(names: Sequence[str]) -> tuple[str, ...]:
-    if unknown := [name for name in names if column_key(name) not in _KNOWN]:
-        raise UserError(
-            f"data.ignore_columns: {unknown[0]} is not a column that Isotrain objects to. "
-            f"Remove it.{did_you_mean(unknown[0], _KNOWN)}"
-        )
+    for name in names:
+        if column_key(name) not in _KNOWN and (advice := did_you_mean(name, _KNOWN)):
+            raise UserError(
+                f"data.ignore_columns: {name} is not a column that Isotrain objects to.{advice}"
+            )
     return tuple(sorted(map(column_key, names)))
 
 
@@ -74,7 +83,7 @@ def has_telling_column(record: Record) -> bool:
 
 
 def check_unread(
-    unread: Record, ignored: Sequence[str], warn: Callable[[str], None], cause: str
+    unread: Record, ignored: Sequence[str], note: Callable[[str], None], cause: str
 ) -> None:
     """`cause` says why images would not be read."""
     for name, value in unread.items():
@@ -88,5 +97,5 @@ def check_unread(
                 f'"{name}" {harm}. Remove such records, or set {escape} to train on them '
                 "without it."
             )
-        if key in _WARNED and _is_given(value):
-            warn(f'warning: "{name}" is not read, so {_WARNED[key]}. {escape} accepts that')
+        if key in _OF_PREFERENCES and is_given(value):
+            note(f'"{name}" is not read, since this task learns no preference')

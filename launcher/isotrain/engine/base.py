@@ -12,6 +12,7 @@ from isotrain.devices import free_bytes
 from isotrain.engine.accumulation import GradientSums
 from isotrain.engine.exact import ExactUpdate
 from isotrain.engine.state import EngineState
+from isotrain.engine.unused import UnusedParameters
 from isotrain.engine.update import GuardedUpdate
 from isotrain.models.local import LocalParameter
 
@@ -40,8 +41,13 @@ class Engine(ABC):
         ]
         self._update = GuardedUpdate(engine, local_parameters, run.grid)
         self.state = EngineState(engine, local_parameters, run.grid)
+        self.unused = UnusedParameters(run.model, local_parameters, self.state, run.grid)
         if run.config.train.exact:
-            self.exact = ExactUpdate(run, engine, self.state, local_parameters)
+            self.exact = ExactUpdate(run, engine, self.state, local_parameters, self.unused)
+        elif self.state.by_parameter:
+            self.state.optimizer.unused = self.unused
+        else:
+            self.unused.guard(self.state.optimizer)
 
     @abstractmethod
     def train(self, batches: Sequence[MicroBatch], denominator: float) -> StepResult:
@@ -83,6 +89,7 @@ class Engine(ABC):
             for context in self._run.hook.wrap_step(run=self._run):
                 stack.enter_context(context)
             yield
+        self.unused.agree()
 
 
 def _reduce_in_buckets(engine: Any) -> None:

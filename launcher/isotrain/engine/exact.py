@@ -14,6 +14,7 @@ from isotrain.engine.fixed_point import FixedPointSums
 from isotrain.engine.reduction import switch_off_reduction
 from isotrain.engine.state import EngineState
 from isotrain.engine.sum_storage import ShardedSums, ToIntegers, WholeSums, pieces, shards_sums
+from isotrain.engine.unused import UnusedParameters
 from isotrain.models.local import LocalParameter, Shard
 
 
@@ -56,9 +57,14 @@ def _viewed(value: Any) -> Any:
 
 class ExactUpdate:
     def __init__(
-        self, run: Run, engine: Any, state: EngineState, local_parameters: Sequence[LocalParameter]
+        self,
+        run: Run,
+        engine: Any,
+        state: EngineState,
+        local_parameters: Sequence[LocalParameter],
+        unused: UnusedParameters,
     ) -> None:
-        self._run, self._state = run, state
+        self._run, self._state, self._unused = run, state, unused
         switch_off_reduction(engine)
         own = [local for local in local_parameters if local.parameter.requires_grad]
         self._shared = [local.name for local in own if local.shared]
@@ -94,6 +100,7 @@ class ExactUpdate:
 
         def take(gradients: Any, _: Any) -> Any:
             self.sums.storage.add_lookup(local.name, gradients[0], arguments[0])
+            self._unused.mark_used(local.name)
             return (None,)
 
         node = output.grad_fn
@@ -120,8 +127,11 @@ class ExactUpdate:
         for master in {shard.master for shard in self._state.shards}:
             optimizer.state[master]["step"] = optimizer.state[master].get("step", 0) + 1
         for shard in self._state.shards:
+            if shard.local.name in self._unused.names:
+                continue
             group, state = self._state.group_of(shard.master), optimizer.state[shard.master]
-            settings = state["step"], group["lr"], group["weight_decay"]
+            step = state["step"] - self._unused.missed_steps[shard.local.name]
+            settings = step, group["lr"], group["weight_decay"]
             for piece in pieces(shard.start, shard.stop, shard.master.device):
                 offset = shard.offset + piece.start - shard.start
                 part = Shard(shard.local, piece.start, piece.stop, shard.master, offset)

@@ -50,6 +50,7 @@ class PlainEngine(Engine):
                 if widened and number == len(batches):  # DeepSpeed reduces in the last pass.
                     self.sums.narrow()
                 engine.set_gradient_accumulation_boundary(number == len(batches))
+                self.unused.blank_image = batch.blank_image
                 loss = self._loss(engine, batch.to(device))
                 total += loss.detach()
                 engine.backward(weighted(loss, weight), scale_wrt_gas=False)

@@ -5,6 +5,7 @@ import contextlib
 import torch
 
 from isotrain.checkpoint.catalog import result_checkpoint
+from isotrain.checkpoint.inputs import with_own_plugin_files
 from isotrain.context.generation import Decoding, generate
 from isotrain.context.manager import Plugins
 from isotrain.context.run import Run, to_stderr
@@ -17,7 +18,8 @@ _SAMPLE_TOKENS = 200
 
 
 def finish(job: Job) -> str | None:
-    config, checkpoint = job.config, result_checkpoint(job.dir, to_stderr, fresh=True)
+    config = with_own_plugin_files(job.dir, job.config)
+    checkpoint = result_checkpoint(job.dir, to_stderr, fresh=True)
     run = export_model(job.dir, config, checkpoint, job.dir / "model")
     if config.run.sample is None:
         return None

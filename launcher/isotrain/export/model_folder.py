@@ -3,6 +3,7 @@
 import contextlib
 import re
 import shutil
+from collections.abc import Iterator
 from pathlib import Path
 
 from safetensors import SafetensorError
@@ -13,11 +14,12 @@ from isotrain.checkpoint.reader import CheckpointReader
 from isotrain.config.schema import Config
 from isotrain.context.manager import Plugins
 from isotrain.context.run import Run
-from isotrain.errors import RunFailed, disk_advice
+from isotrain.errors import RunFailed, UserError, disk_advice
 from isotrain.export.card import write_card
 from isotrain.machine import free_memory
 from isotrain.models.spilling import spilling
 from isotrain.runs.description import export_preprocessing, stored_generation_config
+from isotrain.runs.folder import exclusive
 from isotrain.training.model import model_plugins, trained_model
 
 _SHARD_SIZE = "5GB"
@@ -30,39 +32,51 @@ def export_model(
     checkpoint: Checkpoint,
     target: Path,
     reader: CheckpointReader | None = None,
+    must_be_empty: bool = False,
 ) -> Run:
     """Move the model into `target` once it is whole. The returned run holds that model."""
     logging.disable_progress_bar()
-    # Nothing can be renamed from one disk to another.
-    beside = target.with_name(f".{target.name}.partial")
-    staging = target / beside.name if target.is_symlink() or target.is_mount() else beside
-    shutil.rmtree(staging, ignore_errors=True)
     plugins = Plugins(config, model_plugins(config))
     try:
-        staging.mkdir(parents=True)
-        # The float model of a quantised run is larger than anything that its training held.
-        room = 0 if plugins.declare("SHRINKS_WEIGHTS") else free_memory() // 2
-        with spilling(staging, room) as place:
-            run = trained_model(
-                folder,
-                config,
-                checkpoint=checkpoint,
-                reader=reader,
-                purpose="export",
-                plugins=plugins,
-                place=place,
-            )
-            _save(run, plugins, staging)
-        write_card(run, staging, target)
-        _move_in(staging, target)
+        with _staging(target, must_be_empty) as staging:
+            # The float model of a quantised run is larger than anything that its training held.
+            room = 0 if plugins.declare("SHRINKS_WEIGHTS") else free_memory() // 2
+            with spilling(staging, room) as place:
+                run = trained_model(
+                    folder,
+                    config,
+                    checkpoint=checkpoint,
+                    reader=reader,
+                    purpose="export",
+                    plugins=plugins,
+                    place=place,
+                )
+                _save(run, plugins, staging)
+            write_card(run, staging, target)
+            _move_in(staging, target)
     except (OSError, SafetensorError) as error:
         raise RunFailed(
             f"Could not write {target}: {error}\nThe checkpoints are intact. "
             f"{disk_advice(error)}, and run the same command again."
         ) from error
-    finally:
-        shutil.rmtree(staging, ignore_errors=True)
     return run
+
+
+@contextlib.contextmanager
+def _staging(target: Path, must_be_empty: bool) -> Iterator[Path]:
+    """An empty folder on the target's disk, which only one export at a time can have."""
+    beside = target.with_name(f".{target.name}.partial")
+    staging = target / beside.name if target.is_symlink() or target.is_mount() else beside
+    staging.parent.mkdir(parents=True, exist_ok=True)
+    with exclusive(lock := staging.with_suffix(".lock"), f"Another export is writing {target}."):
+        if must_be_empty and set(target.glob("*")) - {staging, lock}:
+            raise UserError(f"{target} is not empty, and is left as it is. Name a new folder.")
+        shutil.rmtree(staging, ignore_errors=True)
+        staging.mkdir()
+        try:
+            yield staging
+        finally:
+            shutil.rmtree(staging, ignore_errors=True)
 
 
 def _move_in(source: Path, target: Path) -> None:

@@ -10,11 +10,15 @@ from typing import Any
 import torch
 
 from isotrain.batches.collate import MicroBatch
+from isotrain.checkpoint.inputs import check_files, refuse_changes, stored_digests
+from isotrain.config.content import inputs_of
+from isotrain.config.convert import flatten
 from isotrain.config.schema import Config
 from isotrain.config.sections.data import DataConfig
 from isotrain.config.sections.training import USUAL_ROWS
 from isotrain.context.manager import Plugins
 from isotrain.context.run import Run, to_stderr
+from isotrain.data import cache
 from isotrain.data.prepare import prepare_data
 from isotrain.data.rows import PreparedData
 from isotrain.data.sources import held_out_fraction
@@ -25,6 +29,7 @@ from isotrain.job import AttentionRoute
 from isotrain.loss.choice import build_loss
 from isotrain.models.authorship import reader_of_masks
 from isotrain.models.description import ModelDescription
+from isotrain.models.identity import model_digest
 from isotrain.models.labels import shift_labels, shifts_labels
 from isotrain.models.skeleton import build_skeleton
 from isotrain.probes.attention import choose_attention
@@ -34,10 +39,11 @@ from isotrain.probes.machine import device_type
 from isotrain.probes.probe import check_rows_stay_apart, probe_model
 from isotrain.probes.teacher import try_teacher
 from isotrain.runs.description import stored_commits, stored_description
-from isotrain.runs.migration import migrated
+from isotrain.runs.folder import former_values
+from isotrain.runs.migration import first_model_digest, migrated
 from isotrain.training import evaluation
 from isotrain.training.feeding import SummedLoss
-from isotrain.training.model import model_plugins, untrained_model
+from isotrain.training.model import model_plugins, saved_config, untrained_model
 from isotrain.training.reference import compute_missing, references
 from isotrain.training.scoring import check_scoring
 from isotrain.training.teacher import Teacher
@@ -46,12 +52,15 @@ from isotrain.training.teacher import Teacher
 _FOR_SOME_SOURCES = ("columns", "prefix", "prompt_format", "input_separator")
 
 
+@cache.in_use()
 def evaluate(folder: Path, config: Config, step: int | None) -> dict[str, Any]:
     """The keys of an evaluating step in metrics.jsonl, and the perplexity."""
     config = migrated(folder, config)
+    check_files(folder, config, untrained=config.task.needs_reference)
     plugins = Plugins(config, model_plugins(config))
     description = stored_description(folder, config)
     data = _held_out_data(config, description, plugins, stored_commits(folder))
+    _check_split(folder, config, data)
     check_scoring(config, description, data.eval)
     for note in dict.fromkeys(data.notes):
         to_stderr(note)
@@ -101,7 +110,20 @@ def _teacher(run: Run, data: PreparedData) -> Teacher:
     tried = try_teacher(config, student, facts)
     if problems := tried.problems(config, data, student):
         raise UserError(*problems)
-    return Teacher(run, tried.with_weights()[0].facts)
+    tried = tried.with_weights()[0]
+    if stored := stored_digests(run.dir).get("teacher"):
+        digests = (digest(tried.description) for digest in (model_digest, first_model_digest))
+        if stored not in digests:
+            refuse_changes(run.dir, config, [inputs_of(config)["teacher"]])
+    return Teacher(run, tried.facts)
+
+
+def _check_split(folder: Path, config: Config, data: PreparedData) -> None:
+    """A fraction of changed training files could hold rows that the run has trained on."""
+    is_own = config.data == saved_config(folder, flatten(config)).data and not former_values(folder)
+    stored = stored_digests(folder).get("evaluation data", data.eval_fingerprint)
+    if is_own and held_out_fraction(config.data.eval) and stored != data.eval_fingerprint:
+        refuse_changes(folder, config, [inputs_of(config)["training data"]])
 
 
 def _held_out_data(

@@ -8,7 +8,7 @@ from safetensors import SafetensorError
 from transformers.utils import logging
 
 from isotrain.checkpoint.catalog import checkpoint_at, checkpoint_paths
-from isotrain.config.convert import meaning_differences
+from isotrain.config.convert import flatten, meaning_differences
 from isotrain.config.schema import Config
 from isotrain.context.run import Run
 from isotrain.errors import UserError
@@ -43,7 +43,10 @@ def open_run(folder: Path, config: Config, step: int | None) -> Run:
 
 
 def _exported(folder: Path, config: Config, on_host: bool) -> Run:
-    changed, path = meaning_differences(saved_config(folder), config), folder / "model"
+    changed, path = (
+        meaning_differences(saved_config(folder, flatten(config)), config),
+        folder / "model",
+    )
     if idle := [key for key in changed if key.startswith(("plugins.", "model.name"))]:
         raise UserError(f"{idle[0]} needs a checkpoint, and {folder} has only model/. Remove it.")
     if not (path / "config.json").is_file():

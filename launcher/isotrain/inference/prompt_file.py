@@ -5,19 +5,20 @@ from dataclasses import dataclass, replace
 
 from isotrain.config.schema import Config
 from isotrain.context.manager import Plugins
+from isotrain.context.run import to_stderr
 from isotrain.data.added_tokens import tokens_to_add
-from isotrain.data.builtin_shapes import BUILTIN_SHAPES, TEXT
+from isotrain.data.builtin_shapes import BUILTIN_SHAPES, PROMPT_CONTEXT, TEXT
 from isotrain.data.encoder import Encoder
-from isotrain.data.encoding.image_parts import listed_images
 from isotrain.data.encoding.messages import read_turns
-from isotrain.data.encoding.values import as_list, as_text, is_blank
+from isotrain.data.encoding.values import as_list, as_text, is_blank, is_given
 from isotrain.data.encoding.vocabulary import Vocabulary
-from isotrain.data.files.records import Record
+from isotrain.data.files.records import Record, column_key
 from isotrain.data.findings import Findings
 from isotrain.data.rows import Row
 from isotrain.data.settings import settings_for
 from isotrain.data.shapes import Columns, Shape
-from isotrain.data.sources import TextInput, find_sources
+from isotrain.data.sources import Source, TextInput, find_sources
+from isotrain.data.unread import check_unread
 from isotrain.errors import UserError
 from isotrain.models.description import ModelDescription
 from isotrain.models.prompts import (
@@ -31,6 +32,7 @@ from isotrain.training.model import model_plugins
 
 _UNCUT = 1 << 22  # tokens
 _STAND_IN = "a"  # for a reply that the record lacks, so that the prompt ends where it would
+_OF_PROMPTS = (*PROMPT_CONTEXT, "image", "audio", "audios", "video", "videos")
 _IDS, _MESSAGES, _SHAREGPT, _PROMPT, _ALPACA, _SOURCE, _ = BUILTIN_SHAPES
 _OPEN = {
     one.name: replace(one, columns=one.columns[:1], optional=(*one.optional, one.columns[1]))
@@ -77,6 +79,17 @@ def read_questions(
 
     def question(record: Record) -> Question:
         shape = columns.detect(record)
+        if shape in _SHAPES:  # Of the other columns, only those that belong to a prompt matter.
+            unread = [
+                name for name in columns.unused(shape, record) if column_key(name) in _OF_PROMPTS
+            ]
+            cause = "only a chat can show it"
+            check_unread(
+                {name: record[name] for name in unread},
+                settings.ignored_columns,
+                encoder.note,
+                cause,
+            )
         record = columns.select(shape, record)
         if (text := _bare_text(shape, record)) is not None:
             return Question(encode_text(text), {"prompt": text})
@@ -84,7 +97,19 @@ def read_questions(
             raise UserError(f"{text_only} is for bare text, and this is {shape.name}. Remove it.")
         return _as_trained(shape, record, encoder, description)
 
-    found = []
+    found = list(_each(source, columns, findings, question))
+    if encoder.must_read_again:
+        found = list(_each(source, columns, findings, question))
+    if not found:
+        raise UserError(f"{name} holds no prompt.")
+    for remark in findings.remarks:
+        to_stderr(f"{name}: {remark}.")
+    return found
+
+
+def _each(
+    source: Source, columns: Columns, findings: Findings, question: Callable[[Record], Question]
+) -> Iterator[Question]:
     for number, file in enumerate(source.inputs):
         if isinstance(file, TextInput):
             records = _lines("".join(file.blocks(findings.remark)))
@@ -93,12 +118,9 @@ def read_questions(
         for line, record in records:
             findings.place = (number, line)
             try:
-                found.append(question(record))
+                yield question(record)
             except UserError as error:
                 raise UserError(f"{file.name}, {file.unit} {line}: {error}") from None
-    if not found:
-        raise UserError(f"{name} holds no prompt.")
-    return found
 
 
 def _lines(text: str) -> Iterator[tuple[int, Record]]:
@@ -110,11 +132,9 @@ def _bare_text(shape: Shape, record: Record) -> str | None:
     if shape is TEXT:
         return as_text(record["text"], "text")
     is_open = shape is _OPEN[_PROMPT.name] and not isinstance(record["prompt"], list)
-    return (
-        as_text(record["prompt"], "prompt")
-        if is_open and not listed_images(record["images"])
-        else None
-    )
+    if is_open and not any(is_given(record[name]) for name in PROMPT_CONTEXT):
+        return as_text(record["prompt"], "prompt")
+    return None
 
 
 def _as_trained(

@@ -104,7 +104,11 @@ class Follower:
                 self._obstacle = getattr(error, "strerror", None) or str(error)
                 self._given_up.wait(TICK)
             else:
-                leader.send({"type": "hello", "node_rank": node.rank, **hello})
+                first = self._inbox.take(self._timeout)
+                if first["type"] != "challenge":
+                    self._inbox.put(first)  # It says what went wrong.
+                proof = handshake.proof(self._launcher.token, str(first.get("challenge")))
+                leader.send({"type": "hello", "node_rank": node.rank, "proof": proof, **hello})
                 self._leader = leader
                 if self._given_up.is_set():
                     leader.close(0)

@@ -1,9 +1,8 @@
 """Compare the hosts of a run before they start, and pass host 0's settings to the others."""
 
 import dataclasses
-import fnmatch
 import functools
-import hashlib
+import hmac
 import json
 import operator
 import os
@@ -11,19 +10,15 @@ import socket
 from collections.abc import Iterator
 from typing import Any
 
+from isotrain.config.content import named_files, options_of
 from isotrain.config.convert import from_dict, to_dict
-from isotrain.config.options import info_of
-from isotrain.config.plugins import PluginSections, to_plain
+from isotrain.config.options import OptionInfo
+from isotrain.config.plugins import to_plain
 from isotrain.config.schema import Config
-from isotrain.config.text import read_path
+from isotrain.digests import files_digest
 from isotrain.errors import UserError
 from isotrain.job import Agreement, Job
 from isotrain.version import __version__
-
-# Hosts may keep these at different paths. `Job.identity` covers the content of the first two kinds.
-_DATA = ("data.train", "data.eval")
-_MODEL = ("model.name", "model.tokenizer", "model.chat_template", "task.teacher")
-_FILES = ("deepspeed_file", "plugins.*.file")
 
 
 def introduction(config: Config) -> dict[str, Any]:
@@ -33,8 +28,13 @@ def introduction(config: Config) -> dict[str, Any]:
         "version": __version__,
         "name": socket.gethostname(),
         "cores": f"{socket.gethostname()}{pinned}",
-        "config": {key: _comparable(key, value) for key, value in _shared_keys(config)},
+        "config": {key: _comparable(value, info) for key, value, info in _shared_keys(config)},
     }
+
+
+def proof(token: str, challenge: str) -> str:
+    """Shows that a host knows the token, and gives a listener nothing that it could use again."""
+    return hmac.new(token.encode(), challenge.encode(), "sha256").hexdigest()
 
 
 def is_of_this_run(ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
@@ -90,7 +90,11 @@ def compare_jobs(job: Job, theirs: dict[str, Any], title: str) -> None:
 
 def terms(job: Job) -> dict[str, Any]:
     """Collect what host 0 has settled, to send to the other hosts."""
-    shared = {key: value for key, value in _shared_keys(job.config) if not _is_path(key)}
+    shared = {
+        key: to_plain(value)
+        for key, value, info in _shared_keys(job.config)
+        if not (info.content or info.part_of)
+    }
     return {
         "config": shared,
         "agreement": dataclasses.asdict(job.agreement),
@@ -110,32 +114,15 @@ def accept(job: Job, terms: dict[str, Any]) -> Job:
     )
 
 
-def _shared_keys(section: Any, prefix: str = "") -> Iterator[tuple[str, Any]]:
-    if isinstance(section, PluginSections):
-        members = dict(section)
-    else:
-        fields = (field for field in dataclasses.fields(section) if not info_of(field).per_host)
-        members = {field.name: getattr(section, field.name) for field in fields if field.init}
-    for name, value in members.items():
-        if isinstance(value, PluginSections) or dataclasses.is_dataclass(value):
-            yield from _shared_keys(value, f"{prefix}{name}.")
-        elif prefix + name != "run.name":  # It follows a file's name and only names the folder.
-            yield prefix + name, to_plain(value)
+def _shared_keys(config: Config) -> Iterator[tuple[str, Any, OptionInfo]]:
+    """The run's name is left out, since it follows a file's name and only names the folder."""
+    return (option for option in options_of(config) if option[0] != "run.name")
 
 
-def _is_path(key: str) -> bool:
-    return any(fnmatch.fnmatchcase(key, pattern) for pattern in (*_DATA, *_MODEL, *_FILES))
-
-
-def _comparable(key: str, value: Any) -> str:
-    if key in _DATA and not isinstance(value, float | None):
-        return "files"
-    if key in _MODEL and value is not None:
-        return "a model" if key == "model.name" else "given"
-    if _is_path(key) and isinstance(value, str):
-        try:
-            digest = hashlib.sha256(read_path(value).read_bytes()).hexdigest()
-        except OSError:
-            return "an unreadable file"
-        return f"a file with SHA-256 {digest[:12]}"
-    return json.dumps(value, sort_keys=True)
+def _comparable(value: Any, info: OptionInfo) -> str:
+    """Hosts may keep their files at different paths. `compare_jobs` covers data and models."""
+    if info.part_of and not isinstance(value, float | None):
+        return "given"
+    if info.content and value:
+        return f"content with the digest {files_digest(named_files(value, info))[:12]}"
+    return json.dumps(to_plain(value), sort_keys=True)

@@ -1,9 +1,12 @@
 """What one host does in an attempt at a run, and what it needs for that."""
 
 import json
+import os
+import secrets
 import sys
 from collections.abc import Callable
 from dataclasses import dataclass, field, fields, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -20,6 +23,8 @@ from isotrain.launch.progress import Display
 from isotrain.launch.signals import StopSignals
 from isotrain.runs import folder as run_folder
 from isotrain.version import __version__
+
+TOKEN = "ISOTRAIN_TOKEN"  # the variable with the secret that the hosts of a run share
 
 Order = dict[str, Any]  # A cluster sends each host an order and gets a verdict back, both as JSON.
 Verdict = dict[str, Any]
@@ -65,12 +70,18 @@ class Launcher:
     node: Node = field(default_factory=Node)
     listening: Callable[[int], None] | None = None  # It is called with host 0's port.
     prepared: Job | None = None  # A job that was checked beforehand is not checked again.
+    token: str = field(default_factory=lambda: os.environ.get(TOKEN, ""), repr=False)
 
     def prepare(self, prepare: Prepare, config: Config) -> Job:
         if self.prepared:
             return replace(self.prepared, config=config)
         gpu = self.node.places(config, neighbours=1)[0].local_rank
         return workers.call(prepare, config, self.folder, gpu, stdout=2)  # stdout is for results.
+
+    @cached_property
+    def token_for_hosts(self) -> str:
+        """The hosts that this launcher starts prove to host 0 that they know it."""
+        return self.token or secrets.token_hex(16)
 
     def order(self, workdir: str | None = None) -> Order:
         """The hosts get a local cluster section, so that they start no hosts in turn."""
@@ -83,6 +94,8 @@ class Launcher:
     def command(self, host_rank: int, address: str) -> list[str]:
         """Return the command that runs one host. Host 0 listens at `address`, as HOST:PORT."""
         order = self.order()
+        if not self.token:  # A user's own token must not show in a list of processes.
+            order["environment"] = {TOKEN: self.token_for_hosts}
         order["config"]["cluster"] |= {"host_rank": host_rank, "address": address}
         return [sys.executable, "-uP", "-m", "isotrain.cli.host", json.dumps(order)]
 

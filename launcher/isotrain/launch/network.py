@@ -8,6 +8,7 @@ import contextlib
 import ipaddress
 import json
 import os
+import secrets
 import socket
 import threading
 from queue import Empty, SimpleQueue
@@ -40,6 +41,7 @@ class Peer:
         self.local_address: str = connection.getsockname()[0]
         self.remote_address: str = connection.getpeername()[0]
         self.greeted = False
+        self.challenge = secrets.token_hex(16)  # A caller must sign it with the run's token.
         connection.settimeout(timeout)
         connection.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, 1)
         self._connection = connection

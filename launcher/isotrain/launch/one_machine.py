@@ -1,9 +1,7 @@
 """Runs all the hosts of a run on this machine, over loopback."""
 
 import contextlib
-import os
 import threading
-from collections.abc import Iterator
 from dataclasses import replace
 
 from isotrain.launch.attempts import run_host, with_restarts
@@ -17,6 +15,7 @@ from isotrain.launch.signals import StopSignals
 
 def run_all_hosts(first: Launcher) -> LaunchResult:
     """Host 0 runs here, and each other host in a thread that starts once host 0 listens."""
+    first = replace(first, token=first.token_for_hosts)
     config, hosts = first.config, first.config.cluster.hosts
     threads: list[threading.Thread] = []
 
@@ -38,17 +37,3 @@ def run_all_hosts(first: Launcher) -> LaunchResult:
     finally:
         for thread in threads:
             thread.join(30)
-
-
-@contextlib.contextmanager
-def gpus_hidden() -> Iterator[None]:
-    """Hide the GPUs, because hosts on one machine would all take the same ones."""
-    before = os.environ.get("CUDA_VISIBLE_DEVICES")
-    os.environ["CUDA_VISIBLE_DEVICES"] = ""
-    try:
-        yield
-    finally:
-        if before is None:
-            del os.environ["CUDA_VISIBLE_DEVICES"]
-        else:
-            os.environ["CUDA_VISIBLE_DEVICES"] = before

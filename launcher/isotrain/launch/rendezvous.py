@@ -1,6 +1,7 @@
 """At the rendezvous, host 0 admits the other launchers and checks that they all agree."""
 
 import contextlib
+import hmac
 import socket
 import threading
 import time
@@ -9,7 +10,7 @@ from isotrain.errors import RunFailed, UserError
 from isotrain.job import Job
 from isotrain.launch import handshake, network, workers
 from isotrain.launch.failures import Failure
-from isotrain.launch.host import Launcher
+from isotrain.launch.host import TOKEN, Launcher
 from isotrain.launch.network import TICK, Event, Inbox, Peer
 from isotrain.launch.signals import Interrupted
 
@@ -144,7 +145,12 @@ class Rendezvous:
         """Admit one of our hosts, or turn the caller away and tell it nothing about the run."""
         host = hello.get("node_rank")
         expected = isinstance(host, int) and 0 < host < self._node.count
-        if not (expected and handshake.is_of_this_run(self._hellos[0], hello)):
+        token, offered = self._launcher.token, str(hello.get("proof")).encode(errors="replace")
+        if token and not hmac.compare_digest(
+            offered, handshake.proof(token, peer.challenge).encode()
+        ):
+            reason = f"The caller does not have the {TOKEN} of the run at this address."
+        elif not (expected and handshake.is_of_this_run(self._hellos[0], hello)):
             reason = "The caller is not a host of the run at this address."
         elif host in self._hellos:
             reason = f"Two launchers say that they are {self._node.title(host)}."
@@ -166,7 +172,8 @@ class Rendezvous:
             while self._acceptor:
                 with contextlib.suppress(OSError):
                     connection, _ = listener.accept()
-                    self._callers.append(Peer(connection, self.inbox, self._timeout))
+                    self._callers.append(peer := Peer(connection, self.inbox, self._timeout))
+                    peer.send({"type": "challenge", "challenge": peer.challenge})
 
     def _stop_accepting(self) -> None:
         acceptor, self._acceptor = self._acceptor, None

@@ -1,22 +1,13 @@
 """Tells one model's files from another's."""
 
-import contextlib
 import hashlib
 import json
-import os
 from collections.abc import Callable
-from concurrent.futures import ThreadPoolExecutor
-from pathlib import Path
-
-import xxhash
 
 from isotrain.config.sections.model import ModelConfig
+from isotrain.digests import files_digest
 from isotrain.models.description import ModelDescription
 from isotrain.models.hub import model_file, weight_files
-from isotrain.user_cache import user_cache
-
-_SLOW_TO_READ = 2**28  # bytes
-_READERS = 8
 
 
 def model_digest(
@@ -39,23 +30,4 @@ def model_digest(
 
 def weights_digest(options: ModelConfig) -> str:
     """A digest of every byte of the weights."""
-    with ThreadPoolExecutor(_READERS) as pool:
-        digests = "".join(pool.map(_file_digest, weight_files(options)))
-    return xxhash.xxh3_128_hexdigest(digests.encode())
-
-
-def _file_digest(path: Path) -> str:
-    """A large file is read once, and again only when the file system says that it has changed."""
-    state = path.stat()
-    stamp = f"{path.resolve()} {state.st_size} {state.st_mtime_ns} {state.st_ctime_ns}"
-    known = user_cache() / "digests" / xxhash.xxh3_128_hexdigest(os.fsencode(stamp))
-    with contextlib.suppress(OSError):
-        if digest := known.read_text():  # empty while another process writes it
-            return digest
-    with path.open("rb") as file:
-        digest = hashlib.file_digest(file, xxhash.xxh3_128).hexdigest()
-    if state.st_size >= _SLOW_TO_READ:
-        with contextlib.suppress(OSError):  # without a cache it is only slower
-            known.parent.mkdir(parents=True, exist_ok=True)
-            known.write_text(digest)
-    return digest
+    return files_digest(weight_files(options))

@@ -48,7 +48,15 @@ def build_skeleton(description: ModelDescription, dtype: torch.dtype = torch.flo
     for name in kept_in_fp32(model, narrow, dtype):
         narrow[name].data = narrow[name].float()
     freeze(model, options.freeze)
+    drop_weak_references(model)
     return model.train()
+
+
+def drop_weak_references(model: nn.Module) -> None:
+    """torch cannot give values to a parameter that a recurrent layer watches for replacement."""
+    for module in model.modules():
+        if isinstance(module, nn.RNNBase):
+            module._flat_weight_refs = [None] * len(module._flat_weights)
 
 
 def kept_in_fp32(model: Any, names: Iterable[str], dtype: torch.dtype) -> list[str]:

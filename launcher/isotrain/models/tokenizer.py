@@ -15,12 +15,29 @@ from isotrain.errors import UserError
 from isotrain.models.hub import model_file
 
 BYTES = "bytes"
-CHATML = (
-    "{% for message in messages %}"
-    "{{ '<|im_start|>' + message.role + '\\n' + message.content + '<|im_end|>\\n' }}"
-    "{% endfor %}"
-    "{% if add_generation_prompt %}{{ '<|im_start|>assistant\\n' }}{% endif %}"
-)
+# Tools, calls and results take the form that vLLM's and SGLang's `hermes` parsers read.
+CHATML = r"""
+{%- set has_system = messages and messages[0].role == 'system' %}
+{%- if tools %}
+    {{- '<|im_start|>system\n' + (messages[0].content + '\n\n' if has_system else '') }}
+    {{- 'To call one of these tools, write its name and arguments as JSON in <tool_call> tags.' }}
+    {{- '\n<tools>\n' }}
+    {%- for tool in tools %}{{ (tool | tojson) + '\n' }}{% endfor %}
+    {{- '</tools><|im_end|>\n' }}
+{%- endif %}
+{%- for message in (messages[1:] if tools and has_system else messages) %}
+    {{- '<|im_start|>' + message.role + '\n' + (message.content or '') }}
+    {%- for call in message.tool_calls or [] %}
+        {%- set function = call.function or call %}
+        {{- ('\n' if message.content or not loop.first else '') + '<tool_call>\n{"name": ' }}
+        {{- (function.name | tojson) + ', "arguments": ' }}
+        {{- function.arguments if function.arguments is string else function.arguments | tojson }}
+        {{- '}\n</tool_call>' }}
+    {%- endfor %}
+    {{- '<|im_end|>\n' }}
+{%- endfor %}
+{%- if add_generation_prompt %}{{ '<|im_start|>assistant\n' }}{% endif %}
+""".strip()
 
 _TOKENIZER_FILES = ("tokenizer*.json", "*vocab*.json", "vocab.txt", "tekken.json", "*.model")
 _NEED_A_TOKENIZER = ("add_tokens", "chat_template", "pad_token", "eos_token")

@@ -200,14 +200,10 @@ class InitialWeights:
         return apart
 
     def _left_aside(self) -> list[str]:
-        options, notes = self._description.options, []
+        notes = []
         if unused := [key for key in self._stored.unused if not _COMPUTED.search(key)]:
             kind = type(self._skeleton).__name__
             notes.append(f"{_some(unused)} stored, but no part of {kind}, and will be left out.")
-        if model_file(options, "adapter_config.json"):
-            notes.append(
-                f"The adapter in {options.name} is not applied. To start from it, merge it first."
-            )
         if apart := self.stored_apart():
             notes.append(f"{_some(apart)} tied in this run, and not read from the files.")
         return notes

@@ -47,6 +47,7 @@ class AdamW8bit(torch.optim.Optimizer):
     def __init__(self, groups: Any, lr: float, betas: Sequence[float], eps: float) -> None:
         super().__init__(groups, {"lr": lr, "betas": betas, "eps": eps})
         self.steps = 0
+        self.unused: Any = None  # the engine's `UnusedParameters`
         self.parts: dict[str, _Part] = {}
         self._by_master: dict[Tensor, list[_Part]] = {}
         self._cut: list[tuple[_Part, Tensor]] = []  # each with its blocks' places among all ranks'
@@ -81,12 +82,20 @@ class AdamW8bit(torch.optim.Optimizer):
         for group in self.param_groups:
             for master in (master for master in group["params"] if master.grad is not None):
                 for part in self._by_master.get(master, ()):
-                    weights, gradients = map(part.shard.view_in, (master, master.grad))
-                    if part.is_coded:
-                        self._step_whole_blocks(part, weights, gradients, group)
-                        self._step_cut_blocks(part, weights, gradients, group)
-                    else:
-                        self._step_floats(weights, gradients, part.moments, group)
+                    self._step_part(part, group)
+
+    def _step_part(self, part: _Part, group: dict[str, Any]) -> None:
+        name, master = part.shard.local.name, part.shard.master
+        if self.unused and name in self.unused.names:
+            return
+        missed = self.unused.missed_steps[name] if self.unused else 0
+        group = group | {"step": self.steps + 1 - missed}
+        weights, gradients = map(part.shard.view_in, (master, master.grad))
+        if part.is_coded:
+            self._step_whole_blocks(part, weights, gradients, group)
+            self._step_cut_blocks(part, weights, gradients, group)
+        else:
+            self._step_floats(weights, gradients, part.moments, group)
 
     def _step_whole_blocks(
         self, part: _Part, weights: Tensor, gradients: Tensor, group: Any
@@ -117,7 +126,7 @@ class AdamW8bit(torch.optim.Optimizer):
             0.0,
             0.0,
             group["eps"],
-            self.steps + 1,
+            group["step"],
             group["lr"],
             *self._levels,
             *scales,
@@ -132,7 +141,7 @@ class AdamW8bit(torch.optim.Optimizer):
             weights[part.rest] = own
 
     def _step_floats(self, weights: Tensor, gradients: Tensor, moments: Tensor, group: Any) -> None:
-        (first, second), (mean, square), step = group["betas"], moments, self.steps + 1
+        (first, second), (mean, square), step = group["betas"], moments, group["step"]
         mean.mul_(first).add_(gradients, alpha=1 - first)
         square.mul_(second).addcmul_(gradients, gradients, value=1 - second)
         root = (square.sqrt() / math.sqrt(1 - second**step)).add_(group["eps"])
@@ -145,13 +154,14 @@ class AdamW8bit(torch.optim.Optimizer):
         if not self._cut_count:
             return
         largest = torch.zeros(2, self._cut_count, device="cuda" if self._on_gpu else "cpu")
-        for part, places in self._cut:
+        stepped = [(part, places) for part, places in self._cut if part.unrounded is not None]
+        for part, places in stepped:
             assert part.unrounded is not None
             by_element = places[part.members].expand(2, -1)
             largest.scatter_reduce_(1, by_element, part.unrounded.abs(), "amax")
         group = None if self._on_gpu else self._grid.control_group
         dist.all_reduce(largest, dist.ReduceOp.MAX, group)
-        for part, places in self._cut:
+        for part, places in stepped:
             part.cut_scales.copy_(largest[:, places])
             scales = part.cut_scales[:, part.members]
             assert part.unrounded is not None

@@ -8,6 +8,7 @@ import torch
 
 from isotrain.batches.order import Order
 from isotrain.checkpoint.catalog import newest_checkpoint
+from isotrain.config.content import file_digests, inputs_of
 from isotrain.config.schema import Config
 from isotrain.data.image_rows import image_problems
 from isotrain.data.prepare import prepare_data
@@ -17,7 +18,8 @@ from isotrain.engine.reduction_paths import check_paths
 from isotrain.engine.settings import check_settings
 from isotrain.errors import UserError
 from isotrain.job import Agreement, Job
-from isotrain.models.description import describe
+from isotrain.models.description import ModelDescription, describe
+from isotrain.models.hub import model_file
 from isotrain.models.identity import model_digest
 from isotrain.models.labels import shifts_labels
 from isotrain.models.skeleton import build_skeleton
@@ -45,7 +47,7 @@ def prepare(config: Config, folder: Path) -> Job:
     config = migration.migrated(folder, config)
     if config.cluster.host_rank == 0:
         checkpoint = newest_checkpoint(folder, notes.append)
-        if earlier := resume.earlier_config(folder, checkpoint):
+        if earlier := resume.earlier_config(folder, config, checkpoint):
             config = resume.inherit(config, earlier)
     if config.train.exact:
         config = replace(config, train=replace(config.train, micro_batch=1, micro_tokens=None))
@@ -57,7 +59,8 @@ def prepare(config: Config, folder: Path) -> Job:
 
     problems = [*machine.check_machine(config, device), *check_settings(config)]
     try:
-        config = surveyed(config)
+        commits = stored_commits(folder) if earlier else {}
+        config = surveyed(config, commits)
         options = as_first_read(folder, config.model) if earlier else config.model
         description = describe(options, config.task)
         skeleton, task = build_skeleton(description), description.task
@@ -71,7 +74,7 @@ def prepare(config: Config, folder: Path) -> Job:
         plugins, stood_down = active_plugins(config, facts, problems, probe)
         problems += check_split(skeleton, description, config)
         for messages in plugins.hook.check_model(model=skeleton, config=config):
-            problems += messages
+            problems += [messages] if isinstance(messages, str) else messages
         if config.run.sample is not None and description.tokenizer is None:
             problems.append(
                 "run.sample needs a tokenizer. Set model.tokenizer, or run.sample=null."
@@ -90,7 +93,7 @@ def prepare(config: Config, folder: Path) -> Job:
             description.config,
             shapes,
             description.vision,
-            stored_commits(folder) if earlier else {},
+            commits,
         )
         check_scoring(config, description, data.eval)
         problems += image_problems(config, bool(data.image_tokens))
@@ -106,6 +109,7 @@ def prepare(config: Config, folder: Path) -> Job:
         problems += exact_problems(config, plugins, description.config, facts)
         problems += check_paths(probe, description, config, plugins)
         head, head_notes = choose_head(probe, task, config, plugins, torch.device(device))
+        problems += [] if earlier else _idle_adapter(config, description)
         if not problems:  # only now is it worth a download
             weights = InitialWeights(description, config.train.seed)
             if config.model.untie is None and (untie := weights.stored_apart()):
@@ -123,9 +127,14 @@ def prepare(config: Config, folder: Path) -> Job:
     models = {"model": description} | ({"teacher": teacher.description} if teacher else {})
     identity = {"training data": data.fingerprint, "evaluation data": data.eval_fingerprint}
     identity |= {part: model_digest(one) for part, one in models.items()}
+    identity |= file_digests(config)
+    if data.stream and (digest := data.stream.digest):
+        identity["corpus"] = digest
     as_stored = identity
     if earlier and resume.has_first_digests(folder, checkpoint):
         as_stored = identity | {n: migration.first_model_digest(one) for n, one in models.items()}
+    if checkpoint and data.stream:
+        resume.check_shards(folder, data.stream, checkpoint)
     if earlier:
         notes += resume.check_meaning(folder, earlier, config, checkpoint, as_stored, steps)
     done = resume.steps_done(folder, checkpoint, steps)
@@ -134,8 +143,7 @@ def prepare(config: Config, folder: Path) -> Job:
         if steps > planned and config.schedule.rate(1.0, planned + 1) == 0:
             config = replace(config, schedule=config.schedule.stretched(steps))  # as Trainer does
     elif earlier and has_model(folder):
-        steps, notes = resume.finished_steps(folder, earlier, config, steps, as_stored)
-        done = steps
+        steps = done = resume.finished_steps(folder, earlier, config, steps)
     elif config.cluster.host_rank == 0:
         resume.refuse_broken_link(folder)
     most_rows = math.ceil(config.train.global_batch / config.data_parallel)
@@ -164,6 +172,23 @@ def prepare(config: Config, folder: Path) -> Job:
     job = Job(config, folder, data, facts, agreement, identity, done, tuple(notes), revision)
     job = replace(job, teacher=teacher.facts) if teacher else job
     return plan_fit(job, description, skeleton, plugins) if done < steps else job
+
+
+def _idle_adapter(config: Config, description: ModelDescription) -> list[str]:
+    """`from_pretrained` applies an adapter that lies beside the weights, which may be merged."""
+    options, name = description.options, "adapter_config.json"
+    if options.ignore_adapter or not (options.name and options.pretrained):
+        return []
+    is_read = any(
+        file.name == name for one in inputs_of(config).values() for file in one.files or ()
+    )
+    if is_read or not model_file(options, name):
+        return []
+    return [
+        f"model.name={options.name} holds both weights and an adapter. If the weights include "
+        "the adapter, or you want them without it, set model.ignore_adapter=true. Otherwise merge "
+        "it first."
+    ]
 
 
 def _saves(config: Config, data: PreparedData, steps: int) -> int:

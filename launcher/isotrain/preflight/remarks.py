@@ -17,7 +17,7 @@ def layout_notes(config: Config, facts: ModelFacts, agreement: Agreement) -> lis
     split = " x ".join(f"{name} {degree}" for name, degree in config.degrees.items() if degree > 1)
     where = counted(ranks, f"{facts.device} rank") + (f" ({split})" if split else "")
     return [
-        f"Training {facts.parameters / 1e6:,.1f}M parameters in {config.train.precision} for "
+        f"Training in {config.train.precision} for "
         f"{counted(agreement.steps, 'step')} of {counted(config.train.global_batch, 'row')}, "
         f"on {where} with ZeRO-{parallel.zero}.",
         f"Plugins, in order: {', '.join(agreement.plugins) or 'none'}.",

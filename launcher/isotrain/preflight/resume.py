@@ -6,28 +6,33 @@ from pathlib import Path
 from typing import Any
 
 from isotrain.checkpoint.catalog import CHECKPOINTS, Checkpoint
-from isotrain.config.convert import load_saved, meaning_differences
+from isotrain.checkpoint.inputs import describe_change, stored_digests
+from isotrain.config.content import Input, inputs_of
+from isotrain.config.convert import flatten, load_saved, meaning_differences
 from isotrain.config.schema import Config
+from isotrain.data.shard_log import changed_shards
+from isotrain.data.stream import Stream
 from isotrain.errors import UserError
+from isotrain.quantities import first_of
 from isotrain.runs import migration
-from isotrain.runs.folder import CONFIG, FORMER_CONFIG, has_model, is_complete, read_summary
+from isotrain.runs.folder import (
+    CONFIG,
+    FORMER_CONFIG,
+    former_values,
+    has_model,
+    is_complete,
+    read_summary,
+)
 from isotrain.runs.metrics import read_metrics
 
-# Keys that name files, by the entry of a job's identity that stands for their content.
-CONTENT_KEYS = {
-    "training data": ("data.train",),
-    "evaluation data": ("data.eval",),
-    "model": ("model.name", "model.revision", "model.tokenizer", "model.chat_template"),
-    "teacher": ("task.teacher",),
-}
 _LENGTH_KEYS = ("train.steps", "train.epochs", "train.tokens", "schedule.stretch_steps")
 _SCHEDULE_LENGTHS = ("decay_steps", "stable_steps", "stretch_steps")
 
 
-def earlier_config(folder: Path, checkpoint: Checkpoint | None) -> Config | None:
+def earlier_config(folder: Path, config: Config, checkpoint: Checkpoint | None) -> Config | None:
     """None also for a run that never finished a step, since that has nothing to lose."""
     if (folder / CONFIG).is_file() and (checkpoint or has_model(folder) or read_metrics(folder)):
-        return migration.migrated(folder, load_saved(folder / CONFIG))
+        return migration.migrated(folder, load_saved(folder / CONFIG, flatten(config)))
     return None
 
 
@@ -81,21 +86,24 @@ def check_meaning(
         changed = {k: v for k, v in changed.items() if not migration.may_be_settled(folder, k)}
     for key in _LENGTH_KEYS:
         changed.pop(key, None)
-    contents = []
-    for part, digest in checkpoint.manifest["identity"].items() if checkpoint else ():
-        keys = CONTENT_KEYS[part]
-        named = [key for key in changed if key.startswith(keys)]
-        if digest == identity.get(part):
+    contents, inputs = [], inputs_of(earlier) | inputs_of(config)
+    stored = checkpoint.manifest["identity"] if checkpoint else stored_digests(folder)
+    if stored and not former_values(folder):  # Isotrain 0.1 recorded only data and models.
+        stored = dict.fromkeys(identity) | stored
+    for name, digest in stored.items():
+        one = inputs.get(name, Input(name, ()))
+        named = [key for key in changed if key.startswith(one.keys)]
+        if digest == identity.get(name):
             for key in named:
                 del changed[key]  # the same content in another place
-        elif not named and migrates and part.endswith("data"):
+        elif migrates and name.endswith("data"):
             notes.append(
-                f"Warning: the rows of the {part} differ from those that the run began with. "
+                f"Warning: the rows of the {name} differ from those that the run began with. "
                 "Either today's rules read it otherwise, or its files have changed. The run goes "
                 "on with today's rows, and refuses any later change."
             )
-        elif not named:
-            contents.append(f"  {keys[0]}: the content of the {part} has changed")
+        elif not named and (one.keys or not changed):
+            contents.append(describe_change(folder, config, one))
     if not changed and not contents:
         return notes
     lines = [f"  {key}: {old} -> {new}" for key, (old, new) in changed.items()] + contents
@@ -110,14 +118,21 @@ def check_meaning(
     raise UserError(f"{folder} holds a run with another meaning:", *lines, advice)
 
 
+def check_shards(folder: Path, stream: Stream, checkpoint: Checkpoint) -> None:
+    if changed := changed_shards(stream.sources, checkpoint.manifest.get("shards", {})):
+        raise UserError(
+            f"{folder} was made from other content:",
+            f"  data.train: {first_of(changed)} is not as it was when the run listed it",
+            "Put it back to resume the run, or give this run a new run.dir.",
+        )
+
+
 def _from_model(folder: Path) -> str:
     model = shlex.quote(str(folder / "model"))
     return f"To start from its weights: model.name={model} model.pretrained=true run.dir=NEW."
 
 
-def finished_steps(
-    folder: Path, earlier: Config, config: Config, steps: int, identity: dict[str, str]
-) -> tuple[int, list[str]]:
+def finished_steps(folder: Path, earlier: Config, config: Config, steps: int) -> int:
     """The steps of a run that has a model and no checkpoint, which training would replace."""
     summary = read_summary(folder) if is_complete(folder) else {}
     lengths = [(one.train.steps, one.train.epochs, one.train.tokens) for one in (earlier, config)]
@@ -126,11 +141,7 @@ def finished_steps(
             f"{folder} holds a finished model, and no checkpoint to train on from. Put "
             f"checkpoints/ back, or use a new run.dir.\n{_from_model(folder)}"
         )
-    return summary["steps"], [
-        f"Warning: the {part} has changed since this run. To train on it, use a new run.dir."
-        for part, digest in summary.get("identity", {}).items()
-        if digest != identity.get(part)
-    ]
+    return int(summary["steps"])
 
 
 def refuse_broken_link(folder: Path) -> None:

@@ -125,7 +125,6 @@ def check_base(
     folder: Path,
     description: ModelDescription,
     is_unchanged: Callable[[], bool],
-    warn: Callable[[str], None],
 ) -> None:
     """Checkpoints leave frozen weights out, so those must be the ones that the run trained over.
 
@@ -136,9 +135,8 @@ def check_base(
     if source:
         if source["weights"] not in (None, weights_digest(options)):
             raise UserError(f"{problem} Put that one back; {folder / 'model'} does not need it.")
-    # That digest also covers config.json and a tokenizer, where a change may be harmless.
-    elif not (options.tokenizer or options.chat_template) and not is_unchanged():
-        warn(f"Warning: {problem} If its weights have changed, the result will be wrong.")
+    elif not is_unchanged():
+        raise UserError(f"{problem} Put that one back, with its config.json and its tokenizer.")
 
 
 def _source(folder: Path) -> dict[str, Any]:

@@ -36,14 +36,24 @@ def claim(folder: Path) -> Iterator[int]:
     Yields the lock's descriptor. The lock lasts while any process holds a copy of it.
     """
     check(folder)
-    with scratch(folder):
-        lock = _lock(folder)
-        try:
-            yield lock
-        finally:
-            with contextlib.suppress(OSError):
-                (folder / LOCK).unlink()
-            os.close(lock)
+    busy = (
+        f"Another launch is running in {folder}. Wait for it to end, stop it, "
+        "or give this one its own run.dir."
+    )
+    with scratch(folder), exclusive(folder / LOCK, busy) as lock:
+        yield lock
+
+
+@contextlib.contextmanager
+def exclusive(path: Path, busy: str) -> Iterator[int]:
+    """Lock a file that exists only meanwhile. If another process has it, `busy` is the refusal."""
+    lock = _lock(path, busy)
+    try:
+        yield lock
+    finally:
+        with contextlib.suppress(OSError):
+            path.unlink()
+        os.close(lock)
 
 
 @contextlib.contextmanager
@@ -169,8 +179,8 @@ def _is_run(folder: Path) -> bool:
     return isinstance(saved, dict) and saved.keys() >= _SECTIONS
 
 
-def _lock(folder: Path) -> int:
-    path = folder / LOCK
+def _lock(path: Path, busy: str) -> int:
+    folder = path.parent
     deadline = time.monotonic() + _LOCK_SECONDS
     while True:
         try:
@@ -195,10 +205,7 @@ def _lock(folder: Path) -> int:
             ) from None
         os.close(lock)
         if time.monotonic() > deadline:
-            raise UserError(
-                f"Another launch is running in {folder}. Wait for it to end, stop it, "
-                "or give this one its own run.dir."
-            )
+            raise UserError(busy)
         time.sleep(0.1)
 
 

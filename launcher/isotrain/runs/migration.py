@@ -1,4 +1,4 @@
-"""Opens a run that began under Isotrain 0.1's `model.rules=1`. docs/resume.md says what differs.
+"""Opens a run that began under Isotrain 0.1. docs/resume.md says what differs.
 
 Nothing that the run stored is changed. Where today's defaults would build another model than the
 one that it trained, or refuse its data, its config gets the keys that prevent that.
@@ -26,14 +26,22 @@ from isotrain.runs.description import stored_description, stored_model_config
 from isotrain.runs.folder import former_values
 
 _SAMPLES, _SAMPLE_BYTES = 1024, 4096
+_ONCE_WARNED_OF = (
+    "system",
+    "history",
+    "tools",
+    "functions",
+    "position_ids",
+    "seq_lengths",
+    "weight",
+)
 # The keys by which the plugins of that time leave a mixture's stacked experts alone.
 _SPARING = {"lora": "model.freeze", "int8": "plugins.int8.skip", "nf4": "plugins.nf4.skip"}
 
 NOTE = (
     "This run began under model.rules=1, and goes on under today's rules with the same model. "
     "From here on, dropout's masks and the experts' balance loss follow the example, 8-bit Adam's "
-    "blocks follow the parameter, and a tower stays frozen. data.ignore_columns now lists the "
-    "columns that it never looked at."
+    "blocks follow the parameter, and a tower stays frozen."
 )
 
 
@@ -50,11 +58,29 @@ def may_be_settled(folder: Path, key: str) -> bool:
 
 def migrated(folder: Path, config: Config) -> Config:
     """The config for this folder. A key whose value is not the run's own is left as it is."""
-    if not had_first_rules(values := former_values(folder)):
+    if not (values := former_values(folder)):
         return config
-    first = from_saved(values, str(folder))
-    kept = _kept_as_begun(folder, first).items()
-    return changed(config, {key: new for key, new in kept if _is_own(config, first, key)})
+    first = from_saved(values | {"plugins": _without_files(values)}, str(folder))
+    kept = _read_as_begun(folder, first)
+    if had_first_rules(values):
+        kept |= _built_as_begun(folder, first)
+    return changed(config, {key: new for key, new in kept.items() if _is_own(config, first, key)})
+
+
+def _without_files(values: dict[str, Any]) -> dict[str, Any]:
+    """A plugin's file may have been edited since, and has no bearing on the migration."""
+    return {name: one for name, one in values.get("plugins", {}).items() if not one.get("file")}
+
+
+def _read_as_begun(folder: Path, first: Config) -> dict[str, Any]:
+    passed_over = set(REFUSED if began_under_first_rules(folder) else _ONCE_WARNED_OF)
+    if first.task.shapes():  # Preference pairs have always read these.
+        passed_over -= {"system", "history", "tools"}
+    ignored = sorted({*first.data.ignore_columns, *passed_over})
+    changes: dict[str, Any] = {"data.ignore_columns": ignored, "data.accept_dropped": True}
+    if first.model.chat_template == "chatml" and stored_model_config(folder):  # It wrote no tools.
+        changes["model.chat_template"] = stored_description(folder, first).tokenizer.chat_template
+    return changes
 
 
 def _is_own(config: Config, first: Config, key: str) -> bool:
@@ -71,7 +97,7 @@ def _at(config: Config, key: str) -> Any:
     return functools.reduce(lambda own, name: own.get(name, {}), key.split("."), to_dict(config))
 
 
-def _kept_as_begun(folder: Path, first: Config) -> dict[str, Any]:
+def _built_as_begun(folder: Path, first: Config) -> dict[str, Any]:
     if not (stored := stored_model_config(folder)):  # It never began to train.
         return {}
     overrides = _with_stored_rotation(first.model.config, stored)
@@ -79,7 +105,6 @@ def _kept_as_begun(folder: Path, first: Config) -> dict[str, Any]:
     if text_only and stored.get("text_config") and stored.get("architectures") != [text_only]:
         overrides["architectures"] = [text_only]  # That class may lack the tower.
     changes: dict[str, Any] = {"model.untie": [], "model.config": overrides}
-    changes["data.ignore_columns"] = sorted({*first.data.ignore_columns, *REFUSED})
     plugins = [name for name in _SPARING if name in first.plugins and first.plugins[name].enabled]
     if plugins:
         skeleton = build_skeleton(stored_description(folder, changed(first, changes)))

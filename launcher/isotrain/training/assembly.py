@@ -1,5 +1,7 @@
 """The order in which a rank puts its run together."""
 
+import math
+
 from isotrain.checkpoint.reader import load_plugin_states
 from isotrain.checkpoint.restore import Restorer
 from isotrain.context.run import Run
@@ -20,6 +22,7 @@ from isotrain.models.skeleton import transformer_layers
 from isotrain.parallel.collectives import Peers
 from isotrain.parallel.cut import add_up_partial_gradients
 from isotrain.parallel.split import split_model
+from isotrain.quantities import millions
 from isotrain.training.layout_guards import check_optimizer
 from isotrain.training.model import keyed_dropout, load_initial_weights, transformed_skeleton
 from isotrain.training.optimizer import parameter_groups
@@ -43,6 +46,9 @@ def assemble(run: Run, job: Job, link: Link, restorer: Restorer | None) -> Engin
     if (fault := use_fastest_product(model, run.device, run.dtype)) and run.rank == 0:
         run.note(fault)
     trained = {name: tuple(p.shape) for name, p in model.named_parameters() if p.requires_grad}
+    if run.rank == 0:
+        share = millions(sum(map(math.prod, trained.values())))
+        run.note(f"{share} parameters train. The model has {millions(job.facts.parameters)}.")
     run.dropout = keyed_dropout(run)
     split = split_model(model, run)
     local_parameters = split.local_parameters
@@ -91,6 +97,7 @@ def assemble(run: Run, job: Job, link: Link, restorer: Restorer | None) -> Engin
         compute_missing(run, sets, run.engine.evaluate, lambda: link.stop_requested, reference_file)
     if restorer:
         restorer.restore(local_parameters, run.engine.state)
+        run.engine.unused.missed_steps.update(restorer.manifest.get("missed_steps", {}))
     if restorer and config.train.exact:
         run.engine.exact.sums.restore(restorer.manifest["exact"]["exponents"])
     run.hook.before_training(run=run)

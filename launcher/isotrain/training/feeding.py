@@ -7,8 +7,9 @@ from functools import partial
 from isotrain.batches.collate import MicroBatch
 from isotrain.batches.loader import GlobalBatch, Loader
 from isotrain.batches.order import Order
+from isotrain.context.contracts import broken_contract
 from isotrain.context.run import Run
-from isotrain.data.rows import Rows
+from isotrain.data.rows import IGNORE, Rows
 from isotrain.machine import usable_cores
 
 _MOST_THREADS = 8  # Each holds a step's pixels.
@@ -35,19 +36,39 @@ def evaluation_order(run: Run, rows: Rows) -> Order:
 
 
 def loader(run: Run, rows: Rows, micro_batch: int) -> Loader:
-    transform = partial(run.plugins.chain, "transform_batch", "batch", run=run)
+    splitters = (
+        run.plugins.implementers("split_batch")
+        if run.plugins.third_party_has("split_batch")
+        else ()
+    )
     return Loader(
         rows,
         run.grid.by_rows,
         micro_batch,
-        lambda rows: run.own_part(transform(batch=run.collator(rows))),
+        lambda rows: run.own_part(_transformed(run, run.collator(rows))),
         partial(_split, run),
         run.micro_tokens,
         # With a mask, long rows stay apart.
         joined=run.plugins.declare("JOINS_ROWS") and run.attention != "mask",
         examples_per_row=run.task.examples_per_row,
         threads=_threads(run),
+        splitter=" or ".join(splitters),
     )
+
+
+def _transformed(run: Run, batch: MicroBatch) -> MicroBatch:
+    def check(plugin: str, result: MicroBatch) -> None:
+        found = int((run.task.targets(result.labels) != IGNORE).sum())
+        # The loss is divided by the stored count, unless a plugin gives a denominator.
+        if found != batch.targets and not run.plugins.implementers("loss_denominator"):
+            fault = (
+                f"it must keep a batch's {batch.targets:,} labelled tokens, by which the loss is "
+                f"divided, and left {found:,}. To choose the tokens that train, give a Shape in "
+                "data_shapes"
+            )
+            raise broken_contract(plugin, "transform_batch", fault)
+
+    return run.plugins.chain("transform_batch", "batch", check=check, batch=batch, run=run)
 
 
 def _threads(run: Run) -> int:

@@ -119,7 +119,8 @@ class Loop:
     def _after_update(self, rate: float) -> None:
         if self.engine.state.by_parameter:
             self.engine.state.optimizer.finish_step()
-        with self.run.trained.updating():
+        self.engine.unused.count_step()
+        with self.run.trained.updating(self.engine.unused.names):
             self.run.config.optimizer.after_update(rate, self.run)
             self.run.hook.after_update(rate=rate, run=self.run)
 

@@ -24,7 +24,7 @@ from isotrain.dropout.keyed import KeyedDropout
 from isotrain.errors import UserError
 from isotrain.models.local import Cut, LocalParameter, whole_parameters
 from isotrain.models.overrides import is_random
-from isotrain.models.skeleton import build_skeleton, transformer_layers
+from isotrain.models.skeleton import build_skeleton, drop_weak_references, transformer_layers
 from isotrain.models.towers import in_tower
 from isotrain.parallel.dropout import draws_at_random
 from isotrain.randomness import seed_of
@@ -46,6 +46,7 @@ def transformed_skeleton(run: Run) -> nn.Module:
     for parameter in run.model.parameters():
         if parameter.is_floating_point() and parameter.dtype != run.dtype:
             parameter.data = parameter.data.to(run.dtype)
+    drop_weak_references(run.model)
     return run.model
 
 
@@ -107,10 +108,10 @@ def _move_buffers(model: nn.Module, device: torch.device) -> None:
                 module._buffers[name] = buffer.to(device)
 
 
-def saved_config(folder: Path) -> Config:
+def saved_config(folder: Path, given: dict[str, Any] | None = None) -> Config:
     if not (folder / "config.yaml").is_file():
         raise UserError(f"{folder} is not a run folder: it has no config.yaml.")
-    return migrated(folder, load_saved(folder / "config.yaml"))
+    return migrated(folder, load_saved(folder / "config.yaml", given))
 
 
 def stored_run(folder: Path, config: Config, purpose: Purpose, on_host: bool = False) -> Run:
@@ -149,7 +150,7 @@ def _take_up(run: Run, checkpoint: Checkpoint, reader: CheckpointReader) -> None
     def is_unchanged() -> bool:
         return first_model_digest(run.description) == identity
 
-    run.weights.check_source = lambda: check_base(run.dir, run.description, is_unchanged, to_stderr)
+    run.weights.check_source = lambda: check_base(run.dir, run.description, is_unchanged)
     load_plugin_states(run, reader.plugin_states())
 
 

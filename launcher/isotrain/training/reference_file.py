@@ -8,7 +8,7 @@ from safetensors.torch import save_file
 
 from isotrain.config.convert import chosen_meaning
 from isotrain.context.run import Run
-from isotrain.data.cache import digest_of
+from isotrain.digests import digest_of
 from isotrain.runs.folder import REFERENCE
 
 

@@ -60,9 +60,11 @@ class Saving:
             "chosen_step": run.chosen_step,
             "unevaluated_metrics": plain(unevaluated),
             "identity": self._job.identity,
+            "missed_steps": dict(run.engine.unused.missed_steps),
         }
         if run.stream:
             fields["stream"] = run.stream.state(position(run))
+            fields["shards"] = run.stream.log.state() if run.stream.log else {}
         if exact := run.engine.exact:
             fields["exact"] = {
                 "conditions": conditions(run),

@@ -9,16 +9,21 @@ import numpy as np
 from isotrain.context.run import Run
 from isotrain.data.prepare import open_stream
 from isotrain.data.rows import PreparedData
+from isotrain.data.shard_log import ShardLog
 from isotrain.data.stream import StreamedRows
 from isotrain.errors import IsotrainError, Outage
 from isotrain.training.feeding import Interrupted
 
 
-def streamed_rows(run: Run, data: PreparedData, stored: Any) -> StreamedRows:
+def streamed_rows(run: Run, data: PreparedData, manifest: dict[str, Any]) -> StreamedRows:
     """Only a host's first rank has helpers. The others find the pieces in the cache."""
     shapes = [shape for some in run.hook.data_shapes(config=run.config) for shape in some]
-    options = {"stored": stored, "helped": run.rank % run.grid.devices == 0}
-    options |= {"note": run.note} if run.rank == 0 else {}
+    options = {"stored": manifest.get("stream"), "helped": run.rank % run.grid.devices == 0}
+    if run.rank == 0:
+        options |= {
+            "note": run.note,
+            "log": ShardLog(data.stream.sources, manifest.get("shards", {})),
+        }
     return open_stream(run.config, data, run.description, shapes, **options)
 
 

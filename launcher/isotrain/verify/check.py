@@ -11,8 +11,8 @@ from isotrain.config.suggest import one_of
 from isotrain.errors import UserError
 from isotrain.job import Job
 from isotrain.launch import workers
-from isotrain.launch.one_machine import gpus_hidden
 from isotrain.launch.signals import Interrupted, StopSignals
+from isotrain.machine import variable_set
 from isotrain.verify import no_dropout, steps
 from isotrain.verify.blame import Blame, Suspect, find_culprits, suspects_in, without
 from isotrain.verify.request import Request, Scaled
@@ -61,7 +61,7 @@ def check(config: Config, request: Request, runner: TrialRunner, say: Say, progr
         progress(f"Without {names}: refused.")
         return None
 
-    with gpus_hidden() if scaled.hide_gpus else contextlib.nullcontext():
+    with variable_set("CUDA_VISIBLE_DEVICES", "") if scaled.hide_gpus else contextlib.nullcontext():
         trial = runner.trial(small, scaled.row_tokens, lambda job: say(_heading(job, scaled)))
         if trial.comparison:
             say(f"\n{trial.comparison.table()}")

@@ -52,16 +52,16 @@ def plain_loop(
         for group, peak in zip(optimizer.param_groups, peaks, strict=True):
             group["lr"] = peak * decay
         run.model.train()
-        for parameter in trained:
-            parameter.grad = torch.zeros_like(parameter)
+        optimizer.zero_grad()
         with ExitStack() as stack:
             for context in plugins.hook.wrap_step(run=run):
                 stack.enter_context(context)
             measured = _measure(run, plugins, [batch])
         norm = torch.nn.utils.clip_grad_norm_(trained, run.config.train.clip or float("inf"))
         optimizer.step()
+        unused = [name for name, one in run.model.named_parameters() if one.grad is None]
         run.step, rate = step, run.config.optimizer.lr * decay
-        with run.trained.updating():
+        with run.trained.updating(unused):
             run.config.optimizer.after_update(rate, run)
             plugins.hook.after_update(rate=rate, run=run)
         metrics = {"step": step, **measured, "grad_norm": norm.item()}

@@ -29,7 +29,7 @@ class Reader:
             raise UserError(f'"{self.column}" is a list, which needs task.problem=multi.')
         among = "" if task.problem == "number" else f", with the labels {self._listed}"
         encoder.note(f"read as task.problem={task.problem}{among}")
-        values: list[float]
+        values: Any
         if task.problem == "number":
             values = [self._number(value)]
         elif task.flags:
@@ -39,7 +39,7 @@ class Reader:
         else:
             values = [self._index(value)]
         ids = encoder.framed(*(record[name] for name in self.texts))
-        return Row(ids, np.zeros(1, np.int64), values=tuple(values))
+        return Row(ids, np.zeros(1, np.int64), values=values)
 
     def _number(self, value: Any) -> float:
         if (number := spelling.number_in(value, _DECIMAL_MARKS[self.task.decimal])) is None:
@@ -57,14 +57,16 @@ class Reader:
             )
         return flags
 
-    def _chosen(self, items: list[Any]) -> list[float]:
+    def _chosen(self, items: list[Any]) -> Any:
         chosen = set(map(self._index, items))
         if len(chosen) < len(items):
             raise UserError(
                 f'"{self.column}" repeats a label. List each that applies once, or give a 0 or 1 '
                 "for each label in every record."
             )
-        return [index in chosen for index in self._numbers.values()]
+        flags = np.zeros(len(self._numbers))
+        flags[list(chosen)] = 1
+        return flags
 
     def _index(self, value: Any) -> int:
         if not (name := spelling.name_of(value)):

@@ -41,7 +41,11 @@ class Options:
     expert_alpha: float | None = option(None, "For those experts. Default: `alpha`.", above=0)
     dora: bool = option(False, "Also learn the length of each row of a weight (DoRA).")
     rslora: bool = option(False, "Scale by alpha over the square root of the rank.")
-    adapter: str | None = option(None, "A PEFT adapter's folder, to go on from in its own shape.")
+    adapter: str | None = option(
+        None,
+        "A PEFT adapter's folder, to go on from in its own shape.",
+        content=(stored_adapter.SETTINGS, stored_adapter.WEIGHTS),
+    )
 
 
 @hookimpl

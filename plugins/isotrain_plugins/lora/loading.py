@@ -11,7 +11,7 @@ from isotrain import Run, UserError
 from isotrain_plugins.lora import new_tokens
 from isotrain_plugins.lora.adapters import ADAPTER
 from isotrain_plugins.lora.experts import expert_adapters
-from isotrain_plugins.lora.stored_adapter import PREFIX, WEIGHTS, read_settings
+from isotrain_plugins.lora.stored_adapter import PREFIX, WEIGHTS, read_settings, trained_token_ids
 
 _TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # It holds the rows, not their change.
 
@@ -24,8 +24,7 @@ def load_adapter(model: Any, run: Run) -> None:
         vars(filled).update(vars(parameter))
         torch.utils.swap_tensors(parameter, filled)  # It stays the same object, and so stays tied.
     for name, rows in token_rows.items():
-        ids = read_settings(folder)["trainable_token_indices"]
-        ids = ids if isinstance(ids, list) else next(iter(ids.values()))
+        ids = trained_token_ids(read_settings(folder))
         if missing := sorted(set(ids) - set(run.new_token_ids)):
             raise UserError(
                 f"{folder} trained the token {missing[0]}. List it in model.add_tokens."

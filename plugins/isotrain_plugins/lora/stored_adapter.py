@@ -43,6 +43,8 @@ def settings_from(config: Config) -> dict[str, Any]:
         stored = read_settings(folder)
     else:
         return {}
+    if not model.add_tokens and (tokens := _trained_tokens(folder, stored)):
+        found["model.add_tokens"] = tokens
     for key, value in _shape(folder, stored).items():
         if (own := getattr(options, key)) not in (value, getattr(type(options)(), key)):
             raise UserError(
@@ -51,6 +53,20 @@ def settings_from(config: Config) -> dict[str, Any]:
             )
         found[f"plugins.lora.{key}"] = value
     return found
+
+
+def trained_token_ids(stored: dict[str, Any]) -> list[int]:
+    """PEFT gives them as one list, or as a list for each layer."""
+    ids = stored.get("trainable_token_indices") or []
+    return list(ids if isinstance(ids, list) else next(iter(ids.values())))
+
+
+def _trained_tokens(folder: Path, stored: dict[str, Any]) -> list[str]:
+    """The added tokens whose rows the adapter holds, as the tokenizer beside it spells them."""
+    if not (ids := trained_token_ids(stored)) or not (folder / "tokenizer.json").is_file():
+        return []
+    added = json.loads((folder / "tokenizer.json").read_bytes()).get("added_tokens", ())
+    return [token["content"] for token in added if token["id"] in ids]
 
 
 def read_settings(folder: Path) -> dict[str, Any]:

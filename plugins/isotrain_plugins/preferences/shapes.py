@@ -6,12 +6,20 @@ from typing import Any
 
 import numpy as np
 
-from isotrain import IGNORE, Encoder, Row, Shape, UserError, alpaca_row
+from isotrain import IGNORE, Encoder, Row, Shape, UserError, alpaca_row, completion_row
 
 Record = dict[str, Any]
 
 _REQUESTS = ("instruction", "question", "query", "input")
-_OF_CHATS = ("system", "history", "tools", "images", "chat_template_kwargs")
+_OF_CHATS = (
+    "system",
+    "history",
+    "tools",
+    "images",
+    "functions",
+    "documents",
+    "chat_template_kwargs",
+)
 _ASSISTANT = ("assistant", "gpt", "function_call")
 _VERDICTS = dict.fromkeys(("true", "yes", "1", "1.0"), 1.0)
 _VERDICTS |= dict.fromkeys(("false", "no", "0", "0.0"), 0.0)
@@ -24,15 +32,15 @@ def prompt_length(example: Row) -> int:
 def _pair(record: Record, encoder: Encoder) -> list[Row]:
     """The chosen example and the rejected one, or neither if the pair teaches nothing."""
     prompt, sides = record["prompt"], [record["chosen"], record["rejected"]]
-    asked = next((record[name] for name in _REQUESTS if _is_given(record[name])), None)
+    asked = next((record[name] for name in _REQUESTS if encoder.is_given(record[name])), None)
     for name in (name for name in ("chosen", "rejected") if record[name] is None):
         raise UserError(f'"{name}" has no value. Fill it in, or remove this record.')
     if record["conversations"] is not None:
         prompt = encoder.messages(record["conversations"], "conversations")
     sides = [[side] if isinstance(side, dict) else side for side in sides]
-    if not _is_given(prompt) and not all(_is_whole_chat(side, None) for side in sides):
+    if not encoder.is_given(prompt) and not all(_is_whole_chat(side, None) for side in sides):
         prompt = None
-        if _is_given(record["messages"]):
+        if encoder.is_given(record["messages"]):
             prompt = encoder.messages(record["messages"], "messages")
     if all(_is_whole_chat(side, prompt) for side in sides):
         shared = _shared(sides[0][:-1], sides[1][:-1])  # Each side keeps a message of its own.
@@ -41,7 +49,9 @@ def _pair(record: Record, encoder: Encoder) -> list[Row]:
         chosen, rejected = (_instructed(record, side, encoder) for side in sides)
     elif prompt is not None:
         chosen, rejected = (_reply(record, prompt, side, encoder) for side in sides)
-    elif record["images"] or any(isinstance(side, list) for side in sides):
+    elif any(encoder.is_given(record[name]) for name in _OF_CHATS) or any(
+        isinstance(side, list) for side in sides
+    ):
         raise UserError('these replies have no prompt. Add "prompt", or give two whole chats.')
     elif all(str(side).strip() for side in sides):
         chosen, rejected = _whole_texts(sides, encoder)
@@ -52,7 +62,13 @@ def _pair(record: Record, encoder: Encoder) -> list[Row]:
     limit = encoder.seq_len
     differ = not np.array_equal(chosen.input_ids[:limit], rejected.input_ids[:limit])
     labelled = _has_targets(chosen, encoder) and _has_targets(rejected, encoder)
-    return [chosen, rejected] if differ and labelled else []
+    return [_grouped(chosen), rejected] if differ and labelled else []
+
+
+def _grouped(example: Row) -> Row:
+    """Records with one prompt are held out together. A first token alone is no prompt."""
+    length = prompt_length(example)
+    return replace(example, prompt_length=length if length > 1 else 0)
 
 
 def _pair_and_prompt(record: Record, encoder: Encoder) -> list[Row]:
@@ -68,7 +84,10 @@ def _whole_pair(record: Record, encoder: Encoder) -> list[Row]:
     pair = _pair(record, encoder)
     if any(len(example.input_ids) > encoder.seq_len for example in pair):
         return []
-    return [Row(example.input_ids, np.array([1 - place])) for place, example in enumerate(pair)]
+    return [
+        replace(example, labels=np.array([1 - place]), images=())
+        for place, example in enumerate(pair)
+    ]
 
 
 def _is_whole_chat(side: Any, prompt: Any) -> bool:
@@ -85,10 +104,13 @@ def _whole_texts(texts: list[Any], encoder: Encoder) -> list[Row]:
     first, second = (encoder.text(text).input_ids for text in texts)
     shared = _shared(first[:-1].tolist(), second[:-1].tolist())
     if shared <= 1:
-        encoder.note(
-            "warning: some pairs have no prompt, since their sides differ from the start. If a "
-            "column holds it, name that with data.columns.prompt=NAME"
-        )
+        for name, value in encoder.unread.items():
+            if isinstance(value, list) or len(str(value).split()) > 2:
+                raise UserError(
+                    f'this pair has no prompt, unless "{name}" is that. Set data.columns.prompt='
+                    f"{name}, or data.ignore_columns=[{name}] to train on the replies alone."
+                )
+        encoder.note("some pairs have no prompt, since their sides differ from the start")
     return [
         Row(ids, np.where(np.arange(len(ids)) < shared, IGNORE, ids)) for ids in (first, second)
     ]
@@ -101,34 +123,13 @@ def _shared(first: list[Any], second: list[Any]) -> int:
 
 
 def _reply(record: Record, prompt: Any, reply: Any, encoder: Encoder) -> Row:
-    # A blank system message keeps the form of the records beside it.
-    if (
-        _is_given(record["history"])
-        or record["system"]
-        or (record["system"] is not None and encoder.has_chat_template)
-    ):
-        turns = prompt if isinstance(prompt, list) else [{"role": "user", "content": prompt}]
-        system = [{"role": "system", "content": record["system"]}] * _is_given(record["system"])
-        prompt = [*system, *_history(record, encoder), *turns]
-    if not isinstance(variables := record["chat_template_kwargs"] or {}, dict):
-        raise UserError('"chat_template_kwargs" must be an object.')
-    return encoder.pair(
-        prompt, reply, record["tools"], variables=variables, images=record["images"]
-    )
-
-
-def _history(record: Record, encoder: Encoder) -> list[Any]:
-    pairs = encoder.messages(record["history"], "history") if _is_given(record["history"]) else []
-    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
-        raise UserError('"history" must be a list of [instruction, response] pairs.')
-    roles = ("user", "assistant")
-    return [{"role": roles[n], "content": pair[n]} for pair in pairs for n in (0, 1)]
+    return completion_row(record | {"prompt": prompt, "completion": reply}, encoder)
 
 
 def _instructed(record: Record, reply: Any, encoder: Encoder) -> Row:
     """As supervised tuning reads an Alpaca record, with only the last reply labelled."""
-    instruction, *more = (record[name] for name in _REQUESTS if _is_given(record[name]))
-    if isinstance(reply, list) or _is_given(record["tools"]):
+    instruction, *more = (record[name] for name in _REQUESTS if encoder.is_given(record[name]))
+    if isinstance(reply, list) or encoder.is_given(record["tools"]):
         question = encoder.option("input_separator").join(map(str, [instruction, *more]))
         return _reply(record, [{"role": "user", "content": question}], reply, encoder)
     given = {"instruction": instruction, "input": "\n\n".join(map(str, more)), "output": reply}
@@ -137,10 +138,6 @@ def _instructed(record: Record, reply: Any, encoder: Encoder) -> Row:
     starts = np.flatnonzero(labelled[1:] & ~labelled[:-1]) + 1
     last = starts[-1] if len(starts) and str(reply).strip() else len(labelled)
     return replace(row, labels=np.where(np.arange(len(labelled)) < last, IGNORE, row.labels))
-
-
-def _is_given(value: Any) -> bool:
-    return value is not None and value != [] and str(value).strip() not in ("", "[]")
 
 
 def _has_targets(example: Row, encoder: Encoder) -> bool:
@@ -161,7 +158,7 @@ def _judged_chat(column: str, verdict: str, record: Record, encoder: Encoder) ->
 def _judged(example: Row, record: Record, column: str, encoder: Encoder) -> list[Row]:
     if (verdict := _VERDICTS.get(str(record[column]).strip().lower())) is None:
         raise UserError(f'"{column}" must be true or false, and is {record[column]!r:.40}.')
-    return [replace(example, values=(verdict,))] if _has_targets(example, encoder) else []
+    return [replace(_grouped(example), values=(verdict,))] if _has_targets(example, encoder) else []
 
 
 PAIRS = Shape(

@@ -11,7 +11,7 @@ import time
 import numpy as np
 import pytest
 
-from isotrain import UserError
+from isotrain import UserError, digests
 from isotrain.cli.main import main
 from isotrain.data import cache, shards, store, tokenizing
 from support.corpus import all_rows, prepared, save_megatron, save_shards, texts
@@ -21,7 +21,7 @@ from support.hosts import survivors
 @pytest.fixture(autouse=True)
 def small_shards(tmp_path, monkeypatch):
     monkeypatch.setenv("ISOTRAIN_CACHE", str(tmp_path / "cache"))
-    for module in (cache, shards):
+    for module in (digests, shards):
         monkeypatch.setattr(module, "LARGE_FILE", 100)
 
 

@@ -4,6 +4,8 @@ import bz2
 import gzip
 import json
 import re
+import time
+import tracemalloc
 from collections import Counter
 from types import SimpleNamespace
 
@@ -17,10 +19,11 @@ from isotrain.compose.compose import compose
 from isotrain.config.schema import Config
 from isotrain.config.sections.data import DataConfig
 from isotrain.config.sections.training import TrainConfig
-from isotrain.data import tokenizing
+from isotrain.data import stream, tokenizing
 from isotrain.data.files import pieces
 from isotrain.data.prepare import open_stream, prepare_data
-from support.corpus import save_megatron, save_shards, tokenizer_of
+from isotrain.data.shard_log import ShardLog, changed_shards
+from support.corpus import replace_keeping_size_and_time, save_megatron, save_shards, tokenizer_of
 
 BYTES = tokenizer_of("bytes")
 MODEL = SimpleNamespace(tokenizer=BYTES, config=SimpleNamespace(vocab_size=len(BYTES)))
@@ -205,3 +208,62 @@ def test_a_table_is_refused(tmp_path):
     (tmp_path / "a.csv").write_text("text\nhello\n")
     with pytest.raises(UserError, match=r"data\.stream reads Parquet"):
         streamed(tmp_path / "a.csv")
+
+
+@pytest.mark.parametrize("small_corpus", [0, 1 << 27])
+def test_a_replaced_shard_is_tokenized_again(tmp_path, monkeypatch, small_corpus):
+    monkeypatch.setattr(stream, "_SMALL_CORPUS", small_corpus)
+    corpus = save_shards(tmp_path / "corpus", 1, 5)
+    assert texts(streamed(corpus, shuffle=False), 0, 1) == ["row 0 "]
+    replace_keeping_size_and_time(corpus / "0.jsonl", b"row", b"cow")
+    assert texts(streamed(corpus, shuffle=False), 0, 1) == ["cow 0 "]
+
+
+def test_a_large_corpus_is_held_to_the_shards_that_were_opened(tmp_path, monkeypatch):
+    monkeypatch.setattr(stream, "_SMALL_CORPUS", 0)
+    corpus = save_shards(tmp_path / "corpus", 3, 5)
+
+    def sources():
+        return streamed(corpus)._stream.sources
+
+    log = ShardLog(sources(), {})
+    log.opened(0, 0), log.opened(0, 1)
+    while not all(digest for _, digest in log.state().values()):
+        time.sleep(0.01)
+    for shard, new in enumerate([b"row", b"cow", b"cow"]):
+        replace_keeping_size_and_time(corpus / f"{shard}.jsonl", b"row", new)
+    assert changed_shards(sources(), log.state()) == [str(corpus / "1.jsonl")]
+
+
+@pytest.mark.parametrize("encoding", ["utf-16", "utf-32", "cp1251", "shift_jis"])
+def test_a_stream_detects_encodings_as_a_whole_file_does(tmp_path, monkeypatch, encoding):
+    monkeypatch.setattr(pieces, "PIECE_BYTES", 2000)
+    japanese = encoding == "shift_jis"
+    words = (
+        "今日は天気がとても良いので、公園を散歩しました。" if japanese else "Сегодня хорошая погода"
+    )
+    expected = [f"{words} {n}" for n in range(80)]
+    lines = (json.dumps({"text": text}, ensure_ascii=False) + "\n" for text in expected)
+    (path := tmp_path / "a.jsonl").write_bytes("".join(lines).encode(encoding))
+    assert texts(streamed(path, shuffle=False), 0, 80) == expected
+
+
+def test_an_overlong_line_is_refused_before_it_is_read_whole(tmp_path, monkeypatch):
+    monkeypatch.setattr(pieces, "_LONGEST_LINE", 1000)
+    path = tmp_path / "a.jsonl.gz"
+    path.write_bytes(gzip.compress(b'{"text": "a"}\n{"text": "' + b"a" * (1 << 26) + b'"}\n'))
+    tracemalloc.start()
+    with pytest.raises(UserError, match=r"a\.jsonl\.gz, line 2: .* characters"):
+        streamed(path)
+    peak = tracemalloc.get_traced_memory()[1]
+    tracemalloc.stop()
+    assert peak < 1 << 25
+
+
+def test_an_address_lists_the_files_that_a_folder_does(tmp_path):
+    (corpus := tmp_path / "corpus").mkdir()
+    names = ["licenses", "readme-tips", "train", "README", "test", ".hidden"]
+    for number, name in enumerate(names):
+        (corpus / f"{name}.jsonl").write_text(json.dumps({"text": str(number)}))
+    for place in (corpus, f"file://{corpus}"):
+        assert numbers(streamed(place, shuffle=False), 0, 6) == [0, 1, 2] * 2

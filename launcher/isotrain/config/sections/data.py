@@ -9,10 +9,12 @@ from isotrain.config.options import Mark, option
 @dataclass(frozen=True)
 class DataConfig:
     train: str | list[str | dict[str, Any]] | None = option(
-        None, "File, glob, folder or Hub dataset, or a list of them."
+        None, "File, glob, folder or Hub dataset, or a list of them.", part_of="training data"
     )
     eval: float | str | list[str | dict[str, Any]] | dict[str, Any] | None = option(
-        None, "As `data.train`; or named sets; or a fraction of the training rows."
+        None,
+        "As `data.train`; or named sets; or a fraction of the training rows.",
+        part_of="evaluation data",
     )
     seq_len: int | None = option(
         None, "Most tokens in a row. Default: 1024, or the model's limit if less.", minimum=2
@@ -45,11 +47,20 @@ class DataConfig:
         "Columns to pass over although they change what a record means, such as `images`.",
         mark=Mark.NEITHER,
     )
+    accept_dropped: bool = option(
+        False,
+        "Train on a chat although its template drops a message, its tools or its documents.",
+        mark=Mark.NEITHER,
+    )
     format: Literal["auto", "text", "json", "csv", "tsv", "parquet"] = option(
-        "auto", "How to read the files. `auto` goes by their names; `json` covers JSON Lines."
+        "auto",
+        "How to read the files. `auto` goes by their names; `json` covers JSON Lines.",
+        part_of="training data",
     )
     encoding: str | None = option(
-        None, "The files' encoding, such as `shift_jis`. Default: Unicode, or else Windows-1252."
+        None,
+        "The files' encoding, such as `shift_jis`. Default: detected.",
+        part_of="training data",
     )
     prefix: str = option("", "Text put before each prompt, source or instruction.")
     prompt_format: list[str] = option(

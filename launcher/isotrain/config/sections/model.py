@@ -9,16 +9,22 @@ from isotrain.config.options import Mark, option
 @dataclass(frozen=True)
 class ModelConfig:
     name: str | None = option(
-        None, "Hugging Face id or folder. Without one, `model.config.model_type` names the model."
+        None,
+        "Hugging Face id or folder. Without one, `model.config.model_type` names the model.",
+        part_of="model",
     )
-    revision: str | None = option(None, "Branch, tag or commit on the Hub.")
+    revision: str | None = option(None, "Branch, tag or commit on the Hub.", part_of="model")
     pretrained: bool = option(True, "False starts from seeded random weights.")
     config: dict[str, Any] = option({}, "Overrides of the model's own config.")
     tokenizer: str | None = option(
-        None, "Id or folder of another tokenizer, or `bytes` for the built-in byte tokenizer."
+        None,
+        "Id or folder of another tokenizer, or `bytes` for the built-in byte tokenizer.",
+        part_of="model",
     )
     chat_template: str | None = option(
-        None, "`chatml`, Jinja text or a file of it, or a model whose template to use."
+        None,
+        "`chatml`, Jinja text or a file of it, or a model whose template to use.",
+        part_of="model",
     )
     add_tokens: list[str] = option(
         [], "Special tokens to add; `<id_{0..99}>` stands for a hundred of them."
@@ -33,6 +39,9 @@ class ModelConfig:
     untie: list[str] | None = option(
         None,
         "Parameters that the config ties, to keep apart. Default: those stored with own values.",
+    )
+    ignore_adapter: bool = option(
+        False, "Start from the weights alone where an adapter lies beside them.", mark=Mark.NEITHER
     )
     attention: str | None = option(
         None,

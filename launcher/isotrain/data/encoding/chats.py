@@ -33,6 +33,7 @@ class ChatEncoder:
         vision: Vision | None = None,
     ) -> None:
         self._vision, self._drop_long = vision, settings.drop_long
+        self._accept_dropped = settings.accept_dropped
         self._vocabulary, self._findings, self._seq_len = vocabulary, findings, settings.seq_len
         self._template = template = Template(vocabulary)
         self._habits = Habits(template)
@@ -58,7 +59,7 @@ class ChatEncoder:
         for key, event in (("tools", "dropped_tool_lists"), ("documents", "dropped_documents")):
             without = {other: value for other, value in context.items() if other != key}
             if key in context and self._renders_as(rendering.text, messages, without):
-                self._findings.count(event)
+                self._dropped(event, f"its {key}")
         self._findings.count("dropped_reasoning", len(rendering.lost_reasoning))
         self._findings.count("dropped_words", len(rendering.lost_words))
         replies = self._trained_replies(turns, rendering)
@@ -109,14 +110,26 @@ class ChatEncoder:
             said = bool(message["content"].strip()) or "tool_calls" in message
             if turn.trained and number in rendering.replies:
                 replies += rendering.replies[number]
+            elif turn.trained and not said:
+                self._findings.count("empty_answers")
             elif turn.trained:
-                self._findings.count("dropped_turns" if said else "empty_answers")
+                kind = "a tool call" if "tool_calls" in message else "a reply"
+                self._dropped("dropped_turns", f"message {number + 1}, which is {kind} to train on")
             elif said and number not in rendering.shown:
-                self._findings.count("dropped_messages")
+                self._dropped("dropped_messages", f"message {number + 1} ({message['role']})")
             if turn.weight == 1 and not turn.trained:
                 self._findings.count("weighted_prompts")
             self._findings.count("other_roles", not turn.has_known_role)
         return sorted(replies, key=lambda reply: reply.start)
+
+    def _dropped(self, event: str, what: str) -> None:
+        if not self._accept_dropped:
+            raise UserError(
+                f"the chat template would drop {what}. Give one that writes it, as "
+                "model.chat_template=chatml does with tools, or set data.accept_dropped=true to "
+                "train without it."
+            )
+        self._findings.count(event)
 
     def _renders_as(self, text: str, messages: Sequence[Any], context: Context) -> bool:
         try:

@@ -71,6 +71,20 @@ def read_turns(messages: Any, column: str) -> list[Turn]:
     return turns
 
 
+def read_history(history: Any) -> list[tuple[str, str]]:
+    pairs = [] if is_blank(history) else as_list(history, "history")
+    if not all(isinstance(pair, list) and len(pair) == 2 for pair in pairs):
+        raise UserError('"history" must be a list of [instruction, response] pairs.')
+    return [(as_text(asked, "history"), as_text(replied, "history")) for asked, replied in pairs]
+
+
+def as_messages(exchanges: list[tuple[str, str]]) -> list[Message]:
+    messages = []
+    for asked, replied in exchanges:
+        messages += [{"role": "user", "content": asked}, {"role": "assistant", "content": replied}]
+    return messages
+
+
 def read_tools(tools: Any) -> list[dict[str, Any]]:
     schemas = [] if is_blank(tools) else _objects(tools, "tools")
     return [

@@ -31,6 +31,10 @@ def is_blank(value: Any) -> bool:
     return is_missing(value) or (isinstance(value, str) and not value.strip())
 
 
+def is_given(value: Any) -> bool:
+    return not is_blank(value) and value not in ([], {}, "[]", "{}")
+
+
 def as_text(value: Any, column: str) -> str:
     """Return text as it is, and a number or a truth value as it was written."""
     if isinstance(value, bytes):

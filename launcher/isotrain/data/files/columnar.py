@@ -8,7 +8,7 @@ from typing import Any
 from isotrain.data.files.records import MAX_RECORD, Record, Records, too_large
 from isotrain.errors import UserError
 
-_BATCH_ROWS, _BATCH_BYTES = 256, 1 << 23
+BATCH_ROWS, _BATCH_BYTES = 256, 1 << 23
 
 
 def parquet_records(path: Path) -> Records:
@@ -19,14 +19,17 @@ def parquet_records(path: Path) -> Records:
         # By default Arrow reads ahead through the whole file, which may hold gigabytes of images.
         with pyarrow.parquet.ParquetFile(path, pre_buffer=False, buffer_size=1 << 20) as file:
             fitting = file.metadata.num_rows * _BATCH_BYTES // path.stat().st_size
-            batches = file.iter_batches(min(_BATCH_ROWS, fitting + 1), use_threads=False)
-            rows = (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
+            batches = file.iter_batches(min(BATCH_ROWS, fitting + 1), use_threads=False)
             stored = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", b"{}"))
             features = stored.get("info", {}).get("features") or {}
-            yield from with_no_class(arrow_records(rows, str(path)), features)
+            yield from with_no_class(arrow_records(rows_of(batches), str(path)), features)
     except (pyarrow.ArrowException, OSError, ValueError, KeyError) as error:
         cause = str(error).splitlines()[0].rstrip(".")
         raise UserError(f"{path}: cannot read it as Parquet: {cause}.") from error
+
+
+def rows_of(batches: Iterable[Any]) -> Iterable[Record]:
+    return (row for batch in batches for row in batch.to_pylist(maps_as_pydicts="strict"))
 
 
 def arrow_records(rows: Iterable[Record], name: str, first: int = 1) -> Records:

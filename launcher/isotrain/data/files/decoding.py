@@ -4,21 +4,21 @@ import bz2
 import codecs
 import gzip
 import io
-import json
 import lzma
 import re
-import string
 import zlib
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import IO, Any
 
+import chardet
+
+from isotrain.data.files.records import MAX_RECORD, Remark, too_large
 from isotrain.errors import UserError
 
 BLOCK = 1 << 20
-WINDOWS = "cp1252"
-
+_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save it as CSV or text",
     b"\xd0\xcf\x11\xe0": "an Office file. Save it as CSV or text",
@@ -26,15 +26,6 @@ _NOT_TEXT = {
     b"{\\rtf": "rich text. Save it as plain text",
     b"version https://git-lfs": "a Git LFS pointer. Fetch the real file with `git lfs pull`",
 }
-# Accents, curly quotes and emoji in UTF-8. In Windows-1252 they would be nonsense such as "Ã©".
-_SURELY_UTF8 = re.compile(rb"[\xc2\xc3][\x80-\xbf]|[\xe2-\xe8\xef][\x80-\xbf]{2}|\xf0\x9f")
-_CONTROL_BYTES = re.compile(rb"(?:[^\x00-\x06\x10-\x19]*+[\x00-\x06\x10-\x19]){100}")
-_HIGH_RUNS = re.compile(rb"[\x80-\xff]+")
-# Signs and capitals of Windows-1252 that are letters in Mac Roman, DOS and Central European text.
-_SIGN_IN_WORD = re.compile(
-    rb"[a-z][\x82-\x8a\x8e\x9f\xb3\xb9\xbf][a-z]|[a-z]{2}[\x82\x83\x88\x8a\x8e\x9f]"
-    rb"|[a-z]\xd5(?:s|t|ll|re|ve)\b"
-)
 
 
 def decompressed(file: Any) -> Any:
@@ -76,58 +67,74 @@ def open_text(path: Path, encoding: str, errors: str = "strict") -> Iterator[IO[
 
 
 def read_text(path: Path) -> str:
-    with open_text(path, find_encoding(path, None)) as text:
+    with open_text(path, find_encoding(path, None, lambda remark: None)) as text:
         return text.read()
 
 
-def find_encoding(path: Path, given: str | None) -> str:
-    """A byte-order mark decides; then the user; then UTF-8, if all of the file is that."""
+def find_encoding(path: Path, given: str | None, remark: Remark) -> str:
+    """The first block that is not plain ASCII decides, since most encodings agree on ASCII."""
     with open_bytes(path) as stream:
-        start = stream.read(4096)
+        sample = stream.read(BLOCK)
+        refuse_other_kinds(sample, str(path))
+        if not given and sample.isascii():
+            later = iter(lambda: stream.read(BLOCK), b"")
+            sample = next((block for block in later if not block.isascii()), sample)
+        return encoding_of(sample + stream.readline(BLOCK), given, str(path), remark)
+
+
+def refuse_other_kinds(start: bytes, name: str) -> None:
     for signature, kind in _NOT_TEXT.items():
         if start.startswith(signature):
-            raise UserError(f"{path} is {kind}.")
-    if (marked := json.detect_encoding(start)) in ("utf-8-sig", "utf-16", "utf-32"):
-        return marked
-    if given:
+            raise UserError(f"{name} is {kind}.")
+
+
+def encoding_of(sample: bytes, given: str | None, name: str, remark: Remark) -> str:
+    """A byte-order mark decides, then the user, and then chardet."""
+    if given and not sample.startswith(_MARKS):
         return given
-    if start.count(0) > max(1, len(start) / 100) or _CONTROL_BYTES.match(start):
-        return _unmarked_utf16(start, path)
-    refusal = _refusal(path, "utf-8")
-    if refusal and not _reads_as_windows(path):
-        raise refusal
-    return WINDOWS if refusal else "utf-8"
-
-
-def _unmarked_utf16(start: bytes, path: Path) -> str:
-    even, odd = start[0::2].count(0), start[1::2].count(0)
-    if max(even, odd) > len(start) / 16 and min(even, odd) <= max(even, odd) / 16:
-        encoding = "utf-16-le" if odd > even else "utf-16-be"
-        if not re.search("[\x00-\x08]", start.decode(encoding, "replace")):
-            return encoding
-    line = start.count(b"\n", 0, max(0, start.find(0))) + 1
-    raise UserError(
-        f"{path}, line {line}: these bytes are not text. Isotrain reads text, JSON, "
-        "JSON Lines, CSV, TSV and Parquet. If it is text, name its encoding with data.encoding."
+    if sample.isascii() and 0 not in sample:
+        return "utf-8"
+    found = chardet.detect(
+        sample,
+        encoding_era=chardet.EncodingEra.MODERN_WEB,
+        max_bytes=len(sample),
+        prefer_superset=True,
     )
+    if not found["encoding"]:
+        raise UserError(
+            f"{name}: these bytes are not text. Isotrain reads text, JSON, JSON Lines, CSV, TSV "
+            "and Parquet. If it is text, name its encoding with data.encoding."
+        )
+    encoding = codecs.lookup(found["encoding"]).name
+    if sample.isascii() and not is_wide(encoding):
+        return "utf-8"
+    if not encoding.startswith("utf") and _is_damaged_utf8(sample):
+        return "utf-8"  # Reading it then names the line of the bad byte.
+    if not encoding.startswith("utf-8"):
+        word = re.search(r"\w{0,9}[^\x00-\x7f]\w{0,9}", sample.decode(encoding, "replace"))
+        example = f', as in "{word[0]}"' if word else ""
+        remark(f"it is read as {encoding}{example} (data.encoding names another encoding)")
+    return encoding
 
 
-def _reads_as_windows(path: Path) -> bool:
-    """Tell whether the file is Western text, and not damaged UTF-8 or another alphabet."""
-    high = letters = signs = 0
-    words: set[bytes] = set()  # Another alphabet's words have no ASCII letter in them.
-    with open_bytes(path) as stream:
-        while block := stream.read(BLOCK):
-            if _SURELY_UTF8.search(block) or re.search(rb"[\x81\x8d\x8f\x90\x9d]", block):
-                return False
-            runs = _HIGH_RUNS.findall(block)
-            high += sum(map(len, runs))
-            letters += len(block) - len(block.translate(None, string.ascii_letters.encode()))
-            signs += len(_SIGN_IN_WORD.findall(block))
-            words.update(run for run in runs if len(set(run)) > 3)
-            if len(words) > 3 and len(words) > high / 200:
-                return False
-    return not (words and high > letters) and signs <= high / 20
+def is_wide(encoding: str) -> bool:
+    """Whether even a line feed takes several bytes."""
+    return not "a\n".encode(encoding).endswith(b"a\n")
+
+
+def _is_damaged_utf8(sample: bytes) -> bool:
+    """For one bad byte, chardet would give another encoding and garble every other letter."""
+    text = sample.decode("utf-8", "replace")
+    bad = text.count("\ufffd")
+    return len(text) - len(text.encode("ascii", "ignore")) - bad > bad / 2
+
+
+def lines_of(text: IO[str], name: str) -> Iterator[str]:
+    """A line past the limit of a record is refused before it is read whole."""
+    for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD + 1), ""), 1):
+        if len(line) > MAX_RECORD:
+            raise too_large(f"{name}, line {number}")
+        yield line
 
 
 def _refusal(path: Path, encoding: str) -> UserError | None:

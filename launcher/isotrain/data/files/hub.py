@@ -8,10 +8,11 @@ from typing import Any
 import xxhash
 
 from isotrain.data.files.columnar import arrow_records, with_no_class
-from isotrain.data.files.pieces import ShardFile, shard_files
+from isotrain.data.files.inputs import format_by_name
 from isotrain.data.files.records import IsHeader, Records, Remark, Skip
+from isotrain.data.files.shard_files import ShardFile, listed
 from isotrain.data.source_api import DataItem
-from isotrain.errors import UserError
+from isotrain.errors import UserError, cause_of
 
 _HELD_OUT_SPLITS = ("validation", "valid", "dev", "test")
 
@@ -61,7 +62,7 @@ def saved_dataset(item: DataItem, split: str | None = None) -> list[Dataset]:
     try:
         loaded = datasets.load_from_disk(str(item.path))
     except Exception as error:  # Arrow, JSON and the file system each raise their own kinds
-        raise UserError(f"{name}: cannot load this saved data set: {_cause(error)}.") from error
+        raise UserError(f"{name}: cannot load this saved data set: {cause_of(error)}.") from error
     if isinstance(loaded, dict):
         return [_one_split(loaded, item, split)]
     if split:
@@ -92,7 +93,7 @@ def hub_dataset(
     except Exception as error:  # the library and the Hub client raise many kinds
         start = "" if name.startswith("hf:") else "no such file or folder, and "
         raise UserError(
-            f"{name}: {start}it did not load as a Hub dataset: {_cause(error)}. Check the name; "
+            f"{name}: {start}it did not load as a Hub dataset: {cause_of(error)}. Check the name; "
             f"to choose a part, write [{{path: {name}, subset: NAME, split: NAME}}]."
         ) from error
     return [Dataset(f"{name} ({split})", loaded) if split else _one_split(loaded, item, None)]
@@ -115,14 +116,15 @@ def _files_of_split(splits: dict[str, list[str]], name: str, split: str) -> list
         raise UserError(f"{name} streams whole splits, and has {', '.join(map(str, splits))}.")
     # The Hub is asked once for each folder, since a split may have thousands of files.
     parts = [address.rpartition("/")[::2] for address in splits[split]]
-    listed = {
+    found = {
         (folder, file.name.rpartition("/")[2]): file
         for folder in {folder for folder, _ in parts}
-        for file in shard_files(f"{folder}/*", "auto", None)
+        for file in listed(f"{folder}/*", "auto", None)[0].values()
+        if format_by_name(Path(file.name))
     }
-    if missing := [part for part in parts if part not in listed]:
+    if missing := [part for part in parts if part not in found]:
         raise UserError(f"{name}: data.stream cannot read files such as {missing[0][1]}.")
-    return [listed[part] for part in parts]
+    return [found[part] for part in parts]
 
 
 def _one_split(splits: dict[str, Any], item: DataItem, split: str | None) -> Dataset:
@@ -134,7 +136,3 @@ def _one_split(splits: dict[str, Any], item: DataItem, split: str | None) -> Dat
         f"{item.name} has no split named {' or '.join(wanted)}. It has {', '.join(splits)}: "
         f"choose one with [{{path: {item.name}, split: NAME}}]."
     )
-
-
-def _cause(error: Exception) -> str:
-    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__

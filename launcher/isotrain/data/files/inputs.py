@@ -2,16 +2,22 @@
 
 import json
 from collections.abc import Iterator
-from contextlib import suppress
 from dataclasses import dataclass
-from pathlib import Path
+from pathlib import Path, PurePath
 
-from isotrain.data.cache import file_digest
 from isotrain.data.files.columnar import parquet_records
-from isotrain.data.files.decoding import BLOCK, WINDOWS, find_encoding, open_bytes, open_text
+from isotrain.data.files.decoding import (
+    BLOCK,
+    find_encoding,
+    lines_of,
+    open_bytes,
+    open_text,
+    refuse_other_kinds,
+)
 from isotrain.data.files.json_records import json_records, line_records
 from isotrain.data.files.records import IsHeader, Records, Remark, Skip
 from isotrain.data.files.tables import table_records
+from isotrain.digests import digest_of, file_digest
 from isotrain.errors import UserError
 
 FORMATS = {
@@ -24,7 +30,7 @@ FORMATS = {
 _COMPRESSED = (".gz", ".gzip", ".bz2", ".xz", ".zst")
 
 
-def format_by_name(path: Path) -> str | None:
+def format_by_name(path: PurePath) -> str | None:
     named = path.with_suffix("") if path.suffix.lower() in _COMPRESSED else path
     return FORMATS.get(named.suffix.lower())
 
@@ -32,6 +38,7 @@ def format_by_name(path: Path) -> str | None:
 def _format_by_content(path: Path) -> str:
     with open_bytes(path) as stream:
         start = stream.read(BLOCK)
+    refuse_other_kinds(start, str(path))
     if start.startswith(b"PAR1"):
         return "parquet"
     return "json" if _starts_as_json_lines(start.decode("utf-8-sig", "replace")) else "text"
@@ -60,18 +67,12 @@ class _File:
         return "row" if self.format == "parquet" else "line"
 
     def digest(self) -> str:
-        return file_digest(self.path, f"{self.format} {self.format_chosen} {self.encoding}\n")
-
-    def _find_encoding(self, remark: Remark) -> str:
-        encoding = find_encoding(self.path, self.encoding)
-        if encoding == WINDOWS and not self.encoding:
-            remark("it is not UTF-8, and is read as Windows-1252 (data.encoding names another)")
-        return encoding
+        return digest_of([file_digest(self.path), self.format, self.format_chosen, self.encoding])
 
 
 class TextFile(_File):
     def blocks(self, remark: Remark) -> Iterator[str]:
-        with open_text(self.path, self._find_encoding(remark)) as text:
+        with open_text(self.path, find_encoding(self.path, self.encoding, remark)) as text:
             block = text.read(BLOCK)
             if not self.format_chosen and _starts_as_json_lines(block):
                 remark("it looks like JSON Lines, but is read as text (see data.format)")
@@ -85,15 +86,11 @@ class RecordFile(_File):
         if self.format == "parquet":
             yield from parquet_records(self.path)
             return
+        encoding = find_encoding(self.path, self.encoding, remark)
         if skip and self.format == "json" and {".jsonl", ".ndjson"} & set(self.path.suffixes):
-            encoding = "utf-8"
-            with suppress(UserError):  # The damage is found line by line.
-                encoding = self._find_encoding(remark)
             with open_text(self.path, encoding, "surrogateescape") as text:
-                yield from line_records(text, self.name, 1, skip)
-            return
-        encoding = self._find_encoding(remark)
-        if self.format == "json":
+                yield from line_records(lines_of(text, self.name), self.name, 1, skip)
+        elif self.format == "json":
             with open_text(self.path, encoding) as text:
                 yield from json_records(text, self.name, is_header)
         else:

@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
-from isotrain.data.cache import digest_of, file_digest
 from isotrain.data.files import pieces
 from isotrain.data.rows import Ints
 from isotrain.data.source_api import DataItem
+from isotrain.digests import digest_of, file_stamp, files_digest
 from isotrain.errors import UserError
 from isotrain.quantities import natural_order
 
@@ -54,6 +54,9 @@ class TokenFile:
     offset: int = 0
     most_bytes: int | None = None
     following: tuple[int, int] | None = None  # as a `Piece` has it
+    stamp: str = ""  # These three are as a `ShardFile` has them.
+    content: str | None = None
+    has_checksum = False
     unit = "document"
 
     @classmethod
@@ -65,7 +68,8 @@ class TokenFile:
             whole = index.stat().st_size >= _HEADER.size + 12 * sequences + 8 * borders
             if magic != _MAGIC or version != 1 or kind not in _TYPES or not whole or borders < 2:
                 raise ValueError("it is empty, cut short, or not Megatron's index of whole numbers")
-            return cls(path, _TYPES[kind], sequences, borders - 1, path.stat().st_size)
+            stamp, size = digest_of([file_stamp(path), file_stamp(index)]), path.stat().st_size
+            return cls(path, _TYPES[kind], sequences, borders - 1, size, stamp=stamp)
         except (OSError, ValueError, struct.error) as error:
             raise UserError(f"{index}: cannot read this pair of files: {error}.") from None
 
@@ -73,14 +77,18 @@ class TokenFile:
     def name(self) -> str:
         return str(self.path)
 
-    def piece(self, offset: int, line: int) -> "TokenFile":
+    def piece(self, offset: int) -> "TokenFile":
         return replace(self, offset=offset, most_bytes=pieces.PIECE_BYTES)
 
+    def read_digest(self) -> str:
+        return files_digest([self.path, self.path.with_suffix(".idx")])
+
     def digest(self) -> str:
-        paths = self.path, self.path.with_suffix(".idx")
         if self.most_bytes is None:
-            return digest_of([file_digest(path, "") for path in paths])
-        return digest_of([(path.resolve(), path.stat().st_mtime_ns, self.offset) for path in paths])
+            return self.read_digest()
+        if self.beside(self.path.with_suffix(".idx")).stamp != self.stamp:
+            raise UserError(f"{self.name} has changed since the run began.")
+        return digest_of([self.content or self.stamp, self.offset])
 
     def read(self) -> Iterator[tuple[int, int, Ints]]:
         """Each document's number from 1, its first token's place in the file, and its ids."""

@@ -1,78 +1,34 @@
 """Reads a shard a few megabytes at a time, from a disk or from any address that fsspec knows."""
 
 import functools
-import gzip
+import io
 import os
 import re
 import time
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, TypeVar
 
-from isotrain.data.cache import digest_of
-from isotrain.data.files.columnar import arrow_records
-from isotrain.data.files.decoding import BLOCK, decompressed
-from isotrain.data.files.inputs import format_by_name
+from isotrain.data.files.columnar import BATCH_ROWS, arrow_records, rows_of
+from isotrain.data.files.decoding import (
+    BLOCK,
+    decompressed,
+    encoding_of,
+    is_wide,
+    refuse_other_kinds,
+)
 from isotrain.data.files.json_records import line_records
-from isotrain.data.files.records import IsHeader, Records, Remark, Skip
-from isotrain.data.source_api import DataItem
-from isotrain.errors import Outage, UserError
-from isotrain.quantities import natural_order
+from isotrain.data.files.records import MAX_RECORD, IsHeader, Records, Remark, Skip, too_large
+from isotrain.data.files.shard_files import ShardFile, failure
+from isotrain.digests import digest_of
+from isotrain.errors import UserError
 
 T = TypeVar("T")
 
 # Stored runs' order depends on this.
 PIECE_BYTES = 1 << 22
 _PAUSES = (1, 3, 9)  # seconds before each further try
-_STAMPS = ("ETag", "etag", "blob_id", "mtime", "LastModified", "updated", "last_modified")
-
-
-@dataclass(frozen=True)
-class ShardFile:
-    name: str  # a path or an address
-    format: str
-    encoding: str
-    size: int
-    stamp: str  # It changes with the content.
-
-    def piece(self, offset: int, line: int) -> "Piece":
-        return (TextPiece if self.format == "text" else Piece)(self, offset, line)
-
-
-def url_files(item: DataItem, format: str, encoding: str | None) -> list[ShardFile]:
-    if not item.streamed:
-        raise UserError(
-            f"{item.key}={item.name}: only data.train reads an address, with data.stream=true."
-            " Set that, or download the files."
-        )
-    return shard_files(item.name, format, encoding)
-
-
-def shard_files(address: str, format: str, encoding: str | None) -> list[ShardFile]:
-    """A file, or those that match a glob, or the data files under a folder."""
-    from fsspec.core import url_to_fs
-
-    try:
-        system, path = url_to_fs(address)
-        is_glob = re.search(r"[*?\[]", path) and not system.exists(path)
-        found = (system.glob if is_glob else system.find)(path, detail=True)
-    except Exception as error:  # Each file system raises its own kinds.
-        raise _kind(error, address)(f"{address}: cannot list it: {_cause(error)}.") from error
-    files = []
-    for name in sorted(found, key=lambda name: natural_order(Path(name))):
-        info, kind = (
-            found[name] or system.info(name),
-            format_by_name(Path(name)) if format == "auto" else format,
-        )
-        aside = Path(name).name.lower().startswith((".", "readme", "licen", "dataset_info"))
-        if info["type"] == "file" and kind and (name == path or not aside):
-            stamp = next((str(info[key]) for key in _STAMPS if key in info), "")
-            whole = system.unstrip_protocol(name) if "://" in address else name
-            files.append(ShardFile(whole, kind, encoding or "utf-8", info["size"], stamp))
-    if not files:
-        raise UserError(f"{address}: no data file is there. data.format takes files of any name.")
-    return files
+_LONGEST_LINE = 4 * MAX_RECORD  # bytes, of which a character takes up to four
 
 
 @dataclass
@@ -93,46 +49,62 @@ class Piece:
         return "row" if self.file.format == "parquet" else "line"
 
     def digest(self) -> str:
-        return digest_of([vars(self.file), self.offset])
+        file = self.file
+        content = file.content or [file.name, file.stamp]
+        return digest_of([content, file.format, file.encoding, self.offset])
 
     def records(self, is_header: IsHeader, remark: Remark, skip: Skip | None = None) -> Records:
         if self.file.format == "parquet":
-            return arrow_records(self._retried(self._row_groups), self.name, self.line)
-        return line_records(self._text("surrogateescape").split("\n"), self.name, self.line, skip)
+            return arrow_records(rows_of(self._retried(self._row_groups)), self.name, self.line)
+        lines = self._text("surrogateescape", remark).split("\n")
+        return line_records(lines, self.name, self.line, skip)
 
-    def _text(self, errors: str) -> str:
-        return self._retried(self._lines).decode(self.file.encoding, errors)
+    def _text(self, errors: str, remark: Remark) -> str:
+        data = self._retried(lambda: self._lines(remark))
+        if isinstance(data, bytes):
+            data = data.decode(encoding_of(data, self.file.encoding, self.name, remark), errors)
+        return re.sub("\r\n?", "\n", data) if "\r" in data else data
 
-    def _lines(self) -> bytes:
+    def _lines(self, remark: Remark) -> bytes | str:
         data, is_last = _reader(self.file).read(self.offset)
+        if isinstance(data, str):
+            remark(f"it is read as {_reader(self.file).encoding}")
+        line_end: Any = "\n" if isinstance(data, str) else b"\n"
+        line = self.line + data.count(line_end)
+        if not is_last and not data.endswith(line_end) and self.file.format != "text":
+            raise too_large(f"{self.name}, line {line}")
         if not is_last:
-            self.following = self.offset + len(data), self.line + data.count(b"\n")
+            self.following = self.offset + len(data), line
         return data
 
-    def _row_groups(self) -> list[Any]:
+    def _row_groups(self) -> Any:
         import pyarrow.parquet
 
-        with _opened(self.file) as raw, pyarrow.parquet.ParquetFile(raw) as file:
+        with self.file.open() as raw, pyarrow.parquet.ParquetFile(raw) as file:
             stop, size = self.offset, 0
             while stop < file.num_row_groups and size < PIECE_BYTES:
                 stop, size = stop + 1, size + file.metadata.row_group(stop).total_byte_size
             table = file.read_row_groups(range(self.offset, stop), use_threads=False)
             if stop < file.num_row_groups:
                 self.following = stop, self.line + len(table)
-        return list(table.to_pylist(maps_as_pydicts="strict"))
+        return table.to_batches(BATCH_ROWS)
 
     def _retried(self, read: Callable[[], T]) -> T:
         pauses = iter(_PAUSES)
         while True:
             try:
-                return read()
+                found = read()
+                self.file.check_unchanged()
+                return found
+            except UserError:
+                _reader.cache_clear()
+                raise
             except Exception as error:  # Each file system raises its own kinds.
                 _reader.cache_clear()
                 if (pause := next(pauses, None)) is None:
-                    raise _kind(error, self.file.name)(
-                        f"{self.name}, from {self.unit} {self.line}: {len(_PAUSES) + 1} tries to "
-                        f"read it failed: {_cause(error)}."
-                    ) from error
+                    where = f"{self.name}, from {self.unit} {self.line}"
+                    what = f"{where}: {len(_PAUSES) + 1} tries to read it failed"
+                    raise failure(error, self.file.name, what) from error
                 time.sleep(pause)
 
 
@@ -143,30 +115,44 @@ class TextPiece(Piece):
 
     def blocks(self, remark: Remark) -> Iterator[str]:
         try:
-            yield re.sub("\r\n?", "\n", self._text("strict").removeprefix("\ufeff"))
+            yield self._text("strict", remark).removeprefix("\ufeff")
         except UnicodeError as error:
             raise UserError(
                 f"{self.name}: {error}. Name its encoding with data.encoding."
             ) from None
 
 
+def piece_of(file: ShardFile, offset: int, line: int) -> Piece:
+    return (TextPiece if file.format == "text" else Piece)(file, offset, line)
+
+
 class _Reader:
-    """It stays open between pieces, since a compressed file can only be read from its start."""
+    """It stays open between pieces, since a compressed file can only be read from its start.
+
+    It reads bytes, unless lines cannot be found in those, as in UTF-16. Then it reads characters.
+    """
 
     def __init__(self, file: ShardFile) -> None:
         self._file = file
+        with file.open() as raw:
+            start = decompressed(raw).read(4096)
+        refuse_other_kinds(start, file.name)
+        self.encoding = encoding_of(start, file.encoding, file.name, lambda remark: None)
         self._open()
 
     def _open(self) -> None:
-        self._raw = _opened(self._file)
-        self._stream, self._position, self._ahead = decompressed(self._raw), 0, b""
+        self._raw = self._file.open()
+        self._stream, self._position = decompressed(self._raw), 0
+        if is_wide(self.encoding):
+            self._stream = io.TextIOWrapper(self._stream, self.encoding, newline=None)
+        self._ahead = self._stream.read(0)
 
-    def read(self, offset: int) -> tuple[bytes, bool]:
-        """Returns the piece, and whether it is the last."""
+    def read(self, offset: int) -> tuple[Any, bool]:
+        """Returns the piece, and whether it is the last. Only an overlong line is cut."""
         if offset < self._position:
             self._open()
         if offset > self._position:
-            self._position, self._ahead = self._position + len(self._ahead), b""
+            self._position, self._ahead = self._position + len(self._ahead), self._ahead[:0]
             if self._stream is self._raw:
                 self._position = self._raw.seek(offset)
         while self._position < offset:
@@ -174,30 +160,17 @@ class _Reader:
                 raise EOFError("it is shorter than it was")
             self._position += len(passed)
         data = self._ahead + self._stream.read(PIECE_BYTES - len(self._ahead))
-        data += self._stream.readline()
-        self._position, self._ahead = offset + len(data), self._stream.read(1)
+        data += self._rest_of_line()
+        self._ahead = self._stream.read(1)
+        while isinstance(data, bytes) and b"\x80" <= self._ahead < b"\xc0" and data[-1:] != b"\n":
+            data, self._ahead = data + self._ahead, self._stream.read(1)  # the rest of a letter
+        self._position = offset + len(data)
         return data, not self._ahead
+
+    def _rest_of_line(self) -> Any:
+        most = MAX_RECORD if self._file.format == "text" else _LONGEST_LINE
+        return self._stream.readline(most)
 
 
 _reader = functools.lru_cache(maxsize=64)(_Reader)
 os.register_at_fork(after_in_child=_reader.cache_clear)  # A file's position would be shared.
-
-
-def _opened(file: ShardFile) -> Any:
-    from fsspec.core import url_to_fs
-
-    system, path = url_to_fs(file.name)
-    opened = system.open(path, "rb", block_size=PIECE_BYTES)
-    if opened.size != file.size:
-        raise ValueError("it has changed since the run began")
-    return opened
-
-
-def _kind(error: Exception, address: str) -> type[UserError]:
-    """Waiting mends neither a missing file or package, nor a refusal, nor bad content."""
-    lasting = FileNotFoundError | PermissionError | ImportError | ValueError | gzip.BadGzipFile
-    return Outage if "://" in address and not isinstance(error, lasting) else UserError
-
-
-def _cause(error: Exception) -> str:
-    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__

@@ -8,7 +8,7 @@ from itertools import islice
 from pathlib import Path
 
 from isotrain.data.encoding.values import messages_in
-from isotrain.data.files.decoding import open_text
+from isotrain.data.files.decoding import lines_of, open_text
 from isotrain.data.files.records import MAX_RECORD, IsHeader, Records, Remark, column_key, too_large
 from isotrain.errors import UserError
 
@@ -67,9 +67,7 @@ def _repeats(cells: list[str], keys: list[str]) -> bool:
 
 def _lines(path: Path, encoding: str) -> Iterator[str]:
     with open_text(path, encoding) as text:
-        for number, line in enumerate(iter(lambda: text.readline(MAX_RECORD + 1), ""), 1):
-            if len(line) > MAX_RECORD:
-                raise too_large(f"{path}, line {number}")
+        for line in lines_of(text, str(path)):
             if line != "\x1a":  # DOS ends a file with Ctrl-Z
                 yield line
 

@@ -10,8 +10,9 @@ from isotrain.launch.attempts import run_host
 from isotrain.launch.failures import Failure
 from isotrain.launch.host import Launcher, LaunchResult
 from isotrain.launch.nodes import joined_node, node_of
-from isotrain.launch.one_machine import gpus_hidden, run_all_hosts
+from isotrain.launch.one_machine import run_all_hosts
 from isotrain.launch.progress import Display
+from isotrain.machine import variable_set
 
 
 @dataclass(frozen=True)
@@ -34,7 +35,8 @@ class LocalConfig(ClusterConfig):
     def start(self, launcher: Launcher) -> LaunchResult:
         node = node_of(launcher.config)
         if node.count < self.hosts:
-            with gpus_hidden():
+            # Hosts on one machine would all take the same GPUs.
+            with variable_set("CUDA_VISIBLE_DEVICES", ""):
                 return run_all_hosts(launcher)
         launcher = replace(launcher, node=node)
         if node.outer is None or node.rank == 0:

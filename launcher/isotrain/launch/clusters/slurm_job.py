@@ -21,11 +21,12 @@ from isotrain.errors import RunFailed, RunStopped, UserError
 from isotrain.launch import failures
 from isotrain.launch.clusters.slurm import FILES, SlurmConfig, verdict_file
 from isotrain.launch.clusters.slurm_needs import with_needs
-from isotrain.launch.host import Launcher, LaunchResult
+from isotrain.launch.host import TOKEN, Launcher, LaunchResult
 from isotrain.launch.network import TICK
 from isotrain.launch.progress import Display
 from isotrain.launch.secrets import redact
 from isotrain.launch.signals import StopSignals
+from isotrain.machine import variable_set
 from isotrain.runs import folder as run_folder
 
 _LONGEST_POLL = 30.0  # Polls slow down to one in this many seconds, to spare Slurm's controller.
@@ -70,7 +71,9 @@ def run_on_slurm(cluster: SlurmConfig, launcher: Launcher) -> LaunchResult:
         return LaunchResult({}, executor.script(command))
     with run_folder.claim(folder), run_folder.scratch(files):
         _refuse_a_second_job(folder, files)
-        job = _submit(executor, command, files)
+        # Slurm hands the environment on, and shows it to no other user, as it may the script.
+        with variable_set(TOKEN, launcher.token_for_hosts):
+            job = _submit(executor, command, files)
     message = f"Submitted Slurm job {job}. Its output goes to {files / f'{job}_0_log.err'}"
     if not cluster.wait:
         return LaunchResult({}, message)

@@ -22,7 +22,7 @@ from isotrain.launch import failures, network
 from isotrain.launch.attempts import with_restarts
 from isotrain.launch.failures import Failure
 from isotrain.launch.forkserver import kill_group
-from isotrain.launch.host import Launcher, LaunchResult, Order
+from isotrain.launch.host import TOKEN, Launcher, LaunchResult, Order
 from isotrain.launch.network import Event, Inbox
 from isotrain.launch.nodes import Node
 from isotrain.launch.secrets import redact
@@ -164,6 +164,7 @@ class _Fleet:
         passed = [*self._cluster.env, *(name for name in os.environ if name.startswith("NCCL_"))]
         order = self._launcher.order(self._cluster.workdir)
         order["environment"] = {name: os.environ[name] for name in passed}
+        order["environment"][TOKEN] = self._launcher.token_for_hosts
         order["node"] = dataclasses.asdict(Node(host, len(self._nodes), host=self._host, port=port))
         command = command_for(self._cluster, self._nodes[host])
         self._sessions.append(_Session(command, host, self._inbox))

@@ -1,0 +1,112 @@
+"""The content that a config's keys name: files, folders, and the code of third parties."""
+
+import dataclasses
+import sys
+from collections.abc import Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from isotrain.config.convert import mark_of
+from isotrain.config.options import Mark, OptionInfo, info_of
+from isotrain.config.plugins import PluginSections, plugin_of
+from isotrain.config.registry import entry_points
+from isotrain.config.schema import GROUPS, Config
+from isotrain.config.text import read_path
+from isotrain.digests import files_digest
+
+
+@dataclass(frozen=True)
+class Input:
+    """Something that a run is made from. Its digest is stored under its name."""
+
+    name: str
+    keys: tuple[str, ...]  # They only say where it is, so a resume may change them.
+    files: tuple[Path, ...] | None = None  # None where the code that reads it gives the digest
+
+
+def options_of(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, OptionInfo]]:
+    """Each key that the hosts of a run share, with its value and its declaration."""
+    if isinstance(section, PluginSections):
+        for name, plugin in section.items():
+            yield from options_of(plugin, f"{prefix}{name}.")
+        return
+    for field in dataclasses.fields(section):
+        key, value, info = prefix + field.name, getattr(section, field.name), info_of(field)
+        if info.per_host or not field.init:
+            continue
+        if isinstance(value, PluginSections) or dataclasses.is_dataclass(value):
+            yield from options_of(value, f"{key}.")
+        elif key == "task.teacher" and section.has_teacher:
+            yield key, value, dataclasses.replace(info, part_of="teacher")
+        else:
+            yield key, value, info
+
+
+def named_files(value: Any, info: OptionInfo) -> tuple[Path, ...]:
+    """The files of a key that is declared with `content`. Those that are missing are left out."""
+    patterns = ["**/*"] if isinstance(info.content, bool) else info.content
+    files = []
+    for name in value if isinstance(value, list | tuple) else [value]:
+        path = read_path(str(name))
+        inside = sorted(file for pattern in patterns for file in path.glob(pattern))
+        files += [file for file in [path, *inside] if _is_content(file, path)]
+    return tuple(files)
+
+
+def _is_content(file: Path, root: Path) -> bool:
+    parts = file.relative_to(root).parts
+    return file.is_file() and not any(part.startswith((".", "__pycache__")) for part in parts)
+
+
+def inputs_of(config: Config) -> dict[str, Input]:
+    """All that the keys of the meaning name."""
+    found: dict[str, Input] = {}
+    for key, value, info in options_of(config):
+        if not (info.part_of or info.content) or not _is_in_meaning(config, key):
+            continue
+        if info.part_of:
+            others = found[info.part_of].keys if info.part_of in found else ()
+            found[info.part_of] = Input(info.part_of, (*others, key))
+        elif value:
+            found[key] = Input(key, (key,), named_files(value, info))
+    for key, files in _installed_code(config):
+        if files:
+            found[f"code of {key}"] = Input(f"code of {key}", (), files)
+    return found
+
+
+def file_digests(config: Config) -> dict[str, str]:
+    inputs = inputs_of(config).values()
+    return {one.name: files_digest(one.files) for one in inputs if one.files is not None}
+
+
+def _is_in_meaning(config: Config, key: str) -> bool:
+    section, name, *_ = *key.split("."), ""
+    is_off = section == "plugins" and not config.plugins[name].enabled
+    return not is_off and mark_of(config, key) is Mark.MEANING
+
+
+def _installed_code(config: Config) -> Iterator[tuple[str, tuple[Path, ...]]]:
+    for group in GROUPS:
+        member = getattr(config, group)
+        is_built_in = "isotrain" in entry_points(GROUPS[group].group).get(member.name, ())
+        if _is_in_meaning(config, f"{group}.name") and not is_built_in:
+            yield f"{group}={member.name}", _package_files(type(member).__module__)
+    for name, section in (config.plugins or {}).items():
+        if _is_in_meaning(config, f"plugins.{name}.enabled") and not section.file:
+            source = plugin_of(section).source
+            yield f"plugins.{name}", () if source.built_in else _package_files(str(source.module))
+    model = config.model
+    if model.trust_remote_code and model.name:
+        yield "model.name", tuple(sorted(read_path(model.name).glob("*.py")))
+
+
+def _package_files(module: str) -> tuple[Path, ...]:
+    """The source of the whole package, since an edit to a helper changes the result too."""
+    name = module.partition(":")[0].partition(".")[0]
+    if name == "isotrain" or not (package := sys.modules.get(name)):
+        return ()
+    if folders := getattr(package, "__path__", ()):
+        return tuple(file for folder in folders for file in sorted(Path(folder).rglob("*.py")))
+    return (Path(package.__file__),) if getattr(package, "__file__", None) else ()
