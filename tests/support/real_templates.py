@@ -33,5 +33,5 @@ def tokenizer_for(name):
 
 def encoder_for(tokenizer):
     findings = Findings()
-    settings = Settings(Task(), 1 << 16, 1 << 16, len(tokenizer), pack=False)
+    settings = Settings(Task(), 1 << 16, 1 << 16, len(tokenizer), pack=False, accept_dropped=True)
     return Encoder(settings, Vocabulary(tokenizer, [], False), findings, ""), findings

@@ -56,9 +56,8 @@ class Plugins:
         """The plugins that implement this hook, in the order of their calls."""
         return list(dict.fromkeys(impl.plugin_name for impl in self._implementations(hook)))
 
-    def third_party_has(self, hook: str) -> bool:
-        """Whether a plugin that is not built in implements this hook."""
-        return not all(self._plugins[name].source.built_in for name in self.implementers(hook))
+    def third_party_implementers(self, hook: str) -> list[str]:
+        return [name for name in self.implementers(hook) if not self._plugins[name].source.built_in]
 
     def call(self, name: str, hook: str, /, **arguments: Any) -> Any:
         """Call one plugin's hook alone."""

@@ -42,8 +42,8 @@ class Encoder:
         self._vision, self._files = vision, files
         self._settings, self._findings, self._prefix = settings, findings, prefix
         self._maybe_vocabulary = vocabulary
-        self.templated_files: set[int] = set()  # by number
-        self._untemplated_files: set[int] = set()
+        self.found_in_files: set[tuple[int, str]] = set()  # each a file's number and a feature
+        self._denied: set[tuple[int, str]] = set()
         self.unread: dict[str, Any] = {}  # The record's columns that its shape does not take.
 
     @property
@@ -166,21 +166,28 @@ class Encoder:
         """Tell the user something about the file being read, once however often it is called."""
         self._findings.remark(text)
 
-    def _goes_into_template(self, needs_one: bool, has_context: bool) -> bool:
-        """All the text prompts of a file take one form, so that the model learns one."""
-        file = self._findings.place[0]
-        can = not self.encoder_decoder and self.has_chat_template
-        if needs_one or (has_context and can):
-            self.note("its prompts go into the chat template, since some have more than text")
-            self.templated_files.add(file)
-        elif file not in self.templated_files:
-            self._untemplated_files.add(file)
-        return file in self.templated_files
+    def any_record_has(self, feature: str, this_one: bool) -> bool:
+        """Whether this record or another of its file has the feature, whatever their order."""
+        key = self._findings.place[0], feature
+        if this_one:
+            self.found_in_files.add(key)
+        elif key not in self.found_in_files:
+            self._denied.add(key)
+        return key in self.found_in_files
 
     @property
     def must_read_again(self) -> bool:
-        """Whether a file's first prompts stayed text, before a later one needed the template."""
-        return bool(self.templated_files & self._untemplated_files)
+        """Whether `any_record_has` has denied a feature that a later record turned out to have."""
+        return bool(self.found_in_files & self._denied)
+
+    def _goes_into_template(self, needs_one: bool, has_context: bool) -> bool:
+        """All the text prompts of a file take one form, so that the model learns one."""
+        wants_one = needs_one or (
+            has_context and not self.encoder_decoder and self.has_chat_template
+        )
+        if wants_one:
+            self.note("its prompts go into the chat template, since some have more than text")
+        return self.any_record_has("a templated prompt", wants_one)
 
     @property
     def _vocabulary(self) -> Vocabulary:

@@ -84,15 +84,15 @@ class Preparer:
         digests = [file.digest() for file in source.inputs]
         files = [(file.name, file.unit) for file in source.inputs]
 
-        def tokenize(folder: Path, templated_files: set[int]) -> Findings:
+        def tokenize(folder: Path, found_in_files: set[tuple[int, str]]) -> Findings:
             with StoreWriter(folder, tokens, decoder=settings.task.aligned) as writer:
                 reader = SourceTokenizer(
                     source, self.shapes, settings, self.vocabulary, writer, self.vision
                 )
-                reader.encoder.templated_files |= templated_files
+                reader.encoder.found_in_files |= found_in_files
                 findings = reader.run()
             again = reader.encoder.must_read_again
-            return tokenize(folder, reader.encoder.templated_files) if again else findings
+            return tokenize(folder, reader.encoder.found_in_files) if again else findings
 
         def build(folder: Path) -> Facts:
             findings = tokenize(folder, set())

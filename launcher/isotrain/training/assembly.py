@@ -60,7 +60,7 @@ def assemble(run: Run, job: Job, link: Link, restorer: Restorer | None) -> Engin
     # party's `weights_loaded` may want them.
     sets = references(run, job.data.train, job.data.eval, job.agreement.micro_batch)
     unscored = any(len(rows) for one in sets for rows in one.missing())
-    wanted = job.facts.third_party_changes or run.plugins.third_party_has("weights_loaded")
+    wanted = job.facts.third_party_changes or run.plugins.third_party_implementers("weights_loaded")
     stored = restorer.manifest["parameters"] if restorer and not (wanted or unscored) else ()
     shards_weights = settings["zero_optimization"]["stage"] == 3
     sharder = Sharder(settings, run.dtype, run.grid) if shards_weights else None

@@ -36,11 +36,6 @@ def evaluation_order(run: Run, rows: Rows) -> Order:
 
 
 def loader(run: Run, rows: Rows, micro_batch: int) -> Loader:
-    splitters = (
-        run.plugins.implementers("split_batch")
-        if run.plugins.third_party_has("split_batch")
-        else ()
-    )
     return Loader(
         rows,
         run.grid.by_rows,
@@ -52,7 +47,7 @@ def loader(run: Run, rows: Rows, micro_batch: int) -> Loader:
         joined=run.plugins.declare("JOINS_ROWS") and run.attention != "mask",
         examples_per_row=run.task.examples_per_row,
         threads=_threads(run),
-        splitter=" or ".join(splitters),
+        splitter=" or ".join(run.plugins.third_party_implementers("split_batch")),
     )
 
 
@@ -74,7 +69,7 @@ def _transformed(run: Run, batch: MicroBatch) -> MicroBatch:
 def _threads(run: Run) -> int:
     """One thread prepares far fewer images than a GPU trains on. Pillow lets go of the GIL."""
     # A third party may count on getting the batches one at a time, and in order.
-    hooked = any(map(run.plugins.third_party_has, ("transform_batch", "split_batch")))
+    hooked = any(map(run.plugins.third_party_implementers, ("transform_batch", "split_batch")))
     if run.device.type != "cuda" or not (run.data and run.data.image_tokens) or hooked:
         return 1
     cores = usable_cores() // run.grid.devices

@@ -31,8 +31,9 @@ def name_of(value: Any) -> str:
 
 
 def folded(name: str) -> str:
-    """It is the same for names that differ in case, in spaces or in how Unicode composes them."""
-    return " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    """It is the same for names that differ in case, spaces, Unicode's form or a final full stop."""
+    text = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
+    return re.sub(r"(?<=[^\W\d])\.$", "", text)
 
 
 def may_be_missing(name: str) -> bool:

@@ -45,6 +45,7 @@ def _pair(record: Record, encoder: Encoder) -> list[Row]:
     if all(_is_whole_chat(side, prompt) for side in sides):
         shared = _shared(sides[0][:-1], sides[1][:-1])  # Each side keeps a message of its own.
         prompt, sides = sides[0][:shared], [side[shared:] for side in sides]
+    others_have_one = encoder.any_record_has("a prompt", prompt is not None or asked is not None)
     if prompt is None and asked is not None:
         chosen, rejected = (_instructed(record, side, encoder) for side in sides)
     elif prompt is not None:
@@ -57,6 +58,10 @@ def _pair(record: Record, encoder: Encoder) -> list[Row]:
         chosen, rejected = _whole_texts(sides, encoder)
         for blank in (name for name in ("prompt", *_REQUESTS) if isinstance(record[name], str)):
             raise UserError(f'"{blank}" has no value. Fill it in, or remove this record.')
+        if others_have_one and prompt_length(chosen) <= 1:
+            raise UserError(
+                "this pair has no prompt, and others do. Add it, or remove this record."
+            )
     else:
         return []
     limit = encoder.seq_len

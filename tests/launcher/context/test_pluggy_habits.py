@@ -3,6 +3,7 @@
 import json
 
 import pytest
+import torch
 
 from isotrain import PluginError
 from isotrain.cli.main import main
@@ -66,25 +67,26 @@ def test_a_wrapper_runs_once_around_all_the_others(local, kind):
 
 
 def test_a_wrapper_changes_a_chained_or_a_first_result(local):
-    step = "@hookimpl\ndef transform_model(model): return model + {!r}"
+    step = "@hookimpl\ndef transform_model(model): model.add_module({!r}, None)"
     wrapper = """
     @hookimpl(wrapper=True)
-    def transform_model(): return f"({(yield)})"
+    def transform_model(): return (yield).eval()
 
     @hookimpl(wrapper=True)
     def loss_denominator(): return 2 * (yield)
     """
     rows = "\n@hookimpl\ndef loss_denominator(rows): return rows"
     plugins = local(a=step.format("a") + rows, b=step.format("b"), w=wrapper)
-    assert plugins.chain("transform_model", "model", model="", run=None) == "(ab)"
+    model = plugins.chain("transform_model", "model", model=torch.nn.Module(), run=None)
+    assert list(model._modules) == ["a", "b"] and not model.training
     assert plugins.hook.loss_denominator(rows=3, tokens=50, run=None) == 6
 
 
 def test_answers_keep_their_plugins_names_through_a_wrapper(local):
-    same = "@hookimpl\ndef report(): return 'same'"
-    wrapper = "@hookimpl(wrapper=True)\ndef report(): return ['own', *(yield)]"
+    same = "@hookimpl\ndef report(): return {'same': 1}"
+    wrapper = "@hookimpl(wrapper=True)\ndef report(): return [{'own': 1}, *(yield)]"
     answers = local(a=same, b=same, w=wrapper).by_plugin("report", run=None)
-    assert answers == {"w": "own", "a": "same", "b": "same"}
+    assert answers == {"w": {"own": 1}, "a": {"same": 1}, "b": {"same": 1}}
 
 
 def test_an_error_names_its_plugin_and_not_the_wrapper_around_it(local):

@@ -128,7 +128,7 @@ def test_a_local_file_named_in_a_recipe_is_on_and_is_read_anew(tmp_path, monkeyp
 
 
 def test_order_is_declared_and_ties_go_by_name(local):
-    hook = "\n@hookimpl\ndef transform_model(model): return model + {!r}"
+    hook = "\n@hookimpl\ndef transform_model(model): model.append({!r})"
     plugins = local(
         c=hook.format("c"),
         b="LAYOUT_ONLY = True" + hook.format("b"),
@@ -138,16 +138,15 @@ def test_order_is_declared_and_ties_go_by_name(local):
     )
     assert plugins.names == ("z", "a", "b", "c", "idle")
     assert plugins.implementers("transform_model") == ["z", "a", "b", "c"]
-    arguments = {"model": "", "run": None}
-    assert plugins.chain("transform_model", "model", **arguments) == "zbc"
-    assert plugins.chain("transform_model", "model", skip=["b"], **arguments) == "zc"
-    assert plugins.call("idle", "transform_model", **arguments) is None
+    assert plugins.chain("transform_model", "model", model=[], run=None) == ["z", "b", "c"]
+    assert plugins.chain("transform_model", "model", skip=["b"], model=[], run=None) == ["z", "c"]
+    assert plugins.call("idle", "transform_model", model=[], run=None) is None
     assert [plugins.mark(name) for name in "abc"] == [Mark.NEITHER, Mark.LAYOUT, Mark.MEANING]
 
 
 def test_an_argument_with_a_default_is_still_passed(local):
-    plugins = local(mine="@hookimpl\ndef report(run=None): return run")
-    assert plugins.hook.report(run="the run") == ["the run"]
+    plugins = local(mine="@hookimpl\ndef report(run=None): return {'run': run}")
+    assert plugins.hook.report(run="the run") == [{"run": "the run"}]
 
 
 def test_an_error_names_the_plugin_and_the_hook(local):

@@ -1,5 +1,6 @@
 """Tokens are cached by content, and no race, kill or damage leaves a wrong entry."""
 
+import os
 import pickle
 import re
 import signal
@@ -10,6 +11,7 @@ from pathlib import Path
 import pytest
 
 from isotrain import UserError
+from isotrain.cli.main import main
 from isotrain.data import cache, prepare, tokenizing
 from support.corpus import PROSE, all_rows, prepared, texts
 
@@ -161,3 +163,17 @@ def test_another_release_leaves_the_cache_whole_and_gets_the_same_rows(notes, mo
     after = prepared(notes)
     assert kept and kept == {path: path.read_bytes() for path in kept}
     assert not after.counts["cached"] and after.fingerprint == before.fingerprint
+
+
+def test_pruning_spares_what_a_running_job_has_opened(notes, capsys):
+    prepared(notes, seq_len=32)
+    unused = {entry.folder for entry in cache.entries()}
+    for folder in unused:
+        os.utime(folder, (0, 0))
+    with cache.in_use():
+        rows = prepared(notes, seq_len=64).train
+        assert main(["cache", "--prune", "0"]) == 0
+        assert "a running job may be reading" in capsys.readouterr().out
+        assert "".join(texts(rows)).startswith(PROSE[:2000])
+        assert not any(folder.exists() for folder in unused)
+    assert main(["cache", "--prune", "0"]) == 0 and not list(cache.entries())

@@ -124,17 +124,22 @@ def test_an_added_token_is_a_token_in_the_data_unless_the_template_owns_it(tmp_p
     ],
 )
 def test_a_tool_call_is_trained_and_its_result_is_not(tmp_path, family, call):
-    _, spans, data = encode(tmp_path, family, {"messages": WITH_CALL, "tools": TOOLS})
+    _, spans, data = encode(tmp_path, family, {"messages": WITH_CALL})
     assert spans == [call, opening(family) + "Two" + FAMILIES[family][-1]]
     assert data.counts["train"]["dropped_turns"] == 0
 
 
 @pytest.mark.parametrize("content", [None, "Let me see."])
-def test_a_call_that_the_template_drops_is_unlabelled_and_counted(tmp_path, content):
+def test_a_call_that_the_template_drops_is_refused_or_accepted_and_counted(tmp_path, content):
     messages = copy.deepcopy(WITH_CALL)
     messages[1]["content"] = content
-    _, spans, data = encode(tmp_path, "chatml", {"messages": messages, "tools": TOOLS})
-    assert spans == ["Two<|im_end|>"]
+    loop = "{% for m in messages %}{{ m.role }}:{{ m.content or '' }}</s>{% endfor %}"
+    tokenizer = with_template(loop + "{% if add_generation_prompt %}assistant:{% endif %}")
+    with pytest.raises(UserError, match="would drop message 2, which is a tool call to train on"):
+        encode(tmp_path, tokenizer, {"messages": messages})
+    record = {"messages": messages, "tools": TOOLS}
+    _, spans, data = encode(tmp_path, tokenizer, record, accept_dropped=True)
+    assert spans == ["Two</s>"]
     counts = data.counts["train"]
     assert (counts["dropped_turns"], counts["dropped_tool_lists"]) == (1, 1)
     assert any("tool calls" in note and "chats.jsonl, line 1" in note for note in data.notes)
@@ -197,10 +202,12 @@ def test_a_template_with_no_end_of_turn_gets_the_eos(tmp_path):
     assert spans == ["b", "d;</s>"] and data.stop_ids == (tokenizer.eos_token_id,)
 
 
-def test_a_message_that_the_template_drops_is_counted(tmp_path):
+def test_a_message_that_the_template_drops_is_refused_or_accepted_and_counted(tmp_path):
     loop = "{% for m in messages if m.role != 'system' %}{{ m.content }}</s>{% endfor %}"
     record = {"messages": chat("a", "b"), "system": "lost"}
-    _, spans, data = encode(tmp_path, with_template(loop), record)
+    with pytest.raises(UserError, match=r"would drop message 1 \(system\)"):
+        encode(tmp_path, with_template(loop), record)
+    _, spans, data = encode(tmp_path, with_template(loop), record, accept_dropped=True)
     assert spans == ["b</s>"] and data.counts["train"]["dropped_messages"] == 1
 
 

@@ -83,15 +83,17 @@ def test_a_pass_that_a_bad_record_ends_keeps_its_shards(tmp_path, read):
 
 def test_a_start_reads_no_shard_again_unless_it_was_touched(tmp_path, monkeypatch):
     corpus, hashed = save_shards(tmp_path / "corpus", 2, 10), []
-    monkeypatch.setattr(cache, "_TICK_SECONDS", -1)
-    first, stock = prepared(corpus, workers=1), cache._hashed
-    monkeypatch.setattr(cache, "_hashed", lambda *given: hashed.append(given[0]) or stock(*given))
+    monkeypatch.setattr(digests, "_TICK_SECONDS", -1)
+    first, stock = prepared(corpus, workers=1), digests.stream_digest
+    monkeypatch.setattr(
+        digests, "stream_digest", lambda file: hashed.append(file.name) or stock(file)
+    )
     assert prepared(corpus, workers=1).fingerprint == first.fingerprint and not hashed
     before = (shard := corpus / "1.jsonl").stat()
     time.sleep(0.02)
     shard.write_text(shard.read_text().replace("row", "ROW"))
     os.utime(shard, ns=(before.st_atime_ns, before.st_mtime_ns))
-    assert prepared(corpus, workers=1).fingerprint != first.fingerprint and hashed == [shard]
+    assert prepared(corpus, workers=1).fingerprint != first.fingerprint and hashed == [str(shard)]
 
 
 @pytest.mark.parametrize("name", ["a.jsonl", "a.jsonl.gz"])

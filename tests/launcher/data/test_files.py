@@ -116,7 +116,7 @@ def test_a_row_knows_its_line(tmp_path):
 def test_guesses_are_told(tmp_path):
     content = ("Title\n" + table(delimiter=";")).encode("cp1252")
     notes = "\n".join(read(tmp_path, "a.csv", content).notes)
-    for told in ("prompt/completion", "Windows-1252", "semicolons", "header is line 2"):
+    for told in ("prompt/completion", "read as cp1252", "semicolons", "header is line 2"):
         assert told in notes
 
 
@@ -131,17 +131,23 @@ def test_one_column_keeps_its_commas_and_a_cell_its_spaces(tmp_path):
     assert texts(read(tmp_path, "b.csv", "prompt,completion\na, b\n").train) == ["a b<|eos|>"]
 
 
-def test_another_encoding_is_refused_until_it_is_named(tmp_path):
-    for text, encoding in (
-        ("a\nПривет, мир", "cp1251"),  # noqa: RUF001
-        ("an English title of some length\nодин, пять, шесть, семь", "cp1251"),  # noqa: RUF001
-        ("a\n日本語の文章", "shift_jis"),
-        ("a\nle café est très bon", "mac_roman"),
-    ):
-        with pytest.raises(UserError, match=r"a\.txt, line 2: .*data\.encoding"):
-            read(tmp_path, "a.txt", text.encode(encoding))
-        data = read(tmp_path, "a.txt", text.encode(encoding), encoding=encoding)
-        assert texts(data.train) == [text + "<|eos|>"]
+@pytest.mark.parametrize(
+    ("text", "encoding", "named"),
+    [
+        ("a\nПривет, мир", "cp1251", "cp1251"),  # noqa: RUF001
+        ("an English title of some length\nодин, пять, шесть, семь", "cp1251", "cp1251"),  # noqa: RUF001
+        ("a\n日本語の文章", "shift_jis", "cp932"),
+    ],
+)
+def test_another_encoding_is_detected_and_named(tmp_path, text, encoding, named):
+    data = read(tmp_path, "a.txt", text.encode(encoding))
+    assert texts(data.train) == [text + "<|eos|>"]
+    assert any(f"it is read as {named}" in note for note in data.notes)
+
+
+def test_the_user_may_name_an_encoding(tmp_path):
+    data = read(tmp_path, "a.txt", "café".encode("mac_roman"), encoding="mac_roman")
+    assert texts(data.train) == ["café<|eos|>"]
 
 
 def test_western_letters_in_a_row_are_still_windows_1252(tmp_path):

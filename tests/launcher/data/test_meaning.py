@@ -62,6 +62,9 @@ def test_a_folders_test_files_are_not_trained_on(tmp_path, trained, held_out):
         ({"messages": chat("a", "b")}, "kto_tag", "true", "False"),
         ({"messages": chat("<image>a", "b")}, "images", [], ["cat.png"]),
         ({"input_ids": [1, 2]}, "completion_mask", [1, 1], [0, 1]),
+        ({"input_ids": [1, 2]}, "position_ids", [0, 1], [0, 0]),
+        ({"source": "a", "target": "b"}, "system", "", "Be kind"),
+        (PAIR, "weight", 1, 0.5),
     ],
 )
 def test_a_column_that_changes_a_records_meaning_is_refused_at_that_record(
@@ -82,12 +85,10 @@ def test_a_mask_may_go_unread_only_where_the_record_has_labels(tmp_path):
         prepared(save_records(path, [record | {"labels": None}]))
 
 
-def test_a_column_that_may_matter_is_warned_of(tmp_path):
-    path = save_records(tmp_path / "a.jsonl", [PAIR | {"system": "Be kind"}])
-    assert any('"system" is not read' in note for note in prepared(path).notes)
-    assert not any(
-        "is not read" in note for note in prepared(path, ignore_columns=["system"]).notes
-    )
+def test_a_system_message_is_read_unless_it_is_to_be_ignored(tmp_path):
+    path = save_records(tmp_path / "a.jsonl", [{"system": "s", "prompt": "a", "completion": "b"}])
+    assert texts(prepared(path).train) == ["s\n\nab<|eos|>"]
+    assert texts(prepared(path, ignore_columns=["system"]).train) == ["ab<|eos|>"]
     with pytest.raises(UserError, match="Did you mean images"):
         prepared(path, ignore_columns=["imags"])
 

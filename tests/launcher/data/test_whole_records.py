@@ -40,7 +40,7 @@ def test_a_template_that_drops_the_tools_stops_the_run(tmp_path):
     path = save_records(tmp_path / "a.jsonl", [{"messages": chat("a", "b"), "tools": [TOOL]}])
     with pytest.raises(UserError, match=r"line 1: .* drop its tools.*data\.accept_dropped=true"):
         prepared(path, "gemma")
-    assert prepared(path, "gemma", accept_dropped=True).stats["dropped_tool_lists"] == 1
+    assert prepared(path, "gemma", accept_dropped=True).counts["train"]["dropped_tool_lists"] == 1
 
 
 def test_a_late_system_message_puts_all_of_a_files_prompts_in_the_template(tmp_path):
@@ -87,3 +87,18 @@ def test_a_pair_does_not_train_without_a_column_that_may_be_its_prompt(tmp_path)
         prepared(path, task="dpo")
     (text,) = texts(prepared(path, task="dpo", columns={"prompt": "problem"}).train)
     assert text.count("What is two and two?") == 2
+
+
+@pytest.mark.parametrize("place", [0, 1])
+def test_a_pair_that_lacks_the_prompt_of_its_neighbours_is_refused(tmp_path, place):
+    records = [{"prompt": "Two and two?", "chosen": "4", "rejected": "5"}]
+    records.insert(place, {"chosen": "6", "rejected": "7"})
+    with pytest.raises(UserError, match=f"line {place + 1}: this pair has no prompt, and others"):
+        prepared(save_records(tmp_path / "a.jsonl", records), task="dpo")
+
+
+def test_a_template_without_a_place_for_reasoning_stops_the_run(tmp_path):
+    question, reply = chat("a", "b")
+    record = {"messages": [question, reply | {"reasoning_content": "hm"}]}
+    with pytest.raises(UserError, match="would drop the reasoning of its last reply"):
+        prepared(save_records(tmp_path / "a.jsonl", [record]), "chatml")

@@ -9,6 +9,7 @@ import isotrain
 from isotrain import UserError
 from isotrain.cli.main import main
 from isotrain.credentials import without_credentials
+from isotrain.export import model_folder
 from isotrain.testing import tiny_run
 from support.faults import local_plugin
 from support.plugin_packages import refusal
@@ -59,11 +60,13 @@ def test_a_plugin_file_runs_only_for_its_trainer_or_with_trust(tmp_path, monkeyp
         def transform_model(model):
             pass
     """
+    theirs, ran = tmp_path / "theirs.py", tmp_path / "ran"
+    body += f"    open({str(ran)!r}, 'w').close()"
     run = tiny_run(*local_plugin(tmp_path, "mine", body, "MEANING")).dir
     assert main(["eval", str(run)]) == 0
 
-    theirs, ran = tmp_path / "theirs.py", tmp_path / "ran"
-    theirs.write_text(f"{(tmp_path / 'mine.py').read_text()}\nopen({str(ran)!r}, 'w').close()\n")
+    shutil.copy(tmp_path / "mine.py", theirs)
+    ran.unlink()
     config = run / "config.yaml"
     config.write_text(config.read_text().replace("mine.py", "theirs.py"))
     commands = [["eval"], ["generate", "--prompt", "a"], ["export", str(tmp_path / "out")]]
@@ -87,3 +90,13 @@ def test_a_recipe_from_scratch_does_not_pass_by_the_weights_that_are_named(tmp_p
     (tmp_path / "model.safetensors").touch()
     said = refusal(f"recipe={STORED / 'run' / 'config.yaml'}", f"model.name={tmp_path}")
     assert "says to start from random ones. Add model.pretrained=true" in said
+
+
+@pytest.mark.slow
+def test_a_second_export_to_one_folder_is_refused_and_harms_nothing(tmp_path, capsys):
+    run, out = tiny_run().dir, tmp_path / "out"
+    with model_folder._staging(out, must_be_empty=True) as staging:
+        (staging / "half").touch()
+        assert main(["export", str(run), str(out)]) == 2
+        assert "Another export is writing" in capsys.readouterr().err
+        assert (staging / "half").exists()

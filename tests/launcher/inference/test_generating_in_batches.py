@@ -151,3 +151,15 @@ def test_layers_beyond_the_gpu_are_fetched_from_the_host(tmp_path, prompts, caps
     asked = ("generate", trained(tmp_path), "--file", prompts, "--max-tokens", 4)
     assert torch.cuda.is_available()
     assert command(capsys, *asked, "cluster.memory_gb=0.00005") == command(capsys, *asked)
+
+
+def test_a_prompts_system_message_and_history_reach_the_model(chat, tmp_path, capsys):
+    roles = ("system", "user", "assistant", "user")
+    messages = [{"role": role, "content": text} for role, text in zip(roles, "sabc", strict=True)]
+    records = [{"prompt": "c", "system": "s", "history": [["a", "b"]]}, {"messages": messages}]
+    words = ("generate", chat, "--file", tmp_path / "a.jsonl", "--max-tokens", 4)
+    save_rows(tmp_path / "a.jsonl", records)
+    first, second = command(capsys, *words)
+    assert first == second
+    save_rows(tmp_path / "a.jsonl", [{"prompt": "What is said?", "audio": "a.wav"}])
+    assert "data.ignore_columns=[audio]" in refusal(capsys, *words)

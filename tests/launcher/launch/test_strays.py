@@ -51,6 +51,10 @@ def heard(connection):
     return text.decode()
 
 
+def is_only_a_challenge(text):
+    return json.loads(text.removeprefix(GREETING.decode())).keys() == {"type", "challenge"}
+
+
 def said(*events):
     return GREETING + b"".join(json.dumps(event).encode() + b"\n" for event in events)
 
@@ -82,7 +86,7 @@ def test_strays_at_the_rendezvous(hosts, start_host, job):
     assert "Turned away a caller from 127.0.0.1" in first.stderr
     assert "Traceback" not in first.stderr
     assert not [text for text in (*answers, other.stderr) if "0.00123456" in text]
-    assert heard(silent).strip() == GREETING.decode().strip()
+    assert is_only_a_challenge(heard(silent))
 
 
 def test_a_stray_does_not_hear_how_the_hosts_configs_differ(hosts, start_host):
@@ -91,7 +95,7 @@ def test_a_stray_does_not_hear_how_the_hosts_configs_differ(hosts, start_host):
     second = start_host(1, "optimizer.lr=0.5")
     for ended in (first.wait(), second.wait()):
         assert ended.status == 2 and "optimizer.lr: 0.00123456 on host 0" in ended.stderr
-    assert heard(silent).strip() == GREETING.decode().strip()
+    assert is_only_a_challenge(heard(silent))
 
 
 def test_a_second_host_1_is_turned_away_and_the_first_stays(job, tmp_path):
@@ -116,3 +120,15 @@ def test_a_health_check_on_the_ranks_ports_does_not_stop_the_training(start, tmp
             connection.sendall(HTTP)
     (tmp_path / "go").touch()
     assert launcher.wait().status == 0
+
+
+def test_a_caller_that_knows_the_config_needs_the_token_too(hosts, start_host, monkeypatch):
+    monkeypatch.setenv("ISOTRAIN_TOKEN", "ours")
+    first = waiting(start_host(0))
+    for token in ("", "theirs"):
+        monkeypatch.setenv("ISOTRAIN_TOKEN", token)
+        other = start_host(1).wait()
+        assert other.status == 2 and "does not have the ISOTRAIN_TOKEN" in other.stderr
+    monkeypatch.setenv("ISOTRAIN_TOKEN", "ours")
+    second = start_host(1)
+    assert (first.wait().status, second.wait().status) == (0, 0)

@@ -66,9 +66,47 @@ def test_what_a_folder_holds_is_used_or_named(tmp_path):
     weights = load_file(folder / "model.safetensors") | {"value_head.weight": torch.ones(1)}
     save_file(weights, folder / "other.safetensors")
     edit(folder / "config.json", transformers_weights="other.safetensors")
-    (folder / "adapter_config.json").write_text("{}")
     assert "value_head.weight is stored, but no part of LlamaForCausalLM" in notes(folder)
-    assert "is not applied" in notes(folder)
+
+
+@pytest.mark.slow
+def test_weights_with_an_adapter_beside_them_are_refused_as_ambiguous(tmp_path):
+    meaning = tiny_meaning(tmp_path)
+    (meaning.model / "adapter_config.json").write_text("{}")
+    with pytest.raises(UserError, match="holds both weights and an adapter"):
+        train(meaning, tmp_path / "run")
+    assert train(meaning, tmp_path / "run", "model.ignore_adapter=true").summary["steps"] == 4
+
+
+RECURRENT = """
+import torch
+from transformers import LlamaForCausalLM
+
+
+class Recurrent(LlamaForCausalLM):
+    def __init__(self, config):
+        super().__init__(config)
+        self.gru = torch.nn.GRU(32, 32, batch_first=True)
+        self.model.norm.register_forward_hook(lambda _, __, output: self.gru(output)[0])
+"""
+
+
+@pytest.mark.slow
+def test_a_model_with_a_recurrent_layer_loads_and_trains(tmp_path):
+    meaning = tiny_meaning(tmp_path)
+    (meaning.model / "recurrent.py").write_text(RECURRENT)
+    edit(meaning.model / "config.json", auto_map={"AutoModelForCausalLM": "recurrent.Recurrent"})
+    gru = torch.nn.GRU(32, 32, batch_first=True)
+    weights = load_file(path := meaning.model / "model.safetensors")
+    save_file(weights | gru.state_dict(prefix="gru."), path)
+
+    def add_gru(model):
+        model.gru = gru
+        model.model.norm.register_forward_hook(lambda _, __, output: gru(output)[0])
+
+    run = train(meaning, tmp_path / "run", "model.trust_remote_code=true").dir
+    expected = plain_loop(meaning, add_gru)
+    assert [line["loss"] for line in read_metrics(run)] == pytest.approx(expected.losses, abs=1e-4)
 
 
 LLAMA3 = {"rope_type": "llama3", "factor": 8.0, "low_freq_factor": 1.0, "high_freq_factor": 4.0}

@@ -52,6 +52,7 @@ def read(folder, labels, *overrides, text="Some text.", kind="bytes"):
         ),
         ([["b", "a"], [], "['b']", "a"], "", "multi", ["a", "b"], [(1, 1), (0, 0), (0, 1), (1, 0)]),
         (["Yes", "No", "yes", " yes", "NO", "No"], "", "single", ["No", "yes"], BINARY),
+        (["ok", "bad", "ok.", "ok", "bad.", "bad"], "", "single", ["bad", "ok"], BINARY),
         (["1", "0", "TRUE", "yes", "FALSE", "0"], "", "single", ["0", "1"], BINARY),
         (
             ["caf\xe9", "Bar", "cafe\u0301", "Caf\xe9", "BAR", "Bar"],
@@ -214,3 +215,11 @@ def test_lora_trains_the_head_whole_and_its_adapter_holds_it(tmp_path):
     torch.testing.assert_close(adapted(**inputs).logits, merged(**inputs).logits, atol=1e-5, rtol=0)
     report = run.summary["plugins"]["lora"]
     assert report["layers"] == 14 and merged.config.id2label == dict(enumerate(NAMES))
+
+
+def test_thousands_of_labels_take_room_only_where_they_apply(tmp_path, monkeypatch):
+    monkeypatch.setenv("ISOTRAIN_CACHE", str(tmp_path / "cache"))
+    task, rows = read(tmp_path, [[f"a{n}", f"b{n}"] for n in range(1000)])
+    chosen = [name for name, value in zip(task.labels, rows[7].values, strict=True) if value]
+    assert chosen == ["a7", "b7"]
+    assert sum(file.stat().st_size for file in tmp_path.glob("cache/**/values")) < 1000 * 100

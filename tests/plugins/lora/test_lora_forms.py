@@ -100,8 +100,7 @@ def test_the_adapter_alone_loads_with_its_tokenizer_and_trains_on(whole, tmp_pat
     rows = [{"prompt": prompt, "completion": "<new>"} for prompt in ("a", "bc", "def", "ghij")]
     data = save_rows(tmp_path / "rows.jsonl", rows)
     words = f"{ON} data.train={data} data.eval={data} train.steps=3 optimizer.lr=0.02".split()
-    words.append("model.add_tokens=[<new>]")
-    first = [f"model.name={base}", "model.tokenizer=bytes"]
+    first = [f"model.name={base}", "model.tokenizer=bytes", "model.add_tokens=[<new>]"]
     first += [f"plugins.lora.also_train={whole}", "run.export=adapter", f"run.dir={tmp_path}/a"]
     folder = isotrain.train([*words, *first]).dir
     assert [path.name for path in folder.glob("model/**/*.safetensors")] == [

@@ -176,7 +176,7 @@ def tokens(data):
         ({"instruction": "2 + 2?", "input": "", **SIDES}, ASKED),
         ({"instruction": "2 + 2?", "chosen": YES, "rejected": NO}, ASKED),
         ({"messages": ASKED, "chosen": YES, "rejected": NO}, ASKED),
-        ({"system": "", "prompt": "2 + 2?", **SIDES}, ASKED),
+        ({"system": "", "prompt": "2 + 2?", **SIDES}, "2 + 2?"),
         ({"messages": [*ASKED, YES], "chosen": [*ASKED, YES], "rejected": [*ASKED, NO]}, ASKED),
         ({"instruction": "2 + 2?", "history": [["Hello", "Hi"]], **SIDES}, EARLIER),
         ({"prompt": "2 + 2?", "history": [["Hello", "Hi"]], **SIDES}, EARLIER),

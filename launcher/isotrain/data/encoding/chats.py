@@ -60,6 +60,9 @@ class ChatEncoder:
             without = {other: value for other, value in context.items() if other != key}
             if key in context and self._renders_as(rendering.text, messages, without):
                 self._dropped(event, f"its {key}")
+        # Templates are made to drop the reasoning of earlier turns, but not that of the last.
+        if turns[-1].trained and len(turns) - 1 in rendering.lost_reasoning:
+            self._refuse_unless_accepted("the reasoning of its last reply")
         self._findings.count("dropped_reasoning", len(rendering.lost_reasoning))
         self._findings.count("dropped_words", len(rendering.lost_words))
         replies = self._trained_replies(turns, rendering)
@@ -123,13 +126,16 @@ class ChatEncoder:
         return sorted(replies, key=lambda reply: reply.start)
 
     def _dropped(self, event: str, what: str) -> None:
+        self._refuse_unless_accepted(what)
+        self._findings.count(event)
+
+    def _refuse_unless_accepted(self, what: str) -> None:
         if not self._accept_dropped:
             raise UserError(
                 f"the chat template would drop {what}. Give one that writes it, as "
                 "model.chat_template=chatml does with tools, or set data.accept_dropped=true to "
                 "train without it."
             )
-        self._findings.count(event)
 
     def _renders_as(self, text: str, messages: Sequence[Any], context: Context) -> bool:
         try:
