@@ -58,7 +58,7 @@ def isotrain_step(pricing, overrides, folder):
 
     with (
         pricing,
-        mock.patch("isotrain.training.model._initial_part"),
+        mock.patch("isotrain.context.build.initial_part"),
         mock.patch.object(LocalParameter, "fill", fill),
         mock.patch.object(
             torch.nn.Module, "_apply", lambda module, _: module

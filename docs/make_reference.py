@@ -13,9 +13,10 @@ from isotrain import Config, testing
 from isotrain.cli.completion import complete
 from isotrain.cli.main import COMMANDS, summary
 from isotrain.config.convert import from_dict
-from isotrain.config.keys import GROUPS, default_member
+from isotrain.config.keys import default_member
 from isotrain.config.listing import Entry, entries
 from isotrain.config.plugins import plugin_of
+from isotrain.config.schema import GROUPS
 from isotrain.config.suggest import one_of
 from isotrain.config.validate import is_section, show, types_of
 from isotrain.context import specs

@@ -9,6 +9,7 @@ from isotrain.version import __version__ as __version__
 if TYPE_CHECKING:
     from isotrain.attention.boundaries import Boundaries as Boundaries
     from isotrain.batches.collate import MicroBatch as MicroBatch
+    from isotrain.check import Check as Check
     from isotrain.compose.recipe_text import compose_recipe as compose_recipe
     from isotrain.compose.recipe_text import read_settings as read_settings
     from isotrain.compose.recipe_text import write_recipe as write_recipe
@@ -51,7 +52,6 @@ if TYPE_CHECKING:
     from isotrain.errors import UserError as UserError
     from isotrain.flow import RunResult as RunResult
     from isotrain.flow import train as train
-    from isotrain.job import Check as Check
     from isotrain.job import ModelFacts as ModelFacts
     from isotrain.job import NotNeeded as NotNeeded
     from isotrain.launch.host import Launcher as Launcher
@@ -102,7 +102,8 @@ _HOMES = {
     "engine.reduction": ("GradientShards", "Span"),
     "errors": ("IsotrainError", "PluginError", "RunFailed", "RunStopped", "UserError"),
     "flow": ("RunResult", "train"),
-    "job": ("Check", "ModelFacts", "NotNeeded"),
+    "check": ("Check",),
+    "job": ("ModelFacts", "NotNeeded"),
     "launch.host": ("Launcher", "LaunchResult"),
     "models.authorship": ("has_third_party_code",),
     "models.experts": (

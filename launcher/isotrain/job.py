@@ -9,12 +9,10 @@ from typing import TYPE_CHECKING, Any, Literal, Protocol
 
 from isotrain.config.schema import Config
 from isotrain.config.sections.model import ModelConfig
+from isotrain.config.sections.training import AttentionRoute
 
 if TYPE_CHECKING:
     from isotrain.data.rows import PreparedData
-
-# How the examples of a row are kept apart: see docs/gpus.md.
-AttentionRoute = Literal["varlen", "by_example", "flash", "mask"]
 
 
 @dataclass(frozen=True)
@@ -93,27 +91,6 @@ class Place:
 class HostNeeds:
     memory_bytes: int
     checkpoint_bytes: int  # that its ranks write in a save
-
-
-@dataclass(frozen=True)
-class Check:
-    """How a fast path, or a part of the machine, fared when it was tried."""
-
-    name: str
-    ok: bool
-    detail: str = ""  # what was found; after a failure, its cause
-    error: float | None = None  # relative to the plain path's result
-    speed: float | None = None  # as a multiple of the plain path's
-    skipped: bool = False  # it does not apply to this machine
-
-    @classmethod
-    def skip(cls, name: str, reason: str) -> Check:
-        return cls(name, True, reason, skipped=True)
-
-    @classmethod
-    def raised(cls, name: str, error: Exception) -> Check:
-        cause = " ".join(str(error).split())[:300]
-        return cls(name, False, f"it raised {type(error).__name__}: {cause}")
 
 
 class Link(Protocol):

@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from isotrain.job import Check
+from isotrain.check import Check
 from isotrain.threads import one_thread
 
 # Of a result's norm. A wrong kernel is off by far more, and 16-bit rounding by about a fifth.

@@ -19,8 +19,8 @@ from isotrain.attention import kernels
 from isotrain.attention.boundaries import Boundaries
 from isotrain.attention.context import ContextGroup, Swap
 from isotrain.batches.collate import MicroBatch
+from isotrain.config.sections.training import AttentionRoute
 from isotrain.devices import kernel_device
-from isotrain.job import AttentionRoute
 
 Forward = Callable[..., Any]
 

@@ -1,6 +1,6 @@
 """Pads rows into the tensors of one forward pass."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import chain
@@ -13,7 +13,6 @@ from isotrain.config.sections.task import Task
 from isotrain.data.images import ImageFile
 from isotrain.data.rows import IGNORE, Ints, Row
 from isotrain.data.vision import Vision
-from isotrain.models.rotary import switch_length
 
 _FILLER_LENGTH = 2  # the shortest row that has a position to predict
 
@@ -77,6 +76,10 @@ class MicroBatch:
         return moved
 
 
+# Takes the callable that runs the model (it may be an engine around it), and a micro-batch.
+Loss = Callable[[Callable[..., Any], MicroBatch], torch.Tensor]
+
+
 def to_device(tensor: torch.Tensor, device: torch.device) -> torch.Tensor:
     """Only a copy from pinned memory lets the host go on while a GPU is still busy."""
     if device.type == "cuda" and tensor.is_cpu:
@@ -99,12 +102,6 @@ class Collator:
     # Where the ranks gather the tower's weights or add up its gradients, all must run it.
     always_an_image: bool = False
     separator: int | None = None  # The tokens after its first are of a pair's second type.
-
-    @classmethod
-    def for_model(cls, config: Any, task: Task, pad_id: int = 0, multiple: int = 1) -> "Collator":
-        mask_padding = bool(getattr(config, "output_router_logits", False))
-        restart_padding = task.aligned and switch_length(config) is not None
-        return cls(pad_id, task, mask_padding, multiple, restart_padding)
 
     def __call__(self, rows: Sequence[Row]) -> MicroBatch:
         values = tuple(value for row in rows for value in row.values)

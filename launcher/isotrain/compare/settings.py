@@ -6,8 +6,8 @@ from typing import Any
 
 from isotrain.compare.runs import RunRecord
 from isotrain.config.convert import flatten, flattened, from_dict, mark_of
-from isotrain.config.keys import GROUPS
 from isotrain.config.options import Mark
+from isotrain.config.schema import GROUPS
 
 _UNSHOWN = ("run.name",)
 

@@ -12,8 +12,7 @@ from typing import Any
 
 from isotrain.compose.library import SUFFIXES, Library
 from isotrain.config.former_keys import without_former_keys
-from isotrain.config.keys import GROUPS
-from isotrain.config.schema import Config
+from isotrain.config.schema import GROUPS, Config
 from isotrain.config.suggest import one_of
 from isotrain.config.validate import is_section, show, types_of
 from isotrain.config.yaml_file import Document, read_yaml

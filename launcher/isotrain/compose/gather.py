@@ -9,7 +9,8 @@ from isotrain.compose.files import OPEN, ROOT, Files
 from isotrain.compose.layers import Author, Layers, Setting, leaves
 from isotrain.compose.library import Library, data_folder
 from isotrain.compose.overrides import CONFIG_DIR, CONFIG_NAME, Override, parse_override
-from isotrain.config.keys import GROUPS, core_keys
+from isotrain.config.keys import core_keys
+from isotrain.config.schema import GROUPS
 from isotrain.config.suggest import one_of
 from isotrain.config.text import read_brackets, read_path, read_word
 from isotrain.config.validate import Problem, show

@@ -6,7 +6,7 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from isotrain.config import catalog
-from isotrain.config.keys import GROUPS
+from isotrain.config.schema import GROUPS
 from isotrain.config.suggest import did_you_mean
 from isotrain.config.text import read_path
 from isotrain.errors import UserError

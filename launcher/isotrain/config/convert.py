@@ -7,11 +7,11 @@ from pathlib import Path
 from typing import Any
 
 from isotrain.config.former_keys import without_former_keys
-from isotrain.config.keys import GROUPS, build_config, default_member, explain
+from isotrain.config.keys import build_config, default_member, explain
 from isotrain.config.merging import merged
 from isotrain.config.options import Mark, info_of
 from isotrain.config.plugins import plugin_mark, to_plain
-from isotrain.config.schema import Config
+from isotrain.config.schema import GROUPS, Config
 from isotrain.config.validate import Problem, default_of, types_of
 from isotrain.config.yaml_file import dump_yaml, read_yaml
 from isotrain.errors import UserError

@@ -16,13 +16,14 @@ from isotrain.batches.collate import Collator, MicroBatch
 from isotrain.batches.parts import own_part
 from isotrain.config.schema import Config
 from isotrain.config.sections.task import Task
+from isotrain.config.sections.training import AttentionRoute
 from isotrain.context.manager import Plugins
 from isotrain.data.rows import PreparedData, Row
 from isotrain.dropout.keyed import KeyedDropout
 from isotrain.grid import Grid
-from isotrain.job import AttentionRoute
 from isotrain.models.description import ModelDescription
 from isotrain.models.prompts import encode_prompt
+from isotrain.models.rotary import switch_length
 from isotrain.models.skeleton import DTYPES
 from isotrain.models.weights import InitialWeights
 
@@ -31,6 +32,12 @@ Purpose = Literal["train", "plan", "export", "use"]
 
 def to_stderr(text: str) -> None:
     print(text, file=sys.stderr)
+
+
+def collator_for(model_config: Any, task: Task, pad_id: int = 0, multiple: int = 1) -> Collator:
+    mask_padding = bool(getattr(model_config, "output_router_logits", False))
+    restart_padding = task.aligned and switch_length(model_config) is not None
+    return Collator(pad_id, task, mask_padding, multiple, restart_padding)
 
 
 @dataclass(eq=False)
@@ -116,7 +123,7 @@ class Run:
     def collator(self) -> Collator:
         parallel = self.config.parallel
         by_position = parallel.sequence and self.purpose in ("train", "plan")
-        collator = Collator.for_model(
+        collator = collator_for(
             self.description.config,
             self.task,
             pad_id=self.data.pad_id if self.data else 0,

@@ -14,11 +14,12 @@ if TYPE_CHECKING:
     from torch import Tensor, nn
 
     from isotrain.batches.collate import MicroBatch
+    from isotrain.check import Check
     from isotrain.config.schema import Config
     from isotrain.context.cost import RankCost
     from isotrain.context.run import Run
     from isotrain.data.shapes import Shape
-    from isotrain.job import Check, ModelFacts
+    from isotrain.job import ModelFacts
 
 hookspec = pluggy.HookspecMarker("isotrain")
 hookimpl = pluggy.HookimplMarker("isotrain")

@@ -8,8 +8,9 @@ from pathlib import Path
 import torch
 import torch.distributed as dist
 
+from isotrain.check import Check
 from isotrain.engine.backend import join
-from isotrain.job import Check, Place
+from isotrain.job import Place
 from isotrain.launch.network import gloo_environment
 from isotrain.parallel.collectives import reduce_scatter
 from isotrain.quantities import counted

@@ -10,8 +10,8 @@ from importlib import metadata
 from pathlib import Path
 
 from isotrain import machine
+from isotrain.check import Check
 from isotrain.errors import IsotrainError
-from isotrain.job import Check
 from isotrain.launch import workers
 from isotrain.version import __version__
 

@@ -4,12 +4,12 @@ from collections.abc import Iterator
 
 import torch
 
+from isotrain.check import Check
 from isotrain.config import catalog
 from isotrain.context.manager import outside_a_run
 from isotrain.devices import ready
 from isotrain.dropout.applying import kernel_fault
 from isotrain.errors import IsotrainError
-from isotrain.job import Check
 from isotrain.machine import total_memory, usable_cores
 from isotrain.models.grouped_product import check_own_kernel
 from isotrain.models.skeleton import DTYPES

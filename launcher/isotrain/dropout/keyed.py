@@ -237,3 +237,8 @@ def _attention(
     elif attn_mask is not None:
         scores = scores + attn_mask
     return (_dropout(scores.softmax(-1), dropout_p) @ value.float()).to(query.dtype)
+
+
+def draws_at_random(module: nn.Module) -> bool:
+    """Whether it has any dropout, as a module or as a rate that an attention function is given."""
+    return any(map(has_rate, module.modules()))

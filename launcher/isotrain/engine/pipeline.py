@@ -17,7 +17,7 @@ from deepspeed.runtime.pipe.schedule import InferenceSchedule, ReduceTiedGrads, 
 from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
 from torch import nn
 
-from isotrain.batches.collate import MicroBatch
+from isotrain.batches.collate import Loss, MicroBatch
 from isotrain.context.run import Run
 from isotrain.engine.base import Engine, StepResult
 from isotrain.engine.boundary import Headers, pack, unpack
@@ -25,7 +25,6 @@ from isotrain.engine.routing import Routing
 from isotrain.engine.update import pad_groups, weighted
 from isotrain.grid import Grid
 from isotrain.loss.balance import is_balanced
-from isotrain.loss.choice import Loss
 from isotrain.models.local import LocalParameter
 from isotrain.parallel.stage import Stage, place_stand_ins
 

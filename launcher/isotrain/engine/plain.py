@@ -8,13 +8,12 @@ import deepspeed
 import torch
 import torch.distributed as dist
 
-from isotrain.batches.collate import MicroBatch
+from isotrain.batches.collate import Loss, MicroBatch
 from isotrain.context.run import Run
 from isotrain.engine.accumulation import add_up_on_the_host
 from isotrain.engine.base import Engine, StepResult
 from isotrain.engine.update import weighted
 from isotrain.grid import Grid
-from isotrain.loss.choice import Loss
 from isotrain.models.local import LocalParameter
 
 

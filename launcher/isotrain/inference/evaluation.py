@@ -15,7 +15,7 @@ from isotrain.config.content import inputs_of
 from isotrain.config.convert import flatten
 from isotrain.config.schema import Config
 from isotrain.config.sections.data import DataConfig
-from isotrain.config.sections.training import USUAL_ROWS
+from isotrain.config.sections.training import USUAL_ROWS, AttentionRoute
 from isotrain.context.manager import Plugins
 from isotrain.context.run import Run, to_stderr
 from isotrain.data import cache
@@ -25,7 +25,6 @@ from isotrain.data.sources import held_out_fraction
 from isotrain.errors import UserError
 from isotrain.inference.loading import open_run
 from isotrain.inference.placement import fitted
-from isotrain.job import AttentionRoute
 from isotrain.loss.choice import build_loss
 from isotrain.models.authorship import reader_of_masks
 from isotrain.models.description import ModelDescription

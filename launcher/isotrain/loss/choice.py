@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from isotrain.batches.collate import MicroBatch
+from isotrain.batches.collate import Loss, MicroBatch
 from isotrain.context.run import Run
 from isotrain.errors import UserError
 from isotrain.loss.balance import balanced_by_example, is_balanced
@@ -16,9 +16,6 @@ from isotrain.loss.scores import losses_from_logits, scored_loss
 from isotrain.loss.task_loss import task_loss
 from isotrain.loss.teacher import compared_whole, taught_loss
 from isotrain.parallel.collectives import Peers
-
-# Takes the callable that runs the model (it may be an engine around it), and a micro-batch.
-Loss = Callable[[Callable[..., Any], MicroBatch], torch.Tensor]
 
 
 def build_loss(run: Run, head: dict[str, float] | None) -> Loss:

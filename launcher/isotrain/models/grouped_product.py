@@ -10,7 +10,7 @@ import torch
 from torch import Tensor
 from transformers.integrations.moe import _grouped_linear
 
-from isotrain.job import Check
+from isotrain.check import Check
 from isotrain.self_check import check_kernel, random_inputs
 
 _NAME = "experts' product"

@@ -6,13 +6,8 @@ from typing import Any
 import torch
 from torch import nn
 
-from isotrain.dropout.keyed import SHARE, has_rate, in_keyed_pass
+from isotrain.dropout.keyed import SHARE, in_keyed_pass
 from isotrain.dropout.masks import Share
-
-
-def draws_at_random(module: nn.Module) -> bool:
-    """Whether it has any dropout, as a module or as a rate that an attention function is given."""
-    return any(map(has_rate, module.modules()))
 
 
 def set_share(module: nn.Module, **values: Any) -> None:

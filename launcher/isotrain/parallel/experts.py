@@ -15,11 +15,11 @@ from torch import Tensor, nn
 
 from isotrain.batches.collate import to_device
 from isotrain.context.run import Run
+from isotrain.dropout.keyed import draws_at_random
 from isotrain.errors import UserError
 from isotrain.models.local import Cut
 from isotrain.parallel.calls import wrap_forward
 from isotrain.parallel.collectives import Peers, exchange
-from isotrain.parallel.dropout import draws_at_random
 from isotrain.parallel.regions import decoder_layers
 from isotrain.parallel.tensor import TensorSplit
 

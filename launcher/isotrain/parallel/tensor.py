@@ -12,11 +12,12 @@ import torch
 import torch.nn.functional as F
 from torch import nn
 
+from isotrain.dropout.keyed import draws_at_random
 from isotrain.errors import UserError
 from isotrain.models.local import Cut
 from isotrain.parallel.calls import change_input, change_output, join_output, wrap_forward
 from isotrain.parallel.collectives import Operation, Peers, exchange
-from isotrain.parallel.dropout import Streams, draws_at_random, follow_output, set_share
+from isotrain.parallel.dropout import Streams, follow_output, set_share
 from isotrain.parallel.regions import COLUMNS, ROWS, Region, decoder_layers, find_regions
 from isotrain.parallel.shares import LayerShare
 from isotrain.parallel.vocabulary import split_vocabulary

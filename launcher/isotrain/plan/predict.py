@@ -8,10 +8,10 @@ from functools import cache, cached_property, partial
 
 import torch
 
+from isotrain.config.sections.training import AttentionRoute
 from isotrain.context.manager import Plugins
 from isotrain.errors import UserError
 from isotrain.grid import Grid
-from isotrain.job import AttentionRoute
 from isotrain.out_of_memory import is_out_of_memory
 from isotrain.parallel.balance import stage_ranges
 from isotrain.plan.fakes import Fakes

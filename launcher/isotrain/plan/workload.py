@@ -19,9 +19,9 @@ from isotrain.models.skeleton import DTYPES, build_skeleton
 from isotrain.models.teacher import describe_teacher, of_teacher
 from isotrain.models.tokenizer import BYTES
 from isotrain.parallel.checks import size_problems
-from isotrain.parallel.split import check_split
 from isotrain.probes import machine
 from isotrain.probes.facts import model_facts
+from isotrain.probes.splits import check_split
 from isotrain.probes.teacher import try_teacher
 
 GIB = 2**30

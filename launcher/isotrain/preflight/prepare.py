@@ -24,7 +24,6 @@ from isotrain.models.identity import model_digest
 from isotrain.models.labels import shifts_labels
 from isotrain.models.skeleton import build_skeleton
 from isotrain.models.weights import InitialWeights
-from isotrain.parallel.split import check_split
 from isotrain.plan.auto import plan_fit
 from isotrain.preflight import remarks, resume
 from isotrain.preflight.exact import exact_problems
@@ -33,6 +32,7 @@ from isotrain.probes.attention import choose_attention
 from isotrain.probes.facts import active_plugins, model_facts
 from isotrain.probes.head import choose_head
 from isotrain.probes.probe import check_rows, keeps_examples_apart, probe_model
+from isotrain.probes.splits import check_split
 from isotrain.probes.teacher import try_teacher
 from isotrain.runs import migration
 from isotrain.runs.description import as_first_read, stored_commits

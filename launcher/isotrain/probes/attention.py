@@ -15,12 +15,14 @@ from transformers import AttentionInterface
 from isotrain.attention.boundaries import Boundaries
 from isotrain.attention.routing import MASKED, is_flash, with_boundaries
 from isotrain.batches.collate import Collator, MicroBatch
+from isotrain.check import Check
 from isotrain.config.schema import Config
 from isotrain.config.sections.task import Task
+from isotrain.config.sections.training import AttentionRoute
 from isotrain.data.rows import Row
 from isotrain.devices import ready
 from isotrain.errors import UserError
-from isotrain.job import AttentionRoute, Check, ModelFacts
+from isotrain.job import ModelFacts
 from isotrain.models.description import ModelDescription
 from isotrain.models.overrides import layer_settings
 from isotrain.models.skeleton import DTYPES

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 import torch.nn.functional as F
 
-from isotrain.batches.collate import Collator, MicroBatch
+from isotrain.batches.collate import Collator, Loss, MicroBatch
+from isotrain.check import Check
 from isotrain.config.schema import Config
 from isotrain.config.sections.task import Task
 from isotrain.context.manager import Plugins
 from isotrain.data.rows import IGNORE, Row
 from isotrain.errors import UserError
-from isotrain.job import Check
-from isotrain.loss.choice import Loss, fallback_note, model_loss, refusal
+from isotrain.loss.choice import fallback_note, model_loss, refusal
 from isotrain.loss.chunked import ChunkedLoss, obstacle
 from isotrain.loss.cross_entropy import Head, summed_cross_entropy
 from isotrain.models.skeleton import DTYPES

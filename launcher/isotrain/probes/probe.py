@@ -6,9 +6,9 @@ from typing import Any
 import numpy as np
 import torch
 
-from isotrain.batches.collate import Collator
 from isotrain.config.schema import Config
 from isotrain.config.sections.task import Task
+from isotrain.context.run import collator_for
 from isotrain.data.rows import Ints, PreparedData, Row
 from isotrain.models.description import ModelDescription
 from isotrain.models.labels import needs_shifted_labels, shift_labels
@@ -136,7 +136,7 @@ def _examples(model: Any) -> tuple[Ints, Ints]:
 def _logits(model: Any, *rows: Row) -> torch.Tensor:
     """The logits of the first row."""
     task = Task()
-    return task.logits(model, Collator.for_model(model.config, task)(rows))[0]
+    return task.logits(model, collator_for(model.config, task)(rows))[0]
 
 
 def _same(left: torch.Tensor, right: torch.Tensor) -> bool:

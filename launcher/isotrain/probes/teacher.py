@@ -19,10 +19,10 @@ from isotrain.models.teacher import (
     teacher_options,
 )
 from isotrain.models.weights import InitialWeights
-from isotrain.parallel.split import check_split
 from isotrain.probes.attention import Attention, choose_attention
 from isotrain.probes.head import proven_head
 from isotrain.probes.probe import check_rows, keeps_examples_apart, probe_model
+from isotrain.probes.splits import check_split
 
 
 @dataclass(frozen=True)

@@ -4,6 +4,7 @@ import math
 
 from isotrain.checkpoint.reader import load_plugin_states
 from isotrain.checkpoint.restore import Restorer
+from isotrain.context.build import keyed_dropout, load_initial_weights, transformed_skeleton
 from isotrain.context.run import Run
 from isotrain.context.trained import TrainedWeights
 from isotrain.engine.base import Engine
@@ -24,7 +25,6 @@ from isotrain.parallel.cut import add_up_partial_gradients
 from isotrain.parallel.split import split_model
 from isotrain.quantities import millions
 from isotrain.training.layout_guards import check_optimizer
-from isotrain.training.model import keyed_dropout, load_initial_weights, transformed_skeleton
 from isotrain.training.optimizer import parameter_groups
 from isotrain.training.reference import compute_missing, references
 from isotrain.training.reference_file import ReferenceFile

@@ -10,6 +10,7 @@ import torch
 import torch.distributed as dist
 
 from isotrain.batches.collate import MicroBatch
+from isotrain.context.build import load_initial_weights, transformed_skeleton
 from isotrain.context.run import Run
 from isotrain.engine.zero3 import Sharder
 from isotrain.job import TeacherFacts
@@ -18,7 +19,6 @@ from isotrain.loss.teacher import TeacherOutput, teacher_output
 from isotrain.models.teacher import describe_teacher
 from isotrain.parallel.split import split_model
 from isotrain.parallel.stage import place_stand_ins
-from isotrain.training.model import load_initial_weights, transformed_skeleton
 
 
 class Teacher:

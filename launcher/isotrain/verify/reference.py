@@ -17,6 +17,7 @@ from isotrain.checkpoint.snapshot import state_key
 from isotrain.checkpoint.values import decode, encode
 from isotrain.config.convert import changed, saved_form
 from isotrain.config.schema import Config
+from isotrain.context.build import keyed_dropout, load_initial_weights, transformed_skeleton
 from isotrain.context.manager import Plugins, plugins_with
 from isotrain.context.run import Run
 from isotrain.context.trained import STATE_PREFIX, TrainedWeights
@@ -28,7 +29,6 @@ from isotrain.models.local import Shard, whole_parameters
 from isotrain.models.skeleton import DTYPES
 from isotrain.models.weights import initial_name
 from isotrain.runs.metrics import plain, read_metrics
-from isotrain.training.model import keyed_dropout, load_initial_weights, transformed_skeleton
 from isotrain.verify.comparison import CODED, EXACT, ROUNDED, Comparison, Tolerances
 from isotrain.verify.plain_loop import plain_loop
 from isotrain.verify.result import PlainResult, export_gaps, rms, weight_gap

@@ -25,11 +25,11 @@ from isotrain.models.miniature import miniature
 from isotrain.models.overrides import is_keyed, is_random
 from isotrain.models.shrink import shorter_lengths
 from isotrain.models.skeleton import build_skeleton
-from isotrain.parallel.split import check_split
 from isotrain.plan.fitting import memory_choices, shown, with_choice
 from isotrain.probes import machine
 from isotrain.probes.machine import device_type
 from isotrain.probes.probe import check_rows_stay_apart, probe_model
+from isotrain.probes.splits import check_split
 from isotrain.verify import no_dropout
 from isotrain.verify.request import Request, Scaled
 from isotrain.verify.sizes import LARGEST_MODEL, SMALL_MODEL, Ranks, fewer_ranks, smaller_batch

@@ -16,7 +16,7 @@ from isotrain.models.miniature import miniature
 from isotrain.models.seeding import seeded_value
 from isotrain.models.skeleton import build_skeleton
 from isotrain.models.teacher import check_tokens, describe_teacher, of_teacher, teacher_options
-from isotrain.parallel.split import check_split
+from isotrain.probes.splits import check_split
 from isotrain.verify.sizes import LARGEST_MODEL, SMALL_MODEL
 
 

@@ -6,7 +6,7 @@ from transformers.models.llama.modeling_llama import LlamaDecoderLayer
 
 import isotrain
 from isotrain.compose.compose import compose
-from isotrain.parallel.split import check_split
+from isotrain.probes.splits import check_split
 from support.splits import layout, skeleton
 
 

@@ -15,7 +15,7 @@ from hypothesis import strategies as st
 import isotrain
 from isotrain.cli.main import main
 from isotrain.config.convert import flatten
-from isotrain.config.keys import GROUPS
+from isotrain.config.schema import GROUPS
 from isotrain.config.validate import types_of
 from isotrain_plugins.importer.table import Rule, load_table
 from support.reference import read_metrics

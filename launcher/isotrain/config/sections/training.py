@@ -5,6 +5,9 @@ from typing import Literal
 
 from isotrain.config.options import Mark, option
 
+# How the examples of a row are kept apart: see docs/gpus.md.
+AttentionRoute = Literal["varlen", "by_example", "flash", "mask"]
+
 USUAL_ROWS = 2  # in a micro-batch, where nothing says how many fit
 
 
