@@ -30,7 +30,7 @@ from transformers.models.auto.modeling_auto import MODEL_FOR_CAUSAL_LM_MAPPING_N
 from isotrain import UserError
 from isotrain.launch import workers
 from isotrain.testing import check_layouts
-from isotrain.verify.check import ONE_SEED_ONLY
+from isotrain.tools.verify.check import ONE_SEED_ONLY
 
 LAYOUTS = {
     "plain": "",
@@ -167,7 +167,7 @@ def main() -> None:
     with tempfile.TemporaryDirectory() as scratch:
         os.environ |= {"ISOTRAIN_CACHE": scratch, "TRANSFORMERS_VERBOSITY": "error"}
         context = get_context("forkserver")
-        context.set_forkserver_preload([workers.PRELOAD, "isotrain.verify.scale", "peft"])
+        context.set_forkserver_preload([workers.PRELOAD, "isotrain.tools.verify.scale", "peft"])
         with ProcessPoolExecutor(options.jobs, context, max_tasks_per_child=1) as pool:
             for name, cells in zip(names, pool.map(row, names), strict=True):
                 results[name] = cells

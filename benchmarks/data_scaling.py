@@ -32,7 +32,7 @@ def write_text(path: Path, lines: list[str], size: int) -> None:
 def prepare(overrides: list[str]) -> dict[str, float]:
     from isotrain.compose.compose import compose
     from isotrain.data.prepare import prepare_data
-    from isotrain.models.description import describe
+    from isotrain.model.description import describe
 
     config = compose(overrides)
     model = describe(config.model)

@@ -19,12 +19,12 @@ from transformers import AutoModelForCausalLM
 from transformers.modeling_outputs import BaseModelOutputWithPast
 
 from isotrain import Task
-from isotrain.batches.collate import Collator
+from isotrain.data.batches.collate import Collator
 from isotrain.data.rows import Row
-from isotrain.loss.choice import model_loss
-from isotrain.loss.chunked import ChunkedLoss
-from isotrain.loss.cross_entropy import Head
-from isotrain.models.skeleton import DTYPES
+from isotrain.model.skeleton import DTYPES
+from isotrain.objectives.choice import model_loss
+from isotrain.objectives.chunked import ChunkedLoss
+from isotrain.objectives.cross_entropy import Head
 
 
 class FixedStates(nn.Module):

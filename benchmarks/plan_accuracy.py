@@ -21,8 +21,8 @@ from transformers import AutoConfig
 
 import isotrain
 from isotrain.compose.compose import compose
-from isotrain.plan.display import as_json
-from isotrain.plan.planning import make_plan
+from isotrain.preflight.plan.planning import make_plan
+from isotrain.preflight.plan.report import as_json
 
 HERE = Path(__file__).resolve().parent
 TARGET = 0.10

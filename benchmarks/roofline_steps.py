@@ -14,19 +14,19 @@ from torch.nn.attention.varlen import varlen_attn
 from transformers import AttentionInterface, AutoConfig, AutoModelForCausalLM
 
 from gpu_peer import collator
-from isotrain.attention import backends
 from isotrain.compose.compose import compose
-from isotrain.context.manager import Plugins
-from isotrain.context.run import Run
-from isotrain.engine.backend import join
-from isotrain.grid import Grid
-from isotrain.job import Place
-from isotrain.models.description import describe
-from isotrain.models.local import LocalParameter
+from isotrain.distributed.deepspeed.backend import join
+from isotrain.model.attention import backends
+from isotrain.model.description import describe
+from isotrain.model.parameter_shard import LocalParameter
+from isotrain.objectives.reference_logprobs import Reference
 from isotrain.preflight.prepare import prepare
+from isotrain.runtime.feeds import loader, training_order
+from isotrain.runtime.job import Place
+from isotrain.runtime.mesh import Grid
+from isotrain.runtime.plugin_manager import Plugins
+from isotrain.runtime.run import Run
 from isotrain.training.assembly import assemble
-from isotrain.training.feeding import loader, training_order
-from isotrain.training.reference import Reference
 from roofline_pricing import GPU
 
 
@@ -58,7 +58,7 @@ def isotrain_step(pricing, overrides, folder):
 
     with (
         pricing,
-        mock.patch("isotrain.context.build.initial_part"),
+        mock.patch("isotrain.runtime.build.initial_part"),
         mock.patch.object(LocalParameter, "fill", fill),
         mock.patch.object(
             torch.nn.Module, "_apply", lambda module, _: module

@@ -13,14 +13,14 @@ from isotrain import Config, testing
 from isotrain.cli.completion import complete
 from isotrain.cli.main import COMMANDS, summary
 from isotrain.config.convert import from_dict
+from isotrain.config.key_listing import Entry, entries
 from isotrain.config.keys import default_member
-from isotrain.config.listing import Entry, entries
 from isotrain.config.plugins import plugin_of
 from isotrain.config.schema import GROUPS
 from isotrain.config.suggest import one_of
 from isotrain.config.validate import is_section, show, types_of
-from isotrain.context import specs
-from isotrain.context.hook_checks import CORE_HOOKS
+from isotrain.runtime import hooks as specs
+from isotrain.runtime.hook_checks import CORE_HOOKS
 
 PAGE = Path(__file__).with_name("reference.md")
 

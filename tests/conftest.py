@@ -6,7 +6,7 @@ import pytest
 from hypothesis import settings
 
 import soft_cuda
-from isotrain import machine
+from isotrain.support import machine
 from soft_cuda import startup
 
 settings.register_profile("isotrain", derandomize=True, deadline=None, database=None)

@@ -60,7 +60,7 @@ def test_type_checkers_see_the_exported_names():
 
 
 def test_the_launcher_and_the_plugins_options_import_no_torch():
-    modules = ["isotrain.flow", "isotrain.job", *BUILT_IN.values()]
+    modules = ["isotrain.flow", "isotrain.runtime.job", *BUILT_IN.values()]
     modules += [value.partition(":")[0] for value in (*TASKS.values(), *MEMBERS_OF_PLUGINS)]
     check = f"import sys, {', '.join(modules)}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", check], text=True) == "False\n"

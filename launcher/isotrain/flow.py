@@ -9,14 +9,14 @@ from isotrain.config.convert import flatten
 from isotrain.config.schema import Config
 from isotrain.config.text import read_path
 from isotrain.data import cache
-from isotrain.launch import steps
+from isotrain.launch import worker_calls
 from isotrain.launch.failures import Failure
 from isotrain.launch.host import Host, Launcher, LaunchResult
 from isotrain.launch.progress import Display
 from isotrain.launch.secrets import refuse_secrets
 from isotrain.launch.signals import StopSignals
-from isotrain.runs.naming import default_run_dir
-from isotrain.runs.savings import savings_table
+from isotrain.runtime.runs.naming import default_run_dir
+from isotrain.runtime.runs.savings import savings_table
 
 
 class RunResult(NamedTuple):
@@ -52,8 +52,8 @@ def launch(config: Config) -> RunResult:
 
 def attempt(host: Host) -> None:
     """Every host goes through these steps, and goes through them again at each restart."""
-    job = host.check(steps.prepare)
+    job = host.check(worker_calls.prepare)
     if job is None:  # The run is finished already.
         return
-    host.launch_ranks(steps.run_rank, job)
-    host.export(steps.finish, job)
+    host.launch_ranks(worker_calls.run_rank, job)
+    host.export(worker_calls.finish, job)

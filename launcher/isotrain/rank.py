@@ -5,25 +5,25 @@ from dataclasses import replace
 
 import torch
 
-from isotrain.checkpoint.inputs import keep_plugin_files
-from isotrain.checkpoint.restore import Restorer
-from isotrain.checkpoint.writer import CheckpointWriter, sees_run_folder
-from isotrain.context.manager import Plugins
-from isotrain.context.run import Run
-from isotrain.engine.backend import collectives_started, join
-from isotrain.grid import Grid
-from isotrain.job import Job, Link, Outcome, Place
-from isotrain.models.description import describe
-from isotrain.plan.auto import confirm_fit
-from isotrain.probes.attention_kernel import choose_kernel
-from isotrain.runs.description import complete_description, store_description
-from isotrain.runs.metrics import MetricsLog
+from isotrain.distributed.deepspeed.backend import collectives_started, join
+from isotrain.distributed.exact.conditions import check_conditions, make_repeatable
+from isotrain.model.description import describe
+from isotrain.preflight.plan.auto import confirm_fit
+from isotrain.preflight.probes.attention_kernel import choose_kernel
+from isotrain.runtime.feeds import Interrupted
+from isotrain.runtime.job import Job, Link, Outcome, Place
+from isotrain.runtime.mesh import Grid
+from isotrain.runtime.plugin_manager import Plugins
+from isotrain.runtime.run import Run
+from isotrain.runtime.runs.metrics_log import MetricsLog
+from isotrain.runtime.runs.stored_description import complete_description, store_description
 from isotrain.training.assembly import assemble
-from isotrain.training.exact import check_conditions, make_repeatable
-from isotrain.training.feeding import Interrupted
+from isotrain.training.checkpoint.input_digests import keep_plugin_files
+from isotrain.training.checkpoint.restore import Restorer
+from isotrain.training.checkpoint.writer import CheckpointWriter, sees_run_folder
+from isotrain.training.checkpointer import Saving
 from isotrain.training.loop import Loop
-from isotrain.training.saving import Saving
-from isotrain.training.streaming import streamed_rows
+from isotrain.training.stream_feed import streamed_rows
 from isotrain.training.summary import write_summary
 
 

@@ -10,10 +10,10 @@ from pathlib import Path
 from typing import Any
 
 from isotrain.compose.compose import compose
-from isotrain.errors import UserError
 from isotrain.flow import RunResult, train
-from isotrain.verify.check import check, open_runner
-from isotrain.verify.request import Request
+from isotrain.support.errors import UserError
+from isotrain.tools.verify.check import check, open_runner
+from isotrain.tools.verify.request import Request
 
 __all__ = ["LAYOUTS", "check_layouts", "tiny_run"]
 

@@ -19,8 +19,8 @@ roofline.write_inputs(folder)
 overrides = [*roofline.overrides_of("packed", folder), "data.seq_len=3001", *sys.argv[2:]]
 # A teacher has no weights either.
 with (
-    mock.patch("isotrain.models.weights.InitialWeights.check", return_value=[]),
-    mock.patch("isotrain.models.weights.InitialWeights.stored_apart", return_value=[]),
+    mock.patch("isotrain.model.weights.InitialWeights.check", return_value=[]),
+    mock.patch("isotrain.model.weights.InitialWeights.stored_apart", return_value=[]),
     mock.patch("isotrain.preflight.prepare.model_digest", return_value=""),
 ):
     estimate, _, run = roofline.isotrain_step(pricing, overrides, folder / "run")

@@ -4,9 +4,9 @@ import random
 
 import torch
 
-from isotrain.dropout.kernel import FusedDropout
-from isotrain.dropout.masks import Masks, Share, kept
-from isotrain.models.grouped_kernels import GroupedProduct
+from isotrain.model.dropout.masks import Masks, Share, kept
+from isotrain.model.dropout.triton_kernel import FusedDropout
+from isotrain.model.grouped_kernels import GroupedProduct
 
 rng = random.Random(0)
 torch.manual_seed(0)

@@ -8,15 +8,15 @@ from pathlib import Path
 import pytest
 import torch
 
-from isotrain.dropout.applying import kernel_fault
-from isotrain.models.grouped_product import check_own_kernel
+from isotrain.model.dropout.applying import kernel_fault
+from isotrain.model.grouped_product import check_own_kernel
 from isotrain.testing import LAYOUTS, check_layouts, tiny_run
 from support.families import family
 from support.gpu_path import SMALLEST_SHARED_MEMORY, compiled, need_the_interpreter
 from support.reference import assert_follows, curve_of
 
-dropout = pytest.importorskip("isotrain.dropout.kernel")
-experts = pytest.importorskip("isotrain.models.grouped_kernels")
+dropout = pytest.importorskip("isotrain.model.dropout.triton_kernel")
+experts = pytest.importorskip("isotrain.model.grouped_kernels")
 
 TYPES = {"bf16": torch.bfloat16, "fp16": torch.float16, "fp32": torch.float32}
 

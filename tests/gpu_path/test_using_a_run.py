@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import isotrain
-from isotrain.context.generation import Decoding, _batches
+from isotrain.runtime.generation import Decoding, _batches
 from isotrain.testing import LAYOUTS, tiny_run
 from support.adapting import command
 from support.faults import local_plugin

@@ -28,9 +28,9 @@ from safetensors.torch import load_file, save_file
 
 import isotrain
 from isotrain import UserError
-from isotrain.checkpoint.catalog import FORMAT_VERSION, read_checkpoint
-from isotrain.checkpoint.reader import CheckpointReader
 from isotrain.cli.main import main
+from isotrain.training.checkpoint.catalog import FORMAT_VERSION, read_checkpoint
+from isotrain.training.checkpoint.reader import CheckpointReader
 
 HERE = Path(__file__).parent
 STORED = sorted(HERE.glob("format-*"))

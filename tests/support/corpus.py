@@ -18,7 +18,7 @@ from isotrain.config.sections.data import DataConfig
 from isotrain.config.sections.model import ModelConfig
 from isotrain.config.sections.training import TrainConfig
 from isotrain.data.prepare import prepare_data
-from isotrain.models.tokenizer import CHATML, byte_tokenizer
+from isotrain.model.tokenizer import CHATML, byte_tokenizer
 
 PROSE = "\n".join(topics.values())[:60_000]
 

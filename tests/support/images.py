@@ -8,7 +8,7 @@ import torch
 import transformers as hf
 from PIL import Image
 
-from isotrain.models.tokenizer import byte_tokenizer
+from isotrain.model.tokenizer import byte_tokenizer
 from support.corpus import save_records
 
 FAMILIES = ("gemma3", "qwen3_5", "idefics3")

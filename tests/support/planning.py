@@ -3,10 +3,10 @@
 from transformers import AutoConfig
 
 from isotrain.compose.compose import compose
-from isotrain.context.manager import Plugins
-from isotrain.plan.display import as_json
-from isotrain.plan.planning import make_plan
-from isotrain.plan.workload import Layout, Workload
+from isotrain.preflight.plan.planning import make_plan
+from isotrain.preflight.plan.report import as_json
+from isotrain.preflight.plan.workload import Layout, Workload
+from isotrain.runtime.plugin_manager import Plugins
 
 SMALL_LLAMA = {
     "hidden_size": 64,

@@ -9,7 +9,7 @@ from isotrain.data.encoder import Encoder
 from isotrain.data.encoding.vocabulary import Vocabulary
 from isotrain.data.findings import Findings
 from isotrain.data.settings import Settings
-from isotrain.models.tokenizer import byte_tokenizer
+from isotrain.model.tokenizer import byte_tokenizer
 
 _TRL = find_spec("trl")
 FOLDER = Path(_TRL.origin).parent / "chat_templates" if _TRL else Path("no TRL")

@@ -6,8 +6,8 @@ from transformers import AutoConfig
 
 import isotrain
 from isotrain.config.sections.model import ModelConfig
-from isotrain.models.description import ModelDescription
-from isotrain.models.skeleton import build_skeleton
+from isotrain.model.description import ModelDescription
+from isotrain.model.skeleton import build_skeleton
 from support.reference import Meaning, plain_loop
 from support.tiny import VOCABULARY, make_rows, save_model, save_rows
 

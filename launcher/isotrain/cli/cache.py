@@ -5,9 +5,9 @@ import time
 from datetime import date
 from itertools import groupby
 
-from isotrain.errors import UserError
-from isotrain.quantities import size
-from isotrain.tables import table
+from isotrain.support.errors import UserError
+from isotrain.support.quantities import size
+from isotrain.support.tables import table
 
 
 def main(arguments: list[str]) -> int:

@@ -6,7 +6,7 @@ import sys
 from pathlib import Path
 
 from isotrain.config.text import read_path
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 _EXAMPLES = """examples:
   isotrain compare runs/first runs/second
@@ -28,10 +28,10 @@ def main(arguments: list[str]) -> int:
     )
     flags = parser.parse_intermixed_args(arguments)
 
-    from isotrain.compare import tables
-    from isotrain.compare.page import page
-    from isotrain.compare.runs import read_runs
-    from isotrain.compare.settings import differences
+    from isotrain.tools.compare import tables
+    from isotrain.tools.compare.page import page
+    from isotrain.tools.compare.runs import read_runs
+    from isotrain.tools.compare.settings import differences
 
     runs = read_runs(flags.runs)
     found = differences(runs)

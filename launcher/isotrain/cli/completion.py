@@ -13,7 +13,7 @@ from typing import Any
 from isotrain.cli.main import COMMANDS
 from isotrain.cli.main import main as run_command
 from isotrain.compose.library import PARENTS, Library
-from isotrain.config import catalog
+from isotrain.config import plugin_catalog
 from isotrain.config.keys import build_config, known_keys
 from isotrain.config.text import read_path
 from isotrain.config.validate import choices_of, is_section
@@ -89,7 +89,7 @@ def _candidates(before: list[str], word: str) -> Iterable[str]:
     if command == "recipes":
         return Library().recipes
     if command == "plugins":
-        return catalog.installed()
+        return plugin_catalog.installed()
     return _SCRIPTS if command == "completion" else _paths(word)
 
 
@@ -117,9 +117,9 @@ def _is_leaf(key: str, kind: Any) -> bool:
 
 def _kinds(key: str) -> dict[str, Any]:
     """A third party's plugin is imported only once the word names it."""
-    names = catalog.installed()
+    names = plugin_catalog.installed()
     named: dict[str, Any] = {name: {} for name in names if key.startswith(f"plugins.{name}.")}
-    switches = {f"plugins.{name}.enabled": catalog.Enabled for name in names}
+    switches = {f"plugins.{name}.enabled": plugin_catalog.Enabled for name in names}
     return switches | known_keys(build_config({"plugins": named}, []))
 
 

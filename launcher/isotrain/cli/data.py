@@ -10,7 +10,7 @@ from isotrain.cli.flags import parse_recipe_flags
 from isotrain.compose.compose import compose
 from isotrain.config.schema import Config
 from isotrain.data.rows import PreparedData, Rows
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 _EXAMPLES = """examples:
   isotrain data model.name=HuggingFaceTB/SmolLM2-135M-Instruct data.train=chats.jsonl
@@ -42,11 +42,11 @@ def main(arguments: list[str]) -> int:
         raise UserError("--eval shows evaluation rows, and there are none. Set data.eval.")
 
     # These import transformers, which a mistyped key should not wait for.
-    from isotrain.context.manager import Plugins
     from isotrain.data.display import describe_counts, describe_row
     from isotrain.data.prepare import open_stream, prepare_data
     from isotrain.data.survey import surveyed
-    from isotrain.models.description import describe
+    from isotrain.model.description import describe
+    from isotrain.runtime.plugin_manager import Plugins
 
     config = surveyed(config)
     model = describe(config.model, config.task)
@@ -78,7 +78,7 @@ def main(arguments: list[str]) -> int:
 def _sets(
     config: Config, data: PreparedData, held_out: bool
 ) -> list[tuple[str, Rows, Sequence[int]]]:
-    from isotrain.batches.order import Order
+    from isotrain.data.batches.order import Order
 
     if held_out:
         return [(name, rows, range(len(rows))) for name, rows in data.eval.items()]

@@ -5,9 +5,9 @@ import dataclasses
 import json
 import os
 
-from isotrain.doctor.examine import Findings, examine
 from isotrain.launch.secrets import redact
-from isotrain.tables import table
+from isotrain.support.tables import table
+from isotrain.tools.doctor.examine import Findings, examine
 
 
 def main(arguments: list[str]) -> int:

@@ -7,9 +7,9 @@ import math
 from isotrain.cli.flags import parse_flags
 from isotrain.compose.stored import MODEL_KEYS, config_for_use, run_folder
 from isotrain.config.metrics import SCORING_KEYS
-from isotrain.errors import RunFailed, UserError
-from isotrain.runs import trust
-from isotrain.tables import table
+from isotrain.runtime.runs import trust
+from isotrain.support.errors import RunFailed, UserError
+from isotrain.support.tables import table
 
 _EXAMPLES = """examples:
   isotrain eval runs/chat
@@ -46,7 +46,9 @@ def main(arguments: list[str]) -> int:
     if not config.data.eval:
         raise UserError(f"{folder} has no evaluation data. Name some, as in data.eval=test.jsonl.")
 
-    from isotrain.inference.evaluation import evaluate  # A mistake above does not wait for torch.
+    from isotrain.tools.inference.held_out_loss import (
+        evaluate,  # A mistake above does not wait for torch.
+    )
 
     results = evaluate(folder, config, flags.step)
     if not math.isfinite(results["eval_loss"]):

@@ -5,14 +5,14 @@ import re
 from dataclasses import replace
 from typing import Any
 
-from isotrain.checkpoint.catalog import checkpoint_at, result_checkpoint
 from isotrain.cli.flags import parse_flags
 from isotrain.compose.overrides import texts_of
 from isotrain.compose.stored import relocated
 from isotrain.config.text import read_path
-from isotrain.context.manager import check_adapter
-from isotrain.errors import UserError
-from isotrain.runs import trust
+from isotrain.runtime.plugin_manager import check_adapter
+from isotrain.runtime.runs import trust
+from isotrain.support.errors import UserError
+from isotrain.training.checkpoint.catalog import checkpoint_at, result_checkpoint
 
 
 def main(arguments: list[str]) -> int:
@@ -49,10 +49,10 @@ def main(arguments: list[str]) -> int:
     trust.check(folder / "config.yaml", options.trust)
 
     # These import torch, which a mistake above should not wait for.
-    from isotrain.context.run import to_stderr
-    from isotrain.export.model_folder import export_model
-    from isotrain.export.push import open_repo, push
-    from isotrain.training.model import saved_config
+    from isotrain.runtime.run import to_stderr
+    from isotrain.training.export.model_folder import export_model
+    from isotrain.training.export.push import open_repo, push
+    from isotrain.training.stored_model import saved_config
 
     config = relocated(folder, saved_config(folder, texts_of(overrides)), overrides)
     kind: Any = "adapter" if options.adapter else "model"

@@ -4,7 +4,7 @@ import argparse
 
 from isotrain.compose.overrides import CONFIG_DIR, CONFIG_NAME
 from isotrain.config.suggest import OTHER_NAMES, nearest
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 
 def parse_flags(

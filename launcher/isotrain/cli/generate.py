@@ -9,8 +9,8 @@ from typing import Any
 
 from isotrain.cli.flags import parse_flags
 from isotrain.compose.stored import MODEL_KEYS, config_for_use, run_folder
-from isotrain.errors import UserError
-from isotrain.runs import trust
+from isotrain.runtime.runs import trust
+from isotrain.support.errors import UserError
 
 _EXAMPLES = """examples:
   isotrain generate runs/chat --prompt "Name three rivers."
@@ -34,12 +34,12 @@ def main(arguments: list[str]) -> int:
     texts = [sys.stdin.read() if text == "-" else text for text in flags.prompt]
 
     # These import torch, which a mistake above should not wait for.
-    from isotrain.context.generation import Decoding, generate
-    from isotrain.inference.loading import open_run
-    from isotrain.inference.prompt_file import Question, read_questions
-    from isotrain.models.prompts import encode_prompt
-    from isotrain.runs.description import stored_description
-    from isotrain.runs.migration import migrated
+    from isotrain.model.prompts import encode_prompt
+    from isotrain.runtime.generation import Decoding, generate
+    from isotrain.runtime.runs.migration import migrated
+    from isotrain.runtime.runs.stored_description import stored_description
+    from isotrain.tools.inference.loading import open_run
+    from isotrain.tools.inference.prompt_file import Question, read_questions
 
     config = migrated(folder, config)
     description = stored_description(folder, config)

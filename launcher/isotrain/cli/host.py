@@ -9,7 +9,6 @@ from collections.abc import Callable
 from isotrain.config.convert import from_dict
 from isotrain.config.schema import Config
 from isotrain.config.text import read_path
-from isotrain.errors import IsotrainError, UserError
 from isotrain.flow import attempt, launch
 from isotrain.launch.attempts import run_host
 from isotrain.launch.failures import Failure
@@ -17,7 +16,8 @@ from isotrain.launch.host import Launcher, Order, Verdict
 from isotrain.launch.nodes import Node
 from isotrain.launch.progress import Display
 from isotrain.launch.signals import StopSignals
-from isotrain.version import __version__
+from isotrain.support.errors import IsotrainError, UserError
+from isotrain.support.version import __version__
 
 
 def main() -> int:

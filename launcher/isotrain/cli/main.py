@@ -10,9 +10,9 @@ from typing import Any
 
 from isotrain.config.registry import Registry, entry_points
 from isotrain.config.suggest import did_you_mean
-from isotrain.errors import IsotrainError, UserError
-from isotrain.tables import table
-from isotrain.version import __version__
+from isotrain.support.errors import IsotrainError, UserError
+from isotrain.support.tables import table
+from isotrain.support.version import __version__
 
 COMMANDS = Registry("command")
 

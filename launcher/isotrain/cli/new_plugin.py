@@ -7,9 +7,9 @@ import shutil
 import string
 from pathlib import Path
 
-from isotrain.config import catalog
+from isotrain.config import plugin_catalog
 from isotrain.config.plugins import PluginSections
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 _TEMPLATES = Path(__file__).with_name("plugin_template")
 _FILES = {
@@ -33,7 +33,7 @@ def main(arguments: list[str]) -> int:
         "name": name,
         "package": f"isotrain_{name.replace('-', '_')}",
         "section": f'plugins["{name}"]' if _needs_brackets(name) else f"plugins.{name}",
-        "api": str(catalog.API_VERSION),
+        "api": str(plugin_catalog.API_VERSION),
     }
     _write(Path(name), fields)
     print(
@@ -55,7 +55,7 @@ def _check(name: str) -> None:
             f"{name!r} cannot name a plugin. Start with a letter, and use lower-case letters and"
             " digits, joined by _ or -."
         )
-    claims = catalog.installed().get(name)
+    claims = plugin_catalog.installed().get(name)
     if claims or name == "plugins":  # isotrain_plugins is the built-in plugins' package
         owner = claims[0].distribution if claims else "isotrain"
         raise UserError(f"The name {name} is taken by the package {owner}. Choose another.")

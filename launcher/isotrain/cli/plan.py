@@ -9,7 +9,7 @@ import sys
 
 from isotrain.cli.flags import parse_recipe_flags
 from isotrain.compose.compose import compose
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 _EXAMPLES = """examples:
   isotrain plan recipe=smollm2 cluster.devices=2 parallel.zero=2
@@ -66,8 +66,8 @@ def main(arguments: list[str]) -> int:
         stack.callback(gc.set_threshold, *gc.get_threshold())
         gc.set_threshold(200_000, 50, 50)
         # These import torch, which a mistyped key should not wait for.
-        from isotrain.plan.display import as_json, as_text
-        from isotrain.plan.planning import make_plan
+        from isotrain.preflight.plan.planning import make_plan
+        from isotrain.preflight.plan.report import as_json, as_text
 
         asked = {"top": flags.top, "image_tokens": flags.image_tokens}
         plan = make_plan(config, flags.device, speeds=speeds, accepts=accepts, **asked)

@@ -5,14 +5,14 @@ import inspect
 from collections.abc import Iterator
 from importlib import metadata
 
-from isotrain.config import catalog
-from isotrain.config.catalog import Plugin
-from isotrain.config.listing import entries
+from isotrain.config import plugin_catalog
+from isotrain.config.key_listing import entries
 from isotrain.config.options import Mark
+from isotrain.config.plugin_catalog import Plugin
 from isotrain.config.validate import show
-from isotrain.context.hook_checks import hooks_of
-from isotrain.context.manager import outside_a_run
-from isotrain.errors import IsotrainError, UserError
+from isotrain.runtime.hook_checks import hooks_of
+from isotrain.runtime.plugin_manager import outside_a_run
+from isotrain.support.errors import IsotrainError, UserError
 
 _CHANGES = {
     Mark.MEANING: "changes the result",
@@ -28,14 +28,18 @@ def main(arguments: list[str]) -> int:
     )
     parser.add_argument("names", nargs="*", metavar="NAME|FILE.py", help="list only these")
     asked = parser.parse_args(arguments).names
-    sources = catalog.installed()
+    sources = plugin_catalog.installed()
     blocks: list[str] = []
     faults: list[str] = []
     for name in asked or sources:
         file = name if name.endswith(".py") else None
         name = "NAME" if file else name
         try:
-            blocks.append("\n".join(_describe(catalog.load(catalog.locate(name, file, sources)))))
+            blocks.append(
+                "\n".join(
+                    _describe(plugin_catalog.load(plugin_catalog.locate(name, file, sources)))
+                )
+            )
         except IsotrainError as error:
             faults.append(str(error))
             blocks.append("\n  ".join([f"{name}: BROKEN", *str(error).splitlines()]))

@@ -6,8 +6,8 @@ from pathlib import Path
 
 from isotrain.compose.library import PARENTS, Library
 from isotrain.config.yaml_file import read_text
-from isotrain.errors import UserError
-from isotrain.tables import table
+from isotrain.support.errors import UserError
+from isotrain.support.tables import table
 
 
 def main(arguments: list[str]) -> int:

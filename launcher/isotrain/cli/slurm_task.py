@@ -17,7 +17,7 @@ from isotrain.launch.host import Verdict
 from isotrain.launch.nodes import Node, slurm_node
 from isotrain.launch.progress import Display
 from isotrain.launch.signals import StopSignals
-from isotrain.runs.folder import saved_work
+from isotrain.runtime.runs.folder import saved_work
 
 _LAST_SECONDS = 20  # A job that is still saving is requeued this long before its time limit.
 

@@ -17,13 +17,13 @@ from pathlib import Path
 from typing import Any, Literal
 
 from isotrain.compose.compose import Draft, checked, draft, with_defaults
-from isotrain.compose.hydra_door.sweeper import Sweeper
+from isotrain.compose.hydra.sweeper import Sweeper
 from isotrain.compose.overrides import Override, parse_override
 from isotrain.config.convert import escape
 from isotrain.config.schema import Config
 from isotrain.config.text import read_path, split_commas
-from isotrain.errors import IsotrainError, RunFailed, RunStopped, UserError
-from isotrain.runs.naming import default_run_dir
+from isotrain.runtime.runs.naming import default_run_dir
+from isotrain.support.errors import IsotrainError, RunFailed, RunStopped, UserError
 
 RECORD = "sweep.json"
 _OPTIMIZER_RESULTS = "optimization_results.yaml"

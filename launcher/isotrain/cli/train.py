@@ -3,7 +3,7 @@
 import argparse
 
 from isotrain.cli.flags import parse_recipe_flags
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 _EXAMPLES = """examples:
   isotrain train

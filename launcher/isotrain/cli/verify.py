@@ -5,8 +5,8 @@ import functools
 import sys
 
 from isotrain.cli.flags import parse_recipe_flags
-from isotrain.errors import UserError
-from isotrain.verify.request import Request
+from isotrain.support.errors import UserError
+from isotrain.tools.verify.request import Request
 
 _EXAMPLES = """examples:
   isotrain verify cluster.devices=2 parallel.zero=3
@@ -53,7 +53,7 @@ def main(arguments: list[str]) -> int:
 
     config = compose(overrides)
 
-    from isotrain.verify.check import check, open_runner
+    from isotrain.tools.verify.check import check, open_runner
 
     request = Request(flags.steps, flags.ranks, flags.full_size, flags.real_precision)
     say = functools.partial(print, flush=True)

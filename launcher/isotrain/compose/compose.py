@@ -10,8 +10,8 @@ from typing import Any
 
 from isotrain.compose.deepspeed_settings import Translation
 from isotrain.compose.gather import gather
+from isotrain.compose.interpolated_keys import check_growth, reaches
 from isotrain.compose.layers import Layers, Setting
-from isotrain.compose.references import check_growth, reaches
 from isotrain.config.checks import check_combinations
 from isotrain.config.convert import flatten, run_name, to_dict
 from isotrain.config.keys import build_config, explain, meant_key
@@ -21,10 +21,10 @@ from isotrain.config.schema import Config
 from isotrain.config.suggest import nearest
 from isotrain.config.text import read_path
 from isotrain.config.validate import Problem, show, types_of
-from isotrain.context.manager import check_plugins, completed
-from isotrain.credentials import is_secret
-from isotrain.errors import UserError
 from isotrain.launch.nodes import sized
+from isotrain.runtime.plugin_manager import check_plugins, completed
+from isotrain.support.credentials import is_secret
+from isotrain.support.errors import UserError
 
 # These settings of Hydra's would have no effect, so they are refused with this advice.
 _NOT_HYDRAS = {
@@ -109,7 +109,7 @@ def _build(layers: Layers, messages: list[str]) -> Draft:
     settings, values = layers.settings, layers.values
     problems: list[Problem] = []
     if layers.hydra or "hydra" in values or "${" in show(values):
-        from isotrain.compose.hydra_door.interpolation import resolve
+        from isotrain.compose.hydra.interpolation import resolve
 
         values = resolve(layers, with_defaults(layers), problems)
     sweep = values.pop("hydra", {})

@@ -5,7 +5,7 @@ from typing import Any
 
 from isotrain.config.text import MOST_DEPTH, TOO_DEEP, read_path
 from isotrain.config.yaml_file import pasting_fault, read_text
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 
 class _Float(float):

@@ -5,7 +5,7 @@ import importlib.resources
 from collections.abc import Iterator
 from pathlib import Path
 
-from isotrain.compose.files import OPEN, ROOT, Files
+from isotrain.compose.config_files import OPEN, ROOT, Files
 from isotrain.compose.layers import Author, Layers, Setting, leaves
 from isotrain.compose.library import Library, data_folder
 from isotrain.compose.overrides import CONFIG_DIR, CONFIG_NAME, Override, parse_override
@@ -15,7 +15,7 @@ from isotrain.config.suggest import one_of
 from isotrain.config.text import read_brackets, read_path, read_word
 from isotrain.config.validate import Problem, show
 from isotrain.config.yaml_file import KeyPath
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 DEFAULT_RECIPE = "tiny"
 _SEARCH_PATH = ("hydra", "searchpath")
@@ -98,7 +98,7 @@ def _extend_search_path(overrides: list[Override], files: Files, layers: Layers)
         return
     names = read_brackets(given[_SEARCH_PATH].value)
     if "${" in show(names):
-        from isotrain.compose.hydra_door.interpolation import resolve
+        from isotrain.compose.hydra.interpolation import resolve
 
         problems: list[Problem] = []
         alone = Layers({("searchpath",): Setting(names, "", "recipe")})
@@ -122,7 +122,7 @@ def _add_files(choices: list[Override], files: Files, layers: Layers) -> None:
     configs, root = [(ROOT, "")], files.load(ROOT)
     # Hydra is slow to import, so a typo waits for it only if there is a list to expand.
     if choices or (root and (root.defaults[1:] or root.package)):
-        from isotrain.compose.hydra_door.defaults_list import expand
+        from isotrain.compose.hydra.defaults_list import expand
 
         # Last in the list, `optimizer=sgd` beats the choice that an experiment makes.
         own = [o for o in choices if layers.library.own_choices(o.key.partition("@")[0])]

@@ -6,16 +6,16 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
 
+from isotrain.compose.interpolated_keys import references
 from isotrain.compose.library import Library
 from isotrain.compose.overrides import Override
-from isotrain.compose.references import references
 from isotrain.config.keys import core_keys, default_member
 from isotrain.config.options import info_of
 from isotrain.config.schema import GROUPS, Config
 from isotrain.config.text import MOST_DEPTH, TOO_DEEP, read_brackets
 from isotrain.config.validate import is_section, is_text, show, types_of
 from isotrain.config.yaml_file import KeyPath
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 Author = Literal["default", "recipe", "command line"]  # our own recipes count as defaults
 

@@ -5,11 +5,11 @@ import importlib.util
 from collections.abc import Iterable
 from pathlib import Path
 
-from isotrain.config import catalog
+from isotrain.config import plugin_catalog
 from isotrain.config.schema import GROUPS
 from isotrain.config.suggest import did_you_mean
 from isotrain.config.text import read_path
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 SUFFIXES = (".yaml", ".yml")
 PARENTS = "base/"  # recipes that are only for extending
@@ -29,7 +29,7 @@ class Library:
     def folders(self) -> dict[str, Path]:
         """By plugin, with Isotrain's own first. No plugin is imported to find its folder."""
         folders = {"": data_folder()}
-        for name, (source, *_) in catalog.installed().items():
+        for name, (source, *_) in plugin_catalog.installed().items():
             top, *inner = str(source.module).partition(":")[0].strip().split(".")
             try:
                 spec = importlib.util.find_spec(top)

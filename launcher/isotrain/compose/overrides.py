@@ -5,7 +5,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from isotrain.config.suggest import OTHER_NAMES
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 CONFIG_DIR, CONFIG_NAME = "--config-dir", "--config-name"
 _KEY = r"[\w$][\w$-]*(?:[./][\w$*-]+)*(?:@[\w.-]+)?"

@@ -10,7 +10,7 @@ from isotrain.config.convert import escape, map_text
 from isotrain.config.schema import Config
 from isotrain.config.text import read_untyped
 from isotrain.config.yaml_file import dump_yaml, read_yaml
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 
 def read_settings(path: Path) -> dict[str, Any]:

@@ -4,7 +4,6 @@ import dataclasses
 from collections.abc import Sequence
 from pathlib import Path
 
-from isotrain.checkpoint.inputs import check_files
 from isotrain.compose.overrides import parse_override, texts_of
 from isotrain.compose.recipe_text import compose_recipe
 from isotrain.config.convert import changed, load_saved, saved_form
@@ -14,7 +13,8 @@ from isotrain.config.schema import Config
 from isotrain.config.suggest import one_of
 from isotrain.config.text import read_path
 from isotrain.config.yaml_file import dump_yaml
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
+from isotrain.training.checkpoint.input_digests import check_files
 
 MODEL_KEYS = ("plugins.*", "train.precision", "model.name", "model.attention", "cluster.memory_gb")
 _OF_TRAINING_ALONE = ("cluster", "parallel", "deepspeed", "deepspeed_file")

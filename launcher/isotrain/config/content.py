@@ -13,7 +13,7 @@ from isotrain.config.plugins import PluginSections, plugin_of
 from isotrain.config.registry import entry_points
 from isotrain.config.schema import GROUPS, Config
 from isotrain.config.text import read_path
-from isotrain.digests import files_digest
+from isotrain.support.digests import files_digest
 
 
 @dataclass(frozen=True)

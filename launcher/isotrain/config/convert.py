@@ -14,7 +14,7 @@ from isotrain.config.plugins import plugin_mark, to_plain
 from isotrain.config.schema import GROUPS, Config
 from isotrain.config.validate import Problem, default_of, types_of
 from isotrain.config.yaml_file import dump_yaml, read_yaml
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 
 def to_dict(config: Config) -> dict[str, Any]:

@@ -10,7 +10,7 @@ from isotrain.config.plugins import build_plugins
 from isotrain.config.schema import GROUPS, Config
 from isotrain.config.suggest import OTHER_UNITS, OTHER_WAYS, nearest_key, one_of
 from isotrain.config.validate import Problem, build, is_section, read_value, show, types_of
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 
 def default_member(group: str) -> str:

@@ -8,7 +8,7 @@ from isotrain.config.plugins import plugin_of
 from isotrain.config.registry import Registry
 from isotrain.config.schema import Config
 from isotrain.config.suggest import one_of
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 METRICS = Registry("metric")
 SCORING_KEYS = ("eval.max_tokens", "eval.scored", "eval.generation_batch")

@@ -8,12 +8,12 @@ from collections.abc import Iterator, Mapping
 from pathlib import PurePath
 from typing import Any
 
-from isotrain.config import catalog
-from isotrain.config.catalog import Enabled, Plugin, Source
+from isotrain.config import plugin_catalog
 from isotrain.config.options import Mark, option
+from isotrain.config.plugin_catalog import Enabled, Plugin, Source
 from isotrain.config.text import read_untyped
 from isotrain.config.validate import Problem, build, default_of, show, types_of
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 
 class PluginSections(Mapping[str, Any]):
@@ -93,11 +93,11 @@ def build_plugins(values: Any, problems: list[Problem], keep_absent: bool) -> Pl
         text = f"plugins={show(values)}: plugins is a section. Use plugins.NAME.enabled=true."
         problems.append(Problem("plugins", text))
         values = None
-    values, sources, sections = values or {}, catalog.installed(), {}
+    values, sources, sections = values or {}, plugin_catalog.installed(), {}
     for name, claims in sources.items():
         for source in (claim for claim in claims if claim.built_in and name not in values):
             with contextlib.suppress(UserError):  # A broken one fails only the runs that name it.
-                sections[name] = _build_section(catalog.load(source), {}, [])
+                sections[name] = _build_section(plugin_catalog.load(source), {}, [])
     for name, given in values.items():
         at = f"plugins.{name}"
         if not isinstance(given, dict | None):
@@ -107,7 +107,7 @@ def build_plugins(values: Any, problems: list[Problem], keep_absent: bool) -> Pl
         given = given or {}
         file = None if given.get("file") is None else str(given["file"])
         try:
-            plugin = catalog.load(catalog.locate(name, file, sources))
+            plugin = plugin_catalog.load(plugin_catalog.locate(name, file, sources))
         except UserError as error:
             if keep_absent:
                 sections[name] = _absent_section(read_untyped(given), str(error))
@@ -149,7 +149,7 @@ def _reduce(section: Any) -> tuple[Any, ...]:
 def _restore(source: Source, values: dict[str, Any]) -> Any:
     problems: list[Problem] = []
     try:
-        plugin = catalog.load(source)
+        plugin = plugin_catalog.load(source)
         section = build(section_class(plugin), values, f"plugins.{source.name}", problems)
         if problems:
             keys = ", ".join(problem.key for problem in problems)

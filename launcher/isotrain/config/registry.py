@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any
 
 from isotrain.config.suggest import one_of
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 
 class Registry(Mapping[str, Any]):

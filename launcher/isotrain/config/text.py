@@ -6,7 +6,7 @@ import re
 from pathlib import Path
 from typing import Any
 
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 _INTEGER = re.compile(r"[-+]?(0|[1-9][0-9]*|[1-9][0-9]{0,2}(_[0-9]{3})+)")
 _FLOAT = re.compile(r"[-+]?(((0|[1-9][0-9]*)\.[0-9]*|\.[0-9]+)(e[-+]?[0-9]+)?|[0-9]+e[-+]?[0-9]+)")

@@ -18,7 +18,7 @@ from pydantic_core import CoreSchema, SchemaValidator, ValidationError, core_sch
 from isotrain.config.options import OptionInfo, info_of
 from isotrain.config.suggest import one_of
 from isotrain.config.text import Unquoted, read_brackets, read_scalar, read_untyped, split_commas
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 _TRUTH = {"true": True, "yes": True, "on": True, "false": False, "no": False, "off": False}
 _NAMES = {bool: "true or false", int: "a whole number", float: "a number", str: "text"}

@@ -8,7 +8,7 @@ from typing import Any
 import yaml
 
 from isotrain.config.text import MOST_DEPTH, TOO_DEEP, Unquoted, read_scalar
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 KeyPath = tuple[str, ...]
 

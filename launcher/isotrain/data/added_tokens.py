@@ -4,7 +4,7 @@ import re
 from collections.abc import Sequence
 from typing import Any
 
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
 

@@ -4,7 +4,6 @@ from functools import partial
 from typing import Any
 
 from isotrain.data.encoder import Encoder, paragraphs
-from isotrain.data.encoding.image_parts import listed_images
 from isotrain.data.encoding.messages import as_messages, read_history
 from isotrain.data.encoding.prompt_format import formatted
 from isotrain.data.encoding.values import (
@@ -17,9 +16,10 @@ from isotrain.data.encoding.values import (
     optional_text,
 )
 from isotrain.data.files.records import Record
+from isotrain.data.images.placement import listed_images
 from isotrain.data.rows import Row
 from isotrain.data.shapes import Shape
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 _FOR_TEMPLATES = ("functions", "documents", "chat_template_kwargs")
 _OF_CHATS = ("system", "tools", "images", *_FOR_TEMPLATES)

@@ -14,9 +14,9 @@ from typing import Any
 
 from filelock import AcquireReturnProxy, FileLock, Timeout
 
-from isotrain.digests import digest_of
-from isotrain.errors import UserError, disk_advice
-from isotrain.user_cache import user_cache
+from isotrain.support.digests import digest_of
+from isotrain.support.errors import UserError, disk_advice
+from isotrain.support.user_cache import user_cache
 
 # Raise this when the stored layout changes, or when the same input would give other tokens.
 FORMAT = 3

@@ -7,7 +7,7 @@ from typing import Any
 
 from isotrain.config.sections.task import Task
 from isotrain.data.rows import IGNORE, PreparedData, Row
-from isotrain.quantities import counted
+from isotrain.support.quantities import counted
 
 # Printed as they are, these would be commands to the terminal.
 _UNPRINTABLE = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")

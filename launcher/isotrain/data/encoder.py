@@ -10,16 +10,16 @@ from typing import Any
 import numpy as np
 
 from isotrain.data.encoding.chats import ChatEncoder
-from isotrain.data.encoding.image_parts import listed_images, with_images
 from isotrain.data.encoding.messages import Turn, as_messages, read_history, read_tools, read_turns
 from isotrain.data.encoding.values import as_list, as_text, is_blank, is_given, optional_text
 from isotrain.data.encoding.vocabulary import Vocabulary
 from isotrain.data.findings import Findings
-from isotrain.data.images import ImageFile
+from isotrain.data.images.image_file import ImageFile
+from isotrain.data.images.placement import listed_images, with_images
+from isotrain.data.images.vision import Vision, without_sight
 from isotrain.data.rows import IGNORE, Ints, Row
 from isotrain.data.settings import Settings
-from isotrain.data.vision import Vision, without_sight
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 Variables = dict[str, Any] | None
 

@@ -15,7 +15,8 @@ from isotrain.data.builtin_shapes import BUILTIN_SHAPES
 from isotrain.data.cache import Facts
 from isotrain.data.encoding.vocabulary import Vocabulary, tokenizer_identity
 from isotrain.data.findings import EVENTS
-from isotrain.data.image_rows import NO_PACKING
+from isotrain.data.images.cache_stamp import NO_PACKING
+from isotrain.data.images.vision import Vision
 from isotrain.data.rows import PreparedData, Rows
 from isotrain.data.selection import Side, selection
 from isotrain.data.settings import (
@@ -32,11 +33,10 @@ from isotrain.data.span_corruption import CorruptedRows, Noise, noise_for
 from isotrain.data.store import StoredRows
 from isotrain.data.stream import Stream, StreamedRows
 from isotrain.data.tokenizing import starts_with_text
-from isotrain.data.vision import Vision
-from isotrain.digests import digest_of
-from isotrain.errors import UserError
-from isotrain.machine import usable_cores
-from isotrain.quantities import counted, first_of, size
+from isotrain.support.digests import digest_of
+from isotrain.support.errors import UserError
+from isotrain.support.machine import usable_cores
+from isotrain.support.quantities import counted, first_of, size
 
 _FAULTS_SHOWN = 20  # summary.json has more.
 _WHERE_USED = {

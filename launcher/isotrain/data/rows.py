@@ -6,7 +6,7 @@ from typing import Any, Protocol
 import numpy as np
 from numpy.typing import NDArray
 
-from isotrain.data.images import ImageFile
+from isotrain.data.images.image_file import ImageFile
 
 IGNORE = -100
 

@@ -15,7 +15,7 @@ from numpy.typing import NDArray
 from isotrain.data.cache import Facts, cached
 from isotrain.data.rows import Ints
 from isotrain.data.store import MEMBER, ROW, AnyStore
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 _MOST_REPEATS = 50_000_000  # examples that a mixture may add to an epoch
 

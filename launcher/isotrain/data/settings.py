@@ -8,7 +8,7 @@ from isotrain.config.schema import Config
 from isotrain.config.sections.data import DataConfig
 from isotrain.config.sections.task import Task
 from isotrain.data.unread import ignored_columns
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 _DEFAULT_SEQ_LEN = 1024
 _LIMIT_KEYS = ("max_position_embeddings", "n_positions", "max_seq_len")

@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Any
 from isotrain.config.suggest import did_you_mean
 from isotrain.data.files.records import Record, column_key
 from isotrain.data.rows import Row
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 if TYPE_CHECKING:
     from isotrain.data.encoder import Encoder

@@ -11,7 +11,7 @@ from contextlib import suppress
 from typing import Any
 
 from isotrain.data.sources import Source
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 Entries = dict[str, list[str | None]]  # by "SOURCE/SHARD": its stamp, and its digest if known
 

@@ -12,15 +12,15 @@ from isotrain.data.files.inputs import RecordFile, TextFile
 from isotrain.data.files.megatron import TokenFile
 from isotrain.data.findings import Findings, joined_facts
 from isotrain.data.helpers import Helpers
-from isotrain.data.image_rows import image_stamp
+from isotrain.data.images.cache_stamp import image_stamp
+from isotrain.data.images.vision import Vision
 from isotrain.data.settings import Settings
 from isotrain.data.shapes import Shape
 from isotrain.data.sources import Source
 from isotrain.data.store import AnyStore, JoinedStore, Store, StoreWriter, token_type
 from isotrain.data.tokenizing import SourceTokenizer
-from isotrain.data.vision import Vision
-from isotrain.digests import LARGE_FILE
-from isotrain.errors import UserError
+from isotrain.support.digests import LARGE_FILE
+from isotrain.support.errors import UserError
 
 _GROUP_BYTES = 16 * LARGE_FILE  # of small files that share a shard
 

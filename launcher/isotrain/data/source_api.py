@@ -12,7 +12,7 @@ from pathlib import Path
 import xxhash
 
 from isotrain.data.files.records import IsHeader, Record, Records, Remark, Skip
-from isotrain.errors import IsotrainError, PluginError, UserError
+from isotrain.support.errors import IsotrainError, PluginError, UserError
 
 
 @dataclass(frozen=True)

@@ -12,14 +12,14 @@ from isotrain.config.registry import Registry
 from isotrain.config.sections.data import DataConfig
 from isotrain.config.suggest import nearest
 from isotrain.data.files.builtin import PythonDocs
-from isotrain.data.files.hub import Dataset, is_saved_dataset
+from isotrain.data.files.hub_datasets import Dataset, is_saved_dataset
 from isotrain.data.files.inputs import RecordFile, TextFile, format_by_name
 from isotrain.data.files.local import nearest_path
 from isotrain.data.files.megatron import TokenFile, is_megatron
 from isotrain.data.files.pieces import Piece, TextPiece
 from isotrain.data.files.shard_files import ShardFile
 from isotrain.data.source_api import DataItem, RecordStream
-from isotrain.errors import IsotrainError, PluginError, UserError
+from isotrain.support.errors import IsotrainError, PluginError, UserError
 
 SOURCES = Registry("source")
 

@@ -18,8 +18,8 @@ from isotrain.data.added_tokens import add_tokens_override
 from isotrain.data.encoding.vocabulary import Vocabulary
 from isotrain.data.rows import Ints, Row
 from isotrain.data.store import AnyStore, StoredRows
-from isotrain.errors import UserError
-from isotrain.randomness import raw
+from isotrain.support.errors import UserError
+from isotrain.support.randomness import raw
 
 
 @dataclass(frozen=True)

@@ -19,7 +19,7 @@ import numpy as np
 import xxhash
 from numpy.typing import DTypeLike, NDArray
 
-from isotrain.data.images import ImageFile
+from isotrain.data.images.image_file import ImageFile
 from isotrain.data.rows import IGNORE, Ints, Row
 
 INDEX = np.dtype(

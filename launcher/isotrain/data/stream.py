@@ -27,9 +27,9 @@ from isotrain.data.shard_log import ShardLog
 from isotrain.data.shards import Preparer, Tokenized
 from isotrain.data.sources import Source
 from isotrain.data.store import StoredRows
-from isotrain.digests import digest_of
-from isotrain.errors import UserError
-from isotrain.randomness import permuted
+from isotrain.support.digests import digest_of
+from isotrain.support.errors import UserError
+from isotrain.support.randomness import permuted
 
 _LANES = 8  # shards in a window; stored runs' order depends on this
 _SMALL_CORPUS = 1 << 27  # bytes; hashing so many does not hold up the start

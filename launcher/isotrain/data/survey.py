@@ -7,7 +7,7 @@ from isotrain.config.schema import Config
 from isotrain.data.files.records import Record
 from isotrain.data.shapes import Columns
 from isotrain.data.sources import find_sources
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 
 def surveyed(config: Config, commits: dict[str, str] | None = None) -> Config:

@@ -19,15 +19,15 @@ from isotrain.data.files.megatron import TokenFile
 from isotrain.data.files.records import Record, column_key
 from isotrain.data.files.shard_files import ShardFile
 from isotrain.data.findings import Findings
+from isotrain.data.images.vision import Vision, without_sight
 from isotrain.data.rows import IGNORE, Ints, Row
 from isotrain.data.settings import Settings
 from isotrain.data.shapes import Columns, Shape
 from isotrain.data.sources import Source, TextInput
 from isotrain.data.store import StoreWriter
 from isotrain.data.unread import IMAGE_COLUMNS, advice_on_tasks, check_unread, has_telling_column
-from isotrain.data.vision import Vision, without_sight
-from isotrain.errors import IsotrainError, PluginError, UserError
-from isotrain.quantities import counted
+from isotrain.support.errors import IsotrainError, PluginError, UserError
+from isotrain.support.quantities import counted
 
 _PROGRESS_SECONDS = 20
 

@@ -10,7 +10,7 @@ from isotrain.config.suggest import did_you_mean, one_of
 from isotrain.data.encoding.values import is_blank, is_given
 from isotrain.data.files.records import Record, column_key
 from isotrain.data.shapes import Columns
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 
 def _is_false(value: Any) -> bool:

@@ -3,14 +3,14 @@
 from collections.abc import Callable
 from typing import Protocol
 
-from isotrain.errors import IsotrainError
 from isotrain.launch import failures, workers
 from isotrain.launch.failures import Failure
 from isotrain.launch.follower import Follower
 from isotrain.launch.host import Launcher, LaunchResult
 from isotrain.launch.leader import Leader
 from isotrain.launch.signals import Interrupted
-from isotrain.runs import folder as run_folder
+from isotrain.runtime.runs import folder as run_folder
+from isotrain.support.errors import IsotrainError
 
 
 class Attempt(Protocol):

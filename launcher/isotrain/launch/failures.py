@@ -7,7 +7,8 @@ from dataclasses import asdict, dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from isotrain.errors import (
+from isotrain.launch.secrets import redact
+from isotrain.support.errors import (
     IsotrainError,
     Outage,
     PluginError,
@@ -16,8 +17,7 @@ from isotrain.errors import (
     UserError,
     causes,
 )
-from isotrain.launch.secrets import redact
-from isotrain.out_of_memory import MEMORY_ADVICE, is_out_of_memory
+from isotrain.support.out_of_memory import MEMORY_ADVICE, is_out_of_memory
 
 MEMORY, OUTAGE = "memory", "outage"
 AT_ONCE = "at once; steps since the last save are lost"

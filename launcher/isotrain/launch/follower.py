@@ -5,8 +5,6 @@ import socket
 import threading
 from dataclasses import replace
 
-from isotrain.errors import IsotrainError, RunFailed
-from isotrain.job import Job
 from isotrain.launch import failures, handshake, network, workers
 from isotrain.launch.failures import Failure
 from isotrain.launch.host import Finish, Launcher, LaunchResult, Prepare
@@ -15,6 +13,8 @@ from isotrain.launch.network import TICK, Event, Inbox, Peer
 from isotrain.launch.ranks import LocalRanks
 from isotrain.launch.rendezvous import LATE_NOTE, LATE_SECONDS
 from isotrain.launch.signals import Interrupted
+from isotrain.runtime.job import Job
+from isotrain.support.errors import IsotrainError, RunFailed
 
 
 class Follower:

@@ -15,10 +15,10 @@ from isotrain.config.convert import from_dict, to_dict
 from isotrain.config.options import OptionInfo
 from isotrain.config.plugins import to_plain
 from isotrain.config.schema import Config
-from isotrain.digests import files_digest
-from isotrain.errors import UserError
-from isotrain.job import Agreement, Job
-from isotrain.version import __version__
+from isotrain.runtime.job import Agreement, Job
+from isotrain.support.digests import files_digest
+from isotrain.support.errors import UserError
+from isotrain.support.version import __version__
 
 
 def introduction(config: Config) -> dict[str, Any]:

@@ -13,16 +13,16 @@ from typing import Any, Protocol
 from isotrain.config.convert import to_dict
 from isotrain.config.schema import Config
 from isotrain.config.sections.cluster import ClusterConfig
-from isotrain.errors import RunFailed, RunStopped, UserError
-from isotrain.job import Job
 from isotrain.launch import workers
 from isotrain.launch.failures import Failure
 from isotrain.launch.link import RunRank
 from isotrain.launch.nodes import Node
 from isotrain.launch.progress import Display
 from isotrain.launch.signals import StopSignals
-from isotrain.runs import folder as run_folder
-from isotrain.version import __version__
+from isotrain.runtime.job import Job
+from isotrain.runtime.runs import folder as run_folder
+from isotrain.support.errors import RunFailed, RunStopped, UserError
+from isotrain.support.version import __version__
 
 TOKEN = "ISOTRAIN_TOKEN"  # the variable with the secret that the hosts of a run share
 

@@ -4,7 +4,6 @@ import contextlib
 import re
 
 from isotrain.config.convert import saved_text
-from isotrain.job import Job
 from isotrain.launch import failures, handshake, network, workers
 from isotrain.launch.failures import Failure
 from isotrain.launch.host import Finish, Launcher, LaunchResult, Prepare
@@ -12,8 +11,9 @@ from isotrain.launch.link import RunRank, Start
 from isotrain.launch.ranks import LocalRanks
 from isotrain.launch.rendezvous import Rendezvous
 from isotrain.launch.supervise import Supervisor
-from isotrain.runs import folder as run_folder
-from isotrain.runs import memory_limit
+from isotrain.runtime.job import Job
+from isotrain.runtime.runs import folder as run_folder
+from isotrain.runtime.runs import memory_limit
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 

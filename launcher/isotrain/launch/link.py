@@ -14,10 +14,10 @@ from datetime import timedelta
 from multiprocessing.connection import Connection
 from typing import Any, NamedTuple
 
-from isotrain.job import Job, Link, Outcome, Place
 from isotrain.launch import failures, forkserver
 from isotrain.launch.network import Event
 from isotrain.launch.workers import Descriptor
+from isotrain.runtime.job import Job, Link, Outcome, Place
 
 RunRank = Callable[[Job, Place, Link], Outcome]
 DUMP_STACK = signal.SIGQUIT

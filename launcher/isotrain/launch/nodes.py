@@ -7,11 +7,11 @@ import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from isotrain import machine
 from isotrain.config.schema import Config
 from isotrain.config.sections.cluster import ClusterConfig, split_address
-from isotrain.errors import UserError
-from isotrain.job import Place
+from isotrain.runtime.job import Place
+from isotrain.support import machine
+from isotrain.support.errors import UserError
 
 _SLURM_LAST_STEP = 0xFFFFFFF0  # Higher numbers are the batch script and the interactive shell.
 

@@ -4,14 +4,9 @@ import tensorboard.summary.writer.record_writer  # noqa: F401
 import transformers.models.llama.modeling_llama  # noqa: F401  (Most models share its imports.)
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
-import isotrain.export.finish
-import isotrain.launch.link
-import isotrain.launch.steps
-import isotrain.preflight.prepare
-import isotrain.rank  # noqa: F401
 from isotrain.config.plugins import build_plugins
 from isotrain.config.schema import Config
-from isotrain.context.manager import Plugins
+from isotrain.runtime.plugin_manager import Plugins
 
 get_checkpoint_conversion_mapping("llama")  # This builds the table for all models, which is slow.
 # Otherwise each child would import and inspect the built-in plugins as it unpickles its config.

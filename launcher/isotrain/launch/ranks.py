@@ -12,8 +12,6 @@ from typing import TextIO
 
 import psutil
 
-from isotrain import machine
-from isotrain.job import Job, Place
 from isotrain.launch import failures
 from isotrain.launch.failures import Failure
 from isotrain.launch.hangs import Heartbeat, innermost_frame
@@ -28,6 +26,8 @@ from isotrain.launch.link import (
 from isotrain.launch.network import Event, gloo_environment
 from isotrain.launch.secrets import find_secrets, redact
 from isotrain.launch.workers import Child
+from isotrain.runtime.job import Job, Place
+from isotrain.support import machine
 
 Post = Callable[[Event], None]
 _REPORT_SECONDS = 1.0  # A host sends its ranks' heartbeats to host 0 this often.

@@ -6,13 +6,13 @@ import socket
 import threading
 import time
 
-from isotrain.errors import RunFailed, UserError
-from isotrain.job import Job
 from isotrain.launch import handshake, network, workers
 from isotrain.launch.failures import Failure
 from isotrain.launch.host import TOKEN, Launcher
 from isotrain.launch.network import TICK, Event, Inbox, Peer
 from isotrain.launch.signals import Interrupted
+from isotrain.runtime.job import Job
+from isotrain.support.errors import RunFailed, UserError
 
 LATE_SECONDS = 20.0  # A refusal waits this long for hosts that have not yet arrived to hear it.
 LATE_NOTE = "The run cannot start. Waiting briefly to tell the other hosts why; Ctrl-C skips this."

@@ -4,8 +4,8 @@ import os
 from collections.abc import Mapping
 from typing import Any
 
-from isotrain.credentials import MASK, URL_PASSWORD, is_secret, without_credentials
-from isotrain.errors import UserError
+from isotrain.support.credentials import MASK, URL_PASSWORD, is_secret, without_credentials
+from isotrain.support.errors import UserError
 
 _SHORTEST = 8  # Anything shorter would also match ordinary text.
 _SHORTEST_REFUSED = 16  # A refusal by coincidence costs more than a mask.

@@ -5,7 +5,6 @@ import math
 import time
 from pathlib import Path
 
-from isotrain.job import Job
 from isotrain.launch import failures, hangs
 from isotrain.launch.failures import Failure
 from isotrain.launch.hangs import Heartbeat
@@ -13,6 +12,7 @@ from isotrain.launch.host import Launcher
 from isotrain.launch.network import Event
 from isotrain.launch.ranks import LocalRanks
 from isotrain.launch.rendezvous import Rendezvous
+from isotrain.runtime.job import Job
 
 _CAUSE_SECONDS = 5.0  # A broken connection waits this long for news of what broke it.
 _ANSWER_SECONDS = 10.0  # A living host answers within this time.

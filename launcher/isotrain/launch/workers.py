@@ -15,12 +15,12 @@ from operator import methodcaller
 from pathlib import Path
 from typing import Any, TypeVar, TypeVarTuple
 
-from isotrain import machine
-from isotrain.errors import IsotrainError, RunFailed
 from isotrain.launch import forkserver
 from isotrain.launch.failures import describe_exit
 from isotrain.launch.secrets import redact
-from isotrain.out_of_memory import MEMORY_ADVICE, is_out_of_memory
+from isotrain.support import machine
+from isotrain.support.errors import IsotrainError, RunFailed
+from isotrain.support.out_of_memory import MEMORY_ADVICE, is_out_of_memory
 
 PRELOAD = "isotrain.launch.preload"
 _Args = TypeVarTuple("_Args")

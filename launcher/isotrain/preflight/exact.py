@@ -3,9 +3,9 @@
 from typing import Any
 
 from isotrain.config.schema import Config
-from isotrain.context.manager import Plugins, has_trait
-from isotrain.job import ModelFacts
-from isotrain.preflight.remarks import random_exceptions
+from isotrain.preflight.notes import random_exceptions
+from isotrain.runtime.job import ModelFacts
+from isotrain.runtime.plugin_manager import Plugins, has_trait
 
 
 def exact_problems(

@@ -6,38 +6,38 @@ from pathlib import Path
 
 import torch
 
-from isotrain.batches.order import Order
-from isotrain.checkpoint.catalog import newest_checkpoint
 from isotrain.config.content import file_digests, inputs_of
 from isotrain.config.schema import Config
-from isotrain.data.image_rows import image_problems
+from isotrain.data.batches.order import Order
+from isotrain.data.images.cache_stamp import image_problems
 from isotrain.data.prepare import prepare_data
 from isotrain.data.rows import PreparedData
 from isotrain.data.survey import surveyed
-from isotrain.engine.reduction_paths import check_paths
-from isotrain.engine.settings import check_settings
-from isotrain.errors import UserError
-from isotrain.job import Agreement, Job
-from isotrain.models.description import ModelDescription, describe
-from isotrain.models.hub import model_file
-from isotrain.models.identity import model_digest
-from isotrain.models.labels import shifts_labels
-from isotrain.models.skeleton import build_skeleton
-from isotrain.models.weights import InitialWeights
-from isotrain.plan.auto import plan_fit
-from isotrain.preflight import remarks, resume
+from isotrain.distributed.deepspeed.settings import check_settings
+from isotrain.model.description import ModelDescription, describe
+from isotrain.model.hub import model_file
+from isotrain.model.identity import model_digest
+from isotrain.model.labels import shifts_labels
+from isotrain.model.skeleton import build_skeleton
+from isotrain.model.weights import InitialWeights
+from isotrain.preflight import host, resume
+from isotrain.preflight import notes as remarks
 from isotrain.preflight.exact import exact_problems
-from isotrain.probes import machine
-from isotrain.probes.attention import choose_attention
-from isotrain.probes.facts import active_plugins, model_facts
-from isotrain.probes.head import choose_head
-from isotrain.probes.probe import check_rows, keeps_examples_apart, probe_model
-from isotrain.probes.splits import check_split
-from isotrain.probes.teacher import try_teacher
-from isotrain.runs import migration
-from isotrain.runs.description import as_first_read, stored_commits
-from isotrain.runs.folder import has_model
-from isotrain.training.scoring import check_scoring
+from isotrain.preflight.facts import active_plugins, model_facts
+from isotrain.preflight.frozen_models import try_teacher
+from isotrain.preflight.plan.auto import plan_fit
+from isotrain.preflight.probes.attention_route import choose_attention
+from isotrain.preflight.probes.head import choose_head
+from isotrain.preflight.probes.module_order import check_paths
+from isotrain.preflight.probes.row_isolation import check_rows, keeps_examples_apart, probe_model
+from isotrain.preflight.probes.splits import check_split
+from isotrain.runtime.job import Agreement, Job
+from isotrain.runtime.runs import migration
+from isotrain.runtime.runs.folder import has_model
+from isotrain.runtime.runs.stored_description import as_first_read, stored_commits
+from isotrain.support.errors import UserError
+from isotrain.training.checkpoint.catalog import newest_checkpoint
+from isotrain.training.generation_metrics import check_scoring
 
 
 def prepare(config: Config, folder: Path) -> Job:
@@ -51,13 +51,13 @@ def prepare(config: Config, folder: Path) -> Job:
             config = resume.inherit(config, earlier)
     if config.train.exact:
         config = replace(config, train=replace(config.train, micro_batch=1, micro_tokens=None))
-    device = machine.device_type()
-    config = machine.with_micro_batch(config, device)
+    device = host.device_type()
+    config = host.with_micro_batch(config, device)
     if config.train.precision == "auto":
-        precision = machine.default_precision(device)
+        precision = host.default_precision(device)
         config = replace(config, train=replace(config.train, precision=precision))
 
-    problems = [*machine.check_machine(config, device), *check_settings(config)]
+    problems = [*host.check_machine(config, device), *check_settings(config)]
     try:
         commits = stored_commits(folder) if earlier else {}
         config = surveyed(config, commits)
@@ -163,8 +163,8 @@ def prepare(config: Config, folder: Path) -> Job:
         notes += [*data.notes, *remarks.layout_notes(config, facts, agreement), *head_notes]
         notes += attention.notes(data.segmented)
         notes += remarks.exception_notes(config, description.config, facts)
-        notes += machine.device_notes(config, device)
-        notes += machine.disk_warning(config, folder, facts.parameters, _saves(config, data, steps))
+        notes += host.device_notes(config, device)
+        notes += host.disk_warning(config, folder, facts.parameters, _saves(config, data, steps))
         notes += remarks.resume_notes(checkpoint) if checkpoint else []
         notes += remarks.schedule_notes(config, steps, earlier)
         notes += remarks.precision_notes(skeleton, config)

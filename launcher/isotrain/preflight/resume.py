@@ -5,17 +5,13 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from isotrain.checkpoint.catalog import CHECKPOINTS, Checkpoint
-from isotrain.checkpoint.inputs import describe_change, stored_digests
 from isotrain.config.content import Input, inputs_of
 from isotrain.config.convert import flatten, load_saved, meaning_differences
 from isotrain.config.schema import Config
 from isotrain.data.shard_log import changed_shards
 from isotrain.data.stream import Stream
-from isotrain.errors import UserError
-from isotrain.quantities import first_of
-from isotrain.runs import migration
-from isotrain.runs.folder import (
+from isotrain.runtime.runs import migration
+from isotrain.runtime.runs.folder import (
     CONFIG,
     FORMER_CONFIG,
     former_values,
@@ -23,7 +19,11 @@ from isotrain.runs.folder import (
     is_complete,
     read_summary,
 )
-from isotrain.runs.metrics import read_metrics
+from isotrain.runtime.runs.metrics_log import read_metrics
+from isotrain.support.errors import UserError
+from isotrain.support.quantities import first_of
+from isotrain.training.checkpoint.catalog import CHECKPOINTS, Checkpoint
+from isotrain.training.checkpoint.input_digests import describe_change, stored_digests
 
 _LENGTH_KEYS = ("train.steps", "train.epochs", "train.tokens", "schedule.stretch_steps")
 _SCHEDULE_LENGTHS = ("decay_steps", "stable_steps", "stretch_steps")

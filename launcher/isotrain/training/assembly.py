@@ -2,33 +2,33 @@
 
 import math
 
-from isotrain.checkpoint.reader import load_plugin_states
-from isotrain.checkpoint.restore import Restorer
-from isotrain.context.build import keyed_dropout, load_initial_weights, transformed_skeleton
-from isotrain.context.run import Run
-from isotrain.context.trained import TrainedWeights
-from isotrain.engine.base import Engine
-from isotrain.engine.exact import ExactOptimizer, fix_order_of_sums
-from isotrain.engine.pipeline import PipelineEngine
-from isotrain.engine.plain import PlainEngine
-from isotrain.engine.settings import engine_settings
-from isotrain.engine.zero3 import Sharder
-from isotrain.errors import UserError
-from isotrain.job import Job, Link
-from isotrain.loss.choice import build_loss
-from isotrain.models.authorship import reader_of_masks
-from isotrain.models.experts import use_fastest_product
-from isotrain.models.labels import shift_labels
-from isotrain.models.skeleton import transformer_layers
-from isotrain.parallel.collectives import Peers
-from isotrain.parallel.cut import add_up_partial_gradients
-from isotrain.parallel.split import split_model
-from isotrain.quantities import millions
+from isotrain.distributed.deepspeed.engine import Engine
+from isotrain.distributed.deepspeed.pipeline import PipelineEngine
+from isotrain.distributed.deepspeed.plain import PlainEngine
+from isotrain.distributed.deepspeed.settings import engine_settings
+from isotrain.distributed.deepspeed.zero3 import Sharder
+from isotrain.distributed.exact.update import ExactOptimizer, fix_order_of_sums
+from isotrain.distributed.splits.collectives import Peers
+from isotrain.distributed.splits.cut import add_up_partial_gradients
+from isotrain.distributed.splits.split import split_model
+from isotrain.model.authorship import reader_of_masks
+from isotrain.model.experts import use_fastest_product
+from isotrain.model.labels import shift_labels
+from isotrain.model.skeleton import transformer_layers
+from isotrain.objectives.choice import build_loss
+from isotrain.objectives.frozen_model import Teacher
+from isotrain.objectives.reference_file import ReferenceFile
+from isotrain.objectives.reference_logprobs import compute_missing, references
+from isotrain.runtime.build import keyed_dropout, load_initial_weights, transformed_skeleton
+from isotrain.runtime.job import Job, Link
+from isotrain.runtime.run import Run
+from isotrain.runtime.trained_weights import TrainedWeights
+from isotrain.support.errors import UserError
+from isotrain.support.quantities import millions
+from isotrain.training.checkpoint.reader import load_plugin_states
+from isotrain.training.checkpoint.restore import Restorer
 from isotrain.training.layout_guards import check_optimizer
-from isotrain.training.optimizer import parameter_groups
-from isotrain.training.reference import compute_missing, references
-from isotrain.training.reference_file import ReferenceFile
-from isotrain.training.teacher import Teacher
+from isotrain.training.optimizers.groups import parameter_groups
 
 
 def assemble(run: Run, job: Job, link: Link, restorer: Restorer | None) -> Engine:

@@ -3,18 +3,18 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-from isotrain.context.run import Run
 from isotrain.data.rows import Rows
-from isotrain.loss.task_loss import take_metrics
-from isotrain.training.feeding import (
+from isotrain.objectives.reference_logprobs import Reference
+from isotrain.objectives.task_loss import take_metrics
+from isotrain.runtime.feeds import (
     Interrupted,
     SummedLoss,
     denominator,
     evaluation_order,
     loader,
 )
-from isotrain.training.reference import Reference
-from isotrain.training.scoring import scores
+from isotrain.runtime.run import Run
+from isotrain.training.generation_metrics import scores
 
 
 def evaluate(

@@ -9,25 +9,25 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from isotrain.batches.loader import GlobalBatch
-from isotrain.batches.order import Order
-from isotrain.context.run import Run
+from isotrain.data.batches.order import Order
 from isotrain.data.rows import Rows
-from isotrain.engine.base import Engine
-from isotrain.errors import RunFailed
-from isotrain.job import Job, Link, Outcome
-from isotrain.loss.task_loss import take_metrics
-from isotrain.parallel.dropout import seed_torch
-from isotrain.parallel.experts import take_load
-from isotrain.randomness import seed_of
-from isotrain.runs.metrics import MetricsLog, plain
+from isotrain.distributed.deepspeed.engine import Engine
+from isotrain.distributed.exact.conditions import weights_digest
+from isotrain.distributed.splits.expert_parallel import take_load
+from isotrain.distributed.splits.random_streams import seed_torch
+from isotrain.objectives.reference_logprobs import Reference
+from isotrain.objectives.task_loss import take_metrics
+from isotrain.runtime.feeds import Interrupted, denominator, loader, training_order
+from isotrain.runtime.job import Job, Link, Outcome
+from isotrain.runtime.loader import GlobalBatch
+from isotrain.runtime.run import Run
+from isotrain.runtime.runs.metrics_log import MetricsLog, plain
+from isotrain.support.errors import RunFailed
+from isotrain.support.randomness import seed_of
+from isotrain.training.checkpointer import Saving
 from isotrain.training.evaluation import evaluate
-from isotrain.training.exact import weights_digest
-from isotrain.training.feeding import Interrupted, denominator, loader, training_order
 from isotrain.training.layout_guards import check_saved_state
-from isotrain.training.reference import Reference
-from isotrain.training.saving import Saving
-from isotrain.training.streaming import await_rows
+from isotrain.training.stream_feed import await_rows
 
 _ROWS_SHOWN = 16
 

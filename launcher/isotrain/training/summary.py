@@ -11,13 +11,13 @@ from typing import Any
 
 import torch
 
-from isotrain.attention import backends
-from isotrain.context.run import Run
-from isotrain.job import Job
-from isotrain.runs.metrics import plain, read_metrics
-from isotrain.training.exact import conditions
-from isotrain.training.streaming import position
-from isotrain.version import __version__
+from isotrain.distributed.exact.conditions import conditions
+from isotrain.model.attention import backends
+from isotrain.runtime.job import Job
+from isotrain.runtime.run import Run
+from isotrain.runtime.runs.metrics_log import plain, read_metrics
+from isotrain.support.version import __version__
+from isotrain.training.stream_feed import position
 
 FORMAT_VERSION = 1
 _LIBRARIES = ("torch", "transformers", "deepspeed", "hydra-core", "pluggy")

@@ -16,7 +16,8 @@ from isotrain_plugins.fused_layers.tape import Parts
 
 _MODELS = tuple(f"transformers.models.{kind}.modeling_{kind}" for kind in MODEL_TYPES)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-_WATCHERS = ("isotrain.plan.", "isotrain.engine.exact")  # Their hooks change no value.
+# The hooks of these modules change no value.
+_WATCHERS = ("isotrain.preflight.plan.", "isotrain.distributed.exact.update")
 
 
 class Unfusable(Exception):

@@ -4,8 +4,8 @@ import json
 
 import pytest
 
-from isotrain.batches.order import Order
 from isotrain.cli.main import main
+from isotrain.data.batches.order import Order
 from support import tiny
 from support.corpus import chat, save_records
 

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 
 from isotrain import UserError
 from isotrain.compose.compose import compose
-from isotrain.errors import disk_advice
+from isotrain.support.errors import disk_advice
 from support.plugin_packages import refusal, write
 
 DEEP = "[" * 5000 + "]" * 5000

@@ -10,7 +10,7 @@ from isotrain import Config, Mark, UserError, option
 from isotrain.compose.compose import compose
 from isotrain.config import convert
 from isotrain.config.sections.training import EvalConfig
-from isotrain.runs.naming import default_run_dir
+from isotrain.runtime.runs.naming import default_run_dir
 from support.plugin_packages import HEADER, write
 
 PLUGIN = """
@@ -83,7 +83,7 @@ def test_the_saved_form_has_no_per_host_keys_or_unused_plugins(with_plugin):
 
 
 def test_a_run_whose_plugin_is_gone_can_still_be_read(tmp_path, with_plugin):
-    from isotrain.context.manager import Plugins
+    from isotrain.runtime.plugin_manager import Plugins
 
     saved = write(tmp_path / "config.yaml", convert.saved_text(compose(with_plugin)))
     (tmp_path / "mine.py").unlink()

@@ -3,7 +3,7 @@ from pathlib import Path
 
 from isotrain.config.keys import core_keys
 from isotrain.config.validate import is_section
-from isotrain.context.hook_checks import CORE_HOOKS
+from isotrain.runtime.hook_checks import CORE_HOOKS
 
 DOCS = Path(__file__).parents[3] / "docs"
 

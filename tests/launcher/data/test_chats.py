@@ -15,7 +15,7 @@ from isotrain.data.encoder import Encoder
 from isotrain.data.encoding.vocabulary import Vocabulary
 from isotrain.data.findings import Findings
 from isotrain.data.settings import Settings
-from isotrain.models.tokenizer import load_tokenizer
+from isotrain.model.tokenizer import load_tokenizer
 from support.corpus import FAMILIES, chat, prepared, save_records, tokenizer_of, trained_spans
 
 CALL = {"name": "add", "arguments": {"a": 1}}

@@ -11,9 +11,10 @@ import time
 import numpy as np
 import pytest
 
-from isotrain import UserError, digests
+from isotrain import UserError
 from isotrain.cli.main import main
 from isotrain.data import cache, shards, store, tokenizing
+from isotrain.support import digests
 from support.corpus import all_rows, prepared, save_megatron, save_shards, texts
 from support.hosts import survivors
 

@@ -9,7 +9,7 @@ from transformers import ByT5Tokenizer
 from isotrain.config.sections.model import ModelConfig
 from isotrain.data.encoding import documents
 from isotrain.data.encoding.vocabulary import Vocabulary
-from isotrain.models.tokenizer import load_tokenizer
+from isotrain.model.tokenizer import load_tokenizer
 from support.corpus import PROSE, all_rows, prepared, save_records, texts, tokenizer_of
 
 

@@ -9,7 +9,7 @@ from pathlib import Path
 
 import pytest
 
-from isotrain.runs.metrics import read_metrics
+from isotrain.runtime.runs.metrics_log import read_metrics
 from support import tiny
 from support.hosts import Hosts, survivors
 from support.mishaps import planted

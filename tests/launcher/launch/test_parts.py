@@ -7,13 +7,14 @@ import sys
 import pytest
 import torch
 
-from isotrain import PluginError, RunFailed, UserError, machine
+from isotrain import PluginError, RunFailed, UserError
 from isotrain.compose.compose import compose
-from isotrain.job import Agreement, Job
 from isotrain.launch import failures, handshake, hangs, nodes
 from isotrain.launch.hangs import Heartbeat
 from isotrain.launch.progress import Display
 from isotrain.launch.secrets import redact
+from isotrain.runtime.job import Agreement, Job
+from isotrain.support import machine
 
 
 def test_cpu_quotas_of_both_cgroup_versions(tmp_path):

@@ -12,7 +12,7 @@ import psutil
 import pytest
 
 import isotrain
-from isotrain import machine
+from isotrain.support import machine
 from support.faults import local_plugin
 from support.hosts import survivors
 from support.mishaps import planted
@@ -85,7 +85,7 @@ def test_every_process_group_gets_the_runs_timeout_and_shows_its_count(job, tmp_
     body = """
         @hookimpl
         def report(run):
-            from isotrain.engine.backend import collectives_started
+            from isotrain.distributed.deepspeed.backend import collectives_started
 
             groups = torch.distributed.distributed_c10d._world.pg_map
             limits = [group._get_backend(run.device).options._timeout for group in groups]

@@ -4,7 +4,7 @@ import pytest
 
 import isotrain
 from isotrain.compose.compose import compose
-from isotrain.runs.naming import default_run_dir
+from isotrain.runtime.runs.naming import default_run_dir
 from support.hosts import free_port
 from support.mishaps import planted
 from support.plugin_packages import install, refusal

@@ -4,36 +4,36 @@ import pytest
 import torch
 
 from isotrain.compose.compose import compose
-from isotrain.devices import ready
-from isotrain.machine import memory_limits
-from isotrain.probes import machine
+from isotrain.preflight import host
+from isotrain.support.devices import ready
+from isotrain.support.machine import memory_limits
 
 
 @pytest.fixture
 def unusable_gpu(monkeypatch):
-    monkeypatch.setattr(machine, "nvidia_present", lambda: True)
+    monkeypatch.setattr(host, "nvidia_present", lambda: True)
     monkeypatch.setattr(torch.version, "cuda", None)
 
 
 def test_a_driver_that_is_too_old_is_refused(unusable_gpu, monkeypatch):
     monkeypatch.setattr(torch.version, "cuda", "13.0")
-    (problem,) = machine.check_machine(compose([]), "cpu")
+    (problem,) = host.check_machine(compose([]), "cpu")
     assert "CUDA 13.0 or later" in problem and 'CUDA_VISIBLE_DEVICES=""' in problem
 
 
 def test_a_cpu_build_warns_and_is_refused_only_in_a_job_with_gpus(unusable_gpu, monkeypatch):
-    assert machine.check_machine(compose([]), "cpu") == []
-    assert machine.device_notes(compose([]), "cpu")[0].startswith(
+    assert host.check_machine(compose([]), "cpu") == []
+    assert host.device_notes(compose([]), "cpu")[0].startswith(
         "Warning: this run trains on the CPU"
     )
     monkeypatch.setenv("SLURM_JOB_GPUS", "0")
-    assert "built for CPUs" in machine.check_machine(compose([]), "cpu")[0]
+    assert "built for CPUs" in host.check_machine(compose([]), "cpu")[0]
 
 
 def test_idle_gpus_and_a_slow_optimizer_are_mentioned(monkeypatch):
     monkeypatch.setattr(torch.cuda, "device_count", lambda: 8)
     config = compose(["optimizer=adamw_8bit", "parallel.zero=2", "parallel.offload=optimizer"])
-    idle, slow = machine.device_notes(config, "cuda")
+    idle, slow = host.device_notes(config, "cuda")
     assert "1 of 8 GPUs" in idle and "runs on the CPU" in slow
 
 

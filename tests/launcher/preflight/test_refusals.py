@@ -9,12 +9,12 @@ import pytest
 import isotrain
 from isotrain.config.schema import Config
 from isotrain.config.sections.model import ModelConfig
-from isotrain.engine.settings import check_settings
-from isotrain.job import ModelFacts
-from isotrain.models.description import describe
-from isotrain.preflight.remarks import exception_notes
-from isotrain.probes import machine
-from isotrain.probes.probe import check_rows, check_rows_stay_apart, probe_model
+from isotrain.distributed.deepspeed.settings import check_settings
+from isotrain.model.description import describe
+from isotrain.preflight import host
+from isotrain.preflight.notes import exception_notes
+from isotrain.preflight.probes.row_isolation import check_rows, check_rows_stay_apart, probe_model
+from isotrain.runtime.job import ModelFacts
 from support.faults import local_plugin
 from support.reference import Meaning
 from support.tiny import make_rows, save_model, save_rows
@@ -94,9 +94,9 @@ def test_a_model_that_heeds_its_padding_may_only_have_micro_batches_of_one_row()
 
 def test_a_small_disk_is_warned_of(tmp_path, monkeypatch):
     usage = namedtuple("Usage", "free")(2**30)
-    monkeypatch.setattr(machine.shutil, "disk_usage", lambda path: usage)
-    assert machine.disk_warning(Config(), tmp_path / "new" / "run", 1_000_000) == []
-    assert "has 1 GiB free" in machine.disk_warning(Config(), tmp_path / "run", 135_000_000)[0]
+    monkeypatch.setattr(host.shutil, "disk_usage", lambda path: usage)
+    assert host.disk_warning(Config(), tmp_path / "new" / "run", 1_000_000) == []
+    assert "has 1 GiB free" in host.disk_warning(Config(), tmp_path / "run", 135_000_000)[0]
 
 
 @pytest.mark.parametrize(

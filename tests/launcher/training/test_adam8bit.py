@@ -9,11 +9,11 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from isotrain import RunStopped
-from isotrain.checkpoint.catalog import checkpoint_at
-from isotrain.checkpoint.reader import CheckpointReader
-from isotrain.models.local import Cut
-from isotrain.optimization.blocks import BLOCK, Blocks
+from isotrain.model.parameter_shard import Cut
 from isotrain.testing import LAYOUTS, check_layouts, tiny_run
+from isotrain.training.checkpoint.catalog import checkpoint_at
+from isotrain.training.checkpoint.reader import CheckpointReader
+from isotrain.training.optimizers.blocks import BLOCK, Blocks
 from support.faults import stop_after
 
 _, _, ZERO_3, TENSOR, PIPELINE = LAYOUTS

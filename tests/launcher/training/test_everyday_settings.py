@@ -7,14 +7,14 @@ import transformers as hf
 from safetensors.torch import load_file
 
 from isotrain import RunStopped, UserError
-from isotrain.batches.order import Order
-from isotrain.checkpoint.catalog import checkpoint_paths
 from isotrain.compose.compose import compose
 from isotrain.config.convert import load_saved
+from isotrain.data.batches.order import Order
 from isotrain.data.prepare import prepare_data
-from isotrain.models.description import describe
-from isotrain.models.skeleton import build_skeleton
+from isotrain.model.description import describe
+from isotrain.model.skeleton import build_skeleton
 from isotrain.testing import LAYOUTS, check_layouts, tiny_run
+from isotrain.training.checkpoint.catalog import checkpoint_paths
 from support.adapting import LORA, tiny_meaning, train
 from support.corpus import save_records
 from support.faults import local_plugin

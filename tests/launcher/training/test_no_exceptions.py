@@ -6,7 +6,7 @@ import shutil
 import pytest
 import torch
 
-from isotrain.dropout.masks import Masks, Share, kept
+from isotrain.model.dropout.masks import Masks, Share, kept
 from isotrain.testing import LAYOUTS, check_layouts, tiny_run
 from support.families import DEEPSEEK, family
 from support.faults import local_plugin

@@ -6,8 +6,8 @@ import torch
 from isotrain import UserError
 from isotrain.compose.compose import compose
 from isotrain.testing import check_layouts, tiny_run
+from isotrain.tools.verify.thresholds import watch_thresholds
 from isotrain.training.layout_guards import check_optimizer
-from isotrain.verify.thresholds import watch_thresholds
 from support.plugin_packages import HEADER, install, write
 
 PIPELINE = "cluster.devices=2 parallel.pipeline=2"

@@ -11,8 +11,8 @@ import isotrain
 from isotrain import UserError
 from isotrain.cli.main import main
 from isotrain.compose.compose import compose
-from isotrain.models.tokenizer import byte_tokenizer
-from isotrain.plan.planning import make_plan
+from isotrain.model.tokenizer import byte_tokenizer
+from isotrain.preflight.plan.planning import make_plan
 from isotrain.preflight.prepare import prepare
 from isotrain.testing import LAYOUTS, check_layouts, tiny_run
 from support.faults import local_plugin
@@ -108,7 +108,7 @@ def test_the_teacher_is_sharded_and_no_logits_are_whole(taught, tmp_path):
     body = """
         from torch.utils._python_dispatch import TorchDispatchMode
 
-        from isotrain.loss import cross_entropy
+        from isotrain.objectives import cross_entropy
 
         class Watch(TorchDispatchMode):
             most = 0

@@ -1,7 +1,7 @@
 import pytest
 
 import isotrain
-from isotrain.runs.metrics import read_metrics
+from isotrain.runtime.runs.metrics_log import read_metrics
 from isotrain.testing import tiny_run
 from support.faults import local_plugin
 from support.reference import Meaning, assert_follows, plain_loop

@@ -9,10 +9,10 @@ import torch
 from torch import nn
 
 from isotrain.compose.compose import compose
-from isotrain.context.build import transformed_skeleton
-from isotrain.context.manager import Plugins
-from isotrain.context.run import Run
-from isotrain.models.description import describe
+from isotrain.model.description import describe
+from isotrain.runtime.build import transformed_skeleton
+from isotrain.runtime.plugin_manager import Plugins
+from isotrain.runtime.run import Run
 from isotrain_plugins.int8 import Options
 from isotrain_plugins.int8.backends.choice import choose
 from isotrain_plugins.int8.convert import Converter

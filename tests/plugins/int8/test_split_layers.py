@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from isotrain import LayerShare
-from isotrain.parallel.proof import _Meeting, _ThreadPeers
+from isotrain.preflight.probes.split_trial import _Meeting, _ThreadPeers
 from isotrain_plugins.int8.backends.choice import choose
 from isotrain_plugins.int8.layers import FrozenLinear, TrainedLinear
 from isotrain_plugins.nf4.layers import Nf4Linear

@@ -5,9 +5,9 @@ import torch
 from safetensors.torch import load_file
 
 from isotrain import RunStopped, UserError
-from isotrain.checkpoint.catalog import checkpoint_at, checkpoint_paths
-from isotrain.checkpoint.reader import CheckpointReader
 from isotrain.testing import tiny_run
+from isotrain.training.checkpoint.catalog import checkpoint_at, checkpoint_paths
+from isotrain.training.checkpoint.reader import CheckpointReader
 from support.faults import local_plugin, stop_after
 from support.judged import scripted
 

@@ -8,7 +8,7 @@ import transformers as hf
 
 import isotrain
 from isotrain.cli.main import main
-from isotrain.models.tokenizer import byte_tokenizer
+from isotrain.model.tokenizer import byte_tokenizer
 from support.corpus import save_records
 
 pytestmark = pytest.mark.slow

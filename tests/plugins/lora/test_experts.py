@@ -7,7 +7,7 @@ import torch
 
 from isotrain import UserError
 from isotrain.compose.compose import compose
-from isotrain.models import experts
+from isotrain.model import experts
 from isotrain.preflight.prepare import prepare
 from isotrain.testing import LAYOUTS, check_layouts
 from isotrain_plugins.int8.experts import Int8Experts

@@ -8,7 +8,7 @@ import torch
 from transformers import AutoTokenizer
 
 import isotrain
-from isotrain.training.model import trained_model
+from isotrain.training.stored_model import trained_model
 from support.adapting import LORA, command, refusal, tiny_meaning, train
 from support.faults import local_plugin
 from support.reference import Meaning, assert_follows, load_model, plain_loop

@@ -6,7 +6,7 @@ from safetensors.torch import load_file
 from transformers import AutoConfig, AutoModelForCausalLM
 
 from isotrain import RunStopped
-from isotrain.context.owners import _Piece, _rounds
+from isotrain.runtime.owners import _Piece, _rounds
 from isotrain.testing import LAYOUTS, check_layouts, tiny_run
 from isotrain_plugins.muon.matrices import hidden_matrices, orthogonal_step
 from support.faults import stop_after

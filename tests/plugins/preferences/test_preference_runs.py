@@ -12,7 +12,7 @@ from transformers import AutoModelForCausalLM, AutoTokenizer, pipeline
 from isotrain import RunStopped, UserError
 from isotrain.cli.main import main
 from isotrain.compose.compose import compose
-from isotrain.models.description import describe
+from isotrain.model.description import describe
 from isotrain.testing import LAYOUTS, check_layouts, tiny_run
 from support.corpus import save_records
 from support.faults import local_plugin

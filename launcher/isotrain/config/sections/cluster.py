@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any, Self
 
 from isotrain.config.options import Mark, Member, option
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+)):(\d{1,5})", re.ASCII)
 

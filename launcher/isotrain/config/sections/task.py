@@ -7,7 +7,7 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from isotrain.config.options import Member, option
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 if TYPE_CHECKING:
     from torch import Tensor

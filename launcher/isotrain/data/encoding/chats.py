@@ -8,18 +8,18 @@ from typing import Any
 
 import numpy as np
 
-from isotrain.data.encoding.habits import Habits
+from isotrain.data.encoding.capabilities import Habits
 from isotrain.data.encoding.messages import Turn
 from isotrain.data.encoding.replies import ReplyFinder
 from isotrain.data.encoding.templates import Context, Rendering, Reply, Template
 from isotrain.data.encoding.values import whole_characters
 from isotrain.data.encoding.vocabulary import NONCE, Vocabulary, alias_of, any_of, head_of
 from isotrain.data.findings import Findings
-from isotrain.data.images import ImageFile
+from isotrain.data.images.image_file import ImageFile
+from isotrain.data.images.vision import Vision
 from isotrain.data.rows import IGNORE, Ints, Row
 from isotrain.data.settings import Settings
-from isotrain.data.vision import Vision
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 _HIDDEN = rf"{NONCE}9(\d{{7}})"
 

@@ -9,7 +9,7 @@ from typing import Any
 from isotrain.data.encoding.messages import REASONING_KEYS, Message
 from isotrain.data.encoding.templates import Context, Template
 from isotrain.data.encoding.vocabulary import NONCE
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 START, END, CALL, THOUGHT = "1234"
 _MARK = re.compile(rf"{NONCE}([1-4])(\d{{7}})\d{{4}}")

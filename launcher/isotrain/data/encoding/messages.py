@@ -14,7 +14,7 @@ from isotrain.data.encoding.values import (
     is_missing,
 )
 from isotrain.data.files.records import column_key
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 Message = dict[str, Any]
 

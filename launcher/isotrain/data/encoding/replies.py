@@ -9,7 +9,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
 
-from isotrain.data.encoding.habits import Habits
+from isotrain.data.encoding.capabilities import Habits
 from isotrain.data.encoding.marks import CALL, END, START, THOUGHT, Mark, MarkedChat, take_marks
 from isotrain.data.encoding.messages import Message
 from isotrain.data.encoding.templates import (
@@ -21,7 +21,7 @@ from isotrain.data.encoding.templates import (
     shared_length,
 )
 from isotrain.data.encoding.vocabulary import any_of
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 _SHORT_GAP = 200  # A gap of more characters holds a message's words, and is not cached.
 

@@ -10,7 +10,7 @@ from typing import Any
 from isotrain.data.added_tokens import add_tokens_override, missing_chatml_tokens
 from isotrain.data.encoding.messages import Message
 from isotrain.data.encoding.vocabulary import NONCE, Vocabulary, any_of
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 REPLY = f"{NONCE}0"  # stands for a reply's words in a trial
 _LOOKS_LIKE_TOKEN = re.compile(r"\s*(<[^<>\s]+>|\[[A-Z_/]+\])")

@@ -17,7 +17,7 @@ import numpy as np
 from isotrain.data.files.json_records import WrittenNumber
 from isotrain.data.files.records import MAX_NUMBERS, too_many_numbers
 from isotrain.data.rows import Ints
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 _MOST_PYTHON_ITEMS = 200_000  # Python's parser takes a kilobyte for each
 _MESSAGE_START = re.compile(r"""\s*\[?\s*\{\s*["'](role|content|from|value)["']\s*:""")

@@ -6,7 +6,7 @@ import xxhash
 
 from isotrain.data.files.records import Remark
 from isotrain.data.source_api import DataItem
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 
 class PythonDocs:

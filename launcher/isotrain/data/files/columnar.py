@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from isotrain.data.files.records import MAX_RECORD, Record, Records, too_large
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 BATCH_ROWS, _BATCH_BYTES = 256, 1 << 23
 

@@ -15,7 +15,7 @@ from typing import IO, Any
 import chardet
 
 from isotrain.data.files.records import MAX_RECORD, Remark, too_large
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 BLOCK = 1 << 20
 _MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)

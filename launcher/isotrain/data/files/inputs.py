@@ -14,11 +14,11 @@ from isotrain.data.files.decoding import (
     open_text,
     refuse_other_kinds,
 )
+from isotrain.data.files.delimited import table_records
 from isotrain.data.files.json_records import json_records, line_records
 from isotrain.data.files.records import IsHeader, Records, Remark, Skip
-from isotrain.data.files.tables import table_records
-from isotrain.digests import digest_of, file_digest
-from isotrain.errors import UserError
+from isotrain.support.digests import digest_of, file_digest
+from isotrain.support.errors import UserError
 
 FORMATS = {
     **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),

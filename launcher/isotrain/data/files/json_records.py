@@ -20,7 +20,7 @@ from isotrain.data.files.records import (
     too_large,
     too_many_numbers,
 )
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 # Files joined with `cat` keep their byte-order marks, and DOS ends a file with Ctrl-Z.
 _COMMENT = r"(?://|#|```).*"

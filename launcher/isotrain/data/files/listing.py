@@ -7,8 +7,8 @@ from pathlib import PurePath
 
 from isotrain.data.files.inputs import FORMATS, format_by_name
 from isotrain.data.source_api import DataItem
-from isotrain.errors import UserError
-from isotrain.quantities import first_of, natural_order
+from isotrain.support.errors import UserError
+from isotrain.support.quantities import first_of, natural_order
 
 _HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
 _TRAINING = re.compile(r"(?<![a-z])train(?![a-z])", re.IGNORECASE)

@@ -9,7 +9,7 @@ from isotrain.config.suggest import nearest
 from isotrain.data.files.inputs import FORMATS, RecordFile, TextFile, file_input
 from isotrain.data.files.listing import HIDDEN, data_files
 from isotrain.data.source_api import DataItem
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 
 def local_files(item: DataItem, format: str, encoding: str | None) -> list[TextFile | RecordFile]:

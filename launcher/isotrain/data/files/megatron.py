@@ -11,9 +11,9 @@ import numpy as np
 from isotrain.data.files import pieces
 from isotrain.data.rows import Ints
 from isotrain.data.source_api import DataItem
-from isotrain.digests import digest_of, file_stamp, files_digest
-from isotrain.errors import UserError
-from isotrain.quantities import natural_order
+from isotrain.support.digests import digest_of, file_stamp, files_digest
+from isotrain.support.errors import UserError
+from isotrain.support.quantities import natural_order
 
 _MAGIC = b"MMIDIDX\x00\x00"
 _HEADER = struct.Struct("<9sQBQQ")  # the magic, a version, a type, sequences and documents' borders

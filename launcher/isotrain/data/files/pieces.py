@@ -20,8 +20,8 @@ from isotrain.data.files.decoding import (
 from isotrain.data.files.json_records import line_records
 from isotrain.data.files.records import MAX_RECORD, IsHeader, Records, Remark, Skip, too_large
 from isotrain.data.files.shard_files import ShardFile, failure
-from isotrain.digests import digest_of
-from isotrain.errors import UserError
+from isotrain.support.digests import digest_of
+from isotrain.support.errors import UserError
 
 T = TypeVar("T")
 

@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterator, Sequence
 from functools import lru_cache
 from typing import Any
 
-from isotrain.errors import UserError
+from isotrain.support.errors import UserError
 
 MAX_RECORD = 32_000_000  # characters
 MAX_NUMBERS = 2_000_000  # in one list of a record

@@ -10,8 +10,8 @@ from typing import Any
 from isotrain.data.files.inputs import format_by_name
 from isotrain.data.files.listing import HIDDEN, data_files
 from isotrain.data.source_api import DataItem
-from isotrain.digests import file_digest, file_stamp, stream_digest
-from isotrain.errors import Outage, UserError, cause_of
+from isotrain.support.digests import file_digest, file_stamp, stream_digest
+from isotrain.support.errors import Outage, UserError, cause_of
 
 _READ_AHEAD = 1 << 22  # bytes
 _CHECKSUMS = ("ETag", "etag", "blob_id")  # what object stores and the Hub call them

@@ -5,14 +5,14 @@ from dataclasses import dataclass, replace
 from typing import Self
 
 from isotrain.config.sections.cluster import ClusterConfig
-from isotrain.errors import UserError
 from isotrain.launch.attempts import run_host
 from isotrain.launch.failures import Failure
 from isotrain.launch.host import Launcher, LaunchResult
 from isotrain.launch.nodes import joined_node, node_of
 from isotrain.launch.one_machine import run_all_hosts
 from isotrain.launch.progress import Display
-from isotrain.machine import variable_set
+from isotrain.support.errors import UserError
+from isotrain.support.machine import variable_set
 
 
 @dataclass(frozen=True)

@@ -17,7 +17,6 @@ from submitit.core.utils import FailedJobError, FailedSubmissionError
 
 from isotrain.config.convert import run_name
 from isotrain.config.schema import Config
-from isotrain.errors import RunFailed, RunStopped, UserError
 from isotrain.launch import failures
 from isotrain.launch.clusters.slurm import FILES, SlurmConfig, verdict_file
 from isotrain.launch.clusters.slurm_needs import with_needs
@@ -26,8 +25,9 @@ from isotrain.launch.network import TICK
 from isotrain.launch.progress import Display
 from isotrain.launch.secrets import redact
 from isotrain.launch.signals import StopSignals
-from isotrain.machine import variable_set
-from isotrain.runs import folder as run_folder
+from isotrain.runtime.runs import folder as run_folder
+from isotrain.support.errors import RunFailed, RunStopped, UserError
+from isotrain.support.machine import variable_set
 
 _LONGEST_POLL = 30.0  # Polls slow down to one in this many seconds, to spare Slurm's controller.
 

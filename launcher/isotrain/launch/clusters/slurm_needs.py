@@ -6,11 +6,11 @@ import subprocess
 from dataclasses import replace
 
 from isotrain.config.schema import Config
-from isotrain.errors import IsotrainError
-from isotrain.job import HostNeeds
-from isotrain.launch import steps, workers
+from isotrain.launch import worker_calls, workers
 from isotrain.launch.clusters.slurm import SlurmConfig
 from isotrain.launch.progress import Display
+from isotrain.runtime.job import HostNeeds
+from isotrain.support.errors import IsotrainError
 
 _LEAST_NOTICE_SECONDS = 120
 _WRITE_RATE = 250e6  # A host can write this many bytes a second to a busy shared disk.
@@ -23,7 +23,7 @@ def with_needs(config: Config, cluster: SlurmConfig, display: Display) -> SlurmC
     if has_memory and cluster.notice:
         return cluster
     try:
-        needs = workers.call(steps.host_needs, config, stdout=2)
+        needs = workers.call(worker_calls.host_needs, config, stdout=2)
     except IsotrainError as error:
         display.note(
             f"The job could not be planned here ({str(error).splitlines()[-1]}). Unless they are "

@@ -10,9 +10,9 @@ from isotrain.config.options import Mark, option
 from isotrain.config.schema import Config
 from isotrain.config.sections.cluster import ClusterConfig, starter
 from isotrain.config.text import read_path
-from isotrain.errors import UserError
 from isotrain.launch.clusters.ssh_sessions import run_over_ssh
 from isotrain.launch.host import Launcher, LaunchResult
+from isotrain.support.errors import UserError
 
 _NODE = re.compile(r"(\w[\w.-]*@)?(\w[\w.-]*|[0-9A-Fa-f]*:[0-9A-Fa-f:.]*:[0-9A-Fa-f.]*)", re.ASCII)
 _VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)

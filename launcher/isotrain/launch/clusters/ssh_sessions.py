@@ -17,7 +17,6 @@ from typing import IO, TYPE_CHECKING, cast
 
 from isotrain.config.sections.cluster import split_address
 from isotrain.config.text import read_path
-from isotrain.errors import UserError
 from isotrain.launch import failures, network
 from isotrain.launch.attempts import with_restarts
 from isotrain.launch.failures import Failure
@@ -26,6 +25,7 @@ from isotrain.launch.host import TOKEN, Launcher, LaunchResult, Order
 from isotrain.launch.network import Event, Inbox
 from isotrain.launch.nodes import Node
 from isotrain.launch.secrets import redact
+from isotrain.support.errors import UserError
 
 if TYPE_CHECKING:
     from isotrain.launch.clusters.ssh import SshConfig

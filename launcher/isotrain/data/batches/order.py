@@ -1,0 +1,54 @@
+"""Which rows each step trains on: a pure function of seed, epoch and position."""
+
+import functools
+import math
+from dataclasses import dataclass
+
+import numpy as np
+
+from isotrain.data.rows import Ints
+from isotrain.support.randomness import permuted
+
+_ROWS_AT_ONCE = 4096  # a shuffle of a few rows takes as long as one of this many
+
+
+@dataclass(frozen=True)
+class Order:
+    rows: int
+    global_batch: int
+    seed: int
+    shuffle: bool
+
+    @property
+    def steps_per_epoch(self) -> int:
+        return math.ceil(self.rows / self.global_batch)
+
+    def steps_for(self, epochs: float) -> int:
+        # Rounding first keeps 0.1 * 30 from becoming 4 steps.
+        return max(1, math.ceil(round(epochs * self.steps_per_epoch, 9)))
+
+    def is_due(self, step: int, every: int | None, per_epoch: int | None) -> bool:
+        """Whether this step ends a run of `every` steps, or one of an epoch's equal parts."""
+        before, after = ((per_epoch or 0) * n // self.steps_per_epoch for n in (step - 1, step))
+        return after > before or bool(every and step % every == 0)
+
+    def epoch_rows(self, epoch: int) -> Ints:
+        return self._rows_at(epoch, 0, self.rows)
+
+    def step_rows(self, step: int) -> tuple[int, Ints]:
+        """The epoch (from 0) and the rows of a step (from 1). An epoch's last may be short."""
+        epoch, batch = divmod(step - 1, self.steps_per_epoch)
+        start = batch * self.global_batch
+        span = math.ceil(_ROWS_AT_ONCE / self.global_batch) * self.global_batch
+        first, offset = start - start % span, start % span
+        ahead = _remembered_rows(self, epoch, first, min(first + span, self.rows))
+        return epoch, ahead[offset : offset + self.global_batch].copy()
+
+    def _rows_at(self, epoch: int, start: int, stop: int) -> Ints:
+        positions = np.arange(start, stop, dtype=np.int64)
+        if not self.shuffle:
+            return positions
+        return permuted(positions, self.rows, "order", self.seed, epoch)
+
+
+_remembered_rows = functools.lru_cache(maxsize=2)(Order._rows_at)

@@ -1,0 +1,1 @@
+"""Images in chats: their files, their places, and the model's processor."""

@@ -1,0 +1,1 @@
+"""The splits of a model, and the only package that imports DeepSpeed."""

@@ -1,0 +1,102 @@
+"""What the loop asks of an engine, and what the plain and the pipeline engine have in common."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from typing import Any
+
+from isotrain.data.batches.collate import MicroBatch
+from isotrain.distributed.deepspeed.accumulation import GradientSums
+from isotrain.distributed.deepspeed.guarded_update import GuardedUpdate
+from isotrain.distributed.deepspeed.state import EngineState
+from isotrain.distributed.deepspeed.unused import UnusedParameters
+from isotrain.distributed.exact.update import ExactUpdate
+from isotrain.model.parameter_shard import LocalParameter
+from isotrain.runtime.run import Run
+from isotrain.support.devices import free_bytes
+
+_NO_MODULE = -1  # DeepSpeed numbers the real ones from 0.
+
+
+@dataclass(frozen=True)
+class StepResult:
+    loss_sum: float  # over this rank's rows; only ranks with `grid.counts_loss` need be right
+    grad_norm: float  # of the whole model, before clipping; not finite if the step was left out
+    again: bool = False  # whether the same rows must be tried again, in another range of numbers
+
+
+class Engine(ABC):
+    exact: ExactUpdate | None = None
+
+    def __init__(self, run: Run, engine: Any, local_parameters: Sequence[LocalParameter]) -> None:
+        self._run, self.deepspeed = run, engine
+        _reduce_in_buckets(engine)
+        self.sums = GradientSums(engine, engine.module.parameters())
+        # The first and the last stage of a pipeline both train these.
+        self.shared = [
+            local.parameter
+            for local in local_parameters
+            if local.shared and local.parameter.requires_grad
+        ]
+        self._update = GuardedUpdate(engine, local_parameters, run.grid)
+        self.state = EngineState(engine, local_parameters, run.grid)
+        self.unused = UnusedParameters(run.model, local_parameters, self.state, run.grid)
+        if run.config.train.exact:
+            self.exact = ExactUpdate(run, engine, self.state, local_parameters, self.unused)
+        elif self.state.by_parameter:
+            self.state.optimizer.unused = self.unused
+        else:
+            self.unused.guard(self.state.optimizer)
+
+    @abstractmethod
+    def train(self, batches: Sequence[MicroBatch], denominator: float) -> StepResult:
+        """One optimizer step on the sum of all ranks' losses over `denominator`.
+
+        A loss or gradient that is not finite leaves the weights and the optimizer as they were.
+        """
+
+    @abstractmethod
+    def evaluate(self, batches: Sequence[MicroBatch]) -> float:
+        """The summed loss of this rank's rows."""
+
+    @contextmanager
+    def weights_resident(self) -> Iterator[None]:
+        """Within it, ZeRO-3 keeps each weight that it gathers, if the whole model has room.
+
+        Generation would otherwise gather them all for each token. Every rank must call this.
+        """
+        run, sharded = self._run, [p for p in self._run.model.parameters() if hasattr(p, "ds_id")]
+        if sharded:
+            needed = sum(parameter.ds_numel * parameter.itemsize for parameter in sharded)
+            if run.grid.any(2 * needed > free_bytes(run.device, run.grid.devices))[0]:
+                sharded = []
+        for parameter in sharded:  # DeepSpeed releases no weight that some module is using.
+            parameter.ds_active_sub_modules.add(_NO_MODULE)
+        try:
+            yield
+        finally:
+            for parameter in sharded:
+                parameter.ds_active_sub_modules.discard(_NO_MODULE)
+            if sharded:
+                self.state.release_weights()
+
+    @contextmanager
+    def _around_step(self) -> Iterator[None]:
+        if self.exact:
+            self.exact.sums.clear()
+        with ExitStack() as stack:
+            for context in self._run.hook.wrap_step(run=self._run):
+                stack.enter_context(context)
+            yield
+        self.unused.agree()
+
+
+def _reduce_in_buckets(engine: Any) -> None:
+    """Without ZeRO, DeepSpeed would copy 500 million gradients at a time, whatever it is told."""
+    reduce, size = engine.buffered_allreduce_fallback, engine.zero_reduce_bucket_size()
+
+    def in_buckets(grads: Any = None, elements_per_buffer: int = 0) -> None:
+        reduce(grads, size)
+
+    engine.buffered_allreduce_fallback = in_buckets

@@ -1,0 +1,153 @@
+"""The gradient norm and the guarded update, where DeepSpeed's own are missing or wrong."""
+
+import itertools
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
+from torch import nn
+
+from isotrain.model.parameter_shard import LocalParameter
+from isotrain.runtime.mesh import Grid
+
+
+class GuardedUpdate:
+    """Makes every engine's step report the true norm, and skip when it is not finite.
+
+    In fp32 without ZeRO, DeepSpeed reports no norm, applies NaN gradients, and clips by a norm
+    that leaves out later pipeline stages. In 16 bits without ZeRO, its norm leaves out all but the
+    first tensor rank, and in fp16 its backward pass omits the loss scale.
+    """
+
+    def __init__(self, engine: Any, local_parameters: Sequence[LocalParameter], grid: Grid) -> None:
+        self.norm = math.nan
+        self._engine, self._grid = engine, grid
+        self._trainable = [local for local in local_parameters if local.parameter.requires_grad]
+        self._copies = {local.parameter for local in local_parameters if not local.primary}
+        for local in self._trainable:
+            _mark_for_norm(local.parameter, local.primary)
+        self._take_step = engine._take_model_step
+        if engine.optimizer is engine.basic_optimizer:
+            engine.clip_fp32_gradients = lambda: None
+            engine._take_model_step = self._clip_and_step
+        else:
+            engine._take_model_step = self._step
+        if isinstance(engine.optimizer, FP16_UnfusedOptimizer):
+            engine.optimizer.step = self._step_masters
+
+    def loss_weight(self, denominator: float) -> float:
+        """What to multiply a summed loss by. DeepSpeed averages over the data-parallel ranks."""
+        return self._grid.data_ranks / denominator * self._own_scale
+
+    def gradient_of(self, parameter: Any) -> torch.Tensor:
+        """Where this parameter's gradient has been added up, before any reduction."""
+        wrapper = self._engine.optimizer
+        for number, group in enumerate(getattr(wrapper, "bf16_groups", ())):
+            for index in (index for index, member in enumerate(group) if member is parameter):
+                wrapper.fp32_groups_has_gradients[number][index] = True  # or it escapes clipping
+                return wrapper.fp32_groups_gradients[number][index]
+        if getattr(wrapper, "use_grad_accum_attribute", False):
+            _gradient(parameter)
+            wrapper._fill_param_grad_accum_attribute(parameter)
+            return parameter.grad_accum
+        return _gradient(parameter)
+
+    @property
+    def _own_scale(self) -> float:
+        """The loss scale where DeepSpeed leaves it to us."""
+        engine = self._engine
+        scaled = engine.fp16_enabled() and not engine.zero_optimization()
+        return float(engine.optimizer.loss_scale_config.cur_scale) if scaled else 1.0
+
+    def _step(self, *arguments: Any) -> None:
+        engine, scale = self._engine, self._own_scale
+        self._take_step(*arguments)
+        applied = engine.was_step_applied()
+        self.norm = float(engine.get_global_grad_norm()) / scale if applied else math.nan
+
+    def _clip_and_step(self, *arguments: Any) -> None:
+        parameters = [local.parameter for local in self._trainable]
+        self.norm = self._clip(parameters, list(map(_gradient, parameters)), 1.0)
+        if math.isfinite(self.norm):
+            self._take_step(*arguments)
+        else:
+            self._engine.zero_grad()
+
+    @torch.no_grad()
+    def _step_masters(self) -> None:
+        """The 16-bit step without ZeRO. DeepSpeed's launches eight kernels for each parameter."""
+        wrapper = self._engine.optimizer
+        parameters = list(itertools.chain(*wrapper.fp16_groups))
+        masters = list(itertools.chain(*wrapper.fp32_groups))
+        gradients = [torch.empty_like(master) for master in masters]
+        torch._foreach_copy_(gradients, list(map(_gradient, parameters)))
+        wrapper._global_grad_norm = self._clip(parameters, gradients, self._own_scale)
+        wrapper.overflow = not math.isfinite(wrapper._global_grad_norm)
+        wrapper._update_scale(wrapper.overflow)
+        if wrapper.overflow:
+            return
+        for master, gradient in zip(masters, gradients, strict=True):
+            master.grad = gradient
+        wrapper.optimizer.step()
+        torch._foreach_copy_(parameters, masters)
+        for master in masters:
+            master.grad = None
+
+    def _clip(self, parameters: list[Any], gradients: list[torch.Tensor], scale: float) -> float:
+        """Clip fp32 gradients and take the loss scale out. Returns their norm from before both."""
+        pairs = zip(parameters, gradients, strict=True)
+        counted = [gradient for parameter, gradient in pairs if parameter not in self._copies]
+        square = _sum_of_squares(counted).to(self._engine.device)
+        if self._grid.stages * self._grid.split_ranks > 1:
+            dist.all_reduce(square, group=self._grid.model_group)
+        norm, limit = math.sqrt(square.item()), self._engine.gradient_clipping() or math.inf
+        factor = min(1.0, limit / (norm / scale + 1e-6)) / scale
+        if math.isfinite(norm) and factor != 1 and gradients:
+            torch._foreach_mul_(gradients, factor)
+        return norm
+
+
+def weighted(loss: torch.Tensor, weight: float) -> torch.Tensor:
+    """The loss to differentiate. One that is not finite gives NaN gradients, and so no step."""
+    return loss * (loss.detach() * 0 + weight)
+
+
+def pad_groups(
+    optimizer: torch.optim.Optimizer, grid: Grid, dtype: torch.dtype, device: torch.device
+) -> list[nn.Parameter]:
+    """Give every stage as many parameter groups, with new parameters that nothing uses.
+
+    DeepSpeed takes the norm over all stages once per group, and needs at least one.
+    """
+    groups = optimizer.param_groups
+    own = sum(bool(group["params"]) for group in groups)
+    missing = int(max(grid.gather(own))) - own
+    size = 2 * grid.data_ranks  # so that every shard of it has elements
+    padding = [nn.Parameter(torch.zeros(size, dtype=dtype, device=device)) for _ in range(missing)]
+    for parameter in padding:
+        optimizer.add_param_group({**groups[0], "params": [parameter]})
+    return padding
+
+
+def _mark_for_norm(tensor: Any, counted: bool) -> None:
+    tensor.tensor_model_parallel = counted  # DeepSpeed would count only the first rank's.
+    tensor.ds_pipe_replicated = not counted
+
+
+def _gradient(parameter: torch.Tensor) -> torch.Tensor:
+    if parameter.grad is None:
+        # ZeRO cannot tell an unused parameter from one with a zero gradient.
+        parameter.grad = torch.zeros_like(parameter)
+    return parameter.grad
+
+
+def _sum_of_squares(tensors: list[torch.Tensor]) -> torch.Tensor:
+    if not tensors:
+        return torch.zeros((), dtype=torch.float64)
+    if tensors[0].is_cuda:
+        return torch.stack(torch._foreach_norm(tensors)).double().square().sum()
+    # On the CPU a dot product is faster than a norm, and loses less in a long sum.
+    return torch.stack([torch.dot(t.reshape(-1), t.reshape(-1)) for t in tensors]).double().sum()

@@ -1,0 +1,178 @@
+"""Runs a global batch on DeepSpeed's pipeline engine, one stage of the model on each rank."""
+
+import contextlib
+import io
+import itertools
+from collections import deque
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+import deepspeed
+import torch
+import torch.distributed as dist
+from deepspeed.pipe import PipelineModule
+from deepspeed.runtime.pipe.schedule import InferenceSchedule, ReduceTiedGrads, TrainSchedule
+from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
+from torch import nn
+
+from isotrain.data.batches.collate import Loss, MicroBatch
+from isotrain.distributed.deepspeed.engine import Engine, StepResult
+from isotrain.distributed.deepspeed.guarded_update import pad_groups, weighted
+from isotrain.distributed.deepspeed.stage_messages import Headers, pack, unpack
+from isotrain.distributed.splits.moe_aux_loss import is_balanced
+from isotrain.distributed.splits.router_logits import Routing
+from isotrain.distributed.splits.stage import Stage, place_stand_ins
+from isotrain.model.parameter_shard import LocalParameter
+from isotrain.runtime.mesh import Grid
+from isotrain.runtime.run import Run
+
+
+class PipelineEngine(Engine):
+    def __init__(
+        self,
+        run: Run,
+        stage: Stage,
+        local_parameters: Sequence[LocalParameter],
+        optimizer: torch.optim.Optimizer,
+        settings: dict[str, Any],
+        loss: Loss,
+    ) -> None:
+        grid = run.grid
+        place_stand_ins(stage, run.device)
+        parameters = [local.parameter for local in local_parameters]
+        parameters += pad_groups(optimizer, grid, run.dtype, run.device)
+        self._pass = _StagePass(run, stage, parameters, loss)
+        # DeepSpeed's own partial transfers crash or hang once lengths vary.
+        whole = {"pipe_partitioned": False, "grad_partitioned": False}
+        engine = deepspeed.initialize(
+            model=_pipeline_module(self._pass, grid),
+            optimizer=optimizer,
+            config={**settings, "pipeline": whole},
+        )[0]
+        if grid.data_ranks == 1 and run.config.parallel.zero == 0:
+            engine.pipeline_enable_backward_allreduce = False  # it would only copy the gradients
+        self._headers = Headers(engine, grid)
+        self._ends = _group_of_ends(grid)
+        super().__init__(run, engine, local_parameters)
+
+    def train(self, batches: Sequence[MicroBatch], denominator: float) -> StepResult:
+        grid = self._run.grid
+        schedule = TrainSchedule(len(batches), grid.stages, grid.stage)
+        commands = _commands(schedule)
+        tie = [type(command) for command in commands].index(ReduceTiedGrads)
+        self._start(batches, training=True)
+        if self.exact:
+            self._pass.weight = 1 / denominator
+            with self._around_step():
+                self._execute(commands[:tie], schedule)
+            return StepResult(self._pass.loss_sum.item(), *self.exact.finish(self._ends))
+        self._pass.weight = self._update.loss_weight(denominator)
+        with self._around_step():
+            self.sums.widen()
+            self._execute(commands[:tie], schedule)
+            self.sums.narrow()
+            for parameter in self.shared:
+                dist.all_reduce(self._update.gradient_of(parameter), group=self._ends)
+        self._execute(commands[tie + 1 :], schedule)
+        return StepResult(self._pass.loss_sum.item(), self._update.norm)
+
+    @torch.no_grad()
+    def evaluate(self, batches: Sequence[MicroBatch]) -> float:
+        grid = self._run.grid
+        schedule = InferenceSchedule(len(batches), grid.stages, grid.stage)
+        self._start(batches, training=False)
+        self._execute(_commands(schedule), schedule)
+        return self._pass.loss_sum.item()
+
+    def _start(self, batches: Sequence[MicroBatch], training: bool) -> None:
+        """`train_batch` would fix the number of micro-batches, and send the loss to all stages."""
+        engine, model = self.deepspeed, self._run.model
+        if model.training != training:
+            model.train(training)
+        engine.module.train(training)
+        if self._run.teacher:
+            self._run.teacher.pass_through_stages(batches)
+        self._pass.start(batches)
+        nothing = torch.empty(0, device=self._run.device)  # each stage reads the batch itself
+        engine.set_dataiterator(itertools.repeat((nothing, nothing)))
+        engine.total_loss, engine._compute_loss = None, False
+
+    def _execute(self, commands: list[Any], schedule: Any) -> None:
+        self.deepspeed._exec_schedule(_Excerpt(commands, schedule.num_pipe_buffers()))
+        self._headers.finish()
+        if self._pass.routing:
+            self._pass.routing.finish()
+        for buffers in self.deepspeed.pipe_buffers.values():
+            buffers[:] = [None] * len(buffers)
+
+
+class _StagePass(nn.Module):
+    """All that DeepSpeed sees of the model: this stage's parameters, and one function."""
+
+    def __init__(
+        self, run: Run, stage: Stage, parameters: Sequence[nn.Parameter], loss: Loss
+    ) -> None:
+        super().__init__()
+        self.held = nn.ParameterList(parameters)
+        self._run, self._stage, self._loss = run, stage, loss
+        self._transfer = run.hook.stage_transfer(run=run)
+        balanced = is_balanced(run.description.config)
+        self.routing = Routing(stage, run.grid) if balanced else None
+        self.weight = 1.0
+        self.start([])
+
+    def start(self, batches: Sequence[MicroBatch]) -> None:
+        self._batches = deque(batches)
+        self.loss_sum = torch.zeros((), dtype=torch.float64, device=self._run.device)
+
+    def forward(self, received: torch.Tensor) -> torch.Tensor:
+        stage, batch = self._stage, self._batches.popleft().to(self._run.device)
+        if self.routing:
+            received = self.routing.arrived(received, stage.first)
+        receive = None if stage.first else partial(unpack, self._transfer, received)
+        forward = partial(stage.forward, receive)
+        if stage.last:
+            loss = self._loss(forward, batch)
+            self.loss_sum += loss.detach()
+            return weighted(loss, self.weight)
+        hidden = self._run.with_boundaries(forward, batch)(**batch.inputs, use_cache=False)
+        packed = pack(self._transfer, hidden)
+        # DeepSpeed runs a backward pass even through a stage in which everything is frozen.
+        packed = packed if packed.requires_grad else packed.requires_grad_(self.training)
+        return self.routing.leaving(packed) if self.routing else packed
+
+
+@dataclass(frozen=True)
+class _Excerpt:
+    """Some of a schedule's commands, in the form in which DeepSpeed takes a whole one."""
+
+    commands: list[Any]
+    buffers: int
+
+    def __iter__(self) -> Iterator[list[Any]]:
+        yield self.commands
+
+    def num_pipe_buffers(self) -> int:
+        return self.buffers
+
+
+def _commands(schedule: Any) -> list[Any]:
+    return [command for step in schedule.steps() for command in step]
+
+
+def _pipeline_module(stage: nn.Module, grid: Grid) -> PipelineModule:
+    topology = PipeModelDataParallelTopology(
+        num_pp=grid.stages, num_mp=grid.split_ranks, num_dp=grid.data_ranks
+    )
+    layers = [stage if number == grid.stage else nn.Identity() for number in range(grid.stages)]
+    with contextlib.redirect_stdout(io.StringIO()):  # it prints its layers
+        return PipelineModule(
+            layers, topology=topology, partition_method="uniform", dynamic_shape=True
+        )
+
+
+def _group_of_ends(grid: Grid) -> Any:
+    """Pair each rank of the first stage with one of the last. Every rank must call this."""
+    return dist.new_subgroups_by_enumeration(grid.groups("pipeline")[:, [0, -1]].tolist())[0]

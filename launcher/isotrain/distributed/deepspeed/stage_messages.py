@@ -1,0 +1,66 @@
+"""What crosses between two pipeline stages: a header, then one tensor."""
+
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from isotrain.distributed.splits.collectives import exchange
+from isotrain.runtime.hooks import StageTransfer
+from isotrain.runtime.mesh import Grid
+
+_HEADER = 8  # numbers: the type, the count of dimensions, and their sizes
+_TAG = 1  # on the CPU, the tensors themselves take the same connections
+
+
+def pack(transfer: StageTransfer | None, hidden: torch.Tensor) -> torch.Tensor:
+    """Apply a transfer to hidden states, and the other way round to their gradients."""
+    if transfer is None:
+        return hidden.contiguous()
+    shape = hidden.shape
+    return exchange(
+        hidden,
+        forward=lambda whole: transfer.pack(whole).contiguous(),
+        backward=lambda packed: transfer.unpack(packed, shape),
+    )
+
+
+def unpack(transfer: StageTransfer | None, sent: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+    if transfer is None:
+        return sent
+    # A layer may work in place, which autograd forbids on a view made by a custom function.
+    return exchange(
+        sent, forward=lambda packed: transfer.unpack(packed, shape).detach(), backward=transfer.pack
+    )
+
+
+class Headers:
+    """Replaces DeepSpeed's, which take a kilobyte, and hold sizes in 32 bits.
+
+    These go from host to host, since reading one off a GPU would wait for all its work.
+    """
+
+    def __init__(self, engine: Any, grid: Grid) -> None:
+        self._engine, self._grid = engine, grid
+        self._sending: list[Any] = []
+        engine._send_tensor_meta, engine._recv_tensor_meta = self._send, self._receive
+
+    def finish(self) -> None:
+        while self._sending:
+            self._sending.pop().wait()
+
+    def _send(self, tensor: torch.Tensor, stage: int) -> None:
+        numbers = [self._engine.DTYPE_TO_ID[tensor.dtype], tensor.dim(), *tensor.shape]
+        if len(numbers) > _HEADER:
+            raise ValueError(f"At most {_HEADER - 2} dimensions cross stages, not {tensor.dim()}.")
+        header = torch.tensor(numbers + [0] * (_HEADER - len(numbers)), dtype=torch.int64)
+        group = self._grid.control_group
+        self._sending.append(dist.isend(header, self._grid.rank_at(stage), group, _TAG))
+
+    def _receive(self, stage: int) -> torch.Tensor:
+        header, engine = torch.empty(_HEADER, dtype=torch.int64), self._engine
+        dist.recv(header, self._grid.rank_at(stage), self._grid.control_group, _TAG)
+        dtype, dimensions, *sizes = header.tolist()
+        return torch.empty(
+            sizes[:dimensions], dtype=engine.ID_TO_DTYPE[dtype], device=engine.device
+        )

@@ -1,0 +1,1 @@
+"""`train.exact`: sums and an update that give the same bits on any layout."""

@@ -1,0 +1,158 @@
+"""`train.exact`: DeepSpeed runs the passes, and the sums and the update are made here."""
+
+import math
+from collections.abc import Callable, Sequence
+from functools import partial
+from typing import Any
+
+import torch
+from deepspeed.runtime.zero.linear import zero3_linear_wrap
+from torch import Tensor, nn
+
+from isotrain.distributed.deepspeed.reduction import switch_off_reduction
+from isotrain.distributed.deepspeed.state import EngineState
+from isotrain.distributed.deepspeed.unused import UnusedParameters
+from isotrain.distributed.exact.fixed_point import FixedPointSums
+from isotrain.distributed.exact.sum_storage import (
+    ShardedSums,
+    ToIntegers,
+    WholeSums,
+    pieces,
+    shards_sums,
+)
+from isotrain.model.parameter_shard import LocalParameter, Shard
+from isotrain.runtime.run import Run
+
+
+class ExactOptimizer(torch.optim.Optimizer):
+    """Holds the groups and the state, where DeepSpeed and the checkpoints look for them."""
+
+    def __init__(self, groups: list[dict[str, Any]], lr: float) -> None:
+        super().__init__(groups, {"lr": lr})
+
+    def step(self, closure: Callable[[], Any] | None = None) -> None:  # type: ignore[override]
+        if closure:
+            closure()
+
+
+def fix_order_of_sums(model: nn.Module) -> None:
+    """Add up on every layout as ZeRO-3 does.
+
+    Its linear layers round before they add the bias. It also gives each module's inputs and outputs
+    a node of their own in the graph, which groups the gradients of a tensor's uses.
+    """
+    nn.functional.linear = zero3_linear_wrap
+    for module in model.modules():
+        module.register_forward_pre_hook(_own_inputs)
+        module.register_forward_hook(_own_outputs)
+
+
+def _own_inputs(module: nn.Module, arguments: Any) -> Any:
+    return _viewed(arguments)
+
+
+def _own_outputs(module: nn.Module, arguments: Any, output: Any) -> Any:
+    return _viewed(output)
+
+
+def _viewed(value: Any) -> Any:
+    if type(value) in (tuple, list):
+        return type(value)(map(_viewed, value))
+    return value.view_as(value) if type(value) is Tensor and value.requires_grad else value
+
+
+class ExactUpdate:
+    def __init__(
+        self,
+        run: Run,
+        engine: Any,
+        state: EngineState,
+        local_parameters: Sequence[LocalParameter],
+        unused: UnusedParameters,
+    ) -> None:
+        self._run, self._state, self._unused = run, state, unused
+        switch_off_reduction(engine)
+        own = [local for local in local_parameters if local.parameter.requires_grad]
+        self._shared = [local.name for local in own if local.shared]
+        by_rank: list[Any] = run.grid.gather_objects([local.name for local in own])
+        names = sorted({name for some in by_rank for name in some})
+        embedding = next(m for m in run.model.modules() if hasattr(m, "get_input_embeddings"))
+        embedding, tapped = embedding.get_input_embeddings(), None
+        for local in own:
+            local.parameter.register_post_accumulate_grad_hook(partial(self._take, local.name))
+            if isinstance(embedding, nn.Embedding) and local.parameter is embedding.weight:
+                embedding.register_forward_hook(partial(self._tap, local), prepend=True)
+                tapped = local.name
+
+        def storage(convert: ToIntegers) -> WholeSums | ShardedSums:
+            bucket = engine.zero_reduce_bucket_size()
+            if shards_sums(run.config, sum(math.prod(local.shape) for local in own), bucket):
+                return ShardedSums(own, run.grid, run.device, convert, state.shards, tapped, bucket)
+            return WholeSums(own, run.grid, run.device, convert)
+
+        rows = run.config.train.global_batch
+        self.sums = FixedPointSums(storage, names, rows, run.grid, run.device)
+
+    def _take(self, name: str, parameter: Tensor) -> None:
+        gradient, parameter.grad = parameter.grad, None
+        if gradient is not None:
+            self.sums.storage.add(name, gradient.to_dense())
+
+    def _tap(self, local: LocalParameter, module: nn.Module, arguments: Any, output: Any) -> None:
+        """Take the lookup's gradient before autograd adds a tied output layer's to it in floats.
+
+        A pipeline has those two on different ranks.
+        """
+
+        def take(gradients: Any, _: Any) -> Any:
+            self.sums.storage.add_lookup(local.name, gradients[0], arguments[0])
+            self._unused.mark_used(local.name)
+            return (None,)
+
+        node = output.grad_fn
+        while node is not None and not node.name().startswith("EmbeddingBackward"):
+            node = next((one for one, _ in node.next_functions if one is not None), None)
+        if node is not None:
+            node.register_hook(take)
+
+    def finish(self, ends: Any = None) -> tuple[float, bool]:
+        """Returns the gradient's norm, and whether the passes must be run again."""
+        if (verdict := self.sums.settle()) != "good":
+            return math.nan, verdict == "again"
+        self.sums.storage.reduce(self._shared, ends)
+        if math.isfinite(norm := self.sums.norm()):
+            limit = self._run.config.train.clip or math.inf
+            self._state.optimizer.step(partial(self._update, min(1.0, limit / (norm + 1e-6))))
+            self._state.refresh_model()
+        self.sums.follow()
+        return norm, False
+
+    @torch.no_grad()
+    def _update(self, clipping: float) -> None:
+        optimizer, options = self._state.optimizer, self._run.config.optimizer
+        for master in {shard.master for shard in self._state.shards}:
+            optimizer.state[master]["step"] = optimizer.state[master].get("step", 0) + 1
+        for shard in self._state.shards:
+            if shard.local.name in self._unused.names:
+                continue
+            group, state = self._state.group_of(shard.master), optimizer.state[shard.master]
+            step = state["step"] - self._unused.missed_steps[shard.local.name]
+            settings = step, group["lr"], group["weight_decay"]
+            for piece in pieces(shard.start, shard.stop, shard.master.device):
+                offset = shard.offset + piece.start - shard.start
+                part = Shard(shard.local, piece.start, piece.stop, shard.master, offset)
+                gradient = self.sums.gradient(shard.local.name, piece, clipping)
+                weight = part.view_in(shard.master)
+                options.update_exactly(weight, gradient, _StateOf(part, state), *settings)
+
+
+class _StateOf:
+    """The optimizer's state for a piece, by key."""
+
+    def __init__(self, part: Shard, state: dict[str, Any]) -> None:
+        self._part, self._state = part, state
+
+    def __getitem__(self, key: str) -> Tensor:
+        if key not in self._state:
+            self._state[key] = torch.zeros_like(self._part.master)
+        return self._part.view_in(self._state[key])

@@ -1,0 +1,120 @@
+"""What the ranks of a tensor or expert group do together, and its derivatives."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.distributed as dist
+import torch.nn.functional as F
+
+from isotrain.model.parameter_shard import Cut
+from isotrain.runtime.mesh import Grid
+
+Operation = Callable[[torch.Tensor], torch.Tensor]
+SEQUENCE = 1  # the dimension of a hidden state that counts positions
+
+
+def reduce_scatter(own: torch.Tensor, whole: torch.Tensor, group: Any) -> None:
+    """Write this rank's part of the ranks' sum to `own`. torch 2.13 renamed this collective."""
+    named = getattr(dist, "reduce_scatter_single", None) or dist.reduce_scatter_tensor
+    named(own, whole, group=group)
+
+
+@dataclass(frozen=True)
+class Peers:
+    """One rank's view of its group. Nothing here is differentiable or works in place."""
+
+    rank: int
+    size: int
+    group: Any = None
+
+    @classmethod
+    def of(cls, grid: Grid) -> "Peers":
+        return cls(grid.rank % grid.split_ranks, grid.split_ranks, grid.split_group)
+
+    def cut(self, dim: int, length: int, rank: int | None = None) -> Cut:
+        """A rank's share of a dimension. Shares differ by at most one."""
+        rank = self.rank if rank is None else rank
+        return Cut(dim, length * rank // self.size, length * (rank + 1) // self.size)
+
+    def own(self, whole: torch.Tensor, dim: int) -> torch.Tensor:
+        return self.cut(dim, whole.shape[dim]).of(whole)
+
+    def sum(self, term: torch.Tensor) -> torch.Tensor:
+        return self._reduced(term, dist.ReduceOp.SUM)
+
+    def max(self, term: torch.Tensor) -> torch.Tensor:
+        return self._reduced(term, dist.ReduceOp.MAX)
+
+    def all(self, own: torch.Tensor) -> list[torch.Tensor]:
+        """Every rank's tensor. They must have one shape."""
+        own = own.contiguous()
+        parts = [torch.empty_like(own) for _ in range(self.size)]
+        dist.all_gather(parts, own, group=self.group)
+        return parts
+
+    def deal(self, rows: torch.Tensor, sent: list[int], expected: list[int]) -> torch.Tensor:
+        """Send so many of the rows to each rank in turn, and get so many from each."""
+        incoming = rows.new_empty(sum(expected), *rows.shape[1:])
+        dist.all_to_all_single(incoming, rows.contiguous(), expected, sent, group=self.group)
+        return incoming
+
+    def join_features(self, own: torch.Tensor, length: int) -> torch.Tensor:
+        """The whole of a last dimension of this length, from the ranks' shares."""
+        cuts = [self.cut(-1, length, rank) for rank in range(self.size)]
+        missing = max(cut.stop - cut.start for cut in cuts) - own.shape[-1]
+        parts = self.all(F.pad(own, (0, missing)) if missing else own)
+        return torch.cat(
+            [part[..., : cut.stop - cut.start] for part, cut in zip(parts, cuts, strict=True)], -1
+        )
+
+    def join_positions(self, own: torch.Tensor) -> torch.Tensor:
+        return torch.cat(self.all(own), SEQUENCE)
+
+    def own_positions(self, whole: torch.Tensor) -> torch.Tensor:
+        if whole.shape[SEQUENCE] % self.size:
+            raise ValueError(
+                f"With parallel.sequence=true the model takes lengths that are multiples of "
+                f"{self.size}, not {whole.shape[SEQUENCE]}. Pad rows with run.collate."
+            )
+        # A view would keep the whole alive.
+        return self.own(whole, SEQUENCE).clone(memory_format=torch.contiguous_format)
+
+    def sum_own_positions(self, term: torch.Tensor) -> torch.Tensor:
+        """This rank's positions of the ranks' sum, for half the traffic of `sum`."""
+        outgoing = torch.stack(term.chunk(self.size, SEQUENCE))
+        if term.is_cuda:
+            total = torch.empty_like(outgoing[0])
+            reduce_scatter(total, outgoing, self.group)
+            return total
+        # gloo's reduce-scatter is an all-reduce in disguise.
+        incoming = torch.empty_like(outgoing)
+        dist.all_to_all_single(incoming, outgoing, group=self.group)
+        return incoming.sum(0)
+
+    def _reduced(self, term: torch.Tensor, operation: Any) -> torch.Tensor:
+        result = term.clone(memory_format=torch.contiguous_format)
+        dist.all_reduce(result, operation, group=self.group)
+        return result
+
+
+class _Exchange(torch.autograd.Function):
+    @staticmethod
+    def forward(
+        context: Any, tensor: torch.Tensor, there: Operation | None, back: Operation | None
+    ) -> torch.Tensor:
+        context.back = back
+        return there(tensor) if there else tensor.view_as(tensor)
+
+    @staticmethod
+    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return context.back(gradient) if context.back else gradient, None, None
+
+
+@torch.compiler.disable
+def exchange(
+    tensor: torch.Tensor, *, forward: Operation | None = None, backward: Operation | None = None
+) -> torch.Tensor:
+    """Apply one operation to a tensor and another to its gradient. None leaves it as it is."""
+    return _Exchange.apply(tensor, forward, backward)

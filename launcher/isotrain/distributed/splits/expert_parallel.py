@@ -1,0 +1,134 @@
+"""Expert parallelism: each rank holds some of a mixture's experts, and tokens travel to them.
+
+Every rank has rows of its own. So the gradient of whatever stays whole is one term of a sum.
+"""
+
+import re
+from collections import Counter
+from collections.abc import Callable
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from isotrain.data.batches.collate import to_device
+from isotrain.distributed.splits.calls import wrap_forward
+from isotrain.distributed.splits.collectives import Peers, exchange
+from isotrain.distributed.splits.regions import decoder_layers
+from isotrain.distributed.splits.tensor_parallel import TensorSplit
+from isotrain.model.dropout.keyed import draws_at_random
+from isotrain.model.parameter_shard import Cut
+from isotrain.runtime.run import Run
+from isotrain.support.errors import UserError
+
+_LOAD = "_isotrain_load"  # the tokens that this rank has sent to each expert in the present step
+_PLANNED_LOAD = 1.5  # times its even share of the tokens, on the busiest rank
+
+
+def planned_experts(model: Any) -> dict[Any, list[str]]:
+    """Each layer's stacked experts, with the attributes that transformers' plan divides."""
+    plan = getattr(model.config.get_text_config(), "base_model_ep_plan", None) or {}
+    divided = [key.partition(".*.")[2] for key, style in plan.items() if style == "grouped_gemm"]
+    found = {}
+    for layer in decoder_layers(model) or ():
+        for path, module in layer.named_modules():
+            prefix = re.sub(r"\b\d+\b", "*", path) + "."
+            own = [key.removeprefix(prefix) for key in divided]
+            if own := [key for key in own if "." not in key and hasattr(module, "_apply_gate")]:
+                found[module] = [key for key in own if hasattr(module, key)]
+    return found
+
+
+def split_experts(model: Any, peers: Peers) -> TensorSplit:
+    """Install the exchanges, and say how to cut the parameters."""
+    cuts: dict[nn.Parameter, Cut] = {}
+    for experts, attributes in planned_experts(model).items():
+        count, cut = experts.num_experts, peers.cut(0, experts.num_experts)
+        if draws_at_random(experts):
+            raise UserError(
+                "parallel.expert cannot key dropout inside the experts, whose tokens come from "
+                "other ranks. Set that dropout to 0, or use parallel.zero in its place."
+            )
+        for name, child in experts.named_children():
+            if hasattr(child, "take_experts"):
+                child.take_experts(cut.start, cut.stop)
+            elif name in attributes or name.endswith("_addend"):
+                raise UserError(
+                    f"A plugin has put a {type(child).__name__} among the experts, and nothing "
+                    "says how it splits. Use parallel.zero in place of parallel.expert."
+                )
+        cuts |= {p: cut for name, p in experts._parameters.items() if name in attributes}
+        experts.num_experts = cut.stop - cut.start
+        wrap_forward(experts, partial(_dispatched, experts, count, peers))
+    return TensorSplit(cuts, set(model.parameters()) - cuts.keys())
+
+
+@torch.compiler.disable
+def _dispatched(
+    experts: Any,
+    count: int,
+    peers: Peers,
+    forward: Callable[..., Tensor],
+    hidden_states: Tensor,
+    top_k_index: Tensor,
+    top_k_weights: Tensor,
+) -> Tensor:
+    """No token is dropped, so the sizes are agreed first."""
+    tokens, choices = top_k_index.shape
+    order = top_k_index.flatten().argsort(stable=True)
+    loads = _loads(top_k_index, count, peers)
+    if experts.training:
+        vars(experts)[_LOAD] = vars(experts).get(_LOAD, 0) + loads[peers.rank]
+    by_owner = np.split(loads, [peers.cut(0, count, n).start for n in range(1, peers.size)], 1)
+    own, sent = by_owner[peers.rank], [int(some[peers.rank].sum()) for some in by_owner]
+    expected = own.sum(1).tolist()
+    there = partial(peers.deal, sent=sent, expected=expected)
+    back = partial(peers.deal, sent=expected, expected=sent)
+
+    rows = exchange(hidden_states[order // choices], forward=there, backward=back)
+    # A rank that gets no token must still have gradients, so all add a row that nobody reads.
+    rows = nn.functional.pad(rows, (0, 0, 0, 1))
+    in_turn = np.tile(np.arange(own.shape[1]), peers.size).repeat(own.flatten())
+    numbers = to_device(torch.from_numpy(np.append(in_turn, 0)), rows.device)[:, None]
+    rows = forward(rows, numbers, rows.new_ones(len(rows), 1))[:-1]
+    rows = exchange(rows, forward=back, backward=there)
+    by_token = rows[order.argsort()].view(tokens, choices, -1)
+    return (by_token * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
+
+
+def _loads(chosen: Tensor, count: int, peers: Peers) -> np.ndarray:
+    """How many tokens each rank has for each expert."""
+    if getattr(peers.group, "is_planned", False):
+        return _planned_loads(chosen, count, peers)
+    # `bincount` would wait for the device a second time.
+    own = chosen.new_zeros(count).scatter_add_(
+        0, chosen.flatten(), torch.ones_like(chosen).flatten()
+    )
+    return torch.stack(peers.all(own)).cpu().numpy()
+
+
+def _planned_loads(chosen: Tensor, count: int, peers: Peers) -> np.ndarray:
+    """Even ones, except that on a GPU the other ranks favour this rank's experts."""
+    loads = np.tile(np.diff(np.arange(count + 1) * chosen.numel() // count), (peers.size, 1))
+    if not peers.group.is_gloo:
+        own, others = peers.cut(0, count), np.arange(peers.size) != peers.rank
+        factor = (_PLANNED_LOAD * peers.size - 1) / (peers.size - 1)
+        loads[others, own.start : own.stop] = factor * loads[others, own.start : own.stop]
+    return loads
+
+
+def take_load(run: Run) -> dict[str, float]:
+    """How evenly the last step's tokens chose the experts. Every rank must call this."""
+    if run.grid.expert_ranks == 1:
+        return {}
+    modules = run.model.named_modules()
+    own = {name: vars(one).pop(_LOAD) for name, one in modules if _LOAD in vars(one)}
+    totals: Any = Counter()
+    for some in run.grid.gather_objects(own):
+        totals.update(some)
+    return {
+        "expert_load": max(float(load.max() / load.mean()) for load in totals.values()),
+        "idle_experts": sum(int((load == 0).sum()) for load in totals.values()),
+    }

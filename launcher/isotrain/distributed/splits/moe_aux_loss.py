@@ -1,0 +1,73 @@
+"""Takes a mixture's balance loss for each example alone, with the model's own function.
+
+transformers takes it over all that is in a micro-batch, and so over an example's neighbours too.
+"""
+
+import sys
+from collections.abc import Callable
+from contextvars import ContextVar
+from functools import partial
+from itertools import accumulate, pairwise
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from isotrain.data.batches.collate import MicroBatch
+from isotrain.data.rows import IGNORE
+from isotrain.distributed.splits.collectives import Peers, exchange
+from isotrain.model.attention.dispatch import Forward
+
+_FUNCTION = "load_balancing_loss_func"
+
+_pass: ContextVar[tuple[MicroBatch, Peers] | None] = ContextVar("balanced_pass", default=None)
+# In a pipeline, these are the routers' logits of the stages before this one.
+earlier_routing: ContextVar[tuple[Tensor, ...]] = ContextVar("earlier_routing", default=())
+
+
+def is_balanced(model_config: Any) -> bool:
+    """Whether the run has a balance loss, and takes it by example."""
+    asked = getattr(model_config.get_text_config(), "output_router_logits", False)
+    return bool(asked) and not model_config.is_encoder_decoder
+
+
+def balanced_by_example(model: Any, peers: Peers) -> Callable[[Forward, MicroBatch], Forward]:
+    """Returns what wraps the model's `forward` for a micro-batch."""
+    for module in {sys.modules[type(part).__module__] for part in model.modules()}:
+        if callable(stock := getattr(module, _FUNCTION, None)) and not isinstance(stock, partial):
+            setattr(module, _FUNCTION, partial(_by_example, stock))
+
+    def call(forward: Forward, batch: MicroBatch, /, **inputs: Any) -> Any:
+        token = _pass.set((batch, peers))
+        try:
+            return forward(**inputs)
+        finally:
+            _pass.reset(token)
+
+    return lambda forward, batch: partial(call, forward, batch)
+
+
+def _by_example(stock: Forward, logits: Any, *sizes: Any, **options: Any) -> Any:
+    """The examples' losses, each weighted by its targets as its cross-entropy is."""
+    if (present := _pass.get()) is None:
+        return stock(logits, *sizes, **options)
+    batch, peers = present
+    by_layer = torch.stack(
+        [one.flatten(0, -2).float() for one in (*earlier_routing.get(), *logits)]
+    )
+    if by_layer.shape[1] < batch.labels.numel():  # Under parallel.sequence, peers have the rest.
+        layers, _, experts = by_layer.shape
+        by_line = by_layer.view(layers * len(batch.labels), -1, experts)
+        by_line = exchange(by_line, forward=peers.join_positions, backward=peers.own_positions)
+        by_layer = by_line.view(layers, -1, experts)
+    width, lengths, targets = batch.labels.shape[1], [], []
+    for labels, segments in zip(batch.labels, batch.segments, strict=False):
+        lengths += [*segments, width - sum(segments)]
+        spans = pairwise(accumulate(segments, initial=0))
+        targets += [*((labels[a + 1 : b] != IGNORE).sum() for a, b in spans), None]
+    total = by_layer[:, 0].sum() * 0  # A filler needs the same graph.
+    parts = by_layer.split(lengths, 1) if lengths else ()
+    for own, count in zip(parts, targets, strict=True):
+        if count is not None:  # The function pools the layers, so they can be given as one.
+            total = total + count * stock((own.flatten(0, 1),), *sizes[:2])
+    return total / max(1, batch.targets)

@@ -1,1 +1,0 @@
-"""A micro-batch's summed loss, without holding all its logits."""

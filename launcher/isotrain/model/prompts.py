@@ -1,0 +1,128 @@
+"""Encodes a prompt in the form that the model was trained on."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import jinja2
+import numpy as np
+
+from isotrain.config.schema import Config
+from isotrain.data.encoding.prompt_format import formatted
+from isotrain.data.encoding.vocabulary import Vocabulary
+from isotrain.data.images.image_file import ImageFile
+from isotrain.data.images.vision import Vision, without_sight
+from isotrain.data.rows import IGNORE, Row
+from isotrain.data.settings import text_config
+from isotrain.model.description import ModelDescription
+from isotrain.support.errors import UserError
+
+
+@dataclass(frozen=True)
+class Prompt:
+    ids: list[int]
+    context: list[int]  # those that the answer continues: all for a decoder, and otherwise none
+    room: int | None  # tokens that the model's positions leave for the answer
+    images: Sequence[ImageFile] = ()
+
+
+def check_takes_prompts(description: ModelDescription) -> None:
+    if not (task := description.task).generates:
+        raise UserError(f"A model for task={task.name} writes no text, so it takes no prompt.")
+    if description.tokenizer is None:
+        raise UserError(
+            "This run has no tokenizer, so it cannot read a prompt. Train with model.tokenizer."
+        )
+
+
+def encode_prompt(
+    text: str,
+    system: str | None,
+    raw: bool,
+    description: ModelDescription,
+    config: Config,
+    image_paths: Sequence[str] = (),
+) -> Prompt:
+    tokenizer, task = description.tokenizer, description.task
+    check_takes_prompts(description)
+    formats = () if raw else config.data.prompt_format
+    if formats and (system is None or "{system}" in "".join(formats)):
+        text, system = formatted(formats, instruction=text, system=system or ""), None
+    text = text if raw else config.data.prefix + text
+    if image_paths and not description.vision:
+        raise UserError(f"Remove --image, since {without_sight(task)}.")
+    images = [ImageFile.found(path, Path()) for path in image_paths]
+    if images or (tokenizer.chat_template and not raw and not formats and task.aligned):
+        ids = _chat_ids(text, system, tokenizer, description.vision if images else None, images)
+    elif system is not None:
+        why = "--raw turns it off" if raw else "this run used none"
+        raise UserError(f"--system needs a chat template, and {why}. Put that text in the prompt.")
+    else:
+        vocabulary = Vocabulary(tokenizer, (), parse_special_tokens=True)
+        before, after = vocabulary.input_frame
+        ids = vocabulary.encode(text).tolist()
+        ids = ids if ids[: len(before)] == before else before + ids
+        ids += [] if task.aligned else after  # a decoder would read an EOS as the end of the text
+    if not ids:
+        if vocabulary.eos is None:
+            raise UserError("The prompt is empty, and this tokenizer has no token to start from.")
+        ids = [vocabulary.eos]  # what precedes a new document
+    return bounded_prompt(ids, description, images)
+
+
+def prompt_and_reply(
+    example: Row, description: ModelDescription
+) -> tuple[Prompt, list[int]] | None:
+    """An example's last reply, and all that comes before it. None if it lacks one of them."""
+    labelled = np.flatnonzero(example.labels != IGNORE)
+    if not len(labelled):
+        return None
+    ids, start = example.input_ids, 0
+    if description.task.aligned:
+        start = labelled[np.flatnonzero(np.diff(labelled, prepend=-2) > 1)[-1]]
+        ids = ids[:start]
+    reply = example.labels[labelled[labelled >= start]].tolist()
+    images = example.images[0] if example.images else ()
+    return (bounded_prompt(ids.tolist(), description, images), reply) if len(ids) else None
+
+
+def plain_text(ids: list[int], description: ModelDescription) -> str:
+    """A reply as it is scored: without special tokens, or space at its ends."""
+    options = {"skip_special_tokens": True, "clean_up_tokenization_spaces": False}
+    return str(description.tokenizer.decode(ids, **options)).strip()
+
+
+def bounded_prompt(
+    ids: list[int], description: ModelDescription, images: Sequence[ImageFile] = ()
+) -> Prompt:
+    task = description.task
+    limit = getattr(text_config(description.config), "max_position_embeddings", None)
+    if limit and len(ids) + task.aligned > limit:
+        raise UserError(
+            f"The prompt has {len(ids)} tokens, which leaves no room in this model's {limit} "
+            "positions. Shorten it."
+        )
+    context = ids if task.aligned else []
+    return Prompt(ids, context, limit - (len(context) or 1) if limit else None, images)
+
+
+def _chat_ids(
+    text: str, system: str | None, tokenizer: Any, vision: Vision | None, images: list[ImageFile]
+) -> list[int]:
+    turns: list[tuple[str, Any]] = [("system", system), ("user", text)]
+    messages = [{"role": role, "content": words} for role, words in turns if words is not None]
+    options = {"tokenize": False, "add_generation_prompt": True}
+    if vision:
+        for message in messages:
+            message["content"] = [{"type": "text", "text": message["content"]}]
+        messages[-1]["content"][:0] = [{"type": "image"}] * len(images)
+        options["chat_template"] = vision.chat_template
+    try:
+        chat = tokenizer.apply_chat_template(messages, **options)
+    except jinja2.TemplateError as error:
+        raise UserError(
+            f"The chat template refuses this prompt: {error}. Leave out --system, or use --raw."
+        ) from error
+    chat = vision.expanded([chat], images)[0][0] if vision else chat
+    return tokenizer(chat, add_special_tokens=False, verbose=False)["input_ids"]

@@ -1,0 +1,129 @@
+"""Reads weights that are stored quantised as floats, through their own libraries' code."""
+
+import json
+from collections import defaultdict
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+from transformers.pytorch_utils import Conv1D
+
+from isotrain.model.stored_tensor import StoredTensor
+from isotrain.support.errors import UserError
+
+Stored = dict[str, StoredTensor]
+Settings = dict[str, Any]  # a config's `quantization_config`
+
+_OF_ACTIVATIONS = ("activation_scale", "input_scale", "weight_format")
+
+
+def quantisation_of(config: dict[str, Any]) -> Settings | None:
+    """`config` is as in config.json."""
+    parts = (config, config.get("text_config") or {})
+    found = next(filter(None, (part.get("quantization_config") for part in parts)), None)
+    return found and {"quant_method": "bitsandbytes"} | found  # Its early files name no method.
+
+
+def drop_quantisation(config: Any, name: str) -> None:
+    """The model is built in float, and `model/` is saved so."""
+    settings = quantisation_of(config.to_dict())
+    if settings and settings["quant_method"] not in _READERS:
+        raise UserError(
+            f"{name} is stored quantised by {settings['quant_method']}, and Isotrain reads "
+            f"{', '.join(_READERS)}. Use its floating-point original."
+        )
+    for part in (config, config.get_text_config()):
+        vars(part).pop("quantization_config", None)
+
+
+def in_float(stored: Stored, settings: Settings, skeleton: Any) -> Stored:
+    """Each weight takes the place of its codes and scales."""
+    rest = {key: one for key, one in stored.items() if not key.endswith(_OF_ACTIVATIONS)}
+    decoded = _READERS[settings["quant_method"]](rest, settings, skeleton)
+    for key in (key for key, one in rest.items() if one.coded and len(one.shape or ()) > 1):
+        raise UserError(
+            f"{key} is stored in 8 bits, without the scales that {settings['quant_method']} "
+            "files have. Use the model's floating-point original."
+        )
+    return rest | decoded
+
+
+def _bitsandbytes(rest: Stored, settings: Settings, skeleton: Any) -> Stored:
+    decoded, states = {}, defaultdict[str, Stored](dict)
+    for key in list(rest):
+        layer, weight, part = key.rpartition(".weight.")
+        if weight:
+            states[f"{layer}.weight"][part] = rest.pop(key)
+        elif key.endswith(".SCB"):
+            codes = rest.pop(name := key.removesuffix("SCB") + "weight")
+            decoded[name] = StoredTensor(partial(_from_8_bits, codes, rest.pop(key)), codes.shape)
+    for name, state in states.items():
+        packed = next(one for key, one in state.items() if key.startswith("quant_state"))
+        shape = tuple(json.loads(packed.read().numpy().tobytes())["shape"])
+        decoded[name] = StoredTensor(partial(_from_4_bits, rest.pop(name), state), shape)
+    # transformers stores a Conv1D as a linear layer, whose weight is the other way round.
+    modules = skeleton.base_model.named_modules()
+    turned = tuple(f".{name}.weight" for name, module in modules if isinstance(module, Conv1D))
+    return {
+        key: _turned(one) if f".{key}".endswith(turned) else one for key, one in decoded.items()
+    }
+
+
+def _turned(stored: StoredTensor) -> StoredTensor:
+    return StoredTensor(lambda: stored.read().T.contiguous(), (stored.shape or ())[::-1])
+
+
+def _from_4_bits(codes: StoredTensor, parts: Stored) -> Tensor:
+    from bitsandbytes.functional import QuantState, dequantize_4bit
+
+    tensors = {key: one.read() for key, one in parts.items()}
+    state = QuantState.from_dict(tensors, torch.device("cpu"))
+    # Where a block spans two rows, the AVX-512 kernel may give it the wrong scale.
+    shape, state.shape = state.shape, torch.Size([1, state.shape.numel()])
+    return dequantize_4bit(codes.read().view(torch.uint8).view(-1, 1), state).view(shape)
+
+
+def _from_8_bits(codes: StoredTensor, scales: StoredTensor) -> Tensor:
+    from bitsandbytes.functional import int8_vectorwise_dequant
+
+    return int8_vectorwise_dequant(codes.read(), scales.read())
+
+
+def _mxfp4(rest: Stored, settings: Settings, skeleton: Any) -> Stored:
+    from transformers.integrations.mxfp4 import convert_moe_packed_tensors
+
+    def read(blocks: StoredTensor, scales: StoredTensor) -> Tensor:
+        # One expert at a time, since the work takes several times the room of its result.
+        pairs = zip(blocks.read().split(1), scales.read().split(1), strict=True)
+        return torch.cat([convert_moe_packed_tensors(*pair) for pair in pairs])
+
+    decoded = {}
+    for name in [key.removesuffix("_scales") for key in rest if key.endswith("_scales")]:
+        blocks, scales = rest.pop(f"{name}_blocks"), rest.pop(f"{name}_scales")
+        experts, outputs, groups, pairs = blocks.shape or ()
+        shape = (experts, 2 * groups * pairs, outputs)
+        decoded[name] = StoredTensor(partial(read, blocks, scales), shape)
+    return decoded
+
+
+def _fp8(rest: Stored, settings: Settings, skeleton: Any) -> Stored:
+    from transformers.integrations.finegrained_fp8 import Fp8Dequantize
+
+    def read(codes: StoredTensor, scales: StoredTensor) -> Tensor:
+        weight = codes.read().float()
+        rows, columns = weight.shape[-2:]
+        # transformers takes only whole blocks, and some of DeepSeek's layers end in a part of one.
+        high, wide = settings.get("weight_block_size") or (1, 1)
+        whole = torch.nn.functional.pad(weight, (0, -columns % wide, 0, -rows % high))
+        parts = {"weight": whole, "weight_scale_inv": scales.read()}
+        return Fp8Dequantize(None).convert(parts)["weight"][..., :rows, :columns].contiguous()
+
+    decoded = {}
+    for name in [key.removesuffix("_scale_inv") for key in rest if key.endswith("_scale_inv")]:
+        codes, scales = rest.pop(name), rest.pop(f"{name}_scale_inv")
+        decoded[name] = StoredTensor(partial(read, codes, scales), codes.shape)
+    return decoded
+
+
+_READERS = {"bitsandbytes": _bitsandbytes, "mxfp4": _mxfp4, "fp8": _fp8}

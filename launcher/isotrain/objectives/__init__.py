@@ -1,0 +1,1 @@
+"""Tasks and their losses, with the frozen models that they learn from."""

@@ -1,0 +1,152 @@
+"""Runs a model's own forward pass with the chunked loss in place of its output layer."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import torch
+import torch.nn.functional as F
+from torch import Tensor, nn
+from transformers import PreTrainedModel
+
+from isotrain.config.sections.task import Task
+from isotrain.data.batches.collate import MicroBatch
+from isotrain.data.rows import IGNORE
+from isotrain.distributed.splits.calls import forward_replaced
+from isotrain.model.authorship import has_third_party_code, is_altered, written_in
+from isotrain.objectives.cross_entropy import Head, cross_entropies, summed_cross_entropy
+from isotrain.runtime.hooks import MatrixProduct
+
+# Their hooks gather weights and place tensors, and change no value.
+_NEUTRAL_HOOKS = ("deepspeed.", "isotrain.", "transformers.")
+
+
+def obstacle(model: Any) -> str | None:
+    """What keeps this model's loss from being chunked, as far as its structure shows."""
+    if reason := _around_the_layer(model):
+        return reason
+    layer = model.get_output_embeddings()
+    if type(layer) is not nn.Linear or set(layer._parameters) != {"weight", "bias"}:
+        return "the output layer is not a plain linear layer"
+    if is_altered(layer, _NEUTRAL_HOOKS):
+        return "a plugin changes the output layer"
+    return None
+
+
+def takes_any_positions(model: Any) -> bool:
+    """Whether `labelled_loss` suits this decoder: no third party has a hand in its output."""
+    if _around_the_layer(model):
+        return False
+    return not any(map(has_third_party_code, model.get_output_embeddings().modules()))
+
+
+def next_labels(batch: MicroBatch) -> Tensor:
+    """The label that each position of a decoder predicts."""
+    if batch.part:
+        return batch.part.next_labels
+    return F.pad(batch.labels[:, 1:], (0, 1), value=IGNORE)
+
+
+def labelled_loss(
+    model: Any, forward: Callable[..., Any], batch: MicroBatch, summed: bool = True
+) -> Tensor:
+    """The cross-entropy, from an output layer that is called on the labelled positions alone."""
+    targets = next_labels(batch).flatten()
+    # A filler takes its first position, which has no target either.
+    chosen = torch.nonzero_static(targets != IGNORE, size=max(1, batch.targets), fill_value=0)[:, 0]
+
+    def select(layer: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
+        return arguments[0].flatten(0, 1).index_select(0, chosen)[None]
+
+    with model.get_output_embeddings().register_forward_pre_hook(select):
+        logits = forward(**batch.inputs, use_cache=False).logits[0].float()
+    if summed:
+        return F.cross_entropy(logits, targets.index_select(0, chosen), reduction="sum")
+    losses = F.cross_entropy(logits, targets.index_select(0, chosen), reduction="none")
+    return losses.new_zeros(len(targets)).index_copy(0, chosen, losses)
+
+
+@dataclass(frozen=True)
+class ChunkedLoss:
+    model: Any
+    task: Task
+    head: Head
+    multiply: MatrixProduct | None = None
+    summed: bool = True  # if not, it gives each position's loss
+
+    def __call__(self, forward: Callable[..., Any], batch: MicroBatch) -> Tensor:
+        return self._run(forward, batch, self._decoy(batch))[0]
+
+    def checked(self, forward: Callable[..., Any], batch: MicroBatch) -> Tensor | None:
+        """The loss; None if this model does more to its logits than `head` says.
+
+        A small copy cannot show what depends on the real sizes or on stored values.
+        """
+        decoy = self._decoy(batch)
+        sample = decoy[0, 0, ::7]
+        sample.copy_(torch.linspace(-200, 200, len(sample)))
+        expected = self.head.logits(decoy.clone())
+        loss, logits = self._run(forward, batch, decoy)
+        if logits is None or logits.shape != expected.shape:
+            return None
+        return loss if torch.allclose(logits.float(), expected, rtol=1e-5, atol=1e-6) else None
+
+    def _decoy(self, batch: MicroBatch) -> Tensor:
+        """One position's logits, for the rest of the model's forward pass to work on."""
+        size = self.model.config.get_text_config().vocab_size
+        return torch.zeros(1, 1, size, device=batch.labels.device)
+
+    def _run(
+        self, forward: Callable[..., Any], batch: MicroBatch, decoy: Tensor
+    ) -> tuple[Tensor, Tensor | None]:
+        """The loss, and what the model made of the decoy."""
+        layer, inputs, targets = self.model.get_output_embeddings(), batch.inputs, batch.labels
+        if self.task.aligned:
+            targets = next_labels(batch)
+        else:
+            inputs = {**inputs, "decoder_input_ids": self._decoder_inputs(targets)}
+        losses: list[Tensor] = []
+
+        # ZeRO-3 holds the whole weight only inside the layer's own forward pass.
+        def loss_of(hidden: Tensor) -> Tensor:
+            if hidden.shape[:-1] != targets.shape or losses:
+                raise ValueError("the output layer does not see each position once")
+            shard = getattr(layer, "vocabulary_shard", None)
+            given = (hidden, layer.weight, layer.bias, targets, batch.targets, self.head, shard)
+            if not self.summed:
+                return cross_entropies(*given, self.multiply)
+            return summed_cross_entropy(*given, self.multiply, criterion=batch.teacher)
+
+        def set_aside(module: nn.Module, args: Any, loss: Tensor) -> Tensor:
+            losses.append(loss)
+            return decoy
+
+        def hand_back(module: nn.Module, args: Any, output: Any) -> Any:
+            loss = losses[0]
+            if self.head.auxiliary:
+                loss = loss + output.aux_loss.float() * (self.head.auxiliary * batch.targets)
+            return type(output)(loss=loss, logits=output.logits)
+
+        # The loss passes through DeepSpeed's hooks on both outputs, which start its backward pass.
+        with (
+            forward_replaced(layer, loss_of),
+            layer.register_forward_hook(set_aside),
+            self.model.register_forward_hook(hand_back, prepend=True),
+        ):
+            output = forward(**inputs, use_cache=False)
+        return output.loss, output.logits
+
+    def _decoder_inputs(self, labels: Tensor) -> Tensor:
+        if hasattr(self.model, "prepare_decoder_input_ids_from_labels"):
+            return self.model.prepare_decoder_input_ids_from_labels(labels)
+        config = self.model.config
+        shifted = F.pad(labels[:, :-1], (1, 0), value=config.decoder_start_token_id)
+        return shifted.masked_fill(shifted == IGNORE, config.pad_token_id)
+
+
+def _around_the_layer(model: Any) -> str | None:
+    if not isinstance(model, PreTrainedModel) or not written_in(type(model), ("transformers",)):
+        return "a plugin replaced the model"
+    if "_loss_function" in vars(model) or is_altered(model, _NEUTRAL_HOOKS):
+        return "a plugin changes the model's output"
+    return None

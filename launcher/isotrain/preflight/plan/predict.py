@@ -1,0 +1,180 @@
+"""Predicts a layout's memory and traffic."""
+
+import gc
+import math
+from collections.abc import Callable, Hashable
+from dataclasses import dataclass, replace
+from functools import cache, cached_property, partial
+
+import torch
+
+from isotrain.config.sections.training import AttentionRoute
+from isotrain.distributed.splits.pipeline_partition import stage_ranges
+from isotrain.preflight.plan.fakes import Fakes
+from isotrain.preflight.plan.step import StageCost, simulate
+from isotrain.preflight.plan.trace import Trace
+from isotrain.preflight.plan.traced_model import (
+    PlannedRun,
+    TracedModel,
+    planned_run,
+    ties_embeddings,
+)
+from isotrain.preflight.plan.tracer import Tracer
+from isotrain.preflight.plan.traffic import Wire, wire
+from isotrain.preflight.plan.workload import GIB, Layout, Workload
+from isotrain.preflight.probes.attention_route import choose_attention
+from isotrain.preflight.probes.head import choose_head
+from isotrain.preflight.probes.row_isolation import probe_model
+from isotrain.runtime.mesh import Grid
+from isotrain.runtime.plugin_manager import Plugins
+from isotrain.support.errors import UserError
+from isotrain.support.out_of_memory import is_out_of_memory
+
+_CPU = torch.device("cpu")
+_MOST_REAL_BYTES = GIB // 2  # for a model that cannot run on fake tensors
+
+
+@dataclass(frozen=True)
+class Prediction:
+    layout: Layout
+    stages: tuple[StageCost, ...]
+    usable_bytes: int
+    loss: str  # chunked, labelled, model or plugin
+    left_out: dict[str, str]  # plugin -> why its transform is not counted
+
+    @property
+    def peak_bytes(self) -> int:
+        return max(stage.peak.total for stage in self.stages)
+
+    @property
+    def fits(self) -> bool:
+        return self.peak_bytes <= self.usable_bytes
+
+    @property
+    def bubble(self) -> float:
+        """The share of a step in which a stage waits for the pipeline to fill and drain."""
+        waits = len(self.stages) - 1
+        return waits / (waits + self.layout.micro_batches)
+
+    @cached_property
+    def wire(self) -> Wire:
+        grid = Grid.of(self.layout.config, 0)
+        return wire(grid, [stage.cost.traffic.values() for stage in self.stages])
+
+
+class Planner:
+    """Keeps traces, since many layouts share one. With `real_on`, traces are real passes there."""
+
+    def __init__(
+        self, workload: Workload, real_on: torch.device | None = None, rank: int = 0
+    ) -> None:
+        self.workload, self._real_on, self._rank = workload, real_on, rank
+        self._fakes = None if real_on else Fakes()
+        self._tracers: dict[Hashable, Tracer] = {}
+        self._probed: dict[Hashable, tuple[AttentionRoute, dict[str, float] | None]] = {}
+        self._balance: Callable[[int], list[range]] | None = None
+        teacher = workload.teacher and workload.teacher.skeleton
+        self._teacher_ranges = cache(partial(stage_ranges, teacher))
+
+    def predict(self, layout: Layout, *, rough: bool = False) -> Prediction:
+        """A rough prediction scales the trace of one row, and may find too little for the loss."""
+        config, facts, usable = layout.config, self.workload.facts, self.workload.usable_bytes
+        with torch.random.fork_rng(devices=[]), torch.enable_grad():
+            trace, traced = self._trace(replace(layout, rows=1) if rough else layout)
+        stages, device = [], torch.device(facts.device)
+        for number, layers in enumerate(self._stage_ranges(layout, len(trace.layers))):
+            grid = Grid.of(config, number * Grid.of(config, 0).stage_ranks)
+            # It goes on from the run whose model was transformed, with the plugins' state.
+            run = replace(traced, config=config, grid=grid, device=device, plugins=layout.plugins)
+            taught = self._teacher_ranges(grid.stages)[number] if trace.teacher else range(0)
+            stages.append(simulate(trace, layers, layout, run, facts.parameters, taught))
+        if facts.device == "cpu" and not config.cluster.memory_gb:
+            # Training goes on beside the copy from which a checkpoint is written.
+            usable = max(0, usable - max(stage.checkpoint_bytes for stage in stages))
+        return Prediction(layout, tuple(stages), usable, traced.loss_used, traced.left_out)
+
+    def _trace(self, layout: Layout) -> tuple[Trace, PlannedRun]:
+        tracer = self._tracer(layout)
+        if self._real_on:
+            return tracer.trace(layout.rows, self.workload.usable_bytes), tracer.traced.run
+        limit = math.inf if self._fakes else _MOST_REAL_BYTES
+        try:
+            return tracer.trace(layout.rows, limit), tracer.traced.run
+        except UserError:
+            raise
+        except Exception as error:
+            largest = max(weight.bytes for weight in tracer.traced.weights.values())
+            if not self._fakes or largest > _MOST_REAL_BYTES:
+                raise _untraceable(error) from error
+        self._fakes = None  # the model needs values, so it runs on real tensors from now on
+        self._tracers.clear()
+        return self._trace(layout)
+
+    def _tracer(self, layout: Layout) -> Tracer:
+        key = self._variant(layout)
+        if key not in self._tracers:
+            if self._real_on:  # each holds real memory
+                self._tracers.clear()
+                gc.collect()
+            traced = TracedModel(self.workload, layout, self._real_on or _CPU, self._rank)
+            traced.run.attention, head = self._fast_paths(layout)
+            teacher = self._teacher_tracer(layout)
+            self._tracers[key] = Tracer(self.workload, traced, head, self._fakes, teacher)
+        return self._tracers[key]
+
+    def _teacher_tracer(self, layout: Layout) -> Tracer | None:
+        if not (teacher := self.workload.teacher) or not (facts := teacher.as_teacher):
+            return None
+        layout = replace(layout, plugins=Plugins(layout.config, []))
+        traced = TracedModel(teacher, layout, self._real_on or _CPU, self._rank)
+        traced.run.attention = facts.attention
+        return Tracer(teacher, traced, facts.head, self._fakes)
+
+    def _fast_paths(self, layout: Layout) -> tuple[AttentionRoute, dict[str, float] | None]:
+        """The attention's route and the loss's head, which a job has settled already."""
+        if agreed := self.workload.agreement:
+            return agreed.attention, agreed.head
+        key = tuple(layout.plugins.implementers("compute_loss"))
+        if key not in self._probed:
+            description, config = self.workload.description, layout.config
+            probe = probe_model(description)
+            attention = choose_attention(probe, description, config, self.workload.facts)
+            head, _ = choose_head(probe, description.task, config, layout.plugins)
+            self._probed[key] = attention.route, head
+        return self._probed[key]
+
+    def _variant(self, layout: Layout) -> Hashable:
+        """All that a trace depends on, besides its rows."""
+        parallel, sections = layout.config.parallel, layout.config.plugins
+        transforms = layout.plugins.implementers("transform_model")
+        untied = parallel.pipeline > 1 and ties_embeddings(self.workload.skeleton)
+        options = tuple(repr(sections[name]) for name in transforms)
+        gathers = parallel.zero == 3 and bool(transforms)  # a transform may allow for that
+        return (
+            parallel.tensor,
+            parallel.context,
+            parallel.expert,
+            parallel.sequence,
+            untied,
+            gathers,
+            options,
+        )
+
+    def _stage_ranges(self, layout: Layout, layers: int) -> list[range]:
+        stages = layout.config.parallel.pipeline
+        if stages == 1:
+            return [range(layers)]
+        if self._balance is None:
+            whole = planned_run(self.workload, layout.config, layout.plugins, Grid(), _CPU).model
+            self._balance = cache(partial(stage_ranges, whole))
+        return self._balance(stages)
+
+
+def _untraceable(error: Exception) -> UserError:
+    cause = " ".join(f"{type(error).__name__}: {error}".split())[:300]
+    if is_out_of_memory(error):
+        cause = "it needs real values, and is too large to run here"
+    return UserError(
+        f"This model cannot be traced without its weights ({cause}). Plan a smaller data.seq_len "
+        "or model, or train one step and read peak_memory_bytes in summary.json."
+    )

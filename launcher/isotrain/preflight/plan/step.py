@@ -1,0 +1,233 @@
+"""Simulates one step of one pipeline stage: the traced passes, the engine and the plugins."""
+
+import copy
+import math
+from collections import Counter
+from collections.abc import Iterable
+from dataclasses import dataclass, field, fields, replace
+from numbers import Real
+from typing import Any, get_args
+
+from isotrain.config.plugins import plugin_of
+from isotrain.config.schema import Config
+from isotrain.config.suggest import one_of
+from isotrain.distributed.deepspeed.settings import engine_settings
+from isotrain.distributed.exact.sum_storage import exchanged_at_once, shards_sums
+from isotrain.preflight.plan.engines import (
+    FP32,
+    INT64,
+    EngineFacts,
+    EngineModel,
+    MasterGradients,
+    ShardedOptimizer,
+)
+from isotrain.preflight.plan.trace import Block, Pass, Span, Trace
+from isotrain.preflight.plan.workload import Layout
+from isotrain.preflight.plan.zero3 import ShardedWeights
+from isotrain.runtime.cost import Along, Memory, RankCost, Traffic
+from isotrain.runtime.run import Run
+from isotrain.support.errors import PluginError
+
+
+@dataclass(frozen=True)
+class StageCost:
+    """The costliest rank of a pipeline stage."""
+
+    ranks: range
+    layers: range
+    cost: RankCost
+    checkpoint_bytes: int  # the copy in host memory from which a checkpoint is written
+    flops: float  # in a step
+    operations: int
+
+    @property
+    def peak(self) -> Memory:
+        return max(self.cost.passes, self.cost.update, key=lambda memory: memory.total)
+
+
+@dataclass(frozen=True)
+class _TeacherCost:
+    """What a teacher adds to a stage, in bytes."""
+
+    weights: int = 0
+    host: int = 0
+    peak: Memory = field(default_factory=Memory)  # of its own pass
+    output: int = 0  # It is kept until the student's backward pass.
+    gathered: int = 0  # sent in a step
+    passes: tuple[Pass, ...] = ()
+
+
+def simulate(
+    trace: Trace, layers: range, layout: Layout, run: Run, parameters: int, teacher_layers: range
+) -> StageCost:
+    """`run` is the stage's first rank. The trace's activations are scaled to the layout's rows."""
+    config, grid, blocks = layout.config, run.grid, trace.stage(layers)
+    settings = engine_settings(config, layout.rows, parameters)
+    run.hook.configure_deepspeed(settings=settings, run=run)
+    facts = EngineFacts(config, settings, layout.micro_batches, run.device_type)
+    engine, scale = _engine(facts, blocks), layout.rows / trace.rows
+    now, hidden = engine.now, int(trace.hidden_bytes * scale)
+    first, last = grid.stage == 0, grid.stage == grid.stages - 1
+    teacher = _teacher_cost(trace.teacher, teacher_layers, facts, scale)
+    now.weights += sum(block.buffer_bytes for block in blocks) + teacher.weights
+    now.buffers += hidden * ((not first) + (not last))  # where the neighbours' tensors land
+
+    forward = [span for block in blocks for span in block.forward.spans]
+    backward = [span for block in reversed(blocks) for span in block.backward.spans]
+    uses = [span.uses for span in (*forward, *backward) if span.uses]
+    # The second micro-batch meets the first one's gradients, and later ones are like it.
+    followed = min(2, facts.micro_batches)
+    for number in range(followed):
+        engine.begin_pass(uses)
+        if number == 0 or grid.stages == 1:  # In a pipeline, the teacher runs before the step.
+            engine.look(teacher.peak.activations, teacher.peak.logits, 0, teacher.peak.buffers)
+        now.logits += teacher.output if grid.stages == 1 else 0
+        now.activations += 0 if first else hidden
+        _follow(forward, engine, scale)
+        # The other micro-batches in flight wait, each with all that its forward pass kept.
+        now.activations *= min(grid.stages - grid.stage, facts.micro_batches - number)
+        now.activations += 0 if last else hidden
+        _follow(backward, engine, scale)
+        now.activations = now.logits = 0
+        engine.end_pass(last=number == followed - 1)
+
+    passes = [one for block in blocks for one in (block.forward, block.backward)]
+    passes += teacher.passes
+    per_step = config.train.global_batch / config.data_parallel / trace.rows
+    traffic = engine.traffic()
+    if teacher.gathered:
+        traffic["weights"].bytes += teacher.gathered
+    sent = sum((one.sent for one in passes), Counter[str]())
+    traffic["tensor"] = Traffic("tensor", int(sent["tensor"] * per_step))
+    for axis in ("context", "expert"):
+        if sent[axis]:
+            traffic[axis] = Traffic(axis, int(sent[axis] * per_step), ring=False)
+    if not last:
+        both = trace.hidden_bytes + (trace.teacher.hidden_bytes if trace.teacher else 0)
+        traffic["next_stage"] = Traffic("next_stage", int(both * per_step))
+    if not first:
+        traffic["previous_stage"] = Traffic("previous_stage", int(trace.hidden_bytes * per_step))
+    if tied := sum(weight.elements for weight in engine.trained if weight.tied):
+        traffic["tied"] = Traffic("end_stages", tied * facts.sum_itemsize)
+    cost = RankCost(engine.elements, layout.micro_batches, now, now, traffic)
+    cost.host, cost.layers, cost.hidden_bytes = engine.host_bytes + teacher.host, layers, hidden
+    cost = _amended(cost, engine, blocks, layout, run)
+    return StageCost(
+        ranks=range(grid.rank, grid.rank + grid.stage_ranks),
+        layers=layers,
+        cost=cost,
+        checkpoint_bytes=engine.elements * FP32 * (1 + config.optimizer.moments) // facts.ranks,
+        flops=sum(one.flops for one in passes) * layout.most_rows / trace.rows,
+        operations=sum(one.operations for one in passes) * facts.micro_batches,
+    )
+
+
+def _teacher_cost(
+    trace: Trace | None, layers: range, facts: EngineFacts, scale: float
+) -> _TeacherCost:
+    if trace is None:
+        return _TeacherCost()
+    blocks = trace.stage(layers)
+    engine, passes = _engine(facts, blocks), tuple(block.forward for block in blocks)
+    spans = [span for one in passes for span in one.spans]
+    engine.begin_pass([span.uses for span in spans if span.uses])
+    _follow(spans, engine, scale)
+    output, gathered = engine.now.activations + engine.now.logits, 0
+    if facts.zero["stage"] == 3:  # The output layer stays gathered.
+        output += sum(weight.bytes for weight in trace.after.weights) * (facts.ranks > 1)
+        gathered = engine.traffic()["weights"].bytes
+    weights = engine.now.weights + sum(block.buffer_bytes for block in blocks)
+    return _TeacherCost(weights, engine.host_bytes, engine.peak, output, gathered, passes)
+
+
+def _engine(facts: EngineFacts, blocks: list[Block]) -> EngineModel:
+    weights = list(dict.fromkeys(weight for block in blocks for weight in block.weights))
+    stage = facts.zero["stage"]
+    if stage == 3:
+        return ShardedWeights(facts, weights)
+    if stage == 0 or not any(weight.trained for weight in weights):
+        return EngineModel(facts, weights)
+    if stage == 1 and facts.sum_itemsize > facts.itemsize and not facts.offloads("optimizer"):
+        return MasterGradients(facts, weights)
+    return ShardedOptimizer(facts, weights)
+
+
+def _follow(spans: Iterable[Span], engine: EngineModel, scale: float) -> None:
+    now = engine.now
+    for uses, gradient, high, change in spans:
+        if uses:
+            engine.use(uses)
+        elif gradient:
+            engine.gradient(gradient)
+        engine.look(int(high.activations * scale), high.logits, 0, high.new_gradients)
+        # The trace is of the whole model, so a stage may free what only another one has held.
+        now.activations = max(0, now.activations + int(change.activations * scale))
+        now.logits = max(0, now.logits + change.logits)
+        now.buffers += change.new_gradients
+
+
+def _amended(
+    plain: RankCost, engine: EngineModel, blocks: list[Block], layout: Layout, run: Run
+) -> RankCost:
+    """Let the plugins amend each moment that may be the peak, and keep the costlier one."""
+    costs, sections = [], run.config.plugins
+    names = layout.plugins.implementers("estimate")
+    suspects = one_of([n for n in names if not plugin_of(sections[n]).source.built_in] or names)
+    for moment in (engine.peak, engine.peak_apart_from_gradients):
+        update = engine.update() if engine.elements else replace(engine.now)
+        traffic = {key: copy.copy(value) for key, value in plain.traffic.items()}
+        cost = replace(plain, passes=replace(moment), update=update, traffic=traffic)
+        if run.config.train.exact:
+            _with_whole_numbers(cost, engine, blocks, run.config)
+        run.config.optimizer.estimate(cost, run)
+        run.hook.estimate(cost=cost, run=run)
+        _tidy(cost, suspects)
+        costs.append(cost)
+    return max(costs, key=lambda cost: cost.passes.total)
+
+
+def _with_whole_numbers(
+    cost: RankCost, engine: EngineModel, blocks: list[Block], config: Config
+) -> None:
+    """An exact run keeps sums in 64 bits, in place of DeepSpeed's gradients."""
+    facts, sums = engine.facts, engine.elements * INT64
+    unused = engine.elements * FP32 if isinstance(engine, MasterGradients) else 0
+    for memory in (cost.passes, cost.update):
+        memory.gradients, memory.buckets = sums + unused, 0
+    if facts.zero["stage"] == 0:
+        cost.update.buffers = 0
+    cost.traffic["gradients"] = engine.ring(2 * sums)
+    bucket = facts.setting("reduce_bucket_size", 0)
+    if shards_sums(config, engine.elements, bucket):
+        # Gradients leave in a fixed order, so those of a whole block may wait for their turn.
+        waiting = max(sum(w.bytes for w in block.weights if w.trained) for block in blocks)
+        cost.passes.gradients = sums // facts.ranks + waiting
+        exchanged = exchanged_at_once(bucket, "cpu" if facts.gloo else "cuda")
+        cost.passes.buckets = 2 * exchanged * facts.itemsize  # going out and coming in
+        cost.update.gradients = (sums + engine.elements * FP32) // facts.ranks
+        embedding = sum(w.elements for w in blocks[0].weights if w.trained)
+        a_pass = (engine.elements - embedding) * facts.itemsize + embedding * INT64
+        cost.traffic["gradients"] = engine.ring(
+            facts.micro_batches * a_pass + engine.elements * FP32
+        )
+    if tied := cost.traffic.get("tied"):
+        tied.bytes = tied.bytes // engine.facts.sum_itemsize * INT64
+
+
+def _tidy(cost: RankCost, plugin: str) -> None:
+    """Round what a plugin wrote to whole bytes, and refuse what cannot be a size or a group."""
+    sizes: list[tuple[Any, str]] = [(traffic, "bytes") for traffic in cost.traffic.values()]
+    sizes += [
+        (memory, part.name) for memory in (cost.passes, cost.update) for part in fields(Memory)
+    ]
+    for owner, name in [*sizes, (cost, "host")]:
+        value = getattr(owner, name, None)
+        if not isinstance(value, Real) or not 0 <= float(value) < math.inf:
+            raise PluginError(f"Plugin {plugin} failed in estimate: it set {name} to {value!r}.")
+        setattr(owner, name, round(float(value)))
+    for traffic in cost.traffic.values():
+        if traffic.along not in get_args(Along):
+            raise PluginError(
+                f"Plugin {plugin} failed in estimate: traffic goes along "
+                f"{one_of(get_args(Along))}, not {traffic.along!r}."
+            )

@@ -1,0 +1,193 @@
+"""Runs a micro-batch through a model's sampled layers, and repeats them for the rest."""
+
+import logging
+from collections.abc import Callable, Iterable
+from contextlib import ExitStack
+from dataclasses import replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from isotrain.data.batches.collate import MicroBatch
+from isotrain.distributed.splits.cut import add_up_partial_gradients
+from isotrain.model.attention.dispatch import is_flash
+from isotrain.model.authorship import reader_of_masks
+from isotrain.objectives.choice import build_loss
+from isotrain.objectives.cross_entropy import Head
+from isotrain.objectives.distillation import TeacherOutput, teacher_output
+from isotrain.preflight.plan.fakes import Fakes, kernels_of
+from isotrain.preflight.plan.recorder import BEFORE, Recorder
+from isotrain.preflight.plan.sampled_layers import SkippedLayer
+from isotrain.preflight.plan.trace import Block, Trace, Weight
+from isotrain.preflight.plan.traced_model import TracedModel
+from isotrain.preflight.plan.workload import Workload
+
+
+class Tracer:
+    """Without `fakes`, the passes compute, on weights that all share one block of zeros."""
+
+    def __init__(
+        self,
+        workload: Workload,
+        traced: TracedModel,
+        head: dict[str, float] | None,
+        fakes: Fakes | None,
+        teacher: "Tracer | None" = None,
+    ) -> None:
+        self._teacher = teacher
+        self._output: TeacherOutput | None = None  # the latest, if this is a teacher's tracer
+        self._workload, self.traced, self._fakes = workload, traced, fakes
+        self._traces: dict[int, Trace] = {}  # by rows
+        self._recorder: Recorder
+        self._answer: Any = None  # the latest layer's output
+        self._hidden_bytes = 0
+        model, layers = traced.model, traced.layers
+        self._buffer_bytes = [_bytes(layer.buffers()) for layer in layers]
+        self._other_buffer_bytes = _bytes(model.buffers()) - sum(self._buffer_bytes)
+        self._layer_weights = [self._weights(layer.parameters()) for layer in layers]
+        self._skip_layers()
+        self._fill(self._fakes.like if self._fakes else _zeros_like(model, traced.run.device))
+        if self._fakes and is_flash(model.config._attn_implementation):
+            model.set_attn_implementation("sdpa")  # it saves the same, and needs no GPU
+            traced.run.attention = "varlen"
+        may_mask = traced.run.attention != "flash" and traced.run.grid.context_ranks == 1
+        if may_mask and reader_of_masks(model):
+            traced.run.attention = "mask"
+        self._loss = build_loss(traced.run, head)
+        self._watch()
+
+    def trace(self, rows: int, limit: float) -> Trace:
+        """Raises MemoryError once the passes hold more than `limit` bytes."""
+        if rows in self._traces:
+            return self._traces[rows]
+        traced, run = self.traced, self.traced.run
+        taught = self._teacher.trace(rows, limit) if self._teacher else None
+        self._output = None
+        batch = run.own_part(run.collator(self._workload.rows(rows))).to(run.device)
+        self._recorder = Recorder(len(traced.layers), self._fakes, run.device.type, limit)
+        for axis, group in traced.groups.items():
+            group.count = partial(self._recorder.count_sent, axis)
+        with ExitStack() as stack:
+            # The run itself will give the model's warnings, and an operator's error is raised.
+            stack.callback(logging.disable, logging.root.manager.disable)
+            logging.disable(logging.ERROR)
+            if self._fakes:
+                stack.enter_context(kernels_of(run.device_type))
+            stack.callback(setattr, self, "_answer", None)
+            with self._recorder:
+                self._run_passes(batch)
+        self._traces[rows] = replace(self._extrapolated(rows), teacher=taught)
+        return self._traces[rows]
+
+    def _run_passes(self, batch: MicroBatch) -> None:
+        model, run = self.traced.model, self.traced.run
+        if facts := self._workload.as_teacher:
+            forward = run.with_boundaries(model, batch)
+            self._output = teacher_output(model, Head(**facts.head), forward, batch)
+            return
+        if teacher := self._teacher:
+            run.teacher = lambda batch: teacher._output
+        loss = self._loss(model, batch)
+        self._recorder.start_backward()
+        loss.backward()
+
+    def _skip_layers(self) -> None:
+        places = [(stack, index) for stack in self.traced.stacks for index in range(len(stack))]
+        for number, (stack, index) in enumerate(places):
+            if self.traced.like[number] != number:
+                stack[index] = SkippedLayer(stack[index], lambda: self._answer)
+            else:
+                enter = partial(self._enter_layer, number)
+                stack[index].register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
+                last = index == len(stack) - 1
+                stack[index].register_forward_hook(partial(self._leave_layer, number, last))
+
+    def _enter_layer(self, number: int, layer: nn.Module, args: Any, kwargs: Any) -> None:
+        self._answer = None
+        self._recorder.enter_layer(number)
+
+    def _leave_layer(self, number: int, last: bool, layer: Any, args: Any, output: Any) -> None:
+        if torch._C._current_autograd_node() is None:  # not a recomputation
+            self._answer = None if last else output
+            if number == 0:
+                self._hidden_bytes = next(t for t in tree_leaves(output) if t is not None).nbytes
+        self._recorder.leave_layer(number)
+
+    def _fill(self, like: Callable[[Tensor], Tensor]) -> None:
+        """Parameters stay the same objects, since wrappers and ties refer to them."""
+        model, device = self.traced.model, self.traced.run.device
+        for parameter in model.parameters():
+            filled = like(parameter).requires_grad_(parameter.requires_grad)
+            if self._fakes:
+                vars(filled)["_is_param"] = True
+            else:
+                filled = nn.Parameter(filled, parameter.requires_grad)
+            vars(filled).update(vars(parameter))
+            torch.utils.swap_tensors(parameter, filled)
+        for module in model.modules():
+            for name, buffer in module._buffers.items():
+                if buffer is not None:
+                    module._buffers[name] = like(buffer) if buffer.is_meta else buffer.to(device)
+
+    def _watch(self) -> None:
+        model = self.traced.model
+        add_up_partial_gradients(self.traced.local_parameters, self.traced.peers)
+        for module in model.modules():
+            at_once = getattr(module, "_z3_leaf", False)  # ZeRO-3 gathers its children's too.
+            if own := self._weights(module.parameters(recurse=at_once)):
+                module.register_forward_pre_hook(lambda *_, own=own: self._recorder.use(own))
+        for p in (p for p in model.parameters() if p.requires_grad):
+            weight = self.traced.weights[p]
+            p.register_hook(lambda grad, w=weight: self._recorder.gradient_computed(w, grad))
+            p.register_post_accumulate_grad_hook(lambda p: self._recorder.gradient_stored(p))
+
+    def _weights(self, parameters: Iterable[nn.Parameter]) -> tuple[Weight, ...]:
+        return tuple(self.traced.weights[parameter] for parameter in parameters)
+
+    def _extrapolated(self, rows: int) -> Trace:
+        logs, layers = self._recorder.logs, []
+        for number, like in enumerate(self.traced.like):
+            own = self._layer_weights[number]
+            forward, backward = logs[like, False, False], logs[like, False, True]
+            if like == number:  # what ran between it and the next layer is counted only once
+                forward += logs[like, True, False]
+                backward = logs[like, True, True] + backward
+            renamed = dict(zip(self._layer_weights[like], own, strict=True))
+            passes = forward.as_pass(renamed), backward.as_pass(renamed)
+            layers.append(Block(own, self._buffer_bytes[number], *passes))
+
+        first, last = (
+            [logs[block, False, backward].as_pass({}) for backward in (False, True)]
+            for block in (BEFORE, len(layers))
+        )
+        in_layers = {weight for own in self._layer_weights for weight in own}
+        early, late = ({w for span in ends[0].spans for w in span.uses} for ends in (first, last))
+        late |= {span.gradient for span in last[1].spans if span.gradient}
+        outside = [weight for weight in self.traced.weights.values() if weight not in in_layers]
+        before = tuple(weight for weight in outside if weight in early or weight not in late)
+        return Trace(
+            rows,
+            Block(before, self._other_buffer_bytes, *first),
+            tuple(layers),
+            Block(tuple(weight for weight in outside if weight in late), 0, *last),
+            self._hidden_bytes,
+        )
+
+
+def _bytes(tensors: Iterable[Tensor]) -> int:
+    return sum(tensor.nbytes for tensor in tensors)
+
+
+def _zeros_like(model: nn.Module, device: torch.device) -> Callable[[Tensor], Tensor]:
+    largest = max(tensor.nbytes for tensor in (*model.parameters(), *model.buffers()))
+    zeros = torch.zeros(largest, dtype=torch.uint8, device=device)
+    storage = zeros.untyped_storage()
+
+    def blank(like: torch.Tensor) -> torch.Tensor:
+        strides = torch.empty(like.shape, device="meta").stride()
+        return zeros.new_empty(0, dtype=like.dtype).set_(storage, 0, like.shape, strides)
+
+    return blank

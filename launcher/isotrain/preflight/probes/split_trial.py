@@ -1,0 +1,170 @@
+"""Proves a split before launch: a narrow copy of the model, cut for real, against the whole one.
+
+Tensor ranks are threads here, and a thread runs its stages one after another.
+"""
+
+import copy
+import threading
+from collections.abc import Callable, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from isotrain.distributed.splits.collectives import SEQUENCE, Peers
+from isotrain.distributed.splits.cut import add_up_partial_gradients, cut_model
+from isotrain.distributed.splits.regions import decoder_layers
+from isotrain.model.description import ModelDescription
+from isotrain.model.miniature import miniature, trial_inputs
+from isotrain.model.parameter_shard import LocalParameter
+from isotrain.model.shrink import LENGTH
+from isotrain.support.errors import UserError
+from isotrain.support.threads import one_thread
+
+_TOLERANCE = 1e-3  # of a gradient's norm
+_PATIENCE = 120  # seconds that a thread waits for a peer that has taken another path
+
+
+@dataclass(frozen=True)
+class Probe:
+    """A small model with weights, and the gradients that it gives when it is whole."""
+
+    model: Any
+    inputs: dict[str, Any]
+    gradients: dict[str, torch.Tensor]
+
+
+@one_thread()
+def make_probe(
+    description: ModelDescription, layers: int, tensor: int = 1, most: int = 200_000_000
+) -> Probe | None:
+    """None if we do not know how to shrink the model to at most this many parameters."""
+    generator = torch.Generator().manual_seed(0)
+
+    def values(model: Any, local: LocalParameter) -> torch.Tensor:
+        noise = torch.randn(local.shape, generator=generator)
+        is_scale = len(local.shape) == 1 and not local.name.endswith("bias")
+        return noise / max((1, *local.shape[-1:])) ** 0.5 + is_scale
+
+    small = miniature(description, layers, tensor, most=most, values=values)
+    if isinstance(small, str):
+        return None
+    tokens = small.model.config.get_text_config().vocab_size
+    ids = torch.randint(tokens, (2, (LENGTH // tensor + 2) * tensor), generator=generator)
+    inputs = trial_inputs(description.task, ids)
+    try:
+        whole = copy.deepcopy(small.model)
+        whole(**inputs).loss.backward()
+    except Exception:
+        return None
+    return Probe(small.model, inputs, {name: _gradient(p) for name, p in whole.named_parameters()})
+
+
+@one_thread()
+def split_fault(
+    probe: Probe,
+    degree: int = 1,
+    sequence: bool = False,
+    ranges: Sequence[range] | None = None,
+    experts: bool = False,
+) -> str | None:
+    """How these tensor ranks or stages differ from the whole model; None if they do not."""
+    if ranges and ranges[-1].stop != len(decoder_layers(probe.model) or ()):
+        return "its depth cannot be kept"
+    return in_threads(
+        degree,
+        lambda peers: _wrong_gradient(
+            probe, _differentiated(probe, ranges, peers, sequence, experts)
+        ),
+    )
+
+
+def in_threads(degree: int, trial: Callable[[Peers], str | None]) -> str | None:
+    """The first fault that a rank's trial returns or raises."""
+    meeting = _Meeting(threading.Barrier(degree, timeout=_PATIENCE))
+
+    def run(rank: int) -> str | None:
+        try:
+            return trial(_ThreadPeers(rank, degree, meeting))
+        except threading.BrokenBarrierError:
+            return "its ranks fall out of step"
+        except UserError:  # it names its own cause and fix
+            meeting.barrier.abort()
+            raise
+        except Exception as error:
+            meeting.errors.append(f"{type(error).__name__}: {' '.join(str(error).split())[:200]}")
+            meeting.barrier.abort()
+            return None
+
+    with ThreadPoolExecutor(degree) as pool:
+        faults = list(pool.map(run, range(degree)))
+    return next(filter(None, (*meeting.errors, *faults)), None)
+
+
+def _differentiated(
+    probe: Probe, ranges: Sequence[range] | None, peers: Peers, sequence: bool, experts: bool
+) -> list[LocalParameter]:
+    """What all stages of this tensor rank hold, after one forward and backward pass."""
+    stages: Sequence[range | None] = ranges or [None]
+    local_parameters = []
+    output: Any = None
+    for own_layers in stages:
+        model = copy.deepcopy(probe.model)
+        split = cut_model(model, peers, sequence, own_layers, experts=experts)
+        add_up_partial_gradients(split.local_parameters, peers)
+        local_parameters += split.local_parameters
+        if split.stage:
+            output = split.stage.forward(None if split.stage.first else output.view, **probe.inputs)
+        else:
+            output = model(**probe.inputs)
+    # Expert ranks add up their gradients, and here they all have the same rows.
+    (output.loss / (peers.size if experts else 1)).backward()
+    return local_parameters
+
+
+def _wrong_gradient(probe: Probe, local_parameters: Sequence[LocalParameter]) -> str | None:
+    found: dict[str, Any] = {}
+    for local in local_parameters:
+        found[local.name] = found.get(local.name, 0) + _gradient(local.parameter)
+    # Some gradients, such as that of the keys' bias, are nothing but rounding.
+    noise = 1e-2 * max(gradient.norm() for gradient in probe.gradients.values())
+    for local in local_parameters:
+        expected = local.part_of(probe.gradients[local.name])
+        error = (found[local.name] - expected).norm()
+        if not error <= _TOLERANCE * (expected.norm() + noise):
+            return f"the gradient of {local.name} changes"
+    return None
+
+
+def _gradient(parameter: torch.Tensor) -> torch.Tensor:
+    return torch.zeros_like(parameter) if parameter.grad is None else parameter.grad
+
+
+@dataclass(frozen=True)
+class _Meeting:
+    barrier: threading.Barrier
+    offered: dict[int, torch.Tensor] = field(default_factory=dict)
+    errors: list[str] = field(default_factory=list)
+
+
+class _ThreadPeers(Peers):
+    def all(self, own: torch.Tensor) -> list[torch.Tensor]:
+        meeting = self.group
+        meeting.offered[self.rank] = own
+        meeting.barrier.wait()
+        parts = [meeting.offered[rank].clone() for rank in range(self.size)]
+        meeting.barrier.wait()
+        return parts
+
+    def deal(self, rows: torch.Tensor, sent: list[int], expected: list[int]) -> torch.Tensor:
+        pairs = zip(self.all(rows), self.all(torch.tensor(sent)), strict=True)
+        return torch.cat([some.split(sizes.tolist())[self.rank] for some, sizes in pairs])
+
+    def sum_own_positions(self, term: torch.Tensor) -> torch.Tensor:
+        return self.own(self.sum(term), SEQUENCE).clone()
+
+    def _reduced(self, term: torch.Tensor, operation: Any) -> torch.Tensor:
+        terms = torch.stack(self.all(term))
+        return terms.amax(0) if operation == dist.ReduceOp.MAX else terms.sum(0)

@@ -1,0 +1,90 @@
+"""Builds a run's model: the skeleton, the plugins' transforms, and then the weights."""
+
+from collections.abc import Container, Iterable
+from typing import Any
+
+import torch
+from torch import nn
+
+from isotrain.model.config_overrides import is_random
+from isotrain.model.dropout.applying import kernel_fault
+from isotrain.model.dropout.keyed import KeyedDropout, draws_at_random
+from isotrain.model.parameter_shard import Cut, LocalParameter
+from isotrain.model.skeleton import build_skeleton, drop_weak_references, transformer_layers
+from isotrain.model.towers import in_tower
+from isotrain.runtime.run import Run
+from isotrain.support.randomness import seed_of
+
+
+def transformed_skeleton(run: Run) -> nn.Module:
+    """The whole model as the plugins leave it, still without its own weights."""
+    model = build_skeleton(run.description, run.dtype)
+    run.weights.adopt(model)
+    run.own_buffers = frozenset(name for name, _ in model.named_buffers()) & set(model.state_dict())
+    if run.own_buffers and run.purpose == "train":
+        run.weights.load_buffers(model)
+    torch.manual_seed(seed_of("transform", run.config.train.seed))
+    run.model = run.plugins.chain("transform_model", "model", model=model, run=run)
+    for parameter in run.model.parameters():
+        if parameter.is_floating_point() and parameter.dtype != run.dtype:
+            parameter.data = parameter.data.to(run.dtype)
+    drop_weak_references(run.model)
+    return run.model
+
+
+def keyed_dropout(run: Run) -> KeyedDropout | None:
+    """For the whole, transformed model."""
+    settings = run.description.config.get_text_config().to_dict().items()
+    heads = not run.task.generates
+    configured = any(is_random(key, value, heads) for key, value in settings)
+    if not (configured or draws_at_random(run.model)):
+        return None
+    note = run.note if run.rank == 0 else lambda text: None
+    if run.device.type == "cuda" and (fault := kernel_fault(run.device)):
+        note(f"Dropout does without its fused kernel, which fails on this device: {fault}")
+    return KeyedDropout(run.model, transformer_layers(run.model), in_tower, note)
+
+
+def load_initial_weights(
+    run: Run,
+    local_parameters: Iterable[LocalParameter],
+    shard: Any = None,
+    overwritten: Container[str] = (),
+) -> None:
+    """Fill these parameters one at a time, sharding each before the next is read.
+
+    A tensor rank reads only its slice where the files allow. Those that a checkpoint is about to
+    overwrite are not read.
+    """
+    for local in local_parameters:
+        run.phase(f"loading {local.name}")
+        parameter = local.parameter
+        if local.name in overwritten:
+            value = torch.zeros_like(parameter, device=run.device)
+        else:
+            rows = shard.rows_kept(local.shape) if shard and not local.cut else None
+            value = initial_part(run, local, rows)
+        local.fill(value, run.device)
+        if shard:
+            shard(parameter)
+    move_buffers(run.model, run.device)
+
+
+def initial_part(run: Run, local: LocalParameter, rows: Cut | None) -> torch.Tensor:
+    """Where only some `rows` will be kept, the others may be left zero."""
+    stored = run.weights.stored_part(local.parameter, local.cut or rows)
+    if stored is None:
+        whole = run.weights.value_in(run.model, local.name, local.parameter)
+        return local.part_of(whole) if whole.shape == local.shape else whole
+    if rows is None:
+        return stored
+    value = torch.zeros_like(local.parameter, device=run.device)
+    rows.of(value).copy_(stored)
+    return value
+
+
+def move_buffers(model: nn.Module, device: torch.device) -> None:
+    for module in model.modules():
+        for name, buffer in module._buffers.items():
+            if buffer is not None and not buffer.is_meta:
+                module._buffers[name] = buffer.to(device)

@@ -1,0 +1,116 @@
+"""Loads this rank's micro-batches for each global batch, ahead of the step that needs them."""
+
+import math
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from concurrent.futures import Future, ThreadPoolExecutor
+from dataclasses import dataclass, replace
+from itertools import chain
+
+from isotrain.data.batches.collate import MicroBatch
+from isotrain.data.batches.micro import fewest_for_pipeline, group_by_length, group_by_tokens
+from isotrain.data.rows import Ints, Row, Rows
+from isotrain.runtime.mesh import Grid
+from isotrain.support.errors import Outage, PluginError
+
+
+@dataclass(frozen=True)
+class GlobalBatch:
+    """One step's rows: the counts cover all ranks, the micro-batches are this rank's."""
+
+    indices: Ints
+    targets: int
+    input_tokens: int
+    micro_batches: list[MicroBatch]
+    positions: list[list[int]]  # in `indices`, of each micro-batch's rows
+
+
+@dataclass(frozen=True)
+class Loader:
+    rows: Rows
+    grid: Grid
+    micro_batch: int
+    collate: Callable[[Sequence[Row]], MicroBatch]
+    split: Callable[[Sequence[int]], Sequence[int] | None]
+    micro_tokens: int | None = None  # if given, it fills the micro-batches in place of rows
+    joined: bool = False  # whether `collate` lays rows end to end
+    examples_per_row: int = 1  # if more, `collate` gives each a line of its own
+    threads: int = 1  # each loads a step of its own
+    splitter: str = ""  # the third party's plugin behind `split`, whose shares are checked
+
+    def load(self, epoch: int, indices: Ints) -> GlobalBatch:
+        lengths = self.rows.lengths(indices).tolist()
+        data_rank, data_ranks = self.grid.data_rank, self.grid.data_ranks
+        most = math.ceil(len(indices) / data_ranks)
+        share = self.split(lengths)
+        if share is None:
+            share = range(data_rank, len(indices), data_ranks)
+            own = [self.rows.row(int(index), epoch) for index in indices][data_rank::data_ranks]
+        elif len(share) > most:
+            raise self._bad_split(f"it gave one rank {len(share)} rows; the most is {most}")
+        elif not all(0 <= position < len(indices) for position in share):
+            raise self._bad_split(f"its positions must lie between 0 and {len(indices) - 1}")
+        else:
+            own = [self.rows.row(int(indices[position]), epoch) for position in share]
+        groups = self._groups(list(map(self._room, own)), most)
+        micro_batches = []
+        for group in groups:
+            examples = ((share[n], k) for n in group for k in range(len(own[n].segments) or 1))
+            collated = self.collate([own[number] for number in group])
+            micro_batches.append(replace(collated, examples=tuple(examples)))
+        targets = int(self.rows.targets(indices).sum())
+        positions = [[share[number] for number in group] for group in groups]
+        return GlobalBatch(indices, targets, sum(lengths), micro_batches, positions)
+
+    def ahead(self, requests: Iterable[tuple[int, Ints]]) -> Iterator[GlobalBatch]:
+        """Yield a batch for each (epoch, rows). The next ones load while the caller works."""
+        pool = ThreadPoolExecutor(self.threads, "isotrain-loader")
+        loading: deque[tuple[tuple[int, Ints], Future[GlobalBatch]]] = deque()
+        try:
+            for request in requests:
+                loading.append((request, pool.submit(self.load, *request)))
+                if len(loading) > self.threads:
+                    yield self._taken(*loading.popleft())
+            while loading:
+                yield self._taken(*loading.popleft())
+        finally:
+            pool.shutdown(cancel_futures=True)
+
+    def _taken(self, request: tuple[int, Ints], loaded: Future[GlobalBatch]) -> GlobalBatch:
+        """An outage that the thread met may be over by now."""
+        cut_off = isinstance(loaded.exception(), Outage)
+        batch = self.load(*request) if cut_off else loaded.result()
+        if self.splitter:
+            own = [position for positions in batch.positions for position in positions]
+            shares = dict(self.grid.gather_objects((self.grid.data_rank, own))).values()
+            if sorted(chain(*shares)) != list(range(len(batch.indices))):
+                raise self._bad_split("the ranks' shares must cover each row once")
+        return self._in_step(batch)
+
+    def _bad_split(self, fault: str) -> PluginError:
+        message = f"Plugin {self.splitter} breaks the contract of split_batch: {fault}."
+        return PluginError(message, plugin=self.splitter)
+
+    def _room(self, row: Row) -> int:
+        if self.examples_per_row > 1 and not self.joined:
+            return self.examples_per_row * max(row.segments)
+        return len(row.input_ids)
+
+    def _groups(self, lengths: list[int], most_rows: int) -> list[list[int]]:
+        grid = self.grid
+        if self.micro_tokens is None:
+            return group_by_length(lengths, math.ceil(most_rows / self.micro_batch))
+        most = self.micro_tokens
+        if grid.stages > 1:
+            most = min(most, max(1, math.ceil(sum(lengths) / fewest_for_pipeline(grid.stages))))
+        return group_by_tokens(lengths, most, self.joined)
+
+    def _in_step(self, batch: GlobalBatch) -> GlobalBatch:
+        """Add fillers, since grouping by tokens gives the ranks unequal numbers of passes."""
+        if self.micro_tokens is None or self.grid.data_ranks == 1:
+            return batch
+        own = len(batch.micro_batches)
+        missing = int(max(self.grid.gather(own))) - own
+        batch.micro_batches.extend(self.collate([]) for _ in range(missing))
+        batch.positions.extend([] for _ in range(missing))
+        return batch

@@ -1,0 +1,104 @@
+"""Gives each parameter one owner among the ranks that hold it, which sees it whole."""
+
+import math
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass
+from itertools import zip_longest
+
+import torch
+import torch.distributed as dist
+from torch import Tensor
+
+from isotrain.model.parameter_shard import Cut, Shard
+
+
+@dataclass(frozen=True)
+class _Piece:
+    cut: Cut | None
+    start: int
+    stop: int
+
+    def of(self, whole: Tensor) -> Tensor:
+        return (self.cut.of(whole) if self.cut else whole).reshape(-1)[self.start : self.stop]
+
+    def write(self, whole: Tensor, values: Tensor) -> None:
+        part = self.cut.of(whole) if self.cut else whole
+        flat = part.reshape(-1)  # It is a copy if the cut leaves gaps.
+        flat[self.start : self.stop] = values
+        part.copy_(flat.view_as(part))
+
+
+@dataclass(frozen=True)
+class _Task:
+    name: str
+    owner: int
+    holders: dict[int, _Piece]
+    senders: dict[int, _Piece]  # one for each piece, since ranks may hold copies
+
+
+class Owners:
+    """Every rank must make one, and call it alike."""
+
+    def __init__(
+        self, own: Sequence[Shard], shapes: Mapping[str, tuple[int, ...]], device: torch.device
+    ) -> None:
+        self._own, self._shapes, self._device = {s.local.name: s for s in own}, shapes, device
+        self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
+        pieces = {n: _Piece(s.local.cut, s.start, s.stop) for n, s in self._own.items()}
+        by_rank = [pieces] * self._ranks
+        if self._ranks > 1:
+            dist.all_gather_object(by_rank, pieces)
+        self._rounds = _rounds(by_rank, shapes)
+
+    def add(self, source: Callable[[Shard], Tensor], function: Callable[[Tensor], Tensor]) -> None:
+        """Add to each parameter the function of the whole that its shards' sources make up."""
+        for tasks in self._rounds:
+            mine = next((task for task in tasks if task.owner == self._rank), None)
+            outgoing = {
+                t.owner: source(self._own[t.name]) for t in tasks if self._rank in t.senders
+            }
+            senders = mine.senders if mine else {}
+            received, results = self._exchange(outgoing, senders), {}
+            if mine:
+                whole = torch.zeros(self._shapes[mine.name], device=self._device)
+                for rank, piece in senders.items():
+                    piece.write(whole, received[rank])
+                whole = function(whole).float()
+                results = {rank: piece.of(whole) for rank, piece in mine.holders.items()}
+            held = [task for task in tasks if self._rank in task.holders]
+            received = self._exchange(results, {t.owner: t.holders[self._rank] for t in held})
+            for task in held:
+                shard = self._own[task.name]
+                shard.view_in(shard.master).add_(received[task.owner].to(shard.master.device))
+
+    def _exchange(
+        self, outgoing: dict[int, Tensor], expected: dict[int, _Piece]
+    ) -> dict[int, Tensor]:
+        if self._ranks == 1:
+            return outgoing
+        nothing, ranks = torch.empty(0, device=self._device), range(self._ranks)
+        parts = [outgoing.get(rank, nothing).to(self._device) for rank in ranks]
+        sizes = [piece.stop - piece.start if piece else 0 for piece in map(expected.get, ranks)]
+        incoming = nothing.new_empty(sum(sizes))
+        dist.all_to_all_single(incoming, torch.cat(parts), sizes, list(map(len, parts)))
+        return dict(enumerate(incoming.split(sizes)))
+
+
+def _rounds(
+    by_rank: Sequence[Mapping[str, _Piece]], shapes: Mapping[str, tuple[int, ...]]
+) -> list[list[_Task]]:
+    """In a round a rank owns one parameter at most. The largest go first, to the idlest holder."""
+    holders: dict[str, dict[int, _Piece]] = defaultdict(dict)
+    for rank, pieces in enumerate(by_rank):
+        for name, piece in pieces.items():
+            holders[name][rank] = piece
+    loads, queues = Counter[int](), defaultdict(list)
+    for name in sorted(holders, key=lambda name: (-math.prod(shapes[name]), name)):
+        owner = min(holders[name], key=loads.__getitem__)
+        loads[owner] += math.prod(shapes[name])
+        first = {piece: rank for rank, piece in holders[name].items()}
+        first[holders[name][owner]] = owner
+        senders = {rank: piece for piece, rank in first.items()}
+        queues[owner].append(_Task(name, owner, holders[name], senders))
+    return [list(filter(None, tasks)) for tasks in zip_longest(*queues.values())]

@@ -1,0 +1,194 @@
+"""What hooks see of a run."""
+
+from __future__ import annotations
+
+import sys
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Literal
+
+import torch
+
+from isotrain.config.schema import Config
+from isotrain.config.sections.task import Task
+from isotrain.config.sections.training import AttentionRoute
+from isotrain.data.batches.collate import Collator, MicroBatch
+from isotrain.data.batches.context_slices import own_part
+from isotrain.data.rows import PreparedData, Row
+from isotrain.model.attention.dispatch import Forward, with_boundaries
+from isotrain.model.description import ModelDescription
+from isotrain.model.dropout.keyed import KeyedDropout
+from isotrain.model.prompts import encode_prompt
+from isotrain.model.rotary import switch_length
+from isotrain.model.skeleton import DTYPES
+from isotrain.model.weights import InitialWeights
+from isotrain.runtime.mesh import Grid
+from isotrain.runtime.plugin_manager import Plugins
+
+Purpose = Literal["train", "plan", "export", "use"]
+
+
+def to_stderr(text: str) -> None:
+    print(text, file=sys.stderr)
+
+
+def collator_for(model_config: Any, task: Task, pad_id: int = 0, multiple: int = 1) -> Collator:
+    mask_padding = bool(getattr(model_config, "output_router_logits", False))
+    restart_padding = task.aligned and switch_length(model_config) is not None
+    return Collator(pad_id, task, mask_padding, multiple, restart_padding)
+
+
+@dataclass(eq=False)
+class Run:
+    """One process's view of a run. docs/writing-a-plugin.md lists the public attributes."""
+
+    config: Config
+    dir: Path
+    describe: Callable[[], ModelDescription]
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    purpose: Purpose = "train"
+    step: int = 0  # steps finished
+    steps: int = 0  # steps planned
+    grid: Grid = field(default_factory=Grid)
+    data: PreparedData | None = None
+    note: Callable[[str], None] = to_stderr
+    phase: Callable[[str], None] = lambda text: None  # reports progress, as a heartbeat
+    attention: AttentionRoute = "mask"
+    micro_tokens: int | None = None  # the most in a micro-batch, where tokens fill it
+    model: Any = None
+    engine: Any = None
+    trained: Any = None  # a TrainedWeights from `before_training` on, or a StoredWeights
+    plugins: Plugins = field(default_factory=lambda: Plugins(Config()))
+    loss_used: Literal["chunked", "labelled", "model", "task", "plugin"] = "model"
+    reference: dict[str, torch.Tensor] = field(default_factory=dict)  # see training/reference.py
+    teacher: Any = None  # gives a micro-batch's `TeacherOutput`, if the task has a teacher
+    dropout: KeyedDropout | None = None  # if the model has dropout, and it is keyed
+    stream: Any = None  # the `StreamedRows` that training reads, under `data.stream`
+    own_buffers: frozenset[str] = frozenset()  # stored buffers of the untransformed model
+    stop_wanted: bool = False
+    chosen_step: int | None = None
+    _states: dict[str, dict[str, Any]] = field(default_factory=dict)
+
+    @property
+    def hook(self) -> Any:
+        """pluggy's relay, through which a plugin also calls the hooks that it declares."""
+        return self.plugins.hook
+
+    @property
+    def rank(self) -> int:
+        return self.grid.rank
+
+    @property
+    def world_size(self) -> int:
+        return self.grid.world_size
+
+    @property
+    def device_type(self) -> str:
+        """What the run trains on. A plan for GPUs holds its tensors elsewhere."""
+        return self.device.type
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return DTYPES.get(self.config.train.precision, torch.float32)
+
+    @cached_property
+    def description(self) -> ModelDescription:
+        return self.describe()
+
+    @property
+    def tokenizer(self) -> Any:
+        return self.description.tokenizer
+
+    @property
+    def task(self) -> Task:
+        return self.description.task
+
+    @cached_property
+    def weights(self) -> InitialWeights:
+        return InitialWeights(self.description, self.config.train.seed)
+
+    @cached_property
+    def new_token_ids(self) -> tuple[int, ...]:
+        """The tokens that the run adds, whose embeddings the pretrained model never learnt."""
+        return self.weights.new_token_ids()
+
+    @cached_property
+    def unstored_parameters(self) -> list[str]:
+        """Those that a pretrained model's files lack, by their names before any transform."""
+        return self.weights.unstored()
+
+    @cached_property
+    def collator(self) -> Collator:
+        parallel = self.config.parallel
+        by_position = parallel.sequence and self.purpose in ("train", "plan")
+        collator = collator_for(
+            self.description.config,
+            self.task,
+            pad_id=self.data.pad_id if self.data else 0,
+            multiple=parallel.tensor if by_position else 1,
+        )
+        shared = self.world_size > 1 and (parallel.zero == 3 or self.config.model.train_towers)
+        shared |= self.config.train.exact  # The blank image changes a row's shape, and so its bits.
+        always = bool(shared and self.purpose == "train" and self.data and self.data.image_tokens)
+        vision = self.description.vision
+        has_types = getattr(self.description.config, "type_vocab_size", 0) > 1
+        if has_types and "token_type_ids" in getattr(self.tokenizer, "model_input_names", ()):
+            collator = replace(collator, separator=self.tokenizer.sep_token_id)
+        return replace(collator, vision=vision, pixel_type=self.dtype, always_an_image=always)
+
+    def collate(self, rows: Sequence[Row]) -> MicroBatch:
+        """Pad rows into a micro-batch on this run's device."""
+        return self.collator(rows).to(self.device)
+
+    def own_part(self, batch: MicroBatch) -> MicroBatch:
+        """Under `parallel.context`, this rank's positions of a micro-batch that is on the CPU."""
+        grid = self.grid
+        return own_part(batch, grid.context_rank, grid.context_ranks, self.collator.multiple)
+
+    def with_boundaries(self, forward: Forward, batch: MicroBatch) -> Forward:
+        """`forward`, such as the model, for a call that keeps this micro-batch's examples apart."""
+        self.key_dropout(batch)
+        return with_boundaries(forward, batch, self.attention, self.grid.swap_in_context)
+
+    def key_dropout(self, batch: MicroBatch) -> None:
+        """The next pass takes the masks of this micro-batch's examples."""
+        if self.dropout and self.model.training:
+            self.dropout.begin(self.config.train.seed, self.step, batch)
+
+    def encode_prompt(self, text: str) -> list[int]:
+        """The token ids that `isotrain generate` would give the model for this prompt."""
+        return list(encode_prompt(text, None, False, self.description, self.config).ids)
+
+    def initial_value(self, parameter: torch.Tensor) -> torch.Tensor:
+        """The whole value that a parameter is about to get, read now, in fp32 on the CPU.
+
+        That is the pretrained or seeded one, or the trained one where a run is exported or used.
+        """
+        return self.weights.value_of(parameter)
+
+    def untrained_value(self, parameter: torch.Tensor) -> torch.Tensor:
+        """As `initial_value`, but from before the training, whatever the model is built for."""
+        return self._untrained.value_of(parameter)
+
+    @cached_property
+    def _untrained(self) -> InitialWeights:
+        weights = InitialWeights(self.description, self.config.train.seed)
+        weights.check_source = self.weights.check_source
+        return weights
+
+    def state(self, plugin: str) -> dict[str, Any]:
+        """A plugin's own scratch space, for this process and this run."""
+        return self._states.setdefault(plugin, {})
+
+    def request_stop(self) -> None:
+        """End the run after this step, as if it were the last. Any one rank may ask."""
+        self.stop_wanted = True
+
+    def choose_checkpoint(self) -> None:
+        """Save this step and keep it, and make `model/` from it unless a later one is chosen.
+
+        Any one rank may ask, in `after_evaluation`, `after_step` or `step_finished`.
+        """
+        self.chosen_step = self.step

@@ -1,0 +1,1 @@
+"""What every other package needs: errors, randomness and the machine."""

@@ -1,1 +1,0 @@
-"""The built-in members of the `task` group."""

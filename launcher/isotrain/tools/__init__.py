@@ -1,0 +1,1 @@
+"""What users run on a config or a run besides training."""

@@ -1,0 +1,29 @@
+"""The pieces of HTML that the page's parts share."""
+
+from collections.abc import Iterable
+from html import escape
+
+from isotrain.tools.compare import tables
+from isotrain.tools.compare.chart import colour
+
+
+def safe(text: str) -> str:
+    return escape(tables.visible(text, keep="\n\t"))
+
+
+def badges(numbers: Iterable[int]) -> str:
+    return " ".join(
+        f'<span class="run" style="border-color:{colour(n)}">{n + 1}</span>' for n in numbers
+    )
+
+
+def html_table(table: tables.Table) -> str:
+    right = len(table.header) if table.first_number is None else table.first_number
+
+    def row(cells: list[str], tag: str) -> str:
+        kinds = (' class="number"' * (column >= right) for column in range(len(cells)))
+        pairs = zip(kinds, map(safe, cells), strict=True)
+        return f"<tr>{''.join(f'<{tag}{kind}>{cell}</{tag}>' for kind, cell in pairs)}</tr>\n"
+
+    body = row(table.header, "th") + "".join(row(cells, "td") for cells in table.rows)
+    return f'<div class="scroll"><table>\n{body}</table></div>'

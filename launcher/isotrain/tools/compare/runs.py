@@ -1,0 +1,122 @@
+"""What a run folder says of itself, finished or not. Nothing in it is run as code."""
+
+import json
+import math
+import os
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, TypeGuard
+
+from isotrain.config.convert import map_text
+from isotrain.config.former_keys import without_former_keys
+from isotrain.config.text import read_path, read_untyped
+from isotrain.config.yaml_file import read_yaml
+from isotrain.runtime.runs import folder as run_folder
+from isotrain.runtime.runs.metrics_log import read_metrics
+from isotrain.support.credentials import without_credentials
+from isotrain.support.errors import UserError
+from isotrain.support.quantities import natural_order
+
+_SWEEP = "sweep.json"
+
+
+@dataclass(frozen=True)
+class RunRecord:
+    name: str
+    status: str
+    config: dict[str, Any]  # empty for a sweep's job that never started
+    metrics: list[dict[str, Any]]
+    summary: dict[str, Any]  # empty unless the run is finished
+
+    def curve(self, key: str) -> list[tuple[float, float]]:
+        """Each step that has a finite value, with that value."""
+        points = ((line.get("step"), line.get(key)) for line in self.metrics)
+        return [(step, value) for step, value in points if is_number(step) and is_number(value)]
+
+    @property
+    def tokens_per_second(self) -> float | None:
+        """It leaves out the first step, which pays for warming up, as the summary does."""
+        steady = RunRecord("", "", {}, self.metrics[1:] or self.metrics, {})
+        tokens, seconds = (
+            sum(value for _, value in steady.curve(key)) for key in ("input_tokens", "step_seconds")
+        )
+        return tokens / seconds if seconds > 0 else None
+
+
+def evaluation_keys(runs: Sequence[RunRecord]) -> list[str]:
+    """What the evaluations measure besides the loss over all sets."""
+    keys = {key for run in runs for line in run.metrics for key in line if key.startswith("eval_")}
+    return sorted(keys - {"eval_loss", "eval_tokens"})
+
+
+def is_number(value: Any) -> TypeGuard[float]:
+    return type(value) in (int, float) and math.isfinite(value)
+
+
+def read_runs(arguments: Sequence[str]) -> list[RunRecord]:
+    """Each argument is a run, a sweep, or a folder of those."""
+    found: dict[Path, tuple[Path, str | None]] = {}
+    problems = []
+    for argument in arguments:
+        path = read_path(argument)
+        try:
+            inside = list(_folders_in(path, depth=2))
+        except OSError as error:
+            problems.append(f"{argument} cannot be read: {error.strerror}. Check the path.")
+            continue
+        if not inside:
+            problems.append(
+                f"{argument} holds no run. Give a run's folder, a sweep's, or their parent."
+            )
+        for folder, status in inside:
+            found.setdefault(folder.resolve(), (folder, status))
+    if problems:
+        raise UserError(*problems)
+    shared = Path(os.path.commonpath([path.parent for path in found]))
+    return [_read(*found[path], str(path.relative_to(shared))) for path in found]
+
+
+def _is_run(path: Path) -> bool:
+    written = ("logs", "metrics.jsonl", "checkpoints")  # a config.yaml alone may be a recipe
+    return (path / run_folder.CONFIG).is_file() and any((path / n).exists() for n in written)
+
+
+def _folders_in(path: Path, depth: int) -> Iterator[tuple[Path, str | None]]:
+    """The runs, each with what its sweep says of it."""
+    if _is_run(path):
+        yield path, None
+    elif depth:
+        children = [one.name for one in sorted(path.iterdir(), key=natural_order) if one.is_dir()]
+        jobs = _json(path / _SWEEP).get("jobs")
+        jobs = jobs if isinstance(jobs, dict) else {}
+        for name, job in jobs.items():
+            is_inside = (path / name).resolve().is_relative_to(path.resolve())
+            folder = path / (name if is_inside else Path(name).name)
+            yield folder, str(job.get("status")) if isinstance(job, dict) else None
+        for name in children:
+            if name not in jobs and os.access(path / name, os.R_OK | os.X_OK):
+                yield from _folders_in(path / name, depth - 1)
+
+
+def _read(folder: Path, in_sweep: str | None, name: str) -> RunRecord:
+    if not _is_run(folder):
+        return RunRecord(name, "missing" if in_sweep == "finished" else str(in_sweep), {}, [], {})
+    config = read_untyped(without_former_keys(read_yaml(folder / run_folder.CONFIG).values))
+    config = map_text(config, without_credentials)
+    try:
+        metrics = [line for line in read_metrics(folder) if isinstance(line, dict)]
+    except OSError as error:
+        raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from None
+    # A run that is being extended still has the summary of its earlier end.
+    summary = {} if (folder / run_folder.UNFINISHED).exists() else _json(folder / "summary.json")
+    status = "finished" if summary else "failed" if in_sweep == "failed" else "unfinished"
+    return RunRecord(name, status, config, metrics, summary)
+
+
+def _json(path: Path) -> dict[str, Any]:
+    try:
+        content = json.loads(path.read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return content if isinstance(content, dict) else {}

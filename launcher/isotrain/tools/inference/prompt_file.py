@@ -1,0 +1,169 @@
+"""Reads the prompts of `generate --file`. A record becomes the tokens that it would train on."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+from isotrain.config.schema import Config
+from isotrain.data.added_tokens import tokens_to_add
+from isotrain.data.builtin_shapes import BUILTIN_SHAPES, PROMPT_CONTEXT, TEXT
+from isotrain.data.encoder import Encoder
+from isotrain.data.encoding.messages import read_turns
+from isotrain.data.encoding.values import as_list, as_text, is_blank, is_given
+from isotrain.data.encoding.vocabulary import Vocabulary
+from isotrain.data.files.records import Record, column_key
+from isotrain.data.findings import Findings
+from isotrain.data.rows import Row
+from isotrain.data.settings import settings_for
+from isotrain.data.shapes import Columns, Shape
+from isotrain.data.sources import Source, TextInput, find_sources
+from isotrain.data.unread import check_unread
+from isotrain.model.description import ModelDescription
+from isotrain.model.prompts import (
+    Prompt,
+    bounded_prompt,
+    check_takes_prompts,
+    plain_text,
+    prompt_and_reply,
+)
+from isotrain.runtime.plugin_manager import Plugins
+from isotrain.runtime.run import to_stderr
+from isotrain.support.errors import UserError
+from isotrain.training.stored_model import model_plugins
+
+_UNCUT = 1 << 22  # tokens
+_STAND_IN = "a"  # for a reply that the record lacks, so that the prompt ends where it would
+_OF_PROMPTS = (*PROMPT_CONTEXT, "image", "audio", "audios", "video", "videos")
+_IDS, _MESSAGES, _SHAREGPT, _PROMPT, _ALPACA, _SOURCE, _ = BUILTIN_SHAPES
+_OPEN = {
+    one.name: replace(one, columns=one.columns[:1], optional=(*one.optional, one.columns[1]))
+    for one in (_PROMPT, _ALPACA, _SOURCE)
+}
+# Beside a text, "source" more often says where it is from.
+_SHAPES = (
+    *BUILTIN_SHAPES[:-1],
+    _OPEN[_PROMPT.name],
+    _OPEN[_ALPACA.name],
+    TEXT,
+    _OPEN[_SOURCE.name],
+)
+
+
+@dataclass(frozen=True)
+class Question:
+    prompt: Prompt
+    fields: dict[str, object]  # what the output repeats: `prompt`, and any `reference`
+
+
+def read_questions(
+    name: str,
+    config: Config,
+    description: ModelDescription,
+    encode_text: Callable[[str], Prompt],
+    text_only: str | None,
+) -> list[Question]:
+    """`text_only` names a flag that was given, and that applies to bare text alone."""
+    check_takes_prompts(description)
+    try:
+        (source,) = find_sources(replace(config.data, train=name, eval=None, stream=False)).train
+    except UserError as error:
+        raise UserError(*(one.replace("data.train", "--file") for one in error.messages)) from None
+    offered = Plugins(config, model_plugins(config)).hook.data_shapes(config=config)
+    shapes = [*(shape for some in offered for shape in some), *_SHAPES]
+    known = {column for shape in shapes for column in (*shape.columns, *shape.optional)}
+    columns = Columns(shapes, {k: v for k, v in source.columns.items() if k in known})
+    settings = settings_for(config, description.task, description.config, _UNCUT)
+    added, findings = tokens_to_add(config.model.add_tokens), Findings()
+    vocabulary = Vocabulary(description.tokenizer, added, config.data.parse_special_tokens)
+    names = [file.name for file in source.inputs]
+    encoder = Encoder(settings, vocabulary, findings, source.prefix, description.vision, names)
+
+    def question(record: Record) -> Question:
+        shape = columns.detect(record)
+        if shape in _SHAPES:  # Of the other columns, only those that belong to a prompt matter.
+            unread = [
+                name for name in columns.unused(shape, record) if column_key(name) in _OF_PROMPTS
+            ]
+            cause = "only a chat can show it"
+            check_unread(
+                {name: record[name] for name in unread},
+                settings.ignored_columns,
+                encoder.note,
+                cause,
+            )
+        record = columns.select(shape, record)
+        if (text := _bare_text(shape, record)) is not None:
+            return Question(encode_text(text), {"prompt": text})
+        if text_only:
+            raise UserError(f"{text_only} is for bare text, and this is {shape.name}. Remove it.")
+        return _as_trained(shape, record, encoder, description)
+
+    found = list(_each(source, columns, findings, question))
+    if encoder.must_read_again:
+        found = list(_each(source, columns, findings, question))
+    if not found:
+        raise UserError(f"{name} holds no prompt.")
+    for remark in findings.remarks:
+        to_stderr(f"{name}: {remark}.")
+    return found
+
+
+def _each(
+    source: Source, columns: Columns, findings: Findings, question: Callable[[Record], Question]
+) -> Iterator[Question]:
+    for number, file in enumerate(source.inputs):
+        if isinstance(file, TextInput):
+            records = _lines("".join(file.blocks(findings.remark)))
+        else:
+            records = file.records(columns.is_header, findings.remark)
+        for line, record in records:
+            findings.place = (number, line)
+            try:
+                yield question(record)
+            except UserError as error:
+                raise UserError(f"{file.name}, {file.unit} {line}: {error}") from None
+
+
+def _lines(text: str) -> Iterator[tuple[int, Record]]:
+    lines = enumerate(text.split("\n"), 1)
+    return ((number, {"text": line}) for number, line in lines if line.strip())
+
+
+def _bare_text(shape: Shape, record: Record) -> str | None:
+    if shape is TEXT:
+        return as_text(record["text"], "text")
+    is_open = shape is _OPEN[_PROMPT.name] and not isinstance(record["prompt"], list)
+    if is_open and not any(is_given(record[name]) for name in PROMPT_CONTEXT):
+        return as_text(record["prompt"], "prompt")
+    return None
+
+
+def _as_trained(
+    shape: Shape, record: Record, encoder: Encoder, description: ModelDescription
+) -> Question:
+    answered = True
+    if shape in (_MESSAGES, _SHAREGPT):
+        turns = read_turns(record[column := shape.columns[0]], column)
+        if not (answered := bool(turns) and turns[-1].trained and _says(turns[-1].message)):
+            messages = as_list(record[column], column)
+            if turns and turns[-1].message["role"] == "assistant" and not _says(turns[-1].message):
+                messages = messages[:-1]
+            record[column] = [*messages, {"role": "assistant", "content": _STAND_IN}]
+    elif shape in (_PROMPT, _ALPACA, _SOURCE, *_OPEN.values()):
+        column = _OPEN[shape.name].optional[-1]
+        if not (answered := not is_blank(record[column])):
+            record[column] = _STAND_IN
+    encoded = shape.encode(record, encoder)
+    example = next(iter([encoded] if isinstance(encoded, Row) else encoded), None)
+    if example and shape is _IDS and is_blank(record["labels"]):
+        case, answered = (bounded_prompt(example.input_ids.tolist(), description), ""), False
+    elif not (example and (found := prompt_and_reply(example, description))):
+        raise UserError("this record has no prompt.")
+    else:
+        case = found[0], plain_text(found[1], description)
+    prompt, reference = case
+    fields: dict[str, object] = {"prompt": description.tokenizer.decode(prompt.ids)}
+    return Question(prompt, fields | ({"reference": reference} if answered else {}))
+
+
+def _says(message: Record) -> bool:
+    return bool(message["content"].strip() or message.get("tool_calls"))

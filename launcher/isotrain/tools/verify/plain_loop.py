@@ -1,0 +1,216 @@
+"""The plain PyTorch loop. Each example runs alone: nothing is padded, packed, split or reduced.
+
+It shares no loss, split or reduction code with the engine, and a test keeps it so.
+"""
+
+import math
+import time
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from contextlib import ExitStack
+from dataclasses import dataclass, replace
+from itertools import accumulate, islice, pairwise
+from typing import Any
+
+import torch
+from torch.nn.functional import cross_entropy
+from torch.nn.utils.rnn import pad_sequence
+
+from isotrain.config.sections.task import Scores, Task
+from isotrain.data.batches.collate import MicroBatch
+from isotrain.data.rows import IGNORE, Row
+from isotrain.runtime.plugin_manager import Plugins
+from isotrain.runtime.run import Run
+from isotrain.training.generation_metrics import scores
+
+Rows = list[Row]
+
+
+@dataclass(frozen=True)
+class _Batch:
+    """A global batch, with the untrained model's log-probabilities if the task needs them."""
+
+    rows: Rows
+    reference: list[torch.Tensor]
+    baseline_rows: Rows
+    baseline_reference: list[torch.Tensor]
+
+
+def plain_loop(
+    run: Run, plugins: Plugins, optimizer: Any, batches: list[Rows], held_out: dict[str, Rows]
+) -> Iterator[dict[str, Any]]:
+    """Yields each step's metrics. The rate falls linearly, to half by the end of the run."""
+    trained = [parameter for parameter in run.model.parameters() if parameter.requires_grad]
+    peaks = [group["lr"] for group in optimizer.param_groups]
+    size = run.config.train.global_batch
+    sets = {
+        name: [_referenced(run, rows[at : at + size]) for at in range(0, len(rows), size)]
+        for name, rows in held_out.items()
+    }
+    for step, batch in enumerate([_referenced(run, rows) for rows in batches], 1):
+        started, decay = time.perf_counter(), 1 - (step - 1) / (2 * run.steps)
+        for group, peak in zip(optimizer.param_groups, peaks, strict=True):
+            group["lr"] = peak * decay
+        run.model.train()
+        optimizer.zero_grad()
+        with ExitStack() as stack:
+            for context in plugins.hook.wrap_step(run=run):
+                stack.enter_context(context)
+            measured = _measure(run, plugins, [batch])
+        norm = torch.nn.utils.clip_grad_norm_(trained, run.config.train.clip or float("inf"))
+        optimizer.step()
+        unused = [name for name, one in run.model.named_parameters() if one.grad is None]
+        run.step, rate = step, run.config.optimizer.lr * decay
+        with run.trained.updating(unused):
+            run.config.optimizer.after_update(rate, run)
+            plugins.hook.after_update(rate=rate, run=run)
+        metrics = {"step": step, **measured, "grad_norm": norm.item()}
+        metrics["lr"] = rate
+        metrics["epoch"] = step / math.ceil(len(run.data.train) / size) if run.data else 0.0
+        metrics["input_tokens"] = sum(len(row.input_ids) for row in batch.rows)
+        metrics["step_seconds"] = time.perf_counter() - started
+        if held_out and (step % (run.config.eval.every or step) == 0 or step == len(batches)):
+            metrics |= _evaluation(run, plugins, sets)
+            metrics |= scores(run, run.data.eval if run.data else {}, lambda: False)
+            plugins.hook.after_evaluation(metrics=metrics, run=run)
+        plugins.hook.after_step(metrics=metrics, run=run)
+        plugins.hook.step_finished(metrics=metrics, run=run)
+        yield metrics
+
+
+@torch.no_grad()
+def _evaluation(run: Run, plugins: Plugins, sets: dict[str, list[_Batch]]) -> dict[str, Any]:
+    run.model.eval()
+    whole = _measure(run, plugins, [batch for one in sets.values() for batch in one])
+    named = {f"loss/{n}": _measure(run, plugins, one)["loss"] for n, one in sets.items() if n}
+    return {f"eval_{key}": value for key, value in (whole | named).items()}
+
+
+def _measure(run: Run, plugins: Plugins, batches: list[_Batch]) -> dict[str, Any]:
+    """The rows' loss, labelled tokens and metrics. Where gradients are on, it adds theirs up."""
+    task, rows = run.task, [row for batch in batches for row in batch.rows]
+    tokens = sum(_targets(task, row) for row in rows)
+    chosen = plugins.hook.loss_denominator(rows=len(rows), tokens=tokens, run=run)
+    denominator = (task.denominator(len(rows), tokens) if chosen is None else chosen) or 1
+    totals: dict[str, Any] = defaultdict(float)
+    if task.takes_scores:
+        each_row = (sums for batch in batches for sums in _scored_sums(run, batch))
+    else:
+        each_row = (_sums(run, plugins, row, number) for number, row in enumerate(rows))
+    for sums in each_row:
+        if sums["loss"].requires_grad:
+            (sums["loss"] / denominator).backward()
+        for name, value in sums.items():
+            value = torch.as_tensor(value).detach().double().cpu()
+            totals[name] += value if value.dim() else value.item()
+    loss = totals.pop("loss") / denominator
+    metrics = task.metrics(totals, denominator) if task.has_own_loss else {}
+    return metrics | {"loss": loss, "tokens": tokens}
+
+
+def _sums(run: Run, plugins: Plugins, row: Row, number: int) -> Mapping[str, torch.Tensor]:
+    batch, first, balance = _alone(run, row, number), 1 if run.task.aligned else 0, []
+    with run.model.register_forward_hook(
+        lambda *call: balance.append(getattr(call[2], "aux_loss", None))
+    ):
+        logits = _logits(run, run.model, batch, row)
+    if run.task.takes_logits:
+        return run.task.loss(logits, batch, run)
+    if run.task.has_teacher:
+        labels, theirs = batch.labels[:, 1:], _logits(run, run.teacher, batch, row)
+        kept = labels != IGNORE
+        return run.task.loss_from_teacher(logits[:, :-1][kept], theirs[:, :-1][kept], labels[kept])
+    loss = plugins.hook.compute_loss(logits=logits, batch=batch, run=run)
+    if loss is None:
+        targets = batch.labels[:, first:]
+        scores = logits[:, : targets.shape[1]].flatten(0, 1)
+        loss = cross_entropy(scores, targets.flatten(), reduction="sum")
+        weight = getattr(run.description.config.get_text_config(), "router_aux_loss_coef", 0.0)
+        for example, own in zip(row.examples(), balance, strict=False):
+            loss = loss if own is None else loss + weight * own * _targets(run.task, example)
+    return {"loss": loss}
+
+
+def _scored_sums(run: Run, batch: _Batch) -> Iterator[Mapping[str, torch.Tensor]]:
+    now = _quietly_scored(run, batch.baseline_rows)
+    gains = [(a - b).item() for a, b in zip(now, batch.baseline_reference, strict=True)]
+    baseline = sum(gains) / max(1, len(gains))
+    for number, row in enumerate(batch.rows):
+        log_probs, lengths = _scored(run, row, number)
+        reference = batch.reference[number] if batch.reference else torch.zeros_like(lengths)
+        values = lengths.new_tensor([row.values])
+        yield run.task.loss_from_scores(Scores(log_probs, lengths, reference, values, baseline))
+
+
+def _referenced(run: Run, rows: Rows) -> _Batch:
+    """The model must still have its initial weights."""
+    task, others = run.task, []
+    if task.has_baseline and run.data:
+        for number, row in enumerate(rows):
+            other, limit = task.baseline_row(row, rows[number - 1]), run.data.seq_len
+            others.append(Row(other.input_ids[:limit], other.labels[:limit]))
+    reference = _quietly_scored(run, rows if task.needs_reference else [])
+    return _Batch(rows, reference, others, _quietly_scored(run, others))
+
+
+@torch.no_grad()
+def _quietly_scored(run: Run, rows: Rows) -> list[torch.Tensor]:
+    training = run.model.training
+    run.model.eval()
+    found = [_scored(run, row)[0] for row in rows]
+    run.model.train(training)
+    return found
+
+
+def _scored(run: Run, row: Row, number: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
+    """The log-probability of each of the row's examples, and how many targets each has."""
+    batch = _alone(run, row, number)
+    logits, labels = _logits(run, run.model, batch, row)[:, :-1], batch.labels[:, 1:]
+    losses = cross_entropy(logits.mT, labels, reduction="none")
+    return -losses.double().sum(1)[None], (labels != IGNORE).double().sum(1)[None]
+
+
+def _targets(task: Task, row: Row) -> int:
+    return int((row.labels[1 if task.aligned else 0 :] != IGNORE).sum())
+
+
+def _alone(run: Run, row: Row, number: int) -> MicroBatch:
+    """The step's row of this number, in the form in which hooks and the task take it."""
+    lines = row.examples() if run.task.examples_per_row > 1 else [row]
+    segments = tuple(line.segments or (len(line.input_ids),) for line in lines)
+    ids = [torch.tensor(line.input_ids) for line in lines]
+    inputs = {"input_ids": pad_sequence(ids, batch_first=True)}
+    if not run.task.aligned:
+        inputs["attention_mask"] = pad_sequence(list(map(torch.ones_like, ids)), batch_first=True)
+    elif len(segments[0]) > 1:
+        inputs["position_ids"] = torch.cat([torch.arange(length) for length in segments[0]])[None]
+    if len(lines) == 1:
+        inputs |= _image_inputs(run, row.images, inputs["input_ids"])
+    labels = pad_sequence([torch.tensor(line.labels) for line in lines], True, IGNORE)
+    batch = MicroBatch(inputs, labels, len(lines), _targets(run.task, row), segments, row.values)
+    batch = run.plugins.chain("transform_batch", "batch", batch=batch, run=run)
+    examples = tuple((number, place) for place in range(len(row.segments) or 1))
+    return replace(batch, examples=examples).to(run.device)
+
+
+def _image_inputs(run: Run, images: Any, ids: torch.Tensor) -> dict[str, torch.Tensor]:
+    found = vision.inputs(images, ids) if (vision := run.description.vision) else {}
+    return {key: value.to(ids.device) for key, value in found.items()}
+
+
+def _logits(run: Run, model: Any, batch: MicroBatch, row: Row) -> torch.Tensor:
+    """The model sees one example at a time, without the padding of its line."""
+    if len(batch.segments) == len(batch.segments[0]) == 1:
+        run.key_dropout(batch)
+        return run.task.logits(model, batch)
+    lines, examples = [], iter(batch.examples)
+    for line, lengths in enumerate(batch.segments):
+        logits = []
+        for start, stop in pairwise(accumulate(lengths, initial=0)):
+            inputs = {key: value[line, None, start:stop] for key, value in batch.inputs.items()}
+            inputs |= _image_inputs(run, row.images[line : line + 1], inputs["input_ids"])
+            one = MicroBatch(inputs, batch.labels, 1, 0, ((stop - start,),))
+            run.key_dropout(replace(one, examples=tuple(islice(examples, 1))))
+            logits.append(run.task.logits(model, replace(batch, inputs=inputs))[0])
+        lines.append(torch.cat(logits))
+    return pad_sequence(lines, batch_first=True)

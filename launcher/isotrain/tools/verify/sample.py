@@ -1,0 +1,100 @@
+"""The few rows that a check trains and evaluates on."""
+
+import math
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from isotrain.config.schema import Config
+from isotrain.config.sections.task import Task
+from isotrain.data.batches.order import Order
+from isotrain.data.rows import IGNORE, Ints, Row, Rows
+from isotrain.preflight.notes import stand_down_notes
+from isotrain.preflight.prepare import prepare
+from isotrain.runtime.job import Job
+
+_EVALUATION_ROWS = 5  # A prime number gives the ranks unequal shares.
+_SHORTEST = 4  # tokens that an example keeps
+
+
+@dataclass(frozen=True)
+class ListedRows:
+    rows: tuple[Row, ...]
+    origins: tuple[str, ...]
+    task: Task
+
+    def __len__(self) -> int:
+        return len(self.rows)
+
+    def lengths(self, indices: Ints) -> Ints:
+        return np.array([len(self.rows[index].input_ids) for index in indices], np.int64)
+
+    def targets(self, indices: Ints) -> Ints:
+        targets = (self.task.targets(self.rows[index].labels) for index in indices)
+        return np.array([(one != IGNORE).sum() for one in targets], np.int64)
+
+    def row(self, index: int, epoch: int = 0) -> Row:
+        return self.rows[index]
+
+    def origin(self, index: int) -> str:
+        return self.origins[index]
+
+
+def prepare_sample(config: Config, folder: Path, row_tokens: int | None) -> Job:
+    """The job, on the run's first rows. They run out in the last step, which is thus short."""
+    torch.set_num_threads(1)
+    job = prepare(config, folder)
+    data, train = job.data, job.config.train
+    last = min(train.global_batch, train.global_batch // 2 | 1)
+    wanted = (job.agreement.steps - 1) * train.global_batch + last
+    _, first = Order(len(data.train), wanted, train.seed, config.data.shuffle).step_rows(1)
+
+    def listed(rows: Rows, indices: Sequence[int]) -> ListedRows:
+        chosen = [rows.row(index) for index in indices]
+        longest = max(max(len(row.input_ids), len(row.labels)) for row in chosen)
+        if row_tokens and longest > row_tokens:
+            share = row_tokens / longest
+            chosen = [
+                row if row.images else shortened(row, share, job.config.task) for row in chosen
+            ]
+        origins = tuple(map(rows.origin, indices))
+        return ListedRows(tuple(chosen), origins, job.config.task)
+
+    held_out: dict[str, Rows] = {
+        name: listed(rows, range(min(len(rows), _EVALUATION_ROWS)))
+        for name, rows in data.eval.items()
+    }
+    sample = listed(data.train, first.tolist())
+    notes = []
+    if (real := int(data.train.lengths(first).max())) > (
+        short := max(len(row.input_ids) for row in sample.rows)
+    ):
+        notes.append(f"rows: shortened in proportion, the longest from {real:,} tokens to {short}")
+    notes += [f"plugins: {note}" for note in stand_down_notes(job.agreement)]
+    return replace(
+        job,
+        config=replace(job.config, data=replace(job.config.data, shuffle=False)),
+        data=replace(data, train=sample, eval=held_out, stream=None),
+        notes=tuple(notes),
+    )
+
+
+def shortened(row: Row, share: float, task: Task) -> Row:
+    """Each example keeps this share of its tokens, around the place where its labels begin."""
+    ids, labels = [], []
+    for example in row.examples():
+        length = len(example.input_ids)
+        if task.aligned:
+            kept = min(length, max(_SHORTEST, math.floor(length * share)))
+            first_label = int(np.argmax(example.labels != IGNORE))
+            begin = min(max(0, first_label - kept // 4), length - kept)
+            ids.append(example.input_ids[begin : begin + kept])
+            labels.append(np.concatenate([[IGNORE], example.labels[begin + 1 : begin + kept]]))
+        else:
+            for sides, side in ((ids, example.input_ids), (labels, example.labels)):
+                sides.append(side[: max(_SHORTEST, math.ceil(len(side) * share))])
+    segments = tuple(map(len, ids)) if row.segments else ()
+    return Row(np.concatenate(ids), np.concatenate(labels), segments, row.values)

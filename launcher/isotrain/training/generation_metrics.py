@@ -1,0 +1,102 @@
+"""`eval.metrics`: generates a reply to each held-out prompt, and scores it against the data's."""
+
+from collections.abc import Callable, Iterator, Mapping
+from itertools import islice
+from typing import NamedTuple
+
+from isotrain.config.metrics import METRICS
+from isotrain.config.schema import Config
+from isotrain.data.rows import Rows
+from isotrain.model.description import ModelDescription
+from isotrain.model.prompts import Prompt, check_takes_prompts, plain_text, prompt_and_reply
+from isotrain.runtime.feeds import Interrupted
+from isotrain.runtime.generation import Decoding, generate
+from isotrain.runtime.run import Run
+from isotrain.support.errors import PluginError, UserError
+
+_FEWEST_TOKENS = 128
+
+
+class _Case(NamedTuple):
+    prompt: Prompt
+    reply: list[int]
+    is_cut: bool  # by data.seq_len
+
+    def texts(self, answer: list[int], description: ModelDescription) -> tuple[str, str]:
+        """A right answer would go on beyond a reference that is cut, so it is cut there too."""
+        if self.is_cut:
+            special = set(description.tokenizer.all_special_ids)
+            own = [token for token in answer if token not in special]
+            answer = own[: sum(token not in special for token in self.reply)]
+        return plain_text(answer, description), plain_text(self.reply, description)
+
+
+def check_scoring(config: Config, description: ModelDescription, sets: Mapping[str, Rows]) -> None:
+    if not config.eval.metrics:
+        return
+    try:
+        check_takes_prompts(description)
+    except UserError as error:
+        raise UserError(f"eval.metrics: {error}") from None
+    if description.task.takes_scores or description.task.examples_per_row > 1:
+        raise UserError(
+            f"eval.metrics needs one right reply to each prompt, which task={description.task.name}"
+            " does not have. Remove it."
+        )
+    for name, rows in sets.items():
+        if not any(_cases(rows, config, description)):
+            raise UserError(
+                f"eval.metrics needs prompts with replies, and {f'data.eval.{name}'.rstrip('.')} "
+                "has none. Give chats or pairs, or remove eval.metrics."
+            )
+
+
+def scores(
+    run: Run, sets: Mapping[str, Rows], stop_requested: Callable[[], bool]
+) -> dict[str, float]:
+    """Each metric over all the sets, and over each named one. Every rank must call this."""
+    options, description = run.config.eval, run.description
+
+    def between_batches() -> None:
+        run.phase(f"step {run.step}, generating for eval.metrics")
+        if run.grid.any(stop_requested())[0]:
+            raise Interrupted
+
+    pairs: dict[str, list[tuple[str, str]]] = {"": []}
+    for name, rows in sets.items() if options.metrics else ():
+        cases = list(islice(_cases(rows, run.config, description), options.scored))
+        longest = max((len(case.reply) for case in cases), default=0)
+        most = options.max_tokens or max(_FEWEST_TOKENS, 2 * longest)
+        decoding = Decoding(most, batch=options.generation_batch)
+        answers = generate(run, [case.prompt for case in cases], decoding, (), between_batches)
+        own = [
+            case.texts(answer.token_ids, description)
+            for case, answer in zip(cases, answers, strict=True)
+        ]
+        pairs |= {name: own, "": pairs[""] + own}
+    return {
+        f"eval_{metric}/{name}".rstrip("/"): _score(metric, some)
+        for metric in options.metrics
+        for name, some in pairs.items()
+        if some
+    }
+
+
+def _cases(rows: Rows, config: Config, description: ModelDescription) -> Iterator[_Case]:
+    for index in range(len(rows)):
+        for example in rows.row(index).examples():
+            try:
+                case = prompt_and_reply(example, description)
+            except UserError as error:
+                raise UserError(f"eval.metrics: {rows.origin(index)}: {error}") from None
+            # Packing takes the label off a text's first token, which does not make it a prompt.
+            if case and len(case[0].ids) > config.data.pack:
+                yield _Case(*case, is_cut=len(example.labels) == config.data.seq_len)
+
+
+def _score(metric: str, pairs: list[tuple[str, str]]) -> float:
+    texts, references = map(list, zip(*pairs, strict=True))
+    try:
+        return float(METRICS[metric].score(texts, references))
+    except Exception as error:
+        raise PluginError(f"The metric {metric} failed: {type(error).__name__}: {error}") from error

@@ -1,0 +1,46 @@
+"""Sorts the parameters into the groups that an optimizer takes."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import torch
+from torch import nn
+
+from isotrain.model.parameter_shard import LocalParameter
+
+
+def parameter_groups(
+    model: nn.Module, local_parameters: Sequence[LocalParameter], weight_decay: float
+) -> list[dict[str, Any]]:
+    """The trainable parameters, with biases and norms kept from decaying."""
+    norms = {
+        parameter
+        for module in model.modules()
+        if type(module).__name__.endswith("Norm")
+        for parameter in module.parameters(recurse=False)
+    }
+    decays: dict[float, list[nn.Parameter]] = {weight_decay: [], 0.0: []}
+    for local in local_parameters:
+        if local.parameter.requires_grad:
+            is_bias = local.name.rpartition(".")[2].endswith("bias")
+            exempt = len(local.shape) < 2 or is_bias or local.parameter in norms
+            decays[0.0 if exempt else weight_decay].append(local.parameter)
+    groups = [{"params": group, "weight_decay": decay} for decay, group in decays.items() if group]
+    return groups or [{"params": [], "weight_decay": weight_decay}]  # a stage may be all frozen
+
+
+def is_built_in(optimizer: torch.optim.Optimizer) -> bool:
+    """These are known to work element by element, and to take smooth steps."""
+    kind = type(optimizer)
+    return kind in (torch.optim.AdamW, torch.optim.SGD) or kind.__module__.startswith(
+        ("isotrain.", "bitsandbytes.optim.adamw")
+    )
+
+
+def trial_step(
+    optimizer: torch.optim.Optimizer, groups: list[dict[str, Any]], state: dict[Any, Any]
+) -> None:
+    """Take one of the optimizer's steps on other tensors, and leave its own as they are."""
+    twin = object.__new__(type(optimizer))
+    vars(twin).update(vars(optimizer), param_groups=groups, state=state)
+    twin.step()
