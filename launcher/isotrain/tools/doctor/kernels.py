@@ -44,14 +44,14 @@ def examine() -> tuple[int, list[Check]]:
 def _torch() -> Check:
     if cause := host.unusable_gpu():
         return Check("torch", False, cause)
-    host = f"{usable_cores()} cores and {size(total_memory())}"
+    machine = f"{usable_cores()} cores and {size(total_memory())}"
     if not torch.cuda.is_available():
         features = torch.backends.cpu.get_cpu_capability()
-        return Check("torch", True, f"no GPU; {host}, with {features}")
+        return Check("torch", True, f"no GPU; {machine}, with {features}")
     gpu = torch.cuda.get_device_properties(0)
     gpus = f"{torch.cuda.device_count()} x {gpu.name} of {size(gpu.total_memory)}"
     return Check(
-        "torch", True, f"{gpus}, sm_{gpu.major}{gpu.minor}, CUDA {torch.version.cuda}; {host}"
+        "torch", True, f"{gpus}, sm_{gpu.major}{gpu.minor}, CUDA {torch.version.cuda}; {machine}"
     )
 
 
