@@ -22,9 +22,9 @@ from isotrain import Task
 from isotrain.data.batches.collate import Collator
 from isotrain.data.rows import Row
 from isotrain.model.skeleton import DTYPES
-from isotrain.objectives.choice import model_loss
 from isotrain.objectives.chunked import ChunkedLoss
 from isotrain.objectives.cross_entropy import Head
+from isotrain.objectives.objective import model_loss
 
 
 class FixedStates(nn.Module):

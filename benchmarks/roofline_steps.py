@@ -3,7 +3,6 @@
 import contextlib
 import os
 from datetime import timedelta
-from types import SimpleNamespace
 from unittest import mock
 
 import peft
@@ -19,11 +18,11 @@ from isotrain.distributed.deepspeed.backend import join
 from isotrain.model.attention import backends
 from isotrain.model.description import describe
 from isotrain.model.parameter_shard import LocalParameter
-from isotrain.objectives.reference_logprobs import Reference
 from isotrain.preflight.prepare import prepare
-from isotrain.runtime.feeds import loader, training_order
-from isotrain.runtime.job import Place
-from isotrain.runtime.mesh import Grid
+from isotrain.runtime.feeds.choice import training_feed
+from isotrain.runtime.grid import Grid
+from isotrain.runtime.job import RankInfo
+from isotrain.runtime.loader import loader_for
 from isotrain.runtime.plugin_manager import Plugins
 from isotrain.runtime.run import Run
 from isotrain.training.assembly import assemble
@@ -40,7 +39,7 @@ def isotrain_step(pricing, overrides, folder):
         os.environ["LOCAL_RANK"] = "0"
         store = dist.HashStore()
         store.set_timeout(timedelta(minutes=10))
-        join(Place(), "cuda", store)
+        join(RankInfo(), "cuda", store)
     torch.backends.cuda.enable_cudnn_sdp(False)  # `join` does so, and the peer undoes it.
     # Nothing can be timed here, so `auto` stays with torch's own kernel.
     backends.activate(config.train.attention_kernel.replace("auto", backends.FLASH))
@@ -49,6 +48,7 @@ def isotrain_step(pricing, overrides, folder):
     run = Run(config, folder, lambda: describe(config.model, config.task), GPU, steps=1)
     run.plugins, run.grid, run.data = Plugins(config, agreed.plugins), Grid().connected(), job.data
     run.attention, run.micro_tokens = agreed.attention, config.train.micro_tokens
+    run.micro_batch = agreed.micro_batch
 
     def fill(local, value, device):
         parameter = local.parameter
@@ -58,16 +58,16 @@ def isotrain_step(pricing, overrides, folder):
 
     with (
         pricing,
-        mock.patch("isotrain.runtime.build.initial_part"),
+        mock.patch("isotrain.runtime.build._initial_part"),
         mock.patch.object(LocalParameter, "fill", fill),
         mock.patch.object(
             torch.nn.Module, "_apply", lambda module, _: module
         ),  # Fakes cannot move.
     ):
-        engine = assemble(run, job, SimpleNamespace(stop_requested=False), None)
-        batch = loader(run, rows, agreed.micro_batch).load(*training_order(run, rows).step_rows(1))
-        reference = Reference.for_training(run, rows, agreed.micro_batch)
-        batch = reference.attached(batch, engine.evaluate)
+        feed = training_feed(run, job.data, {})
+        engine = assemble(run, job, feed, None)
+        batch = loader_for(run, rows).load(*feed.order.step_rows(1))
+        batch = run.objective.prepare(feed, batch)
         around_passes = engine._around_step
 
         @contextlib.contextmanager

@@ -13,7 +13,7 @@ from isotrain import Config, testing
 from isotrain.cli.completion import complete
 from isotrain.cli.main import COMMANDS, summary
 from isotrain.config.convert import from_dict
-from isotrain.config.key_listing import Entry, entries
+from isotrain.config.key_listing import KeyEntry, entries
 from isotrain.config.keys import default_member
 from isotrain.config.plugins import plugin_of
 from isotrain.config.schema import GROUPS
@@ -45,11 +45,11 @@ and saving. A *per host* key may differ between the hosts of a run, and is not s
 KINDS = {"true or false", "a whole number", "a number", "text", "a list", "a mapping"}
 
 
-def mark_of(row: Entry) -> str:
+def mark_of(row: KeyEntry) -> str:
     return f"*{row.mark.value}{', per host' * row.per_host}*"
 
 
-def other_values(row: Entry) -> str:
+def other_values(row: KeyEntry) -> str:
     """What a key accepts, beyond what its default shows."""
     kind, _, limits = row.accepts.partition("; ")
     if row.default == "null":
@@ -63,7 +63,7 @@ def other_values(row: Entry) -> str:
     return ", ".join(filter(None, ("" if evident else kind, limits)))
 
 
-def key_table(listed: Iterable[Entry], usual: str | None = None) -> Iterator[str]:
+def key_table(listed: Iterable[KeyEntry], usual: str | None = None) -> Iterator[str]:
     """States the commonest mark once, unless the caller has, and any other in its key's row."""
     rows = list(listed)
     if usual is None:
@@ -85,7 +85,7 @@ def key_table(listed: Iterable[Entry], usual: str | None = None) -> Iterator[str
 def group_table(group: str) -> Iterator[str]:
     installed, ours = GROUPS[group].working().items(), ("isotrain.", "isotrain_plugins.")
     members = {name: kind for name, kind in installed if kind.__module__.startswith(ours)}
-    owners: dict[Entry, list[str]] = {}
+    owners: dict[KeyEntry, list[str]] = {}
     for name, member in members.items():
         for row in entries(member, f"{group}."):
             if row.key != f"{group}.name":
@@ -107,12 +107,12 @@ def group_table(group: str) -> Iterator[str]:
             yield from key_table(own)
 
 
-def many(owners: dict[Entry, list[str]], members: list[str]) -> bool:
+def many(owners: dict[KeyEntry, list[str]], members: list[str]) -> bool:
     """Whether these members have enough keys of their own for a table."""
     return list(owners.values()).count(members) > 3
 
 
-def only_for(row: Entry, members: list[str]) -> Entry:
+def only_for(row: KeyEntry, members: list[str]) -> KeyEntry:
     names = ", ".join(f"`{name}`" for name in members)
     return dataclasses.replace(row, help=f"{names}: {row.help}")
 

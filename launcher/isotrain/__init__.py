@@ -56,7 +56,7 @@ if TYPE_CHECKING:
     from isotrain.runtime.cost import Memory as Memory
     from isotrain.runtime.cost import RankCost as RankCost
     from isotrain.runtime.cost import Traffic as Traffic
-    from isotrain.runtime.generation import generate_texts as generate_texts
+    from isotrain.runtime.decoding import generate_texts as generate_texts
     from isotrain.runtime.hooks import MatrixProduct as MatrixProduct
     from isotrain.runtime.hooks import StageTransfer as StageTransfer
     from isotrain.runtime.hooks import hookimpl as hookimpl
@@ -64,6 +64,8 @@ if TYPE_CHECKING:
     from isotrain.runtime.job import ModelFacts as ModelFacts
     from isotrain.runtime.job import NotNeeded as NotNeeded
     from isotrain.runtime.plugin_manager import plugins_with as plugins_with
+    from isotrain.runtime.policy import Completion as Completion
+    from isotrain.runtime.policy import Policy as Policy
     from isotrain.runtime.run import Run as Run
     from isotrain.support.check import Check as Check
     from isotrain.support.comparison import check_kernel as check_kernel
@@ -106,10 +108,11 @@ _HOMES = {
     "model.skeleton": ("task_head", "trained_tower_layers", "transformer_layers"),
     "model.towers": ("in_tower",),
     "runtime.cost": ("Memory", "RankCost", "Traffic"),
-    "runtime.generation": ("generate_texts",),
+    "runtime.decoding": ("generate_texts",),
     "runtime.hooks": ("MatrixProduct", "StageTransfer", "hookimpl", "hookspec"),
     "runtime.job": ("ModelFacts", "NotNeeded"),
     "runtime.plugin_manager": ("plugins_with",),
+    "runtime.policy": ("Completion", "Policy"),
     "runtime.run": ("Run",),
     "support.check": ("Check",),
     "support.comparison": (

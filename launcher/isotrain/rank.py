@@ -1,33 +1,32 @@
 """Everything that one rank does, from joining the others to the summary."""
 
 import gc
+from contextlib import ExitStack
 from dataclasses import replace
 
 import torch
 
 from isotrain.distributed.deepspeed.backend import collectives_started, join
-from isotrain.distributed.exact.conditions import check_conditions, make_repeatable
 from isotrain.model.description import describe
 from isotrain.preflight.plan.auto import confirm_fit
 from isotrain.preflight.probes.attention_kernel import choose_kernel
-from isotrain.runtime.feeds import Interrupted
-from isotrain.runtime.job import Job, Link, Outcome, Place
-from isotrain.runtime.mesh import Grid
+from isotrain.runtime.feeds.choice import training_feed
+from isotrain.runtime.grid import Grid
+from isotrain.runtime.job import Job, Link, Outcome, RankInfo
 from isotrain.runtime.plugin_manager import Plugins
-from isotrain.runtime.run import Run
+from isotrain.runtime.run import Run, StopSignalled
 from isotrain.runtime.runs.metrics_log import MetricsLog
 from isotrain.runtime.runs.stored_description import complete_description, store_description
 from isotrain.training.assembly import assemble
 from isotrain.training.checkpoint.input_digests import keep_plugin_files
 from isotrain.training.checkpoint.restore import Restorer
 from isotrain.training.checkpoint.writer import CheckpointWriter, sees_run_folder
-from isotrain.training.checkpointer import Saving
+from isotrain.training.checkpointer import Checkpointer
 from isotrain.training.loop import Loop
-from isotrain.training.stream_feed import streamed_rows
 from isotrain.training.summary import write_summary
 
 
-def run_rank(job: Job, place: Place, link: Link) -> Outcome:
+def run_rank(job: Job, place: RankInfo, link: Link) -> Outcome:
     config, model = job.config, replace(job.config.model, revision=job.revision)
     torch.set_num_threads(place.threads)
     link.phase("connecting to the other ranks")
@@ -47,20 +46,21 @@ def run_rank(job: Job, place: Place, link: Link) -> Outcome:
         attention=job.agreement.attention,
         note=link.note if place.rank == 0 else print,
         phase=link.phase,
+        stop_signalled=lambda: link.stop_requested,
     )
-    try:
-        return _train(run, job, link)
-    finally:
-        run.hook.close(run=run)
-        if run.stream:
-            run.stream.helpers.close()
+    with ExitStack() as cleanup:
+        cleanup.callback(run.hook.close, run=run)
+        try:
+            return _train(run, job, link, cleanup)
+        except StopSignalled:  # Whatever could be saved has been.
+            return "stopped"
 
 
-def _train(run: Run, job: Job, link: Link) -> Outcome:
+def _train(run: Run, job: Job, link: Link, cleanup: ExitStack) -> Outcome:
     config, first = run.config, run.rank == 0
     choose_kernel(run, job.data.longest)
-    job = confirm_fit(job, run, run.plugins, link)
-    link.phase("building the model")
+    confirm_fit(job, run)
+    run.phase("building the model")
     shared_disk = sees_run_folder(run.dir, run.grid)
     if not all(shared_disk):
         run.note("The hosts share no disk, so checkpoints stream to host 0.")
@@ -74,30 +74,21 @@ def _train(run: Run, job: Job, link: Link) -> Outcome:
         store = complete_description if restorer else store_description
         store(run.dir, run.description, job.data, config.model.revision)
         keep_plugin_files(run.dir, config)
-    if job.data.stream:  # Its helpers are forked while the rank is still small.
-        run.stream = streamed_rows(run, job.data, restorer.manifest if restorer else {})
-    stored = restorer.manifest.get("exact") if restorer else None
-    if config.train.exact:
-        make_repeatable(run, stored)
-    try:
-        engine = assemble(run, job, link, restorer)
-    except Interrupted:
-        return "stopped"
-    if config.train.exact:
-        check_conditions(run, stored)
+    # A feed may fork helpers, which is cheapest while the rank is still small.
+    feed = training_feed(run, job.data, restorer.manifest if restorer else {})
+    cleanup.callback(feed.close)
+    assemble(run, job, feed, restorer)
     del restorer
-    gc.freeze()  # the collector then skips the model and the engine, whose objects all stay
+    gc.freeze()  # The collector then skips the model and the engine, whose objects all stay.
 
-    logged_steps = run.step - (unevaluated is not None)
+    logged_steps = run.step - 1 if unevaluated else run.step
     log = MetricsLog(run.dir, logged_steps, config.run.tensorboard) if first else None
-    writer = CheckpointWriter(run, shared_disk, log)
-    saving = Saving(run, job, engine.state, writer)
-    outcome = Loop(run, job, link, engine, saving, log).train(unevaluated)
-
-    link.phase(f"step {run.step}, finishing the checkpoint")
-    writer.close()
+    checkpointer = Checkpointer(run, job, feed, CheckpointWriter(run, shared_disk, log))
+    outcome = Loop(run, job, feed, checkpointer, log, link.progress).train(unevaluated)
+    run.phase(f"step {run.step}, finishing the checkpoint")
+    checkpointer.writer.close()
     if log:
         log.close()
     if outcome == "finished":
-        write_summary(run, job, saving.stalls)
+        write_summary(run, job, feed, checkpointer.stalls)
     return outcome

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import isotrain
-from isotrain.runtime.generation import Decoding, _batches
+from isotrain.model.generation import Decoding, prompt_batches
 from isotrain.testing import LAYOUTS, tiny_run
 from support.adapting import command
 from support.faults import local_plugin
@@ -76,7 +76,7 @@ print([number for number in range(8) if torch._C._cuda_hasPrimaryContext(number)
 def test_short_prompts_go_in_larger_batches():
     def sizes(length, device):
         prompts = [SimpleNamespace(ids=[1] * length, images=(), room=None)] * 70
-        ((_, batches),) = _batches(prompts, Decoding(max_tokens=128), torch.device(device))
+        ((_, batches),) = prompt_batches(prompts, Decoding(max_tokens=128), torch.device(device))
         return max(map(len, batches))
 
     assert [sizes(length, "cuda") for length in (50, 896, 4000)] == [64, 16, 8]

@@ -8,7 +8,7 @@ from isotrain import Task
 from isotrain.data.encoder import Encoder
 from isotrain.data.encoding.vocabulary import Vocabulary
 from isotrain.data.findings import Findings
-from isotrain.data.settings import Settings
+from isotrain.data.settings import DataSettings
 from isotrain.model.tokenizer import byte_tokenizer
 
 _TRL = find_spec("trl")
@@ -33,5 +33,7 @@ def tokenizer_for(name):
 
 def encoder_for(tokenizer):
     findings = Findings()
-    settings = Settings(Task(), 1 << 16, 1 << 16, len(tokenizer), pack=False, accept_dropped=True)
+    settings = DataSettings(
+        Task(), 1 << 16, 1 << 16, len(tokenizer), pack=False, accept_dropped=True
+    )
     return Encoder(settings, Vocabulary(tokenizer, [], False), findings, ""), findings

@@ -43,16 +43,15 @@ def main(arguments: list[str]) -> int:
 
     # These import transformers, which a mistyped key should not wait for.
     from isotrain.data.display import describe_counts, describe_row
-    from isotrain.data.prepare import open_stream, prepare_data
+    from isotrain.data.prepare import open_stream
     from isotrain.data.survey import surveyed
     from isotrain.model.description import describe
     from isotrain.runtime.plugin_manager import Plugins
 
     config = surveyed(config)
     model = describe(config.model, config.task)
-    offered = Plugins(config).hook.data_shapes(config=config)
-    shapes = [shape for some in offered for shape in some or ()]
-    data = prepare_data(config, model.tokenizer, model.config, shapes, model.vision)
+    shapes = Plugins(config).data_shapes(config)
+    data = model.prepare_data(config, shapes)
     limit = 3 if flags.rows is None and not flags.json else flags.rows
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
@@ -78,11 +77,11 @@ def main(arguments: list[str]) -> int:
 def _sets(
     config: Config, data: PreparedData, held_out: bool
 ) -> list[tuple[str, Rows, Sequence[int]]]:
-    from isotrain.data.batches.order import Order
+    from isotrain.data.batches.order import RowOrder
 
     if held_out:
         return [(name, rows, range(len(rows))) for name, rows in data.eval.items()]
-    order = Order(
+    order = RowOrder(
         len(data.train), config.train.global_batch, config.train.seed, config.data.shuffle
     )
     return [("", data.train, order.epoch_rows(0).tolist())]

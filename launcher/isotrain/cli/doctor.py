@@ -7,7 +7,7 @@ import os
 
 from isotrain.launch.secrets import redact
 from isotrain.support.tables import table
-from isotrain.tools.doctor.examine import Findings, examine
+from isotrain.tools.doctor.examine import Diagnosis, examine
 
 
 def main(arguments: list[str]) -> int:
@@ -25,7 +25,7 @@ def main(arguments: list[str]) -> int:
     return 0 if all(check.ok for check in findings.checks) else 1
 
 
-def _text(findings: Findings) -> str:
+def _text(findings: Diagnosis) -> str:
     rows = [
         [
             check.name,

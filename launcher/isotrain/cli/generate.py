@@ -34,8 +34,9 @@ def main(arguments: list[str]) -> int:
     texts = [sys.stdin.read() if text == "-" else text for text in flags.prompt]
 
     # These import torch, which a mistake above should not wait for.
+    from isotrain.model.generation import Decoding
     from isotrain.model.prompts import encode_prompt
-    from isotrain.runtime.generation import Decoding, generate
+    from isotrain.runtime.decoding import generate
     from isotrain.runtime.runs.migration import migrated
     from isotrain.runtime.runs.stored_description import stored_description
     from isotrain.tools.inference.loading import open_run

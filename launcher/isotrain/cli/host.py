@@ -12,7 +12,7 @@ from isotrain.config.text import read_path
 from isotrain.flow import attempt, launch
 from isotrain.launch.attempts import run_host
 from isotrain.launch.failures import Failure
-from isotrain.launch.host import Launcher, Order, Verdict
+from isotrain.launch.host import HostRequest, Launcher, Verdict
 from isotrain.launch.nodes import Node
 from isotrain.launch.progress import Display
 from isotrain.launch.signals import StopSignals
@@ -32,7 +32,7 @@ def main() -> int:
 
 
 def carry_out(
-    order: Order,
+    order: HostRequest,
     node: Node,
     signals: StopSignals,
     display: Display,
@@ -51,7 +51,7 @@ def carry_out(
         return Failure.of(error).event()
 
 
-def _read_order(order: Order) -> Config:
+def _read_order(order: HostRequest) -> Config:
     if order["version"] != __version__:
         raise UserError(
             f"Isotrain {__version__} was started by {order['version']}. "

@@ -18,6 +18,7 @@ from isotrain.launch.nodes import Node, slurm_node
 from isotrain.launch.progress import Display
 from isotrain.launch.signals import StopSignals
 from isotrain.runtime.runs.folder import saved_work
+from isotrain.support.files import replacing
 
 _LAST_SECONDS = 20  # A job that is still saving is requeued this long before its time limit.
 
@@ -101,9 +102,8 @@ def _requeue(job: str, display: Display) -> bool:
 
 
 def _write(file: Path, verdict: Verdict) -> None:
-    partial = file.with_suffix(".partial")
-    partial.write_text(json.dumps(verdict))
-    partial.replace(file)
+    with replacing(file) as path:
+        path.write_text(json.dumps(verdict))
 
 
 if __name__ == "__main__":

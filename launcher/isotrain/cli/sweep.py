@@ -24,6 +24,7 @@ from isotrain.config.schema import Config
 from isotrain.config.text import read_path, split_commas
 from isotrain.runtime.runs.naming import default_run_dir
 from isotrain.support.errors import IsotrainError, RunFailed, RunStopped, UserError
+from isotrain.support.files import replacing
 
 RECORD = "sweep.json"
 _OPTIMIZER_RESULTS = "optimization_results.yaml"
@@ -245,11 +246,10 @@ class _Sweep:
             job.name: {"values": job.values, "status": job.status, "eval_loss": job.eval_loss}
             for job in self.jobs.values()
         }
-        partial = self.folder / f".{RECORD}.partial"
         try:
             self.folder.mkdir(parents=True, exist_ok=True)
-            partial.write_text(json.dumps({"isotrain_sweep": _FORMAT, "jobs": jobs}, indent=2))
-            partial.replace(self.folder / RECORD)
+            with replacing(self.folder / RECORD) as path:
+                path.write_text(json.dumps({"isotrain_sweep": _FORMAT, "jobs": jobs}, indent=2))
         except OSError as error:
             raise UserError(f"Cannot use run.dir={self.folder}: {error.strerror}.") from None
 

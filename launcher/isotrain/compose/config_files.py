@@ -15,7 +15,7 @@ from isotrain.config.former_keys import without_former_keys
 from isotrain.config.schema import GROUPS, Config
 from isotrain.config.suggest import one_of
 from isotrain.config.validate import is_section, show, types_of
-from isotrain.config.yaml_file import Document, read_yaml
+from isotrain.config.yaml_file import YamlDocument, read_yaml
 from isotrain.support.errors import UserError
 
 ROOT = "<recipe-0>"
@@ -24,7 +24,7 @@ _HEADER = re.compile(r"^#\s*@package\s+(?!_group_\s)(\S+)", re.MULTILINE)
 
 
 @dataclass
-class Node:
+class ConfigNode:
     file: Path | None = None
     package: str | None = None  # as a `# @package` header gives it
     defaults: list[Any] = field(default_factory=list)
@@ -39,21 +39,21 @@ class Files:
         # A recipe's made-up name maps to the files that lead to it, with its own file last.
         self.chains: dict[str, tuple[Path, ...]] = {ROOT: (recipe,) if recipe else ()}
         self.chosen_at: dict[str, tuple[Path | None, str]] = {}  # the file, and "FILE, line N"
-        self.nodes: dict[str, Node | None] = {}
-        self.documents: dict[Path, Document] = {}
+        self.nodes: dict[str, ConfigNode | None] = {}
+        self.documents: dict[Path, YamlDocument] = {}
 
-    def read(self, file: Path) -> Document:
+    def read(self, file: Path) -> YamlDocument:
         if file not in self.documents:
             try:
                 document = read_yaml(file)
                 values = without_former_keys(document.values)  # It may be a stored run's.
-                self.documents[file] = Document(values, document.lines, document.text)
+                self.documents[file] = YamlDocument(values, document.lines, document.text)
             except UserError as error:
                 self.messages += error.messages
-                self.documents[file] = Document({}, {}, "")
+                self.documents[file] = YamlDocument({}, {}, "")
         return self.documents[file]
 
-    def load(self, path: str) -> Node | None:
+    def load(self, path: str) -> ConfigNode | None:
         if path not in self.nodes:
             self.nodes[path] = node = self._find(path)
             if node and node.file:
@@ -69,26 +69,26 @@ class Files:
             text = f"{group or path} is not a config group. Use {one_of(self.library.groups())}."
         _, where = self.chosen_at.get(path, (None, ""))
         self.messages.append(f"{where}: {text}" if where else text)
-        self.nodes[path] = Node()
+        self.nodes[path] = ConfigNode()
 
     def with_file_names(self, text: str) -> str:
         for name, chain in self.chains.items():
             text = text.replace(name, str(chain[-1]) if chain else "the command line")
         return text
 
-    def _find(self, path: str) -> Node | None:
+    def _find(self, path: str) -> ConfigNode | None:
         group, _, choice = path.partition("/")
         if path in self.chains or path.endswith(OPEN):
             chain = self.chains.get(path)
-            return Node(chain[-1] if chain else None)
+            return ConfigNode(chain[-1] if chain else None)
         if file := self.library.find_own(path):
-            return Node(file)
+            return ConfigNode(file)
         if choice in self.library.installed.get(group, ()):
             package = group if group in types_of(Config) else "_global_"
-            return Node(self.library.installed[group][choice], package)
+            return ConfigNode(self.library.installed[group][choice], package)
         return None
 
-    def _fill(self, node: Node, file: Path, path: str) -> None:
+    def _fill(self, node: ConfigNode, file: Path, path: str) -> None:
         document = self.read(file)
         if header := _HEADER.search(document.text):
             node.package = header[1]
@@ -102,7 +102,9 @@ class Files:
         if "_self_" not in node.defaults:
             node.defaults.append("_self_")
 
-    def _spell(self, entry: Any, node: Node, file: Path, path: str, where: str) -> Iterator[Any]:
+    def _spell(
+        self, entry: Any, node: ConfigNode, file: Path, path: str, where: str
+    ) -> Iterator[Any]:
         if isinstance(entry, str):
             as_it_is = entry == "_self_" or "${" in entry
             yield str(entry) if as_it_is else self._spell_parent(str(entry), file, path)
@@ -152,7 +154,7 @@ class Files:
         return f"/{alias}{package}"
 
 
-def _is_recipe(document: Document) -> bool:
+def _is_recipe(document: YamlDocument) -> bool:
     """Whether its keys start at the root: `train: {steps: 1}` does, and `train: a.txt` not."""
     if header := _HEADER.search(document.text):
         return header[1] == "_global_"

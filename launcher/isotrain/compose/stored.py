@@ -43,7 +43,8 @@ def config_for_use(folder: Path, overrides: Sequence[str], allowed: Sequence[str
 
     saved = load_saved(folder / "config.yaml", texts_of(overrides))
     values = {k: v for k, v in saved_form(saved).items() if k not in _OF_TRAINING_ALONE}
-    del values["run"]["export"]  # It would refuse to turn the adapter off.
+    # These would refuse what only training cannot do, such as turning the adapter off.
+    del values["run"]["export"], values["train"]["exact"]
     values["plugins"] = {
         name: options
         for name, options in values["plugins"].items()

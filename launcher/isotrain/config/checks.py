@@ -18,6 +18,7 @@ def check_combinations(config: Config, doubtful: set[str]) -> list[str]:
         (config.optimizer.check, {"optimizer", "parallel"}),
         (config.schedule.check, {"optimizer", "schedule"}),
         (_stream, {"data", "train", "eval", "checkpoint"}),
+        (_rollout, {"task", "data", "parallel"}),
         (_cluster, {"cluster"}),
         (_exact, {"train", "parallel", "optimizer", "model"}),
         (check_metrics, {"eval", "data", "parallel"}),
@@ -84,6 +85,20 @@ def _stream(config: Config) -> Iterator[str]:
             yield f"data.stream=true knows no epoch's length. Use {section}.every."
     if data.limit:
         yield "data.stream=true does not take data.limit. Use train.tokens."
+
+
+def _rollout(config: Config) -> Iterator[str]:
+    task, data = config.task, config.data
+    if not task.has_rollout:
+        return
+    start = f"task={task.name} makes its rows from the current weights"
+    if split := config.parallel.obstacle_to_decoding:
+        yield f"{start}, and cannot decode under {split}. Use parallel.zero or parallel.tensor."
+    for key in ("pack", "stream", "train_on_prompts"):
+        if getattr(data, key):
+            yield f"{start}, and needs each stored prompt by itself. Set data.{key}=false."
+    if task.needs_reference:
+        yield f"{start}, so no reference can be computed ahead. Its class must not ask for one."
 
 
 def _exact(config: Config) -> Iterator[str]:

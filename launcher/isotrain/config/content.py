@@ -12,12 +12,13 @@ from isotrain.config.options import Mark, OptionInfo, info_of
 from isotrain.config.plugins import PluginSections, plugin_of
 from isotrain.config.registry import entry_points
 from isotrain.config.schema import GROUPS, Config
+from isotrain.config.sections.task import Task
 from isotrain.config.text import read_path
 from isotrain.support.digests import files_digest
 
 
 @dataclass(frozen=True)
-class Input:
+class RunInput:
     """Something that a run is made from. Its digest is stored under its name."""
 
     name: str
@@ -37,8 +38,8 @@ def options_of(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Optio
             continue
         if isinstance(value, PluginSections) or dataclasses.is_dataclass(value):
             yield from options_of(value, f"{key}.")
-        elif key == "task.teacher" and section.has_teacher:
-            yield key, value, dataclasses.replace(info, part_of="teacher")
+        elif isinstance(section, Task) and field.name in section.frozen_models:
+            yield key, value, dataclasses.replace(info, part_of=field.name)
         else:
             yield key, value, info
 
@@ -59,20 +60,20 @@ def _is_content(file: Path, root: Path) -> bool:
     return file.is_file() and not any(part.startswith((".", "__pycache__")) for part in parts)
 
 
-def inputs_of(config: Config) -> dict[str, Input]:
+def inputs_of(config: Config) -> dict[str, RunInput]:
     """All that the keys of the meaning name."""
-    found: dict[str, Input] = {}
+    found: dict[str, RunInput] = {}
     for key, value, info in options_of(config):
         if not (info.part_of or info.content) or not _is_in_meaning(config, key):
             continue
         if info.part_of:
             others = found[info.part_of].keys if info.part_of in found else ()
-            found[info.part_of] = Input(info.part_of, (*others, key))
+            found[info.part_of] = RunInput(info.part_of, (*others, key))
         elif value:
-            found[key] = Input(key, (key,), named_files(value, info))
+            found[key] = RunInput(key, (key,), named_files(value, info))
     for key, files in _installed_code(config):
         if files:
-            found[f"code of {key}"] = Input(f"code of {key}", (), files)
+            found[f"code of {key}"] = RunInput(f"code of {key}", (), files)
     return found
 
 
@@ -109,4 +110,5 @@ def _package_files(module: str) -> tuple[Path, ...]:
         return ()
     if folders := getattr(package, "__path__", ()):
         return tuple(file for folder in folders for file in sorted(Path(folder).rglob("*.py")))
-    return (Path(package.__file__),) if getattr(package, "__file__", None) else ()
+    file = getattr(package, "__file__", None)
+    return (Path(file),) if file else ()

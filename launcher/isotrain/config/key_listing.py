@@ -17,7 +17,7 @@ from isotrain.config.validate import (
 
 
 @dataclass(frozen=True)
-class Entry:
+class KeyEntry:
     key: str
     accepts: str
     default: str | None  # None: the key must be set
@@ -26,13 +26,13 @@ class Entry:
     help: str
 
 
-def entries(section: type, prefix: str, mark: Mark = Mark.MEANING) -> Iterator[Entry]:
+def entries(section: type, prefix: str, mark: Mark = Mark.MEANING) -> Iterator[KeyEntry]:
     for field in (field for field in dataclasses.fields(section) if field.init):
         kind, info, default = types_of(section)[field.name], info_of(field), default_of(field)
         if is_section(kind):
             yield from entries(kind, f"{prefix}{field.name}.", info.mark or mark)
             continue
-        yield Entry(
+        yield KeyEntry(
             key=prefix + field.name,
             accepts="; ".join(filter(None, (describe(kind), describe_limits(info)))),
             default=None if default is dataclasses.MISSING else show(to_plain(default)),

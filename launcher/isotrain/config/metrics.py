@@ -38,8 +38,7 @@ def check_metrics(config: Config) -> Iterator[str]:
         yield "eval.metrics needs evaluation data. Set data.eval."
     if config.data.train_on_prompts:
         yield "eval.metrics finds no prompts under data.train_on_prompts. Remove one."
-    if parallel.pipeline > 1 or parallel.sequence:
-        split = "parallel.pipeline" if parallel.pipeline > 1 else "parallel.sequence"
+    if split := parallel.obstacle_to_decoding:
         yield (
             f"eval.metrics cannot decode token by token under {split}. Remove one of them, or "
             "give eval.metrics to `isotrain eval` afterwards."

@@ -26,7 +26,7 @@ Enabled = bool | Literal["auto"]
 
 
 @dataclass(frozen=True)
-class Source:
+class PluginSource:
     """Where a plugin is. Knowing it imports nothing."""
 
     name: str
@@ -45,7 +45,7 @@ class Source:
 class Plugin:
     """An imported plugin, and what it declares."""
 
-    def __init__(self, source: Source, module: Any, holder: Any) -> None:
+    def __init__(self, source: PluginSource, module: Any, holder: Any) -> None:
         self.source = source
         self.module = module  # what was imported, which may declare in the holder's place
         self.holder = holder  # the module, class or object that has its hooks
@@ -62,20 +62,22 @@ class Plugin:
         return getattr(self.holder, name, getattr(self.module, name, default))
 
 
-def installed() -> dict[str, list[Source]]:
+def installed() -> dict[str, list[PluginSource]]:
     """Every entry point, by name. Two distributions may claim one name."""
     return {
-        name: [Source(name, entry.value, distribution=owner) for owner, entry in claims.items()]
+        name: [
+            PluginSource(name, entry.value, distribution=owner) for owner, entry in claims.items()
+        ]
         for name, claims in entry_points(ENTRY_POINT_GROUP).items()
     }
 
 
-def locate(name: str, file: str | None, sources: dict[str, list[Source]]) -> Source:
+def locate(name: str, file: str | None, sources: dict[str, list[PluginSource]]) -> PluginSource:
     claims = sources.get(name, [])
     if file is not None:
         if any(claim.built_in for claim in claims):
             raise UserError(f"plugins.{name}.file: {name} is a built-in plugin. Use another name.")
-        return Source(name, file=str(read_path(file).absolute()))
+        return PluginSource(name, file=str(read_path(file).absolute()))
     if not claims:
         raise UserError(
             f"plugins.{name}: no such plugin is installed.{did_you_mean(name, sources)}"
@@ -87,7 +89,7 @@ def locate(name: str, file: str | None, sources: dict[str, list[Source]]) -> Sou
     return claims[0]
 
 
-def load(source: Source) -> Plugin:
+def load(source: PluginSource) -> Plugin:
     """Import and check a plugin, or raise a UserError that names it."""
     if source.file is not None and not Path(source.file).is_file():
         raise UserError(f"plugins.{source.name}.file: {source.file} is not a file. Check the path.")
@@ -101,7 +103,7 @@ def load(source: Source) -> Plugin:
     return _inspect(source, module)
 
 
-def _import(source: Source) -> Any:
+def _import(source: PluginSource) -> Any:
     if source.file is None:
         return EntryPoint(source.name, str(source.module), ENTRY_POINT_GROUP).load()
     code = Path(source.file).read_bytes()
@@ -119,7 +121,7 @@ def _import(source: Source) -> Any:
 
 
 @functools.cache
-def _inspect(source: Source, module: Any) -> Plugin:
+def _inspect(source: PluginSource, module: Any) -> Plugin:
     holders = _holders(module)
     plugin = Plugin(source, module, holders[0] if holders else module)
     if (wanted := plugin.declared("API_VERSION", API_VERSION)) != API_VERSION:

@@ -10,7 +10,7 @@ from typing import Any
 
 from isotrain.config import plugin_catalog
 from isotrain.config.options import Mark, option
-from isotrain.config.plugin_catalog import Enabled, Plugin, Source
+from isotrain.config.plugin_catalog import Enabled, Plugin, PluginSource
 from isotrain.config.text import read_untyped
 from isotrain.config.validate import Problem, build, default_of, show, types_of
 from isotrain.support.errors import UserError
@@ -146,7 +146,7 @@ def _reduce(section: Any) -> tuple[Any, ...]:
     return _restore, (plugin_of(section).source, to_plain(section))
 
 
-def _restore(source: Source, values: dict[str, Any]) -> Any:
+def _restore(source: PluginSource, values: dict[str, Any]) -> Any:
     problems: list[Problem] = []
     try:
         plugin = plugin_catalog.load(source)

@@ -1,5 +1,6 @@
 """The whole config, as frozen dataclasses."""
 
+import math
 from dataclasses import dataclass, field, replace
 from typing import Any
 
@@ -47,6 +48,15 @@ class Config:
         """With `task=auto` settled as this."""
         auto = self.task.name == "auto"
         return replace(self, task=GROUPS["task"][name](name=name)) if auto else self
+
+    @property
+    def rows_per_step(self) -> int:
+        """The most rows that a step trains on. A task may make several from each stored one."""
+        return self.train.global_batch * self.task.rollouts_per_row
+
+    @property
+    def rows_per_rank(self) -> int:
+        return math.ceil(self.rows_per_step / self.data_parallel)
 
     @property
     def data_parallel(self) -> int:

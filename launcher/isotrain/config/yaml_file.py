@@ -18,7 +18,7 @@ _MOST_VALUES = 100_000  # in a file, with its aliases written out
 
 
 @dataclass(frozen=True)
-class Document:
+class YamlDocument:
     values: dict[str, Any]
     lines: dict[KeyPath, int]
     text: str
@@ -46,7 +46,7 @@ def pasting_fault(text: str) -> str | None:
     return None
 
 
-def read_yaml(path: Path) -> Document:
+def read_yaml(path: Path) -> YamlDocument:
     text = read_text(path)
     try:
         return _Loader(path, text).read_document()
@@ -100,7 +100,7 @@ class _Loader(yaml.SafeLoader):
     def refuse(self, node: yaml.Node, text: str) -> None:
         self.problems.append(f"{self.where(node.start_mark)}: {text}")
 
-    def read_document(self) -> Document:
+    def read_document(self) -> YamlDocument:
         values = {}
         self.get_event()  # the start of the stream
         roots = [root for root in iter(self.get_node, None) if root.tag != _NULL]
@@ -112,7 +112,7 @@ class _Loader(yaml.SafeLoader):
             values = self.read(roots[0], (), ())
         if self.problems:
             raise UserError(*self.problems)
-        return Document(values, self.lines, self.text)
+        return YamlDocument(values, self.lines, self.text)
 
     def read(self, node: yaml.Node, at: KeyPath, parents: tuple[yaml.Node, ...]) -> Any:
         self.count += 1

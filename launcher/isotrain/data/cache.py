@@ -105,7 +105,7 @@ def _build(folder: Path, build: Callable[[Path], Facts]) -> Facts:
 
 
 @dataclass(frozen=True)
-class Entry:
+class CacheEntry:
     folder: Path
     source: str  # as it was named when the entry was built
     bytes: int
@@ -117,13 +117,13 @@ class Entry:
             lock.unlink(missing_ok=True)
 
 
-def entries() -> Iterator[Entry]:
+def entries() -> Iterator[CacheEntry]:
     """Those of other formats too, so that they can be pruned."""
     for path in cache_root().parent.glob(f"v*/*/{_MANIFEST}"):
         with suppress(OSError, ValueError, KeyError):
             manifest, used = json.loads(path.read_bytes()), path.parent.stat().st_mtime
             source = manifest["facts"].get("source", "(tables of rows)")
-            yield Entry(path.parent, source, sum(manifest["sizes"].values()), used)
+            yield CacheEntry(path.parent, source, sum(manifest["sizes"].values()), used)
 
 
 @contextmanager

@@ -18,7 +18,7 @@ from isotrain.data.images.image_file import ImageFile
 from isotrain.data.images.placement import listed_images, with_images
 from isotrain.data.images.vision import Vision, without_sight
 from isotrain.data.rows import IGNORE, Ints, Row
-from isotrain.data.settings import Settings
+from isotrain.data.settings import DataSettings
 from isotrain.support.errors import UserError
 
 Variables = dict[str, Any] | None
@@ -32,7 +32,7 @@ class Encoder:
 
     def __init__(
         self,
-        settings: Settings,
+        settings: DataSettings,
         vocabulary: Vocabulary | None,
         findings: Findings,
         prefix: str,

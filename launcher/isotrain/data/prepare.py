@@ -20,7 +20,7 @@ from isotrain.data.images.vision import Vision
 from isotrain.data.rows import PreparedData, Rows
 from isotrain.data.selection import Side, selection
 from isotrain.data.settings import (
-    Settings,
+    DataSettings,
     refuse_unusable_options,
     settings_for,
     settle_pad_id,
@@ -115,6 +115,9 @@ def prepare_data(
     notes += _overlap_notes(train_sources, held_out_sources, task)
 
     sets = [train, *held_out.values()]
+    longest = max(one.longest for one in sets)
+    if stream or task.has_rollout:  # Their rows are not known yet, and may have any length.
+        longest = seq_len * task.examples_per_row
     segmented = any(one.facts["segmented"] for one in sets) or (data.stream and data.pack)
     faults = [fault for tokenized in everything for fault in tokenized.faults]
     notes += [f"Skipped {fault}" for fault in faults[:_FAULTS_SHOWN]]
@@ -124,7 +127,7 @@ def prepare_data(
         eval={name: one.rows for name, one in held_out.items()},
         task=task.name,
         seq_len=seq_len,
-        longest=seq_len if stream else max(one.longest for one in sets),
+        longest=longest,
         segmented=task.examples_per_row == 1 and segmented,
         pad_id=settle_pad_id(model_config, tokenizer, settings.vocab_size),
         stop_ids=_stop_ids(train_sources),
@@ -149,7 +152,7 @@ def prepare_data(
 
 def preparer_for(
     config: Config,
-    settings: Settings,
+    settings: DataSettings,
     tokenizer: Any,
     shapes: Sequence[Shape],
     vision: Vision | None,
@@ -209,7 +212,7 @@ def _select(
     sources: Sequence[Tokenized],
     side: Side,
     fraction: float | None,
-    settings: Settings,
+    settings: DataSettings,
     noise: Noise | None,
     seed: int,
 ) -> _Set:
@@ -322,7 +325,9 @@ def _stream_notes(stream: Stream) -> Iterator[str]:
     yield "What follows is of the first pieces alone."
 
 
-def _selection_notes(sources: list[Tokenized], train: _Set, settings: Settings) -> Iterator[str]:
+def _selection_notes(
+    sources: list[Tokenized], train: _Set, settings: DataSettings
+) -> Iterator[str]:
     if any(tokenized.source.weight for tokenized in sources):
         sizes, shares = train.facts["before_mixing"], train.facts["by_source"]
         parts = (

@@ -16,7 +16,7 @@ _COMPUTED_POSITIONS = ("rope_parameters", "rope_theta", "relative_attention_num_
 
 
 @dataclass(frozen=True)
-class Settings:
+class DataSettings:
     """All that decides a record's tokens, besides the record and the tokenizer."""
 
     task: Task
@@ -37,9 +37,9 @@ class Settings:
         return asdict(self) | {"task": self.task.name}
 
 
-def settings_for(config: Config, task: Task, model_config: Any, seq_len: int) -> Settings:
+def settings_for(config: Config, task: Task, model_config: Any, seq_len: int) -> DataSettings:
     data = config.data
-    return Settings(
+    return DataSettings(
         task,
         seq_len,
         seq_len,

@@ -14,7 +14,7 @@ from isotrain.data.findings import Findings, joined_facts
 from isotrain.data.helpers import Helpers
 from isotrain.data.images.cache_stamp import image_stamp
 from isotrain.data.images.vision import Vision
-from isotrain.data.settings import Settings
+from isotrain.data.settings import DataSettings
 from isotrain.data.shapes import Shape
 from isotrain.data.sources import Source
 from isotrain.data.store import AnyStore, JoinedStore, Store, StoreWriter, token_type
@@ -52,10 +52,10 @@ class Preparer:
     """All that tokenizing needs, besides the source."""
 
     shapes: Sequence[Shape]
-    settings: Settings
+    settings: DataSettings
     vocabulary: Vocabulary | None
     vision: Vision | None
-    recipe: Callable[[Settings], Any]  # the part of a cache key that stands for all these
+    recipe: Callable[[DataSettings], Any]  # the part of a cache key that stands for all these
     workers: int
 
     def whole(self, source: Source) -> Tokenized:

@@ -21,7 +21,7 @@ from isotrain.data.files.shard_files import ShardFile
 from isotrain.data.findings import Findings
 from isotrain.data.images.vision import Vision, without_sight
 from isotrain.data.rows import IGNORE, Ints, Row
-from isotrain.data.settings import Settings
+from isotrain.data.settings import DataSettings
 from isotrain.data.shapes import Columns, Shape
 from isotrain.data.sources import Source, TextInput
 from isotrain.data.store import StoreWriter
@@ -54,7 +54,7 @@ class SourceTokenizer:
         self,
         source: Source,
         shapes: Sequence[Shape],
-        settings: Settings,
+        settings: DataSettings,
         vocabulary: Vocabulary | None,
         writer: StoreWriter,
         vision: Vision | None = None,

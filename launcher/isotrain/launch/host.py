@@ -26,7 +26,9 @@ from isotrain.support.version import __version__
 
 TOKEN = "ISOTRAIN_TOKEN"  # the variable with the secret that the hosts of a run share
 
-Order = dict[str, Any]  # A cluster sends each host an order and gets a verdict back, both as JSON.
+HostRequest = dict[
+    str, Any
+]  # A cluster sends each host an order and gets a verdict back, both as JSON.
 Verdict = dict[str, Any]
 Prepare = Callable[[Config, Path, int], Job]
 Finish = Callable[[Job], str | None]
@@ -83,7 +85,7 @@ class Launcher:
         """The hosts that this launcher starts prove to host 0 that they know it."""
         return self.token or secrets.token_hex(16)
 
-    def order(self, workdir: str | None = None) -> Order:
+    def order(self, workdir: str | None = None) -> HostRequest:
         """The hosts get a local cluster section, so that they start no hosts in turn."""
         values = to_dict(self.config)
         plain = {field.name for field in fields(ClusterConfig)} - {"name", "address"}

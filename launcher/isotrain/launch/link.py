@@ -17,9 +17,9 @@ from typing import Any, NamedTuple
 from isotrain.launch import failures, forkserver
 from isotrain.launch.network import Event
 from isotrain.launch.workers import Descriptor
-from isotrain.runtime.job import Job, Link, Outcome, Place
+from isotrain.runtime.job import Job, Link, Outcome, RankInfo
 
-RunRank = Callable[[Job, Place, Link], Outcome]
+RunRank = Callable[[Job, RankInfo, Link], Outcome]
 DUMP_STACK = signal.SIGQUIT
 STARTING = "starting"
 IMPORT_SECONDS = 300.0  # A rank that is not forked warm may need this long to say its first word.
@@ -38,11 +38,11 @@ class Start:
     listener: Descriptor | None = None  # Rank 0 serves the store on this socket.
     lock: Descriptor | None = None  # The run's folder stays locked for as long as a rank lives.
 
-    def title(self, place: Place) -> str:
+    def title(self, place: RankInfo) -> str:
         on_host = f" on host {place.host_rank}" if self.job.config.cluster.hosts > 1 else ""
         return f"Rank {place.rank}{on_host}"
 
-    def log(self, place: Place) -> str:
+    def log(self, place: RankInfo) -> str:
         return f"{self.logs}/{failures.log_of(place.rank)}"
 
 
@@ -85,7 +85,7 @@ class RankLink:
     """Implements the `Link` of job.py."""
 
     def __init__(
-        self, start: Start, place: Place, channel: Connection, heartbeat_file: HeartbeatFile
+        self, start: Start, place: RankInfo, channel: Connection, heartbeat_file: HeartbeatFile
     ) -> None:
         self._start = start
         self._place = place
@@ -146,7 +146,7 @@ class RankLink:
         self.phase(self._heartbeat_file.read().phase)
 
 
-def rank_main(start: Start, place: Place, channel: Connection, file: HeartbeatFile) -> None:
+def rank_main(start: Start, place: RankInfo, channel: Connection, file: HeartbeatFile) -> None:
     faulthandler.enable()
     faulthandler.register(DUMP_STACK, file=file.fd)
     link = RankLink(start, place, channel, file)

@@ -9,7 +9,7 @@ from dataclasses import dataclass
 
 from isotrain.config.schema import Config
 from isotrain.config.sections.cluster import ClusterConfig, split_address
-from isotrain.runtime.job import Place
+from isotrain.runtime.job import RankInfo
 from isotrain.support import machine
 from isotrain.support.errors import UserError
 
@@ -34,13 +34,13 @@ class Node:
             return f"host {node_rank}"
         return f"task {node_rank} on host {node_rank // self.per_host}"
 
-    def places(self, config: Config, neighbours: int) -> tuple[Place, ...]:
+    def places(self, config: Config, neighbours: int) -> tuple[RankInfo, ...]:
         """This launcher's ranks. `neighbours` counts the launchers on these cores, itself too."""
         cluster = config.cluster
         ranks = cluster.devices // self.per_host
         threads = cluster.threads or max(1, machine.usable_cores() // (ranks * neighbours))
         return tuple(
-            Place(
+            RankInfo(
                 rank, cluster.world_size, rank % cluster.devices, rank // cluster.devices, threads
             )
             for rank in range(self.rank * ranks, (self.rank + 1) * ranks)

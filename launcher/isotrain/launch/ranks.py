@@ -26,7 +26,7 @@ from isotrain.launch.link import (
 from isotrain.launch.network import Event, gloo_environment
 from isotrain.launch.secrets import find_secrets, redact
 from isotrain.launch.workers import Child
-from isotrain.runtime.job import Job, Place
+from isotrain.runtime.job import Job, RankInfo
 from isotrain.support import machine
 
 Post = Callable[[Event], None]
@@ -47,7 +47,7 @@ def _cuda_environment(job: Job) -> dict[str, str]:
 
 
 class _Rank:
-    def __init__(self, start: Start, place: Place, post: Post) -> None:
+    def __init__(self, start: Start, place: RankInfo, post: Post) -> None:
         self.ended = False
         self.heartbeat_file = HeartbeatFile()
         self._number, self._title, self._log = place.rank, start.title(place), start.log(place)
@@ -148,7 +148,7 @@ class _Rank:
 
 
 class LocalRanks:
-    def __init__(self, start: Start, places: Sequence[Place], post: Post) -> None:
+    def __init__(self, start: Start, places: Sequence[RankInfo], post: Post) -> None:
         self._timeout = start.job.config.cluster.timeout
         self._post = post
         self._stopping = False

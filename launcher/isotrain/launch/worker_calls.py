@@ -3,7 +3,7 @@
 from pathlib import Path
 
 from isotrain.config.schema import Config
-from isotrain.runtime.job import HostNeeds, Job, Link, Outcome, Place
+from isotrain.runtime.job import HostNeeds, Job, Link, Outcome, RankInfo
 
 
 def prepare(config: Config, folder: Path, gpu: int) -> Job:
@@ -17,7 +17,7 @@ def prepare(config: Config, folder: Path, gpu: int) -> Job:
     return prepare(config, folder)
 
 
-def run_rank(job: Job, place: Place, link: Link) -> Outcome:
+def run_rank(job: Job, place: RankInfo, link: Link) -> Outcome:
     from isotrain.rank import run_rank
 
     return run_rank(job, place, link)

@@ -24,9 +24,12 @@ from isotrain.config.sections.task import Task
 from isotrain.config.suggest import did_you_mean
 from isotrain.config.text import read_path
 from isotrain.data.images.vision import Vision
+from isotrain.data.prepare import prepare_data
+from isotrain.data.rows import PreparedData
 from isotrain.data.settings import settle_pad_id, text_config
 from isotrain.model.config_overrides import SPECIAL_IDS, is_random, overridden
 from isotrain.model.hub import pinned
+from isotrain.model.moe_aux_loss import asks_for_aux_loss
 from isotrain.model.quantised import drop_quantisation
 from isotrain.model.tokenizer import load_tokenizer
 from isotrain.support.errors import UserError
@@ -53,6 +56,12 @@ class ModelDescription:
     @property
     def auto_class(self) -> Any:
         return self.task.model_class() or _causal_class(self.config, self.options)
+
+    def prepare_data(
+        self, config: Config, shapes: Any, commits: dict[str, str] | None = None
+    ) -> PreparedData:
+        """The config's rows for this model."""
+        return prepare_data(config, self.tokenizer, self.config, shapes, self.vision, commits)
 
     @cached_property
     def vision(self) -> Vision | None:
@@ -155,8 +164,7 @@ def _stored_config(options: ModelConfig) -> Any:
 
 def _refuse_untrainable(description: ModelDescription) -> None:
     config, task, name = description.config, description.task, description.name
-    balanced = getattr(config.get_text_config(), "output_router_logits", False)
-    if balanced and (task.takes_scores or task.has_teacher):
+    if asks_for_aux_loss(config) and (task.takes_scores or task.frozen_models):
         raise UserError(
             f"task={task.name} does not add the experts' balance loss, which {name} asks for. "
             "Set model.config.output_router_logits=false."

@@ -13,12 +13,12 @@ from isotrain.model.stored_tensor import StoredTensor
 from isotrain.support.errors import UserError
 
 Stored = dict[str, StoredTensor]
-Settings = dict[str, Any]  # a config's `quantization_config`
+Quantisation = dict[str, Any]  # a config's `quantization_config`
 
 _OF_ACTIVATIONS = ("activation_scale", "input_scale", "weight_format")
 
 
-def quantisation_of(config: dict[str, Any]) -> Settings | None:
+def quantisation_of(config: dict[str, Any]) -> Quantisation | None:
     """`config` is as in config.json."""
     parts = (config, config.get("text_config") or {})
     found = next(filter(None, (part.get("quantization_config") for part in parts)), None)
@@ -37,7 +37,7 @@ def drop_quantisation(config: Any, name: str) -> None:
         vars(part).pop("quantization_config", None)
 
 
-def in_float(stored: Stored, settings: Settings, skeleton: Any) -> Stored:
+def in_float(stored: Stored, settings: Quantisation, skeleton: Any) -> Stored:
     """Each weight takes the place of its codes and scales."""
     rest = {key: one for key, one in stored.items() if not key.endswith(_OF_ACTIVATIONS)}
     decoded = _READERS[settings["quant_method"]](rest, settings, skeleton)
@@ -49,7 +49,7 @@ def in_float(stored: Stored, settings: Settings, skeleton: Any) -> Stored:
     return rest | decoded
 
 
-def _bitsandbytes(rest: Stored, settings: Settings, skeleton: Any) -> Stored:
+def _bitsandbytes(rest: Stored, settings: Quantisation, skeleton: Any) -> Stored:
     decoded, states = {}, defaultdict[str, Stored](dict)
     for key in list(rest):
         layer, weight, part = key.rpartition(".weight.")
@@ -90,7 +90,7 @@ def _from_8_bits(codes: StoredTensor, scales: StoredTensor) -> Tensor:
     return int8_vectorwise_dequant(codes.read(), scales.read())
 
 
-def _mxfp4(rest: Stored, settings: Settings, skeleton: Any) -> Stored:
+def _mxfp4(rest: Stored, settings: Quantisation, skeleton: Any) -> Stored:
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
     def read(blocks: StoredTensor, scales: StoredTensor) -> Tensor:
@@ -107,7 +107,7 @@ def _mxfp4(rest: Stored, settings: Settings, skeleton: Any) -> Stored:
     return decoded
 
 
-def _fp8(rest: Stored, settings: Settings, skeleton: Any) -> Stored:
+def _fp8(rest: Stored, settings: Quantisation, skeleton: Any) -> Stored:
     from transformers.integrations.finegrained_fp8 import Fp8Dequantize
 
     def read(codes: StoredTensor, scales: StoredTensor) -> Tensor:

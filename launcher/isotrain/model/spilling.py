@@ -19,8 +19,11 @@ _RELEASE_SECONDS = 0.01
 _trim = getattr(ctypes.CDLL(None), "malloc_trim", lambda spare: None)
 
 
+Spill = Callable[[Tensor], Tensor]  # moves a weight to other storage on the host
+
+
 @contextmanager
-def spilling(folder: Path, room: int) -> Iterator[Callable[[Tensor], Tensor]]:
+def spilling(folder: Path, room: int) -> Iterator[Spill]:
     """Yields what leaves the first `room` bytes of weights in memory, and maps the rest.
 
     Merging and saving touch every page, so a thread keeps handing them back to the file.

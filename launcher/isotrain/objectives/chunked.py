@@ -10,12 +10,13 @@ from torch import Tensor, nn
 from transformers import PreTrainedModel
 
 from isotrain.config.sections.task import Task
-from isotrain.data.batches.collate import MicroBatch
+from isotrain.data.batches.collate import Loss, MicroBatch
 from isotrain.data.rows import IGNORE
 from isotrain.distributed.splits.calls import forward_replaced
 from isotrain.model.authorship import has_third_party_code, is_altered, written_in
 from isotrain.objectives.cross_entropy import Head, cross_entropies, summed_cross_entropy
 from isotrain.runtime.hooks import MatrixProduct
+from isotrain.support.errors import UserError
 
 # Their hooks gather weights and place tensors, and change no value.
 _NEUTRAL_HOOKS = ("deepspeed.", "isotrain.", "transformers.")
@@ -115,7 +116,7 @@ class ChunkedLoss:
             given = (hidden, layer.weight, layer.bias, targets, batch.targets, self.head, shard)
             if not self.summed:
                 return cross_entropies(*given, self.multiply)
-            return summed_cross_entropy(*given, self.multiply, criterion=batch.teacher)
+            return summed_cross_entropy(*given, self.multiply, criterion=batch.criterion)
 
         def set_aside(module: nn.Module, args: Any, loss: Tensor) -> Tensor:
             losses.append(loss)
@@ -142,6 +143,46 @@ class ChunkedLoss:
         config = self.model.config
         shifted = F.pad(labels[:, :-1], (1, 0), value=config.decoder_start_token_id)
         return shifted.masked_fill(shifted == IGNORE, config.pad_token_id)
+
+
+class CheckedOnce:
+    """The chunked loss, if the first micro-batch bears out what the probe found."""
+
+    def __init__(
+        self, chunked: ChunkedLoss, fall_back: Callable[[str], Loss], device: torch.device
+    ) -> None:
+        self._chunked, self._fall_back, self._device = chunked, fall_back, device
+        self._settled: Loss | None = None
+
+    def __call__(self, forward: Callable[..., Any], batch: MicroBatch) -> torch.Tensor:
+        if self._settled is None:
+            reason = obstacle(self._chunked.model)  # a plugin may have added hooks since
+            if reason is None and (loss := self._try(forward, batch)) is not None:
+                self._settled = self._chunked
+                return loss
+            reason = reason or "the model changes its logits after the output layer"
+            self._settled = self._fall_back(reason)
+        return self._settled(forward, batch)
+
+    def _try(self, forward: Callable[..., Any], batch: MicroBatch) -> torch.Tensor | None:
+        """A pass that fails leaves the random state as it was, for the one that replaces it."""
+        generators = [torch.default_generator]
+        if self._device.type == "cuda":
+            generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
+        states = [generator.get_state() for generator in generators]
+        loss = self._chunked.checked(forward, batch)
+        if loss is None:
+            for generator, state in zip(generators, states, strict=True):
+                generator.set_state(state)
+        return loss
+
+
+def chunks_refused(reason: str) -> UserError:
+    return UserError(f"train.loss=chunked cannot work here: {reason}. Use auto or model.")
+
+
+def fallback_note(reason: str) -> str:
+    return f"The model's own loss is used, which holds all the logits: {reason}."
 
 
 def _around_the_layer(model: Any) -> str | None:

@@ -1,143 +1,128 @@
-"""The untrained model's log-probabilities, for the tasks that compare with it.
+"""The objective of a task that compares with the untrained model's log-probabilities.
 
 The run's own model computes them before its first update, on the run's layout, so there is no
-second model. They are tables in `run.reference`, which every rank holds and checkpoints keep.
+second model. Every rank holds them as a table for each set of rows, and checkpoints keep those.
 """
 
-from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+import math
+import time
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
 
 import numpy as np
 import torch
+from safetensors import safe_open
+from safetensors.torch import save_file
 from torch import Tensor
 
-from isotrain.data.batches.order import Order
+from isotrain.config.convert import chosen_meaning
+from isotrain.data.batches.order import RowOrder
 from isotrain.data.rows import IGNORE, Ints, Row, Rows
-from isotrain.objectives.reference_file import ReferenceFile
-from isotrain.objectives.scores import collecting
-from isotrain.runtime.feeds import (
-    Interrupted,
-    SummedLoss,
-    evaluation_order,
-    loader,
-    training_order,
-)
-from isotrain.runtime.loader import GlobalBatch
-from isotrain.runtime.run import Run
+from isotrain.objectives.scores import FromScores
+from isotrain.runtime.feeds.feed import Feed
+from isotrain.runtime.loader import GlobalBatch, loader_for
+from isotrain.runtime.run import Run, StopSignalled
+from isotrain.runtime.runs.folder import REFERENCE
+from isotrain.support.digests import digest_of
+from isotrain.support.files import replacing
 from isotrain.support.quantities import counted
 
 
-@dataclass(frozen=True)
-class Reference:
-    """That of one set of rows. Every rank makes the same calls."""
+class FromScoresAndReference(FromScores):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._tables: dict[str, Tensor] = {}  # NaN stands for a score that is not known yet.
+        self._baseline_rows: dict[str, Rows] = {}
+        self._file_metadata: dict[str, str] = {}  # Without it, the scores go to no file.
 
-    run: Run
-    key: str
-    rows: Rows
-    order: Order
-    steps: range  # those still to come
-    micro_batch: int
-
-    @classmethod
-    def for_training(cls, run: Run, rows: Rows, micro_batch: int) -> "Reference":
-        steps = range(run.step + 1, run.steps + 1)
-        return cls(run, "train", rows, training_order(run, rows), steps, micro_batch)
-
-    @classmethod
-    def for_evaluation(cls, run: Run, name: str, rows: Rows, micro_batch: int) -> "Reference":
-        order = evaluation_order(run, rows)
-        steps = range(1, order.steps_per_epoch + 1)
-        return cls(run, f"eval/{name}", rows, order, steps, micro_batch)
-
-    def missing(self) -> Iterator[Ints]:
-        """The rows that lack their scores, batch by batch as the steps will take them."""
-        if not self.run.task.needs_reference:
+    def load_state_dict(self, state: dict[str, Tensor], identity: dict[str, str]) -> None:
+        """Also takes the scores that a run had saved when it was stopped while computing them."""
+        run, saved = self.run, {}
+        self._tables = state
+        if not identity:
             return
-        lacking = self._table(self.key)[:, 0].isnan().numpy()
-        # Twice an epoch's steps hold a whole epoch.
-        for step in self.steps[: 2 * self.order.steps_per_epoch]:
-            _, indices = self.order.step_rows(step)
+        # A run that has taken no step may change its meaning, and the scores are then another's.
+        self._file_metadata = {"made_from": digest_of([identity, chosen_meaning(run.config)])}
+        if run.rank == 0 and (run.dir / REFERENCE).is_file():
+            with safe_open(run.dir / REFERENCE, "pt") as file:
+                if file.metadata() == self._file_metadata:
+                    saved = {key: file.get_tensor(key) for key in file.offset_keys()}
+        for key, table in run.grid.gather_objects(saved)[0].items():
+            own = state.get(key, table)
+            state[key] = torch.where(own.isnan(), table, own)
+
+    def state_dict(self) -> dict[str, Tensor]:
+        return self._tables
+
+    def needs_initial_weights(self, feeds: Sequence[Feed]) -> bool:
+        return any(len(indices) for feed in feeds for indices in self._unscored(feed))
+
+    def before_training(self, feeds: Sequence[Feed]) -> None:
+        run, saved_at = self.run, time.monotonic()
+        minutes = run.config.checkpoint.minutes or math.inf
+        batches = [(feed, indices) for feed in feeds for indices in self._unscored(feed)]
+        if rows := sum(len(indices) for _, indices in batches):
+            run.note_once(
+                f"Computing the reference's log-probabilities for {counted(rows, 'row')}."
+            )
+        for number, (feed, indices) in enumerate(batches, 1):
+            run.phase(f"reference batch {number} of {len(batches)}")
+            batch = loader_for(run, feed.rows).load_now(indices)
+            self._table(feed)[indices] = self.log_probs(batch)
+            if run.task.has_baseline:
+                self._table(feed, "baseline/")[indices] = self._baseline_log_probs(feed, indices)
+            (stopped,) = run.grid.any(run.stop_signalled())
+            if stopped or number == len(batches) or time.monotonic() - saved_at > 60 * minutes:
+                self._save()
+                saved_at = time.monotonic()
+            if stopped:
+                raise StopSignalled
+
+    def prepare(self, feed: Feed, batch: GlobalBatch) -> GlobalBatch:
+        """Gives each micro-batch its examples' reference, and the global batch's baseline."""
+        baseline, table = 0.0, self._table(feed)[batch.indices]
+        if self.run.task.has_baseline:
+            untrained = self._table(feed, "baseline/")[batch.indices]
+            baseline = (self._baseline_log_probs(feed, batch.indices) - untrained).mean().item()
+        micro_batches = [
+            replace(micro_batch, prepared=(table[positions].flatten().tolist(), baseline))
+            for micro_batch, positions in zip(batch.micro_batches, batch.positions, strict=True)
+        ]
+        return replace(batch, micro_batches=micro_batches)
+
+    def _unscored(self, feed: Feed) -> Iterator[Ints]:
+        """The rows that lack their scores, batch by batch as the steps will take them."""
+        lacking = self._table(feed)[:, 0].isnan().numpy()
+        # A resume can start in the middle of an epoch, so it takes two to see every row.
+        for step in feed.steps[: 2 * feed.order.steps_per_epoch]:
+            _, indices = feed.order.step_rows(step)
             if len(indices := indices[lacking[indices]]):
                 lacking[indices] = False
                 yield indices
 
-    def compute(self, indices: Ints, summed_loss: SummedLoss) -> None:
-        """The model must still have its initial weights."""
-        self._table(self.key)[indices] = self._scores(self.rows, indices, summed_loss)
-        if self.run.task.has_baseline:
-            scores = self._scores(self._baseline_rows, indices, summed_loss)
-            self._table(f"baseline/{self.key}")[indices] = scores
+    def _table(self, feed: Feed, prefix: str = "") -> Tensor:
+        if (key := prefix + feed.name) not in self._tables:
+            shape = (len(feed.rows), self.run.task.examples_per_row)
+            self._tables[key] = torch.full(shape, torch.nan, dtype=torch.float64)
+        return self._tables[key]
 
-    def attached(self, batch: GlobalBatch, summed_loss: SummedLoss) -> GlobalBatch:
-        """The batch, whose micro-batches now carry their examples' reference and the baseline."""
-        if not self.run.task.needs_reference:
-            return batch
-        baseline, table = 0.0, self._table(self.key)[batch.indices]
-        if self.run.task.has_baseline:
-            scores = self._scores(self._baseline_rows, batch.indices, summed_loss)
-            baseline = (scores - self._table(f"baseline/{self.key}")[batch.indices]).mean().item()
-        micro_batches = [
-            replace(one, reference=tuple(table[positions].flatten().tolist()), baseline=baseline)
-            for one, positions in zip(batch.micro_batches, batch.positions, strict=True)
-        ]
-        return replace(batch, micro_batches=micro_batches)
+    def _baseline_log_probs(self, feed: Feed, indices: Ints) -> Tensor:
+        if feed.name not in self._baseline_rows:
+            self._baseline_rows[feed.name] = _BaselineRows(self.run, feed.rows, feed.order)
+        return self.log_probs(
+            loader_for(self.run, self._baseline_rows[feed.name]).load_now(indices)
+        )
 
-    def _table(self, key: str) -> Tensor:
-        if key not in self.run.reference:
-            shape = (len(self.rows), self.run.task.examples_per_row)
-            self.run.reference[key] = torch.full(shape, torch.nan, dtype=torch.float64)
-        return self.run.reference[key]
-
-    def _scores(self, rows: Rows, indices: Ints, summed_loss: SummedLoss) -> Tensor:
-        """The present model's log-probabilities of these rows, on every rank."""
-        run = self.run
-        (batch,) = loader(run, rows, self.micro_batch).ahead([(0, indices)])
-        with collecting(run) as collected:
-            summed_loss(batch.micro_batches)
-        scores = torch.zeros(len(indices), run.task.examples_per_row, dtype=torch.float64)
-        if run.grid.counts_loss and collected:
-            own = [position for positions in batch.positions for position in positions]
-            scores[own] = torch.cat(collected).cpu()
-        return scores.new_tensor(run.grid.add_up(*scores.flatten().tolist())).view_as(scores)
-
-    @cached_property
-    def _baseline_rows(self) -> Rows:
-        return _BaselineRows(self.run, self.rows, self.order)
-
-
-def references(
-    run: Run, train: Rows | None, sets: Mapping[str, Rows], size: int
-) -> list[Reference]:
-    held_out = [Reference.for_evaluation(run, name, rows, size) for name, rows in sets.items()]
-    return [Reference.for_training(run, train, size), *held_out] if train else held_out
-
-
-def compute_missing(
-    run: Run,
-    wanted: list[Reference],
-    summed_loss: SummedLoss,
-    stop_requested: Callable[[], bool] = lambda: False,
-    file: ReferenceFile | None = None,
-) -> None:
-    batches = [(reference, indices) for reference in wanted for indices in reference.missing()]
-    if batches and run.rank == 0:
-        rows = sum(len(indices) for _, indices in batches)
-        run.note(f"Computing the reference's log-probabilities for {counted(rows, 'row')}.")
-    for number, (reference, indices) in enumerate(batches, 1):
-        run.phase(f"reference batch {number} of {len(batches)}")
-        reference.compute(indices, summed_loss)
-        (stopped,) = run.grid.any(stop_requested())
-        if file:
-            file.save(only_if_due=not stopped and number < len(batches))
-        if stopped:
-            raise Interrupted
+    def _save(self) -> None:
+        if self._file_metadata and self.run.rank == 0:
+            with replacing(self.run.dir / REFERENCE) as path:
+                save_file(self._tables, path, self._file_metadata)
 
 
 class _BaselineRows:
     """The task's baseline row for each row. A row keeps its neighbour, and so its reference."""
 
-    def __init__(self, run: Run, rows: Rows, order: Order) -> None:
+    def __init__(self, run: Run, rows: Rows, order: RowOrder) -> None:
         self._task, self._rows = run.task, rows
         self._limit = run.data.seq_len if run.data else None
         self._neighbours = np.empty(len(rows), np.int64)

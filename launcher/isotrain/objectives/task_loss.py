@@ -1,47 +1,56 @@
-"""A task's own loss, and the metrics that follow from the other sums that it returns."""
+"""The objectives whose loss is a task's own, and the metrics from its other sums."""
 
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from typing import Any
 
 import torch
+from torch import Tensor
 
-from isotrain.data.batches.collate import MicroBatch
+from isotrain.data.batches.collate import Loss, MicroBatch
+from isotrain.model.attention.dispatch import Forward
+from isotrain.objectives.objective import Objective
 from isotrain.runtime.run import Run
 
-_STATE = "isotrain.task_sums"
+
+class TaskObjective(Objective):
+    def __init__(self, run: Run) -> None:
+        super().__init__(run)
+        self._sums: dict[str, Any] = {}
+
+    def take_metrics(self, denominator: float) -> dict[str, float]:
+        own = {
+            name: total.cpu() if total.dim() else total.item() for name, total in self._sums.items()
+        }
+        self._sums = {}
+        sums: Counter[str] = Counter()
+        # They are gathered by name, since a rank that computed no loss does not know the names.
+        for of_rank in self.run.grid.gather_objects(own):
+            sums.update(of_rank)
+        return self.run.task.metrics(sums, denominator)
+
+    def _keep_sums(self, returned: Mapping[str, Tensor]) -> Tensor:
+        """Return a micro-batch's loss, and keep its other sums for `take_metrics`."""
+        sums = dict(returned)
+        loss = sums.pop("loss").float()
+        if self.run.grid.counts_loss and self.run.purpose != "plan":
+            add_sums(self._sums, sums)
+        return loss
 
 
-def task_loss(run: Run, forward: Callable[..., Any], batch: MicroBatch) -> torch.Tensor:
-    logits = run.task.logits(forward, batch)
-    if batch.rows == 0:
-        return logits.float().mean() * 0
-    return keep_sums(run, run.task.loss(logits, batch, run))
+class FromLogits(TaskObjective):
+    def _loss(self, head: dict[str, float] | None) -> Loss:
+        self.loss_used = "task"
+        return self._task_loss
 
-
-def keep_sums(run: Run, returned: Mapping[str, torch.Tensor]) -> torch.Tensor:
-    """Return a micro-batch's loss, and keep its other sums for `take_metrics`."""
-    sums, kept = dict(returned), run.state(_STATE)
-    loss = sums.pop("loss").float()
-    if run.grid.counts_loss and run.purpose != "plan":
-        add_sums(kept, sums)
-    return loss
+    def _task_loss(self, forward: Forward, batch: MicroBatch) -> Tensor:
+        logits = self.run.task.logits(forward, batch)
+        if batch.rows == 0:
+            return logits.float().mean() * 0
+        return self._keep_sums(self.run.task.loss(logits, batch, self.run))
 
 
 def add_sums(totals: dict[str, Any], sums: Mapping[str, torch.Tensor]) -> None:
     for name, value in sums.items():
         # They stay tensors, since reading one would wait for a GPU.
         totals[name] = totals.get(name, 0) + torch.as_tensor(value).detach().double()
-
-
-def take_metrics(run: Run, denominator: float, prefix: str = "") -> dict[str, float]:
-    """The task's metrics over all ranks' passes since the last call. Every rank must call this."""
-    if not run.task.has_own_loss:
-        return {}
-    kept = run.state(_STATE)
-    own = {name: value.cpu() if value.dim() else value.item() for name, value in kept.items()}
-    kept.clear()
-    sums: Counter[str] = Counter()
-    for one in run.grid.gather_objects(own):  # a rank that computed no loss does not know the names
-        sums.update(one)
-    return {prefix + name: value for name, value in run.task.metrics(sums, denominator).items()}

@@ -10,6 +10,7 @@ import torch
 
 from isotrain.config.schema import Config
 from isotrain.config.sections.training import USUAL_ROWS
+from isotrain.preflight.repeatability import with_fixed_passes
 from isotrain.support.machine import nvidia_present, total_memory
 
 Device = Literal["cpu", "cuda"]
@@ -28,9 +29,20 @@ def default_precision(device: Device) -> Literal["fp32", "bf16", "fp16"]:
 
 
 def with_micro_batch(config: Config, device: Device) -> Config:
-    """A few rows in a pass would leave a GPU waiting for the host's launches."""
+    """Settle an open micro-batch. A few rows would leave a GPU waiting for the host's launches."""
+    if config.train.one_row_per_pass:
+        return with_fixed_passes(config)
     rows = config.train.micro_batch or ("auto" if device == "cuda" else USUAL_ROWS)
     return replace(config, train=replace(config.train, micro_batch=rows))
+
+
+def with_precision(config: Config, device: Device) -> Config:
+    """Settle `auto`. A GPU that is only planned for is taken to have bf16."""
+    if config.train.precision != "auto":
+        return config
+    is_at_hand = device in ("cpu", device_type())
+    precision = default_precision(device) if is_at_hand else "bf16"
+    return replace(config, train=replace(config.train, precision=precision))
 
 
 def device_bytes(config: Config, device: Device) -> int:

@@ -4,8 +4,6 @@ from collections.abc import Iterator
 from typing import Any
 
 from isotrain.config.schema import Config
-from isotrain.distributed.splits.moe_aux_loss import is_balanced
-from isotrain.model.config_overrides import is_keyed, is_random
 from isotrain.model.skeleton import DTYPES, kept_in_fp32
 from isotrain.runtime.job import Agreement, ModelFacts, NotNeeded
 from isotrain.support.quantities import counted
@@ -54,34 +52,6 @@ def resume_notes(checkpoint: Checkpoint) -> Iterator[str]:
             f"A plugin chose step {chosen} for model/, which holds unless one chooses again. "
             "`isotrain export --step` gives any other."
         )
-
-
-def random_exceptions(config: Config, model_config: Any, facts: ModelFacts) -> list[str]:
-    """The noise in this run that does not follow the example."""
-    settings = model_config.get_text_config().to_dict()
-    heads = not config.task.generates
-    dropout = [key for key, value in settings.items() if is_random(key, value, heads)]
-    reasons, fused = [], facts.device == "cuda" and facts.attention != "eager"
-    if noise := [key for key in dropout if not is_keyed(key, False)]:
-        reasons.append(f"random masks (model.config: {', '.join(noise)})")
-    if any(key not in noise and not is_keyed(key, fused) for key in dropout):
-        reasons.append("the masks that fused attention draws (model.attention=eager avoids it)")
-    return reasons
-
-
-def exception_notes(config: Config, model_config: Any, facts: ModelFacts) -> list[str]:
-    """The parts of this run whose result does depend on the layout."""
-    if config.train.exact:
-        return []
-    reasons = random_exceptions(config, model_config, facts)
-    balance = getattr(model_config.get_text_config(), "output_router_logits", False)
-    if balance and not is_balanced(model_config):
-        reasons.append("the experts' balance loss")
-    if config.optimizer.rounding:
-        reasons.append(config.optimizer.rounding)
-    if config.train.precision != "fp32":
-        reasons.append(f"{config.train.precision} rounding")
-    return [f"Another layout would differ slightly, through {'; '.join(reasons)}."] * bool(reasons)
 
 
 def precision_notes(skeleton: Any, config: Config) -> list[str]:

@@ -5,11 +5,12 @@ from dataclasses import fields, replace
 from pathlib import Path
 from typing import Any
 
-from isotrain.config.content import Input, inputs_of
+from isotrain.config.content import RunInput, inputs_of
 from isotrain.config.convert import flatten, load_saved, meaning_differences
 from isotrain.config.schema import Config
 from isotrain.data.shard_log import changed_shards
 from isotrain.data.stream import Stream
+from isotrain.model.description import ModelDescription
 from isotrain.runtime.runs import migration
 from isotrain.runtime.runs.folder import (
     CONFIG,
@@ -59,13 +60,20 @@ def inherit(config: Config, earlier: Config) -> Config:
     )
 
 
-def has_first_digests(folder: Path, checkpoint: Checkpoint | None) -> bool:
-    """Whether the run last recorded its model and its rows under `model.rules=1`."""
-    if not migration.began_under_first_rules(folder):
-        return False
+def identity_as_stored(
+    folder: Path,
+    checkpoint: Checkpoint | None,
+    identity: dict[str, str],
+    models: dict[str, ModelDescription],
+) -> dict[str, str]:
+    """A run that last saved under `model.rules=1` has digests of another kind for its models."""
     if checkpoint:
-        return bool(checkpoint.manifest["format_version"] == 1)
-    return not (folder / FORMER_CONFIG).exists()
+        is_unmigrated = checkpoint.manifest["format_version"] == 1
+    else:
+        is_unmigrated = not (folder / FORMER_CONFIG).exists()
+    if not (is_unmigrated and migration.began_under_first_rules(folder)):
+        return identity
+    return identity | {name: migration.first_model_digest(model) for name, model in models.items()}
 
 
 def check_meaning(
@@ -91,7 +99,7 @@ def check_meaning(
     if stored and not former_values(folder):  # Isotrain 0.1 recorded only data and models.
         stored = dict.fromkeys(identity) | stored
     for name, digest in stored.items():
-        one = inputs.get(name, Input(name, ()))
+        one = inputs.get(name, RunInput(name, ()))
         named = [key for key in changed if key.startswith(one.keys)]
         if digest == identity.get(name):
             for key in named:

@@ -1,6 +1,6 @@
 """Builds a run's model: the skeleton, the plugins' transforms, and then the weights."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Callable, Container, Iterable
 from typing import Any
 
 import torch
@@ -11,20 +11,25 @@ from isotrain.model.dropout.applying import kernel_fault
 from isotrain.model.dropout.keyed import KeyedDropout, draws_at_random
 from isotrain.model.parameter_shard import Cut, LocalParameter
 from isotrain.model.skeleton import build_skeleton, drop_weak_references, transformer_layers
+from isotrain.model.spilling import Spill
 from isotrain.model.towers import in_tower
 from isotrain.runtime.run import Run
 from isotrain.support.randomness import seed_of
 
 
-def transformed_skeleton(run: Run) -> nn.Module:
-    """The whole model as the plugins leave it, still without its own weights."""
-    model = build_skeleton(run.description, run.dtype)
+def transformed_skeleton(run: Run, skeleton: Any = None, skip: Container[str] = ()) -> nn.Module:
+    """The whole model as the plugins leave it, still without its own weights.
+
+    `skeleton` is an untransformed one to change, and `skip` names plugins to leave out.
+    """
+    model = build_skeleton(run.description, run.dtype) if skeleton is None else skeleton
     run.weights.adopt(model)
     run.own_buffers = frozenset(name for name, _ in model.named_buffers()) & set(model.state_dict())
     if run.own_buffers and run.purpose == "train":
         run.weights.load_buffers(model)
-    torch.manual_seed(seed_of("transform", run.config.train.seed))
-    run.model = run.plugins.chain("transform_model", "model", model=model, run=run)
+    if run.purpose != "plan":
+        torch.manual_seed(seed_of("transform", run.config.train.seed))
+    run.model = run.plugins.chain("transform_model", "model", skip, model=model, run=run)
     for parameter in run.model.parameters():
         if parameter.is_floating_point() and parameter.dtype != run.dtype:
             parameter.data = parameter.data.to(run.dtype)
@@ -39,38 +44,35 @@ def keyed_dropout(run: Run) -> KeyedDropout | None:
     configured = any(is_random(key, value, heads) for key, value in settings)
     if not (configured or draws_at_random(run.model)):
         return None
-    note = run.note if run.rank == 0 else lambda text: None
     if run.device.type == "cuda" and (fault := kernel_fault(run.device)):
-        note(f"Dropout does without its fused kernel, which fails on this device: {fault}")
-    return KeyedDropout(run.model, transformer_layers(run.model), in_tower, note)
+        run.note_once(f"Dropout does without its fused kernel, which fails on this device: {fault}")
+    return KeyedDropout(run.model, transformer_layers(run.model), in_tower, run.note_once)
 
 
-def load_initial_weights(
+def load_weights(
     run: Run,
     local_parameters: Iterable[LocalParameter],
-    shard: Any = None,
-    overwritten: Container[str] = (),
+    instead: Callable[[LocalParameter], torch.Tensor | None] = lambda local: None,
+    sharder: Any = None,
+    spill: Spill | None = None,
 ) -> None:
-    """Fill these parameters one at a time, sharding each before the next is read.
+    """Fill these parameters one at a time, sharding or spilling each before the next is read.
 
-    A tensor rank reads only its slice where the files allow. Those that a checkpoint is about to
-    overwrite are not read.
+    Each gets its initial value, unless `instead` gives another. A tensor rank reads only its slice
+    where the files allow.
     """
     for local in local_parameters:
         run.phase(f"loading {local.name}")
-        parameter = local.parameter
-        if local.name in overwritten:
-            value = torch.zeros_like(parameter, device=run.device)
-        else:
-            rows = shard.rows_kept(local.shape) if shard and not local.cut else None
-            value = initial_part(run, local, rows)
-        local.fill(value, run.device)
-        if shard:
-            shard(parameter)
-    move_buffers(run.model, run.device)
+        if (value := instead(local)) is None:
+            rows = sharder.rows_kept(local.shape) if sharder and not local.cut else None
+            value = _initial_part(run, local, rows)
+        local.fill(spill(value.to(local.parameter.dtype)) if spill else value, run.device)
+        if sharder:
+            sharder(local.parameter)
+    _move_buffers(run.model, run.device)
 
 
-def initial_part(run: Run, local: LocalParameter, rows: Cut | None) -> torch.Tensor:
+def _initial_part(run: Run, local: LocalParameter, rows: Cut | None) -> torch.Tensor:
     """Where only some `rows` will be kept, the others may be left zero."""
     stored = run.weights.stored_part(local.parameter, local.cut or rows)
     if stored is None:
@@ -83,7 +85,7 @@ def initial_part(run: Run, local: LocalParameter, rows: Cut | None) -> torch.Ten
     return value
 
 
-def move_buffers(model: nn.Module, device: torch.device) -> None:
+def _move_buffers(model: nn.Module, device: torch.device) -> None:
     for module in model.modules():
         for name, buffer in module._buffers.items():
             if buffer is not None and not buffer.is_meta:

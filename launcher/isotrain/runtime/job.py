@@ -23,7 +23,7 @@ class ModelFacts:
     encoder_decoder: bool
     device: Literal["cpu", "cuda"]
     device_bytes: int  # memory that one rank may use
-    # None where the model was not tried, as in a plan.
+    # These two are None where the model was not tried.
     attention: str | None = None
     keeps_examples_apart: bool | None = None  # in a packed row
     third_party_changes: tuple[str, ...] = ()  # plugins that change the model, batches or loss
@@ -33,9 +33,10 @@ class ModelFacts:
 
 
 @dataclass(frozen=True)
-class TeacherFacts:
-    """What the checks have settled for the task's teacher."""
+class FrozenFacts:
+    """What the checks have settled for one of the task's frozen models."""
 
+    role: str  # the task's option that names it
     options: ModelConfig
     head: dict[str, float]  # how its logits follow from its output layer
     attention: AttentionRoute
@@ -73,11 +74,11 @@ class Job:
     done_steps: int  # of the newest checkpoint; 0 for a new run
     notes: tuple[str, ...]
     revision: str | None = None  # the model's commit on the Hub
-    teacher: TeacherFacts | None = None
+    frozen_models: tuple[FrozenFacts, ...] = ()
 
 
 @dataclass(frozen=True)
-class Place:
+class RankInfo:
     """Where a rank stands in the cluster. Ranks are numbered host by host."""
 
     rank: int = 0

@@ -1,23 +1,31 @@
 """Loads this rank's micro-batches for each global batch, ahead of the step that needs them."""
 
+import copy
 import math
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from dataclasses import dataclass, replace
+from functools import partial
 from itertools import chain
 
 from isotrain.data.batches.collate import MicroBatch
 from isotrain.data.batches.micro import fewest_for_pipeline, group_by_length, group_by_tokens
-from isotrain.data.rows import Ints, Row, Rows
-from isotrain.runtime.mesh import Grid
+from isotrain.data.rows import IGNORE, Ints, Row, Rows
+from isotrain.runtime.contracts import broken_contract
+from isotrain.runtime.grid import Grid
+from isotrain.runtime.run import Run
 from isotrain.support.errors import Outage, PluginError
+from isotrain.support.machine import usable_cores
+
+_MOST_THREADS = 8  # Each holds a step's pixels.
 
 
 @dataclass(frozen=True)
 class GlobalBatch:
     """One step's rows: the counts cover all ranks, the micro-batches are this rank's."""
 
+    rows: Rows  # the set from which they come
     indices: Ints
     targets: int
     input_tokens: int
@@ -60,7 +68,7 @@ class Loader:
             micro_batches.append(replace(collated, examples=tuple(examples)))
         targets = int(self.rows.targets(indices).sum())
         positions = [[share[number] for number in group] for group in groups]
-        return GlobalBatch(indices, targets, sum(lengths), micro_batches, positions)
+        return GlobalBatch(self.rows, indices, targets, sum(lengths), micro_batches, positions)
 
     def ahead(self, requests: Iterable[tuple[int, Ints]]) -> Iterator[GlobalBatch]:
         """Yield a batch for each (epoch, rows). The next ones load while the caller works."""
@@ -76,6 +84,10 @@ class Loader:
         finally:
             pool.shutdown(cancel_futures=True)
 
+    def load_now(self, indices: Ints) -> GlobalBatch:
+        (batch,) = self.ahead([(0, indices)])
+        return batch
+
     def _taken(self, request: tuple[int, Ints], loaded: Future[GlobalBatch]) -> GlobalBatch:
         """An outage that the thread met may be over by now."""
         cut_off = isinstance(loaded.exception(), Outage)
@@ -88,8 +100,7 @@ class Loader:
         return self._in_step(batch)
 
     def _bad_split(self, fault: str) -> PluginError:
-        message = f"Plugin {self.splitter} breaks the contract of split_batch: {fault}."
-        return PluginError(message, plugin=self.splitter)
+        return broken_contract(self.splitter, "split_batch", fault)
 
     def _room(self, row: Row) -> int:
         if self.examples_per_row > 1 and not self.joined:
@@ -99,11 +110,11 @@ class Loader:
     def _groups(self, lengths: list[int], most_rows: int) -> list[list[int]]:
         grid = self.grid
         if self.micro_tokens is None:
-            return group_by_length(lengths, math.ceil(most_rows / self.micro_batch))
+            return group_by_length(lengths, max(1, math.ceil(most_rows / self.micro_batch)))
         most = self.micro_tokens
         if grid.stages > 1:
             most = min(most, max(1, math.ceil(sum(lengths) / fewest_for_pipeline(grid.stages))))
-        return group_by_tokens(lengths, most, self.joined)
+        return group_by_tokens(lengths, most, self.joined) or [[]]
 
     def _in_step(self, batch: GlobalBatch) -> GlobalBatch:
         """Add fillers, since grouping by tokens gives the ranks unequal numbers of passes."""
@@ -114,3 +125,53 @@ class Loader:
         batch.micro_batches.extend(self.collate([]) for _ in range(missing))
         batch.positions.extend([] for _ in range(missing))
         return batch
+
+
+def loader_for(run: Run, rows: Rows) -> Loader:
+    """The loader of these rows, with what the run's plugins do to its batches."""
+    return Loader(
+        rows,
+        run.grid.by_rows,
+        run.micro_batch,
+        lambda rows: run.own_part(_transformed(run, run.collator(rows))),
+        partial(_split, run),
+        run.micro_tokens,
+        # With a mask, long rows stay apart.
+        joined=run.plugins.declare("JOINS_ROWS") and run.attention != "mask",
+        examples_per_row=run.task.examples_per_row,
+        threads=_threads(run),
+        splitter=" or ".join(run.plugins.third_party_implementers("split_batch")),
+    )
+
+
+def _transformed(run: Run, batch: MicroBatch) -> MicroBatch:
+    def check(plugin: str, result: MicroBatch) -> None:
+        found = int((run.task.targets(result.labels) != IGNORE).sum())
+        # The loss is divided by the stored count, unless a plugin gives a denominator.
+        if found != batch.targets and not run.plugins.implementers("loss_denominator"):
+            fault = (
+                f"it must keep a batch's {batch.targets:,} labelled tokens, by which the loss is "
+                f"divided, and left {found:,}. To choose the tokens that train, give a Shape in "
+                "data_shapes"
+            )
+            raise broken_contract(plugin, "transform_batch", fault)
+
+    return run.plugins.chain("transform_batch", "batch", check=check, batch=batch, run=run)
+
+
+def _threads(run: Run) -> int:
+    """One thread prepares far fewer images than a GPU trains on. Pillow lets go of the GIL."""
+    # A third party may count on getting the batches one at a time, and in order.
+    hooked = any(map(run.plugins.third_party_implementers, ("transform_batch", "split_batch")))
+    if run.device.type != "cuda" or not (run.data and run.data.image_tokens) or hooked:
+        return 1
+    cores = usable_cores() // run.grid.devices
+    return run.config.data.workers or max(1, min(cores, _MOST_THREADS))
+
+
+def _split(run: Run, lengths: Sequence[int]) -> Sequence[int] | None:
+    """A plugin deals the rows out by data rank, so it gets the grid in which those take rows."""
+    if run.grid.by_rows is not run.grid:
+        run = copy.copy(run)
+        run.grid = run.grid.by_rows
+    return run.hook.split_batch(lengths=lengths, run=run)

@@ -59,6 +59,14 @@ class Plugins:
     def third_party_implementers(self, hook: str) -> list[str]:
         return [name for name in self.implementers(hook) if not self._plugins[name].source.built_in]
 
+    def data_shapes(self, config: Config) -> list[Any]:
+        return [shape for shapes in self.hook.data_shapes(config=config) for shape in shapes]
+
+    def model_problems(self, skeleton: Any, config: Config) -> list[str]:
+        """What the plugins' `check_model` hooks object to."""
+        results = self.hook.check_model(model=skeleton, config=config)
+        return [message for result in results for message in _as_list(result)]
+
     def call(self, name: str, hook: str, /, **arguments: Any) -> Any:
         """Call one plugin's hook alone."""
         return self._only(hook, {name})(**arguments)
@@ -150,6 +158,10 @@ class Plugins:
         impl.argnames, impl.kwargnames = parameters, ()
 
 
+def _as_list(messages: Any) -> list[str]:
+    return [messages] if isinstance(messages, str) else list(map(str, messages))
+
+
 @contextlib.contextmanager
 def _blaming(name: str, hook: str) -> Iterator[None]:
     try:
@@ -218,6 +230,6 @@ def check_plugins(config: Config) -> list[str]:
         return str(error).splitlines()
     messages = check_adapter(config)
     for name, result in plugins.by_plugin("check_config", config=config).items():
-        for message in map(str, [result] if isinstance(result, str) else result):
+        for message in _as_list(result):
             messages.append(message if name in message else f"Plugin {name}: {message}")
     return messages

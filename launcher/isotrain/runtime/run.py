@@ -20,14 +20,19 @@ from isotrain.data.rows import PreparedData, Row
 from isotrain.model.attention.dispatch import Forward, with_boundaries
 from isotrain.model.description import ModelDescription
 from isotrain.model.dropout.keyed import KeyedDropout
+from isotrain.model.moe_aux_loss import SWITCH
 from isotrain.model.prompts import encode_prompt
 from isotrain.model.rotary import switch_length
 from isotrain.model.skeleton import DTYPES
 from isotrain.model.weights import InitialWeights
-from isotrain.runtime.mesh import Grid
+from isotrain.runtime.grid import Grid
 from isotrain.runtime.plugin_manager import Plugins
 
 Purpose = Literal["train", "plan", "export", "use"]
+
+
+class StopSignalled(Exception):
+    """The run was asked to stop in the middle of some long work, such as an evaluation."""
 
 
 def to_stderr(text: str) -> None:
@@ -35,7 +40,7 @@ def to_stderr(text: str) -> None:
 
 
 def collator_for(model_config: Any, task: Task, pad_id: int = 0, multiple: int = 1) -> Collator:
-    mask_padding = bool(getattr(model_config, "output_router_logits", False))
+    mask_padding = bool(getattr(model_config, SWITCH, False))
     restart_padding = task.aligned and switch_length(model_config) is not None
     return Collator(pad_id, task, mask_padding, multiple, restart_padding)
 
@@ -55,17 +60,17 @@ class Run:
     data: PreparedData | None = None
     note: Callable[[str], None] = to_stderr
     phase: Callable[[str], None] = lambda text: None  # reports progress, as a heartbeat
+    stop_signalled: Callable[[], bool] = lambda: False  # whether to save and stop for now
     attention: AttentionRoute = "mask"
+    micro_batch: int = 1  # the most rows in a micro-batch, unless tokens fill it
     micro_tokens: int | None = None  # the most in a micro-batch, where tokens fill it
     model: Any = None
     engine: Any = None
     trained: Any = None  # a TrainedWeights from `before_training` on, or a StoredWeights
     plugins: Plugins = field(default_factory=lambda: Plugins(Config()))
-    loss_used: Literal["chunked", "labelled", "model", "task", "plugin"] = "model"
-    reference: dict[str, torch.Tensor] = field(default_factory=dict)  # see training/reference.py
-    teacher: Any = None  # gives a micro-batch's `TeacherOutput`, if the task has a teacher
+    objective: Any = None
+    frozen_models: dict[str, Any] = field(default_factory=dict)  # by the task's option
     dropout: KeyedDropout | None = None  # if the model has dropout, and it is keyed
-    stream: Any = None  # the `StreamedRows` that training reads, under `data.stream`
     own_buffers: frozenset[str] = frozenset()  # stored buffers of the untransformed model
     stop_wanted: bool = False
     chosen_step: int | None = None
@@ -181,6 +186,16 @@ class Run:
     def state(self, plugin: str) -> dict[str, Any]:
         """A plugin's own scratch space, for this process and this run."""
         return self._states.setdefault(plugin, {})
+
+    def note_once(self, text: str) -> None:
+        """Show a line that every rank would show."""
+        if self.rank == 0:
+            self.note(text)
+
+    def raise_if_signalled(self) -> None:
+        """Raise `StopSignalled` on all ranks if any has been asked to stop. All must call this."""
+        if self.grid.any(self.stop_signalled())[0]:
+            raise StopSignalled
 
     def request_stop(self) -> None:
         """End the run after this step, as if it were the last. Any one rank may ask."""

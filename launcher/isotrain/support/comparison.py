@@ -20,6 +20,16 @@ _ROOM_FOR_8B = 14 * 2**30  # The loss's check holds the output layer and its gra
 Kernel = Callable[..., Tensor | Sequence[Tensor]]
 
 
+@torch.no_grad()
+def relative_error(found: Tensor, expected: Tensor, order: float = 2, floor: float = 0.0) -> float:
+    """The norm of the difference, as a share of the expected norm plus `floor`.
+
+    It may be NaN, so ask whether it is within a limit, and not whether it is above one.
+    """
+    difference = torch.linalg.vector_norm(found.float() - expected.float(), order)
+    return float(difference / (torch.linalg.vector_norm(expected.float(), order) + floor))
+
+
 def check_kernel(
     name: str,
     fast: Kernel,
@@ -106,11 +116,8 @@ def _differentiated(kernel: Kernel, inputs: Sequence[Tensor]) -> list[Tensor]:
 
 
 def _error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    errors = [
-        (ours.detach().float() - theirs.detach()).norm() / theirs.detach().norm()
-        for ours, theirs in zip(found, expected, strict=True)
-    ]
-    return float(torch.stack(errors).max())  # torch's maximum keeps a NaN
+    errors = [relative_error(ours, theirs) for ours, theirs in zip(found, expected, strict=True)]
+    return float(torch.tensor(errors).max())  # Unlike Python's, torch's maximum keeps a NaN.
 
 
 def seconds_of(kernel: Kernel, inputs: Sequence[Tensor]) -> float:

@@ -3,9 +3,7 @@
 import time
 from typing import Any
 
-from isotrain.distributed.deepspeed.state import EngineState
-from isotrain.distributed.exact.conditions import conditions
-from isotrain.runtime.feeds import training_order
+from isotrain.runtime.feeds.feed import Feed
 from isotrain.runtime.job import Job
 from isotrain.runtime.run import Run
 from isotrain.runtime.runs.metrics_log import plain
@@ -14,24 +12,22 @@ from isotrain.support.quantities import size
 from isotrain.training.checkpoint.catalog import checkpoint_name
 from isotrain.training.checkpoint.snapshot import Snapshot, take_snapshot
 from isotrain.training.checkpoint.writer import CheckpointWriter
-from isotrain.training.stream_feed import position
 
 _USABLE = 0.9  # of the free memory
 
 
-class Saving:
-    def __init__(self, run: Run, job: Job, state: EngineState, writer: CheckpointWriter) -> None:
-        self._run, self._job, self._state, self.writer = run, job, state, writer
+class Checkpointer:
+    def __init__(self, run: Run, job: Job, feed: Feed, writer: CheckpointWriter) -> None:
+        self._run, self._job, self._feed, self.writer = run, job, feed, writer
         self._saved, self._saved_at = job.agreement.checkpoint, time.monotonic()
         self.stalls: list[float] = []  # seconds for which each save held up training
-        state.optimizer.register_step_pre_hook(self._before_update)
+        run.engine.state.optimizer.register_step_pre_hook(self._before_update)
 
     @property
     def due(self) -> bool:
         """Whether this rank would save now. Clocks differ, so the ranks must still agree."""
         options, step = self._run.config.checkpoint, self._run.step
-        order = training_order(self._run, self._job.data.train)
-        if order.is_due(step, options.every, options.per_epoch):
+        if self._feed.order.is_due(step, options.every, options.per_epoch):
             return True
         return bool(options.minutes and time.monotonic() - self._saved_at > 60 * options.minutes)
 
@@ -60,19 +56,12 @@ class Saving:
             "chosen_step": run.chosen_step,
             "unevaluated_metrics": plain(unevaluated),
             "identity": self._job.identity,
-            "missed_steps": dict(run.engine.unused.missed_steps),
+            **self._feed.state_dict(),
+            **run.engine.update.state_dict(),
         }
-        if run.stream:
-            fields["stream"] = run.stream.state(position(run))
-            fields["shards"] = run.stream.log.state() if run.stream.log else {}
-        if exact := run.engine.exact:
-            fields["exact"] = {
-                "conditions": conditions(run),
-                "exponents": dict(exact.sums.exponents),
-            }
         started = time.perf_counter()
         self.writer.wait()
-        snapshot = take_snapshot(run, self._state)
+        snapshot = take_snapshot(run, run.engine.state)
         self.writer.save(name, snapshot, fields, copy=not last and self._has_room(snapshot))
         if not last:
             self.stalls.append(time.perf_counter() - started)

@@ -1,6 +1,6 @@
 """`eval.metrics`: generates a reply to each held-out prompt, and scores it against the data's."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import NamedTuple
 
@@ -8,9 +8,9 @@ from isotrain.config.metrics import METRICS
 from isotrain.config.schema import Config
 from isotrain.data.rows import Rows
 from isotrain.model.description import ModelDescription
+from isotrain.model.generation import Decoding
 from isotrain.model.prompts import Prompt, check_takes_prompts, plain_text, prompt_and_reply
-from isotrain.runtime.feeds import Interrupted
-from isotrain.runtime.generation import Decoding, generate
+from isotrain.runtime.decoding import generate
 from isotrain.runtime.run import Run
 from isotrain.support.errors import PluginError, UserError
 
@@ -38,9 +38,10 @@ def check_scoring(config: Config, description: ModelDescription, sets: Mapping[s
         check_takes_prompts(description)
     except UserError as error:
         raise UserError(f"eval.metrics: {error}") from None
-    if description.task.takes_scores or description.task.examples_per_row > 1:
+    task = description.task
+    if (task.takes_scores and not task.has_rollout) or task.examples_per_row > 1:
         raise UserError(
-            f"eval.metrics needs one right reply to each prompt, which task={description.task.name}"
+            f"eval.metrics needs one right reply to each prompt, which task={task.name}"
             " does not have. Remove it."
         )
     for name, rows in sets.items():
@@ -51,16 +52,13 @@ def check_scoring(config: Config, description: ModelDescription, sets: Mapping[s
             )
 
 
-def scores(
-    run: Run, sets: Mapping[str, Rows], stop_requested: Callable[[], bool]
-) -> dict[str, float]:
+def generation_metrics(run: Run, sets: Mapping[str, Rows]) -> dict[str, float]:
     """Each metric over all the sets, and over each named one. Every rank must call this."""
     options, description = run.config.eval, run.description
 
     def between_batches() -> None:
         run.phase(f"step {run.step}, generating for eval.metrics")
-        if run.grid.any(stop_requested())[0]:
-            raise Interrupted
+        run.raise_if_signalled()
 
     pairs: dict[str, list[tuple[str, str]]] = {"": []}
     for name, rows in sets.items() if options.metrics else ():
@@ -90,7 +88,8 @@ def _cases(rows: Rows, config: Config, description: ModelDescription) -> Iterato
             except UserError as error:
                 raise UserError(f"eval.metrics: {rows.origin(index)}: {error}") from None
             # Packing takes the label off a text's first token, which does not make it a prompt.
-            if case and len(case[0].ids) > config.data.pack:
+            shortest_prompt = 2 if config.data.pack else 1
+            if case and len(case[0].ids) >= shortest_prompt:
                 yield _Case(*case, is_cut=len(example.labels) == config.data.seq_len)
 
 

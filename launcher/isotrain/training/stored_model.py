@@ -1,7 +1,6 @@
 """Rebuilds a stored run's model in one process, trained or as it began."""
 
 from collections.abc import Callable
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -11,9 +10,10 @@ from isotrain.config.convert import load_saved
 from isotrain.config.options import Mark
 from isotrain.config.schema import Config
 from isotrain.data.rows import PreparedData
-from isotrain.model.attention.dispatch import is_flash
+from isotrain.model.attention.dispatch import without_flash
 from isotrain.model.parameter_shard import LocalParameter, whole_parameters
-from isotrain.runtime.build import initial_part, move_buffers, transformed_skeleton
+from isotrain.model.spilling import Spill
+from isotrain.runtime.build import load_weights, transformed_skeleton
 from isotrain.runtime.plugin_manager import Plugins
 from isotrain.runtime.run import Purpose, Run, to_stderr
 from isotrain.runtime.runs.migration import first_model_digest, migrated
@@ -23,8 +23,6 @@ from isotrain.support.devices import ready
 from isotrain.support.errors import UserError
 from isotrain.training.checkpoint.catalog import Checkpoint, checkpoint_paths, result_checkpoint
 from isotrain.training.checkpoint.reader import CheckpointReader, load_buffers, load_plugin_states
-
-Place = Callable[[torch.Tensor], torch.Tensor]  # moves a weight to other storage on the host
 
 
 def saved_config(folder: Path, given: dict[str, Any] | None = None) -> Config:
@@ -36,33 +34,25 @@ def saved_config(folder: Path, given: dict[str, Any] | None = None) -> Config:
 def stored_run(folder: Path, config: Config, purpose: Purpose, on_host: bool = False) -> Run:
     """A run folder, as this one process sees it, without plugins or a model yet."""
     use_gpu = purpose != "export" and torch.cuda.is_available()
-    if is_flash(config.model.attention) and not use_gpu:
-        config = replace(config, model=replace(config.model, attention=None))
+    config = config if use_gpu else without_flash(config)
     device = ready(torch.device("cuda" if use_gpu and not on_host else "cpu"))
     return Run(config, folder, lambda: stored_description(folder, config), device, purpose)
 
 
-def untrained_model(folder: Path, config: Config, data: PreparedData, place: Place | None) -> Run:
+def untrained_model(folder: Path, config: Config, data: PreparedData, place: Spill | None) -> Run:
     """The run's model as it was before the first step, in this one process."""
     run = stored_run(folder, config, "train", on_host=bool(place))
     run.data, run.plugins = data, Plugins(config, model_plugins(config))
     if checkpoint_paths(folder):
         checkpoint = result_checkpoint(folder, lambda text: None)
-        _take_up(run, checkpoint, CheckpointReader(checkpoint))
-    for local in whole_parameters(transformed_skeleton(run)):
-        _fill(run, local, initial_part(run, local, None), place)
-    move_buffers(run.model, run.device)
+        _load_state(run, checkpoint, CheckpointReader(checkpoint))
+    load_weights(run, whole_parameters(transformed_skeleton(run)), spill=place)
     run.hook.weights_loaded(model=run.model, run=run)
     run.model.eval()
     return run
 
 
-def _fill(run: Run, local: LocalParameter, value: torch.Tensor, place: Place | None) -> None:
-    value = value.to(local.parameter.dtype)
-    local.fill(place(value) if place else value, run.device)
-
-
-def _take_up(run: Run, checkpoint: Checkpoint, reader: CheckpointReader) -> None:
+def _load_state(run: Run, checkpoint: Checkpoint, reader: CheckpointReader) -> None:
     """The plugins get their state back, and the base model must be the one that was trained."""
     identity = checkpoint.manifest["identity"]["model"]
 
@@ -81,7 +71,7 @@ def trained_model(
     reader: CheckpointReader | None = None,
     purpose: Purpose = "use",
     plugins: Plugins | None = None,
-    place: Place | None = None,
+    place: Spill | None = None,
     note: Callable[[str], None] = to_stderr,
 ) -> Run:
     """A run's result in this one process, in evaluation mode, as `.model` of the returned run.
@@ -95,16 +85,14 @@ def trained_model(
     run.step, run.note, run.trained = checkpoint.step, note, StoredWeights(reader)
     run.plugins = plugins or Plugins(config, model_plugins(config))
     run.weights.trained = reader.trained
-    _take_up(run, checkpoint, reader)
+    _load_state(run, checkpoint, reader)
+
+    def trained_value(local: LocalParameter) -> torch.Tensor | None:
+        return reader.whole(local.name) if local.name in reader.parameters else None
+
     model = transformed_skeleton(run)
-    for local in whole_parameters(model):
-        if local.name in reader.parameters:
-            value = reader.whole(local.name)
-        else:
-            value = initial_part(run, local, None)
-        _fill(run, local, value, place)
+    load_weights(run, whole_parameters(model), trained_value, spill=place)
     load_buffers(model, reader.buffers())
-    move_buffers(model, run.device)
     run.hook.weights_loaded(model=model, run=run)
     model.eval()
     return run

@@ -11,19 +11,19 @@ from typing import Any
 
 import torch
 
-from isotrain.distributed.exact.conditions import conditions
 from isotrain.model.attention import backends
+from isotrain.runtime.feeds.feed import Feed
 from isotrain.runtime.job import Job
 from isotrain.runtime.run import Run
 from isotrain.runtime.runs.metrics_log import plain, read_metrics
+from isotrain.support.files import replacing
 from isotrain.support.version import __version__
-from isotrain.training.stream_feed import position
 
 FORMAT_VERSION = 1
 _LIBRARIES = ("torch", "transformers", "deepspeed", "hydra-core", "pluggy")
 
 
-def write_summary(run: Run, job: Job, save_stalls: list[float]) -> None:
+def write_summary(run: Run, job: Job, feed: Feed, save_stalls: list[float]) -> None:
     """Every rank must call this; rank 0 writes."""
     reports = run.plugins.by_plugin("report", run=run)
     peaks = [int(peak) for peak in run.grid.gather(peak_memory(run.device))]
@@ -54,9 +54,9 @@ def write_summary(run: Run, job: Job, save_stalls: list[float]) -> None:
             "sequence": config.parallel.sequence,
             "zero": config.parallel.zero,
             "offload": config.parallel.offload,
-            "micro_batch": job.agreement.micro_batch,
+            "micro_batch": run.micro_batch,
             "micro_tokens": run.micro_tokens,
-            "loss": run.loss_used,
+            "loss": run.objective.loss_used,
             "attention": run.attention,
             "attention_kernel": backends.active() if run.attention == "varlen" else None,
         },
@@ -68,14 +68,11 @@ def write_summary(run: Run, job: Job, save_stalls: list[float]) -> None:
         "identity": job.identity,
         "plugins": {name: reports.get(name, {}) for name in run.plugins.names},
         "stood_down": job.agreement.stood_down,
+        **feed.summary(),
+        **run.engine.update.summary(last),
     }
-    if run.stream:
-        summary["stream"] = run.stream.progress(position(run))
-    if config.train.exact:
-        summary["exact"] = conditions(run) | {"digest": last.get("digest")}
-    partial = run.dir / ".summary.json.partial"
-    partial.write_text(json.dumps(plain(summary), indent=2) + "\n")
-    partial.replace(run.dir / "summary.json")
+    with replacing(run.dir / "summary.json") as path:
+        path.write_text(json.dumps(plain(summary), indent=2) + "\n")
 
 
 def peak_memory(device: torch.device) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import math
 from typing import TYPE_CHECKING
 
 from isotrain import NotNeeded, plugins_with
@@ -57,7 +56,7 @@ def _one_micro_batch(config: Config) -> bool:
     train = config.train
     if not isinstance(train.micro_batch, int) or train.micro_tokens:
         return False
-    return math.ceil(train.global_batch / config.data_parallel) <= train.micro_batch
+    return config.rows_per_rank <= train.micro_batch
 
 
 def _does_not_fit(config: Config, facts: ModelFacts) -> str | None:

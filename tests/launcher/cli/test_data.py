@@ -5,7 +5,7 @@ import json
 import pytest
 
 from isotrain.cli.main import main
-from isotrain.data.batches.order import Order
+from isotrain.data.batches.order import RowOrder
 from support import tiny
 from support.corpus import chat, save_records
 
@@ -50,7 +50,7 @@ def test_json_is_every_row_in_training_order(command):
         return [json.loads(line) for line in command(rows, *arguments).out.splitlines()]
 
     assert printed("--json", "data.shuffle=false") == rows
-    order = Order(9, 8, seed=3, shuffle=True).epoch_rows(0)
+    order = RowOrder(9, 8, seed=3, shuffle=True).epoch_rows(0)
     assert printed("train.seed=3", "--json") == [rows[index] for index in order]
     train, held_out = (
         printed("--json", "data.eval=0.2"),

@@ -14,7 +14,7 @@ from isotrain.config.sections.model import ModelConfig
 from isotrain.data.encoder import Encoder
 from isotrain.data.encoding.vocabulary import Vocabulary
 from isotrain.data.findings import Findings
-from isotrain.data.settings import Settings
+from isotrain.data.settings import DataSettings
 from isotrain.model.tokenizer import load_tokenizer
 from support.corpus import FAMILIES, chat, prepared, save_records, tokenizer_of, trained_spans
 
@@ -70,7 +70,7 @@ TEXTS = WORDS.map(lambda words: "a" + "".join(words) + "z")
 @given(st.sampled_from(list(FAMILIES)), st.lists(st.tuples(TEXTS, TEXTS), min_size=1, max_size=3))
 def test_any_chat_trains_its_replies_and_one_end_for_each(family, exchanges):
     tokenizer, end = tokenizer_of(family), FAMILIES[family][-1]
-    settings = Settings(Task(), 4096, 4096, len(tokenizer), pack=False)
+    settings = DataSettings(Task(), 4096, 4096, len(tokenizer), pack=False)
     encoder = Encoder(settings, Vocabulary(tokenizer, [], False), Findings(), "")
     row = encoder.chat(chat(*(text for exchange in exchanges for text in exchange)))
     *earlier, last = (reply + end for _, reply in exchanges)

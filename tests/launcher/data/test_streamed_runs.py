@@ -88,6 +88,7 @@ def test_a_failed_read_stops_every_rank_and_the_run_goes_on_later(tmp_path, job)
     lose = """
         @hookimpl
         def before_training(run):
+            import psutil
             from isotrain.data.files import pieces
             read = pieces._Reader.read
 
@@ -96,7 +97,8 @@ def test_a_failed_read_stops_every_rank_and_the_run_goes_on_later(tmp_path, job)
                     raise ConnectionError("the line is down")
                 return read(self, offset)
 
-            run.stream.helpers.close()
+            for helper in psutil.Process().children():  # They would still read the store.
+                helper.kill()
             pieces._Reader.read = failing
     """
     job += [f"data.train={corpus}", "checkpoint.every=null"]

@@ -104,7 +104,7 @@ COUNTER = """
     def configure_deepspeed(run):
         from isotrain.training import assembly
 
-        load = assembly.load_initial_weights
+        load = assembly.load_weights
 
         def counted(*given):
             run.weights._stored  # opening the files also imports code
@@ -112,7 +112,7 @@ COUNTER = """
             load(*given)
             run.state("reads")["bytes"] = read() - before
 
-        assembly.load_initial_weights = counted
+        assembly.load_weights = counted
 
     @hookimpl
     def report(run):

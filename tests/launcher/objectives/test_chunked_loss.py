@@ -17,10 +17,10 @@ from isotrain.data.batches.collate import Collator
 from isotrain.data.rows import IGNORE, Row
 from isotrain.objectives import cross_entropy
 from isotrain.objectives import products as loss_products
-from isotrain.objectives.choice import model_loss
 from isotrain.objectives.chunked import ChunkedLoss, obstacle
 from isotrain.objectives.cross_entropy import Head, cross_entropies, summed_cross_entropy
 from isotrain.objectives.language import Auto
+from isotrain.objectives.objective import model_loss
 from isotrain.preflight.probes.head import proven_head
 from support.reference import Meaning, assert_follows, curve_of, load_model, mean_loss, plain_loop
 from support.tiny import make_rows, save_model, save_rows

@@ -22,7 +22,7 @@ from support.plugin_packages import install, refusal, write
 from support.reference import read_metrics
 
 MANUAL = (Path(__file__).parents[3] / "docs" / "tasks.md").read_text()
-(PREFER,) = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
+PREFER, _ = re.findall(r"```python\n(.*?)```", MANUAL, re.DOTALL)
 PARITY = """
 from dataclasses import replace
 from isotrain import Row, Shape, Task

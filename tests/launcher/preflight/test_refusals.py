@@ -12,8 +12,8 @@ from isotrain.config.sections.model import ModelConfig
 from isotrain.distributed.deepspeed.settings import check_settings
 from isotrain.model.description import describe
 from isotrain.preflight import host
-from isotrain.preflight.notes import exception_notes
 from isotrain.preflight.probes.row_isolation import check_rows, check_rows_stay_apart, probe_model
+from isotrain.preflight.repeatability import exception_notes
 from isotrain.runtime.job import ModelFacts
 from support.faults import local_plugin
 from support.reference import Meaning

@@ -3,7 +3,7 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
-from isotrain.data.batches.order import Order
+from isotrain.data.batches.order import RowOrder
 from isotrain.support.randomness import permuted, raw, seed_of, uniform
 
 
@@ -11,7 +11,7 @@ def test_golden_values():
     """Stored runs depend on these. They never change."""
     assert seed_of("step", 0, 1, 0, 0) == 3796535605821761639
     assert raw(2, "key", 7).tolist() == [10648718839470677519, 7981220889529001359]
-    assert Order(10, 4, seed=0, shuffle=True).epoch_rows(1).tolist() == [
+    assert RowOrder(10, 4, seed=0, shuffle=True).epoch_rows(1).tolist() == [
         5,
         8,
         1,

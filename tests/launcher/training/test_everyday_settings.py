@@ -9,7 +9,7 @@ from safetensors.torch import load_file
 from isotrain import RunStopped, UserError
 from isotrain.compose.compose import compose
 from isotrain.config.convert import load_saved
-from isotrain.data.batches.order import Order
+from isotrain.data.batches.order import RowOrder
 from isotrain.data.prepare import prepare_data
 from isotrain.model.description import describe
 from isotrain.model.skeleton import build_skeleton
@@ -35,7 +35,7 @@ def test_the_last_of_the_two_warm_up_keys_wins():
 
 @pytest.mark.parametrize("per_epoch", [1, 2, 3, 7, 50])
 def test_each_epoch_has_as_many_marks_as_were_asked_for_and_ends_on_one(per_epoch):
-    order = Order(rows=50, global_batch=8, seed=0, shuffle=False)
+    order = RowOrder(rows=50, global_batch=8, seed=0, shuffle=False)
     for first in (1, 8, 701):
         due = [order.is_due(step, None, per_epoch) for step in range(first, first + 7)]
         assert sum(due) == min(per_epoch, 7) and due[-1]

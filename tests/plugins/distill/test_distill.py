@@ -126,7 +126,7 @@ def test_the_teacher_is_sharded_and_no_logits_are_whole(taught, tmp_path):
 
         @hookimpl
         def report(run):
-            weights = list(run.teacher._run.model.parameters())
+            weights = list(run.frozen_models["teacher"]._run.model.parameters())
             held = sum(p.numel() + p.ds_tensor.numel() for p in weights)
             return {"rows": Watch.most, "share": held / sum(p.ds_numel for p in weights)}
     """

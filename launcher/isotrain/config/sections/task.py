@@ -136,6 +136,28 @@ class Task(Member):
         """
         raise NotImplementedError(f"{type(self).__name__} has no baseline_row method")
 
+    def rollout(self, rows: Sequence[Any], policy: Any) -> Sequence[Any]:
+        """The `Row`s to train or evaluate on in place of a global batch's stored `rows`.
+
+        `policy` is the model with the weights of this step. Every rank makes this call, and must
+        make the same calls to `policy`. Rank 0's rows are the ones that count.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no rollout method")
+
+    @property
+    def rollouts_per_row(self) -> int:
+        """The most rows that `rollout` returns for each that it is given."""
+        return 1
+
+    @property
+    def has_rollout(self) -> bool:
+        return type(self).rollout is not Task.rollout
+
+    @property
+    def frozen_models(self) -> tuple[str, ...]:
+        """Its options that each name a frozen decoder, which runs beside the trained model."""
+        return ("teacher",) if self.has_teacher else ()
+
     @property
     def takes_logits(self) -> bool:
         return type(self).loss is not Task.loss

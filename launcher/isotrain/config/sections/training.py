@@ -60,6 +60,11 @@ class TrainConfig:
         "stop", "What a non-finite loss or gradient does to the run.", mark=Mark.NEITHER
     )
 
+    @property
+    def one_row_per_pass(self) -> bool:
+        """In exact mode a row's bits must not depend on the rows beside it."""
+        return self.exact
+
 
 @dataclass(frozen=True)
 class ParallelConfig:
@@ -79,6 +84,13 @@ class ParallelConfig:
     def per_copy(self) -> int:
         """How many ranks hold one copy of the model."""
         return self.tensor * self.expert * self.pipeline
+
+    @property
+    def obstacle_to_decoding(self) -> str | None:
+        """The key of the split under which a model cannot write token by token, if one is set."""
+        if self.pipeline > 1:
+            return "parallel.pipeline"
+        return "parallel.sequence" if self.sequence else None
 
     @property
     def offloads_optimizer(self) -> bool:

@@ -35,9 +35,8 @@ class MicroBatch:
     targets: int  # tokens that the cross-entropy counts
     segments: tuple[tuple[int, ...], ...]  # for each real row, the lengths of its examples
     values: tuple[float, ...] = ()  # those of the rows, one after another
-    reference: tuple[float, ...] = ()  # each example's, as `Scores` has it
-    baseline: float = 0.0
-    teacher: Any = None  # a `Comparison` with the task's teacher, only while the loss is taken
+    prepared: Any = None  # what the objective has worked out for these rows before the passes
+    criterion: Any = None  # what the chunked loss takes in place of the cross-entropy
     examples: tuple[tuple[int, int], ...] = ()  # each one's row in the step, and place in that row
     part: Part | None = None  # If it is set, `inputs`, `labels` and `targets` cover only that.
     blank_image: bool = False  # whether its only image is one that keeps the ranks in step

@@ -13,7 +13,7 @@ _ROWS_AT_ONCE = 4096  # a shuffle of a few rows takes as long as one of this man
 
 
 @dataclass(frozen=True)
-class Order:
+class RowOrder:
     rows: int
     global_batch: int
     seed: int
@@ -51,4 +51,4 @@ class Order:
         return permuted(positions, self.rows, "order", self.seed, epoch)
 
 
-_remembered_rows = functools.lru_cache(maxsize=2)(Order._rows_at)
+_remembered_rows = functools.lru_cache(maxsize=2)(RowOrder._rows_at)

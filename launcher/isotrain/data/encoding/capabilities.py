@@ -13,7 +13,7 @@ _OBJECT = {"key": _WORDS}
 _ID = "call00000"  # Mistral's template demands nine characters
 
 
-class Habits:
+class TemplateCapabilities:
     """Which forms of a message the template can write, and the tokens with which it ends one."""
 
     def __init__(self, template: Template) -> None:

@@ -8,7 +8,7 @@ from typing import Any
 
 import numpy as np
 
-from isotrain.data.encoding.capabilities import Habits
+from isotrain.data.encoding.capabilities import TemplateCapabilities
 from isotrain.data.encoding.messages import Turn
 from isotrain.data.encoding.replies import ReplyFinder
 from isotrain.data.encoding.templates import Context, Rendering, Reply, Template
@@ -18,7 +18,7 @@ from isotrain.data.findings import Findings
 from isotrain.data.images.image_file import ImageFile
 from isotrain.data.images.vision import Vision
 from isotrain.data.rows import IGNORE, Ints, Row
-from isotrain.data.settings import Settings
+from isotrain.data.settings import DataSettings
 from isotrain.support.errors import UserError
 
 _HIDDEN = rf"{NONCE}9(\d{{7}})"
@@ -29,14 +29,14 @@ class ChatEncoder:
         self,
         vocabulary: Vocabulary,
         findings: Findings,
-        settings: Settings,
+        settings: DataSettings,
         vision: Vision | None = None,
     ) -> None:
         self._vision, self._drop_long = vision, settings.drop_long
         self._accept_dropped = settings.accept_dropped
         self._vocabulary, self._findings, self._seq_len = vocabulary, findings, settings.seq_len
         self._template = template = Template(vocabulary)
-        self._habits = Habits(template)
+        self._habits = TemplateCapabilities(template)
         self._finder = ReplyFinder(template, self._habits)
         self._guarded = any_of(vocabulary.guarded)
         self._hidden_or_real = re.compile(f"{_HIDDEN}|{self._guarded.pattern}")

@@ -44,7 +44,7 @@ class Window:
 
 
 @dataclass(frozen=True)
-class Piece:
+class Passage:
     """The next tokens of a document."""
 
     ids: Ints
@@ -61,7 +61,7 @@ class Piece:
         return window.document.file, line
 
 
-def tokenize_documents(documents: Iterable[Document], vocabulary: Vocabulary) -> Iterator[Piece]:
+def tokenize_documents(documents: Iterable[Document], vocabulary: Vocabulary) -> Iterator[Passage]:
     if not vocabulary.fast:
         yield from _without_offsets(documents, vocabulary)
         return
@@ -133,14 +133,14 @@ def _join(left: Window, right: Window, vocabulary: Vocabulary) -> int:
     return first
 
 
-def _piece(window: Window, stop: int, vocabulary: Vocabulary) -> Piece:
+def _piece(window: Window, stop: int, vocabulary: Vocabulary) -> Passage:
     ids = np.array(window.encoding.ids[window.skip : stop], np.int64)
     own = len(window.text) - (0 if window.last else OVERLAP)
     typed = sum(found.start() < own for found in vocabulary.typed_special.finditer(window.text))
-    return Piece(ids, typed, window)
+    return Passage(ids, typed, window)
 
 
-def _without_offsets(documents: Iterable[Document], vocabulary: Vocabulary) -> Iterator[Piece]:
+def _without_offsets(documents: Iterable[Document], vocabulary: Vocabulary) -> Iterator[Passage]:
     """A tokenizer written in Python gives no offsets, so its windows end before a space."""
     carried = ""
     for window in _windows(documents, 0):
@@ -149,4 +149,4 @@ def _without_offsets(documents: Iterable[Document], vocabulary: Vocabulary) -> I
         cut = len(text) if window.last or space < 0 else space
         text, carried = text[:cut], text[cut:]
         typed = len(vocabulary.typed_special.findall(text))
-        yield Piece(vocabulary.encode(text), typed, window)
+        yield Passage(vocabulary.encode(text), typed, window)

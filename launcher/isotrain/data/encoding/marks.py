@@ -18,7 +18,7 @@ _INLINE_THOUGHT = re.compile(r"(?<!<think>)(?<=\S)(?=\s*</think>)")
 
 
 @dataclass(frozen=True)
-class Mark:
+class Marker:
     spelling: str
     kind: str
     message: int
@@ -52,7 +52,7 @@ class MarkedChat:
                 "the chat template rewrites these messages so that the replies cannot be found. "
                 "model.chat_template gives another template."
             )
-        self.by_message: dict[int, list[Mark]] = {}
+        self.by_message: dict[int, list[Marker]] = {}
         for mark in self.marks:
             self.by_message.setdefault(mark.message, []).append(mark)
 
@@ -111,12 +111,14 @@ def _marked(message: Message, number: int, style: _Style) -> Message:
     return result
 
 
-def take_marks(text: str) -> tuple[str, list[Mark]]:
+def take_marks(text: str) -> tuple[str, list[Marker]]:
     """Return the text without its marks, and the marks in order."""
-    marks: dict[str, Mark] = {}
+    marks: dict[str, Marker] = {}
     removed = 0
     for found in _MARK.finditer(text):
         # A tool's result may repeat the name of its call, mark and all, after the turn is over.
-        marks.setdefault(found[0], Mark(found[0], found[1], int(found[2]), found.start() - removed))
+        marks.setdefault(
+            found[0], Marker(found[0], found[1], int(found[2]), found.start() - removed)
+        )
         removed += len(found[0])
     return _MARK.sub("", text), list(marks.values())

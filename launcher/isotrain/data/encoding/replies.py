@@ -9,8 +9,8 @@ from collections import defaultdict
 from collections.abc import Sequence
 from itertools import groupby
 
-from isotrain.data.encoding.capabilities import Habits
-from isotrain.data.encoding.marks import CALL, END, START, THOUGHT, Mark, MarkedChat, take_marks
+from isotrain.data.encoding.capabilities import TemplateCapabilities
+from isotrain.data.encoding.marks import CALL, END, START, THOUGHT, MarkedChat, Marker, take_marks
 from isotrain.data.encoding.messages import Message
 from isotrain.data.encoding.templates import (
     REPLY,
@@ -27,7 +27,7 @@ _SHORT_GAP = 200  # A gap of more characters holds a message's words, and is not
 
 
 class ReplyFinder:
-    def __init__(self, template: Template, habits: Habits) -> None:
+    def __init__(self, template: Template, habits: TemplateCapabilities) -> None:
         self._template, self._habits = template, habits
         self._ends = any_of(habits.ends)
         self._openings: dict[tuple[str, ...], int] = {}
@@ -58,7 +58,12 @@ class ReplyFinder:
         return Rendering(text, dict(replies), shown, lost[THOUGHT], lost[END] & set(replies))
 
     def _start(
-        self, before: list[Message], context: Context, text: str, anchor: Mark | None, first: Mark
+        self,
+        before: list[Message],
+        context: Context,
+        text: str,
+        anchor: Marker | None,
+        first: Marker,
     ) -> int:
         """Find where the generation prompt ends, between the previous mark and the reply's."""
         if anchor and anchor.message > first.message:  # The reply resumes after tool results.
@@ -78,7 +83,7 @@ class ReplyFinder:
         return at + length
 
     def _prompted(
-        self, before: list[Message], context: Context, anchor: Mark | None, gap: str
+        self, before: list[Message], context: Context, anchor: Marker | None, gap: str
     ) -> int:
         """Return how many characters of the gap are the template's prompt for a reply."""
         render, suffix = self._template.render, ""
@@ -103,7 +108,7 @@ class ReplyFinder:
         tokens = self._template.tokens.finditer(text, max(0, length - _SHORT_GAP))
         return min(length, next((one.start() for one in tokens if one.end() > length), length))
 
-    def _end(self, text: str, last: Mark, following: Mark | None) -> tuple[int, str | None]:
+    def _end(self, text: str, last: Marker, following: Marker | None) -> tuple[int, str | None]:
         limit = following.at if following else len(text)
         if stop := self._ends.search(text, last.at, limit):
             return stop.end(), stop[0]

@@ -9,11 +9,11 @@ import torch
 import torch.distributed as dist
 from deepspeed.runtime import compiler
 
-from isotrain.runtime.job import Place
+from isotrain.runtime.job import RankInfo
 from isotrain.support.devices import ready
 
 
-def join(place: Place, device_type: str, store: Any) -> torch.device:
+def join(place: RankInfo, device_type: str, store: Any) -> torch.device:
     """Connect this rank to the others, and return its device."""
     deepspeed.utils.logger.setLevel(logging.WARNING)
     _skip_unused_compilation()

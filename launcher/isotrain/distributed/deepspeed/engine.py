@@ -8,10 +8,8 @@ from typing import Any
 
 from isotrain.data.batches.collate import MicroBatch
 from isotrain.distributed.deepspeed.accumulation import GradientSums
-from isotrain.distributed.deepspeed.guarded_update import GuardedUpdate
 from isotrain.distributed.deepspeed.state import EngineState
-from isotrain.distributed.deepspeed.unused import UnusedParameters
-from isotrain.distributed.exact.update import ExactUpdate
+from isotrain.distributed.update import Update
 from isotrain.model.parameter_shard import LocalParameter
 from isotrain.runtime.run import Run
 from isotrain.support.devices import free_bytes
@@ -27,10 +25,10 @@ class StepResult:
 
 
 class Engine(ABC):
-    exact: ExactUpdate | None = None
-
-    def __init__(self, run: Run, engine: Any, local_parameters: Sequence[LocalParameter]) -> None:
-        self._run, self.deepspeed = run, engine
+    def __init__(
+        self, run: Run, engine: Any, local_parameters: Sequence[LocalParameter], update: Update
+    ) -> None:
+        self._run, self.deepspeed, self.update = run, engine, update
         _reduce_in_buckets(engine)
         self.sums = GradientSums(engine, engine.module.parameters())
         # The first and the last stage of a pipeline both train these.
@@ -39,15 +37,8 @@ class Engine(ABC):
             for local in local_parameters
             if local.shared and local.parameter.requires_grad
         ]
-        self._update = GuardedUpdate(engine, local_parameters, run.grid)
         self.state = EngineState(engine, local_parameters, run.grid)
-        self.unused = UnusedParameters(run.model, local_parameters, self.state, run.grid)
-        if run.config.train.exact:
-            self.exact = ExactUpdate(run, engine, self.state, local_parameters, self.unused)
-        elif self.state.by_parameter:
-            self.state.optimizer.unused = self.unused
-        else:
-            self.unused.guard(self.state.optimizer)
+        update.attach(self, local_parameters)
 
     @abstractmethod
     def train(self, batches: Sequence[MicroBatch], denominator: float) -> StepResult:
@@ -83,13 +74,12 @@ class Engine(ABC):
 
     @contextmanager
     def _around_step(self) -> Iterator[None]:
-        if self.exact:
-            self.exact.sums.clear()
+        self.update.before_passes()
         with ExitStack() as stack:
             for context in self._run.hook.wrap_step(run=self._run):
                 stack.enter_context(context)
             yield
-        self.unused.agree()
+        self.update.unused.agree()
 
 
 def _reduce_in_buckets(engine: Any) -> None:

@@ -2,7 +2,7 @@
 
 import itertools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -10,11 +10,12 @@ import torch.distributed as dist
 from deepspeed.runtime.fp16.unfused_optimizer import FP16_UnfusedOptimizer
 from torch import nn
 
+from isotrain.distributed.update import Update
 from isotrain.model.parameter_shard import LocalParameter
-from isotrain.runtime.mesh import Grid
+from isotrain.runtime.grid import Grid
 
 
-class GuardedUpdate:
+class GuardedUpdate(Update):
     """Makes every engine's step report the true norm, and skip when it is not finite.
 
     In fp32 without ZeRO, DeepSpeed reports no norm, applies NaN gradients, and clips by a norm
@@ -22,9 +23,30 @@ class GuardedUpdate:
     first tensor rank, and in fp16 its backward pass omits the loss scale.
     """
 
-    def __init__(self, engine: Any, local_parameters: Sequence[LocalParameter], grid: Grid) -> None:
+    def build_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        run, options = self._run, self._run.config.optimizer
+        of_plugin = run.hook.build_optimizer(groups=groups, run=run)
+        return of_plugin or options.build(options.regroup(groups, run))
+
+    def attach(self, engine: Any, local_parameters: Sequence[LocalParameter]) -> None:
+        super().attach(engine, local_parameters)
+        if engine.state.by_parameter:
+            engine.state.optimizer.unused = self.unused
+        else:
+            self.unused.guard(engine.state.optimizer)
+        self._patch(engine.deepspeed, local_parameters)
+
+    def join_stages(self, shared: Sequence[nn.Parameter], ends: Any) -> None:
+        for parameter in shared:
+            dist.all_reduce(self.gradient_of(parameter), group=ends)
+
+    def finish(self, deepspeed_step: Callable[[], None]) -> tuple[float, bool]:
+        deepspeed_step()
+        return self.norm, False
+
+    def _patch(self, engine: Any, local_parameters: Sequence[LocalParameter]) -> None:
         self.norm = math.nan
-        self._engine, self._grid = engine, grid
+        self._engine, self._grid = engine, self._run.grid
         self._trainable = [local for local in local_parameters if local.parameter.requires_grad]
         self._copies = {local.parameter for local in local_parameters if not local.primary}
         for local in self._trainable:
@@ -39,7 +61,7 @@ class GuardedUpdate:
             engine.optimizer.step = self._step_masters
 
     def loss_weight(self, denominator: float) -> float:
-        """What to multiply a summed loss by. DeepSpeed averages over the data-parallel ranks."""
+        """DeepSpeed averages over the data-parallel ranks, and their losses must add up."""
         return self._grid.data_ranks / denominator * self._own_scale
 
     def gradient_of(self, parameter: Any) -> torch.Tensor:

@@ -21,11 +21,12 @@ from isotrain.data.batches.collate import Loss, MicroBatch
 from isotrain.distributed.deepspeed.engine import Engine, StepResult
 from isotrain.distributed.deepspeed.guarded_update import pad_groups, weighted
 from isotrain.distributed.deepspeed.stage_messages import Headers, pack, unpack
-from isotrain.distributed.splits.moe_aux_loss import is_balanced
-from isotrain.distributed.splits.router_logits import Routing
+from isotrain.distributed.moe_aux_loss.router_logits import Routing
 from isotrain.distributed.splits.stage import Stage, place_stand_ins
+from isotrain.distributed.update import Update
+from isotrain.model.moe_aux_loss import takes_aux_loss_by_example
 from isotrain.model.parameter_shard import LocalParameter
-from isotrain.runtime.mesh import Grid
+from isotrain.runtime.grid import Grid
 from isotrain.runtime.run import Run
 
 
@@ -38,6 +39,7 @@ class PipelineEngine(Engine):
         optimizer: torch.optim.Optimizer,
         settings: dict[str, Any],
         loss: Loss,
+        update: Update,
     ) -> None:
         grid = run.grid
         place_stand_ins(stage, run.device)
@@ -55,7 +57,7 @@ class PipelineEngine(Engine):
             engine.pipeline_enable_backward_allreduce = False  # it would only copy the gradients
         self._headers = Headers(engine, grid)
         self._ends = _group_of_ends(grid)
-        super().__init__(run, engine, local_parameters)
+        super().__init__(run, engine, local_parameters, update)
 
     def train(self, batches: Sequence[MicroBatch], denominator: float) -> StepResult:
         grid = self._run.grid
@@ -63,20 +65,14 @@ class PipelineEngine(Engine):
         commands = _commands(schedule)
         tie = [type(command) for command in commands].index(ReduceTiedGrads)
         self._start(batches, training=True)
-        if self.exact:
-            self._pass.weight = 1 / denominator
-            with self._around_step():
-                self._execute(commands[:tie], schedule)
-            return StepResult(self._pass.loss_sum.item(), *self.exact.finish(self._ends))
-        self._pass.weight = self._update.loss_weight(denominator)
+        self._pass.weight = self.update.loss_weight(denominator)
         with self._around_step():
             self.sums.widen()
             self._execute(commands[:tie], schedule)
             self.sums.narrow()
-            for parameter in self.shared:
-                dist.all_reduce(self._update.gradient_of(parameter), group=self._ends)
-        self._execute(commands[tie + 1 :], schedule)
-        return StepResult(self._pass.loss_sum.item(), self._update.norm)
+            self.update.join_stages(self.shared, self._ends)
+        norm, again = self.update.finish(partial(self._execute, commands[tie + 1 :], schedule))
+        return StepResult(self._pass.loss_sum.item(), norm, again)
 
     @torch.no_grad()
     def evaluate(self, batches: Sequence[MicroBatch]) -> float:
@@ -92,8 +88,6 @@ class PipelineEngine(Engine):
         if model.training != training:
             model.train(training)
         engine.module.train(training)
-        if self._run.teacher:
-            self._run.teacher.pass_through_stages(batches)
         self._pass.start(batches)
         nothing = torch.empty(0, device=self._run.device)  # each stage reads the batch itself
         engine.set_dataiterator(itertools.repeat((nothing, nothing)))
@@ -118,7 +112,7 @@ class _StagePass(nn.Module):
         self.held = nn.ParameterList(parameters)
         self._run, self._stage, self._loss = run, stage, loss
         self._transfer = run.hook.stage_transfer(run=run)
-        balanced = is_balanced(run.description.config)
+        balanced = takes_aux_loss_by_example(run.description.config)
         self.routing = Routing(stage, run.grid) if balanced else None
         self.weight = 1.0
         self.start([])

@@ -12,8 +12,9 @@ from isotrain.data.batches.collate import Loss, MicroBatch
 from isotrain.distributed.deepspeed.accumulation import add_up_on_the_host
 from isotrain.distributed.deepspeed.engine import Engine, StepResult
 from isotrain.distributed.deepspeed.guarded_update import weighted
+from isotrain.distributed.update import Update
 from isotrain.model.parameter_shard import LocalParameter
-from isotrain.runtime.mesh import Grid
+from isotrain.runtime.grid import Grid
 from isotrain.runtime.run import Run
 
 
@@ -25,6 +26,7 @@ class PlainEngine(Engine):
         optimizer: torch.optim.Optimizer,
         settings: dict[str, Any],
         loss: Loss,
+        update: Update,
     ) -> None:
         self._loss = loss
         engine = deepspeed.initialize(
@@ -33,15 +35,15 @@ class PlainEngine(Engine):
         if run.grid.data_ranks == 1 and not engine.zero_optimization():
             engine.enable_backward_allreduce = False  # it would only copy the gradients
         add_up_on_the_host(engine)
-        super().__init__(run, engine, local_parameters)
+        super().__init__(run, engine, local_parameters, update)
 
     def train(self, batches: Sequence[MicroBatch], denominator: float) -> StepResult:
         engine, device = self.deepspeed, self._run.device
         if not engine.module.training:
             engine.train()
-        weight = 1 / denominator if self.exact else self._update.loss_weight(denominator)
+        weight = self.update.loss_weight(denominator)
         total = torch.zeros((), dtype=torch.float64, device=device)
-        widened = len(batches) > 2 and not self.exact
+        widened = len(batches) > 2
         with self._around_step():
             if widened:
                 self.sums.widen()
@@ -49,17 +51,13 @@ class PlainEngine(Engine):
                 if widened and number == len(batches):  # DeepSpeed reduces in the last pass.
                     self.sums.narrow()
                 engine.set_gradient_accumulation_boundary(number == len(batches))
-                self.unused.blank_image = batch.blank_image
+                self.update.unused.blank_image = batch.blank_image
                 loss = self._loss(engine, batch.to(device))
                 total += loss.detach()
                 engine.backward(weighted(loss, weight), scale_wrt_gas=False)
-                if self.exact:
-                    self.exact.sums.storage.end_pass()
-        if self.exact:
-            norm, again = self.exact.finish()
-            return StepResult(total.item(), norm, again)
-        engine.step()
-        return StepResult(total.item(), self._update.norm)
+                self.update.after_pass()
+        norm, again = self.update.finish(engine.step)
+        return StepResult(total.item(), norm, again)
 
     @torch.no_grad()
     def evaluate(self, batches: Sequence[MicroBatch]) -> float:

@@ -65,8 +65,6 @@ def engine_settings(config: Config, micro_batch: int, parameters: int) -> dict[s
         settings["data_types"] = {"grad_accum_dtype": "fp32"}
     if in_pipeline and "data_types" not in config.deepspeed:
         zero["stage"] = 1  # it takes the same optimizer at stage 0, but refuses it fp32 sums
-    if config.train.exact:  # Only ZeRO-3 would keep the weights that a model lists in fp32.
-        settings = merged(settings, {"data_types": {"keep_in_fp32_modules": []}})
     return merged(settings, config.deepspeed)
 
 

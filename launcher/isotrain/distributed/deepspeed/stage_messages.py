@@ -6,8 +6,8 @@ import torch
 import torch.distributed as dist
 
 from isotrain.distributed.splits.collectives import exchange
+from isotrain.runtime.grid import Grid
 from isotrain.runtime.hooks import StageTransfer
-from isotrain.runtime.mesh import Grid
 
 _HEADER = 8  # numbers: the type, the count of dimensions, and their sizes
 _TAG = 1  # on the CPU, the tensors themselves take the same connections

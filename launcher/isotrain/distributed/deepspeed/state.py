@@ -7,7 +7,7 @@ import torch
 import torch.distributed as dist
 
 from isotrain.model.parameter_shard import LocalParameter, Shard
-from isotrain.runtime.mesh import Grid
+from isotrain.runtime.grid import Grid
 
 
 class EngineState:

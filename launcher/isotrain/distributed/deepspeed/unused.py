@@ -15,7 +15,7 @@ from torch import Tensor, nn
 from isotrain.distributed.deepspeed.state import EngineState
 from isotrain.model.parameter_shard import LocalParameter, Shard
 from isotrain.model.towers import in_tower
-from isotrain.runtime.mesh import Grid
+from isotrain.runtime.grid import Grid
 
 
 class UnusedParameters:

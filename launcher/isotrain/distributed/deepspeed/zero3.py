@@ -10,7 +10,7 @@ from torch import nn
 
 from isotrain.distributed.deepspeed.plain import groups_of
 from isotrain.model.parameter_shard import Cut
-from isotrain.runtime.mesh import Grid
+from isotrain.runtime.grid import Grid
 
 
 def is_gathered_whole(module: nn.Module) -> bool:

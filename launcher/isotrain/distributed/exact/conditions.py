@@ -76,7 +76,7 @@ def _processor() -> str:
     return f"{name or platform.machine()} with {torch.backends.cpu.get_cpu_capability()}"
 
 
-def weights_digest(run: Run) -> str:
+def trained_weights_digest(run: Run) -> str:
     """A sum over the trained weights' bits, each times an odd number for its place.
 
     So the ranks' parts add up to the same, wherever their shards end. Every rank must call this.

@@ -8,7 +8,7 @@ import torch.distributed as dist
 from torch import Tensor
 
 from isotrain.distributed.exact.sum_storage import ShardedSums, ToIntegers, WholeSums
-from isotrain.runtime.mesh import Grid
+from isotrain.runtime.grid import Grid
 
 _HEADROOM = 10  # bits by which a row's gradient may outgrow the last step's
 _FEWEST_BITS = 28  # for a parameter's largest value; with fewer, the step is taken again

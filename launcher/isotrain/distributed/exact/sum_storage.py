@@ -1,4 +1,4 @@
-"""Where an exact run keeps its sums: whole on every rank, or sharded over the data ranks."""
+"""Keeps the gradients' integer sums whole on every rank, or sharded over the data ranks."""
 
 import math
 from collections.abc import Callable, Iterator, Sequence
@@ -11,7 +11,7 @@ from torch import Tensor
 
 from isotrain.config.schema import Config
 from isotrain.model.parameter_shard import LocalParameter, Shard
-from isotrain.runtime.mesh import Grid
+from isotrain.runtime.grid import Grid
 
 _REDUCED_AT_ONCE = 1 << 23  # elements
 

@@ -9,9 +9,14 @@ import torch
 from deepspeed.runtime.zero.linear import zero3_linear_wrap
 from torch import Tensor, nn
 
+from isotrain.config.merging import merged
 from isotrain.distributed.deepspeed.reduction import switch_off_reduction
-from isotrain.distributed.deepspeed.state import EngineState
-from isotrain.distributed.deepspeed.unused import UnusedParameters
+from isotrain.distributed.exact.conditions import (
+    check_conditions,
+    conditions,
+    make_repeatable,
+    trained_weights_digest,
+)
 from isotrain.distributed.exact.fixed_point import FixedPointSums
 from isotrain.distributed.exact.sum_storage import (
     ShardedSums,
@@ -20,6 +25,7 @@ from isotrain.distributed.exact.sum_storage import (
     pieces,
     shards_sums,
 )
+from isotrain.distributed.update import Update
 from isotrain.model.parameter_shard import LocalParameter, Shard
 from isotrain.runtime.run import Run
 
@@ -61,17 +67,25 @@ def _viewed(value: Any) -> Any:
     return value.view_as(value) if type(value) is Tensor and value.requires_grad else value
 
 
-class ExactUpdate:
-    def __init__(
-        self,
-        run: Run,
-        engine: Any,
-        state: EngineState,
-        local_parameters: Sequence[LocalParameter],
-        unused: UnusedParameters,
-    ) -> None:
-        self._run, self._state, self._unused = run, state, unused
-        switch_off_reduction(engine)
+class ExactUpdate(Update):
+    def __init__(self, run: Run, manifest: dict[str, Any]) -> None:
+        super().__init__(run, manifest)
+        self._ends: Any = None
+        make_repeatable(run, manifest.get("exact"))
+
+    def configure_deepspeed(self, settings: dict[str, Any]) -> dict[str, Any]:
+        """Only ZeRO-3 would keep the weights that a model lists in fp32."""
+        return merged(settings, {"data_types": {"keep_in_fp32_modules": []}})
+
+    def build_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
+        fix_order_of_sums(self._run.model)
+        return ExactOptimizer(groups, self._run.config.optimizer.lr)
+
+    def attach(self, engine: Any, local_parameters: Sequence[LocalParameter]) -> None:
+        super().attach(engine, local_parameters)
+        run, state = self._run, engine.state
+        switch_off_reduction(engine.deepspeed)
+        engine.sums.parameters = []  # Each gradient is taken away as soon as it is computed.
         own = [local for local in local_parameters if local.parameter.requires_grad]
         self._shared = [local.name for local in own if local.shared]
         by_rank: list[Any] = run.grid.gather_objects([local.name for local in own])
@@ -85,13 +99,39 @@ class ExactUpdate:
                 tapped = local.name
 
         def storage(convert: ToIntegers) -> WholeSums | ShardedSums:
-            bucket = engine.zero_reduce_bucket_size()
+            bucket = engine.deepspeed.zero_reduce_bucket_size()
             if shards_sums(run.config, sum(math.prod(local.shape) for local in own), bucket):
                 return ShardedSums(own, run.grid, run.device, convert, state.shards, tapped, bucket)
             return WholeSums(own, run.grid, run.device, convert)
 
-        rows = run.config.train.global_batch
-        self.sums = FixedPointSums(storage, names, rows, run.grid, run.device)
+        self.sums = FixedPointSums(storage, names, run.config.rows_per_step, run.grid, run.device)
+        if stored := self._manifest.get("exact"):
+            self.sums.restore(stored["exponents"])
+
+    def before_training(self) -> None:
+        check_conditions(self._run, self._manifest.get("exact"))
+
+    def loss_weight(self, denominator: float) -> float:
+        return 1 / denominator
+
+    def before_passes(self) -> None:
+        self.sums.clear()
+
+    def after_pass(self) -> None:
+        self.sums.storage.end_pass()
+
+    def join_stages(self, shared: Sequence[nn.Parameter], ends: Any) -> None:
+        self._ends = ends  # Their sums are added in `finish`, once the step is known to count.
+
+    def metrics(self) -> dict[str, Any]:
+        return {"digest": trained_weights_digest(self._run)}
+
+    def state_dict(self) -> dict[str, Any]:
+        own = {"conditions": conditions(self._run), "exponents": dict(self.sums.exponents)}
+        return super().state_dict() | {"exact": own}
+
+    def summary(self, last_metrics: dict[str, Any]) -> dict[str, Any]:
+        return {"exact": conditions(self._run) | {"digest": last_metrics.get("digest")}}
 
     def _take(self, name: str, parameter: Tensor) -> None:
         gradient, parameter.grad = parameter.grad, None
@@ -106,7 +146,7 @@ class ExactUpdate:
 
         def take(gradients: Any, _: Any) -> Any:
             self.sums.storage.add_lookup(local.name, gradients[0], arguments[0])
-            self._unused.mark_used(local.name)
+            self.unused.mark_used(local.name)
             return (None,)
 
         node = output.grad_fn
@@ -115,11 +155,10 @@ class ExactUpdate:
         if node is not None:
             node.register_hook(take)
 
-    def finish(self, ends: Any = None) -> tuple[float, bool]:
-        """Returns the gradient's norm, and whether the passes must be run again."""
+    def finish(self, deepspeed_step: Callable[[], None]) -> tuple[float, bool]:
         if (verdict := self.sums.settle()) != "good":
             return math.nan, verdict == "again"
-        self.sums.storage.reduce(self._shared, ends)
+        self.sums.storage.reduce(self._shared, self._ends)
         if math.isfinite(norm := self.sums.norm()):
             limit = self._run.config.train.clip or math.inf
             self._state.optimizer.step(partial(self._update, min(1.0, limit / (norm + 1e-6))))
@@ -133,10 +172,10 @@ class ExactUpdate:
         for master in {shard.master for shard in self._state.shards}:
             optimizer.state[master]["step"] = optimizer.state[master].get("step", 0) + 1
         for shard in self._state.shards:
-            if shard.local.name in self._unused.names:
+            if shard.local.name in self.unused.names:
                 continue
             group, state = self._state.group_of(shard.master), optimizer.state[shard.master]
-            step = state["step"] - self._unused.missed_steps[shard.local.name]
+            step = state["step"] - self.unused.missed_steps[shard.local.name]
             settings = step, group["lr"], group["weight_decay"]
             for piece in pieces(shard.start, shard.stop, shard.master.device):
                 offset = shard.offset + piece.start - shard.start

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from isotrain.distributed.splits.collectives import Operation, Peers, exchange
+from isotrain.distributed.splits.collectives import Operation, RankGroup, exchange
 
 _HIDDEN = "hidden_states"  # the name under which transformers passes it
 
@@ -46,7 +46,7 @@ def wrap_forward(module: nn.Module, around: Callable[..., torch.Tensor]) -> None
     module.forward = functools.wraps(inner)(functools.partial(around, inner))
 
 
-def join_output(layer: nn.Module, features: int, peers: Peers, *, partial: bool) -> None:
+def join_output(layer: nn.Module, features: int, peers: RankGroup, *, partial: bool) -> None:
     """Make a split layer's output whole. `partial` says that its gradient comes as one term."""
 
     def join(forward: Operation, hidden: torch.Tensor) -> torch.Tensor:

@@ -9,7 +9,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 
 from isotrain.model.parameter_shard import Cut
-from isotrain.runtime.mesh import Grid
+from isotrain.runtime.grid import Grid
 
 Operation = Callable[[torch.Tensor], torch.Tensor]
 SEQUENCE = 1  # the dimension of a hidden state that counts positions
@@ -22,7 +22,7 @@ def reduce_scatter(own: torch.Tensor, whole: torch.Tensor, group: Any) -> None:
 
 
 @dataclass(frozen=True)
-class Peers:
+class RankGroup:
     """One rank's view of its group. Nothing here is differentiable or works in place."""
 
     rank: int
@@ -30,7 +30,7 @@ class Peers:
     group: Any = None
 
     @classmethod
-    def of(cls, grid: Grid) -> "Peers":
+    def of(cls, grid: Grid) -> "RankGroup":
         return cls(grid.rank % grid.split_ranks, grid.split_ranks, grid.split_group)
 
     def cut(self, dim: int, length: int, rank: int | None = None) -> Cut:

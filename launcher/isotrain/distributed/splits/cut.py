@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import nn
 
-from isotrain.distributed.splits.collectives import Peers
+from isotrain.distributed.splits.collectives import RankGroup
 from isotrain.distributed.splits.expert_parallel import split_experts
 from isotrain.distributed.splits.regions import decoder_layers
 from isotrain.distributed.splits.stage import Stage
@@ -23,7 +23,7 @@ class Split:
 
 def cut_model(
     model: Any,
-    peers: Peers,
+    peers: RankGroup,
     sequence: bool = False,
     own_layers: range | None = None,  # None without a pipeline
     added: Collection[nn.Parameter] = (),
@@ -61,7 +61,7 @@ def cut_model(
     return Split(local_parameters, stage)
 
 
-def add_up_partial_gradients(local_parameters: Sequence[LocalParameter], peers: Peers) -> None:
+def add_up_partial_gradients(local_parameters: Sequence[LocalParameter], peers: RankGroup) -> None:
     """Call it once the weights are in, since filling a parameter drops its hooks.
 
     Each micro-batch's gradient is summed as it comes, before ZeRO can reduce it.

@@ -15,7 +15,7 @@ from torch import Tensor, nn
 
 from isotrain.data.batches.collate import to_device
 from isotrain.distributed.splits.calls import wrap_forward
-from isotrain.distributed.splits.collectives import Peers, exchange
+from isotrain.distributed.splits.collectives import RankGroup, exchange
 from isotrain.distributed.splits.regions import decoder_layers
 from isotrain.distributed.splits.tensor_parallel import TensorSplit
 from isotrain.model.dropout.keyed import draws_at_random
@@ -41,7 +41,7 @@ def planned_experts(model: Any) -> dict[Any, list[str]]:
     return found
 
 
-def split_experts(model: Any, peers: Peers) -> TensorSplit:
+def split_experts(model: Any, peers: RankGroup) -> TensorSplit:
     """Install the exchanges, and say how to cut the parameters."""
     cuts: dict[nn.Parameter, Cut] = {}
     for experts, attributes in planned_experts(model).items():
@@ -69,7 +69,7 @@ def split_experts(model: Any, peers: Peers) -> TensorSplit:
 def _dispatched(
     experts: Any,
     count: int,
-    peers: Peers,
+    peers: RankGroup,
     forward: Callable[..., Tensor],
     hidden_states: Tensor,
     top_k_index: Tensor,
@@ -98,7 +98,7 @@ def _dispatched(
     return (by_token * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 
 
-def _loads(chosen: Tensor, count: int, peers: Peers) -> np.ndarray:
+def _loads(chosen: Tensor, count: int, peers: RankGroup) -> np.ndarray:
     """How many tokens each rank has for each expert."""
     if getattr(peers.group, "is_planned", False):
         return _planned_loads(chosen, count, peers)
@@ -109,7 +109,7 @@ def _loads(chosen: Tensor, count: int, peers: Peers) -> np.ndarray:
     return torch.stack(peers.all(own)).cpu().numpy()
 
 
-def _planned_loads(chosen: Tensor, count: int, peers: Peers) -> np.ndarray:
+def _planned_loads(chosen: Tensor, count: int, peers: RankGroup) -> np.ndarray:
     """Even ones, except that on a GPU the other ranks favour this rank's experts."""
     loads = np.tile(np.diff(np.arange(count + 1) * chosen.numel() // count), (peers.size, 1))
     if not peers.group.is_gloo:

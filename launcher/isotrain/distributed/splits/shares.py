@@ -5,7 +5,7 @@ from typing import Literal
 
 from torch import Tensor
 
-from isotrain.distributed.splits.collectives import Peers
+from isotrain.distributed.splits.collectives import RankGroup
 
 
 @dataclass(frozen=True)
@@ -19,7 +19,7 @@ class LayerShare:
     of: Literal["outputs", "inputs"]
     start: int
     stop: int
-    peers: Peers
+    peers: RankGroup
 
     def largest(self, own: Tensor) -> Tensor:
         """Each element's maximum over the ranks that share the layer. All of them must call it."""

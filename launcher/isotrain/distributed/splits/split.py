@@ -2,7 +2,7 @@
 
 from torch import nn
 
-from isotrain.distributed.splits.collectives import Peers
+from isotrain.distributed.splits.collectives import RankGroup
 from isotrain.distributed.splits.cut import Split, cut_model
 from isotrain.distributed.splits.pipeline_partition import stage_ranges
 from isotrain.distributed.splits.size_checks import size_problems
@@ -25,7 +25,7 @@ def split_model(model: nn.Module, run: Run) -> Split:
     ranges = stage_ranges(model, grid.stages) if grid.stages > 1 else None
     split = cut_model(
         model,
-        Peers.of(grid),
+        RankGroup.of(grid),
         run.config.parallel.sequence,
         own_layers=ranges[grid.stage] if ranges else None,
         added={parameter for parameter in model.parameters() if not initial_name(parameter)},

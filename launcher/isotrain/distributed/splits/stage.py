@@ -14,6 +14,7 @@ import torch
 from torch import nn
 
 from isotrain.distributed.splits.calls import change_input, forward_replaced, hidden_in
+from isotrain.model.moe_aux_loss import SWITCH, asks_for_aux_loss
 from isotrain.support.errors import UserError
 
 # Takes the shape that the hidden state has here, and returns the previous stage's.
@@ -183,8 +184,7 @@ def _called_before(model: Any, layers: nn.ModuleList) -> set[nn.Module]:
     called: set[nn.Module] = set()
     inner = set(layers.modules())
     # transformers hooks the routers that it finds in the first pass that records them.
-    records = getattr(model.config.get_text_config(), "output_router_logits", False)
-    unrecorded = {"output_router_logits": False} if records else {}
+    unrecorded = {SWITCH: False} if asks_for_aux_loss(model.config) else {}
     with ExitStack() as undo, torch.no_grad(), torch.random.fork_rng(devices=[]):
         for module, name, parameter in _slots(model):
             if module not in inner:

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch import nn
 
 from isotrain.distributed.splits.calls import change_input, change_output, join_output, wrap_forward
-from isotrain.distributed.splits.collectives import Operation, Peers, exchange
+from isotrain.distributed.splits.collectives import Operation, RankGroup, exchange
 from isotrain.distributed.splits.random_streams import Streams, follow_output, set_share
 from isotrain.distributed.splits.regions import COLUMNS, ROWS, Region, decoder_layers, find_regions
 from isotrain.distributed.splits.shares import LayerShare
@@ -32,7 +32,7 @@ class TensorSplit:
 
 
 def split_tensors(
-    model: Any, peers: Peers, sequence: bool, added: Collection[nn.Parameter] = ()
+    model: Any, peers: RankGroup, sequence: bool, added: Collection[nn.Parameter] = ()
 ) -> TensorSplit:
     """Install the exchanges, and say how to cut the parameters. `added` are those of plugins."""
     cuts = split_vocabulary(model, peers)
@@ -46,7 +46,7 @@ def split_tensors(
     return TensorSplit(cuts, inside - cuts.keys())
 
 
-def split_sequence(model: nn.Module, layers: nn.ModuleList, peers: Peers) -> None:
+def split_sequence(model: nn.Module, layers: nn.ModuleList, peers: RankGroup) -> None:
     """Each rank keeps its own positions from the first layer to the last."""
     own, join = peers.own_positions, peers.join_positions
     change_input(layers[0], lambda hidden: exchange(hidden, forward=own, backward=join), first=True)
@@ -59,7 +59,7 @@ def split_sequence(model: nn.Module, layers: nn.ModuleList, peers: Peers) -> Non
         model.register_forward_hook(streams.rejoin, always_call=True)  # a stage leaves earlier
 
 
-def _split_region(region: Region, peers: Peers, sequence: bool) -> dict[nn.Parameter, Cut]:
+def _split_region(region: Region, peers: RankGroup, sequence: bool) -> dict[nn.Parameter, Cut]:
     join, add = (peers.join_positions, peers.sum_own_positions) if sequence else (None, peers.sum)
     change_input(region.module, lambda hidden: exchange(hidden, forward=join, backward=add))
     streams = None

@@ -6,12 +6,12 @@ import torch
 from torch import nn
 
 from isotrain.distributed.splits.calls import change_input, join_output, wrap_forward
-from isotrain.distributed.splits.collectives import Operation, Peers, exchange
+from isotrain.distributed.splits.collectives import Operation, RankGroup, exchange
 from isotrain.distributed.splits.shares import LayerShare
 from isotrain.model.parameter_shard import Cut
 
 
-def split_vocabulary(model: Any, peers: Peers) -> dict[nn.Parameter, Cut]:
+def split_vocabulary(model: Any, peers: RankGroup) -> dict[nn.Parameter, Cut]:
     """A layer that a plugin has changed stays whole, and so does one that is tied to it."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     plain: list[Any] = [embedding] * isinstance(embedding, nn.Embedding)
@@ -40,7 +40,7 @@ def _unchanged(layer: nn.Module) -> bool:
     return names <= {"weight", "bias"} and "forward" not in vars(layer)
 
 
-def _split_embedding(embedding: Any, cut: Cut, peers: Peers) -> None:
+def _split_embedding(embedding: Any, cut: Cut, peers: RankGroup) -> None:
     if (padding := embedding.padding_idx) is not None:
         embedding.padding_idx = padding - cut.start if cut.start <= padding < cut.stop else None
 
@@ -52,7 +52,7 @@ def _split_embedding(embedding: Any, cut: Cut, peers: Peers) -> None:
     wrap_forward(embedding, look_up)
 
 
-def _split_head(head: Any, cut: Cut, peers: Peers) -> None:
+def _split_head(head: Any, cut: Cut, peers: RankGroup) -> None:
     head.vocabulary_shard = LayerShare("outputs", cut.start, cut.stop, peers)  # for the loss
     change_input(head, lambda hidden: exchange(hidden, backward=peers.sum))
     join_output(head, len(head.weight), peers, partial=False)

@@ -21,7 +21,7 @@ from isotrain.launch import failures, network
 from isotrain.launch.attempts import with_restarts
 from isotrain.launch.failures import Failure
 from isotrain.launch.forkserver import kill_group
-from isotrain.launch.host import TOKEN, Launcher, LaunchResult, Order
+from isotrain.launch.host import TOKEN, HostRequest, Launcher, LaunchResult
 from isotrain.launch.network import Event, Inbox
 from isotrain.launch.nodes import Node
 from isotrain.launch.secrets import redact
@@ -92,7 +92,7 @@ class _Session:
         self._stdin = cast(IO[bytes], self._process.stdin)
         threading.Thread(target=self._read, args=(host, inbox), daemon=True).start()
 
-    def tell(self, message: Order) -> None:
+    def tell(self, message: HostRequest) -> None:
         with contextlib.suppress(OSError):
             self._stdin.write(json.dumps(message).encode() + b"\n")
             self._stdin.flush()

@@ -7,6 +7,7 @@ functions then take. Any other mask, and any other call of a model, stays as tra
 
 from collections.abc import Callable
 from contextvars import ContextVar
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -15,6 +16,7 @@ from torch import Tensor, nn
 from transformers import AttentionInterface, AttentionMaskInterface, masking_utils
 from transformers.integrations.sdpa_attention import sdpa_attention_forward, use_gqa_in_sdpa
 
+from isotrain.config.schema import Config
 from isotrain.config.sections.training import AttentionRoute
 from isotrain.data.batches.collate import MicroBatch
 from isotrain.model.attention import kernels
@@ -178,3 +180,10 @@ def _install() -> None:
 
 
 _install()
+
+
+def without_flash(config: Config) -> Config:
+    """Flash attention cannot be built without a GPU, so the model takes its default there."""
+    if not is_flash(config.model.attention):
+        return config
+    return replace(config, model=replace(config.model, attention=None))

@@ -24,7 +24,7 @@ from isotrain.preflight.plan.fitting import (
 from isotrain.preflight.plan.predict import Planner
 from isotrain.preflight.plan.ranking import Speeds, rank_layouts
 from isotrain.preflight.plan.workload import Layout, Workload, less_reserve
-from isotrain.runtime.job import Job, Link
+from isotrain.runtime.job import Job
 from isotrain.runtime.plugin_manager import Plugins
 from isotrain.runtime.run import Run
 from isotrain.runtime.runs import memory_limit
@@ -63,23 +63,23 @@ def plan_fit(job: Job, description: ModelDescription, skeleton: Any, plugins: Pl
     )
 
 
-def confirm_fit(job: Job, run: Run, plugins: Plugins, link: Link) -> Job:
-    """Settle on what fits on all ranks, in the job and the run. They all call this first.
+def confirm_fit(job: Job, run: Run) -> None:
+    """Give the run the micro-batch and the options that fit on all ranks. They all call this.
 
     The passes run on a model of their own and talk to no other rank, so one that runs out of
     memory harms nothing.
     """
     config, planned = job.config, job.agreement
-    run.micro_tokens = config.train.micro_tokens
+    run.micro_batch, run.micro_tokens = planned.micro_batch, config.train.micro_tokens
     if not leaves_rows_open(config) and planned.choice is None:
         if run.rank == 0:
             memory_limit.withdraw_offer(run.dir)
-        return job
+        return
     rows, layout = planned.micro_batch, _layout_of(job)
     stored = memory_limit.stored_limit(run.dir, layout) if run.rank == 0 else None
-    limit = run.grid.gather_objects(stored)[0] or Fit(config.train.global_batch, 0)
+    limit = run.grid.gather_objects(stored)[0] or Fit(config.rows_per_step, 0)
     with _leaving_no_trace(run.device):
-        trials = _Trials(job, run, plugins, link)
+        trials = _Trials(job, run)
         choice = trials.fastest_choice(guess=planned.choice or 0)
         choice = int(max(limit.choice, *run.grid.gather(choice)))
         if leaves_rows_open(config):
@@ -91,7 +91,7 @@ def confirm_fit(job: Job, run: Run, plugins: Plugins, link: Link) -> Job:
             f"train.micro_batch=auto: one row of {job.data.longest:,} tokens does not fit in the "
             f"memory that is free on rank {found.index(0)}.\n{_ONE_ROW_ADVICE}"
         )
-    run.config = trials.layout(choice).config
+    run.config, run.micro_batch = trials.layout(choice).config, rows
     notes = [
         f"The trial of memory leaves out what {name} does to the model. {error}"
         for name, error in trials.left_out.items()
@@ -114,7 +114,6 @@ def confirm_fit(job: Job, run: Run, plugins: Plugins, link: Link) -> Job:
         memory_limit.offer(run.dir, layout, smaller)
         for note in notes:
             run.note(note)
-    return replace(job, agreement=replace(planned, micro_batch=rows))
 
 
 def _layout_of(job: Job) -> dict[str, Any]:
@@ -145,14 +144,14 @@ class _Trials(Fitting):
     The other layers and the engine's buffers are added as in a plan.
     """
 
-    def __init__(self, job: Job, run: Run, plugins: Plugins, link: Link) -> None:
+    def __init__(self, job: Job, run: Run) -> None:
         workload = Workload.of_job(job, run.description)
         # Other programs may hold a part of the device.
         free = free_bytes(run.device, job.config.cluster.devices)
         free = less_reserve(free, "cuda") if run.device.type == "cuda" else free
         workload = replace(workload, usable_bytes=min(workload.usable_bytes, free))
-        super().__init__(Planner(workload, run.device, run.rank), job.config, plugins)
-        self._run, self._link = run, link
+        super().__init__(Planner(workload, run.device, run.rank), job.config, run.plugins)
+        self._run = run
         self.left_out: dict[str, str] = {}
         self.failure: str | None = None  # why a pass could not run, if not for lack of memory
 
@@ -167,7 +166,7 @@ class _Trials(Fitting):
     def spare_bytes(self, layout: Layout, share: float, rough: bool = False) -> float:
         if self.failure:
             return -math.inf
-        self._link.phase(f"trying micro-batches of {layout.rows} rows")
+        self._run.phase(f"trying micro-batches of {layout.rows} rows")
         try:
             tried = self.planner.predict(layout)
         except Exception as error:

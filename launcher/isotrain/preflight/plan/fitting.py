@@ -51,7 +51,7 @@ def shown(choice: Choice) -> dict[str, Any]:
 
 def leaves_rows_open(config: Config) -> bool:
     train = config.train
-    return train.micro_batch == "auto" and train.micro_tokens is None and not train.exact
+    return train.micro_batch == "auto" and train.micro_tokens is None and not train.one_row_per_pass
 
 
 def spare_in(stage: StageCost, usable: int, share: float) -> float:
@@ -64,14 +64,15 @@ class Fitting:
         self.choices = memory_choices(config, plugins, planner.workload.skeleton)
         # It has the rows that the config asks for, or one where the config leaves that open.
         layout, train = Layout(config, plugins, 1), config.train
-        if train.micro_tokens and not train.exact:
+        if train.micro_tokens:
             rows = math.ceil(train.micro_tokens / planner.workload.length)
             layout = replace(layout, rows=min(layout.most_rows, rows))
-        elif isinstance(train.micro_batch, int) and not train.exact:
+        elif isinstance(train.micro_batch, int):
             layout = layout.evened(train.micro_batch)
         self._smallest = layout
         self._most_rows = max(1, layout.most_rows // fewest_for_pipeline(config.parallel.pipeline))
-        self._most_rows = 1 if train.exact else self._most_rows
+        if train.one_row_per_pass:
+            self._most_rows = 1
 
     def layout(self, choice: int, rows: int | None = None) -> Layout:
         config = with_choice(self._smallest.config, self.choices[choice])

@@ -6,7 +6,7 @@ from typing import Any
 
 from isotrain.config.schema import Config
 from isotrain.distributed.deepspeed.settings import check_settings
-from isotrain.model.attention.dispatch import is_flash
+from isotrain.model.attention.dispatch import without_flash
 from isotrain.preflight import host
 from isotrain.preflight.facts import active_plugins
 from isotrain.preflight.plan.fitting import Fitting, leaves_rows_open, shown
@@ -51,17 +51,15 @@ def make_plan(
 ) -> Plan:
     """`accepts` may veto a layout's overrides."""
     device = device or ("cuda" if config.cluster.on_gpus else host.device_type())
-    config = _with_precision(host.with_micro_batch(config, device), device)
+    config = host.with_precision(host.with_micro_batch(config, device), device)
+    if config.train.precision == "fp16" and device == "cpu":
+        raise UserError(
+            "train.precision=fp16 needs a CUDA GPU. Plan for one with --device cuda, or use bf16."
+        )
     if problems := check_settings(config):
         raise UserError(*problems)
     workload = Workload.of_config(config, device, image_tokens)
     plugins, _ = active_plugins(config, workload.facts, problems)
-    problems += workload.split_problems(config)
-    for messages in plugins.hook.check_model(model=workload.skeleton, config=config):
-        problems += messages
-    if problems:
-        raise UserError(*problems)
-
     planner = Planner(workload)
     fitting = Fitting(planner, config, plugins)
     choice = fitting.planned_choice()
@@ -75,28 +73,13 @@ def make_plan(
 
 def host_needs(config: Config) -> HostNeeds:
     cluster = replace(config.cluster, memory_gb=config.cluster.memory_gb or _ASSUMED_GIB)
-    config = replace(config, cluster=cluster)
-    # Flash attention cannot be built without a GPU, and needs no more than the model's default.
-    if is_flash(config.model.attention):
-        config = replace(config, model=replace(config.model, attention=None))
+    config = without_flash(replace(config, cluster=cluster))  # The default needs no less memory.
     device: host.Device = "cuda" if cluster.on_gpus else "cpu"
     stages = make_plan(config, device, top=0).given.stages
     saved = max(stage.checkpoint_bytes for stage in stages)
     held = max(stage.cost.host + stage.peak.total * (device == "cpu") for stage in stages)
     ranks = cluster.devices * (_PROCESS_BYTES[device] + held + saved)
     return HostNeeds(int(_MARGIN * ranks), cluster.devices * saved)
-
-
-def _with_precision(config: Config, device: host.Device) -> Config:
-    precision = config.train.precision
-    if precision == "fp16" and device == "cpu":
-        raise UserError(
-            "train.precision=fp16 needs a CUDA GPU. Plan for one with --device cuda, or use bf16."
-        )
-    if precision == "auto":
-        here = device == "cpu" or device == host.device_type()
-        precision = host.default_precision(device) if here else "bf16"
-    return replace(config, train=replace(config.train, precision=precision))
 
 
 def _notes(workload: Workload, given: Prediction) -> list[str]:

@@ -8,7 +8,6 @@ from functools import cache, cached_property, partial
 
 import torch
 
-from isotrain.config.sections.training import AttentionRoute
 from isotrain.distributed.splits.pipeline_partition import stage_ranges
 from isotrain.preflight.plan.fakes import Fakes
 from isotrain.preflight.plan.step import StageCost, simulate
@@ -22,10 +21,7 @@ from isotrain.preflight.plan.traced_model import (
 from isotrain.preflight.plan.tracer import Tracer
 from isotrain.preflight.plan.traffic import Wire, wire
 from isotrain.preflight.plan.workload import GIB, Layout, Workload
-from isotrain.preflight.probes.attention_route import choose_attention
-from isotrain.preflight.probes.head import choose_head
-from isotrain.preflight.probes.row_isolation import probe_model
-from isotrain.runtime.mesh import Grid
+from isotrain.runtime.grid import Grid
 from isotrain.runtime.plugin_manager import Plugins
 from isotrain.support.errors import UserError
 from isotrain.support.out_of_memory import is_out_of_memory
@@ -71,10 +67,10 @@ class Planner:
         self.workload, self._real_on, self._rank = workload, real_on, rank
         self._fakes = None if real_on else Fakes()
         self._tracers: dict[Hashable, Tracer] = {}
-        self._probed: dict[Hashable, tuple[AttentionRoute, dict[str, float] | None]] = {}
         self._balance: Callable[[int], list[range]] | None = None
-        teacher = workload.teacher and workload.teacher.skeleton
-        self._teacher_ranges = cache(partial(stage_ranges, teacher))
+        self._frozen_ranges = [
+            cache(partial(stage_ranges, frozen.skeleton)) for frozen in workload.frozen
+        ]
 
     def predict(self, layout: Layout, *, rough: bool = False) -> Prediction:
         """A rough prediction scales the trace of one row, and may find too little for the loss."""
@@ -86,12 +82,13 @@ class Planner:
             grid = Grid.of(config, number * Grid.of(config, 0).stage_ranks)
             # It goes on from the run whose model was transformed, with the plugins' state.
             run = replace(traced, config=config, grid=grid, device=device, plugins=layout.plugins)
-            taught = self._teacher_ranges(grid.stages)[number] if trace.teacher else range(0)
-            stages.append(simulate(trace, layers, layout, run, facts.parameters, taught))
+            of_frozen = [ranges(grid.stages)[number] for ranges in self._frozen_ranges]
+            stages.append(simulate(trace, layers, layout, run, facts.parameters, of_frozen))
         if facts.device == "cpu" and not config.cluster.memory_gb:
             # Training goes on beside the copy from which a checkpoint is written.
             usable = max(0, usable - max(stage.checkpoint_bytes for stage in stages))
-        return Prediction(layout, tuple(stages), usable, traced.loss_used, traced.left_out)
+        loss = traced.objective.loss_used
+        return Prediction(layout, tuple(stages), usable, loss, traced.left_out)
 
     def _trace(self, layout: Layout) -> tuple[Trace, PlannedRun]:
         tracer = self._tracer(layout)
@@ -116,32 +113,14 @@ class Planner:
             if self._real_on:  # each holds real memory
                 self._tracers.clear()
                 gc.collect()
-            traced = TracedModel(self.workload, layout, self._real_on or _CPU, self._rank)
-            traced.run.attention, head = self._fast_paths(layout)
-            teacher = self._teacher_tracer(layout)
-            self._tracers[key] = Tracer(self.workload, traced, head, self._fakes, teacher)
+            bare = replace(layout, plugins=Plugins(layout.config, []))
+            frozen = [self._new_tracer(workload, bare, []) for workload in self.workload.frozen]
+            self._tracers[key] = self._new_tracer(self.workload, layout, frozen)
         return self._tracers[key]
 
-    def _teacher_tracer(self, layout: Layout) -> Tracer | None:
-        if not (teacher := self.workload.teacher) or not (facts := teacher.as_teacher):
-            return None
-        layout = replace(layout, plugins=Plugins(layout.config, []))
-        traced = TracedModel(teacher, layout, self._real_on or _CPU, self._rank)
-        traced.run.attention = facts.attention
-        return Tracer(teacher, traced, facts.head, self._fakes)
-
-    def _fast_paths(self, layout: Layout) -> tuple[AttentionRoute, dict[str, float] | None]:
-        """The attention's route and the loss's head, which a job has settled already."""
-        if agreed := self.workload.agreement:
-            return agreed.attention, agreed.head
-        key = tuple(layout.plugins.implementers("compute_loss"))
-        if key not in self._probed:
-            description, config = self.workload.description, layout.config
-            probe = probe_model(description)
-            attention = choose_attention(probe, description, config, self.workload.facts)
-            head, _ = choose_head(probe, description.task, config, layout.plugins)
-            self._probed[key] = attention.route, head
-        return self._probed[key]
+    def _new_tracer(self, workload: Workload, layout: Layout, frozen: list[Tracer]) -> Tracer:
+        traced = TracedModel(workload, layout, self._real_on or _CPU, self._rank)
+        return Tracer(workload, traced, self._fakes, frozen)
 
     def _variant(self, layout: Layout) -> Hashable:
         """All that a trace depends on, besides its rows."""

@@ -165,7 +165,9 @@ class _Search:
         yield rough
         layout, most = rough.layout, rough.layout.most_rows
         sizes = {layout.evened(min(2**n, most)).rows for n in range(1, most.bit_length() + 1)}
-        for rows in () if self._config.train.exact else sorted(sizes - {1}):
+        if self._config.train.one_row_per_pass:
+            return
+        for rows in sorted(sizes - {1}):
             larger = self._rough(layout.config.parallel, chosen, rows)
             if not (larger and larger.fits):
                 return
@@ -183,8 +185,7 @@ class _Search:
         active, _ = active_plugins(config, workload.facts, problems)
         key = tuple(active.implementers("check_model"))
         if key not in self._verdicts:
-            results = active.hook.check_model(model=workload.skeleton, config=config)
-            self._verdicts[key] = not any(results)
+            self._verdicts[key] = not active.model_problems(workload.skeleton, config)
         if problems or not self._verdicts[key]:
             return None
         leanest = memory_choices(config, active, workload.skeleton)[-1]
@@ -214,7 +215,7 @@ def overrides(given: Config, layout: Layout) -> list[str]:
         for key, value in vars(chosen.parallel).items()
         if value != getattr(given.parallel, key)
     }
-    if not layout.config.train.exact:
+    if not layout.config.train.one_row_per_pass:
         values["train.micro_batch"] = layout.rows
     for name, section in chosen.plugins.items():
         before = given.plugins[name].enabled

@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from torch.utils.flop_counter import flop_registry
 
 from isotrain.preflight.plan.fakes import Fakes
-from isotrain.preflight.plan.trace import Live, Pass, Span, Weight
+from isotrain.preflight.plan.trace import Interval, Live, Pass, Weight
 
 aten = torch.ops.aten
 
@@ -41,7 +41,7 @@ class _Place(NamedTuple):
 
 @dataclass
 class Log:
-    events: list[_Change | Span] = field(default_factory=list)  # a Span marks where one starts
+    events: list[_Change | Interval] = field(default_factory=list)  # a Span marks where one starts
     flops: int = 0
     operations: int = 0
     sent: Counter[str] = field(default_factory=Counter)
@@ -53,8 +53,8 @@ class Log:
     def as_pass(self, renamed: Mapping[Any, Weight]) -> Pass:
         """`renamed` maps a traced layer's weights to those of a layer that it stands for."""
         spans = []
-        start, level, high = Span(), [0, 0, 0], [0, 0, 0]
-        for event in (*self.events, Span()):
+        start, level, high = Interval(), [0, 0, 0], [0, 0, 0]
+        for event in (*self.events, Interval()):
             if isinstance(event, _Change):
                 level[event.allocation.part] += event.sign * event.allocation.bytes
                 if sum(level) > sum(high):
@@ -62,7 +62,7 @@ class Log:
                 continue
             uses = tuple(renamed.get(weight, weight) for weight in start.uses)
             gradient = renamed.get(start.gradient, start.gradient)
-            spans.append(Span(uses, gradient, Live(*high), Live(*level)))
+            spans.append(Interval(uses, gradient, Live(*high), Live(*level)))
             start, level, high = event, [0, 0, 0], [0, 0, 0]
         return Pass(tuple(spans), self.flops, self.operations, self.sent)
 
@@ -99,7 +99,7 @@ class Recorder(TorchDispatchMode):
         self._settle_place()
         if not self._backward:
             self._move(self._place._replace(weights=weights))
-        self._log.events.append(Span(weights))
+        self._log.events.append(Interval(weights))
 
     def start_backward(self) -> None:
         self._move(_Place(self._layers))
@@ -111,7 +111,7 @@ class Recorder(TorchDispatchMode):
         if key in self._live and self._live[key].bytes == gradient.nbytes:
             self._live[key].part = NEW_GRADIENTS
             self._free(key)
-        self._log.events.append(Span(gradient=weight))
+        self._log.events.append(Interval(gradient=weight))
         self._paused = True
 
     def gradient_stored(self, parameter: nn.Parameter) -> None:
@@ -179,7 +179,7 @@ class Recorder(TorchDispatchMode):
         if place is not self._place:
             self._place = place
             if place.weights:
-                self._log.events.append(Span(place.weights))
+                self._log.events.append(Interval(place.weights))
 
     def _allocate(self, storage: torch.UntypedStorage) -> None:
         key = storage._cdata

@@ -4,7 +4,7 @@ import copy
 import math
 from collections import Counter
 from collections.abc import Iterable
-from dataclasses import dataclass, field, fields, replace
+from dataclasses import dataclass, fields, replace
 from numbers import Real
 from typing import Any, get_args
 
@@ -21,7 +21,7 @@ from isotrain.preflight.plan.engines import (
     MasterGradients,
     ShardedOptimizer,
 )
-from isotrain.preflight.plan.trace import Block, Pass, Span, Trace
+from isotrain.preflight.plan.trace import Block, Interval, Pass, Trace
 from isotrain.preflight.plan.workload import Layout
 from isotrain.preflight.plan.zero3 import ShardedWeights
 from isotrain.runtime.cost import Along, Memory, RankCost, Traffic
@@ -46,19 +46,24 @@ class StageCost:
 
 
 @dataclass(frozen=True)
-class _TeacherCost:
-    """What a teacher adds to a stage, in bytes."""
+class _FrozenCost:
+    """What a frozen model adds to a stage, in bytes."""
 
-    weights: int = 0
-    host: int = 0
-    peak: Memory = field(default_factory=Memory)  # of its own pass
-    output: int = 0  # It is kept until the student's backward pass.
-    gathered: int = 0  # sent in a step
-    passes: tuple[Pass, ...] = ()
+    weights: int
+    host: int
+    peak: Memory  # of its own pass
+    output: int  # It is kept until the trained model's backward pass.
+    gathered: int  # sent in a step
+    passes: tuple[Pass, ...]
 
 
 def simulate(
-    trace: Trace, layers: range, layout: Layout, run: Run, parameters: int, teacher_layers: range
+    trace: Trace,
+    layers: range,
+    layout: Layout,
+    run: Run,
+    parameters: int,
+    frozen_layers: list[range],
 ) -> StageCost:
     """`run` is the stage's first rank. The trace's activations are scaled to the layout's rows."""
     config, grid, blocks = layout.config, run.grid, trace.stage(layers)
@@ -68,8 +73,10 @@ def simulate(
     engine, scale = _engine(facts, blocks), layout.rows / trace.rows
     now, hidden = engine.now, int(trace.hidden_bytes * scale)
     first, last = grid.stage == 0, grid.stage == grid.stages - 1
-    teacher = _teacher_cost(trace.teacher, teacher_layers, facts, scale)
-    now.weights += sum(block.buffer_bytes for block in blocks) + teacher.weights
+    pairs = zip(trace.frozen, frozen_layers, strict=True)
+    frozen = [_frozen_cost(its_trace, its_layers, facts, scale) for its_trace, its_layers in pairs]
+    now.weights += sum(block.buffer_bytes for block in blocks)
+    now.weights += sum(model.weights for model in frozen)
     now.buffers += hidden * ((not first) + (not last))  # where the neighbours' tensors land
 
     forward = [span for block in blocks for span in block.forward.spans]
@@ -79,9 +86,11 @@ def simulate(
     followed = min(2, facts.micro_batches)
     for number in range(followed):
         engine.begin_pass(uses)
-        if number == 0 or grid.stages == 1:  # In a pipeline, the teacher runs before the step.
-            engine.look(teacher.peak.activations, teacher.peak.logits, 0, teacher.peak.buffers)
-        now.logits += teacher.output if grid.stages == 1 else 0
+        for model in frozen:  # In a pipeline these run before the step, and keep nothing here.
+            if number == 0 or grid.stages == 1:
+                engine.look(model.peak.activations, model.peak.logits, 0, model.peak.buffers)
+            if grid.stages == 1:
+                now.logits += model.output
         now.activations += 0 if first else hidden
         _follow(forward, engine, scale)
         # The other micro-batches in flight wait, each with all that its forward pass kept.
@@ -92,25 +101,26 @@ def simulate(
         engine.end_pass(last=number == followed - 1)
 
     passes = [one for block in blocks for one in (block.forward, block.backward)]
-    passes += teacher.passes
-    per_step = config.train.global_batch / config.data_parallel / trace.rows
+    passes += [its_pass for model in frozen for its_pass in model.passes]
+    per_step = config.rows_per_step / config.data_parallel / trace.rows
     traffic = engine.traffic()
-    if teacher.gathered:
-        traffic["weights"].bytes += teacher.gathered
+    if gathered := sum(model.gathered for model in frozen):
+        traffic["weights"].bytes += gathered
     sent = sum((one.sent for one in passes), Counter[str]())
     traffic["tensor"] = Traffic("tensor", int(sent["tensor"] * per_step))
     for axis in ("context", "expert"):
         if sent[axis]:
             traffic[axis] = Traffic(axis, int(sent[axis] * per_step), ring=False)
     if not last:
-        both = trace.hidden_bytes + (trace.teacher.hidden_bytes if trace.teacher else 0)
-        traffic["next_stage"] = Traffic("next_stage", int(both * per_step))
+        crossing = sum(model.hidden_bytes for model in (trace, *trace.frozen))
+        traffic["next_stage"] = Traffic("next_stage", int(crossing * per_step))
     if not first:
         traffic["previous_stage"] = Traffic("previous_stage", int(trace.hidden_bytes * per_step))
     if tied := sum(weight.elements for weight in engine.trained if weight.tied):
         traffic["tied"] = Traffic("end_stages", tied * facts.sum_itemsize)
     cost = RankCost(engine.elements, layout.micro_batches, now, now, traffic)
-    cost.host, cost.layers, cost.hidden_bytes = engine.host_bytes + teacher.host, layers, hidden
+    cost.host = engine.host_bytes + sum(model.host for model in frozen)
+    cost.layers, cost.hidden_bytes = layers, hidden
     cost = _amended(cost, engine, blocks, layout, run)
     return StageCost(
         ranks=range(grid.rank, grid.rank + grid.stage_ranks),
@@ -122,11 +132,7 @@ def simulate(
     )
 
 
-def _teacher_cost(
-    trace: Trace | None, layers: range, facts: EngineFacts, scale: float
-) -> _TeacherCost:
-    if trace is None:
-        return _TeacherCost()
+def _frozen_cost(trace: Trace, layers: range, facts: EngineFacts, scale: float) -> _FrozenCost:
     blocks = trace.stage(layers)
     engine, passes = _engine(facts, blocks), tuple(block.forward for block in blocks)
     spans = [span for one in passes for span in one.spans]
@@ -137,7 +143,7 @@ def _teacher_cost(
         output += sum(weight.bytes for weight in trace.after.weights) * (facts.ranks > 1)
         gathered = engine.traffic()["weights"].bytes
     weights = engine.now.weights + sum(block.buffer_bytes for block in blocks)
-    return _TeacherCost(weights, engine.host_bytes, engine.peak, output, gathered, passes)
+    return _FrozenCost(weights, engine.host_bytes, engine.peak, output, gathered, passes)
 
 
 def _engine(facts: EngineFacts, blocks: list[Block]) -> EngineModel:
@@ -152,7 +158,7 @@ def _engine(facts: EngineFacts, blocks: list[Block]) -> EngineModel:
     return ShardedOptimizer(facts, weights)
 
 
-def _follow(spans: Iterable[Span], engine: EngineModel, scale: float) -> None:
+def _follow(spans: Iterable[Interval], engine: EngineModel, scale: float) -> None:
     now = engine.now
     for uses, gradient, high, change in spans:
         if uses:
@@ -178,7 +184,7 @@ def _amended(
         traffic = {key: copy.copy(value) for key, value in plain.traffic.items()}
         cost = replace(plain, passes=replace(moment), update=update, traffic=traffic)
         if run.config.train.exact:
-            _with_whole_numbers(cost, engine, blocks, run.config)
+            _add_exact_sums(cost, engine, blocks, run.config)
         run.config.optimizer.estimate(cost, run)
         run.hook.estimate(cost=cost, run=run)
         _tidy(cost, suspects)
@@ -186,7 +192,7 @@ def _amended(
     return max(costs, key=lambda cost: cost.passes.total)
 
 
-def _with_whole_numbers(
+def _add_exact_sums(
     cost: RankCost, engine: EngineModel, blocks: list[Block], config: Config
 ) -> None:
     """An exact run keeps sums in 64 bits, in place of DeepSpeed's gradients."""

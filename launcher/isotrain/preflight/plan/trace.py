@@ -24,7 +24,7 @@ class Live(NamedTuple):
     new_gradients: int = 0  # computed, and not yet handed to the engine
 
 
-class Span(NamedTuple):
+class Interval(NamedTuple):
     """The time from one event that concerns the engine to the next."""
 
     uses: tuple[Weight, ...] = ()  # a module starts to compute with these
@@ -35,7 +35,7 @@ class Span(NamedTuple):
 
 @dataclass(frozen=True)
 class Pass:
-    spans: tuple[Span, ...]
+    spans: tuple[Interval, ...]
     flops: int
     operations: int
     sent: Counter[str]  # bytes, by axis
@@ -58,9 +58,9 @@ class Trace:
     layers: tuple[Block, ...]
     after: Block
     hidden_bytes: int  # of what enters a layer, and so crosses between stages
-    teacher: "Trace | None" = None  # It has no backward pass.
+    frozen: tuple["Trace", ...] = ()  # of the task's frozen models, which have no backward pass
 
     def stage(self, layers: range) -> list[Block]:
         first, last = layers.start == 0, layers.stop == len(self.layers)
         own = self.layers[layers.start : layers.stop]
-        return [*[self.before] * first, *own, *[self.after] * last]
+        return ([self.before] if first else []) + list(own) + ([self.after] if last else [])

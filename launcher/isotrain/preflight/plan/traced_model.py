@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from isotrain.config.schema import Config
-from isotrain.distributed.splits.collectives import Peers
+from isotrain.distributed.splits.collectives import RankGroup
 from isotrain.distributed.splits.cut import cut_model
 from isotrain.model.skeleton import layer_lists
 from isotrain.model.weights import initial_name
@@ -17,7 +17,8 @@ from isotrain.preflight.plan.counting_group import CountingGroup
 from isotrain.preflight.plan.sampled_layers import representatives
 from isotrain.preflight.plan.trace import Weight
 from isotrain.preflight.plan.workload import Layout, Workload
-from isotrain.runtime.mesh import Grid
+from isotrain.runtime.build import transformed_skeleton
+from isotrain.runtime.grid import Grid
 from isotrain.runtime.plugin_manager import Plugins
 from isotrain.runtime.run import Run
 from isotrain.support.errors import PluginError, UserError
@@ -55,22 +56,18 @@ def planned_run(
         grid=grid,
         note=lambda text: None,
         plugins=plugins,
+        attention=workload.attention,
         planned_for=workload.facts.device,
         left_out=left_out,
     )
     while True:  # a transform may fail half done, so each try starts from a new model
-        run.model = model = copy.deepcopy(workload.skeleton)
-        run.weights.adopt(model)
         try:
-            run.model = plugins.chain("transform_model", "model", left_out, model=model, run=run)
+            transformed_skeleton(run, copy.deepcopy(workload.skeleton), skip=left_out)
             break
         except PluginError as error:
             if error.plugin is None or error.plugin in left_out:
                 raise
             left_out[error.plugin] = str(error)
-    for parameter in run.model.parameters():
-        if parameter.is_floating_point() and parameter.dtype != run.dtype:
-            parameter.data = parameter.data.to(run.dtype)
     if not any(parameter.requires_grad for parameter in run.model.parameters()):
         raise UserError("Every parameter is frozen, so there is nothing to train.")
     return run
@@ -87,10 +84,10 @@ class TracedModel:
         grid = replace(Grid.of(config, rank), **groups)
         self.run = planned_run(workload, config, layout.plugins, grid, device)
         self.model = model = self.run.model
-        if workload.as_teacher:
+        if workload.role:
             model.requires_grad_(False).eval()
         tied = _untie(model) if config.parallel.pipeline > 1 else []
-        self.peers = Peers.of(grid)
+        self.peers = RankGroup.of(grid)
         added = {p for p in model.parameters() if not initial_name(p) and p not in tied}
         sequence = config.parallel.sequence
         split = cut_model(model, self.peers, sequence, added=added, experts=grid.expert_ranks > 1)

@@ -15,9 +15,9 @@ from isotrain.data.batches.collate import MicroBatch
 from isotrain.distributed.splits.cut import add_up_partial_gradients
 from isotrain.model.attention.dispatch import is_flash
 from isotrain.model.authorship import reader_of_masks
-from isotrain.objectives.choice import build_loss
+from isotrain.objectives.choice import objective_for
 from isotrain.objectives.cross_entropy import Head
-from isotrain.objectives.distillation import TeacherOutput, teacher_output
+from isotrain.objectives.frozen_model import FrozenOutput, frozen_output
 from isotrain.preflight.plan.fakes import Fakes, kernels_of
 from isotrain.preflight.plan.recorder import BEFORE, Recorder
 from isotrain.preflight.plan.sampled_layers import SkippedLayer
@@ -30,15 +30,10 @@ class Tracer:
     """Without `fakes`, the passes compute, on weights that all share one block of zeros."""
 
     def __init__(
-        self,
-        workload: Workload,
-        traced: TracedModel,
-        head: dict[str, float] | None,
-        fakes: Fakes | None,
-        teacher: "Tracer | None" = None,
+        self, workload: Workload, traced: TracedModel, fakes: Fakes | None, frozen: list["Tracer"]
     ) -> None:
-        self._teacher = teacher
-        self._output: TeacherOutput | None = None  # the latest, if this is a teacher's tracer
+        self._frozen = frozen
+        self._output: FrozenOutput | None = None  # the latest, if this traces a frozen model
         self._workload, self.traced, self._fakes = workload, traced, fakes
         self._traces: dict[int, Trace] = {}  # by rows
         self._recorder: Recorder
@@ -56,7 +51,10 @@ class Tracer:
         may_mask = traced.run.attention != "flash" and traced.run.grid.context_ranks == 1
         if may_mask and reader_of_masks(model):
             traced.run.attention = "mask"
-        self._loss = build_loss(traced.run, head)
+        run = traced.run
+        run.frozen_models = {tracer._workload.role: tracer._latest_output for tracer in frozen}
+        run.objective = objective_for(run)
+        self._loss = run.objective.build_loss(workload.head)
         self._watch()
 
     def trace(self, rows: int, limit: float) -> Trace:
@@ -64,7 +62,7 @@ class Tracer:
         if rows in self._traces:
             return self._traces[rows]
         traced, run = self.traced, self.traced.run
-        taught = self._teacher.trace(rows, limit) if self._teacher else None
+        frozen = tuple(tracer.trace(rows, limit) for tracer in self._frozen)
         self._output = None
         batch = run.own_part(run.collator(self._workload.rows(rows))).to(run.device)
         self._recorder = Recorder(len(traced.layers), self._fakes, run.device.type, limit)
@@ -79,17 +77,18 @@ class Tracer:
             stack.callback(setattr, self, "_answer", None)
             with self._recorder:
                 self._run_passes(batch)
-        self._traces[rows] = replace(self._extrapolated(rows), teacher=taught)
+        self._traces[rows] = replace(self._extrapolated(rows), frozen=frozen)
         return self._traces[rows]
+
+    def _latest_output(self, batch: MicroBatch) -> FrozenOutput | None:
+        return self._output
 
     def _run_passes(self, batch: MicroBatch) -> None:
         model, run = self.traced.model, self.traced.run
-        if facts := self._workload.as_teacher:
+        if self._workload.role:
             forward = run.with_boundaries(model, batch)
-            self._output = teacher_output(model, Head(**facts.head), forward, batch)
+            self._output = frozen_output(model, Head(**self._workload.head or {}), forward, batch)
             return
-        if teacher := self._teacher:
-            run.teacher = lambda batch: teacher._output
         loss = self._loss(model, batch)
         self._recorder.start_backward()
         loss.backward()

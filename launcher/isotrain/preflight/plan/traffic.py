@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from isotrain.runtime.cost import Traffic
-from isotrain.runtime.mesh import Grid
+from isotrain.runtime.grid import Grid
 
 
 @dataclass(frozen=True)

@@ -1,26 +1,28 @@
 """What a plan is made for: a workload, and a layout that runs it."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 
 from isotrain.config.schema import Config
+from isotrain.config.sections.training import AttentionRoute
 from isotrain.data.images.cache_stamp import image_problems
 from isotrain.data.images.vision import without_sight
 from isotrain.data.rows import IGNORE, Row
 from isotrain.data.settings import settle_seq_len
 from isotrain.distributed.splits.size_checks import size_problems
 from isotrain.model.description import ModelDescription, describe
-from isotrain.model.frozen import describe_teacher, of_teacher
+from isotrain.model.frozen import describe_frozen
 from isotrain.model.skeleton import DTYPES, build_skeleton
 from isotrain.model.tokenizer import BYTES
-from isotrain.preflight import host
-from isotrain.preflight.facts import model_facts
-from isotrain.preflight.frozen_models import try_teacher
-from isotrain.preflight.probes.splits import check_split
-from isotrain.runtime.job import Agreement, Job, ModelFacts, TeacherFacts
+from isotrain.preflight.checks import split_problems, try_model
+from isotrain.preflight.facts import active_plugins
+from isotrain.preflight.host import Device, device_bytes, device_type
+from isotrain.preflight.probes.head import choose_head
+from isotrain.runtime.job import FrozenFacts, Job, ModelFacts
 from isotrain.runtime.plugin_manager import Plugins
 from isotrain.support.errors import UserError
 
@@ -41,7 +43,7 @@ class Layout:
     @property
     def most_rows(self) -> int:
         """The most rows that a rank takes in a step."""
-        return math.ceil(self.config.train.global_batch / self.config.data_parallel)
+        return self.config.rows_per_rank
 
     @property
     def micro_batches(self) -> int:
@@ -63,64 +65,78 @@ class Workload:
     usable_bytes: int  # of a device's memory, for tensors
     length: int  # of a row
     packed: bool
-    agreement: Agreement | None = None  # only a job has one
-    teacher: "Workload | None" = None
-    as_teacher: TeacherFacts | None = None  # It is set in the teacher's own workload.
+    attention: AttentionRoute
+    head: dict[str, float] | None
     image_tokens: int = 0  # of an example
+    frozen: tuple["Workload", ...] = ()  # those of the task's frozen models
+    role: str = ""  # It is set in a frozen model's workload.
 
     @classmethod
-    def of_config(cls, config: Config, device: host.Device, image_tokens: int = 0) -> "Workload":
-        """Reads the model's config, and nothing else. The precision must be settled."""
-        if device != host.device_type() and not config.cluster.memory_gb:
+    def of_config(cls, config: Config, device: Device, image_tokens: int = 0) -> "Workload":
+        """Reads the model's config, and nothing else. It refuses what `train` would refuse."""
+        if device != device_type() and not config.cluster.memory_gb:
             raise UserError(
                 f"A plan for {device} devices needs their memory, which this machine cannot "
                 "measure. Give it, such as cluster.memory_gb=80."
             )
-        model = config.model
-        built_in = model.tokenizer == BYTES or not (model.tokenizer or model.name)
-        description = _without_weights(describe(model, config.task, with_tokenizer=built_in))
-        skeleton = build_skeleton(description, DTYPES[config.train.precision])
-        facts = model_facts(config, description, skeleton, device)
-        facts = replace(facts, planning=True, images=bool(image_tokens))
+        options = config.model
+        built_in = options.tokenizer == BYTES or not (options.tokenizer or options.name)
+        description = _without_weights(describe(options, config.task, with_tokenizer=built_in))
         if image_tokens and not description.vision:
             raise UserError(f"Remove --image-tokens, since {without_sight(description.task)}.")
+        model = try_model(config, description, device, planning=True)
+        model = model.with_images() if image_tokens else model
+        problems = image_problems(config, True) if image_tokens else []
+        plugins, _ = active_plugins(config, model.facts, problems)
+        if problems := problems + model.problems(plugins):
+            raise UserError(*problems)
         seq_len, _ = settle_seq_len(config.data, description.config, description.tokenizer)
-        length = seq_len * description.task.examples_per_row
-        usable = usable_bytes(config, device)
-        workload = cls(description, skeleton, facts, usable, length, config.data.pack)
-        workload = replace(workload, image_tokens=image_tokens)
-        if not description.task.has_teacher:
-            return workload
-        return workload._taught_by(try_teacher(config, description, facts).facts, config)
+        workload = cls(
+            description,
+            model.skeleton,
+            model.facts,
+            usable_bytes(config, device),
+            seq_len * description.task.examples_per_row,
+            config.data.pack,
+            model.attention.route,
+            choose_head(model.probe, description.task, config, plugins)[0],
+            image_tokens,
+        )
+        return workload._with_frozen([each.frozen_facts for each in model.frozen], config)
 
     @classmethod
     def of_job(cls, job: Job, description: ModelDescription) -> "Workload":
         description = _without_weights(description)
-        skeleton = build_skeleton(description, DTYPES[job.config.train.precision])
-        usable = usable_bytes(job.config, job.facts.device)
-        facts = replace(job.facts, planning=True)
-        length, packed = job.data.longest, job.data.segmented
-        workload = cls(description, skeleton, facts, usable, length, packed, job.agreement)
-        workload = replace(workload, image_tokens=job.data.image_tokens)
-        return workload._taught_by(job.teacher, job.config) if job.teacher else workload
+        workload = cls(
+            description,
+            build_skeleton(description, DTYPES[job.config.train.precision]),
+            replace(job.facts, planning=True),
+            usable_bytes(job.config, job.facts.device),
+            job.data.longest,
+            job.data.segmented,
+            job.agreement.attention,
+            job.agreement.head,
+            job.data.image_tokens,
+        )
+        return workload._with_frozen(job.frozen_models, job.config)
 
-    def _taught_by(self, facts: TeacherFacts, config: Config) -> "Workload":
-        description = _without_weights(describe_teacher(facts.options))
-        skeleton = build_skeleton(description, DTYPES[config.train.precision])
-        teacher = replace(self, description=description, skeleton=skeleton, as_teacher=facts)
-        return replace(self, teacher=teacher)
+    def _with_frozen(self, models: Sequence[FrozenFacts], config: Config) -> "Workload":
+        frozen = []
+        for facts in models:
+            description = _without_weights(describe_frozen(facts.role, facts.options))
+            skeleton = build_skeleton(description, DTYPES[config.train.precision])
+            settled = replace(self, attention=facts.attention, head=facts.head, role=facts.role)
+            frozen.append(replace(settled, description=description, skeleton=skeleton))
+        return replace(self, frozen=tuple(frozen))
 
     def divides(self, tensor: int, pipeline: int) -> bool:
         """Whether the sizes allow these degrees, which is quick to tell."""
-        models = filter(None, (self, self.teacher))
-        return not any(size_problems(one.skeleton, tensor, pipeline) for one in models)
+        models = (self, *self.frozen)
+        return not any(size_problems(model.skeleton, tensor, pipeline) for model in models)
 
     def split_problems(self, config: Config) -> list[str]:
-        problems = check_split(self.skeleton, self.description, config)
-        problems += image_problems(config, True) if self.image_tokens else []
-        if teacher := self.teacher:
-            problems += of_teacher(teacher.description.options, teacher.split_problems(config))
-        return problems
+        of_images = image_problems(config, True) if self.image_tokens else []
+        return split_problems(self, config) + of_images
 
     def rows(self, count: int) -> list[Row]:
         """The costliest rows: full length, every token labelled, and one padded among several."""
@@ -153,12 +169,12 @@ def _without_weights(description: ModelDescription) -> ModelDescription:
     return replace(description, options=replace(description.options, pretrained=False))
 
 
-def usable_bytes(config: Config, device: host.Device) -> int:
+def usable_bytes(config: Config, device: Device) -> int:
     """On the CPU, `cluster.memory_gb` is the user's own budget for tensors."""
-    memory = host.device_bytes(config, device)
+    memory = device_bytes(config, device)
     return memory if device == "cpu" and config.cluster.memory_gb else less_reserve(memory, device)
 
 
-def less_reserve(memory: int, device: host.Device) -> int:
+def less_reserve(memory: int, device: Device) -> int:
     share, fixed = _RESERVED[device]
     return int(memory * (1 - share)) - min(fixed, memory // 4)

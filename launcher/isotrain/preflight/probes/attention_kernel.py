@@ -23,9 +23,7 @@ def choose_kernel(run: Run, longest_row: int) -> None:
         if fault := _fault(asked, run):
             raise UserError(f"train.attention_kernel={asked} cannot work here: {fault}. Use auto.")
         return
-    # A choice by the clock could differ from run to run, and an exact run's bits with it.
-    may_choose = asked == "auto" and run.attention == "varlen" and not run.config.train.exact
-    if not may_choose or longest_row < backends.LONG:
+    if asked != "auto" or run.attention != "varlen" or longest_row < backends.LONG:
         return
     run.phase("timing attention's kernels")
     length, seconds = min(longest_row, _LONGEST_TIMED), {}
@@ -36,8 +34,10 @@ def choose_kernel(run: Run, longest_row: int) -> None:
     fastest = min(seconds, key=seconds.__getitem__)
     speed = seconds[backends.FLASH] / seconds[fastest]
     backends.activate(fastest if speed >= _WORTH_A_CHANGE else backends.FLASH)
-    if speed >= _WORTH_A_CHANGE and run.rank == 0:
-        run.note(f"Attention takes {fastest}, which is {speed:.1f} times as fast on long examples.")
+    if speed >= _WORTH_A_CHANGE:
+        run.note_once(
+            f"Attention takes {fastest}, which is {speed:.1f} times as fast on long examples."
+        )
 
 
 def _fault(name: str, run: Run) -> str | None:

@@ -5,18 +5,20 @@ from collections.abc import Iterator
 
 import numpy as np
 import torch
-import torch.nn.functional as F
 
 from isotrain.config.schema import Config
 from isotrain.data.batches.collate import Collator
 from isotrain.data.batches.context_slices import own_part
 from isotrain.data.rows import Row
-from isotrain.distributed.splits.collectives import Peers
+from isotrain.distributed.splits.collectives import RankGroup
 from isotrain.model.attention.dispatch import is_flash, with_boundaries
 from isotrain.model.description import ModelDescription
+from isotrain.model.moe_aux_loss import asks_for_aux_loss
 from isotrain.model.rotary import switch_length
-from isotrain.preflight.probes.split_trial import in_threads, make_probe
+from isotrain.preflight.probes.probe import small_copy
+from isotrain.preflight.probes.split_trial import in_threads
 from isotrain.runtime.plugin_manager import Plugins
+from isotrain.support.comparison import relative_error
 from isotrain.support.threads import one_thread
 
 # The longest example crosses every border between ranks, and outgrows a small model's window.
@@ -49,7 +51,7 @@ def _obstacles(description: ModelDescription, config: Config) -> Iterator[str]:
         yield f"cannot run with {attention}. Use model.attention=sdpa, which has a flash kernel too"
     if config.train.packed_attention == "mask":
         yield "builds no masks. Use train.packed_attention=auto"
-    if getattr(description.config.get_text_config(), "output_router_logits", False):
+    if asks_for_aux_loss(description.config):
         yield "cannot take the experts' balance loss. Set model.config.output_router_logits=false"
     if switch_length(description.config):
         yield "cannot choose rotary frequencies by a row's length. Use a fixed scaling"
@@ -57,22 +59,22 @@ def _obstacles(description: ModelDescription, config: Config) -> Iterator[str]:
 
 @one_thread()
 def _trial_fault(description: ModelDescription, ranks: int) -> str | None:
-    if (probe := make_probe(description, 2)) is None:
+    if (probe := small_copy(description)) is None:
         return "no copy small enough to try can be built"
-    size = probe.model.config.get_text_config().vocab_size
+    size = probe.config.get_text_config().vocab_size
     ids = [(3 + 7 * np.arange(sum(lengths))) % size for lengths in _SEGMENTS]
     batch = Collator(0)([Row(one, one, own) for one, own in zip(ids, _SEGMENTS, strict=True)])
 
     @torch.no_grad()
-    def run(peers: Peers) -> str | None:
+    def run(peers: RankGroup) -> str | None:
         def swap(outgoing: torch.Tensor) -> torch.Tensor:
             return torch.stack([sent[peers.rank] for sent in peers.all(outgoing)])
 
-        model, part = copy.deepcopy(probe.model).eval(), own_part(batch, peers.rank, ranks)
+        model, part = copy.deepcopy(probe), own_part(batch, peers.rank, ranks)
         whole = model(**batch.inputs, use_cache=False).logits
         forward = with_boundaries(model, part, "by_example", swap)
         logits = peers.join_positions(forward(**part.inputs, use_cache=False).logits)
-        error = F.mse_loss(logits[:, : whole.shape[1]], whole) / whole.var()
-        return None if error.sqrt() <= _TOLERANCE else "its logits change"
+        error = relative_error(logits[:, : whole.shape[1]] - whole.mean(), whole - whole.mean())
+        return None if error <= _TOLERANCE else "its logits change"
 
     return in_threads(ranks, run)

@@ -12,12 +12,12 @@ from isotrain.config.sections.task import Task
 from isotrain.data.batches.collate import Collator, Loss, MicroBatch
 from isotrain.data.rows import IGNORE, Row
 from isotrain.model.skeleton import DTYPES
-from isotrain.objectives.choice import fallback_note, model_loss, refusal
-from isotrain.objectives.chunked import ChunkedLoss, obstacle
+from isotrain.objectives.chunked import ChunkedLoss, chunks_refused, fallback_note, obstacle
 from isotrain.objectives.cross_entropy import Head, summed_cross_entropy
+from isotrain.objectives.objective import model_loss
 from isotrain.runtime.plugin_manager import Plugins
 from isotrain.support.check import Check
-from isotrain.support.comparison import check_kernel, random_inputs
+from isotrain.support.comparison import check_kernel, random_inputs, relative_error
 from isotrain.support.errors import UserError
 
 _TINY, _HUGE = 2.0**-20, 2.0**30  # where a soft cap is a straight line, and where it is flat
@@ -37,7 +37,8 @@ def choose_head(
         raise UserError(f"task={task.name} and {owners[0]} both compute the loss. Drop one.")
     if config.train.loss == "model":
         return None, []
-    owners += [f"task={task.name}"] if task.takes_logits else []
+    if task.takes_logits:
+        owners.append(f"task={task.name}")
     found = f"{owners[0]} computes the loss" if owners else proven_head(probe, task)
     if isinstance(found, Head) and device:
         check = check_chunks(device, DTYPES[config.train.precision])
@@ -46,7 +47,7 @@ def choose_head(
     if isinstance(found, Head):
         return asdict(found), []
     if config.train.loss == "chunked":
-        raise refusal(found)
+        raise chunks_refused(found)
     return None, [] if owners else [fallback_note(found)]
 
 
@@ -117,14 +118,14 @@ def _guess(model: Any, batch: MicroBatch) -> Head:
 def _agrees(in_chunks: ChunkedLoss, batch: MicroBatch) -> bool:
     model = in_chunks.model
 
-    def value(loss: Loss, gain: float) -> float:
+    def value(loss: Loss, gain: float) -> torch.Tensor:
         torch.default_generator.manual_seed(0)  # the same dropout for both
         layer = model.get_output_embeddings()
         with layer.register_forward_pre_hook(lambda _, args: (args[0] * gain,)):
-            return float(loss(model, batch))
+            return loss(model, batch)
 
     for gain in _GAINS:
         own, chunked = value(model_loss, gain), value(in_chunks, gain)
-        if not abs(chunked - own) <= _TOLERANCE * abs(own):
+        if not relative_error(chunked, own) <= _TOLERANCE:
             return False
     return True

@@ -1,6 +1,7 @@
 """Tries on a small copy of the model what could silently fail on its architecture."""
 
 import copy
+import math
 from typing import Any
 
 import numpy as np
@@ -11,11 +12,10 @@ from isotrain.config.sections.task import Task
 from isotrain.data.rows import Ints, PreparedData, Row
 from isotrain.model.description import ModelDescription
 from isotrain.model.labels import needs_shifted_labels, shift_labels
-from isotrain.model.miniature import miniature
-from isotrain.model.parameter_shard import LocalParameter
-from isotrain.model.seeding import seeded_normal, seeded_value
 from isotrain.model.shrink import LENGTH, shortest_length
+from isotrain.preflight.probes.probe import small_copy
 from isotrain.runtime.run import collator_for
+from isotrain.support.comparison import relative_error
 
 _TOLERANCE = 1e-4
 _LIMIT = "_isotrain_packing_limit"
@@ -38,18 +38,10 @@ def probe_model(description: ModelDescription) -> Any:
 
 
 def _small(description: ModelDescription, short: bool) -> Any:
-    found = miniature(description, short=short, values=_values)
-    if isinstance(found, str):
-        return None
-    if description.task.aligned and needs_shifted_labels(found.model):
-        shift_labels(found.model)
-    return found.model
-
-
-def _values(model: Any, local: LocalParameter) -> torch.Tensor:
-    """Noise on top keeps a branch that starts at zero from hiding a fault."""
-    noise = 0.05 * seeded_normal(local.shape, 1, local.name)
-    return seeded_value(model, local.name, seed=0) + noise
+    model = small_copy(description, short=short)
+    if model and description.task.aligned and needs_shifted_labels(model):
+        shift_labels(model)
+    return model
 
 
 def check_rows_stay_apart(model: Any, name: str, segmented: bool, longest: int = 0) -> list[str]:
@@ -97,16 +89,24 @@ def check_rows(model: Any, name: str, config: Config, data: PreparedData) -> lis
             problems.append(
                 f"In {name}, a row's result depends on the length of its neighbours. {fix}"
             )
+    return problems
+
+
+def check_lengths(model: Any, name: str, data: PreparedData) -> list[str]:
+    """Some decoders train only on rows of one length."""
+    if model is None:
+        return []
+    ids, _ = _examples(model)
     try:
         with torch.random.fork_rng(devices=[]):
-            _logits(copy.deepcopy(model).train(), long)
-    except ValueError as error:  # some decoders train on rows of one length only
+            _logits(copy.deepcopy(model).train(), Row(ids, ids))
+    except ValueError as error:
         if np.ptp(data.train.lengths(np.arange(len(data.train)))):
-            problems.append(
+            return [
                 f"{name} does not train on rows of any length, and these rows differ. "
                 f"On a trial row, transformers said: {error}"
-            )
-    return problems
+            ]
+    return []
 
 
 def _is_causal(model: Any) -> bool:
@@ -140,4 +140,4 @@ def _logits(model: Any, *rows: Row) -> torch.Tensor:
 
 
 def _same(left: torch.Tensor, right: torch.Tensor) -> bool:
-    return bool((left - right).abs().max() <= _TOLERANCE * right.abs().max())
+    return relative_error(left, right, order=math.inf) <= _TOLERANCE

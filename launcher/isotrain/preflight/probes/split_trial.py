@@ -13,13 +13,15 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from isotrain.distributed.splits.collectives import SEQUENCE, Peers
+from isotrain.distributed.splits.collectives import SEQUENCE, RankGroup
 from isotrain.distributed.splits.cut import add_up_partial_gradients, cut_model
 from isotrain.distributed.splits.regions import decoder_layers
 from isotrain.model.description import ModelDescription
-from isotrain.model.miniature import miniature, trial_inputs
+from isotrain.model.miniature import trial_inputs
 from isotrain.model.parameter_shard import LocalParameter
 from isotrain.model.shrink import LENGTH
+from isotrain.preflight.probes.probe import small_copy
+from isotrain.support.comparison import relative_error
 from isotrain.support.errors import UserError
 from isotrain.support.threads import one_thread
 
@@ -28,7 +30,7 @@ _PATIENCE = 120  # seconds that a thread waits for a peer that has taken another
 
 
 @dataclass(frozen=True)
-class Probe:
+class WholeModel:
     """A small model with weights, and the gradients that it gives when it is whole."""
 
     model: Any
@@ -37,34 +39,26 @@ class Probe:
 
 
 @one_thread()
-def make_probe(
+def whole_model(
     description: ModelDescription, layers: int, tensor: int = 1, most: int = 200_000_000
-) -> Probe | None:
+) -> WholeModel | None:
     """None if we do not know how to shrink the model to at most this many parameters."""
-    generator = torch.Generator().manual_seed(0)
-
-    def values(model: Any, local: LocalParameter) -> torch.Tensor:
-        noise = torch.randn(local.shape, generator=generator)
-        is_scale = len(local.shape) == 1 and not local.name.endswith("bias")
-        return noise / max((1, *local.shape[-1:])) ** 0.5 + is_scale
-
-    small = miniature(description, layers, tensor, most=most, values=values)
-    if isinstance(small, str):
+    if (model := small_copy(description, layers, tensor=tensor, most=most)) is None:
         return None
-    tokens = small.model.config.get_text_config().vocab_size
-    ids = torch.randint(tokens, (2, (LENGTH // tensor + 2) * tensor), generator=generator)
+    tokens, shape = model.config.get_text_config().vocab_size, (2, (LENGTH // tensor + 2) * tensor)
+    ids = torch.randint(tokens, shape, generator=torch.Generator().manual_seed(0))
     inputs = trial_inputs(description.task, ids)
     try:
-        whole = copy.deepcopy(small.model)
+        whole = copy.deepcopy(model)
         whole(**inputs).loss.backward()
     except Exception:
         return None
-    return Probe(small.model, inputs, {name: _gradient(p) for name, p in whole.named_parameters()})
+    return WholeModel(model, inputs, {name: _gradient(p) for name, p in whole.named_parameters()})
 
 
 @one_thread()
 def split_fault(
-    probe: Probe,
+    probe: WholeModel,
     degree: int = 1,
     sequence: bool = False,
     ranges: Sequence[range] | None = None,
@@ -81,13 +75,13 @@ def split_fault(
     )
 
 
-def in_threads(degree: int, trial: Callable[[Peers], str | None]) -> str | None:
+def in_threads(degree: int, trial: Callable[[RankGroup], str | None]) -> str | None:
     """The first fault that a rank's trial returns or raises."""
     meeting = _Meeting(threading.Barrier(degree, timeout=_PATIENCE))
 
     def run(rank: int) -> str | None:
         try:
-            return trial(_ThreadPeers(rank, degree, meeting))
+            return trial(_ThreadGroup(rank, degree, meeting))
         except threading.BrokenBarrierError:
             return "its ranks fall out of step"
         except UserError:  # it names its own cause and fix
@@ -104,7 +98,11 @@ def in_threads(degree: int, trial: Callable[[Peers], str | None]) -> str | None:
 
 
 def _differentiated(
-    probe: Probe, ranges: Sequence[range] | None, peers: Peers, sequence: bool, experts: bool
+    probe: WholeModel,
+    ranges: Sequence[range] | None,
+    peers: RankGroup,
+    sequence: bool,
+    experts: bool,
 ) -> list[LocalParameter]:
     """What all stages of this tensor rank hold, after one forward and backward pass."""
     stages: Sequence[range | None] = ranges or [None]
@@ -124,16 +122,15 @@ def _differentiated(
     return local_parameters
 
 
-def _wrong_gradient(probe: Probe, local_parameters: Sequence[LocalParameter]) -> str | None:
+def _wrong_gradient(probe: WholeModel, local_parameters: Sequence[LocalParameter]) -> str | None:
     found: dict[str, Any] = {}
     for local in local_parameters:
         found[local.name] = found.get(local.name, 0) + _gradient(local.parameter)
     # Some gradients, such as that of the keys' bias, are nothing but rounding.
-    noise = 1e-2 * max(gradient.norm() for gradient in probe.gradients.values())
+    noise = 1e-2 * max(float(gradient.norm()) for gradient in probe.gradients.values())
     for local in local_parameters:
         expected = local.part_of(probe.gradients[local.name])
-        error = (found[local.name] - expected).norm()
-        if not error <= _TOLERANCE * (expected.norm() + noise):
+        if not relative_error(found[local.name], expected, floor=noise) <= _TOLERANCE:
             return f"the gradient of {local.name} changes"
     return None
 
@@ -149,7 +146,7 @@ class _Meeting:
     errors: list[str] = field(default_factory=list)
 
 
-class _ThreadPeers(Peers):
+class _ThreadGroup(RankGroup):
     def all(self, own: torch.Tensor) -> list[torch.Tensor]:
         meeting = self.group
         meeting.offered[self.rank] = own

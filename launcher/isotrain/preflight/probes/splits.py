@@ -11,8 +11,9 @@ from isotrain.distributed.splits.expert_parallel import planned_experts
 from isotrain.distributed.splits.pipeline_partition import stage_ranges
 from isotrain.distributed.splits.size_checks import size_problems
 from isotrain.model.description import ModelDescription
+from isotrain.model.moe_aux_loss import asks_for_aux_loss, set_aux_loss
 from isotrain.preflight.probes.context_parallel import context_problems
-from isotrain.preflight.probes.split_trial import make_probe, split_fault
+from isotrain.preflight.probes.split_trial import split_fault, whole_model
 
 _DEEP_PROBE = 20_000_000  # parameters; a larger one would hold up the launch
 _UNPROVEN = "no copy small enough to try can be built"
@@ -52,15 +53,14 @@ def _pipeline_settings(settings: dict[str, Any]) -> list[str]:
 def _without_balance_loss(description: ModelDescription) -> ModelDescription:
     """A run brings the ranks' routing together for that loss, and a trial does not."""
     config = copy.deepcopy(description.config)
-    if getattr(config.get_text_config(), "output_router_logits", False):
-        config.get_text_config().output_router_logits = False
+    set_aux_loss(config, False)
     return replace(description, config=config)
 
 
 def _prove_pipeline(model: nn.Module, description: ModelDescription, stages: int) -> list[str]:
     """Try the real depth, since layers may share anywhere. Else cut a shallow copy everywhere."""
     ranges = stage_ranges(model, stages)
-    if getattr(description.config.get_text_config(), "output_router_logits", False):
+    if asks_for_aux_loss(description.config):
         records = any(
             "router_logits" in (getattr(m, "_can_record_outputs", None) or ())
             for m in model.modules()
@@ -71,8 +71,8 @@ def _prove_pipeline(model: nn.Module, description: ModelDescription, stages: int
                 "this model. Use parallel.pipeline=1, or model.config.output_router_logits=false."
             ]
         description = _without_balance_loss(description)
-    probe = make_probe(description, ranges[-1].stop, most=_DEEP_PROBE)
-    if probe is None and (probe := make_probe(description, 2)):
+    probe = whole_model(description, ranges[-1].stop, most=_DEEP_PROBE)
+    if probe is None and (probe := whole_model(description, 2)):
         depth = probe.model.config.get_text_config().num_hidden_layers
         ranges = [range(layer, layer + 1) for layer in range(depth)]
     fault = split_fault(probe, ranges=ranges) if probe else _UNPROVEN
@@ -93,7 +93,7 @@ def _prove_experts(model: nn.Module, description: ModelDescription, degree: int)
         return [f"{asked} needs transformers' plan for experts, and this {kind} model has none."]
     if degree > min(counts):
         return [f"{asked} needs an expert for each rank. Use at most {min(counts)}."]
-    probe = make_probe(description, 2)
+    probe = whole_model(description, 2)
     if fault := split_fault(probe, 2, experts=True) if probe else _UNPROVEN:
         return [
             f"{asked} follows transformers' plan for this {kind} model, and a trial of it failed "
@@ -106,7 +106,7 @@ def _prove_tensor(description: ModelDescription, degree: int, sequence: bool) ->
     ranks = next(factor for factor in range(2, degree + 1) if degree % factor == 0)
     if sequence:
         description = _without_balance_loss(description)
-    probe = make_probe(description, 2, ranks)
+    probe = whole_model(description, 2, ranks)
     fault = split_fault(probe, ranks, sequence) if probe else _UNPROVEN
     if fault is None:
         return []

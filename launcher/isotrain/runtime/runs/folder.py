@@ -8,6 +8,7 @@ import os
 import shutil
 import time
 from collections.abc import Iterator
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -17,6 +18,7 @@ from isotrain.config.former_keys import is_former
 from isotrain.config.yaml_file import read_yaml
 from isotrain.runtime.runs import trust
 from isotrain.support.errors import RunFailed, UserError, disk_advice
+from isotrain.support.files import replacing
 
 CONFIG = "config.yaml"
 FORMER_CONFIG = "config-0.1.yaml"  # that of a run from Isotrain 0.1, which has since gone on
@@ -94,17 +96,15 @@ def check(folder: Path) -> None:
 
 def begin(folder: Path, config_text: str) -> None:
     """Write config.yaml, and note that model/ is now behind the training."""
-    partial = folder / _PARTIAL_CONFIG
     try:
         (folder / "logs").mkdir(exist_ok=True)
         if former_values(folder) and not (folder / FORMER_CONFIG).exists():
-            shutil.copyfile(folder / CONFIG, partial)
-            partial.replace(folder / FORMER_CONFIG)
-        with partial.open("w", encoding="utf-8") as file:
+            with replacing(folder / FORMER_CONFIG) as path:
+                shutil.copyfile(folder / CONFIG, path)
+        with replacing(folder / CONFIG) as path, path.open("w", encoding="utf-8") as file:
             file.write(config_text)
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(folder / CONFIG)
         (folder / UNFINISHED).touch()
         trust.remember(folder / CONFIG)
     except OSError as error:

@@ -4,6 +4,8 @@ import json
 from pathlib import Path
 from typing import Any, NamedTuple
 
+from isotrain.support.files import replacing
+
 FILE = "memory.json"
 
 
@@ -45,6 +47,5 @@ def _read(folder: Path) -> dict[str, Any]:
 
 
 def _write(folder: Path, content: dict[str, Any]) -> None:
-    partial = folder / f".{FILE}.partial"
-    partial.write_text(json.dumps(content, indent=2) + "\n")
-    partial.replace(folder / FILE)
+    with replacing(folder / FILE) as path:
+        path.write_text(json.dumps(content, indent=2) + "\n")

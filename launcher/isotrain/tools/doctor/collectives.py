@@ -11,7 +11,7 @@ import torch.distributed as dist
 from isotrain.distributed.deepspeed.backend import join
 from isotrain.distributed.splits.collectives import reduce_scatter
 from isotrain.launch.network import gloo_environment
-from isotrain.runtime.job import Place
+from isotrain.runtime.job import RankInfo
 from isotrain.support.check import Check
 from isotrain.support.comparison import has_room_for_8b
 from isotrain.support.quantities import counted
@@ -24,7 +24,7 @@ def examine(rank: int, ranks: int, device_type: str, meeting: Path) -> Check:
     store = dist.FileStore(str(meeting), ranks)
     store.set_timeout(timedelta(seconds=40))
     torch.set_num_threads(1)
-    device = join(Place(rank, ranks, rank), device_type, store)
+    device = join(RankInfo(rank, ranks, rank), device_type, store)
     if wrong := [name for name, right in _results(rank, ranks, device).items() if not right]:
         return Check("collectives", False, f"{', '.join(wrong)} gave rank {rank} wrong values")
     detail = f"{dist.get_backend()} among {counted(ranks, 'rank')}"

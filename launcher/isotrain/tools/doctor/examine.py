@@ -29,13 +29,13 @@ _CPU_RANKS = 2
 
 
 @dataclass(frozen=True)
-class Findings:
+class Diagnosis:
     device: str
     versions: dict[str, str | None]
     checks: list[Check]
 
 
-def examine() -> Findings:
+def examine() -> Diagnosis:
     device, gpus, checks = "cpu", 0, [_driver()]
     try:
         gpus, found = workers.call(_try_kernels, stdout=2, seconds=_KERNEL_SECONDS)
@@ -44,7 +44,7 @@ def examine() -> Findings:
     else:
         device = "cuda" if gpus else "cpu"
         checks += [found[0], _collectives(device, gpus or _CPU_RANKS), *found[1:]]
-    return Findings(device, _versions(), checks)
+    return Diagnosis(device, _versions(), checks)
 
 
 def _try_kernels() -> tuple[int, list[Check]]:

@@ -4,6 +4,8 @@ import dataclasses
 import gc
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -13,27 +15,23 @@ from isotrain.config.content import inputs_of
 from isotrain.config.convert import flatten
 from isotrain.config.schema import Config
 from isotrain.config.sections.data import DataConfig
-from isotrain.config.sections.training import USUAL_ROWS, AttentionRoute
+from isotrain.config.sections.training import USUAL_ROWS
 from isotrain.data import cache
-from isotrain.data.batches.collate import MicroBatch
-from isotrain.data.prepare import prepare_data
+from isotrain.data.batches.collate import Loss, MicroBatch
 from isotrain.data.rows import PreparedData
 from isotrain.data.sources import held_out_fraction
+from isotrain.model.attention.dispatch import without_flash
 from isotrain.model.authorship import reader_of_masks
 from isotrain.model.description import ModelDescription
 from isotrain.model.identity import model_digest
 from isotrain.model.labels import shift_labels, shifts_labels
-from isotrain.model.skeleton import build_skeleton
-from isotrain.objectives.choice import build_loss
-from isotrain.objectives.frozen_model import Teacher
-from isotrain.objectives.reference_logprobs import compute_missing, references
-from isotrain.preflight.facts import model_facts
-from isotrain.preflight.frozen_models import try_teacher
+from isotrain.objectives.choice import objective_for
+from isotrain.objectives.frozen_model import FrozenModel
+from isotrain.preflight.checks import CheckedModel, try_model, with_weights
 from isotrain.preflight.host import device_type
-from isotrain.preflight.probes.attention_route import choose_attention
 from isotrain.preflight.probes.head import choose_head
-from isotrain.preflight.probes.row_isolation import check_rows_stay_apart, probe_model
-from isotrain.runtime.feeds import SummedLoss
+from isotrain.runtime.feeds.choice import evaluation_feed
+from isotrain.runtime.job import FrozenFacts
 from isotrain.runtime.plugin_manager import Plugins
 from isotrain.runtime.run import Run, to_stderr
 from isotrain.runtime.runs.folder import former_values
@@ -54,22 +52,28 @@ _FOR_SOME_SOURCES = ("columns", "prefix", "prompt_format", "input_separator")
 @cache.in_use()
 def evaluate(folder: Path, config: Config, step: int | None) -> dict[str, Any]:
     """The keys of an evaluating step in metrics.jsonl, and the perplexity."""
-    config = migrated(folder, config)
+    config = migrated(folder, config if device_type() == "cuda" else without_flash(config))
     check_files(folder, config, untrained=config.task.needs_reference)
     plugins = Plugins(config, model_plugins(config))
     description = stored_description(folder, config)
     data = _held_out_data(config, description, plugins, stored_commits(folder))
     _check_split(folder, config, data)
     check_scoring(config, description, data.eval)
+    model = try_model(config, description, device_type())
+    model = model.with_images() if data.image_tokens else model
+    if problems := model.problems(plugins) + model.row_problems(data):
+        raise UserError(*problems)
+    frozen = [_same_as_trained(folder, with_weights(each)[0]) for each in model.frozen]
     for note in dict.fromkeys(data.notes):
         to_stderr(note)
-    asked = config.train.micro_batch
-    micro_batch = asked if isinstance(asked, int) else USUAL_ROWS
-    reference = _reference(folder, config, data, micro_batch) if config.task.needs_reference else {}
+
+    prepared = _from_untrained(folder, model, data) if config.task.needs_reference else {}
     run = open_run(folder, config, step)
-    run.data, run.plugins, run.reference = data, plugins, reference
-    run.teacher = _teacher(run, data) if run.task.has_teacher else None
-    metrics = evaluation.evaluate(run, data.eval, micro_batch, _summed_loss(run, data))
+    run.plugins = plugins
+    run.frozen_models = {facts.role: FrozenModel(run, facts) for facts in frozen}
+    _make_ready(run, model, data)
+    run.objective.load_state_dict(prepared, identity={})
+    metrics = evaluation.evaluate(run, data.eval)
     results = {"step": run.step, **metrics}
     changed = plugins.implementers("compute_loss") or plugins.implementers("loss_denominator")
     if run.task.has_perplexity and not changed:
@@ -78,43 +82,50 @@ def evaluate(folder: Path, config: Config, step: int | None) -> dict[str, Any]:
     return results
 
 
-def _summed_loss(run: Run, data: PreparedData) -> SummedLoss:
-    probe = probe_model(run.description)
-    if shifts_labels(probe):
-        shift_labels(run.model)
-    loss = build_loss(run, choose_head(probe, run.task, run.config, run.plugins)[0])
-    if data.segmented:
-        run.attention = _packed_attention(run, probe, data.seq_len)
+class _LocalEngine:
+    """What evaluating asks of an engine, for a model that one process holds whole."""
+
+    weights_resident = staticmethod(nullcontext)
+
+    def __init__(self, run: Run, loss: Loss) -> None:
+        self._run, self._loss = run, loss
 
     @torch.no_grad()
-    def summed_loss(batches: Sequence[MicroBatch]) -> float:
-        return sum(float(loss(run.model, batch.to(run.device))) for batch in batches)
+    def evaluate(self, batches: Sequence[MicroBatch]) -> float:
+        run = self._run
+        return sum(float(self._loss(run.model, batch.to(run.device))) for batch in batches)
 
-    return summed_loss
+
+def _make_ready(run: Run, model: CheckedModel, data: PreparedData) -> None:
+    asked, route = run.config.train.micro_batch, model.attention.route
+    run.data, run.micro_batch = data, asked if isinstance(asked, int) else USUAL_ROWS
+    if shifts_labels(model.probe):
+        shift_labels(run.model)
+    if data.segmented and (route == "flash" or not reader_of_masks(run.model)):
+        run.attention = route
+    head, _ = choose_head(model.probe, run.task, run.config, run.plugins)
+    run.objective = objective_for(run)
+    run.engine = _LocalEngine(run, run.objective.build_loss(head))
 
 
-def _reference(folder: Path, config: Config, data: PreparedData, rows: int) -> dict[str, Any]:
-    """The rows may be new ones. The untrained model is gone before the trained one is loaded."""
-    run = fitted(folder, config, lambda place: untrained_model(folder, config, data, place))
-    compute_missing(run, references(run, None, data.eval, rows), _summed_loss(run, data))
-    tables = run.reference
-    del run
+def _from_untrained(folder: Path, model: CheckedModel, data: PreparedData) -> dict[str, Any]:
+    """The objective's state for these rows. That model is gone before the trained one is loaded."""
+    run = fitted(folder, model.config, partial(untrained_model, folder, model.config, data))
+    _make_ready(run, model, data)
+    feeds = [evaluation_feed(run, name, rows) for name, rows in data.eval.items()]
+    run.objective.before_training(feeds)
+    state = run.objective.state_dict()
+    del run, feeds
     gc.collect()
-    return tables
+    return state
 
 
-def _teacher(run: Run, data: PreparedData) -> Teacher:
-    config, student = run.config, run.description
-    facts = model_facts(config, student, build_skeleton(student), device_type())
-    tried = try_teacher(config, student, facts)
-    if problems := tried.problems(config, data, student):
-        raise UserError(*problems)
-    tried = tried.with_weights()[0]
-    if stored := stored_digests(run.dir).get("teacher"):
-        digests = (digest(tried.description) for digest in (model_digest, first_model_digest))
+def _same_as_trained(folder: Path, frozen: CheckedModel) -> FrozenFacts:
+    if stored := stored_digests(folder).get(frozen.role):
+        digests = (digest(frozen.description) for digest in (model_digest, first_model_digest))
         if stored not in digests:
-            refuse_changes(run.dir, config, [inputs_of(config)["teacher"]])
-    return Teacher(run, tried.facts)
+            refuse_changes(folder, frozen.config, [inputs_of(frozen.config)[frozen.role]])
+    return frozen.frozen_facts
 
 
 def _check_split(folder: Path, config: Config, data: PreparedData) -> None:
@@ -129,12 +140,9 @@ def _held_out_data(
     config: Config, description: ModelDescription, plugins: Plugins, commits: dict[str, str]
 ) -> PreparedData:
     """The evaluation sets. The training files are read only where they bear on them."""
-    shapes = [shape for some in plugins.hook.data_shapes(config=config) for shape in some]
-
-    def prepared(config: Config) -> PreparedData:
-        return prepare_data(
-            config, description.tokenizer, description.config, shapes, description.vision, commits
-        )
+    prepared = partial(
+        description.prepare_data, shapes=plugins.data_shapes(config), commits=commits
+    )
 
     def alone(sources: Any) -> PreparedData:
         data = dataclasses.replace(config.data, train=sources, eval=None, limit=None, stream=False)
@@ -157,15 +165,3 @@ def _held_out_data(
         segmented=any(one.segmented for one in sets.values()),
         notes=tuple(note for one in sets.values() for note in one.notes),
     )
-
-
-def _packed_attention(run: Run, probe: Any, seq_len: int) -> AttentionRoute:
-    """The route that keeps a row's examples apart. A model that cannot do so is refused."""
-    description = run.description
-    if leaks := check_rows_stay_apart(probe, description.name, True, seq_len):
-        raise UserError(*leaks)
-    facts = model_facts(run.config, description, build_skeleton(description), device_type())
-    chosen = choose_attention(probe, description, run.config, facts)
-    if problems := chosen.problems(description.name, segmented=True):
-        raise UserError(*problems)
-    return "mask" if chosen.route != "flash" and reader_of_masks(run.model) else chosen.route

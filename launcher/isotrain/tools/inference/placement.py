@@ -10,14 +10,14 @@ from torch import nn
 
 from isotrain.config.schema import Config
 from isotrain.model.skeleton import build_skeleton, transformer_layers
-from isotrain.model.spilling import spilling
+from isotrain.model.spilling import Spill, spilling
 from isotrain.runtime.plugin_manager import Plugins
 from isotrain.runtime.run import Run
 from isotrain.support.errors import RunFailed, disk_advice
 from isotrain.support.machine import free_memory
 from isotrain.support.quantities import size
 from isotrain.support.user_cache import user_cache
-from isotrain.training.stored_model import Place, model_plugins, stored_run
+from isotrain.training.stored_model import model_plugins, stored_run
 
 _FOR_WEIGHTS = 0.8  # of a device's memory; the rest is for activations and the cache of keys
 _WITH_GAPS = 1.2
@@ -25,8 +25,8 @@ _WITH_GAPS = 1.2
 Room = tuple[torch.device, int]  # a device, and its bytes for weights
 
 
-def fitted(folder: Path, config: Config, load: Callable[[Place | None], Run]) -> Run:
-    """`load` reads the model onto one device, or with a `Place` into the host's memory."""
+def fitted(folder: Path, config: Config, load: Callable[[Spill | None], Run]) -> Run:
+    """`load` reads the model onto one device, or with a `Spill` into the host's memory."""
     empty = stored_run(folder, config, "use")
     needed = _bytes(build_skeleton(empty.description, empty.dtype))
     # Quantised layers are made on the device that they stay on.

@@ -67,8 +67,7 @@ def read_questions(
         (source,) = find_sources(replace(config.data, train=name, eval=None, stream=False)).train
     except UserError as error:
         raise UserError(*(one.replace("data.train", "--file") for one in error.messages)) from None
-    offered = Plugins(config, model_plugins(config)).hook.data_shapes(config=config)
-    shapes = [*(shape for some in offered for shape in some), *_SHAPES]
+    shapes = [*Plugins(config, model_plugins(config)).data_shapes(config), *_SHAPES]
     known = {column for shape in shapes for column in (*shape.columns, *shape.optional)}
     columns = Columns(shapes, {k: v for k, v in source.columns.items() if k in known})
     settings = settings_for(config, description.task, description.config, _UNCUT)

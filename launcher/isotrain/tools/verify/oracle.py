@@ -12,12 +12,12 @@ import torch.distributed as dist
 
 from isotrain.config.convert import changed, saved_form
 from isotrain.config.schema import Config
-from isotrain.data.batches.order import Order
+from isotrain.data.batches.order import RowOrder
 from isotrain.model.description import describe
 from isotrain.model.parameter_shard import Shard, whole_parameters
 from isotrain.model.skeleton import DTYPES
 from isotrain.model.weights import initial_name
-from isotrain.runtime.build import keyed_dropout, load_initial_weights, transformed_skeleton
+from isotrain.runtime.build import keyed_dropout, load_weights, transformed_skeleton
 from isotrain.runtime.job import Job
 from isotrain.runtime.plugin_manager import Plugins, plugins_with
 from isotrain.runtime.run import Run
@@ -25,7 +25,7 @@ from isotrain.runtime.runs.metrics_log import plain, read_metrics
 from isotrain.runtime.trained_weights import STATE_PREFIX, TrainedWeights
 from isotrain.support.devices import ready
 from isotrain.tools.verify.comparison import CODED, EXACT, ROUNDED, Comparison, Tolerances
-from isotrain.tools.verify.frozen_models import plain_teacher
+from isotrain.tools.verify.frozen_models import plain_frozen
 from isotrain.tools.verify.plain_loop import plain_loop
 from isotrain.tools.verify.result import PlainResult, export_gaps, rms, weight_gap
 from isotrain.tools.verify.thresholds import watch_thresholds
@@ -94,8 +94,8 @@ def _run(config: Config, plugins: Plugins, job: Job, steps: int, folder: Path) -
         note=lambda text: None,
         plugins=plugins,
     )
-    rows, sets = job.data.train, job.data.eval
-    order = Order(len(rows), config.train.global_batch, config.train.seed, shuffle=False)
+    rows, sets, rounded_to = job.data.train, job.data.eval, DTYPES[job.config.train.precision]
+    order = RowOrder(len(rows), config.train.global_batch, config.train.seed, shuffle=False)
     batches = [[rows.row(i) for i in order.step_rows(step)[1]] for step in range(1, steps + 1)]
     held_out = {name: [one.row(index) for index in range(len(one))] for name, one in sets.items()}
 
@@ -104,13 +104,13 @@ def _run(config: Config, plugins: Plugins, job: Job, steps: int, folder: Path) -
     try:
         model = transformed_skeleton(run)
         run.dropout = keyed_dropout(run)
-        load_initial_weights(run, whole_parameters(model))
+        load_weights(run, whole_parameters(model))
         for parameter in model.parameters():  # start from the engine's own rounded weights
             if parameter.is_floating_point():
-                parameter.data.copy_(parameter.data.to(DTYPES[job.config.train.precision]))
+                parameter.data.copy_(parameter.data.to(rounded_to))
         plugins.hook.weights_loaded(model=model, run=run)
-        if job.teacher:
-            run.teacher = plain_teacher(job.teacher, DTYPES[job.config.train.precision], run.device)
+        for facts in job.frozen_models:
+            run.frozen_models[facts.role] = plain_frozen(facts, rounded_to, run.device)
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         start = {
             name: parameter.detach().to("cpu", copy=True) for name, parameter in trained.items()

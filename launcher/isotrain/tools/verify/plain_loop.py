@@ -20,24 +20,27 @@ from isotrain.config.sections.task import Scores, Task
 from isotrain.data.batches.collate import MicroBatch
 from isotrain.data.rows import IGNORE, Row
 from isotrain.runtime.plugin_manager import Plugins
+from isotrain.runtime.policy import Policy
 from isotrain.runtime.run import Run
-from isotrain.training.generation_metrics import scores
-
-Rows = list[Row]
+from isotrain.training.generation_metrics import generation_metrics
 
 
 @dataclass(frozen=True)
 class _Batch:
     """A global batch, with the untrained model's log-probabilities if the task needs them."""
 
-    rows: Rows
+    rows: list[Row]
     reference: list[torch.Tensor]
-    baseline_rows: Rows
+    baseline_rows: list[Row]
     baseline_reference: list[torch.Tensor]
 
 
 def plain_loop(
-    run: Run, plugins: Plugins, optimizer: Any, batches: list[Rows], held_out: dict[str, Rows]
+    run: Run,
+    plugins: Plugins,
+    optimizer: Any,
+    batches: list[list[Row]],
+    held_out: dict[str, list[Row]],
 ) -> Iterator[dict[str, Any]]:
     """Yields each step's metrics. The rate falls linearly, to half by the end of the run."""
     trained = [parameter for parameter in run.model.parameters() if parameter.requires_grad]
@@ -51,6 +54,7 @@ def plain_loop(
         started, decay = time.perf_counter(), 1 - (step - 1) / (2 * run.steps)
         for group, peak in zip(optimizer.param_groups, peaks, strict=True):
             group["lr"] = peak * decay
+        batch = _rolled_out(run, batch, "train", step)
         run.model.train()
         optimizer.zero_grad()
         with ExitStack() as stack:
@@ -71,7 +75,7 @@ def plain_loop(
         metrics["step_seconds"] = time.perf_counter() - started
         if held_out and (step % (run.config.eval.every or step) == 0 or step == len(batches)):
             metrics |= _evaluation(run, plugins, sets)
-            metrics |= scores(run, run.data.eval if run.data else {}, lambda: False)
+            metrics |= generation_metrics(run, run.data.eval if run.data else {})
             plugins.hook.after_evaluation(metrics=metrics, run=run)
         plugins.hook.after_step(metrics=metrics, run=run)
         plugins.hook.step_finished(metrics=metrics, run=run)
@@ -81,6 +85,10 @@ def plain_loop(
 @torch.no_grad()
 def _evaluation(run: Run, plugins: Plugins, sets: dict[str, list[_Batch]]) -> dict[str, Any]:
     run.model.eval()
+    sets = {
+        name: [_rolled_out(run, batch, f"eval/{name}", n) for n, batch in enumerate(batches, 1)]
+        for name, batches in sets.items()
+    }
     whole = _measure(run, plugins, [batch for one in sets.values() for batch in one])
     named = {f"loss/{n}": _measure(run, plugins, one)["loss"] for n, one in sets.items() if n}
     return {f"eval_{key}": value for key, value in (whole | named).items()}
@@ -117,7 +125,7 @@ def _sums(run: Run, plugins: Plugins, row: Row, number: int) -> Mapping[str, tor
     if run.task.takes_logits:
         return run.task.loss(logits, batch, run)
     if run.task.has_teacher:
-        labels, theirs = batch.labels[:, 1:], _logits(run, run.teacher, batch, row)
+        labels, theirs = batch.labels[:, 1:], _logits(run, run.frozen_models["teacher"], batch, row)
         kept = labels != IGNORE
         return run.task.loss_from_teacher(logits[:, :-1][kept], theirs[:, :-1][kept], labels[kept])
     loss = plugins.hook.compute_loss(logits=logits, batch=batch, run=run)
@@ -142,7 +150,13 @@ def _scored_sums(run: Run, batch: _Batch) -> Iterator[Mapping[str, torch.Tensor]
         yield run.task.loss_from_scores(Scores(log_probs, lengths, reference, values, baseline))
 
 
-def _referenced(run: Run, rows: Rows) -> _Batch:
+def _rolled_out(run: Run, batch: _Batch, feed: str, step: int) -> _Batch:
+    if not run.task.has_rollout:
+        return batch
+    return replace(batch, rows=list(run.task.rollout(batch.rows, Policy(run, feed, step))))
+
+
+def _referenced(run: Run, rows: list[Row]) -> _Batch:
     """The model must still have its initial weights."""
     task, others = run.task, []
     if task.has_baseline and run.data:
@@ -154,7 +168,7 @@ def _referenced(run: Run, rows: Rows) -> _Batch:
 
 
 @torch.no_grad()
-def _quietly_scored(run: Run, rows: Rows) -> list[torch.Tensor]:
+def _quietly_scored(run: Run, rows: list[Row]) -> list[torch.Tensor]:
     training = run.model.training
     run.model.eval()
     found = [_scored(run, row)[0] for row in rows]

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -10,37 +10,15 @@ import torch
 
 from isotrain.config.schema import Config
 from isotrain.config.sections.task import Task
-from isotrain.data.batches.order import Order
-from isotrain.data.rows import IGNORE, Ints, Row, Rows
+from isotrain.data.batches.listed_rows import ListedRows
+from isotrain.data.batches.order import RowOrder
+from isotrain.data.rows import IGNORE, Row, Rows
 from isotrain.preflight.notes import stand_down_notes
 from isotrain.preflight.prepare import prepare
 from isotrain.runtime.job import Job
 
 _EVALUATION_ROWS = 5  # A prime number gives the ranks unequal shares.
 _SHORTEST = 4  # tokens that an example keeps
-
-
-@dataclass(frozen=True)
-class ListedRows:
-    rows: tuple[Row, ...]
-    origins: tuple[str, ...]
-    task: Task
-
-    def __len__(self) -> int:
-        return len(self.rows)
-
-    def lengths(self, indices: Ints) -> Ints:
-        return np.array([len(self.rows[index].input_ids) for index in indices], np.int64)
-
-    def targets(self, indices: Ints) -> Ints:
-        targets = (self.task.targets(self.rows[index].labels) for index in indices)
-        return np.array([(one != IGNORE).sum() for one in targets], np.int64)
-
-    def row(self, index: int, epoch: int = 0) -> Row:
-        return self.rows[index]
-
-    def origin(self, index: int) -> str:
-        return self.origins[index]
 
 
 def prepare_sample(config: Config, folder: Path, row_tokens: int | None) -> Job:
@@ -50,7 +28,7 @@ def prepare_sample(config: Config, folder: Path, row_tokens: int | None) -> Job:
     data, train = job.data, job.config.train
     last = min(train.global_batch, train.global_batch // 2 | 1)
     wanted = (job.agreement.steps - 1) * train.global_batch + last
-    _, first = Order(len(data.train), wanted, train.seed, config.data.shuffle).step_rows(1)
+    _, first = RowOrder(len(data.train), wanted, train.seed, config.data.shuffle).step_rows(1)
 
     def listed(rows: Rows, indices: Sequence[int]) -> ListedRows:
         chosen = [rows.row(index) for index in indices]

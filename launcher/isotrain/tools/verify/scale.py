@@ -16,22 +16,21 @@ from isotrain.config.sections.cluster import ClusterConfig
 from isotrain.config.sections.training import USUAL_ROWS
 from isotrain.data.settings import settle_seq_len
 from isotrain.data.survey import surveyed
-from isotrain.distributed.splits.moe_aux_loss import is_balanced
 from isotrain.model.config_overrides import is_keyed, is_random
 from isotrain.model.description import ModelDescription, describe
 from isotrain.model.freezing import named_by
 from isotrain.model.miniature import miniature
+from isotrain.model.moe_aux_loss import SWITCH, takes_aux_loss_by_example
 from isotrain.model.shrink import shorter_lengths
-from isotrain.model.skeleton import build_skeleton
 from isotrain.preflight import host
+from isotrain.preflight.checks import CheckedModel, try_model
 from isotrain.preflight.host import device_type
 from isotrain.preflight.plan.fitting import memory_choices, shown, with_choice
-from isotrain.preflight.probes.row_isolation import check_rows_stay_apart, probe_model
-from isotrain.preflight.probes.splits import check_split
+from isotrain.preflight.probes.row_isolation import check_rows_stay_apart
 from isotrain.runtime.plugin_manager import Plugins, plugins_with
 from isotrain.support.errors import UserError
 from isotrain.tools.verify import no_dropout
-from isotrain.tools.verify.frozen_models import check_real_teacher, with_smaller_teacher
+from isotrain.tools.verify.frozen_models import with_smaller_frozen
 from isotrain.tools.verify.request import Request, Scaled
 from isotrain.tools.verify.sizes import (
     LARGEST_MODEL,
@@ -54,9 +53,8 @@ def scale(config: Config, request: Request, scratch: Path) -> Scaled:
     torch.set_num_threads(1)
     config = host.with_micro_batch(surveyed(config), host.device_type())
     description = describe(config.model, config.task)
-    skeleton = build_skeleton(description)
-    _refuse_at_real_size(config, description, skeleton)
-    parameters = sum(parameter.numel() for parameter in skeleton.parameters())
+    real = _checked_at_real_size(config, description)
+    skeleton, parameters = real.skeleton, real.facts.parameters
     shrink = parameters > SMALL_MODEL and not request.full_size
 
     notes: list[str] = []
@@ -70,8 +68,9 @@ def scale(config: Config, request: Request, scratch: Path) -> Scaled:
         config = _with_shorter_lengths(config, description, row_tokens, notes)
     if shrink:
         config = _with_smaller_model(config, parameters, notes)
-    if config.task.has_teacher and not request.full_size:
-        config = with_smaller_teacher(config, scratch / "teacher", notes)
+    if not request.full_size:
+        for role in config.task.frozen_models:
+            config = with_smaller_frozen(config, role, scratch / role, notes)
     gpus, cluster = torch.cuda.device_count(), config.cluster
     hide_gpus = gpus > 0 and (cluster.devices > gpus or cluster.hosts > 1)
     if hide_gpus:
@@ -84,19 +83,17 @@ def scale(config: Config, request: Request, scratch: Path) -> Scaled:
     return Scaled(config, row_tokens, hide_gpus, tuple(notes))
 
 
-def _refuse_at_real_size(config: Config, description: ModelDescription, skeleton: Any) -> None:
+def _checked_at_real_size(config: Config, description: ModelDescription) -> CheckedModel:
     """A shrunken model would hide that the real one cannot be split or packed this way."""
-    if config.task.has_teacher:
-        check_real_teacher(config, description)
-    problems = check_split(skeleton, description, config)
+    model = try_model(config, description, device_type(), planning=True)
+    certain = [name for name, section in config.plugins.items() if section.enabled is True]
+    problems = model.problems(Plugins(config, certain))
     if config.data.pack and description.task.aligned:
         seq_len, _ = settle_seq_len(config.data, description.config, description.tokenizer)
-        problems += check_rows_stay_apart(probe_model(description), description.name, True, seq_len)
-    certain = [name for name, one in enabled_plugins(config).items() if one.enabled is True]
-    for messages in Plugins(config, certain).hook.check_model(model=skeleton, config=config):
-        problems += messages
+        problems += check_rows_stay_apart(model.probe, description.name, True, seq_len)
     if problems:
         raise UserError(*problems)
+    return model
 
 
 def _cluster(config: Config, request: Request, notes: list[str]) -> dict[str, Any]:
@@ -195,8 +192,8 @@ def _without_chance(
             changes[key] = 0.0
     if changes:
         notes.append(f"dropout: off ({', '.join(changes)})")
-    if settings.get("output_router_logits") and not is_balanced(description.config):
-        changes[prefix + "output_router_logits"] = False
+    if settings.get(SWITCH) and not takes_aux_loss_by_example(description.config):
+        changes[prefix + SWITCH] = False
         notes.append("experts: no balance loss, since it depends on the layout")
     # A third party may add dropout layers. Otherwise leave our plugin out, since other plugins
     # may stand down for one that transforms the model.

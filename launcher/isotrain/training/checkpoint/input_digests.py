@@ -6,7 +6,7 @@ from collections.abc import Iterable, Mapping
 from contextlib import suppress
 from pathlib import Path
 
-from isotrain.config.content import Input, inputs_of
+from isotrain.config.content import RunInput, inputs_of
 from isotrain.config.convert import changed, flatten
 from isotrain.config.schema import Config
 from isotrain.runtime.runs.folder import read_summary
@@ -50,13 +50,13 @@ def check_files(folder: Path, config: Config, untrained: bool = False) -> None:
     refuse_changes(folder, config, [one for one in found if untrained or _is_plugin_file(one)])
 
 
-def refuse_changes(folder: Path, config: Config, inputs: Iterable[Input]) -> None:
+def refuse_changes(folder: Path, config: Config, inputs: Iterable[RunInput]) -> None:
     if lines := [describe_change(folder, config, one) for one in inputs]:
         advice = "Put back what the run was trained with, or name a copy of that."
         raise UserError(f"{folder} was made from other content:", *lines, advice)
 
 
-def describe_change(folder: Path, config: Config, one: Input) -> str:
+def describe_change(folder: Path, config: Config, one: RunInput) -> str:
     if not one.keys:
         return f"  the {one.name} has changed"
     if one.files is None:
@@ -67,7 +67,7 @@ def describe_change(folder: Path, config: Config, one: Input) -> str:
     return line
 
 
-def _changed_files(config: Config, stored: Mapping[str, str]) -> list[Input]:
+def _changed_files(config: Config, stored: Mapping[str, str]) -> list[RunInput]:
     return [
         one
         for one in inputs_of(config).values()
@@ -75,9 +75,9 @@ def _changed_files(config: Config, stored: Mapping[str, str]) -> list[Input]:
     ]
 
 
-def _is_plugin_file(one: Input) -> bool:
+def _is_plugin_file(one: RunInput) -> bool:
     return one.name.startswith("plugins.") and one.name.split(".")[2:] == ["file"]
 
 
-def _copy_of(folder: Path, one: Input) -> Path:
+def _copy_of(folder: Path, one: RunInput) -> Path:
     return folder / _COPIES / f"{one.name.split('.')[1]}.py"

@@ -54,7 +54,7 @@ class CheckpointReader:
     def plugin_states(self) -> dict[str, Any]:
         return decode(self._manifest["plugins"], self._shared_tensor)
 
-    def reference(self) -> dict[str, torch.Tensor]:
+    def objective_state(self) -> dict[str, torch.Tensor]:
         stored = decode(self._manifest.get("reference", {}), self._shared_tensor)
         return {key: table.clone() for key, table in stored.items()}  # A longer run fills them in.
 

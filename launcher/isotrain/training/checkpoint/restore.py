@@ -29,11 +29,10 @@ class Restorer:
         if shared_disk or run.rank == 0:
             checkpoint = catalog.read_checkpoint(run.dir / catalog.CHECKPOINTS / name)
             self._reader = reader = CheckpointReader(checkpoint)
-            states, reference = reader.plugin_states(), reader.reference()
             small_parts = [
                 checkpoint.manifest,
-                states,
-                reference,
+                reader.plugin_states(),
+                reader.objective_state(),
                 reader.buffers(),
                 reader.scales(),
             ]
@@ -41,7 +40,8 @@ class Restorer:
             catalog.set_aside_after(run.dir, checkpoint)
         if not shared_disk:
             dist.broadcast_object_list(small_parts, 0, group=run.grid.control_group)
-        self.manifest, self.plugin_states, self.reference, self._buffers, self._scales = small_parts
+        self.manifest, self.plugin_states, self.objective_state, *rest = small_parts
+        self._buffers, self._scales = rest
 
     def forget_changed_rows(self, identity: dict[str, str]) -> None:
         """A migration may correct a run's rows. What was kept by row or by shard is then void."""
@@ -49,7 +49,7 @@ class Restorer:
             name for name, digest in self.manifest["identity"].items() if digest != identity[name]
         ]
         if any(name.endswith("data") for name in changed):
-            self.reference = {}
+            self.objective_state = {}
         if "training data" in changed and (cursors := self.manifest.get("stream")):
             self.manifest["stream"] = [[row, epoch + 1] for row, epoch, *_ in cursors]
 

@@ -89,7 +89,7 @@ def _shared_state(
     return {
         "plugins": plugins,
         **({"parameter_state": run.trained.keys} if run.trained.keys else {}),
-        **({"reference": encode(run.reference, "reference", tensors)} if run.reference else {}),
+        "reference": encode(run.objective.state_dict(), "reference", tensors),
         "buffers": encode(buffers, "buffers", tensors),
         "loss_scaler": {
             key: getattr(scaler, key) for key in _LOSS_SCALER_FIELDS if hasattr(scaler, key)

@@ -12,7 +12,7 @@ from typing import Any
 import torch
 import torch.distributed as dist
 
-from isotrain.runtime.mesh import Grid
+from isotrain.runtime.grid import Grid
 from isotrain.runtime.run import Run
 from isotrain.runtime.runs.metrics_log import MetricsLog
 from isotrain.support import randomness

@@ -4,8 +4,9 @@ import contextlib
 
 import torch
 
+from isotrain.model.generation import Decoding
 from isotrain.model.prompts import encode_prompt
-from isotrain.runtime.generation import Decoding, generate
+from isotrain.runtime.decoding import generate
 from isotrain.runtime.job import Job
 from isotrain.runtime.plugin_manager import Plugins
 from isotrain.runtime.run import Run, to_stderr

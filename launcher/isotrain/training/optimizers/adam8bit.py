@@ -43,7 +43,7 @@ class _Part:
         self.unrounded: Tensor | None = None  # the moments of `rest`, until the scales are agreed
 
 
-class AdamW8bit(torch.optim.Optimizer):
+class BlockwiseAdamW(torch.optim.Optimizer):
     def __init__(self, groups: Any, lr: float, betas: Sequence[float], eps: float) -> None:
         super().__init__(groups, {"lr": lr, "betas": betas, "eps": eps})
         self.steps = 0

@@ -52,7 +52,7 @@ class AdamW8bit(AdamW):
     def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         from isotrain.training.optimizers import adam8bit
 
-        return adam8bit.AdamW8bit(groups, self.lr, self.betas, self.eps)
+        return adam8bit.BlockwiseAdamW(groups, self.lr, self.betas, self.eps)
 
     def reference(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         from bitsandbytes.optim import AdamW8bit

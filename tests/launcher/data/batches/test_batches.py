@@ -7,14 +7,14 @@ from hypothesis import strategies as st
 from isotrain import Row
 from isotrain.data.batches.collate import Collator
 from isotrain.data.batches.micro import group_by_length
-from isotrain.data.batches.order import Order
+from isotrain.data.batches.order import RowOrder
 
 
 @given(st.integers(1, 60), st.integers(1, 20), st.integers(0, 3), st.booleans())
 @example(9001, 7, 1, True)  # rows are shuffled some thousands at a time
 @example(11_000, 5000, 0, True)
 def test_each_epoch_takes_every_row_once(rows, global_batch, epoch, shuffle):
-    order = Order(rows, global_batch, seed=1, shuffle=shuffle)
+    order = RowOrder(rows, global_batch, seed=1, shuffle=shuffle)
     first = epoch * order.steps_per_epoch + 1
     steps = [order.step_rows(step) for step in range(first, first + order.steps_per_epoch)]
     taken = [row for _, indices in steps for row in indices.tolist()]
@@ -24,12 +24,12 @@ def test_each_epoch_takes_every_row_once(rows, global_batch, epoch, shuffle):
 
 
 def test_epochs_and_seeds_shuffle_differently():
-    orders = [Order(50, 5, seed, True).epoch_rows(epoch) for seed in (0, 1) for epoch in (0, 1)]
+    orders = [RowOrder(50, 5, seed, True).epoch_rows(epoch) for seed in (0, 1) for epoch in (0, 1)]
     assert len({tuple(order) for order in orders}) == 4
 
 
 def test_a_fraction_of_an_epoch_rounds_up_to_whole_steps():
-    order = Order(300, 10, 0, True)
+    order = RowOrder(300, 10, 0, True)
     assert [order.steps_for(epochs) for epochs in (0.001, 0.1, 0.11, 2)] == [1, 3, 4, 60]
 
 

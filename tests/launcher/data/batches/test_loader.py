@@ -3,8 +3,8 @@ import pytest
 
 from isotrain import PluginError, Row
 from isotrain.data.batches.collate import Collator
+from isotrain.runtime.grid import Grid
 from isotrain.runtime.loader import Loader
-from isotrain.runtime.mesh import Grid
 
 
 class CountedRows:

@@ -16,7 +16,7 @@ from deepspeed.runtime.pipe.topology import PipeModelDataParallelTopology
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer
 
 from isotrain.distributed.deepspeed.stage_messages import Headers
-from isotrain.runtime.mesh import Grid
+from isotrain.runtime.grid import Grid
 
 MARKS = ["ds_pipe_replicated", "is_model_parallel_parameter("]
 RELIED_ON = {

@@ -12,7 +12,7 @@ from isotrain.cli.main import main
 from isotrain.compose.compose import compose
 from isotrain.data.batches.collate import Collator
 from isotrain.data.batches.context_slices import own_part
-from isotrain.runtime.mesh import Grid
+from isotrain.runtime.grid import Grid
 from isotrain.testing import check_layouts, tiny_run
 from support.faults import local_plugin, stop_after
 from support.tiny import save_rows

@@ -7,16 +7,16 @@ import torch
 from torch import nn
 
 from isotrain import UserError
-from isotrain.distributed.splits.collectives import Peers
+from isotrain.distributed.splits.collectives import RankGroup
 from isotrain.distributed.splits.cut import cut_model
 from isotrain.distributed.splits.pipeline_partition import stage_ranges
-from isotrain.runtime.mesh import Grid
+from isotrain.runtime.grid import Grid
 from support.splits import skeleton
 
 
 def cut(model, grid, added=()):
     own_layers = stage_ranges(model, grid.stages)[grid.stage] if grid.stages > 1 else None
-    return cut_model(model, Peers.of(grid), own_layers=own_layers, added=added)
+    return cut_model(model, RankGroup.of(grid), own_layers=own_layers, added=added)
 
 
 @pytest.mark.parametrize("tied", [False, True])

@@ -1,6 +1,6 @@
 from isotrain import Traffic
 from isotrain.preflight.plan.traffic import Wire, wire
-from isotrain.runtime.mesh import Grid
+from isotrain.runtime.grid import Grid
 
 TWO_HOSTS_OF_FOUR = Grid(data_ranks=8, devices=4)
 

@@ -1,50 +1,25 @@
-"""Generates answers in batches, from a stored model or from one that is being trained."""
+"""Generates with a run's model, stored or in training, on all of its ranks."""
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from itertools import groupby
-from typing import Any, Literal
+from dataclasses import replace
+from typing import Any
 
 import torch
-from transformers import GenerationConfig, TopPLogitsWarper
+from transformers import GenerationConfig
 
+from isotrain.model.generation import Answer, Decoding, SeededSampler, answer_from, prompt_batches
+from isotrain.model.moe_aux_loss import asks_for_aux_loss, set_aux_loss
 from isotrain.model.prompts import Prompt, encode_prompt
 from isotrain.model.rotary import switch_length
 from isotrain.runtime.run import Run
 from isotrain.runtime.runs.stored_description import generation_config, stored_generation_config
+from isotrain.support.comparison import relative_error
 from isotrain.support.randomness import seed_of
 
-_USUAL_BATCH = 8
-# A GPU takes no longer over a token for many lines, so short prompts fill a cache of this size.
-_GPU_BATCH, _GPU_CACHE_TOKENS = 64, 16384
 _TRIAL_TOKENS = 5
 _TRIAL = {"max_new_tokens": 3, "eos_token_id": None, "use_cache": True}
 _TRIAL |= {"output_logits": True, "return_dict_in_generate": True}
-
-
-@dataclass(frozen=True)
-class Decoding:
-    max_tokens: int = 256
-    temperature: float = 0.0  # 0 takes the likeliest token
-    top_p: float = 1.0
-    beams: int = 1
-    batch: int | None = None  # None: by the device, and the prompts' lengths
-
-    def lines(self, device: torch.device, cached_tokens: int = 1) -> int:
-        """How many prompts go into a batch, if each takes this much of the cache."""
-        more = min(_GPU_BATCH, _GPU_CACHE_TOKENS // cached_tokens) if device.type == "cuda" else 0
-        return self.batch or max(_USUAL_BATCH, more)
-
-    def most_for(self, prompt: Prompt) -> int:
-        return min(self.max_tokens, prompt.room or self.max_tokens)
-
-
-@dataclass(frozen=True)
-class Answer:
-    text: str
-    token_ids: list[int]
-    ended_by: Literal["stop_token", "max_tokens", "positions"]
 
 
 def generate_texts(
@@ -82,7 +57,7 @@ def generate(
         model.generation_config = GenerationConfig(**tokens | _TRIAL)
         if len(texts) < 2 or decoding.batch == 1 or not _can_batch(run, model, texts[0]):
             decoding = replace(decoding, batch=1)
-        for most, batches in _batches(prompts, decoding, run.device):
+        for most, batches in prompt_batches(prompts, decoding, run.device):
             model.generation_config = GenerationConfig(
                 **tokens, max_new_tokens=most, num_beams=decoding.beams, use_cache=True
             )
@@ -90,7 +65,7 @@ def generate(
                 # A rank that is left without one repeats another's, since passes need them all.
                 own = batches[min(start + grid.data_rank % takers, len(batches) - 1)]
                 samplers = (
-                    [_Sampler(decoding, [seeds[n] for n in own], run.device)] if seeds else []
+                    [SeededSampler(decoding, [seeds[n] for n in own], run.device)] if seeds else []
                 )
                 chosen = [prompts[n] for n in own]
                 output = _output(run, model, chosen, logits_processor=samplers, synced_gpus=shared)
@@ -101,24 +76,9 @@ def generate(
     found = {number: new for some in grid.gather_objects(found) for number, new in some.items()}
     ends = tokens["eos_token_id"]
     stops = [ends] if isinstance(ends, int) else ends or []
-    return [_answer(one, found[n], stops, decoding, run.tokenizer) for n, one in enumerate(prompts)]
-
-
-def _batches(
-    prompts: Sequence[Prompt], decoding: Decoding, device: torch.device
-) -> Iterator[tuple[int, list[list[int]]]]:
-    """Prompts of like length go together, among those that have the same room for an answer."""
-    by_length = sorted(range(len(prompts)), key=lambda number: len(prompts[number].ids))
-    for most, group in groupby(by_length, lambda number: decoding.most_for(prompts[number])):
-        numbers = list(group)
-        texts = [number for number in numbers if not prompts[number].images]
-        batches: list[list[int]] = []
-        for number in texts:  # Each is the longest of its batch so far.
-            cached = decoding.beams * (len(prompts[number].ids) + most)
-            if not batches or len(batches[-1]) >= decoding.lines(device, cached):
-                batches.append([])
-            batches[-1].append(number)
-        yield most, batches + [[number] for number in numbers if prompts[number].images]
+    return [
+        answer_from(one, found[n], stops, decoding, run.tokenizer) for n, one in enumerate(prompts)
+    ]
 
 
 def _can_batch(run: Run, model: Any, prompt: Prompt) -> bool:
@@ -130,7 +90,7 @@ def _can_batch(run: Run, model: Any, prompt: Prompt) -> bool:
     outputs = [_output(run, model, some, synced_gpus=False) for some in ([short], [short, longer])]
     alone, beside = (torch.stack(output.logits)[:, 0].float() for output in outputs)
     rounding = 1e-4 if run.dtype == torch.float32 else 3e-2
-    agree = (beside - alone).norm() <= rounding * (alone - alone.mean()).norm()
+    agree = relative_error(beside - alone.mean(), alone - alone.mean()) <= rounding
     return not run.grid.any(not agree)[0]
 
 
@@ -144,47 +104,6 @@ def _output(run: Run, model: Any, prompts: list[Prompt], **options: Any) -> Any:
     images = run.collator.image_inputs([prompt.images for prompt in prompts], ids)
     inputs = {key: value.to(run.device) for key, value in images.items()}
     return model.generate(input_ids=ids, attention_mask=mask, **inputs, **options)
-
-
-class _Sampler:
-    """Leaves each line one token to take, drawn by a generator that no neighbour shares."""
-
-    def __init__(self, decoding: Decoding, seeds: list[int], device: torch.device) -> None:
-        self._decoding = decoding
-        self._generators = [torch.Generator(device).manual_seed(seed) for seed in seeds]
-
-    def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        temperature, top_p = self._decoding.temperature, self._decoding.top_p
-        if not temperature:
-            return scores
-        scores = scores / temperature
-        scores = TopPLogitsWarper(top_p)(ids, scores) if top_p < 1 else scores
-        # This is how `torch.multinomial` draws, but with only one launch for each line.
-        noise = torch.empty_like(scores)
-        for line, generator in zip(noise, self._generators, strict=True):
-            line.exponential_(generator=generator)
-        drawn = (scores.softmax(-1) / noise).argmax(-1, keepdim=True)
-        return torch.full_like(scores, -torch.inf).scatter(1, drawn, 0.0)
-
-
-def _answer(
-    prompt: Prompt, new: list[int], stops: list[int], decoding: Decoding, tokenizer: Any
-) -> Answer:
-    end = next((at for at, token in enumerate(new) if token in stops), None)
-    text = _text(prompt.context, new[:end], tokenizer)
-    if end is not None:
-        return Answer(text, new[: end + 1], "stop_token")
-    had_room = decoding.most_for(prompt) == decoding.max_tokens
-    return Answer(text, new, "max_tokens" if had_room else "positions")
-
-
-def _text(context: list[int], new: list[int], tokenizer: Any) -> str:
-    """Decoded alone, the new tokens could lose the space that they start with."""
-    before, whole, alone = (
-        tokenizer.decode(ids, clean_up_tokenization_spaces=False)
-        for ids in (context, context + new, new)
-    )
-    return whole[len(before) :] if whole.startswith(before) else alone
 
 
 def _language_model(run: Run) -> Any:
@@ -207,10 +126,9 @@ def _undisturbed(run: Run, model: Any) -> Iterator[dict[str, Any]]:
         stack.enter_context(torch.no_grad())
         if run.config.train.compile:  # each new length would compile again
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        text = model.config.get_text_config()
-        if getattr(text, "output_router_logits", False):  # That loss fails on a cache's mask.
-            text.output_router_logits = False
-            stack.callback(setattr, text, "output_router_logits", True)
+        if asks_for_aux_loss(model.config):  # That loss fails on a cache's mask.
+            set_aux_loss(model.config, False)
+            stack.callback(set_aux_loss, model.config, True)
         run.model.eval()
         try:
             yield tokens

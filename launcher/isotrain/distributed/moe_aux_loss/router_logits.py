@@ -11,10 +11,10 @@ import torch.distributed as dist
 from torch import Tensor
 from transformers.utils.output_capturing import _active_collector
 
-from isotrain.distributed.splits.moe_aux_loss import earlier_routing
+from isotrain.distributed.moe_aux_loss.by_example import earlier_routing
 from isotrain.distributed.splits.regions import decoder_layers
 from isotrain.distributed.splits.stage import Stage
-from isotrain.runtime.mesh import Grid
+from isotrain.runtime.grid import Grid
 
 _TAG = 2
 _HEADER = 10  # numbers: the logits' three sizes, the hidden state's dimensions, and their sizes

@@ -15,23 +15,17 @@ from torch import Tensor
 
 from isotrain.data.batches.collate import MicroBatch
 from isotrain.data.rows import IGNORE
-from isotrain.distributed.splits.collectives import Peers, exchange
+from isotrain.distributed.splits.collectives import RankGroup, exchange
 from isotrain.model.attention.dispatch import Forward
 
 _FUNCTION = "load_balancing_loss_func"
 
-_pass: ContextVar[tuple[MicroBatch, Peers] | None] = ContextVar("balanced_pass", default=None)
+_pass: ContextVar[tuple[MicroBatch, RankGroup] | None] = ContextVar("balanced_pass", default=None)
 # In a pipeline, these are the routers' logits of the stages before this one.
 earlier_routing: ContextVar[tuple[Tensor, ...]] = ContextVar("earlier_routing", default=())
 
 
-def is_balanced(model_config: Any) -> bool:
-    """Whether the run has a balance loss, and takes it by example."""
-    asked = getattr(model_config.get_text_config(), "output_router_logits", False)
-    return bool(asked) and not model_config.is_encoder_decoder
-
-
-def balanced_by_example(model: Any, peers: Peers) -> Callable[[Forward, MicroBatch], Forward]:
+def balanced_by_example(model: Any, peers: RankGroup) -> Callable[[Forward, MicroBatch], Forward]:
     """Returns what wraps the model's `forward` for a micro-batch."""
     for module in {sys.modules[type(part).__module__] for part in model.modules()}:
         if callable(stock := getattr(module, _FUNCTION, None)) and not isinstance(stock, partial):

@@ -1,0 +1,1 @@
+"""A mixture's auxiliary loss, taken for each example on any split."""

@@ -1,0 +1,97 @@
+"""What generating needs besides a run: its settings, batches, sampling and answers."""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+from itertools import groupby
+from typing import Any, Literal
+
+import torch
+from transformers import TopPLogitsWarper
+
+from isotrain.model.prompts import Prompt
+
+_USUAL_BATCH = 8
+# A GPU takes no longer over a token for many lines, so short prompts fill a cache of this size.
+_GPU_BATCH, _GPU_CACHE_TOKENS = 64, 16384
+
+
+@dataclass(frozen=True)
+class Decoding:
+    max_tokens: int = 256
+    temperature: float = 0.0  # 0 takes the likeliest token
+    top_p: float = 1.0
+    beams: int = 1
+    batch: int | None = None  # None: by the device, and the prompts' lengths
+
+    def lines(self, device: torch.device, cached_tokens: int = 1) -> int:
+        """How many prompts go into a batch, if each takes this much of the cache."""
+        more = min(_GPU_BATCH, _GPU_CACHE_TOKENS // cached_tokens) if device.type == "cuda" else 0
+        return self.batch or max(_USUAL_BATCH, more)
+
+    def most_for(self, prompt: Prompt) -> int:
+        return min(self.max_tokens, prompt.room or self.max_tokens)
+
+
+@dataclass(frozen=True)
+class Answer:
+    text: str
+    token_ids: list[int]
+    ended_by: Literal["stop_token", "max_tokens", "positions"]
+
+
+def prompt_batches(
+    prompts: Sequence[Prompt], decoding: Decoding, device: torch.device
+) -> Iterator[tuple[int, list[list[int]]]]:
+    """Prompts of like length go together, among those that have the same room for an answer."""
+    by_length = sorted(range(len(prompts)), key=lambda number: len(prompts[number].ids))
+    for most, group in groupby(by_length, lambda number: decoding.most_for(prompts[number])):
+        numbers = list(group)
+        texts = [number for number in numbers if not prompts[number].images]
+        batches: list[list[int]] = []
+        for number in texts:  # Each is the longest of its batch so far.
+            cached = decoding.beams * (len(prompts[number].ids) + most)
+            if not batches or len(batches[-1]) >= decoding.lines(device, cached):
+                batches.append([])
+            batches[-1].append(number)
+        yield most, batches + [[number] for number in numbers if prompts[number].images]
+
+
+class SeededSampler:
+    """Leaves each line one token to take, drawn by a generator that no neighbour shares."""
+
+    def __init__(self, decoding: Decoding, seeds: list[int], device: torch.device) -> None:
+        self._decoding = decoding
+        self._generators = [torch.Generator(device).manual_seed(seed) for seed in seeds]
+
+    def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
+        temperature, top_p = self._decoding.temperature, self._decoding.top_p
+        if not temperature:
+            return scores
+        scores = scores / temperature
+        scores = TopPLogitsWarper(top_p)(ids, scores) if top_p < 1 else scores
+        # This is how `torch.multinomial` draws, but with only one launch for each line.
+        noise = torch.empty_like(scores)
+        for line, generator in zip(noise, self._generators, strict=True):
+            line.exponential_(generator=generator)
+        drawn = (scores.softmax(-1) / noise).argmax(-1, keepdim=True)
+        return torch.full_like(scores, -torch.inf).scatter(1, drawn, 0.0)
+
+
+def answer_from(
+    prompt: Prompt, new: list[int], stops: list[int], decoding: Decoding, tokenizer: Any
+) -> Answer:
+    end = next((at for at, token in enumerate(new) if token in stops), None)
+    text = _text(prompt.context, new[:end], tokenizer)
+    if end is not None:
+        return Answer(text, new[: end + 1], "stop_token")
+    had_room = decoding.most_for(prompt) == decoding.max_tokens
+    return Answer(text, new, "max_tokens" if had_room else "positions")
+
+
+def _text(context: list[int], new: list[int], tokenizer: Any) -> str:
+    """Decoded alone, the new tokens could lose the space that they start with."""
+    before, whole, alone = (
+        tokenizer.decode(ids, clean_up_tokenization_spaces=False)
+        for ids in (context, context + new, new)
+    )
+    return whole[len(before) :] if whole.startswith(before) else alone

@@ -1,0 +1,1 @@
+"""Where each step's batch comes from."""
