@@ -7,6 +7,8 @@ from typing import Any
 from isotrain.support.errors import UserError
 
 CHATML_TOKENS = ("<|im_start|>", "<|im_end|>")
+# Under this key in tokenizer_config.json, an export lists the tokens that its run added.
+ADDED_BEFORE = "isotrain_added_tokens"
 
 _RANGE = re.compile(r"\{(\d{1,5})\.\.(\d{1,5})\}")
 
@@ -24,6 +26,12 @@ def tokens_to_add(patterns: Sequence[str]) -> list[str]:
         else:
             tokens.append(pattern)
     return list(dict.fromkeys(tokens))
+
+
+def all_added_tokens(patterns: Sequence[str], tokenizer: Any) -> list[str]:
+    """With those of the run that made the model, so that typing one still gives that token."""
+    earlier = tokenizer.init_kwargs.get(ADDED_BEFORE, []) if tokenizer is not None else []
+    return list(dict.fromkeys([*earlier, *tokens_to_add(patterns)]))
 
 
 def add_tokens_override(tokens: Sequence[str]) -> str:

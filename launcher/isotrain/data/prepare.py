@@ -10,7 +10,7 @@ import numpy as np
 from isotrain.config.schema import Config
 from isotrain.config.sections.data import DataConfig
 from isotrain.config.sections.task import Task
-from isotrain.data.added_tokens import tokens_to_add
+from isotrain.data.added_tokens import all_added_tokens
 from isotrain.data.builtin_shapes import BUILTIN_SHAPES
 from isotrain.data.cache import Facts
 from isotrain.data.encoding.vocabulary import Vocabulary, tokenizer_identity
@@ -158,7 +158,7 @@ def preparer_for(
     vision: Vision | None,
 ) -> Preparer:
     data, own_shapes = config.data, config.task.shapes()
-    added, vocabulary = tokens_to_add(config.model.add_tokens), None
+    added, vocabulary = all_added_tokens(config.model.add_tokens, tokenizer), None
     if tokenizer is not None:
         vocabulary = Vocabulary(tokenizer, added, data.parse_special_tokens)
     reading = [tokenizer_identity(tokenizer), added, data.parse_special_tokens]

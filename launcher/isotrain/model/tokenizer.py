@@ -9,7 +9,13 @@ from transformers.convert_slow_tokenizer import bytes_to_unicode
 
 from isotrain.config.sections.model import ModelConfig
 from isotrain.config.text import read_path
-from isotrain.data.added_tokens import add_tokens_override, missing_chatml_tokens, tokens_to_add
+from isotrain.data.added_tokens import (
+    ADDED_BEFORE,
+    add_tokens_override,
+    all_added_tokens,
+    missing_chatml_tokens,
+    tokens_to_add,
+)
 from isotrain.data.files.decoding import read_text
 from isotrain.model.hub import model_file
 from isotrain.support.errors import UserError
@@ -62,6 +68,7 @@ def load_tokenizer(model: ModelConfig) -> Any | None:
         tokenizer.add_special_tokens(
             {"extra_special_tokens": tokens}, replace_extra_special_tokens=False
         )
+        tokenizer.init_kwargs[ADDED_BEFORE] = all_added_tokens(model.add_tokens, tokenizer)
     for key in (key for key in ("pad_token", "eos_token") if getattr(model, key) is not None):
         if (token := getattr(model, key)) not in tokenizer.get_vocab():
             raise UserError(

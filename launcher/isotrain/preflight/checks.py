@@ -62,8 +62,6 @@ class CheckedModel:
         """Why the model cannot run with this config and these plugins, whatever the rows are."""
         config, description, task = self.config, self.description, self.description.task
         found = split_problems(self, config) + plugins.model_problems(self.skeleton, config)
-        if config.run.sample is not None and not task.generates:
-            found.append(f"task={task.name} writes no text. Set run.sample=null.")
         if config.train.micro_tokens and not task.aligned:
             found.append(
                 f"train.micro_tokens needs a label for each token, which task={task.name} does not "

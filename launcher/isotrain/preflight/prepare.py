@@ -131,10 +131,7 @@ def _check(config: Config, folder: Path, device: host.Device, resumes: bool) -> 
         model = try_model(config, description, device)
         plugins, stood_down = active_plugins(config, model.facts, problems, model.probe)
         problems += model.problems(plugins)
-        if config.run.sample is not None and description.tokenizer is None:
-            problems.append(
-                "run.sample needs a tokenizer. Set model.tokenizer, or run.sample=null."
-            )
+        problems += _sample_problems(config, description)
         if not resumes:
             problems += _idle_adapter(config, description)
         data = description.prepare_data(config, plugins.data_shapes(config), commits)
@@ -207,6 +204,15 @@ def _starting_notes(
         yield from resume_notes(earlier.checkpoint)
     yield from schedule_notes(config, steps, earlier.config)
     yield from precision_notes(model.skeleton, config)
+
+
+def _sample_problems(config: Config, description: ModelDescription) -> Iterator[str]:
+    if config.run.sample is None:
+        return
+    if description.tokenizer is None:
+        yield "run.sample needs a tokenizer. Set model.tokenizer, or run.sample=null."
+    if not description.task.generates:
+        yield f"task={description.task.name} writes no text. Set run.sample=null."
 
 
 def _idle_adapter(config: Config, description: ModelDescription) -> list[str]:

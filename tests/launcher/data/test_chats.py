@@ -321,7 +321,7 @@ def test_a_template_that_cannot_work_is_refused(tmp_path, template, message):
 def test_smollm2_instruct_whose_pad_is_its_end_of_turn(tmp_path):
     tokenizer = load_tokenizer(ModelConfig(name="HuggingFaceTB/SmolLM2-135M-Instruct"))
     messages = [*chat("Say <|im_end|>", "No."), *WITH_CALL]
-    _, spans, data = encode(tmp_path, tokenizer, {"messages": messages})
+    _, spans, data = encode(tmp_path, tokenizer, {"messages": messages}, accept_dropped=True)
     assert spans == ["No.<|im_end|>", "Two<|im_end|>"]
     assert data.stop_ids == (data.pad_id,)
     assert data.train.row(0).input_ids.tolist().count(data.pad_id) == 1 + len(messages)

@@ -11,7 +11,7 @@ import pytest
 
 from isotrain import RunFailed, RunStopped, UserError
 from isotrain.cli.main import main
-from isotrain.data.files import pieces
+from isotrain.data.files import pieces, shard_files
 from isotrain.testing import LAYOUTS, check_layouts, tiny_run
 from support.corpus import save_shards
 from support.daemons import s3_server
@@ -24,9 +24,9 @@ pytestmark = pytest.mark.slow
 # Small pieces make a short run cross windows and epochs.
 WATCH = """
     import json, re
-    from isotrain.data.files import pieces
+    from isotrain.data.files import pieces, shard_files
 
-    pieces.PIECE_BYTES, pieces._PAUSES = 200, (0,)
+    pieces.PIECE_BYTES, pieces._PAUSES, shard_files._READ_AHEAD = 200, (0,), 200
 
     @hookimpl
     def transform_batch(batch, run):
@@ -45,6 +45,7 @@ WATCH = """
 def job(tmp_path, monkeypatch):
     for name in ("PIECE_BYTES", "_PAUSES"):  # This process loads the plugin too.
         monkeypatch.setattr(pieces, name, getattr(pieces, name))
+    monkeypatch.setattr(shard_files, "_READ_AHEAD", shard_files._READ_AHEAD)
     words = "data.stream=true train.steps=20 train.global_batch=10 checkpoint.every=1"
     return [*words.split(), *local_plugin(tmp_path, "watch", WATCH)]
 

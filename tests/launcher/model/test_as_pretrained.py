@@ -105,7 +105,7 @@ def test_a_model_with_a_recurrent_layer_loads_and_trains(tmp_path):
         model.model.norm.register_forward_hook(lambda _, __, output: gru(output)[0])
 
     run = train(meaning, tmp_path / "run", "model.trust_remote_code=true").dir
-    expected = plain_loop(meaning, add_gru)
+    expected = plain_loop(meaning.but(model=save_model(tmp_path / "without")), add_gru)
     assert [line["loss"] for line in read_metrics(run)] == pytest.approx(expected.losses, abs=1e-4)
 
 

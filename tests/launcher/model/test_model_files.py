@@ -69,8 +69,7 @@ def test_an_adapter_is_not_put_on_a_base_that_has_changed(tmp_path, capsys):
     assert main(["export", str(full), str(tmp_path / "whole")]) == 0
 
     (adapted / "description/source.json").unlink()  # as in the first release's runs
-    assert main(["export", str(adapted), str(tmp_path / "out")]) == 0
-    assert "Warning: model.name=" in capsys.readouterr().err
+    assert "is no longer the model that" in refusal(capsys, "export", adapted, tmp_path / "out")
 
 
 def test_a_failed_download_is_not_called_a_missing_file(monkeypatch):

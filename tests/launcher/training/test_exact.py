@@ -182,8 +182,11 @@ def test_gradients_that_leave_the_range_are_neither_cut_nor_lost(tmp_path):
 def test_a_gradient_that_is_not_finite_moves_nothing(tmp_path):
     poison = """
         @hookimpl
-        def loss_denominator(tokens, run):
-            return float("nan") if run.step == 1 else tokens
+        def transform_model(model, run):
+            def poison(module, inputs, output):
+                return output * float("nan") if run.step == 1 else output
+
+            model.model.norm.register_forward_hook(poison)
     """
     job = " ".join([DATA, "data.eval=null", *local_plugin(tmp_path, "poison", poison)])
     first, second, third = bits(exact(job, "train.non_finite=skip"))

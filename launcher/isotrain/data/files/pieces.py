@@ -50,7 +50,9 @@ class Piece:
 
     def digest(self) -> str:
         file = self.file
-        content = file.content or [file.name, file.stamp]
+        # Only where a change would be noticed can a piece stand for the content that was hashed.
+        is_watched = file.is_local or file.has_checksum
+        content = file.content if file.content and is_watched else [file.name, file.stamp]
         return digest_of([content, file.format, file.encoding, self.offset])
 
     def records(self, is_header: IsHeader, remark: Remark, skip: Skip | None = None) -> Records:

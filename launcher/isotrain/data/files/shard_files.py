@@ -1,6 +1,7 @@
 """The source `url`, and a stream's shards: files on a disk, or at an address that fsspec knows."""
 
 import gzip
+import io
 import re
 import uuid
 from dataclasses import dataclass
@@ -52,7 +53,8 @@ class ShardFile:
         checksum = _checksum(self.name, opened.details) if self.has_checksum else None
         if opened.size != self.size or checksum not in (None, self.stamp):
             raise ValueError("it has changed since the run began")
-        return opened
+        # fsspec's own `readline` takes no limit, and would read an endless line whole.
+        return io.BufferedReader(opened, _READ_AHEAD // 64)
 
     def check_unchanged(self) -> None:
         if self.is_local and file_stamp(Path(self.name)) != self.stamp:
@@ -101,7 +103,7 @@ def listed(address: str, format: str, encoding: str | None) -> tuple[dict[str, S
 def _checksum(address: str, info: dict[str, Any]) -> str | None:
     if address.startswith("http"):  # A web server's ETag is often made of the size and the time.
         return None
-    return next((str(info[key]) for key in _CHECKSUMS if info.get(key)), None)
+    return next((str(info[key]).strip('"') for key in _CHECKSUMS if info.get(key)), None)
 
 
 def failure(error: Exception, address: str, what: str) -> UserError:

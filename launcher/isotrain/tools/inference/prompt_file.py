@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from isotrain.config.schema import Config
-from isotrain.data.added_tokens import tokens_to_add
+from isotrain.data.added_tokens import all_added_tokens
 from isotrain.data.builtin_shapes import BUILTIN_SHAPES, PROMPT_CONTEXT, TEXT
 from isotrain.data.encoder import Encoder
 from isotrain.data.encoding.messages import read_turns
@@ -71,7 +71,7 @@ def read_questions(
     known = {column for shape in shapes for column in (*shape.columns, *shape.optional)}
     columns = Columns(shapes, {k: v for k, v in source.columns.items() if k in known})
     settings = settings_for(config, description.task, description.config, _UNCUT)
-    added, findings = tokens_to_add(config.model.add_tokens), Findings()
+    added, findings = all_added_tokens(config.model.add_tokens, description.tokenizer), Findings()
     vocabulary = Vocabulary(description.tokenizer, added, config.data.parse_special_tokens)
     names = [file.name for file in source.inputs]
     encoder = Encoder(settings, vocabulary, findings, source.prefix, description.vision, names)

@@ -6,7 +6,6 @@ import torch
 import isotrain
 from isotrain import UserError
 from isotrain.preflight.plan.predict import Planner
-from isotrain.runtime.job import Agreement
 from support.faults import local_plugin
 from support.planning import plan_of, workload_and_layout
 from support.reference import Meaning, assert_follows, assert_identical, plain_loop
@@ -104,8 +103,7 @@ def test_a_trial_gives_up_as_soon_as_it_passes_the_limit(meaning):
 def test_a_job_is_fitted_with_the_loss_that_it_will_use(meaning):
     workload, layout = workload_and_layout(meaning.overrides())
     assert Planner(workload).predict(layout).loss == "chunked"
-    chunks_failed = Agreement(steps=1, micro_batch=2, plugins=(), stood_down={}, head=None)
-    assert Planner(replace(workload, agreement=chunks_failed)).predict(layout).loss == "model"
+    assert Planner(replace(workload, head=None)).predict(layout).loss == "model"
 
 
 @pytest.mark.gpu

@@ -38,13 +38,13 @@ def test_a_run_without_its_checkpoints_is_finished_and_can_be_used(tmp_path, cap
     assert command(capsys, *uses[1]) == answer
     assert "needs a checkpoint" in refusal(capsys, *uses[0], "plugins.int8.enabled=true")
     assert f"Its result is in {run / 'model'}" in refusal(capsys, "export", run, tmp_path / "out")
-    save_rows(meaning.data, make_rows(30, seed=2))
     assert main(words(meaning, run, *settings)) == 0
     printed = capsys.readouterr()
     assert "is finished, after 4 steps" in printed.out and "extends" not in printed.out
-    assert "the training data has changed" in printed.err
     for other in (meaning.but(steps=6), meaning.but(lr=0.1)):
         assert f"model.name={run / 'model'}" in refusal(capsys, *words(other, run, *settings))
+    save_rows(meaning.data, make_rows(30, seed=2))
+    assert "the training data has changed" in refusal(capsys, *words(meaning, run, *settings))
     assert files(run) == before
 
 

@@ -1,6 +1,7 @@
 """`isotrain verify` passes sound runs, and names what is at fault in others."""
 
 import tempfile
+from importlib.util import find_spec
 from pathlib import Path
 
 import pytest
@@ -15,10 +16,10 @@ SCALED_BY_RANKS = """
         for parameter in model.parameters():
             parameter.register_hook(lambda gradient: gradient * run.world_size)
 """
-SAME_ROWS = """
+BLANK_TOKEN = """
     @hookimpl
-    def split_batch(lengths, run):
-        return list(range(0, len(lengths), run.grid.data_ranks))
+    def transform_batch(batch, run):
+        batch.inputs["input_ids"][:, 1] *= run.rank == 0
 """
 SKIPPED_REDUCTION = """
     @hookimpl
@@ -60,7 +61,7 @@ def verify(inputs, tmp_path, monkeypatch, capsys):
     ("name", "body", "mark", "first"),
     [
         ("scaled", SCALED_BY_RANKS, "MEANING", "step 1 grad_norm"),
-        ("same_rows", SAME_ROWS, "LAYOUT", "step 1 loss"),
+        ("blanked", BLANK_TOKEN, "LAYOUT", "step 1 loss"),
         ("unreduced", SKIPPED_REDUCTION, "LAYOUT", "step 1 grad_norm"),
     ],
 )
@@ -297,9 +298,10 @@ def test_mistakes_are_refused_as_train_refuses_them(verify, line, message):
 def test_the_plain_loop_imports_none_of_the_engines_arithmetic():
     import isotrain.tools.verify
 
-    shared = ("engine", "parallel", "loss", "training.loop", "training.optimizer")
-    shared += ("optimization", "batches.loader", "batches.micro")
-    for name in ("plain_loop.py", "reference.py"):
+    shared = ("distributed", "objectives", "training.loop", "training.optimizers")
+    shared += ("runtime.loader", "runtime.feeds", "data.batches.micro")
+    assert all(find_spec(f"isotrain.{module}") for module in shared)
+    for name in ("plain_loop.py", "oracle.py"):
         source = Path(isotrain.tools.verify.__file__).with_name(name).read_text()
         assert not [module for module in shared if f"isotrain.{module}" in source]
         assert "collat" not in source.replace("batches.collate import MicroBatch", "")
