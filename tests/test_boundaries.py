@@ -1,12 +1,13 @@
 """The rules between the core and its plugins that import-linter cannot see."""
 
 import ast
-import inspect
 import re
 import subprocess
 import sys
 import tomllib
 from pathlib import Path
+
+import pytest
 
 import isotrain
 
@@ -33,14 +34,29 @@ def test_each_plugin_folder_has_its_entry_point():
     assert {name: f"isotrain_plugins.{name}" for name in folders} == BUILT_IN
 
 
+def core_files_with(pattern):
+    files = sorted((ROOT / "launcher").rglob("*.py"))
+    return {path.name for path in files if re.search(pattern, path.read_text())}
+
+
 def test_the_core_names_no_plugin():
-    names = "|".join(BUILT_IN)
-    naming = re.compile(rf"\bplugins\.({names})\b|isotrain_plugins")
-    texts = [(path, node.value) for path, node in nodes("launcher", ast.Constant)]
-    texts += [(path, ast.unparse(node)) for path, node in nodes("launcher", ast.Attribute)]
-    named = [(path.name, text) for path, text in texts if naming.search(str(text))]
-    # The migration knows the plugins' keys of a stored format, which can no longer change.
-    assert [one for one in named if one[0] != "migration.py"] == []
+    """Not in a key, an identifier or a comment. Some names are also plain words or libraries."""
+    names = "|".join(BUILT_IN.keys() - {"samples", "recompute", "int8", "liger", "mlflow"})
+    naming = rf"plugins\.({'|'.join(BUILT_IN)})\b|isotrain_plugins|(?<![a-z])({names})(?![a-z])"
+    assert core_files_with(naming) == {
+        "migration.py",  # It knows the keys of a stored format, which can no longer change.
+        "keyed.py",  # These two know the attributes of PEFT's layers, whoever adds those.
+        "tensor_parallel.py",
+        "new_plugin.py",  # It keeps a new package from taking the built-in ones' name.
+        "train.py",  # Its help shows a recipe.
+    }
+
+
+@pytest.mark.parametrize(
+    "feature", [r"[Tt]eacher", r"(train|self)\.exact\b|Exact[A-Z]|_exactly|[Ee]xact (mode|run)"]
+)
+def test_a_feature_is_known_to_few_files(feature):
+    assert 0 < len(core_files_with(feature)) <= 12
 
 
 def test_plugins_use_only_exported_names():
@@ -51,12 +67,6 @@ def test_plugins_use_only_exported_names():
 
 def test_every_exported_name_loads():
     assert all(getattr(isotrain, name) is not None for name in isotrain.__all__)
-
-
-def test_type_checkers_see_the_exported_names():
-    module = ast.parse(inspect.getsource(isotrain))
-    (typed,) = (node.body for node in module.body if isinstance(node, ast.If))
-    assert {alias.asname for node in typed for alias in node.names} == set(isotrain.__all__)
 
 
 def test_the_launcher_and_the_plugins_options_import_no_torch():

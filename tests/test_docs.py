@@ -1,5 +1,6 @@
 """Runs the manual's commands: each page's `sh` blocks, in order, in an empty folder."""
 
+import json
 import re
 import shlex
 from pathlib import Path
@@ -7,6 +8,7 @@ from pathlib import Path
 import pytest
 
 from isotrain.cli.main import main
+from support.reference import read_metrics
 
 ROOT = Path(__file__).parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
@@ -25,7 +27,7 @@ def commands(page):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("page", [page for page in PAGES if commands(page)], ids=lambda p: p.stem)
-def test_commands_work(page, tmp_path, monkeypatch):
+def test_commands_work(page, tmp_path, monkeypatch, capsys):
     if "hydra/sweeper=optuna" in page.read_text() and page.stem == "recipes":
         pytest.importorskip("optuna")
     monkeypatch.chdir(tmp_path)
@@ -34,6 +36,17 @@ def test_commands_work(page, tmp_path, monkeypatch):
     for program, *arguments in commands(page):
         assert program == "isotrain", "put other commands in a `console` block"
         assert main(arguments) == 0, shlex.join(arguments)
+        printed = capsys.readouterr().out
+        assert printed.strip(), f"{shlex.join(arguments)} printed nothing"
+        for folder in re.findall(r"^The model is in (\S+)", printed, re.MULTILINE):
+            assert_is_trained(Path(folder))
+
+
+def assert_is_trained(model):
+    steps = read_metrics(model.parent)
+    summary = json.loads((model.parent / "summary.json").read_text())
+    assert len(steps) == summary["steps"] and all(0 < step["grad_norm"] < 1e4 for step in steps)
+    assert list(model.glob("*.safetensors"))
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.stem)

@@ -23,6 +23,7 @@ from pathlib import Path
 import pytest
 import torch
 import transformers
+import yaml
 from bitsandbytes.functional import create_dynamic_map
 from safetensors.torch import load_file, save_file
 
@@ -67,8 +68,14 @@ def assert_goes_on(stored):
         )
 
 
-def test_the_current_format_is_stored():
-    assert HERE / f"format-{FORMAT_VERSION}" in STORED
+def test_every_released_format_is_stored():
+    def format_of(stored):
+        checkpoint = read_checkpoint(max(stored.glob("run/checkpoints/step-*")))
+        model = yaml.safe_load((stored / "run/config.yaml").read_text())["model"]
+        version = checkpoint.manifest["format_version"]
+        return version, model.get("rules", 1 if version == 1 else None)
+
+    assert set(map(format_of, STORED)) == {(1, 1), (1, 2), (FORMAT_VERSION, None)}
 
 
 @each_run

@@ -6,8 +6,8 @@ from datetime import date
 from itertools import groupby
 
 from isotrain.support.errors import UserError
-from isotrain.support.quantities import size
-from isotrain.support.tables import table
+from isotrain.support.quantities import format_size
+from isotrain.support.tables import format_table
 
 
 def main(arguments: list[str]) -> int:
@@ -34,15 +34,17 @@ def main(arguments: list[str]) -> int:
         kept = [entry for entry in kept if entry not in removed]
         for entry in removed:
             entry.remove()
-        print(f"Removed {size(sum(entry.bytes for entry in removed))}.")
+        print(f"Removed {format_size(sum(entry.bytes for entry in removed))}.")
         if spared := sum(entry.bytes for entry in unused if entry not in removed):
-            print(f"Kept {size(spared)} that a running job may be reading.")
+            print(f"Kept {format_size(spared)} that a running job may be reading.")
     rows = [["source", "entries", "size", "last used"]]
     for source, group in groupby(kept, lambda entry: entry.source):
         own = list(group)
         used = date.fromtimestamp(max(entry.used for entry in own))
-        rows.append([source, f"{len(own):,}", size(sum(entry.bytes for entry in own)), str(used)])
-    for line in table(rows, left={0}) if kept else ():
+        rows.append(
+            [source, f"{len(own):,}", format_size(sum(entry.bytes for entry in own)), str(used)]
+        )
+    for line in format_table(rows, left={0}) if kept else ():
         print(line)
-    print(f"{cache_root()} holds {size(sum(entry.bytes for entry in kept))}.")
+    print(f"{cache_root()} holds {format_size(sum(entry.bytes for entry in kept))}.")
     return 0

@@ -6,7 +6,7 @@ import json
 import os
 
 from isotrain.launch.secrets import redact
-from isotrain.support.tables import table
+from isotrain.support.tables import format_table
 from isotrain.tools.doctor.examine import Diagnosis, examine
 
 
@@ -40,7 +40,7 @@ def _text(findings: Diagnosis) -> str:
     lines = [
         ", ".join(f"{name} {version or 'absent'}" for name, version in findings.versions.items()),
         "",
-        *table([["check", "result", "error", "speed", ""], *rows], left={0, 1, 4}),
+        *format_table([["check", "result", "error", "speed", ""], *rows], left={0, 1, 4}),
         "",
         f"Error and speed are relative to the plain path on the {findings.device} device. "
         + (f"Checks that failed: {failed}." if failed else "No check failed."),

@@ -9,7 +9,7 @@ from isotrain.compose.stored import MODEL_KEYS, config_for_use, run_folder
 from isotrain.config.metrics import SCORING_KEYS
 from isotrain.runtime.runs import trust
 from isotrain.support.errors import RunFailed, UserError
-from isotrain.support.tables import table
+from isotrain.support.tables import format_table
 
 _EXAMPLES = """examples:
   isotrain eval runs/chat
@@ -57,5 +57,5 @@ def main(arguments: list[str]) -> int:
         print(json.dumps({key: value for key, value in results.items() if math.isfinite(value)}))
     else:
         rows = [[key, str(n) if isinstance(n, int) else f"{n:.6g}"] for key, n in results.items()]
-        print(*table(rows, left={0, 1}), sep="\n")
+        print(*format_table(rows, left={0, 1}), sep="\n")
     return 0

@@ -11,7 +11,7 @@ from typing import Any
 from isotrain.config.registry import Registry, entry_points
 from isotrain.config.suggest import did_you_mean
 from isotrain.support.errors import IsotrainError, UserError
-from isotrain.support.tables import table
+from isotrain.support.tables import format_table
 from isotrain.support.version import __version__
 
 COMMANDS = Registry("command")
@@ -76,7 +76,7 @@ def summary(command: str) -> str:
 
 
 def _help() -> str:
-    listed = "\n  ".join(table([[name, summary(name)] for name in COMMANDS], left={0, 1}))
+    listed = "\n  ".join(format_table([[name, summary(name)] for name in COMMANDS], left={0, 1}))
     return (
         "usage: isotrain COMMAND [recipe=NAME|PATH.yaml] [key=value ...]\n\n"
         "Trains Hugging Face models. Change the layout, keep the result.\n\n"

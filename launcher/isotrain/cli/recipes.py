@@ -7,7 +7,7 @@ from pathlib import Path
 from isotrain.compose.library import PARENTS, Library
 from isotrain.config.yaml_file import read_text
 from isotrain.support.errors import UserError
-from isotrain.support.tables import table
+from isotrain.support.tables import format_table
 
 
 def main(arguments: list[str]) -> int:
@@ -21,7 +21,9 @@ def main(arguments: list[str]) -> int:
         print(read_text(library.find_recipe(name.removeprefix("recipe="))), end="")
         return 0
     names = sorted(name for name in library.recipes if not name.startswith(PARENTS))
-    print(*table([[name, _summary(library.recipes[name])] for name in names], {0, 1}), sep="\n")
+    print(
+        *format_table([[name, _summary(library.recipes[name])] for name in names], {0, 1}), sep="\n"
+    )
     print("\n`isotrain recipes NAME` prints one, with the command that runs it.")
     return 0
 

@@ -36,7 +36,7 @@ from isotrain.data.tokenizing import starts_with_text
 from isotrain.support.digests import digest_of
 from isotrain.support.errors import UserError
 from isotrain.support.machine import usable_cores
-from isotrain.support.quantities import counted, first_of, size
+from isotrain.support.quantities import counted, first_of, format_size
 
 _FAULTS_SHOWN = 20  # summary.json has more.
 _WHERE_USED = {
@@ -317,9 +317,8 @@ def _source_notes(tokenized: Tokenized, seq_len: int, task: Task) -> Iterator[st
 def _stream_notes(stream: Stream) -> Iterator[str]:
     total = sum(source.weight or 0 for source in stream.sources)
     for source in stream.sources:
-        files = (
-            f"{counted(len(source.inputs), 'shard')} of {size(sum(f.size for f in source.inputs))}"
-        )
+        size = format_size(sum(file.size for file in source.inputs))
+        files = f"{counted(len(source.inputs), 'shard')} of {size}"
         share = f", for {(source.weight or 0) / total:.1%} of the rows" * (len(stream.sources) > 1)
         yield f"Streaming {source.name}: {files}{share}."
     yield "What follows is of the first pieces alone."

@@ -8,7 +8,7 @@ from typing import Any
 _UNITS = ("B", "KiB", "MiB", "GiB", "TiB", "PiB")
 
 
-def size(count: int) -> str:
+def format_size(count: int) -> str:
     power = min(len(_UNITS) - 1, max(0, count.bit_length() - 1) // 10)
     if not power:
         return f"{count} B" if count else "0"

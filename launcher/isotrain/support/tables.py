@@ -4,7 +4,7 @@ import sys
 from collections.abc import Container, Sequence
 
 
-def table(rows: Sequence[Sequence[str]], left: Container[int]) -> list[str]:
+def format_table(rows: Sequence[Sequence[str]], left: Container[int]) -> list[str]:
     """Return the table's lines. The columns in `left` hold text, and the others hold numbers."""
     # A mistake in a config is answered without waiting for rich.
     from rich.console import Console

@@ -8,7 +8,7 @@ from isotrain.runtime.job import Job
 from isotrain.runtime.run import Run
 from isotrain.runtime.runs.metrics_log import plain
 from isotrain.support.machine import free_memory
-from isotrain.support.quantities import size
+from isotrain.support.quantities import format_size
 from isotrain.training.checkpoint.catalog import checkpoint_name
 from isotrain.training.checkpoint.snapshot import Snapshot, take_snapshot
 from isotrain.training.checkpoint.writer import CheckpointWriter
@@ -73,8 +73,8 @@ class Checkpointer:
         needed, free = copied * self._run.config.cluster.devices, free_memory()
         if needed > _USABLE * free and self._run.rank == 0 and not self.stalls:
             self._run.note(
-                f"A copy of the state would take {size(needed)} of this host's memory, and "
-                f"{size(free)} is free. So training waits while each checkpoint is written."
+                f"A copy of the state would take {format_size(needed)} of this host's memory, and "
+                f"{format_size(free)} is free. So training waits while each checkpoint is written."
             )
         return needed <= _USABLE * free
 

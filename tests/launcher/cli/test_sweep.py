@@ -11,7 +11,7 @@ import isotrain
 from isotrain import RunFailed, RunStopped
 from isotrain.cli.main import main
 from isotrain.cli.sweep import folder_name
-from isotrain.tools.compare.runs import read_runs
+from isotrain.runtime.runs.records import read_runs
 from support.plugin_packages import HEADER, write
 
 needs_optuna = pytest.mark.skipif(

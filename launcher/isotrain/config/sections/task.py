@@ -53,7 +53,7 @@ class Task(Member):
     keeps_dropout: ClassVar[bool] = True
     # Whether a chat may have images. Its shapes must then keep each `Row`'s `images`.
     takes_images: ClassVar[bool] = False
-    # For each of its `metrics`, "min" or "max": which is better. `keep_best` goes by this.
+    # For each of its `metrics`, "min" or "max": which is better. Plugins may judge by this.
     goals: ClassVar[Mapping[str, str]] = {}
 
     def settled(self, model_config: Any, starts_with_text: Callable[[], bool]) -> Task:

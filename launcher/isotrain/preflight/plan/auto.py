@@ -32,7 +32,7 @@ from isotrain.runtime.runs.memory_limit import Fit
 from isotrain.support.devices import free_bytes
 from isotrain.support.errors import UserError
 from isotrain.support.out_of_memory import MEMORY_ADVICE, is_out_of_memory
-from isotrain.support.quantities import size
+from isotrain.support.quantities import format_size
 
 _ONE_ROW_ADVICE = "\n".join(one for one in MEMORY_ADVICE.splitlines() if "micro_batch" not in one)
 
@@ -58,7 +58,8 @@ def plan_fit(job: Job, description: ModelDescription, skeleton: Any, plugins: Pl
     others = rank_layouts(planner, config, speeds, 1)
     raise UserError(
         f"train.micro_batch=auto: one row of {job.data.longest:,} tokens needs "
-        f"{size(one_row.peak_bytes)}, and a device has {size(one_row.usable_bytes)} for tensors.",
+        f"{format_size(one_row.peak_bytes)}, and a device has "
+        f"{format_size(one_row.usable_bytes)} for tensors.",
         f"This layout fits: {' '.join(others[0].overrides)}" if others else _ONE_ROW_ADVICE,
     )
 

@@ -9,8 +9,8 @@ from isotrain.preflight.plan.predict import Prediction
 from isotrain.preflight.plan.ranking import Ranked
 from isotrain.preflight.plan.step import StageCost
 from isotrain.runtime.cost import Memory
-from isotrain.support.quantities import counted, size
-from isotrain.support.tables import table
+from isotrain.support.quantities import counted, format_size
+from isotrain.support.tables import format_table
 
 FORMAT_VERSION = 1
 _PARTS = [part.name for part in dataclasses.fields(Memory)]
@@ -95,7 +95,8 @@ def _heading(plan: Plan) -> Iterator[str]:
     devices = counted(cluster.devices, f"{facts.device} device")
     yield (
         f"{facts.parameters / 1e6:,.1f}M parameters in {config.train.precision}, on "
-        f"{counted(cluster.hosts, 'host')} of {devices} with {size(facts.device_bytes)} each."
+        f"{counted(cluster.hosts, 'host')} of {devices} "
+        f"with {format_size(facts.device_bytes)} each."
         + (" For GPUs, add --device cuda." if facts.device == "cpu" else "")
     )
     yield (
@@ -115,25 +116,26 @@ def _memory(prediction: Prediction) -> list[str]:
         ranks = f"{first}-{last}" if last > first else str(first)
         for moment, memory in (("passes", stage.cost.passes), ("update", stage.cost.update)):
             sizes = [getattr(memory, part) for part in _PARTS]
-            rows.append([ranks, moment, *map(size, sizes), size(memory.total)])
+            rows.append([ranks, moment, *map(format_size, sizes), format_size(memory.total)])
             ranks = ""
-    return table(rows, left={0, 1})
+    return format_table(rows, left={0, 1})
 
 
 def _verdict(plan: Plan) -> Iterator[str]:
     given, wire = plan.given, plan.given.wire
     yield (
-        f"Traffic per step: {size(wire.within_hosts)} within hosts, "
-        f"{size(wire.between_hosts)} between hosts."
+        f"Traffic per step: {format_size(wire.within_hosts)} within hosts, "
+        f"{format_size(wire.between_hosts)} between hosts."
     )
     yield f"Pipeline bubble: {given.bubble:.0%}."
     saving = max(stage.checkpoint_bytes for stage in given.stages)
     offloaded = max(stage.cost.host for stage in given.stages)
-    always = f"{size(offloaded)} offloaded, and " if offloaded else ""
-    yield f"Host memory for each rank: {always}{size(saving)} while a checkpoint is written."
+    always = f"{format_size(offloaded)} offloaded, and " if offloaded else ""
+    yield f"Host memory for each rank: {always}{format_size(saving)} while a checkpoint is written."
     yield (
-        f"It {'fits' if given.fits else 'does not fit'}: the peak is {size(given.peak_bytes)}, "
-        f"and a device has {size(given.usable_bytes)} for tensors."
+        f"It {'fits' if given.fits else 'does not fit'}: "
+        f"the peak is {format_size(given.peak_bytes)}, "
+        f"and a device has {format_size(given.usable_bytes)} for tensors."
     )
 
 
@@ -153,7 +155,7 @@ def _ranking(plan: Plan) -> Iterator[str]:
     )
     names = ["data", "tensor", "pipeline", "zero", "micro", "peak", "within", "between", "bubble"]
     rows = [[*names, "time", "with"], *(_ranked(found, best) for found in plan.ranked)]
-    yield from table(rows, left={len(names) + 1})
+    yield from format_table(rows, left={len(names) + 1})
     yield f"\nFor the best, add:\n  {' '.join(best.overrides)}"
 
 
@@ -172,7 +174,7 @@ def _ranked(found: Ranked, best: Ranked) -> list[str]:
         *map(
             str, [degrees["data"], parallel.tensor, parallel.pipeline, parallel.zero, layout.rows]
         ),
-        *map(size, [prediction.peak_bytes, wire.within_hosts, wire.between_hosts]),
+        *map(format_size, [prediction.peak_bytes, wire.within_hosts, wire.between_hosts]),
         f"{prediction.bubble:.0%}",
         f"{found.seconds / best.seconds:.2f}",
         ", ".join(extras),

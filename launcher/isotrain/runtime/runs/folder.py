@@ -8,7 +8,6 @@ import os
 import shutil
 import time
 from collections.abc import Iterator
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -109,7 +108,7 @@ def begin(folder: Path, config_text: str) -> None:
         trust.remember(folder / CONFIG)
     except OSError as error:
         with contextlib.suppress(OSError):
-            partial.unlink()
+            (folder / _PARTIAL_CONFIG).unlink()
         raise RunFailed(
             f"Could not write {folder / CONFIG}: {error.strerror}. "
             f"{disk_advice(error)}, or choose another run.dir."

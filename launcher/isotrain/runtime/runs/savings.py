@@ -2,8 +2,8 @@
 
 from typing import Any
 
-from isotrain.support.quantities import size
-from isotrain.support.tables import table
+from isotrain.support.quantities import format_size
+from isotrain.support.tables import format_table
 
 
 def savings_table(summary: dict[str, Any]) -> str:
@@ -16,7 +16,7 @@ def savings_table(summary: dict[str, Any]) -> str:
         if (saved := _saved(report.get(key), without))
     ]
     heading = ["plugin", "what", "with it", "without", "saved"]
-    return "\n".join(table([heading, *rows], left={0, 1})) if rows else ""
+    return "\n".join(format_table([heading, *rows], left={0, 1})) if rows else ""
 
 
 def _saved(own: Any, without: Any) -> str | None:
@@ -26,5 +26,5 @@ def _saved(own: Any, without: Any) -> str | None:
 
 def _shown(key: str, value: float) -> str:
     if "bytes" in key:
-        return size(int(value))
+        return format_size(int(value))
     return f"{value:,}" if isinstance(value, int) else f"{value:.3g}"

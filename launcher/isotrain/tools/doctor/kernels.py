@@ -17,7 +17,7 @@ from isotrain.support.comparison import has_room_for_8b
 from isotrain.support.devices import ready
 from isotrain.support.errors import IsotrainError
 from isotrain.support.machine import total_memory, usable_cores
-from isotrain.support.quantities import size
+from isotrain.support.quantities import format_size
 
 # The attention's heads, its examples' lengths, and the loss's positions, words and features.
 _8B = (32, 8, 128), (1500, 37, 900, 1, 1210, 448), (2048, 128256, 4096)
@@ -44,12 +44,12 @@ def examine() -> tuple[int, list[Check]]:
 def _torch() -> Check:
     if cause := host.unusable_gpu():
         return Check("torch", False, cause)
-    machine = f"{usable_cores()} cores and {size(total_memory())}"
+    machine = f"{usable_cores()} cores and {format_size(total_memory())}"
     if not torch.cuda.is_available():
         features = torch.backends.cpu.get_cpu_capability()
         return Check("torch", True, f"no GPU; {machine}, with {features}")
     gpu = torch.cuda.get_device_properties(0)
-    gpus = f"{torch.cuda.device_count()} x {gpu.name} of {size(gpu.total_memory)}"
+    gpus = f"{torch.cuda.device_count()} x {gpu.name} of {format_size(gpu.total_memory)}"
     return Check(
         "torch", True, f"{gpus}, sm_{gpu.major}{gpu.minor}, CUDA {torch.version.cuda}; {machine}"
     )

@@ -15,7 +15,7 @@ from isotrain.runtime.plugin_manager import Plugins
 from isotrain.runtime.run import Run
 from isotrain.support.errors import RunFailed, disk_advice
 from isotrain.support.machine import free_memory
-from isotrain.support.quantities import size
+from isotrain.support.quantities import format_size
 from isotrain.support.user_cache import user_cache
 from isotrain.training.stored_model import model_plugins, stored_run
 
@@ -41,12 +41,13 @@ def fitted(folder: Path, config: Config, load: Callable[[Spill | None], Run]) ->
             run = load(place)
     except OSError as error:
         raise RunFailed(
-            f"The model needs {size(needed)}, and what memory cannot hold could not be kept in "
+            f"The model needs {format_size(needed)}, and what memory cannot hold "
+            "could not be kept in "
             f"{user_cache()}: {error}. {disk_advice(error)}."
         ) from error
     run.device = empty.device
     homes = ", ".join(f"{n} {where}" for where, n in _spread(run.model, rooms).items())
-    run.note(f"The model's {size(needed)} are more than one device holds. Layers: {homes}.")
+    run.note(f"The model's {format_size(needed)} are more than one device holds. Layers: {homes}.")
     return run
 
 

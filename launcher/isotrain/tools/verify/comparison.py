@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from isotrain.support.quantities import counted, first_of
-from isotrain.support.tables import table
+from isotrain.support.tables import format_table
 
 
 @dataclass(frozen=True)
@@ -81,7 +81,7 @@ class Comparison:
             limit = "" if math.isinf(line.limit) else f"{line.limit:.0e}"
             mark = "" if line.agrees else "MISMATCH"
             rows.append([line.what, *sides, f"{line.difference:.1e}", limit, mark])
-        lines = [*table(rows, left={0, 5})]
+        lines = [*format_table(rows, left={0, 5})]
         lines.append(
             f"The worst tensor is {self.weights.worst}: its norms are shown, and its difference "
             f"as a share of its change.\nThe weights moved by {self.weights.moved:.1e} (root mean "

@@ -1,15 +1,17 @@
 """What a run folder says of itself, finished or not. Nothing in it is run as code."""
 
+import functools
 import json
-import math
 import os
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, TypeGuard
+from typing import Any
 
-from isotrain.config.convert import map_text
+from isotrain.config.convert import flatten, flattened, from_dict, map_text, mark_of
 from isotrain.config.former_keys import without_former_keys
+from isotrain.config.options import Mark
+from isotrain.config.schema import GROUPS, Config
 from isotrain.config.text import read_path, read_untyped
 from isotrain.config.yaml_file import read_yaml
 from isotrain.runtime.runs import folder as run_folder
@@ -23,35 +25,19 @@ _SWEEP = "sweep.json"
 
 @dataclass(frozen=True)
 class RunRecord:
+    """What a run's folder says of it."""
+
     name: str
     status: str
-    config: dict[str, Any]  # empty for a sweep's job that never started
+    # By dotted key, without secrets. It is empty for a sweep's job that never started.
+    settings: dict[str, Any]
     metrics: list[dict[str, Any]]
     summary: dict[str, Any]  # empty unless the run is finished
 
-    def curve(self, key: str) -> list[tuple[float, float]]:
-        """Each step that has a finite value, with that value."""
-        points = ((line.get("step"), line.get(key)) for line in self.metrics)
-        return [(step, value) for step, value in points if is_number(step) and is_number(value)]
 
-    @property
-    def tokens_per_second(self) -> float | None:
-        """It leaves out the first step, which pays for warming up, as the summary does."""
-        steady = RunRecord("", "", {}, self.metrics[1:] or self.metrics, {})
-        tokens, seconds = (
-            sum(value for _, value in steady.curve(key)) for key in ("input_tokens", "step_seconds")
-        )
-        return tokens / seconds if seconds > 0 else None
-
-
-def evaluation_keys(runs: Sequence[RunRecord]) -> list[str]:
-    """What the evaluations measure besides the loss over all sets."""
-    keys = {key for run in runs for line in run.metrics for key in line if key.startswith("eval_")}
-    return sorted(keys - {"eval_loss", "eval_tokens"})
-
-
-def is_number(value: Any) -> TypeGuard[float]:
-    return type(value) in (int, float) and math.isfinite(value)
+def mark_of_key(key: str) -> Mark:
+    """Whether a dotted key is meaning, layout or neither. An unknown plugin's is meaning."""
+    return mark_of(_default_config(), key)
 
 
 def read_runs(arguments: Sequence[str]) -> list[RunRecord]:
@@ -103,7 +89,7 @@ def _read(folder: Path, in_sweep: str | None, name: str) -> RunRecord:
     if not _is_run(folder):
         return RunRecord(name, "missing" if in_sweep == "finished" else str(in_sweep), {}, [], {})
     config = read_untyped(without_former_keys(read_yaml(folder / run_folder.CONFIG).values))
-    config = map_text(config, without_credentials)
+    settings = _defaults() | flattened(map_text(config, without_credentials))
     try:
         metrics = [line for line in read_metrics(folder) if isinstance(line, dict)]
     except OSError as error:
@@ -111,7 +97,18 @@ def _read(folder: Path, in_sweep: str | None, name: str) -> RunRecord:
     # A run that is being extended still has the summary of its earlier end.
     summary = {} if (folder / run_folder.UNFINISHED).exists() else _json(folder / "summary.json")
     status = "finished" if summary else "failed" if in_sweep == "failed" else "unfinished"
-    return RunRecord(name, status, config, metrics, summary)
+    return RunRecord(name, status, settings, metrics, summary)
+
+
+@functools.cache
+def _default_config() -> Config:
+    return from_dict({})
+
+
+def _defaults() -> dict[str, Any]:
+    """A run from an earlier release lacks the newer keys. A group's keys depend on its member."""
+    values = flatten(_default_config()).items()
+    return {key: value for key, value in values if key.partition(".")[0] not in GROUPS}
 
 
 def _json(path: Path) -> dict[str, Any]:

@@ -6,11 +6,9 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from isotrain.config.options import Mark
-from isotrain.support.quantities import size
-from isotrain.support.tables import table
-from isotrain.tools.compare.runs import RunRecord, evaluation_keys, is_number
-from isotrain.tools.compare.settings import Difference
+from isotrain import Mark, RunRecord, format_size, format_table
+from isotrain_plugins.compare.figures import curve, evaluation_keys, is_number, tokens_per_second
+from isotrain_plugins.compare.settings import Difference
 
 NOTHING = "-"
 _WIDEST = 60  # of a setting's value on a terminal
@@ -24,7 +22,7 @@ class Table:
 
 
 def results(runs: Sequence[RunRecord]) -> Table:
-    evaluated = any(run.curve("eval_loss") for run in runs)
+    evaluated = any(curve(run.metrics, "eval_loss") for run in runs)
     losses = {"loss": "loss", "eval_loss": "eval"} if evaluated else {"loss": "loss"}
     header = ["run", "status", "steps"]
     header += [f"{which} {name}" for name in losses.values() for which in ("final", "best")]
@@ -36,13 +34,15 @@ def results(runs: Sequence[RunRecord]) -> Table:
         for key in losses:
             last = next((line for line in reversed(run.metrics) if key in line), None)
             final = NOTHING if last is None else "nan"  # which metrics.jsonl writes as null
-            best = min((value for _, value in run.curve(key)), default=None)
+            best = min((value for _, value in curve(run.metrics, key)), default=None)
             row.append(f"{last[key]:.4f}" if last and is_number(last[key]) else final)
             row.append(NOTHING if best is None else f"{best:.4f}")
-        row += [f"{points[-1][1]:.4g}" if (points := run.curve(k)) else NOTHING for k in scores]
-        speed, peak = run.tokens_per_second, run.summary.get("peak_memory_bytes")
+        row += [
+            f"{points[-1][1]:.4g}" if (points := curve(run.metrics, k)) else NOTHING for k in scores
+        ]
+        speed, peak = tokens_per_second(run), run.summary.get("peak_memory_bytes")
         row.append(NOTHING if speed is None else f"{speed:,.0f}")
-        rows.append([*row, size(round(peak)) if is_number(peak) else NOTHING])
+        rows.append([*row, format_size(round(peak)) if is_number(peak) else NOTHING])
     return Table([*header, "tokens/s", "peak memory"], rows, first_number=2)
 
 
@@ -57,7 +57,7 @@ def settings(runs: Sequence[RunRecord], found: Sequence[Difference]) -> Table:
 
 
 def remark(runs: Sequence[RunRecord], found: Sequence[Difference]) -> str | None:
-    if sum(bool(run.config) for run in runs) < 2:
+    if sum(bool(run.settings) for run in runs) < 2:
         return None
     if parting := _parting(runs):
         return parting
@@ -110,7 +110,7 @@ def _is_control(char: str) -> bool:
 def for_terminal(shown: Table) -> str:
     rows = [[visible(cell) for cell in shown.header]]
     rows += [[visible(name), *map(_shortened, map(visible, rest))] for name, *rest in shown.rows]
-    return "\n".join(table(rows, left=range(shown.first_number or len(shown.header))))
+    return "\n".join(format_table(rows, left=range(shown.first_number or len(shown.header))))
 
 
 def _shortened(cell: str) -> str:

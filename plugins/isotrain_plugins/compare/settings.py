@@ -4,10 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from isotrain.config.convert import flatten, flattened, from_dict, mark_of
-from isotrain.config.options import Mark
-from isotrain.config.schema import GROUPS
-from isotrain.tools.compare.runs import RunRecord
+from isotrain import Mark, RunRecord, mark_of_key
 
 _UNSHOWN = ("run.name",)
 
@@ -21,10 +18,7 @@ class Difference:
 
 def differences(runs: Sequence[RunRecord]) -> list[Difference]:
     """Those that change the result come first. An unknown plugin counts as one of them."""
-    schema = from_dict({})
-    # A run from an earlier release lacks the newer keys. A group's keys depend on its member.
-    defaults = {k: v for k, v in flatten(schema).items() if k.partition(".")[0] not in GROUPS}
-    settings = [defaults | flattened(run.config) if run.config else {} for run in runs]
+    settings = [run.settings for run in runs]
     started = [one for one in settings if one]
     found = []
     for key in dict.fromkeys(key for one in started for key in one):
@@ -32,7 +26,7 @@ def differences(runs: Sequence[RunRecord]) -> list[Difference]:
         values = [None if value in ("", []) else value for value in values]
         if key not in _UNSHOWN and any(value != values[0] for value in values):
             shown = (_value(one, key) if one and _applies(one, key) else None for one in settings)
-            found.append(Difference(key, mark_of(schema, key), tuple(shown)))
+            found.append(Difference(key, mark_of_key(key), tuple(shown)))
     return sorted(found, key=lambda one: (list(Mark).index(one.mark), one.key))
 
 

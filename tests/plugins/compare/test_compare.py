@@ -14,7 +14,7 @@ from isotrain.cli.main import main
 from isotrain.compose.compose import compose
 from isotrain.config.convert import saved_text
 from isotrain.testing import tiny_run
-from isotrain.tools.compare.chart import chart, thinned
+from isotrain_plugins.compare.chart import chart, thinned
 
 MARKUP = "<script>alert(1)</script>\"'><img src=x onerror=alert(2)>&amp;"
 

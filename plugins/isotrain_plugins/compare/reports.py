@@ -3,11 +3,10 @@
 from collections.abc import Sequence
 from typing import Any
 
-from isotrain.config.convert import flattened
-from isotrain.support.quantities import size
-from isotrain.tools.compare import tables
-from isotrain.tools.compare.markup import badges, html_table, safe
-from isotrain.tools.compare.runs import RunRecord, is_number
+from isotrain import RunRecord, flattened, format_size
+from isotrain_plugins.compare import tables
+from isotrain_plugins.compare.figures import is_number
+from isotrain_plugins.compare.markup import badges, html_table, safe
 
 _EMPTY: tuple[Any, ...] = (None, "", [])
 _FOLDED = 12  # a part of a report with more figures than this is folded away
@@ -73,5 +72,5 @@ def _figure(key: str, value: Any) -> str:
     if not is_number(value):
         return tables.text(value)
     if "bytes" in key.rpartition(".")[2].split("_"):
-        return size(round(value))
+        return format_size(round(value))
     return f"{value:,}" if isinstance(value, int) else f"{value:,.5g}"

@@ -5,8 +5,7 @@ import contextlib
 import sys
 from pathlib import Path
 
-from isotrain.config.text import read_path
-from isotrain.support.errors import UserError
+from isotrain import UserError
 
 _EXAMPLES = """examples:
   isotrain compare runs/first runs/second
@@ -28,15 +27,15 @@ def main(arguments: list[str]) -> int:
     )
     flags = parser.parse_intermixed_args(arguments)
 
-    from isotrain.tools.compare import tables
-    from isotrain.tools.compare.page import page
-    from isotrain.tools.compare.runs import read_runs
-    from isotrain.tools.compare.settings import differences
+    from isotrain import read_runs
+    from isotrain_plugins.compare import tables
+    from isotrain_plugins.compare.page import page
+    from isotrain_plugins.compare.settings import differences
 
     runs = read_runs(flags.runs)
     found = differences(runs)
     if flags.html is not None:
-        _write(read_path(flags.html), page(runs, found))
+        _write(Path(flags.html).expanduser(), page(runs, found))
     shown = [*([tables.settings(runs, found)] if found else []), tables.results(runs)]
     pieces = [*map(tables.for_terminal, shown), *filter(None, [tables.remark(runs, found)])]
     print("\n\n".join(pieces))

@@ -4,12 +4,13 @@ import os
 import re
 from collections.abc import Sequence
 
-from isotrain.tools.compare import tables
-from isotrain.tools.compare.chart import chart, rate_chart, stroke
-from isotrain.tools.compare.markup import badges, safe
-from isotrain.tools.compare.reports import reports
-from isotrain.tools.compare.runs import RunRecord, evaluation_keys
-from isotrain.tools.compare.settings import Difference
+from isotrain import RunRecord
+from isotrain_plugins.compare import tables
+from isotrain_plugins.compare.chart import chart, rate_chart, stroke
+from isotrain_plugins.compare.figures import curve, evaluation_keys
+from isotrain_plugins.compare.markup import badges, safe
+from isotrain_plugins.compare.reports import reports
+from isotrain_plugins.compare.settings import Difference
 
 _CURVES = {
     "loss": "Training loss",
@@ -107,7 +108,7 @@ def _settings(runs: Sequence[RunRecord], found: Sequence[Difference]) -> str:
     for one in found:
         holders: dict[str, list[int]] = {}
         for number, (run, value) in enumerate(zip(runs, one.values, strict=True)):
-            if run.config:
+            if run.settings:
                 holders.setdefault(tables.text(value), []).append(number)
         *rare, (usual, most) = sorted(holders.items(), key=lambda pair: len(pair[1]))
         lines = [f"{safe(value)} {badges(numbers)}" for value, numbers in rare]
@@ -127,7 +128,7 @@ def _curves(runs: Sequence[RunRecord], start: str) -> list[str]:
         titles[key] = f"Evaluation {key.removeprefix('eval_').replace('/', ' on ', 1)}"
     figures = []
     for key, title in titles.items():
-        curves = [(tables.visible(run.name), run.curve(key)) for run in runs]
+        curves = [(tables.visible(run.name), curve(run.metrics, key)) for run in runs]
         if any(points for _, points in curves):
             drawing = (rate_chart if key == "lr" else chart)(tables.visible(title), curves)
             figures.append(f"<figure><h3>{safe(title)}</h3>{drawing}</figure>")

@@ -3,8 +3,8 @@
 from collections.abc import Iterable
 from html import escape
 
-from isotrain.tools.compare import tables
-from isotrain.tools.compare.chart import colour
+from isotrain_plugins.compare import tables
+from isotrain_plugins.compare.chart import colour
 
 
 def safe(text: str) -> str:

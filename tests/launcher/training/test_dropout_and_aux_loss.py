@@ -102,7 +102,21 @@ def test_the_masks_never_change():
         (f"{WITH_SHARED_EXPERT} {LORA}", [SEQUENCE]),
         (f"{DEEPSEEK} {LORA} model.config.attention_dropout=0.1", [PACKED]),
     ],
-    ids=range(13),
+    ids=[
+        "gpt2",
+        "gpt2 with eager attention",
+        "t5",
+        "llama with lora",
+        "a sliding window",
+        "packed rows with masks",
+        "opt",
+        "aux loss with lora",
+        "aux loss in packed rows",
+        "aux loss by sequence",
+        "aux loss over three stages",
+        "a shared expert",
+        "deepseek",
+    ],
 )
 def test_it_follows_the_plain_loop(model, layouts):
     results = check_layouts(*model.split(), "train.micro_batch=3", layouts=layouts)
