@@ -15,7 +15,8 @@ class Options:
 @hookimpl
 def after_update(run):
     """Each rank averages the elements that it updates, so nothing crosses the network."""
-    share = 1 - run.config.plugins.ema.decay if "ema" in run.trained.keys else 1.0
+    first_step = "ema" not in run.trained.keys  # The average starts as a copy of the weights.
+    share = 1.0 if first_step else 1 - run.config.plugins.ema.decay
     averages = run.trained.shards("ema")
     for name, values in run.trained.shards().items():
         averages[name].lerp_(values, share)

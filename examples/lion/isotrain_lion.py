@@ -16,19 +16,21 @@ class Lion(Optimizer):
     def build(self, groups):
         import torch  # Checking a config should not wait for torch.
 
-        in_step, kept = self.betas
+        step_beta, momentum_beta = self.betas
 
         class LionSteps(torch.optim.Optimizer):
             @torch.no_grad()
             def step(self, closure=None):
                 for group in self.param_groups:
-                    for weight in (one for one in group["params"] if one.grad is not None):
+                    for weight in group["params"]:
+                        if weight.grad is None:
+                            continue
                         state = self.state[weight]
                         if not state:
                             state["momentum"] = torch.zeros_like(weight)
-                        direction = weight.grad.lerp(state["momentum"], in_step).sign_()
+                        direction = weight.grad.lerp(state["momentum"], step_beta).sign_()
                         direction.add_(weight, alpha=group["weight_decay"])
                         weight.sub_(direction, alpha=group["lr"])
-                        state["momentum"].lerp_(weight.grad, 1 - kept)
+                        state["momentum"].lerp_(weight.grad, 1 - momentum_beta)
 
         return LionSteps(groups, {"lr": self.lr, "weight_decay": self.weight_decay})

@@ -42,7 +42,8 @@ class Classify(Task):
     def check(self, config: Config) -> list[str]:
         if self.labels is not None and self.problem == "number":
             return ["task.problem=number has no labels. Remove task.labels."]
-        if self.labels is not None and not 2 <= len(set(self.labels)) == len(self.labels):
+        labels = self.labels
+        if labels is not None and (len(labels) < 2 or len(set(labels)) < len(labels)):
             return ["task.labels needs two names or more, each given once."]
         if (self.flags or self.separator) and self.problem in ("single", "number"):
             return [f"task.flags and task.separator are for lists, and not for {self.problem}."]
@@ -51,12 +52,16 @@ class Classify(Task):
     def surveyed(self, records: Iterator[dict[str, Any]]) -> Task:
         from isotrain_plugins.classify.survey import survey
 
-        return self if self.labels and self.problem == "single" else survey(self, records)
+        if self.labels and self.problem == "single":
+            return self
+        return survey(self, records)
 
     @property
     def names(self) -> list[str]:
-        """`plan` reads no data, and takes two labels where none are given."""
-        return ["number"] if self.problem == "number" else self.labels or ["0", "1"]
+        """The head's outputs. `plan` reads no data, so it assumes two labels if none are given."""
+        if self.problem == "number":
+            return ["number"]
+        return self.labels or ["0", "1"]
 
     def model_class(self) -> Any:
         from transformers import AutoModelForSequenceClassification
@@ -67,7 +72,8 @@ class Classify(Task):
         model_config.id2label = dict(enumerate(self.names))
         model_config.label2id = {name: number for number, name in enumerate(self.names)}
         model_config.problem_type = _PROBLEM_TYPES.get(self.problem)
-        model_config.get_text_config().pad_token_id = pad_id  # A decoder reads the token before it.
+        # A decoder's head reads the last token before the padding.
+        model_config.get_text_config().pad_token_id = pad_id
 
     def shapes(self) -> Sequence[Shape]:
         from isotrain import Shape
@@ -101,21 +107,21 @@ class Classify(Task):
             return {"loss": errors.square().sum(), "mae": errors.abs().sum()}
         if self.problem == "multi":
             losses = F.binary_cross_entropy_with_logits(logits, values, reduction="none").mean(1)
-            wanted, given = values > 0.5, logits > 0
+            actual, predicted = values > 0.5, logits > 0
         else:
             losses = F.cross_entropy(logits, values[:, 0].long(), reduction="none")
             classes = torch.arange(logits.shape[1], device=logits.device)
-            wanted, given = classes == values, classes == logits.argmax(1, keepdim=True)
+            actual, predicted = classes == values, classes == logits.argmax(1, keepdim=True)
         return {
             "loss": losses.sum(),
-            "right": (wanted == given).all(1).sum(),
-            "found": (wanted & given).sum(0),
-            "named": wanted.sum(0) + given.sum(0),
+            "right": (actual == predicted).all(1).sum(),
+            "found": (actual & predicted).sum(0),
+            "named": actual.sum(0) + predicted.sum(0),
         }
 
     def metrics(self, sums: Mapping[str, Any], denominator: float) -> dict[str, float]:
         if self.problem == "number":
             return super().metrics(sums, denominator)
-        # The mean is over the labels that were wanted or given.
+        # Macro F1, over the labels that occur in the data or in the predictions.
         f1 = (2 * sums["found"] / sums["named"]).nanmean().nan_to_num().item()
         return {"accuracy": sums["right"] / denominator, "f1": f1}

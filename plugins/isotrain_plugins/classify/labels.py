@@ -22,7 +22,7 @@ class Reader:
     column: str
 
     def encode(self, record: dict[str, Any], encoder: Encoder) -> Row:
-        """The row's one label counts it as one target. Its values say what it should be given."""
+        """The labels go in `Row.values`. `Row.labels` is a dummy that counts as one target."""
         task, value = self.task, record[self.column]
         items = spelling.list_in(value, task.separator)
         if items is not None and task.problem != "multi":
@@ -35,7 +35,7 @@ class Reader:
         elif task.flags:
             values = self._flags(items or [])
         elif task.problem == "multi":
-            values = self._chosen([value] if items is None else items)
+            values = self._multi_hot([value] if items is None else items)
         else:
             values = [self._index(value)]
         ids = encoder.framed(*(record[name] for name in self.texts))
@@ -50,55 +50,57 @@ class Reader:
         return number
 
     def _flags(self, items: list[Any]) -> list[float]:
-        if len(flags := spelling.flags_in(items) or []) != len(self._numbers):
+        if len(flags := spelling.flags_in(items) or []) != len(self._indices):
             raise UserError(
                 f'"{self.column}" must have a value from 0 to 1 for each of the '
-                f"{len(self._numbers)} labels, and is {items!r:.40}."
+                f"{len(self._indices)} labels, and is {items!r:.40}."
             )
         return flags
 
-    def _chosen(self, items: list[Any]) -> Any:
+    def _multi_hot(self, items: list[Any]) -> Any:
         chosen = set(map(self._index, items))
         if len(chosen) < len(items):
             raise UserError(
                 f'"{self.column}" repeats a label. List each that applies once, or give a 0 or 1 '
                 "for each label in every record."
             )
-        flags = np.zeros(len(self._numbers))
+        flags = np.zeros(len(self._indices))
         flags[list(chosen)] = 1
         return flags
 
     def _index(self, value: Any) -> int:
         if not (name := spelling.name_of(value)):
             raise UserError(f'"{self.column}" has no value. Fill it in, or remove this record.')
-        if name in self._numbers:
-            return self._numbers[name]
+        if name in self._indices:
+            return self._indices[name]
         if spelling.may_be_missing(name):
             raise UserError(
                 f"the label {name} is a missing value or a class. Leave such records out with "
                 "data.on_error=skip, or list it with the others in task.labels."
             )
-        if (number := self._spelt_otherwise.get(spelling.folded(name))) is not None:
-            return number
-        counts_in = name.isdecimal() and not any(known.isdecimal() for known in self._numbers)
-        if counts_in and int(name) < len(self._numbers):
+        if (index := self._indices_by_variant.get(spelling.folded(name))) is not None:
+            return index
+        is_index = name.isdecimal() and not any(known.isdecimal() for known in self._indices)
+        if is_index and int(name) < len(self._indices):
             return int(name)
         raise UserError(
             f"the label {name!r:.40} is not one of {self._listed}. List them all in task.labels."
         )
 
     @cached_property
-    def _numbers(self) -> dict[str, int]:
-        return {name: number for number, name in enumerate(self.task.names)}
+    def _indices(self) -> dict[str, int]:
+        return {name: index for index, name in enumerate(self.task.names)}
 
     @cached_property
-    def _spelt_otherwise(self) -> dict[str, int]:
-        found = {spelling.folded(name): number for name, number in self._numbers.items()}
-        truths = {spelling.TRUTHS.get(name): number for name, number in found.items()}
+    def _indices_by_variant(self) -> dict[str, int]:
+        """By folded name. Two labels that mean true and false also take `yes`, `0` and so on."""
+        found = {spelling.folded(name): index for name, index in self._indices.items()}
+        truths = {spelling.TRUTHS.get(name): index for name, index in found.items()}
         if len(found) == 2 and truths.keys() == {False, True}:
             return {word: truths[truth] for word, truth in spelling.TRUTHS.items()}
         return found
 
     @cached_property
     def _listed(self) -> str:
-        return ", ".join(islice(self._numbers, 10)) + ", ..." * (len(self._numbers) > 10)
+        shown = ", ".join(islice(self._indices, 10))
+        return f"{shown}, ..." if len(self._indices) > 10 else shown

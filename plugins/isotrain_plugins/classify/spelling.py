@@ -16,13 +16,13 @@ _QUOTED = r"""'(?:[^'\\]|\\.)*'|"(?:[^"\\]|\\.)*\""""
 _ITEM = re.compile(rf"{_QUOTED}|[^\s,]+")
 _NUMPY_SCALAR = re.compile(rf"np\.\w+\(({_QUOTED}|[^()]*)\)")
 _GROUPED = r"[-+]?[1-9]\d{{0,2}}({}\d{{3}})+"
-# A mark before exactly three digits may part the thousands, or begin the fraction.
+# A mark before exactly three digits may be a thousands separator or a decimal mark.
 _EITHER_MARK = re.compile(r"[-+]?[1-9]\d{0,2}[.,]\d{3}")
 
 
 def name_of(value: Any) -> str:
     """A label has one name in every format, so 1, 1.0 and "1" are alike, as are True and "true"."""
-    if value is None or value != value:
+    if _is_null(value):
         return ""
     name = str(value).strip()
     if re.fullmatch(r"[-+]?\d+\.0{0,2}", name):
@@ -30,8 +30,12 @@ def name_of(value: Any) -> str:
     return name.lower() if name.lower() in ("true", "false") else name
 
 
+def _is_null(value: Any) -> bool:
+    return value is None or value != value  # Only NaN differs from itself.
+
+
 def folded(name: str) -> str:
-    """It is the same for names that differ in case, spaces, Unicode's form or a final full stop."""
+    """The name, normalised in case, spaces and Unicode form, and without a final full stop."""
     text = " ".join(unicodedata.normalize("NFKC", name).casefold().split())
     return re.sub(r"(?<=[^\W\d])\.$", "", text)
 
@@ -46,8 +50,9 @@ def list_in(value: Any, separator: str | None = None) -> list[Any] | None:
         raise UserError("the label is an object. Give a name, a number or a list of names.")
     if isinstance(value, list):
         return value
-    text = "" if value is None or value != value else str(value).strip()
-    if (items := _bracketed(_NUMPY_SCALAR.sub(r"\1", text))) is not None or not separator:
+    text = "" if _is_null(value) else str(value).strip()
+    items = _bracketed(_NUMPY_SCALAR.sub(r"\1", text))
+    if items is not None or not separator:
         return items
     return [part for part in map(str.strip, text.split(separator)) if part]
 
@@ -64,7 +69,9 @@ def _bracketed(text: str) -> list[Any] | None:
         if text[0] != "(" or "," in inner:
             return items
     # One bare word in brackets, such as [deleted], is a name.
-    return [part.strip() for part in inner.split(",")] if "," in inner and text[0] != "(" else None
+    if "," not in inner or text[0] == "(":
+        return None
+    return [part.strip() for part in inner.split(",")]
 
 
 def has_either_mark(value: Any) -> bool:
@@ -72,9 +79,11 @@ def has_either_mark(value: Any) -> bool:
 
 
 def number_in(value: Any, decimal: str = "auto") -> float | None:
-    """None for what is no number. With `auto`, a lone point or comma begins the fraction."""
+    """None if the value is not a number. With `auto`, a lone point or comma begins the fraction."""
     text = re.sub(r"(?<=\d)[\s'’](?=\d{3})", "", str(value).strip()).replace("−", "-")  # noqa: RUF001
-    scale, text = (100, text[:-1].rstrip()) if text.endswith("%") else (1, text)
+    scale = 1
+    if text.endswith("%"):
+        scale, text = 100, text[:-1].rstrip()
     if decimal == "auto" or not isinstance(value, str):
         last = max(".,", key=text.rfind)
         decimal = last if text.count(last) < 2 else ".,".replace(last, "")
@@ -84,7 +93,7 @@ def number_in(value: Any, decimal: str = "auto") -> float | None:
         whole = whole.replace(thousands, "")
     with suppress(ValueError):
         if thousands not in whole + fraction and "_" not in text:
-            number = float(whole + "." * len(mark) + fraction) / scale
+            number = float(f"{whole}.{fraction}" if mark else whole) / scale
             return number if math.isfinite(number) else None
     return None
 

@@ -19,14 +19,14 @@ _MOST_LABELS = 10_000  # More than this are probably texts or numbers.
 @dataclass
 class _Seen:
     names: Counter[str] = field(default_factory=Counter)
-    # Of the lists: how many flags each could be, with 0 for one that cannot be flags.
+    # The lengths of the lists that can be read as flags, and 0 if any list cannot.
     flag_counts: set[int] = field(default_factory=set)
     either_mark: dict[str, str] = field(default_factory=dict)  # an example for each mark
 
 
 def survey(task: Classify, records: Iterable[dict[str, Any]]) -> Classify:
     seen = _read(task, records)
-    names = [name for name in seen.names if name]  # Tokenizing refuses "", with its line.
+    names = [name for name in seen.names if name]  # Tokenizing reports "", with its line number.
     if task.flags is None and task.problem in ("auto", "multi") and _are_flags(seen, task):
         task = replace(task, flags=True)
     if task.flags:
@@ -34,13 +34,19 @@ def survey(task: Classify, records: Iterable[dict[str, Any]]) -> Classify:
         return replace(task, problem="multi", labels=task.labels or numbered or None)
     problem = task.problem
     if problem == "auto":
-        # One fraction decides, so that a stray word among numbers is refused, and is no class.
+        # A single fraction is enough, so a stray word among numbers is an error and not a class.
         fractions = not task.labels and any(map(_FRACTION.fullmatch, names))
-        problem = "multi" if seen.flag_counts else "number" if fractions else "single"
-        if problem == "number" and task.decimal == "auto":
-            _refuse_codes(names)
+        if seen.flag_counts:
+            problem = "multi"
+        elif fractions:
+            problem = "number"
+            if task.decimal == "auto":
+                _refuse_codes(names)
+        else:
+            problem = "single"
     if problem == "number":
-        _refuse_either_mark(task, seen)
+        if task.decimal == "auto":
+            _refuse_either_mark(seen)
         return replace(task, problem=problem)
     if task.labels:
         return replace(task, problem=problem)
@@ -53,7 +59,7 @@ def _read(task: Classify, records: Iterable[dict[str, Any]]) -> _Seen:
     seen = _Seen()
     for record in records:
         value = next(record[column] for column in COLUMNS if column in record)
-        with suppress(UserError):  # Tokenizing refuses it, with its line.
+        with suppress(UserError):  # Tokenizing reports a bad label, with its line number.
             if (items := spelling.list_in(value, task.separator)) is not None:
                 seen.flag_counts.add(len(spelling.flags_in(items) or ()))
             seen.names.update(map(spelling.name_of, [value] if items is None else items))
@@ -65,13 +71,14 @@ def _read(task: Classify, records: Iterable[dict[str, Any]]) -> _Seen:
 
 
 def _are_flags(seen: _Seen, task: Classify) -> bool:
-    """As names, lists of one length that hold only 0 and 1 would be alike, or repeat a name."""
+    """Lists of equal length, with values from 0 to 1, hold a flag per label and not names."""
     counts = seen.flag_counts
     fit = not task.labels or counts == {len(task.labels)}
     return len(counts) == 1 and 0 not in counts and fit
 
 
 def _refuse_codes(names: list[str]) -> None:
+    """Refuse labels that may only look like numbers: 1.1 beside 1.10, or a list such as 3,4."""
     by_number = defaultdict(list)
     for name in names:
         by_number[spelling.number_in(name)].append(name)
@@ -89,10 +96,10 @@ def _refuse_codes(names: list[str]) -> None:
         )
 
 
-def _refuse_either_mark(task: Classify, seen: _Seen) -> None:
-    """Another label that can be read in only one way says how the file writes its numbers."""
+def _refuse_either_mark(seen: _Seen) -> None:
+    """Refuse a label such as 1,200, unless another label shows that its mark begins a fraction."""
     others = [name for name in seen.names if not spelling.has_either_mark(name)]
-    for mark, example in seen.either_mark.items() if task.decimal == "auto" else ():
+    for mark, example in seen.either_mark.items():
         if not any(mark in name and spelling.number_in(name, mark) is not None for name in others):
             raise UserError(
                 f"data.train has the label {example}, which is {example.replace(mark, '')} or "
@@ -104,10 +111,10 @@ def _refuse_either_mark(task: Classify, seen: _Seen) -> None:
 def _refuse_joined(names: list[str], problem: str) -> None:
     """A name with a comma in it is one class, unless its parts are met elsewhere too."""
     for separator in _SEPARATORS:
-        split = {name: {spelling.folded(one) for one in name.split(separator)} for name in names}
-        parts = Counter(part for own in split.values() for part in own)
-        for name, own in split.items():
-            if len(own) > 1 and (problem == "multi" or all(parts[part] > 1 for part in own)):
+        parts_of = {name: set(map(spelling.folded, name.split(separator))) for name in names}
+        counts = Counter(part for parts in parts_of.values() for part in parts)
+        for name, parts in parts_of.items():
+            if len(parts) > 1 and (problem == "multi" or all(counts[part] > 1 for part in parts)):
                 raise UserError(
                     f"data.train has the label {name!r:.60}, which is one name or several. Choose "
                     f"with task.problem=single or task.separator=\"'{separator}'\"."
@@ -115,14 +122,13 @@ def _refuse_joined(names: list[str], problem: str) -> None:
 
 
 def _classes(counts: Counter[str]) -> list[str]:
-    """Each goes by its most frequent spelling."""
+    """The sorted class names, each in its most frequent spelling."""
     names = [name for name in counts if name and not spelling.may_be_missing(name)]
     truths = all(spelling.folded(name) in spelling.TRUTHS for name in names)
     chosen: dict[Any, str] = {}
     for name in sorted(names, key=lambda name: (-counts[name], name)):
-        chosen.setdefault(
-            spelling.TRUTHS[spelling.folded(name)] if truths else spelling.folded(name), name
-        )
+        folded = spelling.folded(name)
+        chosen.setdefault(spelling.TRUTHS[folded] if truths else folded, name)
     if not 2 <= len(chosen) <= _MOST_LABELS:
         found = "only one label" if len(chosen) < 2 else f"over {_MOST_LABELS:,} labels"
         raise UserError(

@@ -31,7 +31,7 @@ def colour(number: int) -> str:
 
 
 def stroke(number: int) -> str:
-    """A run's line. Neighbours differ in their dashes, so curves that coincide both show."""
+    """SVG attributes for a run's line. Dashes vary too, so curves that coincide both show."""
     return f'stroke="{colour(number)}" stroke-dasharray="{_DASHES[number % len(_DASHES)]}"'
 
 
@@ -45,16 +45,18 @@ def thinned(points: Points) -> Points:
 def ticks(low: float, high: float, whole: bool = False) -> list[float]:
     """A few round, evenly spaced numbers that enclose the range."""
     if high - low <= 1e-9 * max(1.0, abs(high)):
-        margin = 1.0 if whole else abs(high) / 10 or 1.0
+        margin = 1.0 if whole else (abs(high) / 10 or 1.0)
         low, high = low - margin, high + margin
     rough = (high - low) / 6
     unit = 10.0 ** math.floor(math.log10(rough))
-    gap = max(next(unit * n for n in (1, 2, 5, 10, 20) if unit * n >= rough), float(whole))
+    gap = next(unit * n for n in (1, 2, 5, 10, 20) if unit * n >= rough)
+    if whole:
+        gap = max(gap, 1.0)
     return [n * gap for n in range(math.floor(low / gap), math.ceil(high / gap) + 1)]
 
 
 def rate_chart(title: str, curves: Sequence[tuple[str, Points]]) -> str:
-    """Rates start and end near 0, so only their peaks tell whether the axis must be logarithmic."""
+    """Learning rates start and end near 0, so only their peaks decide on a logarithmic axis."""
     peaks = [max((rate for _, rate in points), default=0) for _, points in curves]
     lowest = min(filter(None, peaks), default=0)
     if max(peaks) <= 20 * lowest:
@@ -64,33 +66,36 @@ def rate_chart(title: str, curves: Sequence[tuple[str, Points]]) -> str:
 
 
 def chart(title: str, curves: Sequence[tuple[str, Points]], logarithmic: bool | None = None) -> str:
-    """A curve for each run, in the order of their colours. At least one has points."""
+    """A curve for each run, in the order of their colours. At least one needs points."""
     curves = [(name, thinned(points)) for name, points in curves]
     steps, values = zip(*(point for _, points in curves for point in points), strict=True)
     if logarithmic is None:  # One run that blew up must not flatten all the others.
         logarithmic = min(values) > 0 and max(values) > 100 * min(values)
     scaled: Callable[[float], float] = math.log10 if logarithmic else float
-    across = ticks(0, max(steps), whole=True)
-    up = ticks(scaled(min(values)), scaled(max(values)), whole=logarithmic)
+    x_ticks = ticks(0, max(steps), whole=True)
+    y_ticks = ticks(scaled(min(values)), scaled(max(values)), whole=logarithmic)
 
     def x_of(step: float) -> float:
-        return _LEFT + (step - across[0]) / (across[-1] - across[0]) * (_WIDTH - _LEFT - _RIGHT)
+        return _LEFT + (step - x_ticks[0]) / (x_ticks[-1] - x_ticks[0]) * (_WIDTH - _LEFT - _RIGHT)
 
     def y_of(height: float) -> float:
-        return _TOP + (up[-1] - height) / (up[-1] - up[0]) * (_HEIGHT - _TOP - _BOTTOM)
+        share = (y_ticks[-1] - height) / (y_ticks[-1] - y_ticks[0])
+        return _TOP + share * (_HEIGHT - _TOP - _BOTTOM)
 
     parts = [f'<svg viewBox="0 0 {_WIDTH} {_HEIGHT}" role="img" aria-label="{escape(title)}">']
-    for tick in up:
-        label, y = f"1e{tick:.0f}" if logarithmic else f"{tick:.6g}", y_of(tick)
+    for tick in y_ticks:
+        label = f"1e{tick:.0f}" if logarithmic else f"{tick:.6g}"
+        y = y_of(tick)
         parts.append(f'<path class="grid" d="M{_LEFT} {y:.1f}H{_WIDTH - _RIGHT}"/>')
         parts.append(f'<text x="{_LEFT - 8}" y="{y + 4:.1f}" text-anchor="end">{label}</text>')
-    labels = [(x_of(tick), _HEIGHT - _BOTTOM + 18, f"{tick:,.0f}") for tick in across]
+    labels = [(x_of(tick), _HEIGHT - _BOTTOM + 18, f"{tick:,.0f}") for tick in x_ticks]
     for x, y, label in [*labels, ((_LEFT + _WIDTH - _RIGHT) / 2, _HEIGHT - 4, "step")]:
         parts.append(f'<text x="{x:.1f}" y="{y}" text-anchor="middle">{label}</text>')
     for number, (name, points) in enumerate(curves):
         places = [f"{x_of(step):.1f} {y_of(scaled(value)):.1f}" for step, value in points]
         if places:
-            dots = "".join(f"M{place}h0.01" for place in places) * (len(places) <= _MOST_DOTS)
+            dotted = places if len(places) <= _MOST_DOTS else []
+            dots = "".join(f"M{place}h0.01" for place in dotted)
             parts.append(
                 f'<g class="curve" {stroke(number)}><title>{escape(name)}</title>'
                 f'<path d="M{"L".join(places)}"/><path class="dots" d="{dots}"/></g>'

@@ -1,8 +1,9 @@
 """Show how runs differ in settings and results."""
 
 import argparse
-import contextlib
+import os
 import sys
+from contextlib import suppress
 from pathlib import Path
 
 from isotrain import UserError
@@ -27,6 +28,7 @@ def main(arguments: list[str]) -> int:
     )
     flags = parser.parse_intermixed_args(arguments)
 
+    # Imported late, so that `--help` and shell completion do not wait for them.
     from isotrain import read_runs
     from isotrain_plugins.compare import tables
     from isotrain_plugins.compare.page import page
@@ -35,16 +37,23 @@ def main(arguments: list[str]) -> int:
     runs = read_runs(flags.runs)
     found = differences(runs)
     if flags.html is not None:
-        _write(Path(flags.html).expanduser(), page(runs, found))
-    shown = [*([tables.settings(runs, found)] if found else []), tables.results(runs)]
-    pieces = [*map(tables.for_terminal, shown), *filter(None, [tables.remark(runs, found)])]
+        # As in a shell, `~name` stays if there is no such user. `Path.expanduser` would raise.
+        path = Path(os.path.expanduser(flags.html))  # noqa: PTH111
+        _write_page(path, page(runs, found))
+    pieces = []
+    if found:
+        pieces.append(tables.for_terminal(tables.settings(runs, found)))
+    pieces.append(tables.for_terminal(tables.results(runs)))
+    if remark := tables.remark(runs, found):
+        pieces.append(remark)
     print("\n\n".join(pieces))
     if flags.html is not None:
         print(f"The page is in {flags.html}", file=sys.stderr)
     return 0
 
 
-def _write(path: Path, html: str) -> None:
+def _write_page(path: Path, html: str) -> None:
+    """Write a temporary file and rename it, so that a failure leaves an earlier page intact."""
     if path.is_dir() or (path.exists() and path.suffix.lower() not in (".html", ".htm")):
         raise UserError(f"--html {path} exists and is not a page. Name a file such as runs.html.")
     partial = path.with_name(f".{path.name}.partial")
@@ -53,6 +62,6 @@ def _write(path: Path, html: str) -> None:
         partial.write_text(html, encoding="utf-8")
         partial.replace(path)
     except OSError as error:
-        with contextlib.suppress(OSError):
+        with suppress(OSError):
             partial.unlink()
         raise UserError(f"Could not write {path}: {error.strerror}. Name another file.") from None

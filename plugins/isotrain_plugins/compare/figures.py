@@ -24,7 +24,7 @@ def curve(metrics: list[dict[str, Any]], key: str) -> list[tuple[float, float]]:
 
 
 def tokens_per_second(run: RunRecord) -> float | None:
-    """It leaves out the first step, which pays for warming up, as the summary does."""
+    """As in the run's summary, the first step is left out, since it includes one-off setup."""
     steady = run.metrics[1:] or run.metrics
     tokens = sum(value for _, value in curve(steady, "input_tokens"))
     seconds = sum(value for _, value in curve(steady, "step_seconds"))

@@ -18,12 +18,14 @@ def badges(numbers: Iterable[int]) -> str:
 
 
 def html_table(table: tables.Table) -> str:
-    right = len(table.header) if table.first_number is None else table.first_number
+    first_number = len(table.header) if table.first_number is None else table.first_number
 
     def row(cells: list[str], tag: str) -> str:
-        kinds = (' class="number"' * (column >= right) for column in range(len(cells)))
-        pairs = zip(kinds, map(safe, cells), strict=True)
-        return f"<tr>{''.join(f'<{tag}{kind}>{cell}</{tag}>' for kind, cell in pairs)}</tr>\n"
+        html = ""
+        for column, cell in enumerate(cells):
+            attributes = ' class="number"' if column >= first_number else ""
+            html += f"<{tag}{attributes}>{safe(cell)}</{tag}>"
+        return f"<tr>{html}</tr>\n"
 
     body = row(table.header, "th") + "".join(row(cells, "td") for cells in table.rows)
     return f'<div class="scroll"><table>\n{body}</table></div>'

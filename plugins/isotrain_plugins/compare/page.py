@@ -18,7 +18,7 @@ _CURVES = {
     "grad_norm": "Gradient norm",
     "lr": "Learning rate",
 }
-_WORTH_CUTTING = 12  # characters
+_SHORTEST_PREFIX = 12  # characters
 _HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -68,7 +68,7 @@ svg text { font-size: 12px; fill: currentColor; } .grid { stroke: #8884; }
 
 def page(runs: Sequence[RunRecord], found: Sequence[Difference]) -> str:
     """Each run has a number, which stands for its name after the first table."""
-    start = _shared_start([run.name for run in runs])
+    start = _shared_prefix([run.name for run in runs])
     parts = [_HEAD]
     if start:
         parts.append(f'<p class="quiet">Every name starts with {safe(start)}</p>')
@@ -80,11 +80,11 @@ def page(runs: Sequence[RunRecord], found: Sequence[Difference]) -> str:
     return "\n".join([*parts, *_curves(runs, start), *reports(runs), "</html>\n"])
 
 
-def _shared_start(names: list[str]) -> str:
-    """The whole words with which long names all begin."""
+def _shared_prefix(names: list[str]) -> str:
+    """The whole words that all the names begin with, if they are long enough to leave out."""
     shared = os.path.commonprefix([name[:-1] for name in names])  # noqa: RUF071 (not paths)
     start = re.sub(r"[^-_/ ]*$", "", shared)
-    return start if len(names) > 1 and len(start) >= _WORTH_CUTTING else ""
+    return start if len(names) > 1 and len(start) >= _SHORTEST_PREFIX else ""
 
 
 def _results(runs: Sequence[RunRecord], start: str) -> str:
@@ -105,19 +105,19 @@ def _results(runs: Sequence[RunRecord], start: str) -> str:
 def _settings(runs: Sequence[RunRecord], found: Sequence[Difference]) -> str:
     """A line for each value with the runs that have it, so the table never grows wider."""
     rows = []
-    for one in found:
-        holders: dict[str, list[int]] = {}
-        for number, (run, value) in enumerate(zip(runs, one.values, strict=True)):
+    for difference in found:
+        runs_by_value: dict[str, list[int]] = {}
+        for number, (run, value) in enumerate(zip(runs, difference.values, strict=True)):
             if run.settings:
-                holders.setdefault(tables.text(value), []).append(number)
-        *rare, (usual, most) = sorted(holders.items(), key=lambda pair: len(pair[1]))
+                runs_by_value.setdefault(tables.text(value), []).append(number)
+        *rare, (usual, usual_runs) = sorted(runs_by_value.items(), key=lambda pair: len(pair[1]))
         lines = [f"{safe(value)} {badges(numbers)}" for value, numbers in rare]
-        if len(most) <= max(2, *(len(numbers) for _, numbers in rare)):
-            lines.append(f"{safe(usual)} {badges(most)}")
+        if len(usual_runs) <= max(2, *(len(numbers) for _, numbers in rare)):
+            lines.append(f"{safe(usual)} {badges(usual_runs)}")
         elif usual != tables.NOTHING:
             lines.append(f'<span class="quiet">{safe(usual)} in the rest</span>')
         values = "".join(f'<span class="value">{line}</span>' for line in lines)
-        name = f'{safe(one.key)} <span class="quiet">({one.mark.value})</span>'
+        name = f'{safe(difference.key)} <span class="quiet">({difference.mark.value})</span>'
         rows.append(f"<tr><td>{name}</td><td>{values}</td></tr>\n")
     return f'<table class="settings">{"".join(rows)}</table>'
 
@@ -130,7 +130,8 @@ def _curves(runs: Sequence[RunRecord], start: str) -> list[str]:
     for key, title in titles.items():
         curves = [(tables.visible(run.name), curve(run.metrics, key)) for run in runs]
         if any(points for _, points in curves):
-            drawing = (rate_chart if key == "lr" else chart)(tables.visible(title), curves)
+            draw = rate_chart if key == "lr" else chart
+            drawing = draw(tables.visible(title), curves)
             figures.append(f"<figure><h3>{safe(title)}</h3>{drawing}</figure>")
     if not figures:
         return []

@@ -14,15 +14,17 @@ _FOLDED = 12  # a part of a report with more figures than this is folded away
 
 def reports(runs: Sequence[RunRecord]) -> list[str]:
     """Runs whose reports are the same share a card."""
-    holders: dict[tuple[str, str], list[int]] = {}
+    runs_by_card: dict[tuple[str, str], list[int]] = {}
     for number, run in enumerate(runs):
-        own = run.summary.get("plugins")
-        for name, report in own.items() if isinstance(own, dict) else ():
+        by_plugin = run.summary.get("plugins")
+        if not isinstance(by_plugin, dict):
+            continue
+        for name, report in by_plugin.items():
             if isinstance(report, dict) and (card := _report(report)):
-                holders.setdefault((name, card), []).append(number)
+                runs_by_card.setdefault((name, card), []).append(number)
     cards = [
         f"<section><h3>{safe(name)} {badges(numbers)}</h3>{card}</section>"
-        for (name, card), numbers in sorted(holders.items(), key=lambda pair: pair[0][0])
+        for (name, card), numbers in sorted(runs_by_card.items(), key=lambda pair: pair[0][0])
     ]
     section = ["<h2>What the plugins saved</h2>", '<div class="cards">', *cards, "</div>"]
     return section if cards else []
@@ -38,9 +40,9 @@ def _report(report: dict[str, Any]) -> str:
         if key == "baseline" and baseline:
             continue
         flat = flattened({key: value})
-        if isinstance(value, list) and value and all(isinstance(one, dict) for one in value):
-            header = list(dict.fromkeys(column for one in value for column in one))
-            rows = [[_figure(column, one.get(column)) for column in header] for one in value]
+        if isinstance(value, list) and value and all(isinstance(row, dict) for row in value):
+            header = list(dict.fromkeys(column for row in value for column in row))
+            rows = [[_figure(column, row.get(column)) for column in header] for row in value]
             rest.append(html_table(tables.Table(header, rows)))
         elif len(flat) > _FOLDED:
             folded = _figures(flattened(value), {})
@@ -55,15 +57,15 @@ def _report(report: dict[str, Any]) -> str:
 def _figures(figures: dict[str, Any], baseline: dict[str, Any]) -> str:
     rows = []
     for key in figures | baseline:
-        ours, theirs = figures.get(key), baseline.get(key)
-        if ours in _EMPTY and theirs in _EMPTY:
+        value, base_value = figures.get(key), baseline.get(key)
+        if value in _EMPTY and base_value in _EMPTY:
             continue
-        rows.append([key.replace("_", " "), _figure(key, ours)])
+        rows.append([key.replace("_", " "), _figure(key, value)])
         if baseline:
             change = ""
-            if is_number(ours) and is_number(theirs) and theirs:
-                change = f"{ours / theirs - 1:+.1%}"
-            rows[-1] += [_figure(key, theirs) if key in baseline else "", change]
+            if is_number(value) and is_number(base_value) and base_value:
+                change = f"{value / base_value - 1:+.1%}"
+            rows[-1] += [_figure(key, base_value) if key in baseline else "", change]
     header = ["", "this run", "baseline", "change"] if baseline else ["", "this run"]
     return html_table(tables.Table(header, rows)) if rows else ""
 

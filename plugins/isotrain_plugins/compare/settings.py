@@ -17,21 +17,25 @@ class Difference:
 
 
 def differences(runs: Sequence[RunRecord]) -> list[Difference]:
-    """Those that change the result come first. An unknown plugin counts as one of them."""
-    settings = [run.settings for run in runs]
-    started = [one for one in settings if one]
+    """Settings that change the result come first, and they include an unknown plugin's."""
+    started = [run.settings for run in runs if run.settings]
     found = []
-    for key in dict.fromkeys(key for one in started for key in one):
-        values = [_value(one, key) for one in started if _applies(one, key)]
+    for key in dict.fromkeys(key for settings in started for key in settings):
+        values = [_value(settings, key) for settings in started if _applies(settings, key)]
         values = [None if value in ("", []) else value for value in values]
         if key not in _UNSHOWN and any(value != values[0] for value in values):
-            shown = (_value(one, key) if one and _applies(one, key) else None for one in settings)
-            found.append(Difference(key, mark_of_key(key), tuple(shown)))
-    return sorted(found, key=lambda one: (list(Mark).index(one.mark), one.key))
+            shown = tuple(
+                _value(run.settings, key) if run.settings and _applies(run.settings, key) else None
+                for run in runs
+            )
+            found.append(Difference(key, mark_of_key(key), shown))
+    return sorted(found, key=lambda difference: (list(Mark).index(difference.mark), difference.key))
 
 
 def _value(settings: dict[str, Any], key: str) -> Any:
-    return settings.get(key, False if key.endswith(".enabled") and key.count(".") == 2 else None)
+    """A plugin that a run's config does not mention is off."""
+    is_plugin_switch = key.endswith(".enabled") and key.count(".") == 2
+    return settings.get(key, False if is_plugin_switch else None)
 
 
 def _applies(settings: dict[str, Any], key: str) -> bool:

@@ -18,7 +18,7 @@ _WIDEST = 60  # of a setting's value on a terminal
 class Table:
     header: list[str]
     rows: list[list[str]]
-    first_number: int | None = None  # the columns from here on are set to the right
+    first_number: int | None = None  # the columns from here on are right-aligned
 
 
 def results(runs: Sequence[RunRecord]) -> Table:
@@ -32,54 +32,62 @@ def results(runs: Sequence[RunRecord]) -> Table:
     for run in runs:
         row = [run.name, run.status, f"{len(run.metrics):,}"]
         for key in losses:
-            last = next((line for line in reversed(run.metrics) if key in line), None)
-            final = NOTHING if last is None else "nan"  # which metrics.jsonl writes as null
             best = min((value for _, value in curve(run.metrics, key)), default=None)
-            row.append(f"{last[key]:.4f}" if last and is_number(last[key]) else final)
+            row.append(_final_loss(run, key))
             row.append(NOTHING if best is None else f"{best:.4f}")
-        row += [
-            f"{points[-1][1]:.4g}" if (points := curve(run.metrics, k)) else NOTHING for k in scores
-        ]
+        for key in scores:
+            points = curve(run.metrics, key)
+            row.append(f"{points[-1][1]:.4g}" if points else NOTHING)
         speed, peak = tokens_per_second(run), run.summary.get("peak_memory_bytes")
         row.append(NOTHING if speed is None else f"{speed:,.0f}")
         rows.append([*row, format_size(round(peak)) if is_number(peak) else NOTHING])
     return Table([*header, "tokens/s", "peak memory"], rows, first_number=2)
 
 
+def _final_loss(run: RunRecord, key: str) -> str:
+    for line in reversed(run.metrics):
+        if key in line:  # metrics.jsonl writes NaN as null.
+            return f"{line[key]:.4f}" if is_number(line[key]) else "nan"
+    return NOTHING
+
+
 def settings(runs: Sequence[RunRecord], found: Sequence[Difference]) -> Table:
     """Whichever are fewer, the runs or the settings, become the columns."""
     if len(found) < len(runs):
-        header = ["run", *(f"{one.key} ({one.mark.value})" for one in found)]
-        rows = [[run.name, *(text(one.values[i]) for one in found)] for i, run in enumerate(runs)]
+        header = ["run", *(f"{setting.key} ({setting.mark.value})" for setting in found)]
+        rows = [
+            [run.name, *(text(setting.values[number]) for setting in found)]
+            for number, run in enumerate(runs)
+        ]
         return Table(header, rows)
-    rows = [[one.key, one.mark.value, *map(text, one.values)] for one in found]
+    rows = [[setting.key, setting.mark.value, *map(text, setting.values)] for setting in found]
     return Table(["setting", "changes", *(run.name for run in runs)], rows)
 
 
 def remark(runs: Sequence[RunRecord], found: Sequence[Difference]) -> str | None:
-    if sum(bool(run.settings) for run in runs) < 2:
+    if len([run for run in runs if run.settings]) < 2:
         return None
-    if parting := _parting(runs):
-        return parting
+    if divergence := _divergence(runs):
+        return divergence
     if not found:
         return "The settings are the same."
-    if all(one.mark is not Mark.MEANING for one in found):
+    if all(setting.mark is not Mark.MEANING for setting in found):
         return "No setting differs in meaning, so on the same data the losses should agree."
     return None
 
 
-def _parting(runs: Sequence[RunRecord]) -> str | None:
-    """For exact runs: the first step after which each one's weights differ from the first run's."""
-    digests = [
-        (run.name, own)
-        for run in runs
-        if (own := {line.get("step"): line["digest"] for line in run.metrics if "digest" in line})
-    ]
+def _divergence(runs: Sequence[RunRecord]) -> str | None:
+    """For exact runs: the first step at which each run's weights differ from the first run's."""
+    exact_runs = []
+    for run in runs:
+        digests = {line.get("step"): line["digest"] for line in run.metrics if "digest" in line}
+        if digests:
+            exact_runs.append((run.name, digests))
     sentences = []
-    for name, own in digests[1:]:
-        first, theirs = digests[0]
-        shared = [step for step in own if step in theirs]
-        step = next((step for step in shared if own[step] != theirs[step]), None)
+    for name, digests in exact_runs[1:]:
+        first, first_digests = exact_runs[0]
+        shared = [step for step in digests if step in first_digests]
+        step = next((step for step in shared if digests[step] != first_digests[step]), None)
         if step is None:
             sentences.append(
                 f"{name} has the weights of {first} in all {len(shared):,} shared steps."

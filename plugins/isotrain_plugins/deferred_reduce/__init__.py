@@ -15,7 +15,7 @@ if TYPE_CHECKING:
 API_VERSION = 1
 ENABLED = "auto"
 LAYOUT_ONLY = True
-ORDER = 10  # its context encloses the others', so that the reduction comes last
+ORDER = 10  # its `wrap_step` encloses the other plugins', so that the reduction comes last
 REDUCES_GRADIENTS = True
 
 _WIRE_BYTES = {"fp32": 4, "bf16": 2, "bfp16": 2, "fp16": 2}
@@ -63,7 +63,7 @@ def estimate(cost: RankCost, run: Run) -> None:
     offloaded = whole // ranks if on_cpu and config.parallel.offloads_optimizer else 0
     bucket = min(sent, _bucket_bytes(run))
     if run.grid.stages == 1:  # a pipeline's stage holds whole fp32 sums without this plugin too
-        # A lone micro-batch's gradients arrive as its activations go.
+        # With one micro-batch, gradients only take the room that its activations free.
         cost.passes.gradients = offloaded + (whole if cost.micro_batches > 1 else 0)
     cost.passes.buckets = 0
     # The reduction, not the optimizer's step, is now the peak after the passes.
@@ -81,7 +81,8 @@ def report(run: Run) -> dict[str, Any]:
         return {"note": "No step ran in this process, so nothing was measured."}
     micro_batches = counts["micro_batches"] / steps
     stock_reductions = 1 if stage == 1 else micro_batches
-    scatters = stage == 3 and run.device.type == "cuda"  # all else is an all-reduce
+    # Except for ZeRO-3 on GPUs, DeepSpeed all-reduces, which sends twice a reduce-scatter's bytes.
+    scatters = stage == 3 and run.device.type == "cuda"
     scatter_bytes = reducer.elements * reducer.wire_dtype.itemsize * (ranks - 1) / ranks
     return {
         "micro_batches_per_step": micro_batches,

@@ -68,11 +68,13 @@ def _does_not_fit(config: Config, facts: ModelFacts) -> str | None:
         return None  # only the adapters have gradients
     trained = facts.parameters / parallel.per_copy
     on_device = facts.device == "cpu" or not parallel.offloads_optimizer
-    weights = trained * (4 if in_fp32 else 2) / (ranks if parallel.zero == 3 else 1)
+    weights = trained * (4 if in_fp32 else 2)
+    if parallel.zero == 3:
+        weights /= ranks
     if facts.device == "cuda" and parallel.offloads_parameters:
         weights = 0
     state = 4 + config.optimizer.state_bytes  # with the fp32 masters
-    shards = trained / ranks * (4 + state * on_device)
+    shards = trained / ranks * (4 + state if on_device else 4)
     gradient = 4 * trained
     needed = weights + shards + gradient
     if needed <= _USABLE * facts.device_bytes:

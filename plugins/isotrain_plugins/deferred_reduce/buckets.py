@@ -1,4 +1,4 @@
-"""Deals every rank's share of the gradient into buckets. All ranks arrive at the same ones."""
+"""Partitions every rank's gradient shard into buckets. All ranks compute the same buckets."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace

@@ -27,8 +27,8 @@ class Reducer:
 
         ranks = self._grid.data_ranks
         shares: list[Any] = [None] * ranks
-        own = [astuple(span) for span in self._shards.spans]
-        dist.all_gather_object(shares, own, group=self._grid.data_group)
+        local_spans = [astuple(span) for span in self._shards.spans]
+        dist.all_gather_object(shares, local_spans, group=self._grid.data_group)
         width = max(1, bucket_bytes // self.wire_dtype.itemsize // ranks)
         self._buckets = plan_buckets(shares, width)
         self.elements = sum(stop - start for share in shares for _, start, stop in share)
@@ -82,16 +82,16 @@ class Reducer:
             self.counts.update(collectives=1, bytes=rows[1:].nbytes)
 
     def _swap_rows(self, rows: Tensor, parts: Tensor) -> Tensor:
-        """A reduce-scatter for gloo, whose own is an all-reduce at twice the bytes.
+        """A reduce-scatter for gloo, whose built-in one is an all-reduce at twice the bytes.
 
-        Receives are posted first. gloo's all-to-all sends first, so the word that a rank is ready
-        to receive waits behind its own data, and the link is used in one direction at a time.
+        Receives are posted first. gloo's all-to-all sends first, so a rank's ready-to-receive
+        message queues behind its outgoing data, and the link is used in one direction at a time.
         """
-        group, own, ranks = self._grid.data_group, self._grid.data_rank, len(rows)
-        peers = [(own + distance) % ranks for distance in range(1, ranks)]
+        group, rank, ranks = self._grid.data_group, self._grid.data_rank, len(rows)
+        peers = [(rank + distance) % ranks for distance in range(1, ranks)]
         transfers = [dist.irecv(parts[peer], group=group, group_src=peer) for peer in peers]
         transfers += [dist.isend(rows[peer], group=group, group_dst=peer) for peer in peers]
-        total = rows[own].float()
+        total = rows[rank].float()
         for transfer in filter(None, transfers):
             transfer.wait()
         for peer in peers:

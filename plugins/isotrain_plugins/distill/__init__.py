@@ -40,19 +40,22 @@ class Distill(Task):
 
         # Models of one family may pad their output layers to different widths.
         width = min(logits.shape[1], teacher_logits.shape[1])
-        student, teacher = (self._log_probs(one[:, :width]) for one in (logits, teacher_logits))
-        wanted, other = (teacher, student) if self.divergence == "forward" else (student, teacher)
-        kl = -(wanted.exp() * (other - wanted)).sum()
+        student = self._log_probs(logits[:, :width])
+        teacher = self._log_probs(teacher_logits[:, :width])
+        log_p, log_q = (teacher, student) if self.divergence == "forward" else (student, teacher)
+        kl = -(log_p.exp() * (log_q - log_p)).sum()
         if self.temperature == 1 and width == logits.shape[1]:
-            usual = nll_loss(student, labels, reduction="sum")
+            label_loss = nll_loss(student, labels, reduction="sum")
         else:
-            usual = cross_entropy(logits, labels, reduction="sum")
-        # Each term's gradient takes several passes over the logits, even with a weight of 0.
+            label_loss = cross_entropy(logits, labels, reduction="sum")
         loss = (1 - self.sft_share) * self.temperature**2 * kl
+        # Even with a weight of 0, this term's gradient would take several passes over the logits.
+        if self.sft_share:
+            loss = loss + self.sft_share * label_loss
         return {
-            "loss": loss + self.sft_share * usual if self.sft_share else loss,
+            "loss": loss,
             "kl": kl,
-            "cross_entropy": usual,
+            "cross_entropy": label_loss,
             "agreement": (student.argmax(1) == teacher.argmax(1)).sum(),
         }
 

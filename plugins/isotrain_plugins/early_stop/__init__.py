@@ -44,7 +44,9 @@ def after_step(metrics: dict[str, Any], run: Run) -> None:
             f"plugins.early_stop.metric={options.metric} is not among the metrics of step "
             f"{run.step}. Use one of {', '.join(metrics)}."
         )
-    value, sign = float(metrics[options.metric]), 1 if _judge(run)[1] == "min" else -1
+    value = float(metrics[options.metric])
+    _, goal = _metric_and_goal(run)
+    sign = 1 if goal == "min" else -1
     gain = sign * (state["best"] - value) if "best" in state else math.inf
     if math.isfinite(value) and gain > options.min_delta:
         state.update(best=value, best_step=run.step, waited=0)
@@ -52,9 +54,10 @@ def after_step(metrics: dict[str, Any], run: Run) -> None:
     state["waited"] = state.get("waited", 0) + 1
     if state["waited"] >= options.patience and run.step < run.steps:
         state["stopped_at"] = run.step
+        evaluations = "evaluations" if state["waited"] > 1 else "evaluation"
         run.note(
             f"early_stop: ending at step {run.step} of {run.steps}, since {options.metric} has not "
-            f"improved in {state['waited']} evaluation{'s' * (state['waited'] > 1)}."
+            f"improved in {state['waited']} {evaluations}."
         )
         run.request_stop()
 
@@ -62,14 +65,14 @@ def after_step(metrics: dict[str, Any], run: Run) -> None:
 @hookimpl
 def save_state(run: Run) -> dict[str, Any]:
     record = dict(run.state("early_stop"))
-    return {"version": STATE_VERSION, "judge": _judge(run), "record": record}
+    return {"version": STATE_VERSION, "judge": _metric_and_goal(run), "record": record}
 
 
 @hookimpl
 def load_state(state: dict[str, Any], run: Run) -> None:
     if state["version"] > STATE_VERSION:
         raise UserError("This run's early_stop state is from a newer Isotrain. Upgrade Isotrain.")
-    if state["judge"] == _judge(run):
+    if state["judge"] == _metric_and_goal(run):
         run.state("early_stop").update(state["record"])
     elif run.rank == 0:
         run.note("early_stop: the metric or the goal has changed, so the count starts anew.")
@@ -87,7 +90,6 @@ def report(run: Run) -> dict[str, Any]:
     }
 
 
-def _judge(run: Run) -> list[str | None]:
-    """The metric and its goal."""
+def _metric_and_goal(run: Run) -> list[str | None]:
     options = run.config.plugins.early_stop
     return [options.metric, goal_of(run.config, options.metric) or options.goal]

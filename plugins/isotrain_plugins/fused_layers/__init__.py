@@ -59,10 +59,11 @@ def transform_model(model: nn.Module, run: Run) -> None:
     from isotrain_plugins.fused_layers.kernels import Kernels, library, uses_own_matmul
     from isotrain_plugins.fused_layers.layer import Fuser
 
-    own = uses_own_matmul(run.config.plugins.fused_layers.matmul)
+    own_matmul = uses_own_matmul(run.config.plugins.fused_layers.matmul)
     try:
-        kernels = Kernels(library(), own and run.purpose != "plan")  # a plan counts torch's FLOPs
-    except CannotBuild as error:  # host 0 could, and it chose the plugins
+        # A plan can count the FLOPs of torch's matmul only.
+        kernels = Kernels(library(), own_matmul and run.purpose != "plan")
+    except CannotBuild as error:  # `stand_down` tried the build only on host 0.
         if run.config.train.exact:
             raise UserError(
                 f"train.exact=true needs the same kernels on every rank, and on rank {run.rank} "
@@ -71,7 +72,7 @@ def transform_model(model: nn.Module, run: Run) -> None:
         run.note(f"plugins.fused_layers leaves rank {run.rank} to the model's own code: {error}.")
         return
     fuser = Fuser(kernels, run.note)
-    run.state("fused_layers").update(product=kernels.multiply if own else None, fuser=fuser)
+    run.state("fused_layers").update(product=kernels.multiply if own_matmul else None, fuser=fuser)
     for layer in transformer_layers(model):
         fuser.fuse(layer)
         if run.config.parallel.zero == 3:  # DeepSpeed then gathers the layer's weights at once.

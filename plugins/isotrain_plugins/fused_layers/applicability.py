@@ -26,8 +26,9 @@ def reason_to_stand_down(config: Config, facts: ModelFacts) -> str | None:
         return f"it replaces sdpa attention, not {facts.attention}"
     if model.get("attention_dropout"):
         return "its attention has no dropout"
-    for axis in (axis for axis in ("tensor", "context") if config.degrees[axis] > 1):
-        return f"parallel.{axis} puts collectives between a layer's parts"
+    for axis in ("tensor", "context"):
+        if config.degrees[axis] > 1:
+            return f"parallel.{axis} puts collectives between a layer's parts"
     if config.parallel.zero == 3 and not config.train.exact:
         return "parallel.zero=3 gathers a layer's weights part by part"
     if config.train.compile:

@@ -1,4 +1,4 @@
-"""Tries the kernels on this processor, beside the model's own code."""
+"""Compares the kernels with the model's own code, on this processor."""
 
 from functools import partial
 

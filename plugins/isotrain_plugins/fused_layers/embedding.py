@@ -43,7 +43,7 @@ class _Lookup(torch.autograd.Function):
         if ctx.padding is not None:
             rows = rows.masked_fill((ids == ctx.padding)[:, None], 0)
 
-        # Autograd calls it once, with the sum over all uses of the table.
+        # Autograd calls this hook once, with the sum over all uses of the table.
         def add_rows(total: Tensor) -> Tensor:
             hook.remove()
             return total.contiguous().index_add_(0, ids, rows)

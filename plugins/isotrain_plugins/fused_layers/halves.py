@@ -63,7 +63,8 @@ class MlpHalf:
 
     def backward(self, tape: Tape, x: Tensor, gradient: Tensor) -> Tensor:
         grad_gate, grad_up = tape["gate"], tape["up"]
-        if torch._C._autograd._get_current_graph_task_keep_graph():  # it will read them again
+        # The kernel overwrites both, and with `retain_graph` a later pass reads them again.
+        if torch._C._autograd._get_current_graph_task_keep_graph():
             grad_gate, grad_up = grad_gate.clone(), grad_up.clone()
         activation, grad_adapter = tape.input_gradient("down_proj", gradient)
         tape.kernels.swiglu_backward(activation, grad_gate, grad_up)

@@ -82,7 +82,7 @@ class Kernels:
                 return torch.mm(left, right, out=out)
             return torch.addmm(addend, left, right, out=out)
         out = left.new_empty((rows, columns)) if out is None else out
-        # Not through `_call`, since a small model feels what each of its many products costs.
+        # Not through `_call`, whose overhead shows in a small model's many short products.
         self.library.matmul(
             *(torch.get_num_threads(), rows, columns, depth),
             *(left.data_ptr(), *strides[0], right.data_ptr(), *strides[1]),
@@ -123,38 +123,43 @@ class Kernels:
     def attend(
         self, queries: Tensor, keys: Tensor, values: Tensor, positions: Positions, scale: float
     ) -> Attention:
-        outputs, log_sums = torch.empty_like(queries), queries.new_empty(queries.shape[1::-1])
+        tokens, heads, _ = queries.shape
+        outputs, log_sums = torch.empty_like(queries), queries.new_empty((heads, tokens))
         attention = Attention(queries, keys, values, *positions, outputs, log_sums)
-        if not _planned(attention):
+        if not _has_fake_tensor(attention):
             self._call("attend", _struct(attention, scale))
         return attention
 
     def attend_backward(self, gradient: Tensor, attention: Attention, scale: float) -> list[Tensor]:
         """The gradients of the queries, the keys and the values."""
         results = [torch.empty_like(attention.queries) for _ in range(3)]
-        if not _planned(attention):
+        if not _has_fake_tensor(attention):
             self._call("attend_backward", _struct(attention, scale), gradient, *results)
         if attention.keys.shape != attention.queries.shape:
             tokens, key_heads, width = attention.keys.shape
-            results[1:] = [each.view(tokens, key_heads, -1, width).sum(2) for each in results[1:]]
+            # Grouped-query attention: sum over the query heads that share a key head.
+            results[1:] = [grad.view(tokens, key_heads, -1, width).sum(2) for grad in results[1:]]
         return results
 
     def earliest(self, mask: Tensor) -> Tensor | None:
-        """From a boolean [rows, 1, length, length]; None unless each token sees a run up to it."""
+        """The first token that each token attends to, from a boolean [rows, 1, length, length].
+
+        None unless every token attends to an unbroken range that ends with itself.
+        """
         rows, length = len(mask), mask.shape[-1]
         earliest = mask.new_empty(rows * length, dtype=torch.int32)
         irregular = self._call("read_mask", rows, length, mask.contiguous(), earliest)
         return None if irregular else earliest
 
     def _call(self, entry: str, *arguments: Any) -> int:
-        if _planned(arguments):
+        if _has_fake_tensor(arguments):
             return 0
         converted = map(_converted, (torch.get_num_threads(), *arguments))
         return getattr(self.library, entry)(*converted)
 
 
-def _planned(values: tuple[Any, ...]) -> bool:
-    """A plan's tensors have sizes alone, so there is nothing to compute."""
+def _has_fake_tensor(values: tuple[Any, ...]) -> bool:
+    """`isotrain plan` runs on fake tensors, which have no data, so there is nothing to compute."""
     return FakeTensor in map(type, values)
 
 

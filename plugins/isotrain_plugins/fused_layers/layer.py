@@ -1,4 +1,4 @@
-"""Stands in for the layers' forward methods, and leaves to them the passes that it cannot fuse."""
+"""Replaces a layer's forward method, and falls back to it for a pass that cannot be fused."""
 
 import inspect
 from collections import Counter
@@ -41,9 +41,10 @@ class Fuser:
                 return output
             return stock(layer, *args, **kwargs)
 
-        # Others read a layer's arguments from its signature.
+        # Other code finds a layer's arguments by inspecting this signature.
         forward.__signature__ = inspect.signature(stock)  # type: ignore[attr-defined]
-        layer.forward = MethodType(forward, layer)  # a copy of the model then runs its own weights
+        # As a bound method, it follows a deep copy of the model to the copy's weights.
+        layer.forward = MethodType(forward, layer)
 
     def forward(self, layer: Any, *args: Any, **kwargs: Any) -> Tensor:
         """Raises `Unfusable` before it computes anything."""
@@ -92,7 +93,7 @@ def _is_set(name: str, value: Any) -> bool:
 def _angles(embeddings: Any, rows: int, length: int, width: int) -> list[Tensor]:
     shapes = [(1, length, width), (rows, length, width)]
     cos, sin = embeddings
-    usable = all(each.dtype == torch.float32 and not each.requires_grad for each in embeddings)
+    usable = all(table.dtype == torch.float32 and not table.requires_grad for table in embeddings)
     if not (usable and cos.shape == sin.shape and cos.shape in shapes and width % 2 == 0):
         raise Unfusable("the rotary embedding is trained, or does not cover a head")
-    return [each.flatten(0, 1).contiguous() for each in embeddings]
+    return [table.flatten(0, 1).contiguous() for table in embeddings]

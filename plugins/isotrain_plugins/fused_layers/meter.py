@@ -15,14 +15,15 @@ def kept_bytes_per_token(layer: Any, forward: Callable[..., Any]) -> int:
     kept: dict[int, Tensor] = {}
 
     def keep(tensor: Tensor) -> Tensor:
-        kept[_place(tensor)] = tensor.detach()  # held, so that no other takes its place
-        return kept[_place(tensor)]
+        kept[_address(tensor)] = tensor.detach()  # kept alive, so that its address is not reused
+        return kept[_address(tensor)]
 
     with torch.enable_grad(), torch.autograd.graph.saved_tensors_hooks(keep, lambda held: held):
         forward(layer, hidden, position_embeddings=(angles, angles))
-    shared = {_place(tensor) for tensor in (angles, *layer.parameters())}
-    return sum(kept[place].untyped_storage().nbytes() for place in kept.keys() - shared) // TOKENS
+    shared = {_address(tensor) for tensor in (angles, *layer.parameters())}
+    activations = [kept[address] for address in kept.keys() - shared]
+    return sum(tensor.untyped_storage().nbytes() for tensor in activations) // TOKENS
 
 
-def _place(tensor: Tensor) -> int:
+def _address(tensor: Tensor) -> int:
     return tensor.untyped_storage().data_ptr()

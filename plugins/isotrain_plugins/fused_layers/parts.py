@@ -1,6 +1,6 @@
-"""Reads a layer's weights, if nothing but its library's own code would run in it.
+"""Reads a layer's weights, provided that only transformers' and PEFT's code would run in it.
 
-It is asked at every pass, since a plugin may add a hook or switch an adapter off at any time.
+This is checked at every pass, since a plugin may add a hook or switch an adapter off at any time.
 """
 
 from collections.abc import Callable
@@ -16,7 +16,7 @@ from isotrain_plugins.fused_layers.tape import Parts
 
 _MODELS = tuple(f"transformers.models.{kind}.modeling_{kind}" for kind in MODEL_TYPES)
 _HOOKS = ("_forward_hooks", "_forward_pre_hooks", "_backward_hooks", "_backward_pre_hooks")
-# The hooks of these modules change no value.
+# Hooks that are defined in these Python modules only observe, and change no value.
 _WATCHERS = ("isotrain.preflight.plan.", "isotrain.distributed.exact.update")
 
 
@@ -30,7 +30,7 @@ def read_layer(layer: Any, kernels: Kernels) -> tuple[Parts, Parts]:
         raise Unfusable("a hook is set on all modules")
     if type(layer).__module__ not in _MODELS:
         raise Unfusable(f"{type(layer).__name__} is not one of transformers' own layers")
-    attention, mlp = _own(layer.self_attn, "Attention"), _own(layer.mlp, "MLP")
+    attention, mlp = _stock(layer.self_attn, "Attention"), _stock(layer.mlp, "MLP")
     if attention.config._attn_implementation != "sdpa" or not attention.is_causal:
         raise Unfusable("the attention is not causal sdpa")
     if attention.attention_dropout:
@@ -42,8 +42,9 @@ def read_layer(layer: Any, kernels: Kernels) -> tuple[Parts, Parts]:
     _read_norm(halves[1], "norm", layer.post_attention_layernorm)
     for name in ("q_proj", "k_proj", "v_proj", "o_proj"):
         _read_linear(halves[0], name, getattr(attention, name))
-    for name in ("q_norm", "k_norm") if type(attention).__name__ == "Qwen3Attention" else ():
-        _read_norm(halves[0], name, getattr(attention, name))
+    if type(attention).__name__ == "Qwen3Attention":
+        _read_norm(halves[0], "q_norm", attention.q_norm)
+        _read_norm(halves[0], "k_norm", attention.k_norm)
     for name in ("gate_proj", "up_proj", "down_proj"):
         _read_linear(halves[1], name, getattr(mlp, name))
     if any(w.dtype != torch.float32 for half in halves for w in half.weights.values()):
@@ -54,7 +55,7 @@ def read_layer(layer: Any, kernels: Kernels) -> tuple[Parts, Parts]:
 
 
 def _sizes_agree(attention: dict[str, Any], mlp: dict[str, Any], head: int) -> bool:
-    """The kernels trust these, where PyTorch would check them."""
+    """PyTorch would check these sizes, but the kernels do not."""
     queries, keys, values = (attention[f"{name}_proj.weight"].shape[0] for name in "qkv")
     head_norms = (attention.get(f"{name}_norm.weight") for name in "qk")
     return (
@@ -67,7 +68,7 @@ def _sizes_agree(attention: dict[str, Any], mlp: dict[str, Any], head: int) -> b
 
 
 def _read_norm(parts: Parts, name: str, module: nn.Module) -> None:
-    norm = _own(module, "RMSNorm")
+    norm = _stock(module, "RMSNorm")
     parts.weights[f"{name}.weight"] = norm.weight
     parts.numbers[name] = float(norm.variance_epsilon)
 
@@ -99,7 +100,7 @@ def _linear(module: nn.Module) -> Any:
     return _untouched(module)
 
 
-def _own(module: nn.Module, ending: str) -> Any:
+def _stock(module: nn.Module, ending: str) -> Any:
     kind = type(module)
     if kind.__module__ not in _MODELS or not kind.__name__.endswith(ending):
         raise Unfusable(f"{kind.__name__} is not transformers' own {ending}")
@@ -110,7 +111,7 @@ def _untouched(module: nn.Module) -> Any:
     attributes = vars(module)
     hooks: list[Callable[..., Any]] = [h for kind in _HOOKS for h in attributes[kind].values()]
     replaced = "forward" in attributes and not hasattr(attributes["forward"], "is_equivalent")
-    if replaced or (hooks and not all(map(only_watches, hooks))):
+    if replaced or not all(map(only_watches, hooks)):
         raise Unfusable(f"a {type(module).__name__} has a hook, or a forward method of its own")
     return module
 

@@ -7,7 +7,7 @@ from collections.abc import Sequence
 from typing import TYPE_CHECKING, Any
 
 from isotrain import hookimpl
-from isotrain_plugins.host_split.deal import deal
+from isotrain_plugins.host_split.partition import partition_batch
 
 if TYPE_CHECKING:
     from isotrain import Run
@@ -21,13 +21,13 @@ ORDER = 200  # a split by any other plugin comes first
 @hookimpl
 def split_batch(lengths: Sequence[int], run: Run) -> list[int]:
     grid = run.grid
-    shares = deal(lengths, grid.data_hosts)
-    own_host = grid.data_hosts[grid.data_rank]
+    shares = partition_batch(lengths, grid.data_hosts)
+    this_host = grid.data_hosts[grid.data_rank]
     counts = _counts(run)
     counts["rows"] += len(lengths)
     counts["rank_rows"] += len(shares[grid.data_rank])
     counts["host_rows"] += sum(
-        len(share) for share, host in zip(shares, grid.data_hosts, strict=True) if host == own_host
+        len(share) for share, host in zip(shares, grid.data_hosts, strict=True) if host == this_host
     )
     counts["tokens"] += sum(lengths)
     counts["busiest"] += max(sum(lengths[position] for position in share) for share in shares)
@@ -40,15 +40,15 @@ def split_batch(lengths: Sequence[int], run: Run) -> list[int]:
 @hookimpl
 def report(run: Run) -> dict[str, Any]:
     counts = _counts(run)
-    even = counts["tokens"] / run.config.data_parallel or 1
+    mean_load = (counts["tokens"] / run.config.data_parallel) or 1
     return {
         "rows_loaded_by_rank": counts["rank_rows"],
         "rows_loaded_by_host": counts["host_rows"],
-        "busiest_rank_over_mean": counts["busiest"] / even,
+        "busiest_rank_over_mean": counts["busiest"] / mean_load,
         "baseline": {
             "what": "every rank loads each whole batch, and keeps every n-th row",
             "rows_loaded_by_rank": counts["rows"],
-            "busiest_rank_over_mean": counts["busiest_unsplit"] / even,
+            "busiest_rank_over_mean": counts["busiest_unsplit"] / mean_load,
         },
     }
 

@@ -1,1 +1,1 @@
-"""`isotrain import`. The translation is in `tables/`, and code does only what takes arithmetic."""
+"""`isotrain import`. The translation is in `tables/`, and code handles what a table cannot."""

@@ -12,7 +12,7 @@ from isotrain_plugins.importer.keys import IDLE, Keys, Values
 from isotrain_plugins.importer.table import load_table
 
 _FILE = re.compile(r"^[./~]|\.(jsonl?|csv|tsv|parquet|txt|gz|zst)$")
-_ROWS = re.compile(r".+\[\d*(:\d*)?\]")  # some rows of a parameter
+_ROWS = re.compile(r".+\[\d*(:\d*)?\]")  # a slice of a parameter, such as `weight[:8]`
 
 
 def translate(keys: Keys, ours: Values, devices: int | None) -> None:
@@ -21,15 +21,15 @@ def translate(keys: Keys, ours: Values, devices: int | None) -> None:
             table = load_table("templates", "axolotl_dataset")
             dataset = Keys(values, table, keys.report, f"{key}[{number}].")
             ours.setdefault(target, []).extend(_data_items(dataset, ours))
-    of_datasets = ours.get("model.chat_template")
+    dataset_template = ours.get("model.chat_template")
     keys.translate(ours)
-    if of_datasets:  # A data set's own template wins.
-        ours["model.chat_template"] = of_datasets
+    if dataset_template:  # A data set's own template wins.
+        ours["model.chat_template"] = dataset_template
 
     rows = shared.rows_per_step(keys, ours, "micro_batch_size")
-    whole = keys.take("batch_size", PositiveInt)
-    if whole and "gradient_accumulation_steps" not in keys:
-        rows *= max(1, whole // rows)
+    batch_size = keys.take("batch_size", PositiveInt)
+    if batch_size and "gradient_accumulation_steps" not in keys:
+        rows *= max(1, batch_size // rows)
     context = keys.take("context_parallel_size", PositiveInt, 1)
     degrees = ("dp_shard_size", "dp_replicate_size", "ray_num_workers")
     copies = math.prod(keys.take(key, PositiveInt, 1) for key in degrees)
@@ -58,8 +58,9 @@ def _schedule(keys: Keys, ours: Values) -> None:
         ours["schedule.warmup_steps"] = 2  # as axolotl does
     elif "schedule.warmup_ratio" in ours and "warmup_ratio" in keys:
         keys.note("warmup_ratio", "axolotl rounds the steps down, and Isotrain up.")
-    if keys.take("lr_scheduler", str) == "constant":  # Trainer gives this one no warm-up.
-        ours.pop("schedule.warmup_steps", None), ours.pop("schedule.warmup_ratio", None)
+    if keys.take("lr_scheduler", str) == "constant":  # Trainer's `constant` has no warm-up.
+        ours.pop("schedule.warmup_steps", None)
+        ours.pop("schedule.warmup_ratio", None)
     if "schedule.name" in ours:
         keys.drop("cosine_min_lr_ratio", IDLE)
     elif ratio := keys.take("cosine_min_lr_ratio", float):
@@ -70,12 +71,14 @@ def _trained_parameters(keys: Keys, ours: Values) -> None:
     names = keys.take("lora_target_modules", str | list[str], [])
     stacked = keys.take("lora_target_parameters", str | list[str], [])
     targets = [f"re:{names}"] if isinstance(names, str) else names
-    targets = ["*"] if keys.take("lora_target_linear", bool) else targets
+    if keys.take("lora_target_linear", bool):
+        targets = ["*"]
     if "plugins.lora.enabled" not in ours:
         for key in ("lora_target_modules", "lora_target_parameters", "lora_target_linear"):
             keys.drop(key, IDLE)
-    elif "plugins.lora.adapter" in ours:  # Its folder has the shape.
-        ours.pop("plugins.lora.rank", None), ours.pop("plugins.lora.alpha", None)
+    elif "plugins.lora.adapter" in ours:  # A stored adapter brings its own rank and alpha.
+        ours.pop("plugins.lora.rank", None)
+        ours.pop("plugins.lora.alpha", None)
     elif not targets and not stacked:
         keys.refuse("adapter", "name the layers, with lora_target_modules or lora_target_linear.")
     else:
@@ -89,10 +92,10 @@ def _trained_parameters(keys: Keys, ours: Values) -> None:
             keys.refuse("unfrozen_parameters", "Isotrain freezes whole parameters, not rows.")
         # axolotl takes each dot literally, unless a plus follows, and matches from the start.
         expressions = (re.sub(r"\.(?!\+)", r"\\.", pattern) for pattern in patterns)
-        ours["model.freeze"] = ["*", *(f"!re:({one}).*" for one in expressions)]
+        ours["model.freeze"] = ["*", *(f"!re:({expression}).*" for expression in expressions)]
     text_only = isinstance(names, str) and not re.search("vis|tower|projector", names)
-    sees, frozen = keys.take("processor_type", str), keys.take("freeze_mm_modules", bool)
-    if sees and not frozen and not text_only:
+    processor, frozen = keys.take("processor_type", str), keys.take("freeze_mm_modules", bool)
+    if processor and not frozen and not text_only:
         ours["model.train_towers"] = True
 
 
@@ -100,11 +103,11 @@ def _data_items(keys: Keys, ours: Values) -> list[Any]:
     item: Values = {}
     keys.translate(item)
     if "type.format" in keys:
-        _own_format(keys, item)
+        _custom_format(keys, item)
     _check_messages(keys)
     if item.pop("kind", None) == "pairs":
         item["columns.conversations"] = item.pop("columns.messages", "messages")
-    shared.share(keys, "type", item, ours)
+    shared.lift_to_recipe(keys, "type", item, ours)
 
     path, files = keys.take("path", str, ""), keys.take("data_files", str | list[str], [])
     files = [files] if isinstance(files, str) else files
@@ -114,24 +117,26 @@ def _data_items(keys: Keys, ours: Values) -> list[Any]:
     elif path in ("json", "csv", "parquet", "text") or (files and Path(path).is_dir()):
         paths = files  # axolotl finds these from the working directory too.
     elif not (_FILE.search(path) or Path(path).exists()):
-        paths, item = [f"hf:{path}"], item | ({"data_files": files} if files else {})
+        paths = [f"hf:{path}"]
+        if files:
+            item["data_files"] = files
         item.pop("format", None)
     if paths[:1] != [f"hf:{path}"] and not (Path(path) / "dataset_dict.json").is_file():
         shared.check_no_split(keys, item)
     keys.finish()
-    return [shared.data_item({"path": one} | item) for one in paths]
+    return [shared.data_item({"path": source} | item) for source in paths]
 
 
-def _own_format(keys: Keys, item: Values) -> None:
-    """A format has the system prompt before it, as axolotl's `system_format` writes that."""
+def _custom_format(keys: Keys, item: Values) -> None:
+    """Each prompt format starts with the system prompt, in axolotl's `system_format`."""
     system = keys.take("type.system_prompt", str, "")
     opening = keys.take("type.system_format", str, "{system}")
-    own = keys.take("type.format", str)
-    turns = dict.fromkeys([own, keys.take("type.no_input_format", str, own)])
-    openings = [opening] * ("type.field_system" in keys)
+    with_input = keys.take("type.format", str)
+    turns = dict.fromkeys([with_input, keys.take("type.no_input_format", str, with_input)])
+    openings = [opening] if "type.field_system" in keys else []
     openings.append(opening.replace("{system}", system) if system else "")
     formats = (start + turn for start in openings for turn in turns)
-    item["data.prompt_format"] = [one.replace("{{", "{").replace("}}", "}") for one in formats]
+    item["data.prompt_format"] = [text.replace("{{", "{").replace("}}", "}") for text in formats]
 
 
 def _check_messages(keys: Keys) -> None:
@@ -140,7 +145,7 @@ def _check_messages(keys: Keys) -> None:
     role = keys.take("message_field_role", str, fields.pop("role", "role"))
     content = keys.take("message_field_content", str, fields.pop("content", "content"))
     shared.check_fields(keys, key, role, content)
-    if any(ours != theirs for ours, theirs in fields.items()):
+    if any(field != column for field, column in fields.items()):
         keys.refuse(key, "Isotrain hands a message's other fields on under their own names.")
     for role, names in keys.take("roles", dict[str, list[str]], {}).items():
         shared.check_roles(keys, "roles", role, names)

@@ -7,7 +7,7 @@ import sys
 from pathlib import Path
 from typing import Any
 
-from isotrain import UserError, compose_recipe, read_settings, write_recipe
+from isotrain import UserError, compose_recipe, flattened, read_settings, write_recipe
 from isotrain_plugins.importer import axolotl, llama_factory
 from isotrain_plugins.importer.keys import Keys, Report, Values
 from isotrain_plugins.importer.table import load_table
@@ -76,9 +76,10 @@ def translate(file: Path, devices: int | None, report: Report) -> tuple[str, Val
     if report.refusals:
         raise UserError(f"{file} cannot be imported as it is.", *dict.fromkeys(report.refusals))
     report.notes += table.notes
-    if "train.steps" in ours:  # It wins in the other tools, wherever it stands.
+    if "train.steps" in ours:  # In the other tools, steps always override epochs.
         ours.pop("train.epochs", None)
-    for key in [key for key in ours if key.startswith("plugins.")]:  # An option turns it on.
+    # Giving any of a plugin's options turns the plugin on.
+    for key in [key for key in ours if key.startswith("plugins.")]:
         ours.setdefault(f"{key.rpartition('.')[0]}.enabled", True)
     for key in ("data.train", "data.eval"):
         if isinstance(items := ours.get(key), list) and len(items) == 1 and type(items[0]) is str:
@@ -87,27 +88,17 @@ def translate(file: Path, devices: int | None, report: Report) -> tuple[str, Val
 
 
 def _with_deepspeed_as_ours(heading: str, ours: Values, report: Report) -> Values:
-    """As keys of ours, an override can change them. In DeepSpeed's file they would be fixed."""
-    own = {key: value for key, value in ours.items() if not key.startswith("deepspeed")}
-    if own == ours:
+    """Turn DeepSpeed's settings into Isotrain's keys, which an override can still change."""
+    native = {key: value for key, value in ours.items() if not key.startswith("deepspeed")}
+    if native == ours:
         return ours
-    before, after = (compose_recipe(_text(heading, values)) for values in (own, ours))
+    before, after = (compose_recipe(_text(heading, values)) for values in (native, ours))
     for section in ("train", "optimizer", "schedule", "parallel"):
         old, new = (dataclasses.asdict(getattr(config, section)) for config in (before, after))
-        own |= {f"{section}.{key}": value for key, value in new.items() if value != old.get(key)}
-    if rest := list(_dotted(after.deepspeed)):
+        native |= {f"{section}.{key}": value for key, value in new.items() if value != old.get(key)}
+    if rest := list(flattened(after.deepspeed)):
         report.dropped["they tune DeepSpeed, and `deepspeed:` in the recipe takes them"] = rest
-    return own
-
-
-def _dotted(values: dict[str, Any], prefix: str = "") -> list[str]:
-    return [
-        name
-        for key, value in values.items()
-        for name in (
-            _dotted(value, f"{prefix}{key}.") if isinstance(value, dict) else [prefix + key]
-        )
-    ]
+    return native
 
 
 def _text(heading: str, ours: Values) -> str:

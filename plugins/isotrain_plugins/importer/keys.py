@@ -30,43 +30,46 @@ class Keys:
         self.table, self.report, self._prefix = table, report, prefix
         flat: Values = {}
         for key, value in values.items():
-            is_section = key in table.sections and isinstance(value, dict)
-            flat |= {f"{key}.{k}": v for k, v in value.items()} if is_section else {key: value}
+            if key in table.sections and isinstance(value, dict):
+                flat |= {f"{key}.{name}": inner for name, inner in value.items()}
+            else:
+                flat[key] = value
         self._given = {
             key: _TRUTH.get(value.lower(), value) if isinstance(value, str) else value
             for key, value in flat.items()
             if value not in (None, "", [], {})
         }
         self._values = table.defaults | self._given
-        self._left = dict.fromkeys(self._given)
+        self._unhandled = dict.fromkeys(self._given)
 
     def __contains__(self, key: str) -> bool:
         return key in self._given
 
     def take(self, key: str, kind: Any, default: Any = None) -> Any:
-        """The value, which the caller now accounts for."""
-        self._left.pop(key, None)
+        """Return the key's validated value, and mark the key as handled."""
+        self._unhandled.pop(key, None)
+        if key not in self._values:
+            return default
         try:
-            found = key in self._values
-            return TypeAdapter(kind).validate_python(self._values[key]) if found else default
+            return TypeAdapter(kind).validate_python(self._values[key])
         except ValidationError as error:
             raise UserError(f"{self._prefix}{key}: {error.errors()[0]['msg']}.") from None
 
     def take_list(self, key: str) -> list[str]:
         """A list, which may be written with commas."""
         value = self.take(key, str | list[str], [])
-        return [one.strip() for one in value.split(",")] if isinstance(value, str) else value
+        return [item.strip() for item in value.split(",")] if isinstance(value, str) else value
 
     def note(self, key: str, text: str) -> None:
         self.report.notes.append(f"{self._prefix}{key}: {text}")
 
     def drop(self, key: str, reason: str) -> None:
-        self._left.pop(key, None)
+        self._unhandled.pop(key, None)
         if key in self:
             self.report.dropped.setdefault(reason, []).append(f"{self._prefix}{key}")
 
     def refuse(self, key: str, text: str) -> None:
-        self._left.pop(key, None)
+        self._unhandled.pop(key, None)
         self.report.refusals.append(f"{self._prefix}{key}: {text}")
 
     def translate(self, ours: Values) -> None:
@@ -85,23 +88,24 @@ class Keys:
         value = self.take_list(key) if rule.listed else self.take(key, Any)
         if rule.note:
             self.note(key, rule.note)
-        for one in value if isinstance(value, list) and rule.choices else [value]:
-            chosen = next((c for words, c in rule.choices.items() if _fits(one, words)), None)
+        items = value if isinstance(value, list) and rule.choices else [value]
+        for item in items:
+            chosen = next((c for words, c in rule.choices.items() if _fits(item, words)), None)
             if chosen is None and rule.to:
                 ours[rule.to] = value
             elif chosen is None and rule.choices:
                 known = ", ".join(word for words in rule.choices for word in words.split("|"))
-                self.refuse(key, f"Isotrain has no equal of {one!s:.80}. It takes {known}.")
+                self.refuse(key, f"Isotrain has no equal of {item!s:.80}. It takes {known}.")
             for name, given in (chosen or {}).items():
                 if name in ("note", "refuse"):
-                    getattr(self, name)(key, given.replace("VALUE", f"{one!s:.80}"))
+                    getattr(self, name)(key, given.replace("VALUE", f"{item!s:.80}"))
                 else:
                     ours[name] = given
 
     def finish(self) -> None:
         """Drop or refuse the keys that nothing has taken."""
         refused: dict[str, list[str]] = {}
-        for key in list(self._left):
+        for key in list(self._unhandled):
             if reason := _listed_under(key, self.table.dropped):
                 self.drop(key, reason)
             elif (reason := _listed_under(key, self.table.refused)) and not self._given[key]:

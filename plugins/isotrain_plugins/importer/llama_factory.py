@@ -36,7 +36,7 @@ def translate(keys: Keys, ours: Values, devices: int | None) -> None:
     shared.set_batch(keys, ours, devices, rows, context, copies)
     shared.set_betas(keys, ours)
     shared.set_deepspeed(keys, ours, "deepspeed")
-    if keys.take("lr_scheduler_type", str) == "constant":  # Trainer gives this one no warm-up.
+    if keys.take("lr_scheduler_type", str) == "constant":  # Trainer's `constant` has no warm-up.
         keys.drop("warmup_steps", IDLE)
         keys.drop("warmup_ratio", IDLE)
     else:
@@ -57,8 +57,9 @@ def _lora(keys: Keys, ours: Values, key: str) -> None:
         keys.drop(key, IDLE)
     elif (targets := keys.take_list(key)) and "plugins.lora.adapter" not in ours:
         shared.set_targets(keys, ours, key, ["*"] if targets == ["all"] else targets)
-    if "plugins.lora.adapter" in ours:  # Its folder has the shape.
-        ours.pop("plugins.lora.rank", None), ours.pop("plugins.lora.alpha", None)
+    if "plugins.lora.adapter" in ours:  # A stored adapter brings its own rank and alpha.
+        ours.pop("plugins.lora.rank", None)
+        ours.pop("plugins.lora.alpha", None)
 
 
 def _entry(keys: Keys, key: str, folder: str, name: str) -> Values | None:
@@ -120,24 +121,27 @@ def translate_v1(keys: Keys, ours: Values, devices: int | None) -> None:
             table = load_table("llama_factory_v1_dataset")
             dataset, item = Keys(entry, table, keys.report, f"{name}."), dict[str, Any]()
             local = dataset.take("source", str) == "local"
-            item["path"] = "hf:" * (not local) + dataset.take("path", str, "")
+            path = dataset.take("path", str, "")
+            item["path"] = path if local else f"hf:{path}"
             dataset.translate(item)
             dataset.finish()
-            shared.share(dataset, "converter", item, ours)
+            shared.lift_to_recipe(dataset, "converter", item, ours)
             ours.setdefault(target, []).append(shared.data_item(item))
     keys.translate(ours)
     rows = shared.rows_per_step(keys, ours, "micro_batch_size")
     shared.set_batch(keys, ours, devices, rows, keys.take("cp_size", PositiveInt, 1))
-    if whole := keys.take("global_batch_size", PositiveInt):
-        ours["train.global_batch"] = whole
+    if global_batch := keys.take("global_batch_size", PositiveInt):
+        ours["train.global_batch"] = global_batch
     shared.set_deepspeed(keys, ours, "dist_config.config_file")
     _lora(keys, ours, "peft_config.target_modules")
 
 
 def _v1_entries(keys: Keys, key: str) -> dict[str, Values]:
     name = keys.take(key, str, "")
+    if not name:
+        return {}
     if not name.endswith(".yaml"):
-        return {key: {"path": name, "source": "local" * Path(name).exists()}} if name else {}
+        return {key: {"path": name, "source": "local" if Path(name).exists() else ""}}
     entries = read_settings(Path(name))
     if not all(isinstance(entry, dict) for entry in entries.values()):
         raise UserError(f"{name} must give each data set a name, and keys such as `path` under it.")

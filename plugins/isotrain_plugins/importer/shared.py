@@ -22,7 +22,7 @@ def set_batch(
 ) -> None:
     """Turn `rows` for each copy of the model into a global batch.
 
-    `context` devices share each row, and the file may state the `copies`.
+    `context` is the context-parallel degree, and `copies` the data-parallel degree in the file.
     """
     split = (ours.get(f"parallel.{name}", 1) for name in ("tensor", "pipeline"))
     per_copy = context * math.prod(degree for degree in split if isinstance(degree, int))
@@ -53,7 +53,7 @@ def set_betas(keys: Keys, ours: Values) -> None:
 
 
 def set_warmup(keys: Keys, ours: Values) -> None:
-    """As in Trainer, steps below 1 are a share, and the steps win over the ratio."""
+    """As in Trainer, `warmup_steps` below 1 is a ratio, and it overrides `warmup_ratio`."""
     steps, ratio = keys.take("warmup_steps", float), keys.take("warmup_ratio", float)
     if steps and steps >= 1:
         ours["schedule.warmup_steps"] = int(steps)
@@ -74,10 +74,11 @@ def set_targets(keys: Keys, ours: Values, key: str, targets: Sequence[str]) -> N
 
 
 def check_roles(keys: Keys, key: str, role: str, names: Sequence[str]) -> None:
-    for name in (name for name in names if name.lower() not in _ROLES.get(role, ())):
-        keys.refuse(
-            key, f"Isotrain does not read {name} as the role {role}. Rename it in the data."
-        )
+    for name in names:
+        if name.lower() not in _ROLES.get(role, ()):
+            keys.refuse(
+                key, f"Isotrain does not read {name} as the role {role}. Rename it in the data."
+            )
 
 
 def check_fields(keys: Keys, key: str, role: str, content: str) -> None:
@@ -92,16 +93,20 @@ def check_no_split(keys: Keys, item: Values) -> None:
 
 def data_item(item: Values) -> Any:
     """An item of `data.train`, as short as it can be written."""
-    columns = {key[8:]: value for key, value in item.items() if key.startswith("columns.")}
-    columns = {ours: theirs for ours, theirs in columns.items() if ours != theirs}
+    columns = {
+        key.removeprefix("columns."): column
+        for key, column in item.items()
+        if key.startswith("columns.")
+    }
+    columns = {field: column for field, column in columns.items() if field != column}
     rest = {key: value for key, value in item.items() if "." not in key}
     if columns:
         rest["columns"] = columns
     return rest if len(rest) > 1 else rest.get("path")
 
 
-def share(keys: Keys, key: str, item: Values, ours: Values) -> None:
-    """Move the values that a data set gives our own keys to the recipe, where all must agree."""
+def lift_to_recipe(keys: Keys, key: str, item: Values, ours: Values) -> None:
+    """Copy a data set's values for recipe-wide keys to the recipe. All data sets must agree."""
     for name, value in item.items():
         if name.startswith(("data.", "model.", "task.")) and ours.setdefault(name, value) != value:
             keys.refuse(key, f"a recipe has one {name}, and this data set needs another.")

@@ -8,12 +8,12 @@ from pydantic import BaseModel, ConfigDict
 
 
 class Rule(BaseModel):
-    """A value that no choice matches goes `to` our key. Without one, it is refused."""
+    """A value that matches none of `choices` goes to our key `to`. Without `to`, it is refused."""
 
     model_config = ConfigDict(extra="forbid")
 
     to: str | None = None
-    # By patterns such as `a|b*`, the values of our keys. `note` and `refuse` hold a sentence.
+    # Maps a pattern such as `a|b*` to values for our keys. `note` and `refuse` hold a message.
     choices: dict[str, dict[str, Any]] = {}
     needs: str | None = None  # our KEY or KEY=PATTERN, without which the key has no effect
     listed: bool = False  # whether commas separate the items of a list
@@ -24,7 +24,7 @@ class Table(BaseModel):
     model_config = ConfigDict(extra="forbid")
 
     tool: str = ""
-    marks: list[str] = []  # the keys by which a file is known
+    marks: list[str] = []  # the keys that identify a file as this tool's
     sections: list[str] = []  # mappings whose keys are read as SECTION.KEY
     start: dict[str, Any] = {}  # our values, for what the tool always does
     notes: list[str] = []
@@ -35,7 +35,7 @@ class Table(BaseModel):
 
 
 def load_table(*names: str) -> Table:
-    """Lay several files' tables over each other."""
+    """Merge these files' tables. A later file overrides an earlier one."""
     merged: dict[str, Any] = {}
     for name in names:
         file = resources.files(__package__) / "tables" / f"{name}.yaml"
@@ -43,6 +43,8 @@ def load_table(*names: str) -> Table:
             if part in ("dropped", "refused"):
                 for reason, patterns in value.items():
                     merged.setdefault(part, {}).setdefault(reason, []).extend(patterns)
+            elif isinstance(value, dict):
+                merged[part] = merged.get(part, {}) | value
             else:
-                merged[part] = merged.get(part, {}) | value if isinstance(value, dict) else value
+                merged[part] = value
     return Table(**merged)

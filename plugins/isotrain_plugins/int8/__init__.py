@@ -56,6 +56,7 @@ class Options:
 
 
 def two_copies(run: Run) -> bool:
+    """Whether each layer also holds a transposed copy of its int8 weights."""
     options = run.config.plugins.int8
     if options.transposed_copy == "auto":
         wanted = options.mode == "train" and run.device_type == "cuda"
@@ -64,7 +65,7 @@ def two_copies(run: Run) -> bool:
     return wanted and run.purpose in ("train", "plan")
 
 
-def adapters(config: Config) -> list[str]:
+def adapter_plugins(config: Config) -> list[str]:
     """The plugins that freeze the model's own weights, and train a few others."""
     return plugins_with("TRAINS_FEW_PARAMETERS", config)
 
@@ -82,7 +83,7 @@ def check_config(config: Config) -> list[str]:
             "plugins.int8.outliers applies to mode=frozen only, since outliers move while weights "
             "train. Remove it, or use plugins.int8.max_error to keep layers in floating point."
         )
-    if options.mode == "train" and (names := adapters(config)):
+    if options.mode == "train" and (names := adapter_plugins(config)):
         found.append(
             f"plugins.int8.mode=train trains the weights that plugins.{names[0]} freezes. "
             "Use plugins.int8.mode=frozen."
@@ -152,7 +153,7 @@ def before_training(run: Run) -> None:
 @hookimpl
 @contextmanager
 def wrap_step(run: Run) -> Iterator[None]:
-    """The update follows. The copies made after it serve both evaluation and the next step."""
+    """Drop the int8 copies before the update. New ones serve both evaluation and the next step."""
     try:
         yield
     finally:

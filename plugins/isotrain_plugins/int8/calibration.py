@@ -14,8 +14,8 @@ from torch.utils._pytree import tree_map_only
 
 from isotrain import Row, Run
 
-# For a run that trained without int8, whose rows may be long gone. Outliers belong to the model
-# far more than to the text, so any varied text finds them. Changing this one changes results.
+# For a run that trained without int8, whose data may no longer exist. Outliers depend on the model
+# far more than on the text, so any varied text finds them. Changing this text changes results.
 FALLBACK_TEXT = """\
 The ferry left the harbour at 6:40, twenty minutes late, and by noon the coast was out of sight.
 "Will it rain?" asked the girl. Her grandfather looked west, shrugged, and went on mending his net.
@@ -128,7 +128,7 @@ def observe(
     def hook(name: str) -> Callable[..., None]:
         def before(_: nn.Module, args: Any, kwargs: Any) -> None:
             calls[name] += 1
-            x = next(iter([*args, *kwargs.values()]))
+            x = args[0] if args else next(iter(kwargs.values()))
             if calls[name] == 1 and x.numel():
                 with torch._C.DisableTorchFunction():
                     visit(name, x.reshape(-1, x.shape[-1]))

@@ -92,7 +92,7 @@ class Converter:
         return described
 
     def _reader(self, layer: Any) -> Callable[[], Tensor]:
-        """A function, which a deep copy of the model shares where it would copy a partial."""
+        """A lambda, since a deep copy of the model would also copy a partial's arguments."""
         return lambda: self._weight(layer)
 
     def _weight(self, layer: Any) -> Tensor:

@@ -19,19 +19,19 @@ class Int8Experts(nn.Module):
 
     def __init__(self, shape: torch.Size, read: Callable[[], Tensor] | None) -> None:
         super().__init__()
-        self._read, self._own = read, slice(None)
+        self._read, self._local_experts = read, slice(None)
         # The scales are held as integers, so that casting the model leaves them alone.
         sizes = {"codes": (shape, torch.int8), "scales": ((*shape[:2], 1), torch.int32)}
         for name, (size, dtype) in sizes.items():
             self.register_buffer(name, torch.empty(size, dtype=dtype, device="meta"), False)
 
     def take_experts(self, start: int, stop: int) -> None:
-        self._own = slice(start, stop)
-        self.codes, self.scales = self.codes[self._own].clone(), self.scales[self._own].clone()
+        self._local_experts = slice(start, stop)
+        self.codes, self.scales = self.codes[start:stop].clone(), self.scales[start:stop].clone()
 
     def load(self) -> None:
         if self._read is not None and self.codes.is_meta:
-            weight = self._read()[self._own].contiguous()
+            weight = self._read()[self._local_experts].contiguous()
             scales = (weight.abs().amax(-1, keepdim=True) / 127).clamp_min(1e-30)
             self.codes = (weight / scales).round_().to(torch.int8)
             self.scales = scales.view(torch.int32)
@@ -53,9 +53,9 @@ def convert_experts(model: nn.Module, run: Run) -> dict[str, Any]:
         if run.purpose == "train" and run.rank == 0:
             run.note("int8: the stacked experts stay in floating point, since they train.")
         return {}
-    for one in chosen.values():
-        coded = Int8Experts(one.by_output(one.weight).shape, one.reader(run))
-        one.replace(coded)
+    for projection in chosen.values():
+        coded = Int8Experts(projection.by_output(projection.weight).shape, projection.reader(run))
+        projection.replace(coded)
         weights += coded.codes.numel()
         held += coded.codes.nbytes + coded.scales.nbytes
     float_bytes = weights * run.dtype.itemsize

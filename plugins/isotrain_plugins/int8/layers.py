@@ -33,14 +33,16 @@ class _Int8Function(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, gradient: Tensor) -> tuple[Tensor | None, ...]:
-        grad_input, grad_weight, grad_bias = ctx.needs_input_grad[:3]
+        needs_input, needs_weight, needs_bias = ctx.needs_input_grad[:3]
         gradient, size = gradient.contiguous(), gradient.numel() * ctx.quantised.inputs
-        ctx.layer.multiply_adds["int8"] += size * grad_input
-        ctx.layer.multiply_adds["float"] += size * grad_weight
+        if needs_input:
+            ctx.layer.multiply_adds["int8"] += size
+        if needs_weight:
+            ctx.layer.multiply_adds["float"] += size
         return (
-            ctx.quantised.backward(gradient, ctx.layer.backend) if grad_input else None,
-            gradient.T @ ctx.saved_tensors[0] if grad_weight else None,
-            gradient.sum(0) if grad_bias else None,
+            ctx.quantised.backward(gradient, ctx.layer.backend) if needs_input else None,
+            gradient.T @ ctx.saved_tensors[0] if needs_weight else None,
+            gradient.sum(0) if needs_bias else None,
             None,
             None,
         )
@@ -70,7 +72,7 @@ class Int8Linear(nn.Module):
 
     def _product(self, x: Tensor, weight: Tensor | None, quantised: Int8Weight) -> Tensor:
         bias = self.share.bias(self.bias) if self.share else self.bias
-        if not torch.is_grad_enabled():  # decoding is short enough for autograd's cost to show
+        if not torch.is_grad_enabled():  # Autograd's overhead would show when generating.
             return quantised.forward(x, bias, self.backend)
         output = _Int8Function.apply(x.reshape(-1, x.shape[-1]), weight, bias, quantised, self)
         return output.view(*x.shape[:-1], quantised.outputs)
@@ -79,7 +81,7 @@ class Int8Linear(nn.Module):
 class FrozenLinear(Int8Linear):
     """Holds no float weights, except those of its outlier columns (LLM.int8()).
 
-    It reads them only when they are first needed, by when a split has said which it keeps.
+    The weights are read on first use, after tensor parallelism has chosen this rank's shard.
     """
 
     def __init__(
@@ -99,7 +101,7 @@ class FrozenLinear(Int8Linear):
         if self._quantised is None:
             part = Int8Weight.of_whole(self._read(), self._columns, self.backend, self.share)
             self._quantised = self._held(part)
-            del self._read  # it may hold the float layer
+            del self._read  # The closure may keep the float layer alive.
         return self._quantised
 
     @property
@@ -112,7 +114,7 @@ class FrozenLinear(Int8Linear):
         return self._product(x, None, self.load())
 
     def _apply(self, fn: Callable[[Tensor], Tensor], recurse: bool = True) -> Self:
-        # Not buffers, because these follow the model to its device but never take its dtype.
+        # The tensors are not buffers, since they must follow the model's device but not its dtype.
         self._quantised = self.load().to(fn(self.weight.new_empty(0)).device)
         return super()._apply(fn, recurse)
 
@@ -135,7 +137,7 @@ class TrainedLinear(Int8Linear):
         self.times_quantised = 0
 
     def forget(self) -> None:
-        """Call when the weight changes. DeepSpeed's updates leave no mark on a parameter."""
+        """Call when the weight changes. DeepSpeed's updates cannot be seen from the parameter."""
         self.quantised = None
 
     @torch.compiler.disable

@@ -38,16 +38,16 @@ class _StandIn(nn.Module):
             self.weight = layer.weight
 
     def __getattr__(self, name: str) -> Any:
-        """T5 asks a layer's weight for its type."""
+        """T5 reads `weight.dtype`, so a frozen layer answers with its int8 buffer."""
         frozen = name == "weight" and not self.trained
         return super().__getattr__("int8_copy" if frozen else name)
 
     def take_share(self, share: LayerShare) -> None:
-        own = share.stop - share.start
+        size = share.stop - share.start
         if share.of == "outputs":
-            self._hold(own, self.in_features, self.outliers)
+            self._hold(size, self.in_features, self.outliers)
         else:
-            self._hold(self.out_features, own, self.outliers * own // self.in_features)
+            self._hold(self.out_features, size, self.outliers * size // self.in_features)
 
     def _hold(self, outputs: int, inputs: int, outliers: int) -> None:
         size, self.outputs = held_bytes(outputs, inputs, outliers, self.two_copies), outputs

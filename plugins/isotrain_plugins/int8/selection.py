@@ -6,11 +6,15 @@ from torch import nn
 from transformers.pytorch_utils import Conv1D
 
 from isotrain import ExpertProjection, expert_projections, in_tower, name_matches, task_head
-from isotrain_plugins.int8 import adapters
+from isotrain_plugins.int8 import adapter_plugins
 
 
 def _matches(name: str, patterns: list[str]) -> bool:
     return any(name_matches(name, pattern) for pattern in patterns)
+
+
+def _trains_beside_adapters(model: nn.Module, weight: Any) -> bool:
+    return hasattr(model, "peft_config") and weight.requires_grad
 
 
 def linear_layers(model: Any, output_layer: bool) -> dict[str, nn.Module]:
@@ -21,11 +25,11 @@ def linear_layers(model: Any, output_layer: bool) -> dict[str, nn.Module]:
     return {
         name.replace(".base_layer", ""): module
         for name, module in model.named_modules()
-        # A subclass with its own forward computes something else. What a plugin added has values.
+        # A subclass with its own forward computes something else.
         if type(module).forward in (nn.Linear.forward, Conv1D.forward)
-        and module.weight.is_meta
+        and module.weight.is_meta  # a layer that a plugin added has values
         and ".lora_" not in name  # in a plan, adapters have no values either
-        and not (hasattr(model, "peft_config") and module.weight.requires_grad)  # it trains whole
+        and not _trains_beside_adapters(model, module.weight)
         and module not in outside
         and not in_tower(module)
     }
@@ -47,11 +51,11 @@ def chosen_layers(model: nn.Module, options: Any) -> dict[str, nn.Module]:
 
 def chosen_experts(model: nn.Module, options: Any) -> dict[str, ExpertProjection]:
     return {
-        name: one
-        for name, one in expert_projections(model).items()
+        name: projection
+        for name, projection in expert_projections(model).items()
         if _matches(name, options.targets)
         and not _matches(name, options.skip)
-        and not (hasattr(model, "peft_config") and one.weight.requires_grad)
+        and not _trains_beside_adapters(model, projection.weight)
     }
 
 
@@ -90,7 +94,7 @@ def output_layer_mistakes(model: Any, config: Any) -> list[str]:
             "by the float weights. Use train.loss=auto."
         )
     tied = output.weight is model.get_input_embeddings().weight
-    if tied and options.mode == "frozen" and not adapters(config):
+    if tied and options.mode == "frozen" and not adapter_plugins(config):
         found.append(
             "plugins.int8.output_layer=true would freeze a copy of the tied embeddings while they "
             "train. Remove it, or add plugins.lora.enabled=true."

@@ -9,7 +9,7 @@ import torch
 from torch import distributed, nn
 
 from isotrain import Run, UserError
-from isotrain_plugins.int8 import adapters, two_copies
+from isotrain_plugins.int8 import adapter_plugins, two_copies
 from isotrain_plugins.int8.backends.choice import Choice, choose
 from isotrain_plugins.int8.calibration import calibration_inputs
 from isotrain_plugins.int8.convert import Converter, Finding
@@ -17,7 +17,7 @@ from isotrain_plugins.int8.experts import convert_experts
 from isotrain_plugins.int8.selection import chosen_layers, mistakes
 
 STATE_VERSION = 1
-_SHAPE_THE_FINDINGS = ("mode", "outliers", "calibration_tokens")
+_CALIBRATION_OPTIONS = ("mode", "outliers", "calibration_tokens")
 
 
 def transform(model: nn.Module, run: Run) -> None:
@@ -28,8 +28,8 @@ def transform(model: nn.Module, run: Run) -> None:
     converter = Converter(options, choice, run.initial_value, run.device)
     layers = chosen_layers(model, options)
 
-    settings = {key: getattr(options, key) for key in _SHAPE_THE_FINDINGS}
-    if not _still_holds(state.get("calibration"), settings, layers):
+    settings = {key: getattr(options, key) for key in _CALIBRATION_OPTIONS}
+    if not _can_reuse(state.get("calibration"), settings, layers):
         surveyed = _from_rank_zero(_survey(model, layers, converter, run), run)
         state["calibration"] = {"version": STATE_VERSION, "settings": settings, "layers": surveyed}
     findings = {name: Finding(**entry) for name, entry in state["calibration"]["layers"].items()}
@@ -39,11 +39,11 @@ def transform(model: nn.Module, run: Run) -> None:
     for key, value in convert_experts(model, run).items():
         summary[key] += value
     summary["baseline"]["bytes"] = summary["float_bytes"]
-    for line in _notes(state["summary"], run):
+    for line in _notes(summary, run):
         run.note(line)
 
 
-def _still_holds(
+def _can_reuse(
     stored: dict[str, Any] | None, settings: dict[str, Any], layers: Mapping[str, nn.Module]
 ) -> bool:
     """Only `eval` and `generate` can change these settings; a resumed run cannot."""
@@ -66,7 +66,7 @@ def _survey(
 
 
 def _from_rank_zero(value: dict[str, Any], run: Run) -> dict[str, Any]:
-    """Ranks that each calibrated could break a near tie differently, and so differ for good."""
+    """If each rank calibrated, a near tie could give the ranks different outlier columns."""
     if run.world_size == 1:
         return value
     text = torch.tensor(list(json.dumps(value).encode()), dtype=torch.uint8, device=run.device)
@@ -123,7 +123,7 @@ def _notes(summary: dict[str, Any], run: Run) -> list[str]:
         names = [name for name in left if left[name] == reason]
         others = f" and {len(names) - 1} more stay" if len(names) > 1 else " stays"
         notes.append(f"int8: {names[0]}{others} in floating point: {reason}.")
-    if run.purpose == "train" and summary["mode"] == "frozen" and not adapters(run.config):
+    if run.purpose == "train" and summary["mode"] == "frozen" and not adapter_plugins(run.config):
         notes.append(
             "int8: the converted layers are frozen, so only the rest of the model trains. To adapt "
             "them, add plugins.lora.enabled=true or plugins.int8.mode=train."

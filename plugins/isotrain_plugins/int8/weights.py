@@ -20,7 +20,7 @@ class Int8Weight:
     kept: Tensor | None  # their weights in fp32: [columns, outputs padded]
     mask: Tensor | None  # [inputs]: 0 in the outlier columns, 1 elsewhere
     transposed: Tensor | None = None  # a copy of `values.T`, for the backward pass
-    # Where it is one rank's part of a layer. All scales are then the whole layer's.
+    # Set for a tensor-parallel shard. All scales are then those of the whole layer.
     share: LayerShare | None = None
 
     @classmethod
@@ -34,7 +34,7 @@ class Int8Weight:
         if columns:
             indices = torch.tensor(columns, dtype=torch.int64, device=weight.device)
             kept = pad(weight[:, indices].T.float()).contiguous()
-        mask = _without(columns, weight)
+        mask = _column_mask(columns, weight)
         values, scales = backend.quantise(weight, mask, scales)
         return cls(inputs, outputs, pad(values, 0), pad(scales), indices, kept, mask)
 
@@ -48,14 +48,15 @@ class Int8Weight:
         if share.of == "outputs":
             part = cls.of(whole[share.start : share.stop], columns, backend)
         else:
-            scales = backend.scales(_readable(whole), _without(columns, whole))
-            own = [column - share.start for column in columns if share.start <= column < share.stop]
-            part = cls.of(whole[:, share.start : share.stop], own, backend, scales)
+            scales = backend.scales(_readable(whole), _column_mask(columns, whole))
+            start, stop = share.start, share.stop
+            local_columns = [column - start for column in columns if start <= column < stop]
+            part = cls.of(whole[:, start:stop], local_columns, backend, scales)
         return dataclasses.replace(part, share=share)
 
     @classmethod
     def of_part(cls, part: Tensor, backend: Backend, share: LayerShare | None) -> "Int8Weight":
-        """The same without outliers, from this rank's weights. Its peers must call it too."""
+        """From this rank's shard, without outliers. Every tensor-parallel rank must call it."""
         scales = None
         if share and share.of == "inputs":
             scales = share.largest(backend.scales(_readable(part)))
@@ -113,7 +114,8 @@ class Int8Weight:
 
 def held_bytes(outputs: int, inputs: int, outliers: int, two_copies: bool = False) -> int:
     """`Int8Weight.nbytes`, from the shape alone."""
-    values, mask = padded(inputs) * (1 + two_copies), 4 * inputs if outliers else 0
+    values = padded(inputs) * (2 if two_copies else 1)
+    mask = 4 * inputs if outliers else 0
     return padded(outputs) * (values + 4 + 4 * outliers) + 8 * outliers + mask
 
 
@@ -122,7 +124,7 @@ def _readable(weight: Tensor) -> Tensor:
     return weight.float() if weight.dtype == torch.float64 else weight
 
 
-def _without(columns: list[int], weight: Tensor) -> Tensor | None:
+def _column_mask(columns: list[int], weight: Tensor) -> Tensor | None:
     if not columns:
         return None
     mask = weight.new_ones(weight.shape[1], dtype=torch.float32)

@@ -42,7 +42,9 @@ def step_finished(metrics: dict[str, Any], run: Run) -> None:
             f"plugins.keep_best.metric={options.metric} is not among the metrics of step "
             f"{run.step}. Use one of {', '.join(metrics)}."
         )
-    value, sign = float(metrics[options.metric]), 1 if _judge(run)[1] == "min" else -1
+    value = float(metrics[options.metric])
+    _, goal = _metric_and_goal(run)
+    sign = 1 if goal == "min" else -1
     state["last"] = value
     if math.isfinite(value) and ("best" not in state or sign * value < sign * state["best"]):
         state.update(best=value, step=run.step)
@@ -53,14 +55,14 @@ def step_finished(metrics: dict[str, Any], run: Run) -> None:
 def save_state(run: Run) -> dict[str, Any]:
     state = run.state("keep_best")
     finite = {key: value for key, value in state.items() if math.isfinite(value)}
-    return {"version": STATE_VERSION, "judge": _judge(run), "record": finite}
+    return {"version": STATE_VERSION, "judge": _metric_and_goal(run), "record": finite}
 
 
 @hookimpl
 def load_state(state: dict[str, Any], run: Run) -> None:
     if state["version"] > STATE_VERSION:
         raise UserError("This run's keep_best state is from a newer Isotrain. Upgrade Isotrain.")
-    if state["judge"] == _judge(run):
+    if state["judge"] == _metric_and_goal(run):
         run.state("keep_best").update(state["record"])
     elif run.rank == 0:
         run.note("keep_best: the metric or the goal has changed, so the choice starts anew.")
@@ -81,7 +83,6 @@ def report(run: Run) -> dict[str, Any]:
     }
 
 
-def _judge(run: Run) -> list[str | None]:
-    """The metric and its goal."""
+def _metric_and_goal(run: Run) -> list[str | None]:
     options = run.config.plugins.keep_best
     return [options.metric, goal_of(run.config, options.metric) or options.goal]

@@ -21,12 +21,12 @@ ORDER = 130  # after the plugins that replace modules, and inside a recomputed l
 
 
 def FUSES_LAYERS(options: Any) -> bool:
-    """Under `auto` it fuses only on a GPU, where it has no rival."""
+    """Under `auto` it fuses only on a GPU, where no other plugin fuses layers."""
     return options.enabled is True
 
 
 def _unavailable(device: str, asked: bool) -> str | None:
-    # Triton's interpreter is far slower than no fusing, so it serves only those who ask.
+    # Triton's interpreter is far slower than no fusing, so it needs enabled=true.
     if device != "cuda" and not (asked and os.environ.get("TRITON_INTERPRET") == "1"):
         return NotNeeded("its kernels are for GPUs")
     if find_spec("liger_kernel") is None:

@@ -27,7 +27,7 @@ _LLAMA_8B = {
 
 
 def fault_at_launch(probe: Any, config: Config, facts: ModelFacts) -> str | None:
-    """The whole of a small copy in fp32, then each kernel at the model's sizes and precision."""
+    """Check a small copy of the model in fp32, then each kernel at the run's sizes and dtype."""
     if probe is None:
         return "no small copy of the model could be built to try it on"
     device, counts = torch.device(facts.device), dict[str, int]()
@@ -38,20 +38,20 @@ def fault_at_launch(probe: Any, config: Config, facts: ModelFacts) -> str | None
         return "this model has nothing that it can fuse"
     sizes = facts.model_config.get("text_config") or facts.model_config
     dtype = _DTYPES.get(config.train.precision, torch.float32)
-    checks = _kernels(sizes, 5, device, dtype) if whole.ok else [whole]
+    checks = _check_kernels(sizes, 5, device, dtype) if whole.ok else [whole]
     failed = next((check for check in checks if not check.ok), None)
     return None if failed is None else f"it fails on this device, in {failed.name}: {failed.detail}"
 
 
 def check_machine(device: torch.device) -> list[Check]:
     if device.type != "cuda":
-        return _kernels(_LLAMA_8B, 2, device, torch.float32)
+        return _check_kernels(_LLAMA_8B, 2, device, torch.float32)
     dtype = torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
     tokens = 4096 if has_room_for_8b(device) else 256
-    return _kernels(_LLAMA_8B, tokens, device, dtype, timed=True)
+    return _check_kernels(_LLAMA_8B, tokens, device, dtype, timed=True)
 
 
-def _kernels(
+def _check_kernels(
     config: dict[str, Any],
     tokens: int,
     device: torch.device,
@@ -71,6 +71,7 @@ def _kernels(
     checks = []
     for name, given in inputs.items():
         options = {"eps": 1e-5, "offset": 0.0} if name == "norm" else {}
-        fast, plain = (partial(getattr(of, name), **options) for of in (liger_kernels(), PLAIN))
+        fast = partial(getattr(liger_kernels(), name), **options)
+        plain = partial(getattr(PLAIN, name), **options)
         checks.append(check_kernel(f"liger, {name}", fast, plain, given, timed=timed))
     return checks

@@ -1,7 +1,7 @@
 """Finds what can be fused by what each module computes, whatever model it belongs to.
 
 A fused module keeps its class, its parameters and its hooks, and still calls its linear layers. So
-adapters, quantised layers, ZeRO and the splits meet it as they would the model's own.
+adapters, quantised layers, ZeRO and tensor parallelism treat it like an unfused module.
 """
 
 import copy
@@ -22,7 +22,7 @@ Forward = Callable[..., Any]
 _CPU = torch.device("cpu")
 _ROTATE = "apply_rotary_pos_emb"
 _ACTIVATIONS = {"SiLU": "silu_gate", "SiLUActivation": "silu_gate", "GELUTanh": "gelu_gate"}
-# A trace would freeze whatever else depends on the mode or on a tensor's size.
+# Any other operation may depend on the training mode or a tensor's size, which a trace freezes.
 _TRACEABLE = (operator.mul, operator.getitem, "chunk")
 
 
@@ -34,16 +34,19 @@ def fuse(model: nn.Module, kernels: Kernels) -> dict[str, int]:
     for module in model.modules():
         if "forward" in vars(module) or not type(module).__module__.startswith("transformers"):
             continue
-        if (key := _likeness(module)) not in known:
+        if (key := _cache_key(module)) not in known:
             tried = ((kind, fused(module, kernels)) for kind, fused in kinds.items())
             known[key] = [(kind, forward) for kind, forward in tried if forward]
-        for kind, forward in known[key][:1]:
-            module.forward = MethodType(forward, module)  # a copy then runs its own weights
+        if known[key]:
+            kind, forward = known[key][0]
+            # As a bound method, it follows a deep copy of the model to the copy's weights.
+            module.forward = MethodType(forward, module)
             counts[kind] += 1
     return counts
 
 
-def _likeness(module: nn.Module) -> Hashable:
+def _cache_key(module: nn.Module) -> Hashable:
+    """Modules with equal keys compute the same function, so only the first is examined."""
     settings = {k: v for k, v in vars(module).items() if isinstance(v, int | float | str | None)}
     settings.pop("layer_idx", None)
     shapes = [parameter.shape for parameter in module.parameters(recurse=False)]
@@ -55,26 +58,24 @@ def _takes_one_tensor(module: nn.Module) -> bool:
 
 
 def _norm(module: Any, kernels: Kernels) -> Forward | None:
-    stock, eps = (
-        type(module).forward,
-        getattr(module, "variance_epsilon", getattr(module, "eps", None)),
-    )
-    alone = list(dict(module.named_parameters())) == ["weight"] and not module._modules
-    if not (alone and _takes_one_tensor(module) and isinstance(eps, float)):
+    stock = type(module).forward
+    eps = getattr(module, "variance_epsilon", getattr(module, "eps", None))
+    only_weight = list(dict(module.named_parameters())) == ["weight"] and not module._modules
+    if not (only_weight and _takes_one_tensor(module) and isinstance(eps, float)):
         return None
 
-    def own(x: Tensor, weight: Tensor) -> Tensor:
+    def unfused(x: Tensor, weight: Tensor) -> Tensor:
         twin = copy.copy(module)
         twin._parameters = {"weight": weight}
         return stock(twin, x)
 
-    # The smallest row brings out the epsilon, and the largest any clamp.
+    # A tiny row exposes a different epsilon, and a huge row exposes clamping.
     x, weight = random_inputs(
         [(1, 3, module.weight.numel()), module.weight.shape], _CPU, torch.float32
     )
     x = x.detach() * torch.tensor([eps**0.5, 1.0, 1e4])[:, None]
-    for offset in (0.0, 1.0):
-        if _same(own, lambda x, w, offset=offset: PLAIN.norm(x, w, eps, offset), [x, weight]):
+    for offset in (0.0, 1.0):  # Gemma's norms add 1 to their weights.
+        if _same(unfused, lambda x, w, offset=offset: PLAIN.norm(x, w, eps, offset), [x, weight]):
             break
     else:
         return None
@@ -88,7 +89,7 @@ def _norm(module: Any, kernels: Kernels) -> Forward | None:
 
 
 def _rotary(module: nn.Module, kernels: Kernels) -> Forward | None:
-    """The attention's own code, with another function under that one name."""
+    """A copy of the attention's forward method, in which `apply_rotary_pos_emb` is fused."""
     forward = inspect.unwrap(type(module).forward)
     if _ROTATE not in forward.__code__.co_names:
         return None
@@ -108,7 +109,7 @@ def _rotary(module: nn.Module, kernels: Kernels) -> Forward | None:
 
 
 def _whole_heads(queries: Tensor, keys: Tensor, cos: Tensor, sin: Tensor) -> bool:
-    """The kernel trusts these sizes, where PyTorch would check them."""
+    """PyTorch would check these sizes, but the kernel does not."""
     return (
         queries.dim() == keys.dim() == 4
         and queries.shape[2:] == keys.shape[2:] == cos.shape[1:] == sin.shape[1:]
@@ -134,7 +135,7 @@ class _OneLevel(fx.Tracer):
 
 
 def _gated(module: nn.Module, kernels: Kernels) -> Forward | None:
-    """Its own forward method, with each `activation(gate) * up` as one call."""
+    """The module's forward method, with each `activation(gate) * up` as one call."""
     gates = {name: _ACTIVATIONS.get(type(c).__name__) for name, c in module.named_children()}
     if not (any(gates.values()) and _takes_one_tensor(module)):
         return None
@@ -146,18 +147,19 @@ def _gated(module: nn.Module, kernels: Kernels) -> Forward | None:
     if any(node.target not in _TRACEABLE for node in others):
         return None
     products = [node for node in others if node.target is operator.mul]
-    if not sum(_fuse_product(graph, product, gates, kernels) for product in products):
+    fused = [_fuse_product(graph, product, gates, kernels) for product in products]
+    if not any(fused):
         return None
     return type(fx.GraphModule(module, graph)).forward
 
 
 def _fuse_product(graph: fx.Graph, product: Any, gates: dict[str, Any], kernels: Kernels) -> bool:
     for activated, up in (product.args, product.args[::-1]):
-        kind = getattr(activated, "op", None) == "call_module" and gates.get(activated.target)
+        if getattr(activated, "op", None) != "call_module":
+            continue
+        kind, nodes = gates.get(activated.target), (activated, up, *activated.args)
         # The backward pass overwrites both inputs, so nothing else may use them.
-        if kind and all(
-            len(getattr(n, "users", ())) == 1 for n in (activated, up, *activated.args)
-        ):
+        if kind and all(len(getattr(node, "users", ())) == 1 for node in nodes):
             product.target, product.args = _on_equal_shapes(kind, kernels), (*activated.args, up)
             graph.erase_node(activated)
             return True
@@ -172,5 +174,5 @@ def _on_equal_shapes(kind: str, kernels: Kernels) -> Forward:
     return gate
 
 
-def _same(one: Forward, other: Forward, inputs: list[Tensor]) -> bool:
-    return check_kernel("", one, other, [tensor.detach() for tensor in inputs]).ok
+def _same(first: Forward, second: Forward, inputs: list[Tensor]) -> bool:
+    return check_kernel("", first, second, [tensor.detach() for tensor in inputs]).ok

@@ -48,7 +48,7 @@ def liger_kernels() -> Kernels:
         _complete_the_interpreter(rms_norm, geglu)
 
     def norm(x: Tensor, weight: Tensor, eps: float, offset: float) -> Tensor:
-        # Not in place: after a residual branch, the gradient that it is given has another reader.
+        # Not in place: after a residual branch, other nodes read the same incoming gradient.
         rounding, in_place = "gemma" if offset else "llama", False
         return rms_norm.LigerRMSNormFunction.apply(x, weight, eps, offset, rounding, in_place)
 
@@ -65,7 +65,7 @@ def liger_kernels() -> Kernels:
 
 
 def _complete_the_interpreter(rms_norm: Any, geglu: Any) -> None:
-    """It lacks the GPU's math library, and leaves a float argument without a tensor's methods."""
+    """Triton's interpreter lacks the GPU's math library, and does not make floats into tensors."""
     import triton.language as tl
     from triton.runtime import interpreter
 

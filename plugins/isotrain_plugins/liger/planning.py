@@ -1,4 +1,4 @@
-"""For `isotrain plan`: functions that hold what Liger's do, and compute nothing."""
+"""For `isotrain plan`: stand-ins that save the same tensors as Liger, and compute nothing."""
 
 from typing import Any
 
@@ -36,7 +36,7 @@ def _gate(gate: Tensor, up: Tensor) -> Tensor:
 
 STAND_INS = Kernels(
     lambda x, weight, eps, offset: _Norm.apply(x, weight),
-    lambda queries, keys, cos, sin: (queries, keys),  # it works in place
+    lambda queries, keys, cos, sin: (queries, keys),  # Liger rotates in place
     _gate,
     _gate,
 )

@@ -58,7 +58,8 @@ def check_config(config: Config) -> list[str]:
     if not config.plugins.lora.dora:
         return []
     causes = [f"plugins.{name}" for name in plugins_with("REPLACES_LINEAR_LAYERS", config)]
-    causes += ["parallel.tensor"] * (config.parallel.tensor > 1)
+    if config.parallel.tensor > 1:
+        causes.append("parallel.tensor")
     return [
         f"plugins.lora.dora=true needs each weight whole and in float, which {cause} does not "
         "leave it. Remove one of them."
@@ -78,8 +79,10 @@ def check_model(model: nn.Module, config: Config) -> list[str]:
         ]
     if (found := adapters.mistakes(model, options)) or not options.adapter:
         return found
-    adapters.inject(adapted := copy.deepcopy(model), options)
-    loading.stored_values(adapted, Path(options.adapter).expanduser())  # It raises if they differ.
+    adapted = copy.deepcopy(model)
+    adapters.inject(adapted, options)
+    # This raises a UserError if the stored adapter does not fit the model.
+    loading.stored_values(adapted, Path(options.adapter).expanduser())
     return []
 
 
@@ -122,11 +125,11 @@ def save_state(run: Run) -> dict[str, Any]:
 
 @hookimpl
 def load_state(state: dict[str, Any], run: Run) -> None:
-    """`eval` and `generate` take overrides, and the stored adapters have one shape."""
+    """`eval` and `generate` take overrides, which must not change the stored adapters' shape."""
     if state["version"] > STATE_VERSION:
         raise UserError("This run's LoRA state is from a newer Isotrain. Upgrade Isotrain.")
     for key, value in save_state(run).items():
-        # The first release had only the rank and the targets.
+        # A key that the checkpoint lacks had its default.
         if key != "version" and (trained := state.get(key, getattr(Options(), key))) != value:
             raise UserError(
                 f"This run's adapters were trained with plugins.lora.{key}={trained}, and "

@@ -54,7 +54,7 @@ def _acts_as_linear(layer: Any) -> bool:
 
 
 def _peft_takes(model: Any, name: str) -> bool:
-    """Mamba's kernels read some layers' weights, and would pass their adapters by."""
+    """Mamba's kernels read some layers' weights, and would bypass their adapters."""
     try:
         _check_lora_target_modules_mamba(peft.LoraConfig(), model, name.rpartition(".")[2])
     except ValueError:
@@ -63,7 +63,7 @@ def _peft_takes(model: Any, name: str) -> bool:
 
 
 def whole_modules(model: Any, options: Options) -> dict[str, nn.Module]:
-    """Those that train without an adapter: a task's head, `also_train`, and what is tied to it."""
+    """The modules that train in full: a task's head, `also_train`, and modules tied to those."""
     found = task_head(model)
     for name, module in model.named_modules():
         inside = any(name.startswith(f"{outer}.") for outer in found)
@@ -71,12 +71,14 @@ def whole_modules(model: Any, options: Options) -> dict[str, nn.Module]:
             found[name] = module
     weights = {parameter for module in found.values() for parameter in module.parameters()}
     within = {inner for module in found.values() for inner in module.modules()}
-    others = ((name, module) for name, module in model.named_modules() if module not in within)
-    return found | {name: one for name, one in others if one._parameters.get("weight") in weights}
+    for name, module in model.named_modules():
+        if module not in within and module._parameters.get("weight") in weights:
+            found[name] = module
+    return found
 
 
 def _within_whole(model: Any, options: Options) -> set[nn.Module]:
-    return {inner for one in whole_modules(model, options).values() for inner in one.modules()}
+    return {inner for outer in whole_modules(model, options).values() for inner in outer.modules()}
 
 
 def chosen_experts(model: Any, options: Options) -> dict[str, ExpertProjection]:
@@ -168,7 +170,7 @@ def inject(model: nn.Module, options: Options) -> dict[str, Any]:
 
 @contextmanager
 def without_bitsandbytes() -> Iterator[None]:
-    """PEFT spends seconds importing it, to look for layers that cannot exist until it is."""
+    """PEFT spends seconds importing bitsandbytes to look for its layers, which cannot exist yet."""
     if "bitsandbytes" in sys.modules:
         yield
         return
@@ -190,9 +192,9 @@ def initialise(model: nn.Module, run: Run) -> None:
         uniform = seeded_uniform(shape, run.config.train.seed, f"{name}.lora_A")
         return nn.Parameter((2 * uniform - 1) * shape[1] ** -0.5)
 
-    for one, name in experts.expert_adapters(model).items():
-        one.lora_A = seeded_a(one.lora_A.shape, name)
-        one.lora_B = nn.Parameter(torch.zeros(one.lora_B.shape))
+    for adapter, name in experts.expert_adapters(model).items():
+        adapter.lora_A = seeded_a(adapter.lora_A.shape, name)
+        adapter.lora_B = nn.Parameter(torch.zeros(adapter.lora_B.shape))
     for name, layer in adapted_layers(model).items():
         a, b = layer.lora_A[ADAPTER], layer.lora_B[ADAPTER]
         a.weight = seeded_a(a.weight.shape, name)

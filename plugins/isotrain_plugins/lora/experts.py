@@ -24,15 +24,15 @@ class ExpertAdapter(nn.Module):
         self.scale = scale_of(alpha, rank, options.rslora)
         self.lora_A = nn.Parameter(torch.empty(self.count * rank, inputs, device="meta"))
         self.lora_B = nn.Parameter(torch.empty(outputs, rank * self.count, device="meta"))
-        self.own = slice(None)
+        self._local_experts = slice(None)
 
     def take_experts(self, start: int, stop: int) -> None:
         """PEFT interleaves the experts in `lora_B`, so both matrices stay whole."""
-        self.own = slice(start, stop)
+        self._local_experts = slice(start, stop)
 
     def forward(self, rows: Tensor, ends: Tensor) -> Tensor:
-        a = self.lora_A.view(self.count, self.rank, -1)[self.own]
-        b = self.lora_B.view(-1, self.rank, self.count).permute(2, 0, 1)[self.own]
+        a = self.lora_A.view(self.count, self.rank, -1)[self._local_experts]
+        b = self.lora_B.view(-1, self.rank, self.count).permute(2, 0, 1)[self._local_experts]
         spare = -self.rank % _ALIGNED
         a, b = nn.functional.pad(a, (0, 0, 0, spare)), nn.functional.pad(b, (0, spare))
         low = expert_product(self.dropout(rows), ends, a) * self.scale
@@ -56,16 +56,17 @@ def attach(model: Any, chosen: dict[str, ExpertProjection], options: Options) ->
 
 
 def expert_adapters(model: nn.Module) -> dict[ExpertAdapter, str]:
-    """Each with its name in PEFT, which nests a module's wrappers with the first one innermost."""
+    """Each adapter's name in PEFT, which nests a module's wrappers with the first innermost."""
     found: dict[ExpertAdapter, str] = {}
     for name, module in model.named_modules():
-        own = [child for child in module.children() if isinstance(child, ExpertAdapter)]
-        found |= {one: name + ".base_layer" * depth for depth, one in enumerate(reversed(own))}
+        adapters = [child for child in module.children() if isinstance(child, ExpertAdapter)]
+        for depth, adapter in enumerate(reversed(adapters)):
+            found[adapter] = name + ".base_layer" * depth
     return found
 
 
 def detach(model: nn.Module) -> dict[str, Any]:
-    """Take the adapters out of a model in float. They are by their weights' names."""
+    """Remove the adapters from an unquantised model. Returns them by the adapted weight's name."""
     found = {}
     for name, projection in expert_projections(model).items():
         if isinstance(projection.addend, ExpertAdapter):

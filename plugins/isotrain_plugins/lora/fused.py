@@ -1,7 +1,7 @@
 """Adds an adapter's output, and its input's gradient, inside its own matrix products.
 
 PEFT scales and adds in operators of their own, each of which passes over the layer's whole output.
-The layer still calls its three linear modules, since ZeRO-3 gathers a weight only inside its own.
+The layer still calls its three linear modules, since ZeRO-3 gathers weights in their hooks.
 """
 
 from collections.abc import Callable
@@ -17,13 +17,13 @@ from isotrain_plugins.lora.adapters import ADAPTER
 
 def fuse(layer: Any) -> None:
     """Change one of PEFT's layers in place. It keeps its class and its parameters."""
-    _give(layer, _layer_forward)
-    _give(layer.lora_A[ADAPTER], _down_forward)
-    _give(layer.lora_B[ADAPTER], _up_forward)
+    _set_forward(layer, _layer_forward)
+    _set_forward(layer.lora_A[ADAPTER], _down_forward)
+    _set_forward(layer.lora_B[ADAPTER], _up_forward)
 
 
-def _give(module: nn.Module, forward: Callable[..., Any]) -> None:
-    vars(forward)["is_equivalent"] = True  # A plugin that fuses whole layers may pass it by.
+def _set_forward(module: nn.Module, forward: Callable[..., Any]) -> None:
+    vars(forward)["is_equivalent"] = True  # A plugin that fuses whole layers may bypass it.
     module.forward = MethodType(forward, module)
 
 
@@ -39,7 +39,7 @@ def _layer_forward(layer: Any, x: Tensor, *args: Any, **kwargs: Any) -> Tensor:
 
 
 def _can_fuse(layer: Any, x: Tensor) -> bool:
-    """It is asked at every pass, since a plugin may switch the adapter off or add a hook."""
+    """Checked at every pass, since a plugin may switch the adapter off or add a hook."""
     if torch.compiler.is_compiling() or layer.disable_adapters or layer.merged:
         return False
     if layer.lora_variant or layer.active_adapters != [ADAPTER]:
@@ -55,7 +55,7 @@ def _down_forward(down: nn.Linear, x: Tensor, pass_on: bool = False) -> Any:
 def _up_forward(up: nn.Linear, low: Tensor, onto: Tensor | None = None, scale: float = 1) -> Tensor:
     if onto is None:
         return nn.Linear.forward(up, low)
-    if not torch.is_grad_enabled():  # A generated token is quick enough for autograd to show.
+    if not torch.is_grad_enabled():  # Autograd's overhead would show when generating.
         return _add_product(onto, low, up.weight.T, scale)
     return _Up.apply(low, up.weight, onto, scale)
 

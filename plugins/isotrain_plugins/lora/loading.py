@@ -13,7 +13,7 @@ from isotrain_plugins.lora.adapters import ADAPTER
 from isotrain_plugins.lora.experts import expert_adapters
 from isotrain_plugins.lora.stored_adapter import PREFIX, WEIGHTS, read_settings, trained_token_ids
 
-_TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # It holds the rows, not their change.
+_TOKEN_ROWS = ".token_adapter.trainable_tokens_delta"  # the rows themselves, despite the name
 
 
 def load_adapter(model: Any, run: Run) -> None:
@@ -35,7 +35,7 @@ def load_adapter(model: Any, run: Run) -> None:
 
 
 def stored_values(model: Any, folder: Path) -> tuple[dict[nn.Parameter, Tensor], dict[str, Tensor]]:
-    """Each trained parameter's value, and added tokens' rows by layer. Nothing may be left."""
+    """Each trained parameter's value, and added tokens' rows by layer. Extra keys are refused."""
     stored = {key.removeprefix(PREFIX): value for key, value in load_file(folder / WEIGHTS).items()}
     of_experts = expert_adapters(model)
     keeps_ties = read_settings(folder).get("ensure_weight_tying")
@@ -49,7 +49,8 @@ def stored_values(model: Any, folder: Path) -> tuple[dict[nn.Parameter, Tensor],
             key = f"{peft_name}.{part}.weight"
         value = stored.pop(key, None)
         if parameter in values:
-            if not (keeps_ties if value is None else value.equal(values[parameter])):
+            tied = keeps_ties if value is None else value.equal(values[parameter])
+            if not tied:
                 raise UserError(f"{folder} does not keep {name} tied. Set model.untie=[{name}].")
         elif value is None or value.shape != parameter.shape:
             raise UserError(

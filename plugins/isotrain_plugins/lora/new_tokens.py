@@ -1,7 +1,7 @@
 """Trains the rows of new tokens in embeddings that are otherwise frozen.
 
-PEFT's own wrapper for this copies the whole matrix on each pass, and reads it behind ZeRO-3's
-back. Here a small parameter on the layer itself holds the change to those rows.
+PEFT's own wrapper for this copies the whole matrix on each pass, and reads it without ZeRO-3
+gathering it. Here a small parameter on the layer itself holds the change to those rows.
 """
 
 from collections.abc import Sequence
@@ -32,7 +32,7 @@ class _AddRows:
 def _vocabulary_layers(model: Any) -> dict[str, Any]:
     """The input and output layers, and those tied to them, unless they train whole."""
     ends = (model.get_input_embeddings(), model.get_output_embeddings())
-    weights = {id(one.weight) for one in ends if one is not None and not one.weight.requires_grad}
+    weights = {id(end.weight) for end in ends if end is not None and not end.weight.requires_grad}
     return {
         name: module
         for name, module in model.named_modules()
@@ -62,8 +62,7 @@ def fold(model: nn.Module, ids: Sequence[int]) -> list[str]:
         if folded.setdefault(id(layer.weight), name) == name:
             layer.weight[list(ids)] += getattr(layer, PARAMETER)
         delattr(layer, PARAMETER)
-        for key in [
-            key for key, hook in layer._forward_hooks.items() if isinstance(hook, _AddRows)
-        ]:
-            del layer._forward_hooks[key]
+        for key, hook in list(layer._forward_hooks.items()):
+            if isinstance(hook, _AddRows):
+                del layer._forward_hooks[key]
     return list(folded.values())

@@ -16,11 +16,12 @@ PREFIX = "base_model.model."  # of each stored weight's name
 
 # These change what the stored weights mean, in ways that this plugin lacks.
 _OTHER_KINDS = ("layer_replication", "alora_invocation_tokens")
-_LEAVE_THE_BASE = (True, False, "gaussian", "eva", "orthogonal")  # of PEFT's ways to start
+# The values of `init_lora_weights` that leave the base model's weights unchanged.
+_PLAIN_INITS = (True, False, "gaussian", "eva", "orthogonal")
 
 
 def settings_from(config: Config) -> dict[str, Any]:
-    """The run keeps them in its own config, so its export does not need the adapter's folder."""
+    """Copy the adapter's settings into the run's config, so that export needs no adapter folder."""
     options, model, found = config.plugins.lora, config.model, dict[str, Any]()
     folder = Path(model.name or "").expanduser()
     if model.name and (folder / SETTINGS).is_file() and not (folder / "config.json").is_file():
@@ -46,10 +47,11 @@ def settings_from(config: Config) -> dict[str, Any]:
     if not model.add_tokens and (tokens := _trained_tokens(folder, stored)):
         found["model.add_tokens"] = tokens
     for key, value in _shape(folder, stored).items():
-        if (own := getattr(options, key)) not in (value, getattr(type(options)(), key)):
+        given, default = getattr(options, key), getattr(type(options)(), key)
+        if given not in (value, default):
             raise UserError(
-                f"plugins.lora.{key}={own} contradicts the adapter in {folder}, which has {value}. "
-                "Remove it."
+                f"plugins.lora.{key}={given} contradicts the adapter in {folder}, which has "
+                f"{value}. Remove it."
             )
         found[f"plugins.lora.{key}"] = value
     return found
@@ -74,21 +76,31 @@ def read_settings(folder: Path) -> dict[str, Any]:
         stored = {"init_lora_weights": True} | json.loads((folder / SETTINGS).read_bytes())
     except (OSError, ValueError, TypeError) as error:
         raise UserError(f"{folder / SETTINGS} is not a PEFT adapter's config: {error}.") from error
-    odd = [key for key in _OTHER_KINDS if stored.get(key)]
-    odd += ["rank_pattern"] * bool(stored.get("rank_pattern") and not _expert_rank(stored))
-    odd += ["alpha_pattern"] * bool(stored.get("alpha_pattern") and not _expert_alpha(stored))
-    odd += ["peft_type"] * (stored.get("peft_type") != "LORA")
-    odd += ["init_lora_weights"] * (stored["init_lora_weights"] not in _LEAVE_THE_BASE)
-    if odd:
+    if key := _unsupported_key(stored):
         raise UserError(
-            f"plugins.lora cannot go on from {folder}, which has {odd[0]}={stored.get(odd[0])}. "
+            f"plugins.lora cannot go on from {folder}, which has {key}={stored.get(key)}. "
             "Merge it with PEFT, and give the result as model.name."
         )
     return stored
 
 
+def _unsupported_key(stored: dict[str, Any]) -> str | None:
+    for key in _OTHER_KINDS:
+        if stored.get(key):
+            return key
+    if stored.get("rank_pattern") and not _expert_rank(stored):
+        return "rank_pattern"
+    if stored.get("alpha_pattern") and not _expert_alpha(stored):
+        return "alpha_pattern"
+    if stored.get("peft_type") != "LORA":
+        return "peft_type"
+    if stored["init_lora_weights"] not in _PLAIN_INITS:
+        return "init_lora_weights"
+    return None
+
+
 def _expert_rank(stored: dict[str, Any]) -> int | None:
-    """None unless the stacked experts all have one rank. Any other's shows in a weight's shape."""
+    """None unless the stacked experts share a rank. Loading catches a wrong rank elsewhere."""
     ranks = set((stored.get("rank_pattern") or {}).values()) or {stored.get("r", 8)}
     return ranks.pop() if stored.get("target_parameters") and len(ranks) == 1 else None
 
@@ -111,23 +123,23 @@ def _shape(folder: Path, stored: dict[str, Any]) -> dict[str, Any]:
     except (OSError, SafetensorError) as error:
         raise UserError(f"{folder / WEIGHTS} cannot be read: {error}.") from error
     targets = stored.get("target_modules")
-    if not isinstance(targets, list) or any(
-        map(stored.get, ("layers_to_transform", "exclude_modules"))
-    ):
+    narrowed = stored.get("layers_to_transform") or stored.get("exclude_modules")
+    if narrowed or not isinstance(targets, list):
         targets = [name.partition(".lora_A")[0] for name in names if ".lora_A" in name]
         targets = [name for name in targets if not name.endswith((".experts", ".base_layer"))]
-    # PEFT lists the names that several architectures use, and passes over those that are absent.
-    targets, whole = (
-        sorted({one for one in listed or () if any(f".{one}." in f".{name}" for name in names)})
-        for listed in (targets, stored.get("modules_to_save"))
-    )
+
+    def present(modules: list[str] | None) -> list[str]:
+        """PEFT lists the names that several architectures use, and ignores the absent ones."""
+        listed = set(modules or ())
+        return sorted(part for part in listed if any(f".{part}." in f".{name}" for name in names))
+
     return {
         "rank": stored.get("r", 8),
         "alpha": stored.get("lora_alpha", 8),
-        "targets": [*targets, *sorted(stored.get("target_parameters") or ())],
+        "targets": [*present(targets), *sorted(stored.get("target_parameters") or ())],
         "expert_rank": _expert_rank(stored),
         "expert_alpha": _expert_alpha(stored),
-        "also_train": whole,
+        "also_train": present(stored.get("modules_to_save")),
         "dora": bool(stored.get("use_dora")),
         "rslora": bool(stored.get("use_rslora")),
     }

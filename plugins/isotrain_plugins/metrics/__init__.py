@@ -7,7 +7,7 @@ from types import SimpleNamespace
 
 from isotrain import Metric
 
-# These scripts put no spaces between words, so each of their characters counts as one.
+# These scripts put no spaces between words, so each of their characters counts as a word.
 _UNSPACED = r"[\p{Han}\p{Hiragana}\p{Katakana}\p{Thai}\p{Lao}\p{Khmer}\p{Myanmar}\p{Tibetan}]\p{M}*"
 _WIDE_PUNCTUATION = r"[\u3000-\u303f\uff00-\uff0f\uff1a-\uff20]"
 
@@ -19,17 +19,17 @@ def _composed(texts: list[str]) -> list[str]:
 def _spaced(texts: list[str]) -> list[str]:
     import regex
 
-    return [
-        regex.sub(f"{_UNSPACED}|{_WIDE_PUNCTUATION}", r" \g<0> ", one) for one in _composed(texts)
-    ]
+    pattern = f"{_UNSPACED}|{_WIDE_PUNCTUATION}"
+    return [regex.sub(pattern, r" \g<0> ", text) for text in _composed(texts)]
 
 
 def _bleu(texts: list[str], references: list[str]) -> float:
     import regex
     import sacrebleu
 
-    # The references decide, so that every evaluation of a set is counted alike.
-    chinese = sum(bool(regex.search(r"\p{Han}", one)) for one in references) > len(references) / 2
+    # The references choose the tokenizer, so that it is the same at every evaluation.
+    with_han = [text for text in references if regex.search(r"\p{Han}", text)]
+    chinese = len(with_han) > len(references) / 2
     bleu = sacrebleu.BLEU(tokenize="zh" if chinese else None, force=True)
     return float(bleu.corpus_score(_spaced(texts), [_spaced(references)]).score)
 
@@ -53,7 +53,7 @@ def _rouge(kind: str, texts: list[str], references: list[str]) -> float:
     # The library's own tokenizer drops every letter outside a to z.
     word = regex.compile(r"[\p{L}\p{N}][\p{L}\p{M}\p{N}]*")
     scorer = RougeScorer(
-        [kind], tokenizer=SimpleNamespace(tokenize=lambda one: word.findall(one.lower()))
+        [kind], tokenizer=SimpleNamespace(tokenize=lambda text: word.findall(text.lower()))
     )
     scores = map(scorer.score, _spaced(references), _spaced(texts))
     return fmean(score[kind].fmeasure for score in scores)

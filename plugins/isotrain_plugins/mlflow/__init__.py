@@ -38,7 +38,9 @@ class Options:
 @hookimpl
 def check_config(config: Config) -> list[str]:
     uri, found = config.plugins.mlflow.uri, []
-    packages = ["mlflow"] + ["sqlalchemy", "alembic"] * _uri(config).startswith(_DATABASES)
+    packages = ["mlflow"]
+    if _uri(config).startswith(_DATABASES):
+        packages += ["sqlalchemy", "alembic"]
     if missing := [name for name in packages if not _is_installed(name)]:
         names = " ".join(missing).replace("mlflow", "mlflow-skinny")
         found.append(f"plugins.mlflow lacks packages that it needs. Run: pip install {names}")
@@ -102,6 +104,7 @@ def report(run: Run) -> dict[str, Any]:
 def close(run: Run) -> None:
     state = run.state("mlflow")
     if tracker := state.pop("tracker", None):
-        tracker.end(
-            "FAILED" if sys.exception() else "FINISHED" if "finished" in state else "KILLED"
-        )
+        if sys.exception():
+            tracker.end("FAILED")
+        else:
+            tracker.end("FINISHED" if "finished" in state else "KILLED")

@@ -5,7 +5,6 @@ import re
 import threading
 import time
 from collections import deque
-from collections.abc import Iterator
 from itertools import islice
 from typing import Any
 
@@ -14,9 +13,10 @@ from mlflow import MlflowClient
 from mlflow.entities import Metric, Param, RunTag
 from mlflow.exceptions import MlflowException
 
-from isotrain import Run, UserError
+from isotrain import Run, UserError, flattened
 
 _BATCH = 1000  # the most metrics that MLflow takes at once
+_LONGEST_VALUE = 6000  # the most characters of a parameter that MLflow keeps
 _SEND_SECONDS = 2.0
 _NOT_IN_A_NAME = re.compile(r"[^\w./ -]")
 
@@ -26,7 +26,8 @@ class Tracker:
         self._note = run.note
         try:
             self._client = MlflowClient(uri)
-            record = (earlier and self._resume(earlier)) or self._create(run)
+            resumed = self._resume(earlier) if earlier else None
+            record = resumed or self._create(run)
             self.id: str = record.info.run_id
             self._log_config(run, record.data.params)
         except (MlflowException, OSError) as error:
@@ -76,7 +77,7 @@ class Tracker:
                 self._warned = True
 
     def _send(self) -> None:
-        """Whatever fails to go stays queued."""
+        """An item leaves its queue only after it is sent, so a failure loses nothing."""
         while batch := list(islice(self._metrics.copy(), _BATCH)):
             self._client.log_batch(self.id, metrics=batch, synchronous=True)
             for _ in batch:
@@ -118,19 +119,12 @@ class Tracker:
         return client.create_run(experiment.experiment_id, tags=options.tags, run_name=title)
 
     def _log_config(self, run: Run, logged: dict[str, str]) -> None:
-        """A parameter cannot change, so one that a resume changed becomes a tag."""
-        values = dict(_flattened(yaml.safe_load((run.dir / "config.yaml").read_bytes())))
+        """MLflow's parameters are immutable, so a setting that a resume changed becomes a tag."""
+        settings = flattened(yaml.safe_load((run.dir / "config.yaml").read_bytes()))
+        values = {_name(key): str(value)[:_LONGEST_VALUE] for key, value in settings.items()}
         new = [Param(key, value) for key, value in values.items() if key not in logged]
         changed = [RunTag(key, v) for key, v in values.items() if logged.get(key, v) != v]
         self._client.log_batch(self.id, params=new, tags=changed, synchronous=True)
-
-
-def _flattened(values: dict[str, Any], prefix: str = "") -> Iterator[tuple[str, str]]:
-    for key, value in values.items():
-        if isinstance(value, dict):
-            yield from _flattened(value, f"{prefix}{key}.")
-        else:
-            yield _name(f"{prefix}{key}"), str(value)[:6000]  # the most that MLflow keeps
 
 
 def _name(key: str) -> str:

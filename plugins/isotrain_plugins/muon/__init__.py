@@ -27,12 +27,14 @@ class Muon(Optimizer):
 
         matrices = hidden_matrices(run.model)
         run.state("muon")["names"] = set(matrices.values())
-        divided = [
-            group | {"params": own, "orthogonal": kind}
-            for group in groups
-            for kind in (False, True)
-            if (own := [one for one in group["params"] if (one in matrices) is kind])
-        ]
+        divided = []
+        for group in groups:
+            for_adamw = [parameter for parameter in group["params"] if parameter not in matrices]
+            for_muon = [parameter for parameter in group["params"] if parameter in matrices]
+            if for_adamw:
+                divided.append(group | {"params": for_adamw, "orthogonal": False})
+            if for_muon:
+                divided.append(group | {"params": for_muon, "orthogonal": True})
         return divided or groups
 
     def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:

@@ -16,15 +16,17 @@ def add_cost(cost: RankCost, run: Run) -> None:
     if not sizes:
         return
     cost.update.buffers = max(cost.update.buffers, _COPIES * _FP32 * max(sizes) * grid.split_ranks)
-    sampled = [any(True for _ in layer.parameters()) for layer in transformer_layers(run.model)]
-    elements = sum(sizes) * len(sampled) // sum(sampled) // grid.stages
-    own, ranks = _FP32 * min(elements, cost.trained), grid.data_ranks
-    # Without ZeRO, an owner sends its step to every copy. A shard goes there and comes back.
-    # Stages 1 and 2 cut few matrices, but gather the weights once more.
+    layers = transformer_layers(run.model)
+    sampled = [layer for layer in layers if list(layer.parameters())]
+    elements = sum(sizes) * len(layers) // len(sampled) // grid.stages
+    matrix_bytes, ranks = _FP32 * min(elements, cost.trained), grid.data_ranks
+    # Without ZeRO, a matrix's owner sends its update to every data-parallel rank. With ZeRO-3,
+    # shards go to the owner and back. ZeRO-1 and 2 split few matrices, but gather weights twice.
     trips = {0: 1, 3: 2 / ranks}.get(zero, 0)
-    cost.traffic["muon"] = Traffic("data", int(own * trips * (ranks - 1) / ranks), ring=False)
+    sent = int(matrix_bytes * trips * (ranks - 1) / ranks)
+    cost.traffic["muon"] = Traffic("data", sent, ring=False)
     if zero in (1, 2) and "weights" in cost.traffic:
         cost.traffic["weights"].bytes *= 2
-    across = int(2 * own / ranks * (grid.split_ranks - 1) / grid.split_ranks)
+    across = int(2 * matrix_bytes / ranks * (grid.split_ranks - 1) / grid.split_ranks)
     axis: Any = "expert" if grid.expert_ranks > 1 else "tensor"
     cost.traffic[f"muon, {axis}"] = Traffic(axis, across, ring=False)

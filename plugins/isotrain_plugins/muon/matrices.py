@@ -1,4 +1,4 @@
-"""Which parameters Muon takes, and the step that it gives a whole one."""
+"""Which parameters Muon takes, and its update for one whole matrix."""
 
 import torch
 from torch import Tensor, nn

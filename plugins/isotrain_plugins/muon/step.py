@@ -4,7 +4,8 @@ from typing import Any
 
 import torch
 
-# A checkpoint takes the same keys for every parameter, so a matrix uses Adam's second place.
+# A checkpoint needs the same state keys for every parameter, so a matrix keeps its direction
+# under the key of Adam's second moment.
 DIRECTION = "exp_avg_sq"
 
 
@@ -25,10 +26,13 @@ class MomentumAndAdamW(torch.optim.AdamW):
             super().step()
         finally:
             self.param_groups = groups
-        for group in (group for group in groups if group.get("orthogonal")):
-            for master in (master for master in group["params"] if master.grad is not None):
-                self._find_direction(master)
-                master.mul_(1 - group["lr"] * group["weight_decay"])
+        for group in groups:
+            if not group.get("orthogonal"):
+                continue
+            for master in group["params"]:
+                if master.grad is not None:
+                    self._find_direction(master)
+                    master.mul_(1 - group["lr"] * group["weight_decay"])
 
     def _find_direction(self, master: Any) -> None:
         if not (state := self.state[master]):

@@ -36,8 +36,10 @@ def check_config(config: Config) -> list[str]:
 def check_model(model: nn.Module, config: Config) -> list[str]:
     from isotrain_plugins.nf4.convert import mistakes, split_mistakes
 
-    skip, split = config.plugins.nf4.skip, config.parallel.expert > 1
-    return mistakes(model, skip) + (split_mistakes(model, skip) if split else [])
+    found = mistakes(model, config.plugins.nf4.skip)
+    if config.parallel.expert > 1:
+        found += split_mistakes(model, config.plugins.nf4.skip)
+    return found
 
 
 @hookimpl

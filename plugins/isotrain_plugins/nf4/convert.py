@@ -12,7 +12,7 @@ from isotrain_plugins.nf4.layers import BLOCK, Nf4Linear, PlannedLinear, held_by
 
 
 def _linear_layers(model: Any) -> dict[str, Any]:
-    """The model's own: a layer that a plugin added has values already."""
+    """The model's own linear layers, which are on the meta device. A plugin's have values."""
     outside = {module for part in task_head(model).values() for module in part.modules()}
     outside.add(model.get_output_embeddings())
     return {
@@ -21,15 +21,22 @@ def _linear_layers(model: Any) -> dict[str, Any]:
         if type(module).forward in (nn.Linear.forward, Conv1D.forward)
         and module.weight.is_meta
         and ".lora_" not in name  # in a plan, adapters have no values either
-        and not (hasattr(model, "peft_config") and module.weight.requires_grad)  # it trains whole
+        and not _trains_beside_adapters(model, module.weight)
         and module not in outside
         and not in_tower(module)
     }
 
 
 def _experts(model: Any) -> dict[str, ExpertProjection]:
-    adapted, found = hasattr(model, "peft_config"), expert_projections(model).items()
-    return {name: one for name, one in found if not (adapted and one.weight.requires_grad)}
+    return {
+        name: projection
+        for name, projection in expert_projections(model).items()
+        if not _trains_beside_adapters(model, projection.weight)
+    }
+
+
+def _trains_beside_adapters(model: nn.Module, weight: Tensor) -> bool:
+    return hasattr(model, "peft_config") and weight.requires_grad
 
 
 def _matches(name: str, patterns: list[str]) -> bool:
@@ -49,13 +56,14 @@ def mistakes(model: nn.Module, skip: list[str]) -> list[str]:
 
 
 def split_mistakes(model: nn.Module, skip: list[str]) -> list[str]:
-    """A block that two experts share would get another scale where they are on two ranks."""
-    return [
-        f"plugins.nf4 rounds blocks of {BLOCK} weights, which do not divide an expert's in {name}. "
-        "Use parallel.expert=1, or list the experts in plugins.nf4.skip."
-        for name, one in _experts(model).items()
-        if one.weight.shape[1:].numel() % BLOCK and not _matches(name, skip)
-    ][:1]
+    """A block that spans two experts would get other scales if they were on different ranks."""
+    for name, projection in _experts(model).items():
+        if projection.weight.shape[1:].numel() % BLOCK and not _matches(name, skip):
+            return [
+                f"plugins.nf4 rounds blocks of {BLOCK} weights, which do not divide an expert's in "
+                f"{name}. Use parallel.expert=1, or list the experts in plugins.nf4.skip."
+            ]
+    return []
 
 
 def convert(model: nn.Module, run: Run) -> dict[str, Any]:
@@ -70,11 +78,11 @@ def convert(model: nn.Module, run: Run) -> dict[str, Any]:
         converted += 1
         float_bytes += layer.weight.numel() * run.dtype.itemsize
         held += held_bytes(*shape)
-    for name, one in _experts(model).items():
+    for name, projection in _experts(model).items():
         if _matches(name, run.config.plugins.nf4.skip):
             continue
-        shape = one.by_output(one.weight).shape
-        one.replace(Nf4Experts(shape, one.reader(run)))
+        shape = projection.by_output(projection.weight).shape
+        projection.replace(Nf4Experts(shape, projection.reader(run)))
         converted += 1
         float_bytes += shape.numel() * run.dtype.itemsize
         held += held_bytes(1, shape.numel())

@@ -25,7 +25,8 @@ class Nf4Experts(nn.Module):
         self.take_experts(0, shape[0])
 
     def take_experts(self, start: int, stop: int) -> None:
-        self._own, self.shape = slice(start, stop), torch.Size([stop - start, *self.shape[1:]])
+        self._local_experts = slice(start, stop)
+        self.shape = torch.Size([stop - start, *self.shape[1:]])
         if self._read is None:
             held = torch.empty(held_bytes(1, self.shape.numel()), dtype=torch.int8, device="meta")
             self.register_buffer("codes", held, persistent=False)
@@ -34,7 +35,7 @@ class Nf4Experts(nn.Module):
         if self._read is None or "codes" in self._buffers:
             return
         quantise = partial(bitsandbytes.functional.quantize_4bit, blocksize=BLOCK, quant_type="nf4")
-        pieces = self._read()[self._own].flatten().split(_AT_ONCE)
+        pieces = self._read()[self._local_experts].flatten().split(_AT_ONCE)
         codes, states = zip(*map(quantise, pieces), strict=True)
         scales = torch.cat([state.absmax for state in states])
         # As integers, so that casting the model leaves them alone.
@@ -63,4 +64,4 @@ class Nf4Experts(nn.Module):
                 absmax, shape, None, BLOCK, "nf4", like.dtype
             )
             parts.append(bitsandbytes.functional.dequantize_4bit(codes, state).flatten())
-        return (torch.cat(parts) if parts[1:] else parts[0]).view(-1, *self.shape[1:])
+        return (torch.cat(parts) if len(parts) > 1 else parts[0]).view(-1, *self.shape[1:])

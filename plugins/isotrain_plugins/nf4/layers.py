@@ -22,7 +22,7 @@ def held_bytes(outputs: int, inputs: int) -> int:
 class Nf4Linear(nn.Module):
     """bitsandbytes' product without its `Linear4bit`, which cannot train after it evaluates.
 
-    It reads its weights only when they are first needed, by when a split has said which it keeps.
+    The weights are read on first use, after tensor parallelism has chosen this rank's shard.
     """
 
     weight: Tensor
@@ -37,17 +37,17 @@ class Nf4Linear(nn.Module):
         self.share: LayerShare | None = None
         # Two weights share a byte. With an odd width, bitsandbytes compiles a fallback per shape.
         self._width = self.in_features + self.in_features % 2
-        self._own = {"outputs": range(self.out_features), "inputs": range(self.in_features)}
+        self._shard = {"outputs": range(self.out_features), "inputs": range(self.in_features)}
         self._held = {"outputs": range(self.out_features), "inputs": range(self._width)}
 
     def take_share(self, share: LayerShare) -> None:
-        """It holds whole blocks, and so the whole layer's codes, at the cost of a few more."""
+        """Widen the shard to whole blocks, so that its codes are those of the unsplit layer."""
         if share.of == "outputs":
             step = BLOCK // math.gcd(BLOCK, self._width)
         else:
             step = self._width if self._width % BLOCK else BLOCK
         start, stop = share.start - share.start % step, share.stop + -share.stop % step
-        self.share, self._own[share.of] = share, range(share.start, share.stop)
+        self.share, self._shard[share.of] = share, range(share.start, share.stop)
         self._held[share.of] = self._held[share.of][start:stop]
 
     def load(self) -> None:
@@ -70,18 +70,18 @@ class Nf4Linear(nn.Module):
         return super().__getattr__(name)
 
     def forward(self, x: Tensor) -> Tensor:
-        (outputs, inputs), own = self._held.values(), self._own
-        # Its bias gradient sums over one dimension only.
+        (outputs, inputs), shard = self._held.values(), self._shard
+        # bitsandbytes' bias gradient sums over one dimension only.
         rows = x.reshape(-1, x.shape[-1])
-        if inputs != own["inputs"]:
-            around = own["inputs"].start - inputs.start, inputs.stop - own["inputs"].stop
+        if inputs != shard["inputs"]:
+            around = shard["inputs"].start - inputs.start, inputs.stop - shard["inputs"].stop
             rows = nn.functional.pad(rows, around)
         bias = self.share.bias(self.bias) if self.share else self.bias
-        if outputs == own["outputs"]:
+        if outputs == shard["outputs"]:
             output = self._product(rows, bias)
         else:
-            first = own["outputs"].start - outputs.start
-            output = self._product(rows, None).narrow(1, first, len(own["outputs"]))
+            first = shard["outputs"].start - outputs.start
+            output = self._product(rows, None).narrow(1, first, len(shard["outputs"]))
             output = output.contiguous() if bias is None else output + bias
         return output.view(*x.shape[:-1], output.shape[-1])
 

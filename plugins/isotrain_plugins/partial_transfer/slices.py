@@ -16,10 +16,10 @@ from isotrain import PluginError
 
 
 def slice_of(tensor: torch.Tensor, rank: int, ranks: int) -> torch.Tensor:
-    """A rank's run of the flattened tensor. Zeros make the last ones as long as the rest."""
+    """A rank's slice of the flattened tensor. The last slices are zero-padded to equal length."""
     length = -(-tensor.numel() // ranks)  # in integers: a float would round past 2^53
-    own = tensor.reshape(-1)[rank * length : (rank + 1) * length]
-    return own if len(own) == length else F.pad(own, (0, length - len(own)))
+    part = tensor.reshape(-1)[rank * length : (rank + 1) * length]
+    return part if len(part) == length else F.pad(part, (0, length - len(part)))
 
 
 @dataclass(frozen=True)
@@ -31,25 +31,25 @@ class Slices:
     counts: Counter[str]  # bytes
 
     def pack(self, tensor: torch.Tensor) -> torch.Tensor:
-        own = slice_of(tensor, self.rank, self.ranks)
+        part = slice_of(tensor, self.rank, self.ranks)
         if self.check_equal:
-            self._check(tensor, own)
-        self.counts["sent"] += own.nbytes
+            self._check(tensor, part)
+        self.counts["sent"] += part.nbytes
         self.counts["whole"] += tensor.nbytes
-        return own
+        return part
 
     def unpack(self, packed: torch.Tensor, shape: torch.Size) -> torch.Tensor:
         self.counts["gathered"] += packed.nbytes * (self.ranks - 1)
         return self._gathered(packed, shape)
 
-    def _gathered(self, own: torch.Tensor, shape: torch.Size) -> torch.Tensor:
-        flat = own.new_empty(self.ranks * len(own))
-        dist.all_gather(list(flat.chunk(self.ranks)), own.contiguous(), group=self.group)
+    def _gathered(self, part: torch.Tensor, shape: torch.Size) -> torch.Tensor:
+        flat = part.new_empty(self.ranks * len(part))
+        dist.all_gather(list(flat.chunk(self.ranks)), part.contiguous(), group=self.group)
         return flat[: shape.numel()].view(shape)
 
-    def _check(self, tensor: torch.Tensor, own: torch.Tensor) -> None:
-        """Compare what the neighbour will put together with what each rank holds."""
-        rebuilt = self._gathered(own, tensor.shape)
+    def _check(self, tensor: torch.Tensor, part: torch.Tensor) -> None:
+        """Compare what the neighbouring stage will put together with what each rank holds."""
+        rebuilt = self._gathered(part, tensor.shape)
         differing = (~torch.isclose(rebuilt, tensor, rtol=0, atol=0, equal_nan=True)).sum()
         dist.all_reduce(differing, dist.ReduceOp.MAX, group=self.group)
         if differing:

@@ -43,14 +43,14 @@ class Kto(Task):
         return replace(row, values=(1.0,))
 
     def baseline_row(self, row: Row, neighbour: Row) -> Row:
-        """A prompt with another's reply, which shows how far the model has moved in general."""
+        """This row's prompt with another row's reply, from which KTO estimates the KL baseline."""
         import numpy as np
 
         from isotrain_plugins.preferences.shapes import prompt_length
 
-        own, theirs = prompt_length(row), prompt_length(neighbour)
-        input_ids = np.concatenate([row.input_ids[:own], neighbour.input_ids[theirs:]])
-        labels = np.concatenate([row.labels[:own], neighbour.labels[theirs:]])
+        prompt_end, reply_start = prompt_length(row), prompt_length(neighbour)
+        input_ids = np.concatenate([row.input_ids[:prompt_end], neighbour.input_ids[reply_start:]])
+        labels = np.concatenate([row.labels[:prompt_end], neighbour.labels[reply_start:]])
         return replace(row, input_ids=input_ids, labels=labels)
 
     def loss_from_scores(self, scores: Scores) -> dict[str, Tensor]:

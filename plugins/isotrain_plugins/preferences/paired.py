@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from isotrain import Config, Scores, Shape
 
 _SMOOTHING = "The share of pairs that are taken to be labelled the wrong way round."
-_BELOW_CERTAIN = -1e-12  # a log-probability whose odds are still finite
+_MAX_LOG_PROB = -1e-12  # just below 0, so that the odds stay finite
 
 
 @dataclass(frozen=True)
@@ -66,7 +66,7 @@ class Orpo(_Paired):
 
     beta: float = option(0.1, "The weight of the odds ratio beside the cross-entropy.", above=0)
 
-    examples_per_row = 3
+    examples_per_row = 3  # the chosen reply, the rejected reply and the prompt
     takes_images = False  # Its loss covers the prompt, and an image's tokens cannot be predicted.
 
     def shapes(self) -> Sequence[Shape]:
@@ -76,7 +76,7 @@ class Orpo(_Paired):
 
     def loss_from_scores(self, scores: Scores) -> dict[str, Tensor]:
         means = scores.log_probs[:, :2] / scores.lengths[:, :2]
-        log_odds = means - (-means.clamp_max(_BELOW_CERTAIN).expm1()).log()
+        log_odds = means - (-means.clamp_max(_MAX_LOG_PROB).expm1()).log()
         # As in TRL, the cross-entropy covers the prompt as well as the chosen reply.
         supervised = -scores.log_probs[:, ::2].sum(1) / scores.lengths[:, ::2].sum(1)
         return _sums(supervised + self.beta * _logistic(_margins(log_odds)), self.beta * means)

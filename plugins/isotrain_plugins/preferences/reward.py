@@ -32,8 +32,9 @@ class Reward(Task):
 
     def configure_model(self, model_config: Any, pad_id: int) -> None:
         model_config.id2label, model_config.label2id = {0: "reward"}, {"reward": 0}
-        model_config.problem_type = "regression"  # A pipeline then gives the number as it is.
-        model_config.get_text_config().pad_token_id = pad_id  # A decoder reads the token before it.
+        model_config.problem_type = "regression"  # transformers' pipeline then applies no sigmoid.
+        # A decoder's head reads the last token before the padding.
+        model_config.get_text_config().pad_token_id = pad_id
 
     def shapes(self) -> Sequence[Shape]:
         from isotrain_plugins.preferences.shapes import WHOLE_PAIRS

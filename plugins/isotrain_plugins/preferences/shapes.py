@@ -10,8 +10,8 @@ from isotrain import IGNORE, Encoder, Row, Shape, UserError, alpaca_row, complet
 
 Record = dict[str, Any]
 
-_REQUESTS = ("instruction", "question", "query", "input")
-_OF_CHATS = (
+_INSTRUCTION_COLUMNS = ("instruction", "question", "query", "input")
+_CHAT_COLUMNS = (
     "system",
     "history",
     "tools",
@@ -21,8 +21,8 @@ _OF_CHATS = (
     "chat_template_kwargs",
 )
 _ASSISTANT = ("assistant", "gpt", "function_call")
-_VERDICTS = dict.fromkeys(("true", "yes", "1", "1.0"), 1.0)
-_VERDICTS |= dict.fromkeys(("false", "no", "0", "0.0"), 0.0)
+_LABEL_VALUES = dict.fromkeys(("true", "yes", "1", "1.0"), 1.0)
+_LABEL_VALUES |= dict.fromkeys(("false", "no", "0", "0.0"), 0.0)
 
 
 def prompt_length(example: Row) -> int:
@@ -32,9 +32,10 @@ def prompt_length(example: Row) -> int:
 def _pair(record: Record, encoder: Encoder) -> list[Row]:
     """The chosen example and the rejected one, or neither if the pair teaches nothing."""
     prompt, sides = record["prompt"], [record["chosen"], record["rejected"]]
-    asked = next((record[name] for name in _REQUESTS if encoder.is_given(record[name])), None)
-    for name in (name for name in ("chosen", "rejected") if record[name] is None):
-        raise UserError(f'"{name}" has no value. Fill it in, or remove this record.')
+    has_instruction = any(encoder.is_given(record[name]) for name in _INSTRUCTION_COLUMNS)
+    for name in ("chosen", "rejected"):
+        if record[name] is None:
+            raise UserError(f'"{name}" has no value. Fill it in, or remove this record.')
     if record["conversations"] is not None:
         prompt = encoder.messages(record["conversations"], "conversations")
     sides = [[side] if isinstance(side, dict) else side for side in sides]
@@ -43,22 +44,24 @@ def _pair(record: Record, encoder: Encoder) -> list[Row]:
         if encoder.is_given(record["messages"]):
             prompt = encoder.messages(record["messages"], "messages")
     if all(_is_whole_chat(side, prompt) for side in sides):
-        shared = _shared(sides[0][:-1], sides[1][:-1])  # Each side keeps a message of its own.
+        # The last message never joins the prompt, so each side keeps a reply.
+        shared = _common_prefix_length(sides[0][:-1], sides[1][:-1])
         prompt, sides = sides[0][:shared], [side[shared:] for side in sides]
-    others_have_one = encoder.any_record_has("a prompt", prompt is not None or asked is not None)
-    if prompt is None and asked is not None:
+    others_have_prompts = encoder.any_record_has("a prompt", prompt is not None or has_instruction)
+    if prompt is None and has_instruction:
         chosen, rejected = (_instructed(record, side, encoder) for side in sides)
     elif prompt is not None:
         chosen, rejected = (_reply(record, prompt, side, encoder) for side in sides)
-    elif any(encoder.is_given(record[name]) for name in _OF_CHATS) or any(
+    elif any(encoder.is_given(record[name]) for name in _CHAT_COLUMNS) or any(
         isinstance(side, list) for side in sides
     ):
         raise UserError('these replies have no prompt. Add "prompt", or give two whole chats.')
     elif all(str(side).strip() for side in sides):
         chosen, rejected = _whole_texts(sides, encoder)
-        for blank in (name for name in ("prompt", *_REQUESTS) if isinstance(record[name], str)):
-            raise UserError(f'"{blank}" has no value. Fill it in, or remove this record.')
-        if others_have_one and prompt_length(chosen) <= 1:
+        for name in ("prompt", *_INSTRUCTION_COLUMNS):
+            if isinstance(record[name], str):  # The column is there, but blank.
+                raise UserError(f'"{name}" has no value. Fill it in, or remove this record.')
+        if others_have_prompts and prompt_length(chosen) <= 1:
             raise UserError(
                 "this pair has no prompt, and others do. Add it, or remove this record."
             )
@@ -67,11 +70,11 @@ def _pair(record: Record, encoder: Encoder) -> list[Row]:
     limit = encoder.seq_len
     differ = not np.array_equal(chosen.input_ids[:limit], rejected.input_ids[:limit])
     labelled = _has_targets(chosen, encoder) and _has_targets(rejected, encoder)
-    return [_grouped(chosen), rejected] if differ and labelled else []
+    return [_with_prompt_length(chosen), rejected] if differ and labelled else []
 
 
-def _grouped(example: Row) -> Row:
-    """Records with one prompt are held out together. A first token alone is no prompt."""
+def _with_prompt_length(example: Row) -> Row:
+    """Rows that share a prompt are held out together. A lone first token is not a prompt."""
     length = prompt_length(example)
     return replace(example, prompt_length=length if length > 1 else 0)
 
@@ -85,7 +88,10 @@ def _pair_and_prompt(record: Record, encoder: Encoder) -> list[Row]:
 
 
 def _whole_pair(record: Record, encoder: Encoder) -> list[Row]:
-    """Each example has one label, since it gets one score. A cut one was not what was judged."""
+    """Each example gets one score, so it has one label.
+
+    A pair that is too long is left out, since the preference was not about the truncated text.
+    """
     pair = _pair(record, encoder)
     if any(len(example.input_ids) > encoder.seq_len for example in pair):
         return []
@@ -105,9 +111,9 @@ def _is_whole_chat(side: Any, prompt: Any) -> bool:
 
 
 def _whole_texts(texts: list[Any], encoder: Encoder) -> list[Row]:
-    """The prompt is the tokens that both start with, so no word is cut where they part."""
+    """The prompt is the tokens that both start with, so no token is split where they diverge."""
     first, second = (encoder.text(text).input_ids for text in texts)
-    shared = _shared(first[:-1].tolist(), second[:-1].tolist())
+    shared = _common_prefix_length(first[:-1].tolist(), second[:-1].tolist())
     if shared <= 1:
         for name, value in encoder.unread.items():
             if isinstance(value, list) or len(str(value).split()) > 2:
@@ -121,8 +127,7 @@ def _whole_texts(texts: list[Any], encoder: Encoder) -> list[Row]:
     ]
 
 
-def _shared(first: list[Any], second: list[Any]) -> int:
-    """How many items both lists start with."""
+def _common_prefix_length(first: list[Any], second: list[Any]) -> int:
     differences = (at for at, (a, b) in enumerate(zip(first, second, strict=False)) if a != b)
     return next(differences, min(len(first), len(second)))
 
@@ -133,7 +138,9 @@ def _reply(record: Record, prompt: Any, reply: Any, encoder: Encoder) -> Row:
 
 def _instructed(record: Record, reply: Any, encoder: Encoder) -> Row:
     """As supervised tuning reads an Alpaca record, with only the last reply labelled."""
-    instruction, *more = (record[name] for name in _REQUESTS if encoder.is_given(record[name]))
+    instruction, *more = (
+        record[name] for name in _INSTRUCTION_COLUMNS if encoder.is_given(record[name])
+    )
     if isinstance(reply, list) or encoder.is_given(record["tools"]):
         question = encoder.option("input_separator").join(map(str, [instruction, *more]))
         return _reply(record, [{"role": "user", "content": question}], reply, encoder)
@@ -154,31 +161,34 @@ def _judged_reply(record: Record, encoder: Encoder) -> list[Row]:
     return _judged(example, record, "label", encoder)
 
 
-def _judged_chat(column: str, verdict: str, record: Record, encoder: Encoder) -> list[Row]:
-    """The verdict is on the last message."""
+def _judged_chat(column: str, label_column: str, record: Record, encoder: Encoder) -> list[Row]:
+    """The label applies to the last message."""
     messages = encoder.messages(record[column], column)
-    return _judged(_reply(record, messages[:-1], messages[-1:], encoder), record, verdict, encoder)
+    example = _reply(record, messages[:-1], messages[-1:], encoder)
+    return _judged(example, record, label_column, encoder)
 
 
 def _judged(example: Row, record: Record, column: str, encoder: Encoder) -> list[Row]:
-    if (verdict := _VERDICTS.get(str(record[column]).strip().lower())) is None:
+    if (value := _LABEL_VALUES.get(str(record[column]).strip().lower())) is None:
         raise UserError(f'"{column}" must be true or false, and is {record[column]!r:.40}.')
-    return [replace(_grouped(example), values=(verdict,))] if _has_targets(example, encoder) else []
+    if not _has_targets(example, encoder):
+        return []
+    return [replace(_with_prompt_length(example), values=(value,))]
 
 
 PAIRS = Shape(
     "preference",
     ("chosen", "rejected"),
     _pair,
-    ("prompt", "conversations", "messages", *_REQUESTS, *_OF_CHATS),
+    ("prompt", "conversations", "messages", *_INSTRUCTION_COLUMNS, *_CHAT_COLUMNS),
 )
 PAIRS_AND_PROMPTS = replace(PAIRS, encode=_pair_and_prompt)
 WHOLE_PAIRS = replace(PAIRS, encode=_whole_pair)
 JUDGED = (
-    Shape("judged reply", ("prompt", "completion", "label"), _judged_reply, _OF_CHATS),
+    Shape("judged reply", ("prompt", "completion", "label"), _judged_reply, _CHAT_COLUMNS),
     *(
-        Shape("judged chat", (column, verdict), partial(_judged_chat, column, verdict), _OF_CHATS)
+        Shape("judged chat", (column, label), partial(_judged_chat, column, label), _CHAT_COLUMNS)
         for column in ("messages", "conversations")
-        for verdict in ("label", "kto_tag")
+        for label in ("label", "kto_tag")
     ),
 )

@@ -2,13 +2,13 @@
 
 from __future__ import annotations
 
+import math
 from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import TYPE_CHECKING, Any, Literal
 
 from isotrain import hookimpl, option
-from isotrain_plugins.recompute.selection import chosen_layers
 
 if TYPE_CHECKING:
     from torch import nn
@@ -35,6 +35,18 @@ class Options:
         maximum=1,
     )
     offload: bool = option(False, "Keep each recomputed layer's input in the host's memory.")
+
+
+def chosen_layers(count: int, every: int, share: float | Literal["auto"]) -> list[int]:
+    """The indices of the recomputed layers, spread evenly so that each pipeline stage has some."""
+    if every > 1:
+        return list(range(0, count, every))
+    if share == "auto":  # `memory_choices` has not replaced it with a number yet
+        return list(range(count))
+    if share <= 0:
+        return []
+    wanted = min(count, max(1, math.ceil(round(share * count, 6))))
+    return [number * count // wanted for number in range(wanted)]
 
 
 @hookimpl
@@ -92,8 +104,8 @@ def transform_model(model: nn.Module, run: Run) -> None:
     options = config.plugins.recompute
     chosen = chosen_layers(len(layers), options.every, options.share)
     training = run.purpose == "train"
-    keeping = partial(on_the_host, run.purpose == "plan") if _offloads(run) else nullcontext
-    recomputer = Recomputer(training and config.train.compile, keeping)
+    input_storage = partial(on_the_host, run.purpose == "plan") if _offloads(run) else nullcontext
+    recomputer = Recomputer(training and config.train.compile, input_storage)
     core_only = True
     for number, layer in enumerate(layers):
         if options.scope == "attention" and number in chosen:
@@ -102,8 +114,9 @@ def transform_model(model: nn.Module, run: Run) -> None:
         whole = options.scope == "layer" and number in chosen
         if whole or training:
             recomputer.wrap(layer, recompute=whole, measure=training)
-    for layer in trained_tower_layers(model) if chosen else ():
-        recomputer.wrap(layer, recompute=True, measure=False)
+    if chosen:
+        for layer in trained_tower_layers(model):
+            recomputer.wrap(layer, recompute=True, measure=False)
     run.state("recompute").update(
         recomputer=recomputer, layers=len(layers), chosen=chosen, core_only=core_only
     )
@@ -117,12 +130,11 @@ def _offloads(run: Run) -> bool:
 @hookimpl
 def estimate(cost: RankCost, run: Run) -> None:
     if _offloads(run):
-        own = [
-            number for number in run.state("recompute").get("chosen", ()) if number in cost.layers
-        ]
+        chosen = run.state("recompute").get("chosen", ())
+        on_this_stage = [number for number in chosen if number in cost.layers]
         in_flight = min(cost.micro_batches, run.grid.stages - run.grid.stage)
         # torch rounds each piece of pinned memory up to a power of two.
-        cost.host += in_flight * len(own) * (1 << (cost.hidden_bytes - 1).bit_length())
+        cost.host += in_flight * len(on_this_stage) * (1 << (cost.hidden_bytes - 1).bit_length())
 
 
 @hookimpl
@@ -130,7 +142,8 @@ def report(run: Run) -> dict[str, Any]:
     state, scope = run.state("recompute"), run.config.plugins.recompute.scope
     meter = state["recomputer"].meter
     result = {"scope": scope, "layers": state["layers"], "recomputed_layers": state["chosen"]}
-    result |= {"offloaded": True} if _offloads(run) else {}
+    if _offloads(run):
+        result["offloaded"] = True
     if not meter.layers:
         return result | {"note": "No step ran in this process, so nothing was measured."}
     result |= {

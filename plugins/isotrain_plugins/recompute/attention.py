@@ -21,11 +21,13 @@ def attention_modules(module: nn.Module) -> list[nn.Module]:
     if _registry(module) is not None:
         return [module]
     inner = [found for child in module.children() for found in attention_modules(child)]
-    return inner or ([module] if type(module).__name__.endswith("Attention") else [])
+    if not inner and type(module).__name__.endswith("Attention"):
+        return [module]
+    return inner
 
 
 def recompute_attention(module: nn.Module, recomputer: Recomputer) -> bool:
-    """Returns False if the core is not a function of its own, so that the projections join it."""
+    """Returns False if the core is not a separate function, so the whole module is recomputed."""
     registry = _registry(module)
     # With this setting GPT-2 looks a function up, and then does not call it.
     if registry is None or getattr(module, "reorder_and_upcast_attn", False):
@@ -33,7 +35,7 @@ def recompute_attention(module: nn.Module, recomputer: Recomputer) -> bool:
         return False
     setattr(module, _MARK, recomputer)
     if "get_interface" not in vars(registry):
-        # Registering a new name would change what models and masks decide by the old one.
+        # Wrap the lookup and register no new name, since models and masks branch on the name.
         look_up = registry.get_interface
 
         def get_interface(name: str, default: Forward) -> Forward:

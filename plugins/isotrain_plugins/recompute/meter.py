@@ -17,7 +17,7 @@ class Meter:
     def __init__(self) -> None:
         self._layer: nn.Module | None = None
         self._kept: dict[StorageWeakRef, int] = {}
-        self._wanted: dict[StorageWeakRef, int] = {}
+        self._baseline: dict[StorageWeakRef, int] = {}
         self._in_checkpoint = False
         self.layers = 0
         self.tokens = 0
@@ -29,7 +29,7 @@ class Meter:
     @property
     def baseline_bytes(self) -> int:
         """What the same pass would have kept if nothing were recomputed."""
-        return sum(self._wanted.values())
+        return sum(self._baseline.values())
 
     @contextmanager
     def layer(self, layer: nn.Module, inputs: Any) -> Iterator[None]:
@@ -63,15 +63,15 @@ class Meter:
 
     def _count_saved(self, tensor: Tensor) -> None:
         if not self._in_checkpoint:
-            self._count(tensor, self._kept, self._wanted)
+            self._count(tensor, self._kept, self._baseline)
 
     def _count_dropped(self, tensor: Tensor) -> None:
-        self._count(tensor, self._wanted)
+        self._count(tensor, self._baseline)
 
     def _counting(self, count: Callable[[Tensor], None]) -> saved_tensors_hooks:
-        # Only the innermost hooks run, so these pass each tensor on to the ones they cover.
-        covered = torch._C._autograd._top_saved_tensors_default_hooks(False)
-        pack, unpack = covered or (_without_cycle, lambda tensor: tensor)
+        # Only the innermost hooks run, so these forward each tensor to the enclosing hooks.
+        enclosing = torch._C._autograd._top_saved_tensors_default_hooks(False)
+        pack, unpack = enclosing or (_without_cycle, lambda tensor: tensor)
 
         def count_and_pack(tensor: Tensor) -> Any:
             count(tensor)
@@ -82,7 +82,7 @@ class Meter:
     def _count(self, tensor: Tensor, *tallies: dict[StorageWeakRef, int]) -> None:
         assert self._layer is not None
         storage = tensor.untyped_storage()
-        # Asked anew each time, because ZeRO-3 gathers a weight only while it is in use.
+        # Looked up each time, because ZeRO-3 gathers a weight only while it is in use.
         weights = (*self._layer.parameters(), *self._layer.buffers())
         if all(weight.untyped_storage() is not storage for weight in weights):
             for tally in tallies:

@@ -11,7 +11,7 @@ from torch.autograd.graph import saved_tensors_hooks
 def on_the_host(planning: bool) -> saved_tensors_hooks:
     """torch's `save_on_cpu` would wait for the GPU at each copy, and move masks and ids too.
 
-    A plan holds the tensors nowhere, so that its trace sees them leave the device and come back.
+    When planning, the tensors are dropped and made anew, so the trace sees their memory freed.
     """
 
     def pack(tensor: Tensor) -> Any:

@@ -15,22 +15,23 @@ from isotrain_plugins.recompute.meter import Meter
 from isotrain_plugins.recompute.state import LayerState, rewound
 
 Forward = Callable[..., Any]
-Keeping = Callable[[], AbstractContextManager[Any]]  # says where a checkpoint's inputs are kept
+# Makes the context that decides where a checkpoint's inputs are kept.
+InputStorage = Callable[[], AbstractContextManager[Any]]
 
 
 class Recomputer:
     """Runs functions so that the backward pass runs them again."""
 
-    def __init__(self, compiled: bool = False, keeping: Keeping = nullcontext) -> None:
+    def __init__(self, compiled: bool = False, input_storage: InputStorage = nullcontext) -> None:
         self.meter = Meter()
         self.second_passes = 0
-        self._compiled, self._keeping = compiled, keeping
+        self._compiled, self._input_storage = compiled, input_storage
         if compiled:
             # Both passes must pick the same graph, even if another shape came between them.
             torch._C._dynamo.eval_frame._set_lru_cache(False)  # type: ignore[attr-defined]
 
     def run(self, function: Forward, state: LayerState, args: Any, kwargs: dict[str, Any]) -> Any:
-        # A cache would take the same tokens twice.
+        # A second pass would add the same tokens to a key-value cache again.
         caches = any(isinstance(value, Cache) for value in (*args, *kwargs.values()))
         if caches or not torch.is_grad_enabled():
             return function(*args, **kwargs)
@@ -41,22 +42,25 @@ class Recomputer:
 
         def either_pass(*inputs: Any) -> Any:
             nonlocal first
-            self.second_passes += not first
-            with self.meter.inside_checkpoint() if first else rewound(before):
-                first = False
+            if first:
+                first, context = False, self.meter.inside_checkpoint()
+            else:
+                self.second_passes += 1
+                context = rewound(before)
+            with context:
                 tensors = dict(zip(names, inputs[count:], strict=True))
                 return function(*inputs[:count], **tensors, **others)
 
         measuring = self.meter.around_checkpoint((args, kwargs))
-        with state.remembered() as before, measuring, self._keeping():
-            # The reentrant kind gives no gradient behind frozen inputs.
+        with state.remembered() as before, measuring, self._input_storage():
+            # A reentrant checkpoint gives the weights no gradient if no input requires one.
             return checkpoint(either_pass, *args, *named.values(), use_reentrant=False)
 
     def wrap(self, module: nn.Module, *, recompute: bool, measure: bool) -> None:
         """Replace `forward`, so that the module's own hooks stay outside and run once.
 
-        The compiler works inside the checkpoint. Around it, any graph break would leave the
-        whole module uncompiled.
+        `torch.compile` goes inside the checkpoint. If it went around the checkpoint, any graph
+        break would leave the whole module uncompiled.
         """
         before = module.forward
         inner = torch.compile(before) if self._compiled else before
@@ -74,7 +78,7 @@ class Recomputer:
             with context:
                 return self.run(inner, state, args, kwargs) if recompute else inner(*args, **kwargs)
 
-        # Others read a layer's arguments from its signature.
+        # Other code finds a layer's arguments by inspecting this signature.
         signature = inspect.signature(getattr(before, "__func__", type(module).forward))
         vars(forward).update(__signature__=signature, __wrapped__=before)
         method = torch.compiler.disable(forward) if self._compiled else forward

@@ -9,7 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch._subclasses.fake_tensor import FakeTensor
 
-_SMALL = 2**16  # elements; a larger tensor is copied only if the first pass ever run changed it
+# In elements. A larger tensor that the run's first forward pass leaves unchanged is taken to be
+# constant, and is not copied again.
+_SMALL = 2**16
 
 # A module's `__dict__` or buffers, a name in it, and a value.
 Entry = tuple[dict[str, Any], str, Any]
@@ -20,7 +22,7 @@ class LayerState:
 
     def __init__(self, module: nn.Module | None) -> None:
         self._module = module
-        self._homes: list[dict[str, Any]] | None = None
+        self._namespaces: list[dict[str, Any]] | None = None
         self._constant: set[tuple[int, str]] | None = None
 
     @contextmanager
@@ -28,44 +30,46 @@ class LayerState:
         """Around a first pass. Yields the state as the pass finds it."""
         constant = self._constant or ()
         before = [
-            (home, name, value if (id(home), name) in constant else _copy(value))
-            for home, name, value in self._entries()
+            (namespace, name, value if (id(namespace), name) in constant else _copy(value))
+            for namespace, name, value in self._entries()
         ]
         yield before
         if self._constant is None:
             self._constant = set()
-            for position, (home, name, value) in enumerate(before):
-                if _large_and_equal(value, home.get(name)):
-                    self._constant.add((id(home), name))
-                    before[position] = (home, name, home[name])
+            for position, (namespace, name, value) in enumerate(before):
+                if _large_and_equal(value, namespace.get(name)):
+                    self._constant.add((id(namespace), name))
+                    before[position] = (namespace, name, namespace[name])
 
     def _entries(self) -> Iterator[Entry]:
-        # A GPU would wait for a walk through the modules at every pass.
-        if self._homes is None:
-            modules = self._module.modules() if self._module is not None else ()
-            self._homes = [home for module in modules for home in (vars(module), module._buffers)]
-        for home in self._homes:
-            for name, value in home.items():
+        # Cached, since walking through the modules at every pass would keep a GPU waiting.
+        if self._namespaces is None:
+            self._namespaces = []
+            if self._module is not None:
+                for module in self._module.modules():
+                    self._namespaces += [vars(module), module._buffers]
+        for namespace in self._namespaces:
+            for name, value in namespace.items():
                 if _is_state(type(value)):  # type: ignore[arg-type]
-                    yield home, name, value
+                    yield namespace, name, value
 
 
 @contextmanager
 def rewound(before: list[Entry]) -> Iterator[None]:
     """Around a second pass, which works on the remembered copies."""
-    now = [(home, name, home[name]) for home, name, _ in before]
-    for home, name, value in before:
-        home[name] = value
+    now = [(namespace, name, namespace[name]) for namespace, name, _ in before]
+    for namespace, name, value in before:
+        namespace[name] = value
     try:
         yield
     finally:
-        for home, name, value in now:
-            home[name] = value
+        for namespace, name, value in now:
+            namespace[name] = value
 
 
 @functools.cache
 def _is_state(kind: type) -> bool:
-    """It goes by the exact type, since `isinstance` is slow to say no for a tensor."""
+    """Cached by type, since `isinstance(value, Tensor)` is slow when the answer is no."""
     return issubclass(kind, int | float | Tensor)
 
 
@@ -75,7 +79,7 @@ def _copy(value: Any) -> Any:
 
 
 def _large_and_equal(old: Any, new: Any) -> bool:
-    if isinstance(old, FakeTensor):  # A plan has no values, and takes it for a quantised weight.
+    if isinstance(old, FakeTensor):  # A plan has no values, so assume a quantised weight.
         return old.numel() > _SMALL
     tensors = type(old) is type(new) is Tensor
     return tensors and old.numel() > _SMALL and torch.equal(old, new)

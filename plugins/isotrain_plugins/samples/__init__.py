@@ -58,7 +58,7 @@ def after_evaluation(metrics: dict[str, Any], run: Run) -> None:
     metrics["samples"] = [{"prompt": prompt, "text": text} for prompt, text in pairs]
     state["latest"] = {"step": run.step, "samples": metrics["samples"]}
     if run.rank == 0:
-        for prompt, text in pairs:  # repr, since a young model also writes control characters
+        for prompt, text in pairs:  # repr, since a barely trained model writes control characters
             run.note(f"step {run.step} sample: {prompt!r} -> {text!r}")
 
 

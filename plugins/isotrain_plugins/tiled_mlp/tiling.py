@@ -53,7 +53,8 @@ def _tiled(forward: Callable[[Tensor], Tensor], tokens: int, hidden: Tensor) -> 
     rows = hidden.reshape(-1, hidden.shape[-1])
     if len(rows) <= tokens:
         return forward(hidden)
-    size, dropout = math.ceil(len(rows) / math.ceil(len(rows) / tokens)), DropoutTiles(len(rows))
+    tiles = math.ceil(len(rows) / tokens)
+    size, dropout = math.ceil(len(rows) / tiles), DropoutTiles(len(rows))
 
     def one_tile(tile: Tensor, first: int) -> Tensor:
         with dropout.from_token(first):

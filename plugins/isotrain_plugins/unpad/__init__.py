@@ -17,7 +17,7 @@ ORDER = 200  # after the plugins that work on whole rows
 JOINS_ROWS = True
 
 _LEAST_PADDING = 0.05  # below this share, attending example by example costs more than it saves
-_LONGEST_MASKED = 8192  # tokens, for a model that builds a mask of their square
+_LONGEST_MASKED = 8192  # tokens, for a model that builds a full length x length attention mask
 
 
 @hookimpl
@@ -57,7 +57,7 @@ def _worth_joining(batch: MicroBatch, padded: int, real: int, run: Run) -> bool:
         if real > min(_LONGEST_MASKED, limit or _LONGEST_MASKED):
             return False
     by_example = run.attention in ("by_example", "mask") and "position_ids" not in batch.inputs
-    # A micro-batch that was filled by its real tokens has no room for padding.
+    # With `micro_tokens`, a micro-batch is sized by its real tokens, and has no room for padding.
     return not by_example or bool(run.micro_tokens) or padded - real >= _LEAST_PADDING * padded
 
 

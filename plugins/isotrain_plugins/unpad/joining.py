@@ -12,7 +12,7 @@ def joined(batch: MicroBatch, run: Run) -> MicroBatch:
     real = np.arange(batch.labels.shape[1]) < lengths[:, None]
     segments = tuple(length for row in batch.segments for length in row)
     ids, labels = batch.inputs["input_ids"].numpy()[real], batch.labels.numpy()[real]
-    # A row's first label was never a target, and must not become one of the row before it.
+    # A row's first token is never a target, and must not be predicted from the row before it.
     labels[lengths.cumsum() - lengths] = IGNORE
-    one_line = run.collator.lines([Row(ids, labels, segments)])
-    return replace(one_line, targets=batch.targets, values=batch.values)
+    packed = run.collator.lines([Row(ids, labels, segments)])
+    return replace(packed, targets=batch.targets, values=batch.values)

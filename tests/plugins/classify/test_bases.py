@@ -51,14 +51,14 @@ def test_each_class_keeps_its_row_of_a_stored_head(stored, labels, rows, tmp_pat
         load_file(folder / "model.safetensors")["classifier.weight"]
         for folder in (base, run.dir / "model")
     )
-    found = [next((n for n, one in enumerate(old) if one.equal(row)), None) for row in new]
+    found = [next((n for n, kept in enumerate(old) if kept.equal(row)), None) for row in new]
     assert found == rows
 
 
 @pytest.mark.parametrize("columns", [("text", "text_pair"), ("premise", "hypothesis")])
 def test_a_pair_is_framed_cut_and_typed_as_the_tokenizer_does_it(columns, tmp_path):
     pairs = [("a b", "c"), ("a b c d e f g h", "h g"), ("d", "a b c d e f g"), ("a " * 8, "b " * 7)]
-    records = [dict(zip(columns, one, strict=True), label=n % 2) for n, one in enumerate(pairs)]
+    records = [dict(zip(columns, pair, strict=True), label=n % 2) for n, pair in enumerate(pairs)]
     run = train(base := save_base(tmp_path / "base"), records, "data.seq_len=10")
     texts = map(list, zip(*pairs, strict=True))
     options = {"max_length": 10, "truncation": True, "padding": True, "return_tensors": "pt"}

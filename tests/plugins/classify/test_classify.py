@@ -30,7 +30,7 @@ LABELS = {
 
 
 def read(folder, labels, *overrides, text="Some text.", kind="bytes"):
-    path = save_records(folder / "rows.jsonl", [{"text": text, "label": one} for one in labels])
+    path = save_records(folder / "rows.jsonl", [{"text": text, "label": label} for label in labels])
     config = compose(["task=classify", f"data.train={path}", "data.eval=null", *overrides])
     config, tokenizer = surveyed(config), tokenizer_of(kind)
     data = prepare_data(config, tokenizer, SimpleNamespace(vocab_size=len(tokenizer)))

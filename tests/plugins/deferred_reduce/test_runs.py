@@ -91,16 +91,16 @@ def test_one_reduction_of_the_least_bytes_and_a_true_report(meanings, tmp_path, 
     counter = local_plugin(tmp_path, "counter", COUNTER)
     result = train(meaning, tmp_path / "on", f"parallel.zero={zero}", *counter)
     stock = train(meaning, tmp_path / "off", f"parallel.zero={zero} {OFF}", *counter)
-    ours, theirs = read_metrics(result.dir)[-1], read_metrics(stock.dir)[-1]
+    line, stock_line = read_metrics(result.dir)[-1], read_metrics(stock.dir)[-1]
     report, model_bytes = (
         result.summary["plugins"]["deferred_reduce"],
         4 * result.summary["parameters"],
     )
-    assert ours["calls"] == report["collectives_per_step"] == 1
-    assert ours["sent"] == report["bytes_sent_per_step"] == model_bytes // 2
+    assert line["calls"] == report["collectives_per_step"] == 1
+    assert line["sent"] == report["bytes_sent_per_step"] == model_bytes // 2
     assert report["unsharded_gradient_bytes"] == model_bytes
-    assert theirs["calls"] >= report["baseline"]["reductions_per_step"] == 4
-    assert theirs["sent"] == pytest.approx(report["baseline"]["bytes_sent_per_step"], rel=0.01)
+    assert stock_line["calls"] >= report["baseline"]["reductions_per_step"] == 4
+    assert stock_line["sent"] == pytest.approx(report["baseline"]["bytes_sent_per_step"], rel=0.01)
 
 
 @pytest.mark.slow

@@ -66,10 +66,10 @@ def test_it_agrees_with_trl(divergence, beta, tmp_path):
     rows, sums = make_rows(6), torch.zeros(3)
     for row in rows:
         ids, labels = torch.tensor([row["input_ids"]]), torch.tensor([row["labels"]])
-        own, theirs = student(ids, labels=labels), teacher(ids).logits[:, :-1].detach()
+        output, targets = student(ids, labels=labels), teacher(ids).logits[:, :-1].detach()
         count = (labels[:, 1:] != -100).sum()
-        kl = trl_loss(own.logits[:, :-1], theirs, labels[:, 1:], beta, 0.5, reduction="sum")
-        sums = sums + torch.stack([kl, own.loss * count, count])
+        kl = trl_loss(output.logits[:, :-1], targets, labels[:, 1:], beta, 0.5, reduction="sum")
+        sums = sums + torch.stack([kl, output.loss * count, count])
     kl, usual = sums[:2] / sums[2]
     (loss := 0.99 * 0.5**2 * kl + 0.01 * usual).backward()
 

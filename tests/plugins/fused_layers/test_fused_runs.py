@@ -33,8 +33,8 @@ def train(meaning, folder, *words):
 )
 def test_it_follows_the_plain_loop(tmp_path, model_type, settings, layout):
     meaning = meaning_of(tmp_path, model_type, **settings)
-    own = "plugins.fused_layers.matmul=own"
-    run, summary = train(meaning, tmp_path / "run", ON, own, "train.micro_batch=3", layout)
+    matmul = "plugins.fused_layers.matmul=own"
+    run, summary = train(meaning, tmp_path / "run", ON, matmul, "train.micro_batch=3", layout)
     assert_follows(run, plain_loop(meaning))
     report = summary["plugins"]["fused_layers"]
     assert report["fused_passes"] and not report["stock_passes"]
@@ -141,7 +141,7 @@ def test_a_wrong_kernel_makes_it_stand_down_before_launch(tmp_path):
             from isotrain_plugins.fused_layers.kernels import Kernels
 
             right = Kernels.attend_backward
-            Kernels.attend_backward = lambda *given: [0.99 * each for each in right(*given)]
+            Kernels.attend_backward = lambda *given: [0.99 * grad for grad in right(*given)]
     """
     summary = tiny_run(*local_plugin(tmp_path, "broken", body)).summary
     assert "fails on a small copy of the model" in summary["stood_down"]["fused_layers"]

@@ -41,8 +41,8 @@ def loss_of(model, **inputs):
 def assert_same(stock, fused, loss=loss_of):
     losses = [loss(model) for model in (fused, stock)]
     torch.testing.assert_close(*losses)
-    for each in losses:
-        each.backward()
+    for value in losses:
+        value.backward()
     gradients = [{name: p.grad for name, p in m.named_parameters()} for m in (fused, stock)]
     torch.testing.assert_close(*gradients, rtol=1e-4, atol=2e-6)
 

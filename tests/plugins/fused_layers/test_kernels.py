@@ -25,16 +25,16 @@ def floats(*shapes):
 
 
 def exact(function, inputs, gradient):
-    inputs = [each.double().requires_grad_() for each in inputs]
+    inputs = [tensor.double().requires_grad_() for tensor in inputs]
     output = function(*inputs)
     return [output, *torch.autograd.grad(output, inputs, gradient.double())]
 
 
 def assert_close(actual, expected):
     # A gradient may be a difference of terms as large as the others, and round as they do.
-    tolerance = 3e-6 * max(each.abs().max().item() for each in expected)
-    for ours, theirs in zip(actual, expected, strict=True):
-        torch.testing.assert_close(ours.double(), theirs, rtol=0, atol=tolerance)
+    tolerance = 3e-6 * max(tensor.abs().max().item() for tensor in expected)
+    for result, reference in zip(actual, expected, strict=True):
+        torch.testing.assert_close(result.double(), reference, rtol=0, atol=tolerance)
 
 
 @pytest.mark.slow
@@ -48,7 +48,8 @@ def test_matmul(wide, rows, depth, columns, turn_left, turn_right, add, threads)
     torch.set_num_threads(threads)
     guarded = torch.full((rows + 2, columns), torch.nan)
     result = wide.multiply(left, right, addend if add else None, guarded[1:-1])
-    assert_close([result], [left.double() @ right.double() + addend * add])
+    product = left.double() @ right.double()
+    assert_close([result], [product + addend if add else product])
     assert guarded[0].isnan().all() and guarded[-1].isnan().all()
     torch.set_num_threads(1)
     in_place = addend if add else None

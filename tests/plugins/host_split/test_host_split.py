@@ -3,7 +3,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import isotrain
-from isotrain_plugins.host_split.deal import deal
+from isotrain_plugins.host_split.partition import partition_batch
 from support.reference import Meaning, load_model, mean_loss, read_metrics
 from support.tiny import make_rows, save_model, save_rows
 
@@ -12,8 +12,8 @@ hosts = st.lists(st.integers(0, 3), min_size=1, max_size=8).map(sorted)
 
 
 @given(lengths, hosts)
-def test_every_row_is_dealt_once_and_counts_differ_by_at_most_one(lengths, hosts):
-    shares = deal(lengths, hosts)
+def test_every_row_goes_to_one_rank_and_counts_differ_by_at_most_one(lengths, hosts):
+    shares = partition_batch(lengths, hosts)
     assert sorted(position for share in shares for position in share) == list(range(len(lengths)))
     assert len(shares) == len(hosts)
     assert max(map(len, shares)) - min(map(len, shares)) <= 1
@@ -21,13 +21,16 @@ def test_every_row_is_dealt_once_and_counts_differ_by_at_most_one(lengths, hosts
 
 @given(lengths, st.integers(1, 6))
 def test_no_rank_is_more_than_one_long_row_ahead(lengths, ranks):
-    loads = [sum(lengths[position] for position in share) for share in deal(lengths, [0] * ranks)]
+    loads = [
+        sum(lengths[position] for position in share)
+        for share in partition_batch(lengths, [0] * ranks)
+    ]
     assert max(loads) - min(loads) <= max(lengths, default=0)
 
 
 def test_hosts_are_served_before_devices():
-    assert deal([9, 8], hosts=[0, 0, 1, 1]) == [[0], [], [1], []]
-    assert deal([100, 1, 100, 1], hosts=[0, 1]) == [[0, 1], [2, 3]]
+    assert partition_batch([9, 8], hosts=[0, 0, 1, 1]) == [[0], [], [1], []]
+    assert partition_batch([100, 1, 100, 1], hosts=[0, 1]) == [[0, 1], [2, 3]]
 
 
 @pytest.fixture(scope="module")

@@ -257,7 +257,8 @@ def test_a_recipe_may_use_those_names_as_helpers():
 
 
 TABLES = [
-    one.name[:-5] for one in (resources.files("isotrain_plugins.importer") / "tables").iterdir()
+    file.name.removesuffix(".yaml")
+    for file in (resources.files("isotrain_plugins.importer") / "tables").iterdir()
 ]
 
 
@@ -265,7 +266,7 @@ TABLES = [
 def test_a_table_names_only_keys_that_exist(name):
     known = set(flatten(isotrain.compose_recipe("model: {name: a}"))) | {"model.config"}
     for group, members in GROUPS.items():
-        known |= {f"{group}.{key}" for one in members.values() for key in types_of(one)}
+        known |= {f"{group}.{key}" for member in members.values() for key in types_of(member)}
     named = set(load_table(name).start)
     for rule in load_table(name).keys.values():
         rule = Rule(to=rule) if isinstance(rule, str) else rule

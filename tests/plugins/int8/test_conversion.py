@@ -54,7 +54,8 @@ def test_the_float_model_is_never_whole():
 
 def test_max_error_and_patterns_leave_layers_in_float():
     patterns = ("plugins.int8.targets=[mlp.*,q_proj]", "plugins.int8.skip=[layers.0.*]")
-    errors = {name: one["error"] for name, one in convert(new_run(*patterns)[0])["layers"].items()}
+    layers = convert(new_run(*patterns)[0])["layers"]
+    errors = {name: layer["error"] for name, layer in layers.items()}
     assert "model.layers.1.self_attn.q_proj" in errors
     assert not [name for name in errors if "layers.0" in name or "k_proj" in name]
 

@@ -25,11 +25,11 @@ BACKEND = choose(torch.device("cpu")).backend
 def layer_of(kind, weight, bias, share=None):
     """Parameters are cut as the split cuts them."""
     dim = 0 if share is None or share.of == "outputs" else 1
-    own = slice(None) if share is None else slice(share.start, share.stop)
-    bias = nn.Parameter((bias if dim else bias[own]).clone())
+    shard = slice(None) if share is None else slice(share.start, share.stop)
+    bias = nn.Parameter((bias if dim else bias[shard]).clone())
     if kind == "trained":
         layer = TrainedLinear(nn.Parameter(weight.clone()), bias, BACKEND, two_copies=True)
-        layer.weight.data = weight[:, own].clone() if dim else weight[own].clone()
+        layer.weight.data = weight[:, shard].clone() if dim else weight[shard].clone()
     elif kind == "frozen":
         layer = FrozenLinear(weight.shape, lambda: weight, [0, 3], bias, BACKEND)
     else:

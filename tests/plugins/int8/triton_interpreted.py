@@ -28,9 +28,9 @@ for dtype in (torch.float32, torch.float16, torch.bfloat16):
             triton.quantise(x, weight.mask), plain.quantise(x, weight.mask), strict=True
         ):
             assert torch.equal(ours, theirs)
-        own = triton.scales(x, weight.mask)
-        assert torch.equal(own, plain.scales(x, weight.mask))
-        given = (each.quantise(x, weight.mask, 3 * own)[0] for each in (triton, plain))
+        scales = triton.scales(x, weight.mask)
+        assert torch.equal(scales, plain.scales(x, weight.mask))
+        given = (backend.quantise(x, weight.mask, 3 * scales)[0] for backend in (triton, plain))
         assert torch.equal(*given)
         bias = torch.randn(outputs)
         # The outliers' fp32 terms are added in another order, and the result is then rounded.

@@ -94,7 +94,7 @@ def test_a_wrong_kernel_is_found_before_launch(interpreted, tmp_path):
             from liger_kernel.ops import swiglu
 
             right = swiglu.swiglu_backward
-            swiglu.swiglu_backward = lambda *inputs: [0.99 * each for each in right(*inputs)]
+            swiglu.swiglu_backward = lambda *inputs: [0.99 * grad for grad in right(*inputs)]
 
         ORDER = 0
     """

@@ -65,7 +65,7 @@ def test_a_reader_that_knows_one_scale_for_all_modules_gets_the_same_model(rslor
     meaning = mixture(tmp_path, "qwen3_moe").but(lr=0.05)
     folder = train(meaning, tmp_path / "run", LORA, f"plugins.lora.rslora={rslora}").dir / "model"
     adapted = peft.PeftModel.from_pretrained(load_model(meaning.model), folder / "adapter")
-    layers = [one for one in adapted.modules() if isinstance(one, peft.tuners.lora.LoraLayer)]
+    layers = [layer for layer in adapted.modules() if isinstance(layer, peft.tuners.lora.LoraLayer)]
     assert {layer.r["default"] for layer in layers} == {2, 4}
     assert [layer.scaling["default"] for layer in layers] == pytest.approx(
         [4 if rslora else 2] * 12

@@ -65,8 +65,9 @@ def test_a_module_that_trains_whole_is_not_quantised():
 def save_adapter(folder, base, **settings):
     wrapped = new_adapter(load_model(base), **settings)
     torch.manual_seed(0)
-    for parameter in (one for one in wrapped.parameters() if one.requires_grad):
-        parameter.data += 0.05 * torch.randn_like(parameter)
+    for parameter in wrapped.parameters():
+        if parameter.requires_grad:
+            parameter.data += 0.05 * torch.randn_like(parameter)
     wrapped.save_pretrained(folder)
     return folder
 

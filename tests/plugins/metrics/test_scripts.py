@@ -17,7 +17,7 @@ NEARLY = {
 
 @pytest.mark.parametrize("script", NEARLY)
 def test_one_wrong_word_in_eight_costs_the_same_in_every_script(script):
-    text, reference = ([one] for one in NEARLY[script])
+    text, reference = ([sentence] for sentence in NEARLY[script])
     assert metrics.BLEU.score(text, reference) == pytest.approx(100 * (4 / 8) ** (1 / 4))
     assert metrics.TER.score(text, reference) == pytest.approx(100 / 8)
     assert metrics.ROUGE1.score(text, reference) == pytest.approx(7 / 8)
@@ -31,5 +31,5 @@ def test_chinese_has_sacrebleus_own_score():
 
 def test_an_accent_counts_alike_however_it_is_composed():
     text, reference = ["un cafe\u0301 au lait"], ["un caf\xe9 au lait"]
-    scores = [one.score(text, reference) for one in (metrics.EXACT_MATCH, metrics.CHRF)]
+    scores = [metric.score(text, reference) for metric in (metrics.EXACT_MATCH, metrics.CHRF)]
     assert scores == [1, 100]

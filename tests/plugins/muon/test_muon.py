@@ -25,16 +25,16 @@ def test_a_matrix_moves_as_torchs_muon_would_in_fp32(shape, monkeypatch):
 
     monkeypatch.setattr(torch.Tensor, "bfloat16", torch.Tensor.clone)
     first, *gradients = torch.randn(5, *shape, generator=torch.Generator().manual_seed(0))
-    ours, theirs = (torch.nn.Parameter(first.clone()) for _ in range(2))
-    group = {"params": [ours], "weight_decay": 0.1, "orthogonal": True}
-    own = MomentumAndAdamW([group], 0.1, (0.9, 0.99), 1e-8, 0.95)
-    torchs = torch.optim.Muon([theirs], 0.1, 0.1, adjust_lr_fn="match_rms_adamw")
+    weight, reference = (torch.nn.Parameter(first.clone()) for _ in range(2))
+    group = {"params": [weight], "weight_decay": 0.1, "orthogonal": True}
+    muon = MomentumAndAdamW([group], 0.1, (0.9, 0.99), 1e-8, 0.95)
+    torchs = torch.optim.Muon([reference], 0.1, 0.1, adjust_lr_fn="match_rms_adamw")
     for gradient in gradients:
-        ours.grad, theirs.grad = gradient.clone(), gradient.clone()
-        own.step(), torchs.step()
-        ours.data += orthogonal_step(own.state[ours][DIRECTION], 0.1)
-    assert (theirs - first).abs().max() > 0.01
-    torch.testing.assert_close(ours, theirs, atol=1e-5, rtol=0)
+        weight.grad, reference.grad = gradient.clone(), gradient.clone()
+        muon.step(), torchs.step()
+        weight.data += orthogonal_step(muon.state[weight][DIRECTION], 0.1)
+    assert (reference - first).abs().max() > 0.01
+    torch.testing.assert_close(weight, reference, atol=1e-5, rtol=0)
 
 
 def test_each_expert_is_taken_alone_and_an_idle_one_stays():
@@ -42,7 +42,8 @@ def test_each_expert_is_taken_alone_and_an_idle_one_stays():
     stacked[1] *= 1000
     stacked[2] = 0
     steps = orthogonal_step(stacked, 1.0)
-    torch.testing.assert_close(steps, torch.stack([orthogonal_step(one, 1.0) for one in stacked]))
+    expected = torch.stack([orthogonal_step(expert, 1.0) for expert in stacked])
+    torch.testing.assert_close(steps, expected)
     assert not steps[2].any()
 
 
@@ -60,7 +61,7 @@ def test_ranks_share_the_matrices_and_only_holders_own_one():
     shapes = {f"m{n}": (4, 4) for n in range(8)}
     halves = _Piece(None, 0, 8), _Piece(None, 8, 16)
     stages = list(shapes)[:4], list(shapes)[4:]
-    rounds = _rounds([dict.fromkeys(own, half) for own in stages for half in halves], shapes)
+    rounds = _rounds([dict.fromkeys(names, half) for names in stages for half in halves], shapes)
     assert [sorted(task.owner for task in tasks) for tasks in rounds] == [[0, 1, 2, 3]] * 2
     assert all(task.name in stages[task.owner // 2] for tasks in rounds for task in tasks)
 

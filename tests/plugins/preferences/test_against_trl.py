@@ -96,8 +96,8 @@ def test_it_agrees(case, start, tmp_path):
     ours = read_metrics(isotrain.train([*words.split(), *files, f"run.dir={tmp_path}/run"]).dir)
     assert ours[-1]["loss"] < 0.97 * ours[0]["loss"]
     assert name != "KTO" or ours[-1]["kl"] > 0.1
-    for line, theirs in zip(ours, trainer.state.log_history[:STEPS], strict=True):
-        assert line["loss"] == pytest.approx(theirs["loss"], abs=1e-4)
-        assert line["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=1e-3)
-        margin = theirs["margin" if name == "Reward" else "rewards/margins"]
+    for line, trl_line in zip(ours, trainer.state.log_history[:STEPS], strict=True):
+        assert line["loss"] == pytest.approx(trl_line["loss"], abs=1e-4)
+        assert line["grad_norm"] == pytest.approx(trl_line["grad_norm"], rel=1e-3)
+        margin = trl_line["margin" if name == "Reward" else "rewards/margins"]
         assert line["reward_margin"] == pytest.approx(margin, abs=1e-4)

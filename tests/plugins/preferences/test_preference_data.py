@@ -1,4 +1,4 @@
-"""Each way of writing a pair or a verdict gives the right rows."""
+"""Each way of writing a pair or a labelled reply gives the right rows."""
 
 import csv
 import json
@@ -40,7 +40,7 @@ def trained(data, kind="bytes"):
 
 def sharegpt(messages):
     names = {"user": "human", "assistant": "gpt"}
-    return [{"from": names[one["role"]], "value": one["content"]} for one in messages]
+    return [{"from": names[turn["role"]], "value": turn["content"]} for turn in messages]
 
 
 @pytest.mark.parametrize(
@@ -81,7 +81,8 @@ def test_the_shared_prompt_and_a_side_rebuild_that_side(tmp_path_factory, chosen
     records = [{"chosen": chosen, "rejected": rejected}, {"chosen": "Red ", "rejected": "Blue"}]
     data, tokenizer = read(tmp_path_factory.mktemp("pairs"), records), tokenizer_of("bytes")
     assert data.counts["train"]["left_out"] == (chosen == rejected)
-    for record, row in zip(records[chosen == rejected :], all_rows(data.train), strict=True):
+    kept = records[1:] if chosen == rejected else records
+    for record, row in zip(kept, all_rows(data.train), strict=True):
         sides = row.examples()
         prompts = [side.input_ids[side.labels == IGNORE].tolist() for side in sides]
         if record["chosen"][0] != record["rejected"][0]:  # No first token is ever predicted.
@@ -117,7 +118,7 @@ def test_a_pair_that_teaches_nothing_is_left_out_and_counted(tmp_path, record):
         {"prompt": [*chat("Hi", "Hello"), *ASKED], "completion": [YES], "label": 0},
     ],
 )
-def test_a_verdict_is_on_the_last_reply(tmp_path, record):
+def test_a_kto_label_is_on_the_last_reply(tmp_path, record):
     data = read(tmp_path, [record], task="kto", kind="chatml")
     assert trained(data, "chatml") == [["4"]] and data.train.row(0).values == (0,)
 
@@ -127,7 +128,7 @@ def test_a_reward_model_gets_only_whole_replies(tmp_path):
     assert data.counts["train"]["left_out"] == 1 and data.train.row(0).labels.tolist() == [1, 0]
 
 
-def test_a_changed_verdict_is_changed_data(tmp_path):
+def test_a_changed_kto_label_is_changed_data(tmp_path):
     records = [{"prompt": "Sky:", "completion": " blue", "label": label} for label in (True, False)]
     good, bad = (read(tmp_path, [record], task="kto") for record in records)
     assert good.fingerprint != bad.fingerprint and good.train.row(0).values == (1,)
@@ -196,7 +197,7 @@ def test_a_tables_cells_may_hold_the_messages(write, tmp_path):
     record = {"prompt": EARLIER, "chosen": [YES], "rejected": [NO]}
     with (table := tmp_path / "pairs.csv").open("w", newline="") as file:
         csv.writer(file).writerows([record, map(write, record.values())])
-    found, expected = (read(tmp_path, one, kind="chatml") for one in (table, [record]))
+    found, expected = (read(tmp_path, source, kind="chatml") for source in (table, [record]))
     assert tokens(found) == tokens(expected)
 
 
@@ -205,7 +206,7 @@ def test_an_empty_prompt_is_refused(tmp_path):
         read(tmp_path, [GOOD, GOOD | {"prompt": ""}])
 
 
-def test_a_verdict_may_be_yes_or_no(tmp_path):
+def test_a_kto_label_may_be_yes_or_no(tmp_path):
     records = [{"prompt": "q", "completion": "a", "label": word} for word in ("Yes", "no")]
     assert [row.values for row in all_rows(read(tmp_path, records, task="kto").train)] == [
         (1,),

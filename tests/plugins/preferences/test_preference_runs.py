@@ -35,7 +35,7 @@ def figures(run):
 
 
 def assert_same(run, other):
-    assert [one.expected for one in figures(run)] == figures(other)
+    assert [line.expected for line in figures(run)] == figures(other)
 
 
 @pytest.mark.slow
@@ -158,7 +158,7 @@ def test_a_pipeline_gives_the_rewards_that_were_evaluated(tmp_path):
     run = tiny_run(*task_and_data(tmp_path, "reward"), *QUICK)
     reward = pipeline("text-classification", run.dir / "model")
     texts = [pair["prompt"] + pair["chosen"] + reward.tokenizer.eos_token for pair in PAIRS[12:]]
-    mean = sum(one["score"] for one in reward(texts)) / len(texts)
+    mean = sum(result["score"] for result in reward(texts)) / len(texts)
     assert read_metrics(run.dir)[-1]["eval_reward_chosen"] == pytest.approx(mean, abs=1e-4)
 
 

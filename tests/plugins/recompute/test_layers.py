@@ -13,7 +13,6 @@ from transformers import AutoConfig, AutoModelForCausalLM, AutoModelForSeq2SeqLM
 import isotrain
 from isotrain_plugins import recompute
 from isotrain_plugins.recompute.regions import Recomputer
-from isotrain_plugins.recompute.selection import chosen_layers
 
 LLAMA = {
     "hidden_size": 32,
@@ -85,8 +84,8 @@ def test_dropout_is_bit_identical_in_fewer_bytes(name, scope):
     plain, model, run = build(name), build(name), run_with(scope=scope)
     assert recompute.check_model(model, run.config) == []
     recompute.transform_model(model, run)
-    for each in (plain, model):
-        each.get_input_embeddings().requires_grad_(False)
+    for network in (plain, model):
+        network.get_input_embeddings().requires_grad_(False)
     (expected, all_bytes), (actual, kept_bytes) = step(plain), step(model)
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
     assert kept_bytes < all_bytes * {"layer": 0.15, "attention": 0.7}[scope]
@@ -108,10 +107,10 @@ def test_compiled_layers_are_bit_identical_in_fewer_bytes(monkeypatch, scope):
     plain, model = build("llama-eager"), build("llama-eager")
     recompute.transform_model(model, run_with(compiled=True, scope=scope))
     results = []
-    for each in (plain, model):
-        for layer in isotrain.transformer_layers(each):
+    for network in (plain, model):
+        for layer in isotrain.transformer_layers(network):
             layer.compile()
-        results.append(step(each))
+        results.append(step(network))
     (expected, all_bytes), (actual, kept_bytes) = results
     torch.testing.assert_close(actual, expected, rtol=0, atol=0)
     assert kept_bytes < all_bytes * {"layer": 0.15, "attention": 0.7}[scope]
@@ -158,7 +157,7 @@ def test_half_the_layers_save_half_as_much(scope, options, layers):
 
 @given(st.integers(1, 200), st.floats(0, 1, exclude_min=True))
 def test_a_share_is_met_and_evenly_spread(count, share):
-    chosen = chosen_layers(count, 1, share)
+    chosen = recompute.chosen_layers(count, 1, share)
     assert share * count - 1e-5 <= len(chosen) <= share * count + 1
     gaps = [after - before for before, after in zip(chosen, [*chosen[1:], count], strict=True)]
     assert chosen[0] == 0 and 1 <= min(gaps) >= max(gaps) - 1

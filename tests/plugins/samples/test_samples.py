@@ -16,7 +16,7 @@ WARM = "plugins.samples.temperature=0.9"
 
 def texts(run):
     lines = [line for line in read_metrics(run.dir) if "samples" in line]
-    return {line["step"]: [one["text"] for one in line["samples"]] for line in lines}
+    return {line["step"]: [sample["text"] for sample in line["samples"]] for line in lines}
 
 
 @functools.cache

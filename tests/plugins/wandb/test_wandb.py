@@ -51,7 +51,7 @@ def test_a_resumed_run_logs_each_step_to_one_wandb_run(tmp_path):
     with pytest.raises(RunStopped):
         tiny_run(*words, "parallel.pipeline=2", *stop_after(tmp_path, 1))
     samples = ("enabled=true", "prompts=['3 4']", "max_tokens=2")
-    run = tiny_run(*words, "parallel.zero=3", *(f"plugins.samples.{one}" for one in samples))
+    run = tiny_run(*words, "parallel.zero=3", *(f"plugins.samples.{word}" for word in samples))
 
     files = sorted(run.dir.glob("logs/wandb/offline-run-*/*.wandb"))
     assert len(files) == 2, "rank 0 logs, and no other"

@@ -7,7 +7,7 @@ from torch import Tensor
 from torch.nn import functional
 
 ALIGNMENT = 16
-MOST_DEPTH = 131_056  # the longest padded sum of int8 products that always fits an int32
+MOST_DEPTH = 131_056  # the largest padded inner dimension at which sums always fit an int32
 SMALLEST_MAGNITUDE = 1e-30  # keeps the scale of an all-zero row invertible
 
 

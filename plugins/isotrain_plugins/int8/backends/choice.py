@@ -1,4 +1,4 @@
-"""Picks a back end, and proves it before it is used."""
+"""Picks a back end, and runs a self-test on it before it is used."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -19,10 +19,10 @@ BACKENDS: dict[str, type[Backend]] = {
 class Choice:
     backend: Backend
     passed_over: dict[str, str]  # faster back ends, and why each was not taken
-    faulty: frozenset[str] = frozenset()  # those of them that failed the self-test
+    faulty: frozenset[str] = frozenset()  # the names in `passed_over` that failed the self-test
 
     def for_shape(self, shape: Sequence[int], device: torch.device) -> Backend:
-        """The back end of one layer. The backward pass sums over its outputs."""
+        """The back end for one layer. Both dimensions count, since backward sums over outputs."""
         too_deep = padded(max(shape)) > self.backend.most_depth
         return Plain(device) if too_deep else self.backend
 
@@ -31,7 +31,7 @@ def choose(device: torch.device, name: str = "auto", tensor_cores: bool = True) 
     """The named back end, or the fastest that passes the self-test."""
     if name != "auto":
         try:
-            return Choice(_proved(BACKENDS[name], device), {})
+            return Choice(_self_tested(BACKENDS[name], device), {})
         except Unavailable as cause:
             raise UserError(
                 f"plugins.int8.backend={name} cannot be used: {cause}. "
@@ -39,23 +39,25 @@ def choose(device: torch.device, name: str = "auto", tensor_cores: bool = True) 
             ) from cause
     passed_over: dict[str, str] = {}
     faulty: frozenset[str] = frozenset()
-    kinds: list[type[Backend]] = [*(_fast_ones(device) if tensor_cores else []), Plain]
+    kinds = _fast_backends(device) if tensor_cores else []
+    kinds.append(Plain)
     for kind in kinds:
         try:
-            return Choice(_proved(kind, device), passed_over, faulty)
+            return Choice(_self_tested(kind, device), passed_over, faulty)
         except Unavailable as cause:
             passed_over[kind.name] = str(cause)
-            faulty |= {kind.name} if isinstance(cause, Faulty) else set()
+            if isinstance(cause, Faulty):
+                faulty |= {kind.name}
     return Choice(Dequantised(device), passed_over, faulty)
 
 
-def _fast_ones(device: torch.device) -> list[type[Backend]]:
+def _fast_backends(device: torch.device) -> list[type[Backend]]:
     if device.type == "cuda":
         return [gpu.Triton, gpu.Bitsandbytes]
     return [cpu.Vnni, cpu.IntMm, cpu.Avx2] if cpu.has_vnni() else [cpu.Avx2]
 
 
-def _proved(kind: type[Backend], device: torch.device) -> Backend:
+def _self_tested(kind: type[Backend], device: torch.device) -> Backend:
     try:
         backend = kind(device)
         _test_sums(backend, device)
@@ -83,9 +85,8 @@ def _test_sums(backend: Backend, device: torch.device) -> None:
     inputs, weights = inputs.to(device, torch.int8), weights.to(device, torch.int8)
     for rows in (1, len(inputs)):  # libraries switch kernels by shape
         for transposed, right in ((False, weights), (True, weights.T.contiguous())):
-            if not torch.equal(
-                backend.sums(inputs[:rows], right, transposed).cpu().long(), expected[:rows]
-            ):
+            sums = backend.sums(inputs[:rows], right, transposed)
+            if not torch.equal(sums.cpu().long(), expected[:rows]):
                 raise Faulty("its integer sums are not exact on this device")
 
 
@@ -101,7 +102,7 @@ def _test_scaling(backend: Backend, device: torch.device) -> None:
     product = Product(
         weights, 27, False, floats(45), floats(32), floats(32), columns, floats(2, 32)
     )
-    for one in (product, product._replace(row_scales=2 * backend.scales(x))):
-        expected = Plain(device).multiply(x, one)
-        if not torch.allclose(backend.multiply(x, one), expected, rtol=1e-3, atol=1e-2):
+    for case in (product, product._replace(row_scales=2 * backend.scales(x))):
+        expected = Plain(device).multiply(x, case)
+        if not torch.allclose(backend.multiply(x, case), expected, rtol=1e-3, atol=1e-2):
             raise Faulty("its scaled results differ from the plain back end's on this device")

@@ -68,7 +68,7 @@ class Avx2(Backend):
         return quantised, scales
 
     def sums(self, inputs: Tensor, weights: Tensor, transposed: bool) -> Tensor:
-        outputs = weights.shape[transposed]
+        outputs = weights.shape[1 if transposed else 0]
         sums = inputs.new_empty((len(inputs), outputs), dtype=torch.int32)
         call = native.Call(*inputs.shape, outputs, 0, torch.get_num_threads())
         call.weights, call.transposed = weights.data_ptr(), transposed
@@ -77,7 +77,7 @@ class Avx2(Backend):
         return sums
 
     def multiply(self, x: Tensor, product: Product) -> Tensor:
-        if product.row_scales is not None:  # the kernel finds its own
+        if product.row_scales is not None:  # The fused kernel would compute its own scales.
             return super().multiply(x, product)
         output = x.new_empty((x.shape[0], product.outputs))
         self.kernels.multiply(_call(x, product, output))

@@ -27,7 +27,7 @@ def _require_capability(device: torch.device, least: tuple[int, int]) -> None:
 
 
 class Bitsandbytes(Backend):
-    """Its integer product alone: its own scaling goes through fp16, which overflows."""
+    """Uses only bitsandbytes' integer product, since its scaling is in fp16 and can overflow."""
 
     name = "bitsandbytes"
 
@@ -45,7 +45,7 @@ class Bitsandbytes(Backend):
 class Triton(Backend):
     """One kernel quantises; another multiplies, and applies scales, bias and outliers.
 
-    The backward pass reads the weights where they lie, with no transposed copy.
+    The backward pass reads the weights in place, with no transposed copy.
     """
 
     name = "triton"
@@ -83,7 +83,7 @@ class Triton(Backend):
         )
 
     def sums(self, inputs: Tensor, weights: Tensor, transposed: bool) -> Tensor:
-        product = Product(weights, weights.shape[transposed], transposed)
+        product = Product(weights, weights.shape[1 if transposed else 0], transposed)
         output = inputs.new_empty((len(inputs), product.outputs), dtype=torch.int32)
         return self._launch(inputs, product, output, None, None)
 

@@ -9,7 +9,7 @@ from isotrain import CannotBuild, native_library
 from isotrain_plugins.int8.backends.base import Unavailable
 
 SOURCE = Path(__file__).parent / "kernels" / "entries.cpp"
-# No contraction: results must round as PyTorch's do.
+# The compiler must not fuse multiplies and adds, so that results round as PyTorch's do.
 FLAGS = ("-O3", "-mavx2", "-mfma", "-mf16c", "-ffp-contract=off")
 DTYPES = {torch.float32: 0, torch.bfloat16: 1, torch.float16: 2}
 

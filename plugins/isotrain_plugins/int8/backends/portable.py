@@ -11,7 +11,7 @@ EXACT_DEPTH = 1024  # 1024 * 128 * 128 = 2**24, up to which fp32 holds every int
 
 
 class Plain(Backend):
-    """The same integer sums as the fast back ends, from fp32 products too short to round."""
+    """The same integer sums as the fast back ends, from fp32 products short enough to be exact."""
 
     name = "plain"
     most_depth = math.inf

@@ -72,7 +72,7 @@ def multiply(
 ) -> None:
     """One tile of `quantised @ weights.T` per program. Without `row_scales` it stores the sums.
 
-    TRANSPOSED weights are [depth, outputs], and are read where they lie.
+    TRANSPOSED weights are [depth, outputs], and are read in place.
     """
     per_group = GROUP * tl.cdiv(outputs, OUTPUTS)
     first_tile = tl.program_id(0) // per_group * GROUP
