@@ -26,12 +26,12 @@ from isotrain.training.loop import Loop
 from isotrain.training.summary import write_summary
 
 
-def run_rank(job: Job, place: RankInfo, link: Link) -> Outcome:
+def run_rank(job: Job, info: RankInfo, link: Link) -> Outcome:
     config, model = job.config, replace(job.config.model, revision=job.revision)
-    torch.set_num_threads(place.threads)
+    torch.set_num_threads(info.threads)
     link.phase("connecting to the other ranks")
-    device = join(place, job.facts.device, link.store())
-    if device.type == "cuda":  # NCCL's calls return at once, so no stack shows who waits for whom
+    device = join(info, job.facts.device, link.store())
+    if device.type == "cuda":  # NCCL's calls return at once, so no stack shows who waits for whom.
         link.watch(collectives_started)
     run = Run(
         config,
@@ -41,10 +41,10 @@ def run_rank(job: Job, place: RankInfo, link: Link) -> Outcome:
         device=device,
         step=job.done_steps,
         steps=job.agreement.steps,
-        grid=Grid.of(config, place.rank).connected(),
+        grid=Grid.of(config, info.rank).connected(),
         data=job.data,
         attention=job.agreement.attention,
-        note=link.note if place.rank == 0 else print,
+        note=link.note if info.rank == 0 else print,
         phase=link.phase,
         stop_signalled=lambda: link.stop_requested,
     )
@@ -52,12 +52,12 @@ def run_rank(job: Job, place: RankInfo, link: Link) -> Outcome:
         cleanup.callback(run.hook.close, run=run)
         try:
             return _train(run, job, link, cleanup)
-        except StopSignalled:  # Whatever could be saved has been.
+        except StopSignalled:  # The code that raises it has already saved what it could.
             return "stopped"
 
 
 def _train(run: Run, job: Job, link: Link, cleanup: ExitStack) -> Outcome:
-    config, first = run.config, run.rank == 0
+    config = run.config
     choose_kernel(run, job.data.longest)
     confirm_fit(job, run)
     run.phase("building the model")
@@ -70,20 +70,21 @@ def _train(run: Run, job: Job, link: Link, cleanup: ExitStack) -> Outcome:
         run.step, run.chosen_step = restorer.manifest["step"], restorer.manifest["chosen_step"]
         unevaluated = restorer.manifest["unevaluated_metrics"]
         restorer.forget_changed_rows(job.identity)
-    if first:
+    if run.rank == 0:
         store = complete_description if restorer else store_description
         store(run.dir, run.description, job.data, config.model.revision)
         keep_plugin_files(run.dir, config)
-    # A feed may fork helpers, which is cheapest while the rank is still small.
+    # A feed may fork helper processes, which is cheapest before the model is in memory.
     feed = training_feed(run, job.data, restorer.manifest if restorer else {})
     cleanup.callback(feed.close)
     assemble(run, job, feed, restorer)
     del restorer
-    gc.freeze()  # The collector then skips the model and the engine, whose objects all stay.
+    gc.freeze()  # The garbage collector then skips the model and the engine, which are never freed.
 
     logged_steps = run.step - 1 if unevaluated else run.step
-    log = MetricsLog(run.dir, logged_steps, config.run.tensorboard) if first else None
+    log = MetricsLog(run.dir, logged_steps, config.run.tensorboard) if run.rank == 0 else None
     checkpointer = Checkpointer(run, job, feed, CheckpointWriter(run, shared_disk, log))
+    link.begin_training()
     outcome = Loop(run, job, feed, checkpointer, log, link.progress).train(unevaluated)
     run.phase(f"step {run.step}, finishing the checkpoint")
     checkpointer.writer.close()

@@ -42,7 +42,7 @@ class Ended:
 class Launcher:
     """`isotrain ARGUMENTS` in a process and a process group of its own.
 
-    It is forked warm, which saves the seconds of imports, unless `command` says what to execute.
+    It is forked from the fork server, to save the imports, unless `command` says what to execute.
     """
 
     def __init__(self, arguments, *, cwd=None, env=None, namespace=None, command=None):
@@ -62,7 +62,7 @@ class Launcher:
             )
         else:
             self._child = workers.Child(
-                _be_launcher,
+                _launcher_main,
                 *(arguments, cwd, namespace),
                 output=tuple(file.fileno() for file in self._output),
                 environment=env,
@@ -119,7 +119,7 @@ class Launcher:
         return os.pread(self._output[stream].fileno(), 1 << 24, 0).decode(errors="replace")
 
 
-def _be_launcher(arguments, cwd, namespace):
+def _launcher_main(arguments, cwd, namespace):
     from isotrain.cli.main import main
 
     if cwd:
@@ -151,6 +151,16 @@ def survivors(folder, seconds=30):
         if not found or time.monotonic() > deadline:
             return found
         time.sleep(0.1)
+
+
+def listening_addresses(folder):
+    """The addresses at which the processes that work in `folder` listen."""
+    return {
+        connection.laddr
+        for process in survivors(folder, 0)
+        for connection in process.net_connections()
+        if connection.status == psutil.CONN_LISTEN
+    }
 
 
 def free_port():
@@ -187,8 +197,8 @@ class Hosts:
 
     def start(self, host, overrides, **options):
         """Start `isotrain train` as this host. `options` are those of `Launcher`."""
-        seat = [f"cluster.hosts={self.count}", f"cluster.host_rank={host}"]
-        arguments = ["train", *seat, f"cluster.address={self.address}", *overrides]
+        position = [f"cluster.hosts={self.count}", f"cluster.host_rank={host}"]
+        arguments = ["train", *position, f"cluster.address={self.address}", *overrides]
         namespace = self._namespace(host) if self.isolated else None
         self._launchers.append(Launcher(arguments, namespace=namespace, **options))
         return self._launchers[-1]

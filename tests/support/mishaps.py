@@ -1,6 +1,6 @@
 """A local plugin that plants one fault. It talks to its test through files in the working folder.
 
-A fault adds a line to `struck`, and `hold` lasts until `go` exists.
+Each fault appends a line to the file `struck`. The fault `hold` lasts until the file `go` exists.
 """
 
 import ctypes
@@ -31,7 +31,7 @@ def planted(do, **options):
     return [f"plugins.fault.{key}={value}" for key, value in options.items()]
 
 
-def _strike(options):
+def _inject(options):
     if options.once and Path("struck").exists():
         return
     with Path("struck").open("a") as file:
@@ -61,25 +61,28 @@ def _strike(options):
             os.kill(os.getpid(), getattr(signal, name))
 
 
-def _reach(point, run, step):
+def _inject_if_at(point, run, step):
     options = run.config.plugins.fault
     if (options.at, options.rank, options.step) == (point, run.rank, step):
-        _strike(options)
+        _inject(options)
 
 
 @hookimpl
 def check_model(config):
     if config.plugins.fault.at == "preflight":
-        _strike(config.plugins.fault)
+        _inject(config.plugins.fault)
 
 
 @hookimpl
 def transform_model(model, run):
     options = run.config.plugins.fault
-    _reach("loading", run, options.step)
+    _inject_if_at("loading", run, options.step)
 
     def before_forward(module, _):
-        _reach(*(("forward", run, run.step + 1) if module.training else ("eval", run, run.step)))
+        if module.training:
+            _inject_if_at("forward", run, run.step + 1)
+        else:
+            _inject_if_at("eval", run, run.step)
 
     model.get_input_embeddings().register_forward_pre_hook(before_forward)
     if options.at == "save":
@@ -88,7 +91,7 @@ def transform_model(model, run):
         def fsync_later(descriptor):
             path = Path(f"/proc/self/fd/{descriptor}").readlink()
             if path.suffix == ".safetensors":  # written, and not yet part of a checkpoint
-                _reach("save", run, int(path.parent.name.split("-")[1]))
+                _inject_if_at("save", run, int(path.parent.name.split("-")[1]))
             fsync(descriptor)
 
         os.fsync = fsync_later
@@ -96,4 +99,4 @@ def transform_model(model, run):
 
 @hookimpl
 def after_step(run):
-    _reach("after_step", run, run.step)
+    _inject_if_at("after_step", run, run.step)

@@ -17,11 +17,11 @@ class Attempt(Protocol):
     def run(self) -> LaunchResult: ...
 
     def close(self, failure: Failure | None) -> None:
-        """Tell the other hosts of the failure, if there was one, and let go of them."""
+        """Tell the other hosts of the failure, if there was one, and disconnect from them."""
 
 
 def run_host(launcher: Launcher, restarts: int | None) -> LaunchResult:
-    """Be this host of the run. Raises a `Failure`, or a UserError if the folder cannot be used."""
+    """Run this host's part. Raises a `Failure`, or a UserError if the folder cannot be used."""
     if launcher.node.rank:
         with run_folder.scratch(launcher.folder):
             workers.warm_up()
@@ -36,9 +36,10 @@ def with_restarts(
 ) -> LaunchResult:
     """Restart at most `limit` times. Raises the last attempt's `Failure`.
 
-    Going on with less memory is no restart. With None, whoever started this host does both.
+    A retry with less memory does not count as a restart. If `limit` is None there is only one
+    attempt, because whoever started this host does the retrying.
     """
-    used, previous = 0, ""
+    restarts, previous_message = 0, ""
     while True:
         attempt, failure = begin(), None
         try:
@@ -49,8 +50,8 @@ def with_restarts(
             else:
                 failure = Failure.of(error)
             # An error that comes twice from the same place would come a third time.
-            hopeless = failure.final or (failure.raised and failure.message == previous)
-            allowed = failure.cause == failures.MEMORY or used < (limit or 0)
+            hopeless = failure.final or (failure.raised and failure.message == previous_message)
+            allowed = failure.cause == failures.MEMORY or restarts < (limit or 0)
             if not failure.relayed:
                 failure.again = allowed and not hopeless and not launcher.signals.requested
         finally:
@@ -60,5 +61,5 @@ def with_restarts(
         if failure.cause == failures.MEMORY:
             launcher.display.note(failure.message)
             continue
-        used, previous = used + 1, failure.message
-        launcher.display.note(f"{failure.message}\nRestart {used} of {limit}.")
+        restarts, previous_message = restarts + 1, failure.message
+        launcher.display.note(f"{failure.message}\nRestart {restarts} of {limit}.")

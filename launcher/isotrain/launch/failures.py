@@ -32,8 +32,8 @@ _ERRORS = {kind.__name__: kind for kind in (UserError, RunFailed, RunStopped, Pl
 @dataclass(eq=False)
 class Failure(Exception):
     message: str
-    error: str = "RunFailed"  # It names the class to raise, which sets the exit status.
-    final: bool = False  # A restart would meet it again.
+    error: str = "RunFailed"  # The name of the class to raise, which sets the exit status.
+    final: bool = False  # A restart would fail in the same way.
     raised: bool = False  # The rank's own code raised it, unlike a kill, a hang or a lost host.
     echo: bool = False  # It is a broken connection, most likely caused by another rank.
     again: bool = False  # Another attempt follows.
@@ -48,8 +48,8 @@ class Failure(Exception):
         if isinstance(error, Failure):
             return error
         kind = next((name for name in _ERRORS if isinstance(error, _ERRORS[name])), "RunFailed")
-        passing = any(isinstance(cause, Outage) for cause in causes(error))
-        return cls(redact(str(error)), kind, final=not passing, cause=OUTAGE if passing else "")
+        outage = any(isinstance(cause, Outage) for cause in causes(error))
+        return cls(redact(str(error)), kind, final=not outage, cause=OUTAGE if outage else "")
 
     def event(self) -> dict[str, Any]:
         return {"type": "failed", "failure": asdict(self)}
@@ -77,9 +77,9 @@ def rank_raised(error: BaseException, where: str, log: str) -> Failure:
     if isinstance(error, IsotrainError):
         known = Failure.of(error)
         message = f"{known.message}\n{where} stopped the run. Its log: {log}"
-        # The core raises what it has diagnosed. A plugin's error may be a passing one.
-        if known.cause == OUTAGE:  # Its words may be those of a broken connection between ranks.
+        if known.cause == OUTAGE:  # Its text may look like a broken connection between ranks.
             return replace(known, message=message)
+        # The core raises only errors that it has diagnosed. A plugin's error may be transient.
         final = not echo and not isinstance(error, PluginError)
         return Failure(message, known.error, final, raised=not echo, echo=echo)
     trace = "".join(traceback.format_exception(error)).rstrip()

@@ -4,6 +4,7 @@ import contextlib
 import socket
 import threading
 from dataclasses import replace
+from typing import Any
 
 from isotrain.launch import failures, handshake, network, workers
 from isotrain.launch.failures import Failure
@@ -24,26 +25,31 @@ class Follower:
         self._timeout = launcher.config.cluster.timeout
         self._inbox = Inbox()
         self._leader: Peer | None = None
-        self._obstacle = "no answer"
+        self._connect_error = "no answer"
         self._given_up = threading.Event()
-        self._caller = threading.Thread(target=self._call, daemon=True)
-        self._order: Event = {}  # This is the order of host 0 that was last awaited.
+        self._connector = threading.Thread(target=self._connect, daemon=True)
+        self._summary: dict[str, Any] = {}
+        self._start: Event = {}  # Host 0's "start" message.
         self._rank_failure = ""
 
     def run(self) -> LaunchResult:
-        self._caller.start()
+        self._connector.start()
         self._launcher.attempt(self)
-        return LaunchResult(self._order["summary"], "The run is finished. Its model is on host 0.")
+        return LaunchResult(self._summary, "The run is finished. Its model is on host 0.")
 
     def check(self, prepare: Prepare) -> Job | None:
         with self._launcher.signals.interruptible():
             job = self._launcher.prepare(prepare, self._launcher.config)
             self._await_leader().send({"type": "ready", **handshake.findings(job)})
-            self._await("start", "finished")
-        return handshake.accept(job, self._order["terms"]) if "terms" in self._order else None
+            message = self._await("start", "finished")
+        if message["type"] == "finished":
+            self._summary = message["summary"]
+            return None
+        self._start = message
+        return handshake.accept(job, message["terms"])
 
     def launch_ranks(self, run_rank: RunRank, job: Job) -> None:
-        launcher, order, leader = self._launcher, self._order, self._await_leader()
+        launcher, command, leader = self._launcher, self._start, self._await_leader()
 
         def post(event: Event) -> None:
             leader.send(event)
@@ -51,30 +57,30 @@ class Follower:
                 self._rank_failure = f"\n{event['failure']['message']}"
 
         # Over loopback we are on host 0's machine, and must use the interface that it uses.
-        beside = network.is_loopback(leader.local_address)
-        address = order["address"] if beside else leader.local_address
-        store = (leader.remote_address, order["store_port"])
-        start = Start(run_rank, job, store, address, order["logs"])
-        places = launcher.node.places(job.config, order["neighbours"][launcher.node.rank])
-        with contextlib.closing(LocalRanks(start, places, post)) as ranks:
+        same_machine = network.is_loopback(leader.local_address)
+        address = command["address"] if same_machine else leader.local_address
+        store = (leader.remote_address, command["store_port"])
+        start = Start(run_rank, job, store, address, command["logs"])
+        rank_infos = launcher.node.rank_infos(job.config, command["neighbours"][launcher.node.rank])
+        with contextlib.closing(LocalRanks(start, rank_infos, post)) as ranks:
             launcher.display.note("Training. Host 0 shows the progress and keeps the logs.")
-            while order["type"] != "halt":
+            while command["type"] != "halt":
                 if launcher.signals.hurried:
                     raise failures.stopped(launcher.folder, failures.AT_ONCE)
                 ranks.report(launcher.signals.requested)
-                order = self._take()
-                ranks.obey(order)
+                command = self._take()
+                ranks.handle(command)
 
     def export(self, finish: Finish, job: Job) -> None:
         with self._launcher.signals.interruptible():
-            self._await("finished")
+            self._summary = self._await("finished")["summary"]
 
     def close(self, failure: Failure | None) -> None:
         launcher = self._launcher
         if failure and not self._leader and not self._given_up.is_set():
             with contextlib.suppress(Interrupted), launcher.signals.interruptible():
                 launcher.display.note(LATE_NOTE)
-                self._caller.join(min(LATE_SECONDS, self._timeout))
+                self._connector.join(min(LATE_SECONDS, self._timeout))
         self._given_up.set()
         if self._leader is None:
             return
@@ -86,7 +92,7 @@ class Follower:
             self._leader.send(failure.event())
         self._leader.close(4)
 
-    def _call(self) -> None:
+    def _connect(self) -> None:
         """Reach host 0 in the background, however much later it starts."""
         node = self._launcher.node
         hello = handshake.introduction(self._launcher.config)
@@ -101,12 +107,12 @@ class Follower:
                     continue
                 leader = Peer(connection, self._inbox, self._timeout)
             except (OSError, IsotrainError) as error:
-                self._obstacle = getattr(error, "strerror", None) or str(error)
+                self._connect_error = getattr(error, "strerror", None) or str(error)
                 self._given_up.wait(TICK)
             else:
                 first = self._inbox.take(self._timeout)
                 if first["type"] != "challenge":
-                    self._inbox.put(first)  # It says what went wrong.
+                    self._inbox.put(first)  # The main thread reports it as the failure.
                 proof = handshake.proof(self._launcher.token, str(first.get("challenge")))
                 leader.send({"type": "hello", "node_rank": node.rank, "proof": proof, **hello})
                 self._leader = leader
@@ -115,26 +121,27 @@ class Follower:
                 return
 
     def _await_leader(self) -> Peer:
-        self._caller.join(min(2, self._timeout))
+        self._connector.join(min(2, self._timeout))
         if self._leader is None:
             self._launcher.display.note(f"Waiting for host 0 at {self._address}.")
-            self._caller.join(self._timeout)
+            self._connector.join(self._timeout)
         if self._leader is None:
             self._given_up.set()
             raise RunFailed(
                 f"Could not reach host 0 at {self._address} within cluster.timeout="
-                f"{self._timeout:g} seconds ({self._obstacle}). Start it, and check "
+                f"{self._timeout:g} seconds ({self._connect_error}). Start it, and check "
                 "cluster.address and the firewall."
             )
         return self._leader
 
-    def _await(self, *kinds: str) -> None:
-        self._order = self._take()
-        while self._order["type"] not in kinds:
-            self._order = self._take()
+    def _await(self, *kinds: str) -> Event:
+        event = self._take()
+        while event["type"] not in kinds:
+            event = self._take()
+        return event
 
     def _take(self) -> Event:
-        """Return host 0's next order. Raises at news that the attempt has failed."""
+        """Return host 0's next message. Raises if the attempt has failed or host 0 is lost."""
         event = self._inbox.take()
         if event["type"] == "failed":
             raise replace(Failure(**event["failure"]), relayed=True)

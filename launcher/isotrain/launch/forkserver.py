@@ -35,13 +35,13 @@ _set_by_imports: dict[str, str] = {}
 
 
 class Server(forkserver.ForkServer):
-    """Runs until nothing refers to it. Without `preload`, it is a fork of this process."""
+    """The server lives as long as this object. With `preload=None` it is a fork of this process."""
 
     def __init__(self, preload: str | None) -> None:
         super().__init__()
         # A socket's path holds about 100 bytes, which a scheduler's TMPDIR may exceed.
-        short = "/tmp" if os.access("/tmp", os.W_OK) else None
-        folder = tempfile.mkdtemp(prefix="isotrain-server-", dir=short)
+        short_parent = "/tmp" if os.access("/tmp", os.W_OK) else None
+        folder = tempfile.mkdtemp(prefix="isotrain-server-", dir=short_parent)
         self._forkserver_address = f"{folder}/socket"
         alive, self._forkserver_alive_fd = os.pipe()
         with socket.create_server(self._forkserver_address, family=socket.AF_UNIX) as listener:
@@ -109,14 +109,17 @@ def serve(listener: int, alive: int, folder: str, preload: str) -> None:
         leave()
 
 
-def be_child(
+def child_main(
     call: bytes,
     lifeline: int,
     output: tuple[int, int],
     environment: Mapping[str, str],
     cores: set[int] | None,
 ) -> None:
-    """Take on the launcher's surroundings, and only then unpickle the call, which imports."""
+    """Adopt the launcher's output, environment and CPU affinity, and then run the pickled call.
+
+    Unpickling comes last, because it imports modules that read the environment.
+    """
     os.setpgid(0, 0)
     if sys.platform == "linux":  # The kernel then kills the group even if it is stopped or stuck.
         fcntl.fcntl(lifeline, fcntl.F_SETSIG, signal.SIGKILL)
@@ -155,7 +158,7 @@ def kill_group(pid: int) -> None:
 
 
 def catch_stop_signals(handler: Callable[..., None]) -> None:
-    """Forks of this process do not catch them, because a pool ends its members with SIGTERM."""
+    """Forks get the default handlers back, because a process pool ends its workers by SIGTERM."""
 
     def restore() -> None:
         for number in STOP_SIGNALS:

@@ -37,25 +37,26 @@ def proof(token: str, challenge: str) -> str:
     return hmac.new(token.encode(), challenge.encode(), "sha256").hexdigest()
 
 
-def is_of_this_run(ours: dict[str, Any], theirs: dict[str, Any]) -> bool:
-    """Whether a stranger's introduction is that of one of our hosts, perhaps with a mistake.
+def is_of_this_run(leader: dict[str, Any], caller: dict[str, Any]) -> bool:
+    """Whether a caller's introduction comes from one of our hosts, perhaps a misconfigured one.
 
-    It must know the number of hosts and most of the config, since it will be told the rest.
+    The caller must know the number of hosts and most of the config, because the error about
+    differing configs will show it the other values.
     """
-    if not ours.keys() <= theirs.keys() or not isinstance(theirs["config"], dict):
+    if not leader.keys() <= caller.keys() or not isinstance(caller["config"], dict):
         return False
-    same = {key for key, value in ours["config"].items() if theirs["config"].get(key) == value}
-    return "cluster.hosts" in same and len(same) > len(ours["config"]) / 2
+    same = {key for key, value in leader["config"].items() if caller["config"].get(key) == value}
+    return "cluster.hosts" in same and len(same) > len(leader["config"]) / 2
 
 
-def compare_configs(ours: dict[str, Any], theirs: dict[str, Any], title: str) -> None:
-    """Raise a UserError unless two introductions agree. The first is host 0's."""
-    if theirs["version"] != ours["version"]:
+def compare_configs(leader: dict[str, Any], caller: dict[str, Any], title: str) -> None:
+    """Raise a UserError unless two introductions agree. `leader` is host 0's."""
+    if caller["version"] != leader["version"]:
         raise UserError(
-            f"{title.capitalize()} runs Isotrain {theirs['version']} and host 0 runs "
-            f"{ours['version']}. Install the same version on every host."
+            f"{title.capitalize()} runs Isotrain {caller['version']} and host 0 runs "
+            f"{leader['version']}. Install the same version on every host."
         )
-    here, there = ours["config"], theirs["config"]
+    here, there = leader["config"], caller["config"]
     if lines := [
         f"  {key}: {here.get(key, 'unset')} on host 0, {there.get(key, 'unset')} on {title}"
         for key in sorted(here.keys() | there.keys())
@@ -73,17 +74,17 @@ def findings(job: Job) -> dict[str, Any]:
     return {"identity": job.identity, "device": job.facts.device}
 
 
-def compare_jobs(job: Job, theirs: dict[str, Any], title: str) -> None:
+def compare_jobs(job: Job, found: dict[str, Any], title: str) -> None:
     """Raise a UserError unless another host's findings are those of host 0's job."""
     if lines := [
         f"The {name} on {title} differs from that on host 0. Give every host the same copy."
-        for name in sorted(job.identity.keys() | theirs["identity"].keys())
-        if job.identity.get(name) != theirs["identity"].get(name)
+        for name in sorted(job.identity.keys() | found["identity"].keys())
+        if job.identity.get(name) != found["identity"].get(name)
     ]:
         raise UserError(*lines)
-    if theirs["device"] != job.facts.device:
+    if found["device"] != job.facts.device:
         raise UserError(
-            f"Host 0 would train on {job.facts.device}, and {title} on {theirs['device']}. "
+            f"Host 0 would train on {job.facts.device}, and {title} on {found['device']}. "
             "Run `isotrain doctor` on the one without a GPU."
         )
 

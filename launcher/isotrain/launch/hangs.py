@@ -21,11 +21,11 @@ class Heartbeat(NamedTuple):
     rank: int
     title: str
     phase: str
-    silent: float  # It entered the phase this many seconds ago.
+    silent: float  # Seconds since the rank entered the phase.
     frozen: bool = False  # SIGSTOP or a debugger has stopped it.
-    frame: str = ""  # This is its innermost Python frame.
-    waiting: bool = False  # That frame is an exchange with other ranks.
-    collectives: Mapping[str, int] = {}  # It has started this many in each process group.
+    frame: str = ""  # Its innermost Python frame.
+    waiting: bool = False  # That frame is communicating with other ranks.
+    collectives: Mapping[str, int] = {}  # How many it has started in each process group.
 
 
 def innermost_frame(stack: str) -> tuple[str, bool]:
@@ -63,20 +63,20 @@ def _behind(heartbeats: Sequence[Heartbeat]) -> list[Heartbeat]:
     return [
         heartbeat
         for heartbeat in heartbeats
-        if any(own < max(counts[group]) for group, own in heartbeat.collectives.items())
-        and not any(own > min(counts[group]) for group, own in heartbeat.collectives.items())
+        if any(count < max(counts[group]) for group, count in heartbeat.collectives.items())
+        and not any(count > min(counts[group]) for group, count in heartbeat.collectives.items())
     ]
 
 
 def hang(heartbeats: Sequence[Heartbeat], timeout: float, folder: Path) -> Failure:
-    guilty = culprits(heartbeats)
+    blamed = culprits(heartbeats)
     lines = [f"The run made no progress for cluster.timeout={timeout:g} seconds."]
-    for heartbeat in guilty[:8]:
+    for heartbeat in blamed[:8]:
         state = "is stopped by a signal" if heartbeat.frozen else "hangs"
         at = f" at {heartbeat.frame}" if heartbeat.frame else ""
         lines.append(f"{heartbeat.title} ({heartbeat.phase}) {state}{at}.")
-    if len(guilty) > 8:
-        lines.append(f"So do {len(guilty) - 8} more ranks.")
-    lines.append(f"Its log: {folder / log_of(guilty[0].rank)}")
+    if len(blamed) > 8:
+        lines.append(f"So do {len(blamed) - 8} more ranks.")
+    lines.append(f"Its log: {folder / log_of(blamed[0].rank)}")
     lines.append("If this stage is only slow, raise cluster.timeout.")
     return Failure("\n".join(lines))

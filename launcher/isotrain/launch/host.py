@@ -26,10 +26,8 @@ from isotrain.support.version import __version__
 
 TOKEN = "ISOTRAIN_TOKEN"  # the variable with the secret that the hosts of a run share
 
-HostRequest = dict[
-    str, Any
-]  # A cluster sends each host an order and gets a verdict back, both as JSON.
-Verdict = dict[str, Any]
+HostRequest = dict[str, Any]  # The JSON that a cluster sends to each host to start it.
+Verdict = dict[str, Any]  # The JSON that the host sends back, with a "result" or a "failure".
 Prepare = Callable[[Config, Path, int], Job]
 Finish = Callable[[Job], str | None]
 
@@ -53,16 +51,16 @@ class LaunchResult:
     report: str  # This text goes to stdout, unless it is empty.
 
     @classmethod
-    def of(cls, verdict: Verdict) -> "LaunchResult":
-        """Read what a host reported. Raises it if it is a `Failure`."""
-        if "failure" in verdict:
-            raise Failure(**verdict["failure"])
-        return cls(**verdict["result"])
+    def of(cls, reply: Verdict) -> "LaunchResult":
+        """Return the result that a host reported, or raise the `Failure` that it reported."""
+        if "failure" in reply:
+            raise Failure(**reply["failure"])
+        return cls(**reply["result"])
 
 
 @dataclass(frozen=True)
 class Launcher:
-    """Holds what stays the same over the attempts of one launch. A cluster's `start` gets one."""
+    """What stays the same over the attempts of one launch. It is passed to a cluster's `start`."""
 
     config: Config
     folder: Path
@@ -77,34 +75,35 @@ class Launcher:
     def prepare(self, prepare: Prepare, config: Config) -> Job:
         if self.prepared:
             return replace(self.prepared, config=config)
-        gpu = self.node.places(config, neighbours=1)[0].local_rank
+        gpu = self.node.rank_infos(config, neighbours=1)[0].local_rank
         return workers.call(prepare, config, self.folder, gpu, stdout=2)  # stdout is for results.
 
     @cached_property
     def token_for_hosts(self) -> str:
-        """The hosts that this launcher starts prove to host 0 that they know it."""
+        """The secret by which the hosts that this launcher starts authenticate to host 0."""
         return self.token or secrets.token_hex(16)
 
-    def order(self, workdir: str | None = None) -> HostRequest:
+    def host_request(self, workdir: str | None = None) -> HostRequest:
         """The hosts get a local cluster section, so that they start no hosts in turn."""
         values = to_dict(self.config)
-        plain = {field.name for field in fields(ClusterConfig)} - {"name", "address"}
-        values["cluster"] = {key: value for key, value in values["cluster"].items() if key in plain}
+        kept = {field.name for field in fields(ClusterConfig)} - {"name", "address"}
+        values["cluster"] = {key: value for key, value in values["cluster"].items() if key in kept}
         values["run"]["dir"] = str(self.folder)
         return {"version": __version__, "workdir": workdir or str(Path.cwd()), "config": values}
 
     def command(self, host_rank: int, address: str) -> list[str]:
         """Return the command that runs one host. Host 0 listens at `address`, as HOST:PORT."""
-        order = self.order()
+        request = self.host_request()
         if not self.token:  # A user's own token must not show in a list of processes.
-            order["environment"] = {TOKEN: self.token_for_hosts}
-        order["config"]["cluster"] |= {"host_rank": host_rank, "address": address}
-        return [sys.executable, "-uP", "-m", "isotrain.cli.host", json.dumps(order)]
+            request["environment"] = {TOKEN: self.token_for_hosts}
+        request["config"]["cluster"] |= {"host_rank": host_rank, "address": address}
+        return [sys.executable, "-uP", "-m", "isotrain.cli.host", json.dumps(request)]
 
     def result(self, status: int) -> LaunchResult:
         """Turn the exit status of host 0's command into the launch's result or error."""
         if status:
-            error = {kind.exit_status: kind for kind in (UserError, RunStopped)}.get(status)
-            raise (error or RunFailed)(f"Host 0 ended with status {status}. Its output says why.")
+            errors = {kind.exit_status: kind for kind in (UserError, RunStopped)}
+            error = errors.get(status, RunFailed)
+            raise error(f"Host 0 ended with status {status}. Its output says why.")
         visible = run_folder.is_complete(self.folder)
         return LaunchResult(run_folder.read_summary(self.folder) if visible else {}, report="")

@@ -53,7 +53,7 @@ class Leader:
         node, rendezvous = self._launcher.node, self._rendezvous
         run_folder.begin(self._launcher.folder, saved_text(job.config))
         address, neighbours = rendezvous.own_address(), rendezvous.neighbours()
-        # Bound here and handed to rank 0, the port is never free for another run to take.
+        # Rank 0 inherits this socket for the TCPStore, so no other run can take the port meanwhile.
         with network.listen(node.host, 0) as listener:
             bound, port = listener.getsockname()[:2]
             rendezvous.broadcast(
@@ -69,7 +69,8 @@ class Leader:
             store = ("127.0.0.1" if bound in ("::", "0.0.0.0") else bound, port)
             inherited = workers.Descriptor(listener.fileno())
             start = Start(run_rank, job, store, address, str(job.dir), inherited, self._lock)
-            ranks = LocalRanks(start, node.places(job.config, neighbours[0]), rendezvous.inbox.put)
+            rank_infos = node.rank_infos(job.config, neighbours[0])
+            ranks = LocalRanks(start, rank_infos, rendezvous.inbox.put)
         try:
             with contextlib.closing(ranks):
                 Supervisor(self._launcher, rendezvous, ranks).watch(job)
@@ -82,7 +83,7 @@ class Leader:
         with self._launcher.signals.interruptible():
             sample = workers.call(finish, job, stdout=2)
         run_folder.complete(self._launcher.folder)
-        if sample:  # A young model also writes control characters, which a terminal would obey.
+        if sample:  # A barely trained model may write control characters that a terminal obeys.
             self._report = f"{_CONTROL.sub(chr(0xFFFD), sample)}\n\n{self._report}"
 
     def close(self, failure: Failure | None) -> None:

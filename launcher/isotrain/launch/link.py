@@ -22,8 +22,8 @@ from isotrain.runtime.job import Job, Link, Outcome, RankInfo
 RunRank = Callable[[Job, RankInfo, Link], Outcome]
 DUMP_STACK = signal.SIGQUIT
 STARTING = "starting"
-IMPORT_SECONDS = 300.0  # A rank that is not forked warm may need this long to say its first word.
-_TORCH_MARGIN = 120.0  # We must give up before torch does, since only we can name the culprit.
+IMPORT_SECONDS = 300.0  # Without a preloaded fork server, a rank's imports may take this long.
+_TORCH_MARGIN = 120.0  # The launcher must time out before torch, since it can name the hung rank.
 
 
 @dataclass(frozen=True)
@@ -38,18 +38,18 @@ class Start:
     listener: Descriptor | None = None  # Rank 0 serves the store on this socket.
     lock: Descriptor | None = None  # The run's folder stays locked for as long as a rank lives.
 
-    def title(self, place: RankInfo) -> str:
-        on_host = f" on host {place.host_rank}" if self.job.config.cluster.hosts > 1 else ""
-        return f"Rank {place.rank}{on_host}"
+    def title(self, info: RankInfo) -> str:
+        on_host = f" on host {info.host_rank}" if self.job.config.cluster.hosts > 1 else ""
+        return f"Rank {info.rank}{on_host}"
 
-    def log(self, place: RankInfo) -> str:
-        return f"{self.logs}/{failures.log_of(place.rank)}"
+    def log(self, info: RankInfo) -> str:
+        return f"{self.logs}/{failures.log_of(info.rank)}"
 
 
 class Status(NamedTuple):
     phase: str
     since: float
-    training: bool = False  # It has begun work that a stop can save.
+    training: bool = False  # The rank has begun work that is worth saving before it stops.
     signalled: bool = False
 
 
@@ -85,10 +85,10 @@ class RankLink:
     """Implements the `Link` of job.py."""
 
     def __init__(
-        self, start: Start, place: RankInfo, channel: Connection, heartbeat_file: HeartbeatFile
+        self, start: Start, info: RankInfo, channel: Connection, heartbeat_file: HeartbeatFile
     ) -> None:
         self._start = start
-        self._place = place
+        self._info = info
         self._channel = channel
         self._heartbeat_file = heartbeat_file
         self._sending = threading.Lock()  # The checkpoint's writer has a thread of its own.
@@ -98,27 +98,32 @@ class RankLink:
 
     @property
     def stop_requested(self) -> bool:
-        # The launcher's only message asks to stop, and is left unread so that it keeps asking.
+        # During training the launcher sends only "stop". It is left unread, so `poll` stays true.
         return self._signalled or self._channel.poll()
 
     def store(self) -> Any:
         from torch.distributed import TCPStore
 
-        start, first = self._start, self._place.rank == 0
+        start, is_master = self._start, self._info.rank == 0
         seconds = max(start.job.config.cluster.timeout, IMPORT_SECONDS) + _TORCH_MARGIN
         if self._store is None:
             self._store = TCPStore(
                 *start.store,
-                self._place.world_size,
-                is_master=first,
+                self._info.world_size,
+                is_master=is_master,
                 timeout=timedelta(seconds=seconds),
                 wait_for_workers=False,
-                master_listen_fd=start.listener if first else None,
+                master_listen_fd=start.listener if is_master else None,
             )
         return self._store
 
+    def begin_training(self) -> None:
+        self._training = True
+
     def phase(self, text: str) -> None:
-        self._training = self._training or text.startswith(("step ", "reference batch "))
+        # objectives/reference_logprobs.py also saves its work on a stop, before the first step.
+        if text.startswith("reference batch "):
+            self.begin_training()
         self._heartbeat_file.post(Status(text, time.monotonic(), self._training, self._signalled))
 
     def watch(self, counts: Callable[[], dict[str, int]]) -> None:
@@ -134,8 +139,8 @@ class RankLink:
         self.send({"type": "note", "text": text})
 
     def progress(self, metrics: dict[str, Any]) -> None:
-        plain = {key: value for key, value in metrics.items() if type(value) in (int, float)}
-        self.send({"type": "progress", "metrics": plain})
+        numbers = {key: value for key, value in metrics.items() if type(value) in (int, float)}
+        self.send({"type": "progress", "metrics": numbers})
 
     def send(self, event: Event) -> None:
         with self._sending:
@@ -146,19 +151,19 @@ class RankLink:
         self.phase(self._heartbeat_file.read().phase)
 
 
-def rank_main(start: Start, place: RankInfo, channel: Connection, file: HeartbeatFile) -> None:
+def rank_main(start: Start, info: RankInfo, channel: Connection, file: HeartbeatFile) -> None:
     faulthandler.enable()
     faulthandler.register(DUMP_STACK, file=file.fd)
-    link = RankLink(start, place, channel, file)
+    link = RankLink(start, info, channel, file)
     forkserver.catch_stop_signals(link.catch_signal)
     try:
-        ending: Event = {"type": "ended", "outcome": start.run_rank(start.job, place, link)}
+        ending: Event = {"type": "ended", "outcome": start.run_rank(start.job, info, link)}
     except BaseException as error:
-        where = f"{start.title(place)} ({file.read().phase})"
-        ending = failures.rank_raised(error, where, start.log(place)).event()
+        where = f"{start.title(info)} ({file.read().phase})"
+        ending = failures.rank_raised(error, where, start.log(info)).event()
         traceback.print_exc()
     forkserver.flush_output()
     link.send(ending)
-    # Rank 0 holds the store, and any rank's exit breaks connections that a slower one still uses.
+    # Rank 0 holds the store, and any rank's exit breaks connections that slower ranks still use.
     while channel.recv() != "leave":
         pass

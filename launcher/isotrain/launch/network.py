@@ -18,7 +18,7 @@ import psutil
 
 Event = dict[str, Any]
 TICK = 0.2  # A launcher looks at its signals and deadlines this often.
-GREETING = b"isotrain launcher\n"  # It tells a launcher from a port scanner or another service.
+GREETING = b"isotrain launcher\n"  # Distinguishes a launcher from a port scanner or other service.
 _LONGEST_LINE = 1 << 25
 
 
@@ -58,11 +58,11 @@ class Peer:
         self._outbox.put(json.dumps(event).encode() + b"\n")
 
     def hang_up(self) -> None:
-        """Close once everything sent has left."""
+        """Shut down the sending direction once all queued messages have been sent."""
         self._outbox.put(None)
 
     def close(self, seconds: float) -> None:
-        """Wait for the other side's end too: closing on unread data could drop our last words."""
+        """Wait for the peer to hang up too. Closing on unread data could drop our last message."""
         self.hang_up()
         self._reader.join(seconds)
         with contextlib.suppress(OSError):

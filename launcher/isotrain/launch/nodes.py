@@ -26,15 +26,15 @@ class Node:
     host: str = "127.0.0.1"  # Host 0 listens at this host and port.
     port: int = 0
     port_in_store: bool = False  # `port` is that of torchrun's store, where host 0 posts its own.
-    outer: str | None = None  # It names the launcher that started us, such as torchrun.
-    devices: int | None = None  # It asks for this many ranks on each host.
+    outer: str | None = None  # The outer launcher that started this process, such as torchrun.
+    devices: int | None = None  # The ranks per host that the outer launcher asks for.
 
     def title(self, node_rank: int) -> str:
         if self.per_host == 1:
             return f"host {node_rank}"
         return f"task {node_rank} on host {node_rank // self.per_host}"
 
-    def places(self, config: Config, neighbours: int) -> tuple[RankInfo, ...]:
+    def rank_infos(self, config: Config, neighbours: int) -> tuple[RankInfo, ...]:
         """This launcher's ranks. `neighbours` counts the launchers on these cores, itself too."""
         cluster = config.cluster
         ranks = cluster.devices // self.per_host
@@ -81,7 +81,7 @@ def joined_node(cluster: ClusterConfig) -> Node | None:
 def outer_node(environment: Mapping[str, str]) -> Node | None:
     """The node that torchrun, deepspeed or srun gave this process, if it started several."""
     try:
-        return _operator_node(environment) or _torch_node(environment) or slurm_node(environment)
+        return _kubeflow_node(environment) or _torch_node(environment) or slurm_node(environment)
     except (KeyError, ValueError) as error:
         raise UserError(
             "This process seems to run under torchrun, deepspeed or srun, but their variables are "
@@ -89,25 +89,24 @@ def outer_node(environment: Mapping[str, str]) -> Node | None:
         ) from None
 
 
-def _operator_node(environment: Mapping[str, str]) -> Node | None:
+def _kubeflow_node(environment: Mapping[str, str]) -> Node | None:
     """Kubeflow gives each pod torchrun's settings. Its WORLD_SIZE counts ranks, and not pods."""
     if "PET_NNODES" not in environment or "LOCAL_RANK" in environment:
         return None
-    if len(set(counts := environment["PET_NNODES"].split(":"))) > 1:
+    counts = environment["PET_NNODES"].split(":")
+    if len(set(counts)) > 1:
         raise UserError(
             f"PET_NNODES={environment['PET_NNODES']} asks for an elastic job. Give it one number "
             "of replicas, or start Isotrain under torchrun."
         )
 
-    def setting(own: str, plain: str) -> str:
-        return environment.get(f"PET_{own}") or environment[plain]
-
     ranks = environment.get("PET_NPROC_PER_NODE", "auto")
     node = Node(outer="Kubeflow", devices=int(ranks) if ranks.isdigit() else None)
     if (count := int(counts[0])) == 1:
         return node
-    host, port = setting("MASTER_ADDR", "MASTER_ADDR"), int(setting("MASTER_PORT", "MASTER_PORT"))
-    rank = int(setting("NODE_RANK", "RANK"))
+    host = environment.get("PET_MASTER_ADDR") or environment["MASTER_ADDR"]
+    port = int(environment.get("PET_MASTER_PORT") or environment["MASTER_PORT"])
+    rank = int(environment.get("PET_NODE_RANK") or environment["RANK"])
     return dataclasses.replace(node, rank=rank, count=count, host=host, port=port)
 
 
@@ -142,7 +141,7 @@ def slurm_node(environment: Mapping[str, str]) -> Node | None:
         raise _uneven("srun")
     _check_even("srun", node_rank, count, count // hosts, int(environment["SLURM_LOCALID"]))
     first = "127.0.0.1" if hosts == 1 else first_node(environment["SLURM_STEP_NODELIST"])
-    # Below the ports that Linux hands out by itself, and apart for jobs that share a node.
+    # The port is below Linux's ephemeral range, and differs between jobs that share a node.
     port = 20000 + zlib.crc32(f"{environment['SLURM_JOB_ID']}.{step}".encode()) % 12000
     return Node(
         node_rank,

@@ -19,20 +19,21 @@ def run_all_hosts(first: Launcher) -> LaunchResult:
     config, hosts = first.config, first.config.cluster.hosts
     threads: list[threading.Thread] = []
 
-    def take_part(node_rank: int, port: int) -> None:
-        own = replace(config, cluster=replace(config.cluster, host_rank=node_rank))
-        node, quiet = Node(node_rank, hosts, port=port), Display(quiet=True)
-        launcher = replace(first, config=own, node=node, signals=StopSignals(), display=quiet)
+    def run_follower(node_rank: int, port: int) -> None:
+        host_config = replace(config, cluster=replace(config.cluster, host_rank=node_rank))
+        node, signals, quiet = Node(node_rank, hosts, port=port), StopSignals(), Display(quiet=True)
+        launcher = replace(first, config=host_config, node=node, signals=signals, display=quiet)
         with contextlib.suppress(Failure):  # Host 0 reports it, and starts the others anew.
             with_restarts(launcher, None, lambda: Follower(launcher))
 
-    def start_others(port: int) -> None:
+    def start_followers(port: int) -> None:
         for node_rank in range(1, hosts):
-            threads.append(threading.Thread(target=take_part, args=(node_rank, port), daemon=True))
-            threads[-1].start()
+            thread = threading.Thread(target=run_follower, args=(node_rank, port), daemon=True)
+            threads.append(thread)
+            thread.start()
 
     try:
-        leader = replace(first, node=Node(0, hosts), listening=start_others)
+        leader = replace(first, node=Node(0, hosts), listening=start_followers)
         return run_host(leader, config.cluster.restarts)
     finally:
         for thread in threads:

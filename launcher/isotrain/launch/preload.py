@@ -1,4 +1,4 @@
-"""The fork server imports this module once, so that every worker and rank starts warm."""
+"""The fork server imports this module once, so that no worker or rank repeats the imports."""
 
 import tensorboard.summary.writer.record_writer  # noqa: F401
 import transformers.models.llama.modeling_llama  # noqa: F401  (Most models share its imports.)

@@ -76,12 +76,11 @@ class Display:
 
     def _figures(self, metrics: dict[str, Any]) -> str:
         figures = [f"loss {metrics['loss']:.4f}" if "loss" in metrics else "skipped"]
-        figures += [f"lr {metrics['lr']:.3g}"] if "lr" in metrics else []
+        if "lr" in metrics:
+            figures.append(f"lr {metrics['lr']:.3g}")
         seconds, tokens = map(sum, zip(*self._recent, strict=True))
         if seconds > 0:
             left = (self._steps - metrics["step"]) * seconds / len(self._recent)
-            figures += [
-                f"{tokens / seconds:,.0f} tokens/s",
-                f"{timedelta(seconds=round(left))} left",
-            ]
+            figures.append(f"{tokens / seconds:,.0f} tokens/s")
+            figures.append(f"{timedelta(seconds=round(left))} left")
         return "  ".join(figures)

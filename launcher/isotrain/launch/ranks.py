@@ -1,4 +1,4 @@
-"""The ranks that one launcher starts. They post events for host 0, and take its orders."""
+"""The ranks that one launcher starts. They post events for host 0, and follow its commands."""
 
 import contextlib
 import os
@@ -34,7 +34,7 @@ _REPORT_SECONDS = 1.0  # A host sends its ranks' heartbeats to host 0 this often
 
 
 def _cuda_environment(job: Job) -> dict[str, str]:
-    """torch reads these once, at its first use of a GPU. A user's own values stay."""
+    """Variables that torch reads once, at its first use of a GPU. The user's values are kept."""
     if job.facts.device != "cuda":
         return {}
     variables = {}
@@ -47,27 +47,27 @@ def _cuda_environment(job: Job) -> dict[str, str]:
 
 
 class _Rank:
-    def __init__(self, start: Start, place: RankInfo, post: Post) -> None:
+    def __init__(self, start: Start, info: RankInfo, post: Post) -> None:
         self.ended = False
         self.heartbeat_file = HeartbeatFile()
-        self._number, self._title, self._log = place.rank, start.title(place), start.log(place)
+        self._number, self._title, self._log = info.rank, start.title(info), start.log(info)
         self._post = post
-        self._kills = machine.oom_kills()
+        self._oom_kills = machine.oom_kills()
         self._secrets = find_secrets()
         self._collectives: dict[str, int] = {}
-        self._channel, theirs = Pipe()
+        self._channel, child_channel = Pipe()
         reader, writer = os.pipe()
         output = os.fdopen(reader, encoding="utf-8", errors="replace", newline="")
         variables = _cuda_environment(start.job) | gloo_environment(start.address)
         variables |= {
-            "RANK": str(place.rank),
-            "LOCAL_RANK": str(place.local_rank),
-            "WORLD_SIZE": str(place.world_size),
+            "RANK": str(info.rank),
+            "LOCAL_RANK": str(info.local_rank),
+            "WORLD_SIZE": str(info.world_size),
             "LOCAL_SIZE": str(start.job.config.cluster.devices),
             "LOCAL_WORLD_SIZE": str(start.job.config.cluster.devices),
         }
         try:
-            arguments = (start, place, theirs, self.heartbeat_file)
+            arguments = (start, info, child_channel, self.heartbeat_file)
             self.child = Child(
                 rank_main, *arguments, output=(writer, writer), environment=variables
             )
@@ -77,7 +77,7 @@ class _Rank:
             raise
         finally:
             os.close(writer)
-            theirs.close()
+            child_channel.close()
         now, host = time.strftime("%Y-%m-%d %H:%M:%S"), socket.gethostname()
         self._write_log(f"{self._title} starts at {now} on {host}, as pid {self.child.pid}.\n")
         self._watcher = threading.Thread(target=self._watch, daemon=True)
@@ -85,7 +85,7 @@ class _Rank:
         self._watcher.start()
         self._reader.start()
 
-    def tell(self, message: str) -> None:
+    def send(self, message: str) -> None:
         with contextlib.suppress(OSError):
             self._channel.send(message)
 
@@ -101,8 +101,8 @@ class _Rank:
         except psutil.Error:
             return False
 
-    def examined(self) -> Heartbeat:
-        """Add the stack that the rank has dumped to its heartbeat, and write it to its log."""
+    def heartbeat_with_stack(self) -> Heartbeat:
+        """Write the rank's dumped stack to its log, and return a heartbeat that describes it."""
         stack = self.heartbeat_file.stack()
         self._write_log(stack)
         frame, waiting = innermost_frame(stack)
@@ -138,25 +138,25 @@ class _Rank:
         code = self.child.wait()
         if not self.ended:
             self.ended = True
-            self._post(self._death(code or 0).event())
+            self._post(self._exit_failure(code or 0).event())
 
-    def _death(self, code: int) -> Failure:
+    def _exit_failure(self, code: int) -> Failure:
         where = f"{self._title} ({self.heartbeat_file.read().phase})"
-        if code == -signal.SIGKILL and machine.oom_kills() > self._kills:
+        if code == -signal.SIGKILL and machine.oom_kills() > self._oom_kills:
             return failures.out_of_memory(where, "the kernel killed it with SIGKILL.", self._log)
         return Failure(f"{where} {failures.describe_exit(code)}. Its log: {self._log}")
 
 
 class LocalRanks:
-    def __init__(self, start: Start, places: Sequence[RankInfo], post: Post) -> None:
+    def __init__(self, start: Start, rank_infos: Sequence[RankInfo], post: Post) -> None:
         self._timeout = start.job.config.cluster.timeout
         self._post = post
         self._stopping = False
         self._awake_since = self._reported = 0.0
         self._ranks: list[_Rank] = []
         try:
-            for place in places:
-                self._ranks.append(_Rank(start, place, post))
+            for info in rank_infos:
+                self._ranks.append(_Rank(start, info, post))
         except BaseException:
             self.close()
             raise
@@ -169,7 +169,7 @@ class LocalRanks:
         """Post the heartbeats, and any request to stop. Call it several times a second."""
         signalled = any(rank.heartbeat_file.read().signalled for rank in self._ranks)
         if (stop_requested or signalled) and not self._stopping:
-            self.obey({"type": "stop"})
+            self.handle({"type": "stop"})
             self._post({"type": "stop"})
         now = time.monotonic()
         if now - self._reported < _REPORT_SECONDS:
@@ -178,24 +178,20 @@ class LocalRanks:
             self._awake_since = now
         self._reported = now
         heartbeats = [rank.heartbeat() for rank in self._ranks if not rank.ended]
-        overdue = any(
-            min(heartbeat.silent, now - self._awake_since)
-            > max(self._timeout, IMPORT_SECONDS * (heartbeat.phase == STARTING))
-            for heartbeat in heartbeats
-        )
+        overdue = any(self._is_overdue(heartbeat, now) for heartbeat in heartbeats)
         self._post({"type": "heartbeats", "heartbeats": heartbeats, "overdue": overdue})
 
-    def obey(self, order: Event) -> None:
-        match order["type"]:
+    def handle(self, command: Event) -> None:
+        match command["type"]:
             case "stop" if not self._stopping:
                 self._stopping = True
                 for rank in self._ranks:
-                    rank.tell("stop")
+                    rank.send("stop")
             case "examine":
                 self._post({"type": "answer", "heartbeats": self._examine()})
             case "halt":
-                if order["well"]:
-                    self._dismiss()
+                if command["well"]:
+                    self._let_exit()
                 self.close()
                 self._post({"type": "answer", "heartbeats": []})
 
@@ -208,6 +204,12 @@ class LocalRanks:
         while self._ranks:
             self._ranks.pop().close()
 
+    def _is_overdue(self, heartbeat: Heartbeat, now: float) -> bool:
+        timeout = self._timeout
+        if heartbeat.phase == STARTING:
+            timeout = max(timeout, IMPORT_SECONDS)
+        return min(heartbeat.silent, now - self._awake_since) > timeout
+
     def _examine(self) -> list[Heartbeat]:
         running = [rank for rank in self._ranks if not rank.ended]
         awake = [rank for rank in running if not rank.is_frozen()]
@@ -219,12 +221,12 @@ class LocalRanks:
             while not rank.heartbeat_file.stack() and time.monotonic() < deadline:
                 time.sleep(0.05)
         time.sleep(0.2)  # A stack is written in many small pieces.
-        return [rank.examined() for rank in running]
+        return [rank.heartbeat_with_stack() for rank in running]
 
-    def _dismiss(self) -> None:
-        """Let ranks that have all ended well run their exit handlers."""
+    def _let_exit(self) -> None:
+        """Once every rank has ended without a failure, let them run their exit handlers."""
         for rank in self._ranks:
-            rank.tell("leave")
+            rank.send("leave")
         deadline = time.monotonic() + 30
         for rank in self._ranks:
             rank.child.wait(max(0, deadline - time.monotonic()))

@@ -14,7 +14,7 @@ from isotrain.launch.signals import Interrupted
 from isotrain.runtime.job import Job
 from isotrain.support.errors import RunFailed, UserError
 
-LATE_SECONDS = 20.0  # A refusal waits this long for hosts that have not yet arrived to hear it.
+LATE_SECONDS = 20.0  # If the run cannot start, wait this long to tell late hosts why.
 LATE_NOTE = "The run cannot start. Waiting briefly to tell the other hosts why; Ctrl-C skips this."
 
 
@@ -59,7 +59,7 @@ class Rendezvous:
         ready, began, announced = {0}, time.monotonic(), False
         while len(ready) < node.count:
             absent = [node.title(host) for host in range(1, node.count) if host not in self.peers]
-            who = ", ".join(absent[:8]) + ", ..." * (len(absent) > 8)
+            who = ", ".join(absent[:8]) + (", ..." if len(absent) > 8 else "")
             waited = time.monotonic() - began
             if absent and waited > self._timeout:
                 raise RunFailed(
@@ -83,13 +83,13 @@ class Rendezvous:
         self._stop_accepting()
 
     def take(self, seconds: float = TICK) -> tuple[int, Event]:
-        """Return the next event and its host's node rank. A stranger's event becomes a tick."""
+        """Return the next event and its host's node rank. An unknown caller's becomes a tick."""
         event = self.inbox.take(seconds)
         peer = event.get("peer")
         if peer is None:
             return 0, event
         if peer.node_rank is None and event["type"] == "hello":
-            self._welcome(peer, event)
+            self._admit(peer, event)
         if peer.node_rank is None:
             return 0, {"type": "tick"}
         if event["type"] == "lost":
@@ -106,12 +106,14 @@ class Rendezvous:
     def neighbours(self) -> list[int]:
         """For each launcher, count those that run on the same cores, itself included."""
         cores = [self._hellos[host].get("cores") for host in range(self._node.count)]
-        return [cores.count(own) for own in cores]
+        return [cores.count(core_set) for core_set in cores]
 
     def own_address(self) -> str:
         """The address at which the other machines reached this one."""
-        addresses = [peer.local_address for peer in self.peers.values()]
-        return next((one for one in addresses if not network.is_loopback(one)), "127.0.0.1")
+        for peer in self.peers.values():
+            if not network.is_loopback(peer.local_address):
+                return peer.local_address
+        return "127.0.0.1"
 
     def close(self, failure: Failure | None) -> None:
         """Tell the run's hosts of the failure, if there is one, and close every connection."""
@@ -141,7 +143,7 @@ class Rendezvous:
                 self._launcher.display.note(LATE_NOTE)
                 announced = True
 
-    def _welcome(self, peer: Peer, hello: Event) -> None:
+    def _admit(self, peer: Peer, hello: Event) -> None:
         """Admit one of our hosts, or turn the caller away and tell it nothing about the run."""
         host = hello.get("node_rank")
         expected = isinstance(host, int) and 0 < host < self._node.count

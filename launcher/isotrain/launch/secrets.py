@@ -8,7 +8,7 @@ from isotrain.support.credentials import MASK, URL_PASSWORD, is_secret, without_
 from isotrain.support.errors import UserError
 
 _SHORTEST = 8  # Anything shorter would also match ordinary text.
-_SHORTEST_REFUSED = 16  # A refusal by coincidence costs more than a mask.
+_SHORTEST_REFUSED = 16  # Refusing a config over a chance match is worse than masking some text.
 
 
 def find_secrets() -> dict[str, str]:

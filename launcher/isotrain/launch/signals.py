@@ -1,4 +1,4 @@
-"""Turn stop signals to the launcher into a request that the run can honour in good order."""
+"""Turn stop signals to the launcher into a request to save and then stop."""
 
 import contextlib
 import signal
@@ -45,7 +45,7 @@ class StopSignals:
     def __enter__(self) -> "StopSignals":
         if threading.current_thread() is threading.main_thread():
             numbers = list(STOP_SIGNALS)
-            # nohup ignores it, and then so do we.
+            # Under nohup, SIGHUP is ignored and must stay so.
             if signal.getsignal(signal.SIGHUP) != signal.SIG_IGN:
                 numbers.append(signal.SIGHUP)
             self._previous = {number: signal.signal(number, self._catch) for number in numbers}

@@ -14,13 +14,13 @@ from isotrain.launch.ranks import LocalRanks
 from isotrain.launch.rendezvous import Rendezvous
 from isotrain.runtime.job import Job
 
-_CAUSE_SECONDS = 5.0  # A broken connection waits this long for news of what broke it.
+_CAUSE_SECONDS = 5.0  # After a broken connection, wait this long for the failure that caused it.
 _ANSWER_SECONDS = 10.0  # A living host answers within this time.
 _FIRST_STEP_SECONDS = 20.0  # A stop waits this long for a first step, which may be compiling.
 
 
 class Supervisor:
-    """Host 0's own ranks send the same events, and take the same orders, as any other host's."""
+    """Host 0's own ranks send the same events, and get the same commands, as any other host's."""
 
     def __init__(self, launcher: Launcher, rendezvous: Rendezvous, ranks: LocalRanks) -> None:
         self._launcher = launcher
@@ -54,16 +54,16 @@ class Supervisor:
         try:
             while len(self._outcomes) < world_size:
                 self._ranks.report(self._launcher.signals.requested)
-                self._take()
+                self._handle_event()
                 self._check_failures()
                 self._check_stop()
                 if self._overdue and not self._failures:
-                    self._name_the_hang()
+                    self._diagnose_hang()
         finally:
             # The hosts send the last lines of their logs before they answer.
             self._ask({"type": "halt", "well": len(self._outcomes) == world_size})
 
-    def _take(self) -> None:
+    def _handle_event(self) -> None:
         host, event = self._rendezvous.take()
         display = self._launcher.display
         match event["type"]:
@@ -87,23 +87,23 @@ class Supervisor:
                 self._answers[host] = [Heartbeat(*fields) for fields in event["heartbeats"]]
             case "stop" if self._stop_at is None:
                 self._stop_at = time.monotonic()
-                self._order({"type": "stop"})
+                self._send_to_all({"type": "stop"})
                 display.note("Stopping: finishing the step and saving. Ctrl-C quits at once.")
 
-    def _order(self, order: Event) -> None:
-        self._rendezvous.broadcast(order)
-        self._ranks.obey(order)
+    def _send_to_all(self, command: Event) -> None:
+        self._rendezvous.broadcast(command)
+        self._ranks.handle(command)
 
-    def _ask(self, order: Event) -> list[int]:
-        """Take events until each host has answered the order, and return those that have not."""
+    def _ask(self, command: Event) -> list[int]:
+        """Send a command and wait for each host's answer. Returns the hosts that gave none."""
         self._answers.clear()
-        self._order(order)
+        self._send_to_all(command)
         deadline = time.monotonic() + _ANSWER_SECONDS
-        while mute := {0, *self._rendezvous.peers} - self._answers.keys():
+        while silent_hosts := {0, *self._rendezvous.peers} - self._answers.keys():
             if time.monotonic() > deadline and self._rendezvous.inbox.empty():
                 break
-            self._take()
-        return sorted(mute)
+            self._handle_event()
+        return sorted(silent_hosts)
 
     def _check_failures(self) -> None:
         if not self._failures:
@@ -124,16 +124,17 @@ class Supervisor:
         if no_work and time.monotonic() - self._stop_at >= patience:
             raise failures.stopped(self._folder, "before a new step was done")
 
-    def _name_the_hang(self) -> None:
+    def _diagnose_hang(self) -> None:
         timeout = self._launcher.config.cluster.timeout
-        mute = self._ask({"type": "examine"})
+        silent_hosts = self._ask({"type": "examine"})
         if self._failures:
             return
-        if mute:
+        if silent_hosts:
             reason = f"does not answer, after cluster.timeout={timeout:g} seconds with no progress"
-            self._rendezvous.peers.pop(mute[0])
-            raise self._loss_of(mute[0], reason)
-        if heartbeats := [one for host in sorted(self._answers) for one in self._answers[host]]:
+            self._rendezvous.peers.pop(silent_hosts[0])
+            raise self._loss_of(silent_hosts[0], reason)
+        heartbeats = [beat for host in sorted(self._answers) for beat in self._answers[host]]
+        if heartbeats:
             raise hangs.hang(heartbeats, timeout, self._folder)
 
     def _loss_of(self, host: int, reason: str) -> Failure:
@@ -147,6 +148,6 @@ class Supervisor:
 
 
 def _append(log: Path, text: str) -> None:
-    # On a full disk the save reports the error. A lost line of log must not come before it.
+    # On a full disk the save reports the error. A failed write to a log must not pre-empt that.
     with contextlib.suppress(OSError), log.open("a", encoding="utf-8", errors="replace") as file:
         file.write(text)

@@ -1,4 +1,4 @@
-"""The steps that need torch. Each imports it when called, which is in a process of its own."""
+"""The launcher's steps that need torch. Each runs in a child process, and imports torch there."""
 
 from pathlib import Path
 
@@ -7,7 +7,7 @@ from isotrain.runtime.job import HostNeeds, Job, Link, Outcome, RankInfo
 
 
 def prepare(config: Config, folder: Path, gpu: int) -> Job:
-    """`gpu` is that of this launcher's first rank. torchrun starts a launcher for each."""
+    """`gpu` is the device of this launcher's first rank. torchrun starts a launcher per GPU."""
     import torch
 
     from isotrain.preflight.prepare import prepare
@@ -17,10 +17,10 @@ def prepare(config: Config, folder: Path, gpu: int) -> Job:
     return prepare(config, folder)
 
 
-def run_rank(job: Job, place: RankInfo, link: Link) -> Outcome:
+def run_rank(job: Job, info: RankInfo, link: Link) -> Outcome:
     from isotrain.rank import run_rank
 
-    return run_rank(job, place, link)
+    return run_rank(job, info, link)
 
 
 def finish(job: Job) -> str | None:

@@ -61,10 +61,10 @@ class Child(popen_forkserver.Popen):
             os.sched_getaffinity(0) if hasattr(os, "sched_getaffinity") else None,
         )
         self._server = warm_up()
-        theirs, self._lifeline = Pipe(duplex=False)
+        child_end, self._lifeline = Pipe(duplex=False)
         try:
-            with theirs:
-                super().__init__(Descriptor(theirs.fileno()))  # type: ignore[arg-type]
+            with child_end:
+                super().__init__(Descriptor(child_end.fileno()))  # type: ignore[arg-type]
         except (EOFError, ConnectionError):
             raise RunFailed(
                 "The process that loads torch and DeepSpeed died. To see why, run:\n"
@@ -80,7 +80,7 @@ class Child(popen_forkserver.Popen):
         try:
             call = bytes(reduction.ForkingPickler.dumps(self._call))
             arguments = (call, lifeline, *self._surroundings)
-            process = Process(target=forkserver.be_child, args=arguments, daemon=False)
+            process = Process(target=forkserver.child_main, args=arguments, daemon=False)
             preparation = pickle.dumps({"sys_path": sys.path, "dir": str(Path.cwd())})
             request = preparation + reduction.ForkingPickler.dumps(process)
         finally:
@@ -120,7 +120,7 @@ def warm_up(*, from_here: bool = False) -> forkserver.Server:
             can_preload = sys.platform == "linux" and not machine.cuda_present()
             server = forkserver.Server(PRELOAD if can_preload else "")
         _servers[settings] = server
-        if len(_servers) > 2:  # One is kept spare, since a variable is often changed back.
+        if len(_servers) > 2:  # The previous server stays, since a variable is often changed back.
             del _servers[next(iter(_servers))]
         return server
 
@@ -134,13 +134,14 @@ def call(
     """Run a module's function in a fresh process, and return its result."""
     who = f"The process that ran {function.__module__}.{function.__name__}"
     kills = machine.oom_kills()
-    ours, theirs = Pipe(duplex=False)
-    with ours, theirs, closing(Child(_answer, theirs, function, args, output=(stdout, 2))) as child:
-        theirs.close()
-        if not wait([ours, child.sentinel], seconds):
+    reader, writer = Pipe(duplex=False)
+    output = (stdout, 2)
+    with reader, writer, closing(Child(_answer, writer, function, args, output=output)) as child:
+        writer.close()
+        if not wait([reader, child.sentinel], seconds):
             raise RunFailed(f"{who} gave no answer in {seconds:g} seconds.")
         try:
-            answer = ours.recv() if ours.poll() else None
+            answer = reader.recv() if reader.poll() else None
         except (EOFError, OSError):
             answer = None
         code = child.wait(10)

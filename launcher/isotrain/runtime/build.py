@@ -20,7 +20,7 @@ from isotrain.support.randomness import seed_of
 def transformed_skeleton(run: Run, skeleton: Any = None, skip: Container[str] = ()) -> nn.Module:
     """The whole model as the plugins leave it, still without its own weights.
 
-    `skeleton` is an untransformed one to change, and `skip` names plugins to leave out.
+    `skeleton` is an untransformed model to change in place. `skip` names plugins to leave out.
     """
     model = build_skeleton(run.description, run.dtype) if skeleton is None else skeleton
     run.weights.adopt(model)
@@ -38,10 +38,10 @@ def transformed_skeleton(run: Run, skeleton: Any = None, skip: Container[str] = 
 
 
 def keyed_dropout(run: Run) -> KeyedDropout | None:
-    """For the whole, transformed model."""
+    """The keyed dropout for `run.model`, which must be transformed and not yet split."""
     settings = run.description.config.get_text_config().to_dict().items()
-    heads = not run.task.generates
-    configured = any(is_random(key, value, heads) for key, value in settings)
+    has_task_head = not run.task.generates
+    configured = any(is_random(key, value, has_task_head) for key, value in settings)
     if not (configured or draws_at_random(run.model)):
         return None
     if run.device.type == "cuda" and (fault := kernel_fault(run.device)):
@@ -58,8 +58,8 @@ def load_weights(
 ) -> None:
     """Fill these parameters one at a time, sharding or spilling each before the next is read.
 
-    Each gets its initial value, unless `instead` gives another. A tensor rank reads only its slice
-    where the files allow.
+    Each gets its initial value, unless `instead` returns another value. Under tensor parallelism
+    a rank reads only its slice, if the weight files allow that.
     """
     for local in local_parameters:
         run.phase(f"loading {local.name}")
@@ -73,7 +73,7 @@ def load_weights(
 
 
 def _initial_part(run: Run, local: LocalParameter, rows: Cut | None) -> torch.Tensor:
-    """Where only some `rows` will be kept, the others may be left zero."""
+    """This rank's part of the initial value. If ZeRO-3 keeps only `rows`, the rest may be zero."""
     stored = run.weights.stored_part(local.parameter, local.cut or rows)
     if stored is None:
         whole = run.weights.value_in(run.model, local.name, local.parameter)

@@ -31,6 +31,7 @@ def _is_denominator(value: Any) -> bool:
 _MODEL = _has("named_parameters", "forward"), "a torch.nn.Module"
 _DICT = _is(Mapping), "a dict"
 _MESSAGES = _is(Iterable), "a list of messages"
+# For each hook: a test of its result, and the words for what passes that test.
 _RESULTS = {
     "complete_config": _DICT,
     "check_config": _MESSAGES,

@@ -12,7 +12,7 @@ class Memory:
 
     weights: int = 0
     gradients: int = 0
-    optimizer: int = 0  # its state, and the fp32 masters
+    optimizer: int = 0  # the optimizer's state, and the fp32 master weights
     activations: int = 0
     logits: int = 0  # what the output layer and the loss allocate
     buckets: int = 0  # the copies in which gradients are reduced
@@ -44,6 +44,6 @@ class RankCost:
     # The core's keys: gradients, weights, tied, context, expert, tensor, next_stage and
     # previous_stage.
     traffic: dict[str, Traffic] = field(default_factory=dict)
-    host: int = 0  # bytes that it keeps in the host's memory, beside a GPU
-    layers: range = range(0)  # of its stage
-    hidden_bytes: int = 0  # of what enters one of them in a micro-batch
+    host: int = 0  # bytes that a rank on a GPU keeps in the host's memory
+    layers: range = range(0)  # the transformer layers of its pipeline stage
+    hidden_bytes: int = 0  # the size of one layer's input for one micro-batch

@@ -10,7 +10,8 @@ import torch.distributed as dist
 
 from isotrain.config.schema import Config
 
-# The mesh's dimensions are the stage, the rows, the part of a row, the experts and the tensors.
+# The device mesh has five dimensions: pipeline, data (without context), context, expert, tensor.
+# The ranks of a process group differ only in the dimensions that are listed for its axis.
 _AXES = {
     "pipeline": (0,),
     "data": (1, 2),
@@ -25,8 +26,9 @@ _AXES = {
 class Grid:
     """Ranks vary fastest by tensor rank, then by expert, context and data rank, then by stage.
 
-    The groups that talk most then fall within a host. Data ranks are those that hold the same
-    parameters, so a context group is among them and an expert group is not; see `by_rows`.
+    The groups that communicate most then fall within a host. Data ranks are the ranks that hold
+    the same parameters. They include context-parallel ranks, which share their rows, and exclude
+    expert-parallel ranks, which do not. `by_rows` groups the ranks by their rows instead.
     """
 
     rank: int = 0
@@ -85,13 +87,14 @@ class Grid:
     @property
     def by_rows(self) -> "Grid":
         """The grid in which each data rank takes rows of its own, without its process groups."""
-        alike = self.tensor_ranks * self.context_ranks
-        sizes = self.stage_ranks // alike, alike
-        own = Grid(self.rank, self.stages, *sizes, self.devices, control_group=self.control_group)
-        return own if self.context_ranks * self.expert_ranks > 1 else self
+        if self.context_ranks * self.expert_ranks == 1:
+            return self
+        ranks_per_row = self.tensor_ranks * self.context_ranks
+        sizes = self.stage_ranks // ranks_per_row, ranks_per_row
+        return Grid(self.rank, self.stages, *sizes, self.devices, control_group=self.control_group)
 
     def groups(self, axis: str) -> np.ndarray:
-        """A line of ranks for each group along an axis, such as "tensor"."""
+        """The ranks of each process group along an axis such as "tensor", one group per row."""
         rows = self.data_ranks // self.context_ranks
         sizes = self.stages, rows, self.context_ranks, self.expert_ranks, self.tensor_ranks
         mesh = np.arange(self.world_size).reshape(sizes)
@@ -106,7 +109,7 @@ class Grid:
 
     @property
     def counts_loss(self) -> bool:
-        """Whether this rank's loss is added up. Of a tensor group's, only one is."""
+        """Whether this rank's loss counts in the total. A tensor group's loss counts only once."""
         return self.stage == self.stages - 1 and self.tensor_rank == 0
 
     def rank_at(self, stage: int) -> int:
@@ -118,11 +121,11 @@ class Grid:
         on_cpu = dist.get_backend() == "gloo"
         return replace(
             self,
-            data_group=self._own_group("data"),
-            tensor_group=self._own_group("tensor"),
-            model_group=self._own_group("model"),
-            context_group=self._own_group("context") if self.context_ranks > 1 else None,
-            expert_group=self._own_group("expert") if self.expert_ranks > 1 else None,
+            data_group=self._process_group("data"),
+            tensor_group=self._process_group("tensor"),
+            model_group=self._process_group("model"),
+            context_group=self._process_group("context") if self.context_ranks > 1 else None,
+            expert_group=self._process_group("expert") if self.expert_ranks > 1 else None,
             control_group=dist.group.WORLD if on_cpu else dist.new_group(backend="gloo"),
         )
 
@@ -151,13 +154,14 @@ class Grid:
         return self.add_up(*values)
 
     def gather_objects(self, value: Any) -> list[Any]:
-        """The same for anything that pickles."""
+        """Each rank's value, which may be anything that pickles. Every rank must call this."""
         values = [value] * self.world_size
         if self.world_size > 1:
             dist.all_gather_object(values, value, group=self.control_group)
         return values
 
-    def _own_group(self, axis: str) -> Any:
-        if len(members := self.groups(axis)) == 1:
+    def _process_group(self, axis: str) -> Any:
+        members = self.groups(axis)
+        if len(members) == 1:
             return dist.group.WORLD
         return dist.new_subgroups_by_enumeration(members.tolist())[0]

@@ -17,7 +17,7 @@ def declared_hooks(plugins: Iterable[Plugin]) -> dict[str, Any]:
     """The specifications that these plugins add for others, by name."""
     declared: dict[str, Any] = {}
     for plugin in plugins:
-        for name, spec in _own_specs(plugin).items():
+        for name, spec in _declared_specs(plugin).items():
             if name in CORE_HOOKS or declared.setdefault(name, spec) is not spec:
                 raise UserError(
                     f"Plugin {plugin.source}: the hook {name} is declared already. Rename yours."
@@ -37,9 +37,9 @@ def implementations(plugin: Plugin) -> list[tuple[str, Any, Mapping[str, Any]]]:
 
 
 def hooks_of(plugin: Plugin) -> list[str]:
-    """The core's come first, in the order of their specifications."""
-    own = dict.fromkeys(hook for hook, _, _ in implementations(plugin))
-    return [hook for hook in CORE_HOOKS | own if hook in own]
+    """The hooks that a plugin implements. The core's come first, in the order of hooks.py."""
+    implemented = dict.fromkeys(hook for hook, _, _ in implementations(plugin))
+    return [hook for hook in CORE_HOOKS | implemented if hook in implemented]
 
 
 def hook_faults(plugin: Plugin, declared: Mapping[str, Any]) -> list[str]:
@@ -48,14 +48,14 @@ def hook_faults(plugin: Plugin, declared: Mapping[str, Any]) -> list[str]:
 
 
 @functools.cache
-def _own_specs(plugin: Plugin) -> dict[str, Any]:
+def _declared_specs(plugin: Plugin) -> dict[str, Any]:
     return marked(plugin.module, "isotrain_spec") | marked(plugin.holder, "isotrain_spec")
 
 
 @functools.cache
 def _faults(plugin: Plugin, known: tuple[tuple[str, Any], ...]) -> list[str]:
     offered = {name: _arguments(spec) for name, spec in known}
-    faults, seen = list(_forgotten(plugin, offered)), set()
+    faults, seen = list(_undecorated(plugin, offered)), set()
     for hook, function, options in implementations(plugin):
         wraps = options.get("wrapper") or options.get("hookwrapper")
         if hook not in offered:
@@ -65,9 +65,9 @@ def _faults(plugin: Plugin, known: tuple[tuple[str, Any], ...]) -> list[str]:
                     f" @hookimpl(optionalhook=True). The hooks are {one_of(offered, 'and')}."
                 )
                 faults.append(f"{hook} is not a hook.{advice}")
-        elif strange := [name for name in _arguments(function) if name not in offered[hook]]:
+        elif unknown := [name for name in _arguments(function) if name not in offered[hook]]:
             arguments = one_of(offered[hook], "and")
-            faults.append(f"{hook} has no argument {one_of(strange)}. It offers {arguments}.")
+            faults.append(f"{hook} has no argument {one_of(unknown)}. It offers {arguments}.")
         elif wraps and not inspect.isgeneratorfunction(function):
             faults.append(f"{hook} is a wrapper, and never yields. Add `return (yield)`.")
         elif hook in seen:
@@ -76,14 +76,16 @@ def _faults(plugin: Plugin, known: tuple[tuple[str, Any], ...]) -> list[str]:
     return faults
 
 
-def _forgotten(plugin: Plugin, offered: Mapping[str, list[str]]) -> Iterator[str]:
+def _undecorated(plugin: Plugin, offered: Mapping[str, list[str]]) -> Iterator[str]:
     """Functions of the plugin's own that look like hooks, and lack the decorator."""
     holder = plugin.holder
-    decorated = marked(holder, "isotrain_impl") | _own_specs(plugin)
-    home = holder.__name__ if inspect.ismodule(holder) else holder.__module__
-    for name in (name for name in offered if name not in decorated):
+    decorated = marked(holder, "isotrain_impl") | _declared_specs(plugin)
+    module_name = holder.__name__ if inspect.ismodule(holder) else holder.__module__
+    for name in offered:
+        if name in decorated:
+            continue
         function = getattr(holder, name, None)
-        if inspect.isroutine(function) and function.__module__ == home:
+        if inspect.isroutine(function) and function.__module__ == module_name:
             arguments = _arguments(function)
             if arguments and set(arguments) <= set(offered[name]):
                 yield f"{name} would never be called. Add @hookimpl, or rename it."

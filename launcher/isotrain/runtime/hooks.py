@@ -24,7 +24,7 @@ if TYPE_CHECKING:
 hookspec = pluggy.HookspecMarker("isotrain")
 hookimpl = pluggy.HookimplMarker("isotrain")
 
-# Each plugin gets what the one before it returned, and a wrapper gets the last value.
+# In these hooks each plugin gets what the previous plugin returned. A wrapper gets the last value.
 CHAINED = ("transform_model", "transform_batch", "export_model")
 
 
@@ -48,7 +48,7 @@ class StageTransfer(Protocol):
 
 @hookspec
 def complete_config(config: Config) -> dict[str, Any] | None:
-    """Before the checks: return values, by dotted key, that follow from a file that it names."""
+    """Before the checks: return values, by dotted key, that follow from a file in the config."""
 
 
 @hookspec
@@ -61,9 +61,9 @@ def stand_down(config: Config, facts: ModelFacts, probe: nn.Module | None) -> st
     """Before launch: return why this plugin does not apply.
 
     With `enabled=auto` the run goes on without it; with `enabled=true` the run is refused.
-    The reason is printed, unless it is a `NotNeeded`: one where nobody would expect the plugin.
-    `probe` is a small copy of the model for `check_model_change`, which must stay as it is. It is
-    None in a plan, and where none can be built.
+    The reason is printed, unless it is a `NotNeeded`, which is for runs where nobody would expect
+    the plugin. `probe` is a small copy of the model to pass to `check_model_change`; do not change
+    it. It is None in a plan, and if no such copy can be built.
     """
 
 
@@ -81,8 +81,8 @@ def check_model(model: nn.Module, config: Config) -> list[str] | None:
 def memory_choices(model: nn.Module, config: Config) -> list[dict[str, Any]] | None:
     """Before launch: return values for this plugin's layout options, each leaner than the last.
 
-    The run takes the first with which a micro-batch fits, and its hooks then find those values in
-    `run.config`. The model is untransformed, and has no weights.
+    The run takes the first choice with which a micro-batch fits, and later hooks find its values
+    in `run.config`. The model is untransformed, and has no weights.
     """
 
 
@@ -90,8 +90,8 @@ def memory_choices(model: nn.Module, config: Config) -> list[dict[str, Any]] | N
 def estimate(cost: RankCost, run: Run) -> None:
     """When planning: amend one rank's predicted memory and traffic in place.
 
-    Only for what a trace of the transformed model cannot show. It is called for many layouts,
-    which `run.config` and `run.grid` describe, so it must be plain arithmetic.
+    Add only what a trace of the transformed model cannot show. The hook is called for many
+    layouts, which `run.config` and `run.grid` describe, so it must be plain arithmetic.
     """
 
 
@@ -104,11 +104,11 @@ def data_shapes(config: Config) -> list[Shape] | None:
 def transform_model(model: nn.Module, run: Run) -> nn.Module | None:
     """Every rank, before sharding: change the model or return a replacement.
 
-    It has its whole structure and its own names, but its parameters are on the meta device;
-    `run.initial_value(parameter)` reads one. A new parameter that holds values keeps them.
-    Frozen flags and module hooks last. It is called again whenever the model is rebuilt, as
-    `run.purpose` says: to "export" it, to "use" it, or to "plan", which has no weights, data or
-    process groups, and runs the result on fake tensors.
+    The model has all its modules under their usual names, but its parameters are on the meta
+    device; `run.initial_value(parameter)` reads a parameter's value. A new parameter that holds
+    values keeps them, and `requires_grad` flags and module hooks are kept too. The hook is called
+    again whenever the model is rebuilt, and `run.purpose` says why: to "export" it, to "use" it,
+    or to "plan". A plan has no weights, data or process groups, and runs on fake tensors.
     """
 
 
@@ -148,7 +148,7 @@ def before_training(run: Run) -> None:
 
 @hookspec(firstresult=True)
 def split_batch(lengths: Sequence[int], run: Run) -> Sequence[int] | None:
-    """Every rank, ahead of the step: return the positions in the global batch that it loads.
+    """Every rank, ahead of the step: return the global batch's positions that this rank loads.
 
     The shares of the data-parallel ranks must cover each position once, and none may exceed
     ceil(rows / ranks). It must be a pure function: it is called from a loading thread.
@@ -159,8 +159,8 @@ def split_batch(lengths: Sequence[int], run: Run) -> Sequence[int] | None:
 def transform_batch(batch: MicroBatch, run: Run) -> MicroBatch | None:
     """Every rank, ahead of the step: return a replacement for a collated micro-batch.
 
-    It must keep `batch.targets` labelled tokens, and draw nothing from the global random state,
-    since it is called from a loading thread.
+    The replacement must keep `batch.targets` labelled tokens. The hook must not use the global
+    random state, since it is called from a loading thread.
     """
 
 
@@ -194,7 +194,7 @@ def after_update(rate: float, run: Run) -> None:
 def after_evaluation(metrics: dict[str, Any], run: Run) -> None:
     """Every rank, after each evaluation: may add keys to the step's metrics.
 
-    It comes before `after_step`, except for the last evaluation of a run that a plugin ends early.
+    It runs before `after_step`, except for the last evaluation of a run that a plugin ends early.
     """
 
 

@@ -23,20 +23,20 @@ class ModelFacts:
     encoder_decoder: bool
     device: Literal["cpu", "cuda"]
     device_bytes: int  # memory that one rank may use
-    # These two are None where the model was not tried.
+    # The next two fields are None if the checks did not run the model.
     attention: str | None = None
     keeps_examples_apart: bool | None = None  # in a packed row
     third_party_changes: tuple[str, ...] = ()  # plugins that change the model, batches or loss
     model_config: dict[str, Any] = field(default_factory=dict)  # as in its config.json
     planning: bool = False  # the device may not be at hand, so nothing can be tried on it
-    images: bool = False  # whether any row has one
+    images: bool = False  # whether any row has an image
 
 
 @dataclass(frozen=True)
 class FrozenFacts:
     """What the checks have settled for one of the task's frozen models."""
 
-    role: str  # the task's option that names it
+    role: str  # the task's option that names the model
     options: ModelConfig
     head: dict[str, float]  # how its logits follow from its output layer
     attention: AttentionRoute
@@ -52,13 +52,13 @@ class Agreement:
 
     steps: int
     micro_batch: int
-    plugins: tuple[str, ...]  # the active ones, in calling order
+    plugins: tuple[str, ...]  # the active plugins, in calling order
     stood_down: dict[str, str]  # plugin -> reason
     head: dict[str, float] | None  # how logits follow from the output layer; None: unknown
-    checkpoint: str | None = None  # the one to resume, by its name in `checkpoints`
+    checkpoint: str | None = None  # the name, in `checkpoints`, of the checkpoint to resume from
     attention: AttentionRoute = "mask"
     choice: int | None = None  # among the plugins' `memory_choices`; None if they offer none
-    shift_labels: bool = False  # whether the model's own loss leaves that to its caller
+    shift_labels: bool = False  # whether the model's own loss expects labels already shifted
 
 
 @dataclass(frozen=True)
@@ -91,11 +91,11 @@ class RankInfo:
 @dataclass(frozen=True)
 class HostNeeds:
     memory_bytes: int
-    checkpoint_bytes: int  # that its ranks write in a save
+    checkpoint_bytes: int  # what the host's ranks write for one checkpoint
 
 
 class Link(Protocol):
-    """A rank's line to its launcher."""
+    """A rank's connection to its launcher."""
 
     @property
     def stop_requested(self) -> bool:
@@ -103,6 +103,9 @@ class Link(Protocol):
 
     def store(self) -> Any:
         """The torch.distributed store where the ranks meet."""
+
+    def begin_training(self) -> None:
+        """From the next `phase` on, a stop request waits for this rank to save its work."""
 
     def phase(self, text: str) -> None:
         """Say where this rank stands, which also shows that it is alive. It is cheap."""
@@ -114,7 +117,7 @@ class Link(Protocol):
         """Show the user a line."""
 
     def progress(self, metrics: dict[str, Any]) -> None:
-        """Show a finished step. Rank 0 calls it."""
+        """Show a finished step's metrics. Only rank 0 calls this."""
 
 
 Outcome = Literal["finished", "stopped"]

@@ -18,19 +18,19 @@ from isotrain.runtime.run import Run
 from isotrain.support.errors import Outage, PluginError
 from isotrain.support.machine import usable_cores
 
-_MOST_THREADS = 8  # Each holds a step's pixels.
+_MOST_THREADS = 8  # Each loading thread holds a whole step's images in memory.
 
 
 @dataclass(frozen=True)
 class GlobalBatch:
     """One step's rows: the counts cover all ranks, the micro-batches are this rank's."""
 
-    rows: Rows  # the set from which they come
+    rows: Rows  # the whole set, of which `indices` selects this step's rows
     indices: Ints
     targets: int
     input_tokens: int
     micro_batches: list[MicroBatch]
-    positions: list[list[int]]  # in `indices`, of each micro-batch's rows
+    positions: list[list[int]]  # for each micro-batch, its rows' positions in `indices`
 
 
 @dataclass(frozen=True)
@@ -40,10 +40,10 @@ class Loader:
     micro_batch: int
     collate: Callable[[Sequence[Row]], MicroBatch]
     split: Callable[[Sequence[int]], Sequence[int] | None]
-    micro_tokens: int | None = None  # if given, it fills the micro-batches in place of rows
+    micro_tokens: int | None = None  # if given, micro-batches are limited by tokens and not rows
     joined: bool = False  # whether `collate` lays rows end to end
-    examples_per_row: int = 1  # if more, `collate` gives each a line of its own
-    threads: int = 1  # each loads a step of its own
+    examples_per_row: int = 1  # if above 1, `collate` gives each example a line of its own
+    threads: int = 1  # each thread loads a different step
     splitter: str = ""  # the third party's plugin behind `split`, whose shares are checked
 
     def load(self, epoch: int, indices: Ints) -> GlobalBatch:
@@ -53,18 +53,18 @@ class Loader:
         share = self.split(lengths)
         if share is None:
             share = range(data_rank, len(indices), data_ranks)
-            own = [self.rows.row(int(index), epoch) for index in indices][data_rank::data_ranks]
+            rows = [self.rows.row(int(index), epoch) for index in indices][data_rank::data_ranks]
         elif len(share) > most:
             raise self._bad_split(f"it gave one rank {len(share)} rows; the most is {most}")
         elif not all(0 <= position < len(indices) for position in share):
             raise self._bad_split(f"its positions must lie between 0 and {len(indices) - 1}")
         else:
-            own = [self.rows.row(int(indices[position]), epoch) for position in share]
-        groups = self._groups(list(map(self._room, own)), most)
+            rows = [self.rows.row(int(indices[position]), epoch) for position in share]
+        groups = self._groups(list(map(self._padded_length, rows)), most)
         micro_batches = []
         for group in groups:
-            examples = ((share[n], k) for n in group for k in range(len(own[n].segments) or 1))
-            collated = self.collate([own[number] for number in group])
+            examples = ((share[n], k) for n in group for k in range(len(rows[n].segments) or 1))
+            collated = self.collate([rows[number] for number in group])
             micro_batches.append(replace(collated, examples=tuple(examples)))
         targets = int(self.rows.targets(indices).sum())
         positions = [[share[number] for number in group] for group in groups]
@@ -78,9 +78,9 @@ class Loader:
             for request in requests:
                 loading.append((request, pool.submit(self.load, *request)))
                 if len(loading) > self.threads:
-                    yield self._taken(*loading.popleft())
+                    yield self._finish_loading(*loading.popleft())
             while loading:
-                yield self._taken(*loading.popleft())
+                yield self._finish_loading(*loading.popleft())
         finally:
             pool.shutdown(cancel_futures=True)
 
@@ -88,21 +88,24 @@ class Loader:
         (batch,) = self.ahead([(0, indices)])
         return batch
 
-    def _taken(self, request: tuple[int, Ints], loaded: Future[GlobalBatch]) -> GlobalBatch:
-        """An outage that the thread met may be over by now."""
-        cut_off = isinstance(loaded.exception(), Outage)
-        batch = self.load(*request) if cut_off else loaded.result()
+    def _finish_loading(
+        self, request: tuple[int, Ints], loaded: Future[GlobalBatch]
+    ) -> GlobalBatch:
+        """Wait for a prefetched batch, and do the parts that need collectives on this thread."""
+        # An outage that the loading thread met may be over by now, so load the batch again.
+        had_outage = isinstance(loaded.exception(), Outage)
+        batch = self.load(*request) if had_outage else loaded.result()
         if self.splitter:
-            own = [position for positions in batch.positions for position in positions]
-            shares = dict(self.grid.gather_objects((self.grid.data_rank, own))).values()
+            share = list(chain(*batch.positions))
+            shares = dict(self.grid.gather_objects((self.grid.data_rank, share))).values()
             if sorted(chain(*shares)) != list(range(len(batch.indices))):
                 raise self._bad_split("the ranks' shares must cover each row once")
-        return self._in_step(batch)
+        return self._with_fillers(batch)
 
     def _bad_split(self, fault: str) -> PluginError:
         return broken_contract(self.splitter, "split_batch", fault)
 
-    def _room(self, row: Row) -> int:
+    def _padded_length(self, row: Row) -> int:
         if self.examples_per_row > 1 and not self.joined:
             return self.examples_per_row * max(row.segments)
         return len(row.input_ids)
@@ -116,12 +119,12 @@ class Loader:
             most = min(most, max(1, math.ceil(sum(lengths) / fewest_for_pipeline(grid.stages))))
         return group_by_tokens(lengths, most, self.joined) or [[]]
 
-    def _in_step(self, batch: GlobalBatch) -> GlobalBatch:
-        """Add fillers, since grouping by tokens gives the ranks unequal numbers of passes."""
+    def _with_fillers(self, batch: GlobalBatch) -> GlobalBatch:
+        """Add empty micro-batches, since grouping by tokens gives the ranks unequal numbers."""
         if self.micro_tokens is None or self.grid.data_ranks == 1:
             return batch
-        own = len(batch.micro_batches)
-        missing = int(max(self.grid.gather(own))) - own
+        count = len(batch.micro_batches)
+        missing = int(max(self.grid.gather(count))) - count
         batch.micro_batches.extend(self.collate([]) for _ in range(missing))
         batch.positions.extend([] for _ in range(missing))
         return batch
@@ -136,7 +139,7 @@ def loader_for(run: Run, rows: Rows) -> Loader:
         lambda rows: run.own_part(_transformed(run, run.collator(rows))),
         partial(_split, run),
         run.micro_tokens,
-        # With a mask, long rows stay apart.
+        # With attention masks, rows are not joined into one long line.
         joined=run.plugins.declare("JOINS_ROWS") and run.attention != "mask",
         examples_per_row=run.task.examples_per_row,
         threads=_threads(run),
@@ -160,7 +163,7 @@ def _transformed(run: Run, batch: MicroBatch) -> MicroBatch:
 
 
 def _threads(run: Run) -> int:
-    """One thread prepares far fewer images than a GPU trains on. Pillow lets go of the GIL."""
+    """One thread prepares far fewer images than a GPU trains on. Pillow releases the GIL."""
     # A third party may count on getting the batches one at a time, and in order.
     hooked = any(map(run.plugins.third_party_implementers, ("transform_batch", "split_batch")))
     if run.device.type != "cuda" or not (run.data and run.data.image_tokens) or hooked:
@@ -170,7 +173,7 @@ def _threads(run: Run) -> int:
 
 
 def _split(run: Run, lengths: Sequence[int]) -> Sequence[int] | None:
-    """A plugin deals the rows out by data rank, so it gets the grid in which those take rows."""
+    """A plugin assigns rows by data rank, so it gets the grid whose data ranks differ in rows."""
     if run.grid.by_rows is not run.grid:
         run = copy.copy(run)
         run.grid = run.grid.by_rows

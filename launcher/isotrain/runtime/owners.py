@@ -1,4 +1,7 @@
-"""Gives each parameter one owner among the ranks that hold it, which sees it whole."""
+"""Applies a function to whole parameters that are sharded over ranks.
+
+Each parameter has one owner, which gathers the shards, calls the function and scatters the result.
+"""
 
 import math
 from collections import Counter, defaultdict
@@ -30,46 +33,47 @@ class _Piece:
 
 
 @dataclass(frozen=True)
-class _Task:
+class _Assignment:
     name: str
     owner: int
     holders: dict[int, _Piece]
-    senders: dict[int, _Piece]  # one for each piece, since ranks may hold copies
+    senders: dict[int, _Piece]  # one rank for each distinct piece, since ranks may hold copies
 
 
 class Owners:
-    """Every rank must make one, and call it alike."""
+    """Every rank must construct this, and make the same calls."""
 
     def __init__(
-        self, own: Sequence[Shard], shapes: Mapping[str, tuple[int, ...]], device: torch.device
+        self, shards: Sequence[Shard], shapes: Mapping[str, tuple[int, ...]], device: torch.device
     ) -> None:
-        self._own, self._shapes, self._device = {s.local.name: s for s in own}, shapes, device
+        self._shards = {shard.local.name: shard for shard in shards}
+        self._shapes, self._device = shapes, device
         self._rank, self._ranks = dist.get_rank(), dist.get_world_size()
-        pieces = {n: _Piece(s.local.cut, s.start, s.stop) for n, s in self._own.items()}
+        pieces = {n: _Piece(s.local.cut, s.start, s.stop) for n, s in self._shards.items()}
         by_rank = [pieces] * self._ranks
         if self._ranks > 1:
             dist.all_gather_object(by_rank, pieces)
         self._rounds = _rounds(by_rank, shapes)
 
     def add(self, source: Callable[[Shard], Tensor], function: Callable[[Tensor], Tensor]) -> None:
-        """Add to each parameter the function of the whole that its shards' sources make up."""
+        """Add `function(whole)` to each parameter, where `whole` joins its shards' `source`s."""
         for tasks in self._rounds:
-            mine = next((task for task in tasks if task.owner == self._rank), None)
+            owned = next((task for task in tasks if task.owner == self._rank), None)
             outgoing = {
-                t.owner: source(self._own[t.name]) for t in tasks if self._rank in t.senders
+                t.owner: source(self._shards[t.name]) for t in tasks if self._rank in t.senders
             }
-            senders = mine.senders if mine else {}
+            senders = owned.senders if owned else {}
             received, results = self._exchange(outgoing, senders), {}
-            if mine:
-                whole = torch.zeros(self._shapes[mine.name], device=self._device)
+            if owned:
+                whole = torch.zeros(self._shapes[owned.name], device=self._device)
                 for rank, piece in senders.items():
                     piece.write(whole, received[rank])
                 whole = function(whole).float()
-                results = {rank: piece.of(whole) for rank, piece in mine.holders.items()}
+                results = {rank: piece.of(whole) for rank, piece in owned.holders.items()}
             held = [task for task in tasks if self._rank in task.holders]
             received = self._exchange(results, {t.owner: t.holders[self._rank] for t in held})
             for task in held:
-                shard = self._own[task.name]
+                shard = self._shards[task.name]
                 shard.view_in(shard.master).add_(received[task.owner].to(shard.master.device))
 
     def _exchange(
@@ -87,8 +91,11 @@ class Owners:
 
 def _rounds(
     by_rank: Sequence[Mapping[str, _Piece]], shapes: Mapping[str, tuple[int, ...]]
-) -> list[list[_Task]]:
-    """In a round a rank owns one parameter at most. The largest go first, to the idlest holder."""
+) -> list[list[_Assignment]]:
+    """Choose the owners, in rounds in which each rank owns at most one parameter.
+
+    The largest parameters come first. Each goes to the holder that owns the fewest elements so far.
+    """
     holders: dict[str, dict[int, _Piece]] = defaultdict(dict)
     for rank, pieces in enumerate(by_rank):
         for name, piece in pieces.items():
@@ -97,8 +104,8 @@ def _rounds(
     for name in sorted(holders, key=lambda name: (-math.prod(shapes[name]), name)):
         owner = min(holders[name], key=loads.__getitem__)
         loads[owner] += math.prod(shapes[name])
-        first = {piece: rank for rank, piece in holders[name].items()}
-        first[holders[name][owner]] = owner
-        senders = {rank: piece for piece, rank in first.items()}
-        queues[owner].append(_Task(name, owner, holders[name], senders))
+        sender_of = {piece: rank for rank, piece in holders[name].items()}
+        sender_of[holders[name][owner]] = owner
+        senders = {rank: piece for piece, rank in sender_of.items()}
+        queues[owner].append(_Assignment(name, owner, holders[name], senders))
     return [list(filter(None, tasks)) for tasks in zip_longest(*queues.values())]

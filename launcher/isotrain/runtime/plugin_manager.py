@@ -3,6 +3,7 @@
 import contextlib
 import inspect
 from collections.abc import Callable, Container, Generator, Iterator, Sequence
+from pathlib import Path
 from types import SimpleNamespace
 from typing import Any
 
@@ -33,7 +34,8 @@ class Plugins:
         # A hook stays known when the plugin that declares it stands down.
         declarers = [sections[name]._plugin for name in enabled if sections[name]._plugin]
         declared = declared_hooks([*declarers, *self._plugins.values()])
-        if faults := [f for one in self._plugins.values() for f in hook_faults(one, declared)]:
+        faults = [f for plugin in self._plugins.values() for f in hook_faults(plugin, declared)]
+        if faults:
             raise UserError(*faults)
 
         self._manager = pluggy.PluginManager("isotrain")
@@ -72,7 +74,7 @@ class Plugins:
         return self._only(hook, {name})(**arguments)
 
     def by_plugin(self, hook: str, /, **arguments: Any) -> dict[str, Any]:
-        """Each plugin's answer. One that a wrapper has made counts as that wrapper's."""
+        """Each plugin's result, by its name. A result that a wrapper added is the wrapper's."""
         given = self._answers[hook] = []
         try:
             results = getattr(self.hook, hook)(**arguments)
@@ -99,16 +101,17 @@ class Plugins:
         """
         impls = [impl for impl in self._implementations(hook) if impl.plugin_name not in skip]
         wrappers = {impl.plugin_name for impl in impls if impl.wrapper or impl.hookwrapper}
+        steps = [impl.plugin_name for impl in impls if impl.plugin_name not in wrappers]
         current = dict(arguments)
 
-        def hand_on() -> Any:
-            for name in (impl.plugin_name for impl in impls if impl.plugin_name not in wrappers):
+        def call_in_turn() -> Any:
+            for name in steps:
                 if (result := self.call(name, hook, **current)) is not None:
                     current[key] = result
                 check(name, current[key])
             return current[key]
 
-        result = self._only(hook, wrappers).call_extra([hand_on], arguments)
+        result = self._only(hook, wrappers).call_extra([call_in_turn], arguments)
         result = current[key] if result is None else result
         if wrappers:
             check(min(wrappers), result)
@@ -130,13 +133,14 @@ class Plugins:
                 with _blaming(name, "its constructor"):
                     kept["_instance"] = holder()
             holder = kept["_instance"]
-        # pluggy takes an object once, and two names may share a module.
-        own = type(name, (), {})()
-        vars(own).update(marked(holder, "isotrain_impl"))
-        self._manager.register(own, name)
-        for caller in self._manager.get_hookcallers(own) or ():
-            for impl in (impl for impl in caller.get_hookimpls() if impl.plugin is own):
-                self._guard(impl, caller.name)
+        # pluggy registers an object only once, but two plugins may share a module.
+        proxy = type(name, (), {})()
+        vars(proxy).update(marked(holder, "isotrain_impl"))
+        self._manager.register(proxy, name)
+        for caller in self._manager.get_hookcallers(proxy) or ():
+            for impl in caller.get_hookimpls():
+                if impl.plugin is proxy:
+                    self._guard(impl, caller.name)
 
     def _guard(self, impl: Any, hook: str) -> None:
         """Name the plugin in its errors, and also pass it the arguments that have a default."""
@@ -180,7 +184,7 @@ def outside_a_run(plugin: Plugin) -> Plugins:
         for name, (source, *_) in installed().items():
             with contextlib.suppress(UserError):
                 plugins.setdefault(name, load(source))
-    sections = {name: SimpleNamespace(_plugin=one, enabled=True) for name, one in plugins.items()}
+    sections = {name: SimpleNamespace(_plugin=plugins[name], enabled=True) for name in plugins}
     return Plugins(Config(plugins=sections), [plugin.source.name])
 
 
@@ -197,7 +201,7 @@ def plugins_with(trait: str, config: Config) -> list[str]:
 
 
 def completed(config: Config) -> Config:
-    """With the values that the plugins add. A plugin that cannot load is left to the checks."""
+    """The config with the plugins' `complete_config` values. Load errors are left to the checks."""
     try:
         plugins = Plugins(config)
     except IsotrainError:
@@ -207,13 +211,16 @@ def completed(config: Config) -> Config:
     return config
 
 
+def _holds_only_an_adapter(folder: Path) -> bool:
+    return (folder / "adapter_config.json").is_file() and not (folder / "config.json").is_file()
+
+
 def check_adapter(config: Config) -> list[str]:
     """Refuses what only a plugin with an adapter can do, if none is on."""
     name = config.model.name
-    files = [read_path(name or "") / f"{kind}.json" for kind in ("adapter_config", "config")]
     if config.run.export == "adapter":
         need = "To export an adapter, the run must have one."
-    elif name and [file.is_file() for file in files] == [True, False]:
+    elif name and _holds_only_an_adapter(read_path(name)):
         need = f"model.name={name} is an adapter."
     else:
         return []

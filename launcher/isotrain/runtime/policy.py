@@ -26,7 +26,7 @@ class Completion:
     reference: str  # the reply that the stored row has
 
     def row(self, *values: float) -> Row:
-        """The prompt and these very tokens, of which only the latter are trained."""
+        """A row of the prompt and the sampled token ids, with labels only for the sampled ids."""
         ids = np.array(self.prompt_ids + self.token_ids)
         labels = np.array([IGNORE] * len(self.prompt_ids) + self.token_ids)
         return Row(ids, labels, values=values)
@@ -43,7 +43,7 @@ class Policy:
     ) -> list[list[Completion]]:
         """`count` completions of what comes before each row's last reply.
 
-        The noise follows from the seed, the step and the sample's place, and so from no layout.
+        The sampling noise depends on the seed, the step and the sample's index, not on the layout.
         """
         cases = [self._prompt_and_reference(row) for row in rows]
         prompts = [prompt for prompt, _ in cases for _ in range(count)]
@@ -60,7 +60,8 @@ class Policy:
 
     def _prompt_and_reference(self, row: Row) -> tuple[Prompt, str]:
         description, seq_len = self.run.description, self.run.config.data.seq_len
-        if not (found := prompt_and_reply(row, description)) or row.images or not found[0].context:
+        found = prompt_and_reply(row, description)
+        if not found or row.images or not found[0].context:
             raise UserError(
                 f"task={self.run.task.name} samples from a decoder, after a prompt of text that is "
                 f"shorter than data.seq_len={seq_len}. A row has no such prompt before a reply."

@@ -62,8 +62,8 @@ class Run:
     phase: Callable[[str], None] = lambda text: None  # reports progress, as a heartbeat
     stop_signalled: Callable[[], bool] = lambda: False  # whether to save and stop for now
     attention: AttentionRoute = "mask"
-    micro_batch: int = 1  # the most rows in a micro-batch, unless tokens fill it
-    micro_tokens: int | None = None  # the most in a micro-batch, where tokens fill it
+    micro_batch: int = 1  # the most rows in a micro-batch, unless `micro_tokens` is set
+    micro_tokens: int | None = None  # the most tokens in a micro-batch, if tokens limit it
     model: Any = None
     engine: Any = None
     trained: Any = None  # a TrainedWeights from `before_training` on, or a StoredWeights
@@ -121,7 +121,7 @@ class Run:
 
     @cached_property
     def unstored_parameters(self) -> list[str]:
-        """Those that a pretrained model's files lack, by their names before any transform."""
+        """The parameters that a pretrained model's files lack, named as before any transform."""
         return self.weights.unstored()
 
     @cached_property
@@ -134,9 +134,11 @@ class Run:
             pad_id=self.data.pad_id if self.data else 0,
             multiple=parallel.tensor if by_position else 1,
         )
-        shared = self.world_size > 1 and (parallel.zero == 3 or self.config.model.train_towers)
-        shared |= self.config.train.exact  # The blank image changes a row's shape, and so its bits.
-        always = bool(shared and self.purpose == "train" and self.data and self.data.image_tokens)
+        # If the vision tower takes part in collectives, a micro-batch without an image gets a
+        # blank one. That changes a row's shape and rounding, so `train.exact` always adds it.
+        collective = self.world_size > 1 and (parallel.zero == 3 or self.config.model.train_towers)
+        trains_on_images = bool(self.purpose == "train" and self.data and self.data.image_tokens)
+        always = trains_on_images and (collective or self.config.train.exact)
         vision = self.description.vision
         has_types = getattr(self.description.config, "type_vocab_size", 0) > 1
         if has_types and "token_type_ids" in getattr(self.tokenizer, "model_input_names", ()):
@@ -158,7 +160,7 @@ class Run:
         return with_boundaries(forward, batch, self.attention, self.grid.swap_in_context)
 
     def key_dropout(self, batch: MicroBatch) -> None:
-        """The next pass takes the masks of this micro-batch's examples."""
+        """Make the next forward pass use the dropout masks of this micro-batch's examples."""
         if self.dropout and self.model.training:
             self.dropout.begin(self.config.train.seed, self.step, batch)
 
@@ -169,7 +171,7 @@ class Run:
     def initial_value(self, parameter: torch.Tensor) -> torch.Tensor:
         """The whole value that a parameter is about to get, read now, in fp32 on the CPU.
 
-        That is the pretrained or seeded one, or the trained one where a run is exported or used.
+        That is the pretrained or seeded value, or the trained value if a run is exported or used.
         """
         return self.weights.value_of(parameter)
 
@@ -188,7 +190,7 @@ class Run:
         return self._states.setdefault(plugin, {})
 
     def note_once(self, text: str) -> None:
-        """Show a line that every rank would show."""
+        """Show a line once, although every rank calls this."""
         if self.rank == 0:
             self.note(text)
 

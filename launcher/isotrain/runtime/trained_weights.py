@@ -23,7 +23,7 @@ class Shards(Protocol):
         """Over all ranks, these cover each trained element once."""
 
     def refresh_model(self) -> None:
-        """Copy the masters into the weights that the model computes with."""
+        """Copy the fp32 master weights into the weights that the model computes with."""
 
 
 class TrainedWeights:
@@ -34,22 +34,23 @@ class TrainedWeights:
     ) -> None:
         self.shapes = dict(shapes)  # The same on every rank, and in the model's order.
         self._held, self._device = held, device
-        self._own = {shard.local.name: shard for shard in held.shards}
+        self._local = {shard.local.name: shard for shard in held.shards}
         self._counted = {shard.local.name: shard for shard in held.shards_to_save()}
         self._states: dict[str, dict[torch.Tensor, torch.Tensor]] = {}
         self._owners: dict[str, Owners] = {}
-        self._assigned: bool | None = None  # It is None outside `updating`.
-        self._unused: Collection[str] = ()  # These got no gradient in the step.
+        self._assigned: bool | None = None  # Whether a weight was changed; None outside `updating`.
+        self._unused: Collection[str] = ()  # The parameters that got no gradient in the step.
 
     def shards(self, key: str | None = None) -> dict[str, torch.Tensor]:
         """This rank's elements of each parameter, flattened, for reading.
 
         With a `key`, they are a plugin's state for those elements, which it changes in place.
-        That starts at zero, and checkpoints carry it to any other layout.
+        The state starts at zero, and checkpoints carry it to any other layout.
         """
-        masters = {s.master: s.master for s in self._own.values()}
-        tensors = masters if key is None else self.state(key)
-        return {name: shard.view_in(tensors[shard.master]) for name, shard in self._own.items()}
+        if key is None:
+            return {name: shard.view_in(shard.master) for name, shard in self._local.items()}
+        state = self.state(key)
+        return {name: shard.view_in(state[shard.master]) for name, shard in self._local.items()}
 
     def whole(self, name: str, key: str | None = None) -> torch.Tensor:
         """A copy of a whole parameter, or of a plugin's or the optimizer's state for it.
@@ -60,7 +61,7 @@ class TrainedWeights:
         if shard := self._counted.get(name):
             part = shard.local.part_of(whole)
             flat = whole.new_zeros(part.numel())
-            flat[shard.start : shard.stop] = shard.view_in(self._like_master(shard.master, key))
+            flat[shard.start : shard.stop] = shard.view_in(self._master_or_state(shard.master, key))
             part.copy_(flat.view_as(part))
         if dist.get_world_size() > 1:
             dist.all_reduce(whole)  # Each element is zero on all ranks but one, so this is exact.
@@ -72,7 +73,7 @@ class TrainedWeights:
             raise RuntimeError("run.trained.assign works only in after_update")
         if tuple(whole.shape) != (shape := _shape(self.shapes, name)):
             raise ValueError(f"{name} has the shape {shape}, not {tuple(whole.shape)}")
-        if shard := self._own.get(name):
+        if shard := self._local.get(name):
             part = shard.local.part_of(whole.detach()).reshape(-1)
             shard.view_in(shard.master).copy_(part[shard.start : shard.stop])
         self._assigned = True
@@ -82,17 +83,18 @@ class TrainedWeights:
     ) -> None:
         """In `after_update`, add to each parameter the function of its whole state under `key`.
 
-        The ranks share the parameters out. Every rank must call this, with the same names in each
-        step, but may leave out those of other stages. One that got no gradient has a state of zero.
+        Each parameter is computed on one rank. Every rank must call this, with the same names in
+        each step, but may leave out other pipeline stages' parameters. A parameter that got no
+        gradient has a state of zero.
         """
         if self._assigned is None:
             raise RuntimeError("run.trained.add_whole works only in after_update")
         if key not in self._owners:
-            own = [shard for name, shard in self._own.items() if name in names]
-            self._owners[key] = Owners(own, self.shapes, self._device)
+            shards = [shard for name, shard in self._local.items() if name in names]
+            self._owners[key] = Owners(shards, self.shapes, self._device)
 
         def state_of(shard: Shard) -> torch.Tensor:
-            state = shard.view_in(self._like_master(shard.master, key))
+            state = shard.view_in(self._master_or_state(shard.master, key))
             return torch.zeros_like(state) if shard.local.name in self._unused else state
 
         self._owners[key].add(state_of, function)
@@ -114,11 +116,11 @@ class TrainedWeights:
     def state(self, key: str) -> dict[torch.Tensor, torch.Tensor]:
         """A plugin's state under this key, as one tensor of the same size for each master."""
         if key not in self._states:
-            masters = {shard.master for shard in self._own.values()}
+            masters = {shard.master for shard in self._local.values()}
             self._states[key] = {master: torch.zeros_like(master) for master in masters}
         return self._states[key]
 
-    def _like_master(self, master: torch.Tensor, key: str | None) -> torch.Tensor:
+    def _master_or_state(self, master: torch.Tensor, key: str | None) -> torch.Tensor:
         if key is None:
             return master
         if key in self._states:

@@ -32,8 +32,8 @@ def both(hosts, job, tmp_path):
 
     def both(*overrides, first=(), second=()):
         return [
-            hosts.start(host, [*job, f"run.dir=host{host}", *overrides, *own], cwd=tmp_path)
-            for host, own in enumerate((first, second))
+            hosts.start(host, [*job, f"run.dir=host{host}", *overrides, *extra], cwd=tmp_path)
+            for host, extra in enumerate((first, second))
         ]
 
     return both
@@ -47,12 +47,12 @@ def test_two_hosts_of_two_devices_follow_the_plain_loop_across_a_resume(both, me
     # Host 1 keeps its own copies of the inputs, under other names.
     model = shutil.copytree(meaning.model, tmp_path / "copy")
     data = shutil.copy(meaning.data, tmp_path / "copy.jsonl")
-    own = [f"model.name={model}", f"data.train={data}"]
+    copies = [f"model.name={model}", f"data.train={data}"]
     layout = ["cluster.devices=2", "parallel.zero=2", "checkpoint.every=1", "checkpoint.keep=1"]
 
-    stopped = ends(both(*layout, *planted("SIGTERM", rank=3, step=3), second=own))
+    stopped = ends(both(*layout, *planted("SIGTERM", rank=3, step=3), second=copies))
     assert [ended.status for ended in stopped] == [75, 75]
-    resumed = ends(both(*layout, second=own))
+    resumed = ends(both(*layout, second=copies))
     assert [ended.status for ended in resumed] == [0, 0]
     assert "Resuming after step 3" in resumed[0].stderr
 
@@ -68,7 +68,7 @@ def test_a_host_that_cannot_see_a_migrated_run_goes_on_with_its_model(hosts, tmp
     words = [*(stored / "command.txt").read_text().split(), "parallel.zero=1"]
     words += [f"model.name={stored / 'base'}", f"data.train={stored / 'chats.jsonl'}"]
     ended = hosts.train(words, [stored / "run", tmp_path / "host1"])
-    assert [one.status for one in ended] == [0, 0], ended[0].stderr
+    assert [host.status for host in ended] == [0, 0], ended[0].stderr
     expected = map(json.loads, (stored / "uninterrupted.jsonl").read_text().splitlines())
     found = [line["loss"] for line in read_metrics(stored / "run")]
     assert found == pytest.approx([line["loss"] for line in expected], rel=1e-3)
@@ -162,10 +162,10 @@ def test_a_vanished_host_ends_both_after_the_timeout(hosts, both, tmp_path):
 
 
 def test_hosts_that_never_meet_say_where_they_waited(job, tmp_path):
-    with Hosts(2, isolate=False) as one, Hosts(2, isolate=False) as other:
+    with Hosts(2, isolate=False) as hosts, Hosts(2, isolate=False) as other:
         lonely = [*job, "cluster.timeout=1"]
         first, second = ends(
-            [one.start(0, lonely, cwd=tmp_path), other.start(1, lonely, cwd=tmp_path)]
+            [hosts.start(0, lonely, cwd=tmp_path), other.start(1, lonely, cwd=tmp_path)]
         )
     assert first.status == 1 and "No word from host 1" in first.stderr
     assert second.status == 1 and f"Could not reach host 0 at {other.address}" in second.stderr

@@ -65,18 +65,18 @@ def test_the_outer_job_sizes_the_cluster(job, monkeypatch, variables, head):
     set_all(monkeypatch, variables)
     config = compose(job)
     node = node_of(config)
-    (place,) = node.places(config, neighbours=4)
+    (info,) = node.rank_infos(config, neighbours=4)
     assert (config.cluster.hosts, config.cluster.devices, node.host) == (2, 4, head)
-    assert (place.rank, place.world_size, place.local_rank, place.host_rank) == (5, 8, 1, 1)
+    assert (info.rank, info.world_size, info.local_rank, info.host_rank) == (5, 8, 1, 1)
     with pytest.raises(UserError, match="Remove those keys"):
         compose([*job, "cluster.devices=2"])
 
 
 def test_one_task_per_node_starts_that_nodes_devices(job, monkeypatch):
-    one = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1", "SLURM_LOCALID": "0"}
-    set_all(monkeypatch, SRUN | one | {"SLURM_STEP_TASKS_PER_NODE": "1(x2)"})
+    task = {"SLURM_STEP_NUM_TASKS": "2", "SLURM_PROCID": "1", "SLURM_LOCALID": "0"}
+    set_all(monkeypatch, SRUN | task | {"SLURM_STEP_TASKS_PER_NODE": "1(x2)"})
     config = compose([*job, "cluster.devices=3"])
-    assert [place.rank for place in node_of(config).places(config, neighbours=1)] == [3, 4, 5]
+    assert [info.rank for info in node_of(config).rank_infos(config, neighbours=1)] == [3, 4, 5]
 
 
 def test_a_batch_script_or_an_interactive_shell_is_no_job_to_join():
@@ -102,8 +102,7 @@ PYTORCH_JOB = {"WORLD_SIZE": "16", "RANK": "1", "MASTER_ADDR": "job-master-0", "
 
 @pytest.mark.parametrize("variables", [POD, POD | PYTORCH_JOB], ids=["TrainJob", "PyTorchJob"])
 def test_kubeflows_pods_are_hosts(monkeypatch, variables):
-    for name, value in variables.items():
-        monkeypatch.setenv(name, value)
+    set_all(monkeypatch, variables)
     config = compose([])
     assert (config.cluster.hosts, config.cluster.devices, config.cluster.host_rank) == (2, 8, 1)
     assert (node_of(config).host, node_of(config).port) == ("job-master-0", 23456)

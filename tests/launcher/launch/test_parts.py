@@ -41,7 +41,7 @@ def test_cpu_quotas_of_both_cgroup_versions(tmp_path):
 def test_ranks_share_the_cores(monkeypatch, overrides, neighbours, threads):
     monkeypatch.setattr(machine, "usable_cores", lambda: 13)
     config = compose(["cluster.devices=3", *overrides])
-    assert [place.threads for place in nodes.Node().places(config, neighbours)] == [threads] * 3
+    assert [info.threads for info in nodes.Node().rank_infos(config, neighbours)] == [threads] * 3
 
 
 def wrapped(error):
@@ -77,10 +77,10 @@ def test_an_error_of_the_compiler_names_the_way_around_it():
 
     with pytest.raises(RuntimeError) as caught:
         torch.compile(lambda x: x + 1, backend=broken)(torch.ones(1))
-    ours, other = (
+    compiler, other = (
         failures.rank_raised(error, "Rank 0", "log") for error in (caught.value, KeyError())
     )
-    assert "train.compile=false" in ours.message and "train.compile" not in other.message
+    assert "train.compile=false" in compiler.message and "train.compile" not in other.message
 
 
 def test_the_culprit_of_a_hang():
@@ -98,7 +98,7 @@ def test_the_culprit_of_a_hang():
 def test_where_collectives_do_not_block_the_culprit_is_the_one_that_others_are_ahead_of():
     # Rank 1 waits for rank 3 in their tensor group, and so holds up rank 0 in the data group.
     counts = [{"data": 8, "t0": 5}, {"data": 7, "t1": 6}, {"t0": 5}, {"t1": 5}]
-    heartbeats = [Heartbeat(n, "", "step 3", 9, collectives=own) for n, own in enumerate(counts)]
+    heartbeats = [Heartbeat(n, "", "step 3", 9, collectives=counts[n]) for n in range(4)]
     assert [heartbeat.rank for heartbeat in hangs.culprits(heartbeats)] == [3]
 
 
@@ -136,12 +136,12 @@ def test_hosts_compare_a_plugins_file_by_content(tmp_path):
         (tmp_path / name).write_text(f"import isotrain\n@isotrain.hookimpl\ndef close(): {text}")
         return handshake.introduction(compose([f"plugins.mine.file={tmp_path / name}"]))
 
-    ours, same, other = map(introduction, ("a.py", "b.py", "c.py"), ("pass", "pass", "print()"))
-    handshake.compare_configs(ours, same, "host 1")
+    leader, same, other = map(introduction, ("a.py", "b.py", "c.py"), ("pass", "pass", "print()"))
+    handshake.compare_configs(leader, same, "host 1")
     with pytest.raises(UserError, match=r"differ:\n  plugins\.mine\.file"):
-        handshake.compare_configs(ours, other, "host 1")
+        handshake.compare_configs(leader, other, "host 1")
     with pytest.raises(UserError, match="runs Isotrain 9"):
-        handshake.compare_configs(ours, same | {"version": "9"}, "")
+        handshake.compare_configs(leader, same | {"version": "9"}, "")
 
 
 def test_what_counts_as_a_secret(monkeypatch):

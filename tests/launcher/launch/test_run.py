@@ -8,13 +8,12 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 
-import psutil
 import pytest
 
 import isotrain
 from isotrain.support import machine
 from support.faults import local_plugin
-from support.hosts import survivors
+from support.hosts import listening_addresses
 from support.mishaps import planted
 from support.reference import assert_identical
 
@@ -53,8 +52,7 @@ def test_two_runs_at_once_do_not_clash(job, tmp_path, unbroken):
 
 def test_a_run_on_one_host_listens_on_loopback_only(start, tmp_path):
     start(*planted("hold")).until((tmp_path / "struck").exists)
-    sockets = [one for process in survivors(tmp_path, 0) for one in process.net_connections()]
-    addresses = {one.laddr.ip for one in sockets if one.status == psutil.CONN_LISTEN}
+    addresses = {address.ip for address in listening_addresses(tmp_path)}
     assert addresses and addresses <= {"127.0.0.1", "::1"}
 
 

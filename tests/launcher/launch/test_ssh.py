@@ -106,15 +106,13 @@ def test_a_login_that_prints_our_mark_or_half_a_message_is_only_noise(over_ssh, 
 
 def test_killing_the_starter_ends_the_hosts(over_ssh, tmp_path):
     launcher = over_ssh("cluster.nodes=[node-a,node-b]")
-    launcher.until(
-        lambda: (
-            sum(
-                "ssh_host" in " ".join(p.info["cmdline"] or ()) and p.info["name"] != "ssh"
-                for p in survivors(tmp_path, seconds=0)
-            )
-            == 2
+
+    def is_host(process):
+        return (
+            "ssh_host" in " ".join(process.info["cmdline"] or ()) and process.info["name"] != "ssh"
         )
-    )
+
+    launcher.until(lambda: sum(map(is_host, survivors(tmp_path, seconds=0))) == 2)
     os.kill(launcher.pid, signal.SIGKILL)
     assert not survivors(tmp_path)
     assert not (tmp_path / "run/model").exists()

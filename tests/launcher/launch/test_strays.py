@@ -4,13 +4,12 @@ import contextlib
 import json
 import socket
 
-import psutil
 import pytest
 
 from isotrain.compose.compose import compose
 from isotrain.launch import handshake
 from isotrain.launch.network import GREETING
-from support.hosts import PATIENCE, Hosts, survivors
+from support.hosts import PATIENCE, Hosts, listening_addresses
 from support.mishaps import planted
 
 pytestmark = pytest.mark.slow
@@ -27,7 +26,7 @@ def hosts():
 
 @pytest.fixture
 def start_host(hosts, job, tmp_path):
-    return lambda host, *own: hosts.start(host, [*job, PRIVATE, *own], cwd=tmp_path)
+    return lambda host, *extra: hosts.start(host, [*job, PRIVATE, *extra], cwd=tmp_path)
 
 
 def waiting(launcher):
@@ -112,8 +111,7 @@ def test_a_second_host_1_is_turned_away_and_the_first_stays(job, tmp_path):
 def test_a_health_check_on_the_ranks_ports_does_not_stop_the_training(start, tmp_path):
     launcher = start(*planted("hold"))
     launcher.until((tmp_path / "struck").exists)
-    sockets = [one for process in survivors(tmp_path, 0) for one in process.net_connections()]
-    addresses = {one.laddr for one in sockets if one.status == psutil.CONN_LISTEN}
+    addresses = listening_addresses(tmp_path)
     assert addresses
     for address in addresses:
         with socket.create_connection(address) as connection:

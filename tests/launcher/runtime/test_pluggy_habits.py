@@ -1,4 +1,4 @@
-"""What a pluggy user does by habit."""
+"""pluggy's own features work in plugins: call order, wrappers, classes and declared hooks."""
 
 import json
 

@@ -16,7 +16,8 @@ FILES = Path("logs", "slurm")
 _GPUS = re.compile(r"(?:[\w.-]+:)?([0-9]+)", re.ASCII)
 _SBATCH_NAME = re.compile(r"[a-z][a-z_-]*")
 _SBATCH_VALUE = re.compile(r"[^\x00-\x1f\x7f'\"\\]*")
-_SBATCH_OWN = {
+# The sbatch options that Isotrain sets itself, each with what the user should set in its place.
+_SBATCH_RESERVED = {
     **{"nodes": "cluster.hosts", "time": "cluster.minutes", "signal": "cluster.notice"},
     **{"partition": "cluster.partition", "account": "cluster.account"},
     **{"gpus-per-node": "cluster.gpus", "cpus-per-task": "cluster.cpus"},
@@ -78,8 +79,8 @@ class SlurmConfig(ClusterConfig):
                 messages.append(
                     f"cluster.sbatch has {name!r}, which is not an sbatch option's name."
                 )
-            elif ours := _SBATCH_OWN.get(name.replace("_", "-")):
-                messages.append(f"Isotrain sets cluster.sbatch.{name} itself. Use {ours}.")
+            elif setting := _SBATCH_RESERVED.get(name.replace("_", "-")):
+                messages.append(f"Isotrain sets cluster.sbatch.{name} itself. Use {setting}.")
         messages += [
             f"cluster.{key} must be one line of text with no quote or backslash, a number, or true."
             for key, value in values.items()

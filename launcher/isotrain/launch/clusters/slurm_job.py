@@ -11,6 +11,7 @@ import subprocess
 import sys
 import time
 from pathlib import Path
+from typing import Any
 
 import submitit
 from submitit.core.utils import FailedJobError, FailedSubmissionError
@@ -61,9 +62,9 @@ def run_on_slurm(cluster: SlurmConfig, launcher: Launcher) -> LaunchResult:
         )
     cluster = with_needs(config, cluster, display)
     executor = _executor(config, cluster, files)
-    order = launcher.order() | {"requeues": cluster.requeues, "notice": cluster.notice}
+    request = launcher.host_request() | {"requeues": cluster.requeues, "notice": cluster.notice}
     command = shlex.join(
-        [sys.executable, "-uP", "-m", "isotrain.cli.slurm_task", json.dumps(order)]
+        [sys.executable, "-uP", "-m", "isotrain.cli.slurm_task", json.dumps(request)]
     )
     if cluster.print_script:
         run_folder.check(folder)
@@ -71,7 +72,7 @@ def run_on_slurm(cluster: SlurmConfig, launcher: Launcher) -> LaunchResult:
         return LaunchResult({}, executor.script(command))
     with run_folder.claim(folder), run_folder.scratch(files):
         _refuse_a_second_job(folder, files)
-        # Slurm hands the environment on, and shows it to no other user, as it may the script.
+        # The token goes in the job's environment, because other users may see the batch script.
         with variable_set(TOKEN, launcher.token_for_hosts):
             job = _submit(executor, command, files)
     message = f"Submitted Slurm job {job}. Its output goes to {files / f'{job}_0_log.err'}"
@@ -84,6 +85,10 @@ def run_on_slurm(cluster: SlurmConfig, launcher: Launcher) -> LaunchResult:
 def _executor(config: Config, cluster: SlurmConfig, files: Path) -> _Executor:
     cpus = cluster.cpus or 4 * cluster.devices
     gpus = cluster.devices if cluster.gpus is None else cluster.gpus
+    sbatch_options: dict[str, Any] = {"requeue": True}
+    if gpus:
+        sbatch_options["gpus-per-node"] = gpus
+    sbatch_options |= {name.replace("_", "-"): value for name, value in cluster.sbatch.items()}
     executor = _Executor(files)
     executor.update_parameters(
         job_name=re.sub(r"[^\w.+-]+", "-", run_name(config))[:80],
@@ -95,10 +100,9 @@ def _executor(config: Config, cluster: SlurmConfig, files: Path) -> _Executor:
         cpus_per_task=cpus,
         signal_delay_s=cluster.notice,
         wckey=None,
-        additional_parameters={"requeue": True}
-        | ({"gpus-per-node": gpus} if gpus else {})
-        | {name.replace("_", "-"): value for name, value in cluster.sbatch.items()},
-        # Some versions of srun do not inherit the count. The launchers stop each other themselves.
+        additional_parameters=sbatch_options,
+        # Some versions of srun do not inherit the number of CPUs. srun must kill no task when
+        # another exits, because the launchers stop each other themselves.
         srun_args=[f"--cpus-per-task={cpus}", "--kill-on-bad-exit=0", "--wait=0"],
     )
     return executor
@@ -120,7 +124,9 @@ def _submit(executor: _Executor, command: str, files: Path) -> str:
 def _refuse_a_second_job(folder: Path, files: Path) -> None:
     """Ask the queue, because a job that waits there does not hold the folder's lock yet."""
     earlier = {path.name.partition("_")[0] for path in files.glob("*_submission.sh")}
-    for job, state in (_queue() or {}).items() if earlier else ():
+    if not earlier:
+        return
+    for job, state in (_queue() or {}).items():
         if job in earlier:
             raise UserError(
                 f"Slurm job {job} for {folder} is still {state}. Wait for it, end it with "
@@ -139,17 +145,18 @@ def _queue() -> dict[str, str] | None:
 
 def _follow(job: str, folder: Path, signals: StopSignals, display: Display) -> LaunchResult:
     log = _Tail(folder / FILES / f"{job}_0_log.err", display)
-    verdict = verdict_file(folder, job)
+    result_file = verdict_file(folder, job)
     state: str | None = "PENDING"
-    began = asked = time.monotonic()
+    began = polled = time.monotonic()
     stop_sent = cancelled = False
     while state is not None:
         time.sleep(TICK)
         log.show()
         now = time.monotonic()
-        soon = signals.requested or (state != "PENDING" and verdict.exists())
-        if now - asked > (1 if soon else min(1 + (now - began) / 10, _LONGEST_POLL)):
-            asked, queue = now, _queue()
+        soon = signals.requested or (state != "PENDING" and result_file.exists())
+        interval = 1 if soon else min(1 + (now - began) / 10, _LONGEST_POLL)
+        if now - polled > interval:
+            polled, queue = now, _queue()
             state = state if queue is None else queue.get(job)
             if signals.requested and state and not cancelled:
                 if signal.SIGHUP in signals.received:
@@ -160,12 +167,12 @@ def _follow(job: str, folder: Path, signals: StopSignals, display: Display) -> L
                     stop_sent = True
                     how = [] if cancelled else ["--signal=USR1"]
                     subprocess.run(["scancel", *how, job], capture_output=True, process_group=0)
-    deadline = time.monotonic() + (0 if cancelled else 10)  # A shared disk may show it late.
-    while not verdict.exists() and time.monotonic() < deadline:
+    deadline = time.monotonic() + (0 if cancelled else 10)  # A shared disk may show the file late.
+    while not result_file.exists() and time.monotonic() < deadline:
         time.sleep(TICK)
     log.show()
-    if verdict.exists():
-        return LaunchResult.of(json.loads(verdict.read_text()))
+    if result_file.exists():
+        return LaunchResult.of(json.loads(result_file.read_text()))
     if signals.requested:
         raise failures.stopped(folder, f"by cancelling Slurm job {job}")
     raise RunFailed(

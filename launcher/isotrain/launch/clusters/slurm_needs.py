@@ -40,7 +40,8 @@ def with_needs(config: Config, cluster: SlurmConfig, display: Display) -> SlurmC
 def _memory(needs: HostNeeds, cluster: SlurmConfig, display: Display) -> str:
     wanted = math.ceil(needs.memory_bytes / 2**20)
     # Slurm refuses more than a node has, and a site that does not count memory reports 1 MiB.
-    if wanted > (most := _largest_node(cluster)):
+    most = _largest_node(cluster)
+    if wanted > most:
         display.note(
             f"The job could use {wanted:,} MiB a host, and asks for all {most:,} of a node."
         )

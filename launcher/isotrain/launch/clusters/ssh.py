@@ -42,12 +42,14 @@ class SshConfig(ClusterConfig):
         return replace(self, hosts=hosts or len(nodes), devices=devices or min(slots, default=1))
 
     def check(self, config: Config) -> list[str]:
-        messages = [
-            f"cluster.env has {name.partition('=')[0]!r}{' with a value' * ('=' in name)}. "
-            "List only names; the values come from this shell."
-            for name in self.env
-            if not _VARIABLE.fullmatch(name)
-        ]
+        messages = []
+        for name in self.env:
+            if not _VARIABLE.fullmatch(name):
+                with_value = " with a value" if "=" in name else ""
+                messages.append(
+                    f"cluster.env has {name.partition('=')[0]!r}{with_value}. "
+                    "List only names; the values come from this shell."
+                )
         if re.search(r"[\x00-\x1f\\!]|^-", self.python or ""):  # Shells quote these differently.
             messages.append(f"cluster.python={self.python!r} must be the plain path of a Python.")
         if self.ssh_config and not read_path(self.ssh_config).is_file():

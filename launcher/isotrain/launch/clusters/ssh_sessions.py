@@ -30,8 +30,8 @@ from isotrain.support.errors import UserError
 if TYPE_CHECKING:
     from isotrain.launch.clusters.ssh import SshConfig
 
-MARK = "isotrain: "  # It tells our lines from whatever the login shell prints.
-_LEADER_SECONDS = 5.0  # Another host's failure waits this long for host 0's account of it.
+MARK = "isotrain: "  # This prefix distinguishes our lines from whatever the login shell prints.
+_LEADER_SECONDS = 5.0  # After another host fails, wait this long for host 0 to report the failure.
 
 
 def run_over_ssh(cluster: "SshConfig", launcher: Launcher) -> LaunchResult:
@@ -40,7 +40,7 @@ def run_over_ssh(cluster: "SshConfig", launcher: Launcher) -> LaunchResult:
     if unset := [name for name in cluster.env if name not in os.environ]:
         raise UserError(f"cluster.env names {', '.join(unset)}, which this shell does not set.")
     nodes = [node for node, _ in cluster.listed()[: cluster.hosts]]
-    result = with_restarts(launcher, cluster.restarts, lambda: _Fleet(cluster, launcher, nodes))
+    result = with_restarts(launcher, cluster.restarts, lambda: _Attempt(cluster, launcher, nodes))
     return dataclasses.replace(result, report=f"{result.report} on {nodes[0]}")
 
 
@@ -49,11 +49,11 @@ def command_for(cluster: "SshConfig", node: str) -> list[str]:
     python = cluster.python or sys.executable
     if python.startswith("~/"):
         python = f".{python[1:]}"  # A login starts at home, and a quoted `~` would stay as it is.
-    patience = math.ceil(cluster.timeout / 3)
+    keepalive = math.ceil(cluster.timeout / 3)
     return [
         *_ssh(cluster),
-        *("-T", "-o", "BatchMode=yes", "-o", f"ConnectTimeout={min(3 * patience, 60)}"),
-        *("-o", f"ServerAliveInterval={patience}", "-o", "ServerAliveCountMax=3"),
+        *("-T", "-o", "BatchMode=yes", "-o", f"ConnectTimeout={min(3 * keepalive, 60)}"),
+        *("-o", f"ServerAliveInterval={keepalive}", "-o", "ServerAliveCountMax=3"),
         *("--", node, f"exec {shlex.quote(python)} -uP -m isotrain.cli.ssh_host"),
     ]
 
@@ -80,19 +80,19 @@ def _address(cluster: "SshConfig", nodes: list[str]) -> str:
 
 
 class _Session:
-    """One ssh process. Its host's news, and then a `closed` event, arrive in the inbox."""
+    """One ssh process. Its host's events, and then a `closed` event, arrive in the inbox."""
 
     def __init__(self, command: list[str], host: int, inbox: Inbox) -> None:
         self._errors = tempfile.TemporaryFile()  # noqa: SIM115  (`_read` closes it.)
         pipe = subprocess.PIPE
-        # In a group of its own, Ctrl-C does not cut the line that the request to save must take.
+        # ssh has its own process group, or Ctrl-C would kill it before it sent the stop request.
         self._process = subprocess.Popen(
             command, stdin=pipe, stdout=pipe, stderr=self._errors, process_group=0
         )
         self._stdin = cast(IO[bytes], self._process.stdin)
         threading.Thread(target=self._read, args=(host, inbox), daemon=True).start()
 
-    def tell(self, message: HostRequest) -> None:
+    def send(self, message: HostRequest) -> None:
         with contextlib.suppress(OSError):
             self._stdin.write(json.dumps(message).encode() + b"\n")
             self._stdin.flush()
@@ -110,17 +110,18 @@ class _Session:
 
     def _read(self, host: int, inbox: Inbox) -> None:
         with cast(IO[bytes], self._process.stdout) as lines, self._errors as errors:
-            for line in (raw.decode(errors="replace") for raw in lines):
+            for raw_line in lines:
+                line = raw_line.decode(errors="replace")
                 if line.startswith(MARK + "{"):
                     with contextlib.suppress(ValueError):  # A lost connection may cut it short.
                         inbox.put({**json.loads(line.removeprefix(MARK)), "host": host})
             status = self._process.wait()
             errors.seek(max(0, errors.seek(0, os.SEEK_END) - 4096))
-            said = errors.read().decode(errors="replace")
-        inbox.put({"type": "closed", "host": host, "status": status, "said": said})
+            stderr = errors.read().decode(errors="replace")
+        inbox.put({"type": "closed", "host": host, "status": status, "stderr": stderr})
 
 
-class _Fleet:
+class _Attempt:
     """The sessions of one attempt. Host 0 goes first, to find a free port for the others."""
 
     def __init__(self, cluster: "SshConfig", launcher: Launcher, nodes: list[str]) -> None:
@@ -132,8 +133,8 @@ class _Fleet:
         )
         self._inbox = Inbox()
         self._sessions: list[_Session] = []
-        self._judged: set[int] = set()
-        self._troubles: list[Failure] = []  # These come from hosts other than host 0.
+        self._reported: set[int] = set()  # These hosts have sent their result or their failure.
+        self._follower_failures: list[Failure] = []
         self._training = False
 
     def run(self) -> LaunchResult:
@@ -145,12 +146,12 @@ class _Fleet:
                 raise failures.stopped(self._launcher.folder, failures.AT_ONCE)
             if signals.requested and not stop_sent:
                 stop_sent = True
-                self._sessions[0].tell({"stop": True})
+                self._sessions[0].send({"stop": True})
             if result := self._handle(self._inbox.take()):
                 return result
-            if self._troubles:
+            if self._follower_failures:
                 deadline = min(deadline, time.monotonic() + _LEADER_SECONDS)
-        raise self._troubles[0]
+        raise self._follower_failures[0]
 
     def close(self, failure: Failure | None) -> None:
         self._launcher.display.end()
@@ -162,13 +163,14 @@ class _Fleet:
 
     def _start(self, host: int, port: int) -> None:
         passed = [*self._cluster.env, *(name for name in os.environ if name.startswith("NCCL_"))]
-        order = self._launcher.order(self._cluster.workdir)
-        order["environment"] = {name: os.environ[name] for name in passed}
-        order["environment"][TOKEN] = self._launcher.token_for_hosts
-        order["node"] = dataclasses.asdict(Node(host, len(self._nodes), host=self._host, port=port))
+        request = self._launcher.host_request(self._cluster.workdir)
+        request["environment"] = {name: os.environ[name] for name in passed}
+        request["environment"][TOKEN] = self._launcher.token_for_hosts
+        node = Node(host, len(self._nodes), host=self._host, port=port)
+        request["node"] = dataclasses.asdict(node)
         command = command_for(self._cluster, self._nodes[host])
         self._sessions.append(_Session(command, host, self._inbox))
-        self._sessions[-1].tell(order)
+        self._sessions[-1].send(request)
 
     def _handle(self, event: Event) -> LaunchResult | None:
         host, display = event.get("host", 0), self._launcher.display
@@ -188,25 +190,25 @@ class _Fleet:
             case "verdict" if host == 0:
                 return LaunchResult.of(event["verdict"])
             case "verdict":
-                self._judged.add(host)
+                self._reported.add(host)
                 if "failure" in event["verdict"]:
                     failure = Failure(**event["verdict"]["failure"])
                     failure.message = f"Host {host} ({self._nodes[host]}) says:\n{failure.message}"
                     failure.relayed = False  # The restart is for this machine to decide.
-                    self._troubles.append(failure)
-            case "closed" if host not in self._judged:
-                failure = self._loss(host, event["status"], event["said"])
+                    self._follower_failures.append(failure)
+            case "closed" if host not in self._reported:
+                failure = self._loss(host, event["status"], event["stderr"])
                 if host == 0 or not self._training:
                     raise failure
-                self._troubles.append(failure)
+                self._follower_failures.append(failure)
         return None
 
-    def _loss(self, host: int, status: int, errors: str) -> Failure:
+    def _loss(self, host: int, status: int, stderr: str) -> Failure:
         node = self._nodes[host]
-        lines = [line for line in errors.splitlines() if line.strip()]
-        said = "".join(f"\n  {line}" for line in lines[-20:])
-        message = redact(f"ssh to host {host} ({node}) ended with status {status}.{said}")
-        if status in (126, 127) or "No module named" in said:
+        lines = [line for line in stderr.splitlines() if line.strip()]
+        last_lines = "".join(f"\n  {line}" for line in lines[-20:])
+        message = redact(f"ssh to host {host} ({node}) ended with status {status}.{last_lines}")
+        if status in (126, 127) or "No module named" in last_lines:
             advice = "Install Isotrain there, and name its Python in cluster.python."
             return Failure(f"{message}\n{advice}", "UserError", final=True)
         if not self._training:

@@ -11,7 +11,7 @@ from isotrain.runtime.run import Run
 
 
 class RowsUnavailable(Exception):
-    """No rank can have the next step's rows. The run can save, and go on once that is mended."""
+    """The next step's rows cannot be read. The run can save, and resume once that is fixed."""
 
 
 class Feed:
@@ -32,14 +32,14 @@ class Feed:
         return {"epoch": step / self.order.steps_per_epoch}
 
     def state_dict(self) -> dict[str, Any]:
-        """Its place, for a checkpoint's manifest. That of stored rows follows from the step."""
+        """The feed's position, for a checkpoint's manifest. For stored rows the step is enough."""
         return {}
 
     def summary(self) -> dict[str, Any]:
         return {}
 
     def close(self) -> None:
-        """End any process that it has started."""
+        """End any process that the feed has started."""
 
     @cached_property
     def _batches(self) -> Iterator[GlobalBatch]:

@@ -22,7 +22,7 @@ class RolloutFeed(Feed):
         epoch, indices = self.order.step_rows(step)
         stored = [self.rows.row(int(index), epoch) for index in indices]
         made = run.task.rollout(stored, Policy(run, self.name, step))
-        # A reward may differ between ranks, as one that asks a server does.
+        # All ranks use rank 0's rows, because rewards may differ, as when they come from a server.
         made = run.grid.gather_objects(list(made) if run.rank == 0 else None)[0]
         self._check(made, len(stored))
         origin = f"made from the batch that starts at {self.rows.origin(int(indices[0]))}"
@@ -30,7 +30,7 @@ class RolloutFeed(Feed):
         return loader_for(run, rows).load_now(np.arange(len(made)))
 
     def _check(self, made: list[Row], given: int) -> None:
-        """Memory and exact sums have room only for rows within these limits."""
+        """The memory plan and the range of exact sums assume rows within these limits."""
         task, limit = self.run.task, self.run.config.data.seq_len or math.inf
         start = f"task={task.name}: rollout must return"
         if not all(isinstance(row, Row) for row in made):

@@ -21,7 +21,7 @@ class StreamFeed(Feed):
         self, run: Run, data: PreparedData, steps: range, manifest: dict[str, Any]
     ) -> None:
         shapes = run.plugins.data_shapes(run.config)
-        # Only a host's first rank has helpers. The others find the pieces in the cache.
+        # Only a host's first rank starts helper processes. The other ranks read from the cache.
         options = {"stored": manifest.get("stream"), "helped": run.rank % run.grid.devices == 0}
         if run.rank == 0:
             log = ShardLog(data.stream.sources, manifest.get("shards", {}))
@@ -67,7 +67,7 @@ class StreamFeed(Feed):
             run.raise_if_signalled()
             if run.grid.any(time.monotonic() >= deadline)[0]:
                 break
-            failure = self._read_failure()  # Each try has pauses of its own.
+            failure = self._read_failure()  # It sleeps between its own retries.
         return failure
 
     def _read_failure(self) -> IsotrainError | None:

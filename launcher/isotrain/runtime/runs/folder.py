@@ -20,10 +20,10 @@ from isotrain.support.errors import RunFailed, UserError, disk_advice
 from isotrain.support.files import replacing
 
 CONFIG = "config.yaml"
-FORMER_CONFIG = "config-0.1.yaml"  # that of a run from Isotrain 0.1, which has since gone on
+FORMER_CONFIG = "config-0.1.yaml"  # the original config of a resumed run from Isotrain 0.1
 LOCK = ".lock"
 UNFINISHED = ".unfinished"  # It exists from the start of training until model/ is written.
-REFERENCE = ".reference.safetensors"  # It holds scores that no checkpoint may have yet.
+REFERENCE = ".reference.safetensors"  # Reference log-probabilities, saved before any checkpoint.
 _PARTIAL_CONFIG = ".config.yaml.partial"
 _SECTIONS = {"model", "data", "train", "optimizer", "schedule", "parallel", "checkpoint"}
 _NOT_CONTENT = {LOCK, _PARTIAL_CONFIG, "lost+found", ".DS_Store"}
@@ -47,7 +47,7 @@ def claim(folder: Path) -> Iterator[int]:
 
 @contextlib.contextmanager
 def exclusive(path: Path, busy: str) -> Iterator[int]:
-    """Lock a file that exists only meanwhile. If another process has it, `busy` is the refusal."""
+    """Create and lock a file, and remove it afterwards. Raises UserError(busy) if it is locked."""
     lock = _lock(path, busy)
     try:
         yield lock
@@ -119,7 +119,8 @@ def former_values(folder: Path) -> dict[str, Any]:
     """What Isotrain 0.1 saved as this run's config. It is empty for a later run."""
     for path in (folder / FORMER_CONFIG, folder / CONFIG):
         if path.is_file():
-            return values if is_former(values := read_yaml(path).values) else {}
+            values = read_yaml(path).values
+            return values if is_former(values) else {}
     return {}
 
 
@@ -130,8 +131,9 @@ def complete(folder: Path) -> None:
 
 def saved_work(folder: Path) -> object:
     """A value that changes whenever the run saves something that a resume will use."""
-    scored = (folder / REFERENCE).is_file() and (folder / REFERENCE).stat().st_mtime_ns
-    return scored, sorted(folder.glob("checkpoints/step-*"))
+    reference = folder / REFERENCE
+    scored_at = reference.stat().st_mtime_ns if reference.is_file() else 0
+    return scored_at, sorted(folder.glob("checkpoints/step-*"))
 
 
 def is_complete(folder: Path) -> bool:
@@ -158,6 +160,12 @@ def has_model(folder: Path) -> bool:
     )
 
 
+def has_run_files(folder: Path) -> bool:
+    """Whether a run has written here. A config.yaml on its own may be the user's recipe."""
+    written = ("logs", "checkpoints", "metrics.jsonl")
+    return (folder / CONFIG).is_file() and any((folder / name).exists() for name in written)
+
+
 def _is_blank(path: Path) -> bool:
     """A scheduler's logs, and a link to another disk for checkpoints, may come before the run."""
     if path.name == "logs" and path.is_dir():
@@ -168,8 +176,7 @@ def _is_blank(path: Path) -> bool:
 
 
 def _is_run(folder: Path) -> bool:
-    # A config.yaml on its own may be the user's recipe, which we must not write over.
-    if not any((folder / name).exists() for name in ("logs", "checkpoints", "metrics.jsonl")):
+    if not has_run_files(folder):
         return False
     try:
         saved = yaml.safe_load((folder / CONFIG).read_bytes())

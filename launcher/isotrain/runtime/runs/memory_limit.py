@@ -21,9 +21,14 @@ def stored_limit(folder: Path, layout: Any) -> Fit | None:
 
 
 def offer(folder: Path, layout: Any, smaller: Fit | None) -> None:
-    """Say what to try next. Rank 0 does so ahead, since the kernel may kill a rank unawares."""
-    fits = {"limit": stored_limit(folder, layout), "next": smaller}
-    _write(folder, {"layout": layout} | {key: fit and fit._asdict() for key, fit in fits.items()})
+    """Record what to try if memory runs out.
+
+    Rank 0 does this in advance, because the kernel's OOM killer gives a rank no warning.
+    """
+    content = {"layout": layout}
+    for key, fit in (("limit", stored_limit(folder, layout)), ("next", smaller)):
+        content[key] = fit._asdict() if fit else None
+    _write(folder, content)
 
 
 def withdraw_offer(folder: Path) -> None:
@@ -32,7 +37,7 @@ def withdraw_offer(folder: Path) -> None:
 
 
 def lower(folder: Path) -> bool:
-    """Make the offer the limit. Returns False if there is none."""
+    """Lower the limit to what `offer` recorded. Returns False if nothing is recorded."""
     stored = _read(folder)
     if not stored.get("next"):
         # No limit has helped, so the cause lies elsewhere, and a later run should not be held back.

@@ -1,4 +1,4 @@
-"""The folder of a run that is given none. It imports no torch."""
+"""Names the folder of a run that has no `run.dir`. This module imports no torch."""
 
 import contextlib
 import hashlib
@@ -26,7 +26,7 @@ _FORMER_DEFAULTS = {
 def default_run_dir(config: Config, ending: str = "") -> Path:
     """runs/NAME-HASH. The hash is of the meaning, so the same job resumes on another layout.
 
-    It leaves out default values, so a new key does not move it.
+    The hash leaves out default values, so adding a key to Isotrain does not rename the folder.
     """
     name = re.sub(r"[^\w.+-]+", "-", convert.run_name(config)).strip("-.")[:80] or "run"
     folder = _RUNS / f"{name}-{_hash(convert.chosen_meaning(config))}{ending}"
@@ -34,7 +34,9 @@ def default_run_dir(config: Config, ending: str = "") -> Path:
         return folder
     if (same_command := _RUNS / f"{name}-{_former_hash(config)}{ending}").exists():
         return same_command
-    others = sorted(_RUNS.glob(f"{name}-{'[0-9a-f]' * 8}")) if not ending else []
+    if ending:
+        return folder
+    others = sorted(_RUNS.glob(f"{name}-{'[0-9a-f]' * 8}"))
     return next((other for other in others if _held_this_meaning(other, config)), folder)
 
 
@@ -51,13 +53,13 @@ def _former_hash(config: Config) -> str:
     if config.task.name != "auto":
         values["data"] = values.get("data", {}) | {"task": config.task.name}
         values["task"] = values["task"] if len(values["task"]) > 1 else {}
-    return _hash({section: own for section, own in values.items() if own})
+    return _hash({section: keys for section, keys in values.items() if keys})
 
 
 def _held_this_meaning(folder: Path, config: Config) -> bool:
     """Whether 0.1 would have chosen this folder for this meaning, on the folder's own layout.
 
-    Its saved meaning cannot tell, since a start fills in what the command left open.
+    Comparing with the saved config would not do, since a launch fills in the keys left open.
     """
     with contextlib.suppress(UserError):  # A folder that cannot be read is not taken over.
         # Loading its config imports its plugins' files, which must be this command's own.

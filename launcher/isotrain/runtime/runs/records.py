@@ -1,4 +1,4 @@
-"""What a run folder says of itself, finished or not. Nothing in it is run as code."""
+"""Reads the folders of runs, finished or not, without running any code that they name."""
 
 import functools
 import json
@@ -25,7 +25,7 @@ _SWEEP = "sweep.json"
 
 @dataclass(frozen=True)
 class RunRecord:
-    """What a run's folder says of it."""
+    """A run's settings and results, as read from its folder."""
 
     name: str
     status: str
@@ -63,17 +63,13 @@ def read_runs(arguments: Sequence[str]) -> list[RunRecord]:
     return [_read(*found[path], str(path.relative_to(shared))) for path in found]
 
 
-def _is_run(path: Path) -> bool:
-    written = ("logs", "metrics.jsonl", "checkpoints")  # a config.yaml alone may be a recipe
-    return (path / run_folder.CONFIG).is_file() and any((path / n).exists() for n in written)
-
-
 def _folders_in(path: Path, depth: int) -> Iterator[tuple[Path, str | None]]:
-    """The runs, each with what its sweep says of it."""
-    if _is_run(path):
+    """The run folders under `path`, each with its status in sweep.json if it has one."""
+    if run_folder.has_run_files(path):
         yield path, None
     elif depth:
-        children = [one.name for one in sorted(path.iterdir(), key=natural_order) if one.is_dir()]
+        entries = sorted(path.iterdir(), key=natural_order)
+        children = [entry.name for entry in entries if entry.is_dir()]
         jobs = _json(path / _SWEEP).get("jobs")
         jobs = jobs if isinstance(jobs, dict) else {}
         for name, job in jobs.items():
@@ -86,7 +82,7 @@ def _folders_in(path: Path, depth: int) -> Iterator[tuple[Path, str | None]]:
 
 
 def _read(folder: Path, in_sweep: str | None, name: str) -> RunRecord:
-    if not _is_run(folder):
+    if not run_folder.has_run_files(folder):
         return RunRecord(name, "missing" if in_sweep == "finished" else str(in_sweep), {}, [], {})
     config = read_untyped(without_former_keys(read_yaml(folder / run_folder.CONFIG).values))
     settings = _defaults() | flattened(map_text(config, without_credentials))
@@ -96,7 +92,12 @@ def _read(folder: Path, in_sweep: str | None, name: str) -> RunRecord:
         raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from None
     # A run that is being extended still has the summary of its earlier end.
     summary = {} if (folder / run_folder.UNFINISHED).exists() else _json(folder / "summary.json")
-    status = "finished" if summary else "failed" if in_sweep == "failed" else "unfinished"
+    if summary:
+        status = "finished"
+    elif in_sweep == "failed":
+        status = "failed"
+    else:
+        status = "unfinished"
     return RunRecord(name, status, settings, metrics, summary)
 
 

@@ -19,9 +19,9 @@ def savings_table(summary: dict[str, Any]) -> str:
     return "\n".join(format_table([heading, *rows], left={0, 1})) if rows else ""
 
 
-def _saved(own: Any, without: Any) -> str | None:
-    numbers = isinstance(own, int | float) and isinstance(without, int | float)
-    return f"{1 - own / without:.0%}" if numbers and without and own != without else None
+def _saved(measured: Any, without: Any) -> str | None:
+    numbers = isinstance(measured, int | float) and isinstance(without, int | float)
+    return f"{1 - measured / without:.0%}" if numbers and without and measured != without else None
 
 
 def _shown(key: str, value: float) -> str:

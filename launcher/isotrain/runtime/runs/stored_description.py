@@ -16,9 +16,10 @@ from isotrain.model.description import ModelDescription, describe
 from isotrain.model.hub import model_file
 from isotrain.model.identity import weights_digest
 from isotrain.support.errors import UserError
+from isotrain.support.files import replacing
 
 _FOLDER = "description"
-_SOURCE = "source.json"  # A run of the first release gets it when it resumes.
+_SOURCE = "source.json"  # If a run lacks this file, `complete_description` adds it on resume.
 _PROCESSOR_TEMPLATE = "chat_template.json"
 _PROCESSOR_FILES = (
     "processor_config.json",
@@ -36,10 +37,11 @@ def store_description(
     shutil.rmtree(staging, ignore_errors=True)
     description.config.save_pretrained(staging)
     generation_config(description, data.stop_ids).to_json_file(staging / "generation_config.json")
-    for name in _PROCESSOR_FILES if options.name else ():
-        replaced = name == _PROCESSOR_TEMPLATE and (options.chat_template or options.tokenizer)
-        if not replaced and (path := model_file(options, name)):
-            shutil.copyfile(path, staging / name)
+    if options.name:
+        for name in _PROCESSOR_FILES:
+            replaced = name == _PROCESSOR_TEMPLATE and (options.chat_template or options.tokenizer)
+            if not replaced and (path := model_file(options, name)):
+                shutil.copyfile(path, staging / name)
     if options.image_processor:
         _override_image_processor(staging, options.image_processor)
     _save_tokenizer(description.tokenizer, staging)
@@ -51,10 +53,10 @@ def store_description(
 def complete_description(
     folder: Path, description: ModelDescription, data: PreparedData, asked: str | None
 ) -> None:
-    """For a resume, whose checks have found the model to be the run's own."""
+    """Add a missing source.json on resume, once the checks have found the model unchanged."""
     if (stored := folder / _FOLDER).is_dir() and not (stored / _SOURCE).exists():
-        _write_source(partial := stored / f".{_SOURCE}", description.options, data, asked)
-        partial.replace(stored / _SOURCE)
+        with replacing(stored / _SOURCE) as path:
+            _write_source(path, description.options, data, asked)
 
 
 def _write_source(path: Path, options: ModelConfig, data: PreparedData, asked: str | None) -> None:
@@ -65,14 +67,13 @@ def _write_source(path: Path, options: ModelConfig, data: PreparedData, asked: s
 
 
 def _override_image_processor(folder: Path, overrides: dict[str, Any]) -> None:
-    """Its settings have a file of their own, or a section in the processor's."""
-    for name, section in (
-        ("preprocessor_config.json", ""),
-        (_PROCESSOR_FILES[0], "image_processor"),
-    ):
+    """The image processor's settings have their own file, or a section in the processor's file."""
+    sections = {"preprocessor_config.json": "", "processor_config.json": "image_processor"}
+    for name, section in sections.items():
         if (path := folder / name).is_file():
             settings = json.loads(path.read_bytes())
-            (settings.get(section, {}) if section else settings).update(overrides)
+            target = settings.get(section, {}) if section else settings
+            target.update(overrides)
             path.write_text(json.dumps(settings, indent=2) + "\n")
 
 
@@ -86,7 +87,8 @@ def export_preprocessing(folder: Path, tokenizer: Any, target: Path) -> None:
 
 def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
     if tokenizer is not None:
-        # A processor would prefer the tokenizer's template, if it had a file, to its own.
+        # If the tokenizer's chat template had a .jinja file, the processor would load that file in
+        # place of its own template.
         own_template = (folder / _PROCESSOR_TEMPLATE).is_file()
         tokenizer.save_pretrained(folder, save_jinja_files=not own_template)
 
@@ -122,13 +124,11 @@ def stored_commits(folder: Path) -> dict[str, str]:
 
 
 def check_base(
-    folder: Path,
-    description: ModelDescription,
-    is_unchanged: Callable[[], bool],
+    folder: Path, description: ModelDescription, is_unchanged: Callable[[], bool]
 ) -> None:
     """Checkpoints leave frozen weights out, so those must be the ones that the run trained over.
 
-    `is_unchanged` is asked of a run without source.json, which has only its checkpoint's digest.
+    `is_unchanged` is called for a run without source.json, which has only its checkpoint's digest.
     """
     options, source = description.options, _source(folder)
     problem = f"model.name={options.name} is no longer the model that {folder} was trained over."
@@ -148,6 +148,11 @@ def stored_generation_config(folder: Path) -> Any:
     return GenerationConfig.from_pretrained(folder / _FOLDER)
 
 
+def eos_ids(eos_token_id: int | list[int] | None) -> list[int]:
+    """A generation config's `eos_token_id`, always as a list."""
+    return [eos_token_id] if isinstance(eos_token_id, int) else eos_token_id or []
+
+
 def generation_config(description: ModelDescription, stop_ids: Sequence[int]) -> Any:
     options = description.options
     inherits = options.name and options.pretrained and not options.tokenizer
@@ -159,8 +164,7 @@ def generation_config(description: ModelDescription, stop_ids: Sequence[int]) ->
         generation.pad_token_id = description.tokenizer.pad_token_id
     if options.eos_token:
         stop_ids = [*stop_ids, description.tokenizer.eos_token_id]
-    own = generation.eos_token_id
-    stops = list(dict.fromkeys([*([own] if isinstance(own, int) else own or []), *stop_ids]))
+    stops = list(dict.fromkeys([*eos_ids(generation.eos_token_id), *stop_ids]))
     generation.eos_token_id = stops[0] if len(stops) == 1 else stops or None
     generation._from_model_config = False  # or generate() would take the model config's ids
     return generation

@@ -15,17 +15,19 @@ FLAG_HELP = "run the plugin files and the model's own code that someone else's r
 
 
 def remember(config_file: Path) -> None:
-    """Training with a config has run its code."""
-    with contextlib.suppress(OSError):  # Without a cache, --trust is asked for.
-        for place in code_in(read_yaml(config_file).values):
-            _mark(place).parent.mkdir(parents=True, exist_ok=True)
-            _mark(place).touch()
+    """Trust the code that this config names, since training with it has already run that code."""
+    with contextlib.suppress(OSError):  # Without a writable cache, the user must pass --trust.
+        for source in code_in(read_yaml(config_file).values):
+            _marker_file(source).parent.mkdir(parents=True, exist_ok=True)
+            _marker_file(source).touch()
 
 
 def check(config_file: Path, trusted: bool) -> None:
-    """Call it before the config is loaded, since that imports its plugins."""
-    named = () if trusted else code_in(read_yaml(config_file).values)
-    if unknown := [place for place in named if not _mark(place).exists()]:
+    """Refuse untrusted code. Call this before loading the config, which imports its plugins."""
+    if trusted:
+        return
+    named = code_in(read_yaml(config_file).values)
+    if unknown := [source for source in named if not _marker_file(source).exists()]:
         raise UserError(
             f"{config_file} would run code that you have not trained with: {', '.join(unknown)}. "
             "Read it, and then add --trust."
@@ -45,8 +47,9 @@ def code_in(values: dict[str, Any]) -> list[str]:
 
 
 def _section(values: dict[str, Any], name: str) -> dict[str, Any]:
-    return section if isinstance(section := values.get(name), dict) else {}
+    section = values.get(name)
+    return section if isinstance(section, dict) else {}
 
 
-def _mark(place: str) -> Path:
-    return user_cache() / "trusted" / hashlib.sha256(os.fsencode(place)).hexdigest()
+def _marker_file(source: str) -> Path:
+    return user_cache() / "trusted" / hashlib.sha256(os.fsencode(source)).hexdigest()

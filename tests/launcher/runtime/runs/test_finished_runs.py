@@ -53,16 +53,18 @@ def test_extending_keeps_the_users_files_and_goes_on_learning(tmp_path, capsys):
     meaning, run = tiny_meaning(tmp_path), tmp_path / "run"
     decay = (LORA, "schedule=cosine schedule.warmup_steps=1")
     train(meaning, run, *decay)
-    own = [run / "model" / name for name in ("README.md", "model-q4.safetensors", "adapter/notes")]
+    users_files = [
+        run / "model" / name for name in ("README.md", "model-q4.safetensors", "adapter/notes")
+    ]
     stale = run / "model" / "model-00001-of-00002.safetensors"
-    for path in (*own, stale):
+    for path in (*users_files, stale):
         path.write_text("mine")
 
     assert main(words(meaning.but(steps=8), run, *decay)) == 0
     printed = capsys.readouterr().err
     assert "stretched over 8 steps" in printed and "  lr " in printed
     assert not any(f"{name} stands down" in printed for name in ("liger", "partial_transfer"))
-    assert [path.read_text() for path in own] == ["mine"] * 3 and not stale.exists()
+    assert [path.read_text() for path in users_files] == ["mine"] * 3 and not stale.exists()
     optimizer = torch.optim.SGD([torch.zeros(1)], meaning.lr)
     share = get_scheduler("cosine", optimizer, 1, 8).lr_lambdas[0]
     rates = [line["lr"] for line in read_metrics(run)[4:]]
