@@ -25,7 +25,7 @@ class RunResult(NamedTuple):
 
 
 def train(overrides: Sequence[str] = ()) -> RunResult:
-    """Do what `isotrain train` does with these `key=value` words.
+    """Do what `isotrain train` does with these `key=value` overrides.
 
     Raises UserError before anything starts, RunFailed, or RunStopped for a run that can resume.
     """

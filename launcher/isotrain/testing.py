@@ -37,17 +37,18 @@ _LLAMA = {"model_type": "llama", "intermediate_size": 72, "num_key_value_heads":
 def tiny_run(*overrides: str) -> RunResult:
     """Train a 2-layer Llama for 3 steps on a few prompts and completions, with these overrides.
 
-    Unless `run.dir` is given, the run's folder is temporary, and goes when Python exits.
+    Unless `run.dir` is given, the run's folder is temporary, and is removed when Python exits.
     """
     folder = Path(tempfile.mkdtemp(dir=_scratch()))
     return train([f"run.dir={folder}", *_arguments(overrides)])
 
 
 def check_layouts(*overrides: str, layouts: Sequence[str] = LAYOUTS) -> dict[str, str]:
-    """Run `isotrain verify` on the tiny run in each layout, which is overrides joined by spaces.
+    """Run `isotrain verify` on the tiny run in each layout: overrides joined by spaces.
 
     A mismatch raises AssertionError with verify's report. A layout may be refused, so this returns
-    each layout's result: "matches", or "refused: " and why. If all are, it raises the UserError.
+    each layout's result: "matches", or "refused: " and why. If every layout is refused, the first
+    UserError is raised.
     """
     __tracebackhide__ = True
     if isinstance(layouts, str) or not layouts:
@@ -73,7 +74,7 @@ def check_layouts(*overrides: str, layouts: Sequence[str] = LAYOUTS) -> dict[str
 
 
 def _arguments(overrides: Sequence[str]) -> list[str]:
-    """The overrides over a recipe of ours, which leaves out the parts that they replace."""
+    """The overrides on top of a tiny recipe, which omits the model or data if they name one."""
     if not all(isinstance(word, str) for word in overrides):
         raise TypeError('Give each override as its own argument: "a=1", "b=2".')
     keys = {word.lstrip("+").partition("=")[0] for word in overrides}
@@ -85,19 +86,18 @@ def _arguments(overrides: Sequence[str]) -> list[str]:
         "cluster": {"threads": 1},
         "run": {"name": "tiny", "tensorboard": False},
     }
-    if "model.config.model_type" in keys and "model.name" not in keys:
-        recipe["model"] = _MODEL
-    elif "model.name" not in keys:
-        recipe["model"] = {**_MODEL, "config": _MODEL["config"] | _LLAMA}
+    if "model.name" not in keys:
+        architecture = {} if "model.config.model_type" in keys else _LLAMA
+        recipe["model"] = {**_MODEL, "config": _MODEL["config"] | architecture}
     if "data.train" not in keys:
-        recipe["data"] = {"train": _counting(range(24)), "eval": _counting(range(24, 29))}
+        recipe["data"] = {"train": _counting_file(range(24)), "eval": _counting_file(range(24, 29))}
     with tempfile.NamedTemporaryFile("w", suffix=".yaml", dir=_scratch(), delete=False) as file:
         json.dump(recipe, file)
     return [f"recipe={file.name}", *overrides]
 
 
 @functools.cache
-def _counting(starts: range) -> str:
+def _counting_file(starts: range) -> str:
     """A file whose rows differ in length, and in how much of each is trained."""
     path = _scratch() / f"counting-{starts.start}.jsonl"
     with path.open("w") as file:

@@ -39,12 +39,11 @@ def main(arguments: list[str]) -> int:
             print(f"Kept {format_size(spared)} that a running job may be reading.")
     rows = [["source", "entries", "size", "last used"]]
     for source, group in groupby(kept, lambda entry: entry.source):
-        own = list(group)
-        used = date.fromtimestamp(max(entry.used for entry in own))
-        rows.append(
-            [source, f"{len(own):,}", format_size(sum(entry.bytes for entry in own)), str(used)]
-        )
-    for line in format_table(rows, left={0}) if kept else ():
-        print(line)
+        members = list(group)
+        size = format_size(sum(entry.bytes for entry in members))
+        used = date.fromtimestamp(max(entry.used for entry in members))
+        rows.append([source, f"{len(members):,}", size, str(used)])
+    if kept:
+        print(*format_table(rows, left={0}), sep="\n")
     print(f"{cache_root()} holds {format_size(sum(entry.bytes for entry in kept))}.")
     return 0

@@ -10,6 +10,7 @@ from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
+from isotrain.cli.flags import FOLDER_FLAGS
 from isotrain.cli.main import COMMANDS
 from isotrain.cli.main import main as run_command
 from isotrain.compose.library import PARENTS, Library
@@ -46,8 +47,7 @@ compdef _isotrain isotrain
 complete -c isotrain -f -a '(isotrain completion --line (commandline -cp) 2>/dev/null)'
 """,
 }
-_TAKE_FOLDERS = ("-cd", "--config-dir", "-cp", "--config-path")
-_TAKE_KEYS = ("train", "data", "plan", "verify")
+_RECIPE_COMMANDS = ("train", "data", "plan", "verify")
 
 
 def main(arguments: list[str]) -> int:
@@ -82,9 +82,9 @@ def _candidates(before: list[str], word: str) -> Iterable[str]:
         return re.findall(r"(?<![\w-])--[a-z][a-z-]*", text.getvalue())
     if before[-1] == "--cfg":
         return ["job"]
-    if command in _TAKE_KEYS and before[-1] not in _TAKE_FOLDERS:
+    if command in _RECIPE_COMMANDS and before[-1] not in FOLDER_FLAGS:
         pairs = itertools.pairwise(before)
-        folders = [Path(folder) for flag, folder in pairs if flag in _TAKE_FOLDERS]
+        folders = [Path(folder) for flag, folder in pairs if flag in FOLDER_FLAGS]
         return _settings(word, Library(folders))
     if command == "recipes":
         return Library().recipes
@@ -116,7 +116,7 @@ def _is_leaf(key: str, kind: Any) -> bool:
 
 
 def _kinds(key: str) -> dict[str, Any]:
-    """A third party's plugin is imported only once the word names it."""
+    """The type of each key. A third party's plugin is imported only if `key` names it."""
     names = plugin_catalog.installed()
     named: dict[str, Any] = {name: {} for name in names if key.startswith(f"plugins.{name}.")}
     switches = {f"plugins.{name}.enabled": plugin_catalog.Enabled for name in names}
@@ -130,4 +130,4 @@ def _paths(start: str) -> list[str]:
     except (OSError, RuntimeError):
         return []
     shown = [entry for entry in found if start[len(folder) :] or not entry.name.startswith(".")]
-    return [folder + entry.name + "/" * entry.is_dir() for entry in shown]
+    return [folder + entry.name + ("/" if entry.is_dir() else "") for entry in shown]

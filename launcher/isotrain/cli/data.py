@@ -1,12 +1,11 @@
 """Prepare the data, and show rows as the model will see them."""
 
-import argparse
 import io
 import json
 import sys
 from collections.abc import Sequence
 
-from isotrain.cli.flags import parse_recipe_flags
+from isotrain.cli.flags import command_parser, parse_recipe_flags
 from isotrain.compose.compose import compose
 from isotrain.config.schema import Config
 from isotrain.data.rows import PreparedData, Rows
@@ -19,13 +18,11 @@ _EXAMPLES = """examples:
 
 
 def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="isotrain data",
-        usage="%(prog)s [--rows N] [--json] [--eval] [recipe=NAME|PATH.yaml] [key=value ...]",
+    parser = command_parser(
+        "data",
+        usage="[--rows N] [--json] [--eval] [recipe=NAME|PATH.yaml] [key=value ...]",
         description="Prepare the data, and show rows as the model will see them.",
-        epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
+        examples=_EXAMPLES,
     )
     parser.add_argument(
         "--rows", type=int, metavar="N", help="how many to show (default: 3, or all with --json)"

@@ -6,6 +6,7 @@ import json
 import os
 
 from isotrain.launch.secrets import redact
+from isotrain.support.check import Check
 from isotrain.support.tables import format_table
 from isotrain.tools.doctor.examine import Diagnosis, examine
 
@@ -18,18 +19,24 @@ def main(arguments: list[str]) -> int:
     )
     parser.add_argument("--json", action="store_true", help="print the findings as JSON")
     flags = parser.parse_args(arguments)
-    os.environ["HF_HUB_OFFLINE"] = "1"  # bitsandbytes would look for a kernel there
+    os.environ["HF_HUB_OFFLINE"] = "1"  # bitsandbytes would look for a kernel on the Hub
     findings = examine()
     text = json.dumps(dataclasses.asdict(findings), indent=2) if flags.json else _text(findings)
     print(redact(text))
     return 0 if all(check.ok for check in findings.checks) else 1
 
 
+def _result(check: Check) -> str:
+    if check.skipped:
+        return "skipped"
+    return "ok" if check.ok else "FAILED"
+
+
 def _text(findings: Diagnosis) -> str:
     rows = [
         [
             check.name,
-            "skipped" if check.skipped else "ok" if check.ok else "FAILED",
+            _result(check),
             "" if check.error is None else f"{check.error:.0e}",
             "" if check.speed is None else f"{check.speed:.2f}x",
             check.detail,

@@ -1,10 +1,9 @@
 """Evaluate a run's model."""
 
-import argparse
 import json
 import math
 
-from isotrain.cli.flags import parse_flags
+from isotrain.cli.flags import command_parser, parse_flags
 from isotrain.compose.stored import MODEL_KEYS, config_for_use, run_folder
 from isotrain.config.metrics import SCORING_KEYS
 from isotrain.runtime.runs import trust
@@ -16,16 +15,15 @@ _EXAMPLES = """examples:
   isotrain eval runs/chat data.eval=other.jsonl --json
   isotrain eval runs/chat 'eval.metrics=[bleu,rouge]'
 """
+_EVAL_KEYS = ("data.*", "train.micro_batch", "task.teacher", "eval.metrics", *SCORING_KEYS)
 
 
 def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="isotrain eval",
-        usage="%(prog)s RUN [--step N] [--json] [key=value ...]",
+    parser = command_parser(
+        "eval",
+        usage="RUN [--step N] [--json] [key=value ...]",
         description="Measure a run's loss on its evaluation data, or on another data.eval.",
-        epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
+        examples=_EXAMPLES,
     )
     parser.add_argument("run", metavar="RUN", help="a run's folder")
     parser.add_argument("--step", type=int, metavar="N", help="use this step's checkpoint")
@@ -34,21 +32,12 @@ def main(arguments: list[str]) -> int:
     flags, overrides = parse_flags(parser, arguments)
     folder = run_folder(flags.run)
     trust.check(folder / "config.yaml", flags.trust)
-    keys = (
-        "data.*",
-        "train.micro_batch",
-        "task.teacher",
-        "eval.metrics",
-        *SCORING_KEYS,
-        *MODEL_KEYS,
-    )
-    config = config_for_use(folder, overrides, keys)
+    config = config_for_use(folder, overrides, _EVAL_KEYS + MODEL_KEYS)
     if not config.data.eval:
         raise UserError(f"{folder} has no evaluation data. Name some, as in data.eval=test.jsonl.")
 
-    from isotrain.tools.inference.held_out_loss import (
-        evaluate,  # A mistake above does not wait for torch.
-    )
+    # This imports torch, which a mistake above should not wait for.
+    from isotrain.tools.inference.held_out_loss import evaluate
 
     results = evaluate(folder, config, flags.step)
     if not math.isfinite(results["eval_loss"]):

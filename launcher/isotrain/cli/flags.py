@@ -1,4 +1,4 @@
-"""Tells a command's flags from its overrides."""
+"""Builds a command's parser, and separates its flags from its overrides."""
 
 import argparse
 
@@ -6,13 +6,29 @@ from isotrain.compose.overrides import CONFIG_DIR, CONFIG_NAME
 from isotrain.config.suggest import OTHER_NAMES, nearest
 from isotrain.support.errors import UserError
 
+FOLDER_FLAGS = ("-cd", CONFIG_DIR, "-cp", "--config-path")
+
+
+def command_parser(
+    command: str, usage: str, description: str, examples: str
+) -> argparse.ArgumentParser:
+    return argparse.ArgumentParser(
+        prog=f"isotrain {command}",
+        usage=f"%(prog)s {usage}",
+        description=description,
+        epilog=examples,
+        formatter_class=argparse.RawDescriptionHelpFormatter,
+        allow_abbrev=False,
+    )
+
 
 def parse_flags(
     parser: argparse.ArgumentParser, arguments: list[str]
 ) -> tuple[argparse.Namespace, list[str]]:
-    """A flag that is like none of the command's is left among the overrides, which refuse it."""
+    """An unknown flag that resembles no known one stays in the overrides, and is refused there."""
     flags, overrides = parser.parse_known_args(arguments)
-    for flag in (word.partition("=")[0] for word in overrides if word.startswith("--")):
+    unknown_flags = [word.partition("=")[0] for word in overrides if word.startswith("--")]
+    for flag in unknown_flags:
         is_setting = flag[2:].replace("-", "_") in OTHER_NAMES or "." in flag
         if not is_setting and (meant := nearest(flag, parser._option_string_actions, cutoff=0.75)):
             raise UserError(f"{flag} is not a flag of this command. Did you mean {meant}?")
@@ -23,10 +39,8 @@ def parse_recipe_flags(
     parser: argparse.ArgumentParser, arguments: list[str]
 ) -> tuple[argparse.Namespace, list[str]]:
     """For a command that takes a recipe. Hydra's flags for finding it join the overrides."""
-    folders = ("-cd", CONFIG_DIR, "-cp", "--config-path")
-    parser.add_argument(
-        *folders, action="append", default=[], metavar="DIR", help="a folder of recipes and groups"
-    )
+    text = "a folder of recipes and groups"
+    parser.add_argument(*FOLDER_FLAGS, action="append", default=[], metavar="DIR", help=text)
     parser.add_argument("-cn", CONFIG_NAME, metavar="NAME", help="its recipe (default: config)")
     flags, overrides = parse_flags(parser, arguments)
     words = [f"{CONFIG_DIR}={folder}" for folder in flags.config_dir]

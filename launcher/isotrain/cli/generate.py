@@ -7,7 +7,7 @@ import math
 import sys
 from typing import Any
 
-from isotrain.cli.flags import parse_flags
+from isotrain.cli.flags import command_parser, parse_flags
 from isotrain.compose.stored import MODEL_KEYS, config_for_use, run_folder
 from isotrain.runtime.runs import trust
 from isotrain.support.errors import UserError
@@ -30,7 +30,8 @@ def main(arguments: list[str]) -> int:
     _check(flags)
     folder = run_folder(flags.run)
     trust.check(folder / "config.yaml", flags.trust)
-    config = config_for_use(folder, overrides, MODEL_KEYS + _FILE_KEYS * bool(flags.file))
+    allowed = MODEL_KEYS + _FILE_KEYS if flags.file else MODEL_KEYS
+    config = config_for_use(folder, overrides, allowed)
     texts = [sys.stdin.read() if text == "-" else text for text in flags.prompt]
 
     # These import torch, which a mistake above should not wait for.
@@ -50,18 +51,23 @@ def main(arguments: list[str]) -> int:
 
     questions = [Question(encode(text), {"prompt": text}) for text in texts]
     if flags.file:
-        for_text = "--raw" if flags.raw else "--system" if flags.system is not None else None
-        questions = read_questions(flags.file, config, description, encode, for_text)
+        text_only_flag = None
+        if flags.raw:
+            text_only_flag = "--raw"
+        elif flags.system is not None:
+            text_only_flag = "--system"
+        questions = read_questions(flags.file, config, description, encode, text_only_flag)
     sampling = flags.max_tokens, flags.temperature, flags.top_p or 1.0
     decoding = Decoding(*sampling, flags.beams, flags.batch)
     run = open_run(folder, config, flags.step)
     at_once = decoding.lines(run.device) * _BATCHES_AT_ONCE if flags.file else 1
     for start in range(0, len(questions), at_once):
-        some = questions[start : start + at_once]
+        chunk = questions[start : start + at_once]
         # Each line of a file has a seed of its own, so that a repeated prompt gives new samples.
-        seeds = [(flags.seed or 0) + (start + n) * bool(flags.file) for n in range(len(some))]
-        answers = generate(run, [one.prompt for one in some], decoding, seeds)
-        for question, answer in zip(some, answers, strict=True):
+        offsets = range(start, start + len(chunk)) if flags.file else [0] * len(chunk)
+        seeds = [(flags.seed or 0) + offset for offset in offsets]
+        answers = generate(run, [question.prompt for question in chunk], decoding, seeds)
+        for question, answer in zip(chunk, answers, strict=True):
             _show(question.fields, answer, as_json=flags.json or bool(flags.file))
     return 0
 
@@ -76,13 +82,11 @@ def _show(fields: dict[str, object], answer: Any, as_json: bool) -> None:
 
 
 def _parser() -> argparse.ArgumentParser:
-    parser = argparse.ArgumentParser(
-        prog="isotrain generate",
-        usage="%(prog)s RUN (--prompt TEXT | --file FILE) [flags] [key=value ...]",
+    parser = command_parser(
+        "generate",
+        usage="RUN (--prompt TEXT | --file FILE) [flags] [key=value ...]",
         description="Continue a prompt with a run's model, in its chat template if it has one.",
-        epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
+        examples=_EXAMPLES,
     )
     add = parser.add_argument
     add("run", metavar="RUN", help="a run's folder")

@@ -1,4 +1,4 @@
-"""Carry out a cluster's order on one host. `Launcher.command` runs this module."""
+"""Run a cluster's request on one host. `Launcher.command` runs this module."""
 
 import dataclasses
 import json
@@ -22,17 +22,17 @@ from isotrain.support.version import __version__
 
 def main() -> int:
     try:
-        order = json.loads(sys.argv[1])
-        os.environ.update(order.get("environment", {}))
-        launch(_read_order(order))
+        request = json.loads(sys.argv[1])
+        os.environ.update(request.get("environment", {}))
+        launch(_read_request(request))
     except IsotrainError as error:
         print(error, file=sys.stderr)
         return error.exit_status
     return 0
 
 
-def carry_out(
-    order: HostRequest,
+def run_request(
+    request: HostRequest,
     node: Node,
     signals: StopSignals,
     display: Display,
@@ -40,10 +40,10 @@ def carry_out(
     restarts: int | None,
     listening: Callable[[int], None] | None = None,
 ) -> Verdict:
-    """Run this host for a cluster that wants its verdict back, as ssh and Slurm do."""
-    order["config"]["cluster"]["host_rank"] = node.rank
+    """Run this host for a cluster that wants the result or failure back, as ssh and Slurm do."""
+    request["config"]["cluster"]["host_rank"] = node.rank
     try:
-        config = _read_order(order)
+        config = _read_request(request)
         folder = read_path(str(config.run.dir))
         launcher = Launcher(config, folder, attempt, signals, display, node, listening)
         return {"result": dataclasses.asdict(run_host(launcher, restarts))}
@@ -51,20 +51,20 @@ def carry_out(
         return Failure.of(error).event()
 
 
-def _read_order(order: HostRequest) -> Config:
-    if order["version"] != __version__:
+def _read_request(request: HostRequest) -> Config:
+    if request["version"] != __version__:
         raise UserError(
-            f"Isotrain {__version__} was started by {order['version']}. "
+            f"Isotrain {__version__} was started by {request['version']}. "
             "Install the same version on every machine."
         )
     try:
-        os.chdir(read_path(order["workdir"]))
+        os.chdir(read_path(request["workdir"]))
     except OSError as error:
         raise UserError(
-            f"Cannot enter the working directory {order['workdir']}: {error.strerror}. "
+            f"Cannot enter the working directory {request['workdir']}: {error.strerror}. "
             "Create it there; with cluster=ssh, cluster.workdir names another."
         ) from None
-    return from_dict(order["config"])
+    return from_dict(request["config"])
 
 
 if __name__ == "__main__":

@@ -60,7 +60,7 @@ def _check(name: str) -> None:
         owner = claims[0].distribution if claims else "isotrain"
         raise UserError(f"The name {name} is taken by the package {owner}. Choose another.")
     folder = Path(name)
-    if folder.exists() and not (folder.is_dir() and not any(folder.iterdir())):
+    if folder.exists() and (not folder.is_dir() or any(folder.iterdir())):
         raise UserError(f"./{name} already exists. Nothing was changed. Choose another name.")
 
 

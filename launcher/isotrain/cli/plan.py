@@ -7,7 +7,7 @@ import json
 import math
 import sys
 
-from isotrain.cli.flags import parse_recipe_flags
+from isotrain.cli.flags import command_parser, parse_recipe_flags
 from isotrain.compose.compose import compose
 from isotrain.support.errors import UserError
 
@@ -23,14 +23,12 @@ _SPEEDS = {
 
 
 def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="isotrain plan",
-        usage="%(prog)s [--device cpu|cuda] [--json] [recipe=NAME|PATH.yaml] [key=value ...]",
+    parser = command_parser(
+        "plan",
+        usage="[--device cpu|cuda] [--json] [recipe=NAME|PATH.yaml] [key=value ...]",
         description="Predict memory and traffic per rank from the model's config, and propose a "
         "layout. It needs no GPU, weights or data.",
-        epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
+        examples=_EXAMPLES,
     )
     parser.add_argument(
         "--device", choices=["cpu", "cuda"], help="what to plan for (default: what train would use)"
@@ -53,7 +51,7 @@ def main(arguments: list[str]) -> int:
     config = compose(overrides)
 
     def accepts(more: list[str]) -> bool:
-        """A DeepSpeed file, say, may fix what a layout would change."""
+        """Whether a layout's overrides compose. A DeepSpeed file, say, may contradict them."""
         try:
             compose([*overrides, *more])
         except UserError:
@@ -62,7 +60,7 @@ def main(arguments: list[str]) -> int:
 
     # DeepSpeed and plugins print to stdout.
     with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:
-        # Imports and copies of the model make many objects, which are slow to look through.
+        # Imports and copies of the model make many objects, which slow the garbage collector.
         stack.callback(gc.set_threshold, *gc.get_threshold())
         gc.set_threshold(200_000, 50, 50)
         # These import torch, which a mistyped key should not wait for.

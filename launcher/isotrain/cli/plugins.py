@@ -35,11 +35,8 @@ def main(arguments: list[str]) -> int:
         file = name if name.endswith(".py") else None
         name = "NAME" if file else name
         try:
-            blocks.append(
-                "\n".join(
-                    _describe(plugin_catalog.load(plugin_catalog.locate(name, file, sources)))
-                )
-            )
+            plugin = plugin_catalog.load(plugin_catalog.locate(name, file, sources))
+            blocks.append("\n".join(_describe(plugin)))
         except IsotrainError as error:
             faults.append(str(error))
             blocks.append("\n  ".join([f"{name}: BROKEN", *str(error).splitlines()]))
@@ -60,6 +57,7 @@ def _describe(plugin: Plugin) -> Iterator[str]:
     yield f"  hooks: {', '.join(hooks_of(plugin)) or 'none'}"
     prefix = f"plugins.{source.name}."
     yield f"  {prefix}enabled={show(plugin.enabled)}"
-    for entry in entries(plugin.options, prefix) if plugin.options else ():
-        default = "(required)" if entry.default is None else entry.default
-        yield f"  {entry.key}={default}  ({entry.accepts})  {entry.help}".rstrip()
+    if plugin.options:
+        for entry in entries(plugin.options, prefix):
+            default = "(required)" if entry.default is None else entry.default
+            yield f"  {entry.key}={default}  ({entry.accepts})  {entry.help}".rstrip()

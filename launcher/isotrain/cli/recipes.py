@@ -21,9 +21,8 @@ def main(arguments: list[str]) -> int:
         print(read_text(library.find_recipe(name.removeprefix("recipe="))), end="")
         return 0
     names = sorted(name for name in library.recipes if not name.startswith(PARENTS))
-    print(
-        *format_table([[name, _summary(library.recipes[name])] for name in names], {0, 1}), sep="\n"
-    )
+    rows = [[name, _summary(library.recipes[name])] for name in names]
+    print(*format_table(rows, left={0, 1}), sep="\n")
     print("\n`isotrain recipes NAME` prints one, with the command that runs it.")
     return 0
 

@@ -1,4 +1,4 @@
-"""`cluster=slurm` runs this on each node. Its one argument is the order."""
+"""`cluster=slurm` runs this on each node. Its one argument is the request, as JSON."""
 
 import json
 import os
@@ -10,10 +10,9 @@ import time
 from collections.abc import Callable
 from pathlib import Path
 
-from isotrain.cli.host import carry_out
+from isotrain.cli.host import run_request
 from isotrain.launch.clusters.slurm import verdict_file
 from isotrain.launch.failures import OUTAGE, Failure
-from isotrain.launch.host import Verdict
 from isotrain.launch.nodes import Node, slurm_node
 from isotrain.launch.progress import Display
 from isotrain.launch.signals import StopSignals
@@ -24,17 +23,17 @@ _LAST_SECONDS = 20  # A job that is still saving is requeued this long before it
 
 
 def main() -> int:
-    order = json.loads(sys.argv[1])
+    request = json.loads(sys.argv[1])
     job = os.environ["SLURM_JOB_ID"]
     node = slurm_node(os.environ) or Node()
-    folder = Path(order["workdir"], order["config"]["run"]["dir"])
+    folder = Path(request["workdir"], request["config"]["run"]["dir"])
     file, at_start = verdict_file(folder, job), saved_work(folder)
     requeued = int(os.environ.get("SLURM_RESTART_COUNT", 0))
     display = Display()
 
     def requeue(at_the_limit: bool) -> bool:
-        if requeued >= order["requeues"]:
-            display.note(f"Not requeued: cluster.requeues={order['requeues']} is used up.")
+        if requeued >= request["requeues"]:
+            display.note(f"Not requeued: cluster.requeues={request['requeues']} is used up.")
         elif at_the_limit and saved_work(folder) == at_start:
             display.note(
                 "Not requeued: the job has saved nothing within its time limit, and nor would the "
@@ -47,27 +46,28 @@ def main() -> int:
     with StopSignals() as signals:
         display.note(f"Slurm job {job} runs on {os.environ.get('SLURM_JOB_NODELIST')}.")
         if node.rank == 0:
-            file.unlink(missing_ok=True)  # A requeued job may have left one.
-            arguments = (job, signals, order.get("notice", 120), display, requeue)
+            file.unlink(missing_ok=True)  # The job may have written it before a requeue.
+            arguments = (job, signals, request.get("notice", 120), display, requeue)
             threading.Thread(target=_requeue_in_time, args=arguments, daemon=True).start()
-        restarts = order["config"]["cluster"]["restarts"]
-        verdict = carry_out(order, node, signals, display, restarts=restarts)
-        failure = Failure(**verdict["failure"]) if "failure" in verdict else None
-        print(failure.message if failure else verdict["result"]["report"], flush=True)
+        restarts = request["config"]["cluster"]["restarts"]
+        outcome = run_request(request, node, signals, display, restarts=restarts)
+        failure = Failure(**outcome["failure"]) if "failure" in outcome else None
+        print(failure.message if failure else outcome["result"]["report"], flush=True)
         if node.rank == 0:
-            stopped = failure and failure.error == "RunStopped"
-            evicted = stopped and _was_evicted(job, signals.received)
-            cut_off = failure and failure.cause == OUTAGE
-            if (evicted or cut_off) and requeue(signal.SIGUSR2 in signals.received):
-                return 0
-            _write(file, verdict)
+            if failure:
+                evicted = failure.error == "RunStopped" and _was_evicted(job, signals.received)
+                can_resume = evicted or failure.cause == OUTAGE
+                if can_resume and requeue(signal.SIGUSR2 in signals.received):
+                    return 0
+            with replacing(file) as path:
+                path.write_text(json.dumps(outcome))
     return failure.exception().exit_status if failure else 0
 
 
 def _requeue_in_time(
     job: str, signals: StopSignals, notice: int, display: Display, requeue: Callable[[bool], bool]
 ) -> None:
-    """Slurm does not requeue a job that reaches its limit, so a slow save must not hold it up."""
+    """Slurm does not requeue a job that reaches its limit, so do not wait for a slow save."""
     while signal.SIGUSR2 not in signals.received:
         time.sleep(0.2)
     time.sleep(max(notice - _LAST_SECONDS, notice / 2))
@@ -93,17 +93,12 @@ def _requeue(job: str, display: Display) -> bool:
         ["scontrol", "requeue", job],
         capture_output=True,
         text=True,
-        # Its own success sends the job SIGTERM.
+        # A successful requeue sends SIGTERM to the whole job, including this scontrol.
         preexec_fn=lambda: signal.signal(signal.SIGTERM, signal.SIG_IGN),
     )
     if done.returncode:
         display.note(f"Slurm did not requeue it: {done.stderr.strip()}")
     return done.returncode == 0
-
-
-def _write(file: Path, verdict: Verdict) -> None:
-    with replacing(file) as path:
-        path.write_text(json.dumps(verdict))
 
 
 if __name__ == "__main__":

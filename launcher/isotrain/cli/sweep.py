@@ -48,7 +48,7 @@ def sweep(arguments: list[str]) -> int:
 
 
 def folder_name(values: dict[str, str]) -> str:
-    """Named by its values, a job finds its folder again when the sweep's lists change."""
+    """A job's folder is named by its values, so it stays the same when the sweep's lists change."""
     name = ",".join(f"{key}={value}" for key, value in values.items()) or "job"
     safe = re.sub(r"[^a-z0-9_.,=+-]+", "_", name.lower())[:_LONGEST_NAME]
     return name if safe == name else f"{safe}-{hashlib.sha256(name.encode()).hexdigest()[:8]}"
@@ -64,14 +64,14 @@ def _values_of(override: Override) -> list[str] | str | None:
 
 
 def _folder_of(base: Draft) -> Path:
-    settings = base.layers.settings.items()
-    typed = {key for key, setting in settings if setting.by == "command line"}
-    if {"run.dir", "hydra.sweep.dir"} <= typed:
+    typed = base.layers.set_by("command line")
+    if "run.dir" in typed and "hydra.sweep.dir" in typed:
         raise UserError("run.dir and hydra.sweep.dir both name the sweep's folder. Give one.")
     if "dir" not in base.sweep and "hydra.sweep.dir" in base.layers.settings:
         raise UserError(*base.messages)
-    hydras = None if "run.dir" in typed else base.sweep.get("dir")
-    return read_path(str(hydras or base.config.run.dir or default_run_dir(base.config, "-sweep")))
+    sweep_dir = None if "run.dir" in typed else base.sweep.get("dir")
+    folder = sweep_dir or base.config.run.dir or default_run_dir(base.config, "-sweep")
+    return read_path(str(folder))
 
 
 def _train(job: _Job, config: Config, title: str) -> _Job:
@@ -83,8 +83,10 @@ def _train(job: _Job, config: Config, title: str) -> _Job:
         _, summary = launch(config)
         job.status, job.eval_loss = "finished", summary.get("eval_loss")
     except Exception as error:
-        job.status = "refused" if isinstance(error, UserError) else "failed"
-        job.status = "stopped" if isinstance(error, RunStopped) else job.status
+        if isinstance(error, RunStopped):
+            job.status = "stopped"
+        else:
+            job.status = "refused" if isinstance(error, UserError) else "failed"
         text = str(error) if isinstance(error, IsotrainError) else traceback.format_exc()
         job.messages = tuple(text.splitlines())
     return job
@@ -92,7 +94,7 @@ def _train(job: _Job, config: Config, title: str) -> _Job:
 
 @contextlib.contextmanager
 def _waiting_for_workers() -> Iterator[None]:
-    """On an exception joblib ends its workers. A plain SIGTERM would leave them training."""
+    """Turns SIGTERM into an exception, since joblib ends its workers only on an exception."""
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
         yield
@@ -126,7 +128,7 @@ class _Sweep:
         with tempfile.TemporaryDirectory() as scratch:
             try:
                 self.sweeper.sweep(self.swept, fixed, Path(scratch), self.run_batch)
-            except ValueError:  # Optuna has no best trial when every one failed
+            except ValueError:  # Optuna has no best trial when every trial failed
                 if not self.jobs or self.count("finished"):
                     raise
             if self.keeps_record and (results := Path(scratch, _OPTIMIZER_RESULTS)).exists():
@@ -181,7 +183,8 @@ class _Sweep:
         if self.sweeper.optimizes and not config.data.eval:
             raise UserError("This sweeper minimises the evaluation loss. Set data.eval.")
         taken = any(job.name == name for job in self.jobs.values())
-        if taken or Path(name).parts[:1] in ((), ("/",)) or ".." in Path(name).parts:
+        parts = Path(name).parts
+        if taken or not parts or parts[0] == "/" or ".." in parts:
             raise UserError(
                 f"hydra.sweep.subdir={name} is not a folder of this job's own within the sweep's."
                 " Put ${hydra.job.num} or the swept keys in it."
@@ -200,7 +203,7 @@ class _Sweep:
             except IsotrainError as error:
                 job.status, job.messages = "refused", tuple(str(error).splitlines())
             self.jobs[key] = job
-        if self.is_hopeless():
+        if self.cannot_start():
             messages = (message for job in self.jobs.values() for message in job.messages)
             raise UserError(*dict.fromkeys(messages))
         if valid and self.sweeper.is_parallel:
@@ -210,8 +213,8 @@ class _Sweep:
                 self.train([key])
         return [self.jobs[folder_name(values)].eval_loss for values in batch]
 
-    def is_hopeless(self) -> bool:
-        """Whether all of a grid is refused, or a search's first trials are, for one reason."""
+    def cannot_start(self) -> bool:
+        """Whether a grid's jobs are all refused, or a search's first trials for the same reason."""
         if any(job.config for job in self.jobs.values()):
             return False
         reasons = {job.messages for job in self.jobs.values()}
@@ -230,8 +233,9 @@ class _Sweep:
             done = self.sweeper.launch(calls, self.folder)
         self.jobs.update(zip(keys, done, strict=True))
         self.write_record()
-        for job in (job for job in done if job.status == "stopped"):
-            raise RunStopped("\n".join(job.messages))
+        for job in done:
+            if job.status == "stopped":
+                raise RunStopped("\n".join(job.messages))
 
     def show_errors(self) -> None:
         for name, job in self.jobs.items():

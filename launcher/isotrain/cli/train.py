@@ -2,7 +2,7 @@
 
 import argparse
 
-from isotrain.cli.flags import parse_recipe_flags
+from isotrain.cli.flags import command_parser, parse_recipe_flags
 from isotrain.support.errors import UserError
 
 _EXAMPLES = """examples:
@@ -14,19 +14,17 @@ _EXAMPLES = """examples:
 
 
 def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="isotrain train",
-        usage="%(prog)s [-m] [--cfg job] [recipe=NAME|PATH.yaml] [key=value ...]",
+    parser = command_parser(
+        "train",
+        usage="[-m] [--cfg job] [recipe=NAME|PATH.yaml] [key=value ...]",
         description="Train a model. The same command again resumes.",
-        epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
+        examples=_EXAMPLES,
     )
     parser.add_argument(
         "-m", "--multirun", action="store_true", help="sweep: a run for each of key=a,b,c"
     )
     parser.add_argument("-c", "--cfg", choices=["job"], help="print every key's value, and stop")
-    # Hydra's flag; --cfg always resolves.
+    # Accepted because Hydra has it. --cfg always resolves interpolations.
     parser.add_argument("--resolve", action="store_true", help=argparse.SUPPRESS)
     flags, overrides = parse_recipe_flags(parser, arguments)
     if flags.cfg and flags.multirun:

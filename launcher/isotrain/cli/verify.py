@@ -1,10 +1,9 @@
 """Compare a few steps of this config with a plain PyTorch loop."""
 
-import argparse
 import functools
 import sys
 
-from isotrain.cli.flags import parse_recipe_flags
+from isotrain.cli.flags import command_parser, parse_recipe_flags
 from isotrain.support.errors import UserError
 from isotrain.tools.verify.request import Request
 
@@ -13,18 +12,16 @@ _EXAMPLES = """examples:
   isotrain verify cluster.devices=2 plugins.mine.file=mine.py
   isotrain verify cluster.devices=2 train.precision=bf16 --real-precision
 """
-_MOST_STEPS = 10  # later, rounding grows between two plain loops too
+_MOST_STEPS = 10  # After more steps, rounding makes even two plain loops drift apart.
 
 
 def main(arguments: list[str]) -> int:
-    parser = argparse.ArgumentParser(
-        prog="isotrain verify",
-        usage="%(prog)s [options] [recipe=NAME|PATH.yaml] [key=value ...]",
+    parser = command_parser(
+        "verify",
+        usage="[options] [recipe=NAME|PATH.yaml] [key=value ...]",
         description="Compare a few steps of this config with a plain PyTorch loop. On a mismatch, "
         "find the plugin or setting at fault, and exit 1.",
-        epilog=_EXAMPLES,
-        formatter_class=argparse.RawDescriptionHelpFormatter,
-        allow_abbrev=False,
+        examples=_EXAMPLES,
     )
     parser.add_argument(
         "--steps", type=int, default=Request.steps, help="steps to compare (default: %(default)s)"

@@ -18,7 +18,7 @@ from isotrain.config.keys import build_config, explain, meant_key
 from isotrain.config.merging import merged
 from isotrain.config.metrics import SCORING_KEYS
 from isotrain.config.schema import Config
-from isotrain.config.suggest import nearest
+from isotrain.config.suggest import children, nearest
 from isotrain.config.text import read_path
 from isotrain.config.validate import Problem, show, types_of
 from isotrain.launch.nodes import sized
@@ -27,7 +27,7 @@ from isotrain.support.credentials import is_secret
 from isotrain.support.errors import UserError
 
 # These settings of Hydra's would have no effect, so they are refused with this advice.
-_NOT_HYDRAS = {
+_IGNORED_HYDRA_KEYS = {
     "hydra.run.dir": "Use run.dir.",
     "hydra.mode": "Use -m.",
     "hydra.callbacks": "Write a plugin.",
@@ -68,10 +68,11 @@ def checked(result: Draft) -> Config:
     if not result.messages and (result.config.deepspeed or result.config.deepspeed_file):
         result = _with_deepspeed(result)
     config, settings = result.config, result.layers.settings
-    config = config if result.messages else completed(config)
+    if not result.messages:
+        config = completed(config)
     messages = [
         *result.messages,
-        *_idle_options(result),
+        *_ineffective_options(result),
         *_ignored_by_hydra(result.layers),
         *_clock_readings(config, settings),
         *_secret_readings(settings),
@@ -123,7 +124,7 @@ def _build(layers: Layers, messages: list[str]) -> Draft:
     config = dataclasses.replace(config, run=dataclasses.replace(config.run, name=name))
     found = [_where(problem, settings) + explain(problem, config) for problem in problems]
     if "cluster" not in doubtful:
-        given = {key for key, setting in settings.items() if setting.by != "default"}
+        given = layers.set_by("recipe", "command line")
         try:
             config = sized(
                 config,
@@ -137,41 +138,44 @@ def _build(layers: Layers, messages: list[str]) -> Draft:
 
 
 def _without_helpers(problems: list[Problem], layers: Layers, config: Config) -> Iterator[Problem]:
-    """A key that is not ours is no mistake if an interpolation names it."""
-    ours = [f"{key}." for key in flatten(config)] if problems else []
-    named = [start for start in layers.references if not any(k.startswith(start) for k in ours)]
-    whole = [start.rstrip(".") for start in named]
+    """Drop the problems of helper keys: unknown keys that an interpolation names."""
+    known = [f"{key}." for key in flatten(config)] if problems else []
+    named = [start for start in layers.references if not any(k.startswith(start) for k in known)]
+    helper_keys = [start.rstrip(".") for start in named]
     for problem in problems:
         key, setting = problem.key, layers.settings.get(problem.key)
-        top, parent = key.partition(".")[0], key.rpartition(".")[0]
-        beside = {k.rpartition(".")[2]: k for k in whole if k.rpartition(".")[0] == parent}
-        meant = nearest(key.rpartition(".")[2], beside, cutoff=0.8)
-        is_ours = top in (*types_of(Config), "hydra")
+        top = key.partition(".")[0]
+        parent, _, name = key.rpartition(".")
+        siblings = children(parent, helper_keys)
+        meant = nearest(name, siblings, cutoff=0.8)
+        in_schema = top in (*types_of(Config), "hydra")
         # A file's section of helpers, such as `paths`, may hold more than this run needs.
-        is_spare = not is_ours and any(start.startswith(f"{top}.") for start in named)
+        is_spare = not in_schema and any(start.startswith(f"{top}.") for start in named)
         if key.endswith("_target_") and problem.text is None:
             yield Problem(key, f"{key} {_NO_TARGET}")
-        elif problem.text is not None and is_ours:
+        elif problem.text is not None and in_schema:
             yield problem
         elif any(reaches(start, key) for start in named):
             continue
         elif meant:
-            yield Problem(key, f"{key} is not a key. Did you mean {beside[meant]}?")
+            yield Problem(key, f"{key} is not a key. Did you mean {siblings[meant]}?")
         elif not is_spare or (setting and setting.by == "command line"):
             yield problem
 
 
 def _with_deepspeed(before: Draft) -> Draft:
-    """Build again, with the DeepSpeed settings that are really ours as the last layer."""
+    """Build again, with the translated DeepSpeed settings as the last layer."""
     layers = before.layers
-    chosen = {key: setting for key, setting in layers.settings.items() if setting.by != "default"}
+    chosen = layers.set_by("recipe", "command line")
     if before.config.train.precision == "auto":
         chosen.pop("train.precision", None)
     found = Translation(before.config, chosen)
     layers.add([(tuple(key.split(".")), setting) for key, setting in found.moved.items()])
     after = _build(layers, found.refusals)
     old, new = flatten(before.config), flatten(after.config)
-    for key in (key for key in chosen if key in old and not after.doubtful):
+    for key in chosen:
+        if key not in old or after.doubtful:
+            continue
         source = found.moved.get(key) or found.moved.get(f"{key.partition('.')[0]}.name")
         if source and old[key] != new.get(key):
             where = f" ({chosen[key].where})" if chosen[key].where else ""
@@ -185,19 +189,19 @@ def _with_deepspeed(before: Draft) -> Draft:
 
 def _where(problem: Problem, settings: dict[str, Setting]) -> str:
     for key, setting in reversed(settings.items()):
-        if f"{key}.".startswith(f"{problem.key}.") or problem.key.startswith(f"{key}."):
+        if reaches(f"{problem.key}.", key):
             return f"{setting.where}: " if setting.where else ""
     return ""
 
 
-def _idle_options(result: Draft) -> Iterator[str]:
+def _ineffective_options(result: Draft) -> Iterator[str]:
     """Refuse a command line that sets an option of something that is off."""
-    config, settings = result.config, result.layers.settings
-    typed = [key for key, setting in settings.items() if setting.by == "command line"]
-    if not config.eval.metrics and "eval" not in result.doubtful:
-        for key in (key for key in typed if key in SCORING_KEYS):
+    config, typed = result.config, result.layers.set_by("command line")
+    for key in typed:
+        if key in SCORING_KEYS and not config.eval.metrics and "eval" not in result.doubtful:
             yield f"{key} has no effect without eval.metrics. Add eval.metrics=[bleu]."
-    for key in (key for key in typed if key.startswith("plugins.") and key.count(".") > 1):
+    plugin_keys = [key for key in typed if key.startswith("plugins.") and key.count(".") > 1]
+    for key in plugin_keys:
         name, option = key.split(".")[1:3]
         section, switch = config.plugins.get(name), f"plugins.{name}.enabled"
         # Without a section and without a mistake, a plugin is off and lacks a required option.
@@ -208,11 +212,13 @@ def _idle_options(result: Draft) -> Iterator[str]:
 
 def _ignored_by_hydra(layers: Layers) -> Iterator[str]:
     values = {key: show(setting.value) for key, setting in layers.settings.items()}
-    values |= dict(word.lstrip("+~").partition("=")[::2] for word in layers.hydra)
+    for word in layers.hydra:
+        key, _, value = word.lstrip("+~").partition("=")
+        values[key] = value
     for key, value in values.items():
         if key == "hydra.job.chdir" and value.lower() != "false":
             yield f"{key} cannot be used: the working directory never changes. Remove it."
-        for start, fix in _NOT_HYDRAS.items():
+        for start, fix in _IGNORED_HYDRA_KEYS.items():
             if key.replace("/", ".").startswith(start):
                 yield f"{key} cannot be used. {fix}"
 
@@ -239,12 +245,12 @@ def _secret_readings(settings: dict[str, Setting]) -> Iterator[str]:
 
 
 def _unloaded_weights(config: Config, settings: dict[str, Setting]) -> Iterator[str]:
-    """A recipe that starts from scratch must not pass by weights that the command names."""
+    """A recipe that starts from scratch must not silently ignore weights that the command names."""
     name, choice = settings.get("model.name"), settings.get("model.pretrained")
     if config.model.pretrained or not (name and choice and config.model.name):
         return
     has_weights = any(read_path(config.model.name).glob("*.safetensors"))
-    if name.by == "command line" != choice.by and has_weights:
+    if name.by == "command line" and choice.by != "command line" and has_weights:
         yield (
             f"model.name={config.model.name} has weights, and {choice.where} says to start from "
             "random ones. Add model.pretrained=true to load them, or model.pretrained=false."

@@ -1,4 +1,4 @@
-"""Finds the file behind each of Hydra's config paths, and spells its defaults list for Hydra.
+"""Finds the file behind each of Hydra's config paths, and rewrites its defaults list for Hydra.
 
 A recipe may lie anywhere and needs no header, so Hydra knows it by a made-up name at the root.
 """
@@ -19,7 +19,7 @@ from isotrain.config.yaml_file import YamlDocument, read_yaml
 from isotrain.support.errors import UserError
 
 ROOT = "<recipe-0>"
-OPEN = "<open>"  # It stands for `???`, at which Hydra would stop before finding other mistakes.
+OPEN = "<open>"  # stands for `???`, at which Hydra would stop before finding other mistakes
 _HEADER = re.compile(r"^#\s*@package\s+(?!_group_\s)(\S+)", re.MULTILINE)
 
 
@@ -81,7 +81,7 @@ class Files:
         if path in self.chains or path.endswith(OPEN):
             chain = self.chains.get(path)
             return ConfigNode(chain[-1] if chain else None)
-        if file := self.library.find_own(path):
+        if file := self.library.find_user_file(path):
             return ConfigNode(file)
         if choice in self.library.installed.get(group, ()):
             package = group if group in types_of(Config) else "_global_"
@@ -93,51 +93,59 @@ class Files:
         if header := _HEADER.search(document.text):
             node.package = header[1]
         entries = document.values.get("defaults") or []
-        for entry in entries if isinstance(entries, list) else [entries]:
+        if not isinstance(entries, list):
+            entries = [entries]
+        for entry in entries:
             where = f"{file}, line {document.lines.get(('defaults',), 1)}"
             try:
-                node.defaults += self._spell(entry, node, file, path, where)
+                node.defaults += self._rewrite_entry(entry, node, file, path, where)
             except UserError as error:
                 self.messages += [f"{where}: {message}" for message in error.messages]
         if "_self_" not in node.defaults:
             node.defaults.append("_self_")
 
-    def _spell(
+    def _rewrite_entry(
         self, entry: Any, node: ConfigNode, file: Path, path: str, where: str
     ) -> Iterator[Any]:
         if isinstance(entry, str):
             as_it_is = entry == "_self_" or "${" in entry
-            yield str(entry) if as_it_is else self._spell_parent(str(entry), file, path)
+            yield str(entry) if as_it_is else self._rewrite_parent(str(entry), file, path)
             return
         if not isinstance(entry, dict) or any(isinstance(v, dict) for v in entry.values()):
             raise UserError(f"{show(entry)} cannot be a default. Use `- NAME` or `- GROUP: NAME`.")
         for key, value in entry.items():
-            choice = list(map(show, value)) if isinstance(value, list) else value and str(value)
+            choice = value
+            if isinstance(value, list):
+                choice = list(map(show, value))
+            elif value:
+                choice = str(value)
             written = key.removeprefix("override ").strip()
             group = posixpath.join(posixpath.dirname(path), written.split(" ")[-1]).lstrip("/")
             group = group.partition("@")[0]
-            is_own = bool(self.library.own_choices(group))
-            if not is_own and not group.startswith("hydra/"):
+            is_user_group = bool(self.library.user_choices(group))
+            if not is_user_group and not group.startswith("hydra/"):
                 group = written.lstrip("/")
             self.chosen_at.setdefault(f"{group}/{choice}", (file, where))
             is_name = isinstance(choice, str) and choice != "???" and "${" not in choice
             if group.startswith("hydra/"):
-                node.hydra += [f"{group}={show(choice)}"] if choice else []
-            elif is_name and not is_own and group == "recipe":
-                yield self._spell_parent(str(choice), file, path)
-            elif is_name and not is_own and group in self.library.installed:
-                yield f"/{group}/{choice}"  # it stacks, as on the command line
+                if choice:
+                    node.hydra.append(f"{group}={show(choice)}")
+            elif is_name and not is_user_group and group == "recipe":
+                yield self._rewrite_parent(str(choice), file, path)
+            elif is_name and not is_user_group and group in self.library.installed:
+                yield f"/{group}/{choice}"  # added to earlier choices, as on the command line
             else:
                 yield {key: OPEN if choice == "???" else choice}
 
-    def _spell_parent(self, entry: str, child: Path, path: str) -> str:
-        """Spell an entry that names a file. A recipe goes to the root; Hydra places the rest."""
+    def _rewrite_parent(self, entry: str, child: Path, path: str) -> str:
+        """Rewrite an entry that names a file. A recipe goes to the root; Hydra places the rest."""
         name, package = entry, ""
         is_file = any((child.parent / f"{entry}{end}").is_file() for end in ("", *SUFFIXES))
         if not is_file and (match := re.fullmatch(r"(.+)(@[\w.]+)", entry)):
             name, package = match.groups()
-        in_tree = self.library.find_own(posixpath.join(posixpath.dirname(path), name).lstrip("/"))
-        in_group = path not in self.chains and self.library.find_own(path) is not None
+        sibling_path = posixpath.join(posixpath.dirname(path), name).lstrip("/")
+        in_tree = self.library.find_user_file(sibling_path)
+        in_group = path not in self.chains and self.library.find_user_file(path) is not None
         if in_tree and in_group and in_tree != child:
             return entry
         file = self.library.find_recipe(name, child, otherwise=in_tree)

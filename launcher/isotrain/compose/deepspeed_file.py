@@ -9,7 +9,10 @@ from isotrain.support.errors import UserError
 
 
 class _Float(float):
-    """Hjson turns a float that equals an int into that int, which would move a run's folder."""
+    """A float that equals nothing, since Hjson turns a float that equals an int into that int.
+
+    The int would change the hash in the name of a run's folder.
+    """
 
     def __eq__(self, other: object) -> bool:
         return False
@@ -33,7 +36,7 @@ def read_deepspeed_file(name: str) -> dict[str, Any]:
         if isinstance(value, list):
             return [plain(item, depth + 1) for item in value]
         if isinstance(value, str) and value.endswith(",") and f'{value}"' not in text:
-            # Hjson takes the rest of the line for text, where a word such as True has no quotes.
+            # After an unquoted word such as True, Hjson reads the rest of the line as text.
             raise UserError(f"{path}: broken JSON: {value} is no value. Check its quotes and case.")
         return float(value) if isinstance(value, _Float) else value
 
@@ -45,7 +48,7 @@ def read_deepspeed_file(name: str) -> dict[str, Any]:
     except hjson.HjsonDecodeError as error:
         fix = pasting_fault(text) or "Check commas and quotes."
         raise UserError(f"{path}, line {error.lineno}: broken JSON: {error.msg}. {fix}") from None
-    except (IndexError, OverflowError):  # how Hjson meets an open ''' and an endless number
+    except (IndexError, OverflowError):  # Hjson raises these for an open ''' or a huge number
         raise UserError(f"{path}: broken JSON. Check its quotes and numbers.") from None
     if not isinstance(settings, dict) or not text.strip():
         raise UserError(f"{path} must hold one JSON object, of DeepSpeed's settings.")

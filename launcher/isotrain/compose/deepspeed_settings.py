@@ -1,4 +1,4 @@
-"""Moves the DeepSpeed settings that are really ours, such as the ZeRO stage, to our own keys."""
+"""Translates the DeepSpeed settings that have an Isotrain key, such as the ZeRO stage."""
 
 from collections.abc import Collection
 from typing import Any
@@ -20,9 +20,9 @@ _OFFLOADS = {  # by whether the optimizer and the parameters are offloaded
 }
 
 
-def _without_open(settings: dict[str, Any]) -> dict[str, Any]:
+def _without_auto(settings: dict[str, Any]) -> dict[str, Any]:
     """A copy without "auto" values and empty blocks."""
-    inner = {k: _without_open(v) if isinstance(v, dict) else v for k, v in settings.items()}
+    inner = {k: _without_auto(v) if isinstance(v, dict) else v for k, v in settings.items()}
     return {key: value for key, value in inner.items() if value not in ("auto", {})}
 
 
@@ -32,14 +32,14 @@ class Translation:
     def __init__(self, config: Config, chosen: Collection[str]) -> None:
         self.config, self.chosen = config, chosen
         file = read_deepspeed_file(config.deepspeed_file) if config.deepspeed_file else {}
-        self.settings = _without_open(merged(file, config.deepspeed))  # what stays DeepSpeed's
+        self.settings = _without_auto(merged(file, config.deepspeed))  # what stays DeepSpeed's
         self.sources: dict[str, str] = {}  # each setting that was taken, as the user wrote it
         self.moved: dict[str, Setting] = {}  # by our key
         self.refusals: list[str] = []
         self.move("zero_optimization.stage", "parallel.zero")
         if (context := self.take_checked("sequence_parallel_size", int)) is not None:
             self.set("parallel.context", context, "sequence_parallel_size")
-        self.row_ranks = (
+        self.data_parallel = (
             config.replicas * config.parallel.expert // (context or config.parallel.context)
         )
         if (norm := self.take_checked("gradient_clipping", float)) is not None:
@@ -49,7 +49,7 @@ class Translation:
         self.batch()
         self.optimizer()
         self.scheduler()
-        self.settings = _without_open(self.settings)
+        self.settings = _without_auto(self.settings)
 
     def take(self, key: str) -> Any:
         """Remove a setting, and return it or None."""
@@ -76,13 +76,13 @@ class Translation:
             return self.refuse(key, f'is not valid. Use {wanted}, or "auto".')
         return value
 
-    def set(self, ours: str, value: Any, *keys: str) -> None:
+    def set(self, our_key: str, value: Any, *keys: str) -> None:
         source = " with ".join(self.sources[key] for key in keys)
-        self.moved[ours] = Setting(value, source, "recipe")
+        self.moved[our_key] = Setting(value, source, "recipe")
 
-    def move(self, key: str, ours: str) -> None:
+    def move(self, key: str, our_key: str) -> None:
         if (value := self.take(key)) is not None:
-            self.set(ours, value, key)
+            self.set(our_key, value, key)
 
     def refuse(self, key: str, text: str) -> None:
         self.refusals.append(f"{self.sources[key]} {text}")
@@ -105,7 +105,8 @@ class Translation:
         wanted: dict[str, bool] = {}
         for part in ("optimizer", "param"):
             block = f"zero_optimization.offload_{part}"
-            device = self.take(key := f"{block}.device")
+            key = f"{block}.device"
+            device = self.take(key)
             if device not in (None, "none", "cpu"):
                 return self.refuse(key, "is not supported. Use cpu or none.")
             if device is not None:
@@ -113,8 +114,9 @@ class Translation:
                 keys.append(key)
             if device == "none":
                 self.take(block)
-        if (old := self.take_checked(key := "zero_optimization.cpu_offload", bool)) is not None:
-            wanted["optimizer"] = old or wanted.get("optimizer", False)
+        key = "zero_optimization.cpu_offload"  # DeepSpeed's older name
+        if (enabled := self.take_checked(key, bool)) is not None:
+            wanted["optimizer"] = enabled or wanted.get("optimizer", False)
             keys.append(key)
         optimizer = wanted.get("optimizer", parallel.offloads_optimizer)
         parameters = wanted.get("param", parallel.offloads_parameters)
@@ -137,15 +139,17 @@ class Translation:
 
     def batch(self) -> None:
         keys = ("train_batch_size", "train_micro_batch_size_per_gpu", "gradient_accumulation_steps")
-        total, micro, passes = values = [self.take_checked(key, int) for key in keys]
-        given = [key for key, value in zip(keys, values, strict=True) if value is not None]
+        total_key, micro_key, passes_key = keys
+        values = {key: self.take_checked(key, int) for key in keys}
+        total, micro, passes = values.values()
+        given = [key for key in keys if values[key] is not None]
         if total is not None:
-            self.set("train.global_batch", total, keys[0])
+            self.set("train.global_batch", total, total_key)
         if micro is not None:
-            self.set("train.micro_batch", micro, keys[1])
+            self.set("train.micro_batch", micro, micro_key)
         if passes is None:
             return
-        train, ranks = self.config.train, max(1, self.row_ranks)
+        train, ranks = self.config.train, max(1, self.data_parallel)
         if total is None and "train.global_batch" in self.chosen:
             total = train.global_batch
         if micro is None and (total is None or "train.micro_batch" in self.chosen):
@@ -153,16 +157,18 @@ class Translation:
             if micro == "auto" and "train.micro_batch" not in self.chosen:
                 micro = 1  # The global batch follows from it, and must not depend on the memory.
         if micro == "auto" or passes == 0:
-            self.refuse(keys[2], "needs a fixed micro-batch and to be 1 or more. Remove it.")
+            self.refuse(passes_key, "needs a fixed micro-batch and to be 1 or more. Remove it.")
         elif total is None:
             self.set("train.global_batch", micro * passes * ranks, *given)
         elif micro is None and total % (passes * ranks) == 0:
             self.set("train.micro_batch", total // (passes * ranks), *given)
         elif micro is None or micro * passes * ranks != total:
-            stated = self.sources[keys[0]] if keys[0] in given else f"train.global_batch={total}"
+            stated = f"train.global_batch={total}"
+            if total_key in given:
+                stated = self.sources[total_key]
             size = f" and micro-batches of {micro}" if micro else ""
             self.refuse(
-                keys[2],
+                passes_key,
                 f"contradicts {stated}, on {ranks} data-parallel rank(s){size}."
                 ' Set it to "auto": accumulation follows from the batch sizes.',
             )
@@ -177,7 +183,7 @@ class Translation:
             self.set("optimizer.name", _OPTIMIZERS[str(kind).lower()], "optimizer.type")
         for name in ("lr", "betas", "eps", "weight_decay", "momentum"):
             self.move(f"optimizer.params.{name}", f"optimizer.{name}")
-        self.take("optimizer.params.torch_adam")  # ours is torch's
+        self.take("optimizer.params.torch_adam")  # optimizer=adamw is torch's already
         for name in ("adam_w_mode", "bias_correction"):
             if self.take(key := f"optimizer.params.{name}") not in (None, True):
                 self.refuse(key, "is not AdamW, which is the Adam that Isotrain has. Remove it.")

@@ -22,30 +22,30 @@ _SEARCH_PATH = ("hydra", "searchpath")
 
 
 def gather(arguments: list[str], messages: list[str]) -> Layers:
-    """Mistakes go to `messages`, and what is right is still gathered."""
+    """Mistakes go to `messages`, and the valid settings are still gathered."""
     overrides: list[Override] = []
     for word in arguments:
-        with _noting(messages):
+        with _collecting_errors(messages):
             overrides.append(parse_override(word))
     layers = Layers(typed=[override for override in overrides if override.is_for_job])
-    with _noting(messages):
+    with _collecting_errors(messages):
         _open_recipe(overrides, layers)
     files = Files(layers.library, layers.recipe, messages)
-    spent = ("recipe", CONFIG_NAME, CONFIG_DIR)
-    own = [o for o in overrides if not o.for_hydra and o.key not in spent]
-    with _noting(messages):
-        _extend_search_path(own, files, layers)
-    choices = [override for override in own if _is_choice(override, layers.library)]
-    with _noting(messages):
+    recipe_keys = ("recipe", CONFIG_NAME, CONFIG_DIR)
+    remaining = [o for o in overrides if not o.for_hydra and o.key not in recipe_keys]
+    with _collecting_errors(messages):
+        _extend_search_path(remaining, files, layers)
+    choices = [override for override in remaining if _is_choice(override, layers.library)]
+    with _collecting_errors(messages):
         _add_files(choices, files, layers)
-    _add_typed([o for o in own if o not in choices], layers, messages)
+    _add_typed([o for o in remaining if o not in choices], layers, messages)
     layers.remove(_SEARCH_PATH)
     layers.hydra += [override.word for override in overrides if override.for_hydra]
     return layers
 
 
 @contextlib.contextmanager
-def _noting(messages: list[str]) -> Iterator[None]:
+def _collecting_errors(messages: list[str]) -> Iterator[None]:
     try:
         yield
     except UserError as error:
@@ -54,7 +54,7 @@ def _noting(messages: list[str]) -> Iterator[None]:
 
 def _open_recipe(overrides: list[Override], layers: Layers) -> None:
     library = layers.library
-    library.own += [_folder(o.word, str(o.text)) for o in overrides if o.key == CONFIG_DIR]
+    library.user_folders += [_folder(o.word, str(o.text)) for o in overrides if o.key == CONFIG_DIR]
     named = [override for override in overrides if override.key in ("recipe", CONFIG_NAME)]
     if len({override.text for override in named}) > 1:
         raise UserError(
@@ -62,31 +62,32 @@ def _open_recipe(overrides: list[Override], layers: Layers) -> None:
             " `defaults:` in a recipe of your own."
         )
     if not named:
-        layers.recipe = library.find_own("config")
+        layers.recipe = library.find_user_file("config")
         if layers.recipe is None and not any(_names_model(o, library) for o in overrides):
             layers.recipe = library.recipes[DEFAULT_RECIPE]
     elif named[0].text is not None and (name := read_word(named[0].text)) is not None:
         usual = [Path("conf"), Path()] if named[0].key == CONFIG_NAME else []
-        layers.recipe = Library(library.own or usual).find_own(name) or library.find_recipe(name)
+        in_folders = Library(library.user_folders or usual).find_user_file(name)
+        layers.recipe = in_folders or library.find_recipe(name)
     if layers.recipe and layers.recipe not in library.recipes.values():
-        library.own.insert(0, layers.recipe.parent)
+        library.user_folders.insert(0, layers.recipe.parent)
 
 
 def _names_model(override: Override, library: Library) -> bool:
-    if override.key == "model" and library.own_choices("model"):
+    if override.key == "model" and library.user_choices("model"):
         return True
     return any(path == ("model", "name") and s.value is not None for path, s in _typed(override))
 
 
-def _folder(said: str, name: str) -> Path:
+def _folder(where: str, name: str) -> Path:
     try:
         if name.startswith("pkg://"):
             package = name.removeprefix("pkg://").replace("/", ".").strip(".")
             name = str(importlib.resources.files(package).joinpath("_")).removesuffix("_")
     except (ImportError, TypeError, ValueError) as error:
-        raise UserError(f"{said}: {error}. Install the package, or use file://FOLDER.") from None
+        raise UserError(f"{where}: {error}. Install the package, or use file://FOLDER.") from None
     if not (folder := read_path(name.removeprefix("file://"))).is_dir():
-        raise UserError(f"{said}: there is no folder {folder}. Check the path.")
+        raise UserError(f"{where}: there is no folder {folder}. Check the path.")
     return folder
 
 
@@ -107,7 +108,7 @@ def _extend_search_path(overrides: list[Override], files: Files, layers: Layers)
             raise UserError(*(f"hydra.{problem.text}" for problem in problems))
     if not isinstance(names, list):
         raise UserError(f"hydra.searchpath={show(names)} is not a list. Use [file://FOLDER].")
-    layers.library.own += [_folder("hydra.searchpath", show(name)) for name in names]
+    layers.library.user_folders += [_folder("hydra.searchpath", show(name)) for name in names]
 
 
 def _is_choice(override: Override, library: Library) -> bool:
@@ -115,7 +116,7 @@ def _is_choice(override: Override, library: Library) -> bool:
     if "." in group or (override.text or "").startswith("{"):
         return False
     is_installed = group in library.installed and override.text is not None
-    return is_installed or "@" in override.key or bool(library.own_choices(group))
+    return is_installed or "@" in override.key or bool(library.user_choices(group))
 
 
 def _add_files(choices: list[Override], files: Files, layers: Layers) -> None:
@@ -124,10 +125,11 @@ def _add_files(choices: list[Override], files: Files, layers: Layers) -> None:
     if choices or (root and (root.defaults[1:] or root.package)):
         from isotrain.compose.hydra.defaults_list import expand
 
-        # Last in the list, `optimizer=sgd` beats the choice that an experiment makes.
-        own = [o for o in choices if layers.library.own_choices(o.key.partition("@")[0])]
-        configs, layers.choices = expand(files, own + [o for o in choices if o not in own])
-    for key in (key for key, choice in layers.choices.items() if choice == OPEN):
+        # The user's groups go first, so that `optimizer=sgd` overrides an experiment's choice.
+        first = [o for o in choices if layers.library.user_choices(o.key.partition("@")[0])]
+        configs, layers.choices = expand(files, first + [o for o in choices if o not in first])
+    open_keys = [key for key, choice in layers.choices.items() if choice == OPEN]
+    for key in open_keys:
         options = one_of(layers.library.choices(key.partition("@")[0]))
         files.messages.append(f"{key} is left open by the recipe. Add {key}=CHOICE, of {options}.")
     for path, package in configs:

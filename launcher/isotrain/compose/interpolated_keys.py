@@ -1,4 +1,4 @@
-"""Which keys the interpolations name. That tells a helper key from a misspelt one."""
+"""Finds the keys that interpolations name. An unknown key that none names is a mistake."""
 
 import re
 from collections.abc import Iterator, Mapping
@@ -13,18 +13,20 @@ _MOST_LOOKUPS = 10_000
 
 
 def references(key: str, value: Any) -> Iterator[str]:
-    """Yield how the named keys start: `a.b.` for `${a.b}`, and `size_` for `${size_${n}}`."""
+    """Yield the named keys' prefixes: `a.b.` for `${a.b}`, and `size_` for `${size_${n}}`."""
     if isinstance(value, dict | list):
-        for name, item in value.items() if isinstance(value, dict) else enumerate(value):
+        items = value.items() if isinstance(value, dict) else enumerate(value)
+        for name, item in items:
             yield from references(f"{key}.{name}", item)
     elif isinstance(value, str):
-        for dots, name, goes_on in _REFERENCE.findall(value):
+        for dots, name, is_partial in _REFERENCE.findall(value):
             above = key.split(".")[: -len(dots)] if dots else []
             start = ".".join([*above, name.replace("[", ".").replace("]", "")])
-            yield start if goes_on else f"{start}."
+            yield start if is_partial else f"{start}."
 
 
 def reaches(reference: str, key: str) -> bool:
+    """Whether a prefix from `references` names `key`, a section above it or a key below it."""
     return f"{key}.".startswith(reference) or reference.startswith(f"{key}.")
 
 
@@ -34,7 +36,7 @@ def check_growth(values: Mapping[str, Any]) -> None:
 
     def cost(reference: str) -> int:
         if reference not in costs:
-            costs[reference] = 0  # OmegaConf reports a circle
+            costs[reference] = 0  # OmegaConf reports a cycle
             costs[reference] = sum(
                 1 + len(show(value)) // 1000 + sum(map(cost, references(key, value)))
                 for key, value in values.items()

@@ -1,4 +1,4 @@
-"""Settings laid over each other, each knowing where it was written."""
+"""Layers of settings that override each other. Each setting records where it was written."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -19,15 +19,11 @@ from isotrain.support.errors import UserError
 
 Author = Literal["default", "recipe", "command line"]  # our own recipes count as defaults
 
-_RIVALS: dict[KeyPath, list[KeyPath]] = {  # Setting one key of a set removes the others.
-    (section, one): [(section, other) for other in keys if other != one]
-    for section, *keys in (
-        ("train", "steps", "epochs", "tokens"),
-        ("train", "micro_batch", "micro_tokens"),
-        ("schedule", "warmup_steps", "warmup_ratio"),
-    )
-    for one in keys
-}
+_EXCLUSIVE_KEYS = (  # Setting one key of a set removes the others.
+    (("train", "steps"), ("train", "epochs"), ("train", "tokens")),
+    (("train", "micro_batch"), ("train", "micro_tokens")),
+    (("schedule", "warmup_steps"), ("schedule", "warmup_ratio")),
+)
 
 
 @dataclass(frozen=True)
@@ -47,7 +43,7 @@ class Layers:
     recipe: Path | None = None
     library: Library = field(default_factory=Library)
     choices: dict[str, Any] = field(default_factory=dict)  # by group
-    references: set[str] = field(default_factory=set)  # those of replaced settings too
+    references: set[str] = field(default_factory=set)  # in `${...}`, even of replaced settings
 
     @property
     def settings(self) -> dict[str, Setting]:
@@ -63,27 +59,33 @@ class Layers:
             branch[path[-1]] = setting.value
         return tree
 
+    def set_by(self, *authors: Author) -> dict[str, Setting]:
+        return {key: setting for key, setting in self.settings.items() if setting.by in authors}
+
     def is_set(self, path: KeyPath) -> bool:
         return any(old[: len(path)] == path for old in self.by_path)
 
     def remove(self, path: KeyPath) -> None:
+        """Remove the settings at `path`, below it and above it."""
         for old in [old for old in self.by_path if old[: len(path)] == path[: len(old)]]:
             del self.by_path[old]
 
     def add(self, settings: list[tuple[KeyPath, Setting]]) -> None:
         for path, setting in settings:
             if path[0] in GROUPS and path[1:] == ("name",):
-                self._switch(path[0], show(setting.value))
+                self._switch_member(path[0], show(setting.value))
         for path, setting in settings:
             if setting.value == {} and self.is_set(path):
                 continue  # mappings merge
             self.remove(path)
-            for rival in _RIVALS.get(path, ()) if setting.value is not None else ():
-                self.remove(rival)
+            for exclusive in _EXCLUSIVE_KEYS:
+                if path in exclusive and setting.value is not None:
+                    for other in exclusive:
+                        self.remove(other)
             self.by_path[path] = setting
             self.references.update(references(".".join(path), setting.value))
 
-    def _switch(self, group: str, name: str) -> None:
+    def _switch_member(self, group: str, name: str) -> None:
         """Drop what earlier layers set for the old member, unless it means the same in the new."""
         if not self.is_set((group,)):
             return
@@ -108,7 +110,7 @@ def leaves(
         kind = core_keys().get(".".join(path)) if path[0] in GROUPS else _type_of(path)
         value = value if is_text(kind) else read_brackets(value)
     if isinstance(value, dict) and (value or not path):
-        # `train.steps: 5` may stand in a file, but the keys of a free mapping are its own.
+        # `train.steps: 5` may stand in a file, but dots in a free mapping's keys are literal.
         dotted = path == ("plugins",) or is_section(_type_of(path))
         for name, item in value.items():
             steps = name.split(".") if dotted else [name]

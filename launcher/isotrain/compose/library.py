@@ -22,12 +22,12 @@ def data_folder() -> Path:
 
 
 class Library:
-    def __init__(self, own: Iterable[Path] = ()) -> None:
-        self.own = list(own)  # the user's folders, in the order in which they are searched
+    def __init__(self, user_folders: Iterable[Path] = ()) -> None:
+        self.user_folders = list(user_folders)  # in the order in which they are searched
 
     @functools.cached_property
     def folders(self) -> dict[str, Path]:
-        """By plugin, with Isotrain's own first. No plugin is imported to find its folder."""
+        """Each plugin's folder, after Isotrain's. No plugin is imported to find its folder."""
         folders = {"": data_folder()}
         for name, (source, *_) in plugin_catalog.installed().items():
             top, *inner = str(source.module).partition(":")[0].strip().split(".")
@@ -35,7 +35,8 @@ class Library:
                 spec = importlib.util.find_spec(top)
             except (ImportError, ValueError):
                 continue
-            for root in (spec and spec.submodule_search_locations) or ():
+            roots = spec.submodule_search_locations if spec else None
+            for root in roots or ():
                 if Path(root, *inner).is_dir():
                     folders.setdefault(name, Path(root, *inner))
         return folders
@@ -63,18 +64,20 @@ class Library:
         return found
 
     def groups(self) -> list[str]:
-        own = [file.parent.name for folder in self.own for file in folder.glob("*/*.y*ml")]
-        return list(dict.fromkeys([*self.installed, *sorted(own)]))
+        files = [file for folder in self.user_folders for file in folder.glob("*/*.y*ml")]
+        return list(dict.fromkeys([*self.installed, *sorted(file.parent.name for file in files)]))
 
     def choices(self, group: str) -> list[str]:
-        return list(dict.fromkeys([*self.installed.get(group, ()), *self.own_choices(group)]))
+        return list(dict.fromkeys([*self.installed.get(group, ()), *self.user_choices(group)]))
 
-    def own_choices(self, group: str) -> list[str]:
-        return [name for folder in self.own if group for name in _yaml_files(folder / group)]
+    def user_choices(self, group: str) -> list[str]:
+        if not group:
+            return []
+        return [name for folder in self.user_folders for name in _yaml_files(folder / group)]
 
-    def find_own(self, name: str) -> Path | None:
+    def find_user_file(self, name: str) -> Path | None:
         names = [name] if name.endswith(SUFFIXES) else [name + suffix for suffix in SUFFIXES]
-        files = (folder / name for folder in self.own for name in names)
+        files = (folder / name for folder in self.user_folders for name in names)
         return next((file for file in files if file.is_file()), None)
 
     def find_recipe(
@@ -94,19 +97,21 @@ class Library:
         for file in nearby:
             if file.exists() and not file.is_dir():
                 return file
-        owner, _, own_name = stem.partition("/")
+        owner, _, short_name = stem.partition("/")
         if stem in self.recipes:
             return self.recipes[stem]
-        if owner in self.folders and own_name in _yaml_files(self.folders[owner] / "recipes"):
-            return _yaml_files(self.folders[owner] / "recipes")[own_name]
+        if owner in self.folders:
+            recipes = _yaml_files(self.folders[owner] / "recipes")
+            if short_name in recipes:
+                return recipes[short_name]
         if otherwise is not None:
             return otherwise
         files = [f"{name}{suffix}" for suffix in (*SUFFIXES, "/config.yaml")]
         meant = next((f" Did you mean {file}?" for file in files if Path(file).is_file()), None)
-        names = [*self.recipes, *(file.stem for own in self.own for file in own.glob("*.y*ml"))]
+        names = [file.stem for folder in self.user_folders for file in folder.glob("*.y*ml")]
+        advice = meant or did_you_mean(name, {*self.recipes, *names} - {name})
         raise UserError(
-            f"There is no recipe or file {name}.{meant or did_you_mean(name, set(names) - {name})}"
-            " `isotrain recipes` lists the recipes."
+            f"There is no recipe or file {name}.{advice} `isotrain recipes` lists the recipes."
         )
 
 

@@ -20,12 +20,12 @@ class Override:
 
     @property
     def is_for_job(self) -> bool:
-        """Whether it is neither a flag nor one of Hydra's own settings."""
+        """Whether this is neither a flag nor one of Hydra's own settings."""
         return not self.key.startswith(("hydra.", "hydra/", "--"))
 
     @property
     def for_hydra(self) -> bool:
-        """Whether Hydra's grammar reads it. Paths are ours to read, as they are typed."""
+        """Whether Hydra parses this override. Isotrain reads paths, to keep them as typed."""
         is_path = self.key in ("hydra.searchpath", "hydra.sweep.dir", "hydra.sweep.subdir")
         return self.key.startswith(("hydra.", "hydra/")) and not is_path
 
@@ -40,7 +40,8 @@ def parse_override(word: str) -> Override:
         return Override(word, match[2], None if match[1] == "~" else match[3])
     if word.startswith("-"):
         name = word.lstrip("-").partition("=")[0].replace("-", "_")
-        key = OTHER_NAMES.get(name, name if "." in name or name == "recipe" else "key")
+        is_key = "." in name or name == "recipe"
+        key = OTHER_NAMES.get(name, name if is_key else "key")
         raise UserError(f"{word} is not a flag of this command. Write settings as {key}=VALUE.")
     if word.endswith((".yaml", ".yml")):
         raise UserError(f"{word} is not a key=value setting. Did you mean recipe={word}?")

@@ -15,8 +15,7 @@ from isotrain.support.errors import UserError
 
 def read_settings(path: Path) -> dict[str, Any]:
     """A YAML file's mapping, read as a recipe is: `2e-5` is a number, and `no` is text."""
-    values: dict[str, Any] = read_untyped(read_yaml(path).values)
-    return values
+    return read_untyped(read_yaml(path).values)
 
 
 def write_recipe(values: dict[str, Any]) -> str:
@@ -32,5 +31,5 @@ def compose_recipe(text: str, overrides: Sequence[str] = ()) -> Config:
         try:
             return compose([f"recipe={recipe}", *overrides])
         except UserError as error:
-            messages = (one.replace(str(recipe), "the recipe") for one in error.messages)
+            messages = (message.replace(str(recipe), "the recipe") for message in error.messages)
             raise UserError(*messages) from None

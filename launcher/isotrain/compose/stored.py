@@ -17,7 +17,7 @@ from isotrain.support.errors import UserError
 from isotrain.training.checkpoint.input_digests import check_files
 
 MODEL_KEYS = ("plugins.*", "train.precision", "model.name", "model.attention", "cluster.memory_gb")
-_OF_TRAINING_ALONE = ("cluster", "parallel", "deepspeed", "deepspeed_file")
+_TRAINING_ONLY = ("cluster", "parallel", "deepspeed", "deepspeed_file")
 
 
 def run_folder(typed: str) -> Path:
@@ -42,8 +42,8 @@ def config_for_use(folder: Path, overrides: Sequence[str], allowed: Sequence[str
         )
 
     saved = load_saved(folder / "config.yaml", texts_of(overrides))
-    values = {k: v for k, v in saved_form(saved).items() if k not in _OF_TRAINING_ALONE}
-    # These would refuse what only training cannot do, such as turning the adapter off.
+    values = {k: v for k, v in saved_form(saved).items() if k not in _TRAINING_ONLY}
+    # These keys bring checks that only training needs, such as that the adapter stays on.
     del values["run"]["export"], values["train"]["exact"]
     values["plugins"] = {
         name: options
@@ -64,10 +64,8 @@ def config_for_use(folder: Path, overrides: Sequence[str], allowed: Sequence[str
 def relocated(folder: Path, config: Config, overrides: Sequence[str]) -> Config:
     """The run's own config, with overrides that only say where its model and plugins are now."""
     places = texts_of(overrides)
-    allowed = [
-        "model.name",
-        *(f"plugins.{n}.file" for n, one in config.plugins.items() if one.file),
-    ]
+    local_plugins = [name for name, section in config.plugins.items() if section.file]
+    allowed = ["model.name", *(f"plugins.{name}.file" for name in local_plugins)]
     if idle := [key for key in places if key not in allowed]:
         raise UserError(f"{idle[0]} has no effect here. This command takes {one_of(allowed)}.")
     config = changed(config, places) if places else config

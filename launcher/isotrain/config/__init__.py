@@ -1,1 +1,1 @@
-"""Composes and checks a run's config. Nothing here imports torch."""
+"""Declares, reads and checks a run's config. Nothing here imports torch."""

@@ -10,7 +10,7 @@ from isotrain.config.suggest import one_of
 
 
 def check_combinations(config: Config, doubtful: set[str]) -> list[str]:
-    """A check is left out if a section that it reads has a mistake, which would mislead it."""
+    """Skips a check that reads a `doubtful` section, since a mistake there would mislead it."""
     checks: list[tuple[Callable[[Config], Iterable[str]], set[str]]] = [
         (_model, {"model"}),
         (_layout, {"cluster", "parallel"}),
@@ -38,10 +38,10 @@ def _layout(config: Config) -> Iterator[str]:
     cluster, parallel = config.cluster, config.parallel
     zero, tensor, pipeline = parallel.zero, parallel.tensor, parallel.pipeline
     degrees = {key: degree for key, degree in config.degrees.items() if key != "data"}
-    if cluster.world_size % (per_copy := math.prod(degrees.values())):
+    if cluster.world_size % (group_size := math.prod(degrees.values())):
         split = one_of((f"parallel.{k}={v}" for k, v in degrees.items() if v > 1), "times")
         yield (
-            f"{split} needs a multiple of {per_copy} ranks, and cluster.hosts="
+            f"{split} needs a multiple of {group_size} ranks, and cluster.hosts="
             f"{cluster.hosts} times cluster.devices={cluster.devices} gives {cluster.world_size}."
             " Change cluster.devices or the split."
         )
@@ -62,8 +62,9 @@ def _layout(config: Config) -> Iterator[str]:
             f"parallel.tensor={tensor} cannot run with parallel.zero=3, because both split the"
             " weights. Use parallel.zero=0, 1 or 2."
         )
-    for axis in (axis for axis in ("tensor", "context") if min(degrees[axis], parallel.expert) > 1):
-        yield f"parallel.expert cannot split the experts beside parallel.{axis}. Remove one."
+    for axis in ("tensor", "context"):
+        if parallel.expert > 1 and degrees[axis] > 1:
+            yield f"parallel.expert cannot split the experts beside parallel.{axis}. Remove one."
     if parallel.sequence and tensor == 1:
         yield "parallel.sequence=true shards among tensor ranks. Set parallel.tensor to 2 or more."
     if parallel.offload != "none" and pipeline > 1:
@@ -119,16 +120,18 @@ def _exact(config: Config) -> Iterator[str]:
             "data_types" in config.deepspeed
         ),
     }
-    for key, value in zero.items() if isinstance(zero, dict) else ():
-        if any(word in key for word in ("quantized", "hpz", "mics", "zenflow")):
-            obstacles[f"deepspeed.zero_optimization.{key}"] = value not in (False, None, -1)
-    for what in (what for what, applies in obstacles.items() if applies):
-        yield f"train.exact=true cannot run with {what}. Remove one of them."
+    if isinstance(zero, dict):
+        for key, value in zero.items():
+            if any(word in key for word in ("quantized", "hpz", "mics", "zenflow")):
+                obstacles[f"deepspeed.zero_optimization.{key}"] = value not in (False, None, -1)
+    for obstacle, applies in obstacles.items():
+        if applies:
+            yield f"train.exact=true cannot run with {obstacle}. Remove one of them."
 
 
 def _cluster(config: Config) -> Iterator[str]:
     cluster = config.cluster
-    own = list(cluster.check(config))
+    member_refusals = list(cluster.check(config))
     if cluster.address is not None:
         try:
             split_address(cluster.address)
@@ -141,9 +144,9 @@ def _cluster(config: Config) -> Iterator[str]:
             f"cluster.host_rank={cluster.host_rank} is not among cluster.hosts={cluster.hosts}. "
             "Hosts count from 0, and each needs the total in cluster.hosts."
         )
-    elif cluster.address is not None and cluster.hosts == 1 and not own:
+    elif cluster.address is not None and cluster.hosts == 1 and not member_refusals:
         yield (
             "cluster.address is set, but cluster.hosts is 1. Give the number of hosts, "
             "or remove the address."
         )
-    yield from own
+    yield from member_refusals

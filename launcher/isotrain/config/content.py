@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from isotrain.config.convert import mark_of
-from isotrain.config.options import Mark, OptionInfo, info_of
+from isotrain.config.options import Mark, OptionInfo, info_of, key_fields
 from isotrain.config.plugins import PluginSections, plugin_of
 from isotrain.config.registry import entry_points
 from isotrain.config.schema import GROUPS, Config
@@ -22,8 +22,8 @@ class RunInput:
     """Something that a run is made from. Its digest is stored under its name."""
 
     name: str
-    keys: tuple[str, ...]  # They only say where it is, so a resume may change them.
-    files: tuple[Path, ...] | None = None  # None where the code that reads it gives the digest
+    keys: tuple[str, ...]  # These keys only locate the input, so a resume may change them.
+    files: tuple[Path, ...] | None = None  # None if the input's loader computes the digest
 
 
 def options_of(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, OptionInfo]]:
@@ -32,9 +32,9 @@ def options_of(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Optio
         for name, plugin in section.items():
             yield from options_of(plugin, f"{prefix}{name}.")
         return
-    for field in dataclasses.fields(section):
+    for field in key_fields(section):
         key, value, info = prefix + field.name, getattr(section, field.name), info_of(field)
-        if info.per_host or not field.init:
+        if info.per_host:
             continue
         if isinstance(value, PluginSections) or dataclasses.is_dataclass(value):
             yield from options_of(value, f"{key}.")
@@ -45,10 +45,11 @@ def options_of(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, Optio
 
 
 def named_files(value: Any, info: OptionInfo) -> tuple[Path, ...]:
-    """The files of a key that is declared with `content`. Those that are missing are left out."""
+    """The files of a key that is declared with `content`. Missing files are left out."""
     patterns = ["**/*"] if isinstance(info.content, bool) else info.content
+    names = value if isinstance(value, list | tuple) else [value]
     files = []
-    for name in value if isinstance(value, list | tuple) else [value]:
+    for name in names:
         path = read_path(str(name))
         inside = sorted(file for pattern in patterns for file in path.glob(pattern))
         files += [file for file in [path, *inside] if _is_content(file, path)]
@@ -61,7 +62,7 @@ def _is_content(file: Path, root: Path) -> bool:
 
 
 def inputs_of(config: Config) -> dict[str, RunInput]:
-    """All that the keys of the meaning name."""
+    """The inputs that can change the result, by name: what keys point to, and installed code."""
     found: dict[str, RunInput] = {}
     for key, value, info in options_of(config):
         if not (info.part_of or info.content) or not _is_in_meaning(config, key):
@@ -79,12 +80,11 @@ def inputs_of(config: Config) -> dict[str, RunInput]:
 
 def file_digests(config: Config) -> dict[str, str]:
     inputs = inputs_of(config).values()
-    return {one.name: files_digest(one.files) for one in inputs if one.files is not None}
+    return {item.name: files_digest(item.files) for item in inputs if item.files is not None}
 
 
 def _is_in_meaning(config: Config, key: str) -> bool:
-    section, name, *_ = *key.split("."), ""
-    is_off = section == "plugins" and not config.plugins[name].enabled
+    is_off = key.startswith("plugins.") and not config.plugins[key.split(".")[1]].enabled
     return not is_off and mark_of(config, key) is Mark.MEANING
 
 

@@ -9,7 +9,7 @@ from typing import Any
 from isotrain.config.former_keys import without_former_keys
 from isotrain.config.keys import build_config, default_member, explain
 from isotrain.config.merging import merged
-from isotrain.config.options import Mark, info_of
+from isotrain.config.options import Mark, info_of, key_fields
 from isotrain.config.plugins import plugin_mark, to_plain
 from isotrain.config.schema import GROUPS, Config
 from isotrain.config.validate import Problem, default_of, types_of
@@ -25,7 +25,7 @@ def to_dict(config: Config) -> dict[str, Any]:
 def from_dict(values: dict[str, Any], saved_in: str = "") -> Config:
     """Check each value's type and range. Keys that are left out take their defaults.
 
-    `saved_in` names the place of an earlier run's values, whose plugins may since have gone.
+    `saved_in` is the path of a stored run's values, whose plugins may no longer be installed.
     """
     problems: list[Problem] = []
     config = build_config(values, problems, keep_absent_plugins=bool(saved_in))
@@ -49,8 +49,7 @@ def changed(config: Config, changes: Mapping[str, Any]) -> Config:
 
 def saved_form(config: Config) -> dict[str, Any]:
     """What config.yaml holds: a recipe, without per-host keys or unused plugins."""
-    values: dict[str, Any] = map_text(shared_values(config), escape)
-    return values
+    return map_text(shared_values(config), escape)
 
 
 def saved_text(config: Config) -> str:
@@ -61,7 +60,7 @@ def saved_text(config: Config) -> str:
 def load_saved(path: Path | str, given: Mapping[str, Any] | None = None) -> Config:
     """Read a config.yaml. A plugin that is gone fails only when something calls it.
 
-    A plugin's file is taken from the `given` dotted keys, since the saved one may have been edited.
+    A `plugins.NAME.file` in `given` replaces the saved path, whose file may have been edited.
     """
     values = read_yaml(Path(path)).values
     for name, section in (values.get("plugins") or {}).items():
@@ -85,7 +84,7 @@ def recipe_text(config: Config) -> str:
 
 
 def flatten(config: Config) -> dict[str, Any]:
-    """Every value by its dotted key. Mappings are opened, and lists are not."""
+    """Every value by its dotted key. Mappings are flattened, and lists are not."""
     return flattened(to_dict(config))
 
 
@@ -106,8 +105,9 @@ def mark_of(config: Config, key: str) -> Mark:
         path = [head, *rest]
     for name in path:
         fields = dataclasses.fields(section) if dataclasses.is_dataclass(section) else ()
-        for field in (field for field in fields if field.name == name):
-            mark = info_of(field).mark or mark
+        for field in fields:
+            if field.name == name:
+                mark = info_of(field).mark or mark
         section = getattr(section, name, None)
     return mark
 
@@ -142,7 +142,7 @@ def chosen_meaning(config: Config) -> dict[str, Any]:
 
 
 def run_name(config: Config) -> str:
-    model = config.model.name and Path(config.model.name).name
+    model = Path(config.model.name or "").name
     return config.run.name or model or str(config.model.config.get("model_type", "run"))
 
 
@@ -156,24 +156,26 @@ def shared_values(config: Config, without_defaults: bool = False) -> dict[str, A
             kept = types_of(members[default_member(group)])
             values[group] = {key: value for key, value in values[group].items() if key in kept}
         elif section.name != default_member(group):
-            values[group]["name"] = section.name  # It is needed even if it is the class's default.
+            values[group]["name"] = section.name  # needed even if it is the class's default
     values["plugins"] = {}
     for name, section in (config.plugins or {}).items():
-        changed = _shared_fields(section, without_defaults=True)
+        non_default = _shared_fields(section, without_defaults=True)
         if not section.enabled:
-            if "enabled" in changed and section.file is None:
+            if "enabled" in non_default and section.file is None:
                 values["plugins"][name] = {"enabled": False}
-        elif changed or plugin_mark(section) is Mark.MEANING:
-            own = _shared_fields(section, without_defaults)
-            values["plugins"][name] = {k: v for k, v in own.items() if (k, v) != ("file", None)}
+        elif non_default or plugin_mark(section) is Mark.MEANING:
+            options = _shared_fields(section, without_defaults)
+            if section.file is None:
+                options.pop("file", None)
+            values["plugins"][name] = options
     return {key: value for key, value in values.items() if value or not without_defaults}
 
 
 def _shared_fields(section: Any, without_defaults: bool) -> dict[str, Any]:
     values = {}
-    for field in dataclasses.fields(section):
+    for field in key_fields(section):
         value = getattr(section, field.name)
-        if info_of(field).per_host or not field.init:
+        if info_of(field).per_host:
             continue
         if dataclasses.is_dataclass(value):
             values[field.name] = _shared_fields(value, without_defaults)
@@ -195,7 +197,7 @@ def _unescape(text: str) -> str:
 
 
 def map_text(value: Any, change: Callable[[str], str]) -> Any:
-    """Change each text in a nest of mappings and lists."""
+    """Apply `change` to each string in nested mappings and lists."""
     if isinstance(value, dict):
         return {key: map_text(item, change) for key, item in value.items()}
     if isinstance(value, list):

@@ -1,10 +1,10 @@
-"""The keys that a config.yaml of Isotrain 0.1 has, and today's lack."""
+"""Keys that occur in a config.yaml of Isotrain 0.1, and no longer exist."""
 
 from typing import Any
 
 from isotrain.config.validate import show
 
-# Why each is no key any more, for a recipe that still sets it.
+# The advice for a recipe that still sets one of these keys.
 GONE = {
     "data.task": "Use task=NAME.",
     "model.rules": "Remove it. A stored run goes on by itself, under today's rules.",
@@ -26,12 +26,13 @@ def had_first_rules(values: Any) -> bool:
 
 
 def without_former_keys(values: dict[str, Any]) -> dict[str, Any]:
-    """Any other file's values come back as they are."""
+    """Convert the saved values of a 0.1 run. Any other values come back as they are."""
     if not is_former(values):
         return values
     result = values | {"task": {"name": values["data"]["task"]} | values.get("task", {})}
-    for section, _, name in (key.partition(".") for key in GONE):
+    for former_key in GONE:
+        section, name = former_key.split(".")
         result[section] = {key: value for key, value in values[section].items() if key != name}
-    if show(values.get("eval", {}).get("max_tokens")) == "128":  # the default, which cut replies
+    if show(values.get("eval", {}).get("max_tokens")) == "128":  # 0.1's default, which cut replies
         result["eval"] = values["eval"] | {"max_tokens": None}
     return result

@@ -4,7 +4,7 @@ import dataclasses
 from collections.abc import Iterator
 from dataclasses import dataclass
 
-from isotrain.config.options import Mark, info_of
+from isotrain.config.options import Mark, info_of, key_fields
 from isotrain.config.plugins import to_plain
 from isotrain.config.validate import (
     default_of,
@@ -27,7 +27,7 @@ class KeyEntry:
 
 
 def entries(section: type, prefix: str, mark: Mark = Mark.MEANING) -> Iterator[KeyEntry]:
-    for field in (field for field in dataclasses.fields(section) if field.init):
+    for field in key_fields(section):
         kind, info, default = types_of(section)[field.name], info_of(field), default_of(field)
         if is_section(kind):
             yield from entries(kind, f"{prefix}{field.name}.", info.mark or mark)

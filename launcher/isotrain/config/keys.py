@@ -1,4 +1,4 @@
-"""What keys there are, and how loose values become a Config."""
+"""What keys there are, and how unchecked values become a Config."""
 
 import dataclasses
 from collections.abc import Iterator
@@ -8,7 +8,7 @@ from isotrain.config.former_keys import GONE
 from isotrain.config.options import info_of
 from isotrain.config.plugins import build_plugins
 from isotrain.config.schema import GROUPS, Config
-from isotrain.config.suggest import OTHER_UNITS, OTHER_WAYS, nearest_key, one_of
+from isotrain.config.suggest import OTHER_UNITS, OTHER_WAYS, children, nearest_key, one_of
 from isotrain.config.validate import Problem, build, is_section, read_value, show, types_of
 from isotrain.support.errors import UserError
 
@@ -21,7 +21,8 @@ def core_keys() -> dict[str, Any]:
     """The type of every core key, including the keys of each group's members."""
     keys: dict[str, Any] = {}
     for name, kind in types_of(Config).items():
-        for member in GROUPS[name].working().values() if name in GROUPS else [kind]:
+        members = GROUPS[name].working().values() if name in GROUPS else [kind]
+        for member in members:
             keys |= dict(_keys_under(name, member))
     return keys
 
@@ -39,8 +40,9 @@ def build_config(
     """Return a Config with a default in place of each wrong value, which `problems` names."""
     kinds = types_of(Config)
     settled: dict[str, Any] = {}
-    for name in (name for name in values if name not in kinds):
-        problems += [Problem(key, None) for key in _leaves(str(name), values[name])]
+    for name in values:
+        if name not in kinds:
+            problems += [Problem(key, None) for key in _leaves(str(name), values[name])]
     for field in dataclasses.fields(Config):
         name, given = field.name, values.get(field.name)
         if name == "plugins":
@@ -62,16 +64,10 @@ def _leaves(key: str, value: Any) -> list[str]:
     return [key]
 
 
-def _as_section(given: Any) -> dict[str, Any]:
-    """A group may be given as its member's name alone."""
-    if isinstance(given, dict):
-        return given
-    return {"name": given} if given or given == "" else {}
-
-
 def _build_member(group: str, given: Any, problems: list[Problem]) -> Any:
     members = GROUPS[group]
-    given = _as_section(given)
+    if not isinstance(given, dict):  # A group may be given as its member's name alone.
+        given = {"name": given} if given or given == "" else {}
     name = show(given.get("name", default_member(group)))
     try:
         if name not in members:
@@ -80,19 +76,19 @@ def _build_member(group: str, given: Any, problems: list[Problem]) -> Any:
     except UserError as error:
         problems.append(Problem(f"{group}.name", str(error)))
         return None
-    own = {"name": name}
+    options = {"name": name}
     for key, value in given.items():
         others = {} if key in types_of(member) else members.working()
         if owners := [f"{group}={n}" for n, kind in others.items() if key in types_of(kind)]:
             text = f"{group}={name} has no {group}.{key}. Remove it, or use {one_of(owners)}."
             problems.append(Problem(f"{group}.{key}", text))
         else:
-            own[key] = value
-    return build(member, own, group, problems)
+            options[key] = value
+    return build(member, options, group, problems)
 
 
 def known_keys(config: Config) -> dict[str, Any]:
-    """The type of every key, those of this config's plugins included."""
+    """The type of every key, including the options of this config's plugins."""
     known = core_keys()
     for name, section in (config.plugins or {}).items():
         known |= dict(_keys_under(f"plugins.{name}", type(section)))
@@ -106,17 +102,17 @@ def meant_key(problem: Problem, config: Config) -> str | None:
 def explain(problem: Problem, config: Config) -> str:
     if problem.text is not None:
         return problem.text
-    if way := GONE.get(key := ".".join(problem.key.split(".")[:2])):
-        return f"{key} is no longer a key. {way}"
+    former_key = ".".join(problem.key.split(".")[:2])
+    if advice := GONE.get(former_key):
+        return f"{former_key} is no longer a key. {advice}"
+    parent, _, name = problem.key.rpartition(".")
     if match := meant_key(problem, config):
-        note = OTHER_UNITS.get(problem.key.rpartition(".")[2], "")
+        note = OTHER_UNITS.get(name, "")
         return f"{problem.key} is not a key. Did you mean {match}? {note}".rstrip()
-    if way := OTHER_WAYS.get(problem.key.rpartition(".")[2]):
-        return f"{problem.key} is not a key. {way}"
+    if advice := OTHER_WAYS.get(name):
+        return f"{problem.key} is not a key. {advice}"
     known = known_keys(config)
-    parent = problem.key.rpartition(".")[0]
     parent = parent if parent in known else ""
-    siblings = [key.rpartition(".")[2] for key in known if key.rpartition(".")[0] == parent]
-    listing = f"{parent or 'A config'} has {one_of(siblings, 'and')}."
+    listing = f"{parent or 'A config'} has {one_of(children(parent, known), 'and')}."
     more = "" if parent else " `isotrain plugins` lists the plugins' options."
     return f"{problem.key} is not a key. {listing}{more}"

@@ -1,4 +1,4 @@
-"""Lays one nest of plain values over another."""
+"""Merges nested mappings of plain values."""
 
 import copy
 from typing import Any

@@ -1,4 +1,4 @@
-"""The scores that `eval.metrics` can name, and the checks of what names them."""
+"""The scores that `eval.metrics` can name, and the checks of the keys that name a metric."""
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
@@ -16,17 +16,16 @@ SCORING_KEYS = ("eval.max_tokens", "eval.scored", "eval.generation_batch")
 
 @dataclass(frozen=True)
 class Metric:
-    """An entry point in the group `isotrain.metric`. Loading one should import no torch."""
+    """An entry point in the group `isotrain.metric`. Loading a metric should import no torch."""
 
-    score: Callable[[list[str], list[str]], float]  # of all the generated texts and the references
+    score: Callable[[list[str], list[str]], float]  # takes all generated texts and all references
     goal: Literal["min", "max"] = "max"
 
 
 def check_metrics(config: Config) -> Iterator[str]:
-    options, parallel = config.eval, config.parallel
-    if not options.metrics:
+    if not config.eval.metrics:
         return
-    for name in options.metrics:
+    for name in config.eval.metrics:
         try:
             if name not in METRICS:
                 yield f"eval.metrics: {name} is unknown. Use {one_of(METRICS)}."
@@ -38,7 +37,7 @@ def check_metrics(config: Config) -> Iterator[str]:
         yield "eval.metrics needs evaluation data. Set data.eval."
     if config.data.train_on_prompts:
         yield "eval.metrics finds no prompts under data.train_on_prompts. Remove one."
-    if split := parallel.obstacle_to_decoding:
+    if split := config.parallel.obstacle_to_decoding:
         yield (
             f"eval.metrics cannot decode token by token under {split}. Remove one of them, or "
             "give eval.metrics to `isotrain eval` afterwards."
@@ -46,21 +45,21 @@ def check_metrics(config: Config) -> Iterator[str]:
 
 
 def check_judge(config: Config, section: str, metric: str, goal: str) -> list[str]:
-    """Refuse a plugin's `metric` and `goal` where the evaluations could not serve them."""
+    """Refuse a plugin's `metric` and `goal` if the evaluations do not measure or match them."""
     sets = config.data.eval
     if not sets or not (config.eval.every or config.eval.per_epoch):
         return [f"{section} judges by the evaluations. Set data.eval and eval.every."]
     name = metric.removeprefix("eval_").partition("/")[0]
     stem = "loss" if name.startswith("los") else name
-    names = sets if isinstance(sets, dict) else ()
-    known = [f"eval_{stem}", *(f"eval_{stem}/{one}" for one in names)]
-    ours = metric.startswith("eval_") and (stem == "loss" or name in config.eval.metrics)
-    if ours and metric not in known:
+    set_names = sets if isinstance(sets, dict) else ()
+    known = [f"eval_{stem}", *(f"eval_{stem}/{set_name}" for set_name in set_names)]
+    is_core_metric = metric.startswith("eval_") and (stem == "loss" or name in config.eval.metrics)
+    if is_core_metric and metric not in known:
         return [f"{section}.metric={metric} is not measured. Use {' or '.join(known)}."]
     if (wanted := goal_of(config, metric)) and goal not in ("auto", wanted):
         return [f"{section} would prefer the worst {metric}. Set {section}.goal={wanted}."]
-    enabled = (plugin_of(one) for one in config.plugins.values() if one.enabled)
-    if name in METRICS and not ours and all(plugin.source.built_in for plugin in enabled):
+    enabled = (plugin_of(options) for options in config.plugins.values() if options.enabled)
+    if name in METRICS and not is_core_metric and all(plugin.source.built_in for plugin in enabled):
         fix = f"Use eval_{name}, with eval.metrics=[{name}]."
         return [f"{section}.metric={metric} is not measured. {fix}"]
     if goal == "auto" and not wanted:

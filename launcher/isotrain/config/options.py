@@ -43,9 +43,9 @@ def option(
 ) -> Any:
     """Declare a key. Its annotation gives its type, and a `Literal` its choices.
 
-    With `content`, the key names files or folders that the run reads. A run is then held to their
-    content, wherever they are. Patterns choose among a folder's files. `part_of` is for the core's
-    own keys, and names the input whose reader gives the digest, such as "model".
+    With `content`, the key names files or folders that the run reads. A resume then checks their
+    content, and not their path. A list of glob patterns chooses among a folder's files. `part_of`
+    is for the core's keys: it names the input, such as "model", whose loader computes the digest.
     """
     info = OptionInfo(help, mark, minimum, maximum, above, below, per_host, content, part_of)
     metadata = {"option": info}
@@ -55,8 +55,12 @@ def option(
 
 
 def info_of(field: dataclasses.Field[Any]) -> OptionInfo:
-    info: OptionInfo = field.metadata.get("option", OptionInfo())
-    return info
+    return field.metadata.get("option", OptionInfo())
+
+
+def key_fields(section: Any) -> list[dataclasses.Field[Any]]:
+    """The fields of a dataclass that are config keys: all but those with `init=False`."""
+    return [field for field in dataclasses.fields(section) if field.init]
 
 
 class Member:

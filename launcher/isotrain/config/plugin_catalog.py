@@ -1,6 +1,5 @@
 """Finds plugins, imports them, and checks what they declare."""
 
-import dataclasses
 import functools
 import hashlib
 import inspect
@@ -15,7 +14,7 @@ from isotrain.config.options import Mark
 from isotrain.config.registry import entry_points
 from isotrain.config.suggest import did_you_mean, one_of
 from isotrain.config.text import read_path
-from isotrain.config.validate import is_supported, types_of
+from isotrain.config.validate import is_section, is_supported, types_of
 from isotrain.support.errors import UserError
 
 API_VERSION = 1
@@ -27,7 +26,7 @@ Enabled = bool | Literal["auto"]
 
 @dataclass(frozen=True)
 class PluginSource:
-    """Where a plugin is. Knowing it imports nothing."""
+    """Where a plugin is, which is found without importing the plugin."""
 
     name: str
     module: str | None = None  # an entry point's value
@@ -47,13 +46,13 @@ class Plugin:
 
     def __init__(self, source: PluginSource, module: Any, holder: Any) -> None:
         self.source = source
-        self.module = module  # what was imported, which may declare in the holder's place
+        self.module = module  # what was imported; `declared` falls back to its attributes
         self.holder = holder  # the module, class or object that has its hooks
         self.options = self.declared("Options")
         layout_only = self.declared("LAYOUT_ONLY")
         self.mark: Mark = self.declared("MARK", Mark.LAYOUT if layout_only else Mark.MEANING)
         self.order: float = self.declared("ORDER", DEFAULT_ORDER)
-        # Whether it is on where the config does not say.
+        # The default of `plugins.NAME.enabled`.
         self.enabled: Enabled = (
             self.declared("ENABLED", False) if source.built_in else source.file is not None
         )
@@ -147,8 +146,8 @@ def _holders(module: Any) -> list[Any]:
     if not inspect.ismodule(module):
         return [module]
     classes = [kind for _, kind in inspect.getmembers(module, inspect.isclass)]
-    own = [kind for kind in classes if kind.__module__ == module.__name__]
-    leaves = [kind for kind in dict.fromkeys(own) if not set(type.__subclasses__(kind)) & set(own)]
+    defined = dict.fromkeys(kind for kind in classes if kind.__module__ == module.__name__)
+    leaves = [kind for kind in defined if set(defined).isdisjoint(type.__subclasses__(kind))]
     return [holder for holder in (module, *leaves) if marked(holder, "isotrain_impl")]
 
 
@@ -164,7 +163,7 @@ def marked(holder: Any, mark: str) -> dict[str, Any]:
 def _options_faults(options: Any) -> list[str]:
     if options is None:
         return []
-    if not (isinstance(options, type) and dataclasses.is_dataclass(options)):
+    if not is_section(options):
         return ["Options is not a dataclass. Add @dataclass."]
     try:
         names = types_of(options)

@@ -9,7 +9,7 @@ from pathlib import PurePath
 from typing import Any
 
 from isotrain.config import plugin_catalog
-from isotrain.config.options import Mark, option
+from isotrain.config.options import Mark, key_fields, option
 from isotrain.config.plugin_catalog import Enabled, Plugin, PluginSource
 from isotrain.config.text import read_untyped
 from isotrain.config.validate import Problem, build, default_of, show, types_of
@@ -43,8 +43,7 @@ class PluginSections(Mapping[str, Any]):
 def to_plain(value: Any) -> Any:
     """Return a value as JSON and YAML can hold it."""
     if dataclasses.is_dataclass(value):
-        fields = (field.name for field in dataclasses.fields(value) if field.init)
-        return {name: to_plain(getattr(value, name)) for name in fields}
+        return {field.name: to_plain(getattr(value, field.name)) for field in key_fields(value)}
     if isinstance(value, Mapping):
         return {str(key): to_plain(item) for key, item in value.items()}
     if isinstance(value, list | tuple):
@@ -55,11 +54,10 @@ def to_plain(value: Any) -> Any:
 
 
 def plugin_of(section: Any) -> Plugin:
-    """Raises a UserError for the section of a saved run's plugin that is no longer there."""
+    """The section's plugin. Raises a UserError if a saved run's plugin can no longer be loaded."""
     if section._plugin is None:
         raise UserError(section._absence)
-    plugin: Plugin = section._plugin
-    return plugin
+    return section._plugin
 
 
 def plugin_mark(section: Any) -> Mark:
@@ -95,9 +93,11 @@ def build_plugins(values: Any, problems: list[Problem], keep_absent: bool) -> Pl
         values = None
     values, sources, sections = values or {}, plugin_catalog.installed(), {}
     for name, claims in sources.items():
-        for source in (claim for claim in claims if claim.built_in and name not in values):
-            with contextlib.suppress(UserError):  # A broken one fails only the runs that name it.
-                sections[name] = _build_section(plugin_catalog.load(source), {}, [])
+        for source in claims:
+            if source.built_in and name not in values:
+                # A broken plugin fails only the runs that name it.
+                with contextlib.suppress(UserError):
+                    sections[name] = _build_section(plugin_catalog.load(source), {}, [])
     for name, given in values.items():
         at = f"plugins.{name}"
         if not isinstance(given, dict | None):
@@ -109,9 +109,10 @@ def build_plugins(values: Any, problems: list[Problem], keep_absent: bool) -> Pl
         try:
             plugin = plugin_catalog.load(plugin_catalog.locate(name, file, sources))
         except UserError as error:
+            is_known = name in sources or bool(file)  # A misspelt name is refused even if off.
             if keep_absent:
                 sections[name] = _absent_section(read_untyped(given), str(error))
-            elif not (_is_off(given) and (name in sources or file)):
+            elif not (is_known and _is_off(given)):
                 problems += [Problem(at, message) for message in error.messages]
         else:
             sections[name] = _build_section(plugin, given, problems)

@@ -1,4 +1,4 @@
-"""The open sets. Every member, built in or not, is an entry point in the group `isotrain.KIND`."""
+"""Registries of tasks, optimizers and the like. A member is an entry point in `isotrain.KIND`."""
 
 import contextlib
 import functools
@@ -14,7 +14,7 @@ from isotrain.support.errors import UserError
 
 
 class Registry(Mapping[str, Any]):
-    """The members of one kind, by name. Listing them imports none."""
+    """The members of one kind, by name. Listing the names imports no member."""
 
     def __init__(self, kind: str, base: type | None = None) -> None:
         self.kind, self.group, self._base = kind, f"isotrain.{kind}", base
@@ -40,7 +40,7 @@ class Registry(Mapping[str, Any]):
         return member
 
     def working(self) -> dict[str, Any]:
-        """Import every member. One that is broken fails only the runs that choose it."""
+        """Import every member that loads. A broken member fails only the runs that choose it."""
         members = {}
         for name in self:
             with contextlib.suppress(UserError):
@@ -65,7 +65,7 @@ def _is_subclass(member: Any, base: type) -> bool:
 
 def entry_points(group: str) -> dict[str, dict[str, metadata.EntryPoint]]:
     """A group's entry points by name, and then by distribution, since two may claim one name."""
-    # Installing or removing a package changes its folder's time.
+    # Installing or removing a package changes its folder's mtime, and so the cache key.
     folders = [Path(entry).absolute() for entry in sys.path]
     state = tuple((path, path.stat().st_mtime_ns) for path in folders if os.access(path, os.F_OK))
     return _scan(state).get(group, {})
@@ -75,7 +75,8 @@ def entry_points(group: str) -> dict[str, dict[str, metadata.EntryPoint]]:
 def _scan(state: tuple[tuple[Path, int], ...]) -> dict[str, dict[str, Any]]:
     groups: dict[str, dict[str, Any]] = {}
     found, name_of = metadata.entry_points(), functools.cache(lambda dist: dist.name)
-    for group in (group for group in found.groups if group.partition(".")[0] == "isotrain"):
+    isotrain_groups = [group for group in found.groups if group.partition(".")[0] == "isotrain"]
+    for group in isotrain_groups:
         for entry in sorted(found.select(group=group), key=lambda entry: entry.name):
             groups.setdefault(group, {}).setdefault(entry.name, {})[name_of(entry.dist)] = entry
     return groups

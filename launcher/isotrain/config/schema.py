@@ -45,13 +45,13 @@ class Config:
     deepspeed_file: str | None = option(None, "A DeepSpeed JSON file.", mark=Mark.LAYOUT)
 
     def with_task(self, name: str) -> "Config":
-        """With `task=auto` settled as this."""
+        """The config with `task=auto` replaced by the task of this name. Any other task stays."""
         auto = self.task.name == "auto"
         return replace(self, task=GROUPS["task"][name](name=name)) if auto else self
 
     @property
     def rows_per_step(self) -> int:
-        """The most rows that a step trains on. A task may make several from each stored one."""
+        """The most rows that a step trains on. A task may make several from each stored row."""
         return self.train.global_batch * self.task.rollouts_per_row
 
     @property
@@ -70,6 +70,6 @@ class Config:
 
     @property
     def degrees(self) -> dict[str, int]:
-        """The axes, whose product is the number of ranks."""
+        """The size of each parallel axis. Their product is the number of ranks."""
         splits = {k: getattr(self.parallel, k) for k in ("context", "expert", "tensor", "pipeline")}
         return {"data": self.replicas // self.parallel.context} | splits

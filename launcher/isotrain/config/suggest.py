@@ -57,7 +57,7 @@ OTHER_NAMES = {
 OTHER_UNITS = {
     "gradient_accumulation_steps": "It counts rows per step over all ranks; accumulation follows.",
 }
-# These names have no equal among the core's keys.
+# These names have no equivalent among the core's keys.
 _A_PLUGINS_JOB = "A plugin does this: `isotrain plugins` lists them."
 OTHER_WAYS = {
     "adapter": _A_PLUGINS_JOB,
@@ -70,7 +70,7 @@ OTHER_WAYS = {
     "report_to": _A_PLUGINS_JOB,
     "resume_from_checkpoint": "The same command again resumes.",
     **dict.fromkeys(
-        ("assistant_only_loss", "completion_only_loss", "train_on_inputs", "train_on_prompt"),
+        ("assistant_only_loss", "completion_only_loss", "train_on_prompt"),
         "Replies and completions are trained, and prompts are not. To train on all of a record, "
         'give it as "text".',
     ),
@@ -94,10 +94,15 @@ def one_of(choices: Iterable[str], joint: str = "or") -> str:
     return f"{', '.join(first)} {joint} {last}" if first else last
 
 
+def children(parent: str, keys: Iterable[str]) -> dict[str, str]:
+    """The dotted keys that lie directly under `parent`, by their last name."""
+    return {key.rpartition(".")[2]: key for key in keys if key.rpartition(".")[0] == parent}
+
+
 def nearest_key(key: str, known: list[str]) -> str | None:
     """Try a close sibling, another tool's name, the same name elsewhere, then any likeness."""
     parent, _, name = key.rpartition(".")
-    siblings = {k.rpartition(".")[2]: k for k in known if k.rpartition(".")[0] == parent}
+    siblings = children(parent, known)
     if match := nearest(name, siblings, cutoff=0.8):
         return siblings[match]
     if name in OTHER_NAMES and not key.startswith("plugins."):

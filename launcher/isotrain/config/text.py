@@ -31,7 +31,7 @@ def read_scalar(text: str) -> Any:
 
 
 def read_untyped(value: Any) -> Any:
-    """Settle a value whose key has no declared type."""
+    """Convert a value whose key has no declared type."""
     value = read_brackets(value)
     if isinstance(value, dict):
         return {key: read_untyped(item) for key, item in value.items()}
@@ -88,16 +88,17 @@ def _opens(text: str, index: int) -> bool:
 
 def _end_of(text: str, start: int) -> int | None:
     """Return where the quote or bracket at `start` closes."""
-    waiting = [_CLOSERS.get(text[start], text[start])]
+    closers = [_CLOSERS.get(text[start], text[start])]
     for index in range(start + 1, len(text)):
-        quoted = waiting[-1] in "'\""
-        inner = quoted and (text[index - 1] == "\\" or text[index + 1 : index + 2].isalpha())
-        if text[index] == waiting[-1] and not inner:
-            waiting.pop()
-            if not waiting:
+        quoted = closers[-1] in "'\""
+        # A quote that is escaped, or is an apostrophe before a letter, closes nothing.
+        is_literal = quoted and (text[index - 1] == "\\" or text[index + 1 : index + 2].isalpha())
+        if text[index] == closers[-1] and not is_literal:
+            closers.pop()
+            if not closers:
                 return index
         elif not quoted and _opens(text, index):
-            waiting.append(_CLOSERS.get(text[index], text[index]))
-            if len(waiting) > MOST_DEPTH:
+            closers.append(_CLOSERS.get(text[index], text[index]))
+            if len(closers) > MOST_DEPTH:
                 raise UserError(f"{text[:20]}... {TOO_DEEP}")
     return None

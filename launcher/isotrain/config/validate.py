@@ -1,6 +1,6 @@
-"""Builds dataclasses from loose values. pydantic checks each value, and every mistake is kept.
+"""Builds dataclasses from unchecked values. pydantic checks each, and all mistakes are collected.
 
-We use pydantic's core, since importing its models would double the time that a typo takes.
+We use pydantic's core, since importing its models would double the time to report a typo.
 """
 
 import dataclasses
@@ -15,7 +15,7 @@ from typing import Any, Literal
 
 from pydantic_core import CoreSchema, SchemaValidator, ValidationError, core_schema
 
-from isotrain.config.options import OptionInfo, info_of
+from isotrain.config.options import OptionInfo, info_of, key_fields
 from isotrain.config.suggest import one_of
 from isotrain.config.text import Unquoted, read_brackets, read_scalar, read_untyped, split_commas
 from isotrain.support.errors import UserError
@@ -37,14 +37,14 @@ _LIMITS = (  # We check these ourselves, because pydantic would round a 63-bit s
 @dataclasses.dataclass(frozen=True)
 class Problem:
     key: str
-    text: str | None  # It is None if there is no such key, and `explain` then finds the words.
+    text: str | None  # None for an unknown key, whose message `keys.explain` writes
 
 
 @functools.cache
 def types_of(section: type) -> dict[str, Any]:
     """The annotation of each key of a dataclass."""
     hints = typing.get_type_hints(section)
-    return {field.name: hints[field.name] for field in dataclasses.fields(section) if field.init}
+    return {field.name: hints[field.name] for field in key_fields(section)}
 
 
 def default_of(field: dataclasses.Field[Any]) -> Any:
@@ -124,7 +124,7 @@ def show(value: Any) -> str:
 
 
 def build(section: type, values: Any, at: str, problems: list[Problem]) -> Any:
-    """Return the section, with its default in place of each wrong value; None if it cannot be."""
+    """Return the section, with a default for each wrong value, or None if it cannot be built."""
     values = {} if values is None else read_brackets(values)
     kinds = types_of(section)
     if not isinstance(values, dict):
@@ -134,7 +134,7 @@ def build(section: type, values: Any, at: str, problems: list[Problem]) -> Any:
         values = {}
     problems += [Problem(f"{at}.{name}", None) for name in values if name not in kinds]
     settled, complete = {}, True
-    for field in (field for field in dataclasses.fields(section) if field.init):
+    for field in key_fields(section):
         key, name, default = f"{at}.{field.name}", field.name, default_of(field)
         if name in values:
             found: list[Problem] = []
@@ -177,7 +177,7 @@ def read_value(kind: Any, value: Any, key: str, info: OptionInfo, problems: list
 
 
 def _schema(kind: Any, beside_text: bool = False) -> CoreSchema:
-    """pydantic's schema for a type, behind the step that reads text as that type spells it."""
+    """pydantic's schema for a type, after a step that parses command-line text as that type."""
     origin, arguments = typing.get_origin(kind) or kind, typing.get_args(kind)
     if len(members := members_of(kind)) > 1:
         texts = [member for member in members if member in (str, Path)]
@@ -232,4 +232,6 @@ def _read_as(kind: Any, beside_text: bool, value: Any) -> Any:
     if kind is int and isinstance(value, str | float) and set(str(value)) & set(".eE"):
         number = float(value)  # as in 1e4
         return int(number) if number.is_integer() else number
-    return None if kind is type(None) and is_word and value in ("None", "none") else value
+    if kind is type(None) and is_word and value in ("None", "none"):
+        return None
+    return value

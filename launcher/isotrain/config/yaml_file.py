@@ -140,13 +140,14 @@ class _Loader(yaml.SafeLoader):
         self, node: yaml.MappingNode, at: KeyPath, parents: tuple[yaml.Node, ...]
     ) -> dict[str, Any]:
         inherited: dict[str, Any] = {}
-        own: dict[str, Any] = {}
+        explicit: dict[str, Any] = {}
         seen: dict[str, int] = {}
         for key, value in node.value:
             if not isinstance(key, yaml.ScalarNode):
                 self.refuse(key, "a key must be a word. Quote text that holds braces.")
             elif key.tag == _MERGE:
-                for source in value.value if isinstance(value, yaml.SequenceNode) else [value]:
+                sources = value.value if isinstance(value, yaml.SequenceNode) else [value]
+                for source in sources:
                     if isinstance(source, yaml.MappingNode):
                         inherited = (self.read(source, at, parents) or {}) | inherited
                     else:
@@ -158,8 +159,8 @@ class _Loader(yaml.SafeLoader):
                 )
             else:
                 seen[key.value] = self.lines[(*at, key.value)] = key.start_mark.line + 1
-                own[key.value] = self.read(value, (*at, key.value), parents)
-        return inherited | own
+                explicit[key.value] = self.read(value, (*at, key.value), parents)
+        return inherited | explicit
 
 
 def _describe(path: Path, text: str, error: yaml.YAMLError) -> str:

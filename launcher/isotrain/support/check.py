@@ -1,4 +1,4 @@
-"""The result of trying a fast path. Importing it imports no torch."""
+"""The result of trying a fast path. This module imports no torch."""
 
 from __future__ import annotations
 

@@ -12,7 +12,8 @@ from torch import Tensor, nn
 from isotrain.support.check import Check
 from isotrain.support.threads import one_thread
 
-# Of a result's norm. A wrong kernel is off by far more, and 16-bit rounding by about a fifth.
+# The largest relative error that passes. A wrong kernel is off by far more, and 16-bit rounding
+# reaches about a fifth of the limit.
 _LIMITS = {torch.float32: 1e-4, torch.float16: 3e-3, torch.bfloat16: 2e-2}
 _TIMING_SECONDS = 0.2
 _ROOM_FOR_8B = 14 * 2**30  # The loss's check holds the output layer and its gradient in fp32.
@@ -24,7 +25,7 @@ Kernel = Callable[..., Tensor | Sequence[Tensor]]
 def relative_error(found: Tensor, expected: Tensor, order: float = 2, floor: float = 0.0) -> float:
     """The norm of the difference, as a share of the expected norm plus `floor`.
 
-    It may be NaN, so ask whether it is within a limit, and not whether it is above one.
+    The result may be NaN, so test `error <= limit`, and not `error > limit`.
     """
     difference = torch.linalg.vector_norm(found.float() - expected.float(), order)
     return float(difference / (torch.linalg.vector_norm(expected.float(), order) + floor))
@@ -41,16 +42,17 @@ def check_kernel(
 ) -> Check:
     """Compare the results, and the gradients of the inputs that require one.
 
-    `plain` is judged in fp32, and timed in the inputs' own type.
+    `plain` runs in fp32 for the comparison, and in the inputs' dtype for the timing.
     """
     widened = [t.float() if t.is_floating_point() else t for t in inputs]
     try:
         with torch.enable_grad():
-            error = _error(_differentiated(fast, inputs), _differentiated(plain, widened))
+            found = _outputs_and_gradients(fast, inputs)
+            error = _largest_error(found, _outputs_and_gradients(plain, widened))
             speed = seconds_of(plain, inputs) / seconds_of(fast, inputs) if timed else None
     except Exception as raised:  # compilers, libraries and drivers each raise their own kinds
         return Check.raised(name, raised)
-    return _verdict(name, error, limit or _LIMITS[inputs[0].dtype], speed)
+    return _check_within_limit(name, error, limit or _LIMITS[inputs[0].dtype], speed)
 
 
 @one_thread()
@@ -75,53 +77,53 @@ def check_model_change(
             model = copy.deepcopy(probe).to(device)
             expected = results(model)
             change(model)
-            error = _error(results(model), expected)
+            error = _largest_error(results(model), expected)
     except Exception as raised:
         return Check.raised(name, raised)
-    return _verdict(name, error, _LIMITS[torch.float32])
+    return _check_within_limit(name, error, _LIMITS[torch.float32])
 
 
 def has_room_for_8b(device: torch.device) -> bool:
-    """Whether `isotrain doctor` can try kernels there at the sizes of an 8B model."""
+    """Whether `isotrain doctor` can try kernels on this device at the sizes of an 8B model."""
     return device.type == "cuda" and torch.cuda.mem_get_info(device)[0] >= _ROOM_FOR_8B
 
 
 def random_inputs(
     shapes: Sequence[Sequence[int]], device: torch.device, dtype: torch.dtype
 ) -> list[Tensor]:
-    """Standard normal tensors that require gradients, drawn apart from the global random state."""
+    """Standard normal tensors that require gradients. The global random state is not used."""
     generator = torch.Generator(device).manual_seed(0)
     drawn = (torch.randn(tuple(shape), generator=generator, device=device) for shape in shapes)
     return [tensor.to(dtype).requires_grad_() for tensor in drawn]
 
 
-def _verdict(name: str, error: float, limit: float, speed: float | None = None) -> Check:
+def _check_within_limit(name: str, error: float, limit: float, speed: float | None = None) -> Check:
     if error <= limit:
         return Check(name, True, error=error, speed=speed)
     detail = f"its result is {error:.1e} from the plain path's, and the limit is {limit:.0e}"
     return Check(name, False, detail, error if math.isfinite(error) else None, speed)
 
 
-def _differentiated(kernel: Kernel, inputs: Sequence[Tensor]) -> list[Tensor]:
-    """Some kernels overwrite their inputs and the gradients that they are given, so all are new."""
+def _outputs_and_gradients(kernel: Kernel, inputs: Sequence[Tensor]) -> list[Tensor]:
+    """Some kernels overwrite their inputs or the upstream gradients, so both are new tensors."""
     leaves = [tensor.detach().requires_grad_(tensor.requires_grad) for tensor in inputs]
     result = kernel(*(leaf.clone() for leaf in leaves))
     outputs = [result] if isinstance(result, Tensor) else list(result)
     if not (wanted := [leaf for leaf in leaves if leaf.requires_grad]):
         return outputs
-    seeds = [torch.arange(1, 1 + o.numel(), device=o.device).sin().view(o.shape) for o in outputs]
-    kept = [output.detach().clone() for output in outputs]
-    given = [seed.to(output.dtype) for seed, output in zip(seeds, outputs, strict=True)]
-    return [*kept, *torch.autograd.grad(outputs, wanted, given)]
+    waves = [torch.arange(1, 1 + o.numel(), device=o.device).sin().view(o.shape) for o in outputs]
+    copies = [output.detach().clone() for output in outputs]
+    upstream = [wave.to(output.dtype) for wave, output in zip(waves, outputs, strict=True)]
+    return [*copies, *torch.autograd.grad(outputs, wanted, upstream)]
 
 
-def _error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
-    errors = [relative_error(ours, theirs) for ours, theirs in zip(found, expected, strict=True)]
+def _largest_error(found: Sequence[Tensor], expected: Sequence[Tensor]) -> float:
+    errors = [relative_error(fast, plain) for fast, plain in zip(found, expected, strict=True)]
     return float(torch.tensor(errors).max())  # Unlike Python's, torch's maximum keeps a NaN.
 
 
 def seconds_of(kernel: Kernel, inputs: Sequence[Tensor]) -> float:
-    """The fastest of the passes that fit in a moment, and of at least two."""
+    """The time of the fastest pass. After the first, passes repeat for `_TIMING_SECONDS`."""
     leaves = [tensor.detach().clone().requires_grad_(tensor.requires_grad) for tensor in inputs]
     wanted, device = [leaf for leaf in leaves if leaf.requires_grad], inputs[0].device
     times: list[float] = []
@@ -131,7 +133,7 @@ def seconds_of(kernel: Kernel, inputs: Sequence[Tensor]) -> float:
         result = kernel(*leaves)
         outputs = [result] if isinstance(result, Tensor) else list(result)
         if wanted:
-            # Drawn, since equal values are the slowest case of an int8 product.
+            # The gradients are random, since equal values are the slowest case of an int8 product.
             shapes, dtype = [output.shape for output in outputs], outputs[0].dtype
             gradients = gradients or [t.detach() for t in random_inputs(shapes, device, dtype)]
             torch.autograd.grad(outputs, wanted, gradients)

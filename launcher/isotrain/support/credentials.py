@@ -1,4 +1,4 @@
-"""Finds secrets: in a variable, and as a password or a signature in an address."""
+"""Finds secrets: in an environment variable, and as a password or a signature in a URL."""
 
 import os
 import re

@@ -16,7 +16,7 @@ def kernel_device(device: torch.device) -> str:
 
 
 def free_bytes(device: torch.device, ranks_on_host: int) -> int:
-    """What a rank can still allocate, with what torch holds in its cache."""
+    """The bytes that a rank can still allocate, including those in torch's allocator cache."""
     if device.type != "cuda":
         return free_memory() // ranks_on_host
     cached = torch.cuda.memory_reserved(device) - torch.cuda.memory_allocated(device)
@@ -25,7 +25,7 @@ def free_bytes(device: torch.device, ranks_on_host: int) -> int:
 
 def ready(device: torch.device) -> torch.device:
     if device.type == "cuda":
-        # Recent GPUs prefer cuDNN's attention, which builds a plan for each new length of a row.
-        # attention/backends.py turns it on where that pays.
+        # Recent GPUs prefer cuDNN's attention, which builds a plan for each new sequence length.
+        # model/attention/backends.py turns it back on where it is faster.
         torch.backends.cuda.enable_cudnn_sdp(False)
     return device

@@ -25,7 +25,7 @@ def digest_of(value: Any) -> str:
 
 
 def file_stamp(path: Path) -> str:
-    """It changes with every write, since no program can set a file's time of last change."""
+    """A digest of the file's metadata. Every write changes it, since no program can set a ctime."""
     status = path.stat()
     return digest_of([path.resolve(), status.st_size, status.st_mtime_ns, status.st_ctime_ns])
 
@@ -35,17 +35,17 @@ def file_digest(path: Path) -> str:
     try:
         status, memo = path.stat(), user_cache() / "file-digests" / file_stamp(path)
         # A second change within the same tick of the clock would leave the stamp as it is.
-        is_kept = status.st_size >= LARGE_FILE and time.time() - status.st_ctime > _TICK_SECONDS
-        if is_kept and memo.is_symlink():
+        use_memo = status.st_size >= LARGE_FILE and time.time() - status.st_ctime > _TICK_SECONDS
+        if use_memo and memo.is_symlink():
             return memo.readlink().name
         with path.open("rb") as file:
             digest = stream_digest(file)
     except OSError as error:
         raise UserError(f"{path}: cannot read it: {error.strerror}.") from error
-    if is_kept:
+    if use_memo:
         with suppress(OSError):  # Without a cache, the next start is only slower.
             memo.parent.mkdir(parents=True, exist_ok=True)
-            memo.symlink_to(digest)  # A link appears whole or not at all.
+            memo.symlink_to(digest)  # Creating a link is atomic.
     return digest
 
 

@@ -47,7 +47,7 @@ class PluginError(IsotrainError):
 
 
 def disk_advice(error: Exception | str) -> str:
-    """What mends a failed write. Libraries pass on the system's words, and not its number."""
+    """The fix for a failed write. Libraries keep the system's message and drop its errno."""
     if any(os.strerror(code) in str(error) for code in (errno.ENOSPC, errno.EDQUOT)):
         return "Make room on the disk"
     if any(os.strerror(code) in str(error) for code in (errno.EROFS, errno.EACCES, errno.EPERM)):
@@ -56,7 +56,7 @@ def disk_advice(error: Exception | str) -> str:
 
 
 def causes(error: BaseException | None) -> Iterator[BaseException]:
-    """The error and those that it was raised from."""
+    """The error and its chain of `__cause__`s."""
     seen: set[int] = set()
     while error is not None and id(error) not in seen:
         seen.add(id(error))

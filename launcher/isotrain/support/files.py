@@ -7,7 +7,7 @@ from pathlib import Path
 
 @contextmanager
 def replacing(path: Path) -> Iterator[Path]:
-    """Yields a hidden path beside `path`. What is written there then takes its place."""
+    """Yields a hidden path beside `path`, and renames that file to `path` at the end."""
     partial = path.with_name(f".{path.name.lstrip('.')}.partial")
     yield partial
     partial.replace(path)

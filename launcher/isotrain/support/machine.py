@@ -26,13 +26,13 @@ def nvidia_present() -> bool:
 
 def usable_cores() -> int:
     """Cores that this process may run on, cut down to its container's CPU quota."""
-    pinned = hasattr(os, "sched_getaffinity")
-    cores = len(os.sched_getaffinity(0)) if pinned else os.cpu_count() or 1
+    has_affinity = hasattr(os, "sched_getaffinity")
+    cores = len(os.sched_getaffinity(0)) if has_affinity else os.cpu_count() or 1
     return max(1, math.floor(min([cores, *cpu_quotas(CGROUPS, _read("/proc/self/cgroup"))])))
 
 
 def cpu_quotas(root: Path, membership: str) -> Iterator[float]:
-    """The limit, in cores, of each cgroup that holds this process, in version 2 or 1."""
+    """The limit, in cores, of each cgroup that holds this process (cgroup v2 or v1)."""
     for folder in _cgroups(root, membership, "cpu"):
         limit = _read(folder / "cpu.max").split() or [
             _read(folder / "cpu.cfs_quota_us"),
@@ -43,7 +43,7 @@ def cpu_quotas(root: Path, membership: str) -> Iterator[float]:
 
 
 def total_memory() -> int:
-    """This machine's, cut down to the limit of this process's container or job."""
+    """This machine's memory in bytes, cut down to the limit of this process's container or job."""
     limits = memory_limits(CGROUPS, _read("/proc/self/cgroup"))
     return min([psutil.virtual_memory().total, *(limit for limit, _ in limits)])
 
@@ -54,7 +54,7 @@ def free_memory() -> int:
 
 
 def memory_limits(root: Path, membership: str) -> Iterator[tuple[int, int]]:
-    """Each cgroup's limit, and its use apart from cached files, in version 2 or 1."""
+    """Each cgroup's memory limit, and its usage without the page cache (cgroup v2 or v1)."""
     for folder in _cgroups(root, membership, "memory"):
         limit = _read(folder / "memory.max") or _read(folder / "memory.limit_in_bytes")
         if limit.isdigit():
@@ -64,7 +64,7 @@ def memory_limits(root: Path, membership: str) -> Iterator[tuple[int, int]]:
 
 
 def oom_kills() -> int:
-    """How many processes the kernel has killed for memory, in the nearest scope that counts."""
+    """How many processes the kernel has killed for memory, by the innermost counter found."""
     folders = _cgroups(CGROUPS, _read("/proc/self/cgroup"), "memory")
     files = [
         folder / name for folder in folders for name in ("memory.events", "memory.oom_control")
@@ -95,7 +95,8 @@ def _read(path: Path | str) -> str:
 
 @contextmanager
 def variable_set(name: str, value: str) -> Iterator[None]:
-    before, os.environ[name] = os.environ.get(name), value
+    before = os.environ.get(name)
+    os.environ[name] = value
     try:
         yield
     finally:

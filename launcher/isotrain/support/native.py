@@ -67,14 +67,15 @@ def _digest(source: Path, flags: tuple[str, ...]) -> str:
 
 
 def _compiler(named: str | None) -> list[str]:
-    for command in [shlex.split(named)] if named else [["c++"], ["g++"], ["clang++"]]:
+    candidates = [shlex.split(named)] if named else [["c++"], ["g++"], ["clang++"]]
+    for command in candidates:
         if command and shutil.which(command[0]):
             return command
     raise CannotBuild("no C++ compiler was found; install g++ or clang++, or name one in CXX")
 
 
 def _build(command: list[str], path: Path) -> Path:
-    # With OpenMP the kernels share PyTorch's threads. Without it they run on one.
+    # With OpenMP the kernels share PyTorch's threads. Without it they use one thread.
     for openmp in (["-fopenmp"], []):
         result = subprocess.run(
             [*command, "-o", str(path), *openmp], capture_output=True, text=True, check=False

@@ -1,4 +1,4 @@
-"""Tells an error for lack of memory from others, and says what helps."""
+"""Recognises out-of-memory errors, and says what helps."""
 
 import re
 

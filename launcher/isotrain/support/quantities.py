@@ -25,8 +25,8 @@ def counted(number: int, noun: str) -> str:
 
 def natural_order(path: PurePath) -> tuple[list[Any], str]:
     """Sort part2 before part10, on every host and in every locale."""
-    runs = re.split(r"([0-9]+)", path.as_posix())
-    return [int(run) if place % 2 else run for place, run in enumerate(runs)], path.as_posix()
+    parts = re.split(r"([0-9]+)", path.as_posix())  # The digits are at the odd indices.
+    return [int(part) if index % 2 else part for index, part in enumerate(parts)], path.as_posix()
 
 
 def first_of(names: Sequence[str]) -> str:

@@ -33,7 +33,7 @@ def _mixed(counters: NDArray[np.uint64], seed: int) -> NDArray[np.uint64]:
 
 
 def hashed(words: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """An unrelated word for each of these."""
+    """A 64-bit hash of each word."""
     return _mixed(words, 0)
 
 
@@ -48,10 +48,10 @@ def uniform(count: int, *key: int | str, start: int = 0) -> NDArray[np.float64]:
 
 
 def permuted(positions: ArrayLike, size: int, *key: int | str) -> NDArray[np.int64]:
-    """What stands at these positions in this key's permutation of `range(size)`.
+    """The values at these positions in this key's permutation of `range(size)`.
 
-    A Feistel network permutes the next power of four, and values past `size` go round again, so
-    any position is computed without the others.
+    A Feistel network permutes the next power of four, and values past `size` go through it again
+    (cycle walking), so any position is computed without the others.
     """
     half = np.uint64(max(1, ((size - 1).bit_length() + 1) // 2))
     mask = np.uint64((1 << int(half)) - 1)

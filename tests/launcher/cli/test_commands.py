@@ -53,7 +53,7 @@ def test_it_is_listed_suggested_and_completed_without_being_imported(add_command
 
 
 @pytest.mark.parametrize("code", ["import not_installed", "def main(:", "raise SystemExit(3)"])
-def test_a_broken_one_breaks_only_itself(add_command, capsys, code):
+def test_a_broken_command_breaks_only_itself(add_command, capsys, code):
     add_command("broken", code)
     assert main(["--help"]) == 0
     assert "\n  broken" in capsys.readouterr().out

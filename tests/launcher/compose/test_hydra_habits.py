@@ -1,4 +1,4 @@
-"""A Hydra user's config folder, and what they type by habit."""
+"""A Hydra user's config folder, and the flags and overrides that they are used to."""
 
 import time
 from pathlib import Path
@@ -164,8 +164,8 @@ def test_helper_keys_feed_interpolations():
 
 
 def test_interpolation_sees_hydra_and_a_plugins_defaults():
-    told = "${hydra:runtime.choices.model} ${hydra:job.config_name} ${hydra:runtime.output_dir}"
-    config = job(f"run.sample={told} ${{hydra:runtime.cwd}}", "run.dir=out")
+    sample = "${hydra:runtime.choices.model} ${hydra:job.config_name} ${hydra:runtime.output_dir}"
+    config = job(f"run.sample={sample} ${{hydra:runtime.cwd}}", "run.dir=out")
     assert config.run.sample == f"small config out {Path.cwd()}"
     without = "hydra.job.config.override_dirname.exclude_keys=[recipe,run.name]"
     config = job("seed=1", "run.name=${hydra:job.override_dirname}", without)

@@ -165,7 +165,7 @@ def test_all_mistakes_come_together():
     assert [line.split()[0] for line in lines] == keys
 
 
-def test_a_mistake_causes_no_false_one():
+def test_a_mistake_causes_no_false_second_message():
     assert len(refusal("devices=2", "parallel.tensor=2").splitlines()) == 1
 
 
@@ -189,6 +189,6 @@ def test_a_tilde_that_names_no_user_is_part_of_the_path(key):
 
 
 @pytest.mark.parametrize("command", ["compare {}", "export {} out", "data model.name={}"])
-def test_so_it_is_in_a_commands_paths(command, capsys):
+def test_a_tilde_that_names_no_user_stays_in_a_commands_paths(command, capsys):
     assert main(command.format("~no-such-user/a").split()) == 2
     assert "~no-such-user/a" in capsys.readouterr().err

@@ -11,18 +11,8 @@ def test_golden_values():
     """Stored runs depend on these. They never change."""
     assert seed_of("step", 0, 1, 0, 0) == 3796535605821761639
     assert raw(2, "key", 7).tolist() == [10648718839470677519, 7981220889529001359]
-    assert RowOrder(10, 4, seed=0, shuffle=True).epoch_rows(1).tolist() == [
-        5,
-        8,
-        1,
-        4,
-        9,
-        3,
-        6,
-        2,
-        0,
-        7,
-    ]
+    order = RowOrder(10, 4, seed=0, shuffle=True)
+    assert order.epoch_rows(1).tolist() == [5, 8, 1, 4, 9, 3, 6, 2, 0, 7]
     assert permuted([0, 2**40], 2**41, "far").tolist() == [496255374156, 863207728944]
 
 

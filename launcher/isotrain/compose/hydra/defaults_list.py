@@ -25,7 +25,7 @@ _MISPLACED = re.compile(r"Could not override '(.*)'\. No match|Multiple values f
 def expand(files: Files, choices: list[Override]) -> tuple[list[tuple[str, str]], dict[str, Any]]:
     """Return each config's path and package, weakest first, and each group's choice.
 
-    Hydra stops at its first complaint, so we note it or mend it, and ask again.
+    Hydra stops at its first error, so we record the error or work around it, and try again.
     """
     added: set[str] = set()  # groups that are overridden, though no defaults list holds them
     appended: dict[str, bool] = {}  # groups whose `+` we have put on or taken off
@@ -39,24 +39,26 @@ def expand(files: Files, choices: list[Override]) -> tuple[list[tuple[str, str]]
             files.refuse_missing(str(error.missing_cfg_file))
         except (HydraException, OmegaConfBaseException, ValueError) as error:
             match = _MISPLACED.search(str(error))
-            key, unused = (match[1] or match[2], bool(match[1])) if match else ("", False)
+            key, unused = "", False
+            if match:
+                key, unused = match[1] or match[2], bool(match[1])
             if unused and key not in added:
                 added.add(key)
             elif key not in appended and any(choice.key == key for choice in choices):
-                appended[key] = unused  # A typed `+` is never needed, and never in the way.
+                appended[key] = unused  # The user may type or omit the `+`: both work.
             else:
                 text = files.with_file_names(reason(error))
                 raise UserError(f"Hydra refuses the defaults list: {text}.") from error
         else:
-            configs = [(str(one.config_path), one.package or "") for one in found.defaults]
+            configs = [(str(entry.config_path), entry.package or "") for entry in found.defaults]
             return configs, found.overrides.known_choices
 
 
 def _for_hydra(choice: Override, files: Files, appended: dict[str, bool]) -> grammar.Override:
-    """It is built and not parsed, because Hydra's grammar refuses many file names."""
+    """The override is built and not parsed, because Hydra's grammar refuses many file names."""
     group, _, package = choice.key.partition("@")
-    # An installed group's choice goes over the earlier ones, and replaces none of them.
-    stacks = not files.library.own_choices(group)
+    # An installed group's choice is merged over the earlier choices, and does not replace them.
+    stacks = not files.library.user_choices(group)
     value: Any = None if choice.text is None else read_brackets(read_word(choice.text))
     if value is not None or (stacks and choice.text and group in files.library.installed):
         value = list(map(show, value)) if isinstance(value, list) else show(value)

@@ -9,7 +9,7 @@ from hydra.core.hydra_config import HydraConfig
 from omegaconf import DictConfig, ListConfig, OmegaConf
 from omegaconf.errors import OmegaConfBaseException
 
-from isotrain.compose.hydra.loader import LITERAL, NO_FOLDER, load, reason, unflag
+from isotrain.compose.hydra.loader import LITERAL, NO_FOLDER, load, reason, remove_markers
 from isotrain.compose.layers import Layers
 from isotrain.config.registry import Registry
 from isotrain.config.text import read_untyped
@@ -20,27 +20,29 @@ _lock = threading.Lock()  # `${hydra:...}` reads a global
 
 
 def resolve(layers: Layers, everything: dict[str, Any], problems: list[Problem]) -> dict[str, Any]:
-    """Return the layers' values. One that does not resolve is left out, and `problems` names it.
+    """Return the layers' values. A value that fails to resolve is left out, and goes to `problems`.
 
     `everything` also holds the defaults. Under `hydra` come the values of `hydra.sweep`.
     """
     values = layers.values
     text = show([values, layers.hydra])
-    for name in (name for name in RESOLVERS if f"{name}:" in text):
-        OmegaConf.register_new_resolver(name, _with_numbers(RESOLVERS[name]), replace=True)
+    for name in RESOLVERS:
+        if f"{name}:" in text:
+            resolver = _with_typed_arguments(RESOLVERS[name])
+            OmegaConf.register_new_resolver(name, resolver, replace=True)
     config = load(everything, layers)
     given = {key: value for key, value in values.items() if key != "hydra"}
     with _lock:
-        callers = HydraConfig.instance().cfg
+        previous = HydraConfig.instance().cfg
         HydraConfig.instance().set_config(config)
         try:
             sweep = _resolve(config.hydra.sweep, ["dir", "subdir"], "hydra.sweep.", problems)
             return _resolve(config, given, "", problems) | {"hydra": sweep}
         finally:
-            HydraConfig.instance().cfg = callers
+            HydraConfig.instance().cfg = previous
 
 
-def _with_numbers(resolver: Callable[..., Any]) -> Callable[..., Any]:
+def _with_typed_arguments(resolver: Callable[..., Any]) -> Callable[..., Any]:
     """A key's value is still text as typed, and a resolver expects 8 where it says `8`."""
 
     @functools.wraps(resolver)
@@ -52,7 +54,7 @@ def _with_numbers(resolver: Callable[..., Any]) -> Callable[..., Any]:
 
 
 def _resolve(node: Any, keys: Iterable[Any], at: str, problems: list[Problem]) -> dict[Any, Any]:
-    """Where `keys` is a nest of mappings, the keys that it lacks are left out at every depth."""
+    """Resolve these keys of `node`. A nested mapping as `keys` selects keys at every depth."""
     values: dict[Any, Any] = {}
     for key in keys:
         try:
@@ -69,5 +71,5 @@ def _resolve(node: Any, keys: Iterable[Any], at: str, problems: list[Problem]) -
             value = _resolve(value, wanted, f"{at}{key}.", problems)
         elif isinstance(value, ListConfig):
             value = list(_resolve(value, range(len(value)), f"{at}{key}.", problems).values())
-        values[key] = unflag(value) if isinstance(value, str) else value
+        values[key] = remove_markers(value) if isinstance(value, str) else value
     return values

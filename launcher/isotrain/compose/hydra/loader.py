@@ -17,17 +17,17 @@ from isotrain.config.convert import escape, map_text
 from isotrain.config.text import Unquoted, read_scalar, read_untyped
 from isotrain.support.errors import UserError
 
-# OmegaConf keeps no subclass of str, so text crosses it with a private-use character for a flag.
+# OmegaConf keeps no subclass of str, so a private-use character marks quoted text and `???`.
 _QUOTED, _OPEN = "\U0010fffd", "\U0010fffc"
-NO_FOLDER = "\U0010fffb"  # It stands for the default folder, whose name needs the finished config.
+NO_FOLDER = "\U0010fffb"  # stands for the default folder, whose name needs the finished config
 LITERAL = "For a literal `${`, write `\\${`."
 
 
 def load(values: dict[str, Any], layers: Layers) -> DictConfig:
-    """`layers` gives the overrides of Hydra's own settings, and what `${hydra:...}` tells."""
-    node = map_text(values, _flag)
+    """`layers` gives the overrides of Hydra's own settings, and the values of `${hydra:...}`."""
+    node = map_text(values, _add_marker)
     for key, value in values.get("hydra", {}).items():
-        if key != "sweep":  # Its values are paths, which must stay text.
+        if key != "sweep":  # The values under `sweep` are paths, which must stay text.
             node["hydra"][key] = read_untyped(value)
 
     # We avoid hydra.compose, whose global state would clash with a caller's own use of Hydra.
@@ -41,7 +41,7 @@ def load(values: dict[str, Any], layers: Layers) -> DictConfig:
 
     setup_globals()
     path: Any = create_config_search_path(f"file://{data_folder() / 'conf'}")
-    for folder in layers.library.own:
+    for folder in layers.library.user_folders:
         path.prepend("user", f"file://{folder}", anchor="schema")
     try:
         config = Loader(path).load_configuration("isotrain", layers.hydra, RunMode.MULTIRUN, False)
@@ -50,26 +50,29 @@ def load(values: dict[str, Any], layers: Layers) -> DictConfig:
             raise UserError(f"{cause.full_key}: {reason(cause)}. {LITERAL}") from error
         raise UserError(f"Hydra refuses the config: {reason(error)}.") from error
     typed: Any = [
-        SimpleNamespace(key_or_group=one.key, input_line=escape(one.word)) for one in layers.typed
+        SimpleNamespace(key_or_group=override.key, input_line=escape(override.word))
+        for override in layers.typed
     ]
     job = config.hydra.job
     job.override_dirname = get_overrides_dirname(typed, **job.config.override_dirname)
-    job.config_name = layers.recipe and escape(layers.recipe.stem)
-    config.hydra.overrides.task = [one.input_line for one in typed]
+    job.config_name = escape(layers.recipe.stem) if layers.recipe else None
+    config.hydra.overrides.task = [override.input_line for override in typed]
     OmegaConf.update(config, "hydra.runtime.choices", layers.choices, force_add=True)
     return config
 
 
-def _flag(text: str) -> str:
+def _add_marker(text: str) -> str:
     if isinstance(text, Unquoted):
         return _OPEN if text == "???" else str(text)
     ambiguous = read_scalar(text) != text or text[:1] in ("[", "{") or text == "???"
     return _QUOTED + text if ambiguous else text
 
 
-def unflag(value: str) -> str:
+def remove_markers(value: str) -> str:
     text = value.replace(_QUOTED, "")
-    return text if value != text else Unquoted("???" if _OPEN in text else text)
+    if _QUOTED in value:
+        return text
+    return Unquoted("???" if _OPEN in text else text)
 
 
 def reason(error: BaseException) -> str:

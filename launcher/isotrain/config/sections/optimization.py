@@ -1,4 +1,4 @@
-"""What a member of the `optimizer` or the `schedule` group is. A `name` key selects one."""
+"""The base classes of the `optimizer` and `schedule` groups. A `name` key selects a member."""
 
 from __future__ import annotations
 
@@ -21,17 +21,17 @@ class Optimizer(Member):
 
     # What makes its result differ slightly between layouts, if anything does.
     rounding: ClassVar[str | None] = None
-    # Whether `reference` rounds as it does, so that `verify` need not replace it.
+    # Whether `reference` rounds as this optimizer does, so that `verify` need not use `unrounded`.
     reference_rounds: ClassVar[bool] = False
-    # `verify` trains at a rate in this range, where steps stand clear of rounding.
+    # `verify` trains at a learning rate in this range, where updates are well above rounding.
     verify_rates: ClassVar[tuple[float, float]] = (1e-4, 1e-3)
 
     def regroup(self, groups: list[dict[str, Any]], run: Any) -> list[dict[str, Any]]:
-        """Divide the groups further, before `build`. ZeRO joins a group's parameters into one."""
+        """Divide the parameter groups further, before `build`. ZeRO flattens each to one tensor."""
         return groups
 
     def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-        """It must work element by element, since ZeRO hands it flat shards."""
+        """The optimizer must work element by element, since ZeRO hands it flat shards."""
         raise NotImplementedError(f"{type(self).__name__} has no build method")
 
     def update_exactly(
@@ -46,12 +46,14 @@ class Optimizer(Member):
     @property
     def can_be_exact(self) -> bool:
         """A subclass that builds another optimizer must not inherit this one's update."""
-        kinds = (vars(kind) for kind in type(self).__mro__[:-1])
-        own = next(kind for kind in kinds if "build" in kind or "update_exactly" in kind)
-        return "update_exactly" in own and own["update_exactly"] is not Optimizer.update_exactly
+        namespaces = (vars(kind) for kind in type(self).__mro__[:-1])
+        nearest = next(ns for ns in namespaces if "build" in ns or "update_exactly" in ns)
+        if "update_exactly" not in nearest:
+            return False
+        return nearest["update_exactly"] is not Optimizer.update_exactly
 
     def after_update(self, rate: float, run: Any) -> None:
-        """What needs whole matrices goes here, through `run.trained`. It is like the hook."""
+        """Like the hook of this name. Update whole matrices here, through `run.trained`."""
 
     @property
     def moments(self) -> int:
@@ -64,10 +66,10 @@ class Optimizer(Member):
         return 4 * self.moments
 
     def estimate(self, cost: Any, run: Any) -> None:
-        """Add to a plan what `after_update` holds and sends. It is like the hook."""
+        """Like the hook of this name. Add the memory and traffic of `after_update` to a plan."""
 
     def unrounded(self) -> Optimizer:
-        """What `verify` runs in its place, if `rounding` is set."""
+        """The optimizer that `verify` runs in place of this one, if `rounding` is set."""
         return self
 
     def reference(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
@@ -93,7 +95,7 @@ class Schedule(Member):
     )
 
     def rate(self, peak: float, step: int) -> float:
-        """The rate that a step (from 1) applies. With a warm-up, the first step's is its lowest."""
+        """The learning rate of a step, counted from 1. A warm-up starts at its lowest rate."""
         done = step - 1
         if done < self.warmup_steps:
             return peak * done / self.warmup_steps
@@ -104,9 +106,9 @@ class Schedule(Member):
         raise NotImplementedError(f"{type(self).__name__} has no after_warmup method")
 
     def settled(self, steps: int) -> Self:
-        """With its open lengths fixed, so that extending the run later does not move the curve."""
+        """A copy with unset lengths fixed, so that extending the run does not move the curve."""
         return self
 
     def stretched(self, steps: int) -> Self:
-        """For a run that is extended to `steps`, and would learn nothing more as it stands."""
+        """The schedule for a run extended to `steps`, if this one's rate has decayed to 0."""
         return self

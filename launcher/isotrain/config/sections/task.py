@@ -1,4 +1,4 @@
-"""What a member of the `task` group is. Loading one must import no torch."""
+"""The base class of the `task` group. Loading a task must import no torch."""
 
 from __future__ import annotations
 
@@ -17,34 +17,34 @@ if TYPE_CHECKING:
 class Scores:
     """How likely the model finds a micro-batch's examples.
 
-    Each tensor is in fp64, with a line for each row and a column for each of the row's examples.
+    Each tensor is in fp64, of shape (rows, examples per row).
     """
 
     log_probs: Tensor  # summed over an example's targets
-    lengths: Tensor  # how many targets that is
+    lengths: Tensor  # the number of targets in each example
     reference: Tensor  # the log_probs of the untrained model; 0 unless the task `needs_reference`
     values: Tensor  # the rows' `values`, one in each column
-    baseline: float  # the global batch's mean of log_probs less reference, on its `baseline_row`s
+    baseline: float  # the global batch's mean of log_probs - reference, over its `baseline_row`s
 
 
 @dataclass(frozen=True)
 class Task(Member):
     """A subclass is a frozen dataclass, whose fields become `task.*`.
 
-    What it does not override is done as for next-token prediction with a decoder.
+    The defaults are those of next-token prediction with a decoder.
     """
 
     name: str = option("auto", "What to learn.")
 
-    # Whether a row's labels line up with its tokens, so that each position learns the next one's.
-    # If not, they have a length of their own, and a row is masked and holds one example.
+    # Whether a row's labels line up with its tokens, so that each position predicts the next label.
+    # If not, the labels have a length of their own, and a row is masked and holds one example.
     aligned: ClassVar[bool] = True
     # Whether its model reads a source with an encoder, and writes a target with a decoder.
     encoder_decoder: ClassVar[bool] = False
     # Whether each row is made from a text as it is read, by cutting spans out of it.
     corrupts: ClassVar[bool] = False
-    # The examples that each record gives, such as the two of a pair. No layout parts them, and
-    # `data.seq_len` limits each. A micro-batch gives each a line of its own, in their order.
+    # How many examples each record gives, such as 2 for a preference pair. No layout separates
+    # them, and `data.seq_len` limits each. In a micro-batch each is a sequence, in their order.
     examples_per_row: ClassVar[int] = 1
     # Whether `loss_from_scores` compares with the untrained model. Its scores are computed before
     # the first step and kept in the checkpoints, so no second model is held.
@@ -68,7 +68,7 @@ class Task(Member):
     def surveyed(self, records: Iterator[dict[str, Any]]) -> Task:
         """The task, with the options that follow from the training records filled in.
 
-        The records are as its shapes get them. No file is read unless they are.
+        The records are as the task's shapes get them. Files are read only if `records` is iterated.
         """
         return self
 
@@ -76,7 +76,7 @@ class Task(Member):
         """Change the model's config, such as its labels. Batches are padded with `pad_id`."""
 
     def model_class(self) -> Any:
-        """One of transformers' auto classes. None stands for the one that continues a text."""
+        """One of transformers' auto classes. None means the causal language model's class."""
         return None
 
     @property
@@ -85,14 +85,14 @@ class Task(Member):
         return self.aligned or self.encoder_decoder
 
     def shapes(self) -> Sequence[Any]:
-        """The `Shape`s that it reads in place of the built-in ones, if any."""
+        """The `Shape`s that the task reads in place of the built-in ones, if any."""
         return ()
 
     def check_shape(self, shape: Any, file: str) -> None:
-        """Raise a UserError if it cannot train on a file of this `Shape`."""
+        """Raise a UserError if the task cannot train on a file of this `Shape`."""
 
     def check_example(self, example: Any) -> None:
-        """Raise a UserError if it cannot train on this `Row`."""
+        """Raise a UserError if the task cannot train on this `Row`."""
 
     def trial_row(self, row: Any) -> Any:
         """Give a made-up `Row`, whose labels are its tokens, the form of this task's rows.
@@ -117,7 +117,7 @@ class Task(Member):
         raise NotImplementedError(f"{type(self).__name__} has no loss method")
 
     def loss_from_scores(self, scores: Scores) -> Mapping[str, Tensor]:
-        """In place of `loss`, where a decoder's `Scores` are enough. No logits are then whole."""
+        """In place of `loss`, where a decoder's `Scores` are enough. Full logits are never held."""
         raise NotImplementedError(f"{type(self).__name__} has no loss_from_scores method")
 
     def loss_from_teacher(
@@ -125,7 +125,7 @@ class Task(Member):
     ) -> Mapping[str, Tensor]:
         """In place of `loss`, to learn from the frozen decoder that the option `teacher` names.
 
-        It is given a few labelled positions at a time, a line for each, with logits in fp32.
+        Each call gets a few labelled positions, as fp32 logits of shape (positions, vocabulary).
         """
         raise NotImplementedError(f"{type(self).__name__} has no loss_from_teacher method")
 
@@ -155,7 +155,7 @@ class Task(Member):
 
     @property
     def frozen_models(self) -> tuple[str, ...]:
-        """Its options that each name a frozen decoder, which runs beside the trained model."""
+        """The options that each name a frozen decoder, which runs beside the trained model."""
         return ("teacher",) if self.has_teacher else ()
 
     @property

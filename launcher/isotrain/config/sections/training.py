@@ -8,7 +8,7 @@ from isotrain.config.options import Mark, option
 # How the examples of a row are kept apart: see docs/gpus.md.
 AttentionRoute = Literal["varlen", "by_example", "flash", "mask"]
 
-USUAL_ROWS = 2  # in a micro-batch, where nothing says how many fit
+USUAL_ROWS = 2  # the default rows in a micro-batch, where the number that fits is not measured
 
 
 @dataclass(frozen=True)
@@ -87,7 +87,7 @@ class ParallelConfig:
 
     @property
     def obstacle_to_decoding(self) -> str | None:
-        """The key of the split under which a model cannot write token by token, if one is set."""
+        """The key of a parallel setting that prevents token-by-token generation, if one is set."""
         if self.pipeline > 1:
             return "parallel.pipeline"
         return "parallel.sequence" if self.sequence else None
