@@ -121,7 +121,7 @@ def _trained(kind):
 
 
 def _unigram():
-    """As in T5, the special tokens are pieces of the vocabulary too, and "{" is unknown."""
+    """As in T5, the special tokens are in the Unigram vocabulary too, and "{" is unknown."""
     sentinels = [f"<extra_id_{number}>" for number in range(20)]
     letters = "▁<>/_.,:?0123456789abcdefghijklmnopqrstuvwxyzABCDEFGHIJKLMNOPQRSTUVWXYZ"
     pieces = [(piece, 0.0) for piece in ("<pad>", "</s>", "<unk>", *sentinels)]
@@ -216,14 +216,14 @@ def save_shards(folder, shards, each, word="row"):
 
 def save_megatron(prefix, documents, kind="<u2"):
     """Each document is a list of sequences."""
-    sequences = [np.array(one, kind) for document in documents for one in document]
+    sequences = [np.array(ids, kind) for document in documents for ids in document]
     sizes = np.array(list(map(len, sequences)), "<i4")
     starts = (np.cumsum(sizes, dtype="<i8") - sizes) * np.dtype(kind).itemsize
     borders = np.cumsum([0, *map(len, documents)], dtype="<i8")
     header = struct.pack("<QBQQ", 1, {"<u2": 8, "<i4": 4}[kind], len(sizes), len(borders))
     tables = b"".join(table.tobytes() for table in (sizes, starts, borders))
     Path(f"{prefix}.idx").write_bytes(b"MMIDIDX\x00\x00" + header + tables)
-    Path(f"{prefix}.bin").write_bytes(b"".join(one.tobytes() for one in sequences))
+    Path(f"{prefix}.bin").write_bytes(b"".join(ids.tobytes() for ids in sequences))
 
 
 def replace_keeping_size_and_time(path, old, new):

@@ -29,7 +29,7 @@ def tokens_to_add(patterns: Sequence[str]) -> list[str]:
 
 
 def all_added_tokens(patterns: Sequence[str], tokenizer: Any) -> list[str]:
-    """With those of the run that made the model, so that typing one still gives that token."""
+    """Include the tokens that an earlier run added, so that they stay tokens in the data."""
     earlier = tokenizer.init_kwargs.get(ADDED_BEFORE, []) if tokenizer is not None else []
     return list(dict.fromkeys([*earlier, *tokens_to_add(patterns)]))
 

@@ -21,9 +21,9 @@ from isotrain.data.rows import Row
 from isotrain.data.shapes import Shape
 from isotrain.support.errors import UserError
 
-_FOR_TEMPLATES = ("functions", "documents", "chat_template_kwargs")
-_OF_CHATS = ("system", "tools", "images", *_FOR_TEMPLATES)
-PROMPT_CONTEXT = (*_OF_CHATS, "history")
+_TEMPLATE_COLUMNS = ("functions", "documents", "chat_template_kwargs")
+_CHAT_COLUMNS = ("system", "tools", "images", *_TEMPLATE_COLUMNS)
+PROMPT_CONTEXT = (*_CHAT_COLUMNS, "history")
 
 
 def _token_ids(record: Record, encoder: Encoder) -> Row:
@@ -49,15 +49,15 @@ def _chat(column: str, record: Record, encoder: Encoder) -> Row:
 
 
 def _variables(record: Record) -> dict[str, Any]:
-    """What else a chat template is given."""
-    given = {key: record[key] for key in _FOR_TEMPLATES if is_given(record[key])}
-    own = as_structure(given.pop("chat_template_kwargs", {}), "chat_template_kwargs")
-    if not isinstance(own, dict):
-        raise UserError(f'"chat_template_kwargs" must be an object, and is {described(own)}.')
+    """The chat template's variables, besides the messages and the tools."""
+    given = {key: record[key] for key in _TEMPLATE_COLUMNS if is_given(record[key])}
+    kwargs = as_structure(given.pop("chat_template_kwargs", {}), "chat_template_kwargs")
+    if not isinstance(kwargs, dict):
+        raise UserError(f'"chat_template_kwargs" must be an object, and is {described(kwargs)}.')
     documents = given.pop("documents", None)
     if isinstance(documents, list) and documents:
-        given["documents"] = [one if isinstance(one, dict) else {"text": one} for one in documents]
-    return own | given
+        given["documents"] = [doc if isinstance(doc, dict) else {"text": doc} for doc in documents]
+    return kwargs | given
 
 
 def completion_row(record: Record, encoder: Encoder) -> Row:
@@ -85,28 +85,31 @@ def _source_target(record: Record, encoder: Encoder) -> Row:
 
 def alpaca_row(record: Record, encoder: Encoder) -> Row:
     """For a record with `instruction`, `input`, `output`, `system`, `history` and `images`."""
-    request = [
-        as_text(record["instruction"], "instruction"),
-        optional_text(record["input"], "input"),
-    ]
+    instruction = as_text(record["instruction"], "instruction")
+    input_text = optional_text(record["input"], "input")
     system = optional_text(record["system"], "system")
     earlier, answer = read_history(record["history"]), as_text(record["output"], "output")
-    tools = None if "tools" in encoder.option("ignored_columns") else record.get("tools")
+    ignored = encoder.option("ignored_columns")
+    tools = None if "tools" in ignored else record.get("tools")
     if formats := encoder.option("prompt_format"):
-        lost = {"history": earlier, "system": "{system}" not in "".join(formats) and system}
-        for name, value in (lost | {"tools": is_given(tools)}).items():
-            if value and name not in encoder.option("ignored_columns"):
+        would_be_lost = {
+            "history": bool(earlier),
+            "system": bool(system) and "{system}" not in "".join(formats),
+            "tools": is_given(tools),
+        }
+        for name, is_lost in would_be_lost.items():
+            if is_lost and name not in ignored:
                 raise UserError(
                     f'data.prompt_format has no place for "{name}". Remove the format, or set '
                     f"data.ignore_columns=[{name}] to train without that column."
                 )
-        prompt = formatted(formats, instruction=request[0], input=request[1], system=system)
+        prompt = formatted(formats, instruction=instruction, input=input_text, system=system)
         return encoder.pair(prompt, answer, images=record["images"])
     if encoder.encoder_decoder and not is_given(tools):
         said = (text for exchange in earlier for text in exchange)
-        return encoder.pair(paragraphs(system, *said, *request), answer)
+        return encoder.pair(paragraphs(system, *said, instruction, input_text), answer)
     if encoder.has_chat_template or listed_images(record["images"]) or is_given(tools):
-        question = encoder.option("input_separator").join(filter(None, request))
+        question = encoder.option("input_separator").join(filter(None, (instruction, input_text)))
         messages = as_messages([*earlier, (encoder.prefixed(question), answer)])
         return encoder.chat(messages, tools, system=system, images=record["images"])
     encoder.note(
@@ -116,8 +119,8 @@ def alpaca_row(record: Record, encoder: Encoder) -> Row:
     prompt = paragraphs(
         system,
         *(f"### Instruction:\n{asked}\n\n### Response:\n{replied}" for asked, replied in earlier),
-        f"### Instruction:\n{request[0]}",
-        request[1] and f"### Input:\n{request[1]}",
+        f"### Instruction:\n{instruction}",
+        f"### Input:\n{input_text}" if input_text else "",
         "### Response:\n",
     )
     return encoder.pair(prompt, answer)
@@ -131,8 +134,8 @@ TOKEN_IDS = Shape("token ids", ("input_ids",), _token_ids, ("labels", "attention
 TEXT = Shape("text", ("text",), _text)
 BUILTIN_SHAPES = (
     TOKEN_IDS,
-    Shape("messages", ("messages",), partial(_chat, "messages"), _OF_CHATS),
-    Shape("ShareGPT", ("conversations",), partial(_chat, "conversations"), _OF_CHATS),
+    Shape("messages", ("messages",), partial(_chat, "messages"), _CHAT_COLUMNS),
+    Shape("ShareGPT", ("conversations",), partial(_chat, "conversations"), _CHAT_COLUMNS),
     Shape("prompt/completion", ("prompt", "completion"), completion_row, PROMPT_CONTEXT),
     Shape(
         "Alpaca",

@@ -40,7 +40,7 @@ def cached(key: Any, build: Callable[[Path], Facts], wait: bool = True) -> tuple
     """Return the key's folder, what `build` returned for it, and whether it was there already.
 
     One process builds while the others wait. The folder gets its name only when it is whole, and
-    the system frees the lock of a killed builder, whose remains the next one clears.
+    the system frees the lock of a killed builder, whose partial folder the next builder removes.
     """
     folder = cache_root() / digest_of(key)
     if (facts := _read(folder)) is not None:
@@ -73,7 +73,7 @@ def _read(folder: Path) -> Facts | None:
         manifest = json.loads((folder / _MANIFEST).read_bytes())
         sizes = manifest["sizes"]
         if all((folder / name).stat().st_size == size for name, size in sizes.items()):
-            with suppress(OSError):  # The time says when it was last used.
+            with suppress(OSError):  # Pruning takes the folder's mtime as its last use.
                 os.utime(folder)
             return dict(manifest["facts"])
     except (OSError, ValueError, KeyError, TypeError):
@@ -87,8 +87,8 @@ def _build(folder: Path, build: Callable[[Path], Facts]) -> Facts:
         if other != partial:
             with suppress(OSError), FileLock(other.with_suffix(".lock"), timeout=0):
                 shutil.rmtree(other)
-    for remains in (partial, folder):
-        shutil.rmtree(remains, ignore_errors=True)
+    for stale in (partial, folder):
+        shutil.rmtree(stale, ignore_errors=True)
     partial.mkdir()
     try:
         facts = build(partial)
@@ -118,7 +118,7 @@ class CacheEntry:
 
 
 def entries() -> Iterator[CacheEntry]:
-    """Those of other formats too, so that they can be pruned."""
+    """Entries of other cache formats are listed too, so that they can be pruned."""
     for path in cache_root().parent.glob(f"v*/*/{_MANIFEST}"):
         with suppress(OSError, ValueError, KeyError):
             manifest, used = json.loads(path.read_bytes()), path.parent.stat().st_mtime

@@ -25,7 +25,9 @@ def _describe_example(example: Row, tokenizer: Any, task: Task) -> str:
     if task.aligned:
         text = _marked(ids, [False, *(labels[1:] != IGNORE)], tokenizer)
         names = "".join(f"\nimage: {image.name}" for image in chain(*example.images))
-        return _REPEATED.sub(_counted, text) + _printable(names) if names else text
+        if not names:
+            return text
+        return _REPEATED.sub(_abbreviated, text) + _printable(names)
     target = _decoded(labels[labels != IGNORE].tolist(), tokenizer if task.generates else None)
     return f"input:  {_decoded(ids, tokenizer)}\ntarget: ⟦{target}⟧"
 
@@ -44,7 +46,7 @@ def describe_counts(data: PreparedData) -> list[str]:
 
 
 def _marked(ids: list[int], trained: Sequence[bool], tokenizer: Any) -> str:
-    # Each run is decoded after those before it, since a token's text can depend on them.
+    # Each run is decoded with all the tokens before it, which can change its text.
     shown, before, end = "", "", 0
     for is_trained, run in groupby(trained):
         start, end = end, end + len(list(run))
@@ -64,7 +66,7 @@ def _decoded(ids: list[int], tokenizer: Any) -> str:
     return _printable(text)
 
 
-def _counted(run: re.Match[str]) -> str:
+def _abbreviated(run: re.Match[str]) -> str:
     return f"{run[1]}*{len(run[0]) // len(run[1])}"
 
 

@@ -42,8 +42,8 @@ class Encoder:
         self._vision, self._files = vision, files
         self._settings, self._findings, self._prefix = settings, findings, prefix
         self._maybe_vocabulary = vocabulary
-        self.found_in_files: set[tuple[int, str]] = set()  # each a file's number and a feature
-        self._denied: set[tuple[int, str]] = set()
+        self.features_found: set[tuple[int, str]] = set()  # each a file's number and a feature
+        self._features_denied: set[tuple[int, str]] = set()
         self.unread: dict[str, Any] = {}  # The record's columns that its shape does not take.
 
     @property
@@ -59,20 +59,20 @@ class Encoder:
         return bool(self._vocabulary.tokenizer.chat_template)
 
     def tokens(self, text: str) -> Ints:
-        """The text's own token ids: all of them, and no special token."""
+        """The text's token ids, not truncated and without special tokens."""
         return self._tokens(as_text(text, "text"), None)
 
     def text(self, text: str) -> Row:
         """A document for a decoder, ended with EOS and trained throughout."""
         if self.encoder_decoder:
             raise UserError("an encoder-decoder needs a source and a target, and this is one text.")
-        ids = self._ended(self._begun(self._tokens(as_text(text, "text"), self.seq_len)))
+        ids = self._with_eos(self._with_bos(self._tokens(as_text(text, "text"), self.seq_len)))
         return Row(ids, ids)
 
     def framed(self, text: str, second: Any = None) -> Ints:
         """The ids that the tokenizer itself gives a text, or a pair of texts.
 
-        A cut keeps the special tokens, and takes from the longer text.
+        Truncation keeps the special tokens, and shortens the longer text.
         """
         ids = self._tokens(self.prefixed(as_text(text, "text")), self.seq_len)
         between: list[int] = []
@@ -82,8 +82,9 @@ class Encoder:
             before, between, after = self._vocabulary.pair_frame
             other = self._tokens(as_text(second, "text_pair"), self.seq_len)
         room = max(0, self.seq_len - len(before) - len(between) - len(after))
-        self._findings.count("truncated", len(ids) + len(other) > room)
-        half = (room + (len(ids) > len(other))) // 2
+        if len(ids) + len(other) > room:
+            self._findings.count("truncated")
+        half = (room + 1) // 2 if len(ids) > len(other) else room // 2
         ids = ids[: max(half, room - len(other))]
         return _joined(before, ids, between, other[: room - len(ids)], after)
 
@@ -109,9 +110,10 @@ class Encoder:
         if has_messages or self._goes_into_template(needs_template, bool(lead or earlier)):
             if not has_messages:
                 prompt = self.prefixed(as_text(prompt, "prompt"))
-            before = read_turns(as_messages(earlier), "history") + _side(prompt, "prompt", "user")
+            before = read_turns(as_messages(earlier), "history")
+            before += _as_turns(prompt, "prompt", "user")
             context = [replace(turn, weight=0) for turn in _with_system(before, lead, "prompt")]
-            reply = _side(completion, "completion", "assistant")
+            reply = _as_turns(completion, "completion", "assistant")
             return self._chat([*context, *reply], tools, "completion", variables, images)
         prompt = paragraphs(lead, *chain(*earlier), self.prefixed(as_text(prompt, "prompt")))
         completion = as_text(completion, "completion")
@@ -170,24 +172,24 @@ class Encoder:
         """Whether this record or another of its file has the feature, whatever their order."""
         key = self._findings.place[0], feature
         if this_one:
-            self.found_in_files.add(key)
-        elif key not in self.found_in_files:
-            self._denied.add(key)
-        return key in self.found_in_files
+            self.features_found.add(key)
+        elif key not in self.features_found:
+            self._features_denied.add(key)
+        return key in self.features_found
 
     @property
     def must_read_again(self) -> bool:
         """Whether `any_record_has` has denied a feature that a later record turned out to have."""
-        return bool(self.found_in_files & self._denied)
+        return bool(self.features_found & self._features_denied)
 
-    def _goes_into_template(self, needs_one: bool, has_context: bool) -> bool:
-        """All the text prompts of a file take one form, so that the model learns one."""
-        wants_one = needs_one or (
+    def _goes_into_template(self, needs_template: bool, has_context: bool) -> bool:
+        """All the text prompts of a file take the same form, so that the model learns only one."""
+        templated = needs_template or (
             has_context and not self.encoder_decoder and self.has_chat_template
         )
-        if wants_one:
+        if templated:
             self.note("its prompts go into the chat template, since some have more than text")
-        return self.any_record_has("a templated prompt", wants_one)
+        return self.any_record_has("a templated prompt", templated)
 
     @property
     def _vocabulary(self) -> Vocabulary:
@@ -219,7 +221,7 @@ class Encoder:
         functions = context.pop("functions", None)  # OpenAI's older name for tools
         if schemas := read_tools(tools) + read_tools(functions):
             context["tools"] = schemas
-        if not ((listed := listed_images(images)) or any(turn.pieces for turn in turns)):
+        if not ((listed := listed_images(images)) or any(turn.parts for turn in turns)):
             return self._chats.encode(turns, context)
         if not self._vision:
             raise UserError(f'"{column}" has an image, and {without_sight(self._settings.task)}.')
@@ -233,17 +235,17 @@ class Encoder:
         self._findings.count("typed_control_tokens", len(typed))
         return self._vocabulary.encode(text, enough, target=target)
 
-    def _begun(self, ids: Ints) -> Ints:
+    def _with_bos(self, ids: Ints) -> Ints:
         before = self._vocabulary.input_frame[0]
         return ids if ids[: len(before)].tolist() == before else _joined(before, ids)
 
-    def _ended(self, ids: Ints) -> Ints:
+    def _with_eos(self, ids: Ints) -> Ints:
         ending = self._vocabulary.ending
         self._findings.stop_ids.update(ending[-1:])
         return ids if ids[len(ids) - len(ending) :].tolist() == ending else _joined(ids, ending)
 
     def _continuation(self, prompt: str, completion: str) -> Row:
-        """The prompt has the tokens that it will have in use, when nothing follows it yet."""
+        """The prompt gets the tokens that it has at inference, when no completion follows it."""
         encode = self._vocabulary.encode
         context = self._tokens(prompt, self.seq_len)
         rest = self._tokens(completion, self.seq_len)
@@ -253,7 +255,7 @@ class Encoder:
             if np.array_equal(ids[: len(lead_ids)], lead_ids):
                 rest = ids[len(lead_ids) :]
                 break
-        context, rest = self._begun(context), self._ended(rest)
+        context, rest = self._with_bos(context), self._with_eos(rest)
         return Row(_joined(context, rest), _joined([IGNORE] * len(context), rest))
 
     def _source_and_target(self, source: str, target: str) -> Row:
@@ -266,7 +268,8 @@ class Encoder:
             room = max(0, self.seq_len - len(before) - len(after))
             truncated |= len(ids) > room
             sides.append(_joined(before, ids[:room], after))
-        self._findings.count("truncated", truncated)
+        if truncated:
+            self._findings.count("truncated")
         self._findings.stop_ids.update(vocabulary.ending[-1:])
         return Row(sides[0], sides[1])
 
@@ -285,7 +288,7 @@ def _with_system(turns: list[Turn], system: str, column: str) -> list[Turn]:
     return turns
 
 
-def _side(value: Any, column: str, role: str) -> list[Turn]:
+def _as_turns(value: Any, column: str, role: str) -> list[Turn]:
     messages = value if isinstance(value, list) else [{"role": role, "content": value}]
     return read_turns(messages, column)
 

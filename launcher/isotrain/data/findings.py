@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 from itertools import accumulate
 from typing import Any
 
-MOST_FAULTS = 100  # that are listed for a shard; all are counted
+MOST_FAULTS = 100  # bad records that a cache entry lists; all are counted
 
 # The names are keys of summary.json.
 EVENTS = {
@@ -77,10 +77,10 @@ class Findings:
         }
 
 
-def joined_facts(parts: Sequence[dict[str, Any]], files: Sequence[int]) -> dict[str, Any]:
-    """The facts of a source from those of its shards, which have so many files each."""
+def joined_facts(parts: Sequence[dict[str, Any]], file_counts: Sequence[int]) -> dict[str, Any]:
+    """Merge the facts of a source's shards, and number the files through all the shards."""
     total = Findings()
-    for facts, before in zip(parts, accumulate(files, initial=0), strict=False):
+    for facts, before in zip(parts, accumulate(file_counts, initial=0), strict=False):
         for event, times in facts["counts"].items():
             file, line = facts["first"][event]
             total.count(event, times, (before + file, line))

@@ -10,7 +10,10 @@ from typing import Any, NoReturn
 
 
 class Helpers(ExitStack):
-    """They report nothing. Their parent makes what it finds missing, and so meets any error too."""
+    """Helpers return neither results nor errors.
+
+    The parent builds any cache entry that it finds missing, and so meets the same error itself.
+    """
 
     def __init__(self, count: int, work: Callable[[Any], Any]) -> None:
         super().__init__()
@@ -29,10 +32,10 @@ class Helpers(ExitStack):
         return len(self._pipes)
 
     def give(self, jobs: Sequence[Sequence[Any]]) -> None:
-        """A list for each helper."""
-        for pipe, own in zip(self._pipes, jobs, strict=True):
+        """`jobs` has a list for each helper."""
+        for pipe, queue in zip(self._pipes, jobs, strict=True):
             with suppress(OSError):
-                pipe.send(own)
+                pipe.send(queue)
 
     def _serve(self, receiving: Any, work: Callable[[Any], Any]) -> NoReturn:
         """The work has a thread of its own, so that a helper ends as soon as its parent does."""

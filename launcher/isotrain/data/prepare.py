@@ -47,7 +47,7 @@ _WHERE_USED = {
 
 
 @dataclass(frozen=True)
-class _Set:
+class _RowSet:
     rows: Rows
     facts: Facts  # from `write_selection`
     counts: dict[str, int]
@@ -62,7 +62,7 @@ def prepare_data(
     vision: Vision | None = None,
     commits: dict[str, str] | None = None,
 ) -> PreparedData:
-    """`commits` are those that the run's first start found for its Hub datasets."""
+    """`commits` pin the Hub datasets to the versions that the run began with."""
     data = config.data
     sources = find_sources(data, commits)
     known_shapes = (*shapes, *(config.task.shapes() or BUILTIN_SHAPES))
@@ -78,20 +78,20 @@ def prepare_data(
         settings = replace(settings, text_length=noise.text_length(seq_len))
 
     def tokenize(group: Sequence[Source], limit: int | None = None) -> list[Tokenized]:
-        own = replace(preparer, settings=replace(settings, limit=limit))
-        return [_not_empty(own.whole(source), seq_len) for source in group]
+        limited = replace(preparer, settings=replace(settings, limit=limit))
+        return [_not_empty(limited.tokenize_source(source), seq_len) for source in group]
 
     stream = Stream.of(sources.train, config.train.seed, data.shuffle) if data.stream else None
     if stream:
-        train_sources = [_not_empty(one, seq_len) for one in stream.first_windows(preparer)]
+        train_sources = [_not_empty(window, seq_len) for window in stream.first_windows(preparer)]
         notes += _stream_notes(stream)
     else:
         train_sources = tokenize(sources.train, data.limit)
     eval_sources = {name: tokenize(group) for name, group in sources.eval.items()}
-    held_out_sources = [one for group in eval_sources.values() for one in group]
+    held_out_sources = [tokenized for group in eval_sources.values() for tokenized in group]
     everything = train_sources + held_out_sources
-    _refuse_idle_options(config, everything)
-    if image_tokens := max(one.facts.get("image_tokens", 0) for one in everything):
+    _refuse_unused_options(config, everything)
+    if image_tokens := max(tokenized.facts.get("image_tokens", 0) for tokenized in everything):
         if data.pack:
             raise UserError(NO_PACKING)
         _refuse_bare_image_tokens(everything)
@@ -115,16 +115,16 @@ def prepare_data(
     notes += _overlap_notes(train_sources, held_out_sources, task)
 
     sets = [train, *held_out.values()]
-    longest = max(one.longest for one in sets)
+    longest = max(row_set.longest for row_set in sets)
     if stream or task.has_rollout:  # Their rows are not known yet, and may have any length.
         longest = seq_len * task.examples_per_row
-    segmented = any(one.facts["segmented"] for one in sets) or (data.stream and data.pack)
+    segmented = any(row_set.facts["segmented"] for row_set in sets) or (data.stream and data.pack)
     faults = [fault for tokenized in everything for fault in tokenized.faults]
     notes += [f"Skipped {fault}" for fault in faults[:_FAULTS_SHOWN]]
     noise_key = asdict(noise) if noise else None
     return PreparedData(
         train=train.rows,
-        eval={name: one.rows for name, one in held_out.items()},
+        eval={name: row_set.rows for name, row_set in held_out.items()},
         task=task.name,
         seq_len=seq_len,
         longest=longest,
@@ -135,11 +135,11 @@ def prepare_data(
             [train.facts["fingerprint"], stream.listing if stream else noise_key]
         ),
         eval_fingerprint=digest_of(
-            [{name: one.facts["fingerprint"] for name, one in held_out.items()}, noise_key]
+            [{name: row_set.facts["fingerprint"] for name, row_set in held_out.items()}, noise_key]
         ),
         counts={
             "train": train.counts,
-            "eval": {name: one.counts for name, one in held_out.items()},
+            "eval": {name: row_set.counts for name, row_set in held_out.items()},
             "cached": all(tokenized.cached for tokenized in everything),
             **({"bad_records": faults} if faults else {}),
         },
@@ -157,23 +157,24 @@ def preparer_for(
     shapes: Sequence[Shape],
     vision: Vision | None,
 ) -> Preparer:
-    data, own_shapes = config.data, config.task.shapes()
+    data, task_shapes = config.data, config.task.shapes()
     added, vocabulary = all_added_tokens(config.model.add_tokens, tokenizer), None
     if tokenizer is not None:
         vocabulary = Vocabulary(tokenizer, added, data.parse_special_tokens)
-    reading = [tokenizer_identity(tokenizer), added, data.parse_special_tokens]
-    rest = [
-        [shape_identity(shape) for shape in (*shapes, *own_shapes)],
+    tokenizer_key = [tokenizer_identity(tokenizer), added, data.parse_special_tokens]
+    code_key = [
+        [shape_identity(shape) for shape in (*shapes, *task_shapes)],
         [version(package) for package in ("isotrain", "tokenizers", "transformers")],
     ]
-    # Packing comes later; only a third party's shape can be refused for it.
-    pack = {"pack": data.pack and bool(shapes or own_shapes)}
+    # Packing changes no token. It is in the key only where a plugin's or a task's shape is used,
+    # since tokenizing refuses such a shape's records of several examples under data.pack.
+    pack = {"pack": data.pack and bool(shapes or task_shapes)}
     return Preparer(
-        (*shapes, *(own_shapes or BUILTIN_SHAPES)),
+        (*shapes, *(task_shapes or BUILTIN_SHAPES)),
         settings,
         vocabulary,
         vision,
-        lambda own: [reading, own.cache_key() | pack, *rest],
+        lambda used: [tokenizer_key, used.cache_key() | pack, *code_key],
         data.workers or usable_cores(),
     )
 
@@ -190,8 +191,9 @@ def open_stream(
 
 def _stop_ids(sources: Sequence[Tokenized]) -> tuple[int, ...]:
     """A token that also occurs inside a reply would cut that reply short."""
-    ends = {id_ for one in sources for id_ in one.facts["stop_ids"]}
-    return tuple(sorted(ends.difference(*(one.facts.get("inner_ids", ()) for one in sources))))
+    stops = {id_ for tokenized in sources for id_ in tokenized.facts["stop_ids"]}
+    inner = {id_ for tokenized in sources for id_ in tokenized.facts.get("inner_ids", ())}
+    return tuple(sorted(stops - inner))
 
 
 def _not_empty(tokenized: Tokenized, seq_len: int) -> Tokenized:
@@ -215,7 +217,7 @@ def _select(
     settings: DataSettings,
     noise: Noise | None,
     seed: int,
-) -> _Set:
+) -> _RowSet:
     stores = tuple(tokenized.store for tokenized in sources)
     given = [tokenized.source.weight for tokenized in sources]
     weights = [weight or 1.0 for weight in given] if side == "train" and any(given) else None
@@ -233,59 +235,59 @@ def _select(
     }
     if side == "train" or fraction is None:  # A source's events are counted once.
         for event in EVENTS:
-            counts[event] = sum(one.facts["counts"].get(event, 0) for one in sources)
+            counts[event] = sum(tokenized.facts["counts"].get(event, 0) for tokenized in sources)
     longest_labels = targets.max() if noise else facts["longest_labels"]
     longest = max(lengths.max(), longest_labels)
-    if (count := settings.task.examples_per_row) > 1:  # Each may be padded to the longest.
+    if (count := settings.task.examples_per_row) > 1:  # Each example may be padded to the longest.
         longest = count * max(store.column("length").max() for store in stores)
-    return _Set(rows, facts, counts, int(longest))
+    return _RowSet(rows, facts, counts, int(longest))
 
 
-def _refuse_idle_options(config: Config, sources: Sequence[Tokenized]) -> None:
+def _refuse_unused_options(config: Config, sources: Sequence[Tokenized]) -> None:
     """A mapping or a prefix must reach at least one of the sources that it was given for."""
     data = config.data
     shared = _options(data.columns, data.prefix)
+    used = {key for tokenized in sources for key in tokenized.facts["options_used"]}
     mistakes = []
     for tokenized in sources:
         source = tokenized.source
-        own = _options(source.columns, source.prefix).items() - shared.items()
-        for key, value in sorted(own):
+        per_source = _options(source.columns, source.prefix).items() - shared.items()
+        for key, value in sorted(per_source):
             if key not in tokenized.facts["options_used"]:
-                mistakes.append(_idle(f"{key}={value}", key, [tokenized]))
+                mistakes.append(_no_effect(f"{key}={value}", key, [tokenized]))
     for key, value in shared.items():
-        if not any(key in tokenized.facts["options_used"] for tokenized in sources):
-            mistakes.append(_idle(f"data.{key}={value}", key, sources))
+        if key not in used:
+            mistakes.append(_no_effect(f"data.{key}={value}", key, sources))
     for key in ("prompt_format", "input_separator"):
-        used = any(key in tokenized.facts["options_used"] for tokenized in sources)
-        if not used and getattr(data, key) != getattr(DataConfig(), key):
-            mistakes.append(_idle(f"data.{key}", key, sources))
+        if key not in used and getattr(data, key) != getattr(DataConfig(), key):
+            mistakes.append(_no_effect(f"data.{key}", key, sources))
     if mistakes:
         raise UserError(*mistakes)
 
 
 def _options(columns: dict[str, str], prefix: str) -> dict[str, str]:
-    options = {f"columns.{ours}": theirs for ours, theirs in columns.items()}
+    options = {f"columns.{name}": column for name, column in columns.items()}
     return options | ({"prefix": prefix} if prefix else {})
 
 
-def _idle(setting: str, key: str, sources: Sequence[Tokenized]) -> str:
-    found = "; ".join(f"{one.source.name} is {one.facts['shapes'][0]}" for one in sources)
+def _no_effect(setting: str, key: str, sources: Sequence[Tokenized]) -> str:
+    found = "; ".join(f"{data.source.name} is {data.facts['shapes'][0]}" for data in sources)
     fix = _WHERE_USED.get(key, "Check its name")
     return f"{setting} has no effect: {found}. {fix}, or remove it."
 
 
 def _refuse_bare_image_tokens(sources: Sequence[Tokenized]) -> None:
-    """Such a token would take the place of a neighbour's image."""
-    for one in sources:
-        if place := one.facts["first"].get("bare_image_tokens"):
-            where = one.store.where(*place)
+    """An image token without an image would be filled from another row's image in the batch."""
+    for tokenized in sources:
+        if place := tokenized.facts["first"].get("bare_image_tokens"):
+            where = tokenized.store.where(*place)
             raise UserError(f"{where}: it has the model's image token and no image. Remove that.")
 
 
-def _refuse_unlabelled(train: _Set, held_out: dict[str, _Set], notes: list[str]) -> None:
+def _refuse_unlabelled(train: _RowSet, held_out: dict[str, _RowSet], notes: list[str]) -> None:
     sets = {"data.train": train} | {f"data.eval.{n}".rstrip("."): s for n, s in held_out.items()}
-    for key, one in sets.items():
-        if not one.counts["labelled_tokens"]:
+    for key, row_set in sets.items():
+        if not row_set.counts["labelled_tokens"]:
             raise UserError(
                 f"{key} has no labelled token, so it has no loss. If its prompts fill the rows, "
                 "raise data.seq_len.",
@@ -318,20 +320,21 @@ def _stream_notes(stream: Stream) -> Iterator[str]:
     total = sum(source.weight or 0 for source in stream.sources)
     for source in stream.sources:
         size = format_size(sum(file.size for file in source.inputs))
-        files = f"{counted(len(source.inputs), 'shard')} of {size}"
-        share = f", for {(source.weight or 0) / total:.1%} of the rows" * (len(stream.sources) > 1)
-        yield f"Streaming {source.name}: {files}{share}."
+        note = f"Streaming {source.name}: {counted(len(source.inputs), 'shard')} of {size}"
+        if len(stream.sources) > 1:
+            note += f", for {(source.weight or 0) / total:.1%} of the rows"
+        yield f"{note}."
     yield "What follows is of the first pieces alone."
 
 
 def _selection_notes(
-    sources: list[Tokenized], train: _Set, settings: DataSettings
+    sources: list[Tokenized], train: _RowSet, settings: DataSettings
 ) -> Iterator[str]:
     if any(tokenized.source.weight for tokenized in sources):
         sizes, shares = train.facts["before_mixing"], train.facts["by_source"]
         parts = (
-            f"{one.source.name} {share / sum(shares):.1%} ({share / max(1, size):.3g} times over)"
-            for one, size, share in zip(sources, sizes, shares, strict=True)
+            f"{data.source.name} {share / sum(shares):.1%} ({share / max(1, size):.3g} times over)"
+            for data, size, share in zip(sources, sizes, shares, strict=True)
         )
         yield f"Each epoch mixes {', '.join(parts)}."
     if settings.pack:
@@ -351,8 +354,8 @@ def _overlap_notes(train: list[Tokenized], held_out: list[Tokenized], task: Task
     for tokenized in held_out:
         seen = np.isin(keys(tokenized), np.concatenate(list(map(keys, train))))
         if seen.any():
-            first = tokenized.store.origin(int(seen.argmax()) * task.examples_per_row)
+            store, example = tokenized.store.find(int(seen.argmax()) * task.examples_per_row)
             yield (
                 f"Evaluation {_unit(task)}s {what} also trained on: {seen.sum():,} "
-                f"(the first in {first})."
+                f"(the first in {store.origin(example)})."
             )

@@ -26,10 +26,11 @@ class Row:
     segments: tuple[int, ...] = ()  # lengths of its examples, if it holds more than one
     values: tuple[float, ...] = ()  # for a task's loss, such as a rating; as many in every row
     images: tuple[tuple[ImageFile, ...], ...] = ()  # each example's, if any example has one
-    prompt_length: int = 0  # Records whose first examples share this prefix are held out together.
+    # In tokens. The held-out split keeps together the records that start with the same prompt.
+    prompt_length: int = 0
 
     def examples(self) -> list["Row"]:
-        """Its examples, without the values. Labels that stand alone are shared out evenly."""
+        """Split the row into examples, without the values. Unaligned labels are split evenly."""
         ends = np.cumsum(self.segments[:-1], dtype=np.int64)
         aligned = len(self.labels) == len(self.input_ids)
         labels = np.split(self.labels, ends if aligned else len(ends) + 1)
@@ -71,5 +72,5 @@ class PreparedData:
     counts: dict[str, Any]  # for summary.json
     notes: tuple[str, ...]  # what was detected, and what the user should know
     image_tokens: int = 0  # the most in one example; 0 if none has an image
-    stream: Any = None  # a `Stream`; `train` and its counts are then those of its first pieces
+    stream: Any = None  # a `Stream`; `train` and its counts then cover only its first window
     commits: dict[str, str] = field(default_factory=dict)  # of the Hub datasets

@@ -1,6 +1,6 @@
 """Which examples make up a set of rows: the held-out split, the mixture and the packing.
 
-All of it is a pure function of the examples' content, so neither the seed nor the host moves it.
+All of it is a pure function of the examples' content, so neither the seed nor the host changes it.
 """
 
 from bisect import bisect_left, insort
@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from isotrain.data.cache import Facts, cached
 from isotrain.data.rows import Ints
-from isotrain.data.store import MEMBER, ROW, AnyStore
+from isotrain.data.store import MEMBER, ROW, JoinedStore
 from isotrain.support.errors import UserError
 
 _MOST_REPEATS = 50_000_000  # examples that a mixture may add to an epoch
@@ -23,7 +23,7 @@ Side = Literal["train", "eval"]
 
 
 def selection(
-    stores: Sequence[AnyStore],
+    stores: Sequence[JoinedStore],
     side: Side,
     fraction: float | None,
     weights: Sequence[float] | None,
@@ -36,7 +36,7 @@ def selection(
 
 def write_selection(
     folder: Path,
-    stores: Sequence[AnyStore],
+    stores: Sequence[JoinedStore],
     side: Side,
     fraction: float | None,
     weights: Sequence[float] | None,
@@ -47,16 +47,18 @@ def write_selection(
     def column(name: str) -> NDArray[Any]:
         return np.concatenate([store.column(name) for store in stores])
 
-    # Examples are numbered through all the stores. Those of one record stay together.
+    # Examples are numbered through all the stores. A record's examples stay together, and
+    # `firsts` has the number of each record's first.
     bounds = np.cumsum([0, *map(len, stores)])
     firsts = np.flatnonzero(~column("joined"))
     digests = np.add.reduceat(column("input_digest"), firsts)
     records = np.arange(len(firsts))
     if fraction is not None:
         by_prompt = _group_digests(digests, column("prompt_digest")[firsts])
-        records = records[held_out(by_prompt, fraction) == (side == "eval")]
+        is_held_out = held_out(by_prompt, fraction)
+        records = records[is_held_out if side == "eval" else ~is_held_out]
     by_store = np.split(records, np.searchsorted(firsts[records], bounds[1:-1]))
-    counts = before_mixing = [len(own) for own in by_store]
+    counts = before_mixing = list(map(len, by_store))
     if weights:
         counts = mixture_counts(before_mixing, weights)
         records = _mixed(by_store, counts, digests)
@@ -96,7 +98,7 @@ def _starts(sizes: Ints) -> Ints:
 
 
 def _group_digests(digests: NDArray[np.uint64], prompts: NDArray[np.uint64]) -> NDArray[np.uint64]:
-    """Give the records that share a prompt one digest, which is the sum of their distinct ones."""
+    """Give the records that share a prompt one digest, the sum of their distinct digests."""
     if not len(grouped := np.flatnonzero(prompts)):
         return digests
     groups = np.unique(prompts[grouped], return_inverse=True)[1]

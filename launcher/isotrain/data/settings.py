@@ -30,7 +30,7 @@ class DataSettings:
     drop_long: bool = False
     prompt_format: Sequence[str] = ()
     input_separator: str = DataConfig.input_separator
-    skips: bool = False  # bad records
+    skips: bool = False  # whether bad records are skipped
     accept_dropped: bool = False
 
     def cache_key(self) -> dict[str, Any]:
@@ -56,7 +56,7 @@ def settings_for(config: Config, task: Task, model_config: Any, seq_len: int) ->
 
 
 def text_config(model_config: Any) -> Any:
-    """A model of several parts keeps the sizes of its language model one level down."""
+    """A multimodal model keeps its language model's config one level down."""
     return getattr(model_config, "text_config", None) or model_config
 
 
@@ -72,12 +72,13 @@ def refuse_unusable_options(data: DataConfig, task: Task) -> None:
             f"data.pack=true does not work with task={task.name}, whose batches count records. "
             "Use data.pack=false."
         )
-    if data.train_on_prompts and (not task.aligned or task.takes_scores or task.shapes()):
+    is_next_token = task.aligned and not task.takes_scores and not task.shapes()
+    if data.train_on_prompts and not is_next_token:
         mistakes.append(
             f"data.train_on_prompts is for next-token training, and the task is {task.name}. "
             "Remove it."
         )
-    if data.stream and (not task.aligned or task.takes_scores or task.shapes()):
+    if data.stream and not is_next_token:
         mistakes.append(f"data.stream is for next-token training, and the task is {task.name}.")
     if data.drop_long and not task.aligned:
         mistakes.append(f"data.drop_long does not work with task={task.name}. Remove it.")
@@ -98,7 +99,7 @@ def settle_seq_len(data: DataConfig, model_config: Any, tokenizer: Any) -> tuple
     limits = (getattr(config, key, None) for key in _LIMIT_KEYS)
     limit = next((limit for limit in limits if isinstance(limit, int) and limit > 0), None)
     computed = any(getattr(config, key, None) for key in _COMPUTED_POSITIONS)
-    # RoBERTa and its kin never use their first two positions, and so have 514 for 512 tokens.
+    # Models like RoBERTa never use their first two positions, and so have 514 for 512 tokens.
     if limit and not computed and limit > 16 and (limit - 2).bit_count() == 1:
         limit -= 2
     if data.seq_len is None:
@@ -116,7 +117,7 @@ def settle_seq_len(data: DataConfig, model_config: Any, tokenizer: Any) -> tuple
 
 
 def settle_pad_id(model_config: Any, tokenizer: Any, vocab_size: int) -> int:
-    """Padding is told by position and never by id, so any id of the vocabulary will do."""
+    """Padding is recognized by position and never by id, so any id of the vocabulary will do."""
     owners = (tokenizer, text_config(model_config))
     ids = (
         getattr(owner, key, None) for key in ("pad_token_id", "eos_token_id") for owner in owners

@@ -45,19 +45,20 @@ class Shape:
 
 
 def shape_identity(shape: Shape) -> Any:
-    return [shape.name, [*shape.columns], [*shape.optional], shape.version, _code(shape.encode)]
+    code = _code_key(shape.encode)
+    return [shape.name, [*shape.columns], [*shape.optional], shape.version, code]
 
 
-def _code(function: Any, depth: int = 0) -> Any:
+def _code_key(function: Any, depth: int = 0) -> Any:
     if depth > 4 or not callable(function) or inspect.isclass(function):
         return repr(function)
     if isinstance(function, functools.partial):
-        return [_code(function.func, depth + 1), repr(function.args), repr(function.keywords)]
+        return [_code_key(function.func, depth + 1), repr(function.args), repr(function.keywords)]
     if inspect.ismethod(function):
         state = getattr(function.__self__, "__dict__", function.__self__)
-        return [_code(function.__func__, depth + 1), repr(state)]
+        return [_code_key(function.__func__, depth + 1), repr(state)]
     if not inspect.isfunction(function):
-        return _code(function.__call__, depth + 1)
+        return _code_key(function.__call__, depth + 1)
     code = function.__code__
     file = Path(code.co_filename)
     constants = [value for value in code.co_consts if not inspect.iscode(value)]
@@ -65,7 +66,7 @@ def _code(function: Any, depth: int = 0) -> Any:
         file.read_bytes().hex() if file.is_file() else [code.co_names, repr(constants)],
         [function.__qualname__, code.co_firstlineno, code.co_code.hex()],
         repr((function.__defaults__, function.__kwdefaults__)),
-        [_code(cell.cell_contents, depth + 1) for cell in function.__closure__ or ()],
+        [_code_key(cell.cell_contents, depth + 1) for cell in function.__closure__ or ()],
     ]
 
 
@@ -75,19 +76,19 @@ class Columns:
     def __init__(self, shapes: Sequence[Shape], mapping: Mapping[str, str]) -> None:
         self._shapes, self._mapping = shapes, dict(mapping)
         known = list(dict.fromkeys(name for shape in shapes for name in _names(shape)))
-        for ours, theirs in mapping.items():
-            if ours not in known:
-                fix = did_you_mean(str(ours), known) or f" Ours are {', '.join(known)}."
-                if theirs in known:
-                    fix = f" Our name goes on the left: data.columns.{theirs}={ours}."
-                raise UserError(f"data.columns.{ours} is not a column of any shape.{fix}")
+        for name, column in mapping.items():
+            if name not in known:
+                fix = did_you_mean(str(name), known) or f" Ours are {', '.join(known)}."
+                if column in known:
+                    fix = f" Our name goes on the left: data.columns.{column}={name}."
+                raise UserError(f"data.columns.{name} is not a column of any shape.{fix}")
 
     def is_header(self, names: Sequence[str]) -> bool:
         keys = (column_key(name) for name in names if len(name) < 200)
         return bool(self.matches(self._shapes, dict.fromkeys(keys)))
 
     def detect(self, record: Record) -> Shape:
-        """The first shape that fits, of those that take the most from `data.columns`."""
+        """The fitting shape that takes the most from `data.columns`. The first wins ties."""
         if matches := self.matches(self._shapes, record):
             return max(matches, key=lambda shape: len(self.mapped(shape, record)))
         found = ", ".join(f'"{str(name)[:30]}"' for name in list(record)[:12]) or "none"
@@ -131,8 +132,8 @@ class Columns:
     def _path(self, record: Record, name: str) -> list[str] | None:
         if name in self._mapping and (path := self._find(record, self._mapping[name])):
             return path
-        # A column that is mapped to another of our names no longer stands for its own.
-        if any(column_key(theirs) == name for theirs in self._mapping.values()):
+        # A column that is mapped to another of our names no longer counts under its own name.
+        if any(column_key(column) == name for column in self._mapping.values()):
             return None
         path = self._find(record, name)
         if path is None and name in _OTHER_NAMES:

@@ -1,12 +1,12 @@
 """Records the content of a stream's shards, so that a resume notices one that has changed.
 
 A small corpus is hashed whole before the start. In a large one, a shard is hashed in the background
-once the run opens it, since nothing has been made from the others yet.
+once the run opens it. A change to a shard that is still unopened does no harm.
 """
 
 import queue
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from contextlib import suppress
 from typing import Any
 
@@ -18,12 +18,12 @@ Entries = dict[str, list[str | None]]  # by "SOURCE/SHARD": its stamp, and its d
 
 class ShardLog:
     def __init__(self, sources: Sequence[Source], stored: Entries) -> None:
-        self._shards = dict(_numbered(sources))
+        self._shards = _shards_by_key(sources)
         self._entries: Entries = {}
         self._waiting: queue.SimpleQueue[str] = queue.SimpleQueue()
         self._hasher = threading.Thread(target=self._hash_waiting, daemon=True)
         for key, shard in self._shards.items():
-            # The launch has checked the stored digests, so they hold for today's stamps.
+            # The launcher has checked the stored digests, so they hold for the current stamps.
             if digest := shard.content or stored.get(key, [None, None])[1]:
                 self._entries[key] = [shard.stamp, digest]
             elif key in stored:
@@ -52,18 +52,20 @@ class ShardLog:
 
 
 def changed_shards(sources: Sequence[Source], stored: Entries) -> list[str]:
-    """A shard with another stamp is hashed. Without a stored digest, it counts as changed."""
+    """A shard whose stamp differs is hashed. Without a stored digest, it counts as changed."""
     changed = []
-    for key, shard in _numbered(sources):
+    for key, shard in _shards_by_key(sources).items():
         stamp, digest = stored.get(key, [shard.stamp, None])
-        if stamp != shard.stamp and not (
-            digest and digest == (shard.content or shard.read_digest())
-        ):
+        if stamp == shard.stamp:
+            continue
+        if not digest or digest != (shard.content or shard.read_digest()):
             changed.append(shard.name)
     return changed
 
 
-def _numbered(sources: Sequence[Source]) -> Iterator[tuple[str, Any]]:
-    for number, source in enumerate(sources):
-        for place, shard in enumerate(source.inputs):
-            yield f"{number}/{place}", shard
+def _shards_by_key(sources: Sequence[Source]) -> dict[str, Any]:
+    return {
+        f"{number}/{place}": shard
+        for number, source in enumerate(sources)
+        for place, shard in enumerate(source.inputs)
+    }

@@ -1,4 +1,8 @@
-"""Divides a source into shards, each of which is tokenized and cached alone."""
+"""Divides a source into shards, each of which is tokenized into a cache entry of its own.
+
+A shard is one large input file, or a group of small ones. A stream tokenizes pieces of its shards
+with the same code. Both are passed as a `Source` with just those inputs, and are called parts.
+"""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -6,20 +10,21 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import xxhash
+
 from isotrain.data.cache import Busy, Facts, cached
 from isotrain.data.encoding.vocabulary import Vocabulary
 from isotrain.data.files.inputs import RecordFile, TextFile
 from isotrain.data.files.megatron import TokenFile
 from isotrain.data.findings import Findings, joined_facts
 from isotrain.data.helpers import Helpers
-from isotrain.data.images.cache_stamp import image_stamp
 from isotrain.data.images.vision import Vision
 from isotrain.data.settings import DataSettings
 from isotrain.data.shapes import Shape
 from isotrain.data.sources import Source
-from isotrain.data.store import AnyStore, JoinedStore, Store, StoreWriter, token_type
+from isotrain.data.store import JoinedStore, Store, StoreWriter, token_type
 from isotrain.data.tokenizing import SourceTokenizer
-from isotrain.support.digests import LARGE_FILE
+from isotrain.support.digests import LARGE_FILE, digest_of
 from isotrain.support.errors import UserError
 
 _GROUP_BYTES = 16 * LARGE_FILE  # of small files that share a shard
@@ -28,18 +33,19 @@ _GROUP_BYTES = 16 * LARGE_FILE  # of small files that share a shard
 @dataclass(frozen=True)
 class Tokenized:
     source: Source
-    store: AnyStore
+    store: JoinedStore
     facts: Facts  # from `Findings.as_facts`
     cached: bool
 
     @classmethod
-    def joined(cls, source: Source, shards: Sequence["Tokenized"]) -> "Tokenized":
-        if len(shards) == 1:
-            return shards[0]
-        source = replace(source, inputs=tuple(f for one in shards for f in one.source.inputs))
-        stores = [one.store for one in shards if isinstance(one.store, Store)]
-        facts = joined_facts([one.facts for one in shards], [len(one.files) for one in stores])
-        return cls(source, JoinedStore(stores), facts, all(one.cached for one in shards))
+    def joined(cls, source: Source, parts: Sequence["Tokenized"]) -> "Tokenized":
+        if len(parts) == 1:
+            return parts[0]
+        inputs = tuple(file for part in parts for file in part.source.inputs)
+        store = JoinedStore([store for part in parts for store in part.store.parts])
+        file_counts = [len(part.store.files) for part in parts]
+        facts = joined_facts([part.facts for part in parts], file_counts)
+        return cls(replace(source, inputs=inputs), store, facts, all(part.cached for part in parts))
 
     @property
     def faults(self) -> list[str]:
@@ -55,44 +61,45 @@ class Preparer:
     settings: DataSettings
     vocabulary: Vocabulary | None
     vision: Vision | None
-    recipe: Callable[[DataSettings], Any]  # the part of a cache key that stands for all these
+    cache_key: Callable[[DataSettings], Any]  # covers the shapes, settings and vocabulary
     workers: int
 
-    def whole(self, source: Source) -> Tokenized:
+    def tokenize_source(self, source: Source) -> Tokenized:
         shards = [source] if self.settings.limit else list(_shards(source))
-        return Tokenized.joined(source, self.several(shards))
+        return Tokenized.joined(source, self.tokenize_parts(shards))
 
-    def several(self, shards: Sequence[Source]) -> list[Tokenized]:
-        """Each process starts on shards of its own, and passes over those that another has locked.
+    def tokenize_parts(self, parts: Sequence[Source]) -> list[Tokenized]:
+        """Each process starts on different parts, and skips those that another has locked.
 
         So hosts that share the cache share the work too.
         """
-        count, built = min(self.workers, len(shards)), {}
-        orders = [sorted(range(len(shards)), key=lambda n: (n - w) % count) for w in range(count)]
-        with Helpers(count - 1, lambda number: self.shard(shards[number], wait=False)) as helpers:
+        count, built = min(self.workers, len(parts)), {}
+        orders = [sorted(range(len(parts)), key=lambda n: (n - w) % count) for w in range(count)]
+        with Helpers(count - 1, lambda n: self.tokenize_part(parts[n], wait=False)) as helpers:
             helpers.give(orders[1:])
             for number in orders[0]:
                 with suppress(Busy):
-                    built[number] = self.shard(shards[number], wait=False)
-            return [built.get(number) or self.shard(one) for number, one in enumerate(shards)]
+                    built[number] = self.tokenize_part(parts[number], wait=False)
+            return [built.get(n) or self.tokenize_part(part) for n, part in enumerate(parts)]
 
-    def shard(self, source: Source, wait: bool = True) -> Tokenized:
+    def tokenize_part(self, source: Source, wait: bool = True) -> Tokenized:
         first, settings = source.inputs[0], self.settings
-        tokens, outside = token_type(settings.vocab_size), None
+        tokens, token_file = token_type(settings.vocab_size), None
         if isinstance(first, TokenFile):
-            tokens, outside = first.token_type, first.path.resolve()
+            tokens, token_file = first.token_type, first.path.resolve()
         digests = [file.digest() for file in source.inputs]
         files = [(file.name, file.unit) for file in source.inputs]
 
-        def tokenize(folder: Path, found_in_files: set[tuple[int, str]]) -> Findings:
+        def tokenize(folder: Path, features_found: set[tuple[int, str]]) -> Findings:
             with StoreWriter(folder, tokens, decoder=settings.task.aligned) as writer:
                 reader = SourceTokenizer(
                     source, self.shapes, settings, self.vocabulary, writer, self.vision
                 )
-                reader.encoder.found_in_files |= found_in_files
+                reader.encoder.features_found |= features_found
                 findings = reader.run()
-            again = reader.encoder.must_read_again
-            return tokenize(folder, reader.encoder.found_in_files) if again else findings
+            if reader.encoder.must_read_again:
+                return tokenize(folder, reader.encoder.features_found)
+            return findings
 
         def build(folder: Path) -> Facts:
             findings = tokenize(folder, set())
@@ -100,30 +107,48 @@ class Preparer:
             if [file.digest() for file in source.inputs] != digests:
                 raise UserError(f"{source.name} changed while it was read. Run the command again.")
             return findings.as_facts() | {
-                "images": image_stamp(Store(folder, tokens, files), self.vision),
+                "images": _image_stamp(Store(folder, tokens, files), self.vision),
                 "source": source.name,
                 "following": getattr(first, "following", None),
             }
 
-        key = ["examples", digests, source.columns, source.prefix, self.recipe(settings)]
-        while True:  # Only a store tells which images count, so a stale one leads to the next key.
+        key = ["examples", digests, source.columns, source.prefix, self.cache_key(settings)]
+        # Only a finished store lists its image files, so the key cannot cover them. If they have
+        # changed since the store was built, their stamp is added to the key for another try.
+        while True:
             folder, facts, found = cached(key, build, wait)
-            store = Store(folder, tokens, files, outside)
-            if not found or (stamp := image_stamp(store, self.vision)) == facts.get("images"):
-                return Tokenized(source, store, facts, found)
+            store = Store(folder, tokens, files, token_file)
+            if not found or (stamp := _image_stamp(store, self.vision)) == facts.get("images"):
+                return Tokenized(source, JoinedStore([store]), facts, found)
             key.append(stamp)
 
 
+def _image_stamp(store: Store, vision: Vision | None) -> str | None:
+    """A digest of what a store's images depend on and its key lacks. None if it has no image."""
+    if not store.has_images:
+        return None
+    files = xxhash.xxh3_128()
+    for path in store.image_paths():
+        state = None
+        if path.is_file():
+            status = path.stat()
+            state = (status.st_size, status.st_mtime_ns, status.st_ctime_ns)
+        files.update(str(state).encode())
+    folders = [Path.cwd(), *(Path(name).absolute().parent for name, _ in store.files)]
+    return digest_of([files.hexdigest(), folders, vision.identity if vision else None])
+
+
 def _shards(source: Source) -> Iterator[Source]:
-    """A large file stands alone. Small ones go together, since each entry costs some files."""
+    """A large file is a shard. Small files share one, since each cache entry has several files."""
     group: list[Any] = []
-    held = 0
+    group_bytes = 0
     for file in source.inputs:
         size = file.path.stat().st_size if isinstance(file, TextFile | RecordFile) else 0
-        size = _GROUP_BYTES if size >= LARGE_FILE or isinstance(file, TokenFile) else size
-        if group and held + size > _GROUP_BYTES:
+        if size >= LARGE_FILE or isinstance(file, TokenFile):
+            size = _GROUP_BYTES  # It fills a group by itself.
+        if group and group_bytes + size > _GROUP_BYTES:
             yield replace(source, inputs=tuple(group))
-            group, held = [], 0
+            group, group_bytes = [], 0
         group.append(file)
-        held += max(1, size)
+        group_bytes += max(1, size)
     yield replace(source, inputs=tuple(group))

@@ -55,7 +55,7 @@ class Sources:
 def find_sources(data: DataConfig, commits: dict[str, str] | None = None) -> Sources:
     """Find every input, and refuse all those that are wrong together.
 
-    A Hub dataset is read at its commit in `commits`. If it has none, today's is added there.
+    A Hub dataset is read at its commit in `commits`. If it has none, its latest is added there.
     """
     commits = {} if commits is None else commits
     mistakes: list[str] = []
@@ -115,7 +115,7 @@ def _source(key: str, value: Any, data: DataConfig, commits: dict[str, str]) -> 
     find = SOURCES[kind]
     try:
         inputs = tuple(find(item, **_options_for(find, item, given, data)))
-        if not all(isinstance(one, Input) for one in inputs):
+        if not all(isinstance(found, Input) for found in inputs):
             raise TypeError("it must return a list of RecordStreams")
     except IsotrainError:
         raise
@@ -137,7 +137,7 @@ def _route(item: DataItem) -> tuple[str, DataItem]:
         if is_megatron(item.path):
             return "megatron", item
         if item.path.exists():
-            return "saved" if is_saved_dataset(item.path) else "file", item
+            return ("saved" if is_saved_dataset(item.path) else "file"), item
     except OSError as error:
         if not named:  # a source's address may be longer than a file's name can be
             raise UserError(f"{item.name[:200]}: {error.strerror}.") from error
@@ -145,7 +145,7 @@ def _route(item: DataItem) -> tuple[str, DataItem]:
         return kind, replace(item, location=location.removeprefix("//"))
     if item.name.startswith(f"{kind}://") and _is_file_system(kind):
         return "url", item
-    return "hf" if _is_hub_id(item.name, item.path) else "file", item
+    return ("hf" if _is_hub_id(item.name, item.path) else "file"), item
 
 
 def _is_file_system(protocol: str) -> bool:
@@ -176,11 +176,11 @@ def _options_for(
             fix = f"Did you mean `{near}`?" if near else f"It takes {', '.join(known)}."
             raise UserError(f"{item.key}: `{name}` does not apply to {item.name}. {fix}")
     values = {"format": data.format, "encoding": data.encoding, **given}
-    for one in parameters:
-        if one.name not in values and one.default is one.empty:
-            written = f"[{{path: {item.name}, {one.name}: VALUE}}]"
-            raise UserError(f"{item.key}: {item.name} needs `{one.name}`. Write {written}.")
-    return {one.name: values[one.name] for one in parameters if one.name in values}
+    for option in parameters:
+        if option.name not in values and option.default is option.empty:
+            written = f"[{{path: {item.name}, {option.name}: VALUE}}]"
+            raise UserError(f"{item.key}: {item.name} needs `{option.name}`. Write {written}.")
+    return {option.name: values[option.name] for option in parameters if option.name in values}
 
 
 def _check_item(key: str, item: dict[str, Any]) -> None:

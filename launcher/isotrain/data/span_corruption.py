@@ -17,7 +17,7 @@ from isotrain.config.sections.data import DataConfig
 from isotrain.data.added_tokens import add_tokens_override
 from isotrain.data.encoding.vocabulary import Vocabulary
 from isotrain.data.rows import Ints, Row
-from isotrain.data.store import AnyStore, StoredRows
+from isotrain.data.store import JoinedStore, StoredRows
 from isotrain.support.errors import UserError
 from isotrain.support.randomness import raw
 
@@ -101,7 +101,9 @@ def noise_for(data: DataConfig, vocabulary: Vocabulary | None, seq_len: int) -> 
 
 
 class CorruptedRows(StoredRows):
-    def __init__(self, stores: Sequence[AnyStore], folder: Path, noise: Noise, seed: int) -> None:
+    def __init__(
+        self, stores: Sequence[JoinedStore], folder: Path, noise: Noise, seed: int
+    ) -> None:
         super().__init__(stores, folder)
         self._noise, self._seed = noise, seed
 

@@ -1,7 +1,8 @@
 """Examples and rows on disk.
 
-A store holds one source's examples: files of tokens, labels, values and images, and an index.
-Rows are read from stores, through a table of which examples each row holds.
+A store is the cache entry of one shard, or of one piece of a streamed shard: files of tokens,
+labels, values and images, and an index. Rows are read from the stores of their sources, through a
+table of which examples each row holds.
 """
 
 import mmap
@@ -44,7 +45,7 @@ INDEX = np.dtype(
 IMAGE = np.dtype(
     [("example", "<i8"), ("start", "<i8"), ("size", "<i8"), ("digest", "<u8"), ("is_path", "?")]
 )
-MEMBER = np.dtype([("store", "<i4"), ("example", "<i8")])
+MEMBER = np.dtype([("store", "<i4"), ("example", "<i8")])  # an example of a `JoinedStore`
 ROW = np.dtype([("first", "<i8"), ("members", "<i4"), ("length", "<i4"), ("targets", "<i4")])
 _LABEL = np.dtype("<i4")
 # Only values other than 0 are stored, since few of a classifier's thousands of labels apply.
@@ -63,7 +64,7 @@ class StoreWriter(ExitStack):
     def __init__(self, folder: Path, tokens: str, *, decoder: bool) -> None:
         super().__init__()
         self._token_type = tokens
-        self._decoder = decoder
+        self._first_target = 1 if decoder else 0  # Nothing predicts a decoder's first label.
         names = ("tokens", "labels", "values", "index", "images", "image_data")
         self._files = {name: self.enter_context((folder / name).open("wb")) for name in names}
         self._tokens = self._labels = self._values = self._examples = 0
@@ -71,7 +72,7 @@ class StoreWriter(ExitStack):
     def add(self, example: Row, file: int, line: int, joined: bool, at: int | None = None) -> int:
         """Store an example, and return how many of its tokens the loss counts.
 
-        `at` is where its tokens stand in a file of the user's, if they are to be read from there.
+        `at` is the offset of its tokens in a Megatron file, which is read in place and not copied.
         """
         input_ids, labels = example.input_ids, example.labels
         label_start = -1
@@ -88,7 +89,7 @@ class StoreWriter(ExitStack):
             prompt_digest = xxhash.xxh3_64_intdigest(image.digest.to_bytes(8), seed=prompt_digest)
             self._add_image(image)
         self._examples += 1
-        targets = int(np.count_nonzero(labels[int(self._decoder) :] != IGNORE))
+        targets = int(np.count_nonzero(labels[self._first_target :] != IGNORE))
         sizes = (
             self._tokens if at is None else at,
             label_start,
@@ -160,8 +161,8 @@ class _Mapped:
 def _opened(mapped: _Mapped) -> tuple[Any, NDArray[Any]]:
     with mapped.path.open("rb") as file:
         size = os.fstat(file.fileno()).st_size
-        own = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else b""
-    return own, np.frombuffer(own, mapped.dtype, size // np.dtype(mapped.dtype).itemsize)
+        mapping = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ) if size else b""
+    return mapping, np.frombuffer(mapping, mapped.dtype, size // np.dtype(mapped.dtype).itemsize)
 
 
 class Store:
@@ -172,27 +173,23 @@ class Store:
         folder: Path,
         tokens: str,
         files: Sequence[tuple[str, str]],
-        outside: Path | None = None,
+        token_file: Path | None = None,
     ) -> None:
-        self.folder, self.key = folder, folder.name
+        self.folder = folder
         self.files = files  # each one's name, and what it counts: "line" or "row"
         self._index = _Mapped(folder / "index", INDEX)
-        self._tokens = _Mapped(outside or folder / "tokens", tokens)
+        self._tokens = _Mapped(token_file or folder / "tokens", tokens)
         self._labels = _Mapped(folder / "labels", _LABEL)
         self._values = _Mapped(folder / "values", _VALUE)
         self._images = _Mapped(folder / "images", IMAGE)
         self._image_data = _Mapped(folder / "image_data", "u1")
         self.has_images = self._images.path.stat().st_size > 0
 
-    @property
-    def index(self) -> NDArray[Any]:
-        return self._index.array
-
     def __len__(self) -> int:
         return self._index.path.stat().st_size // INDEX.itemsize
 
     def column(self, name: str) -> NDArray[Any]:
-        return self.index[name].copy()
+        return self._index.array[name].copy()
 
     def example(self, number: int) -> tuple[Ints, Ints]:
         start, label_start, length, label_length, *_ = self._index.span(number, 1).item()
@@ -213,8 +210,8 @@ class Store:
 
     @cached_property
     def _has_values(self) -> bool:
-        """Every example has as many as the first."""
-        return bool(self.index[0]["value_count"])
+        """Every example has as many values as the first."""
+        return bool(self._index.array[0]["value_count"])
 
     def images(self, number: int) -> tuple[ImageFile, ...]:
         if not self.has_images:
@@ -233,55 +230,41 @@ class Store:
 
     def origin(self, number: int) -> str:
         (entry,) = self._index.span(number, 1)
-        return self.where(entry["file"], entry["line"])
+        return _where(self.files[entry["file"]], entry["line"])
 
-    def where(self, file: int, line: int) -> str:
-        name, unit = self.files[file]
-        return f"{name}, {unit} {line}"
+
+def _where(file: tuple[str, str], line: int) -> str:
+    name, unit = file
+    return f"{name}, {unit} {line}"
 
 
 class JoinedStore:
-    """A source's shards as one store."""
+    """The stores of one source. Its examples and files are numbered through them all."""
 
     def __init__(self, parts: Sequence[Store]) -> None:
-        self._parts, self._starts = parts, list(accumulate(map(len, parts), initial=0))
-        self.key = " ".join(part.key for part in parts)
+        self.parts, self._starts = parts, list(accumulate(map(len, parts), initial=0))
+        self.key = " ".join(part.folder.name for part in parts)
         self.files = [file for part in parts for file in part.files]
 
     def __len__(self) -> int:
         return self._starts[-1]
 
     def column(self, name: str) -> NDArray[Any]:
-        return np.concatenate([part.column(name) for part in self._parts])
-
-    def example(self, number: int) -> tuple[Ints, Ints]:
-        return Store.example(*self._find(number))
-
-    def values(self, number: int) -> list[float]:
-        return Store.values(*self._find(number))
-
-    def images(self, number: int) -> tuple[ImageFile, ...]:
-        return Store.images(*self._find(number))
-
-    def origin(self, number: int) -> str:
-        return Store.origin(*self._find(number))
+        return np.concatenate([part.column(name) for part in self.parts])
 
     def where(self, file: int, line: int) -> str:
-        name, unit = self.files[file]
-        return f"{name}, {unit} {line}"
+        return _where(self.files[file], line)
 
-    def _find(self, number: int) -> tuple[Store, int]:
-        part = bisect_right(self._starts, number) - 1
-        return self._parts[part], number - self._starts[part]
-
-
-AnyStore = Store | JoinedStore
+    def find(self, example: int) -> tuple[Store, int]:
+        """The store that holds this example, and the example's number in that store."""
+        part = bisect_right(self._starts, example) - 1
+        return self.parts[part], example - self._starts[part]
 
 
 class StoredRows:
     """The folder holds `rows`, each of which is a range of `members`."""
 
-    def __init__(self, stores: Sequence[AnyStore], folder: Path, aligned: bool = True) -> None:
+    def __init__(self, stores: Sequence[JoinedStore], folder: Path, aligned: bool = True) -> None:
         self.stores, self._aligned = stores, aligned
         self._rows = _Mapped(folder / "rows", ROW)
         self._members = _Mapped(folder / "members", MEMBER)
@@ -296,15 +279,16 @@ class StoredRows:
         return self._rows.take(indices, "targets")
 
     def row(self, index: int, epoch: int = 0) -> Row:
-        held = [(self.stores[store], number) for store, number in self._held(index)]
-        examples = [store.example(number) for store, number in held]
-        values = tuple(value for store, number in held for value in store.values(number))
-        images = tuple(store.images(number) for store, number in held)
+        members = self._members_of(index)
+        examples = [store.example(number) for store, number in members]
+        values = tuple(value for store, number in members for value in store.values(number))
+        images = tuple(store.images(number) for store, number in members)
         images = images if any(images) else ()
         if len(examples) == 1:
             return Row(*examples[0], values=values, images=images)
-        for _, labels in examples if self._aligned else ():
-            labels[0] = IGNORE
+        if self._aligned:  # No example may be predicted from the end of the one before it.
+            for _, labels in examples:
+                labels[0] = IGNORE
         return Row(
             np.concatenate([input_ids for input_ids, _ in examples]),
             np.concatenate([labels for _, labels in examples]),
@@ -314,11 +298,12 @@ class StoredRows:
         )
 
     def origin(self, index: int) -> str:
-        origins = (self.stores[store].origin(number) for store, number in self._held(index))
+        origins = (store.origin(number) for store, number in self._members_of(index))
         return "; ".join(dict.fromkeys(origins))
 
-    def _held(self, index: int) -> list[tuple[int, int]]:
+    def _members_of(self, index: int) -> list[tuple[Store, int]]:
         if not 0 <= index < len(self):
             raise IndexError(f"row {index} of {len(self)}")
-        first, members, *_ = self._rows.span(int(index), 1).item()
-        return list(self._members.span(first, members).tolist())
+        first, count, *_ = self._rows.span(int(index), 1).item()
+        members = self._members.span(first, count).tolist()
+        return [self.stores[store].find(example) for store, example in members]

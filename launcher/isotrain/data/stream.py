@@ -1,16 +1,19 @@
 """`data.stream`: rows that are prepared while the run trains on the ones before them.
 
-A source is read in windows. Each has the next piece of several shards, and is packed and shuffled
-alone. So a row follows from the seed and its position, and no table outgrows a window.
+A shard is one input file, and a piece is a few megabytes of a shard. Each source reads several
+shards side by side, one in each lane. A window has the next piece from every lane, and is packed
+and shuffled alone. So a row follows from the seed and its position, and no table of rows is
+larger than a window. Throughout, `number` is a source's index in `Stream.sources`.
 """
 
 import functools
 import threading
 from bisect import bisect_right
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Callable, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import astuple, dataclass, replace
 from fractions import Fraction
+from itertools import chain
 from pathlib import PurePath
 from typing import Any
 
@@ -18,7 +21,7 @@ import numpy as np
 
 from isotrain.data.files.inputs import RecordFile, TextFile
 from isotrain.data.files.megatron import TokenFile
-from isotrain.data.files.pieces import piece_of
+from isotrain.data.files.pieces import Piece, TextPiece
 from isotrain.data.files.shard_files import ShardFile
 from isotrain.data.helpers import Helpers
 from isotrain.data.rows import Ints, Row
@@ -32,7 +35,7 @@ from isotrain.support.errors import UserError
 from isotrain.support.randomness import permuted
 
 _LANES = 8  # shards in a window; stored runs' order depends on this
-_SMALL_CORPUS = 1 << 27  # bytes; hashing so many does not hold up the start
+_SMALL_CORPUS = 1 << 27  # bytes; a corpus up to this size is hashed before the run starts
 
 
 @dataclass(frozen=True)
@@ -41,14 +44,14 @@ class Cursor:
 
     row: int = 0
     epoch: int = 0
-    opened: int = 0  # shards, in this epoch
+    opened: int = 0  # how many shards have been opened in this epoch
     lanes: Sequence[Sequence[int]] = ()  # each a shard's number, and its piece's offset and line
-    bad_records: int = 0  # before it
+    bad_records: int = 0  # in the windows before this one
 
 
 @dataclass(frozen=True)
 class Stream:
-    """What a job carries."""
+    """A stream's shards and shuffle, which the launcher sends to the ranks."""
 
     sources: tuple[Source, ...]
     seed: int
@@ -68,25 +71,28 @@ class Stream:
 
     @property
     def digest(self) -> str | None:
-        """Of all the shards' content, if the corpus is small."""
+        """A digest of all the shards' content, if the corpus is small."""
         contents = [file.content for source in self.sources for file in source.inputs]
         return digest_of(contents) if all(contents) else None
 
     @property
     def listing(self) -> list[Any]:
-        """All that tells one corpus from another without reading it."""
+        """Weights, file names and sizes, which identify a corpus without reading it."""
         return [
-            [one.weight, [(PurePath(file.name).name, file.size) for file in one.inputs]]
-            for one in self.sources
+            [source.weight, [(PurePath(file.name).name, file.size) for file in source.inputs]]
+            for source in self.sources
         ]
 
     def first_windows(self, preparer: Preparer) -> list[Tokenized]:
-        firsts = (self.pieces(n, self.filled(n, Cursor())) for n in range(len(self.sources)))
-        joined = map(Tokenized.joined, self.sources, map(preparer.several, firsts))
-        return [replace(one, source=replace(one.source, weight=None)) for one in joined]
+        windows = []
+        for number, source in enumerate(self.sources):
+            pieces = self.pieces(number, self.fill_lanes(number, Cursor()))
+            window = Tokenized.joined(source, preparer.tokenize_parts(pieces))
+            windows.append(replace(window, source=replace(window.source, weight=None)))
+        return windows
 
-    def filled(self, number: int, cursor: Cursor) -> Cursor:
-        """Open shards in the free lanes. An epoch ends when all its shards have."""
+    def fill_lanes(self, number: int, cursor: Cursor) -> Cursor:
+        """Open shards in the free lanes. An epoch ends when all its shards have been read."""
         shards = len(self.sources[number].inputs)
         if cursor.opened == shards and not cursor.lanes:
             cursor = replace(cursor, epoch=cursor.epoch + 1, opened=0)
@@ -123,8 +129,11 @@ def _hashed(source: Source) -> Source:
     return replace(source, inputs=tuple(files))
 
 
-def _piece(file: ShardFile | TokenFile, offset: int, line: int) -> Any:
-    return file.piece(offset) if isinstance(file, TokenFile) else piece_of(file, offset, line)
+def _piece(shard: ShardFile | TokenFile, offset: int, line: int) -> Piece | TokenFile:
+    if isinstance(shard, TokenFile):
+        return shard.piece(offset)
+    kind = TextPiece if shard.format == "text" else Piece
+    return kind(shard, offset, line)
 
 
 @dataclass(frozen=True)
@@ -151,30 +160,28 @@ class StreamedRows:
         self.log = log
         weights = [Fraction(str(source.weight)) for source in stream.sources]
         self._shares = [weight / sum(weights[n:]) for n, weight in enumerate(weights)]
-        starts = [stream.filled(number, Cursor()) for number in range(len(weights))]
-        if stored:
-            starts = [self._resumed(number, Cursor(*one)) for number, one in enumerate(stored)]
+        # A stored cursor has its lanes filled already, unless the training data has changed.
+        cursors = [Cursor(*saved) for saved in stored] if stored else [Cursor()] * len(weights)
+        starts = [stream.fill_lanes(number, cursor) for number, cursor in enumerate(cursors)]
         self._cursors = [[start] for start in starts]
         self._window = functools.lru_cache(4 * len(weights))(self._read_window)
-        self._turns: dict[tuple[int, int], int] = {}  # by source and shard
+        self._helper_of: dict[tuple[int, int], int] = {}  # by source and shard
         self._lock = threading.Lock()
-        work = functools.partial(preparer.shard, wait=False)
+        work = functools.partial(preparer.tokenize_part, wait=False)
         self.helpers = Helpers(min(preparer.workers, _LANES) if helped else 0, work)
         for number, start in enumerate(starts):
             self._prepare_ahead(number, start)
-
-    def _resumed(self, number: int, cursor: Cursor) -> Cursor:
-        """A cursor without lanes has lost its place, since the list of shards was corrected."""
-        return cursor if cursor.lanes else self._stream.filled(number, cursor)
 
     def __len__(self) -> int:
         return 1 << 53
 
     def lengths(self, indices: Ints) -> Ints:
-        return np.concatenate([rows.lengths(own) for rows, own in self._runs(indices)])
+        found = map(self._find, indices.tolist())
+        return np.concatenate([rows.lengths(np.array([index])) for rows, index in found])
 
     def targets(self, indices: Ints) -> Ints:
-        return np.concatenate([rows.targets(own) for rows, own in self._runs(indices)])
+        found = map(self._find, indices.tolist())
+        return np.concatenate([rows.targets(np.array([index])) for rows, index in found])
 
     def row(self, index: int, epoch: int = 0) -> Row:
         return StoredRows.row(*self._find(index))
@@ -184,13 +191,13 @@ class StreamedRows:
 
     def state(self, position: int) -> list[Any]:
         """For each source, the last known window that starts no later than this position."""
-        taken = enumerate(self._taken(position))
+        taken = enumerate(self._rows_taken(position))
         return [astuple(self._cursors[n][self._window_number(n, row)]) for n, row in taken]
 
     def progress(self, position: int) -> list[dict[str, Any]]:
         """Bad records are counted up to the end of the window that holds the last row taken."""
         found = []
-        for number, rows in enumerate(self._taken(position)):
+        for number, rows in enumerate(self._rows_taken(position)):
             known = self._cursors[number]
             window = max(0, self._window_number(number, rows - 1))
             bad = known[min(window + 1, len(known) - 1)].bad_records
@@ -198,19 +205,20 @@ class StreamedRows:
             found.append({"name": name, "rows": rows, "epoch": epoch, "bad_records": bad})
         return found
 
-    def _taken(self, position: int) -> list[int]:
-        """Each source in turn takes its share of the positions that those before it have left."""
+    def _rows_taken(self, position: int) -> list[int]:
+        """How many rows each source has given before this position.
+
+        Each source in turn takes its share of the positions that the earlier sources have left.
+        """
         counts = []
         for share in self._shares:
             counts.append(position * share.numerator // share.denominator)
             position -= counts[-1]
         return counts
 
-    def _runs(self, indices: Ints) -> Iterator[tuple[StoredRows, Ints]]:
-        return ((rows, np.array([own])) for rows, own in map(self._find, indices.tolist()))
-
     def _find(self, position: int) -> tuple[StoredRows, int]:
-        pairs = zip(self._taken(position), self._taken(position + 1), strict=True)
+        """The rows of the window that holds this position, and the position's index in them."""
+        pairs = zip(self._rows_taken(position), self._rows_taken(position + 1), strict=True)
         number, row = next((n, row) for n, (row, after) in enumerate(pairs) if after > row)
         with self._lock:
             while True:
@@ -224,7 +232,7 @@ class StreamedRows:
     def _read_window(self, number: int, window: int) -> _Window:
         stream, settings, known = self._stream, self._preparer.settings, self._cursors[number]
         start = known[window]
-        pieces = list(map(self._preparer.shard, stream.pieces(number, start)))
+        pieces = list(map(self._preparer.tokenize_part, stream.pieces(number, start)))
         if self.log:
             for shard, *_ in start.lanes:
                 self.log.opened(number, shard)
@@ -233,26 +241,27 @@ class StreamedRows:
             pack_to = settings.seq_len if settings.pack else None
             rows = StoredRows(stores, selection(stores, "train", None, None, pack_to)[0])
         count = len(rows) if rows else 0
-        going_on = zip(start.lanes, (piece.facts["following"] for piece in pieces), strict=True)
-        lanes = tuple((lane[0], *place) for lane, place in going_on if place)
-        bad = start.bad_records + sum(one.facts["counts"].get("bad_records", 0) for one in pieces)
+        continued = zip(start.lanes, (piece.facts["following"] for piece in pieces), strict=True)
+        lanes = tuple((lane[0], *place) for lane, place in continued if place)
+        bad = start.bad_records
+        bad += sum(piece.facts["counts"].get("bad_records", 0) for piece in pieces)
         following = replace(start, row=start.row + count, lanes=lanes, bad_records=bad)
-        following = stream.filled(number, following)
+        following = stream.fill_lanes(number, following)
         if window == len(known) - 1:
             known.append(following)
             self._prepare_ahead(number, following)
-            # The launch has listed those of the first window.
-            for fault in (fault for one in pieces if start.row for fault in one.faults):
-                self._note(f"Skipped {fault}")
+            if start.row:  # The launcher has already listed the first window's bad records.
+                for fault in chain.from_iterable(piece.faults for piece in pieces):
+                    self._note(f"Skipped {fault}")
         order = stream.shuffled(np.arange(count), count, "rows", number, start.row)
         return _Window(start, following, rows, order)
 
     def _prepare_ahead(self, number: int, cursor: Cursor) -> None:
-        """A shard stays with one helper, which has it open."""
+        """All pieces of a shard go to the same helper, which keeps the shard open."""
         if not (count := len(self.helpers)):
             return
         jobs: list[list[Source]] = [[] for _ in range(count)]
         for lane, piece in zip(cursor.lanes, self._stream.pieces(number, cursor), strict=True):
-            turn = self._turns.setdefault((number, lane[0]), len(self._turns))
-            jobs[turn % count].append(piece)
+            helper = self._helper_of.setdefault((number, lane[0]), len(self._helper_of) % count)
+            jobs[helper].append(piece)
         self.helpers.give(jobs)

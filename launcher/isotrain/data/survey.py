@@ -15,11 +15,13 @@ def surveyed(config: Config, commits: dict[str, str] | None = None) -> Config:
 
 
 def _records(config: Config, commits: dict[str, str] | None) -> Iterator[Record]:
-    """It ends at a file's first record of another shape, which tokenizing then refuses."""
+    """A file is read only up to its first record of another shape, which tokenizing refuses."""
     skip = (lambda line, fault: None) if config.data.on_error == "skip" else None
     for source in find_sources(config.data, commits).train:
         columns = Columns(config.task.shapes(), source.columns)
-        for file in (file for file in source.inputs if hasattr(file, "records")):
+        for file in source.inputs:
+            if not hasattr(file, "records"):
+                continue
             shape = None
             for _, record in file.records(columns.is_header, lambda remark: None, skip):
                 try:

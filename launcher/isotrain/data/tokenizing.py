@@ -25,7 +25,7 @@ from isotrain.data.settings import DataSettings
 from isotrain.data.shapes import Columns, Shape
 from isotrain.data.sources import Source, TextInput
 from isotrain.data.store import StoreWriter
-from isotrain.data.unread import IMAGE_COLUMNS, advice_on_tasks, check_unread, has_telling_column
+from isotrain.data.unread import IMAGE_COLUMNS, advice_on_tasks, check_unread, has_reserved_column
 from isotrain.support.errors import IsotrainError, PluginError, UserError
 from isotrain.support.quantities import counted
 
@@ -45,7 +45,7 @@ def starts_with_text(source: Source, shapes: Sequence[Shape]) -> bool:
     return False
 
 
-class _Enough(Exception):
+class _LimitReached(Exception):
     """`data.limit` is reached, so the rest is not read."""
 
 
@@ -60,17 +60,17 @@ class SourceTokenizer:
         vision: Vision | None = None,
     ) -> None:
         self._vision = vision
-        sees = vision and set(IMAGE_COLUMNS).isdisjoint(settings.ignored_columns)
-        self._unseen = () if sees or "images" in source.columns else ("images",)
+        ignores_images = any(name in settings.ignored_columns for name in IMAGE_COLUMNS)
+        takes_images = vision is not None and not ignores_images
+        self._reads_images = takes_images or "images" in source.columns
         self._source, self._settings, self._writer = source, settings, writer
         self._vocabulary = vocabulary
         self._columns = Columns(shapes, source.columns)
         self._findings = Findings()
         self._next_progress = time.monotonic() + _PROGRESS_SECONDS
-        self._record = 0  # A record is numbered only if it shares its line with another.
-        self._unselected: Record = {}  # the record being read, with all its columns
+        self._record_number = 0  # in its file, if the record shares its line; otherwise 0
+        self._raw_record: Record = {}  # the record being read, with all its columns
         self._written = 0
-        self._cut = False  # whether any example of the record being written is
         self._value_count: int | None = None
         self._task_shapes = {shape.name for shape in settings.task.shapes()}
         files = [file.name for file in source.inputs]
@@ -80,9 +80,9 @@ class SourceTokenizer:
         items: Any
         if isinstance(first := self._source.inputs[0], TokenFile):
             return self._index_tokens(first)
-        with suppress(_Enough):
-            for documents, items in groupby(self._items(), lambda item: isinstance(item, Document)):
-                if documents:
+        with suppress(_LimitReached):
+            for is_text, items in groupby(self._items(), lambda item: isinstance(item, Document)):
+                if is_text:
                     self._write_documents(items)
                 else:
                     for shape, record in items:
@@ -90,7 +90,7 @@ class SourceTokenizer:
         return self._findings
 
     def _index_tokens(self, file: TokenFile) -> Findings:
-        """The ids stay where they are, and only their index is written."""
+        """A Megatron file's ids are read in place, so only the index is written."""
         size, task = self._settings.text_length, self._settings.task
         if not task.aligned or task.shapes() or self._settings.limit:
             raise UserError(f"{file.name} is for next-token training, and takes no data.limit.")
@@ -109,22 +109,24 @@ class SourceTokenizer:
 
     def _where(self, place: tuple[int, int]) -> str:
         file = self._source.inputs[place[0]]
-        among = f", record {self._record}" if self._record and place == self._findings.place else ""
-        return f"{file.name}, {file.unit} {place[1]}{among}"
+        where = f"{file.name}, {file.unit} {place[1]}"
+        if self._record_number and place == self._findings.place:
+            where += f", record {self._record_number}"
+        return where
 
     def _refuse(self, error: UserError) -> None:
         """Shapes refuse a record without knowing its file and line, which are added here."""
         if self._settings.skips:
             return self._findings.skip(self._findings.place[1], str(error))
-        advice = advice_on_tasks(self._settings.task, self._columns, self._unselected)
+        advice = advice_on_tasks(self._settings.task, self._columns, self._raw_record)
         raise UserError(f"{self._where(self._findings.place)}: {error}{advice}") from None
 
     def _items(self) -> Iterator[Document | tuple[Shape, Record]]:
         findings = self._findings
         for number, file in enumerate(self._source.inputs):
-            findings.place, self._record = (number, 1), 0
+            findings.place, self._record_number = (number, 1), 0
             if isinstance(file, TextInput):
-                self._admit(TEXT, file.name)
+                self._check_shape(TEXT, file.name)
                 findings.shapes["plain text"] = None
                 yield Document(file.blocks(findings.remark), number, None)
                 continue
@@ -132,8 +134,9 @@ class SourceTokenizer:
             skip = findings.skip if self._settings.skips else None
             records = file.records(self._columns.is_header, findings.remark, skip)
             for count, (line, record) in enumerate(records, 1):
-                self._record = count if count > 1 and findings.place == (number, line) else 0
-                findings.place, self._unselected = (number, line), record
+                shares_line = count > 1 and findings.place == (number, line)
+                self._record_number = count if shares_line else 0
+                findings.place, self._raw_record = (number, line), record
                 try:
                     detected = shape or self._detect(record)
                     selected = self._columns.select(detected, record)
@@ -143,51 +146,58 @@ class SourceTokenizer:
                     self._refuse(error)
                     continue
                 if shape is None:
-                    self._admit(shape := detected, file.name)
+                    self._check_shape(shape := detected, file.name)
                 yield Document([text], number, line) if shape is TEXT else (shape, selected)
 
     def _detect(self, record: Record) -> Shape:
         shape = self._columns.detect(record)
-        unused = self._columns.unused(shape, record, self._unread(shape))
+        unused = self._columns.unused(shape, record, self._withheld(shape))
         listed = ", ".join(unused[:8]) + (", ..." if len(unused) > 8 else "")
         self._findings.shapes[shape.name + (f" (not read: {listed})" if unused else "")] = None
         mapped = self._columns.mapped(shape, record)
         self._findings.options_used.update(f"columns.{name}" for name in mapped)
         return shape
 
-    def _unread(self, shape: Shape) -> Sequence[str]:
-        """A plugin's shape may have another use for a column of images."""
-        ours = shape in BUILTIN_SHAPES or shape.name in self._task_shapes
-        return [name for name in self._unseen if ours and name in shape.optional]
+    def _withheld(self, shape: Shape) -> list[str]:
+        """The shape's optional columns that it is not given: `images`, in a run that reads none.
+
+        A plugin's shape gets them all, since it may have another use for a column of images.
+        """
+        of_plugin = shape not in BUILTIN_SHAPES and shape.name not in self._task_shapes
+        if self._reads_images or of_plugin or "images" not in shape.optional:
+            return []
+        return ["images"]
 
     def _check_unread(self, shape: Shape, record: Record, selected: Record) -> None:
-        settings, left = self._settings, self._unread(shape)
-        selected.update(dict.fromkeys(left))
+        settings, withheld = self._settings, self._withheld(shape)
+        selected.update(dict.fromkeys(withheld))
         # No column changes what a text means, and a plugin's shape checks its own columns.
         built_in = shape in BUILTIN_SHAPES and shape is not TEXT
         if shape.name in self._task_shapes:
             names = self._columns.unused(shape, record)
             kept = (name for name in names if column_key(name) not in settings.ignored_columns)
             self.encoder.unread = {name: record.get(name) for name in kept}
-        if (built_in or shape.name in self._task_shapes) and has_telling_column(record):
-            unread = {name: record.get(name) for name in self._columns.unused(shape, record, left)}
+        if (built_in or shape.name in self._task_shapes) and has_reserved_column(record):
+            names = self._columns.unused(shape, record, withheld)
             if shape is TOKEN_IDS and not is_blank(selected["labels"]):
-                unread = {name: value for name, value in unread.items() if "mask" not in name}
+                names = [name for name in names if "mask" not in name]
+            unread = {name: record.get(name) for name in names}
             cause = "only a chat can show it" if self._vision else without_sight(settings.task)
             check_unread(unread, settings.ignored_columns, self._findings.remark, cause)
 
-    def _admit(self, shape: Shape, name: str) -> None:
+    def _check_shape(self, shape: Shape, name: str) -> None:
         """Refuse a file whose shape the task or the tokenizer cannot take."""
         task = self._settings.task
         task.check_shape(shape, name)
-        if shape is TEXT and (own := task.shapes()):
-            kinds = "; ".join(" + ".join(one.columns) for one in own)
+        if shape is not TEXT:
+            return
+        if task_shapes := task.shapes():
+            kinds = "; ".join(" + ".join(wanted.columns) for wanted in task_shapes)
             raise UserError(f"{name} is plain text. task={task.name} needs records of {kinds}.")
-        if shape is TEXT:
-            try:
-                self.encoder.tokens("")  # This fails if the model has no tokenizer.
-            except UserError as error:
-                raise UserError(f"{name}: {error}") from None
+        try:
+            self.encoder.tokens("")  # This fails if the model has no tokenizer.
+        except UserError as error:
+            raise UserError(f"{name}: {error}") from None
 
     def _write_documents(self, documents: Iterator[Document]) -> None:
         """Cut each document into examples of the row length. No token is dropped."""
@@ -199,25 +209,25 @@ class SourceTokenizer:
         findings.stop_ids.update(vocabulary.ending[-1:])
         frame = np.array([*before, *after], np.int64)
         held, held_place = np.empty(0, np.int64), (0, 1)  # These tokens begin the next example.
-        for piece in tokenize_documents(documents, vocabulary):
-            place = piece.place_of(0)
-            findings.count("typed_control_tokens", piece.typed_tokens, place)
+        for passage in tokenize_documents(documents, vocabulary):
+            place = passage.place_of(0)
+            findings.count("typed_control_tokens", passage.typed_tokens, place)
             try:
-                self._check_range(np.concatenate([piece.ids, frame]), "text")
+                self._check_range(np.concatenate([passage.ids, frame]), "text")
             except UserError as error:
                 raise UserError(f"{self._where(place)}: {error}") from None
-            if not len(held) and len(piece.ids) and piece.ids[: len(before)].tolist() != before:
+            if not len(held) and len(passage.ids) and passage.ids[: len(before)].tolist() != before:
                 held, held_place = np.array(before, np.int64), place
-            ids = np.concatenate([held, piece.ids])
-            if piece.window.last and not len(ids):
+            ids = np.concatenate([held, passage.ids])
+            if passage.window.last and not len(ids):
                 findings.count("empty_documents", place=place)
-            elif piece.window.last and ids[len(ids) - len(after) :].tolist() != after:
+            elif passage.window.last and ids[len(ids) - len(after) :].tolist() != after:
                 ids = np.concatenate([ids, np.array(after, np.int64)])
-            # One token at least is held back, so that the next piece gets no second BOS.
-            stop = len(ids) if piece.window.last else max(0, len(ids) - 1) // size * size
+            # One token at least is held back, so that the next passage gets no second BOS.
+            stop = len(ids) if passage.window.last else max(0, len(ids) - 1) // size * size
             for start in range(0, len(ids), size):
                 if start >= len(held):
-                    held_place = piece.place_of(start - len(held))
+                    held_place = passage.place_of(start - len(held))
                 if start < stop:
                     example = ids[start : start + size]
                     self._write(Row(example, example), held_place)
@@ -231,24 +241,24 @@ class SourceTokenizer:
             longest = max((len(example.input_ids) for example in examples), default=0)
             if self._settings.drop_long and longest > self._settings.seq_len:
                 return self._findings.count("too_long")
-            self._cut = False
-            examples = list(map(self._checked, examples))
-            self._findings.count("truncated", self._cut)
+            for example in examples:
+                self._check_example(example)
+            examples = self._truncated(examples)
             self._check_count(shape, examples)
         except UserError as error:
             return self._refuse(error)
-        self._findings.count("left_out", not examples)
+        if not examples:
+            return self._findings.count("left_out")
         if self._settings.train_on_prompts:
             examples = list(map(self._all_labelled, examples))
         for number, example in enumerate(examples):
             self._write(example, place, joined=number > 0)
-        if examples:
-            self._count_written()
+        self._count_written()
 
     def _count_written(self) -> None:
         self._written += 1
         if self._written == self._settings.limit:
-            raise _Enough
+            raise _LimitReached
 
     def _all_labelled(self, example: Row) -> Row:
         """An image's tokens stand for pixels, which a model does not predict."""
@@ -304,11 +314,11 @@ class SourceTokenizer:
         self._value_count = count
         return np.asarray(example.values, np.float64) if count else ()
 
-    def _checked(self, example: Row) -> Row:
+    def _check_example(self, example: Row) -> None:
         input_ids, labels = example.input_ids, example.labels
         if not len(input_ids) or not len(labels):
             raise UserError(f"this record has no {'labels' if len(input_ids) else 'input tokens'}.")
-        task, limit = self._settings.task, self._settings.text_length
+        task = self._settings.task
         if task.aligned and len(labels) != len(input_ids):
             raise UserError(
                 f'"labels" has {len(labels)} values, and "input_ids" has {len(input_ids)}. For a '
@@ -317,10 +327,16 @@ class SourceTokenizer:
         task.check_example(example)
         for column, ids in (("input_ids", input_ids), ("labels", labels[labels != IGNORE])):
             self._check_range(ids, column)
-        if max(len(input_ids), len(labels)) <= limit:
-            return example
-        self._cut = True
-        return replace(example, input_ids=input_ids[:limit], labels=labels[:limit])
+
+    def _truncated(self, examples: list[Row]) -> list[Row]:
+        limit = self._settings.text_length
+        if all(max(len(row.input_ids), len(row.labels)) <= limit for row in examples):
+            return examples
+        self._findings.count("truncated")
+        return [
+            replace(row, input_ids=row.input_ids[:limit], labels=row.labels[:limit])
+            for row in examples
+        ]
 
     def _check_range(self, ids: Ints, column: str) -> None:
         size = self._settings.vocab_size
@@ -332,7 +348,8 @@ class SourceTokenizer:
 
     def _write(self, example: Row, place: tuple[int, int], joined: bool = False) -> None:
         targets = self._writer.add(example, *place, joined)
-        self._findings.count("unlabelled", not targets, place)
+        if not targets:
+            self._findings.count("unlabelled", place=place)
         if self._vision and not example.images and self._vision.token_id in example.input_ids:
             self._findings.count("bare_image_tokens", place=place)
         if time.monotonic() > self._next_progress:

@@ -51,14 +51,14 @@ REFUSED: dict[str, tuple[Callable[[Any], bool], str]] = {
     "seq_lengths": (_has_several, _PACKED),
     "weight": (_is_not_one, "may weigh the record, and Isotrain counts all records alike"),
 }
-# Preference data is often used for supervised tuning too, so these get only a note.
-_OF_PREFERENCES = ("chosen", "rejected")
-_KNOWN = (*REFUSED, *_OF_PREFERENCES)
+# Preference data is often used for supervised tuning too, so these columns get only a note.
+_PREFERENCE_COLUMNS = ("chosen", "rejected")
+_RESERVED = (*REFUSED, *_PREFERENCE_COLUMNS)
 
 
 def ignored_columns(names: Sequence[str]) -> tuple[str, ...]:
     for name in names:
-        if column_key(name) not in _KNOWN and (advice := did_you_mean(name, _KNOWN)):
+        if column_key(name) not in _RESERVED and (advice := did_you_mean(name, _RESERVED)):
             raise UserError(
                 f"data.ignore_columns: {name} is not a column that Isotrain objects to.{advice}"
             )
@@ -78,24 +78,27 @@ def advice_on_tasks(task: Task, columns: Columns, record: Record) -> str:
     return f" These columns fit task={one_of(fitting)}."
 
 
-def has_telling_column(record: Record) -> bool:
-    return any(column_key(str(name)) in _KNOWN for name in record)
+def has_reserved_column(record: Record) -> bool:
+    return any(column_key(str(name)) in _RESERVED for name in record)
 
 
 def check_unread(
     unread: Record, ignored: Sequence[str], note: Callable[[str], None], cause: str
 ) -> None:
-    """`cause` says why images would not be read."""
+    """Refuse the unread columns that change the record's meaning.
+
+    `cause` goes into the refusal of an image column, and says why images are not read.
+    """
     for name, value in unread.items():
         key = column_key(name)
-        escape = f"data.ignore_columns=[{','.join([*ignored, key])}]"
         if key in ignored:
             continue
         if key in REFUSED and REFUSED[key][0](value):
             harm = REFUSED[key][1].format(cause=cause)
+            override = f"data.ignore_columns=[{','.join([*ignored, key])}]"
             raise UserError(
-                f'"{name}" {harm}. Remove such records, or set {escape} to train on them '
+                f'"{name}" {harm}. Remove such records, or set {override} to train on them '
                 "without it."
             )
-        if key in _OF_PREFERENCES and is_given(value):
+        if key in _PREFERENCE_COLUMNS and is_given(value):
             note(f'"{name}" is not read, since this task learns no preference')

@@ -150,7 +150,8 @@ def test_reading_every_row_leaves_none_of_them_resident(notes):
     notes.write_text(PROSE * 3, encoding="utf-8")
     rows = prepared(notes, seq_len=256).train
     assert len(all_rows(rows)) > 700
-    tokens = Path("/proc/self/smaps").read_text().split(str(rows.stores[0].folder / "tokens"))[1]
+    (store,) = rows.stores[0].parts
+    tokens = Path("/proc/self/smaps").read_text().split(str(store.folder / "tokens"))[1]
     assert re.search(r"Rss: +(\d+) kB", tokens)[1] == "0"
 
 

@@ -38,7 +38,7 @@ def encode(folder, family, record, **data):
 
 def opening(family):
     """What the template writes before the last reply, and its generation prompt does not."""
-    return "<think>\n\n</think>\n\n" * (family == "qwen3")
+    return "<think>\n\n</think>\n\n" if family == "qwen3" else ""
 
 
 def with_template(template):

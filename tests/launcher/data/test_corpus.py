@@ -28,7 +28,7 @@ def small_shards(tmp_path, monkeypatch):
 
 @pytest.fixture
 def read(tmp_path, monkeypatch):
-    """Lists the shards that any process has tokenized since the last call, with its id."""
+    """Lists the shards that any process has tokenized since the last call, and those pids."""
     log, run = tmp_path / "read.log", tokenizing.SourceTokenizer.run
 
     def logged(self):
@@ -54,7 +54,7 @@ def test_shards_give_the_rows_and_the_notes_of_one_pass(tmp_path, monkeypatch, o
     apart = prepared(corpus, seq_len=40, workers=3, **options)
     monkeypatch.setattr(shards, "LARGE_FILE", 10**9)
     together = prepared(corpus, seq_len=40, **options)
-    assert type(apart.train.stores[0]) is not type(together.train.stores[0])
+    assert [len(data.train.stores[0].parts) for data in (apart, together)] == [5, 1]
     for key in ("fingerprint", "eval_fingerprint", "notes", "counts"):
         assert getattr(apart, key) == getattr(together, key)
     assert texts(apart.train) == texts(together.train)
@@ -77,7 +77,8 @@ def test_a_pass_that_a_bad_record_ends_keeps_its_shards(tmp_path, read):
     (corpus / "2.jsonl").write_text(good + "{broken\n")
     with pytest.raises(UserError, match=r"2\.jsonl, line 11"):
         prepared(corpus, workers=1)
-    read(), (corpus / "2.jsonl").write_text(good)
+    read()
+    (corpus / "2.jsonl").write_text(good)
     prepared(corpus, workers=1)
     assert read()[0] == ["2.jsonl", "3.jsonl"]
 
@@ -144,7 +145,7 @@ def test_megatrons_files_are_read_in_place(tmp_path, ending, kind):
     expected = [[1, 2, 3, 4, 5], list(range(10, 18)), [18, 19, 20]]
     assert [row.input_ids.tolist() for row in all_rows(rows)] == expected
     assert rows.origin(2).endswith("wiki_text_document.bin, document 3")
-    assert (rows.stores[0].folder / "tokens").stat().st_size == 0
+    assert (rows.stores[0].parts[0].folder / "tokens").stat().st_size == 0
 
 
 @pytest.mark.parametrize(
@@ -168,7 +169,8 @@ def test_the_cache_is_listed_and_pruned_by_last_use(tmp_path, capsys):
     old, new = (save_shards(tmp_path / name, count, 10) for name, count in (("old", 3), ("new", 4)))
     for shard in old.iterdir():
         shard.write_text(shard.read_text().upper().replace("TEXT", "text"))
-    prepared(old), prepared(new)
+    prepared(old)
+    prepared(new)
     for entry in cache.entries():
         os.utime(entry.folder, (0, time.time() - 10 * 86400))
     prepared(new)

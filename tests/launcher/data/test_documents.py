@@ -15,8 +15,8 @@ from support.corpus import PROSE, all_rows, prepared, save_records, texts, token
 
 def tokens_of(blocks, tokenizer):
     document = documents.Document(blocks, 0, None)
-    pieces = documents.tokenize_documents([document], Vocabulary(tokenizer, [], False))
-    return np.concatenate([piece.ids for piece in pieces]).tolist()
+    passages = documents.tokenize_documents([document], Vocabulary(tokenizer, [], False))
+    return np.concatenate([passage.ids for passage in passages]).tolist()
 
 
 @pytest.fixture

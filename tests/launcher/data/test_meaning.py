@@ -56,7 +56,7 @@ def test_a_folders_test_files_are_not_trained_on(tmp_path, trained, held_out):
 
 
 @pytest.mark.parametrize(
-    ("record", "column", "harmless", "telling"),
+    ("record", "column", "harmless", "harmful"),
     [
         (PAIR, "label", True, False),
         ({"messages": chat("a", "b")}, "kto_tag", "true", "False"),
@@ -68,9 +68,9 @@ def test_a_folders_test_files_are_not_trained_on(tmp_path, trained, held_out):
     ],
 )
 def test_a_column_that_changes_a_records_meaning_is_refused_at_that_record(
-    tmp_path, record, column, harmless, telling
+    tmp_path, record, column, harmless, harmful
 ):
-    records = [record, record | {column: harmless}, record | {column: telling}]
+    records = [record, record | {column: harmless}, record | {column: harmful}]
     path = save_records(tmp_path / "a.jsonl", records)
     with pytest.raises(UserError, match=rf'line 3: "{column}" .*ignore_columns=\[{column}\]'):
         prepared(path, "chatml")
@@ -116,7 +116,8 @@ MESSAGES = st.builds(
     st.fixed_dictionaries({"role": st.sampled_from(WORDS[6:9]), "content": st.just("x") | VALUES}),
     st.dictionaries(st.sampled_from(WORDS), VALUES, max_size=2),
 )
-PIECES = [*WORDS[:3], *'{}[],:;|"\\\t\r\n 1#', '"text"', '"prompt":', "//", "```", "\0", "\ufeff"]
+FRAGMENTS = [*WORDS[:3], *'{}[],:;|"\\\t\r\n 1#', '"text"', '"prompt":']
+FRAGMENTS += ["//", "```", "\0", "\ufeff"]
 
 
 @pytest.mark.slow
@@ -130,8 +131,8 @@ def test_any_chat_is_read_or_refused(tmp_path_factory, messages, columns):
 
 
 @settings(max_examples=60)
-@given(st.sampled_from(["csv", "tsv", "json"]), st.lists(st.sampled_from(PIECES), max_size=25))
-def test_any_file_is_read_or_refused(tmp_path_factory, suffix, pieces):
-    path = write(tmp_path_factory.mktemp("file") / f"a.{suffix}", "".join(pieces))
+@given(st.sampled_from(["csv", "tsv", "json"]), st.lists(st.sampled_from(FRAGMENTS), max_size=25))
+def test_any_file_is_read_or_refused(tmp_path_factory, suffix, fragments):
+    path = write(tmp_path_factory.mktemp("file") / f"a.{suffix}", "".join(fragments))
     with contextlib.suppress(UserError):
         assert len(prepared(path).train) > 0

@@ -67,8 +67,8 @@ def test_labels_are_what_the_model_writes_and_the_rest_is_counted(name):
         for words in (r"MODEL\d", r"WHY\d"):
             assert re.findall(words, "".join(spans)) == re.findall(words, text)
         assert "OTHER" not in "".join(spans)
-        assert findings.counts["dropped_turns"] == ("MODEL1" not in text)
-        thoughts = 2 * (kind not in ("turns", "tool"))
+        assert findings.counts["dropped_turns"] == (0 if "MODEL1" in text else 1)
+        thoughts = 0 if kind in ("turns", "tool") else 2
         assert findings.counts["dropped_reasoning"] == thoughts - text.count("WHY")
         stops = tuple(tokenizer.convert_ids_to_tokens(list(findings.stop_ids - findings.inner_ids)))
         assert spans[-1].endswith(stops)

@@ -58,8 +58,9 @@ def test_globs_lists_and_names_that_look_like_globs():
 
 def test_each_item_may_be_read_in_its_own_way():
     save_records(Path("qa.txt"), [{"q": "a", "a": "b"}])
-    own = {"format": "json", "columns": {"prompt": "q", "completion": "a"}, "prefix": "Q: "}
-    assert words(prepared([{"path": "qa.txt", **own}, "notes/z.jsonl"]).train) == ["Q: ab", "z!"]
+    options = {"format": "json", "columns": {"prompt": "q", "completion": "a"}, "prefix": "Q: "}
+    items = [{"path": "qa.txt", **options}, "notes/z.jsonl"]
+    assert words(prepared(items).train) == ["Q: ab", "z!"]
     assert any("looks like JSON Lines" in note for note in prepared("qa.txt").notes)
 
 

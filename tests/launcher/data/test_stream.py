@@ -140,11 +140,8 @@ def test_weights_are_shares_of_the_rows_at_every_position(tmp_path):
     words = [text[0] for text in texts(rows, 0, 100)]
     for stop in range(1, 101):
         assert all(abs(words[:stop].count(w) - share * stop) < 2 for w, share in weights.items())
-    assert [(one["rows"], one["epoch"]) for one in rows.progress(100)] == [
-        (60, 2),
-        (30, 1),
-        (10, 0),
-    ]
+    progress = [(source["rows"], source["epoch"]) for source in rows.progress(100)]
+    assert progress == [(60, 2), (30, 1), (10, 0)]
 
 
 def test_a_failed_read_is_tried_again_and_then_named(tmp_path, monkeypatch):
@@ -179,7 +176,8 @@ def test_a_hub_dataset_streams_from_its_files(tmp_path, monkeypatch):
     """The library takes a folder for a data set's name, so no Hub is needed."""
     monkeypatch.chdir(tmp_path)
     (tmp_path / "corpus").mkdir()
-    save_shards(tmp_path / "corpus/train", 3, 10), save_shards(tmp_path / "corpus/test", 9, 10)
+    save_shards(tmp_path / "corpus/train", 3, 10)
+    save_shards(tmp_path / "corpus/test", 9, 10)
     assert sorted(numbers(streamed("hf:corpus"), 0, 30)) == list(range(30))
     with pytest.raises(UserError, match="streams whole splits, and has train, test"):
         streamed([{"path": "hf:corpus", "split": "train[:5]"}])
@@ -227,7 +225,8 @@ def test_a_large_corpus_is_held_to_the_shards_that_were_opened(tmp_path, monkeyp
         return streamed(corpus)._stream.sources
 
     log = ShardLog(sources(), {})
-    log.opened(0, 0), log.opened(0, 1)
+    log.opened(0, 0)
+    log.opened(0, 1)
     while not all(digest for _, digest in log.state().values()):
         time.sleep(0.01)
     for shard, new in enumerate([b"row", b"cow", b"cow"]):

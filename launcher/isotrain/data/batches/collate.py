@@ -1,4 +1,4 @@
-"""Pads rows into the tensors of one forward pass."""
+"""Pads rows into the tensors of one forward pass. A line is one sequence of such a tensor."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field, replace
@@ -19,12 +19,12 @@ _FILLER_LENGTH = 2  # the shortest row that has a position to predict
 
 @dataclass(frozen=True)
 class Part:
-    """Where a context rank's positions lie in the whole lines, which are as many times as wide."""
+    """This rank's slice of each sequence, under context parallelism. The slices are equal."""
 
     rank: int
     ranks: int
-    lengths: tuple[int, ...]  # `example_lengths` of the whole lines
-    next_labels: torch.Tensor  # The last position's comes from the next rank's part.
+    lengths: tuple[int, ...]  # `example_lengths` of the unsliced sequences
+    next_labels: torch.Tensor  # shifted by one, so the last label is from the next rank's slice
 
 
 @dataclass(frozen=True)
@@ -34,12 +34,12 @@ class MicroBatch:
     rows: int  # real rows; 0 in a filler, which only keeps the ranks in step
     targets: int  # tokens that the cross-entropy counts
     segments: tuple[tuple[int, ...], ...]  # for each real row, the lengths of its examples
-    values: tuple[float, ...] = ()  # those of the rows, one after another
+    values: tuple[float, ...] = ()  # the rows' values, concatenated
     prepared: Any = None  # what the objective has worked out for these rows before the passes
     criterion: Any = None  # what the chunked loss takes in place of the cross-entropy
-    examples: tuple[tuple[int, int], ...] = ()  # each one's row in the step, and place in that row
-    part: Part | None = None  # If it is set, `inputs`, `labels` and `targets` cover only that.
-    blank_image: bool = False  # whether its only image is one that keeps the ranks in step
+    examples: tuple[tuple[int, int], ...] = ()  # each example's row in the step, and place in it
+    part: Part | None = None  # If set, `inputs`, `labels` and `targets` cover only that slice.
+    blank_image: bool = False  # whether its only image is a blank, which keeps the ranks in step
 
     @cached_property
     def example_lengths(self) -> tuple[int, ...] | None:
@@ -67,9 +67,9 @@ class MicroBatch:
         if device.type == "cpu":
             return self
         inputs = {key: to_device(value, device) for key, value in self.inputs.items()}
-        part = self.part and replace(
-            self.part, next_labels=to_device(self.part.next_labels, device)
-        )
+        part = self.part
+        if part:
+            part = replace(part, next_labels=to_device(part.next_labels, device))
         moved = replace(self, inputs=inputs, labels=to_device(self.labels, device), part=part)
         vars(moved)["example_lengths"] = lengths
         return moved
@@ -93,14 +93,14 @@ class Collator:
     # Padding on the right cannot reach a decoder's real tokens, and attention is faster with no
     # mask. Experts' balance losses still need one, to leave the padding out.
     mask_padding: bool = False
-    multiple: int = 1  # of the padded length
+    multiple: int = 1  # The padded length is a multiple of this.
     # Where the positions tell the model an example's length, padding must not continue them.
     restart_padding: bool = False
     vision: Vision | None = None
     pixel_type: torch.dtype = torch.float32
-    # Where the ranks gather the tower's weights or add up its gradients, all must run it.
+    # Where the ranks gather the vision tower's weights or reduce its gradients, all must run it.
     always_an_image: bool = False
-    separator: int | None = None  # The tokens after its first are of a pair's second type.
+    separator: int | None = None  # The tokens after the first separator get token type 1.
 
     def __call__(self, rows: Sequence[Row]) -> MicroBatch:
         values = tuple(value for row in rows for value in row.values)
@@ -109,7 +109,7 @@ class Collator:
         return replace(self.lines(rows), values=values)
 
     def lines(self, rows: Sequence[Row]) -> MicroBatch:
-        """A line for each row, whatever the task."""
+        """Collate one sequence for each row, even if the task would split a row into examples."""
         real = len(rows)
         segments = tuple(row.segments or (len(row.input_ids),) for row in rows)
         if not rows:
@@ -122,10 +122,10 @@ class Collator:
         labels = self._padded([row.labels for row in rows], IGNORE)
         inputs |= self.image_inputs([list(chain(*row.images)) for row in rows], inputs["input_ids"])
         width = inputs["input_ids"].shape[1]
-        packed = any(len(one) > 1 for one in segments)
-        if packed or (self.restart_padding and any(sum(one) < width for one in segments)):
+        packed = any(len(sizes) > 1 for sizes in segments)
+        if packed or (self.restart_padding and any(sum(sizes) < width for sizes in segments)):
             # Restarting positions keeps examples apart, but only if no mask is given.
-            positions = [_positions(one, width) for one in segments]
+            positions = [_positions(sizes, width) for sizes in segments]
             inputs["position_ids"] = torch.from_numpy(np.stack(positions))
         if not packed and (self.mask_padding or not self.task.aligned):
             inputs["attention_mask"] = self._padded([np.ones(n, np.int64) for n in lengths], 0)
@@ -148,7 +148,7 @@ class Collator:
 
 
 def _with_blank(rows: Sequence[Row], line: int, vision: Vision) -> list[Row]:
-    """An image goes into one line's padding, where no real token can see it."""
+    """Put a blank image into one line's padding, to which no real token attends."""
     (image, ids), rows = vision.blank, list(rows)
     labels = np.pad(rows[line].labels, (0, len(ids)), constant_values=IGNORE)
     rows[line] = Row(np.concatenate([rows[line].input_ids, ids]), labels, images=((image,),))

@@ -1,4 +1,4 @@
-"""Cuts a micro-batch into equal runs of positions, one for each rank of a context group."""
+"""Cuts a micro-batch into equal slices of the sequence, one for each context-parallel rank."""
 
 from dataclasses import replace
 from itertools import accumulate
@@ -12,7 +12,7 @@ from isotrain.support.errors import UserError
 
 
 def own_part(batch: MicroBatch, rank: int, ranks: int, multiple: int = 1) -> MicroBatch:
-    """Lines are padded so that every part has the same width, which is a `multiple`."""
+    """This rank's slice. Padding gives all slices the same width, a multiple of `multiple`."""
     if ranks == 1:
         return batch
     known = {"input_ids", "position_ids", "attention_mask"}
@@ -24,16 +24,19 @@ def own_part(batch: MicroBatch, rank: int, ranks: int, multiple: int = 1) -> Mic
     lines, width = batch.labels.shape
     missing = -width % (ranks * multiple)
 
-    def own(whole: torch.Tensor, fill: int) -> torch.Tensor:
+    def sliced(whole: torch.Tensor, fill: int) -> torch.Tensor:
         return F.pad(whole, (0, missing), value=fill).chunk(ranks, 1)[rank].contiguous()
 
     positions = batch.inputs.get("position_ids", torch.arange(width).expand(lines, -1))
-    inputs = {"input_ids": own(batch.inputs["input_ids"], 0), "position_ids": own(positions, 0)}
-    following = own(F.pad(batch.labels[:, 1:], (0, 1), value=IGNORE), IGNORE)
-    # The new padding joins each line's last example, whose tokens cannot see it.
+    inputs = {
+        "input_ids": sliced(batch.inputs["input_ids"], 0),
+        "position_ids": sliced(positions, 0),
+    }
+    next_labels = sliced(F.pad(batch.labels[:, 1:], (0, 1), value=IGNORE), IGNORE)
+    # The new padding joins each line's last example, whose tokens cannot attend to it.
     ends = zip(lengths, accumulate(lengths), strict=True)
-    padded = tuple(length + missing * (end % width == 0) for length, end in ends)
-    targets, part = int((following != IGNORE).sum()), Part(rank, ranks, padded, following)
+    padded = tuple(length + missing if end % width == 0 else length for length, end in ends)
+    targets, part = int((next_labels != IGNORE).sum()), Part(rank, ranks, padded, next_labels)
     return replace(
-        batch, inputs=inputs, labels=own(batch.labels, IGNORE), targets=targets, part=part
+        batch, inputs=inputs, labels=sliced(batch.labels, IGNORE), targets=targets, part=part
     )

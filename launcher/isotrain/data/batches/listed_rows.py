@@ -22,7 +22,7 @@ class ListedRows:
 
     def targets(self, indices: Ints) -> Ints:
         targets = (self.task.targets(self.rows[index].labels) for index in indices)
-        return np.array([(one != IGNORE).sum() for one in targets], np.int64)
+        return np.array([(labels != IGNORE).sum() for labels in targets], np.int64)
 
     def row(self, index: int, epoch: int = 0) -> Row:
         return self.rows[index]

@@ -6,7 +6,7 @@ from collections.abc import Sequence
 
 
 def group_by_length(lengths: Sequence[int], count: int) -> list[list[int]]:
-    """Split the positions into groups of like length, longest first. Late ones may be empty."""
+    """Split the positions into groups of like length, longest first. Spare groups stay empty."""
     longest_first = sorted(range(len(lengths)), key=lambda position: -lengths[position])
     used = min(count, len(lengths))
     # Rounding down leaves the smaller groups to the longer rows.
@@ -18,12 +18,12 @@ def group_by_length(lengths: Sequence[int], count: int) -> list[list[int]]:
 def group_by_tokens(lengths: Sequence[int], most: int, joined: bool) -> list[list[int]]:
     """Split the positions into few groups of at most `most` tokens. A longer row goes alone.
 
-    Rows that will be `joined` count their own tokens; others count as long as their group's first.
+    Rows that will be `joined` count their own tokens; padded rows count as their group's longest.
     """
     longest_first = sorted(range(len(lengths)), key=lambda position: -lengths[position])
     if joined:
         count = min(len(lengths), math.ceil(sum(min(n, most) for n in lengths) / most))
-        while (groups := _evenly(longest_first, lengths, count, most)) is None:
+        while (groups := _balanced(longest_first, lengths, count, most)) is None:
             count += 1
         return groups
     padded: list[list[int]] = []
@@ -39,7 +39,7 @@ def fewest_for_pipeline(stages: int) -> int:
     return max(1, 4 * (stages - 1))
 
 
-def _evenly(
+def _balanced(
     longest_first: list[int], lengths: Sequence[int], count: int, most: int
 ) -> list[list[int]] | None:
     """Give each row to the emptiest group, or return None if that overfills one."""

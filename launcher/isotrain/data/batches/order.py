@@ -9,7 +9,7 @@ import numpy as np
 from isotrain.data.rows import Ints
 from isotrain.support.randomness import permuted
 
-_ROWS_AT_ONCE = 4096  # a shuffle of a few rows takes as long as one of this many
+_ROWS_AT_ONCE = 4096  # Shuffling this many positions is as fast as shuffling a few.
 
 
 @dataclass(frozen=True)
@@ -28,9 +28,11 @@ class RowOrder:
         return max(1, math.ceil(round(epochs * self.steps_per_epoch, 9)))
 
     def is_due(self, step: int, every: int | None, per_epoch: int | None) -> bool:
-        """Whether this step ends a run of `every` steps, or one of an epoch's equal parts."""
-        before, after = ((per_epoch or 0) * n // self.steps_per_epoch for n in (step - 1, step))
-        return after > before or bool(every and step % every == 0)
+        """Whether this step is a multiple of `every`, or ends one of an epoch's equal parts."""
+        if every and step % every == 0:
+            return True
+        parts = per_epoch or 0
+        return parts * step // self.steps_per_epoch > parts * (step - 1) // self.steps_per_epoch
 
     def epoch_rows(self, epoch: int) -> Ints:
         return self._rows_at(epoch, 0, self.rows)
@@ -41,7 +43,7 @@ class RowOrder:
         start = batch * self.global_batch
         span = math.ceil(_ROWS_AT_ONCE / self.global_batch) * self.global_batch
         first, offset = start - start % span, start % span
-        ahead = _remembered_rows(self, epoch, first, min(first + span, self.rows))
+        ahead = _cached_rows(self, epoch, first, min(first + span, self.rows))
         return epoch, ahead[offset : offset + self.global_batch].copy()
 
     def _rows_at(self, epoch: int, start: int, stop: int) -> Ints:
@@ -51,4 +53,4 @@ class RowOrder:
         return permuted(positions, self.rows, "order", self.seed, epoch)
 
 
-_remembered_rows = functools.lru_cache(maxsize=2)(RowOrder._rows_at)
+_cached_rows = functools.lru_cache(maxsize=2)(RowOrder._rows_at)

@@ -21,7 +21,7 @@ from isotrain.data.rows import IGNORE, Ints, Row
 from isotrain.data.settings import DataSettings
 from isotrain.support.errors import UserError
 
-_HIDDEN = rf"{NONCE}9(\d{{7}})"
+_HIDDEN = rf"{NONCE}9(\d{{7}})"  # what `_hide` writes for a control token, with the token's id
 
 
 class ChatEncoder:
@@ -36,8 +36,8 @@ class ChatEncoder:
         self._accept_dropped = settings.accept_dropped
         self._vocabulary, self._findings, self._seq_len = vocabulary, findings, settings.seq_len
         self._template = template = Template(vocabulary)
-        self._habits = TemplateCapabilities(template)
-        self._finder = ReplyFinder(template, self._habits)
+        self._capabilities = TemplateCapabilities(template)
+        self._finder = ReplyFinder(template, self._capabilities)
         self._guarded = any_of(vocabulary.guarded)
         self._hidden_or_real = re.compile(f"{_HIDDEN}|{self._guarded.pattern}")
         self._spellings = {number: token for token, number in vocabulary.ids.items()}
@@ -49,7 +49,7 @@ class ChatEncoder:
         # An assistant writes tokens such as <think> itself, so its turns hide only special ones.
         messages = [
             self._hide(
-                self._habits.fitted(turn),
+                self._capabilities.adapted(turn),
                 vocabulary.typed_special if turn.message["role"] == "assistant" else self._guarded,
             )
             for turn in turns
@@ -88,11 +88,11 @@ class ChatEncoder:
             trained |= (ends > start) & (starts < end)
         row = Row(ids, np.where(trained, ids, IGNORE))
         if self._vision:
-            self._check_whole(np.flatnonzero(ids == self._vision.token_id), image_tokens)
+            self._check_image_tokens(np.flatnonzero(ids == self._vision.token_id), image_tokens)
         return replace(row, images=(tuple(images),)) if images else row
 
-    def _check_whole(self, places: Ints, wanted: int) -> None:
-        """The tower's output needs all its places, so a cut must not reach an image."""
+    def _check_image_tokens(self, places: Ints, wanted: int) -> None:
+        """The vision tower's output needs every image token, so truncation must not remove any."""
         if len(places) != wanted or not wanted:
             raise UserError(
                 f"its images need {wanted:,} image tokens, and the tokenizer writes {len(places):,}"
@@ -122,7 +122,8 @@ class ChatEncoder:
                 self._dropped("dropped_messages", f"message {number + 1} ({message['role']})")
             if turn.weight == 1 and not turn.trained:
                 self._findings.count("weighted_prompts")
-            self._findings.count("other_roles", not turn.has_known_role)
+            if not turn.has_known_role:
+                self._findings.count("other_roles")
         return sorted(replies, key=lambda reply: reply.start)
 
     def _dropped(self, event: str, what: str) -> None:
@@ -146,8 +147,8 @@ class ChatEncoder:
     def _note_stops(self, replies: Sequence[Reply], text: str) -> None:
         ids, tokens = self._vocabulary.ids, self._template.tokens
         self._findings.stop_ids.update(ids[reply.stop] for reply in replies if reply.stop)
-        bodies = (text[one.start : one.end].removesuffix(one.stop or "") for one in replies)
-        inner = self._habits.inner.union(*map(tokens.findall, bodies))
+        bodies = (text[reply.start : reply.end].removesuffix(reply.stop or "") for reply in replies)
+        inner = self._capabilities.inner_tokens.union(*map(tokens.findall, bodies))
         self._findings.inner_ids.update(ids[token] for token in inner)
 
     def _hide(self, value: Any, tokens: re.Pattern[str]) -> Any:

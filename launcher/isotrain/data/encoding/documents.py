@@ -32,7 +32,7 @@ class Window:
     text: str
     line: int
     last: bool
-    whole_record: bool = False  # If so, nothing asks where its tokens begin.
+    whole_record: bool = False  # If so, its tokens' character offsets are never needed.
     encoding: Any = None
     skip: int = 0  # The window before this one has already given this many of its tokens.
 
@@ -68,10 +68,10 @@ def tokenize_documents(documents: Iterable[Document], vocabulary: Vocabulary) ->
     held = None
     for window in _encoded(_windows(documents, OVERLAP), vocabulary):
         if held is not None:
-            yield _piece(held, _join(held, window, vocabulary), vocabulary)
+            yield _passage(held, _join(held, window, vocabulary), vocabulary)
         held = None if window.last else window
         if window.last:
-            yield _piece(window, len(window.encoding), vocabulary)
+            yield _passage(window, len(window.encoding), vocabulary)
 
 
 def _windows(documents: Iterable[Document], overlap: int) -> Iterator[Window]:
@@ -101,12 +101,12 @@ def _encoded(windows: Iterable[Window], vocabulary: Vocabulary) -> Iterator[Wind
 
 
 def _encode(windows: list[Window], vocabulary: Vocabulary) -> list[Window]:
-    """Offsets take a third of the tokenizer's time."""
+    """Offsets take a third of the tokenizer's time, so whole records are encoded without them."""
     backend = vocabulary.backend_for(window.text for window in windows)
     for whole, encode in ((True, backend.encode_batch_fast), (False, backend.encode_batch)):
-        own = [window for window in windows if window.whole_record is whole]
-        encodings = encode([window.text for window in own], add_special_tokens=False)
-        for window, encoding in zip(own, encodings, strict=True):
+        group = [window for window in windows if window.whole_record is whole]
+        encodings = encode([window.text for window in group], add_special_tokens=False)
+        for window, encoding in zip(group, encodings, strict=True):
             window.encoding = encoding
     return windows
 
@@ -121,8 +121,9 @@ def _join(left: Window, right: Window, vocabulary: Vocabulary) -> int:
         if skip < len(right.encoding) and right.start_of(skip) + shift == left.start_of(stop):
             right.skip = skip
             return stop
-    # Inside a long run of one character the two never fall into step, so the right one starts
-    # again at a token of the left. With no token there, the run is white space that gives none.
+    # Inside a long run of one character, the windows' tokens may never start at the same place. The
+    # right window is then tokenized again, from the start of a token of the left. If the left has
+    # no token there, the run is white space that the tokenizer drops.
     if first == len(left.encoding):
         right.skip = right.first_token_from(middle - shift)
     else:
@@ -133,10 +134,10 @@ def _join(left: Window, right: Window, vocabulary: Vocabulary) -> int:
     return first
 
 
-def _piece(window: Window, stop: int, vocabulary: Vocabulary) -> Passage:
+def _passage(window: Window, stop: int, vocabulary: Vocabulary) -> Passage:
     ids = np.array(window.encoding.ids[window.skip : stop], np.int64)
-    own = len(window.text) - (0 if window.last else OVERLAP)
-    typed = sum(found.start() < own for found in vocabulary.typed_special.finditer(window.text))
+    end = len(window.text) - (0 if window.last else OVERLAP)
+    typed = sum(found.start() < end for found in vocabulary.typed_special.finditer(window.text))
     return Passage(ids, typed, window)
 
 

@@ -1,4 +1,4 @@
-"""Numbered marks in a chat's messages, which show where a template has put each."""
+"""Numbered marks in a chat's messages, which show where a chat template has put each message."""
 
 import re
 from collections.abc import Sequence
@@ -31,7 +31,7 @@ class _Style:
 
     others: bool  # whether messages that are not the assistant's are marked
     trimmed: bool  # whether the last mark goes before white space
-    starts: bool
+    starts: bool  # whether the start of a text is marked, besides its end
 
 
 class MarkedChat:
@@ -40,7 +40,7 @@ class MarkedChat:
     def __init__(self, template: Template, messages: Sequence[Message], context: Context) -> None:
         self.text = template.render(messages, context)
         for style in starmap(_Style, product((True, False), repeat=3)):
-            self.messages = [_marked(one, number, style) for number, one in enumerate(messages)]
+            self.messages = [_marked(message, n, style) for n, message in enumerate(messages)]
             try:
                 unmarked, self.marks = take_marks(template.render(self.messages, context))
             except UserError:
@@ -67,7 +67,7 @@ class MarkedChat:
 
 
 def _marked(message: Message, number: int, style: _Style) -> Message:
-    own = message["role"] == "assistant"
+    is_reply = message["role"] == "assistant"
 
     def mark(kind: str, place: int = 0) -> str:
         return f"{NONCE}{kind}{number:07}{place:04}"
@@ -77,13 +77,24 @@ def _marked(message: Message, number: int, style: _Style) -> Message:
             return text
         body = text.strip() if style.trimmed else text.lstrip()
         head, _, tail = text.partition(body)
-        if own and last == END:
+        if is_reply and last == END:
             body = _INLINE_THOUGHT.sub(mark(THOUGHT, place), body, count=1)
             if opened := _OPENED_THOUGHT.match(body):  # The prompt may write <think> itself.
                 head, body = head + opened[0], body[opened.end() :]
-        return f"{head}{mark(START, place) * style.starts}{body}{mark(last, place)}{tail}"
+        start = mark(START, place) if style.starts else ""
+        return f"{head}{start}{body}{mark(last, place)}{tail}"
 
-    if not (own or style.others):
+    def marked_part(place: int, part: dict[str, Any]) -> dict[str, Any]:
+        kind = part["type"]
+        if kind not in part:  # an image
+            return part
+        return part | {kind: around(part[kind], END if kind == "text" else THOUGHT, place)}
+
+    def marked_call(place: int, call: dict[str, Any]) -> dict[str, Any]:
+        function = call["function"]
+        return call | {"function": function | {"name": function["name"] + mark(CALL, place)}}
+
+    if not (is_reply or style.others):
         return message
     result, content = dict(message), message["content"]
     if isinstance(content, dict):  # a tool's result, whose values need not be text
@@ -91,23 +102,13 @@ def _marked(message: Message, number: int, style: _Style) -> Message:
             f"{key}{mark(END, place)}": value for place, (key, value) in enumerate(content.items())
         }
     elif isinstance(content, list):
-        result["content"] = [
-            part | {kind: around(part[kind], END if kind == "text" else THOUGHT, place)}
-            if kind in part
-            else part  # an image
-            for place, part in enumerate(content)
-            for kind in [part["type"]]
-        ]
+        result["content"] = list(starmap(marked_part, enumerate(content)))
     else:
         result["content"] = around(content, END, 0)
     for key in message.keys() & REASONING_KEYS:
         result[key] = around(message[key], THOUGHT, 9999)
     if "tool_calls" in message:
-        result["tool_calls"] = [
-            call | {"function": function | {"name": function["name"] + mark(CALL, place)}}
-            for place, call in enumerate(message["tool_calls"])
-            for function in [call["function"]]
-        ]
+        result["tool_calls"] = list(starmap(marked_call, enumerate(message["tool_calls"])))
     return result
 
 

@@ -44,7 +44,7 @@ class Turn:
     weight: int | None  # None where the data gives none
     saved: Message = field(default_factory=dict)  # its fields as they were saved
     saved_functions: tuple[dict[str, Any], ...] = ()  # the same, for each of its calls
-    pieces: tuple[str | ImagePart, ...] = ()  # its content in order, if that has an image
+    parts: tuple[str | ImagePart, ...] = ()  # its texts and images in order, if it has an image
 
     @property
     def has_known_role(self) -> bool:
@@ -101,22 +101,23 @@ def _turn(item: Any, number: int) -> Turn:
             f'it must be an object with "role" and "content", and is {described(item)}.'
         )
     fields = {column_key(key): value for key, value in item.items()}
-    speaker = column_key(as_text(_first(fields, "role", "from"), "role"))
-    role = _ROLES.get(speaker) or as_text(_first(fields, "role", "from"), "role")
+    saved_role = as_text(_first(fields, "role", "from"), "role")
+    speaker = column_key(saved_role)
+    role = _ROLES.get(speaker, saved_role)
     content = _first(fields, "content", "value")
     reasoning = _first(fields, *REASONING_KEYS)
     saved_calls = _first(fields, "tool_calls", "function_call")
     calls = [] if is_blank(saved_calls) else _calls(saved_calls)
-    pieces: list[str | ImagePart] = []
+    parts: list[str | ImagePart] = []
     if speaker == "function_call":
         # ShareGPT gives its calls no ids, and Mistral's template demands nine characters.
         numbered = enumerate(_calls(content))
         calls, content = [{"id": f"c{number:05}{n:03}", **call} for n, call in numbered], ""
-    elif role == "tool" and isinstance(content, dict | list) and not _is_parts(content):
+    elif role == "tool" and isinstance(content, dict | list) and not _is_text_parts(content):
         content = json.dumps(content, ensure_ascii=False, default=str)
     elif isinstance(content, list):
-        pieces, thought, more_calls = _parts(content)
-        content = "".join(piece for piece in pieces if isinstance(piece, str))
+        parts, thought, more_calls = _split_content(content)
+        content = "".join(part for part in parts if isinstance(part, str))
         reasoning, calls = reasoning or thought, calls + more_calls
     elif content is None and (calls or (role == "assistant" and "content" in fields)):
         content = ""
@@ -135,8 +136,8 @@ def _turn(item: Any, number: int) -> Turn:
         if column_key(key) not in _TRANSLATED and not is_missing(value)
     }
     turn = Turn(message, _weight(_first(fields, *_WEIGHT_KEYS)), saved, functions)
-    has_image = any(isinstance(piece, ImagePart) for piece in pieces)
-    return replace(turn, pieces=tuple(pieces)) if has_image else turn
+    has_image = any(isinstance(part, ImagePart) for part in parts)
+    return replace(turn, parts=tuple(parts)) if has_image else turn
 
 
 def _first(fields: dict[str, Any], *keys: str) -> Any:
@@ -155,7 +156,7 @@ def _weight(weight: Any) -> int | None:
     return int(weight)
 
 
-def _is_parts(content: Any) -> bool:
+def _is_text_parts(content: Any) -> bool:
     return (
         isinstance(content, list)
         and bool(content)
@@ -163,28 +164,28 @@ def _is_parts(content: Any) -> bool:
     )
 
 
-def _parts(parts: list[Any]) -> tuple[list[str | ImagePart], str, list[dict[str, Any]]]:
+def _split_content(content: list[Any]) -> tuple[list[str | ImagePart], str, list[dict[str, Any]]]:
     """Split a list of content parts into its texts and images, its reasoning and its tool calls."""
-    pieces: list[str | ImagePart] = []
+    parts: list[str | ImagePart] = []
     reasoning, calls = "", []
-    for part in parts:
+    for part in content:
         if not isinstance(part, dict):
-            pieces.append(as_text(part, "content"))
+            parts.append(as_text(part, "content"))
             continue
         fields = {column_key(key): value for key, value in part.items()}
         kind = column_key(str(fields.get("type", "text")))
         value = _first(fields, "text", "value", "content", kind)
         if kind in _TEXT_PARTS:
-            pieces.append(as_text(value, "text"))
+            parts.append(as_text(value, "text"))
         elif kind in _IMAGE_PARTS:
-            pieces.append(ImagePart(_first(fields, "image", "image_url", "url", "path", "value")))
+            parts.append(ImagePart(_first(fields, "image", "image_url", "url", "path", "value")))
         elif kind in ("reasoning", "thinking"):
             reasoning += as_text(value, kind)
         elif kind in ("tool_call", "tool_use"):
             calls += _calls(part if value is None else value)
         else:
             raise UserError(f'it has a part of type "{kind}", which Isotrain does not read.')
-    return pieces, reasoning, calls
+    return parts, reasoning, calls
 
 
 def _calls(saved: Any) -> list[dict[str, Any]]:
@@ -206,7 +207,9 @@ def _calls(saved: Any) -> list[dict[str, Any]]:
 
 def _objects(saved: Any, column: str) -> list[dict[str, Any]]:
     value = as_structure(saved, column)
-    items = [] if value is None else value if isinstance(value, list) else [value]
+    if value is None:
+        return []
+    items = value if isinstance(value, list) else [value]
     objects = [as_structure(item, column) for item in items]
     if not all(isinstance(item, dict) for item in objects):
         raise UserError(f'"{column}" must be a list of objects.')

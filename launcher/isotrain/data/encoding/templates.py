@@ -12,7 +12,7 @@ from isotrain.data.encoding.messages import Message
 from isotrain.data.encoding.vocabulary import NONCE, Vocabulary, any_of
 from isotrain.support.errors import UserError
 
-REPLY = f"{NONCE}0"  # stands for a reply's words in a trial
+REPLY = f"{NONCE}0"  # stands for a reply's text in a trial chat
 _LOOKS_LIKE_TOKEN = re.compile(r"\s*(<[^<>\s]+>|\[[A-Z_/]+\])")
 _TRIAL_TOOL = {
     "type": "function",
@@ -50,11 +50,11 @@ class Reply:
 @dataclass(frozen=True)
 class Rendering:
     text: str
-    # By message, for those that the template writes out whole. A tool's result may split a reply.
+    # By message number, for replies that are written out whole. A tool's result may split a reply.
     replies: dict[int, list[Reply]]
     shown: set[int]  # These messages appear in the text, at least in part.
-    lost_reasoning: set[int] = field(default_factory=set)  # messages
-    lost_words: set[int] = field(default_factory=set)  # replies of which only the calls are there
+    lost_reasoning: set[int] = field(default_factory=set)  # messages whose reasoning is dropped
+    lost_words: set[int] = field(default_factory=set)  # replies reduced to their tool calls
 
 
 def shared_length(first: Sequence[str], second: Sequence[str]) -> int:

@@ -74,12 +74,12 @@ def as_structure(value: Any, column: str) -> Any:
     try:
         return json.loads(value, strict=False)
     except (ValueError, RecursionError) as error:
-        try:
-            if value.count(",") > _MOST_PYTHON_ITEMS:
-                raise
-            return json.loads(json.dumps(ast.literal_eval(value.strip().replace("}\n {", "}, {"))))
-        except (ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
-            raise UserError(f'"{column}" is text that is not valid JSON: {error}.') from None
+        if value.count(",") <= _MOST_PYTHON_ITEMS:
+            with suppress(ValueError, SyntaxError, TypeError, RecursionError, MemoryError):
+                # NumPy prints an array of objects without commas.
+                literal = ast.literal_eval(value.strip().replace("}\n {", "}, {"))
+                return json.loads(json.dumps(literal))
+        raise UserError(f'"{column}" is text that is not valid JSON: {error}.') from None
 
 
 def as_list(value: Any, column: str) -> list[Any]:
@@ -95,7 +95,7 @@ def messages_in(cell: Any) -> Any:
         with suppress(UserError):
             value = as_structure(cell, "")
             messages = value if isinstance(value, list) else [value]
-            if all(isinstance(one, dict) and one.keys() & {"role", "from"} for one in messages):
+            if all(isinstance(item, dict) and item.keys() & {"role", "from"} for item in messages):
                 return value
     return cell
 

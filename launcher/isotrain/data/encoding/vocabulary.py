@@ -29,7 +29,7 @@ def alias_of(token_id: int) -> str:
 
 
 def tokenizer_identity(tokenizer: Any) -> Any:
-    """Return all that can change a tokenizer's output, for the cache key. Its path cannot."""
+    """All that can change a tokenizer's output, for the cache key. Its path is left out."""
     if tokenizer is None:
         return None
     if hasattr(tokenizer, "backend_tokenizer"):
@@ -56,7 +56,7 @@ class Vocabulary:
         self.special = {token.content for token in tokens.values() if token.special}
         # Tokens that give a chat its structure: the special ones, and those such as <think>.
         self.structural = self.special | {t for t in self.ids if t.strip() and t in template}
-        # The user adds a token in order to type it, unless it is the template's or the EOS.
+        # A token from model.add_tokens is meant for the data, unless it is the template's or EOS.
         typeable = {token for token in added if token not in template and token not in named}
         # A single character, such as "!" for a pad token, has no other spelling.
         guarded = {token for token in self.structural - typeable if len(token) > 1}
@@ -94,9 +94,10 @@ class Vocabulary:
         """What goes before, between and after the two texts of a pair."""
         pair = self.tokenizer("a", "b", return_special_tokens_mask=True)
         ids, marks = pair["input_ids"], pair["special_tokens_mask"]
-        own = [at for at, is_special in enumerate(marks) if not is_special]
+        text_at = [at for at, is_special in enumerate(marks) if not is_special]
         first = len(self.encode("a"))
-        return ids[: own[0]], ids[own[first - 1] + 1 : own[first]], ids[own[-1] + 1 :]
+        between = ids[text_at[first - 1] + 1 : text_at[first]]
+        return ids[: text_at[0]], between, ids[text_at[-1] + 1 :]
 
     @property
     def ending(self) -> list[int]:
@@ -126,10 +127,10 @@ class Vocabulary:
         return self.backend(self.guarded & self.special if typed else frozenset())
 
     def backend(self, renamed: frozenset[str]) -> Any:
-        """Return a backend in which these tokens keep their ids but match only their aliases.
+        """A backend in which the `renamed` tokens keep their ids but match only their aliases.
 
         The library's `split_special_tokens` is not enough: T5's vocabulary spells `</s>` as an
-        ordinary piece too, and a chat needs the template's tokens and the typed ones in one text.
+        ordinary token too, and a chat needs the template's tokens and the typed ones in one text.
         """
         if renamed not in self._backends:
             from tokenizers import Tokenizer
@@ -159,9 +160,9 @@ def _rename(rules: dict[str, Any], names: dict[str, str]) -> None:
         token["content"] = names.get(token["content"], token["content"])
     model = rules["model"]
     if isinstance(model["vocab"], dict):
-        model["vocab"] = {names.get(piece, piece): id_ for piece, id_ in model["vocab"].items()}
+        model["vocab"] = {names.get(token, token): id_ for token, id_ in model["vocab"].items()}
     else:
-        model["vocab"] = [[names.get(piece, piece), score] for piece, score in model["vocab"]]
+        model["vocab"] = [[names.get(token, token), score] for token, score in model["vocab"]]
     if model.get("unk_token") in names:
         model["unk_token"] = names[model["unk_token"]]
     if "merges" in model:

@@ -22,7 +22,7 @@ def parquet_records(path: Path) -> Records:
             batches = file.iter_batches(min(BATCH_ROWS, fitting + 1), use_threads=False)
             stored = json.loads((file.schema_arrow.metadata or {}).get(b"huggingface", b"{}"))
             features = stored.get("info", {}).get("features") or {}
-            yield from with_no_class(arrow_records(rows_of(batches), str(path)), features)
+            yield from without_missing_labels(arrow_records(rows_of(batches), str(path)), features)
     except (pyarrow.ArrowException, OSError, ValueError, KeyError) as error:
         cause = str(error).splitlines()[0].rstrip(".")
         raise UserError(f"{path}: cannot read it as Parquet: {cause}.") from error
@@ -39,8 +39,8 @@ def arrow_records(rows: Iterable[Record], name: str, first: int = 1) -> Records:
         yield number, {column: _without_nulls(value) for column, value in row.items()}
 
 
-def with_no_class(records: Records, features: dict[str, Any]) -> Records:
-    """In a `datasets` ClassLabel, -1 stands for no label. `features` are as `to_dict` has them."""
+def without_missing_labels(records: Records, features: dict[str, Any]) -> Records:
+    """Turn a `datasets` ClassLabel's -1 into None. `features` come from `Features.to_dict`."""
     kinds = {name: kind for name, kind in features.items() if isinstance(kind, dict)}
     columns = [name for name, kind in kinds.items() if kind.get("_type") == "ClassLabel"]
     for number, record in records:

@@ -18,7 +18,7 @@ from isotrain.data.files.records import MAX_RECORD, Remark, too_large
 from isotrain.support.errors import UserError
 
 BLOCK = 1 << 20
-_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
+_BYTE_ORDER_MARKS = (codecs.BOM_UTF8, codecs.BOM_UTF16_LE, codecs.BOM_UTF16_BE, codecs.BOM_UTF32_BE)
 _NOT_TEXT = {
     b"PK\x03\x04": "a zip archive or an Office file. Unpack it, or save it as CSV or text",
     b"\xd0\xcf\x11\xe0": "an Office file. Save it as CSV or text",
@@ -63,7 +63,7 @@ def open_text(path: Path, encoding: str, errors: str = "strict") -> Iterator[IO[
         with open_bytes(path) as stream:
             yield io.TextIOWrapper(stream, encoding, errors, newline=None)
     except UnicodeError as error:
-        raise _refusal(path, encoding) or UserError(f"{path}: {error}.") from error
+        raise _decoding_error(path, encoding) or UserError(f"{path}: {error}.") from error
 
 
 def read_text(path: Path) -> str:
@@ -90,7 +90,7 @@ def refuse_other_kinds(start: bytes, name: str) -> None:
 
 def encoding_of(sample: bytes, given: str | None, name: str, remark: Remark) -> str:
     """A byte-order mark decides, then the user, and then chardet."""
-    if given and not sample.startswith(_MARKS):
+    if given and not sample.startswith(_BYTE_ORDER_MARKS):
         return given
     if sample.isascii() and 0 not in sample:
         return "utf-8"
@@ -123,10 +123,11 @@ def is_wide(encoding: str) -> bool:
 
 
 def _is_damaged_utf8(sample: bytes) -> bool:
-    """For one bad byte, chardet would give another encoding and garble every other letter."""
+    """For one bad byte, chardet would give another encoding and garble all the valid letters."""
     text = sample.decode("utf-8", "replace")
     bad = text.count("\ufffd")
-    return len(text) - len(text.encode("ascii", "ignore")) - bad > bad / 2
+    valid_non_ascii = len(text) - len(text.encode("ascii", "ignore")) - bad
+    return valid_non_ascii > bad / 2
 
 
 def lines_of(text: IO[str], name: str) -> Iterator[str]:
@@ -137,7 +138,7 @@ def lines_of(text: IO[str], name: str) -> Iterator[str]:
         yield line
 
 
-def _refusal(path: Path, encoding: str) -> UserError | None:
+def _decoding_error(path: Path, encoding: str) -> UserError | None:
     """Decode the whole file. If that fails, return an error that names the line and the bytes."""
     decoder = codecs.getincrementaldecoder(encoding)()
     line = 1

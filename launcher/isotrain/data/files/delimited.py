@@ -52,14 +52,14 @@ def table_records(path: Path, encoding: str, is_header: IsHeader, remark: Remark
     for line, cells in _rows(path, encoding, layout):
         if fenced and cells == ["```"]:
             continue
-        if len(keys) > 1 and _repeats(cells, keys):
+        if len(keys) > 1 and _repeats_header(cells, keys):
             remark("a repeat of the header is skipped")
             continue
         named = zip(layout.header, [*cells, *[None] * len(keys)], strict=False)
         yield line, {column: messages_in(cell) for column, cell in named if column.strip()}
 
 
-def _repeats(cells: list[str], keys: list[str]) -> bool:
+def _repeats_header(cells: list[str], keys: list[str]) -> bool:
     return len(cells) == len(keys) and all(
         len(cell) < 200 and column_key(cell) == key for cell, key in zip(cells, keys, strict=True)
     )
@@ -73,37 +73,40 @@ def _lines(path: Path, encoding: str) -> Iterator[str]:
 
 
 def _find_layout(head: list[str], is_header: IsHeader) -> _Layout | None:
-    readings = []
+    """Try each of the first lines as the header, with each delimiter."""
+    candidates = []
     for number, line in enumerate(head, 1):
-        for mark in _DELIMITERS if line.strip() else ():
+        if not line.strip():
+            continue
+        for mark in _DELIMITERS:
             cells = next(csv.reader([line[:_WIDEST_HEADER]], delimiter=mark, skipinitialspace=True))
-            readings.append(_Layout(number, cells, mark))
-    if not readings:
+            candidates.append(_Layout(number, cells, mark))
+    if not candidates:
         return None
-    headers = [reading for reading in readings if is_header(reading.header)]
-    headers = [one for one in headers if not _is_data(one, readings, is_header)]
+    headers = [layout for layout in candidates if is_header(layout.header)]
+    headers = [layout for layout in headers if not _is_data(layout, candidates, is_header)]
     if not headers:
         # The widest of the first lines gives the best list of columns for the refusal.
-        return max(readings[: 3 * len(_DELIMITERS)], key=_named_columns)
-    first = [reading for reading in headers if reading.header_line == headers[0].header_line]
-    layout = max(first, key=lambda reading: len(reading.header))
+        return max(candidates[: 3 * len(_DELIMITERS)], key=_named_columns)
+    first = [layout for layout in headers if layout.header_line == headers[0].header_line]
+    layout = max(first, key=lambda candidate: len(candidate.header))
     if len(layout.header) == 1:
         return replace(layout, delimiter=_ONE_COLUMN)
     return replace(layout, spaced=_is_spaced(head[layout.header_line - 1 :], layout))
 
 
-def _is_data(layout: _Layout, readings: list[_Layout], is_header: IsHeader) -> bool:
+def _is_data(layout: _Layout, candidates: list[_Layout], is_header: IsHeader) -> bool:
     """Tell whether this line is a data row that happens to hold a word such as "text"."""
     cells = layout.header
     as_wide_above = any(
-        (one.delimiter, len(one.header)) == (layout.delimiter, len(cells))
-        and one.header_line < layout.header_line
-        and sum(bool(cell.strip()) for cell in one.header) > max(1, len(cells) - 2)
-        and not one.header[0].startswith(("#", "//"))
-        for one in readings
+        (other.delimiter, len(other.header)) == (layout.delimiter, len(cells))
+        and other.header_line < layout.header_line
+        and sum(bool(cell.strip()) for cell in other.header) > max(1, len(cells) - 2)
+        and not other.header[0].startswith(("#", "//"))
+        for other in candidates
     )
-    spare = (is_header(cells[:place] + cells[place + 1 :]) for place in range(len(cells)))
-    return as_wide_above and any(spare)
+    without_a_cell = (is_header(cells[:place] + cells[place + 1 :]) for place in range(len(cells)))
+    return as_wide_above and any(without_a_cell)
 
 
 def _named_columns(layout: _Layout) -> int:

@@ -7,10 +7,10 @@ from typing import Any
 
 import xxhash
 
-from isotrain.data.files.columnar import arrow_records, with_no_class
+from isotrain.data.files.columnar import arrow_records, without_missing_labels
 from isotrain.data.files.inputs import format_by_name
 from isotrain.data.files.records import IsHeader, Records, Remark, Skip
-from isotrain.data.files.shard_files import ShardFile, listed
+from isotrain.data.files.shard_files import ShardFile, list_files
 from isotrain.data.source_api import DataItem
 from isotrain.support.errors import UserError, cause_of
 
@@ -34,7 +34,7 @@ class Dataset:
     def records(self, is_header: IsHeader, remark: Remark, skip: Skip | None = None) -> Records:
         dataset = self.dataset.with_format(None)  # a copy
         _keep_media_encoded(dataset.info.features)
-        return with_no_class(arrow_records(dataset, self.name), dataset.features.to_dict())
+        return without_missing_labels(arrow_records(dataset, self.name), dataset.features.to_dict())
 
 
 def _keep_media_encoded(kind: Any) -> None:
@@ -79,7 +79,7 @@ def hub_dataset(
 ) -> list[Dataset] | list[ShardFile]:
     import datasets
 
-    revision = _pinned(item, revision)
+    revision = _pinned_commit(item, revision)
     name, part = item.name, {"name": subset, "split": split, "revision": revision}
     try:
         if item.streamed:
@@ -99,13 +99,13 @@ def hub_dataset(
     return [Dataset(f"{name} ({split})", loaded) if split else _one_split(loaded, item, None)]
 
 
-def _pinned(item: DataItem, revision: str | None) -> str | None:
+def _pinned_commit(item: DataItem, revision: str | None) -> str | None:
     """The commit that the run began with, so that a resume does not follow a branch that moves."""
     from huggingface_hub import dataset_info
 
     key = f"{item.location}@{revision or 'main'}"
     if key not in item.commits and not item.path.exists():
-        # Offline, the library takes its cached copy. Any other failure is its to explain.
+        # Offline, `datasets` takes its cached copy. Any other failure recurs when it loads.
         with contextlib.suppress(Exception):
             item.commits[key] = str(dataset_info(item.location, revision=revision, timeout=30).sha)
     return item.commits.get(key, revision)
@@ -115,20 +115,21 @@ def _files_of_split(splits: dict[str, list[str]], name: str, split: str) -> list
     if split not in splits:
         raise UserError(f"{name} streams whole splits, and has {', '.join(map(str, splits))}.")
     # The Hub is asked once for each folder, since a split may have thousands of files.
-    parts = [address.rpartition("/")[::2] for address in splits[split]]
+    wanted = [(folder, file) for folder, _, file in (url.rpartition("/") for url in splits[split])]
     found = {
         (folder, file.name.rpartition("/")[2]): file
-        for folder in {folder for folder, _ in parts}
-        for file in listed(f"{folder}/*", "auto", None)[0].values()
+        for folder in {folder for folder, _ in wanted}
+        for file in list_files(f"{folder}/*", "auto", None)[0].values()
         if format_by_name(Path(file.name))
     }
-    if missing := [part for part in parts if part not in found]:
-        raise UserError(f"{name}: data.stream cannot read files such as {missing[0][1]}.")
-    return [found[part] for part in parts]
+    if missing := [file for folder, file in wanted if (folder, file) not in found]:
+        raise UserError(f"{name}: data.stream cannot read files such as {missing[0]}.")
+    return [found[folder, file] for folder, file in wanted]
 
 
 def _one_split(splits: dict[str, Any], item: DataItem, split: str | None) -> Dataset:
-    wanted = (split,) if split else _HELD_OUT_SPLITS if item.held_out else ("train",)
+    usual = _HELD_OUT_SPLITS if item.held_out else ("train",)
+    wanted = (split,) if split else usual
     for candidate in wanted:
         if candidate in splits:
             return Dataset(f"{item.name} ({candidate})", splits[candidate])

@@ -64,9 +64,9 @@ def json_records(text: IO[str], name: str, is_header: IsHeader) -> Records:
 
 
 def line_records(lines: Iterable[str], name: str, first: int, skip: Skip | None) -> Records:
-    """JSON Lines, in which one line's fault ends there. Bad bytes come as surrogate escapes."""
+    """Parse each line alone, so that a bad one can be skipped. Bad bytes come as surrogates."""
     for line, text in enumerate(lines, first):
-        # Skipping would leave those of its lines that happen to be valid alone.
+        # Indented JSON is refused, since skipping would keep the lines that happen to parse.
         if line == 1 and text.strip().lstrip("\ufeff") in ("[", "{", "[{"):
             raise UserError(f"{name} spreads its JSON over many lines. Write one record per line.")
         try:
@@ -120,9 +120,9 @@ def _unwrapped(whole: Any, is_header: IsHeader) -> list[Any] | None:
     if not all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):
         return None
     firsts = [cell for column in columns for cell in column[:1]]
-    # A chat may happen to have as many images as messages.
-    telling = list if any(map(_is_message, firsts)) else str | list
-    if any(isinstance(cell, telling) for cell in firsts):
+    # A single chat may have as many images as messages, so a text cell proves no table there.
+    cell_types = list if any(map(_is_message, firsts)) else str | list
+    if any(isinstance(cell, cell_types) for cell in firsts):
         return [dict(zip(whole, row, strict=True)) for row in zip(*columns, strict=True)]
     return None
 
@@ -143,11 +143,11 @@ class _Scanner:
     def values(self) -> Iterator[tuple[int, Any, bool]]:
         """Yield each value as (its line, the value, whether it is an item of an array)."""
         array_line = None
-        while letter := self._next_letter():
-            if letter == "[" and array_line is None:
+        while character := self._next_character():
+            if character == "[" and array_line is None:
                 array_line = self._line
                 self._at += 1
-            elif letter == "]" and array_line is not None:
+            elif character == "]" and array_line is not None:
                 array_line = None
                 self._at += 1
             else:
@@ -165,7 +165,7 @@ class _Scanner:
             raise too_many_numbers(f"{self._name}, line {self._line}: this record")
         return WrittenNumber(spelling)
 
-    def _next_letter(self) -> str:
+    def _next_character(self) -> str:
         while True:
             gap = _BETWEEN_RECORDS.match(self._buffer, self._at)
             self._advance(gap.end() if gap else self._at)
@@ -200,7 +200,7 @@ class _Scanner:
             return value
 
     def _blank_trailing_commas(self, fault: int) -> bool:
-        """If the fault is a comma before a closing bracket, mend all of those in the buffer."""
+        """If the fault is a comma before a closing bracket, blank all such commas in the buffer."""
         comma = self._buffer.rfind(",", self._at, fault + 1)
         if comma < 0 or not _TRAILING_COMMA.match(self._buffer, comma):
             return False

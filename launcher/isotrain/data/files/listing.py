@@ -1,4 +1,4 @@
-"""Which of the files in a folder, or of a glob's matches, are data. Disks and stores share it."""
+"""Which of a folder's files or a glob's matches are data, on a disk or at a URL."""
 
 import os
 import re
@@ -13,7 +13,7 @@ from isotrain.support.quantities import first_of, natural_order
 _HELD_OUT = re.compile(r"(?<![a-z])(test|val|valid|validation|dev|eval)(?![a-z])", re.IGNORECASE)
 _TRAINING = re.compile(r"(?<![a-z])train(?![a-z])", re.IGNORECASE)
 _ABOUT_THE_FOLDER = {"readme", "license", "licence", "dataset_info", "dataset_infos"}
-HIDDEN = (".", "~$", "__MACOSX")  # how such names begin
+HIDDEN = (".", "~$", "__MACOSX")  # prefixes of the names of hidden files and folders
 
 
 def data_files(item: DataItem, found: Sequence[str], format: str, of_folder: bool) -> list[str]:
@@ -51,7 +51,7 @@ def _named_as_held_out(files: list[str], of_folder: bool) -> dict[str, None]:
 
     def is_held_out(file: str) -> bool:
         format = format_by_name(PurePath(file))
-        if not (of_folder or format):  # Source code's tests are no split.
+        if not (of_folder or format):  # In a glob of source code, "test" names no split.
             return False
         if has_splits or format not in ("text", None):
             return bool(_HELD_OUT.search(names[file]))

@@ -45,7 +45,7 @@ def _files(item: DataItem) -> list[Path]:
 
 
 def _visible_files(folder: Path, above: frozenset[Path] = frozenset()) -> list[Path]:
-    """Linked folders are followed, unless they lead back up."""
+    """Linked folders are followed, unless they lead to a folder above, which would loop."""
     real = folder.resolve()
     try:
         children = [] if real in above else list(folder.iterdir())

@@ -16,12 +16,12 @@ from isotrain.support.errors import UserError
 from isotrain.support.quantities import natural_order
 
 _MAGIC = b"MMIDIDX\x00\x00"
-_HEADER = struct.Struct("<9sQBQQ")  # the magic, a version, a type, sequences and documents' borders
+_HEADER = struct.Struct("<9sQBQQ")  # magic, version, dtype code, sequences, document boundaries
 _TYPES = {1: "u1", 2: "i1", 3: "<i2", 4: "<i4", 5: "<i8", 8: "<u2"}
 
 
 def index_files(path: Path) -> list[Path]:
-    """Those that a prefix, either file of a pair, or a glob of one of these names."""
+    """The `.idx` files that a path names. It is a prefix, a `.bin` or `.idx` file, or a glob."""
     pattern = str(path.with_suffix("") if path.suffix in (".bin", ".idx") else path) + ".idx"
     found = glob.glob(pattern, recursive=True)  # noqa: PTH207 (may be absolute)
     return sorted(map(Path, found), key=natural_order)
@@ -30,21 +30,21 @@ def index_files(path: Path) -> list[Path]:
 def is_megatron(path: Path) -> bool:
     if path.suffix not in (".bin", ".idx") and (path.exists() or glob.has_magic(str(path))):
         return False
-    for index in index_files(path)[:1]:
-        with index.open("rb") as file:
-            return file.read(len(_MAGIC)) == _MAGIC
-    return False
+    if not (indexes := index_files(path)):
+        return False
+    with indexes[0].open("rb") as file:
+        return file.read(len(_MAGIC)) == _MAGIC
 
 
 def megatron_files(item: DataItem) -> "list[TokenFile]":
     if not (found := index_files(item.path)):
         raise UserError(f"{item.key}={item.name}: there is no such pair of .bin and .idx files.")
-    return list(map(TokenFile.beside, found))
+    return list(map(TokenFile.from_index, found))
 
 
 @dataclass
 class TokenFile:
-    """All of a file's documents, or with `most_bytes` a piece that starts at number `offset`."""
+    """All of a file's documents, or with `most_bytes` a piece that starts at document `offset`."""
 
     path: Path
     token_type: str
@@ -53,23 +53,23 @@ class TokenFile:
     size: int
     offset: int = 0
     most_bytes: int | None = None
-    following: tuple[int, int] | None = None  # as a `Piece` has it
-    stamp: str = ""  # These three are as a `ShardFile` has them.
+    following: tuple[int, int] | None = None  # as in `Piece`
+    stamp: str = ""  # `stamp`, `content` and `has_checksum` are as in `ShardFile`.
     content: str | None = None
     has_checksum = False
     unit = "document"
 
     @classmethod
-    def beside(cls, index: Path) -> "TokenFile":
+    def from_index(cls, index: Path) -> "TokenFile":
         path = index.with_suffix(".bin")
         try:
             with index.open("rb") as file:
-                magic, version, kind, sequences, borders = _HEADER.unpack(file.read(_HEADER.size))
-            whole = index.stat().st_size >= _HEADER.size + 12 * sequences + 8 * borders
-            if magic != _MAGIC or version != 1 or kind not in _TYPES or not whole or borders < 2:
+                magic, version, kind, sequences, bounds = _HEADER.unpack(file.read(_HEADER.size))
+            whole = index.stat().st_size >= _HEADER.size + 12 * sequences + 8 * bounds
+            if magic != _MAGIC or version != 1 or kind not in _TYPES or not whole or bounds < 2:
                 raise ValueError("it is empty, cut short, or not Megatron's index of whole numbers")
             stamp, size = digest_of([file_stamp(path), file_stamp(index)]), path.stat().st_size
-            return cls(path, _TYPES[kind], sequences, borders - 1, size, stamp=stamp)
+            return cls(path, _TYPES[kind], sequences, bounds - 1, size, stamp=stamp)
         except (OSError, ValueError, struct.error) as error:
             raise UserError(f"{index}: cannot read this pair of files: {error}.") from None
 
@@ -86,7 +86,7 @@ class TokenFile:
     def digest(self) -> str:
         if self.most_bytes is None:
             return self.read_digest()
-        if self.beside(self.path.with_suffix(".idx")).stamp != self.stamp:
+        if self.from_index(self.path.with_suffix(".idx")).stamp != self.stamp:
             raise UserError(f"{self.name} has changed since the run began.")
         return digest_of([self.content or self.stamp, self.offset])
 
@@ -95,15 +95,15 @@ class TokenFile:
         count, item, taken = self.sequences, np.dtype(self.token_type).itemsize, 0
         table = np.asarray(np.memmap(self.path.with_suffix(".idx"), "u1", "r", _HEADER.size))
         sizes, starts = table[: 4 * count].view("<i4"), table[4 * count : 12 * count].view("<i8")
-        borders = table[12 * count :][: 8 * (self.documents + 1)].view("<i8")
-        if borders[0] != 0 or borders[-1] != count:
+        bounds = table[12 * count :][: 8 * (self.documents + 1)].view("<i8")
+        if bounds[0] != 0 or bounds[-1] != count:
             raise UserError(f"{self.name}: the documents in its index leave out some sequences.")
         with self.path.open("rb") as file:
             for number in range(self.offset, self.documents):
                 if self.most_bytes and taken >= self.most_bytes:
                     self.following = number, number + 1
                     return
-                first, stop = borders[number : number + 2].tolist()
+                first, stop = bounds[number : number + 2].tolist()
                 if first == stop:
                     continue
                 size = int(sizes[first:stop].sum()) * item

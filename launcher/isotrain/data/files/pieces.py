@@ -19,7 +19,7 @@ from isotrain.data.files.decoding import (
 )
 from isotrain.data.files.json_records import line_records
 from isotrain.data.files.records import MAX_RECORD, IsHeader, Records, Remark, Skip, too_large
-from isotrain.data.files.shard_files import ShardFile, failure
+from isotrain.data.files.shard_files import ShardFile, read_error
 from isotrain.support.digests import digest_of
 from isotrain.support.errors import UserError
 
@@ -33,12 +33,15 @@ _LONGEST_LINE = 4 * MAX_RECORD  # bytes, of which a character takes up to four
 
 @dataclass
 class Piece:
-    """Whole lines, or Parquet's row groups. `offset` counts decompressed bytes, or those groups."""
+    """A few megabytes of a shard: whole lines, or whole row groups of a Parquet file.
+
+    `offset` counts decompressed bytes (characters in UTF-16 or UTF-32), or row groups.
+    """
 
     file: ShardFile
     offset: int
     line: int
-    following: tuple[int, int] | None = None  # Reading finds the next one's offset and line.
+    following: tuple[int, int] | None = None  # the next piece's offset and line, after reading
 
     @property
     def name(self) -> str:
@@ -50,7 +53,7 @@ class Piece:
 
     def digest(self) -> str:
         file = self.file
-        # Only where a change would be noticed can a piece stand for the content that was hashed.
+        # The hash from the run's start is a valid key only if a later change would be noticed.
         is_watched = file.is_local or file.has_checksum
         content = file.content if file.content and is_watched else [file.name, file.stamp]
         return digest_of([content, file.format, file.encoding, self.offset])
@@ -106,14 +109,14 @@ class Piece:
                 if (pause := next(pauses, None)) is None:
                     where = f"{self.name}, from {self.unit} {self.line}"
                     what = f"{where}: {len(_PAUSES) + 1} tries to read it failed"
-                    raise failure(error, self.file.name, what) from error
+                    raise read_error(error, self.file.name, what) from error
                 time.sleep(pause)
 
 
 class TextPiece(Piece):
     @property
     def name(self) -> str:
-        return self.file.name + f" from line {self.line}" * (self.line > 1)
+        return f"{self.file.name} from line {self.line}" if self.line > 1 else self.file.name
 
     def blocks(self, remark: Remark) -> Iterator[str]:
         try:
@@ -124,14 +127,10 @@ class TextPiece(Piece):
             ) from None
 
 
-def piece_of(file: ShardFile, offset: int, line: int) -> Piece:
-    return (TextPiece if file.format == "text" else Piece)(file, offset, line)
-
-
 class _Reader:
-    """It stays open between pieces, since a compressed file can only be read from its start.
+    """Keeps a shard open between pieces, since a compressed file can only be read from its start.
 
-    It reads bytes, unless lines cannot be found in those, as in UTF-16. Then it reads characters.
+    It reads bytes, or characters in an encoding such as UTF-16, whose line feed is several bytes.
     """
 
     def __init__(self, file: ShardFile) -> None:
@@ -162,17 +161,15 @@ class _Reader:
                 raise EOFError("it is shorter than it was")
             self._position += len(passed)
         data = self._ahead + self._stream.read(PIECE_BYTES - len(self._ahead))
-        data += self._rest_of_line()
+        longest_line = MAX_RECORD if self._file.format == "text" else _LONGEST_LINE
+        data += self._stream.readline(longest_line)
         self._ahead = self._stream.read(1)
+        # A line that was cut must not end within a UTF-8 character.
         while isinstance(data, bytes) and b"\x80" <= self._ahead < b"\xc0" and data[-1:] != b"\n":
-            data, self._ahead = data + self._ahead, self._stream.read(1)  # the rest of a letter
+            data, self._ahead = data + self._ahead, self._stream.read(1)
         self._position = offset + len(data)
         return data, not self._ahead
 
-    def _rest_of_line(self) -> Any:
-        most = MAX_RECORD if self._file.format == "text" else _LONGEST_LINE
-        return self._stream.readline(most)
-
 
 _reader = functools.lru_cache(maxsize=64)(_Reader)
-os.register_at_fork(after_in_child=_reader.cache_clear)  # A file's position would be shared.
+os.register_at_fork(after_in_child=_reader.cache_clear)  # A fork shares its parent's file offsets.

@@ -25,7 +25,7 @@ class ShardFile:
     encoding: str | None
     size: int
     stamp: str  # It changes with the content, and may also change without it.
-    has_checksum: bool = False  # whether the stamp is the store's own digest of the content
+    has_checksum: bool = False  # whether the stamp is the object store's digest of the content
     content: str | None = None  # its digest, if the corpus is small enough to hash at the start
 
     @classmethod
@@ -43,7 +43,7 @@ class ShardFile:
             with self.open() as file:
                 return stream_digest(file)
         except Exception as error:  # Each file system raises its own kinds.
-            raise failure(error, self.name, f"{self.name}: cannot read it") from error
+            raise read_error(error, self.name, f"{self.name}: cannot read it") from error
 
     def open(self) -> Any:
         from fsspec.core import url_to_fs
@@ -67,14 +67,16 @@ def url_files(item: DataItem, format: str, encoding: str | None) -> list[ShardFi
             f"{item.key}={item.name}: only data.train reads an address, with data.stream=true."
             " Set that, or download the files."
         )
-    found, of_folder = listed(item.name, format, encoding)
+    found, of_folder = list_files(item.name, format, encoding)
     if not found:
         raise UserError(f"{item.key}={item.name}: no file is there.")
     return [found[name] for name in data_files(item, list(found), format, of_folder)]
 
 
-def listed(address: str, format: str, encoding: str | None) -> tuple[dict[str, ShardFile], bool]:
-    """A file, a glob's matches or a folder's visible files by path, and whether it is a folder."""
+def list_files(
+    address: str, format: str, encoding: str | None
+) -> tuple[dict[str, ShardFile], bool]:
+    """The visible files at an address or glob, by path, and whether the address is a folder."""
     from fsspec.core import url_to_fs
 
     try:
@@ -83,7 +85,7 @@ def listed(address: str, format: str, encoding: str | None) -> tuple[dict[str, S
         found = (system.glob if is_glob else system.find)(path, detail=True)
         found = {name: info or system.info(name) for name, info in found.items()}
     except Exception as error:  # Each file system raises its own kinds.
-        raise failure(error, address, f"{address}: cannot list it") from error
+        raise read_error(error, address, f"{address}: cannot list it") from error
     files, root = {}, PurePath(path).parts
     for name, info in found.items():
         inside = [part for part in PurePath(name).parts if part not in root]
@@ -93,10 +95,10 @@ def listed(address: str, format: str, encoding: str | None) -> tuple[dict[str, S
         if "file" in system.protocol:
             files[name] = ShardFile.local(Path(name), kind, encoding)
             continue
-        # Without a checksum, nothing shows that what an earlier start has read is still there.
-        checksum, whole = _checksum(address, info), system.unstrip_protocol(name)
+        # Without a checksum a change cannot be seen, so each start gives the file a new stamp.
+        checksum, url = _checksum(address, info), system.unstrip_protocol(name)
         stamp = checksum or uuid.uuid4().hex
-        files[name] = ShardFile(whole, kind, encoding, info["size"], stamp, bool(checksum))
+        files[name] = ShardFile(url, kind, encoding, info["size"], stamp, bool(checksum))
     return files, not is_glob and list(found) != [path]
 
 
@@ -106,8 +108,8 @@ def _checksum(address: str, info: dict[str, Any]) -> str | None:
     return next((str(info[key]).strip('"') for key in _CHECKSUMS if info.get(key)), None)
 
 
-def failure(error: Exception, address: str, what: str) -> UserError:
-    """Waiting mends neither a missing file or package, nor a refusal, nor bad content."""
+def read_error(error: Exception, address: str, what: str) -> UserError:
+    """An `Outage`, unless waiting is no use: a missing file or package, no access, bad data."""
     lasting = FileNotFoundError | PermissionError | ImportError | ValueError | gzip.BadGzipFile
     kind = Outage if "://" in address and not isinstance(error, lasting) else UserError
     return kind(f"{what}: {cause_of(error)}.")

@@ -25,7 +25,7 @@ class ImageFile:
 
     @classmethod
     def found(cls, value: Any, folder: Path) -> "ImageFile":
-        """A relative path starts at `folder` if the file is there, or else at the current one."""
+        """A relative path is tried in `folder` first, and then in the working directory."""
         if isinstance(value, dict):
             value = value.get("bytes") or value.get("path") or value.get("url")
         if isinstance(value, str) and value.startswith("data:"):
@@ -43,7 +43,7 @@ class ImageFile:
         return _name(self.source)
 
     def decoded(self) -> Any:
-        """As a person sees it: upright, in RGB, and on white where it is clear."""
+        """As a person sees it: upright, in RGB, and on white where it is transparent."""
         from PIL import Image
 
         content, name = _content(self.source), self.name
@@ -53,7 +53,7 @@ class ImageFile:
             with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
                 image = Image.open(io.BytesIO(content), formats=_FORMATS)  # reads only the header
             if image.width * image.height <= MOST_PIXELS:
-                return _as_seen(image)
+                return _upright_rgb(image)
         except Image.DecompressionBombError:
             pass
         except Image.UnidentifiedImageError:
@@ -63,7 +63,7 @@ class ImageFile:
         raise UserError(f"{name} has more than {MOST_PIXELS:,} pixels. Scale it down.")
 
 
-def _as_seen(image: Any) -> Any:
+def _upright_rgb(image: Any) -> Any:
     import numpy as np
     from PIL import Image, ImageOps
 

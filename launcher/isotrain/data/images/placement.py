@@ -22,26 +22,27 @@ def listed_images(column: Any) -> list[Any]:
 def with_images(turns: Sequence[Turn], listed: list[Any]) -> tuple[list[Turn], list[Any]]:
     """Returns the turns with a part for each image, and the images in the order of those parts."""
     turns = list(turns)
-    if not any(turn.pieces for turn in turns):
-        turns = [_at_markers(turn) for turn in turns]
-    if not any(turn.pieces for turn in turns):
+    if not any(turn.parts for turn in turns):
+        turns = [_split_at_markers(turn) for turn in turns]
+    if not any(turn.parts for turn in turns):  # The images then go before the first question.
         roles = [turn.message["role"] for turn in turns]
-        first = turns[at := roles.index("user") if "user" in roles else 0]
-        turns[at] = replace(first, pieces=(*[ImagePart()] * len(listed), first.message["content"]))
-    if any(turn.pieces and turn.message["role"] == "assistant" for turn in turns):
+        first = roles.index("user") if "user" in roles else 0
+        parts = (*[ImagePart()] * len(listed), turns[first].message["content"])
+        turns[first] = replace(turns[first], parts=parts)
+    if any(turn.parts and turn.message["role"] == "assistant" for turn in turns):
         raise UserError("a reply holds an image, which a model cannot write. Move it to the user.")
-    parts = [piece for turn in turns for piece in turn.pieces if isinstance(piece, ImagePart)]
-    if (places := sum(part.value is None for part in parts)) != len(listed):
+    images = [part for turn in turns for part in turn.parts if isinstance(part, ImagePart)]
+    if (places := sum(image.value is None for image in images)) != len(listed):
         raise UserError(
             f'its messages have {counted(places, "place")} for an image, and "images" has '
             f"{len(listed)}. Give one for each."
         )
     rest = iter(listed)
-    return turns, [next(rest) if part.value is None else part.value for part in parts]
+    return turns, [next(rest) if image.value is None else image.value for image in images]
 
 
-def _at_markers(turn: Turn) -> Turn:
+def _split_at_markers(turn: Turn) -> Turn:
     first, *others = turn.message["content"].split(_MARKER)
     if not others or turn.message["role"] == "assistant":
         return turn
-    return replace(turn, pieces=(first, *(one for text in others for one in (ImagePart(), text))))
+    return replace(turn, parts=(first, *(part for text in others for part in (ImagePart(), text))))

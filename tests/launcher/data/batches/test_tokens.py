@@ -29,8 +29,10 @@ WATCH = """
 def test_groups_hold_each_row_once_and_stay_within_their_tokens(lengths, most, joined):
     groups = group_by_tokens(lengths, most, joined)
     assert sorted(position for group in groups for position in group) == list(range(len(lengths)))
-    for own in ([lengths[position] for position in group] for group in groups):
-        assert len(own) == 1 or (sum(own) if joined else len(own) * max(own)) <= most
+    for group in groups:
+        sizes = [lengths[position] for position in group]
+        tokens = sum(sizes) if joined else len(sizes) * max(sizes)
+        assert len(sizes) == 1 or tokens <= most
 
 
 def test_short_rows_fill_what_one_long_row_takes():

@@ -1,4 +1,4 @@
-"""Chats with images keep the promise, and give what the model's own processor gives."""
+"""Chats with images train alike in every layout, and as the model's own processor has them."""
 
 import json
 import shutil
@@ -29,7 +29,8 @@ TOWERS, RECOMPUTE = "model.train_towers=true", "plugins.recompute.enabled=true"
 def job(folder, family, pairs=False):
     model, chats = save_image_model(folder / family, family), save_image_chats(folder, pairs=pairs)
     words = [f"model.name={model}", f"data.train={chats}", f"data.eval={chats}"]
-    return [*words, "data.shuffle=false", *["task=dpo"] * pairs]
+    words.append("data.shuffle=false")
+    return [*words, "task=dpo"] if pairs else words
 
 
 def by_the_processor(processor, record, folder, **options):
@@ -76,7 +77,7 @@ def test_a_step_is_that_of_transformers_alone(family, tmp_path):
     ],
 )
 def test_it_follows_the_plain_loop(family, pairs, layouts, tmp_path):
-    """With two rows a step, a rank has text alone, and then a whole step has."""
+    """With two rows a step, first one rank has no image, and then a whole step has none."""
     words = [*job(tmp_path, family, pairs), "train.global_batch=2"]
     assert check_layouts(*words, layouts=layouts) == dict.fromkeys(layouts, "matches")
 
@@ -194,7 +195,8 @@ def test_a_gpus_images_are_prepared_on_several_threads_with_the_same_result(tmp_
 
         @hookimpl
         def after_step(metrics):
-            metrics["loaders"] = sum("isotrain-loader" in one.name for one in threading.enumerate())
+            threads = threading.enumerate()
+            metrics["loaders"] = sum("isotrain-loader" in thread.name for thread in threads)
     """
     words = [*job(tmp_path, "idefics3"), "train.steps=6", *local_plugin(tmp_path, "threads", body)]
     one, three = (read_metrics(tiny_run(*words, f"data.workers={n}").dir) for n in (1, 3))
