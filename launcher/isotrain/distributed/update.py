@@ -14,7 +14,7 @@ from isotrain.runtime.run import Run
 
 
 class Update(ABC):
-    """Every rank makes one before it builds the model, and makes the same calls."""
+    """Every rank creates an Update before it builds the model, and calls the same methods."""
 
     def __init__(self, run: Run, manifest: dict[str, Any]) -> None:
         """`manifest` is empty unless the run resumes."""
@@ -35,38 +35,38 @@ class Update(ABC):
         self.unused.missed_steps.update(self._manifest.get("missed_steps", {}))
 
     def before_training(self) -> None:  # noqa: B027 (optional)
-        """The run is put together, and the plugins have had their say."""
+        """Called once the run is assembled, after the plugins' `before_training` hooks."""
 
     @abstractmethod
     def loss_weight(self, denominator: float) -> float:
         """What to multiply a micro-batch's summed loss by."""
 
     def before_passes(self) -> None:  # noqa: B027 (optional)
-        """A step begins, or is taken again."""
+        """Called before a step's first forward pass, and again if the step is retried."""
 
     def after_pass(self) -> None:  # noqa: B027 (optional)
-        """A backward pass has ended, outside a pipeline."""
+        """Called after each backward pass, except in a pipeline."""
 
     @abstractmethod
-    def join_stages(self, shared: Sequence[nn.Parameter], ends: Any) -> None:
-        """The two ends of a pipeline, in the group `ends`, both have gradients for `shared`."""
+    def join_stages(self, shared: Sequence[nn.Parameter], tied_group: Any) -> None:
+        """Sum the gradients of `shared` over `tied_group`: a pipeline's first and last stage."""
 
     @abstractmethod
     def finish(self, deepspeed_step: Callable[[], None]) -> tuple[float, bool]:
-        """Move the weights. Returns the gradient's norm, and whether to run the passes again."""
+        """Update the weights. Returns the gradient's norm, and whether to retry the step."""
 
     def complete(self) -> set[str]:
         """Count a step that has moved the weights. Returns the parameters that it left alone."""
         if self._state.by_parameter:
             self._state.optimizer.finish_step()
-        self.unused.count_step()
+        self.unused.missed_steps.update(self.unused.names)
         return self.unused.names
 
     def metrics(self) -> dict[str, Any]:
         return {}
 
     def state_dict(self) -> dict[str, Any]:
-        """Its fields in a checkpoint's manifest."""
+        """The fields that this update adds to a checkpoint's manifest."""
         return {"missed_steps": dict(self.unused.missed_steps)}
 
     def summary(self, last_metrics: dict[str, Any]) -> dict[str, Any]:

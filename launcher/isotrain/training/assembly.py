@@ -41,7 +41,7 @@ from isotrain.training.optimizers.groups import parameter_groups
 def assemble(run: Run, job: Job, feed: Feed, restorer: Restorer | None) -> Engine:
     """Raises StopSignalled if the run is stopped while its objective prepares itself."""
     config, manifest = run.config, restorer.manifest if restorer else {}
-    update = (ExactUpdate if config.train.exact else GuardedUpdate)(run, manifest)
+    update = ExactUpdate(run, manifest) if config.train.exact else GuardedUpdate(run, manifest)
     run.objective = objective = objective_for(run)
     objective.load_state_dict(restorer.objective_state if restorer else {}, job.identity)
     if restorer:
@@ -59,19 +59,20 @@ def assemble(run: Run, job: Job, feed: Feed, restorer: Restorer | None) -> Engin
     run.hook.configure_deepspeed(settings=settings, run=run)
 
     feeds = [feed, *(evaluation_feed(run, name, rows) for name, rows in job.data.eval.items())]
-    prepares = objective.needs_initial_weights(feeds)
-    # A resume skips the initial weights, unless the objective or a third party may want them.
-    wanted = job.facts.third_party_changes or run.plugins.third_party_implementers("weights_loaded")
-    skipped = () if prepares or wanted else manifest.get("parameters", ())
+    objective_needs_weights = objective.needs_initial_weights(feeds)
+    # A resume skips the initial weights, unless the objective or a third party may need them.
+    readers = run.plugins.third_party_implementers("weights_loaded")
+    needs_weights = objective_needs_weights or job.facts.third_party_changes or readers
+    skipped = () if needs_weights else manifest.get("parameters", ())
 
-    def blank(local: LocalParameter) -> torch.Tensor | None:
-        return (
-            torch.zeros_like(local.parameter, device=run.device) if local.name in skipped else None
-        )
+    def zeros_if_skipped(local: LocalParameter) -> torch.Tensor | None:
+        if local.name not in skipped:
+            return None
+        return torch.zeros_like(local.parameter, device=run.device)
 
     shards_weights = settings["zero_optimization"]["stage"] == 3
     sharder = Sharder(settings, run.dtype, run.grid) if shards_weights else None
-    load_weights(run, local_parameters, blank, sharder)
+    load_weights(run, local_parameters, zeros_if_skipped, sharder)
     run.hook.weights_loaded(model=model, run=run)
     run.frozen_models = {
         facts.role: FrozenModel(run, facts, sharder) for facts in job.frozen_models
@@ -87,7 +88,7 @@ def assemble(run: Run, job: Job, feed: Feed, restorer: Restorer | None) -> Engin
         PipelineEngine(run, split.stage, *parts) if split.stage else PlainEngine(run, *parts)
     )
     run.trained = TrainedWeights(trained, run.engine.state, run.device)
-    if prepares:
+    if objective_needs_weights:
         _keep_masks_for_third_parties(run)
         objective.before_training(feeds)
     if restorer:
@@ -103,8 +104,8 @@ def _whole_model(run: Run, job: Job) -> nn.Module:
     model = transformed_skeleton(run)
     if job.agreement.shift_labels:
         shift_labels(model)
-    if fault := use_fastest_product(model, run.device, run.dtype):
-        run.note_once(fault)
+    if warning := use_fastest_product(model, run.device, run.dtype):
+        run.note_once(warning)
     run.dropout = keyed_dropout(run)
     return model
 
@@ -117,7 +118,7 @@ def _optimizer(
     optimizer = update.build_optimizer(groups)
     check_optimizer(optimizer, run.config)
     for group in optimizer.param_groups:
-        # Each step sets its own rate, and a step that DeepSpeed takes on start must move nothing.
+        # Every step sets its rate. It starts at 0, since DeepSpeed may take a step as it starts.
         if options.lr:
             group["lr_scale"] = group["lr"] / options.lr
         group["lr"] = 0.0
@@ -125,11 +126,11 @@ def _optimizer(
 
 
 def _keep_masks_for_third_parties(run: Run) -> None:
-    """A plugin may have been written for masks that are tensors. All ranks must agree."""
+    """Fall back to attention masks if a plugin's code may read them. Every rank must call this."""
     if run.config.train.packed_attention != "auto" or run.attention in ("flash", "mask"):
         return
     reader = reader_of_masks(run.model)
-    if run.grid.add_up(reader is not None)[0]:
+    if run.grid.any(reader is not None)[0]:
         if run.grid.context_ranks > 1:
             raise UserError(
                 f"parallel.context builds no masks, which a plugin's code in "

@@ -41,7 +41,8 @@ class Checkpointer:
     ) -> None:
         """Start saving the current step.
 
-        `last` says that no step follows. `unevaluated` is the metrics of a step left half done.
+        `last` says that no step follows. `unevaluated` holds the step's metrics if a stop cut its
+        evaluation short.
         """
         run = self._run
         name = checkpoint_name(run.step, evaluated=unevaluated is None)
@@ -71,15 +72,15 @@ class Checkpointer:
         """Whether the host can hold its ranks' copies. If not, the next update awaits the disk."""
         copied = sum(snapshot.tensors[key].nbytes for key in snapshot.changing)
         needed, free = copied * self._run.config.cluster.devices, free_memory()
-        if needed > _USABLE * free and self._run.rank == 0 and not self.stalls:
-            self._run.note(
+        if needed > _USABLE * free and not self.stalls:
+            self._run.note_once(
                 f"A copy of the state would take {format_size(needed)} of this host's memory, and "
                 f"{format_size(free)} is free. So training waits while each checkpoint is written."
             )
         return needed <= _USABLE * free
 
     def _before_update(self, *_: Any) -> None:
-        """The state is copied during the next forward and backward passes, which only read it."""
+        """Wait for the state's copy, which overlaps the passes but must precede the update."""
         started = time.perf_counter()
         self.writer.wait_for_copy()
         if self.stalls:

@@ -20,8 +20,8 @@ def evaluate(run: Run, sets: Mapping[str, Rows]) -> dict[str, Any]:
         for number in feed.steps:
             batch = feed.batch(number)
             run.phase(f"step {run.step}, evaluation batch {number}")
-            own = run.engine.evaluate(objective.prepare(feed, batch).micro_batches)
-            added, stop = grid.add_up(own if grid.counts_loss else 0, run.stop_signalled())
+            local_loss = run.engine.evaluate(objective.prepare(feed, batch).micro_batches)
+            added, stop = grid.add_up(local_loss if grid.counts_loss else 0, run.stop_signalled())
             if stop:
                 raise StopSignalled
             loss, weight = loss + added, weight + objective.denominator(batch)
@@ -29,7 +29,7 @@ def evaluate(run: Run, sets: Mapping[str, Rows]) -> dict[str, Any]:
         if name:
             named[f"eval_loss/{name}"] = loss / (weight or 1.0)
         all_loss, all_weight = all_loss + loss, all_weight + weight
-    of_task = objective.take_metrics(all_weight or 1.0)
-    named |= {f"eval_{name}": value for name, value in of_task.items()}
+    task_metrics = objective.take_metrics(all_weight or 1.0)
+    named |= {f"eval_{name}": value for name, value in task_metrics.items()}
     named |= generation_metrics(run, sets)
     return {"eval_loss": all_loss / (all_weight or 1.0), "eval_tokens": all_tokens, **named}

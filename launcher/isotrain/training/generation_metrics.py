@@ -23,11 +23,11 @@ class _Case(NamedTuple):
     is_cut: bool  # by data.seq_len
 
     def texts(self, answer: list[int], description: ModelDescription) -> tuple[str, str]:
-        """A right answer would go on beyond a reference that is cut, so it is cut there too."""
+        """The answer's and the reference's text. If the reference is cut, so is the answer."""
         if self.is_cut:
             special = set(description.tokenizer.all_special_ids)
-            own = [token for token in answer if token not in special]
-            answer = own[: sum(token not in special for token in self.reply)]
+            ordinary = [token for token in answer if token not in special]
+            answer = ordinary[: sum(token not in special for token in self.reply)]
         return plain_text(answer, description), plain_text(self.reply, description)
 
 
@@ -55,28 +55,32 @@ def check_scoring(config: Config, description: ModelDescription, sets: Mapping[s
 def generation_metrics(run: Run, sets: Mapping[str, Rows]) -> dict[str, float]:
     """Each metric over all the sets, and over each named one. Every rank must call this."""
     options, description = run.config.eval, run.description
+    if not options.metrics:
+        return {}
 
     def between_batches() -> None:
         run.phase(f"step {run.step}, generating for eval.metrics")
         run.raise_if_signalled()
 
     pairs: dict[str, list[tuple[str, str]]] = {"": []}
-    for name, rows in sets.items() if options.metrics else ():
+    for name, rows in sets.items():
         cases = list(islice(_cases(rows, run.config, description), options.scored))
         longest = max((len(case.reply) for case in cases), default=0)
         most = options.max_tokens or max(_FEWEST_TOKENS, 2 * longest)
         decoding = Decoding(most, batch=options.generation_batch)
         answers = generate(run, [case.prompt for case in cases], decoding, (), between_batches)
-        own = [
+        texts = [
             case.texts(answer.token_ids, description)
             for case, answer in zip(cases, answers, strict=True)
         ]
-        pairs |= {name: own, "": pairs[""] + own}
+        pairs[""] += texts
+        if name:
+            pairs[name] = texts
     return {
-        f"eval_{metric}/{name}".rstrip("/"): _score(metric, some)
+        f"eval_{metric}/{name}".rstrip("/"): _score(metric, texts)
         for metric in options.metrics
-        for name, some in pairs.items()
-        if some
+        for name, texts in pairs.items()
+        if texts
     }
 
 
@@ -87,7 +91,7 @@ def _cases(rows: Rows, config: Config, description: ModelDescription) -> Iterato
                 case = prompt_and_reply(example, description)
             except UserError as error:
                 raise UserError(f"eval.metrics: {rows.origin(index)}: {error}") from None
-            # Packing takes the label off a text's first token, which does not make it a prompt.
+            # Packing unlabels a text's first token, which would look like a one-token prompt.
             shortest_prompt = 2 if config.data.pack else 1
             if case and len(case[0].ids) >= shortest_prompt:
                 yield _Case(*case, is_cut=len(example.labels) == config.data.seq_len)

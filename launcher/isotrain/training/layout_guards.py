@@ -18,12 +18,12 @@ _SEE_DOCS = "See run.trained in docs/writing-a-plugin.md."
 def check_optimizer(optimizer: torch.optim.Optimizer, config: Config) -> None:
     """ZeRO, a tensor split and a pipeline in 16 bits hand an optimizer pieces of its matrices."""
     parallel = config.parallel
+    bf16_pipeline = parallel.pipeline > 1 and config.train.precision == "bf16"
     in_pieces = {
         f"parallel.zero={parallel.zero}": parallel.zero > 0,
         f"parallel.tensor={parallel.tensor}": parallel.tensor > 1,
         f"parallel.expert={parallel.expert}": parallel.expert > 1,
-        f"parallel.pipeline={parallel.pipeline}": parallel.pipeline > 1
-        and config.train.precision == "bf16",
+        f"parallel.pipeline={parallel.pipeline}": bf16_pipeline,
     }
     causes = [setting for setting, applies in in_pieces.items() if applies]
     if is_built_in(optimizer) or not causes:
@@ -37,25 +37,25 @@ def check_optimizer(optimizer: torch.optim.Optimizer, config: Config) -> None:
 
 
 def _works_by_element(optimizer: torch.optim.Optimizer, group: dict[str, Any]) -> bool:
-    """Whether a small matrix moves as its flattened pieces do. One that cannot be judged passes."""
+    """Whether a small matrix is updated as its flattened pieces are. True if we cannot tell."""
     if not group["params"]:
         return True
     device = group["params"][0].device
     values = torch.randn(3, *_SHAPE, generator=torch.Generator().manual_seed(0)).to(device)
     with torch.random.fork_rng([device] if device.type == "cuda" else []):
         try:
-            whole, again = (_moves(optimizer, group, [values]) for _ in range(2))
+            whole, again = (_weight_changes(optimizer, group, [values]) for _ in range(2))
         except Exception:  # It may need the model's own parameters.
             return True
         try:
-            pieces = _moves(optimizer, group, values.flatten(1).tensor_split([19], dim=1))
+            pieces = _weight_changes(optimizer, group, values.flatten(1).tensor_split([19], dim=1))
         except Exception:
             return False
     is_random = not torch.equal(whole, again)
     return is_random or bool((whole - pieces).norm() <= 1e-3 * whole.norm())
 
 
-def _moves(
+def _weight_changes(
     optimizer: torch.optim.Optimizer, group: dict[str, Any], tensors: Sequence[torch.Tensor]
 ) -> torch.Tensor:
     """Each tensor holds a parameter's first value, and then its gradient in each of two steps."""
@@ -65,8 +65,8 @@ def _moves(
         for parameter, tensor in zip(parameters, tensors, strict=True):
             parameter.grad = tensor[step].clone()
         trial_step(optimizer, groups, state)
-    moved = [p.detach() - tensor[0] for p, tensor in zip(parameters, tensors, strict=True)]
-    return torch.cat([one.flatten() for one in moved])
+    changes = [p.detach() - tensor[0] for p, tensor in zip(parameters, tensors, strict=True)]
+    return torch.cat([change.flatten() for change in changes])
 
 
 def check_saved_state(run: Run) -> None:
@@ -81,7 +81,7 @@ def check_saved_state(run: Run) -> None:
     states = run.plugins.by_plugin("save_state", run=run)
     for plugin in run.plugins.implementers("save_state"):
         kept = dict(_by_parameter(states.get(plugin), run.trained.shapes))
-        # ZeRO-3 leaves a parameter empty, and the splits give each rank other ones or other parts.
+        # ZeRO-3 leaves parameters empty, and under a split the ranks' tensors differ.
         sizes = run.grid.gather(sum(tensor.numel() for tensor in kept.values()))
         sums = run.grid.gather(sum(float(t.double().nan_to_num().sum()) for t in kept.values()))
         (empty,) = run.grid.any(any(tensor.numel() == 0 for tensor in kept.values()))
@@ -94,7 +94,9 @@ def check_saved_state(run: Run) -> None:
 
 
 def _by_parameter(state: Any, names: Any) -> Iterator[tuple[str, torch.Tensor]]:
-    for key, value in state.items() if isinstance(state, dict) else ():
+    if not isinstance(state, dict):
+        return
+    for key, value in state.items():
         if key in names and isinstance(value, torch.Tensor):
             yield key, value
         yield from _by_parameter(value, names)

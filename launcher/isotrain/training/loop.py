@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
-from isotrain.distributed.splits.expert_parallel import take_load
+from isotrain.distributed.splits.expert_parallel import take_expert_load
 from isotrain.distributed.splits.random_streams import seed_torch
 from isotrain.runtime.feeds.feed import Feed, RowsUnavailable
 from isotrain.runtime.job import Job, Outcome
@@ -51,7 +51,8 @@ class Loop:
                 return "stopped"
             run.phase(f"step {step}, forward and backward")
             metrics = self._train_step(step, run.objective.prepare(feed, batch))
-            if not (updated := math.isfinite(metrics["grad_norm"])):
+            updated = math.isfinite(metrics["grad_norm"])
+            if not updated:
                 self._skip_or_fail(metrics, batch)
             run.step = step
             if updated:
@@ -74,8 +75,9 @@ class Loop:
             (loss,) = run.grid.add_up(result.loss_sum if run.grid.counts_loss else 0.0)
             task_metrics = run.objective.take_metrics(divisor)
             overflowed = math.isfinite(loss) and not math.isfinite(result.grad_norm)
-            # fp16 has lowered its scale. Skipping these rows would make the run depend on luck.
-            if not (result.again or (overflowed and engine.state.loss_scale_can_fall)):
+            # After an overflow fp16 lowers its loss scale, and the step is retried. Skipping its
+            # rows would make the run depend on luck.
+            if not (result.retry or (overflowed and engine.state.loss_scale_can_fall)):
                 break
         return {
             "step": step,
@@ -86,7 +88,7 @@ class Loop:
             "tokens": batch.targets,
             "input_tokens": batch.input_tokens,
             **task_metrics,
-            **take_load(run),
+            **take_expert_load(run),
         }
 
     def _after_update(self, rate: float) -> None:
@@ -111,7 +113,8 @@ class Loop:
         )
         if chosen:
             run.chosen_step = run.step
-        if (scheduled := finished or chosen or due) or stopped:
+        scheduled = finished or chosen or due
+        if scheduled or stopped:
             checkpointer.save(last=finished or stopped, finished=finished, scheduled=scheduled)
         checkpointer.writer.check()
         if finished:
@@ -170,10 +173,10 @@ class Loop:
 def _seed(run: Run, step: int) -> None:
     """Each step's random state follows from its number, so a resume has none to restore.
 
-    The ranks of a tensor group share it, since they must drop the same activations.
+    The ranks of a tensor group share the state, since they must drop the same activations.
     """
-    place = run.rank % run.grid.stage_ranks // run.grid.tensor_ranks
-    seed = seed_of("step", run.config.train.seed, step, place, run.grid.stage)
+    tensor_group = run.rank % run.grid.stage_ranks // run.grid.tensor_ranks
+    seed = seed_of("step", run.config.train.seed, step, tensor_group, run.grid.stage)
     seed_torch(seed)
     random.seed(seed)
     np.random.seed(seed % 2**32)

@@ -53,7 +53,7 @@ def untrained_model(folder: Path, config: Config, data: PreparedData, place: Spi
 
 
 def _load_state(run: Run, checkpoint: Checkpoint, reader: CheckpointReader) -> None:
-    """The plugins get their state back, and the base model must be the one that was trained."""
+    """Give the plugins their state back, and check the base model's identity when it is read."""
     identity = checkpoint.manifest["identity"]["model"]
 
     def is_unchanged() -> bool:
@@ -99,6 +99,6 @@ def trained_model(
 
 
 def model_plugins(config: Config) -> list[str]:
-    """The enabled plugins that are part of the meaning; the rest serve training alone."""
+    """The enabled plugins that change the run's meaning. The others matter only in training."""
     enabled = Plugins(config)
     return [name for name in enabled.names if enabled.mark(name) is Mark.MEANING]

@@ -39,14 +39,14 @@ def test_every_element_is_given_its_block(data, shape):
     local = SimpleNamespace(shape=shape, cut=cut)
     blocks = Blocks.of(SimpleNamespace(local=local, start=start, stop=stop))
 
-    own, found = places[start:stop], torch.full([stop - start], -1)
+    in_shard, found = places[start:stop], torch.full([stop - start], -1)
     if isinstance(blocks.whole, slice):
         whole = torch.arange(stop - start)[blocks.whole]
     else:
         whole = (blocks.whole[:, None] + torch.arange(BLOCK)).flatten()
     found[whole] = blocks.whole_numbers.repeat_interleave(BLOCK)[: len(whole)]
     found[blocks.rest] = blocks.rest_numbers
-    assert torch.equal(found, own // BLOCK) and len(whole) + len(blocks.rest) == len(own)
+    assert torch.equal(found, in_shard // BLOCK) and len(whole) + len(blocks.rest) == len(in_shard)
     everywhere = torch.arange(math.prod(shape)) // BLOCK
     assert torch.isin(everywhere, blocks.whole_numbers).sum() == len(whole)
 
@@ -73,11 +73,11 @@ def test_a_checkpoint_keeps_the_codes_for_another_layout(tmp_path):
     moved = tiny_run(*words, *THREE.split(), folder).dir
     name = "model.layers.1.mlp.down_proj.weight"
     for step in (2, 4):
-        ours, theirs = (CheckpointReader(checkpoint_at(run, step)) for run in (moved, whole))
-        assert theirs.whole(name, "state2").dtype == torch.uint8
+        resumed, expected = (CheckpointReader(checkpoint_at(run, step)) for run in (moved, whole))
+        assert expected.whole(name, "state2").dtype == torch.uint8
         for key in ("state1", "state2"):
-            assert (ours.whole(name, key) == theirs.whole(name, key)).double().mean() > 0.995
-        torch.testing.assert_close(ours.scales(), theirs.scales(), rtol=1e-2, atol=1e-12)
+            assert (resumed.whole(name, key) == expected.whole(name, key)).double().mean() > 0.995
+        torch.testing.assert_close(resumed.scales(), expected.scales(), rtol=1e-2, atol=1e-12)
 
 
 @pytest.mark.gpu

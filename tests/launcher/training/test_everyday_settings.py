@@ -30,7 +30,8 @@ def saved_steps(folder):
 def test_the_last_of_the_two_warm_up_keys_wins():
     ratio = compose(["recipe=smollm2", "schedule.warmup_ratio=0.1"]).schedule
     steps = compose(["schedule.warmup_ratio=0.1", "schedule.warmup_steps=4"]).schedule
-    assert [(one.warmup_steps, one.warmup_ratio) for one in (ratio, steps)] == [(0, 0.1), (4, None)]
+    warmups = [(schedule.warmup_steps, schedule.warmup_ratio) for schedule in (ratio, steps)]
+    assert warmups == [(0, 0.1), (4, None)]
 
 
 @pytest.mark.parametrize("per_epoch", [1, 2, 3, 7, 50])

@@ -204,7 +204,7 @@ def test_the_plan_counts_the_sums_and_their_traffic(capsys):
     usual, plan = planned(), planned("train.exact=true", "train.micro_batch=4")
     assert plan["stages"][0]["passes"]["gradients"] == 8 * plan["parameters"]
     assert plan["wire_bytes_per_step"] == 2 * usual["wire_bytes_per_step"]
-    assert {one["layout"]["micro_batch"] for one in [plan, *plan["ranking"]]} == {1}
+    assert {entry["layout"]["micro_batch"] for entry in [plan, *plan["ranking"]]} == {1}
 
 
 @pytest.mark.parametrize(

@@ -59,7 +59,7 @@ def test_the_scores_are_those_of_the_exported_model(run, job, capsys):
     (first,) = command(capsys, "eval", run.dir, "eval.scored=1")
     assert first["eval_chrf/many"] == last["eval_chrf/one"]
     unscored = read_metrics(tiny_run(*job).dir)
-    assert [one["loss"] for one in unscored] == [one["loss"] for one in read_metrics(run.dir)]
+    assert [line["loss"] for line in unscored] == [line["loss"] for line in read_metrics(run.dir)]
 
 
 @pytest.mark.slow

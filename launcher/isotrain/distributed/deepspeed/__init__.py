@@ -1,4 +1,4 @@
-"""The only door to DeepSpeed."""
+"""The engines that run on DeepSpeed, and the patches that they need in it."""
 
 import logging
 import sys
@@ -7,12 +7,12 @@ from importlib import import_module
 
 
 def _import_deepspeed() -> None:
-    """Its autotuner, which we never run, imports MLflow if it can. That takes two seconds."""
+    """Hide MLflow meanwhile: DeepSpeed's unused autotuner would take two seconds to import it."""
     hidden = "mlflow" not in sys.modules
     if hidden:
         sys.modules["mlflow"] = None  # type: ignore[assignment]
     try:
-        with redirect_stdout(sys.stderr):  # its logger keeps the stream, and ours is for results
+        with redirect_stdout(sys.stderr):  # Its logger would keep stdout, which is for results.
             import_module("deepspeed")
     finally:
         if hidden:

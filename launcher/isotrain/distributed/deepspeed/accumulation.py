@@ -12,14 +12,14 @@ from torch import nn
 
 
 class GradientSums:
-    """Adds up a step's gradients under ZeRO 0 and 1, where they wait in `grad`."""
+    """Accumulates a step's gradients in fp32 under ZeRO 0 and 1, which keep them in `grad`."""
 
     def __init__(self, engine: Any, parameters: Iterable[nn.Parameter]) -> None:
-        own_sums = (
+        already_fp32 = (
             hasattr(engine.optimizer, "bf16_groups") or engine.get_data_types()[1].itemsize > 2
         )
-        applies = engine.zero_optimization_stage() < 2 and not own_sums
-        self.parameters = [p for p in parameters if p.requires_grad and applies]
+        applies = engine.zero_optimization_stage() < 2 and not already_fp32
+        self.parameters = [p for p in parameters if p.requires_grad] if applies else []
 
     def widen(self) -> None:
         for parameter in self.parameters:
@@ -50,11 +50,11 @@ def _add_to_host(optimizer: Any, parameter: Any) -> None:
     number = optimizer.get_param_id(parameter)
     optimizer._wait_for_offload_copies()
     _, start, _, size = optimizer.grad_position[number]
-    own = parameter.grad.view(-1).narrow(0, start, size)
-    held, total = optimizer._get_cpu_offload_accumulator_slice(parameter), own.float()
+    gradient = parameter.grad.view(-1).narrow(0, start, size)
+    host_sum, total = optimizer._get_cpu_offload_accumulator_slice(parameter), gradient.float()
     if number in optimizer._offload_accumulated_param_ids:
-        total += held.to(total.device, non_blocking=True)
-    own.copy_(total)
-    held.copy_(total, non_blocking=True)
+        total += host_sum.to(total.device, non_blocking=True)
+    gradient.copy_(total)
+    host_sum.copy_(total, non_blocking=True)
     optimizer._offload_partition_only_param_ids.discard(number)
     optimizer._record_offload_copy()

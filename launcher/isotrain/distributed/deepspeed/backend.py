@@ -22,7 +22,7 @@ def join(place: RankInfo, device_type: str, store: Any) -> torch.device:
         device = ready(torch.device("cuda", place.local_rank))
         torch.cuda.set_device(device)
     backend = "nccl" if device_type == "cuda" else "gloo"
-    # Ours and DeepSpeed's later groups take these, and NCCL's own would end a run after 10 minutes.
+    # Later process groups inherit these. NCCL's default timeout would end a run after 10 minutes.
     vars(dist.distributed_c10d).update(
         default_pg_timeout=store.timeout, default_pg_nccl_timeout=store.timeout
     )
@@ -31,7 +31,7 @@ def join(place: RankInfo, device_type: str, store: Any) -> torch.device:
         store=store,
         rank=place.rank,
         world_size=place.world_size,
-        timeout=store.timeout,  # longer than the launcher's watch, which can name the hung rank
+        timeout=store.timeout,  # longer than the launcher's, since only it can name a hung rank
         device_id=device if device_type == "cuda" else None,
     )
     deepspeed.init_distributed(backend, auto_mpi_discovery=False)
@@ -42,8 +42,8 @@ def _skip_unused_compilation() -> None:
     # DeepSpeed would spend a second probing which ops it can compile, only to learn whether to
     # spend a minute on a shared-memory op that serves inference.
     deepspeed.ops.__compatible_ops__ = {}
-    # ZeRO imports Muon to see that our optimizer is another, and Muon's torch.compile decorators
-    # load the whole compiler, for two more seconds.
+    # ZeRO imports Muon only to check the optimizer's class, and Muon's torch.compile decorators
+    # load the whole compiler, which takes two more seconds.
     decorator, compiler.compile = compiler.compile, lambda: lambda function: function
     try:
         import_module("deepspeed.runtime.zero.muon.muon_optimizer")

@@ -14,14 +14,14 @@ from isotrain.model.parameter_shard import LocalParameter
 from isotrain.runtime.run import Run
 from isotrain.support.devices import free_bytes
 
-_NO_MODULE = -1  # DeepSpeed numbers the real ones from 0.
+_NO_MODULE = -1  # an id that no module has, since DeepSpeed numbers modules from 0
 
 
 @dataclass(frozen=True)
 class StepResult:
     loss_sum: float  # over this rank's rows; only ranks with `grid.counts_loss` need be right
-    grad_norm: float  # of the whole model, before clipping; not finite if the step was left out
-    again: bool = False  # whether the same rows must be tried again, in another range of numbers
+    grad_norm: float  # of the whole model, before clipping; not finite if the step was skipped
+    retry: bool = False  # whether the step must be run again, with new fixed-point scales
 
 
 class Engine(ABC):
@@ -31,7 +31,7 @@ class Engine(ABC):
         self._run, self.deepspeed, self.update = run, engine, update
         _reduce_in_buckets(engine)
         self.sums = GradientSums(engine, engine.module.parameters())
-        # The first and the last stage of a pipeline both train these.
+        # Tied parameters, which both the first and the last stage of a pipeline train.
         self.shared = [
             local.parameter
             for local in local_parameters
@@ -53,11 +53,12 @@ class Engine(ABC):
 
     @contextmanager
     def weights_resident(self) -> Iterator[None]:
-        """Within it, ZeRO-3 keeps each weight that it gathers, if the whole model has room.
+        """Make ZeRO-3 keep each weight that it gathers, if there is room for the whole model.
 
         Generation would otherwise gather them all for each token. Every rank must call this.
         """
-        run, sharded = self._run, [p for p in self._run.model.parameters() if hasattr(p, "ds_id")]
+        run = self._run
+        sharded = [p for p in run.model.parameters() if hasattr(p, "ds_id")]
         if sharded:
             needed = sum(parameter.ds_numel * parameter.itemsize for parameter in sharded)
             if run.grid.any(2 * needed > free_bytes(run.device, run.grid.devices))[0]:
@@ -83,7 +84,7 @@ class Engine(ABC):
 
 
 def _reduce_in_buckets(engine: Any) -> None:
-    """Without ZeRO, DeepSpeed would copy 500 million gradients at a time, whatever it is told."""
+    """Without ZeRO, DeepSpeed ignores the bucket size, and copies 500 million elements at once."""
     reduce, size = engine.buffered_allreduce_fallback, engine.zero_reduce_bucket_size()
 
     def in_buckets(grads: Any = None, elements_per_buffer: int = 0) -> None:

@@ -25,8 +25,8 @@ class GuardedUpdate(Update):
 
     def build_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
         run, options = self._run, self._run.config.optimizer
-        of_plugin = run.hook.build_optimizer(groups=groups, run=run)
-        return of_plugin or options.build(options.regroup(groups, run))
+        from_plugin = run.hook.build_optimizer(groups=groups, run=run)
+        return from_plugin or options.build(options.regroup(groups, run))
 
     def attach(self, engine: Any, local_parameters: Sequence[LocalParameter]) -> None:
         super().attach(engine, local_parameters)
@@ -34,23 +34,23 @@ class GuardedUpdate(Update):
             engine.state.optimizer.unused = self.unused
         else:
             self.unused.guard(engine.state.optimizer)
-        self._patch(engine.deepspeed, local_parameters)
+        self.norm = math.nan
+        self._engine, self._grid = engine.deepspeed, self._run.grid
+        self._trainable = [local for local in local_parameters if local.parameter.requires_grad]
+        self._copies = {local.parameter for local in local_parameters if not local.primary}
+        for local in self._trainable:
+            _mark_for_norm(local.parameter, local.primary)
+        self._patch_step(engine.deepspeed)
 
-    def join_stages(self, shared: Sequence[nn.Parameter], ends: Any) -> None:
+    def join_stages(self, shared: Sequence[nn.Parameter], tied_group: Any) -> None:
         for parameter in shared:
-            dist.all_reduce(self.gradient_of(parameter), group=ends)
+            dist.all_reduce(self._accumulated_gradient(parameter), group=tied_group)
 
     def finish(self, deepspeed_step: Callable[[], None]) -> tuple[float, bool]:
         deepspeed_step()
         return self.norm, False
 
-    def _patch(self, engine: Any, local_parameters: Sequence[LocalParameter]) -> None:
-        self.norm = math.nan
-        self._engine, self._grid = engine, self._run.grid
-        self._trainable = [local for local in local_parameters if local.parameter.requires_grad]
-        self._copies = {local.parameter for local in local_parameters if not local.primary}
-        for local in self._trainable:
-            _mark_for_norm(local.parameter, local.primary)
+    def _patch_step(self, engine: Any) -> None:
         self._take_step = engine._take_model_step
         if engine.optimizer is engine.basic_optimizer:
             engine.clip_fp32_gradients = lambda: None
@@ -61,16 +61,18 @@ class GuardedUpdate(Update):
             engine.optimizer.step = self._step_masters
 
     def loss_weight(self, denominator: float) -> float:
-        """DeepSpeed averages over the data-parallel ranks, and their losses must add up."""
-        return self._grid.data_ranks / denominator * self._own_scale
+        """DeepSpeed averages gradients over the data-parallel ranks, and we need their sum."""
+        return self._grid.data_ranks / denominator * self._manual_loss_scale
 
-    def gradient_of(self, parameter: Any) -> torch.Tensor:
+    def _accumulated_gradient(self, parameter: Any) -> torch.Tensor:
         """Where this parameter's gradient has been added up, before any reduction."""
         wrapper = self._engine.optimizer
         for number, group in enumerate(getattr(wrapper, "bf16_groups", ())):
-            for index in (index for index, member in enumerate(group) if member is parameter):
-                wrapper.fp32_groups_has_gradients[number][index] = True  # or it escapes clipping
-                return wrapper.fp32_groups_gradients[number][index]
+            for index, member in enumerate(group):
+                if member is parameter:
+                    # Without this flag, clipping would leave the gradient out.
+                    wrapper.fp32_groups_has_gradients[number][index] = True
+                    return wrapper.fp32_groups_gradients[number][index]
         if getattr(wrapper, "use_grad_accum_attribute", False):
             _gradient(parameter)
             wrapper._fill_param_grad_accum_attribute(parameter)
@@ -78,14 +80,14 @@ class GuardedUpdate(Update):
         return _gradient(parameter)
 
     @property
-    def _own_scale(self) -> float:
-        """The loss scale where DeepSpeed leaves it to us."""
+    def _manual_loss_scale(self) -> float:
+        """The loss scale in fp16 without ZeRO, where DeepSpeed does not apply it; otherwise 1."""
         engine = self._engine
         scaled = engine.fp16_enabled() and not engine.zero_optimization()
         return float(engine.optimizer.loss_scale_config.cur_scale) if scaled else 1.0
 
     def _step(self, *arguments: Any) -> None:
-        engine, scale = self._engine, self._own_scale
+        engine, scale = self._engine, self._manual_loss_scale
         self._take_step(*arguments)
         applied = engine.was_step_applied()
         self.norm = float(engine.get_global_grad_norm()) / scale if applied else math.nan
@@ -106,7 +108,7 @@ class GuardedUpdate(Update):
         masters = list(itertools.chain(*wrapper.fp32_groups))
         gradients = [torch.empty_like(master) for master in masters]
         torch._foreach_copy_(gradients, list(map(_gradient, parameters)))
-        wrapper._global_grad_norm = self._clip(parameters, gradients, self._own_scale)
+        wrapper._global_grad_norm = self._clip(parameters, gradients, self._manual_loss_scale)
         wrapper.overflow = not math.isfinite(wrapper._global_grad_norm)
         wrapper._update_scale(wrapper.overflow)
         if wrapper.overflow:
@@ -119,7 +121,7 @@ class GuardedUpdate(Update):
             master.grad = None
 
     def _clip(self, parameters: list[Any], gradients: list[torch.Tensor], scale: float) -> float:
-        """Clip fp32 gradients and take the loss scale out. Returns their norm from before both."""
+        """Clip and unscale fp32 gradients in place. Returns the norm that they had before."""
         pairs = zip(parameters, gradients, strict=True)
         counted = [gradient for parameter, gradient in pairs if parameter not in self._copies]
         square = _sum_of_squares(counted).to(self._engine.device)
@@ -133,21 +135,21 @@ class GuardedUpdate(Update):
 
 
 def weighted(loss: torch.Tensor, weight: float) -> torch.Tensor:
-    """The loss to differentiate. One that is not finite gives NaN gradients, and so no step."""
+    """The loss times the weight. A non-finite loss gives NaN gradients, so the step is skipped."""
     return loss * (loss.detach() * 0 + weight)
 
 
 def pad_groups(
     optimizer: torch.optim.Optimizer, grid: Grid, dtype: torch.dtype, device: torch.device
 ) -> list[nn.Parameter]:
-    """Give every stage as many parameter groups, with new parameters that nothing uses.
+    """Give every stage the same number of parameter groups, by adding dummy parameters.
 
-    DeepSpeed takes the norm over all stages once per group, and needs at least one.
+    DeepSpeed all-reduces the norm over the stages once per group, and needs at least one group.
     """
     groups = optimizer.param_groups
-    own = sum(bool(group["params"]) for group in groups)
-    missing = int(max(grid.gather(own))) - own
-    size = 2 * grid.data_ranks  # so that every shard of it has elements
+    filled = sum(bool(group["params"]) for group in groups)
+    missing = int(max(grid.gather(filled))) - filled
+    size = 2 * grid.data_ranks  # so that no rank's shard is empty
     padding = [nn.Parameter(torch.zeros(size, dtype=dtype, device=device)) for _ in range(missing)]
     for parameter in padding:
         optimizer.add_param_group({**groups[0], "params": [parameter]})

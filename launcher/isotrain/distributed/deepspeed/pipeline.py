@@ -21,7 +21,7 @@ from isotrain.data.batches.collate import Loss, MicroBatch
 from isotrain.distributed.deepspeed.engine import Engine, StepResult
 from isotrain.distributed.deepspeed.guarded_update import pad_groups, weighted
 from isotrain.distributed.deepspeed.stage_messages import Headers, pack, unpack
-from isotrain.distributed.moe_aux_loss.router_logits import Routing
+from isotrain.distributed.moe_aux_loss.router_logits import RouterLogitsRelay
 from isotrain.distributed.splits.stage import Stage, place_stand_ins
 from isotrain.distributed.update import Update
 from isotrain.model.moe_aux_loss import takes_aux_loss_by_example
@@ -46,33 +46,33 @@ class PipelineEngine(Engine):
         parameters = [local.parameter for local in local_parameters]
         parameters += pad_groups(optimizer, grid, run.dtype, run.device)
         self._pass = _StagePass(run, stage, parameters, loss)
-        # DeepSpeed's own partial transfers crash or hang once lengths vary.
-        whole = {"pipe_partitioned": False, "grad_partitioned": False}
+        # DeepSpeed's partitioned transfers between stages crash or hang once lengths vary.
+        unpartitioned = {"pipe_partitioned": False, "grad_partitioned": False}
         engine = deepspeed.initialize(
             model=_pipeline_module(self._pass, grid),
             optimizer=optimizer,
-            config={**settings, "pipeline": whole},
+            config={**settings, "pipeline": unpartitioned},
         )[0]
         if grid.data_ranks == 1 and run.config.parallel.zero == 0:
             engine.pipeline_enable_backward_allreduce = False  # it would only copy the gradients
         self._headers = Headers(engine, grid)
-        self._ends = _group_of_ends(grid)
+        self._tied_group = _tied_weights_group(grid)
         super().__init__(run, engine, local_parameters, update)
 
     def train(self, batches: Sequence[MicroBatch], denominator: float) -> StepResult:
         grid = self._run.grid
         schedule = TrainSchedule(len(batches), grid.stages, grid.stage)
         commands = _commands(schedule)
-        tie = [type(command) for command in commands].index(ReduceTiedGrads)
+        tied_at = [type(command) for command in commands].index(ReduceTiedGrads)
         self._start(batches, training=True)
         self._pass.weight = self.update.loss_weight(denominator)
         with self._around_step():
             self.sums.widen()
-            self._execute(commands[:tie], schedule)
+            self._execute(commands[:tied_at], schedule)
             self.sums.narrow()
-            self.update.join_stages(self.shared, self._ends)
-        norm, again = self.update.finish(partial(self._execute, commands[tie + 1 :], schedule))
-        return StepResult(self._pass.loss_sum.item(), norm, again)
+            self.update.join_stages(self.shared, self._tied_group)
+        norm, retry = self.update.finish(partial(self._execute, commands[tied_at + 1 :], schedule))
+        return StepResult(self._pass.loss_sum.item(), norm, retry)
 
     @torch.no_grad()
     def evaluate(self, batches: Sequence[MicroBatch]) -> float:
@@ -83,7 +83,10 @@ class PipelineEngine(Engine):
         return self._pass.loss_sum.item()
 
     def _start(self, batches: Sequence[MicroBatch], training: bool) -> None:
-        """`train_batch` would fix the number of micro-batches, and send the loss to all stages."""
+        """Set the engine up as `train_batch` would.
+
+        That method fixes the number of micro-batches, and sends the loss to all stages.
+        """
         engine, model = self.deepspeed, self._run.model
         if model.training != training:
             model.train(training)
@@ -94,10 +97,10 @@ class PipelineEngine(Engine):
         engine.total_loss, engine._compute_loss = None, False
 
     def _execute(self, commands: list[Any], schedule: Any) -> None:
-        self.deepspeed._exec_schedule(_Excerpt(commands, schedule.num_pipe_buffers()))
+        self.deepspeed._exec_schedule(_PartialSchedule(commands, schedule.num_pipe_buffers()))
         self._headers.finish()
-        if self._pass.routing:
-            self._pass.routing.finish()
+        if self._pass.relay:
+            self._pass.relay.finish()
         for buffers in self.deepspeed.pipe_buffers.values():
             buffers[:] = [None] * len(buffers)
 
@@ -112,8 +115,8 @@ class _StagePass(nn.Module):
         self.held = nn.ParameterList(parameters)
         self._run, self._stage, self._loss = run, stage, loss
         self._transfer = run.hook.stage_transfer(run=run)
-        balanced = takes_aux_loss_by_example(run.description.config)
-        self.routing = Routing(stage, run.grid) if balanced else None
+        has_aux_loss = takes_aux_loss_by_example(run.description.config)
+        self.relay = RouterLogitsRelay(stage, run.grid) if has_aux_loss else None
         self.weight = 1.0
         self.start([])
 
@@ -123,8 +126,8 @@ class _StagePass(nn.Module):
 
     def forward(self, received: torch.Tensor) -> torch.Tensor:
         stage, batch = self._stage, self._batches.popleft().to(self._run.device)
-        if self.routing:
-            received = self.routing.arrived(received, stage.first)
+        if self.relay:
+            received = self.relay.receive(received, stage.first)
         receive = None if stage.first else partial(unpack, self._transfer, received)
         forward = partial(stage.forward, receive)
         if stage.last:
@@ -134,13 +137,14 @@ class _StagePass(nn.Module):
         hidden = self._run.with_boundaries(forward, batch)(**batch.inputs, use_cache=False)
         packed = pack(self._transfer, hidden)
         # DeepSpeed runs a backward pass even through a stage in which everything is frozen.
-        packed = packed if packed.requires_grad else packed.requires_grad_(self.training)
-        return self.routing.leaving(packed) if self.routing else packed
+        if not packed.requires_grad:
+            packed.requires_grad_(self.training)
+        return self.relay.send(packed) if self.relay else packed
 
 
 @dataclass(frozen=True)
-class _Excerpt:
-    """Some of a schedule's commands, in the form in which DeepSpeed takes a whole one."""
+class _PartialSchedule:
+    """A slice of a schedule's commands, with the interface that DeepSpeed needs of a schedule."""
 
     commands: list[Any]
     buffers: int
@@ -167,6 +171,6 @@ def _pipeline_module(stage: nn.Module, grid: Grid) -> PipelineModule:
         )
 
 
-def _group_of_ends(grid: Grid) -> Any:
+def _tied_weights_group(grid: Grid) -> Any:
     """Pair each rank of the first stage with one of the last. Every rank must call this."""
     return dist.new_subgroups_by_enumeration(grid.groups("pipeline")[:, [0, -1]].tolist())[0]

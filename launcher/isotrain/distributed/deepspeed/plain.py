@@ -43,7 +43,7 @@ class PlainEngine(Engine):
             engine.train()
         weight = self.update.loss_weight(denominator)
         total = torch.zeros((), dtype=torch.float64, device=device)
-        widened = len(batches) > 2
+        widened = len(batches) > 2  # The last one is always added in the model's type.
         with self._around_step():
             if widened:
                 self.sums.widen()
@@ -56,8 +56,8 @@ class PlainEngine(Engine):
                 total += loss.detach()
                 engine.backward(weighted(loss, weight), scale_wrt_gas=False)
                 self.update.after_pass()
-        norm, again = self.update.finish(engine.step)
-        return StepResult(total.item(), norm, again)
+        norm, retry = self.update.finish(engine.step)
+        return StepResult(total.item(), norm, retry)
 
     @torch.no_grad()
     def evaluate(self, batches: Sequence[MicroBatch]) -> float:

@@ -26,7 +26,7 @@ class GradientShards:
 
     Backward passes then leave each parameter's whole local gradient in its `grad`. Before every
     optimizer step, the plugin clears those and writes this rank's `spans` through `filling`.
-    Those at the positions in `shared` must stay in `grad` until `wrap_step` closes.
+    Parameters at the positions in `shared` must keep their `grad` until `wrap_step` closes.
     A plugin that does so declares `REDUCES_GRADIENTS = True`.
     """
 
@@ -44,7 +44,7 @@ class GradientShards:
         position = {parameter: number for number, parameter in enumerate(self.parameters)}
         self.spans = [Span(position[s.local.parameter], s.start, s.stop) for s in self._shards]
         self.wire_dtype: torch.dtype = engine.communication_data_type
-        # The two ends of a pipeline add up their gradients of these after the last backward pass.
+        # Tied parameters. A pipeline's first and last stage sum their gradients after the passes.
         shared = set(run.engine.shared)
         self.shared = {position[parameter] for parameter in shared}
 
@@ -63,7 +63,8 @@ class GradientShards:
         yield views
         optimizer = self._optimizer
         by_parameter = {s.local.parameter: v for s, v in zip(self._shards, views, strict=True)}
-        if optimizer.offload_optimizer if self._stage == 3 else optimizer.cpu_offload:
+        offloaded = optimizer.offload_optimizer if self._stage == 3 else optimizer.cpu_offload
+        if offloaded:
             for parameter, view in by_parameter.items():
                 norm = torch.linalg.vector_norm(view, dtype=torch.float64)
                 optimizer.norm_for_param_grads[optimizer.get_param_id(parameter)] = norm
@@ -74,7 +75,7 @@ class GradientShards:
             optimizer.averaged_gradients[group] = self._as_list(group, flat, by_parameter)
 
     def _as_list(self, group: int, flat: Tensor, by_parameter: dict[Any, Tensor]) -> Any:
-        """For the norm, DeepSpeed pairs these with the parameters of a group."""
+        """One gradient for each parameter of the group, as DeepSpeed needs them for the norm."""
         if self._stage == 3:
             return list(flat.split([p.partition_numel() for p in self._groups[group]]))
         owned = self._optimizer.params_in_partition[group]
@@ -91,7 +92,7 @@ def switch_off_reduction(engine: Any) -> None:
         return
     for hook in optimizer._leaf_module_hooks:
         hook.remove()
-    # It would take every parameter for unused, and zero its gradient.
+    # This method would take every parameter for unused, and zero its gradient.
     optimizer._fill_missing_grad_partitions = lambda: None
     for bucket in optimizer.ipg_buckets.values():
         bucket.buffer = None

@@ -10,7 +10,7 @@ from isotrain.config.merging import merged
 from isotrain.config.schema import Config
 
 _LARGEST_BUCKET = 50_000_000  # elements
-_BUCKET_WITHOUT_ZERO = 5_000_000  # about DDP's; it closes after the weight that overfills it
+_BUCKET_WITHOUT_ZERO = 5_000_000  # about DDP's size; a bucket may overrun it by one weight
 
 # Features that take over what Isotrain does itself, and what to use in their place.
 _REPLACED = {
@@ -64,7 +64,7 @@ def engine_settings(config: Config, micro_batch: int, parameters: int) -> dict[s
     if in_pipeline or (sharded and precision in ("bf16", "fp16")):
         settings["data_types"] = {"grad_accum_dtype": "fp32"}
     if in_pipeline and "data_types" not in config.deepspeed:
-        zero["stage"] = 1  # it takes the same optimizer at stage 0, but refuses it fp32 sums
+        zero["stage"] = 1  # DeepSpeed uses the same optimizer at stage 0, but refuses fp32 sums.
     return merged(settings, config.deepspeed)
 
 
@@ -77,10 +77,11 @@ def check_settings(config: Config) -> list[str]:
         for key, fix in _REPLACED.items()
         if key in config.deepspeed
     ]
-    settings = _Watched(engine_settings(config, 1, _LARGEST_BUCKET))
+    settings = _KeyRecorder(engine_settings(config, 1, _LARGEST_BUCKET))
     zero = settings["zero_optimization"]
-    for key in ("offload_optimizer", "offload_param") if isinstance(zero, dict) else ():
-        if isinstance(zero.get(key), dict) and zero[key].get("device") == "nvme":
+    for key in ("offload_optimizer", "offload_param"):
+        offload = zero.get(key) if isinstance(zero, dict) else None
+        if isinstance(offload, dict) and offload.get("device") == "nvme":
             problems.append(f"deepspeed.zero_optimization.{key}: NVMe is not supported. Use cpu.")
     if problems:
         return problems
@@ -102,7 +103,7 @@ def check_settings(config: Config) -> list[str]:
     return problems
 
 
-class _Watched(dict[str, Any]):
+class _KeyRecorder(dict[str, Any]):
     """Records the keys that DeepSpeed asks for: it has no list of them, and ignores the rest."""
 
     def __init__(self, settings: dict[str, Any]) -> None:

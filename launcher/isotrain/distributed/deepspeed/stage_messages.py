@@ -9,12 +9,12 @@ from isotrain.distributed.splits.collectives import exchange
 from isotrain.runtime.grid import Grid
 from isotrain.runtime.hooks import StageTransfer
 
-_HEADER = 8  # numbers: the type, the count of dimensions, and their sizes
-_TAG = 1  # on the CPU, the tensors themselves take the same connections
+_HEADER = 8  # integers: the dtype, the number of dimensions, and their sizes
+_TAG = 1  # keeps headers apart from tensors, which use the same process group on the CPU
 
 
 def pack(transfer: StageTransfer | None, hidden: torch.Tensor) -> torch.Tensor:
-    """Apply a transfer to hidden states, and the other way round to their gradients."""
+    """Pack hidden states with a plugin's transfer, and unpack their gradients on the way back."""
     if transfer is None:
         return hidden.contiguous()
     shape = hidden.shape
@@ -35,9 +35,9 @@ def unpack(transfer: StageTransfer | None, sent: torch.Tensor, shape: torch.Size
 
 
 class Headers:
-    """Replaces DeepSpeed's, which take a kilobyte, and hold sizes in 32 bits.
+    """Replaces DeepSpeed's tensor headers, which take a kilobyte and hold sizes in 32 bits.
 
-    These go from host to host, since reading one off a GPU would wait for all its work.
+    Ours travel between CPUs, since reading a header off a GPU would wait for all its queued work.
     """
 
     def __init__(self, engine: Any, grid: Grid) -> None:

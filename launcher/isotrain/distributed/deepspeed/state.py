@@ -19,9 +19,11 @@ class EngineState:
         # Without ZeRO in 16 bits, DeepSpeed has already counted one step on zero gradients.
         self.optimizer.state.clear()
         self._replicated = not self._stage and not hasattr(self._wrapper, "bf16_groups")
-        trainable = {one.parameter: one for one in local_parameters if one.parameter.requires_grad}
+        trainable = {
+            local.parameter: local for local in local_parameters if local.parameter.requires_grad
+        }
         self.shards = [s for s in self._find_shards(trainable) if s.stop > s.start]
-        # Such an optimizer keeps its state by parameter, and not by master.
+        # An optimizer with `take_shards` keeps its state by parameter, and not by master tensor.
         self.by_parameter = hasattr(self.optimizer, "take_shards")
         if self.by_parameter:
             self.optimizer.take_shards(self.shards, grid)
@@ -34,10 +36,10 @@ class EngineState:
 
     def group_of(self, master: torch.Tensor) -> dict[str, Any]:
         groups: list[dict[str, Any]] = self.optimizer.param_groups
-        if self._stage == 3:  # It empties the groups between steps.
-            number = next(n for n, one in enumerate(self.masters) if one is master)
+        if self._stage == 3:  # ZeRO-3 empties the groups' parameter lists between steps.
+            number = next(n for n, tensor in enumerate(self.masters) if tensor is master)
             return groups[self._wrapper.sub_group_to_group_id[number]]
-        return next(group for group in groups if any(one is master for one in group["params"]))
+        return next(group for group in groups if any(p is master for p in group["params"]))
 
     def shards_to_save(self) -> Iterator[Shard]:
         """Over all ranks, these cover each trainable element once."""
@@ -72,7 +74,7 @@ class EngineState:
         return bool(scaler.cur_scale > floor)
 
     def release_weights(self) -> None:
-        """Under ZeRO-3, free all that is gathered."""
+        """Under ZeRO-3, free every gathered weight."""
         self._wrapper._partition_all_parameters()
 
     @torch.no_grad()
@@ -110,6 +112,7 @@ class EngineState:
             for group, master in zip(groups, masters, strict=True):
                 for parameter in group:
                     if parameter in trainable and (mapping := parameter._hp_mapping) is not None:
-                        part, held = mapping.lp_fragment_address, mapping.hp_fragment_address
-                        stop = part.start + part.numel
-                        yield Shard(trainable[parameter], part.start, stop, master, held.start)
+                        span = mapping.lp_fragment_address
+                        offset = mapping.hp_fragment_address.start
+                        stop = span.start + span.numel
+                        yield Shard(trainable[parameter], span.start, stop, master, offset)

@@ -20,19 +20,20 @@ from isotrain.runtime.grid import Grid
 
 class UnusedParameters:
     def __init__(
-        self, model: nn.Module, own: Sequence[LocalParameter], state: EngineState, grid: Grid
+        self, model: nn.Module, params: Sequence[LocalParameter], state: EngineState, grid: Grid
     ) -> None:
         self.names: set[str] = set()  # without a gradient on any rank, in this step
         self.missed_steps: Counter[str] = Counter()  # before this step
-        self.blank_image = False  # Such an image only keeps the ranks in step, so it is no use.
+        # A blank image only keeps collectives matched, so it does not count as using a tower.
+        self.blank_image = False
         self._state, self._grid = state, grid
-        self._parameters = {one.name: one.parameter for one in own if one.parameter.requires_grad}
+        self._parameters = {p.name: p.parameter for p in params if p.parameter.requires_grad}
         self._used: set[str] = set()
-        self._results: list[tuple[Shard, Tensor, dict[str, Tensor]]] = []
-        self._depth = 0  # A step within a step runs the hooks again, and they must do nothing then.
-        of_towers = {p for part in model.modules() if in_tower(part) for p in part.parameters()}
+        self._corrections: list[tuple[Shard, Tensor, dict[str, Tensor]]] = []
+        self._depth = 0  # `_step_one` runs the optimizer's hooks again, and they must do nothing.
+        in_towers = {p for part in model.modules() if in_tower(part) for p in part.parameters()}
         for name, parameter in self._parameters.items():
-            hook = self._mark_in_tower if parameter in of_towers else self.mark_used
+            hook = self._mark_in_tower if parameter in in_towers else self.mark_used
             parameter.register_post_accumulate_grad_hook(partial(hook, name))
 
     def mark_used(self, name: str, parameter: Tensor | None = None) -> None:
@@ -43,26 +44,24 @@ class UnusedParameters:
             self._used.add(name)
 
     def agree(self) -> None:
-        """Every rank must call this, after a step's passes and before its update."""
+        """Find the parameters that no rank used. All ranks call it between passes and update."""
         idle = {name: p.grad for name, p in self._parameters.items() if name not in self._used}
         # A plugin may have written a gradient itself.
         unused = {name for name, gradient in idle.items() if gradient is None or not gradient.any()}
         self._used, self.names = set(), set()
         if self._grid.any(bool(unused))[0]:
             by_rank = self._grid.gather_objects((unused, self._parameters.keys() - unused))
-            self.names = set().union(*(a for a, _ in by_rank)).difference(*(b for _, b in by_rank))
-
-    def count_step(self) -> None:
-        self.missed_steps.update(self.names)
+            unused_by_rank, used_by_rank = zip(*by_rank, strict=True)
+            self.names = set().union(*unused_by_rank).difference(*used_by_rank)
 
     def guard(self, optimizer: torch.optim.Optimizer) -> None:
-        """For an optimizer that keeps its state by flat buffer."""
-        optimizer.register_step_pre_hook(self._set_aside)
-        optimizer.register_step_post_hook(self._put_back)
+        """Correct each step of an optimizer that keeps its state by flat buffer."""
+        optimizer.register_step_pre_hook(self._compute_corrections)
+        optimizer.register_step_post_hook(self._apply_corrections)
 
     @torch.no_grad()
-    def _set_aside(self, optimizer: Any, *_: Any) -> None:
-        """Work out the right values for the shards that the common step would get wrong."""
+    def _compute_corrections(self, optimizer: Any, *_: Any) -> None:
+        """Work out the right values for the shards that the flat buffer's step would get wrong."""
         self._depth += 1
         if self._depth > 1 or not (self.names or self.missed_steps):
             return
@@ -74,13 +73,13 @@ class UnusedParameters:
             if master not in groups or master.grad is None or not (name in self.names or is_behind):
                 continue
             weight = shard.view_in(master).clone()
-            own = {key: shard.view_in(one).clone() for key, one in _by_element(state, master)}
+            moments = {key: shard.view_in(flat).clone() for key, flat in _moments(state, master)}
             if name not in self.names:
                 weight.grad = shard.view_in(master.grad).clone()
-                own_state = state | own | {"step": state["step"] - self.missed_steps[name]}
-                self._step_one(optimizer, groups[master], weight, own_state)
-                own, weight.grad = {key: own_state[key] for key in own}, None
-            self._results.append((shard, weight, own))
+                shard_state = state | moments | {"step": state["step"] - self.missed_steps[name]}
+                self._step_one(optimizer, groups[master], weight, shard_state)
+                moments, weight.grad = {key: shard_state[key] for key in moments}, None
+            self._corrections.append((shard, weight, moments))
 
     def _step_one(self, optimizer: Any, group: Any, weight: Tensor, state: dict[str, Any]) -> None:
         before = optimizer.param_groups, optimizer.state
@@ -90,15 +89,15 @@ class UnusedParameters:
         optimizer.param_groups, optimizer.state = before
 
     @torch.no_grad()
-    def _put_back(self, optimizer: Any, *_: Any) -> None:
+    def _apply_corrections(self, optimizer: Any, *_: Any) -> None:
         self._depth -= 1
-        while self._results and not self._depth:
-            shard, weight, own = self._results.pop()
+        while self._corrections and not self._depth:
+            shard, weight, moments = self._corrections.pop()
             shard.view_in(shard.master).copy_(weight)
-            for key, tensor in _by_element(optimizer.state.get(shard.master, {}), shard.master):
-                shard.view_in(tensor)[:] = own.get(key, 0)
+            for key, tensor in _moments(optimizer.state.get(shard.master, {}), shard.master):
+                shard.view_in(tensor)[:] = moments.get(key, 0)
 
 
-def _by_element(state: dict[str, Any], master: Tensor) -> list[tuple[str, Tensor]]:
+def _moments(state: dict[str, Any], master: Tensor) -> list[tuple[str, Tensor]]:
     tensors = ((key, value) for key, value in state.items() if isinstance(value, Tensor))
-    return [(key, one) for key, one in tensors if key != "step" and one.shape == master.shape]
+    return [(key, value) for key, value in tensors if key != "step" and value.shape == master.shape]

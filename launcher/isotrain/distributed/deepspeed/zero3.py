@@ -26,18 +26,18 @@ class Sharder:
         self._context = deepspeed.zero.Init(
             module=nn.Module(), data_parallel_group=group, config_dict_or_path=settings, dtype=dtype
         )
-        self._keeps_more = settings["zero_optimization"].get("zero_hpz_partition_size", 1) > 1
+        self._uses_hpz = settings["zero_optimization"].get("zero_hpz_partition_size", 1) > 1
 
     def rows_kept(self, shape: tuple[int, ...]) -> Cut | None:
         """The rows of a parameter that reach into this rank's shard; None for all of them."""
         ranks = self._grid.data_ranks
-        if ranks == 1 or len(shape) < 2 or 0 in shape or self._keeps_more:
+        if ranks == 1 or len(shape) < 2 or 0 in shape or self._uses_hpz:
             return None
         size, width = math.ceil(math.prod(shape) / ranks), math.prod(shape[1:])
         start = size * self._grid.data_rank
-        return Cut(
-            0, min(start // width, shape[0] - 1), min(math.ceil((start + size) / width), shape[0])
-        )
+        first_row = min(start // width, shape[0] - 1)
+        stop_row = min(math.ceil((start + size) / width), shape[0])
+        return Cut(0, first_row, stop_row)
 
     def __call__(self, parameter: Any) -> None:
         # Every rank has its own values already, so DeepSpeed's broadcast is left out.

@@ -20,15 +20,15 @@ _LIBRARIES = ("isotrain", "torch", "transformers", "deepspeed", "peft", "bitsand
 
 
 def make_repeatable(run: Run, stored: dict[str, Any] | None) -> None:
-    """The usual share of the cores would change with the number of ranks."""
-    before = stored["conditions"]["threads"] if stored else 1
-    torch.set_num_threads(run.config.cluster.threads or before)
+    """Fix the thread count, which changes the bits and by default depends on the rank count."""
+    threads = stored["conditions"]["threads"] if stored else 1
+    torch.set_num_threads(run.config.cluster.threads or threads)
     torch.use_deterministic_algorithms(True)
     torch.utils.deterministic.fill_uninitialized_memory = False  # type: ignore[attr-defined]
 
 
 def conditions(run: Run) -> dict[str, Any]:
-    """All that changes the bits, besides the meaning."""
+    """Everything that changes the result's bits, besides the settings that give the run meaning."""
     on_gpu = run.device.type == "cuda"
     cuda = {"CUDA": torch.version.cuda, "cuBLAS workspace": os.getenv("CUBLAS_WORKSPACE_CONFIG")}
     return {
@@ -45,22 +45,20 @@ def conditions(run: Run) -> dict[str, Any]:
 
 
 def check_conditions(run: Run, stored: dict[str, Any] | None) -> None:
-    """Every rank must call this."""
-    own, *others = run.grid.gather_objects(conditions(run))
+    """Refuse ranks that differ, and warn of changes since the checkpoint. All ranks call it."""
+    current, *others = run.grid.gather_objects(conditions(run))
     for rank, other in enumerate(others, 1):
-        if differences := _differences(own, other):
+        if differences := _differences(current, other):
             raise UserError(
                 f"train.exact=true needs ranks that are alike, and rank {rank} differs from rank 0 "
                 f"in {differences}. Make them the same."
             )
-    if run.rank != 0:
-        return
-    run.note(
+    run.note_once(
         "Exact: each row has a pass of its own, whatever train.micro_batch is, with "
-        f"cluster.threads={own['threads']}."
+        f"cluster.threads={current['threads']}."
     )
-    if differences := _differences(stored["conditions"], own) if stored else "":
-        run.note(
+    if stored and (differences := _differences(stored["conditions"], current)):
+        run.note_once(
             f"Warning: this run has changed in {differences}. From step {run.step + 1} on, its "
             "bits may not be those of an undisturbed run."
         )
@@ -77,22 +75,21 @@ def _processor() -> str:
 
 
 def trained_weights_digest(run: Run) -> str:
-    """A sum over the trained weights' bits, each times an odd number for its place.
+    """Sum the trained weights' bits, each multiplied by an odd number that its position decides.
 
-    So the ranks' parts add up to the same, wherever their shards end. Every rank must call this.
+    The ranks' parts then add up to one digest, however they are sharded. Every rank must call this.
     """
     size, totals, factors = piece_size(run.device), [], []
     for shard in run.engine.state.shards_to_save():
         bits = shard.view_in(shard.master).view(torch.int32)
         for piece in pieces(shard.start, shard.stop, bits.device):
-            own, first = (
-                bits[piece.start - shard.start : piece.stop - shard.start],
-                piece.start % size,
-            )
-            totals.append(own.long().mul_(_factors(run.device)[first : first + len(own)]).sum())
+            values = bits[piece.start - shard.start : piece.stop - shard.start]
+            first = piece.start % size
+            by_position = _factors(run.device)[first : first + len(values)]
+            totals.append(values.long().mul_(by_position).sum())
             factors.append(seed_of(shard.local.name, piece.start // size) | 1)
-    own_sum = sum(map(operator.mul, torch.stack(totals).tolist(), factors)) if totals else 0
-    return f"{sum(run.grid.gather_objects(own_sum)) % 2**64:016x}"
+    local_sum = sum(map(operator.mul, torch.stack(totals).tolist(), factors)) if totals else 0
+    return f"{sum(run.grid.gather_objects(local_sum)) % 2**64:016x}"
 
 
 @functools.cache

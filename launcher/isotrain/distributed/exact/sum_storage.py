@@ -20,7 +20,7 @@ ToIntegers = Callable[[str, Tensor], Tensor]
 
 
 def pieces(start: int, stop: int, device: torch.device) -> Iterator[slice]:
-    """Runs that stay in a CPU's cache, and that end at the same places whatever `start` is."""
+    """Slices that fit in a CPU's cache, and whose boundaries do not depend on `start`."""
     size = piece_size(device)
     for first in range(start - start % size, stop, size):
         yield slice(max(start, first), min(stop, first + size))
@@ -31,7 +31,7 @@ def piece_size(device: torch.device) -> int:
 
 
 def shards_sums(config: Config, trained: int, bucket: int) -> bool:
-    """Sharding costs traffic in every pass, which sums that fit in ZeRO's bucket do not repay."""
+    """Whether to shard the sums. It costs traffic in every pass, so small sums stay whole."""
     return config.parallel.zero >= 2 and config.replicas > 1 and trained > bucket
 
 
@@ -44,12 +44,17 @@ class WholeSums:
     """Each rank adds up its own rows, and the ranks add their sums once a step."""
 
     def __init__(
-        self, own: Sequence[LocalParameter], grid: Grid, device: torch.device, convert: ToIntegers
+        self,
+        trained: Sequence[LocalParameter],
+        grid: Grid,
+        device: torch.device,
+        convert: ToIntegers,
     ) -> None:
         self._grid, self._device, self._convert = grid, device, convert
-        sizes = [math.prod(local.shape) for local in own]
+        sizes = [math.prod(local.shape) for local in trained]
         self._flat = torch.zeros(sum(sizes), dtype=torch.int64, device=device)
-        self._sums = dict(zip((local.name for local in own), self._flat.split(sizes), strict=True))
+        names = [local.name for local in trained]
+        self._sums = dict(zip(names, self._flat.split(sizes), strict=True))
 
     def clear(self) -> None:
         self._flat.zero_()
@@ -60,7 +65,7 @@ class WholeSums:
             total[piece].add_(self._convert(name, values[piece]))
 
     def add_lookup(self, name: str, gradient: Tensor, ids: Tensor) -> None:
-        """For an embedding, whose other rows are zero."""
+        """Add an embedding's gradient, in which only the rows of `ids` are not zero."""
         if ids.is_cuda:  # Finding the distinct ids would wait for the device.
             self.add(name, gradient)
             return
@@ -70,12 +75,13 @@ class WholeSums:
     def end_pass(self) -> None:
         pass
 
-    def reduce(self, shared: Sequence[str], ends: Any) -> None:
-        """`ends` pairs the ranks of a pipeline's first and last stage, which share some names."""
+    def reduce(self, shared: Sequence[str], tied_group: Any) -> None:
+        """Sum the `shared` parameters over a pipeline's end stages, then all over data ranks."""
         for name in shared:
-            dist.all_reduce(self._sums[name], group=ends)
-        for bucket in self._flat.split(_REDUCED_AT_ONCE) if self._grid.data_ranks > 1 else ():
-            dist.all_reduce(bucket, group=self._grid.data_group)
+            dist.all_reduce(self._sums[name], group=tied_group)
+        if self._grid.data_ranks > 1:
+            for bucket in self._flat.split(_REDUCED_AT_ONCE):
+                dist.all_reduce(bucket, group=self._grid.data_group)
 
     def totals(self) -> Iterator[tuple[str, Tensor]]:
         """Every piece of every parameter's sum over the ranks, as a new fp32 tensor."""
@@ -84,20 +90,20 @@ class WholeSums:
                 yield name, total[piece].float()
 
     def total(self, name: str, piece: slice) -> Tensor:
-        """The same for elements that this rank updates."""
+        """One piece of a sum, as a new fp32 tensor. It must be a piece that this rank updates."""
         return self._sums[name][piece].float()
 
 
 class ShardedSums:
     """Each rank adds up an equal part of every bucket, from all the ranks' rows.
 
-    Gradients travel in their own type, which is narrower than their sums'. They leave in one fixed
-    order, last parameter first, so the collectives match even where a rank's row skips a module.
+    Gradients are sent in their own dtype, which is narrower than the sums' int64. Their order is
+    fixed, last parameter first, so the collectives match even where a rank's row skips a module.
     """
 
     def __init__(
         self,
-        own: Sequence[LocalParameter],
+        trained: Sequence[LocalParameter],
         grid: Grid,
         device: torch.device,
         convert: ToIntegers,
@@ -107,7 +113,7 @@ class ShardedSums:
     ) -> None:
         self._grid, self._device, self._convert, self._embedding = grid, device, convert, embedding
         self._shards = {shard.local.name: shard for shard in shards}
-        self._buckets = _buckets(own, embedding, device, exchanged_at_once(bucket, device.type))
+        self._buckets = _buckets(trained, embedding, device, exchanged_at_once(bucket, device.type))
         self._sums = [
             torch.zeros(math.ceil(bucket.size / grid.data_ranks), dtype=torch.int64, device=device)
             for bucket in self._buckets
@@ -139,25 +145,28 @@ class ShardedSums:
 
     def _send_next(self) -> None:
         bucket, total = self._buckets[self._sent], self._sums[self._sent]
-        self._sent, ranks = self._sent + 1, self._grid.data_ranks
+        self._sent += 1
+        ranks = self._grid.data_ranks
         as_integers = bucket.dtype == torch.int64
         outgoing = total.new_zeros(ranks * len(total), dtype=bucket.dtype)
         for name, piece, place, is_last in bucket.entries:
-            for term in self._terms.pop(name, ()) if is_last else self._terms.get(name, ()):
+            for term in self._terms.get(name, ()):
                 outgoing[place].add_(
                     self._convert(name, term[piece]) if as_integers else term[piece]
                 )
+            if is_last:
+                self._terms.pop(name, None)
         incoming = torch.empty_like(outgoing)
         dist.all_to_all_single(incoming, outgoing, group=self._grid.data_group)
         first = self._grid.data_rank * len(total)
         for name, _, place, _ in bucket.entries:
-            own = slice(max(0, place.start - first), min(len(total), place.stop - first))
-            if own.start < own.stop:
-                values = incoming.view(ranks, -1)[:, own]
-                total[own].add_((values if as_integers else self._convert(name, values)).sum(0))
+            span = slice(max(0, place.start - first), min(len(total), place.stop - first))
+            if span.start < span.stop:
+                values = incoming.view(ranks, -1)[:, span]
+                total[span].add_((values if as_integers else self._convert(name, values)).sum(0))
 
-    def reduce(self, shared: Sequence[str], ends: Any) -> None:
-        """Each pass has done it."""
+    def reduce(self, shared: Sequence[str], tied_group: Any) -> None:
+        """Nothing is left to do, since every pass has reduced its gradients."""
 
     def totals(self) -> Iterator[tuple[str, Tensor]]:
         """Gathers every bucket in turn, and keeps what `total` will be asked for."""
@@ -197,10 +206,10 @@ class _Bucket:
 
 
 def _buckets(
-    own: Sequence[LocalParameter], embedding: str | None, device: torch.device, most: int
+    trained: Sequence[LocalParameter], embedding: str | None, device: torch.device, most: int
 ) -> list[_Bucket]:
     buckets: list[_Bucket] = []
-    for local in reversed(own):
+    for local in reversed(trained):
         # An embedding's terms must become integers before they are added to each other.
         dtype = torch.int64 if local.name == embedding else local.parameter.dtype
         elements = math.prod(local.shape)

@@ -42,23 +42,15 @@ class ExactOptimizer(torch.optim.Optimizer):
 
 
 def fix_order_of_sums(model: nn.Module) -> None:
-    """Add up on every layout as ZeRO-3 does.
+    """Make every layout add up floats in ZeRO-3's order.
 
-    Its linear layers round before they add the bias. It also gives each module's inputs and outputs
-    a node of their own in the graph, which groups the gradients of a tensor's uses.
+    ZeRO-3's linear layers round before they add the bias. It also gives each module's inputs and
+    outputs an autograd node of their own, which changes how a tensor's gradients are grouped.
     """
     nn.functional.linear = zero3_linear_wrap
     for module in model.modules():
-        module.register_forward_pre_hook(_own_inputs)
-        module.register_forward_hook(_own_outputs)
-
-
-def _own_inputs(module: nn.Module, arguments: Any) -> Any:
-    return _viewed(arguments)
-
-
-def _own_outputs(module: nn.Module, arguments: Any, output: Any) -> Any:
-    return _viewed(output)
+        module.register_forward_pre_hook(lambda _, arguments: _viewed(arguments))
+        module.register_forward_hook(lambda _, arguments, output: _viewed(output))
 
 
 def _viewed(value: Any) -> Any:
@@ -70,11 +62,11 @@ def _viewed(value: Any) -> Any:
 class ExactUpdate(Update):
     def __init__(self, run: Run, manifest: dict[str, Any]) -> None:
         super().__init__(run, manifest)
-        self._ends: Any = None
+        self._tied_group: Any = None
         make_repeatable(run, manifest.get("exact"))
 
     def configure_deepspeed(self, settings: dict[str, Any]) -> dict[str, Any]:
-        """Only ZeRO-3 would keep the weights that a model lists in fp32."""
+        """Keep no module in fp32 at the model's request, since only ZeRO-3 would honour that."""
         return merged(settings, {"data_types": {"keep_in_fp32_modules": []}})
 
     def build_optimizer(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
@@ -86,27 +78,29 @@ class ExactUpdate(Update):
         run, state = self._run, engine.state
         switch_off_reduction(engine.deepspeed)
         engine.sums.parameters = []  # Each gradient is taken away as soon as it is computed.
-        own = [local for local in local_parameters if local.parameter.requires_grad]
-        self._shared = [local.name for local in own if local.shared]
-        by_rank: list[Any] = run.grid.gather_objects([local.name for local in own])
-        names = sorted({name for some in by_rank for name in some})
-        embedding = next(m for m in run.model.modules() if hasattr(m, "get_input_embeddings"))
-        embedding, tapped = embedding.get_input_embeddings(), None
-        for local in own:
+        trained = [local for local in local_parameters if local.parameter.requires_grad]
+        self._shared = [local.name for local in trained if local.shared]
+        by_rank: list[Any] = run.grid.gather_objects([local.name for local in trained])
+        names = sorted({name for rank_names in by_rank for name in rank_names})
+        model = next(m for m in run.model.modules() if hasattr(m, "get_input_embeddings"))
+        embedding, embedding_name = model.get_input_embeddings(), None
+        for local in trained:
             local.parameter.register_post_accumulate_grad_hook(partial(self._take, local.name))
             if isinstance(embedding, nn.Embedding) and local.parameter is embedding.weight:
-                embedding.register_forward_hook(partial(self._tap, local), prepend=True)
-                tapped = local.name
+                embedding.register_forward_hook(partial(self._hook_lookup, local), prepend=True)
+                embedding_name = local.name
 
         def storage(convert: ToIntegers) -> WholeSums | ShardedSums:
             bucket = engine.deepspeed.zero_reduce_bucket_size()
-            if shards_sums(run.config, sum(math.prod(local.shape) for local in own), bucket):
-                return ShardedSums(own, run.grid, run.device, convert, state.shards, tapped, bucket)
-            return WholeSums(own, run.grid, run.device, convert)
+            if shards_sums(run.config, sum(math.prod(local.shape) for local in trained), bucket):
+                return ShardedSums(
+                    trained, run.grid, run.device, convert, state.shards, embedding_name, bucket
+                )
+            return WholeSums(trained, run.grid, run.device, convert)
 
         self.sums = FixedPointSums(storage, names, run.config.rows_per_step, run.grid, run.device)
         if stored := self._manifest.get("exact"):
-            self.sums.restore(stored["exponents"])
+            self.sums.exponents = dict(stored["exponents"])
 
     def before_training(self) -> None:
         check_conditions(self._run, self._manifest.get("exact"))
@@ -120,15 +114,15 @@ class ExactUpdate(Update):
     def after_pass(self) -> None:
         self.sums.storage.end_pass()
 
-    def join_stages(self, shared: Sequence[nn.Parameter], ends: Any) -> None:
-        self._ends = ends  # Their sums are added in `finish`, once the step is known to count.
+    def join_stages(self, shared: Sequence[nn.Parameter], tied_group: Any) -> None:
+        self._tied_group = tied_group  # `finish` reduces the sums, once it knows they are valid.
 
     def metrics(self) -> dict[str, Any]:
         return {"digest": trained_weights_digest(self._run)}
 
     def state_dict(self) -> dict[str, Any]:
-        own = {"conditions": conditions(self._run), "exponents": dict(self.sums.exponents)}
-        return super().state_dict() | {"exact": own}
+        state = {"conditions": conditions(self._run), "exponents": dict(self.sums.exponents)}
+        return super().state_dict() | {"exact": state}
 
     def summary(self, last_metrics: dict[str, Any]) -> dict[str, Any]:
         return {"exact": conditions(self._run) | {"digest": last_metrics.get("digest")}}
@@ -138,10 +132,12 @@ class ExactUpdate(Update):
         if gradient is not None:
             self.sums.storage.add(name, gradient.to_dense())
 
-    def _tap(self, local: LocalParameter, module: nn.Module, arguments: Any, output: Any) -> None:
+    def _hook_lookup(
+        self, local: LocalParameter, module: nn.Module, arguments: Any, output: Any
+    ) -> None:
         """Take the lookup's gradient before autograd adds a tied output layer's to it in floats.
 
-        A pipeline has those two on different ranks.
+        A pipeline has the two layers on different ranks, so it can add them only as integers.
         """
 
         def take(gradients: Any, _: Any) -> Any:
@@ -151,19 +147,19 @@ class ExactUpdate(Update):
 
         node = output.grad_fn
         while node is not None and not node.name().startswith("EmbeddingBackward"):
-            node = next((one for one, _ in node.next_functions if one is not None), None)
+            node = next((child for child, _ in node.next_functions if child is not None), None)
         if node is not None:
             node.register_hook(take)
 
     def finish(self, deepspeed_step: Callable[[], None]) -> tuple[float, bool]:
-        if (verdict := self.sums.settle()) != "good":
-            return math.nan, verdict == "again"
-        self.sums.storage.reduce(self._shared, self._ends)
+        if (status := self.sums.check_ranges()) != "good":
+            return math.nan, status == "retry"
+        self.sums.storage.reduce(self._shared, self._tied_group)
         if math.isfinite(norm := self.sums.norm()):
             limit = self._run.config.train.clip or math.inf
             self._state.optimizer.step(partial(self._update, min(1.0, limit / (norm + 1e-6))))
             self._state.refresh_model()
-        self.sums.follow()
+        self.sums.fit_exponents()
         return norm, False
 
     @torch.no_grad()
@@ -176,16 +172,18 @@ class ExactUpdate(Update):
                 continue
             group, state = self._state.group_of(shard.master), optimizer.state[shard.master]
             step = state["step"] - self.unused.missed_steps[shard.local.name]
-            settings = step, group["lr"], group["weight_decay"]
+            decay = group["weight_decay"]
             for piece in pieces(shard.start, shard.stop, shard.master.device):
                 offset = shard.offset + piece.start - shard.start
                 part = Shard(shard.local, piece.start, piece.stop, shard.master, offset)
                 gradient = self.sums.gradient(shard.local.name, piece, clipping)
                 weight = part.view_in(shard.master)
-                options.update_exactly(weight, gradient, _StateOf(part, state), *settings)
+                options.update_exactly(
+                    weight, gradient, _PieceState(part, state), step, group["lr"], decay
+                )
 
 
-class _StateOf:
+class _PieceState:
     """The optimizer's state for a piece, by key."""
 
     def __init__(self, part: Shard, state: dict[str, Any]) -> None:

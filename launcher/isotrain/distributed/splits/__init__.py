@@ -1,1 +1,1 @@
-"""Splits a model across tensor and pipeline ranks."""
+"""Splits a model across tensor, expert and pipeline ranks."""

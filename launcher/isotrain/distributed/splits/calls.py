@@ -41,19 +41,19 @@ def change_output(module: nn.Module, change: Operation) -> None:
 
 
 def wrap_forward(module: nn.Module, around: Callable[..., torch.Tensor]) -> None:
-    """Have `around(forward, *arguments)` run inside the module's hooks, which then miss it."""
+    """Run `around(forward, *arguments)` as the module's forward, so its hooks see the result."""
     inner = module.forward
     module.forward = functools.wraps(inner)(functools.partial(around, inner))
 
 
-def join_output(layer: nn.Module, features: int, peers: RankGroup, *, partial: bool) -> None:
-    """Make a split layer's output whole. `partial` says that its gradient comes as one term."""
+def join_output(layer: nn.Module, features: int, group: RankGroup, *, partial: bool) -> None:
+    """All-gather a split layer's output. With `partial`, its gradient is summed over the ranks."""
 
     def join(forward: Operation, hidden: torch.Tensor) -> torch.Tensor:
         return exchange(
             forward(hidden),
-            forward=lambda own: peers.join_features(own, features),
-            backward=lambda gradient: peers.own(peers.sum(gradient) if partial else gradient, -1),
+            forward=lambda share: group.join_features(share, features),
+            backward=lambda gradient: group.own(group.sum(gradient) if partial else gradient, -1),
         )
 
     wrap_forward(layer, join)

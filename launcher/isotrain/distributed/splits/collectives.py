@@ -1,4 +1,4 @@
-"""What the ranks of a tensor or expert group do together, and its derivatives."""
+"""The collectives of a tensor or expert group, and a way to differentiate through them."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -47,30 +47,30 @@ class RankGroup:
     def max(self, term: torch.Tensor) -> torch.Tensor:
         return self._reduced(term, dist.ReduceOp.MAX)
 
-    def all(self, own: torch.Tensor) -> list[torch.Tensor]:
+    def all(self, local: torch.Tensor) -> list[torch.Tensor]:
         """Every rank's tensor. They must have one shape."""
-        own = own.contiguous()
-        parts = [torch.empty_like(own) for _ in range(self.size)]
-        dist.all_gather(parts, own, group=self.group)
+        local = local.contiguous()
+        parts = [torch.empty_like(local) for _ in range(self.size)]
+        dist.all_gather(parts, local, group=self.group)
         return parts
 
     def deal(self, rows: torch.Tensor, sent: list[int], expected: list[int]) -> torch.Tensor:
-        """Send so many of the rows to each rank in turn, and get so many from each."""
+        """All-to-all: send `sent[n]` rows to rank n, and receive `expected[n]` rows from it."""
         incoming = rows.new_empty(sum(expected), *rows.shape[1:])
         dist.all_to_all_single(incoming, rows.contiguous(), expected, sent, group=self.group)
         return incoming
 
-    def join_features(self, own: torch.Tensor, length: int) -> torch.Tensor:
-        """The whole of a last dimension of this length, from the ranks' shares."""
+    def join_features(self, share: torch.Tensor, length: int) -> torch.Tensor:
+        """All-gather the ranks' shares of the last dimension, whose whole size is `length`."""
         cuts = [self.cut(-1, length, rank) for rank in range(self.size)]
-        missing = max(cut.stop - cut.start for cut in cuts) - own.shape[-1]
-        parts = self.all(F.pad(own, (0, missing)) if missing else own)
+        missing = max(cut.stop - cut.start for cut in cuts) - share.shape[-1]
+        parts = self.all(F.pad(share, (0, missing)) if missing else share)
         return torch.cat(
             [part[..., : cut.stop - cut.start] for part, cut in zip(parts, cuts, strict=True)], -1
         )
 
-    def join_positions(self, own: torch.Tensor) -> torch.Tensor:
-        return torch.cat(self.all(own), SEQUENCE)
+    def join_positions(self, share: torch.Tensor) -> torch.Tensor:
+        return torch.cat(self.all(share), SEQUENCE)
 
     def own_positions(self, whole: torch.Tensor) -> torch.Tensor:
         if whole.shape[SEQUENCE] % self.size:
@@ -78,7 +78,7 @@ class RankGroup:
                 f"With parallel.sequence=true the model takes lengths that are multiples of "
                 f"{self.size}, not {whole.shape[SEQUENCE]}. Pad rows with run.collate."
             )
-        # A view would keep the whole alive.
+        # A view would keep the whole tensor's memory alive.
         return self.own(whole, SEQUENCE).clone(memory_format=torch.contiguous_format)
 
     def sum_own_positions(self, term: torch.Tensor) -> torch.Tensor:
@@ -88,7 +88,7 @@ class RankGroup:
             total = torch.empty_like(outgoing[0])
             reduce_scatter(total, outgoing, self.group)
             return total
-        # gloo's reduce-scatter is an all-reduce in disguise.
+        # gloo implements reduce-scatter as a full all-reduce.
         incoming = torch.empty_like(outgoing)
         dist.all_to_all_single(incoming, outgoing, group=self.group)
         return incoming.sum(0)
@@ -102,14 +102,14 @@ class RankGroup:
 class _Exchange(torch.autograd.Function):
     @staticmethod
     def forward(
-        context: Any, tensor: torch.Tensor, there: Operation | None, back: Operation | None
+        ctx: Any, tensor: torch.Tensor, on_forward: Operation | None, on_backward: Operation | None
     ) -> torch.Tensor:
-        context.back = back
-        return there(tensor) if there else tensor.view_as(tensor)
+        ctx.on_backward = on_backward
+        return on_forward(tensor) if on_forward else tensor.view_as(tensor)
 
     @staticmethod
-    def backward(context: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
-        return context.back(gradient) if context.back else gradient, None, None
+    def backward(ctx: Any, gradient: torch.Tensor) -> tuple[torch.Tensor, None, None]:
+        return ctx.on_backward(gradient) if ctx.on_backward else gradient, None, None
 
 
 @torch.compiler.disable

@@ -23,33 +23,34 @@ class Split:
 
 def cut_model(
     model: Any,
-    peers: RankGroup,
+    group: RankGroup,
     sequence: bool = False,
     own_layers: range | None = None,  # None without a pipeline
     added: Collection[nn.Parameter] = (),
     value_of: Callable[[str, nn.Parameter], torch.Tensor] | None = None,
-    experts: bool = False,  # whether the peers divide the experts, and not the tensors
+    experts: bool = False,  # whether the group divides the experts, and not the tensors
 ) -> Split:
-    """Change the model in place. `value_of` gives whole values to the `added` that are sliced."""
+    """Change the model in place. `value_of` gives the whole value of an `added` parameter."""
     named = list(model.named_parameters())
     layers = decoder_layers(model)
     tensors, stage = TensorSplit({}, set()), None
     if experts:
-        tensors = split_experts(model, peers)
-    elif peers.size > 1:
-        tensors = split_tensors(model, peers, sequence, added)
+        tensors = split_experts(model, group)
+    elif group.size > 1:
+        tensors = split_tensors(model, group, sequence, added)
     if own_layers and layers:
         stage = Stage(model, layers, own_layers)
     if sequence and layers:
-        split_sequence(model, layers, peers)
+        split_sequence(model, layers, group)
 
     local_parameters = []
     for name, parameter in named:
         if stage and parameter not in stage.parameters:
             continue
-        cut, shared = tensors.cuts.get(parameter), bool(stage and parameter in stage.shared)
+        cut = tensors.cuts.get(parameter)
+        shared = stage is not None and parameter in stage.shared
         second_copy = shared and stage is not None and stage.last
-        primary = (cut is not None or peers.rank == 0) and not second_copy
+        primary = (cut is not None or group.rank == 0) and not second_copy
         partial = parameter in tensors.partial
         local = LocalParameter(
             name, parameter, tuple(parameter.shape), cut, primary, partial, shared
@@ -61,11 +62,11 @@ def cut_model(
     return Split(local_parameters, stage)
 
 
-def add_up_partial_gradients(local_parameters: Sequence[LocalParameter], peers: RankGroup) -> None:
-    """Call it once the weights are in, since filling a parameter drops its hooks.
+def add_up_partial_gradients(local_parameters: Sequence[LocalParameter], group: RankGroup) -> None:
+    """Call this after the weights are loaded, since filling a parameter drops its hooks.
 
     Each micro-batch's gradient is summed as it comes, before ZeRO can reduce it.
     """
     for local in local_parameters:
         if local.partial and local.parameter.requires_grad:
-            local.parameter.register_hook(peers.sum)
+            local.parameter.register_hook(group.sum)

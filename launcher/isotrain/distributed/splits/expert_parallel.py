@@ -1,6 +1,6 @@
 """Expert parallelism: each rank holds some of a mixture's experts, and tokens travel to them.
 
-Every rank has rows of its own. So the gradient of whatever stays whole is one term of a sum.
+Every rank has different rows, so the gradients of replicated parameters are summed over the ranks.
 """
 
 import re
@@ -35,17 +35,18 @@ def planned_experts(model: Any) -> dict[Any, list[str]]:
     for layer in decoder_layers(model) or ():
         for path, module in layer.named_modules():
             prefix = re.sub(r"\b\d+\b", "*", path) + "."
-            own = [key.removeprefix(prefix) for key in divided]
-            if own := [key for key in own if "." not in key and hasattr(module, "_apply_gate")]:
-                found[module] = [key for key in own if hasattr(module, key)]
+            names = [key.removeprefix(prefix) for key in divided]
+            attributes = [name for name in names if "." not in name]
+            if attributes and hasattr(module, "_apply_gate"):
+                found[module] = [name for name in attributes if hasattr(module, name)]
     return found
 
 
-def split_experts(model: Any, peers: RankGroup) -> TensorSplit:
+def split_experts(model: Any, group: RankGroup) -> TensorSplit:
     """Install the exchanges, and say how to cut the parameters."""
     cuts: dict[nn.Parameter, Cut] = {}
     for experts, attributes in planned_experts(model).items():
-        count, cut = experts.num_experts, peers.cut(0, experts.num_experts)
+        count, cut = experts.num_experts, group.cut(0, experts.num_experts)
         if draws_at_random(experts):
             raise UserError(
                 "parallel.expert cannot key dropout inside the experts, whose tokens come from "
@@ -61,7 +62,7 @@ def split_experts(model: Any, peers: RankGroup) -> TensorSplit:
                 )
         cuts |= {p: cut for name, p in experts._parameters.items() if name in attributes}
         experts.num_experts = cut.stop - cut.start
-        wrap_forward(experts, partial(_dispatched, experts, count, peers))
+        wrap_forward(experts, partial(_dispatched, experts, count, group))
     return TensorSplit(cuts, set(model.parameters()) - cuts.keys())
 
 
@@ -69,65 +70,65 @@ def split_experts(model: Any, peers: RankGroup) -> TensorSplit:
 def _dispatched(
     experts: Any,
     count: int,
-    peers: RankGroup,
+    group: RankGroup,
     forward: Callable[..., Tensor],
     hidden_states: Tensor,
     top_k_index: Tensor,
     top_k_weights: Tensor,
 ) -> Tensor:
-    """No token is dropped, so the sizes are agreed first."""
+    """Send each token to its experts' ranks and back. None is dropped, so counts are sent first."""
     tokens, choices = top_k_index.shape
     order = top_k_index.flatten().argsort(stable=True)
-    loads = _loads(top_k_index, count, peers)
+    loads = _loads(top_k_index, count, group)
     if experts.training:
-        vars(experts)[_LOAD] = vars(experts).get(_LOAD, 0) + loads[peers.rank]
-    by_owner = np.split(loads, [peers.cut(0, count, n).start for n in range(1, peers.size)], 1)
-    own, sent = by_owner[peers.rank], [int(some[peers.rank].sum()) for some in by_owner]
-    expected = own.sum(1).tolist()
-    there = partial(peers.deal, sent=sent, expected=expected)
-    back = partial(peers.deal, sent=expected, expected=sent)
+        vars(experts)[_LOAD] = vars(experts).get(_LOAD, 0) + loads[group.rank]
+    by_owner = np.split(loads, [group.cut(0, count, n).start for n in range(1, group.size)], 1)
+    arriving = by_owner[group.rank]  # tokens by sending rank and local expert
+    sent = [int(owner_loads[group.rank].sum()) for owner_loads in by_owner]
+    expected = arriving.sum(1).tolist()
+    dispatch = partial(group.deal, sent=sent, expected=expected)
+    combine = partial(group.deal, sent=expected, expected=sent)
 
-    rows = exchange(hidden_states[order // choices], forward=there, backward=back)
-    # A rank that gets no token must still have gradients, so all add a row that nobody reads.
+    rows = exchange(hidden_states[order // choices], forward=dispatch, backward=combine)
+    # A rank that gets no token must still have gradients, so every rank adds a dummy row.
     rows = nn.functional.pad(rows, (0, 0, 0, 1))
-    in_turn = np.tile(np.arange(own.shape[1]), peers.size).repeat(own.flatten())
-    numbers = to_device(torch.from_numpy(np.append(in_turn, 0)), rows.device)[:, None]
+    local_experts = np.tile(np.arange(arriving.shape[1]), group.size).repeat(arriving.flatten())
+    numbers = to_device(torch.from_numpy(np.append(local_experts, 0)), rows.device)[:, None]
     rows = forward(rows, numbers, rows.new_ones(len(rows), 1))[:-1]
-    rows = exchange(rows, forward=back, backward=there)
+    rows = exchange(rows, forward=combine, backward=dispatch)
     by_token = rows[order.argsort()].view(tokens, choices, -1)
     return (by_token * top_k_weights[..., None]).sum(1).to(hidden_states.dtype)
 
 
-def _loads(chosen: Tensor, count: int, peers: RankGroup) -> np.ndarray:
+def _loads(chosen: Tensor, count: int, group: RankGroup) -> np.ndarray:
     """How many tokens each rank has for each expert."""
-    if getattr(peers.group, "is_planned", False):
-        return _planned_loads(chosen, count, peers)
+    if getattr(group.group, "is_planned", False):
+        return _planned_loads(chosen, count, group)
     # `bincount` would wait for the device a second time.
-    own = chosen.new_zeros(count).scatter_add_(
-        0, chosen.flatten(), torch.ones_like(chosen).flatten()
-    )
-    return torch.stack(peers.all(own)).cpu().numpy()
+    choices = chosen.flatten()
+    counts = chosen.new_zeros(count).scatter_add_(0, choices, torch.ones_like(choices))
+    return torch.stack(group.all(counts)).cpu().numpy()
 
 
-def _planned_loads(chosen: Tensor, count: int, peers: RankGroup) -> np.ndarray:
-    """Even ones, except that on a GPU the other ranks favour this rank's experts."""
-    loads = np.tile(np.diff(np.arange(count + 1) * chosen.numel() // count), (peers.size, 1))
-    if not peers.group.is_gloo:
-        own, others = peers.cut(0, count), np.arange(peers.size) != peers.rank
-        factor = (_PLANNED_LOAD * peers.size - 1) / (peers.size - 1)
-        loads[others, own.start : own.stop] = factor * loads[others, own.start : own.stop]
+def _planned_loads(chosen: Tensor, count: int, group: RankGroup) -> np.ndarray:
+    """The loads that `plan` assumes: even, except that on a GPU this rank's experts get more."""
+    loads = np.tile(np.diff(np.arange(count + 1) * chosen.numel() // count), (group.size, 1))
+    if not group.group.is_gloo:
+        cut, others = group.cut(0, count), np.arange(group.size) != group.rank
+        factor = (_PLANNED_LOAD * group.size - 1) / (group.size - 1)
+        loads[others, cut.start : cut.stop] = factor * loads[others, cut.start : cut.stop]
     return loads
 
 
-def take_load(run: Run) -> dict[str, float]:
+def take_expert_load(run: Run) -> dict[str, float]:
     """How evenly the last step's tokens chose the experts. Every rank must call this."""
     if run.grid.expert_ranks == 1:
         return {}
     modules = run.model.named_modules()
-    own = {name: vars(one).pop(_LOAD) for name, one in modules if _LOAD in vars(one)}
+    loads = {name: vars(module).pop(_LOAD) for name, module in modules if _LOAD in vars(module)}
     totals: Any = Counter()
-    for some in run.grid.gather_objects(own):
-        totals.update(some)
+    for rank_loads in run.grid.gather_objects(loads):
+        totals.update(rank_loads)
     return {
         "expert_load": max(float(load.max() / load.mean()) for load in totals.values()),
         "idle_experts": sum(int((load == 0).sum()) for load in totals.values()),

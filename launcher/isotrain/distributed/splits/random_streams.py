@@ -1,4 +1,4 @@
-"""Gives tensor ranks one random stream where they hold the same values, and their own elsewhere."""
+"""Tensor ranks share a random stream where they hold the same values, and fork it elsewhere."""
 
 from dataclasses import replace
 from typing import Any
@@ -17,7 +17,7 @@ def set_share(module: nn.Module, **values: Any) -> None:
 
 
 def follow_output(layer: nn.Module, region: nn.Module, first_feature: int) -> None:
-    """After this layer has run, the region's own dropout sees the features from this one on."""
+    """Once `layer` has run, tell the region's dropout that its input starts at `first_feature`."""
     for child in region.children():
         if isinstance(child, nn.Dropout) and child.p:
             layer.register_forward_hook(
@@ -26,9 +26,9 @@ def follow_output(layer: nn.Module, region: nn.Module, first_feature: int) -> No
 
 
 class Streams:
-    """Seeds come from the default generator, so a recomputed pass draws the same again.
+    """Seeds come from the default generator, so a recomputed pass draws the same numbers.
 
-    In a keyed pass they serve only a GPU's fused attention.
+    Under keyed dropout, only a GPU's fused attention still draws from these streams.
     """
 
     def __init__(self, rank: int) -> None:
@@ -36,7 +36,7 @@ class Streams:
         self._common_seed: int | None = None
 
     @torch.compiler.disable
-    def part(self, module: nn.Module, *_: Any) -> None:
+    def fork(self, module: nn.Module, *_: Any) -> None:
         if module.training:
             self._common_seed = int(torch.randint(2**62, (), device="cpu"))
             seed_torch(self._common_seed + 1 + self._rank, on_cpu=not in_keyed_pass())

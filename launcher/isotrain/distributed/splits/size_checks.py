@@ -1,4 +1,4 @@
-"""What a model's structure and sizes say against a split, without running it."""
+"""Checks a split against a model's structure and sizes, without running the model."""
 
 from collections.abc import Iterator
 from typing import Any

@@ -39,12 +39,10 @@ def split_model(model: nn.Module, run: Run) -> Split:
 def _describe(run: Run, split: Split, whole: int, ranges: list[range] | None) -> None:
     grid = run.grid
     largest = max(grid.gather(sum(local.parameter.numel() for local in split.local_parameters)))
-    if grid.rank > 0:
-        return
     stages = f"The stages have {', '.join(str(len(r)) for r in ranges)} layers. " if ranges else ""
-    run.note(f"{stages}A rank holds at most {largest / whole:.0%} of the parameters.")
+    run.note_once(f"{stages}A rank holds at most {largest / whole:.0%} of the parameters.")
     if grid.devices % grid.tensor_ranks:
-        run.note(
+        run.note_once(
             "Tensor groups span hosts, so every layer waits for the network. Make cluster.devices "
             "a multiple of parallel.tensor, and cross hosts with parallel.pipeline."
         )

@@ -17,34 +17,38 @@ from isotrain.distributed.splits.calls import change_input, forward_replaced, hi
 from isotrain.model.moe_aux_loss import SWITCH, asks_for_aux_loss
 from isotrain.support.errors import UserError
 
-# Takes the shape that the hidden state has here, and returns the previous stage's.
+# Takes the hidden state's shape, and returns the hidden state that the previous stage sent.
 Receive = Callable[[torch.Size], torch.Tensor]
 
 
 class Stage:
-    """Making one cuts the model in place, and frees what other stages hold."""
+    """One pipeline stage. Creating it cuts the model in place, and frees other stages' weights."""
 
-    def __init__(self, model: Any, layers: nn.ModuleList, own: range) -> None:
-        self.model, self.layers = model, own
-        self.first, self.last = own.start == 0, own.stop == len(layers)
+    def __init__(self, model: Any, layers: nn.ModuleList, own_layers: range) -> None:
+        self.model, self.layers = model, own_layers
+        self.first, self.last = own_layers.start == 0, own_layers.stop == len(layers)
         self._receive: Receive | None = None
         self._running = False
         before, after = _outer_parameters(model, layers)
         self.shared = before & after if self.first or self.last else set()
-        kept = {p for index in own for p in layers[index].parameters()}
-        kept |= (before if self.first else set()) | (after if self.last else set())
+        kept = {p for index in own_layers for p in layers[index].parameters()}
+        if self.first:
+            kept |= before
+        if self.last:
+            kept |= after
         self.parameters = kept
         for index, layer in enumerate(layers):
-            if index not in own:
-                layers[index] = _Earlier(layer) if index < own.start else _Later(layer)
-        # The model's code may still read these, but no list of its parameters shows them.
+            if index not in own_layers:
+                layers[index] = _Earlier(layer) if index < own_layers.start else _Later(layer)
+        # The model's code may still read other stages' parameters, so zeros stand in for them.
+        # They are plain attributes, which `parameters()` and `state_dict()` do not list.
         self.stand_ins = []
         for module, name, parameter in _slots(model):
             if parameter not in kept:
                 module._parameters[name] = None
                 self.stand_ins.append(vars(module).setdefault(name, _stand_in(parameter)))
         if not self.first:
-            change_input(layers[own.start], self._received, first=True)
+            change_input(layers[own_layers.start], self._received, first=True)
             if isinstance(embedding := model.get_input_embeddings(), nn.Embedding):
                 vars(embedding)["forward"] = _without_lookup(embedding)
         model.register_forward_pre_hook(self._check_caller, prepend=True)
@@ -100,7 +104,7 @@ class _Absent(nn.Module):
 class _Earlier(_Absent):
     @torch.compiler.disable
     def forward(self, *arguments: Any, **keywords: Any) -> torch.Tensor:
-        return hidden_in(arguments, keywords).detach().as_subclass(_Unread)
+        return hidden_in(arguments, keywords).detach().as_subclass(_Placeholder)
 
 
 class _Later(_Absent):
@@ -109,7 +113,7 @@ class _Later(_Absent):
         raise _StageEnd(hidden_in(arguments, keywords))
 
 
-class _Unread(torch.Tensor):
+class _Placeholder(torch.Tensor):
     """Stands for a layer's result, whether the model expects a tensor or a tuple around one."""
 
     __torch_function__ = torch._C._disabled_torch_function_impl  # type: ignore[assignment]
@@ -137,7 +141,7 @@ def place_stand_ins(stage: Stage, device: torch.device) -> None:
 
 
 def _without_lookup(embedding: nn.Embedding) -> Callable[..., torch.Tensor]:
-    """Later stages need only the embedding's shape, and a split one would talk to its peers."""
+    """Later stages need only the output's shape, and a split embedding would start a collective."""
     width, weight = embedding.embedding_dim, embedding.weight
     return lambda ids, *_, **__: torch.zeros(
         *ids.shape, width, dtype=weight.dtype, device=ids.device
@@ -183,7 +187,7 @@ def _called_before(model: Any, layers: nn.ModuleList) -> set[nn.Module]:
     """Run two tokens up to the first layer, without weights, and see which modules take part."""
     called: set[nn.Module] = set()
     inner = set(layers.modules())
-    # transformers hooks the routers that it finds in the first pass that records them.
+    # transformers hooks the routers in the first pass that records them, which this must not be.
     unrecorded = {SWITCH: False} if asks_for_aux_loss(model.config) else {}
     with ExitStack() as undo, torch.no_grad(), torch.random.fork_rng(devices=[]):
         for module, name, parameter in _slots(model):

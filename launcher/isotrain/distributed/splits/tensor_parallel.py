@@ -1,9 +1,10 @@
 """Tensor and sequence parallelism, as hooks on an unmodified model.
 
-Inside a region every rank computes one term of the output. So the gradient of whatever is whole
-there, its input included, is also one term of a sum.
+Inside a region every rank computes one term of the output. So the gradients of the region's input
+and of its replicated parameters must be summed over the ranks.
 """
 
+import itertools
 from collections.abc import Collection
 from dataclasses import dataclass
 from typing import Any
@@ -32,68 +33,71 @@ class TensorSplit:
 
 
 def split_tensors(
-    model: Any, peers: RankGroup, sequence: bool, added: Collection[nn.Parameter] = ()
+    model: Any, group: RankGroup, sequence: bool, added: Collection[nn.Parameter] = ()
 ) -> TensorSplit:
     """Install the exchanges, and say how to cut the parameters. `added` are those of plugins."""
-    cuts = split_vocabulary(model, peers)
+    cuts = split_vocabulary(model, group)
     inside: set[nn.Parameter] = set()
     for region in find_regions(model):
         _refuse_additions(region, added)
-        cuts |= _split_region(region, peers, sequence)
+        cuts |= _split_region(region, group, sequence)
         inside.update(region.module.parameters())
     if sequence:
         inside.update(p for layer in decoder_layers(model) or () for p in layer.parameters())
     return TensorSplit(cuts, inside - cuts.keys())
 
 
-def split_sequence(model: nn.Module, layers: nn.ModuleList, peers: RankGroup) -> None:
+def split_sequence(model: nn.Module, layers: nn.ModuleList, group: RankGroup) -> None:
     """Each rank keeps its own positions from the first layer to the last."""
-    own, join = peers.own_positions, peers.join_positions
-    change_input(layers[0], lambda hidden: exchange(hidden, forward=own, backward=join), first=True)
-    change_output(layers[-1], lambda hidden: exchange(hidden, forward=join, backward=own))
-    set_share(layers, position_group=(peers.rank, peers.size))
+    scatter, gather = group.own_positions, group.join_positions
+    change_input(
+        layers[0], lambda hidden: exchange(hidden, forward=scatter, backward=gather), first=True
+    )
+    change_output(layers[-1], lambda hidden: exchange(hidden, forward=gather, backward=scatter))
+    set_share(layers, position_group=(group.rank, group.size))
     if draws_at_random(layers):
-        streams = Streams(peers.rank)
-        layers[0].register_forward_pre_hook(streams.part, prepend=True)
+        streams = Streams(group.rank)
+        layers[0].register_forward_pre_hook(streams.fork, prepend=True)
         layers[-1].register_forward_hook(streams.rejoin)
-        model.register_forward_hook(streams.rejoin, always_call=True)  # a stage leaves earlier
+        # A pipeline stage may end its pass before the last layer.
+        model.register_forward_hook(streams.rejoin, always_call=True)
 
 
-def _split_region(region: Region, peers: RankGroup, sequence: bool) -> dict[nn.Parameter, Cut]:
-    join, add = (peers.join_positions, peers.sum_own_positions) if sequence else (None, peers.sum)
+def _split_region(region: Region, group: RankGroup, sequence: bool) -> dict[nn.Parameter, Cut]:
+    join, add = (group.join_positions, group.sum_own_positions) if sequence else (None, group.sum)
     change_input(region.module, lambda hidden: exchange(hidden, forward=join, backward=add))
     streams = None
     if not sequence and draws_at_random(region.module):
-        streams = Streams(peers.rank)
-        region.module.register_forward_pre_hook(streams.part)
+        streams = Streams(group.rank)
+        region.module.register_forward_pre_hook(streams.fork)
 
     if region.splits_heads:
-        set_share(region.module, head_group=peers.rank)
+        set_share(region.module, head_group=group.rank)
     cuts: dict[nn.Parameter, Cut] = {}
     for attribute, style in region.styles.items():
         layer = region.module.get_submodule(attribute)
         base, *adapters = _chains(layer, f"{region.name}.{attribute}")
         if style in COLUMNS:
-            cut = peers.cut(0, base[0].out_features)
+            cut = group.cut(0, base[0].out_features)
             for chain in (base, *adapters):
                 cuts |= dict.fromkeys(chain[-1].parameters(), cut)
-                _hand_share(chain[-1], LayerShare("outputs", cut.start, cut.stop, peers))
+                _give_share(chain[-1], LayerShare("outputs", cut.start, cut.stop, group))
             follow_output(layer, region.module, 0 if COLUMNS[style] else cut.start)
             if COLUMNS[style]:
-                join_output(layer, base[0].out_features, peers, partial=True)
+                join_output(layer, base[0].out_features, group, partial=True)
             continue
-        cut = peers.cut(1, base[0].in_features)
+        cut = group.cut(1, base[0].in_features)
         follow_output(layer, region.module, 0)
         for child in layer.children():  # An adapter's dropout sees only this rank's features.
             set_share(child, first_feature=cut.start)
         for chain in (base, *adapters):
             cuts |= {p: cut for name, p in chain[0].named_parameters() if name == "weight"}
-            _hand_share(chain[-1], LayerShare("inputs", cut.start, cut.stop, peers))
+            _give_share(chain[-1], LayerShare("inputs", cut.start, cut.stop, group))
 
         def add_terms(
             forward: Operation, features: torch.Tensor, whole: bool = ROWS[style]
         ) -> torch.Tensor:
-            term = forward(peers.own(features, -1) if whole else features)
+            term = forward(group.own(features, -1) if whole else features)
             if streams:
                 streams.rejoin()
             return exchange(term, forward=add, backward=join)
@@ -108,7 +112,7 @@ def _chains(layer: Any, name: str) -> list[list[Any]]:
     if hasattr(layer, "lora_A") and not getattr(layer, "lora_variant", None):
         pairs = ([layer.lora_A[key], layer.lora_B[key]] for key in layer.lora_A)
         chains = [[layer.base_layer], *pairs]
-    for link in (link for chain in chains for link in chain):
+    for link in itertools.chain(*chains):
         if type(link).forward is not nn.Linear.forward and not hasattr(link, "take_share"):
             raise UserError(
                 f"{name} is a {type(link).__name__}, and only plain linear layers, low-rank "
@@ -135,7 +139,7 @@ def _refuse_additions(region: Region, added: Collection[nn.Parameter]) -> None:
             )
 
 
-def _hand_share(linear: Any, share: LayerShare) -> None:
+def _give_share(linear: Any, share: LayerShare) -> None:
     if hasattr(linear, "take_share"):
         linear.take_share(share)
     elif linear.bias is not None and share.of == "inputs" and share.peers.rank > 0:

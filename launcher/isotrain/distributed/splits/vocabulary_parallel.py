@@ -11,12 +11,15 @@ from isotrain.distributed.splits.shares import LayerShare
 from isotrain.model.parameter_shard import Cut
 
 
-def split_vocabulary(model: Any, peers: RankGroup) -> dict[nn.Parameter, Cut]:
-    """A layer that a plugin has changed stays whole, and so does one that is tied to it."""
+def split_vocabulary(model: Any, group: RankGroup) -> dict[nn.Parameter, Cut]:
+    """A layer that a plugin has changed stays whole, and so does any layer tied to it."""
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
-    plain: list[Any] = [embedding] * isinstance(embedding, nn.Embedding)
-    plain += [head] * (type(head) is nn.Linear)
-    # An adapter's wrapper may hand out the plain layer inside it, and add a whole term of its own.
+    plain: list[Any] = []
+    if isinstance(embedding, nn.Embedding):
+        plain.append(embedding)
+    if type(head) is nn.Linear:
+        plain.append(head)
+    # The model may return the plain layer inside an adapter's wrapper, whose own term is not split.
     wrapped = {getattr(module, "base_layer", None) for module in model.modules()}
     plain = [layer for layer in plain if layer not in wrapped and _unchanged(layer)]
     held_elsewhere = {
@@ -27,11 +30,14 @@ def split_vocabulary(model: Any, peers: RankGroup) -> dict[nn.Parameter, Cut]:
     }
     cuts: dict[nn.Parameter, Cut] = {}
     for layer in plain:
-        if layer.weight in held_elsewhere or len(layer.weight) < peers.size:
+        if layer.weight in held_elsewhere or len(layer.weight) < group.size:
             continue
-        cut = peers.cut(0, len(layer.weight))
+        cut = group.cut(0, len(layer.weight))
         cuts |= dict.fromkeys(layer.parameters(), cut)
-        (_split_embedding if layer is embedding else _split_head)(layer, cut, peers)
+        if layer is embedding:
+            _split_embedding(layer, cut, group)
+        else:
+            _split_head(layer, cut, group)
     return cuts
 
 
@@ -40,19 +46,19 @@ def _unchanged(layer: nn.Module) -> bool:
     return names <= {"weight", "bias"} and "forward" not in vars(layer)
 
 
-def _split_embedding(embedding: Any, cut: Cut, peers: RankGroup) -> None:
+def _split_embedding(embedding: Any, cut: Cut, group: RankGroup) -> None:
     if (padding := embedding.padding_idx) is not None:
         embedding.padding_idx = padding - cut.start if cut.start <= padding < cut.stop else None
 
     def look_up(forward: Operation, ids: torch.Tensor) -> torch.Tensor:
         foreign = (ids < cut.start) | (ids >= cut.stop)
         rows = forward((ids - cut.start).masked_fill(foreign, 0))
-        return exchange(rows.masked_fill(foreign.unsqueeze(-1), 0), forward=peers.sum)
+        return exchange(rows.masked_fill(foreign.unsqueeze(-1), 0), forward=group.sum)
 
     wrap_forward(embedding, look_up)
 
 
-def _split_head(head: Any, cut: Cut, peers: RankGroup) -> None:
-    head.vocabulary_shard = LayerShare("outputs", cut.start, cut.stop, peers)  # for the loss
-    change_input(head, lambda hidden: exchange(hidden, backward=peers.sum))
-    join_output(head, len(head.weight), peers, partial=False)
+def _split_head(head: Any, cut: Cut, group: RankGroup) -> None:
+    head.vocabulary_shard = LayerShare("outputs", cut.start, cut.stop, group)  # for the loss
+    change_input(head, lambda hidden: exchange(hidden, backward=group.sum))
+    join_output(head, len(head.weight), group, partial=False)

@@ -41,12 +41,12 @@ def checkpoint_name(step: int, evaluated: bool) -> str:
 
 
 def staging_folder(folder: Path) -> Path:
-    """Where a checkpoint is written, to be renamed into view once it is whole."""
+    """Where a checkpoint is written, before it is renamed into `checkpoints`."""
     return _same_disk(folder) / STAGING
 
 
 def _same_disk(folder: Path) -> Path:
-    """Nothing can be renamed from one disk to another, and `checkpoints` may lead to one."""
+    """A folder on the checkpoints' disk, since a rename cannot cross disks."""
     checkpoints = folder / CHECKPOINTS
     elsewhere = checkpoints.is_dir() and (checkpoints.is_symlink() or checkpoints.is_mount())
     return checkpoints if elsewhere else folder
@@ -66,7 +66,7 @@ def file_record(path: Path) -> dict[str, Any]:
     return {"bytes": path.stat().st_size, "xxh3_128": digest.hexdigest()}
 
 
-def sealed(manifest: dict[str, Any]) -> dict[str, Any]:
+def with_checksum(manifest: dict[str, Any]) -> dict[str, Any]:
     """The manifest with a checksum of the rest of it."""
     content = json.loads(json.dumps({k: v for k, v in manifest.items() if k != "checksum"}))
     text = json.dumps(content, sort_keys=True)
@@ -87,7 +87,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
             f"{path} has checkpoint format {version}, and this Isotrain reads up to "
             f"{FORMAT_VERSION}. Upgrade Isotrain."
         )
-    if sealed(manifest)["checksum"] != manifest.get("checksum"):
+    if with_checksum(manifest)["checksum"] != manifest.get("checksum"):
         raise Damaged(f"{MANIFEST} fails its checksum")
     return Checkpoint(path, manifest)
 
@@ -142,7 +142,7 @@ def checkpoint_at(folder: Path, step: int) -> Checkpoint:
 def result_checkpoint(folder: Path, warn: Callable[[str], None], fresh: bool = False) -> Checkpoint:
     """The checkpoint that stands for the run: the one that a plugin chose, else the newest.
 
-    A `fresh` newest one has just been written or checked, and is not read again.
+    `fresh` says that the newest has just been written or verified, so its files are not hashed.
     """
     newest = (
         read_checkpoint(checkpoint_paths(folder)[0]) if fresh else newest_checkpoint(folder, warn)
@@ -169,7 +169,8 @@ def set_aside_after(folder: Path, sound: Checkpoint) -> None:
 def prune(folder: Path, keep: int) -> None:
     """Keep the newest `keep` scheduled checkpoints, and those that they name as chosen.
 
-    A save on a stop takes no scheduled one's place. Once one follows, it stays only as a spare.
+    A checkpoint saved on a stop never evicts a scheduled one. Once a scheduled one follows it, it
+    stays only while fewer than `keep` others do.
     """
     paths, scheduled = checkpoint_paths(folder), 0
     kept, chosen = set[Path](), set[int | None]()
@@ -179,16 +180,17 @@ def prune(folder: Path, keep: int) -> None:
         try:
             manifest = read_checkpoint(path).manifest
         except Damaged:
-            return  # an older one may be needed in its place
-        counts = manifest.get("scheduled", True)  # The first release did not record it.
-        if counts or (not scheduled and len(kept) < keep):
+            return  # An older checkpoint may be needed in its place.
+        is_scheduled = manifest.get("scheduled", True)  # Format 1 may lack the key.
+        if is_scheduled or (scheduled == 0 and len(kept) < keep):
             kept.add(path)
             chosen.add(manifest["chosen_step"])
-        scheduled += counts
+        if is_scheduled:
+            scheduled += 1
     spare = max(0, keep - len(kept))
     for path in [path for path in paths if path not in kept][spare:]:
         if _step_of(path) not in chosen:
-            # Renamed first, so that a kill leaves no half of a checkpoint in view.
+            # Rename it first, so that a kill leaves no half-deleted checkpoint to be found.
             doomed = path.rename(staging_folder(folder) / f"old-{path.name}")
             shutil.rmtree(doomed)
 

@@ -1,4 +1,4 @@
-"""Holds a stored run to the content that it was made from. It imports no torch."""
+"""Checks that a stored run's inputs still have the content it was trained on. Imports no torch."""
 
 import shlex
 import shutil
@@ -22,62 +22,66 @@ def stored_digests(folder: Path) -> dict[str, str]:
     for path in checkpoint_paths(folder):
         with suppress(Damaged):
             return dict(read_checkpoint(path).manifest["identity"])
-    return read_summary(folder).get("identity", {}) if (folder / "summary.json").is_file() else {}
+    if not (folder / "summary.json").is_file():
+        return {}
+    return read_summary(folder).get("identity", {})
 
 
 def keep_plugin_files(folder: Path, config: Config) -> None:
-    """A user may edit a plugin for the next run, and this run must still open."""
-    for one in filter(_is_plugin_file, inputs_of(config).values()):
+    """Copy the plugins' files into the run, so that it still opens after a user edits them."""
+    for plugin in filter(_is_plugin_file, inputs_of(config).values()):
         (folder / _COPIES).mkdir(exist_ok=True)
-        for file in one.files or ():
+        for file in plugin.files or ():
             with suppress(shutil.SameFileError):
-                shutil.copyfile(file, _copy_of(folder, one))
+                shutil.copyfile(file, _copy_of(folder, plugin))
 
 
 def with_own_plugin_files(folder: Path, config: Config) -> Config:
-    """For the export at a run's end: a plugin that was edited meanwhile gives way to its copy."""
+    """The config with the run's copy of each plugin file that was edited during training."""
     edited = filter(_is_plugin_file, _changed_files(config, stored_digests(folder)))
-    copies = {one.name: str(_copy_of(folder, one)) for one in edited}
+    copies = {plugin.name: str(_copy_of(folder, plugin)) for plugin in edited}
     return changed(config, copies) if copies else config
 
 
 def check_files(folder: Path, config: Config, untrained: bool = False) -> None:
-    """Refuses to use a run's model with other files of its plugins than it was trained with.
+    """Refuse to use a run's model if a plugin's file has changed since training.
 
-    Other files matter only where the `untrained` model is built again.
+    Other input files matter only where the `untrained` model is built again.
     """
     found = _changed_files(config, stored_digests(folder))
-    refuse_changes(folder, config, [one for one in found if untrained or _is_plugin_file(one)])
+    refuse_changes(folder, config, [item for item in found if untrained or _is_plugin_file(item)])
 
 
 def refuse_changes(folder: Path, config: Config, inputs: Iterable[RunInput]) -> None:
-    if lines := [describe_change(folder, config, one) for one in inputs]:
+    if lines := [describe_change(folder, config, item) for item in inputs]:
         advice = "Put back what the run was trained with, or name a copy of that."
         raise UserError(f"{folder} was made from other content:", *lines, advice)
 
 
-def describe_change(folder: Path, config: Config, one: RunInput) -> str:
-    if not one.keys:
-        return f"  the {one.name} has changed"
-    if one.files is None:
-        return f"  {one.keys[0]}: the content of the {one.name} has changed"
-    line = f"  {one.name}: the content of {flatten(config)[one.name]} has changed"
-    if _is_plugin_file(one) and (copy := _copy_of(folder, one)).is_file():
-        line += f". The run's own copy is {one.name}={shlex.quote(str(copy))}"
+def describe_change(folder: Path, config: Config, item: RunInput) -> str:
+    if not item.keys:
+        return f"  the {item.name} has changed"
+    if item.files is None:
+        return f"  {item.keys[0]}: the content of the {item.name} has changed"
+    line = f"  {item.name}: the content of {flatten(config)[item.name]} has changed"
+    if _is_plugin_file(item) and (copy := _copy_of(folder, item)).is_file():
+        line += f". The run's own copy is {item.name}={shlex.quote(str(copy))}"
     return line
 
 
 def _changed_files(config: Config, stored: Mapping[str, str]) -> list[RunInput]:
     return [
-        one
-        for one in inputs_of(config).values()
-        if one.keys and one.files and stored.get(one.name) not in (None, files_digest(one.files))
+        item
+        for item in inputs_of(config).values()
+        if item.keys
+        and item.files
+        and stored.get(item.name) not in (None, files_digest(item.files))
     ]
 
 
-def _is_plugin_file(one: RunInput) -> bool:
-    return one.name.startswith("plugins.") and one.name.split(".")[2:] == ["file"]
+def _is_plugin_file(item: RunInput) -> bool:
+    return item.name.startswith("plugins.") and item.name.split(".")[2:] == ["file"]
 
 
-def _copy_of(folder: Path, one: RunInput) -> Path:
-    return folder / _COPIES / f"{one.name.split('.')[1]}.py"
+def _copy_of(folder: Path, plugin: RunInput) -> Path:
+    return folder / _COPIES / f"{plugin.name.split('.')[1]}.py"

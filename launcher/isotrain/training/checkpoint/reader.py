@@ -56,10 +56,11 @@ class CheckpointReader:
 
     def objective_state(self) -> dict[str, torch.Tensor]:
         stored = decode(self._manifest.get("reference", {}), self._shared_tensor)
-        return {key: table.clone() for key, table in stored.items()}  # A longer run fills them in.
+        # They are cloned, since an extended run writes more rows into them.
+        return {key: table.clone() for key, table in stored.items()}
 
     def scales(self) -> dict[str, torch.Tensor]:
-        """Those of an optimizer whose state is stored as codes."""
+        """The block scales of an optimizer whose state is quantised."""
         return decode(self._manifest.get("scales", {}), self._shared_tensor)
 
     def buffers(self) -> dict[str, torch.Tensor]:

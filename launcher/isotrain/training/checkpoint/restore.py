@@ -17,11 +17,11 @@ from isotrain.training.checkpoint import catalog
 from isotrain.training.checkpoint.optimizer_state import write_state
 from isotrain.training.checkpoint.reader import CheckpointReader, load_buffers
 
-_MOMENTS_IN_FP32 = ["exp_avg", "exp_avg_sq"]  # as 8-bit Adam may have them in format 1
+_MOMENTS_IN_FP32 = ["exp_avg", "exp_avg_sq"]  # Format 1 may store 8-bit Adam's state unquantised.
 
 
 class Restorer:
-    """Every rank makes one and calls the same methods, since rank 0 may have to read for all."""
+    """Every rank calls the same methods, since without a shared disk rank 0 reads for all."""
 
     def __init__(self, run: Run, name: str, shared_disk: bool) -> None:
         self._run, self._shared_disk = run, shared_disk
@@ -44,7 +44,7 @@ class Restorer:
         self._buffers, self._scales = rest
 
     def forget_changed_rows(self, identity: dict[str, str]) -> None:
-        """A migration may correct a run's rows. What was kept by row or by shard is then void."""
+        """A migration may change a run's rows, which voids what was stored by row or by shard."""
         changed = [
             name for name, digest in self.manifest["identity"].items() if digest != identity[name]
         ]
@@ -73,32 +73,33 @@ class Restorer:
                 for shard, values in self._read(name, key, shards[name]):
                     shard.view_in(by_master[shard.master]).copy_(values)
             if state.by_parameter:
-                self._restore_codes(name, shards[name], state.optimizer)
+                self._restore_quantised(name, shards[name], state.optimizer)
         if state.by_parameter:
             counted = optimizer.get("counters", {}).get("step", {})
             state.optimizer.steps = optimizer.get("steps", counted.get("value", 0))
             state.optimizer.load_scales(self._scales)
-        for master in () if state.by_parameter else reversed(state.masters):
-            moments = {key: targets[key].pop(master) for key in by_master_keys}
-            write_state(state.optimizer, master, moments, optimizer["counters"])
+        else:
+            for master in reversed(state.masters):
+                moments = {key: targets[key].pop(master) for key in by_master_keys}
+                write_state(state.optimizer, master, moments, optimizer["counters"])
         state.refresh_model()
         load_buffers(run.model, self._buffers)
         for key, value in self.manifest["loss_scaler"].items():
             setattr(state.loss_scaler, key, value)
 
-    def _restore_codes(self, name: str, shards: list[Shard], optimizer: Any) -> None:
+    def _restore_quantised(self, name: str, shards: list[Shard], optimizer: Any) -> None:
         keys = self.manifest["optimizer"]["per_element"]
         if keys == _MOMENTS_IN_FP32:
             moments = torch.stack([self._whole(name, key).flatten() for key in keys])
-            moments, self._scales[name] = optimizer.as_held(moments)
+            moments, self._scales[name] = optimizer.quantise(moments)
             shape = self.manifest["parameters"][name]["shape"]
             for shard in shards:
-                for held, whole in zip(optimizer.own_state(shard).values(), moments, strict=True):
+                for held, whole in zip(optimizer.moments_of(shard).values(), moments, strict=True):
                     held.copy_(_part(shard, whole.view(shape)))
             return
         for key in keys:
             for shard, values in self._read(name, key, shards):
-                optimizer.own_state(shard)[key].copy_(values)
+                optimizer.moments_of(shard)[key].copy_(values)
 
     def _read(
         self, name: str, key: str | None, shards: list[Shard]
@@ -122,12 +123,13 @@ class Restorer:
         stored = self.manifest["parameters"]
         # Format 1 may hold a tower, which got no gradient and is now frozen.
         modules = self._run.model.modules() if self.manifest["format_version"] == 1 else ()
-        towers = {one for module in filter(in_tower, modules) for one in module.parameters(False)}
+        towers = {p for module in filter(in_tower, modules) for p in module.parameters(False)}
         for local in local_parameters:
             if local.parameter in towers and not local.parameter.requires_grad:
                 continue
-            shape = tuple(stored[local.name]["shape"]) if local.name in stored else None
-            if shape != (local.shape if local.parameter.requires_grad else None):
+            stored_shape = tuple(stored[local.name]["shape"]) if local.name in stored else None
+            trained_shape = local.shape if local.parameter.requires_grad else None
+            if stored_shape != trained_shape:
                 raise UserError(
                     f"The model no longer trains {local.name} as the checkpoint did, so a plugin "
                     "or the model's code has changed. Undo that, or use a new run.dir."

@@ -21,8 +21,8 @@ _LOSS_SCALER_FIELDS = ("cur_scale", "cur_iter", "last_overflow_iter", "cur_hyste
 @dataclass(frozen=True)
 class Snapshot:
     file: str
-    tensors: dict[str, torch.Tensor]  # views, which hold until the next optimizer step
-    changing: list[str]  # the tensors that are not copies yet
+    tensors: dict[str, torch.Tensor]
+    changing: list[str]  # the tensors that are views, which the next optimizer step changes
     parameters: dict[str, Any]  # the manifest's entries, with this rank's piece of each
     optimizer: dict[str, Any]
     shared: dict[str, Any]  # the manifest's other keys; only rank 0's count
@@ -48,23 +48,23 @@ def take_snapshot(run: Run, state: EngineState) -> Snapshot:
     for master, shards in by_master.items():
         moments, counters = read_state(state.optimizer, master)
         optimizer = {"per_element": sorted(moments), "counters": counters}
-        kept = {STATE_PREFIX + key: run.trained.state(key)[master] for key in run.trained.keys}
+        extra = {STATE_PREFIX + key: run.trained.state(key)[master] for key in run.trained.keys}
+        flats = {None: master} | moments | extra  # weights, optimizer state, plugins' state
         for shard in shards:
             local, cut = shard.local, shard.local.cut
             is_whole = shard.stop - shard.start == math.prod(local.shape)
-            views = {
-                key: shard.view_in(one) for key, one in ({None: master} | moments | kept).items()
-            }
+            views = {key: shard.view_in(flat) for key, flat in flats.items()}
             if state.by_parameter:
-                views |= (own := state.optimizer.own_state(shard))
-                optimizer = {"per_element": sorted(own), "steps": state.optimizer.steps}
+                quantised = state.optimizer.moments_of(shard)
+                views |= quantised
+                optimizer = {"per_element": sorted(quantised), "steps": state.optimizer.steps}
             for key, view in views.items():
                 tensors[state_key(local.name, key)] = view.view(local.shape if is_whole else -1)
             piece = {"file": file, "start": shard.start, "stop": shard.stop}
             parameters[local.name] = {
                 "shape": list(local.shape),
                 "initial_name": initial_name(local.parameter),
-                "pieces": [{**piece, "cut": cut and [cut.dim, cut.start, cut.stop]}],
+                "pieces": [{**piece, "cut": [cut.dim, cut.start, cut.stop] if cut else None}],
             }
     changing = list(tensors)
     plugin_states = run.plugins.by_plugin("save_state", run=run)

@@ -16,7 +16,7 @@ _BLOCK_BYTES = 1 << 26
 
 
 class HostCopier:
-    """Make one on the training thread, once the state is as it must be saved."""
+    """Copies tensors to the host. Create it on the training thread, when the state is final."""
 
     def __init__(self, device: torch.device) -> None:
         self._stream = None
@@ -27,7 +27,7 @@ class HostCopier:
             self._pinned = torch.empty(_BLOCK_BYTES, dtype=torch.uint8, pin_memory=True)
 
     def blocks(self, tensor: Tensor) -> Iterator[np.ndarray]:
-        """The tensor's bytes. Each block holds until the next is asked for."""
+        """The tensor's bytes. Each block is valid only until the next is requested."""
         for block in _bytes_of(tensor).split(_BLOCK_BYTES):
             if self._stream is not None and block.is_cuda:
                 with torch.cuda.stream(self._stream):
@@ -36,7 +36,7 @@ class HostCopier:
             yield block.numpy()
 
     def copy(self, tensor: Tensor) -> Tensor:
-        """numpy copies on this thread alone, where torch would start a second team of them."""
+        """Copy with numpy, which uses this thread alone. torch would start a second thread pool."""
         copied = torch.empty(tensor.shape, dtype=tensor.dtype, device="cpu")
         target = _bytes_of(copied).numpy()
         for number, block in enumerate(self.blocks(tensor)):
@@ -54,12 +54,12 @@ def write_safetensors(tensors: dict[str, Tensor], path: Path, copier: HostCopier
     ordered = dict(sorted(tensors.items(), key=lambda item: -item[1].itemsize))
     entries, size = {}, 0
     for name, tensor in ordered.items():
-        place, size = [size, size + tensor.nbytes], size + tensor.nbytes
         entries[name] = {
             "dtype": _name_of(tensor.dtype),
             "shape": tensor.shape,
-            "data_offsets": place,
+            "data_offsets": [size, size + tensor.nbytes],
         }
+        size += tensor.nbytes
     header = json.dumps(entries).encode()
     header += b" " * (-len(header) % 8)
     header = len(header).to_bytes(8, "little") + header

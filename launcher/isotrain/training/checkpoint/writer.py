@@ -1,4 +1,4 @@
-"""Writes checkpoints in the background: write, sync, then rename into view."""
+"""Writes checkpoints in the background: write, sync, then rename into `checkpoints`."""
 
 import json
 import os
@@ -39,12 +39,12 @@ def sees_run_folder(folder: Path, grid: Grid) -> list[bool]:
 
 
 class CheckpointWriter:
-    """Every rank makes one, and all call `save` for the same steps."""
+    """Every rank has a writer, and all call `save` for the same steps."""
 
     def __init__(self, run: Run, shared_disk: list[bool], log: MetricsLog | None) -> None:
         self._run, self._shared_disk, self._log = run, shared_disk, log
         self._staging = catalog.staging_folder(run.dir)
-        # It has its own group, since the thread's collectives interleave freely with training's.
+        # The thread needs its own process group, since its collectives interleave with training's.
         self._group = dist.new_group(backend="gloo") if run.world_size > 1 else None
         # A new thread starts on GPU 0, and would open a context there at its first copy.
         take_device = (
@@ -89,18 +89,19 @@ class CheckpointWriter:
 
     def _finish(self, staging: Path, written: Future[Any], fields: dict[str, Any]) -> None:
         """Rank 0 collects the parts and commits them. Every rank learns whether that failed."""
-        rank, own = self._run.rank, written.result()
-        parts = self._gather(own)
-        failure = self._agreed(next((part["error"] for part in parts if part["error"]), None))
+        rank, local_part = self._run.rank, written.result()
+        parts = self._gather(local_part)
+        first_error = next((part["error"] for part in parts if part["error"]), None)
+        failure = self._broadcast_failure(first_error)
         if failure is None:
             if rank == 0:
                 failure = self._receive_parts(staging, parts)
                 failure = failure or self._commit(staging, _manifest(fields, parts))
             elif not self._shared_disk[rank]:
-                self._send_part(staging / own["file"])
+                self._send_part(staging / local_part["file"])
             if failure:
                 shutil.rmtree(staging, ignore_errors=True)
-            failure = self._agreed(failure)
+            failure = self._broadcast_failure(failure)
         if failure or not self._shared_disk[rank]:
             shutil.rmtree(staging, ignore_errors=True)
         if failure:
@@ -150,7 +151,7 @@ class CheckpointWriter:
         try:
             if self._log:
                 self._log.sync()  # A resume needs the metrics of every step that it skips.
-            (staging / catalog.MANIFEST).write_text(json.dumps(catalog.sealed(manifest)))
+            (staging / catalog.MANIFEST).write_text(json.dumps(catalog.with_checksum(manifest)))
             for path in (*staging.iterdir(), staging):
                 _sync(path)
             checkpoints.mkdir(exist_ok=True)
@@ -164,18 +165,18 @@ class CheckpointWriter:
         return None
 
     def _gather(self, part: dict[str, Any]) -> list[Any]:
-        """Every rank's part on rank 0, and its own elsewhere."""
+        """On rank 0, every rank's part. Elsewhere, this rank's part repeated."""
         parts = [part] * self._run.world_size
         if self._group is not None:
             dist.gather_object(part, parts if self._run.rank == 0 else None, 0, self._group)
         return parts
 
-    def _agreed(self, failure: str | None) -> str | None:
+    def _broadcast_failure(self, failure: str | None) -> str | None:
         """Give every rank the failure that rank 0 found, if any."""
-        verdict = [failure]
+        message = [failure]
         if self._group is not None:
-            dist.broadcast_object_list(verdict, 0, self._group)
-        return verdict[0]
+            dist.broadcast_object_list(message, 0, self._group)
+        return message[0]
 
 
 def _copy_in_place(snapshot: Snapshot, copier: HostCopier) -> None:

@@ -10,32 +10,33 @@ from huggingface_hub import ModelCardData
 from isotrain.config.convert import chosen_meaning, escape, map_text, run_name
 from isotrain.config.schema import Config
 from isotrain.config.yaml_file import dump_yaml
+from isotrain.model.config_overrides import ROPE_KEYS
 from isotrain.runtime.run import Run, to_stderr
 from isotrain.runtime.runs.metrics_log import read_metrics
 from isotrain.support.credentials import without_credentials
 from isotrain.support.version import __version__
-from isotrain.training.export.adapter_code import loading_code
 from isotrain.training.stored_model import saved_config
 
 CARD = "README.md"
-_SEAL = "<!-- Isotrain replaces this card until you edit it. {} -->\n"
-_FOLDERS = re.compile(r"^~?/.*/(?=[^/])")  # They would tell others about this machine.
+_FOOTER = "<!-- Isotrain replaces this card until you edit it. {} -->\n"  # with the card's checksum
+_FOOTER_START = b"<!-- Isotrain"
+_FOLDERS = re.compile(r"^~?/.*/(?=[^/])")  # A path's folders would tell others about this machine.
 
 
 def write_card(run: Run, staging: Path, target: Path) -> None:
-    """A card that the user or a plugin has written or edited stays."""
+    """Write the card, unless a plugin has written one or the user has edited the last one."""
     if (staging / CARD).exists():
         return
     if (old := target / CARD).is_file():
-        body = old.read_bytes().rpartition(_SEAL[:13].encode())[0]
-        if old.read_bytes() != _sealed(body):
+        body = old.read_bytes().rpartition(_FOOTER_START)[0]
+        if old.read_bytes() != _with_footer(body):
             to_stderr(f"{old} is yours, so it is kept. It may describe an earlier model.")
             return
-    (staging / CARD).write_bytes(_sealed(_card(run, staging).encode(errors="replace")))
+    (staging / CARD).write_bytes(_with_footer(_card(run, staging).encode(errors="replace")))
 
 
-def _sealed(body: bytes) -> bytes:
-    return body + _SEAL.format(xxhash.xxh3_64_hexdigest(body)).encode()
+def _with_footer(body: bytes) -> bytes:
+    return body + _FOOTER.format(xxhash.xxh3_64_hexdigest(body)).encode()
 
 
 def _card(run: Run, folder: Path) -> str:
@@ -50,16 +51,21 @@ def _card(run: Run, folder: Path) -> str:
         library_name="peft" if is_adapter else "transformers",
         tags=["isotrain"],
     )
-    origin = f"from {_as_text(_public(base))}" if base else "from scratch"
-    origin += f" (revision `{options.revision}`)" if on_hub else ""
+    origin = f"from {_code_span(_public(base))}" if base else "from scratch"
+    if on_hub:
+        origin += f" (revision `{options.revision}`)"
+    loading: list[str] = []
+    if base and has_adapter:
+        code = _loading_code(run, "." if is_adapter else "adapter")
+        loading = ["## Loading the adapter\n", f"````python\n{code}````\n"]
     recipe = map_text(chosen_meaning(trained), lambda text: escape(_public(text)))
     return "\n".join(
         [
             f"---\n{metadata.to_yaml()}\n---\n",
-            f"# {_as_text(run_name(trained))}\n",
+            f"# {_code_span(run_name(trained))}\n",
             f"{'A PEFT adapter' if is_adapter else 'A model'}, trained {origin} with Isotrain "
             f"{__version__}. The task is `{run.task.name}`.\n",
-            *(_loading(run, "." if is_adapter else "adapter") if base and has_adapter else ()),
+            *loading,
             "## Results\n\n| | |\n|---|---|",
             *(f"| {name} | {value} |" for name, value in _results(run).items()),
             "\n## Recipe\n\nAny layout gives this result. Paths are cut down to their last part.\n",
@@ -68,14 +74,47 @@ def _card(run: Run, folder: Path) -> str:
     )
 
 
-def _loading(run: Run, folder: str) -> list[str]:
-    return ["## Loading the adapter\n", f"````python\n{loading_code(run, folder)}````\n"]
+def _loading_code(run: Run, folder: str) -> str:
+    """Code that loads the adapter. It sets labels and config overrides, which adapters lack."""
+    description, text = run.description, run.description.config.get_text_config()
+    settings = _resolved(description.options.config, description.config.to_dict())
+    if not run.task.generates:
+        settings |= {key: getattr(description.config, key) for key in ("id2label", "label2id")}
+        settings["ignore_mismatched_sizes"] = True  # The adapter brings the head.
+        settings["problem_type"] = description.config.problem_type
+    if description.options.trust_remote_code:
+        settings["trust_remote_code"] = True
+    lines = [
+        "import peft, transformers\n",
+        f"folder = {folder!r}  # from the folder of this card",
+        "config = peft.PeftConfig.from_pretrained(folder)",
+        f"base = transformers.{description.auto_class.__name__}.from_pretrained(",
+        "    config.base_model_name_or_path,",
+        "    revision=config.revision,",
+        *(f"    {key}={value!r}," for key, value in settings.items()),
+        ")",
+    ]
+    if run.new_token_ids:
+        lines.append(f"base.resize_token_embeddings({text.vocab_size})")
+    if not run.task.generates:
+        lines.append(f"base.config.get_text_config().pad_token_id = {text.pad_token_id!r}")
+    return "\n".join([*lines, "model = peft.PeftModel.from_pretrained(base, folder)\n"])
 
 
-def _as_text(text: str) -> str:
-    """Within a code span, neither Markdown nor HTML is read."""
+def _resolved(overrides: dict[str, Any], values: dict[str, Any]) -> dict[str, Any]:
+    """The overridden keys' final values. `vocab_size` is left out: the base is resized later."""
+    keys = ("rope_parameters" if key in ROPE_KEYS else key for key in overrides)
+    return {
+        key: _resolved(overrides[key], values[key]) if key.endswith("_config") else values[key]
+        for key in keys
+        if key in values and key not in ("vocab_size", "model_type")
+    }
+
+
+def _code_span(text: str) -> str:
+    """The text as a code span, in which neither Markdown nor HTML is interpreted."""
     fence = "`" * (1 + max(map(len, re.findall("`+", text)), default=0))
-    padding = " " * (len(fence) > 1)
+    padding = " " if len(fence) > 1 else ""
     return f"{fence}{padding}{' '.join(text.split())}{padding}{fence}"
 
 
@@ -86,7 +125,7 @@ def _public(text: str) -> str:
 def _hub_datasets(config: Config) -> list[str]:
     items = config.data.train if isinstance(config.data.train, list) else [config.data.train]
     names = (str(item.get("path") if isinstance(item, dict) else item) for item in items)
-    return list(dict.fromkeys(name[3:] for name in names if name.startswith("hf:")))
+    return list(dict.fromkeys(name.removeprefix("hf:") for name in names if name.startswith("hf:")))
 
 
 def _results(run: Run) -> dict[str, str]:

@@ -25,7 +25,7 @@ def finish(job: Job) -> str | None:
     if config.run.sample is None:
         return None
     if job.facts.device == "cuda" or Plugins(config).declare("SHRINKS_WEIGHTS"):
-        # As `generate` opens it, which is faster on a GPU, and smaller over a quantised base.
+        # Load it as `generate` does: that is faster on a GPU, and smaller over a quantised base.
         with contextlib.suppress(torch.OutOfMemoryError):
             run = trained_model(job.dir, config, checkpoint=checkpoint, note=lambda text: None)
     return _sample(run, config.run.sample, job.data.seq_len)
@@ -36,5 +36,5 @@ def _sample(run: Run, text: str, seq_len: int) -> str:
     # A model has learnt nothing about positions past the length that it was trained at.
     most = max(1, min(_SAMPLE_TOKENS, seq_len - len(prompt.ids)))
     (answer,) = generate(run, [prompt], Decoding(most, temperature=0.7), [run.config.train.seed])
-    replies = run.tokenizer.chat_template or not prompt.context
-    return text + ("\n" if replies else "") + answer.text
+    is_reply = run.tokenizer.chat_template or not prompt.context
+    return text + ("\n" if is_reply else "") + answer.text

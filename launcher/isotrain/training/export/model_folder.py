@@ -80,7 +80,7 @@ def _staging(target: Path, must_be_empty: bool) -> Iterator[Path]:
 
 
 def _move_in(source: Path, target: Path) -> None:
-    """What the user has put beside an earlier model stays."""
+    """Move the files in one by one, so that the user's own files in `target` stay."""
     if not target.is_dir():
         source.replace(target)
         return

@@ -5,7 +5,7 @@ from pathlib import Path
 
 from huggingface_hub import HfApi
 
-from isotrain.support.errors import RunFailed, UserError
+from isotrain.support.errors import RunFailed, UserError, cause_of
 
 # An earlier upload's weights would be loaded in place of these, or on top of them.
 _STALE = [
@@ -24,8 +24,8 @@ def open_repo(name: str, public: bool) -> str:
         is_private = api.model_info(repo).private
     except Exception as error:  # the Hub's client and httpx each raise their own kinds
         raise UserError(
-            f"--push {name}: {_cause(error)}. Check the name, and log in with `hf auth login` and "
-            "a token that may write."
+            f"--push {name}: {cause_of(error)}. Check the name, and log in with `hf auth login` "
+            "and a token that may write."
         ) from error
     if not public and not is_private:
         raise UserError(f"{repo} exists and is public. Add --public to upload to it.")
@@ -42,11 +42,7 @@ def push(folder: Path, repo: str, message: str) -> str:
         )
     except Exception as error:
         raise RunFailed(
-            f"The upload failed: {_cause(error)}. {folder} is whole, and "
+            f"The upload failed: {cause_of(error)}. {folder} is whole, and "
             f"`hf upload {repo} {shlex.quote(str(folder))}` tries again."
         ) from error
     return str(commit.commit_url)
-
-
-def _cause(error: Exception) -> str:
-    return " ".join(str(error).split())[:300].rstrip(".") or type(error).__name__

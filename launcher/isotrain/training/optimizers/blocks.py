@@ -17,33 +17,33 @@ class Blocks:
     # The blocks that lie wholly in this shard: their elements if they follow each other, and
     # otherwise where each one starts.
     whole: slice | Tensor
-    whole_numbers: Tensor  # those blocks' numbers in the parameter
+    whole_numbers: Tensor  # those blocks' indices in the parameter
     rest: Tensor  # the positions of the other elements
-    rest_numbers: Tensor  # the number of each one's block
+    rest_numbers: Tensor  # the index of each such element's block
 
     @classmethod
     def of(cls, shard: Any) -> "Blocks":
         shape, cut, count = shard.local.shape, shard.local.cut, shard.stop - shard.start
-        # The rank's slice is `own` elements in every `period`, from `skipped` on.
-        period = own = total = math.prod(shape)
+        # The rank's slice is `width` elements in every `period`, from `skipped` on.
+        period = width = total = math.prod(shape)
         skipped = 0
         if cut:
             inner = math.prod(shape[cut.dim + 1 :])
-            period, own = shape[cut.dim] * inner, (cut.stop - cut.start) * inner
+            period, width = shape[cut.dim] * inner, (cut.stop - cut.start) * inner
             skipped = cut.start * inner
 
         def in_parameter(positions: Any) -> Any:
             flat = positions + shard.start
-            return flat // own * period + skipped + flat % own
+            return flat // width * period + skipped + flat % width
 
-        if period == total or not any(size % BLOCK for size in (period, own, skipped)):
+        if period == total or not any(size % BLOCK for size in (period, width, skipped)):
             first, end = min(-in_parameter(0) % BLOCK, count), in_parameter(count - 1) + 1
             last = max(first, count - (0 if end == total else end % BLOCK))
             rest = torch.cat([torch.arange(first), torch.arange(last, count)])
             numbers = in_parameter(torch.arange(first, last, BLOCK)) // BLOCK
             return cls(slice(first, last), numbers, rest, in_parameter(rest) // BLOCK)
         # Each row's run of elements has whole blocks in its middle, and cut ones at its ends.
-        edges = torch.arange(-(shard.start % own), count + own, own).clamp(0, count)
+        edges = torch.arange(-(shard.start % width), count + width, width).clamp(0, count)
         starts, stops = edges[:-1], edges[1:]
         firsts = torch.minimum(starts + -in_parameter(starts) % BLOCK, stops)
         lasts = stops - (stops - firsts) % BLOCK

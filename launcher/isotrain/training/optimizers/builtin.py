@@ -33,13 +33,13 @@ class AdamW(Optimizer):
     def update_exactly(
         self, weight: Any, gradient: Any, state: Any, step: int, rate: float, decay: float
     ) -> None:
-        (first, second), mean, square = self.betas, state["exp_avg"], state["exp_avg_sq"]
-        mean.mul_(first).add_(gradient * (1 - first))
-        square.mul_(second).add_(gradient.mul_(gradient).mul_(1 - second))
-        root = square.sqrt().mul_((1 - second**step) ** -0.5).add_(self.eps)
+        (beta1, beta2), mean, square = self.betas, state["exp_avg"], state["exp_avg_sq"]
+        mean.mul_(beta1).add_(gradient * (1 - beta1))
+        square.mul_(beta2).add_(gradient.mul_(gradient).mul_(1 - beta2))
+        root = square.sqrt().mul_((1 - beta2**step) ** -0.5).add_(self.eps)
         if decay:
             weight.mul_(1 - rate * decay)
-        weight.sub_((mean / root).mul_(rate / (1 - first**step)))
+        weight.sub_((mean / root).mul_(rate / (1 - beta1**step)))
 
 
 @dataclass(frozen=True)

@@ -30,17 +30,17 @@ def parameter_groups(
 
 
 def is_built_in(optimizer: torch.optim.Optimizer) -> bool:
-    """These are known to work element by element, and to take smooth steps."""
+    """Whether the optimizer is known to work element by element, and to take smooth steps."""
     kind = type(optimizer)
-    return kind in (torch.optim.AdamW, torch.optim.SGD) or kind.__module__.startswith(
-        ("isotrain.", "bitsandbytes.optim.adamw")
-    )
+    if kind in (torch.optim.AdamW, torch.optim.SGD):
+        return True
+    return kind.__module__.startswith(("isotrain.", "bitsandbytes.optim.adamw"))
 
 
 def trial_step(
     optimizer: torch.optim.Optimizer, groups: list[dict[str, Any]], state: dict[Any, Any]
 ) -> None:
-    """Take one of the optimizer's steps on other tensors, and leave its own as they are."""
+    """Run the optimizer's step on other groups and state, and leave its own as they are."""
     twin = object.__new__(type(optimizer))
     vars(twin).update(vars(optimizer), param_groups=groups, state=state)
     twin.step()

@@ -18,7 +18,7 @@ USES = {
         build_shm_op: ["__compatible_ops__.get("],
         original_muon: ["@compiler.compile()"],
     },
-    "base.py": {
+    "engine.py": {
         deepspeed.DeepSpeedEngine: [
             "self.buffered_allreduce_fallback(grads=grads, elements_per_buffer=",
             "def buffered_allreduce_fallback(self, grads=None, elements_per_buffer=",
@@ -26,7 +26,7 @@ USES = {
         PartitionedParameterCoordinator: ["and not param.ds_active_sub_modules"],
     },
     "zero3.py": {deepspeed.zero.Init: ["def _convert_to_deepspeed_param", "param.partition = "]},
-    "update.py": {
+    "guarded_update.py": {
         deepspeed.DeepSpeedEngine: [
             "self._take_model_step(",
             "self.clip_fp32_gradients()",
@@ -62,4 +62,4 @@ def test_deepspeed_still_has_what_we_use(user):
     for owner, parts in USES[user].items():
         source = inspect.getsource(owner)
         moved = [part for part in parts if part not in source]
-        assert not moved, f"{owner.__name__} has lost {moved}: update isotrain/engine/{user}"
+        assert not moved, f"{owner.__name__} has lost {moved}: update distributed/deepspeed/{user}"

@@ -8,7 +8,7 @@ from deepspeed.runtime.engine import DeepSpeedEngine
 from deepspeed.runtime.zero.stage3 import DeepSpeedZeroOptimizer_Stage3 as Stage3
 from deepspeed.runtime.zero.stage_1_and_2 import DeepSpeedZeroOptimizer as Stages1And2
 
-ADVICE = "This DeepSpeed has moved what isotrain/reduction.py relies on. Adapt that file."
+ADVICE = "This DeepSpeed has moved what distributed/deepspeed/reduction.py relies on. Adapt it."
 
 
 @pytest.mark.parametrize(

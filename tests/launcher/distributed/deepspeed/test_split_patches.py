@@ -20,7 +20,7 @@ from isotrain.runtime.grid import Grid
 
 MARKS = ["ds_pipe_replicated", "is_model_parallel_parameter("]
 RELIED_ON = {
-    "boundary.py": [
+    "stage_messages.py": [
         (PipelineEngine._exec_send_activations, ["self._send_tensor_meta(outputs, self.next_s"]),
         (PipelineEngine._exec_recv_activations, ["= self._recv_tensor_meta(self.prev_stage)"]),
     ],
@@ -35,7 +35,7 @@ RELIED_ON = {
         (DeepSpeedZeroOptimizer.copy_grads_in_partition, ["async_accumulate_grad_in_cpu_via_gpu("]),
         (DeepSpeedZeroOptimizer._get_cpu_offload_accumulator_slice, ["accumulated_grads_in_cpu["]),
     ],
-    "update.py": [
+    "guarded_update.py": [
         (utils.CheckOverflow.has_overflow, ["self.has_overflow_serial(params)"]),
         (PipelineEngine._exec_optimizer_step, ["self._take_model_step("]),
         (DeepSpeedEngine.step, ["self._take_model_step("]),
@@ -58,15 +58,15 @@ def test_deepspeed_still_has_what_is_patched(ours):
         for fragment in fragments:
             assert fragment in source, (
                 f"DeepSpeed's {function.__qualname__} no longer has `{fragment}`. "
-                f"Revise isotrain/engine/{ours}."
+                f"Revise distributed/deepspeed/{ours}."
             )
 
 
 def test_deepspeed_still_leaves_the_loss_scale_to_us_without_zero():
     source = inspect.getsource(DeepSpeedEngine.backward)
-    assert "self.optimizer.backward(" not in source and not hasattr(
-        FP16_UnfusedOptimizer, "scale_if_loss"
-    ), "DeepSpeed may now scale fp16 losses without ZeRO. Revise isotrain/guarded_update.py."
+    advice = "DeepSpeed may now scale fp16 losses without ZeRO. Revise guarded_update.py."
+    assert "self.optimizer.backward(" not in source, advice
+    assert not hasattr(FP16_UnfusedOptimizer, "scale_if_loss"), advice
 
 
 def test_the_schedule_still_ends_with_ties_then_reduction_then_the_step():
@@ -77,8 +77,8 @@ def test_the_schedule_still_ends_with_ties_then_reduction_then_the_step():
 def test_deepspeed_numbers_ranks_as_the_grid_does():
     topology = PipeModelDataParallelTopology(num_pp=2, num_mp=3, num_dp=4)
     for rank in range(24):
-        grid, theirs = Grid(rank, 2, 4, 3), topology.get_coord(rank)
-        assert (grid.stage, grid.data_rank, grid.tensor_rank) == tuple(theirs)
+        grid, coordinates = Grid(rank, 2, 4, 3), topology.get_coord(rank)
+        assert (grid.stage, grid.data_rank, grid.tensor_rank) == tuple(coordinates)
 
 
 def test_a_header_holds_a_size_past_two_to_the_31_and_stays_on_the_host(monkeypatch):

@@ -26,16 +26,16 @@ LORA = "plugins.lora.enabled=true plugins.lora.dropout=0.1 model.config.attentio
 
 
 def family(kind, *sizes):
-    own = [f"model_type={kind}", "intermediate_size=32", "num_key_value_heads=2", *sizes]
-    return " ".join(f"model.config.{one}" for one in own)
+    settings = [f"model_type={kind}", "intermediate_size=32", "num_key_value_heads=2", *sizes]
+    return " ".join(f"model.config.{setting}" for setting in settings)
 
 
 @pytest.mark.parametrize("seed", range(20))
 def test_the_parts_make_up_the_whole_and_share_its_targets(seed):
     rng = np.random.default_rng(seed)
     lengths = [tuple(rng.integers(1, 9, rng.integers(1, 4)).tolist()) for _ in range(3)]
-    ids = [rng.integers(1, 99, sum(own)) for own in lengths]
-    labels = [np.where(rng.random(len(one)) < 0.5, one, IGNORE) for one in ids]
+    ids = [rng.integers(1, 99, sum(segments)) for segments in lengths]
+    labels = [np.where(rng.random(len(row_ids)) < 0.5, row_ids, IGNORE) for row_ids in ids]
     batch, ranks = Collator(0)(list(map(Row, ids, labels, lengths))), int(rng.integers(2, 6))
     parts = [own_part(batch, rank, ranks, multiple=2) for rank in range(ranks)]
     width = batch.labels.shape[1]
@@ -88,7 +88,8 @@ def test_ranks_that_get_no_label_keep_step_in_each_task(task, tmp_path):
     sides = {"chosen": "yes", "rejected": "no!!"} if task == "dpo" else {"completion": "yes"}
     rows = save_rows(tmp_path / "rows.jsonl", [prompt | sides for prompt in prompts])
     job = [f"task={task}", f"data.train={rows}", f"data.eval={rows}"]
-    job += [f"task.teacher={tiny_run().dir / 'model'}"] if task == "distill" else []
+    if task == "distill":
+        job.append(f"task.teacher={tiny_run().dir / 'model'}")
     assert check_layouts(*job, layouts=[THREE]) == {THREE: "matches"}
 
 
@@ -122,7 +123,7 @@ def test_the_plan_halves_the_activations_and_counts_the_swaps(capsys):
         return json.loads(capsys.readouterr().out)
 
     usual, plan = planned(), planned("parallel.context=2")
-    held = [one["stages"][0]["passes"]["activations"] for one in (usual, plan)]
+    held = [report["stages"][0]["passes"]["activations"] for report in (usual, plan)]
     assert held[1] == pytest.approx(held[0] / 2, rel=0.15)
     # In each of 2 layers, 4 tensors of 16 rows go out and back, and half of each leaves its rank.
     swapped = 2 * 4 * 2 * 16 * 512 * 96 * 4 // 2

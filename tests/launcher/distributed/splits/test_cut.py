@@ -49,7 +49,7 @@ def test_weights_outside_the_layers_go_where_they_are_used():
     outer = []
     for rank in range(2):
         local_parameters = cut(skeleton("opt", **sizes)[0], Grid(rank, 2)).local_parameters
-        outer.append({h.name.split(".")[2] for h in local_parameters} - {"layers"})
+        outer.append({local.name.split(".")[2] for local in local_parameters} - {"layers"})
     assert outer == [
         {"embed_tokens", "embed_positions", "project_in"},
         {"embed_tokens", "final_layer_norm", "project_out"},
@@ -95,5 +95,5 @@ def test_a_new_parameter_in_a_split_module_is_refused():
 def test_a_changed_output_layer_stays_whole_with_the_embedding_tied_to_it():
     model, _ = skeleton("llama", tie_word_embeddings=True)
     model.lm_head.extra = nn.Parameter(torch.ones(3, 32))
-    cuts = {h.name: h.cut for h in cut(model, Grid(tensor_ranks=2)).local_parameters}
+    cuts = {local.name: local.cut for local in cut(model, Grid(tensor_ranks=2)).local_parameters}
     assert cuts["model.embed_tokens.weight"] is cuts["lm_head.extra"] is None

@@ -63,9 +63,9 @@ def test_ranks_without_rows_or_tokens_keep_step_and_the_load_shows_it(tmp_path):
     """
     job = [*MIXTRAL.split(), "train.global_batch=3", *local_plugin(tmp_path, "two", first_two)]
     split, whole = (read_metrics(tiny_run(*job, *words).dir) for words in (FOUR.split(), []))
-    for ours, theirs in zip(split, whole, strict=True):
-        assert (ours["expert_load"], ours["idle_experts"]) == (4.0, 12)
-        assert ours["grad_norm"] == pytest.approx(theirs["grad_norm"], rel=1e-4)
+    for line, expected in zip(split, whole, strict=True):
+        assert (line["expert_load"], line["idle_experts"]) == (4.0, 12)
+        assert line["grad_norm"] == pytest.approx(expected["grad_norm"], rel=1e-4)
 
 
 @pytest.mark.slow

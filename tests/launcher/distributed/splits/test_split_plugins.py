@@ -81,11 +81,11 @@ def test_dropout_differs_between_ranks_only_where_their_values_do(meaning_of, tm
     split, plugin = layout(tensor=2, sequence=sequence), local_plugin(tmp_path, "watch", WATCH)
     run = train(meaning_of("qwen2"), tmp_path / "run", *split, *plugin)
     first, second = (json.loads((run.dir / f"seen{rank}.json").read_text()) for rank in (0, 1))
-    assert all(ours != theirs for ours, theirs in zip(first["inner"], second["inner"], strict=True))
+    assert all(a != b for a, b in zip(first["inner"], second["inner"], strict=True))
     assert (first["outer"] == second["outer"]) != sequence
     assert first["whole"] == second["whole"]
     whole = train(meaning_of("qwen2"), tmp_path / "whole", *plugin)
-    norms = [[line["grad_norm"] for line in read_metrics(one.dir)] for one in (run, whole)]
+    norms = [[line["grad_norm"] for line in read_metrics(result.dir)] for result in (run, whole)]
     assert norms[0] == pytest.approx(norms[1], rel=1e-3)
 
 

@@ -97,7 +97,7 @@ def test_a_run_with_no_sound_checkpoint_is_not_started_over(meaning, run):
 def test_a_later_format_asks_for_an_upgrade(run):
     path = run / "checkpoints" / "step-00000004" / "manifest.json"
     path.write_text(
-        json.dumps(catalog.sealed(json.loads(path.read_text()) | {"format_version": 99}))
+        json.dumps(catalog.with_checksum(json.loads(path.read_text()) | {"format_version": 99}))
     )
     with pytest.raises(isotrain.UserError, match="Upgrade Isotrain"):
         catalog.newest_checkpoint(run, print)

@@ -22,7 +22,7 @@ def test_safetensors_reads_the_file_and_its_record_is_true(tmp_path, monkeypatch
     tensors |= {"naïve/scalar": values[0, 0, 1].half(), "empty": values[:0].float()}
     copier, path = transfer.HostCopier(torch.device(device)), tmp_path / "file"
     assert transfer.write_safetensors(tensors, path, copier) == file_record(path)
-    for found in (load_file(path), {name: copier.copy(one) for name, one in tensors.items()}):
+    for found in (load_file(path), {name: copier.copy(tensor) for name, tensor in tensors.items()}):
         torch.testing.assert_close(found, tensors, atol=0, rtol=0, check_device=False)
 
 

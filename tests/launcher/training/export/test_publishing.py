@@ -55,9 +55,9 @@ def test_an_extension_renews_the_card_and_keeps_what_the_user_wrote(tmp_path):
     tiny_run(folder, "train.steps=4")
     assert "| steps | 4 |" in card.read_text()
     card.write_text(edited := card.read_text().replace("## Results", "Mine.\n\n## Results"))
-    (theirs := card.with_name("adapter_model.safetensors")).write_text("mine")
+    (users_file := card.with_name("adapter_model.safetensors")).write_text("mine")
     assert len(read_metrics(tiny_run(folder, "train.steps=5").dir)) == 5
-    assert (card.read_text(), theirs.read_text()) == (edited, "mine")
+    assert (card.read_text(), users_file.read_text()) == (edited, "mine")
 
 
 @pytest.mark.hub

@@ -49,7 +49,7 @@ def test_a_stored_password_reaches_neither_a_card_nor_a_page(tmp_path, monkeypat
     assert main(["export", "other", "out"]) == 0
     assert main(["compare", "run", "other", "--html", "page.html"]) == 0
     card, page = Path("out/README.md").read_text(), Path("page.html").read_text()
-    assert all("ann:[secret]@" in one and "hunter2" not in one for one in (card, page))
+    assert all("ann:[secret]@" in output and "hunter2" not in output for output in (card, page))
     assert "\n# `` <b>`x`</b> ``\n" in card
 
 
@@ -60,19 +60,19 @@ def test_a_plugin_file_runs_only_for_its_trainer_or_with_trust(tmp_path, monkeyp
         def transform_model(model):
             pass
     """
-    theirs, ran = tmp_path / "theirs.py", tmp_path / "ran"
+    foreign, ran = tmp_path / "theirs.py", tmp_path / "ran"
     body += f"    open({str(ran)!r}, 'w').close()"
     run = tiny_run(*local_plugin(tmp_path, "mine", body, "MEANING")).dir
     assert main(["eval", str(run)]) == 0
 
-    shutil.copy(tmp_path / "mine.py", theirs)
+    shutil.copy(tmp_path / "mine.py", foreign)
     ran.unlink()
     config = run / "config.yaml"
     config.write_text(config.read_text().replace("mine.py", "theirs.py"))
     commands = [["eval"], ["generate", "--prompt", "a"], ["export", str(tmp_path / "out")]]
     for name, *more in commands:
         assert main([name, str(run), *more]) == 2
-        assert f"{theirs}. Read it, and then add --trust" in capsys.readouterr().err
+        assert f"{foreign}. Read it, and then add --trust" in capsys.readouterr().err
     assert not ran.exists()
     assert [main([name, str(run), *more, "--trust"]) for name, *more in commands] == [0, 0, 0]
     assert ran.exists()

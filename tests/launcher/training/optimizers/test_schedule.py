@@ -8,7 +8,7 @@ PEAK, STEPS = 1e-3, 20
 
 
 @pytest.mark.parametrize(
-    ("ours", "name", "extra"),
+    ("schedule", "name", "extra"),
     [
         (Cosine("cosine", 3), "cosine", {}),
         (Cosine("cosine", 3, min_lr=1e-4), "cosine_with_min_lr", {"min_lr": 1e-4}),
@@ -23,13 +23,13 @@ PEAK, STEPS = 1e-3, 20
         ),
     ],
 )
-def test_rates_are_those_of_transformers(ours, name, extra):
+def test_rates_are_those_of_transformers(schedule, name, extra):
     optimizer = torch.optim.SGD([torch.zeros(1)], lr=PEAK)
-    theirs = transformers.get_scheduler(name, optimizer, ours.warmup_steps, STEPS, extra)
+    reference = transformers.get_scheduler(name, optimizer, schedule.warmup_steps, STEPS, extra)
     for step in range(1, STEPS + 1):
-        assert ours.settled(STEPS).rate(PEAK, step) == pytest.approx(theirs.get_last_lr()[0])
+        assert schedule.settled(STEPS).rate(PEAK, step) == pytest.approx(reference.get_last_lr()[0])
         optimizer.step()
-        theirs.step()
+        reference.step()
 
 
 @pytest.mark.parametrize(
