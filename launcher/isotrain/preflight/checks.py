@@ -24,7 +24,7 @@ from isotrain.preflight.facts import model_facts
 from isotrain.preflight.host import Device
 from isotrain.preflight.probes.attention_route import Attention, choose_attention
 from isotrain.preflight.probes.head import proven_head
-from isotrain.preflight.probes.module_order import check_paths
+from isotrain.preflight.probes.module_order import check_module_order
 from isotrain.preflight.probes.row_isolation import check_rows, keeps_examples_apart, probe_model
 from isotrain.preflight.probes.splits import check_split
 from isotrain.preflight.repeatability import repeatability_problems
@@ -44,7 +44,7 @@ class CheckedModel:
     facts: ModelFacts
     attention: Attention
     frozen: tuple["CheckedModel", ...] = ()  # the task's frozen models
-    role: str = ""  # It is set in a frozen model, as is `head`.
+    role: str = ""  # `role` and `head` are set only for a frozen model.
     head: dict[str, float] | None = None
 
     @property
@@ -68,18 +68,18 @@ class CheckedModel:
                 "have. Use train.micro_batch."
             )
         found += repeatability_problems(config, plugins, description.config, self.facts)
-        return found + check_paths(self.probe, description, config, plugins)
+        return found + check_module_order(self.probe, description, config, plugins)
 
     def row_problems(self, data: PreparedData) -> list[str]:
-        """Why it would not give each of these rows the result that the row gets alone."""
+        """Why a row of this data would get another result in a batch than it gets alone."""
         description, name = self.description, self.description.name
         found = image_problems(self.config, bool(data.image_tokens))
         if description.task.aligned:
             found += check_rows(self.probe, name, self.config, data)
         found += self.attention.problems(name, data.segmented)
         for model in self.frozen:
-            of_model = model._length_problems(data.longest, description) + model.row_problems(data)
-            found += messages_about(model.role, model.description.options, of_model)
+            problems = model._length_problems(data.longest, description) + model.row_problems(data)
+            found += messages_about(model.role, model.description.options, problems)
         return found
 
     def _length_problems(self, longest: int, student: ModelDescription) -> list[str]:
@@ -90,8 +90,11 @@ class CheckedModel:
             )
         except UserError as error:
             return list(error.messages)
-        # Only a student that changes its rotary frequencies too marks where its padding starts.
-        switch = None if switch_length(student.config) else switch_length(self.description.config)
+        # Choosing rotary frequencies by length needs batches that mark where padding starts.
+        # Batches have that mark only if the student chooses its frequencies by length too.
+        if switch_length(student.config):
+            return []
+        switch = switch_length(self.description.config)
         if not switch or longest <= switch:
             return []
         return [
@@ -103,17 +106,17 @@ class CheckedModel:
 def try_model(
     config: Config, description: ModelDescription, device: Device, planning: bool = False
 ) -> CheckedModel:
-    """With `planning`, nothing is tried on the device, which may not be at hand."""
+    """With `planning`, nothing is tried on the device, which this machine may not have."""
     skeleton = build_skeleton(description, DTYPES.get(config.train.precision, torch.float32))
     facts = replace(model_facts(config, description, skeleton, device), planning=planning)
-    model = _tried(config, description, skeleton, facts)
-    frozen = tuple(_frozen(model, role) for role in description.task.frozen_models)
-    apart = all(each.facts.keeps_examples_apart for each in (model, *frozen))
+    model = _probe_and_check(config, description, skeleton, facts)
+    frozen = tuple(_try_frozen(model, role) for role in description.task.frozen_models)
+    apart = all(checked.facts.keeps_examples_apart for checked in (model, *frozen))
     return replace(model, facts=replace(model.facts, keeps_examples_apart=apart), frozen=frozen)
 
 
 def split_problems(model: Any, config: Config) -> list[str]:
-    """Why this layout cannot split a `CheckedModel` or a plan's `Workload`, or its frozen ones."""
+    """Why this layout cannot split a `CheckedModel` or a `Workload`, or its frozen models."""
     found = check_split(model.skeleton, model.description, config)
     for frozen in model.frozen:
         found += messages_about(
@@ -122,7 +125,7 @@ def split_problems(model: Any, config: Config) -> list[str]:
     return found
 
 
-def with_weights(model: CheckedModel) -> tuple[CheckedModel, list[str]]:
+def check_frozen_weights(model: CheckedModel) -> tuple[CheckedModel, list[str]]:
     """Download and check a frozen model's weights. Also returns the notes on them."""
     description = model.description
     with errors_about(model.role, description.options):
@@ -133,7 +136,7 @@ def with_weights(model: CheckedModel) -> tuple[CheckedModel, list[str]]:
     return replace(model, description=description), notes
 
 
-def _tried(
+def _probe_and_check(
     config: Config, description: ModelDescription, skeleton: Any, facts: ModelFacts
 ) -> CheckedModel:
     probe = probe_model(description)
@@ -143,17 +146,17 @@ def _tried(
     return CheckedModel(config, description, skeleton, probe, facts, attention)
 
 
-def _frozen(student: CheckedModel, role: str) -> CheckedModel:
+def _try_frozen(student: CheckedModel, role: str) -> CheckedModel:
     config = student.config
     # A plan may have read no tokenizer, and then cannot compare the two models' tokens.
-    compares = student.description.tokenizer is not None or not student.facts.planning
-    description = describe_frozen(role, frozen_options(config, role), compares)
-    if compares:
+    compare_tokens = student.description.tokenizer is not None or not student.facts.planning
+    description = describe_frozen(role, frozen_options(config, role), compare_tokens)
+    if compare_tokens:
         check_tokens(student.description, description, role)
     with errors_about(role, description.options):
         skeleton = build_skeleton(description, DTYPES.get(config.train.precision, torch.float32))
         facts = replace(student.facts, attention=skeleton.config._attn_implementation)
-        model = _tried(config, description, skeleton, facts)
+        model = _probe_and_check(config, description, skeleton, facts)
         if isinstance(head := proven_head(model.probe, description.task), str):
             raise UserError(f"Its logits cannot be taken in chunks, since {head}. Use another.")
     return replace(model, role=role, head=asdict(head))

@@ -16,7 +16,7 @@ from isotrain.runtime.job import ModelFacts
 from isotrain.runtime.plugin_manager import Plugins, has_trait
 from isotrain.support.errors import IsotrainError
 
-_CHANGING = {"transform_model", "weights_loaded", "transform_batch", "compute_loss"}
+_CHANGING_HOOKS = {"transform_model", "weights_loaded", "transform_batch", "compute_loss"}
 
 
 def model_facts(
@@ -54,7 +54,7 @@ def _third_party_changes(config: Config, skeleton: nn.Module) -> tuple[str, ...]
     for name, section in config.plugins.items():
         if not section.enabled or plugin_of(section).source.built_in:
             continue
-        hooks = _CHANGING.intersection(hooks_of(plugin_of(section)))
+        hooks = _CHANGING_HOOKS.intersection(hooks_of(plugin_of(section)))
         if not hooks or has_trait(section, "ALLOWS_FAST_PATHS"):
             continue
         if hooks != {"transform_model"} or not _only_freezes(name, config, skeleton):
@@ -63,22 +63,24 @@ def _third_party_changes(config: Config, skeleton: nn.Module) -> tuple[str, ...]
 
 
 def _only_freezes(name: str, config: Config, skeleton: Any) -> bool:
-    """Whether its transform changes which parameters train, and nothing else in the model."""
+    """Whether the plugin's transform changes which parameters train, and nothing else."""
     model, states = copy.deepcopy(skeleton), dict[str, dict[str, Any]]()
-    before, settings = _anatomy(model), model.config.to_dict()
-    # A transform that asks the run for more could act otherwise on a rank, so it fails here.
+    before, settings = _structure(model), model.config.to_dict()
+    # A transform that reads more of the run could act differently on a real rank. It fails on
+    # this stub, and so counts as changing the model.
     run = SimpleNamespace(config=config, state=lambda plugin: states.setdefault(plugin, {}))
     try:
         result = Plugins(config, [name]).chain("transform_model", "model", model=model, run=run)
     except IsotrainError:
         return False
-    flags = [[p.requires_grad for p in one.parameters()] for one in (model, skeleton)]
-    after = _anatomy(model)
+    trained_before = [parameter.requires_grad for parameter in skeleton.parameters()]
+    freezes = [parameter.requires_grad for parameter in model.parameters()] != trained_before
+    after = _structure(model)
     same = len(after) == len(before) and all(map(operator.is_, after, before))
-    return result is model and flags[0] != flags[1] and same and model.config.to_dict() == settings
+    return result is model and freezes and same and model.config.to_dict() == settings
 
 
-def _anatomy(model: nn.Module) -> list[Any]:
+def _structure(model: nn.Module) -> list[Any]:
     """Every module's code, attributes, children and hooks, to be compared by identity."""
     found: list[Any] = []
     for parameter in model.parameters():

@@ -14,7 +14,7 @@ from isotrain.preflight.repeatability import with_fixed_passes
 from isotrain.support.machine import nvidia_present, total_memory
 
 Device = Literal["cpu", "cuda"]
-_GIB = 2**30
+GIB = 2**30
 _GPUS_GIVEN = ("CUDA_VISIBLE_DEVICES", "SLURM_JOB_GPUS", "SLURM_STEP_GPUS")
 
 
@@ -29,7 +29,7 @@ def default_precision(device: Device) -> Literal["fp32", "bf16", "fp16"]:
 
 
 def with_micro_batch(config: Config, device: Device) -> Config:
-    """Settle an open micro-batch. A few rows would leave a GPU waiting for the host's launches."""
+    """Fill in an unset micro-batch. GPUs get `auto`, since a few rows would leave them idle."""
     if config.train.one_row_per_pass:
         return with_fixed_passes(config)
     rows = config.train.micro_batch or ("auto" if device == "cuda" else USUAL_ROWS)
@@ -37,17 +37,17 @@ def with_micro_batch(config: Config, device: Device) -> Config:
 
 
 def with_precision(config: Config, device: Device) -> Config:
-    """Settle `auto`. A GPU that is only planned for is taken to have bf16."""
+    """Resolve `auto`. A GPU that is planned for, but absent, is assumed to have bf16."""
     if config.train.precision != "auto":
         return config
-    is_at_hand = device in ("cpu", device_type())
-    precision = default_precision(device) if is_at_hand else "bf16"
+    is_present = device in ("cpu", device_type())
+    precision = default_precision(device) if is_present else "bf16"
     return replace(config, train=replace(config.train, precision=precision))
 
 
 def device_bytes(config: Config, device: Device) -> int:
     if config.cluster.memory_gb:
-        return int(config.cluster.memory_gb * _GIB)
+        return int(config.cluster.memory_gb * GIB)
     if device == "cuda":
         return torch.cuda.get_device_properties(0).total_memory
     return total_memory() // config.cluster.devices
@@ -56,9 +56,9 @@ def device_bytes(config: Config, device: Device) -> int:
 def check_machine(config: Config, device: Device) -> list[str]:
     problems = []
     precision, devices = config.train.precision, config.cluster.devices
-    # A CPU build of torch is a choice, unless the job was given GPUs.
-    meant = torch.version.cuda or any(os.environ.get(name) for name in _GPUS_GIVEN)
-    if meant and (cause := unusable_gpu()):
+    # A CPU build of torch is taken as deliberate, unless the job was given GPUs.
+    expects_gpu = torch.version.cuda or any(os.environ.get(name) for name in _GPUS_GIVEN)
+    if expects_gpu and (cause := unusable_gpu()):
         problems.append(f'{cause} To train on the CPU, set CUDA_VISIBLE_DEVICES="".')
     if device == "cuda" and devices > (present := torch.cuda.device_count()):
         problems.append(
@@ -106,7 +106,7 @@ def device_notes(config: Config, device: Device) -> list[str]:
 def disk_warning(config: Config, folder: Path, parameters: int, saves: int = 1) -> list[str]:
     """Counts every parameter as trained, so it errs on the safe side."""
     per_parameter = 4 * (1 + config.optimizer.moments)
-    # A new checkpoint is complete before an old one goes.
+    # A new checkpoint is written in full before the oldest is deleted.
     at_once = saves if config.checkpoint.keep == "all" else config.checkpoint.keep + 1
     needed = parameters * (per_parameter * at_once + 4)
     checkpoints = folder.absolute() / "checkpoints"
@@ -116,6 +116,6 @@ def disk_warning(config: Config, folder: Path, parameters: int, saves: int = 1) 
     if needed <= free + held:
         return []
     return [
-        f"Warning: checkpoints and the model may need {needed / _GIB:.3g} GiB of disk, and "
-        f"{existing} has {free / _GIB:.3g} GiB free. Make room, or lower checkpoint.keep."
+        f"Warning: checkpoints and the model may need {needed / GIB:.3g} GiB of disk, and "
+        f"{existing} has {free / GIB:.3g} GiB free. Make room, or lower checkpoint.keep."
     ]

@@ -1,4 +1,4 @@
-"""What a run says about itself before it starts."""
+"""The notes that are printed before a run starts."""
 
 from collections.abc import Iterator
 from typing import Any

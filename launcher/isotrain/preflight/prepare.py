@@ -19,15 +19,13 @@ from isotrain.model.identity import model_digest
 from isotrain.model.labels import shifts_labels
 from isotrain.model.weights import InitialWeights
 from isotrain.preflight import host, resume
-from isotrain.preflight.checks import CheckedModel, try_model, with_weights
+from isotrain.preflight.checks import CheckedModel, check_frozen_weights, try_model
 from isotrain.preflight.facts import active_plugins
 from isotrain.preflight.notes import layout_notes, precision_notes, resume_notes, schedule_notes
 from isotrain.preflight.plan.auto import plan_fit
 from isotrain.preflight.probes.head import choose_head
-from isotrain.preflight.probes.row_isolation import (
-    check_lengths,
-)
-from isotrain.preflight.repeatability import exception_notes
+from isotrain.preflight.probes.row_isolation import check_lengths
+from isotrain.preflight.repeatability import layout_dependence_notes
 from isotrain.runtime.job import Agreement, Job
 from isotrain.runtime.plugin_manager import Plugins
 from isotrain.runtime.runs import migration
@@ -40,7 +38,7 @@ from isotrain.training.generation_metrics import check_scoring
 
 @dataclass(frozen=True)
 class _Earlier:
-    """What the run's folder already holds. Only host 0 looks."""
+    """What the run's folder already holds. It is empty on every host but host 0."""
 
     config: Config | None = None
     checkpoint: Checkpoint | None = None
@@ -70,17 +68,18 @@ def prepare(config: Config, folder: Path) -> Job:
 
     checked = _check(config, folder, device, resumes=earlier.config is not None)
     model, data = checked.model, checked.data
-    weights = InitialWeights(model.description, config.train.seed)  # Only now are they fetched.
+    # The weights are downloaded only after the checks have passed.
+    weights = InitialWeights(model.description, config.train.seed)
     if config.model.untie is None and (untie := weights.stored_apart()):
         return prepare(replace(config, model=replace(config.model, untie=untie)), folder)
     notes += weights.check()
     frozen = []
-    for frozen_model, its_notes in map(with_weights, model.frozen):
+    for frozen_model, frozen_notes in map(check_frozen_weights, model.frozen):
         frozen.append(frozen_model)
-        notes += its_notes
+        notes += frozen_notes
 
-    config, steps = _settled(model.config, data)
-    models = {"model": model.description} | {each.role: each.description for each in frozen}
+    config, steps = _settle_steps(model.config, data)
+    models = {"model": model.description} | {other.role: other.description for other in frozen}
     identity = _identity(config, data, models)
     if earlier.checkpoint and data.stream:
         resume.check_shards(folder, data.stream, earlier.checkpoint)
@@ -102,7 +101,6 @@ def prepare(config: Config, folder: Path) -> Job:
     )
     if done < steps:
         notes += _starting_notes(config, folder, checked, agreement, earlier)
-    revision, frozen_facts = model.description.options.revision, [m.frozen_facts for m in frozen]
     job = Job(
         config,
         folder,
@@ -112,16 +110,16 @@ def prepare(config: Config, folder: Path) -> Job:
         identity,
         done,
         tuple(notes),
-        revision,
-        tuple(frozen_facts),
+        model.description.options.revision,
+        tuple(frozen_model.frozen_facts for frozen_model in frozen),
     )
-    return (
-        plan_fit(job, model.description, model.skeleton, checked.plugins) if done < steps else job
-    )
+    if done < steps:
+        job = plan_fit(job, model.description, model.skeleton, checked.plugins)
+    return job
 
 
 def _check(config: Config, folder: Path, device: host.Device, resumes: bool) -> _Checked:
-    """Reports all the mistakes together, as far as one does not hide the next."""
+    """Reports all mistakes together, except those after a mistake that stops the checks."""
     problems = [*host.check_machine(config, device), *check_settings(config)]
     try:
         commits = stored_commits(folder) if resumes else {}
@@ -133,7 +131,7 @@ def _check(config: Config, folder: Path, device: host.Device, resumes: bool) -> 
         problems += model.problems(plugins)
         problems += _sample_problems(config, description)
         if not resumes:
-            problems += _idle_adapter(config, description)
+            problems += _adapter_problems(config, description)
         data = description.prepare_data(config, plugins.data_shapes(config), commits)
         check_scoring(config, description, data.eval)
         if data.image_tokens:
@@ -166,7 +164,7 @@ def _identity(
 def _progress(
     config: Config, folder: Path, earlier: _Earlier, steps: int
 ) -> tuple[Config, int, int]:
-    """The config for the steps that are left, the run's steps, and how many of those are done."""
+    """The config for the steps that are left, the run's steps, and the steps already done."""
     done = resume.steps_done(folder, earlier.checkpoint, steps)
     if earlier.checkpoint:
         planned = earlier.checkpoint.manifest["planned_steps"]
@@ -180,7 +178,7 @@ def _progress(
 
 
 def _micro_batch(config: Config, data: PreparedData) -> int:
-    """The most rows in a pass, before memory has had its say."""
+    """The most rows in a micro-batch. `plan_fit` may lower that to fit the memory."""
     asked, tokens = config.train.micro_batch, config.train.micro_tokens
     if tokens:
         asked = math.ceil(tokens / data.longest)
@@ -195,11 +193,10 @@ def _starting_notes(
     yield from layout_notes(config, model.facts, agreement)
     yield from checked.head_notes
     yield from model.attention.notes(data.segmented)
-    yield from exception_notes(config, model.description.config, model.facts)
+    yield from layout_dependence_notes(config, model.description.config, model.facts)
     yield from host.device_notes(config, model.facts.device)
-    yield from host.disk_warning(
-        config, folder, model.facts.parameters, _saves(config, data, steps)
-    )
+    saves = _checkpoint_count(config, data, steps)
+    yield from host.disk_warning(config, folder, model.facts.parameters, saves)
     if earlier.checkpoint:
         yield from resume_notes(earlier.checkpoint)
     yield from schedule_notes(config, steps, earlier.config)
@@ -215,15 +212,13 @@ def _sample_problems(config: Config, description: ModelDescription) -> Iterator[
         yield f"task={description.task.name} writes no text. Set run.sample=null."
 
 
-def _idle_adapter(config: Config, description: ModelDescription) -> list[str]:
-    """`from_pretrained` applies an adapter that lies beside the weights, which may be merged."""
+def _adapter_problems(config: Config, description: ModelDescription) -> list[str]:
+    """`from_pretrained` applies an adapter found beside the weights, even if they include it."""
     options, name = description.options, "adapter_config.json"
     if options.ignore_adapter or not (options.name and options.pretrained):
         return []
-    is_read = any(
-        file.name == name for one in inputs_of(config).values() for file in one.files or ()
-    )
-    if is_read or not model_file(options, name):
+    files = [file for run_input in inputs_of(config).values() for file in run_input.files or ()]
+    if any(file.name == name for file in files) or not model_file(options, name):
         return []
     return [
         f"model.name={options.name} holds both weights and an adapter. If the weights include "
@@ -232,13 +227,13 @@ def _idle_adapter(config: Config, description: ModelDescription) -> list[str]:
     ]
 
 
-def _saves(config: Config, data: PreparedData, steps: int) -> int:
-    """About how many checkpoints the steps bring. Those by the clock are not known ahead."""
+def _checkpoint_count(config: Config, data: PreparedData, steps: int) -> int:
+    """About how many checkpoints the run writes. Saves on a timer cannot be counted ahead."""
     options, epochs = config.checkpoint, steps * config.train.global_batch / len(data.train)
     return min(steps, steps // (options.every or steps) + int(epochs * (options.per_epoch or 0)))
 
 
-def _settled(config: Config, data: PreparedData) -> tuple[Config, int]:
+def _settle_steps(config: Config, data: PreparedData) -> tuple[Config, int]:
     train = config.train
     order = RowOrder(len(data.train), train.global_batch, train.seed, config.data.shuffle)
     steps = train.steps or order.steps_for(train.epochs or 1)
@@ -247,7 +242,7 @@ def _settled(config: Config, data: PreparedData) -> tuple[Config, int]:
         steps = math.ceil(train.tokens * counts["rows"] / counts["tokens"] / train.global_batch)
     settled_data = replace(config.data, seq_len=data.seq_len)
     schedule = config.schedule
-    if schedule.warmup_ratio and not schedule.warmup_steps:  # A resume has inherited its steps.
+    if schedule.warmup_ratio and not schedule.warmup_steps:  # A resume inherits warmup_steps.
         schedule = replace(schedule, warmup_steps=math.ceil(schedule.warmup_ratio * steps))
     config = config.with_task(data.task)
     return replace(config, data=settled_data, schedule=schedule.settled(steps)), steps

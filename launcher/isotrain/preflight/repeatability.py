@@ -11,7 +11,7 @@ from isotrain.runtime.plugin_manager import Plugins, has_trait
 
 
 def with_fixed_passes(config: Config) -> Config:
-    """Each row gets a pass of its own, and no kernel is chosen by the clock."""
+    """Each row gets its own micro-batch, and the attention kernel is not chosen by timing."""
     kernel = config.train.attention_kernel
     kernel = "flash" if kernel == "auto" else kernel
     train = replace(config.train, micro_batch=1, micro_tokens=None, attention_kernel=kernel)
@@ -23,7 +23,7 @@ def repeatability_problems(
 ) -> list[str]:
     if not config.train.exact:
         return []
-    causes = random_exceptions(config, model_config, facts)
+    causes = _unkeyed_randomness(config, model_config, facts)
     for name in plugins.names:
         if has_trait(config.plugins[name], "REDUCES_GRADIENTS"):
             causes.append(f"plugins.{name}, which reduces the gradients")
@@ -37,8 +37,8 @@ def repeatability_problems(
     return [f"train.exact=true cannot run with {cause}. Remove one of them." for cause in causes]
 
 
-def random_exceptions(config: Config, model_config: Any, facts: ModelFacts) -> list[str]:
-    """The noise in this run that does not follow the example."""
+def _unkeyed_randomness(config: Config, model_config: Any, facts: ModelFacts) -> list[str]:
+    """The random masks that are not keyed by example, and so change with the layout."""
     settings = model_config.get_text_config().to_dict()
     heads = not config.task.generates
     dropout = [key for key, value in settings.items() if is_random(key, value, heads)]
@@ -50,13 +50,12 @@ def random_exceptions(config: Config, model_config: Any, facts: ModelFacts) -> l
     return reasons
 
 
-def exception_notes(config: Config, model_config: Any, facts: ModelFacts) -> list[str]:
+def layout_dependence_notes(config: Config, model_config: Any, facts: ModelFacts) -> list[str]:
     """The parts of this run whose result does depend on the layout."""
     if config.train.exact:
         return []
-    reasons = random_exceptions(config, model_config, facts)
-    balance = asks_for_aux_loss(model_config)
-    if balance and not takes_aux_loss_by_example(model_config):
+    reasons = _unkeyed_randomness(config, model_config, facts)
+    if asks_for_aux_loss(model_config) and not takes_aux_loss_by_example(model_config):
         reasons.append("the experts' balance loss")
     if config.optimizer.rounding:
         reasons.append(config.optimizer.rounding)

@@ -31,14 +31,14 @@ _SCHEDULE_LENGTHS = ("decay_steps", "stable_steps", "stretch_steps")
 
 
 def earlier_config(folder: Path, config: Config, checkpoint: Checkpoint | None) -> Config | None:
-    """None also for a run that never finished a step, since that has nothing to lose."""
+    """The folder's config. A run that never finished a step has nothing to lose, and gives None."""
     if (folder / CONFIG).is_file() and (checkpoint or has_model(folder) or read_metrics(folder)):
         return migration.migrated(folder, load_saved(folder / CONFIG, flatten(config)))
     return None
 
 
 def inherit(config: Config, earlier: Config) -> Config:
-    """Fill what this config leaves open with what the run's first start settled."""
+    """Fill the options that are unset or `auto` with their values from the run's first start."""
 
     def filled(section: Any, old: Any, *keys: str) -> Any:
         open_keys = [key for key in keys if getattr(section, key, "") in (None, "auto")]
@@ -84,11 +84,13 @@ def check_meaning(
     identity: dict[str, str],
     steps: int,
 ) -> list[str]:
-    """Refuses a changed one. Returns what a migrated run must be told."""
+    """Refuse a config or an input that changes the run's meaning. Returns notes on a migration."""
     changed = meaning_differences(earlier, config)
-    # A finished run is held to its rows, or changed data would get the former model.
-    unfinished = checkpoint and not _is_finished(checkpoint, steps)
-    migrates = checkpoint and unfinished and checkpoint.manifest["format_version"] == 1
+    # Only an unfinished run may go on with other rows. A finished run would return its old model
+    # as if that had been trained on the changed data.
+    migrates = False
+    if checkpoint and not _is_finished(checkpoint, steps):
+        migrates = checkpoint.manifest["format_version"] == 1
     notes = [migration.NOTE] if migrates and migration.began_under_first_rules(folder) else []
     if migrates:
         changed = {k: v for k, v in changed.items() if not migration.may_be_settled(folder, k)}
@@ -99,10 +101,10 @@ def check_meaning(
     if stored and not former_values(folder):  # Isotrain 0.1 recorded only data and models.
         stored = dict.fromkeys(identity) | stored
     for name, digest in stored.items():
-        one = inputs.get(name, RunInput(name, ()))
-        named = [key for key in changed if key.startswith(one.keys)]
+        run_input = inputs.get(name, RunInput(name, ()))
+        changed_paths = [key for key in changed if key.startswith(run_input.keys)]
         if digest == identity.get(name):
-            for key in named:
+            for key in changed_paths:
                 del changed[key]  # the same content in another place
         elif migrates and name.endswith("data"):
             notes.append(
@@ -110,8 +112,8 @@ def check_meaning(
                 "Either today's rules read it otherwise, or its files have changed. The run goes "
                 "on with today's rows, and refuses any later change."
             )
-        elif not named and (one.keys or not changed):
-            contents.append(describe_change(folder, config, one))
+        elif not changed_paths and (run_input.keys or not changed):
+            contents.append(describe_change(folder, config, run_input))
     if not changed and not contents:
         return notes
     lines = [f"  {key}: {old} -> {new}" for key, (old, new) in changed.items()] + contents
@@ -141,10 +143,11 @@ def _from_model(folder: Path) -> str:
 
 
 def finished_steps(folder: Path, earlier: Config, config: Config, steps: int) -> int:
-    """The steps of a run that has a model and no checkpoint, which training would replace."""
+    """The steps of a run with a model and no checkpoint. Refuses to train over that model."""
     summary = read_summary(folder) if is_complete(folder) else {}
-    lengths = [(one.train.steps, one.train.epochs, one.train.tokens) for one in (earlier, config)]
-    if not summary or (lengths[0] != lengths[1] and steps != summary["steps"]):
+    old, new = earlier.train, config.train
+    length_changed = (old.steps, old.epochs, old.tokens) != (new.steps, new.epochs, new.tokens)
+    if not summary or (length_changed and steps != summary["steps"]):
         raise UserError(
             f"{folder} holds a finished model, and no checkpoint to train on from. Put "
             f"checkpoints/ back, or use a new run.dir.\n{_from_model(folder)}"

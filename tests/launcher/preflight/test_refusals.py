@@ -13,7 +13,7 @@ from isotrain.distributed.deepspeed.settings import check_settings
 from isotrain.model.description import describe
 from isotrain.preflight import host
 from isotrain.preflight.probes.row_isolation import check_rows, check_rows_stay_apart, probe_model
-from isotrain.preflight.repeatability import exception_notes
+from isotrain.preflight.repeatability import layout_dependence_notes
 from isotrain.runtime.job import ModelFacts
 from support.faults import local_plugin
 from support.reference import Meaning
@@ -85,11 +85,13 @@ def test_a_model_that_sees_the_answer_is_refused():
 def test_a_model_that_heeds_its_padding_may_only_have_micro_batches_of_one_row():
     probe = probe_model(describe(ModelConfig(pretrained=False, config={"model_type": "llama"})))
     config, data = Config(), SimpleNamespace(segmented=False, longest=8)
-    several, one = (replace(config, train=replace(config.train, micro_batch=n)) for n in (2, 1))
-    assert check_rows(probe, "llama", several, data) == []
+    two_rows, one_row = (
+        replace(config, train=replace(config.train, micro_batch=n)) for n in (2, 1)
+    )
+    assert check_rows(probe, "llama", two_rows, data) == []
     probe.lm_head.register_forward_hook(lambda head, args, logits: logits * logits.shape[1])
-    assert "length of its neighbours" in check_rows(probe, "llama", several, data)[0]
-    assert check_rows(probe, "llama", one, data) == []
+    assert "length of its neighbours" in check_rows(probe, "llama", two_rows, data)[0]
+    assert check_rows(probe, "llama", one_row, data) == []
 
 
 def test_a_small_disk_is_warned_of(tmp_path, monkeypatch):
@@ -113,5 +115,8 @@ def test_a_run_says_what_does_depend_on_the_layout(settings, device, attention, 
     config = Config(model=ModelConfig(pretrained=False, config=settings))
     config = replace(config, train=replace(config.train, precision="fp32"))
     facts = ModelFacts(1, False, device, 1, attention)
-    notes = exception_notes(config, describe(config.model).config, facts)
-    assert said in notes[0] if said else notes == []
+    notes = layout_dependence_notes(config, describe(config.model).config, facts)
+    if said:
+        assert said in notes[0]
+    else:
+        assert notes == []

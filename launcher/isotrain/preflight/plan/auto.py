@@ -1,4 +1,4 @@
-"""Settles what a job leaves to memory: first by the plan, then by real passes on every rank."""
+"""Resolves `auto` options that depend on memory: by a plan, then by real passes on every rank."""
 
 import gc
 import math
@@ -18,7 +18,7 @@ from isotrain.preflight.plan.fitting import (
     Fitting,
     leaves_rows_open,
     memory_choices,
-    shown,
+    settings_of,
     spare_in,
 )
 from isotrain.preflight.plan.predict import Planner
@@ -34,22 +34,25 @@ from isotrain.support.errors import UserError
 from isotrain.support.out_of_memory import MEMORY_ADVICE, is_out_of_memory
 from isotrain.support.quantities import format_size
 
-_ONE_ROW_ADVICE = "\n".join(one for one in MEMORY_ADVICE.splitlines() if "micro_batch" not in one)
+_ONE_ROW_ADVICE = "\n".join(
+    line for line in MEMORY_ADVICE.splitlines() if "micro_batch" not in line
+)
 
 
 def plan_fit(job: Job, description: ModelDescription, skeleton: Any, plugins: Plugins) -> Job:
     """The job with `agreement.micro_batch` and `.choice`, where the config leaves them open."""
     config, rows = job.config, job.agreement.micro_batch
-    offered = any(memory_choices(config, plugins, skeleton))
-    if not (offered or leaves_rows_open(config)):
+    offered, rows_open = any(memory_choices(config, plugins, skeleton)), leaves_rows_open(config)
+    if not (offered or rows_open):
         return job
     planner = Planner(Workload.of_job(job, description))
     fitting = Fitting(planner, config, plugins)
     try:
         choice = fitting.planned_choice()
-        rows = fitting.planned_rows(choice) if leaves_rows_open(config) else rows
-    except UserError:  # The model cannot be traced, so the ranks search from the safest.
-        choice, rows = len(fitting.choices) - 1, 1 if leaves_rows_open(config) else rows
+        rows = fitting.planned_rows(choice) if rows_open else rows
+    except UserError:  # The model cannot be traced, so the ranks start from the least memory.
+        choice = len(fitting.choices) - 1
+        rows = 1 if rows_open else rows
     if rows:
         settled = replace(job.agreement, micro_batch=rows, choice=choice if offered else None)
         return replace(job, agreement=settled)
@@ -65,27 +68,28 @@ def plan_fit(job: Job, description: ModelDescription, skeleton: Any, plugins: Pl
 
 
 def confirm_fit(job: Job, run: Run) -> None:
-    """Give the run the micro-batch and the options that fit on all ranks. They all call this.
+    """Give the run the micro-batch and the options that fit on all ranks. Every rank calls this.
 
-    The passes run on a model of their own and talk to no other rank, so one that runs out of
+    The trial passes run on a separate model and use no collectives, so a pass that runs out of
     memory harms nothing.
     """
     config, planned = job.config, job.agreement
     run.micro_batch, run.micro_tokens = planned.micro_batch, config.train.micro_tokens
-    if not leaves_rows_open(config) and planned.choice is None:
+    rows_open = leaves_rows_open(config)
+    if not rows_open and planned.choice is None:
         if run.rank == 0:
             memory_limit.withdraw_offer(run.dir)
         return
     rows, layout = planned.micro_batch, _layout_of(job)
     stored = memory_limit.stored_limit(run.dir, layout) if run.rank == 0 else None
     limit = run.grid.gather_objects(stored)[0] or Fit(config.rows_per_step, 0)
-    with _leaving_no_trace(run.device):
+    with _restoring_state(run.device):
         trials = _Trials(job, run)
         choice = trials.fastest_choice(guess=planned.choice or 0)
         choice = int(max(limit.choice, *run.grid.gather(choice)))
-        if leaves_rows_open(config):
+        if rows_open:
             rows = min(limit.rows, trials.most_rows(choice, guess=rows))
-        del trials.planner  # it holds the trials' model
+        del trials.planner  # This frees the trials' model.
     found = run.grid.gather(rows)
     if not (rows := int(min(found))):
         raise UserError(
@@ -97,8 +101,9 @@ def confirm_fit(job: Job, run: Run) -> None:
         f"The trial of memory leaves out what {name} does to the model. {error}"
         for name, error in trials.left_out.items()
     ]
-    notes += [f"{key}=auto is {value}." for key, value in shown(trials.choices[choice]).items()]
-    if leaves_rows_open(config):
+    chosen = settings_of(trials.choices[choice])
+    notes += [f"{key}=auto is {value}." for key, value in chosen.items()]
+    if rows_open:
         words = f"{rows}, for rows of up to {job.data.longest:,} tokens"
         if run.task.aligned:  # otherwise the lengths of the labels are not known ahead
             run.micro_tokens = rows * job.data.longest
@@ -111,14 +116,14 @@ def confirm_fit(job: Job, run: Run) -> None:
             f"More ran out of memory before. To try again, delete {run.dir / memory_limit.FILE}."
         )
     if run.rank == 0:
-        smaller = _smaller(Fit(rows, choice), leaves_rows_open(config), len(trials.choices) - 1)
+        smaller = _smaller(Fit(rows, choice), rows_open, len(trials.choices) - 1)
         memory_limit.offer(run.dir, layout, smaller)
         for note in notes:
             run.note(note)
 
 
 def _layout_of(job: Job) -> dict[str, Any]:
-    """A limit that was learnt on one layout says nothing about another."""
+    """The key of a stored memory limit. A limit found on one layout says nothing about another."""
     values = flatten(job.config)
     layout = {key: v for key, v in values.items() if mark_of(job.config, key) is Mark.LAYOUT}
     return {key: value for key, value in layout.items() if not key.startswith("cluster.")} | {
@@ -130,7 +135,7 @@ def _layout_of(job: Job) -> dict[str, Any]:
 
 
 def _smaller(fit: Fit, rows_open: bool, leanest: int) -> Fit | None:
-    """Half the rows, and from one row on, half the way to the leanest choice."""
+    """What to try after running out of memory: half the rows, or else a leaner choice."""
     if rows_open and fit.rows > 1:
         return Fit(fit.rows // 2, fit.choice)
     if fit.choice < leanest:
@@ -176,19 +181,19 @@ class _Trials(Fitting):
         else:
             self.left_out.update(tried.left_out)
             return spare_in(tried.stages[self._run.grid.stage], tried.usable_bytes, share)
-        _release_memory(self._run.device)  # only now has the error let go of the pass's tensors
+        _release_memory(self._run.device)  # The traceback held the pass's tensors until here.
         return -math.inf
 
 
 @contextmanager
-def _leaving_no_trace(device: torch.device) -> Iterator[None]:
-    states = random.getstate(), np.random.get_state()
+def _restoring_state(device: torch.device) -> Iterator[None]:
+    python_state, numpy_state = random.getstate(), np.random.get_state()
     try:
         with torch.random.fork_rng(devices=[device] if device.type == "cuda" else []):
             yield
     finally:
-        random.setstate(states[0])
-        np.random.set_state(states[1])
+        random.setstate(python_state)
+        np.random.set_state(numpy_state)
     _release_memory(device)
     if device.type == "cuda":
         torch.cuda.reset_peak_memory_stats(device)

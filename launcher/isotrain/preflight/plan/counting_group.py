@@ -14,7 +14,7 @@ class _Done(dist.Work):
 
 
 class CountingGroup(dist.ProcessGroup):
-    """Counts as a ring does. `gloo` reduce-scatters by way of an all-reduce of a copy."""
+    """Counts the bytes of ring algorithms. gloo's reduce-scatter is an all-reduce of a copy."""
 
     is_planned = True
 
@@ -26,26 +26,26 @@ class CountingGroup(dist.ProcessGroup):
     def allreduce(self, tensors: list[Tensor], *options: Any) -> dist.Work:  # type: ignore[override]
         return self._send(2 * sum(tensor.nbytes for tensor in tensors))
 
-    def all_gather_single(self, output: Tensor, own: Tensor, *options: Any) -> dist.Work:
+    def all_gather_single(self, output: Tensor, local: Tensor, *options: Any) -> dist.Work:
         output.zero_()
         if self.is_gloo:
-            torch.empty_like(output)
+            torch.empty_like(output)  # The recorder counts this as gloo's working copy.
         return self._send(output.nbytes)
 
     def allgather(self, outputs: list[list[Tensor]], *rest: Any) -> dist.Work:  # type: ignore[override]
         return self._send(sum(output.zero_().nbytes for output in outputs[0]))
 
-    def reduce_scatter_single(self, own: Tensor, whole: Tensor, *options: Any) -> dist.Work:
-        own.zero_()
+    def reduce_scatter_single(self, local: Tensor, whole: Tensor, *options: Any) -> dist.Work:
+        local.zero_()
         if self.is_gloo:
             torch.empty_like(whole)
         return self._send(whole.nbytes * (2 if self.is_gloo else 1))
 
-    def all_to_all_single(self, output: Tensor, own: Tensor, *options: Any) -> dist.Work:
+    def all_to_all_single(self, output: Tensor, local: Tensor, *options: Any) -> dist.Work:
         output.zero_()
-        return self._send(own.nbytes)
+        return self._send(local.nbytes)
 
-    # Their names before torch 2.13.
+    # The names of these methods before torch 2.13.
     _allgather_base, _reduce_scatter_base = all_gather_single, reduce_scatter_single  # type: ignore[assignment]
     alltoall_base = all_to_all_single  # type: ignore[assignment]
 

@@ -26,12 +26,13 @@ class EngineFacts:
         self.gloo = device == "cpu"
         self.state_bytes = config.optimizer.state_bytes  # per element
         self.itemsize = _SIZES[config.train.precision]
+        self.master_itemsize = FP32 if self.itemsize < FP32 else 0  # fp32 weights need no copy
         summed_in = settings.get("data_types", {}).get("grad_accum_dtype")
         self.sum_itemsize = _SIZES.get(summed_in, self.itemsize)
         self.wire_itemsize = _SIZES.get(settings.get("communication_data_type", ""), self.itemsize)
-        # Whether gradients wait in fp32 for the reduction, as accumulation.py has them.
-        several = config.parallel.pipeline > 1 or micro_batches > 2
-        self.widens = several and self.zero["stage"] < 2 and self.sum_itemsize < FP32
+        # Whether gradients accumulate in fp32 until the reduction, as in accumulation.py.
+        accumulates = config.parallel.pipeline > 1 or micro_batches > 2
+        self.widens = accumulates and self.zero["stage"] < 2 and self.sum_itemsize < FP32
 
     def offloads(self, what: str) -> bool:
         return bool((self.zero.get(f"offload_{what}") or {}).get("device", "none") != "none")
@@ -56,10 +57,10 @@ class EngineModel:
         self._widened = facts.widens
         self.start()
 
-    def look(
+    def observe(
         self, activations: int = 0, logits: int = 0, buckets: int = 0, buffers: int = 0
     ) -> None:
-        """Note a moment at which these bytes come on top of those held."""
+        """Update the peaks for a moment at which these bytes are allocated on top of `now`."""
         now = self.now
         apart = now.activations + activations + now.logits + logits + now.buffers + buffers
         total = apart + now.weights + now.optimizer + now.gradients + now.buckets + buckets
@@ -80,8 +81,7 @@ class EngineModel:
     def start(self) -> None:
         facts = self.facts
         self.now.weights += sum(weight.bytes for weight in self.weights)
-        masters = FP32 if facts.itemsize < FP32 else 0
-        self.now.optimizer += int(self.elements * (masters + facts.state_bytes))
+        self.now.optimizer += int(self.elements * (facts.master_itemsize + facts.state_bytes))
 
     def begin_pass(self, uses: Sequence[tuple[Weight, ...]]) -> None:
         """A micro-batch starts, whose modules will use these weights in turn."""
@@ -91,14 +91,14 @@ class EngineModel:
 
     def gradient(self, weight: Weight) -> None:
         widened = FP32 * weight.elements if self._widened else 0
-        self.look(buffers=weight.bytes + widened)
+        self.observe(buffers=weight.bytes + widened)
         self._hold(weight)
 
     def narrow(self) -> None:
         """Round the fp32 sums to the model's type, one after another."""
         if self._widened:
             held = [weight.bytes for weight in self._with_gradient]
-            self.look(buffers=max(held, default=0))
+            self.observe(buffers=max(held, default=0))
             self.now.gradients -= sum(held)
             self._widened = False
 
@@ -109,11 +109,11 @@ class EngineModel:
         for weight in self.trained:
             self._hold(weight)
         if self.facts.ranks > 1:
-            self.look(buckets=self._reduced_copy(self._largest_bucket()))
+            self.observe(buckets=self._reduced_copy(self._largest_bucket()))
 
     def update(self) -> Memory:
         """The peak of the optimizer's step. It is called after the last pass."""
-        in_fp32 = FP32 * self.elements if self.facts.itemsize < FP32 else 0
+        in_fp32 = self.elements * self.facts.master_itemsize
         return replace(self.now, gradients=self.now.gradients + in_fp32)
 
     def traffic(self) -> dict[str, Traffic]:
@@ -135,7 +135,7 @@ class EngineModel:
             self.now.gradients += FP32 * weight.elements if self._widened else weight.bytes
 
     def _largest_bucket(self) -> int:
-        """Count its elements. A weight that has a bucket to itself is reduced in place."""
+        """The most elements copied into a bucket. A bucket of one weight is reduced in place."""
         limit, bucket, largest = self.facts.setting("reduce_bucket_size", 5e8), [], 0
         for weight in self.trained:
             bucket.append(weight.elements)
@@ -171,9 +171,9 @@ class ShardedOptimizer(EngineModel):
             return
         largest = max(weight.bytes for weight in self.trained)
         self.keep_on_host("optimizer", state)
-        # 16-bit gradients add up in the masters' own, and fp32 ones in a second buffer.
-        summed = facts.itemsize == FP32 and self._every_pass and facts.micro_batches > 1
-        self.keep_on_host("gradients", self.shard * FP32 * (1 + summed))
+        # 16-bit gradients accumulate in the masters' gradients. fp32 needs a second buffer.
+        second_buffer = facts.itemsize == FP32 and self._every_pass and facts.micro_batches > 1
+        self.keep_on_host("gradients", self.shard * FP32 * (2 if second_buffer else 1))
         self.keep_on_host("buffers", self.shard * facts.itemsize + largest)
         self.now.buffers += largest
 
@@ -207,8 +207,9 @@ class ShardedOptimizer(EngineModel):
         moments = [replace(gathering, buffers=now.buffers + gathered)]
         if not self._offloaded:
             piece = min(largest, max(weight.elements for weight in self.trained))
-            flat = largest * (facts.itemsize + (FP32 if facts.itemsize < FP32 else 0))
-            flat *= facts.sum_itemsize == facts.itemsize  # wider sums are flat already
+            flat = largest * (facts.itemsize + facts.master_itemsize)
+            if facts.sum_itemsize != facts.itemsize:
+                flat = 0  # Sums in a wider type are in one flat buffer already.
             moments.append(replace(now, buffers=now.buffers + piece * FP64))  # for the norm
             moments.append(replace(now, gradients=now.gradients + flat))
         return max(moments, key=lambda memory: memory.total)
@@ -225,9 +226,9 @@ class ShardedOptimizer(EngineModel):
         if self._filled + weight.elements > self._bucket:
             self._reduce()
         self._filled += weight.elements
-        self.look()
+        self.observe()
         if weight.elements > self._bucket:
-            self._oversize = weight.bytes  # it is reduced where it is, when the next one comes
+            self._oversize = weight.bytes  # It is reduced in place when the next gradient comes.
         else:
             self.now.gradients -= weight.bytes
 
@@ -235,14 +236,14 @@ class ShardedOptimizer(EngineModel):
         if not self._filled:
             return
         if self.facts.ranks > 1 and not self._oversize:
-            self.look(buckets=self._reduced_copy(self._filled))
+            self.observe(buckets=self._reduced_copy(self._filled))
         if self._offloaded:
             piece = min(self._filled, self.shard, max(weight.elements for weight in self.trained))
-            self.look(buffers=piece * FP64)  # for the norm
+            self.observe(buffers=piece * FP64)  # for the norm
         elif not self._received:
             self._received = self._own_gradient_bytes()
             self.now.gradients += self._received
-            self.look()
+            self.observe()
         self.now.gradients -= self._oversize
         self._filled = self._oversize = 0
 

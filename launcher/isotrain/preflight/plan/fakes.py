@@ -50,7 +50,8 @@ class Fakes:
 
     def call(self, operator: Any, args: Any, kwargs: dict[str, Any]) -> Any:
         if operator in _INDEXING:
-            args = (args[0], [one for index in args[1] for one in _by_number(index)], *args[2:])
+            indices = [part for index in args[1] for part in _as_positions(index)]
+            args = (args[0], indices, *args[2:])
         tensors: list[Tensor] = []
         key = (operator, _signature((args, *kwargs.items()), tensors))
         if known := self._known.get(key):
@@ -66,8 +67,9 @@ class Fakes:
         with self._mode:
             result = operator(*args, **kwargs)
         results = [leaf for leaf in tree_leaves(result) if isinstance(leaf, Tensor)]
-        given = max((tensor.numel() for tensor in tensors), default=0)  # Pixels are many, and real.
-        if all_real and all(_is_small(one) or one.numel() <= given for one in results):
+        # A result that is no larger than a real input, such as an image's pixels, stays real.
+        given = max((tensor.numel() for tensor in tensors), default=0)
+        if all_real and all(_is_small(output) or output.numel() <= given for output in results):
             self._known[key] = lambda args, kwargs: operator(*args, **kwargs)
             return operator(*args, **kwargs)
         if changes and result is args[0] and torch.Tag.inplace_view not in operator.tags:
@@ -84,8 +86,8 @@ class Fakes:
         return type(shapes)(map(self._new, shapes)) if isinstance(shapes, list | tuple) else shapes
 
 
-def _by_number(index: Tensor | None) -> tuple[Tensor | None, ...]:
-    """A real mask, such as that of a row's image tokens, tells how much it selects."""
+def _as_positions(index: Tensor | None) -> tuple[Tensor | None, ...]:
+    """Turn a real boolean mask into indices, from which a fake result's size is known."""
     if index is None or index.dtype != torch.bool or isinstance(index, FakeTensor):
         return (index,)
     return index.nonzero(as_tuple=True)

@@ -1,7 +1,7 @@
-"""Searches for the micro-batch, and the plugins' options, that are left to memory.
+"""Searches for the micro-batch, and the plugins' `auto` options, that fit in memory.
 
-The plugins' choices come first, and take the fastest with which the smallest micro-batch fits,
-since saving memory costs more time than a larger micro-batch gains. `auto` then takes what is left.
+The plugins' options come first: the fastest with which the smallest micro-batch fits, since saving
+memory costs more time than a larger micro-batch gains. The micro-batch then fills what is left.
 """
 
 import bisect
@@ -26,11 +26,11 @@ _SHARE_FOR_PASSES = {"cuda": 0.9, "cpu": 1.0}
 
 
 def memory_choices(config: Config, plugins: Plugins, skeleton: Any) -> list[Choice]:
-    """From the fastest to the leanest. Each plugin gives all that it can before the next does."""
+    """From the fastest to the leanest. Each plugin reaches its leanest before the next starts."""
     offered = plugins.by_plugin("memory_choices", model=skeleton, config=config).items()
     choices: list[Choice] = [{name: values[0] for name, values in offered if values}]
     for name, values in offered:
-        choices += [choices[-1] | {name: one} for one in values[1:]]
+        choices += [choices[-1] | {name: options} for options in values[1:]]
     return choices
 
 
@@ -41,7 +41,7 @@ def with_choice(config: Config, choice: Choice) -> Config:
     return replace(config, plugins=PluginSections({**config.plugins, **chosen}))
 
 
-def shown(choice: Choice) -> dict[str, Any]:
+def settings_of(choice: Choice) -> dict[str, Any]:
     return {
         f"plugins.{name}.{key}": round(value, 3) if isinstance(value, float) else value
         for name, values in choice.items()
@@ -62,7 +62,7 @@ class Fitting:
     def __init__(self, planner: Planner, config: Config, plugins: Plugins) -> None:
         self.planner, self._share = planner, _SHARE_FOR_PASSES[planner.workload.facts.device]
         self.choices = memory_choices(config, plugins, planner.workload.skeleton)
-        # It has the rows that the config asks for, or one where the config leaves that open.
+        # The smallest layout has the config's micro-batch, or one row if that is `auto`.
         layout, train = Layout(config, plugins, 1), config.train
         if train.micro_tokens:
             rows = math.ceil(train.micro_tokens / planner.workload.length)
@@ -79,7 +79,7 @@ class Fitting:
         return replace(self._smallest, config=config, rows=rows or self._smallest.rows)
 
     def spare_bytes(self, layout: Layout, share: float, rough: bool = False) -> float:
-        """What is left, or lacking, if the passes may take this share of the usable memory."""
+        """Bytes left (negative: lacking) if the passes may take this share of the usable memory."""
         prediction = self.planner.predict(layout, rough=rough)
         return min(spare_in(stage, prediction.usable_bytes, share) for stage in prediction.stages)
 
@@ -87,7 +87,7 @@ class Fitting:
         return self.spare_bytes(layout, self._share, rough) >= 0
 
     def fastest_choice(self, guess: int) -> int:
-        """The fastest that fits, or else the leanest."""
+        """The fastest choice that fits, or else the leanest."""
         count = len(self.choices)
         if count == 1:
             return 0
@@ -95,9 +95,11 @@ class Fitting:
         return count - max(1, fitting)
 
     def most_rows(self, choice: int, guess: int) -> int:
-        """The most that fit, or 0 if one does not. One row may take the room that is left free."""
+        """The most rows that fit, or 0. A single row may also use the safety margin."""
         rows = largest_fitting(lambda n: self.fits(self.layout(choice, n)), self._most_rows, guess)
-        return rows or int(self.spare_bytes(self.layout(choice, 1), share=1.0) >= 0)
+        if rows == 0 and self.spare_bytes(self.layout(choice, 1), share=1.0) >= 0:
+            return 1
+        return rows
 
     def planned_choice(self) -> int:
         def excess(choice: int) -> float:
@@ -115,7 +117,8 @@ class Fitting:
             return self.fits(self.layout(choice, rows), rough=True)
 
         most = self._most_rows
-        # A step of one micro-batch may fit where smaller ones do not: no gradients wait beside it.
+        # A single micro-batch may fit where several smaller ones do not, since no gradients of
+        # an earlier pass are held beside it.
         if roughly_fits(most) and self.fits(self.layout(choice, most)):
             return most
         return self.most_rows(choice, guess=largest_fitting(roughly_fits, most, 1))
@@ -125,7 +128,7 @@ def largest_fitting(fits: Callable[[int], bool], most: int, guess: int) -> int:
     """The largest of 1 to `most` that fits, or 0. It never tries far above a size that did."""
     low, high = 0, most + 1  # the largest known to fit, and the smallest known not to
     size, stride = max(1, min(guess, most)), 1
-    while low < size < high:  # it strides away from the guess until the answer changes
+    while low < size < high:  # Move away from the guess in doubling strides, then bisect.
         if fits(size):
             low, size = size, min(most, size + stride)
         else:

@@ -9,10 +9,11 @@ from isotrain.distributed.deepspeed.settings import check_settings
 from isotrain.model.attention.dispatch import without_flash
 from isotrain.preflight import host
 from isotrain.preflight.facts import active_plugins
-from isotrain.preflight.plan.fitting import Fitting, leaves_rows_open, shown
+from isotrain.preflight.host import GIB
+from isotrain.preflight.plan.fitting import Fitting, leaves_rows_open, settings_of
 from isotrain.preflight.plan.predict import Planner, Prediction
 from isotrain.preflight.plan.ranking import Ranked, Speeds, rank_layouts
-from isotrain.preflight.plan.workload import GIB, Workload
+from isotrain.preflight.plan.workload import Workload
 from isotrain.runtime.job import HostNeeds
 from isotrain.support.errors import UserError
 from isotrain.support.threads import one_thread
@@ -23,7 +24,7 @@ _MODELLED = {
     *("reduce_bucket_size", "allgather_bucket_size", "prefetch_bucket_size"),
     *("max_live_parameters", "max_reuse_distance", "param_persistence_threshold"),
 }
-# The devices of a scheduler's nodes are unknown, but a host's share hardly depends on them.
+# The GPU memory of a scheduler's nodes is unknown, but the host memory needed hardly depends on it.
 _ASSUMED_GIB = 80.0
 _PROCESS_BYTES = {"cuda": 8 * GIB, "cpu": 2 * GIB}  # the libraries, and a weight that is being read
 _MARGIN = 1.25
@@ -36,7 +37,7 @@ class Plan:
     speeds: Speeds
     ranked: list[Ranked] | None  # None if no ranking was asked for
     notes: list[str]
-    chosen: dict[str, Any]  # the plugins' options that were left to memory
+    chosen: dict[str, Any]  # the values found for the plugins' `auto` options
 
 
 @one_thread()
@@ -59,7 +60,7 @@ def make_plan(
     if problems := check_settings(config):
         raise UserError(*problems)
     workload = Workload.of_config(config, device, image_tokens)
-    plugins, _ = active_plugins(config, workload.facts, problems)
+    plugins, _ = active_plugins(config, workload.facts, [])  # `of_config` raised any refusals.
     planner = Planner(workload)
     fitting = Fitting(planner, config, plugins)
     choice = fitting.planned_choice()
@@ -68,16 +69,17 @@ def make_plan(
     assumed = replace(Speeds.usual(device, config.train.precision), **speeds or {})
     ranked = rank_layouts(planner, config, assumed, top, accepts) if top else None
     notes = _notes(workload, given)
-    return Plan(workload, given, assumed, ranked, notes, shown(fitting.choices[choice]))
+    return Plan(workload, given, assumed, ranked, notes, settings_of(fitting.choices[choice]))
 
 
 def host_needs(config: Config) -> HostNeeds:
     cluster = replace(config.cluster, memory_gb=config.cluster.memory_gb or _ASSUMED_GIB)
-    config = without_flash(replace(config, cluster=cluster))  # The default needs no less memory.
+    # The default attention needs at least as much memory as flash attention.
+    config = without_flash(replace(config, cluster=cluster))
     device: host.Device = "cuda" if cluster.on_gpus else "cpu"
     stages = make_plan(config, device, top=0).given.stages
     saved = max(stage.checkpoint_bytes for stage in stages)
-    held = max(stage.cost.host + stage.peak.total * (device == "cpu") for stage in stages)
+    held = max(stage.cost.host + (stage.peak.total if device == "cpu" else 0) for stage in stages)
     ranks = cluster.devices * (_PROCESS_BYTES[device] + held + saved)
     return HostNeeds(int(_MARGIN * ranks), cluster.devices * saved)
 

@@ -9,6 +9,7 @@ from functools import cache, cached_property, partial
 import torch
 
 from isotrain.distributed.splits.pipeline_partition import stage_ranges
+from isotrain.preflight.host import GIB
 from isotrain.preflight.plan.fakes import Fakes
 from isotrain.preflight.plan.step import StageCost, simulate
 from isotrain.preflight.plan.trace import Trace
@@ -20,7 +21,7 @@ from isotrain.preflight.plan.traced_model import (
 )
 from isotrain.preflight.plan.tracer import Tracer
 from isotrain.preflight.plan.traffic import Wire, wire
-from isotrain.preflight.plan.workload import GIB, Layout, Workload
+from isotrain.preflight.plan.workload import Layout, Workload
 from isotrain.runtime.grid import Grid
 from isotrain.runtime.plugin_manager import Plugins
 from isotrain.support.errors import UserError
@@ -59,7 +60,7 @@ class Prediction:
 
 
 class Planner:
-    """Keeps traces, since many layouts share one. With `real_on`, traces are real passes there."""
+    """Caches traces, which many layouts share. With `real_on`, passes really run on that device."""
 
     def __init__(
         self, workload: Workload, real_on: torch.device | None = None, rank: int = 0
@@ -67,23 +68,23 @@ class Planner:
         self.workload, self._real_on, self._rank = workload, real_on, rank
         self._fakes = None if real_on else Fakes()
         self._tracers: dict[Hashable, Tracer] = {}
-        self._balance: Callable[[int], list[range]] | None = None
+        self._partition: Callable[[int], list[range]] | None = None
         self._frozen_ranges = [
             cache(partial(stage_ranges, frozen.skeleton)) for frozen in workload.frozen
         ]
 
     def predict(self, layout: Layout, *, rough: bool = False) -> Prediction:
-        """A rough prediction scales the trace of one row, and may find too little for the loss."""
+        """`rough` scales up the trace of one row, and may underestimate the loss's memory."""
         config, facts, usable = layout.config, self.workload.facts, self.workload.usable_bytes
         with torch.random.fork_rng(devices=[]), torch.enable_grad():
             trace, traced = self._trace(replace(layout, rows=1) if rough else layout)
         stages, device = [], torch.device(facts.device)
         for number, layers in enumerate(self._stage_ranges(layout, len(trace.layers))):
             grid = Grid.of(config, number * Grid.of(config, 0).stage_ranks)
-            # It goes on from the run whose model was transformed, with the plugins' state.
+            # Copy the traced run, so that plugins keep the state from their transforms.
             run = replace(traced, config=config, grid=grid, device=device, plugins=layout.plugins)
-            of_frozen = [ranges(grid.stages)[number] for ranges in self._frozen_ranges]
-            stages.append(simulate(trace, layers, layout, run, facts.parameters, of_frozen))
+            frozen_layers = [ranges(grid.stages)[number] for ranges in self._frozen_ranges]
+            stages.append(simulate(trace, layers, layout, run, facts.parameters, frozen_layers))
         if facts.device == "cpu" and not config.cluster.memory_gb:
             # Training goes on beside the copy from which a checkpoint is written.
             usable = max(0, usable - max(stage.checkpoint_bytes for stage in stages))
@@ -110,7 +111,7 @@ class Planner:
     def _tracer(self, layout: Layout) -> Tracer:
         key = self._variant(layout)
         if key not in self._tracers:
-            if self._real_on:  # each holds real memory
+            if self._real_on:  # Each tracer holds real memory, so only one is kept.
                 self._tracers.clear()
                 gc.collect()
             bare = replace(layout, plugins=Plugins(layout.config, []))
@@ -128,7 +129,7 @@ class Planner:
         transforms = layout.plugins.implementers("transform_model")
         untied = parallel.pipeline > 1 and ties_embeddings(self.workload.skeleton)
         options = tuple(repr(sections[name]) for name in transforms)
-        gathers = parallel.zero == 3 and bool(transforms)  # a transform may allow for that
+        gathers = parallel.zero == 3 and bool(transforms)  # a transform may adapt to ZeRO-3
         return (
             parallel.tensor,
             parallel.context,
@@ -143,10 +144,10 @@ class Planner:
         stages = layout.config.parallel.pipeline
         if stages == 1:
             return [range(layers)]
-        if self._balance is None:
+        if self._partition is None:
             whole = planned_run(self.workload, layout.config, layout.plugins, Grid(), _CPU).model
-            self._balance = cache(partial(stage_ranges, whole))
-        return self._balance(stages)
+            self._partition = cache(partial(stage_ranges, whole))
+        return self._partition(stages)
 
 
 def _untraceable(error: Exception) -> UserError:

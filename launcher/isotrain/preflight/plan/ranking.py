@@ -26,7 +26,7 @@ _SECONDS_PER_OPERATION = 1e-5  # to start a kernel, which is why larger micro-ba
 
 @dataclass(frozen=True)
 class Speeds:
-    """These are assumed and not measured, since they only order the layouts."""
+    """Assumed speeds. They are not measured, since they serve only to rank layouts."""
 
     tflops: float  # that one device sustains
     within_gbit: float  # from one device to the others of its host
@@ -85,22 +85,23 @@ def _worth_listing(fastest_first: Iterator[Ranked]) -> Iterator[Ranked]:
 class _Search:
     def __init__(self, planner: Planner, config: Config, speeds: Speeds) -> None:
         self._planner, self._config, self._speeds = planner, config, speeds
-        self._verdicts: dict[Hashable, bool] = {}
+        self._passed_checks: dict[Hashable, bool] = {}
         plugins = {name: plugin_of(section) for name, section in config.plugins.items()}
         plugins = {name: plugin for name, plugin in plugins.items() if plugin.mark is Mark.LAYOUT}
+        # The value of `enabled` that turns each plugin on: True or "auto".
         on = {
             n: config.plugins[n].enabled or plugin.enabled or True for n, plugin in plugins.items()
         }
-        # Those that change the passes are tried both ways, unless they decide for themselves.
-        # The others stay on where they fit.
+        # Plugins that transform the model are tried on and off, unless they are set to "auto".
+        # Plugins that only amend the estimate stay on wherever they fit.
         changing = [name for name in plugins if "transform_model" in hooks_of(plugins[name])]
-        self._either = {n: on[n] for n in changing if config.plugins[n].enabled != "auto"}
+        self._tried_both_ways = {n: on[n] for n in changing if config.plugins[n].enabled != "auto"}
         self._preferred = {
             n: on[n] for n in plugins if "estimate" in hooks_of(plugins[n]) and n not in changing
         }
 
     def best_first(self, offload: Any) -> Iterator[Ranked]:
-        """Rough predictions order the candidates, and an exact one confirms each in turn."""
+        """Rough predictions order the candidates, and an exact prediction confirms each."""
         speeds, done = self._speeds, set()
         candidates = [
             (speeds.seconds(rough), rough.peak_bytes, number, rough.layout)
@@ -108,15 +109,15 @@ class _Search:
             for rough in self._micro_batches(parallel, switches)
         ]
         for _, _, family, layout in sorted(candidates, key=lambda candidate: candidate[:2]):
-            if family in done or not self._splits(layout.config):
+            if family in done or not self._can_split(layout.config):
                 continue
             if (exact := self._planner.predict(layout)).fits:
                 done.add(family)
-                exact = self._settled(layout) or exact
+                exact = self._with_fitted_choices(layout) or exact
                 yield Ranked(exact, speeds.seconds(exact), overrides(self._config, exact.layout))
 
-    def _settled(self, leanest: Layout) -> Prediction | None:
-        """Predict with the choices and rows that a run would take; None if it has no choice."""
+    def _with_fitted_choices(self, leanest: Layout) -> Prediction | None:
+        """Predict with the choice and rows that a run would take; None if plugins offer none."""
         sections = leanest.config.plugins
         given = {
             n: replace(s, enabled=sections[n].enabled) for n, s in self._config.plugins.items()
@@ -131,30 +132,31 @@ class _Search:
         return self._planner.predict(fitting.layout(choice).evened(rows)) if rows else None
 
     def _families(self, offload: Any) -> Iterator[tuple[ParallelConfig, Switches]]:
+        """A family is a split, a ZeRO stage and the plugins' switches, with any micro-batch."""
         cluster = self._config.cluster
         given = replace(self._config.parallel, sequence=False, offload=offload)
-        # Among equals the first wins, so a plugin that makes no difference stays as it is given.
-        choices = [
-            [(name, on), (name, False)][:: 1 if self._config.plugins[name].enabled else -1]
-            for name, on in self._either.items()
-        ]
+        # The first candidate wins a tie. So the given setting comes first, and a plugin that makes
+        # no difference keeps it.
+        choices = []
+        for name, on in self._tried_both_ways.items():
+            values = (on, False) if self._config.plugins[name].enabled else (False, on)
+            choices.append([(name, value) for value in values])
         for tensor in _divisors(cluster.devices):  # a tensor group talks too much to leave its host
             for pipeline in _divisors(cluster.world_size // tensor):
                 if not self._planner.workload.divides(tensor, pipeline):
                     continue
                 family = replace(given, tensor=tensor, pipeline=pipeline)
-                alone = cluster.world_size == family.per_copy and offload == "none"
-                for zero, switches in itertools.product(
-                    range(1 if alone else 4), itertools.product(*choices)
-                ):
+                zero_is_useless = cluster.world_size == family.per_copy and offload == "none"
+                stages = range(1 if zero_is_useless else 4)
+                for zero, switches in itertools.product(stages, itertools.product(*choices)):
                     yield replace(family, zero=zero), dict(switches)
 
     def _micro_batches(self, parallel: ParallelConfig, switches: Switches) -> Iterator[Prediction]:
-        """The family's first member that fits, at each micro-batch that does."""
+        """Rough predictions for the family's first variant that fits, at each size that fits."""
         for others in (self._preferred, dict.fromkeys(self._preferred, False)):
             chosen = switches | others
             rough = self._rough(parallel, chosen, rows=1)
-            if rough and not rough.fits and parallel.tensor > 1 and _fits_but_for_passes(rough):
+            if rough and not rough.fits and parallel.tensor > 1 and _update_fits(rough):
                 rough = self._rough(replace(parallel, sequence=True), chosen, rows=1) or rough
             if rough and rough.fits:
                 break
@@ -184,9 +186,9 @@ class _Search:
             return None
         active, _ = active_plugins(config, workload.facts, problems)
         key = tuple(active.implementers("check_model"))
-        if key not in self._verdicts:
-            self._verdicts[key] = not active.model_problems(workload.skeleton, config)
-        if problems or not self._verdicts[key]:
+        if key not in self._passed_checks:
+            self._passed_checks[key] = not active.model_problems(workload.skeleton, config)
+        if problems or not self._passed_checks[key]:
             return None
         leanest = memory_choices(config, active, workload.skeleton)[-1]
         layout = Layout(with_choice(config, leanest), active, rows)
@@ -195,17 +197,18 @@ class _Search:
         except UserError:  # such as a plugin that refuses this split
             return None
 
-    def _splits(self, config: Config) -> bool:
-        """Whether the trials before launch pass. They are slow, so one stands for its kind."""
+    def _can_split(self, config: Config) -> bool:
+        """Whether the trials before launch pass. They are slow, so each kind is tried once."""
         workload, parallel = self._planner.workload, config.parallel
         kinds = {
             ("tensor", parallel.tensor > 1, parallel.sequence): replace(parallel, pipeline=1),
             ("pipeline", parallel.pipeline > 1): replace(parallel, tensor=1, sequence=False),
         }
         for kind, alone in kinds.items():
-            if kind not in self._verdicts:
-                self._verdicts[kind] = not workload.split_problems(replace(config, parallel=alone))
-        return all(self._verdicts[kind] for kind in kinds)
+            if kind not in self._passed_checks:
+                problems = workload.split_problems(replace(config, parallel=alone))
+                self._passed_checks[kind] = not problems
+        return all(self._passed_checks[kind] for kind in kinds)
 
 
 def overrides(given: Config, layout: Layout) -> list[str]:
@@ -229,5 +232,5 @@ def _divisors(number: int) -> list[int]:
     return [divisor for divisor in range(1, number + 1) if number % divisor == 0]
 
 
-def _fits_but_for_passes(prediction: Prediction) -> bool:
+def _update_fits(prediction: Prediction) -> bool:
     return all(stage.cost.update.total <= prediction.usable_bytes for stage in prediction.stages)

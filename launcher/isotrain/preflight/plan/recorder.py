@@ -35,13 +35,13 @@ class _Change(NamedTuple):
 
 class _Place(NamedTuple):
     block: int
-    between: bool = False  # after this layer and before the next, so not one of the layer's own
+    between: bool = False  # after this layer and before the next, so outside any layer
     weights: tuple[Weight, ...] = ()
 
 
 @dataclass
 class Log:
-    events: list[_Change | Interval] = field(default_factory=list)  # a Span marks where one starts
+    events: list[_Change | Interval] = field(default_factory=list)  # an Interval marks its start
     flops: int = 0
     operations: int = 0
     sent: Counter[str] = field(default_factory=Counter)
@@ -52,7 +52,7 @@ class Log:
 
     def as_pass(self, renamed: Mapping[Any, Weight]) -> Pass:
         """`renamed` maps a traced layer's weights to those of a layer that it stands for."""
-        spans = []
+        intervals = []
         start, level, high = Interval(), [0, 0, 0], [0, 0, 0]
         for event in (*self.events, Interval()):
             if isinstance(event, _Change):
@@ -62,13 +62,13 @@ class Log:
                 continue
             uses = tuple(renamed.get(weight, weight) for weight in start.uses)
             gradient = renamed.get(start.gradient, start.gradient)
-            spans.append(Interval(uses, gradient, Live(*high), Live(*level)))
+            intervals.append(Interval(uses, gradient, Live(*high), Live(*level)))
             start, level, high = event, [0, 0, 0], [0, 0, 0]
-        return Pass(tuple(spans), self.flops, self.operations, self.sent)
+        return Pass(tuple(intervals), self.flops, self.operations, self.sent)
 
 
 class Recorder(TorchDispatchMode):
-    """Without `fakes`, the operators really run on `device`. Above `limit` bytes it gives up."""
+    """Without `fakes`, the operators really run on `device`. It raises above `limit` bytes."""
 
     def __init__(self, layers: int, fakes: Fakes | None, device: str, limit: float) -> None:
         super().__init__()
@@ -78,7 +78,7 @@ class Recorder(TorchDispatchMode):
         self._live: dict[int, _Allocation] = {}
         self._place = _Place(BEFORE)
         self._next_place: _Place | None = None
-        # Autograd numbers its nodes as they are made, which tells where each one comes from.
+        # Autograd numbers its nodes in order of creation, so a node's number gives its place.
         self._numbers: list[int] = []
         self._places: list[_Place] = []
         self._backward = self._paused = False
@@ -89,7 +89,7 @@ class Recorder(TorchDispatchMode):
             self._move(_Place(layer))
 
     def leave_layer(self, layer: int) -> None:
-        """The layer lasts until the next operator, by when the caller has dropped its input."""
+        """The place changes only at the next operator, so that freeing the input counts here."""
         if not self._backward:
             last = layer == self._layers - 1
             self._next_place = _Place(self._layers) if last else _Place(layer, between=True)
@@ -106,7 +106,7 @@ class Recorder(TorchDispatchMode):
         self._backward = True
 
     def gradient_computed(self, weight: Weight, gradient: Tensor) -> None:
-        """From here on the gradient is the engine's, whose memory is modelled apart."""
+        """From here on the gradient belongs to the engine, whose memory `EngineModel` counts."""
         key = gradient.untyped_storage()._cdata
         if key in self._live and self._live[key].bytes == gradient.nbytes:
             self._live[key].part = NEW_GRADIENTS
@@ -199,7 +199,7 @@ class Recorder(TorchDispatchMode):
 
 
 def _flops(operator: Any, args: Any, kwargs: dict[str, Any], result: Any) -> int:
-    # torch has no formula for the CPU's attention, and 2.11's refuses keys that heads share.
+    # torch has no formula for the CPU's attention, and 2.11's refuses grouped-query attention.
     if operator.__name__.startswith("_scaled_dot_product"):
         backward = operator.__name__.endswith("backward")
         query, key = args[1:3] if backward else args[:2]

@@ -15,7 +15,7 @@ from isotrain.support.tables import format_table
 FORMAT_VERSION = 1
 _PARTS = [part.name for part in dataclasses.fields(Memory)]
 
-_RARE_AXES = ("context", "expert")  # They are shown only where they are used.
+_RARE_AXES = ("context", "expert")  # shown only where their degree is above 1
 
 
 def as_json(plan: Plan) -> dict[str, Any]:
@@ -83,7 +83,7 @@ def _stage(stage: StageCost) -> dict[str, Any]:
 
 
 def as_text(plan: Plan) -> str:
-    sections = [_heading(plan), _memory(plan.given), _verdict(plan), plan.notes, _ranking(plan)]
+    sections = [_heading(plan), _memory(plan.given), _summary(plan), plan.notes, _ranking(plan)]
     return "\n\n".join(text for lines in sections if (text := "\n".join(lines)))
 
 
@@ -93,6 +93,7 @@ def _heading(plan: Plan) -> Iterator[str]:
     cluster, parallel = config.cluster, config.parallel
     shown = {k: n for k, n in config.degrees.items() if n > 1 or k not in _RARE_AXES}
     devices = counted(cluster.devices, f"{facts.device} device")
+    sequence = ", sequence" if parallel.sequence else ""
     yield (
         f"{facts.parameters / 1e6:,.1f}M parameters in {config.train.precision}, on "
         f"{counted(cluster.hosts, 'host')} of {devices} "
@@ -101,7 +102,7 @@ def _heading(plan: Plan) -> Iterator[str]:
     )
     yield (
         f"{' x '.join(f'{key} {degree}' for key, degree in shown.items()).capitalize()}, "
-        f"ZeRO-{parallel.zero}{', sequence' * parallel.sequence}. A rank's step is "
+        f"ZeRO-{parallel.zero}{sequence}. A rank's step is "
         f"{layout.micro_batches} x {counted(layout.rows, 'row')} of {workload.length:,} tokens."
     )
     yield f"Plugins: {', '.join(layout.plugins.names) or 'none'}."
@@ -121,7 +122,7 @@ def _memory(prediction: Prediction) -> list[str]:
     return format_table(rows, left={0, 1})
 
 
-def _verdict(plan: Plan) -> Iterator[str]:
+def _summary(plan: Plan) -> Iterator[str]:
     given, wire = plan.given, plan.given.wire
     yield (
         f"Traffic per step: {format_size(wire.within_hosts)} within hosts, "
@@ -154,26 +155,25 @@ def _ranking(plan: Plan) -> Iterator[str]:
         f"{speeds.within_gbit:g} Gbit/s within a host and {speeds.between_gbit:g} between hosts:"
     )
     names = ["data", "tensor", "pipeline", "zero", "micro", "peak", "within", "between", "bubble"]
-    rows = [[*names, "time", "with"], *(_ranked(found, best) for found in plan.ranked)]
+    rows = [[*names, "time", "with"], *(_ranking_row(found, best) for found in plan.ranked)]
     yield from format_table(rows, left={len(names) + 1})
     yield f"\nFor the best, add:\n  {' '.join(best.overrides)}"
 
 
-def _ranked(found: Ranked, best: Ranked) -> list[str]:
+def _ranking_row(found: Ranked, best: Ranked) -> list[str]:
     prediction, layout = found.prediction, found.prediction.layout
     parallel, wire, plugins = layout.config.parallel, prediction.wire, layout.plugins
     degrees = layout.config.degrees
-    counted = {*plugins.implementers("transform_model"), *plugins.implementers("estimate")}
-    extras = [
-        *(f"{key}={degrees[key]}" for key in _RARE_AXES if degrees[key] > 1),
-        *["sequence"] * parallel.sequence,
-        *[f"offload={parallel.offload}"] * (parallel.offload != "none"),
-        *(name for name in plugins.names if name in counted),
-    ]
+    extras = [f"{key}={degrees[key]}" for key in _RARE_AXES if degrees[key] > 1]
+    if parallel.sequence:
+        extras.append("sequence")
+    if parallel.offload != "none":
+        extras.append(f"offload={parallel.offload}")
+    modelled = {*plugins.implementers("transform_model"), *plugins.implementers("estimate")}
+    extras += [name for name in plugins.names if name in modelled]
+    numbers = [degrees["data"], parallel.tensor, parallel.pipeline, parallel.zero, layout.rows]
     return [
-        *map(
-            str, [degrees["data"], parallel.tensor, parallel.pipeline, parallel.zero, layout.rows]
-        ),
+        *map(str, numbers),
         *map(format_size, [prediction.peak_bytes, wire.within_hosts, wire.between_hosts]),
         f"{prediction.bubble:.0%}",
         f"{found.seconds / best.seconds:.2f}",

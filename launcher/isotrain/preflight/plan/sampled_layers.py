@@ -6,14 +6,14 @@ from typing import Any
 
 from torch import nn
 
-_NUMBERINGS = ("layer_idx", "layer_id", "layer_index", "layer_number")
+_INDEX_ATTRIBUTES = ("layer_idx", "layer_id", "layer_index", "layer_number")
 
 
 def representatives(stacks: Sequence[nn.ModuleList]) -> list[int]:
     """For each layer, the number of the traced layer that is like it.
 
-    A stack's first and last layers stand only for themselves, since what all its layers share
-    is made in the first, and its gradient in the last.
+    A stack's first and last layers stand only for themselves, since tensors that all layers share
+    are made in the first layer, and their gradients in the last.
     """
     chosen: list[int] = []
     for stack in stacks:
@@ -29,23 +29,23 @@ def representatives(stacks: Sequence[nn.ModuleList]) -> list[int]:
 
 
 class SkippedLayer(nn.Module):
-    """Stands in for a layer that is not traced, and answers as the one before it did."""
+    """Stands in for a layer that is not traced, and returns the previous layer's output."""
 
-    def __init__(self, layer: nn.Module, answer: Callable[[], Any]) -> None:
+    def __init__(self, layer: nn.Module, output: Callable[[], Any]) -> None:
         super().__init__()
-        vars(self).update(_layer=layer, _answer=answer)
+        vars(self).update(_layer=layer, _output=output)
 
     def __getattr__(self, name: str) -> Any:
         return getattr(vars(self)["_layer"], name)
 
     def forward(self, *args: Any, **kwargs: Any) -> Any:
-        return self._answer()
+        return self._output()
 
 
 def _describe(module: nn.Module) -> Any:
     tensors = [*module._parameters.values(), *module._buffers.values()]
     hooks = [*module._forward_pre_hooks.values(), *module._forward_hooks.values()]
-    settings = {key: value for key, value in vars(module).items() if key not in _NUMBERINGS}
+    settings = {key: value for key, value in vars(module).items() if key not in _INDEX_ATTRIBUTES}
     return (
         type(module),
         tuple((t.shape, t.dtype, t.requires_grad) for t in tensors if t is not None),
@@ -58,13 +58,15 @@ def _setting(value: Any, depth: int = 3) -> Any:
     """A plugin that wraps a method keeps its choice for this layer inside the wrapper."""
     if isinstance(value, bool | int | str | None):
         return value
+    code = getattr(value, "__code__", type(value))
+    if depth == 0:
+        return (code,)
     inside = []
     if isinstance(value, partial):
         inside = [value.func, *value.args, *value.keywords.values()]
     elif callable(value) and not isinstance(value, nn.Module):
         inside = [_contents(cell) for cell in getattr(value, "__closure__", None) or ()]
-    code = getattr(value, "__code__", type(value))
-    return (code, *(_setting(item, depth - 1) for item in inside if depth))
+    return (code, *(_setting(item, depth - 1) for item in inside))
 
 
 def _contents(cell: Any) -> Any:

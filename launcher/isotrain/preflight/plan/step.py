@@ -52,7 +52,7 @@ class _FrozenCost:
     weights: int
     host: int
     peak: Memory  # of its own pass
-    output: int  # It is kept until the trained model's backward pass.
+    output: int  # kept until the trained model's backward pass
     gathered: int  # sent in a step
     passes: tuple[Pass, ...]
 
@@ -74,39 +74,41 @@ def simulate(
     now, hidden = engine.now, int(trace.hidden_bytes * scale)
     first, last = grid.stage == 0, grid.stage == grid.stages - 1
     pairs = zip(trace.frozen, frozen_layers, strict=True)
-    frozen = [_frozen_cost(its_trace, its_layers, facts, scale) for its_trace, its_layers in pairs]
+    frozen = [_frozen_cost(model, stage_layers, facts, scale) for model, stage_layers in pairs]
     now.weights += sum(block.buffer_bytes for block in blocks)
     now.weights += sum(model.weights for model in frozen)
-    now.buffers += hidden * ((not first) + (not last))  # where the neighbours' tensors land
+    from_previous = 0 if first else hidden  # the activations that this stage receives
+    from_next = 0 if last else hidden  # the gradient that it receives
+    now.buffers += from_previous + from_next
 
-    forward = [span for block in blocks for span in block.forward.spans]
-    backward = [span for block in reversed(blocks) for span in block.backward.spans]
-    uses = [span.uses for span in (*forward, *backward) if span.uses]
-    # The second micro-batch meets the first one's gradients, and later ones are like it.
-    followed = min(2, facts.micro_batches)
-    for number in range(followed):
+    forward = [interval for block in blocks for interval in block.forward.intervals]
+    backward = [interval for block in reversed(blocks) for interval in block.backward.intervals]
+    uses = [interval.uses for interval in (*forward, *backward) if interval.uses]
+    # The second micro-batch runs beside the gradients of the first. Later ones peak the same.
+    simulated = min(2, facts.micro_batches)
+    for number in range(simulated):
         engine.begin_pass(uses)
-        for model in frozen:  # In a pipeline these run before the step, and keep nothing here.
+        for model in frozen:  # A pipeline runs them before the step, and keeps no output here.
             if number == 0 or grid.stages == 1:
-                engine.look(model.peak.activations, model.peak.logits, 0, model.peak.buffers)
+                engine.observe(model.peak.activations, model.peak.logits, 0, model.peak.buffers)
             if grid.stages == 1:
                 now.logits += model.output
-        now.activations += 0 if first else hidden
-        _follow(forward, engine, scale)
+        now.activations += from_previous
+        _replay(forward, engine, scale)
         # The other micro-batches in flight wait, each with all that its forward pass kept.
         now.activations *= min(grid.stages - grid.stage, facts.micro_batches - number)
-        now.activations += 0 if last else hidden
-        _follow(backward, engine, scale)
+        now.activations += from_next
+        _replay(backward, engine, scale)
         now.activations = now.logits = 0
-        engine.end_pass(last=number == followed - 1)
+        engine.end_pass(last=number == simulated - 1)
 
-    passes = [one for block in blocks for one in (block.forward, block.backward)]
-    passes += [its_pass for model in frozen for its_pass in model.passes]
+    passes = [pass_ for block in blocks for pass_ in (block.forward, block.backward)]
+    passes += [pass_ for model in frozen for pass_ in model.passes]
     per_step = config.rows_per_step / config.data_parallel / trace.rows
     traffic = engine.traffic()
     if gathered := sum(model.gathered for model in frozen):
         traffic["weights"].bytes += gathered
-    sent = sum((one.sent for one in passes), Counter[str]())
+    sent = sum((pass_.sent for pass_ in passes), Counter[str]())
     traffic["tensor"] = Traffic("tensor", int(sent["tensor"] * per_step))
     for axis in ("context", "expert"):
         if sent[axis]:
@@ -121,26 +123,27 @@ def simulate(
     cost = RankCost(engine.elements, layout.micro_batches, now, now, traffic)
     cost.host = engine.host_bytes + sum(model.host for model in frozen)
     cost.layers, cost.hidden_bytes = layers, hidden
-    cost = _amended(cost, engine, blocks, layout, run)
+    cost = _with_estimates(cost, engine, blocks, layout, run)
     return StageCost(
         ranks=range(grid.rank, grid.rank + grid.stage_ranks),
         layers=layers,
         cost=cost,
         checkpoint_bytes=engine.elements * FP32 * (1 + config.optimizer.moments) // facts.ranks,
-        flops=sum(one.flops for one in passes) * layout.most_rows / trace.rows,
-        operations=sum(one.operations for one in passes) * facts.micro_batches,
+        flops=sum(pass_.flops for pass_ in passes) * layout.most_rows / trace.rows,
+        operations=sum(pass_.operations for pass_ in passes) * facts.micro_batches,
     )
 
 
 def _frozen_cost(trace: Trace, layers: range, facts: EngineFacts, scale: float) -> _FrozenCost:
     blocks = trace.stage(layers)
     engine, passes = _engine(facts, blocks), tuple(block.forward for block in blocks)
-    spans = [span for one in passes for span in one.spans]
-    engine.begin_pass([span.uses for span in spans if span.uses])
-    _follow(spans, engine, scale)
+    intervals = [interval for pass_ in passes for interval in pass_.intervals]
+    engine.begin_pass([interval.uses for interval in intervals if interval.uses])
+    _replay(intervals, engine, scale)
     output, gathered = engine.now.activations + engine.now.logits, 0
-    if facts.zero["stage"] == 3:  # The output layer stays gathered.
-        output += sum(weight.bytes for weight in trace.after.weights) * (facts.ranks > 1)
+    if facts.zero["stage"] == 3:
+        if facts.ranks > 1:  # The output layer stays gathered.
+            output += sum(weight.bytes for weight in trace.after.weights)
         gathered = engine.traffic()["weights"].bytes
     weights = engine.now.weights + sum(block.buffer_bytes for block in blocks)
     return _FrozenCost(weights, engine.host_bytes, engine.peak, output, gathered, passes)
@@ -158,24 +161,24 @@ def _engine(facts: EngineFacts, blocks: list[Block]) -> EngineModel:
     return ShardedOptimizer(facts, weights)
 
 
-def _follow(spans: Iterable[Interval], engine: EngineModel, scale: float) -> None:
+def _replay(intervals: Iterable[Interval], engine: EngineModel, scale: float) -> None:
     now = engine.now
-    for uses, gradient, high, change in spans:
+    for uses, gradient, high, change in intervals:
         if uses:
             engine.use(uses)
         elif gradient:
             engine.gradient(gradient)
-        engine.look(int(high.activations * scale), high.logits, 0, high.new_gradients)
-        # The trace is of the whole model, so a stage may free what only another one has held.
+        engine.observe(int(high.activations * scale), high.logits, 0, high.new_gradients)
+        # The trace is of the whole model, so a stage may free what another stage allocated.
         now.activations = max(0, now.activations + int(change.activations * scale))
         now.logits = max(0, now.logits + change.logits)
         now.buffers += change.new_gradients
 
 
-def _amended(
+def _with_estimates(
     plain: RankCost, engine: EngineModel, blocks: list[Block], layout: Layout, run: Run
 ) -> RankCost:
-    """Let the plugins amend each moment that may be the peak, and keep the costlier one."""
+    """Let the plugins amend each moment that may be the peak, and keep the larger result."""
     costs, sections = [], run.config.plugins
     names = layout.plugins.implementers("estimate")
     suspects = one_of([n for n in names if not plugin_of(sections[n]).source.built_in] or names)
@@ -187,7 +190,7 @@ def _amended(
             _add_exact_sums(cost, engine, blocks, run.config)
         run.config.optimizer.estimate(cost, run)
         run.hook.estimate(cost=cost, run=run)
-        _tidy(cost, suspects)
+        _round_and_validate(cost, suspects)
         costs.append(cost)
     return max(costs, key=lambda cost: cost.passes.total)
 
@@ -205,22 +208,22 @@ def _add_exact_sums(
     cost.traffic["gradients"] = engine.ring(2 * sums)
     bucket = facts.setting("reduce_bucket_size", 0)
     if shards_sums(config, engine.elements, bucket):
-        # Gradients leave in a fixed order, so those of a whole block may wait for their turn.
+        # Gradients leave in a fixed order, so a whole block's gradients may be waiting.
         waiting = max(sum(w.bytes for w in block.weights if w.trained) for block in blocks)
         cost.passes.gradients = sums // facts.ranks + waiting
         exchanged = exchanged_at_once(bucket, "cpu" if facts.gloo else "cuda")
         cost.passes.buckets = 2 * exchanged * facts.itemsize  # going out and coming in
         cost.update.gradients = (sums + engine.elements * FP32) // facts.ranks
         embedding = sum(w.elements for w in blocks[0].weights if w.trained)
-        a_pass = (engine.elements - embedding) * facts.itemsize + embedding * INT64
+        per_pass = (engine.elements - embedding) * facts.itemsize + embedding * INT64
         cost.traffic["gradients"] = engine.ring(
-            facts.micro_batches * a_pass + engine.elements * FP32
+            facts.micro_batches * per_pass + engine.elements * FP32
         )
     if tied := cost.traffic.get("tied"):
-        tied.bytes = tied.bytes // engine.facts.sum_itemsize * INT64
+        tied.bytes = tied.bytes // facts.sum_itemsize * INT64
 
 
-def _tidy(cost: RankCost, plugin: str) -> None:
+def _round_and_validate(cost: RankCost, plugin: str) -> None:
     """Round what a plugin wrote to whole bytes, and refuse what cannot be a size or a group."""
     sizes: list[tuple[Any, str]] = [(traffic, "bytes") for traffic in cost.traffic.values()]
     sizes += [

@@ -12,7 +12,7 @@ class Weight:
     elements: int
     bytes: int
     trained: bool
-    group: int  # the optimizer's
+    group: int  # its parameter group in the optimizer
     tied: bool = False  # the first and the last stage each hold a copy
 
 
@@ -28,14 +28,14 @@ class Interval(NamedTuple):
     """The time from one event that concerns the engine to the next."""
 
     uses: tuple[Weight, ...] = ()  # a module starts to compute with these
-    gradient: Weight | None = None  # or this one's gradient is handed over
-    high: Live = Live()  # relative to the span's start
+    gradient: Weight | None = None  # or this weight's gradient is handed to the engine
+    high: Live = Live()  # the peak, relative to the interval's start
     change: Live = Live()
 
 
 @dataclass(frozen=True)
 class Pass:
-    spans: tuple[Interval, ...]
+    intervals: tuple[Interval, ...]
     flops: int
     operations: int
     sent: Counter[str]  # bytes, by axis
@@ -62,5 +62,5 @@ class Trace:
 
     def stage(self, layers: range) -> list[Block]:
         first, last = layers.start == 0, layers.stop == len(self.layers)
-        own = self.layers[layers.start : layers.stop]
-        return ([self.before] if first else []) + list(own) + ([self.after] if last else [])
+        inner = self.layers[layers.start : layers.stop]
+        return ([self.before] if first else []) + list(inner) + ([self.after] if last else [])

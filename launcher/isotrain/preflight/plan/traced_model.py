@@ -100,7 +100,7 @@ class TracedModel:
                 f"Isotrain finds no transformer layers in {type(model).__name__}, so it cannot "
                 "plan for it. Name their class in the model's _no_split_modules."
             )
-        self.like = representatives(self.stacks)
+        self.representatives = representatives(self.stacks)
         by_decay = parameter_groups(model, self.local_parameters, config.optimizer.weight_decay)
         group_of = {p: number for number, group in enumerate(by_decay) for p in group["params"]}
         self.weights = {
@@ -120,8 +120,8 @@ def _untie(model: Any) -> set[nn.Parameter]:
         return set()
     head = model.get_output_embeddings()
     weight = head.weight
-    own = nn.Parameter(torch.empty_like(weight), weight.requires_grad)
+    untied = nn.Parameter(torch.empty_like(weight), weight.requires_grad)
     for module in head.modules():  # an adapter may have wrapped the layer that holds it
         if module._parameters.get("weight") is weight:
-            module.weight = own
-    return {weight, own}
+            module.weight = untied
+    return {weight, untied}

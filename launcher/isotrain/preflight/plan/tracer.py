@@ -37,7 +37,7 @@ class Tracer:
         self._workload, self.traced, self._fakes = workload, traced, fakes
         self._traces: dict[int, Trace] = {}  # by rows
         self._recorder: Recorder
-        self._answer: Any = None  # the latest layer's output
+        self._layer_output: Any = None  # the latest, which a skipped layer returns
         self._hidden_bytes = 0
         model, layers = traced.model, traced.layers
         self._buffer_bytes = [_bytes(layer.buffers()) for layer in layers]
@@ -46,7 +46,7 @@ class Tracer:
         self._skip_layers()
         self._fill(self._fakes.like if self._fakes else _zeros_like(model, traced.run.device))
         if self._fakes and is_flash(model.config._attn_implementation):
-            model.set_attn_implementation("sdpa")  # it saves the same, and needs no GPU
+            model.set_attn_implementation("sdpa")  # It saves the same tensors, and needs no GPU.
             traced.run.attention = "varlen"
         may_mask = traced.run.attention != "flash" and traced.run.grid.context_ranks == 1
         if may_mask and reader_of_masks(model):
@@ -55,7 +55,7 @@ class Tracer:
         run.frozen_models = {tracer._workload.role: tracer._latest_output for tracer in frozen}
         run.objective = objective_for(run)
         self._loss = run.objective.build_loss(workload.head)
-        self._watch()
+        self._register_hooks()
 
     def trace(self, rows: int, limit: float) -> Trace:
         """Raises MemoryError once the passes hold more than `limit` bytes."""
@@ -69,12 +69,12 @@ class Tracer:
         for axis, group in traced.groups.items():
             group.count = partial(self._recorder.count_sent, axis)
         with ExitStack() as stack:
-            # The run itself will give the model's warnings, and an operator's error is raised.
+            # Logs add nothing: the real run shows the model's warnings, and errors are raised.
             stack.callback(logging.disable, logging.root.manager.disable)
             logging.disable(logging.ERROR)
             if self._fakes:
                 stack.enter_context(kernels_of(run.device_type))
-            stack.callback(setattr, self, "_answer", None)
+            stack.callback(setattr, self, "_layer_output", None)
             with self._recorder:
                 self._run_passes(batch)
         self._traces[rows] = replace(self._extrapolated(rows), frozen=frozen)
@@ -96,8 +96,8 @@ class Tracer:
     def _skip_layers(self) -> None:
         places = [(stack, index) for stack in self.traced.stacks for index in range(len(stack))]
         for number, (stack, index) in enumerate(places):
-            if self.traced.like[number] != number:
-                stack[index] = SkippedLayer(stack[index], lambda: self._answer)
+            if self.traced.representatives[number] != number:
+                stack[index] = SkippedLayer(stack[index], lambda: self._layer_output)
             else:
                 enter = partial(self._enter_layer, number)
                 stack[index].register_forward_pre_hook(enter, prepend=True, with_kwargs=True)
@@ -105,12 +105,12 @@ class Tracer:
                 stack[index].register_forward_hook(partial(self._leave_layer, number, last))
 
     def _enter_layer(self, number: int, layer: nn.Module, args: Any, kwargs: Any) -> None:
-        self._answer = None
+        self._layer_output = None
         self._recorder.enter_layer(number)
 
     def _leave_layer(self, number: int, last: bool, layer: Any, args: Any, output: Any) -> None:
         if torch._C._current_autograd_node() is None:  # not a recomputation
-            self._answer = None if last else output
+            self._layer_output = None if last else output
             if number == 0:
                 self._hidden_bytes = next(t for t in tree_leaves(output) if t is not None).nbytes
         self._recorder.leave_layer(number)
@@ -131,14 +131,16 @@ class Tracer:
                 if buffer is not None:
                     module._buffers[name] = like(buffer) if buffer.is_meta else buffer.to(device)
 
-    def _watch(self) -> None:
+    def _register_hooks(self) -> None:
         model = self.traced.model
         add_up_partial_gradients(self.traced.local_parameters, self.traced.peers)
         for module in model.modules():
-            at_once = getattr(module, "_z3_leaf", False)  # ZeRO-3 gathers its children's too.
-            if own := self._weights(module.parameters(recurse=at_once)):
-                module.register_forward_pre_hook(lambda *_, own=own: self._recorder.use(own))
-        for p in (p for p in model.parameters() if p.requires_grad):
+            is_leaf = getattr(module, "_z3_leaf", False)  # ZeRO-3 gathers a leaf module whole.
+            if used := self._weights(module.parameters(recurse=is_leaf)):
+                module.register_forward_pre_hook(lambda *_, used=used: self._recorder.use(used))
+        for p in model.parameters():
+            if not p.requires_grad:
+                continue
             weight = self.traced.weights[p]
             p.register_hook(lambda grad, w=weight: self._recorder.gradient_computed(w, grad))
             p.register_post_accumulate_grad_hook(lambda p: self._recorder.gradient_stored(p))
@@ -148,23 +150,25 @@ class Tracer:
 
     def _extrapolated(self, rows: int) -> Trace:
         logs, layers = self._recorder.logs, []
-        for number, like in enumerate(self.traced.like):
-            own = self._layer_weights[number]
-            forward, backward = logs[like, False, False], logs[like, False, True]
-            if like == number:  # what ran between it and the next layer is counted only once
-                forward += logs[like, True, False]
-                backward = logs[like, True, True] + backward
-            renamed = dict(zip(self._layer_weights[like], own, strict=True))
+        for number, sampled in enumerate(self.traced.representatives):
+            weights = self._layer_weights[number]
+            forward, backward = logs[sampled, False, False], logs[sampled, False, True]
+            if sampled == number:  # What ran between this layer and the next is counted only once.
+                forward += logs[sampled, True, False]
+                backward = logs[sampled, True, True] + backward
+            renamed = dict(zip(self._layer_weights[sampled], weights, strict=True))
             passes = forward.as_pass(renamed), backward.as_pass(renamed)
-            layers.append(Block(own, self._buffer_bytes[number], *passes))
+            layers.append(Block(weights, self._buffer_bytes[number], *passes))
 
         first, last = (
             [logs[block, False, backward].as_pass({}) for backward in (False, True)]
             for block in (BEFORE, len(layers))
         )
-        in_layers = {weight for own in self._layer_weights for weight in own}
-        early, late = ({w for span in ends[0].spans for w in span.uses} for ends in (first, last))
-        late |= {span.gradient for span in last[1].spans if span.gradient}
+        in_layers = {weight for weights in self._layer_weights for weight in weights}
+        # Outside the layers, a weight belongs to the block that uses it: before, after or both.
+        early = {weight for interval in first[0].intervals for weight in interval.uses}
+        late = {weight for interval in last[0].intervals for weight in interval.uses}
+        late |= {interval.gradient for interval in last[1].intervals if interval.gradient}
         outside = [weight for weight in self.traced.weights.values() if weight not in in_layers]
         before = tuple(weight for weight in outside if weight in early or weight not in late)
         return Trace(

@@ -28,7 +28,9 @@ def wire(grid: Grid, by_stage: Sequence[Iterable[Traffic]]) -> Wire:
     within: Counter[int] = Counter()  # by rank
     between: Counter[int] = Counter()  # by host
     for stage, sent in enumerate(by_stage):
-        for traffic in (traffic for traffic in sent if traffic.bytes):
+        for traffic in sent:
+            if not traffic.bytes:
+                continue
             for rank, peers in _receivers(grid, stage, traffic):
                 host = rank // grid.devices
                 near = sum(peer // grid.devices == host for peer in peers)
@@ -46,7 +48,7 @@ def _receivers(grid: Grid, stage: int, traffic: Traffic) -> Iterator[tuple[int, 
         if 0 <= other < grid.stages and other != stage:
             yield from ((line[stage], [line[other]]) for line in grid.groups("pipeline").tolist())
         return
-    for line in np.split(grid.groups(traffic.along), grid.stages)[stage].tolist():
-        for place, rank in enumerate(line if len(line) > 1 else ()):
-            others = line[place + 1 :] + line[:place]
-            yield rank, others[:1] if traffic.ring else others
+    for group in np.split(grid.groups(traffic.along), grid.stages)[stage].tolist():
+        for place, rank in enumerate(group):
+            if others := group[place + 1 :] + group[:place]:
+                yield rank, others[:1] if traffic.ring else others

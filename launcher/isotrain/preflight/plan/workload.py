@@ -20,13 +20,12 @@ from isotrain.model.skeleton import DTYPES, build_skeleton
 from isotrain.model.tokenizer import BYTES
 from isotrain.preflight.checks import split_problems, try_model
 from isotrain.preflight.facts import active_plugins
-from isotrain.preflight.host import Device, device_bytes, device_type
+from isotrain.preflight.host import GIB, Device, device_bytes, device_type
 from isotrain.preflight.probes.head import choose_head
 from isotrain.runtime.job import FrozenFacts, Job, ModelFacts
 from isotrain.runtime.plugin_manager import Plugins
 from isotrain.support.errors import UserError
 
-GIB = 2**30
 # Room for what is not a tensor: the CUDA context, NCCL and gaps in the allocator; or on the CPU,
 # Python, the libraries and other programs.
 _RESERVED = {"cuda": (0.05, GIB), "cpu": (0.15, GIB // 2)}
@@ -50,7 +49,7 @@ class Layout:
         return math.ceil(self.most_rows / self.rows)
 
     def evened(self, micro_batch: int) -> "Layout":
-        """This layout, with the rows that a full step's micro-batches have under its limit."""
+        """This layout, with a step's rows spread evenly over micro-batches of at most this size."""
         count = math.ceil(self.most_rows / micro_batch)
         return replace(self, rows=math.ceil(self.most_rows / count))
 
@@ -68,8 +67,8 @@ class Workload:
     attention: AttentionRoute
     head: dict[str, float] | None
     image_tokens: int = 0  # of an example
-    frozen: tuple["Workload", ...] = ()  # those of the task's frozen models
-    role: str = ""  # It is set in a frozen model's workload.
+    frozen: tuple["Workload", ...] = ()  # the workloads of the task's frozen models
+    role: str = ""  # set only in a frozen model's workload
 
     @classmethod
     def of_config(cls, config: Config, device: Device, image_tokens: int = 0) -> "Workload":
@@ -102,7 +101,7 @@ class Workload:
             choose_head(model.probe, description.task, config, plugins)[0],
             image_tokens,
         )
-        return workload._with_frozen([each.frozen_facts for each in model.frozen], config)
+        return workload._with_frozen([frozen.frozen_facts for frozen in model.frozen], config)
 
     @classmethod
     def of_job(cls, job: Job, description: ModelDescription) -> "Workload":
@@ -141,10 +140,10 @@ class Workload:
     def rows(self, count: int) -> list[Row]:
         """The costliest rows: full length, every token labelled, and one padded among several."""
         vocabulary = self.description.config.get_text_config().vocab_size
-        examples = self.description.task.examples_per_row  # each has a line, as a row would
+        examples = self.description.task.examples_per_row  # Each takes a line of the batch.
         rows, full = [], self.length // examples
         for number in range(count * examples):
-            length = full - (number == 1 and full > 2)
+            length = full - 1 if number == 1 and full > 2 else full
             ids = np.arange(length) % vocabulary
             row = Row(ids, ids, (1, length - 1) if self.packed else ())
             row = self._with_images(row) if self.image_tokens else row
@@ -152,7 +151,7 @@ class Workload:
         return rows
 
     def _with_images(self, row: Row) -> Row:
-        """Small images stand for the real ones, since a tower's cost follows its tokens."""
+        """Small images stand for real ones, since a vision tower's cost depends on the tokens."""
         vision = self.description.vision
         assert vision
         image, ids = vision.blank

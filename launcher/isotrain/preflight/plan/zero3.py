@@ -45,8 +45,7 @@ class ShardedWeights(EngineModel):
             self.keep_on_host("optimizer", self.shard * FP32 + state)
             self.keep_on_host("gradients", self.shard * FP32 + gradients)
         else:
-            # In fp32 the weights' shards are their own masters.
-            now.optimizer += int(state) + (self.shard * FP32 if facts.itemsize < FP32 else 0)
+            now.optimizer += int(state) + self.shard * facts.master_itemsize
             now.gradients += gradients
         now.buckets += self._bucket * facts.wire_itemsize
         now.weights += self._copy_bytes(self._persistent)
@@ -72,7 +71,7 @@ class ShardedWeights(EngineModel):
         for weight in weights:
             self._unpack(weight)
         self._ahead = max(self._ahead, self._position + 1)
-        # DeepSpeed also prefetches for each module that has no weights, about one in two.
+        # DeepSpeed also prefetches at modules without weights, which are about half of all.
         for _ in range(2):
             self._gather(self._next_to_prefetch())
 
@@ -82,7 +81,7 @@ class ShardedWeights(EngineModel):
             self._reduce()
         self._queued.append(weight)
         self._filled += weight.elements
-        self.look()
+        self.observe()
         if weight.elements <= self._bucket:
             self.now.gradients -= weight.bytes
 
@@ -144,11 +143,11 @@ class ShardedWeights(EngineModel):
         self._gathered_bytes += size
         self.now.buffers += size
         if self.facts.gloo:
-            # Its threads gather into copies, and may take until the weights are needed.
+            # gloo's threads gather into copies, which may live until the weights are needed.
             self._finish_copies(lambda gathered: gathered in self._copying[: 1 - _GLOO_THREADS])
             self._copying.append(weights)
             self.now.buffers += size
-        self.look()
+        self.observe()
 
     def _finish_copies(self, is_done: Callable[[list[Weight]], bool]) -> None:
         for gathered in list(filter(is_done, self._copying)):
@@ -162,16 +161,18 @@ class ShardedWeights(EngineModel):
         if not gather.unpacked:
             gather.unpacked = True
             self.now.buffers += gather.bytes
-            self.look()
+            self.observe()
         self._present[weight] = None
         gather.waiting -= 1
         if not gather.waiting:
             self.now.buffers -= gather.bytes
 
     def _release(self) -> None:
-        """The last module's weights go, unless they are needed again soon."""
+        """Free the previous module's weights, unless they are needed again soon."""
         position = self._position
-        for weight, again in self._next_use[position].items() if position >= 0 else ():
+        if position < 0:
+            return
+        for weight, again in self._next_use[position].items():
             near = again is not None and (
                 again < self._ahead
                 or self._passed[again] - self._passed[position + 1] < self._reuse_distance
@@ -188,8 +189,8 @@ class ShardedWeights(EngineModel):
         facts = self.facts
         size = self._filled * facts.wire_itemsize
         reordered = size if len(self._queued) > 1 else 0
-        own = self._filled // facts.ranks * facts.sum_itemsize
-        converted = own if facts.sum_itemsize != facts.wire_itemsize else 0
-        self.look(buckets=reordered + (size if facts.gloo else 0) + converted)
+        shard_bytes = self._filled // facts.ranks * facts.sum_itemsize
+        converted = shard_bytes if facts.sum_itemsize != facts.wire_itemsize else 0
+        self.observe(buckets=reordered + (size if facts.gloo else 0) + converted)
         self.now.gradients -= sum(w.bytes for w in self._queued if w.elements > self._bucket)
         self._queued, self._filled = [], 0

@@ -13,7 +13,7 @@ from isotrain.support.comparison import random_inputs, seconds_of
 from isotrain.support.errors import UserError
 
 _LONGEST_TIMED = 16384  # tokens; the ratio of two kernels' times hardly changes beyond
-_WORTH_A_CHANGE = 1.1  # times the speed of torch's own, which is above a timing's noise
+_LEAST_SPEEDUP = 1.1  # over torch's own kernel; a smaller gain may be noise in the timing
 _CHECKED_LENGTHS = (37, backends.LONG + 77, 1, 130)
 
 
@@ -27,14 +27,14 @@ def choose_kernel(run: Run, longest_row: int) -> None:
         return
     run.phase("timing attention's kernels")
     length, seconds = min(longest_row, _LONGEST_TIMED), {}
-    backends.activate(backends.FLASH)  # The launch has checked this one, which comes first.
+    backends.activate(backends.FLASH)  # It is timed first, and was checked before launch.
     for name in backends.names():
         if name == backends.FLASH or _fault(name, run) is None:
             seconds[name] = _seconds(run.description.config, length, run.device, run.dtype)
     fastest = min(seconds, key=seconds.__getitem__)
     speed = seconds[backends.FLASH] / seconds[fastest]
-    backends.activate(fastest if speed >= _WORTH_A_CHANGE else backends.FLASH)
-    if speed >= _WORTH_A_CHANGE:
+    backends.activate(fastest if speed >= _LEAST_SPEEDUP else backends.FLASH)
+    if speed >= _LEAST_SPEEDUP:
         run.note_once(
             f"Attention takes {fastest}, which is {speed:.1f} times as fast on long examples."
         )

@@ -30,10 +30,11 @@ from isotrain.support.errors import UserError
 from isotrain.support.threads import one_thread
 
 _LENGTHS = (37, 1, 130, 24)  # of the examples in a kernel's check
-_WINDOW = 29  # any will do that is shorter than an example of the check
-# Examples' lengths, row by row. The one of 23 is longer than a small model's sliding window.
+_WINDOW = 29  # a sliding window; it only has to be shorter than one of those examples
+# Examples' lengths, row by row. 23 tokens are more than a small model's sliding window.
 _PACKED, _ALONE = [(5, 23, 1, 7), (19, 2)], [(23,), (9,)]
-_LEAK = 0.05  # 16-bit rounding moves the logits far less than this, and a neighbour far more
+# 16-bit rounding moves the logits far less than this, and attending to another example far more.
+_LEAK = 0.05
 
 
 @dataclass(frozen=True)
@@ -51,7 +52,7 @@ class Attention:
         ]
 
     def notes(self, segmented: bool) -> list[str]:
-        """A mask costs an unpacked row nothing, so only packed rows hear of it."""
+        """A mask costs unpacked rows nothing, so they get a note only about varlen."""
         return [
             f"Attention takes the {self.route} route in place of {route}, because {cause}."
             for route, cause in self.passed_over.items()
@@ -76,32 +77,35 @@ def choose_attention(
         return Attention("flash", {}, None if check.ok else check.detail)
     if asked == "mask":
         return Attention("mask", {})
-    if obstacle := _obstacle(probe, task, config, facts):
-        _refuse_masks(config, obstacle)
+    if obstacle := _why_masks_are_needed(probe, task, config, facts):
+        _refuse_context_parallel(config, obstacle)
         if asked != "auto":
             raise _refusal(asked, obstacle)
         return Attention("mask", {"by_example": obstacle})
 
     has_kernel = facts.attention == "sdpa" and facts.device == "cuda" and dtype != torch.float32
     routes: list[AttentionRoute] = ["varlen", "by_example"] if has_kernel else ["by_example"]
+    if asked != "auto":
+        routes = [asked]
     passed_over: dict[str, str] = {}
-    for route in routes if asked == "auto" else [asked]:
+    for route in routes:
         fault = None if facts.planning else kernel_fault(route, model_config, device, dtype)
         if fault is None:
             return Attention(route, passed_over)
         if asked != "auto":
             raise _refusal(asked, fault)
         passed_over[route] = fault
-    _refuse_masks(config, passed_over["by_example"])
+    _refuse_context_parallel(config, passed_over["by_example"])
     return Attention("mask", passed_over)
 
 
-def _refuse_masks(config: Config, cause: str) -> None:
+def _refuse_context_parallel(config: Config, cause: str) -> None:
+    """Context parallelism cannot fall back on the mask route."""
     if (ranks := config.parallel.context) > 1:
         raise UserError(f"parallel.context={ranks} cannot work here: {cause}. Use 1.")
 
 
-def _obstacle(probe: Any, task: Task, config: Config, facts: ModelFacts) -> str | None:
+def _why_masks_are_needed(probe: Any, task: Task, config: Config, facts: ModelFacts) -> str | None:
     asked = config.train.packed_attention
     if not task.aligned:
         return f"task={task.name} has one example in a row"
@@ -132,7 +136,7 @@ def kernel_fault(
 
 
 def heads_and_windows(model_config: Any) -> Iterator[tuple[tuple[int, int, int], int | None]]:
-    """What `check_attention` must be tried with, for each kind of layer in the model."""
+    """The `heads` and `window` arguments of `check_attention`, for each kind of layer."""
     sizes = ("num_attention_heads", "num_key_value_heads", "head_dim", "hidden_size")
     kinds = layer_settings(model_config, *sizes, "sliding_window")
     for queries, keys, size, width, slides in kinds:
@@ -192,7 +196,7 @@ def takes_boundaries(probe: Any) -> Check:
 def flash_keeps_apart(
     probe: Any, implementation: str, device: torch.device, dtype: torch.dtype
 ) -> Check:
-    """Whether the boundaries reach the flash kernel, which a model's own code must see to."""
+    """Whether the boundaries reach the flash kernel, which depends on the model's own code."""
     try:
         plain, flash = copy.deepcopy(probe).to(device), copy.deepcopy(probe).to(device)
         for parameter in flash.parameters():  # buffers stay in fp32, as in a run
@@ -207,12 +211,13 @@ def flash_keeps_apart(
 def _batch(model: Any, segments: list[Any]) -> MicroBatch:
     size = model.config.get_text_config().vocab_size
     ids = [(3 + 7 * np.arange(sum(row)) + len(row)) % size for row in segments]
-    return Collator(pad_id=0)([Row(one, one, row) for one, row in zip(ids, segments, strict=True)])
+    rows = [Row(tokens, tokens, lengths) for tokens, lengths in zip(ids, segments, strict=True)]
+    return Collator(pad_id=0)(rows)
 
 
 def _compare(batch: MicroBatch, fast: Any, plain: Any, limit: float | None) -> Check:
     def logits(forward: Any) -> Any:
         return lambda _: forward(**batch.inputs, use_cache=False).logits
 
-    nothing = [torch.zeros(())]
-    return check_kernel("attention", logits(fast), logits(plain), nothing, limit=limit)
+    unused_inputs = [torch.zeros(())]
+    return check_kernel("attention", logits(fast), logits(plain), unused_inputs, limit=limit)

@@ -15,13 +15,13 @@ from isotrain.model.attention.dispatch import is_flash, with_boundaries
 from isotrain.model.description import ModelDescription
 from isotrain.model.moe_aux_loss import asks_for_aux_loss
 from isotrain.model.rotary import switch_length
-from isotrain.preflight.probes.probe import small_copy
+from isotrain.preflight.probes.probe import NO_SMALL_COPY, small_copy
 from isotrain.preflight.probes.split_trial import in_threads
 from isotrain.runtime.plugin_manager import Plugins
 from isotrain.support.comparison import relative_error
 from isotrain.support.threads import one_thread
 
-# The longest example crosses every border between ranks, and outgrows a small model's window.
+# The longest example crosses every border between ranks, and exceeds a small model's window.
 _SEGMENTS = [(3, 29, 5), (19, 2)]
 _TOLERANCE = 1e-3
 
@@ -42,11 +42,11 @@ def context_problems(description: ModelDescription, config: Config) -> list[str]
 
 def _obstacles(description: ModelDescription, config: Config) -> Iterator[str]:
     task, attention = description.task, config.model.attention
-    readers = Plugins(config).implementers("compute_loss")
+    loss_plugins = Plugins(config).implementers("compute_loss")
     if not task.aligned or task.takes_logits:
         yield f"cannot part the rows of task={task.name}. Use parallel.context=1"
-    elif readers:
-        yield f"cannot give the loss of plugins.{readers[0]} whole rows. Remove one of them"
+    elif loss_plugins:
+        yield f"cannot give the loss of plugins.{loss_plugins[0]} whole rows. Remove one of them"
     if is_flash(attention):
         yield f"cannot run with {attention}. Use model.attention=sdpa, which has a flash kernel too"
     if config.train.packed_attention == "mask":
@@ -60,10 +60,11 @@ def _obstacles(description: ModelDescription, config: Config) -> Iterator[str]:
 @one_thread()
 def _trial_fault(description: ModelDescription, ranks: int) -> str | None:
     if (probe := small_copy(description)) is None:
-        return "no copy small enough to try can be built"
+        return NO_SMALL_COPY
     size = probe.config.get_text_config().vocab_size
     ids = [(3 + 7 * np.arange(sum(lengths))) % size for lengths in _SEGMENTS]
-    batch = Collator(0)([Row(one, one, own) for one, own in zip(ids, _SEGMENTS, strict=True)])
+    rows = [Row(tokens, tokens, lengths) for tokens, lengths in zip(ids, _SEGMENTS, strict=True)]
+    batch = Collator(0)(rows)
 
     @torch.no_grad()
     def run(peers: RankGroup) -> str | None:

@@ -20,8 +20,8 @@ from isotrain.support.check import Check
 from isotrain.support.comparison import check_kernel, random_inputs, relative_error
 from isotrain.support.errors import UserError
 
-_TINY, _HUGE = 2.0**-20, 2.0**30  # where a soft cap is a straight line, and where it is flat
-_GAINS = (1.0, 200.0)  # large logits bring out a cap, and a penalty on their size
+_TINY, _HUGE = 2.0**-20, 2.0**30  # logits at which a soft cap is linear, and at which it is flat
+_GAINS = (1.0, 200.0)  # only large logits reveal a soft cap, or a penalty on their size
 _TOLERANCE = 1e-5
 
 
@@ -58,9 +58,9 @@ def check_chunks(
     rows: int | None = 5,
     timed: bool = False,
 ) -> Check:
-    """`sizes` counts positions, words and features, and `rows` the positions of a chunk."""
-    positions, words, width = sizes
-    targets = torch.arange(positions, device=device) * 7 % words
+    """`sizes` is (positions, vocabulary, hidden size), and `rows` the positions of a chunk."""
+    positions, vocabulary, width = sizes
+    targets = torch.arange(positions, device=device) * 7 % vocabulary
     targets[: positions // 4] = IGNORE
 
     def chunked(hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
@@ -70,7 +70,7 @@ def check_chunks(
     def plain(hidden: torch.Tensor, weight: torch.Tensor) -> torch.Tensor:
         return F.cross_entropy(F.linear(hidden, weight).float(), targets, reduction="sum")
 
-    hidden, weight = random_inputs([(positions, width), (words, width)], device, dtype)
+    hidden, weight = random_inputs([(positions, width), (vocabulary, width)], device, dtype)
     return check_kernel("chunked loss", chunked, plain, [hidden, weight / width**0.5], timed=timed)
 
 
@@ -86,7 +86,7 @@ def proven_head(model: Any, task: Task) -> Head | str:
     try:
         model.train()  # some terms of a loss count only in training
         with torch.no_grad(), torch.random.fork_rng(devices=[]):
-            head = _guess(model, batch)
+            head = _infer_head(model, batch)
             if _agrees(ChunkedLoss(model, task, head), batch):
                 return head
     except Exception as error:
@@ -96,8 +96,8 @@ def proven_head(model: Any, task: Task) -> Head | str:
     return "the model's loss is more than the cross-entropy of its output layer"
 
 
-def _guess(model: Any, batch: MicroBatch) -> Head:
-    """Read the scale and the cap off the logits that two known values become."""
+def _infer_head(model: Any, batch: MicroBatch) -> Head:
+    """Make the output layer return two known values, and see how the model scales and caps them."""
 
     def known_values(module: Any, args: Any, output: torch.Tensor) -> torch.Tensor:
         output = torch.full_like(output, _TINY)
@@ -125,7 +125,7 @@ def _agrees(in_chunks: ChunkedLoss, batch: MicroBatch) -> bool:
             return loss(model, batch)
 
     for gain in _GAINS:
-        own, chunked = value(model_loss, gain), value(in_chunks, gain)
-        if not relative_error(chunked, own) <= _TOLERANCE:
+        expected, chunked = value(model_loss, gain), value(in_chunks, gain)
+        if not relative_error(chunked, expected) <= _TOLERANCE:
             return False
     return True

@@ -16,29 +16,29 @@ from isotrain.runtime.plugin_manager import Plugins
 _LENGTHS = (2, 2, 2, 16)  # short rows reach few experts, and a long one reaches many
 
 
-def check_paths(
+def check_module_order(
     probe: Any, description: ModelDescription, config: Config, plugins: Plugins
 ) -> list[str]:
     """`probe` is a small copy of the model, or None."""
     stage, model_config = config.parallel.zero, description.config
-    taken_over = plugins.declare("REDUCES_GRADIENTS")
-    if stage == 0 or config.replicas == 1 or (stage < 3 and taken_over):
+    plugin_reduces = plugins.declare("REDUCES_GRADIENTS")
+    if stage == 0 or config.replicas == 1 or (stage < 3 and plugin_reduces):
         return []
     needs = f"parallel.zero={stage} needs every rank to run the same modules"
     fix = "parallel.zero=0, or stage 1 or 2 with a plugin that defers the reduction"
     for key, value in model_config.get_text_config().to_dict().items():
         if key.endswith("layerdrop") and value:
             return [f"{needs}, and {key}={value} skips layers. Use model.config.{key}=0, {fix}."]
-    if probe is not None and len(_paths(probe, description.task, stage)) > 1:
+    if probe is not None and len(_call_orders(probe, description.task, stage)) > 1:
         return [
             f"{needs}, and this {model_config.model_type} model picks them by token. Use {fix}."
         ]
     return []
 
 
-def _paths(model: Any, task: Task, stage: int) -> set[tuple[int, ...]]:
-    """The different orders in which some rows call the modules that this stage watches."""
-    paths, called = set(), []
+def _call_orders(model: Any, task: Task, stage: int) -> set[tuple[int, ...]]:
+    """The distinct orders in which a few trial rows call the modules that matter to this stage."""
+    orders, called = set(), []
     size = model.config.get_text_config().vocab_size
     with ExitStack() as hooks, torch.no_grad():
         for module in _watched(model, stage):
@@ -46,14 +46,14 @@ def _paths(model: Any, task: Task, stage: int) -> set[tuple[int, ...]]:
         for number, length in enumerate(_LENGTHS):
             ids = (torch.arange(length)[None] + 3 + 11 * number) % size
             model(**trial_inputs(task, ids))
-            paths.add(tuple(called))
+            orders.add(tuple(called))
             called.clear()
-    return paths
+    return orders
 
 
 def _watched(module: nn.Module, stage: int) -> list[nn.Module]:
-    """Stages 1 and 2 reduce the gradients that arrive. Stage 3 compares the ranks' every call."""
+    """Ranks must agree on the modules with parameters at ZeRO-1 and 2, and on all at ZeRO-3."""
     if stage == 3 and is_gathered_whole(module):
         return [module]
-    own = [module] if stage == 3 or list(module.parameters(recurse=False)) else []
-    return own + [inner for child in module.children() for inner in _watched(child, stage)]
+    itself = [module] if stage == 3 or list(module.parameters(recurse=False)) else []
+    return itself + [inner for child in module.children() for inner in _watched(child, stage)]

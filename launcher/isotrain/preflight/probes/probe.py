@@ -9,17 +9,19 @@ from isotrain.model.miniature import miniature
 from isotrain.model.parameter_shard import LocalParameter
 from isotrain.model.seeding import seeded_normal, seeded_value
 
+NO_SMALL_COPY = "no copy small enough to try can be built"
+
 
 def small_copy(description: ModelDescription, layers: int = 2, **limits: Any) -> Any:
     """The same architecture with weights, in fp32 and evaluation mode; None if none can be built.
 
-    `limits` are those of `miniature`.
+    `limits` are passed on to `miniature`.
     """
     found = miniature(description, layers, values=_values, **limits)
     return None if isinstance(found, str) else found.model
 
 
 def _values(model: Any, local: LocalParameter) -> torch.Tensor:
-    """Noise on top keeps a branch that starts at zero from hiding a fault."""
+    """Noise is added, since a branch whose weights start at zero would hide a fault."""
     noise = 0.05 * seeded_normal(local.shape, 1, local.name)
     return seeded_value(model, local.name, seed=0) + noise

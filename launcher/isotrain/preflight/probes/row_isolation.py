@@ -1,4 +1,4 @@
-"""Tries on a small copy of the model what could silently fail on its architecture."""
+"""Checks on a small copy of the model that batching and packing change no example's result."""
 
 import copy
 import math
@@ -18,14 +18,14 @@ from isotrain.runtime.run import collator_for
 from isotrain.support.comparison import relative_error
 
 _TOLERANCE = 1e-4
-_LIMIT = "_isotrain_packing_limit"
+_LIMIT = "_isotrain_packing_limit"  # a probe's attribute: the row length at which packing breaks
 
 
 def probe_model(description: ModelDescription) -> Any:
     """The same architecture, small, in fp32 and evaluation mode; None if none can be built.
 
-    Its windows and other lengths are shorter than the rows that it is given, unless only that
-    makes its examples meet. Then it keeps its lengths, and stands for rows that are shorter.
+    Its attention windows and other lengths are cut to less than a trial row. If packing fails only
+    with those cuts, the copy keeps the real lengths, and proves packing only for shorter rows.
     """
     short, length = _small(description, short=True), shortest_length(description.config)
     if length is None or (short and (not description.task.aligned or _packs(short))):
@@ -78,11 +78,11 @@ def check_rows(model: Any, name: str, config: Config, data: PreparedData) -> lis
     if model is None:
         return problems
     long, short = (Row(ids, ids) for ids in _examples(model))
-    lines = config.train.micro_batch, config.task.examples_per_row
-    alone = lines == (1, 1) and not config.train.micro_tokens
-    if not alone and _is_causal(model):
-        own = _logits(model, short)
-        if not _same(_logits(model, short, long)[: len(own)], own):
+    one_row = config.train.micro_batch == 1 and not config.train.micro_tokens
+    never_padded = one_row and config.task.examples_per_row == 1
+    if not never_padded and _is_causal(model):
+        alone = _logits(model, short)
+        if not _same(_logits(model, short, long)[: len(alone)], alone):
             fix = "Set train.micro_batch=1, without train.micro_tokens."
             if config.task.examples_per_row > 1:
                 fix = f"Use another model for task={config.task.name}, which batches several."
@@ -112,7 +112,7 @@ def check_lengths(model: Any, name: str, data: PreparedData) -> list[str]:
 def _is_causal(model: Any) -> bool:
     ids, ending = _examples(model)
     other = np.concatenate([ids[: -len(ending)], ending])
-    return _same(*(_logits(model, Row(one, one))[: -len(ending)] for one in (ids, other)))
+    return _same(*(_logits(model, Row(row, row))[: -len(ending)] for row in (ids, other)))
 
 
 def _packs(model: Any) -> bool:
@@ -122,8 +122,8 @@ def _packs(model: Any) -> bool:
     try:
         packed = _logits(model, Row(ids, ids, tuple(map(len, examples))))
     except Exception:
-        return False  # it takes no positions
-    return _same(packed, torch.cat([_logits(model, Row(one, one)) for one in examples]))
+        return False  # The model takes no position ids.
+    return _same(packed, torch.cat([_logits(model, Row(tokens, tokens)) for tokens in examples]))
 
 
 def _examples(model: Any) -> tuple[Ints, Ints]:

@@ -1,4 +1,4 @@
-"""Proves a split before launch: a narrow copy of the model, cut for real, against the whole one.
+"""Tries a split before launch: a small copy of the model must give the same gradients when split.
 
 Tensor ranks are threads here, and a thread runs its stages one after another.
 """
@@ -20,13 +20,13 @@ from isotrain.model.description import ModelDescription
 from isotrain.model.miniature import trial_inputs
 from isotrain.model.parameter_shard import LocalParameter
 from isotrain.model.shrink import LENGTH
-from isotrain.preflight.probes.probe import small_copy
+from isotrain.preflight.probes.probe import NO_SMALL_COPY, small_copy
 from isotrain.support.comparison import relative_error
 from isotrain.support.errors import UserError
 from isotrain.support.threads import one_thread
 
 _TOLERANCE = 1e-3  # of a gradient's norm
-_PATIENCE = 120  # seconds that a thread waits for a peer that has taken another path
+_TIMEOUT = 120  # seconds that a thread waits for a peer that has taken another path
 
 
 @dataclass(frozen=True)
@@ -58,33 +58,35 @@ def whole_model(
 
 @one_thread()
 def split_fault(
-    probe: WholeModel,
+    probe: WholeModel | None,
     degree: int = 1,
     sequence: bool = False,
     ranges: Sequence[range] | None = None,
     experts: bool = False,
 ) -> str | None:
     """How these tensor ranks or stages differ from the whole model; None if they do not."""
+    if probe is None:
+        return NO_SMALL_COPY
     if ranges and ranges[-1].stop != len(decoder_layers(probe.model) or ()):
         return "its depth cannot be kept"
-    return in_threads(
-        degree,
-        lambda peers: _wrong_gradient(
-            probe, _differentiated(probe, ranges, peers, sequence, experts)
-        ),
-    )
+
+    def trial(peers: RankGroup) -> str | None:
+        parameters = _forward_and_backward(probe, ranges, peers, sequence, experts)
+        return _wrong_gradient(probe, parameters)
+
+    return in_threads(degree, trial)
 
 
 def in_threads(degree: int, trial: Callable[[RankGroup], str | None]) -> str | None:
-    """The first fault that a rank's trial returns or raises."""
-    meeting = _Meeting(threading.Barrier(degree, timeout=_PATIENCE))
+    """Run `trial` with a thread for each rank. Returns the first fault that any reports."""
+    meeting = _Meeting(threading.Barrier(degree, timeout=_TIMEOUT))
 
     def run(rank: int) -> str | None:
         try:
             return trial(_ThreadGroup(rank, degree, meeting))
         except threading.BrokenBarrierError:
             return "its ranks fall out of step"
-        except UserError:  # it names its own cause and fix
+        except UserError:  # Its message already gives the cause and the fix.
             meeting.barrier.abort()
             raise
         except Exception as error:
@@ -97,20 +99,20 @@ def in_threads(degree: int, trial: Callable[[RankGroup], str | None]) -> str | N
     return next(filter(None, (*meeting.errors, *faults)), None)
 
 
-def _differentiated(
+def _forward_and_backward(
     probe: WholeModel,
     ranges: Sequence[range] | None,
     peers: RankGroup,
     sequence: bool,
     experts: bool,
 ) -> list[LocalParameter]:
-    """What all stages of this tensor rank hold, after one forward and backward pass."""
+    """The parameters of all stages of this tensor rank, with the gradients of one pass."""
     stages: Sequence[range | None] = ranges or [None]
     local_parameters = []
     output: Any = None
-    for own_layers in stages:
+    for layers in stages:
         model = copy.deepcopy(probe.model)
-        split = cut_model(model, peers, sequence, own_layers, experts=experts)
+        split = cut_model(model, peers, sequence, layers, experts=experts)
         add_up_partial_gradients(split.local_parameters, peers)
         local_parameters += split.local_parameters
         if split.stage:
@@ -157,7 +159,7 @@ class _ThreadGroup(RankGroup):
 
     def deal(self, rows: torch.Tensor, sent: list[int], expected: list[int]) -> torch.Tensor:
         pairs = zip(self.all(rows), self.all(torch.tensor(sent)), strict=True)
-        return torch.cat([some.split(sizes.tolist())[self.rank] for some, sizes in pairs])
+        return torch.cat([part.split(sizes.tolist())[self.rank] for part, sizes in pairs])
 
     def sum_own_positions(self, term: torch.Tensor) -> torch.Tensor:
         return self.own(self.sum(term), SEQUENCE).clone()

@@ -15,8 +15,7 @@ from isotrain.model.moe_aux_loss import asks_for_aux_loss, set_aux_loss
 from isotrain.preflight.probes.context_parallel import context_problems
 from isotrain.preflight.probes.split_trial import split_fault, whole_model
 
-_DEEP_PROBE = 20_000_000  # parameters; a larger one would hold up the launch
-_UNPROVEN = "no copy small enough to try can be built"
+_DEEP_PROBE = 20_000_000  # parameters; a larger copy would hold up the launch
 
 
 def check_split(model: nn.Module, description: ModelDescription, config: Config) -> list[str]:
@@ -51,21 +50,24 @@ def _pipeline_settings(settings: dict[str, Any]) -> list[str]:
 
 
 def _without_balance_loss(description: ModelDescription) -> ModelDescription:
-    """A run brings the ranks' routing together for that loss, and a trial does not."""
+    """The balance loss needs the router logits of all ranks, which a trial does not gather."""
     config = copy.deepcopy(description.config)
     set_aux_loss(config, False)
     return replace(description, config=config)
 
 
 def _prove_pipeline(model: nn.Module, description: ModelDescription, stages: int) -> list[str]:
-    """Try the real depth, since layers may share anywhere. Else cut a shallow copy everywhere."""
+    """Try a copy of the real depth, since any two layers may share state.
+
+    If that copy is too large, try a shallow copy with a stage for each layer.
+    """
     ranges = stage_ranges(model, stages)
     if asks_for_aux_loss(description.config):
-        records = any(
+        records_router_logits = any(
             "router_logits" in (getattr(m, "_can_record_outputs", None) or ())
             for m in model.modules()
         )
-        if not records:
+        if not records_router_logits:
             return [
                 f"parallel.pipeline={stages} cannot compute the experts' balance loss, with "
                 "this model. Use parallel.pipeline=1, or model.config.output_router_logits=false."
@@ -75,7 +77,7 @@ def _prove_pipeline(model: nn.Module, description: ModelDescription, stages: int
     if probe is None and (probe := whole_model(description, 2)):
         depth = probe.model.config.get_text_config().num_hidden_layers
         ranges = [range(layer, layer + 1) for layer in range(depth)]
-    fault = split_fault(probe, ranges=ranges) if probe else _UNPROVEN
+    fault = split_fault(probe, ranges=ranges)
     if fault is None:
         return []
     return [
@@ -93,8 +95,7 @@ def _prove_experts(model: nn.Module, description: ModelDescription, degree: int)
         return [f"{asked} needs transformers' plan for experts, and this {kind} model has none."]
     if degree > min(counts):
         return [f"{asked} needs an expert for each rank. Use at most {min(counts)}."]
-    probe = whole_model(description, 2)
-    if fault := split_fault(probe, 2, experts=True) if probe else _UNPROVEN:
+    if fault := split_fault(whole_model(description, 2), 2, experts=True):
         return [
             f"{asked} follows transformers' plan for this {kind} model, and a trial of it failed "
             f"({fault}). Use parallel.expert=1, and parallel.zero to save memory."
@@ -107,7 +108,7 @@ def _prove_tensor(description: ModelDescription, degree: int, sequence: bool) ->
     if sequence:
         description = _without_balance_loss(description)
     probe = whole_model(description, 2, ranks)
-    fault = split_fault(probe, ranks, sequence) if probe else _UNPROVEN
+    fault = split_fault(probe, ranks, sequence)
     if fault is None:
         return []
     model = f"this {description.config.model_type} model"

@@ -19,9 +19,9 @@ from isotrain.support.quantities import counted
 _ROUNDS = 5
 
 
-def examine(rank: int, ranks: int, device_type: str, meeting: Path) -> Check:
+def examine(rank: int, ranks: int, device_type: str, store_file: Path) -> Check:
     os.environ.update(gloo_environment("127.0.0.1"), LOCAL_RANK=str(rank), RANK=str(rank))
-    store = dist.FileStore(str(meeting), ranks)
+    store = dist.FileStore(str(store_file), ranks)
     store.set_timeout(timedelta(seconds=40))
     torch.set_num_threads(1)
     device = join(RankInfo(rank, ranks, rank), device_type, store)
@@ -35,23 +35,23 @@ def examine(rank: int, ranks: int, device_type: str, meeting: Path) -> Check:
 
 
 def _results(rank: int, ranks: int, device: torch.device) -> dict[str, bool]:
-    """Whether each collective gave what it must."""
-    everyone = torch.arange(ranks * ranks * 64, dtype=torch.float32, device=device).view(ranks, -1)
-    own, total = everyone[rank], everyone.sum(0)
-    added, gathered, part = own.clone(), torch.empty_like(everyone), own.new_empty(64)
+    """Whether each collective gave the right values."""
+    inputs = torch.arange(ranks * ranks * 64, dtype=torch.float32, device=device).view(ranks, -1)
+    local, total = inputs[rank], inputs.sum(0)
+    added, gathered, part = local.clone(), torch.empty_like(inputs), local.new_empty(64)
     dist.all_reduce(added)
-    dist.all_gather(list(gathered), own)
-    reduce_scatter(part, own.clone(), None)
-    passed = everyone[0].clone() if rank == 0 else torch.empty_like(own)
+    dist.all_gather(list(gathered), local)
+    reduce_scatter(part, local.clone(), None)
+    passed = inputs[0].clone() if rank == 0 else torch.empty_like(local)
     if rank > 0:
         dist.recv(passed, rank - 1)
     if rank < ranks - 1:
         dist.send(passed, rank + 1)
     return {
         "all-reduce": torch.equal(added, total),
-        "all-gather": torch.equal(gathered, everyone),
+        "all-gather": torch.equal(gathered, inputs),
         "reduce-scatter": torch.equal(part, total.chunk(ranks)[rank]),
-        "send": torch.equal(passed, everyone[0]),
+        "send": torch.equal(passed, inputs[0]),
     }
 
 
@@ -60,6 +60,6 @@ def _gigabits(ranks: int, device: torch.device) -> float:
     for _ in range(_ROUNDS):
         started = time.perf_counter()
         dist.all_reduce(values)
-        values[0].item()
+        values[0].item()  # This waits for the device.
         times.append(time.perf_counter() - started)
     return 8 * values.nbytes * 2 * (ranks - 1) / ranks / min(times) / 1e9

@@ -78,10 +78,10 @@ def _driver() -> Check:
         done = subprocess.run(command, capture_output=True, text=True, timeout=20)
     except subprocess.TimeoutExpired:
         return Check("driver", False, "nvidia-smi does not answer")
-    said = (done.stdout + done.stderr).strip().partition("\n")[0]
-    if done.returncode and not machine.nvidia_present():  # images carry it to hosts without GPUs
-        return Check.skip("driver", f"nvidia-smi finds no GPU: {said}")
-    return Check("driver", done.returncode == 0, said)
+    first_line = (done.stdout + done.stderr).strip().partition("\n")[0]
+    if done.returncode and not machine.nvidia_present():  # containers have it even without GPUs
+        return Check.skip("driver", f"nvidia-smi finds no GPU: {first_line}")
+    return Check("driver", done.returncode == 0, first_line)
 
 
 def _collectives(device: str, ranks: int) -> Check:

@@ -1,4 +1,4 @@
-"""Tries torch's device, then each fast path on it: the core's, and those of every plugin."""
+"""Tries torch's device, then each fast path on it: the core's and every plugin's."""
 
 from collections.abc import Iterator
 
@@ -19,7 +19,7 @@ from isotrain.support.errors import IsotrainError
 from isotrain.support.machine import total_memory, usable_cores
 from isotrain.support.quantities import format_size
 
-# The attention's heads, its examples' lengths, and the loss's positions, words and features.
+# `heads` and `lengths` for `check_attention`, and `sizes` for `check_chunks`.
 _8B = (32, 8, 128), (1500, 37, 900, 1, 1210, 448), (2048, 128256, 4096)
 _SMALL = (8, 2, 64), (375, 9, 225, 1, 302, 112), (1024, 32768, 256)
 
@@ -38,7 +38,8 @@ def examine() -> tuple[int, list[Check]]:
         checks.append(Check.skip("attention, varlen", "it needs a GPU of compute capability 8.0"))
     checks.append(check_chunks(device, dtype, loss_sizes, rows=None, timed=True))
     checks += [check_own_kernel(device, dtype, timed=True), _dropout(device)]
-    return torch.cuda.device_count() * (kind == "cuda"), [*checks, *_plugins(device)]
+    gpus = torch.cuda.device_count() if kind == "cuda" else 0
+    return gpus, [*checks, *_plugins(device)]
 
 
 def _torch() -> Check:
@@ -65,9 +66,8 @@ def _dropout(device: torch.device) -> Check:
 def _plugins(device: torch.device) -> Iterator[Check]:
     for name, (source, *_) in plugin_catalog.installed().items():
         try:
-            for checks in outside_a_run(plugin_catalog.load(source)).hook.check_device(
-                device=device
-            ):
+            plugins = outside_a_run(plugin_catalog.load(source))
+            for checks in plugins.hook.check_device(device=device):
                 yield from checks
         except IsotrainError as error:
             yield Check(name, False, str(error))

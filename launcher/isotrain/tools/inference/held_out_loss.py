@@ -27,7 +27,7 @@ from isotrain.model.identity import model_digest
 from isotrain.model.labels import shift_labels, shifts_labels
 from isotrain.objectives.choice import objective_for
 from isotrain.objectives.frozen_model import FrozenModel
-from isotrain.preflight.checks import CheckedModel, try_model, with_weights
+from isotrain.preflight.checks import CheckedModel, check_frozen_weights, try_model
 from isotrain.preflight.host import device_type
 from isotrain.preflight.probes.head import choose_head
 from isotrain.runtime.feeds.choice import evaluation_feed
@@ -39,14 +39,14 @@ from isotrain.runtime.runs.migration import first_model_digest, migrated
 from isotrain.runtime.runs.stored_description import stored_commits, stored_description
 from isotrain.support.errors import UserError
 from isotrain.tools.inference.loading import open_run
-from isotrain.tools.inference.placement import fitted
+from isotrain.tools.inference.placement import load_to_fit
 from isotrain.training import evaluation
 from isotrain.training.checkpoint.input_digests import check_files, refuse_changes, stored_digests
 from isotrain.training.generation_metrics import check_scoring
 from isotrain.training.stored_model import model_plugins, saved_config, untrained_model
 
-# Each must reach some source, which may be a training file.
-_FOR_SOME_SOURCES = ("columns", "prefix", "prompt_format", "input_separator")
+# Each of these `data` options must apply to some source, and that may be a training file.
+_RESHAPING_OPTIONS = ("columns", "prefix", "prompt_format", "input_separator")
 
 
 @cache.in_use()
@@ -63,11 +63,11 @@ def evaluate(folder: Path, config: Config, step: int | None) -> dict[str, Any]:
     model = model.with_images() if data.image_tokens else model
     if problems := model.problems(plugins) + model.row_problems(data):
         raise UserError(*problems)
-    frozen = [_same_as_trained(folder, with_weights(each)[0]) for each in model.frozen]
+    frozen = [_same_as_trained(folder, check_frozen_weights(other)[0]) for other in model.frozen]
     for note in dict.fromkeys(data.notes):
         to_stderr(note)
 
-    prepared = _from_untrained(folder, model, data) if config.task.needs_reference else {}
+    prepared = _reference_state(folder, model, data) if config.task.needs_reference else {}
     run = open_run(folder, config, step)
     run.plugins = plugins
     run.frozen_models = {facts.role: FrozenModel(run, facts) for facts in frozen}
@@ -98,7 +98,8 @@ class _LocalEngine:
 
 def _make_ready(run: Run, model: CheckedModel, data: PreparedData) -> None:
     asked, route = run.config.train.micro_batch, model.attention.route
-    run.data, run.micro_batch = data, asked if isinstance(asked, int) else USUAL_ROWS
+    run.data = data
+    run.micro_batch = asked if isinstance(asked, int) else USUAL_ROWS
     if shifts_labels(model.probe):
         shift_labels(run.model)
     if data.segmented and (route == "flash" or not reader_of_masks(run.model)):
@@ -108,9 +109,9 @@ def _make_ready(run: Run, model: CheckedModel, data: PreparedData) -> None:
     run.engine = _LocalEngine(run, run.objective.build_loss(head))
 
 
-def _from_untrained(folder: Path, model: CheckedModel, data: PreparedData) -> dict[str, Any]:
-    """The objective's state for these rows. That model is gone before the trained one is loaded."""
-    run = fitted(folder, model.config, partial(untrained_model, folder, model.config, data))
+def _reference_state(folder: Path, model: CheckedModel, data: PreparedData) -> dict[str, Any]:
+    """The objective's state for these rows. It frees the untrained model that computes it."""
+    run = load_to_fit(folder, model.config, partial(untrained_model, folder, model.config, data))
     _make_ready(run, model, data)
     feeds = [evaluation_feed(run, name, rows) for name, rows in data.eval.items()]
     run.objective.before_training(feeds)
@@ -129,17 +130,18 @@ def _same_as_trained(folder: Path, frozen: CheckedModel) -> FrozenFacts:
 
 
 def _check_split(folder: Path, config: Config, data: PreparedData) -> None:
-    """A fraction of changed training files could hold rows that the run has trained on."""
-    is_own = config.data == saved_config(folder, flatten(config)).data and not former_values(folder)
+    """If the training files changed, their held-out fraction may hold rows that were trained on."""
+    saved = saved_config(folder, flatten(config))
+    is_runs_data = config.data == saved.data and not former_values(folder)
     stored = stored_digests(folder).get("evaluation data", data.eval_fingerprint)
-    if is_own and held_out_fraction(config.data.eval) and stored != data.eval_fingerprint:
+    if is_runs_data and held_out_fraction(config.data.eval) and stored != data.eval_fingerprint:
         refuse_changes(folder, config, [inputs_of(config)["training data"]])
 
 
 def _held_out_data(
     config: Config, description: ModelDescription, plugins: Plugins, commits: dict[str, str]
 ) -> PreparedData:
-    """The evaluation sets. The training files are read only where they bear on them."""
+    """The evaluation sets. The training files are read only if the sets depend on them."""
     prepared = partial(
         description.prepare_data, shapes=plugins.data_shapes(config), commits=commits
     )
@@ -154,14 +156,14 @@ def _held_out_data(
             raise UserError(*renamed) from error
 
     wanted, plain = config.data.eval, DataConfig()
-    reshaped = any(getattr(config.data, key) != getattr(plain, key) for key in _FOR_SOME_SOURCES)
+    reshaped = any(getattr(config.data, key) != getattr(plain, key) for key in _RESHAPING_OPTIONS)
     if held_out_fraction(wanted) is not None or reshaped:
         return prepared(config)
     named = wanted if isinstance(wanted, Mapping) and "path" not in wanted else {"": wanted}
     sets = {str(name): alone(sources) for name, sources in named.items()}
     return dataclasses.replace(
         next(iter(sets.values())),
-        eval={name: one.train for name, one in sets.items()},
-        segmented=any(one.segmented for one in sets.values()),
-        notes=tuple(note for one in sets.values() for note in one.notes),
+        eval={name: data.train for name, data in sets.items()},
+        segmented=any(data.segmented for data in sets.values()),
+        notes=tuple(note for data in sets.values() for note in data.notes),
     )

@@ -14,24 +14,24 @@ from isotrain.model.rotary import rotate_by_example
 from isotrain.runtime.run import Run
 from isotrain.runtime.runs.folder import has_model, read_summary
 from isotrain.support.errors import UserError
-from isotrain.tools.inference.placement import fitted
+from isotrain.tools.inference.placement import load_to_fit
 from isotrain.training.checkpoint.catalog import checkpoint_at, checkpoint_paths
 from isotrain.training.stored_model import saved_config, stored_run, trained_model
 
 
 def open_run(folder: Path, config: Config, step: int | None) -> Run:
-    """The checkpoint of that step, or by default the one that `model/` was made from.
+    """Load the checkpoint of that step, or by default the one that `model/` was made from.
 
-    Without checkpoints, it is `model/` itself.
+    A run without checkpoints is loaded from `model/` itself.
     """
     logging.disable_progress_bar()
     checkpoint = None if step is None else checkpoint_at(folder, step)
     try:
         if step is None and has_model(folder) and not checkpoint_paths(folder):
-            run = fitted(folder, config, lambda place: _exported(folder, config, bool(place)))
+            run = load_to_fit(folder, config, lambda place: _exported(folder, config, bool(place)))
         else:
             load = partial(trained_model, folder, config, checkpoint=checkpoint)
-            run = fitted(folder, config, lambda place: load(place=place))
+            run = load_to_fit(folder, config, lambda place: load(place=place))
     except torch.OutOfMemoryError as error:
         raise UserError(
             f"The model of {folder} does not fit on the GPUs. A lower cluster.memory_gb keeps more "
@@ -43,12 +43,10 @@ def open_run(folder: Path, config: Config, step: int | None) -> Run:
 
 
 def _exported(folder: Path, config: Config, on_host: bool) -> Run:
-    changed, path = (
-        meaning_differences(saved_config(folder, flatten(config)), config),
-        folder / "model",
-    )
-    if idle := [key for key in changed if key.startswith(("plugins.", "model.name"))]:
-        raise UserError(f"{idle[0]} needs a checkpoint, and {folder} has only model/. Remove it.")
+    changed = meaning_differences(saved_config(folder, flatten(config)), config)
+    path = folder / "model"
+    if keys := [key for key in changed if key.startswith(("plugins.", "model.name"))]:
+        raise UserError(f"{keys[0]} needs a checkpoint, and {folder} has only model/. Remove it.")
     if not (path / "config.json").is_file():
         raise UserError(
             f"{folder} has no checkpoints, and {path} is an adapter. Load it with PEFT."

@@ -19,71 +19,71 @@ from isotrain.support.quantities import format_size
 from isotrain.support.user_cache import user_cache
 from isotrain.training.stored_model import model_plugins, stored_run
 
-_FOR_WEIGHTS = 0.8  # of a device's memory; the rest is for activations and the cache of keys
+_FOR_WEIGHTS = 0.8  # of a device's memory; the rest is for activations and the KV cache
 _WITH_GAPS = 1.2
 
-Room = tuple[torch.device, int]  # a device, and its bytes for weights
+Budget = tuple[torch.device, int]  # a device, and its bytes for weights
 
 
-def fitted(folder: Path, config: Config, load: Callable[[Spill | None], Run]) -> Run:
+def load_to_fit(folder: Path, config: Config, load: Callable[[Spill | None], Run]) -> Run:
     """`load` reads the model onto one device, or with a `Spill` into the host's memory."""
     empty = stored_run(folder, config, "use")
     needed = _bytes(build_skeleton(empty.description, empty.dtype))
     # Quantised layers are made on the device that they stay on.
     stays_whole = Plugins(config, model_plugins(config)).declare("SHRINKS_WEIGHTS")
-    rooms = _rooms(empty.device, config.cluster.memory_gb, 0 if stays_whole else needed)
-    if needed <= rooms[0][1] or stays_whole:
+    budgets = _budgets(empty.device, config.cluster.memory_gb, 0 if stays_whole else needed)
+    if needed <= budgets[0][1] or stays_whole:
         return load(None)
-    on_host = rooms[0][1] if empty.device.type == "cpu" else int(free_memory() * _FOR_WEIGHTS)
+    on_host = budgets[0][1] if empty.device.type == "cpu" else int(free_memory() * _FOR_WEIGHTS)
     try:
         user_cache().mkdir(parents=True, exist_ok=True)
         with spilling(user_cache(), on_host) as place:
             run = load(place)
     except OSError as error:
         raise RunFailed(
-            f"The model needs {format_size(needed)}, and what memory cannot hold "
-            "could not be kept in "
-            f"{user_cache()}: {error}. {disk_advice(error)}."
+            f"The model needs {format_size(needed)}, and what memory cannot hold could not be "
+            f"kept in {user_cache()}: {error}. {disk_advice(error)}."
         ) from error
     run.device = empty.device
-    homes = ", ".join(f"{n} {where}" for where, n in _spread(run.model, rooms).items())
+    homes = ", ".join(f"{n} {where}" for where, n in _spread(run.model, budgets).items())
     run.note(f"The model's {format_size(needed)} are more than one device holds. Layers: {homes}.")
     return run
 
 
-def _rooms(first: torch.device, memory_gb: float | None, needed: int) -> list[Room]:
+def _budgets(first: torch.device, memory_gb: float | None, needed: int) -> list[Budget]:
     """As many devices as the model needs. Asking a GPU for its memory opens a context there."""
     stated = int((memory_gb or 0) * 2**30)
     if first.type != "cuda":
         return [(first, int((stated or free_memory()) * _FOR_WEIGHTS))]
-    rooms: list[Room] = []
+    budgets: list[Budget] = []
     for number in range(torch.cuda.device_count()):
         try:
             free = torch.cuda.mem_get_info(number)[0]
         except RuntimeError:  # Another program has filled it, or holds it for itself.
             continue
-        rooms.append((torch.device("cuda", number), int((stated or free) * _FOR_WEIGHTS)))
+        budgets.append((torch.device("cuda", number), int((stated or free) * _FOR_WEIGHTS)))
         # Layers do not fill a device to the byte, so a spread model needs some more.
-        if sum(room for _, room in rooms) >= needed * (1 if len(rooms) == 1 else _WITH_GAPS):
+        if sum(size for _, size in budgets) >= needed * (1 if len(budgets) == 1 else _WITH_GAPS):
             break
-    if not rooms:
+    if not budgets:
         raise RunFailed('No GPU has any memory free. CUDA_VISIBLE_DEVICES="" uses the CPU.')
-    torch.cuda.set_device(rooms[0][0])
-    return rooms
+    torch.cuda.set_device(budgets[0][0])
+    return budgets
 
 
 def _bytes(module: nn.Module) -> int:
     return sum(parameter.nbytes for parameter in module.parameters())
 
 
-def _spread(model: nn.Module, rooms: list[Room]) -> Counter[str]:
+def _spread(model: nn.Module, budgets: list[Budget]) -> Counter[str]:
     """All but the layers goes to the first device, where the loss reads the output layer."""
-    layers, left, (first, _) = transformer_layers(model), dict(rooms), rooms[0]
+    layers, left, (first, _) = transformer_layers(model), dict(budgets), budgets[0]
     inside = {module for layer in layers for module in layer.modules()}
-    for module in (module for module in model.modules() if module not in inside):
-        module._apply(lambda tensor: tensor.to(first), recurse=False)
+    for module in model.modules():
+        if module not in inside:
+            module._apply(lambda tensor: tensor.to(first), recurse=False)
     sizes = list(map(_bytes, layers))
-    # It also needs room for the layer that is being lent to it.
+    # The first device also needs room for an offloaded layer while that layer runs.
     left[first] -= _bytes(model) - sum(sizes) + max(sizes, default=0)
     homes: Counter[str] = Counter()
     for layer, needed in zip(layers, sizes, strict=True):

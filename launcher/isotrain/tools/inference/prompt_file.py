@@ -31,20 +31,22 @@ from isotrain.support.errors import UserError
 from isotrain.training.stored_model import model_plugins
 
 _UNCUT = 1 << 22  # tokens
-_STAND_IN = "a"  # for a reply that the record lacks, so that the prompt ends where it would
-_OF_PROMPTS = (*PROMPT_CONTEXT, "image", "audio", "audios", "video", "videos")
+_PLACEHOLDER_REPLY = "a"  # fills a missing reply, so that the prompt ends as in training
+_PROMPT_COLUMNS = (*PROMPT_CONTEXT, "image", "audio", "audios", "video", "videos")
 _IDS, _MESSAGES, _SHAREGPT, _PROMPT, _ALPACA, _SOURCE, _ = BUILTIN_SHAPES
-_OPEN = {
-    one.name: replace(one, columns=one.columns[:1], optional=(*one.optional, one.columns[1]))
-    for one in (_PROMPT, _ALPACA, _SOURCE)
+_REPLY_OPTIONAL = {
+    shape.name: replace(
+        shape, columns=shape.columns[:1], optional=(*shape.optional, shape.columns[1])
+    )
+    for shape in (_PROMPT, _ALPACA, _SOURCE)
 }
-# Beside a text, "source" more often says where it is from.
+# TEXT comes before source/target: beside a text, a "source" column usually names its origin.
 _SHAPES = (
     *BUILTIN_SHAPES[:-1],
-    _OPEN[_PROMPT.name],
-    _OPEN[_ALPACA.name],
+    _REPLY_OPTIONAL[_PROMPT.name],
+    _REPLY_OPTIONAL[_ALPACA.name],
     TEXT,
-    _OPEN[_SOURCE.name],
+    _REPLY_OPTIONAL[_SOURCE.name],
 )
 
 
@@ -66,7 +68,8 @@ def read_questions(
     try:
         (source,) = find_sources(replace(config.data, train=name, eval=None, stream=False)).train
     except UserError as error:
-        raise UserError(*(one.replace("data.train", "--file") for one in error.messages)) from None
+        renamed = (message.replace("data.train", "--file") for message in error.messages)
+        raise UserError(*renamed) from None
     shapes = [*Plugins(config, model_plugins(config)).data_shapes(config), *_SHAPES]
     known = {column for shape in shapes for column in (*shape.columns, *shape.optional)}
     columns = Columns(shapes, {k: v for k, v in source.columns.items() if k in known})
@@ -79,16 +82,9 @@ def read_questions(
     def question(record: Record) -> Question:
         shape = columns.detect(record)
         if shape in _SHAPES:  # Of the other columns, only those that belong to a prompt matter.
-            unread = [
-                name for name in columns.unused(shape, record) if column_key(name) in _OF_PROMPTS
-            ]
-            cause = "only a chat can show it"
-            check_unread(
-                {name: record[name] for name in unread},
-                settings.ignored_columns,
-                encoder.note,
-                cause,
-            )
+            unused = columns.unused(shape, record)
+            unread = {name: record[name] for name in unused if column_key(name) in _PROMPT_COLUMNS}
+            check_unread(unread, settings.ignored_columns, encoder.note, "only a chat can show it")
         record = columns.select(shape, record)
         if (text := _bare_text(shape, record)) is not None:
             return Question(encode_text(text), {"prompt": text})
@@ -96,9 +92,9 @@ def read_questions(
             raise UserError(f"{text_only} is for bare text, and this is {shape.name}. Remove it.")
         return _as_trained(shape, record, encoder, description)
 
-    found = list(_each(source, columns, findings, question))
+    found = list(_questions_in(source, columns, findings, question))
     if encoder.must_read_again:
-        found = list(_each(source, columns, findings, question))
+        found = list(_questions_in(source, columns, findings, question))
     if not found:
         raise UserError(f"{name} holds no prompt.")
     for remark in findings.remarks:
@@ -106,7 +102,7 @@ def read_questions(
     return found
 
 
-def _each(
+def _questions_in(
     source: Source, columns: Columns, findings: Findings, question: Callable[[Record], Question]
 ) -> Iterator[Question]:
     for number, file in enumerate(source.inputs):
@@ -130,8 +126,8 @@ def _lines(text: str) -> Iterator[tuple[int, Record]]:
 def _bare_text(shape: Shape, record: Record) -> str | None:
     if shape is TEXT:
         return as_text(record["text"], "text")
-    is_open = shape is _OPEN[_PROMPT.name] and not isinstance(record["prompt"], list)
-    if is_open and not any(is_given(record[name]) for name in PROMPT_CONTEXT):
+    is_text = shape is _REPLY_OPTIONAL[_PROMPT.name] and not isinstance(record["prompt"], list)
+    if is_text and not any(is_given(record[name]) for name in PROMPT_CONTEXT):
         return as_text(record["prompt"], "prompt")
     return None
 
@@ -139,30 +135,42 @@ def _bare_text(shape: Shape, record: Record) -> str | None:
 def _as_trained(
     shape: Shape, record: Record, encoder: Encoder, description: ModelDescription
 ) -> Question:
-    answered = True
-    if shape in (_MESSAGES, _SHAREGPT):
-        turns = read_turns(record[column := shape.columns[0]], column)
-        if not (answered := bool(turns) and turns[-1].trained and _says(turns[-1].message)):
-            messages = as_list(record[column], column)
-            if turns and turns[-1].message["role"] == "assistant" and not _says(turns[-1].message):
-                messages = messages[:-1]
-            record[column] = [*messages, {"role": "assistant", "content": _STAND_IN}]
-    elif shape in (_PROMPT, _ALPACA, _SOURCE, *_OPEN.values()):
-        column = _OPEN[shape.name].optional[-1]
-        if not (answered := not is_blank(record[column])):
-            record[column] = _STAND_IN
+    lacked_reply = _add_missing_reply(shape, record)
     encoded = shape.encode(record, encoder)
-    example = next(iter([encoded] if isinstance(encoded, Row) else encoded), None)
+    example = encoded if isinstance(encoded, Row) else next(iter(encoded), None)
+    reference: str | None = None
     if example and shape is _IDS and is_blank(record["labels"]):
-        case, answered = (bounded_prompt(example.input_ids.tolist(), description), ""), False
-    elif not (example and (found := prompt_and_reply(example, description))):
-        raise UserError("this record has no prompt.")
+        prompt = bounded_prompt(example.input_ids.tolist(), description)
+    elif example and (found := prompt_and_reply(example, description)):
+        prompt, reference = found[0], plain_text(found[1], description)
     else:
-        case = found[0], plain_text(found[1], description)
-    prompt, reference = case
+        raise UserError("this record has no prompt.")
     fields: dict[str, object] = {"prompt": description.tokenizer.decode(prompt.ids)}
-    return Question(prompt, fields | ({"reference": reference} if answered else {}))
+    if reference is not None and not lacked_reply:
+        fields["reference"] = reference
+    return Question(prompt, fields)
 
 
-def _says(message: Record) -> bool:
+def _add_missing_reply(shape: Shape, record: Record) -> bool:
+    """Give a record without a reply a placeholder, in place. Returns whether it needed that."""
+    if shape in (_MESSAGES, _SHAREGPT):
+        column = shape.columns[0]
+        turns = read_turns(record[column], column)
+        last = turns[-1] if turns else None
+        if last and last.trained and _has_content(last.message):
+            return False
+        messages = as_list(record[column], column)
+        if last and last.message["role"] == "assistant" and not _has_content(last.message):
+            messages = messages[:-1]
+        record[column] = [*messages, {"role": "assistant", "content": _PLACEHOLDER_REPLY}]
+        return True
+    if shape in (_PROMPT, _ALPACA, _SOURCE, *_REPLY_OPTIONAL.values()):
+        column = _REPLY_OPTIONAL[shape.name].optional[-1]
+        if is_blank(record[column]):
+            record[column] = _PLACEHOLDER_REPLY
+            return True
+    return False
+
+
+def _has_content(message: Record) -> bool:
     return bool(message["content"].strip() or message.get("tool_calls"))

@@ -12,7 +12,7 @@ from isotrain.config.validate import show
 from isotrain.tools.verify import no_dropout
 from isotrain.tools.verify.variants import PLAIN_PATHS, Changes, layout_options
 
-_DATA_RANKS = "data ranks"  # stands in a suspect's changes for the keys that follow from it
+_DATA_RANKS = "data ranks"  # not a config key: `without` turns it into hosts and devices
 _UNSET = object()  # the value of a `deepspeed.*` key that a suspect's changes remove
 
 
@@ -24,7 +24,7 @@ class Suspect:
 
 @dataclass(frozen=True)
 class Blame:
-    culprits: tuple[Suspect, ...]  # without all of these the sides agree; empty if nothing helps
+    culprits: tuple[Suspect, ...]  # with all of these off, the run matches; empty if nothing helps
     needed: tuple[Suspect, ...]  # the run is refused without these, so they are not cleared
 
 
@@ -34,7 +34,8 @@ def find_culprits(
     """`agrees_without` answers None for a config that is refused.
 
     Suspects go off one after another and stay off, so two faults cannot cover for each other.
-    The one whose going cures the run is a culprit; the search then repeats among those before it.
+    The suspect whose removal makes the run match is a culprit. The search then repeats among the
+    suspects before it.
     """
     culprits: list[Suspect] = []
     needed: list[Suspect] = []
@@ -42,13 +43,17 @@ def find_culprits(
     while left:
         off: list[Suspect] = []
         for suspect in left:
-            # In a later round, all of `left` going off is the trial that ended the round before.
+            # In a later round, the trial with all of `left` off is known to match: it ended the
+            # round before.
             known = bool(culprits) and len(off) == len(left) - 1
             agrees = known or agrees_without([*off, suspect, *culprits])
             if agrees:
                 culprits.insert(0, suspect)
                 break
-            (needed if agrees is None else off).append(suspect)
+            if agrees is None:
+                needed.append(suspect)
+            else:
+                off.append(suspect)
         else:
             culprits = [*off, *culprits] if culprits else []
             break
@@ -59,7 +64,7 @@ def find_culprits(
 def suspects_in(config: Config, active: Sequence[str]) -> list[Suspect]:
     """In the order in which they go off: third parties' plugins first, and the ranks last."""
 
-    def turn(name: str) -> tuple[bool, bool]:
+    def plugin_order(name: str) -> tuple[bool, bool]:
         section = config.plugins[name]
         return plugin_of(section).source.built_in, plugin_mark(section) is Mark.MEANING
 
@@ -69,10 +74,12 @@ def suspects_in(config: Config, active: Sequence[str]) -> list[Suspect]:
         off = {key: default, **(also or {})}
         return [Suspect(f"{key}={show(values[key])}", off)] if values[key] != default else []
 
-    found = [one for key, value in layout_options(config).items() for one in setting(key, value)]
+    found: list[Suspect] = []
+    for key, default in layout_options(config).items():
+        found += setting(key, default)
     found += [
         Suspect(f"plugin {name}", {f"plugins.{name}.enabled": False})
-        for name in sorted(active, key=turn)
+        for name in sorted(active, key=plugin_order)
         if name != no_dropout.NAME
     ]
     found += [
@@ -84,8 +91,9 @@ def suspects_in(config: Config, active: Sequence[str]) -> list[Suspect]:
     if (unrounded := config.optimizer.unrounded()) != config.optimizer:
         name = f"optimizer.name={config.optimizer.name}"
         found.append(Suspect(name, {"optimizer": to_plain(unrounded)}))
+    for key, plain in PLAIN_PATHS.items():
+        found += setting(key, plain)
     found += [
-        *(one for key, value in PLAIN_PATHS.items() for one in setting(key, value)),
         *setting("parallel.offload", "none"),
         *setting("parallel.sequence", False),
         *setting("parallel.zero", 0, {"parallel.offload": "none"}),

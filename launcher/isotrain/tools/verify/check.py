@@ -39,23 +39,27 @@ def open_runner() -> Iterator[TrialRunner]:
 
 
 def check(config: Config, request: Request, runner: TrialRunner, say: Say, progress: Say) -> bool:
-    """Whether the sides agree. `say` takes the report. Raises a UserError where `train` would."""
+    """Whether the run matches the plain loop. Raises a UserError where `train` would.
+
+    `say` prints the report, and `progress` each trial of the search for a fault.
+    """
     with runner.signals.interruptible():
         scaled = workers.call(worker_calls.scale, config, request, runner.scratch)
     small = scaled.config
 
-    def again(config: Config) -> list[str]:
-        """A resume is tried again only if that is where the sides parted."""
+    def retry(config: Config) -> list[str]:
+        """The problems of another trial. It resumes only if the mismatch came after a resume."""
         return runner.trial(config, scaled.row_tokens, resume=bool(trial.resumed_at)).problems
 
     def agrees_without(suspects: list[Suspect]) -> bool | None:
         names = one_of([suspect.name for suspect in suspects], "and")
-        # Plugins that stood down stay off. If the run is refused, the rest may stand down too.
-        idle = dict.fromkeys(enabled_plugins(small).keys() - set(trial.plugins), False)
-        for switches in (idle, dict.fromkeys(trial.plugins, "auto") | idle):
+        # Plugins that stood down stay off. If the run is refused, try again with the active
+        # plugins on "auto", so that they may stand down too.
+        stood_down = dict.fromkeys(enabled_plugins(small).keys() - set(trial.plugins), False)
+        for switches in (stood_down, dict.fromkeys(trial.plugins, "auto") | stood_down):
             base = changed(small, {f"plugins.{n}.enabled": on for n, on in switches.items()})
             with contextlib.suppress(UserError):
-                problems = again(without(base, suspects))
+                problems = retry(without(base, suspects))
                 progress(f"Without {names}: {'still wrong' if problems else 'the sides agree'}.")
                 return not problems
         progress(f"Without {names}: refused.")
@@ -76,10 +80,10 @@ def check(config: Config, request: Request, runner: TrialRunner, say: Say, progr
             return True
         say("\nMismatch. " + "\n".join(trial.problems))
         blame = find_culprits(suspects_in(small, trial.plugins), agrees_without)
-        say(_accusation(blame))
+        say(_describe_blame(blame))
         reseeded = changed(small, {"train.seed": small.train.seed ^ 1})
         with contextlib.suppress(UserError):  # the other seed's rows may have nothing to train on
-            if trial.comparison and not again(reseeded):
+            if trial.comparison and not retry(reseeded):
                 say(ONE_SEED_ONLY)
     return False
 
@@ -99,7 +103,7 @@ def _heading(job: Job, scaled: Scaled) -> str:
     return "\n".join(lines)
 
 
-def _accusation(blame: Blame) -> str:
+def _describe_blame(blame: Blame) -> str:
     if blame.culprits:
         culprits = one_of([suspect.name for suspect in blame.culprits], "and")
         them = "them" if len(blame.culprits) > 1 else "it"

@@ -1,4 +1,4 @@
-"""Both sides' figures, whether they agree, and their table."""
+"""The figures of the two sides, the run and the plain loop: whether they agree, and a table."""
 
 import math
 from dataclasses import dataclass
@@ -17,10 +17,10 @@ class Tolerances:
     update: float  # a tensor's difference, as a share of how far it moved
 
 
-EXACT = Tolerances("fp32", loss=1e-4, norm=1e-3, weight=5e-4, update=1e-2)
-# A rounding error in a gradient may give a moment the next code, which is a few percent away.
-CODED = Tolerances("8-bit Adam", loss=1e-4, norm=1e-3, weight=math.inf, update=1e-2)
-# Rounding flips the sign of Adam's step for single weights, so they have no bound of their own.
+FP32 = Tolerances("fp32", loss=1e-4, norm=1e-3, weight=5e-4, update=1e-2)
+# A rounding error in a gradient may quantise a moment to the next code, a few percent away.
+ADAM_8BIT = Tolerances("8-bit Adam", loss=1e-4, norm=1e-3, weight=math.inf, update=1e-2)
+# Rounding flips the sign of Adam's step for single weights, so there is no bound per weight.
 ROUNDED = Tolerances("rounded", loss=2e-2, norm=5e-2, weight=math.inf, update=0.5)
 
 
@@ -39,8 +39,8 @@ class WeightGap:
 @dataclass(frozen=True)
 class _Line:
     what: str
-    ours: float
-    theirs: float
+    engine: float
+    plain: float
     difference: float
     limit: float
 
@@ -56,7 +56,7 @@ class Comparison:
     weights: WeightGap
     tolerances: Tolerances
     export: dict[str, float] | None = None  # each tensor's gap, measured once all else agrees
-    parted: int = 0  # weights that rounding sent the other way at a threshold of the optimizer's
+    flipped: int = 0  # weights that rounding sent the other way at a threshold of the optimizer's
 
     @property
     def problems(self) -> list[str]:
@@ -77,19 +77,19 @@ class Comparison:
         for line in self._lines():
             if line.agrees and line.what.endswith("tokens"):
                 continue
-            sides = ["" if math.isinf(side) else f"{side:.6f}" for side in (line.ours, line.theirs)]
+            sides = ["" if math.isinf(x) else f"{x:.6f}" for x in (line.engine, line.plain)]
             limit = "" if math.isinf(line.limit) else f"{line.limit:.0e}"
             mark = "" if line.agrees else "MISMATCH"
             rows.append([line.what, *sides, f"{line.difference:.1e}", limit, mark])
-        lines = [*format_table(rows, left={0, 5})]
+        lines = format_table(rows, left={0, 5})
         lines.append(
             f"The worst tensor is {self.weights.worst}: its norms are shown, and its difference "
             f"as a share of its change.\nThe weights moved by {self.weights.moved:.1e} (root mean "
             "square). Gradient norms' differences are relative."
         )
-        if self.parted:
+        if self.flipped:
             lines.append(
-                f"Left out: {counted(self.parted, 'weight')} whose step this optimizer flips on a "
+                f"Left out: {counted(self.flipped, 'weight')} whose step this optimizer flips on a "
                 "rounding error in the gradient."
             )
         return "\n".join(lines)
@@ -97,17 +97,19 @@ class Comparison:
     def _lines(self) -> list[_Line]:
         limits, gap = self.tolerances, self.weights
         lines = []
-        for ours, theirs in zip(self.engine, self.plain, strict=False):
-            named_sets = (key for key in theirs if key.startswith("eval_loss/"))
+        for engine, plain in zip(self.engine, self.plain, strict=False):
+            named_sets = (key for key in plain if key.startswith("eval_loss/"))
             for key in ("tokens", "loss", "grad_norm", "eval_loss", *named_sets):
-                if key not in theirs:
+                if key not in plain:
                     continue
-                a, b = (math.nan if side.get(key) is None else side[key] for side in (ours, theirs))
+                a = math.nan if engine.get(key) is None else engine[key]
+                b = math.nan if plain[key] is None else plain[key]
                 difference, limit = abs(a - b), limits.loss * max(1.0, abs(b) / 10)
                 if key == "grad_norm":
                     difference, limit = difference / (abs(b) or 1.0), limits.norm
-                what = f"step {theirs['step']} {key}"
-                lines.append(_Line(what, a, b, difference, 0 if key == "tokens" else limit))
+                elif key == "tokens":
+                    limit = 0
+                lines.append(_Line(f"step {plain['step']} {key}", a, b, difference, limit))
         lines.append(_Line("weights, worst tensor", *gap.norms, gap.share, limits.update))
         lines.append(
             _Line("weights, worst element", math.inf, math.inf, gap.largest, limits.weight)

@@ -1,4 +1,4 @@
-"""A task's frozen model in a check: small for the run, and plain for the plain loop."""
+"""A task's frozen models under `verify`: shrinking them, and loading them for the plain loop."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -19,7 +19,7 @@ from isotrain.tools.verify.sizes import LARGEST_MODEL, SMALL_MODEL
 
 
 def with_smaller_frozen(config: Config, role: str, folder: Path, notes: list[str]) -> Config:
-    """Save a large one's small copy in `folder`, so that its weights are never fetched."""
+    """Replace a large frozen model by a small copy in `folder`, so no weights are downloaded."""
     frozen = describe_frozen(role, frozen_options(config, role), with_tokenizer=True)
     parameters = sum(parameter.numel() for parameter in build_skeleton(frozen).parameters())
     if parameters <= SMALL_MODEL:
@@ -48,7 +48,7 @@ def with_smaller_frozen(config: Config, role: str, folder: Path, notes: list[str
 
 
 def plain_frozen(facts: FrozenFacts, rounded_to: torch.dtype, device: torch.device) -> Any:
-    """As transformers loads it, in fp32."""
+    """The frozen model as transformers loads it: rounded to the run's precision, then in fp32."""
     options = replace(facts.options, attention=None)
     model = describe_frozen(facts.role, options).auto_class.from_pretrained(
         str(read_path(str(options.name))),

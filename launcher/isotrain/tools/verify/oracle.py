@@ -24,7 +24,7 @@ from isotrain.runtime.run import Run
 from isotrain.runtime.runs.metrics_log import plain, read_metrics
 from isotrain.runtime.trained_weights import STATE_PREFIX, TrainedWeights
 from isotrain.support.devices import ready
-from isotrain.tools.verify.comparison import CODED, EXACT, ROUNDED, Comparison, Tolerances
+from isotrain.tools.verify.comparison import ADAM_8BIT, FP32, ROUNDED, Comparison, Tolerances
 from isotrain.tools.verify.frozen_models import plain_frozen
 from isotrain.tools.verify.plain_loop import plain_loop
 from isotrain.tools.verify.result import PlainResult, export_gaps, rms, weight_gap
@@ -38,7 +38,7 @@ from isotrain.training.export.model_folder import export_model
 
 
 def compare_with_plain_loop(job: Job, cache: Path) -> Comparison:
-    """Runs in a worker. Layouts of one meaning share one plain loop, which is kept in `cache`."""
+    """Runs in a worker. The plain loop's result is kept in `cache`, and shared by all layouts."""
     metrics = read_metrics(job.dir)
     config = meaning_of(job.config, job.agreement.plugins)
     plugins, meaning = Plugins(config), saved_form(config)
@@ -53,20 +53,22 @@ def compare_with_plain_loop(job: Job, cache: Path) -> Comparison:
     result = PlainResult(**torch.load(path, weights_only=True))
     checkpoint = checkpoint_at(job.dir, len(metrics))
     reader = CheckpointReader(checkpoint)
-    parted = result.side_with(reader)
+    flipped = result.adopt_flipped_weights(reader)
     weights = weight_gap(result, reader)
     tolerances = _tolerances(job)
-    comparison = Comparison(metrics, result.metrics, weights, tolerances, parted=parted)
+    comparison = Comparison(metrics, result.metrics, weights, tolerances, flipped=flipped)
     if comparison.problems:
         return comparison
-    ours, theirs = job.dir / "model", job.dir / "plain-model"
+    exported, plain_export = job.dir / "model", job.dir / "plain-model"
     if checkpoint.manifest["chosen_step"] not in (None, checkpoint.step):
-        export_model(job.dir, job.config, checkpoint, ours)  # A plugin chose an earlier step.
-    # The export from before a resume still holds, unless it took weights from the run.
-    if result.on_threshold or not theirs.exists():
+        export_model(job.dir, job.config, checkpoint, exported)  # A plugin chose an earlier step.
+    # The plain loop's export from before a resume is reused, unless it adopted weights of the run.
+    if result.on_threshold or not plain_export.exists():
         in_precision = changed(config, {"train.precision": job.config.train.precision})
-        export_model(job.dir, in_precision, checkpoint, theirs, cast(CheckpointReader, result))
-    return replace(comparison, export=export_gaps(ours, theirs, max(result.moves.values())))
+        as_reader = cast(CheckpointReader, result)
+        export_model(job.dir, in_precision, checkpoint, plain_export, as_reader)
+    gaps = export_gaps(exported, plain_export, max(result.moves.values()))
+    return replace(comparison, export=gaps)
 
 
 def _tolerances(job: Job) -> Tolerances:
@@ -75,8 +77,8 @@ def _tolerances(job: Job) -> Tolerances:
     if config.train.precision != "fp32" or plugins:
         return ROUNDED
     if config.optimizer.rounding:
-        return CODED if config.optimizer.reference_rounds else ROUNDED
-    return EXACT
+        return ADAM_8BIT if config.optimizer.reference_rounds else ROUNDED
+    return FP32
 
 
 def _run(config: Config, plugins: Plugins, job: Job, steps: int, folder: Path) -> PlainResult:
@@ -97,7 +99,7 @@ def _run(config: Config, plugins: Plugins, job: Job, steps: int, folder: Path) -
     rows, sets, rounded_to = job.data.train, job.data.eval, DTYPES[job.config.train.precision]
     order = RowOrder(len(rows), config.train.global_batch, config.train.seed, shuffle=False)
     batches = [[rows.row(i) for i in order.step_rows(step)[1]] for step in range(1, steps + 1)]
-    held_out = {name: [one.row(index) for index in range(len(one))] for name, one in sets.items()}
+    held_out = {name: [data.row(i) for i in range(len(data))] for name, data in sets.items()}
 
     signal.signal(signal.SIGALRM, _give_up)
     signal.setitimer(signal.ITIMER_REAL, config.cluster.timeout)
@@ -154,7 +156,7 @@ class _Unsharded:
 
     def __init__(self, model: torch.nn.Module, optimizer: torch.optim.Optimizer) -> None:
         trained = (local for local in whole_parameters(model) if local.parameter.requires_grad)
-        self.shards = [Shard(one, 0, one.parameter.numel(), one.parameter) for one in trained]
+        self.shards = [Shard(part, 0, part.parameter.numel(), part.parameter) for part in trained]
         self.optimizer = optimizer
 
     def shards_to_save(self) -> list[Shard]:
@@ -174,13 +176,16 @@ def _optimizer(run: Run, plugins: Plugins) -> torch.optim.Optimizer:
     exempt: list[torch.Tensor] = []
     for name, parameter in run.model.named_parameters():
         if parameter.requires_grad:
-            in_norm = type(run.model.get_submodule(name.rpartition(".")[0])).__name__[-4:] == "Norm"
-            decays = parameter.dim() > 1 and not in_norm and not name.endswith("bias")
-            (decaying if decays else exempt).append(parameter)
+            module = run.model.get_submodule(name.rpartition(".")[0])
+            in_norm = type(module).__name__.endswith("Norm")
+            if parameter.dim() > 1 and not in_norm and not name.endswith("bias"):
+                decaying.append(parameter)
+            else:
+                exempt.append(parameter)
     groups: list[dict[str, Any]] = [
         {"params": group, "weight_decay": decay}
         for group, decay in ((decaying, options.weight_decay), (exempt, 0.0))
         if group
     ]
-    own = plugins.hook.build_optimizer(groups=groups, run=run)
-    return own or options.reference(options.regroup(groups, run))
+    from_plugin = plugins.hook.build_optimizer(groups=groups, run=run)
+    return from_plugin or options.reference(options.regroup(groups, run))

@@ -47,10 +47,10 @@ def plain_loop(
     peaks = [group["lr"] for group in optimizer.param_groups]
     size = run.config.train.global_batch
     sets = {
-        name: [_referenced(run, rows[at : at + size]) for at in range(0, len(rows), size)]
+        name: [_with_reference(run, rows[at : at + size]) for at in range(0, len(rows), size)]
         for name, rows in held_out.items()
     }
-    for step, batch in enumerate([_referenced(run, rows) for rows in batches], 1):
+    for step, batch in enumerate([_with_reference(run, rows) for rows in batches], 1):
         started, decay = time.perf_counter(), 1 - (step - 1) / (2 * run.steps)
         for group, peak in zip(optimizer.param_groups, peaks, strict=True):
             group["lr"] = peak * decay
@@ -63,7 +63,7 @@ def plain_loop(
             measured = _measure(run, plugins, [batch])
         norm = torch.nn.utils.clip_grad_norm_(trained, run.config.train.clip or float("inf"))
         optimizer.step()
-        unused = [name for name, one in run.model.named_parameters() if one.grad is None]
+        unused = [name for name, weight in run.model.named_parameters() if weight.grad is None]
         run.step, rate = step, run.config.optimizer.lr * decay
         with run.trained.updating(unused):
             run.config.optimizer.after_update(rate, run)
@@ -89,13 +89,15 @@ def _evaluation(run: Run, plugins: Plugins, sets: dict[str, list[_Batch]]) -> di
         name: [_rolled_out(run, batch, f"eval/{name}", n) for n, batch in enumerate(batches, 1)]
         for name, batches in sets.items()
     }
-    whole = _measure(run, plugins, [batch for one in sets.values() for batch in one])
-    named = {f"loss/{n}": _measure(run, plugins, one)["loss"] for n, one in sets.items() if n}
-    return {f"eval_{key}": value for key, value in (whole | named).items()}
+    metrics = _measure(run, plugins, [batch for batches in sets.values() for batch in batches])
+    for name, batches in sets.items():
+        if name:
+            metrics[f"loss/{name}"] = _measure(run, plugins, batches)["loss"]
+    return {f"eval_{key}": value for key, value in metrics.items()}
 
 
 def _measure(run: Run, plugins: Plugins, batches: list[_Batch]) -> dict[str, Any]:
-    """The rows' loss, labelled tokens and metrics. Where gradients are on, it adds theirs up."""
+    """The rows' loss, labelled tokens and metrics. Also accumulates gradients, if they are on."""
     task, rows = run.task, [row for batch in batches for row in batch.rows]
     tokens = sum(_targets(task, row) for row in rows)
     chosen = plugins.hook.loss_denominator(rows=len(rows), tokens=tokens, run=run)
@@ -117,30 +119,33 @@ def _measure(run: Run, plugins: Plugins, batches: list[_Batch]) -> dict[str, Any
 
 
 def _sums(run: Run, plugins: Plugins, row: Row, number: int) -> Mapping[str, torch.Tensor]:
-    batch, first, balance = _alone(run, row, number), 1 if run.task.aligned else 0, []
+    batch, aux_losses = _as_micro_batch(run, row, number), []
     with run.model.register_forward_hook(
-        lambda *call: balance.append(getattr(call[2], "aux_loss", None))
+        lambda module, args, output: aux_losses.append(getattr(output, "aux_loss", None))
     ):
         logits = _logits(run, run.model, batch, row)
     if run.task.takes_logits:
         return run.task.loss(logits, batch, run)
     if run.task.has_teacher:
-        labels, theirs = batch.labels[:, 1:], _logits(run, run.frozen_models["teacher"], batch, row)
+        labels = batch.labels[:, 1:]
+        teacher_logits = _logits(run, run.frozen_models["teacher"], batch, row)[:, :-1]
         kept = labels != IGNORE
-        return run.task.loss_from_teacher(logits[:, :-1][kept], theirs[:, :-1][kept], labels[kept])
+        return run.task.loss_from_teacher(logits[:, :-1][kept], teacher_logits[kept], labels[kept])
     loss = plugins.hook.compute_loss(logits=logits, batch=batch, run=run)
     if loss is None:
+        first = 1 if run.task.aligned else 0
         targets = batch.labels[:, first:]
         scores = logits[:, : targets.shape[1]].flatten(0, 1)
         loss = cross_entropy(scores, targets.flatten(), reduction="sum")
         weight = getattr(run.description.config.get_text_config(), "router_aux_loss_coef", 0.0)
-        for example, own in zip(row.examples(), balance, strict=False):
-            loss = loss if own is None else loss + weight * own * _targets(run.task, example)
+        for example, aux_loss in zip(row.examples(), aux_losses, strict=False):
+            if aux_loss is not None:
+                loss = loss + weight * aux_loss * _targets(run.task, example)
     return {"loss": loss}
 
 
 def _scored_sums(run: Run, batch: _Batch) -> Iterator[Mapping[str, torch.Tensor]]:
-    now = _quietly_scored(run, batch.baseline_rows)
+    now = _scored_in_eval_mode(run, batch.baseline_rows)
     gains = [(a - b).item() for a, b in zip(now, batch.baseline_reference, strict=True)]
     baseline = sum(gains) / max(1, len(gains))
     for number, row in enumerate(batch.rows):
@@ -156,19 +161,19 @@ def _rolled_out(run: Run, batch: _Batch, feed: str, step: int) -> _Batch:
     return replace(batch, rows=list(run.task.rollout(batch.rows, Policy(run, feed, step))))
 
 
-def _referenced(run: Run, rows: list[Row]) -> _Batch:
-    """The model must still have its initial weights."""
+def _with_reference(run: Run, rows: list[Row]) -> _Batch:
+    """Add the reference log-probabilities. The model must still have its initial weights."""
     task, others = run.task, []
     if task.has_baseline and run.data:
         for number, row in enumerate(rows):
             other, limit = task.baseline_row(row, rows[number - 1]), run.data.seq_len
             others.append(Row(other.input_ids[:limit], other.labels[:limit]))
-    reference = _quietly_scored(run, rows if task.needs_reference else [])
-    return _Batch(rows, reference, others, _quietly_scored(run, others))
+    reference = _scored_in_eval_mode(run, rows if task.needs_reference else [])
+    return _Batch(rows, reference, others, _scored_in_eval_mode(run, others))
 
 
 @torch.no_grad()
-def _quietly_scored(run: Run, rows: list[Row]) -> list[torch.Tensor]:
+def _scored_in_eval_mode(run: Run, rows: list[Row]) -> list[torch.Tensor]:
     training = run.model.training
     run.model.eval()
     found = [_scored(run, row)[0] for row in rows]
@@ -178,7 +183,7 @@ def _quietly_scored(run: Run, rows: list[Row]) -> list[torch.Tensor]:
 
 def _scored(run: Run, row: Row, number: int = 0) -> tuple[torch.Tensor, torch.Tensor]:
     """The log-probability of each of the row's examples, and how many targets each has."""
-    batch = _alone(run, row, number)
+    batch = _as_micro_batch(run, row, number)
     logits, labels = _logits(run, run.model, batch, row)[:, :-1], batch.labels[:, 1:]
     losses = cross_entropy(logits.mT, labels, reduction="none")
     return -losses.double().sum(1)[None], (labels != IGNORE).double().sum(1)[None]
@@ -188,8 +193,8 @@ def _targets(task: Task, row: Row) -> int:
     return int((row.labels[1 if task.aligned else 0 :] != IGNORE).sum())
 
 
-def _alone(run: Run, row: Row, number: int) -> MicroBatch:
-    """The step's row of this number, in the form in which hooks and the task take it."""
+def _as_micro_batch(run: Run, row: Row, number: int) -> MicroBatch:
+    """A row as the micro-batch that hooks and the task take. `number` is its index in the step."""
     lines = row.examples() if run.task.examples_per_row > 1 else [row]
     segments = tuple(line.segments or (len(line.input_ids),) for line in lines)
     ids = [torch.tensor(line.input_ids) for line in lines]
@@ -223,8 +228,8 @@ def _logits(run: Run, model: Any, batch: MicroBatch, row: Row) -> torch.Tensor:
         for start, stop in pairwise(accumulate(lengths, initial=0)):
             inputs = {key: value[line, None, start:stop] for key, value in batch.inputs.items()}
             inputs |= _image_inputs(run, row.images[line : line + 1], inputs["input_ids"])
-            one = MicroBatch(inputs, batch.labels, 1, 0, ((stop - start,),))
-            run.key_dropout(replace(one, examples=tuple(islice(examples, 1))))
+            single = MicroBatch(inputs, batch.labels, 1, 0, ((stop - start,),))
+            run.key_dropout(replace(single, examples=tuple(islice(examples, 1))))
             logits.append(run.task.logits(model, replace(batch, inputs=inputs))[0])
         lines.append(torch.cat(logits))
     return pad_sequence(lines, batch_first=True)

@@ -16,13 +16,13 @@ from isotrain.training.checkpoint.snapshot import state_key
 
 @dataclass(frozen=True)
 class PlainResult:
-    """It stands in for a `CheckpointReader`, so that it can be exported as a run is."""
+    """The plain loop's final state. It acts as a `CheckpointReader`, so that it can be exported."""
 
     metrics: list[dict[str, Any]]
-    parameters: dict[str, Any]  # the trained ones, each with its `shape` and `initial_name`
+    parameters: dict[str, Any]  # the trained parameters, each with its `shape` and `initial_name`
     tensors: dict[str, torch.Tensor]  # their values and the plugins' state for them, at the end
     state_keys: list[str]
-    moves: dict[str, float]  # the root mean square of each one's change
+    moves: dict[str, float]  # the root mean square of each parameter's change
     on_threshold: dict[str, torch.Tensor]  # marks the weights that rounding could send either way
     saved: dict[str, Any]  # what each plugin's `save_state` returned
     stored_buffers: dict[str, torch.Tensor]
@@ -40,18 +40,18 @@ class PlainResult:
     def buffers(self) -> dict[str, torch.Tensor]:
         return self.stored_buffers
 
-    def side_with(self, run: CheckpointReader) -> int:
-        """Take the run's values for the weights on a threshold. Returns how many had parted."""
-        parted = 0
+    def adopt_flipped_weights(self, run: CheckpointReader) -> int:
+        """Take the run's values for weights on a threshold. Returns how many of them differed."""
+        flipped = 0
         shared = [STATE_PREFIX + key for key in self.state_keys if key in run.state_keys]
         for name, marks in self.on_threshold.items():
             if run.parameters.get(name, {}).get("shape") != self.parameters[name]["shape"]:
                 continue
             apart = marks & ((run.whole(name) - self.whole(name)).abs() > self.moves[name] / 100)
-            parted += int(apart.sum())
+            flipped += int(apart.sum())
             for key in (None, *shared):
                 self.tensors[state_key(name, key)][apart] = run.whole(name, key)[apart]
-        return parted
+        return flipped
 
 
 def weight_gap(reference: PlainResult, reader: CheckpointReader) -> WeightGap:
@@ -62,20 +62,22 @@ def weight_gap(reference: PlainResult, reader: CheckpointReader) -> WeightGap:
     squares = sum(sizes[name] * move**2 for name, move in reference.moves.items())
     moved = math.sqrt(squares / sum(sizes.values()))
     largest, worst, worst_name, norms = 0.0, -1.0, "", (0.0, 0.0)
-    for name in (name for name in shapes if name not in unpaired and sizes[name]):
-        ours, theirs = reader.whole(name).float(), reference.whole(name)
-        difference = (ours - theirs).nan_to_num(math.inf)
+    for name in shapes:
+        if name in unpaired or not sizes[name]:
+            continue
+        run, plain = reader.whole(name).float(), reference.whole(name)
+        difference = (run - plain).nan_to_num(math.inf)
         largest = max(largest, difference.abs().max().item())
-        # A tensor that barely moves, such as a key's bias, is held to the model's usual move.
+        # A tensor that barely moves, such as a key's bias, is judged by the model's mean change.
         share = rms(difference) / (max(reference.moves[name], moved) or math.ulp(1.0))
         if share > worst:
-            worst, worst_name, norms = share, name, (ours.norm().item(), theirs.norm().item())
+            worst, worst_name, norms = share, name, (run.norm().item(), plain.norm().item())
     return WeightGap(moved, largest, max(worst, 0.0), worst_name, norms, unpaired)
 
 
-def export_gaps(ours: Path, theirs: Path, moved: float) -> dict[str, float]:
+def export_gaps(run_folder: Path, plain_folder: Path, moved: float) -> dict[str, float]:
     """Each tensor's difference between two model folders, as a share of `moved`."""
-    run, plain = _tensors(ours), _tensors(theirs)
+    run, plain = _tensors(run_folder), _tensors(plain_folder)
     gaps = {}
     for name in run | plain:
         if name not in run or name not in plain or run[name].shape != plain[name].shape:

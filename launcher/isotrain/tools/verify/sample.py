@@ -18,15 +18,16 @@ from isotrain.preflight.prepare import prepare
 from isotrain.runtime.job import Job
 
 _EVALUATION_ROWS = 5  # A prime number gives the ranks unequal shares.
-_SHORTEST = 4  # tokens that an example keeps
+_SHORTEST = 4  # the fewest tokens that a shortened example keeps
 
 
 def prepare_sample(config: Config, folder: Path, row_tokens: int | None) -> Job:
-    """The job, on the run's first rows. They run out in the last step, which is thus short."""
+    """The job, with its data cut down to the run's first rows."""
     torch.set_num_threads(1)
     job = prepare(config, folder)
     data, train = job.data, job.config.train
-    last = min(train.global_batch, train.global_batch // 2 | 1)
+    # The last step gets an odd number of rows, about half a batch.
+    last = train.global_batch // 2 | 1
     wanted = (job.agreement.steps - 1) * train.global_batch + last
     _, first = RowOrder(len(data.train), wanted, train.seed, config.data.shuffle).step_rows(1)
 
@@ -47,9 +48,9 @@ def prepare_sample(config: Config, folder: Path, row_tokens: int | None) -> Job:
     }
     sample = listed(data.train, first.tolist())
     notes = []
-    if (real := int(data.train.lengths(first).max())) > (
-        short := max(len(row.input_ids) for row in sample.rows)
-    ):
+    real = int(data.train.lengths(first).max())
+    short = max(len(row.input_ids) for row in sample.rows)
+    if real > short:
         notes.append(f"rows: shortened in proportion, the longest from {real:,} tokens to {short}")
     notes += [f"plugins: {note}" for note in stand_down_notes(job.agreement)]
     return replace(
@@ -72,7 +73,7 @@ def shortened(row: Row, share: float, task: Task) -> Row:
             ids.append(example.input_ids[begin : begin + kept])
             labels.append(np.concatenate([[IGNORE], example.labels[begin + 1 : begin + kept]]))
         else:
-            for sides, side in ((ids, example.input_ids), (labels, example.labels)):
-                sides.append(side[: max(_SHORTEST, math.ceil(len(side) * share))])
+            for pieces, tokens in ((ids, example.input_ids), (labels, example.labels)):
+                pieces.append(tokens[: max(_SHORTEST, math.ceil(len(tokens) * share))])
     segments = tuple(map(len, ids)) if row.segments else ()
     return Row(np.concatenate(ids), np.concatenate(labels), segments, row.values)

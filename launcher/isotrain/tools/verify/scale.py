@@ -1,4 +1,4 @@
-"""Turns a config into the small, repeatable one that is checked, and says how."""
+"""Turns a config into the small, repeatable config that is checked, with a note on each change."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -22,10 +22,9 @@ from isotrain.model.freezing import named_by
 from isotrain.model.miniature import miniature
 from isotrain.model.moe_aux_loss import SWITCH, takes_aux_loss_by_example
 from isotrain.model.shrink import shorter_lengths
-from isotrain.preflight import host
 from isotrain.preflight.checks import CheckedModel, try_model
-from isotrain.preflight.host import device_type
-from isotrain.preflight.plan.fitting import memory_choices, shown, with_choice
+from isotrain.preflight.host import device_type, with_micro_batch
+from isotrain.preflight.plan.fitting import memory_choices, settings_of, with_choice
 from isotrain.preflight.probes.row_isolation import check_rows_stay_apart
 from isotrain.runtime.plugin_manager import Plugins, plugins_with
 from isotrain.support.errors import UserError
@@ -41,7 +40,7 @@ from isotrain.tools.verify.sizes import (
 )
 from isotrain.tools.verify.variants import enabled_plugins
 
-_PERSISTENT = 500  # elements: the norms of a shrunken model, and none of its matrices
+_PERSISTENT = 500  # elements; more than a shrunken model's norms have, and less than its matrices
 _THRESHOLD = "deepspeed.zero_optimization.stage3_param_persistence_threshold"
 _ROW_TOKENS, _SHRUNKEN_ROW_TOKENS = 256, 64
 _SECONDS, _COMPILING_SECONDS = 120.0, 600.0
@@ -51,24 +50,24 @@ _LOWEST_EPS = 1e-6  # above the rounding of an fp32 gradient
 def scale(config: Config, request: Request, scratch: Path) -> Scaled:
     """Runs in a worker."""
     torch.set_num_threads(1)
-    config = host.with_micro_batch(surveyed(config), host.device_type())
+    config = with_micro_batch(surveyed(config), device_type())
     description = describe(config.model, config.task)
     real = _checked_at_real_size(config, description)
     skeleton, parameters = real.skeleton, real.facts.parameters
-    shrink = parameters > SMALL_MODEL and not request.full_size
 
     notes: list[str] = []
     by_tokens = config.train.micro_tokens or config.train.micro_batch == "auto"
     changes = _cluster(config, request, notes)
     config = changed(config, changes | _steps(config, request, notes))
-    config = _at_its_leanest(config, skeleton, notes)
-    config = _without_chance(config, description, request, notes)
-    row_tokens = None if request.full_size else _SHRUNKEN_ROW_TOKENS if shrink else _ROW_TOKENS
-    if row_tokens:
-        config = _with_shorter_lengths(config, description, row_tokens, notes)
-    if shrink:
-        config = _with_smaller_model(config, parameters, notes)
+    config = _with_leanest_choice(config, skeleton, notes)
+    config = _without_layout_noise(config, description, request, notes)
+    row_tokens = None
     if not request.full_size:
+        shrink = parameters > SMALL_MODEL
+        row_tokens = _SHRUNKEN_ROW_TOKENS if shrink else _ROW_TOKENS
+        config = _with_shorter_lengths(config, description, row_tokens, notes)
+        if shrink:
+            config = _with_smaller_model(config, parameters, notes)
         for role in config.task.frozen_models:
             config = with_smaller_frozen(config, role, scratch / role, notes)
     gpus, cluster = torch.cuda.device_count(), config.cluster
@@ -165,20 +164,20 @@ def _steps(config: Config, request: Request, notes: list[str]) -> dict[str, Any]
     return changes
 
 
-def _at_its_leanest(config: Config, skeleton: Any, notes: list[str]) -> Config:
+def _with_leanest_choice(config: Config, skeleton: Any, notes: list[str]) -> Config:
     """A small model would fit with every saving off, and so leave the savings unchecked."""
     leanest = memory_choices(config, Plugins(config), skeleton)[-1]
-    notes += [f"memory: {key}={value}, for auto" for key, value in shown(leanest).items()]
+    notes += [f"memory: {key}={value}, for auto" for key, value in settings_of(leanest).items()]
     return with_choice(config, leanest)
 
 
-def _without_chance(
+def _without_layout_noise(
     config: Config, description: ModelDescription, request: Request, notes: list[str]
 ) -> Config:
     """Turn off what is known to depend on the layout."""
     settings, prefix = _text_settings(description)
     heads = not description.task.generates
-    # A tower's positions are not tokens, and so have no keys.
+    # Dropout masks are keyed by token, and the positions of a vision tower are not tokens.
     keyed = not config.model.train_towers
     fused = device_type() == "cuda" and config.model.attention != "eager"
     changes: dict[str, Any] = {
@@ -186,21 +185,21 @@ def _without_chance(
         for key, value in settings.items()
         if is_random(key, value, heads) and not (keyed and is_keyed(key, fused))
     }
-    for key, value in () if keyed else flatten(config).items():
-        head, *path = key.split(".")
-        if head == "plugins" and config.plugins[path[0]].enabled and is_random(path[-1], value):
-            changes[key] = 0.0
+    if not keyed:
+        for key, value in flatten(config).items():
+            head, *path = key.split(".")
+            if head == "plugins" and config.plugins[path[0]].enabled and is_random(path[-1], value):
+                changes[key] = 0.0
     if changes:
         notes.append(f"dropout: off ({', '.join(changes)})")
     if settings.get(SWITCH) and not takes_aux_loss_by_example(description.config):
         changes[prefix + SWITCH] = False
         notes.append("experts: no balance loss, since it depends on the layout")
-    # A third party may add dropout layers. Otherwise leave our plugin out, since other plugins
-    # may stand down for one that transforms the model.
-    changers = (
-        plugin_of(config.plugins[n]) for n in Plugins(config).implementers("transform_model")
-    )
-    if not keyed and any(one.mark is Mark.MEANING and not one.source.built_in for one in changers):
+    # `no_dropout` is added only if a third party's plugin may add dropout layers. It transforms
+    # the model, which may make other plugins stand down.
+    names = Plugins(config).implementers("transform_model")
+    transforms = (plugin_of(config.plugins[name]) for name in names)
+    if not keyed and any(p.mark is Mark.MEANING and not p.source.built_in for p in transforms):
         changes[f"plugins.{no_dropout.NAME}.file"] = no_dropout.__file__
     if request.real_precision:
         if config.train.precision == "auto":
@@ -230,7 +229,7 @@ def _text_settings(description: ModelDescription) -> tuple[dict[str, Any], str]:
 def _with_shorter_lengths(
     config: Config, description: ModelDescription, row_tokens: int, notes: list[str]
 ) -> Config:
-    """A window or a chunk that the real rows can pass must be shorter than the short ones too."""
+    """Shorten each attention window or chunk that real rows exceed, so that short rows do too."""
     seq_len, _ = settle_seq_len(config.data, description.config, description.tokenizer)
     most = row_tokens // 4
     lengths = shorter_lengths(description.config, most, below=seq_len)
@@ -255,7 +254,7 @@ def _with_smaller_model(config: Config, parameters: int, notes: list[str]) -> Co
             "--full-size.",
         )
     changes = {"model.config": merged(config.model.config, small.sizes), "model.pretrained": False}
-    changes["model.freeze"] = [one for one in config.model.freeze if named_by(small.model, one)]
+    changes["model.freeze"] = [name for name in config.model.freeze if named_by(small.model, name)]
     for name in plugins_with("HAS_ADAPTER", config):
         if getattr(config.plugins[name], "adapter", None):
             changes[f"plugins.{name}.adapter"] = None

@@ -24,9 +24,8 @@ class Ranks:
         return self.data * self.context * self.expert * self.tensor * self.pipeline
 
     def __str__(self) -> str:
-        degrees = {
-            key: getattr(self, key) for key in ("data", "context", "expert", "tensor", "pipeline")
-        }
+        axes = ("data", "context", "expert", "tensor", "pipeline")
+        degrees = {axis: getattr(self, axis) for axis in axes}
         split = " x ".join(f"{name} {degree}" for name, degree in degrees.items() if degree > 1)
         where = f" on {self.hosts} hosts" if self.hosts > 1 else ""
         return f"{self.count} ranks{where} ({split})" if split else "1 rank"
@@ -37,29 +36,31 @@ def fewer_ranks(ranks: Ranks, most: int) -> Ranks:
     if ranks.count <= most:
         return ranks
     tensor = _smallest_factor(ranks.tensor)  # divides whatever the real degree divides
-    pipeline, data, context = (min(n, 2) for n in (ranks.pipeline, ranks.data, ranks.context))
-    expert = min(ranks.expert, 2)
+    pipeline, data = min(ranks.pipeline, 2), min(ranks.data, 2)
+    context, expert = min(ranks.context, 2), min(ranks.expert, 2)
     most //= context * expert
     data = min(ranks.data, max(data, most // (tensor * pipeline)))
     pipeline = min(ranks.pipeline, max(pipeline, most // (tensor * data)))
-    # Hosts divide the slowest of the splits, as they do in the real cluster.
-    slowest = next(
-        (degree for degree in (pipeline, data, context, expert, tensor) if degree > 1), 1
-    )
-    hosts = _smallest_factor(slowest) if ranks.hosts > 1 else 1
+    # Hosts divide the outermost axis that is split, as they do in the real cluster.
+    degrees = (pipeline, data, context, expert, tensor)
+    outermost = next((degree for degree in degrees if degree > 1), 1)
+    hosts = _smallest_factor(outermost) if ranks.hosts > 1 else 1
     return Ranks(hosts, data, tensor, pipeline, context, expert)
 
 
 def smaller_batch(rows: int, micro_batch: int, real: Ranks, small: Ranks) -> tuple[int, int]:
     """The global batch and micro-batch, with padding and accumulation where they were."""
-    takers, few = real.data * real.expert, small.data * small.expert
-    if rows <= _MOST_ROWS and few == takers:
+    # Only data and expert ranks divide a batch's rows among them.
+    real_ranks, small_ranks = real.data * real.expert, small.data * small.expert
+    if rows <= _MOST_ROWS and small_ranks == real_ranks:
         return rows, micro_batch
-    share = math.ceil(rows / takers)
+    share = math.ceil(rows / real_ranks)
     passes = min(math.ceil(share / micro_batch), max(_PASSES, small.pipeline + 1))
     micro_batch = min(micro_batch, share, _MICRO_BATCH)
-    even = few * min(share, micro_batch * passes)
-    return (even - 1 if rows % takers and few > 1 else even), micro_batch
+    even = small_ranks * min(share, micro_batch * passes)
+    if rows % real_ranks and small_ranks > 1:
+        return even - 1, micro_batch  # The ranks' shares stay unequal.
+    return even, micro_batch
 
 
 def _smallest_factor(number: int) -> int:

@@ -1,4 +1,4 @@
-"""Finds the weights whose step hangs on a threshold, as on the sign that Lion takes."""
+"""Finds the weights whose update a rounding error could flip, as with the sign in Lion."""
 
 import copy
 from collections import defaultdict
@@ -23,7 +23,7 @@ def watch_thresholds(optimizer: torch.optim.Optimizer) -> dict[torch.Tensor, tor
             for parameter in group["params"]:
                 try:
                     low, high = (_stepped(optimizer, group, parameter, s) for s in (-1, 1))
-                except Exception:  # It may need the model's own parameters.
+                except Exception:  # The optimizer may work only on the model's own parameters.
                     continue
                 jumps = ((high - low).abs() > _JUMP * group["lr"]).cpu()
                 marks[parameter] = marks.get(parameter, jumps) | jumps

@@ -20,16 +20,17 @@ from isotrain.runtime.plugin_manager import check_plugins
 from isotrain.support.errors import IsotrainError, PluginError, RunStopped, UserError
 from isotrain.tools.verify import worker_calls
 from isotrain.tools.verify.comparison import Comparison
+from isotrain.tools.verify.variants import enabled_plugins
 from isotrain.training.checkpoint.catalog import checkpoint_name, checkpoint_paths
 
 _NO_ENGINE = "There, run.engine is None. A plugin that needs it should set LAYOUT_ONLY = True."
-# The folder is gone by the time a message is read, and it has nothing to resume.
-_OF_THE_FOLDER = re.compile(r"\s?Its log: .*|\nIt did not reach the weights.*")
+# Advice on the log and on resuming is cut from messages, since the scratch folder is deleted.
+_ABOUT_THE_FOLDER = re.compile(r"\s?Its log: .*|\nIt did not reach the weights.*")
 
 
 @dataclass(frozen=True)
 class Trial:
-    plugins: tuple[str, ...]  # the active ones
+    plugins: tuple[str, ...]  # the active plugins
     comparison: Comparison | None  # None if a side crashed or hung
     failure: str = ""
     resumed_at: int | None = None  # If it is set, the comparison is of the run after a resume.
@@ -61,7 +62,7 @@ class TrialRunner:
         if messages := check_combinations(config, set()) or check_plugins(config):
             raise UserError(*messages)
         folder, cache = self.scratch / "run", self.scratch / "plain"
-        active = tuple(name for name, section in config.plugins.items() if section.enabled)
+        active = tuple(enabled_plugins(config))
         side, resumed_at = "The run", None
         try:
             with self.signals.interruptible():
@@ -76,16 +77,16 @@ class TrialRunner:
                 with self.signals.interruptible():
                     comparison = workers.call(worker_calls.compare_with_plain_loop, job, cache)
                 midway = config.checkpoint.every or 0
-                is_left = resume and not resumed_at and 0 < midway < len(comparison.engine)
-                if comparison.problems or not is_left:
+                tries_resume = resume and not resumed_at and 0 < midway < len(comparison.engine)
+                if comparison.problems or not tries_resume:
                     return Trial(active, comparison, resumed_at=resumed_at)
                 job, resumed_at = _rewound(job, midway), midway
         except RunStopped:
             raise Interrupted from None
         except IsotrainError as error:
             if isinstance(error, UserError) and side == "The run":
-                raise UserError(_OF_THE_FOLDER.sub("", str(error))) from None
-            failure = f"{side} failed:\n{_OF_THE_FOLDER.sub('', str(error))}"
+                raise UserError(_ABOUT_THE_FOLDER.sub("", str(error))) from None
+            failure = f"{side} failed:\n{_ABOUT_THE_FOLDER.sub('', str(error))}"
             if isinstance(error, PluginError) and side != "The run":
                 failure += f"\n{_NO_ENGINE}"
             return Trial(active, None, failure, resumed_at)
@@ -101,8 +102,9 @@ class TrialRunner:
 
 
 def _rewound(job: Job, step: int) -> Job:
-    """The job of a finished run, as if that had been killed just after it saved this step."""
+    """The job of a finished run, as if the run had been killed just after it saved this step."""
     name = checkpoint_name(step, evaluated=True)
-    for later in (path for path in checkpoint_paths(job.dir) if path.name > name):
-        shutil.rmtree(later)
+    for path in checkpoint_paths(job.dir):
+        if path.name > name:
+            shutil.rmtree(path)
     return replace(job, done_steps=step, agreement=replace(job.agreement, checkpoint=name))

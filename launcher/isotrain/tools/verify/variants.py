@@ -1,4 +1,4 @@
-"""Configs made from another."""
+"""Variants of a config, for the plain loop and for the search for a fault."""
 
 from collections.abc import Mapping
 from typing import Any
@@ -26,7 +26,7 @@ def enabled_plugins(config: Config) -> dict[str, Any]:
 
 
 def layout_options(config: Config) -> dict[str, Any]:
-    """The defaults of the layout options that this config sets on plugins of the meaning."""
+    """The defaults of the LAYOUT options that this config changes in plugins marked MEANING."""
     values, found = flatten(config), {}
     for name, section in enabled_plugins(config).items():
         if plugin_mark(section) is not Mark.MEANING:
@@ -39,7 +39,7 @@ def layout_options(config: Config) -> dict[str, Any]:
 
 
 def meaning_of(config: Config, active: tuple[str, ...]) -> Config:
-    """The same run in one process and fp32, with those of the active plugins that are meaning."""
+    """The same run in one process and fp32, with only the active plugins marked MEANING."""
     off = {
         f"plugins.{name}.enabled": False
         for name, section in enabled_plugins(config).items()

@@ -1,4 +1,4 @@
-"""The steps that need torch. Each imports it when called, which is in a process of its own."""
+"""The steps that need torch. They import it lazily, so that only a worker process loads it."""
 
 from pathlib import Path
 

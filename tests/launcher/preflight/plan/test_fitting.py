@@ -25,9 +25,9 @@ def meaning(tmp_path_factory):
 
 def memory_for(meaning, rows, *layout):
     """Room for this many of the longest rows, and not for one more."""
-    workload, one = workload_and_layout([*meaning.overrides(), f"data.seq_len={LONGEST}", *layout])
+    workload, base = workload_and_layout([*meaning.overrides(), f"data.seq_len={LONGEST}", *layout])
     planner = Planner(workload)
-    peaks = [planner.predict(replace(one, rows=n)).peak_bytes for n in (rows, rows + 1)]
+    peaks = [planner.predict(replace(base, rows=n)).peak_bytes for n in (rows, rows + 1)]
     return f"cluster.memory_gb={sum(peaks) / 2 / 2**30}"
 
 

@@ -6,8 +6,12 @@ from isotrain.preflight.plan.fitting import largest_fitting
 
 def search(limit, most, guess):
     tried = []
-    found = largest_fitting(lambda size: tried.append(size) or size <= limit, most, guess)
-    return found, tried
+
+    def fits(size):
+        tried.append(size)
+        return size <= limit
+
+    return largest_fitting(fits, most, guess), tried
 
 
 @given(st.integers(0, 300), st.integers(1, 200), st.integers(0, 300))

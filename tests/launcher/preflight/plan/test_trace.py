@@ -75,7 +75,7 @@ def test_a_few_fake_layers_stand_for_all_the_real_ones(
 def test_only_three_like_layers_are_traced(tmp_path):
     workload, layout = workload_and_layout([*config_only(tmp_path), *RECOMPUTE])
     model = traced_model.TracedModel(workload, layout, torch.device("cpu"), 0)
-    assert model.like == [0, 1, 1, 1, 1, 5]
+    assert model.representatives == [0, 1, 1, 1, 1, 5]
 
 
 @pytest.mark.slow

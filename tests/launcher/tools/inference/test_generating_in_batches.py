@@ -51,7 +51,7 @@ def test_a_prompt_gets_what_it_would_get_alone(tmp_path, prompts, capsys, model_
     for beams in (1, 3) if model_type != "rwkv" else (1,):
         words = ("--file", prompts, "--max-tokens", 6, "--batch", 3, "--beams", beams)
         answers = command(capsys, "generate", run, *words)
-        assert [one["prompt"] for one in answers] == PROMPTS
+        assert [answer["prompt"] for answer in answers] == PROMPTS
         for prompt, answer in zip(PROMPTS, answers, strict=True):
             ids = tokenizer(prompt, return_tensors="pt").input_ids
             most = min(6, 32 - ids.shape[1]) if model_type == "gpt2" else 6
@@ -88,8 +88,8 @@ def test_each_form_of_a_record_asks_the_same_question(chat, tmp_path, capsys):
     file = save_rows(tmp_path / "test.jsonl", records)
     answers = command(capsys, "generate", chat, "--file", file, "--max-tokens", 6)
     (alone,) = command(capsys, "generate", chat, "--prompt", "Sky?", "--max-tokens", 6)
-    assert [one["token_ids"] for one in answers] == [alone["token_ids"]] * len(records)
-    assert [one.get("reference") for one in answers] == [None] * 7 + ["blue"] * 2
+    assert [answer["token_ids"] for answer in answers] == [alone["token_ids"]] * len(records)
+    assert [answer.get("reference") for answer in answers] == [None] * 7 + ["blue"] * 2
 
     (tmp_path / "faq.csv").write_text("id;question\n1;Sky?\n")
     words = ("--file", tmp_path / "faq.csv", "data.columns.prompt=question", "--max-tokens", 6)

@@ -12,7 +12,7 @@ from isotrain import IGNORE, Row, Task
 from isotrain.compose.compose import compose
 from isotrain.config.checks import check_combinations
 from isotrain.tools.verify.blame import Suspect, find_culprits, suspects_in, without
-from isotrain.tools.verify.comparison import EXACT, Comparison, WeightGap
+from isotrain.tools.verify.comparison import FP32, Comparison, WeightGap
 from isotrain.tools.verify.sample import shortened
 from isotrain.tools.verify.sizes import Ranks, fewer_ranks, smaller_batch
 
@@ -63,8 +63,9 @@ def test_the_search_finds_exactly_the_faulty_suspects(faulty, needed):
         return None if gone & needed else faulty <= gone
 
     blame = find_culprits(suspects, agrees_without)
-    assert {int(one.name) for one in blame.culprits} == (set() if faulty & needed else faulty)
-    assert faulty & needed <= {int(one.name) for one in blame.needed}
+    culprits = {int(suspect.name) for suspect in blame.culprits}
+    assert culprits == (set() if faulty & needed else faulty)
+    assert faulty & needed <= {int(suspect.name) for suspect in blame.needed}
 
 
 @pytest.mark.parametrize(
@@ -104,6 +105,6 @@ GAP = WeightGap(moved=1e-3, largest=0.0, share=0.0, worst="w", norms=(1.0, 1.0),
     ],
 )
 def test_the_limits(step, gap, agrees):
-    comparison = Comparison([STEP | step], [STEP], dataclasses.replace(GAP, **gap), EXACT)
+    comparison = Comparison([STEP | step], [STEP], dataclasses.replace(GAP, **gap), FP32)
     assert (not comparison.problems) == agrees
     assert ("MISMATCH" in comparison.table()) == (not agrees and "moved" not in gap)
