@@ -14,23 +14,23 @@ _LIBRARIES = ("transformers", "kernels.", "torch.", "peft.", "deepspeed.", "isot
 
 @functools.cache
 def known_packages() -> tuple[str, ...]:
-    """The libraries, the core and the built-in plugins."""
+    """The module prefixes of the libraries, the core and the built-in plugins."""
     sources = (source for claims in installed().values() for source in claims)
     return _LIBRARIES + tuple(str(source.module) for source in sources if source.built_in)
 
 
 def written_in(code: Any, packages: tuple[str, ...]) -> bool:
     code = getattr(code, "func", code)  # of a partial
-    # A wrapper may have copied the module name of what it wraps; its globals tell the truth.
+    # A wrapper may have copied the module name of what it wraps; its globals name the real module.
     home = getattr(code, "__globals__", {}).get("__name__") or getattr(code, "__module__", "")
     return str(home).startswith(packages)
 
 
-def is_altered(module: nn.Module, neutral: tuple[str, ...]) -> bool:
+def is_altered(module: nn.Module, packages: tuple[str, ...]) -> bool:
     """Whether code from outside these packages may change the module's output or gradients."""
     changes: list[Any] = [*module._forward_hooks.values(), *module._backward_hooks.values()]
     changes += [*module._backward_pre_hooks.values(), vars(module).get("forward")]
-    return not all(change is None or written_in(change, neutral) for change in changes)
+    return not all(change is None or written_in(change, packages) for change in changes)
 
 
 def has_third_party_code(module: nn.Module) -> bool:
@@ -44,13 +44,14 @@ def reader_of_masks(model: nn.Module) -> str | None:
     """The name of a module in which a third party's code may be handed an attention mask."""
     known = known_packages()
     for name, module in model.named_modules():
-        foreign = not all(written_in(code, known) for code in _sees_arguments(module))
+        foreign = not all(written_in(code, known) for code in _code_given_arguments(module))
+        # A `forward` with only `self` and the hidden states has no parameter for a mask.
         if foreign and len(inspect.signature(type(module).forward).parameters) > 2:
             return name or "the model"
     return None
 
 
-def _sees_arguments(module: nn.Module) -> Iterator[Any]:
+def _code_given_arguments(module: nn.Module) -> Iterator[Any]:
     yield type(module).forward
     yield from module._forward_pre_hooks.values()
     yield from (module._forward_hooks[key] for key in module._forward_hooks_with_kwargs)

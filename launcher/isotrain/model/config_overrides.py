@@ -1,4 +1,4 @@
-"""Lays `model.config` over a model's own config."""
+"""Applies the overrides in `model.config` to a model's own config."""
 
 import json
 import re
@@ -40,13 +40,15 @@ def is_random(key: str, value: Any, heads: bool = False) -> bool:
 
 
 def is_keyed(key: str, fused_attention: bool) -> bool:
-    """Whether the noise that this setting turns on can follow the example on every layout."""
+    """Whether this setting's noise can be seeded by the example, and so be equal on all layouts."""
     in_attention = "attn" in key or "attention" in key or key == "dropout_rate"  # T5 has one rate.
-    return not ("layerdrop" in key or "jitter" in key or (fused_attention and in_attention))
+    if fused_attention and in_attention:
+        return False
+    return "layerdrop" not in key and "jitter" not in key
 
 
 def layer_settings(config: Any, *keys: str) -> list[tuple[Any, ...]]:
-    """These settings for each kind of the language model's layers, which may differ."""
+    """The distinct combinations of these settings among the language model's layers."""
     text = config.get_text_config()
     layers = text.per_layer_config if text.is_heterogeneous else [text]
     found = [tuple(getattr(layer, key, None) for key in keys) for layer in layers]
@@ -57,7 +59,7 @@ def _values(config: Any, stored: Values, overrides: Values, where: str) -> Value
     _refuse_unknown(config, overrides, where)
     values, parts = json.loads(json.dumps(stored, default=str)), parts_of(config)
     rope = {key: overrides[key] for key in ROPE_KEYS if key in overrides}
-    own_rope = bool(rope and getattr(config, "rope_parameters", None))
+    changes_rope = bool(rope and getattr(config, "rope_parameters", None))
     for key, value in overrides.items():
         key = config.attribute_map.get(key, key)
         if key in parts and isinstance(value, dict):
@@ -65,10 +67,10 @@ def _values(config: Any, stored: Values, overrides: Values, where: str) -> Value
         elif isinstance(value, dict) and isinstance(values.get(key), dict):
             value = {**values[key], **value}
         values[key] = value
-    if own_rope:
+    if changes_rope:
         values = {key: value for key, value in values.items() if key not in ROPE_KEYS}
         values["rope_parameters"] = parameters = _rope(config.rope_parameters, rope, where)
-        # Phi-3 keeps this beside the rotary settings, and lets that copy win.
+        # Phi-3 also has this key at the top level, and that value takes precedence.
         key = "original_max_position_embeddings"
         if hasattr(config, key) and key in parameters and key not in overrides:
             values[key] = parameters[key]
@@ -78,7 +80,7 @@ def _values(config: Any, stored: Values, overrides: Values, where: str) -> Value
     if (kinds := values.get("layer_types")) and "layer_types" not in overrides:
         values["layer_types"] = [kinds[i % len(kinds)] for i in range(depth or len(kinds))]
     if depth and (layers := values.get("per_layer_config")):
-        values["per_layer_config"] = {n: own for n, own in layers.items() if int(n) < depth}
+        values["per_layer_config"] = {n: layer for n, layer in layers.items() if int(n) < depth}
     return values
 
 
@@ -92,18 +94,23 @@ def _part_values(config: Any, key: str, stored: Values | None, given: Values, wh
 
 
 def _refuse_unknown(config: Any, overrides: Values, where: str) -> None:
-    known = _known(config)
+    known = _known_keys(config)
     mistakes = []
-    for key in (key for key in overrides if key not in known):
-        homes = [name for name, part in parts_of(config).items() if key in _known(part)]
-        homes.sort(key=lambda name: name != "text_config")
-        fix = f" Did you mean {where}.{homes[0]}.{key}?" if homes else did_you_mean(key, known)
+    for key in overrides:
+        if key in known:
+            continue
+        owners = [name for name, part in parts_of(config).items() if key in _known_keys(part)]
+        if owners:
+            owner = "text_config" if "text_config" in owners else owners[0]
+            fix = f" Did you mean {where}.{owner}.{key}?"
+        else:
+            fix = did_you_mean(key, known)
         mistakes.append(f"{where}.{key} is not a setting of {config.model_type} models.{fix}")
     if mistakes:
         raise UserError(*mistakes)
 
 
-def _known(config: Any) -> list[str]:
+def _known_keys(config: Any) -> list[str]:
     known = {*config.to_dict(), *config.attribute_map, "tie_word_embeddings", *SPECIAL_IDS}
     if "rope_parameters" in known:
         known.update(ROPE_KEYS)
@@ -112,32 +119,36 @@ def _known(config: Any) -> list[str]:
     return sorted(known)
 
 
-def _rope(own: Values, overrides: Values, where: str) -> Values:
-    """The model's rotary settings with the overrides, in whichever spelling those come."""
+def _rope(current: Values, overrides: Values, where: str) -> Values:
+    """The model's rotary settings with the overrides, which may use any of `ROPE_KEYS`."""
     given: Values = {}
     for key, value in overrides.items():
         if key == "rope_theta":
             given[key] = value
-        elif value is None or isinstance(value, dict):
-            given |= {"rope_type": "default"} if value is None else value
+        elif value is None:
+            given["rope_type"] = "default"
+        elif isinstance(value, dict):
+            given |= value
         else:
             raise UserError(f"{where}.{key} takes a mapping, such as {{rope_type:yarn,factor:4}}.")
-    if not any(isinstance(value, dict) for value in own.values()):
-        return _rescaled(own, given)
-    by_kind = {kind: value for kind, value in given.items() if kind in own}
-    if shared := {key: value for key, value in given.items() if key not in own}:
-        # As in transformers, a setting for no kind of layer is for those that see the whole row.
-        if "full_attention" not in own:
+    if not any(isinstance(value, dict) for value in current.values()):
+        return _rescaled(current, given)
+    by_kind = {kind: value for kind, value in given.items() if kind in current}
+    if shared := {key: value for key, value in given.items() if key not in current}:
+        # As in transformers, a setting that names no kind of layer goes to full-attention layers.
+        if "full_attention" not in current:
+            kind, key = next(iter(current)), next(iter(shared))
             raise UserError(
-                f"This model has rotary settings for each kind of layer ({', '.join(own)}). Name "
-                f"one, as in {where}.rope_parameters.{next(iter(own))}.{next(iter(shared))}."
+                f"This model has rotary settings for each kind of layer ({', '.join(current)}). "
+                f"Name one, as in {where}.rope_parameters.{kind}.{key}."
             )
         by_kind["full_attention"] = shared | by_kind.get("full_attention", {})
-    return own | {kind: _rescaled(own[kind] or {}, value) for kind, value in by_kind.items()}
+    changed = {kind: _rescaled(current[kind] or {}, value) for kind, value in by_kind.items()}
+    return current | changed
 
 
-def _rescaled(own: Values, given: Values) -> Values:
-    kind = given.get("rope_type", given.get("type", own.get("rope_type")))
-    if kind != own.get("rope_type"):
-        own = {key: value for key, value in own.items() if key.startswith(_ROTATION)}
-    return own | given | {"rope_type": kind}
+def _rescaled(current: Values, given: Values) -> Values:
+    kind = given.get("rope_type", given.get("type", current.get("rope_type")))
+    if kind != current.get("rope_type"):
+        current = {key: value for key, value in current.items() if key.startswith(_ROTATION)}
+    return current | given | {"rope_type": kind}

@@ -28,7 +28,7 @@ from isotrain.data.prepare import prepare_data
 from isotrain.data.rows import PreparedData
 from isotrain.data.settings import settle_pad_id, text_config
 from isotrain.model.config_overrides import SPECIAL_IDS, is_random, overridden
-from isotrain.model.hub import pinned
+from isotrain.model.hub import first_line, pinned
 from isotrain.model.moe_aux_loss import asks_for_aux_loss
 from isotrain.model.quantised import drop_quantisation
 from isotrain.model.tokenizer import load_tokenizer
@@ -45,7 +45,7 @@ class ModelDescription:
 
     @cached_property
     def task(self) -> Task:
-        """`auto` is settled without the data, which changes nothing that concerns the model."""
+        """Resolves `auto` without the data, since the data never changes which model is built."""
         return (self.chosen_task or Config().task).settled(self.config, lambda: False)
 
     @property
@@ -69,11 +69,12 @@ class ModelDescription:
         config, options = self.config, self.options
         if not (options.name and self.task.takes_images):
             return None
-        whole = MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(config.model_type)
-        if not (whole and hasattr(config, "image_token_id")):
+        multimodal = MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(config.model_type)
+        if not (multimodal and hasattr(config, "image_token_id")):
             return None
-        # The class may be the model's own code, or one that leaves the tower out.
-        if getattr(self.auto_class._model_mapping.get(type(config), None), "__name__", "") != whole:
+        # The model may be built from remote code, or by a class without the vision tower.
+        model_class = self.auto_class._model_mapping.get(type(config), None)
+        if getattr(model_class, "__name__", "") != multimodal:
             return None
         return Vision(str(self.stored or options.name), options, config)
 
@@ -145,9 +146,8 @@ def _stored_config(options: ModelConfig) -> Any:
                 f"{options.name} brings its own code. Read it, then set "
                 "model.trust_remote_code=true."
             ) from error
-        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
         raise UserError(
-            f"model.name={options.name} could not be loaded: {cause}\n"
+            f"model.name={options.name} could not be loaded: {first_line(error)}\n"
             "Check the spelling and the network; a gated model needs `hf auth login`."
         ) from error
     overrides = dict(options.config)
@@ -187,13 +187,13 @@ def _refuse_untrainable(description: ModelDescription) -> None:
 
 
 def _causal_class(config: Any, options: ModelConfig) -> Any:
-    """The multimodal class where the model's files hold towers, so that none is dropped."""
-    whole = MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(config.model_type)
+    """The multimodal class where the model's files hold towers, so that no tower is lost."""
+    multimodal = MODEL_FOR_MULTIMODAL_LM_MAPPING_NAMES.get(config.model_type)
     text_only = MODEL_FOR_CAUSAL_LM_MAPPING_NAMES.get(config.model_type)
-    own_code = options.trust_remote_code and hasattr(config, "auto_map")
+    remote_code = options.trust_remote_code and hasattr(config, "auto_map")
     classes = options.config.get("architectures", config.architectures)
-    no_tower = classes == [text_only] or (text_only and options.name is None)
-    if whole is None or own_code or no_tower:
+    no_tower = classes == [text_only] or (text_only is not None and options.name is None)
+    if multimodal is None or remote_code or no_tower:
         return AutoModelForCausalLM
     return AutoModelForMultimodalLM
 

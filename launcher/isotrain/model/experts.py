@@ -1,4 +1,4 @@
-"""Lets plugins replace or adapt the matrices that a mixture keeps stacked for all its experts."""
+"""Lets plugins replace or adapt the stacked weight matrices of a mixture of experts."""
 
 from collections.abc import Callable
 from dataclasses import dataclass
@@ -18,8 +18,8 @@ _MARK = "_isotrain_experts"
 class ExpertProjection:
     """One projection of a layer's experts, such as `down_proj`.
 
-    A module that is given to it is called with the rows, sorted by expert, and with where each
-    expert's rows end. `expert_product` takes both.
+    A module passed to `add` or `replace` is called with the rows, sorted by expert, and the index
+    at which each expert's rows end. `expert_product` takes both.
     """
 
     experts: Any
@@ -30,11 +30,11 @@ class ExpertProjection:
         return self.experts._parameters[self.attribute]
 
     def by_output(self, weight: Tensor) -> Tensor:
-        """A value of its weight, with the dimensions expert, output and input."""
+        """A tensor laid out like the weight, as [experts, outputs, inputs]."""
         return weight.mT if self.experts.is_transposed else weight
 
     def reader(self, run: Any) -> Callable[[], Tensor] | None:
-        """Reads its initial value by output, even after `replace`. A plan has none to read."""
+        """A function that reads the initial weight, even after `replace`. None in a plan."""
         if run.purpose == "plan":
             return None
         weight = self.weight
@@ -60,14 +60,14 @@ class ExpertProjection:
 
 
 def mark_experts(model: nn.Module) -> None:
-    """Those that transformers can run with any of its kernels all have one structure."""
+    """Mark the expert modules that have the structure which transformers' kernels all expect."""
     for module in model.modules():
         if hasattr(module, "is_transposed") and hasattr(module, "_apply_gate"):
             vars(module)[_MARK] = True
 
 
 def expert_projections(model: nn.Module) -> dict[str, ExpertProjection]:
-    """Those that still have their weight, by that weight's name."""
+    """The projections whose weight has not been replaced, by that weight's name."""
     return {
         f"{name}.{attribute}": ExpertProjection(module, attribute)
         for name, module in model.named_modules()
@@ -80,7 +80,8 @@ def expert_projections(model: nn.Module) -> dict[str, ExpertProjection]:
 def expert_product(rows: Tensor, ends: Tensor, weight: Tensor | Callable[[], Tensor]) -> Tensor:
     """Each expert's rows times its matrix, of outputs by inputs.
 
-    A frozen weight may be a function. Each direction then calls it, and keeps nothing of it.
+    A frozen weight may be given as a function. The forward and the backward pass then each call
+    it, so that the weight is not kept in between.
     """
     if isinstance(weight, Tensor):
         return grouped_product(rows, ends, weight)
@@ -91,7 +92,7 @@ def needed_experts(rows: Tensor, ends: Tensor) -> tuple[Tensor | slice, Tensor]:
     """Which experts a quantised weight must decode, and the `ends` that go with those.
 
     With fewer rows than experts, as for a generated token, each row gets its own expert's matrix.
-    Finding the distinct ones would wait for the device.
+    Finding the distinct experts would wait for the device.
     """
     if not 0 < len(rows) < len(ends):
         return slice(None), ends
@@ -100,12 +101,15 @@ def needed_experts(rows: Tensor, ends: Tensor) -> tuple[Tensor | slice, Tensor]:
 
 
 def use_fastest_product(model: nn.Module, device: torch.device, dtype: torch.dtype) -> str | None:
-    """Send all the experts through `expert_product` where that is faster. Returns any fault."""
+    """Use `expert_product` for all experts where it is faster. Returns a note if it fails."""
     stacks = [module for module in model.modules() if _MARK in vars(module)]
-    if stacks and takes_own_kernel(device, dtype):
-        for experts in (experts for experts in stacks if "forward" not in vars(experts)):
-            experts.forward = MethodType(_forward, experts)
-    elif stacks and not (check := check_own_kernel(device, dtype)).ok:
+    if not stacks:
+        return None
+    if takes_own_kernel(device, dtype):
+        for experts in stacks:
+            if "forward" not in vars(experts):
+                experts.forward = MethodType(_forward, experts)
+    elif not (check := check_own_kernel(device, dtype)).ok:
         return f"Experts are multiplied one by one, since their fused kernel fails: {check.detail}"
     return None
 
@@ -136,11 +140,11 @@ def _forward(
     ends = torch.searchsorted(chosen, numbers, right=True, out_int32=True)
 
     def project(attribute: str, rows: Tensor) -> Tensor:
-        own, projection = getattr(experts, attribute), ExpertProjection(experts, attribute)
-        if isinstance(own, nn.Module):
-            output = own(rows, ends)
+        weight, projection = getattr(experts, attribute), ExpertProjection(experts, attribute)
+        if isinstance(weight, nn.Module):  # A plugin has replaced the weight.
+            output = weight(rows, ends)
         else:
-            output = expert_product(rows, ends, projection.by_output(own))
+            output = expert_product(rows, ends, projection.by_output(weight))
         if experts.has_bias:
             output = output + getattr(experts, f"{attribute}_bias")[chosen]
         if projection.addend is None:

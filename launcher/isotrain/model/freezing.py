@@ -15,7 +15,7 @@ _REGEX = "re:"
 def keep_frozen(model: nn.Module, parameters: set[nn.Parameter]) -> None:
     for parameter in parameters:
         parameter.requires_grad_(False)
-    for module in model.modules() if parameters else ():
+    for module in model.modules():
         if module._parameters.get("weight") in parameters:
             vars(module)[_MARK] = True  # A parameter's own attributes would not survive a copy.
 
@@ -45,7 +45,7 @@ def named_by(model: nn.Module, pattern: str) -> set[nn.Parameter]:
 
 
 def freeze(model: nn.Module, patterns: Sequence[str]) -> None:
-    """A pattern that starts with `!` takes back what those before it have matched."""
+    """A pattern that starts with `!` unfreezes what earlier patterns have matched."""
     frozen: set[nn.Parameter] = set()
     for pattern in patterns:
         if not (named := named_by(model, pattern)):

@@ -1,6 +1,6 @@
-"""A frozen model that a task names, as far as it is known without weights.
+"""The config and tokenizer of a frozen model that a task uses, such as a teacher.
 
-Its role is the name of the task's option that names it.
+The model's `role` is the name of the task's option that gives its id or folder.
 """
 
 from collections.abc import Iterable, Iterator
@@ -26,7 +26,7 @@ class _Inference(Task):
         return self
 
     def configure_model(self, model_config: Any, pad_id: int) -> None:
-        set_aux_loss(model_config, False)  # That loss serves only its own training.
+        set_aux_loss(model_config, False)  # A frozen model needs no balance loss.
 
 
 def frozen_options(config: Config, role: str) -> ModelConfig:
@@ -44,10 +44,10 @@ def describe_frozen(
 
 
 def messages_about(role: str, options: ModelConfig, messages: Iterable[str]) -> list[str]:
-    """Reword what a check of any model has said, so that it names this one's key."""
-    general, own = f"model.name={options.name}", f"task.{role}={options.name}"
+    """Reword messages about `model.name`, so that they name the frozen model's key."""
+    general, key = f"model.name={options.name}", f"task.{role}={options.name}"
     return [
-        text.replace(general, own) if general in text else f"{own}: {text}" for text in messages
+        text.replace(general, key) if general in text else f"{key}: {text}" for text in messages
     ]
 
 
@@ -60,18 +60,19 @@ def errors_about(role: str, options: ModelConfig) -> Iterator[None]:
 
 
 def check_tokens(student: ModelDescription, frozen: ModelDescription, role: str) -> None:
-    """It reads the student's ids. Either may pad its output layer past the tokens."""
-    own, theirs = (model.config.get_text_config().vocab_size for model in (student, frozen))
+    """The frozen model reads the student's token ids. Either output layer may be padded."""
+    student_size = student.config.get_text_config().vocab_size
+    frozen_size = frozen.config.get_text_config().vocab_size
     cause = None
     if student.tokenizer is None or frozen.tokenizer is None:
-        if own != theirs:
-            cause = f"it has {theirs:,} tokens, and the student has {own:,}"
+        if student_size != frozen_size:
+            cause = f"it has {frozen_size:,} tokens, and the student has {student_size:,}"
     else:
-        ids, others = student.tokenizer.get_vocab(), frozen.tokenizer.get_vocab()
-        if differing := {token for token, _ in ids.items() ^ others.items()}:
+        ids, frozen_ids = student.tokenizer.get_vocab(), frozen.tokenizer.get_vocab()
+        if differing := {token for token, _ in ids.items() ^ frozen_ids.items()}:
             cause = f"their tokenizers differ in {len(differing):,}, such as {min(differing)!r}"
-        elif theirs < min(own, len(ids)):
-            cause = f"its output layer has only {theirs:,} tokens"
+        elif frozen_size < min(student_size, len(ids)):
+            cause = f"its output layer has only {frozen_size:,} tokens"
     if cause:
         raise UserError(
             f"task.{role}={frozen.name} does not have the student's tokens: {cause}. Use two "

@@ -11,7 +11,8 @@ from transformers import TopPLogitsWarper
 from isotrain.model.prompts import Prompt
 
 _USUAL_BATCH = 8
-# A GPU takes no longer over a token for many lines, so short prompts fill a cache of this size.
+# On a GPU, a decoding step for many prompts takes no longer than for a few. So short prompts get
+# larger batches, up to this many prompts and this many tokens in the KV cache.
 _GPU_BATCH, _GPU_CACHE_TOKENS = 64, 16384
 
 
@@ -24,11 +25,12 @@ class Decoding:
     batch: int | None = None  # None: by the device, and the prompts' lengths
 
     def lines(self, device: torch.device, cached_tokens: int = 1) -> int:
-        """How many prompts go into a batch, if each takes this much of the cache."""
-        more = min(_GPU_BATCH, _GPU_CACHE_TOKENS // cached_tokens) if device.type == "cuda" else 0
-        return self.batch or max(_USUAL_BATCH, more)
+        """How many prompts go into a batch, if each takes this many tokens of the KV cache."""
+        if self.batch or device.type != "cuda":
+            return self.batch or _USUAL_BATCH
+        return max(_USUAL_BATCH, min(_GPU_BATCH, _GPU_CACHE_TOKENS // cached_tokens))
 
-    def most_for(self, prompt: Prompt) -> int:
+    def token_limit(self, prompt: Prompt) -> int:
         return min(self.max_tokens, prompt.room or self.max_tokens)
 
 
@@ -42,22 +44,22 @@ class Answer:
 def prompt_batches(
     prompts: Sequence[Prompt], decoding: Decoding, device: torch.device
 ) -> Iterator[tuple[int, list[list[int]]]]:
-    """Prompts of like length go together, among those that have the same room for an answer."""
+    """For each limit on an answer's tokens, yields batches of prompts of similar length."""
     by_length = sorted(range(len(prompts)), key=lambda number: len(prompts[number].ids))
-    for most, group in groupby(by_length, lambda number: decoding.most_for(prompts[number])):
+    for limit, group in groupby(by_length, lambda number: decoding.token_limit(prompts[number])):
         numbers = list(group)
         texts = [number for number in numbers if not prompts[number].images]
         batches: list[list[int]] = []
         for number in texts:  # Each is the longest of its batch so far.
-            cached = decoding.beams * (len(prompts[number].ids) + most)
+            cached = decoding.beams * (len(prompts[number].ids) + limit)
             if not batches or len(batches[-1]) >= decoding.lines(device, cached):
                 batches.append([])
             batches[-1].append(number)
-        yield most, batches + [[number] for number in numbers if prompts[number].images]
+        yield limit, batches + [[number] for number in numbers if prompts[number].images]
 
 
 class SeededSampler:
-    """Leaves each line one token to take, drawn by a generator that no neighbour shares."""
+    """A logits processor that samples with a generator for each prompt, and masks other tokens."""
 
     def __init__(self, decoding: Decoding, seeds: list[int], device: torch.device) -> None:
         self._decoding = decoding
@@ -68,8 +70,9 @@ class SeededSampler:
         if not temperature:
             return scores
         scores = scores / temperature
-        scores = TopPLogitsWarper(top_p)(ids, scores) if top_p < 1 else scores
-        # This is how `torch.multinomial` draws, but with only one launch for each line.
+        if top_p < 1:
+            scores = TopPLogitsWarper(top_p)(ids, scores)
+        # This is how `torch.multinomial` draws, but with only one kernel launch per prompt.
         noise = torch.empty_like(scores)
         for line, generator in zip(noise, self._generators, strict=True):
             line.exponential_(generator=generator)
@@ -84,7 +87,7 @@ def answer_from(
     text = _text(prompt.context, new[:end], tokenizer)
     if end is not None:
         return Answer(text, new[: end + 1], "stop_token")
-    had_room = decoding.most_for(prompt) == decoding.max_tokens
+    had_room = decoding.token_limit(prompt) == decoding.max_tokens
     return Answer(text, new, "max_tokens" if had_room else "positions")
 
 

@@ -1,4 +1,4 @@
-"""The experts' products in one launch each. Importing this needs Triton.
+"""Triton kernels that multiply for all the experts in one launch. Importing this needs Triton.
 
 Rows are sorted by expert, and `ends` says where each expert's rows end.
 """
@@ -30,7 +30,7 @@ def multiply(
     OUTPUTS: tl.constexpr,
     INPUTS: tl.constexpr,
 ) -> None:
-    """Each program takes one tile of one expert's rows, and finds out by itself which."""
+    """Each program takes one tile of one expert's rows, and works out which from `ends`."""
     numbers = tl.arange(0, EXPERTS)
     stops = tl.load(ends + numbers, numbers < experts, 0)
     starts = tl.load(ends + numbers - 1, (numbers > 0) & (numbers < experts), 0)
@@ -119,7 +119,7 @@ def _product(rows: Tensor, ends: Tensor, weight: Tensor) -> Tensor:
 
 
 def tile_of(weight: Tensor) -> dict[str, int]:
-    """An adapter's narrow side gets a narrow tile. All fit a consumer card's shared memory."""
+    """An adapter's narrow side gets a narrow tile. Tiles fit a consumer GPU's shared memory."""
     outputs, inputs = (max(16, triton.next_power_of_2(size)) for size in weight.shape[1:])
     widest = 256 // weight.itemsize
     return {"ROWS": _ROWS, "OUTPUTS": min(outputs, widest), "INPUTS": min(inputs, 64)}

@@ -34,13 +34,15 @@ def check_own_kernel(device: torch.device, dtype: torch.dtype, timed: bool = Fal
         return Check.skip(_NAME, "its kernel is for GPUs")
     if dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10):
         return Check.skip(_NAME, "torch has a kernel for this GPU")
-    loads = [70, 0, 1, 64, 9] * (25 if timed else 1)
+    loads = [70, 0, 1, 64, 9]  # rows for each expert
+    if timed:
+        loads *= 25
     shapes = [(sum(loads), 200), (len(loads), 136, 200)]
     ends = torch.tensor(loads).cumsum(0).to(device, torch.int32)
 
     def plain(rows: Tensor, weight: Tensor) -> Tensor:
         pairs = zip(rows.split(loads), weight, strict=True)
-        return torch.cat([own @ matrix.T for own, matrix in pairs])
+        return torch.cat([expert_rows @ matrix.T for expert_rows, matrix in pairs])
 
     def fast(rows: Tensor, weight: Tensor) -> Tensor:
         return _with_own_kernel(rows, ends, weight)
@@ -52,5 +54,5 @@ def check_own_kernel(device: torch.device, dtype: torch.dtype, timed: bool = Fal
 def _with_own_kernel(rows: Tensor, ends: Tensor, weight: Tensor) -> Tensor:
     from isotrain.model.grouped_kernels import GroupedProduct
 
-    with torch.cuda.device(rows.device):  # Triton launches on the thread's own device.
+    with torch.cuda.device(rows.device):  # Triton launches on the thread's current device.
         return GroupedProduct.apply(rows, ends, weight)

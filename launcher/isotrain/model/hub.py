@@ -11,8 +11,6 @@ from isotrain.config.sections.model import ModelConfig
 from isotrain.config.text import read_path
 from isotrain.support.errors import UserError
 
-_FILE_NAMES = ("model.safetensors", "pytorch_model.bin")
-
 
 def pinned(options: ModelConfig) -> ModelConfig:
     """The options, with the revision replaced by the commit that it names now.
@@ -42,14 +40,15 @@ def model_file(options: ModelConfig, name: str) -> Path | None:
 
 def weight_files(options: ModelConfig) -> list[Path]:
     config = model_file(options, "config.json")
-    named = config and json.loads(config.read_bytes()).get("transformers_weights")
-    for name in [str(named).removesuffix(".index.json")] if named else _FILE_NAMES:
+    names = ["model.safetensors", "pytorch_model.bin"]
+    if config and (named := json.loads(config.read_bytes()).get("transformers_weights")):
+        names = [str(named).removesuffix(".index.json")]
+    for name in names:
         if single := model_file(options, name):
             return [single]
         if index := model_file(options, f"{name}.index.json"):
-            return _shards(
-                options, sorted(set(json.loads(index.read_text())["weight_map"].values()))
-            )
+            weight_map = json.loads(index.read_text())["weight_map"]
+            return _shards(options, sorted(set(weight_map.values())))
     raise UserError(
         f"model.name={options.name} has no weights that could be fetched. Check the folder or the "
         "network, or set model.pretrained=false to start from random ones."
@@ -63,12 +62,16 @@ def _shards(options: ModelConfig, names: list[str]) -> list[Path]:
         raise UserError(f"{options.name} lacks {missing[0]}. Copy or download it again.")
     try:
         return [Path(file) for file in cached_files(source, names, revision=options.revision)]
-    except Exception as error:  # the Hub's client lets its network library's own kinds through
-        cause = next(iter(str(error).strip().splitlines()), type(error).__name__)
+    except Exception as error:  # The Hub's client also raises its HTTP library's exceptions.
         raise UserError(
-            f"The weights of {options.name} could not be downloaded: {cause}\n"
+            f"The weights of {options.name} could not be downloaded: {first_line(error)}\n"
             "Check the network and the disk. The same command goes on where the download stopped."
         ) from error
+
+
+def first_line(error: Exception) -> str:
+    """The first line of an error from the Hub's client, or its type if it has no message."""
+    return (str(error).strip() or type(error).__name__).splitlines()[0]
 
 
 def _source(options: ModelConfig) -> str:

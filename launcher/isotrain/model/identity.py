@@ -1,4 +1,4 @@
-"""Tells one model's files from another's."""
+"""Digests that identify a model by its files."""
 
 import hashlib
 import json
@@ -13,14 +13,14 @@ from isotrain.support.digests import files_digest
 def model_digest(
     description: ModelDescription, of_weights: Callable[[ModelConfig], str] | None = None
 ) -> str:
-    """Hashes the files, not what transformers makes of them, so that an upgrade keeps it."""
+    """Hashes the files, not what transformers makes of them, so an upgrade changes no digest."""
     options, tokenizer = description.options, description.tokenizer
     stored: dict[str, object] = {"model_type": description.config.model_type}
     if tokenizer is not None and (options.tokenizer or options.chat_template):
-        stored["tokenizer"] = [
-            tokenizer.get_vocab(),
-            options.chat_template and tokenizer.chat_template,
-        ]
+        template = options.chat_template
+        if template:  # The option may only name the template, so its text is hashed.
+            template = tokenizer.chat_template
+        stored["tokenizer"] = [tokenizer.get_vocab(), template]
     if options.name and (path := model_file(options, "config.json")):
         stored["config"] = json.loads(path.read_bytes())
     if options.pretrained:

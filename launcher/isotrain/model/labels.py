@@ -1,4 +1,4 @@
-"""A few decoders, such as BART's, compare each position's logits with its own label."""
+"""Shifts the labels for the few decoders, such as BART's, whose own loss does not."""
 
 from typing import Any
 

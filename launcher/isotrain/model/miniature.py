@@ -26,12 +26,12 @@ _MOST_PARAMETERS = 200_000_000
 @dataclass(frozen=True)
 class Miniature:
     model: Any  # in fp32 and evaluation mode, on the CPU
-    sizes: Values  # the overrides of the config that make it, without those of its lengths
+    sizes: Values  # the config overrides that shrink it, except for windows and other lengths
 
 
 @contextmanager
 def _quietly() -> Iterator[None]:
-    """What transformers says of the copy, such as that it has no GPU, is untrue of the model."""
+    """Hides warnings about the copy, such as that it has no GPU, which are untrue of the model."""
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
     try:
@@ -51,14 +51,12 @@ def miniature(
     most: int = _MOST_PARAMETERS,
     values: Callable[[Any, LocalParameter], torch.Tensor] | None = None,
 ) -> Miniature | str:
-    """The first cut of at most this many parameters that runs, or else why none does.
+    """The smallest copy that runs and has at most `most` parameters, or an error message.
 
-    `short` cuts its windows and other lengths too. `values` gives the weights, or they are zero.
+    `short` also shortens windows and other lengths. Without `values`, the weights are zero.
     """
-    config, options = (
-        description.config,
-        replace(description.options, train_towers=False, freeze=[]),
-    )
+    config = description.config
+    options = replace(description.options, train_towers=False, freeze=[])
     lengths = shorter_lengths(config, LENGTH) if short else {}
     causes = []
     for sizes in shrunken_sizes(config, layers, tensor, vocabulary):
@@ -89,7 +87,8 @@ def _zeros(model: Any, local: LocalParameter) -> torch.Tensor:
 def _fill_and_try(
     model: Any, task: Task, values: Callable[[Any, LocalParameter], torch.Tensor]
 ) -> None:
-    # Frozen tables, such as RoFormer's positions, are filled too: zeros would hide their loss.
+    # Frozen tables, such as RoFormer's positions, are filled too. If they were zero, a probe could
+    # not notice a layout that leaves them out.
     towers = {p for module in model.modules() if in_tower(module) for p in module.parameters()}
     used = [
         local
@@ -98,10 +97,11 @@ def _fill_and_try(
     ]
     for local, value in [(local, values(model, local)) for local in used]:
         local.fill(value, torch.device("cpu"))
-    for frozen in (parameter for parameter in model.parameters() if parameter.is_meta):
-        # A tower may not shrink, and these zeros take the room of one element.
-        zeros = torch.nn.Parameter(torch.zeros(()).expand(frozen.shape), requires_grad=False)
-        torch.utils.swap_tensors(frozen, zeros)
+    for parameter in model.parameters():
+        if parameter.is_meta:
+            # A tower may still be large, and these expanded zeros take the memory of one element.
+            zeros = torch.nn.Parameter(torch.zeros(()).expand(parameter.shape), requires_grad=False)
+            torch.utils.swap_tensors(parameter, zeros)
     if model.config._attn_implementation not in ("sdpa", "eager"):  # the others need a GPU
         model.set_attn_implementation("sdpa" if model._supports_sdpa else "eager")
     # Some models, such as BigBird, change themselves in their first pass.

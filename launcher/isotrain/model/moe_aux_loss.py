@@ -10,7 +10,7 @@ def asks_for_aux_loss(model_config: Any) -> bool:
 
 
 def takes_aux_loss_by_example(model_config: Any) -> bool:
-    """An encoder-decoder's is still taken over a whole micro-batch, as transformers takes it."""
+    """An encoder-decoder keeps transformers' balance loss, which is over a whole micro-batch."""
     return asks_for_aux_loss(model_config) and not model_config.is_encoder_decoder
 
 

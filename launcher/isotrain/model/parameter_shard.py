@@ -26,7 +26,7 @@ class LocalParameter:
     parameter: nn.Parameter
     shape: tuple[int, ...]  # of the whole parameter
     cut: Cut | None = None
-    # Of the tensor and pipeline ranks that hold the same values, one counts and saves them.
+    # Of the tensor and pipeline ranks with the same values, only the primary counts and saves them.
     primary: bool = True
     partial: bool = False  # each tensor rank finds only its own term of the gradient
     shared: bool = False  # the first and the last stage both hold it, and add their gradients
@@ -35,7 +35,7 @@ class LocalParameter:
         return self.cut.of(whole) if self.cut else whole
 
     def fill(self, value: torch.Tensor, device: torch.device) -> None:
-        """Give the parameter these values. It stays the same object, so ties and flags last."""
+        """Give the parameter these values. It stays the same object, with its ties and flags."""
         old = self.parameter
         data = value.to(device, old.dtype, copy=self.cut is not None).contiguous()
         new = nn.Parameter(data, old.requires_grad)

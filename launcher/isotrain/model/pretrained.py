@@ -39,7 +39,8 @@ class PretrainedWeights:
 def open_weights(files: list[Path], skeleton: Any, quantisation: Any = None) -> PretrainedWeights:
     """The stored tensors, renamed and merged by transformers' own rules for this model."""
     stored = {key: tensor for path in files for key, tensor in _open(path).items()}
-    stored = in_float(stored, quantisation, skeleton) if quantisation else stored
+    if quantisation:
+        stored = in_float(stored, quantisation, skeleton)
     rules = get_model_conversion_mapping(skeleton)
     renamings = [rule for rule in rules if isinstance(rule, WeightRenaming)]
     converters = [rule for rule in rules if isinstance(rule, WeightConverter)]
@@ -78,7 +79,9 @@ def _open(path: Path) -> dict[str, StoredTensor]:
             return _open_safetensors(path)
         mapped = zipfile.is_zipfile(path)  # torch's older format can only be read whole
         tensors = torch.load(path, "cpu", weights_only=True, mmap=mapped)
-        return {key: StoredTensor(one.clone, tuple(one.shape)) for key, one in tensors.items()}
+        return {
+            key: StoredTensor(value.clone, tuple(value.shape)) for key, value in tensors.items()
+        }
     except (SafetensorError, RuntimeError, EOFError, pickle.UnpicklingError) as error:
         if "not in the zipfile format" in str(error):
             raise UserError(

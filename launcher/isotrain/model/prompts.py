@@ -22,7 +22,7 @@ from isotrain.support.errors import UserError
 @dataclass(frozen=True)
 class Prompt:
     ids: list[int]
-    context: list[int]  # those that the answer continues: all for a decoder, and otherwise none
+    context: list[int]  # the ids that the answer continues: none for an encoder-decoder
     room: int | None  # tokens that the model's positions leave for the answer
     images: Sequence[ImageFile] = ()
 
@@ -49,7 +49,8 @@ def encode_prompt(
     formats = () if raw else config.data.prompt_format
     if formats and (system is None or "{system}" in "".join(formats)):
         text, system = formatted(formats, instruction=text, system=system or ""), None
-    text = text if raw else config.data.prefix + text
+    if not raw:
+        text = config.data.prefix + text
     if image_paths and not description.vision:
         raise UserError(f"Remove --image, since {without_sight(task)}.")
     images = [ImageFile.found(path, Path()) for path in image_paths]
@@ -62,8 +63,10 @@ def encode_prompt(
         vocabulary = Vocabulary(tokenizer, (), parse_special_tokens=True)
         before, after = vocabulary.input_frame
         ids = vocabulary.encode(text).tolist()
-        ids = ids if ids[: len(before)] == before else before + ids
-        ids += [] if task.aligned else after  # a decoder would read an EOS as the end of the text
+        if ids[: len(before)] != before:
+            ids = before + ids
+        if not task.aligned:  # A decoder would read an EOS as the end of the text.
+            ids += after
     if not ids:
         if vocabulary.eos is None:
             raise UserError("The prompt is empty, and this tokenizer has no token to start from.")
@@ -74,13 +77,14 @@ def encode_prompt(
 def prompt_and_reply(
     example: Row, description: ModelDescription
 ) -> tuple[Prompt, list[int]] | None:
-    """An example's last reply, and all that comes before it. None if it lacks one of them."""
+    """An example's last reply, and all that comes before it. None if either is missing."""
     labelled = np.flatnonzero(example.labels != IGNORE)
     if not len(labelled):
         return None
     ids, start = example.input_ids, 0
     if description.task.aligned:
-        start = labelled[np.flatnonzero(np.diff(labelled, prepend=-2) > 1)[-1]]
+        reply_starts = labelled[np.diff(labelled, prepend=-2) > 1]
+        start = reply_starts[-1]
         ids = ids[:start]
     reply = example.labels[labelled[labelled >= start]].tolist()
     images = example.images[0] if example.images else ()
@@ -98,13 +102,15 @@ def bounded_prompt(
 ) -> Prompt:
     task = description.task
     limit = getattr(text_config(description.config), "max_position_embeddings", None)
-    if limit and len(ids) + task.aligned > limit:
+    needed = len(ids) + 1 if task.aligned else len(ids)  # A decoder's answer shares the positions.
+    if limit and needed > limit:
         raise UserError(
             f"The prompt has {len(ids)} tokens, which leaves no room in this model's {limit} "
             "positions. Shorten it."
         )
     context = ids if task.aligned else []
-    return Prompt(ids, context, limit - (len(context) or 1) if limit else None, images)
+    used = len(context) or 1  # An encoder-decoder's answer follows only its start token.
+    return Prompt(ids, context, limit - used if limit else None, images)
 
 
 def _chat_ids(
@@ -124,5 +130,6 @@ def _chat_ids(
         raise UserError(
             f"The chat template refuses this prompt: {error}. Leave out --system, or use --raw."
         ) from error
-    chat = vision.expanded([chat], images)[0][0] if vision else chat
+    if vision:
+        chat = vision.expanded([chat], images)[0][0]
     return tokenizer(chat, add_special_tokens=False, verbose=False)["input_ids"]

@@ -1,4 +1,4 @@
-"""Reads weights that are stored quantised as floats, through their own libraries' code."""
+"""Dequantises weights that are stored quantised, with the code of each format's library."""
 
 import json
 from collections import defaultdict
@@ -20,13 +20,15 @@ _OF_ACTIVATIONS = ("activation_scale", "input_scale", "weight_format")
 
 def quantisation_of(config: dict[str, Any]) -> Quantisation | None:
     """`config` is as in config.json."""
-    parts = (config, config.get("text_config") or {})
-    found = next(filter(None, (part.get("quantization_config") for part in parts)), None)
-    return found and {"quant_method": "bitsandbytes"} | found  # Its early files name no method.
+    for part in (config, config.get("text_config") or {}):
+        if settings := part.get("quantization_config"):
+            # Early bitsandbytes files name no method.
+            return {"quant_method": "bitsandbytes"} | settings
+    return None
 
 
 def drop_quantisation(config: Any, name: str) -> None:
-    """The model is built in float, and `model/` is saved so."""
+    """Remove the config's quantisation, since the model is built and saved in floating point."""
     settings = quantisation_of(config.to_dict())
     if settings and settings["quant_method"] not in _READERS:
         raise UserError(
@@ -38,14 +40,16 @@ def drop_quantisation(config: Any, name: str) -> None:
 
 
 def in_float(stored: Stored, settings: Quantisation, skeleton: Any) -> Stored:
-    """Each weight takes the place of its codes and scales."""
-    rest = {key: one for key, one in stored.items() if not key.endswith(_OF_ACTIVATIONS)}
+    """The stored tensors, with a dequantised weight in place of its codes and scales."""
+    rest = {key: tensor for key, tensor in stored.items() if not key.endswith(_OF_ACTIVATIONS)}
+    # The reader removes from `rest` the tensors that it decodes.
     decoded = _READERS[settings["quant_method"]](rest, settings, skeleton)
-    for key in (key for key, one in rest.items() if one.coded and len(one.shape or ()) > 1):
-        raise UserError(
-            f"{key} is stored in 8 bits, without the scales that {settings['quant_method']} "
-            "files have. Use the model's floating-point original."
-        )
+    for key, tensor in rest.items():
+        if tensor.coded and len(tensor.shape or ()) > 1:
+            raise UserError(
+                f"{key} is stored in 8 bits, without the scales that {settings['quant_method']} "
+                "files have. Use the model's floating-point original."
+            )
     return rest | decoded
 
 
@@ -59,25 +63,26 @@ def _bitsandbytes(rest: Stored, settings: Quantisation, skeleton: Any) -> Stored
             codes = rest.pop(name := key.removesuffix("SCB") + "weight")
             decoded[name] = StoredTensor(partial(_from_8_bits, codes, rest.pop(key)), codes.shape)
     for name, state in states.items():
-        packed = next(one for key, one in state.items() if key.startswith("quant_state"))
+        packed = next(tensor for key, tensor in state.items() if key.startswith("quant_state"))
         shape = tuple(json.loads(packed.read().numpy().tobytes())["shape"])
         decoded[name] = StoredTensor(partial(_from_4_bits, rest.pop(name), state), shape)
-    # transformers stores a Conv1D as a linear layer, whose weight is the other way round.
+    # transformers stores a Conv1D as a linear layer, whose weight is the transpose.
     modules = skeleton.base_model.named_modules()
-    turned = tuple(f".{name}.weight" for name, module in modules if isinstance(module, Conv1D))
-    return {
-        key: _turned(one) if f".{key}".endswith(turned) else one for key, one in decoded.items()
-    }
+    conv1d = tuple(f".{name}.weight" for name, module in modules if isinstance(module, Conv1D))
+    for key in decoded:
+        if f".{key}".endswith(conv1d):
+            decoded[key] = _transposed(decoded[key])
+    return decoded
 
 
-def _turned(stored: StoredTensor) -> StoredTensor:
+def _transposed(stored: StoredTensor) -> StoredTensor:
     return StoredTensor(lambda: stored.read().T.contiguous(), (stored.shape or ())[::-1])
 
 
 def _from_4_bits(codes: StoredTensor, parts: Stored) -> Tensor:
     from bitsandbytes.functional import QuantState, dequantize_4bit
 
-    tensors = {key: one.read() for key, one in parts.items()}
+    tensors = {key: part.read() for key, part in parts.items()}
     state = QuantState.from_dict(tensors, torch.device("cpu"))
     # Where a block spans two rows, the AVX-512 kernel may give it the wrong scale.
     shape, state.shape = state.shape, torch.Size([1, state.shape.numel()])
@@ -94,7 +99,7 @@ def _mxfp4(rest: Stored, settings: Quantisation, skeleton: Any) -> Stored:
     from transformers.integrations.mxfp4 import convert_moe_packed_tensors
 
     def read(blocks: StoredTensor, scales: StoredTensor) -> Tensor:
-        # One expert at a time, since the work takes several times the room of its result.
+        # One expert at a time, since the work takes several times the memory of its result.
         pairs = zip(blocks.read().split(1), scales.read().split(1), strict=True)
         return torch.cat([convert_moe_packed_tensors(*pair) for pair in pairs])
 
@@ -113,7 +118,7 @@ def _fp8(rest: Stored, settings: Quantisation, skeleton: Any) -> Stored:
     def read(codes: StoredTensor, scales: StoredTensor) -> Tensor:
         weight = codes.read().float()
         rows, columns = weight.shape[-2:]
-        # transformers takes only whole blocks, and some of DeepSeek's layers end in a part of one.
+        # transformers takes only whole blocks, and some DeepSeek layers end in a partial block.
         high, wide = settings.get("weight_block_size") or (1, 1)
         whole = torch.nn.functional.pad(weight, (0, -columns % wide, 0, -rows % high))
         parts = {"weight": whole, "weight_scale_inv": scales.read()}

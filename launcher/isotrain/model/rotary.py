@@ -1,6 +1,6 @@
 """Gives each example the rotary frequencies of its own length.
 
-With LongRoPE or dynamic scaling, transformers chooses them by the longest row of a pass.
+With LongRoPE or dynamic scaling, transformers chooses them by the longest row of a micro-batch.
 """
 
 from functools import partial
@@ -16,10 +16,10 @@ def switch_length(config: Any) -> int | None:
     text = config.get_text_config()
     rope = getattr(text, "rope_parameters", None) or {}
     lengths = []
-    for one in (rope, *(value for value in rope.values() if isinstance(value, dict))):
-        if one.get("rope_type") == "longrope":
-            lengths.append(one["original_max_position_embeddings"])
-        elif "dynamic" in one.get("rope_type", ""):
+    for settings in (rope, *(value for value in rope.values() if isinstance(value, dict))):
+        if settings.get("rope_type") == "longrope":
+            lengths.append(settings["original_max_position_embeddings"])
+        elif "dynamic" in settings.get("rope_type", ""):
             lengths.append(text.max_position_embeddings)
     return min(lengths, default=None)
 
@@ -39,18 +39,19 @@ def _forward(
     def stock(positions: Tensor) -> Any:
         return type(module).forward(module, x, positions, *args, **options)
 
-    # Dynamic scaling keeps the longest length that it has seen, until it is given a short one.
+    # This call resets dynamic scaling, which keeps the longest length that it has seen.
     result = stock(torch.zeros_like(position_ids))
-    lengths = _own_lengths(position_ids).clamp(min=switch)
+    lengths = _example_lengths(position_ids).clamp(min=switch)
     for length in lengths.unique().tolist():
-        own = lengths == length
-        result = tree_map(partial(torch.where, own[..., None]), stock(position_ids * own), result)
+        mask = lengths == length
+        result = tree_map(partial(torch.where, mask[..., None]), stock(position_ids * mask), result)
     return result
 
 
-def _own_lengths(position_ids: Tensor) -> Tensor:
+def _example_lengths(position_ids: Tensor) -> Tensor:
     """For each token, the length of its example, which ends where the positions begin again."""
-    positions = position_ids.reshape(-1, *position_ids.shape[-2:])[0]  # text has one for all axes
+    # With multimodal RoPE, text has the same positions on every axis, so the first axis will do.
+    positions = position_ids.reshape(-1, *position_ids.shape[-2:])[0]
     last = (positions.diff(append=positions[:, -1:]) != 1).flatten()
     example = last.cumsum(0) - last.long()
     return positions.flatten()[last][example].view_as(positions) + 1

@@ -39,7 +39,7 @@ def seeded_normal(shape: Sequence[int], seed: int, name: str) -> torch.Tensor:
 
 
 class _KeyedDraws(TorchDispatchMode):
-    """Replaces torch's in-place random fills by ours."""
+    """Replaces torch's in-place random fills by `seeded_normal` and `seeded_uniform`."""
 
     def __init__(self, seed: int, name: str) -> None:
         super().__init__()
@@ -62,7 +62,7 @@ class _KeyedDraws(TorchDispatchMode):
 
 
 def seeded_value(skeleton: nn.Module, name: str, seed: int) -> torch.Tensor:
-    """One parameter's initial value. Every other parameter of the skeleton stays without one."""
+    """One parameter's initial value. The skeleton's parameters stay on the meta device."""
     try:
         return _initialised(skeleton, name, seed, with_siblings=False)
     except NotImplementedError:  # RWKV's initialiser computes on the device of a sibling
@@ -76,8 +76,9 @@ def _initialised(skeleton: nn.Module, name: str, seed: int, with_siblings: bool)
     owner, empty = ancestry[-1], skeleton.get_parameter(name)
     real = nn.Parameter(torch.full(empty.shape, math.nan, dtype=torch.float32))
     before = dict(owner._parameters)
-    for key, sibling in list(owner.named_parameters(recurse=False)) if with_siblings else ():
-        owner._parameters[key] = nn.Parameter(torch.zeros(sibling.shape))
+    if with_siblings:
+        for key, sibling in list(owner.named_parameters(recurse=False)):
+            owner._parameters[key] = nn.Parameter(torch.zeros(sibling.shape))
     owner._parameters[leaf] = real
     try:
         with torch.random.fork_rng(devices=[]), _KeyedDraws(seed, name):

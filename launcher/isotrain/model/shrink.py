@@ -1,7 +1,7 @@
 """A small model of the same architecture, for probes and for `verify`.
 
 transformers has no common names for sizes, so a setting's kind is read from the words in its name.
-What that gets wrong shows when the small model is tried, and a milder cut is tried next.
+A wrong guess shows when the small model is run, and overrides that shrink less are tried next.
 """
 
 import re
@@ -41,7 +41,7 @@ _LAYER_NUMBERS = re.compile(r"(layers|layer_ids|idxs|indexes|indices)$")
 
 
 @dataclass(frozen=True)
-class _Cut:
+class _Target:
     layers: int | None  # the fewest to keep; None keeps them all
     tensor: int
     real_heads: bool  # whether heads keep their size
@@ -54,61 +54,67 @@ def shrunken_sizes(
     """Overrides of the config, the smallest first. Heads stay divisible by the tensor degree."""
     for fewest in (layers, None):
         for real_heads in (False, True):
-            yield _sizes(config, _Cut(fewest, tensor, real_heads, vocabulary))
+            yield _sizes(config, _Target(fewest, tensor, real_heads, vocabulary))
 
 
 def shorter_lengths(config: Any, most: int, below: float = float("inf")) -> Values:
-    """Overrides that cut windows, chunks and other lengths in tokens, if shorter than `below`."""
+    """Overrides that reduce to `most` each window, chunk or other length that is under `below`."""
 
-    def cut(values: Values) -> Values:
+    def shortened(values: Values) -> Values:
         found: Values = {}
         # Dynamic scaling begins at the model's last position, which is otherwise only a limit.
         dynamic = "'dynamic'" in str(values.get("rope_parameters"))
         for key, value in values.items():
             if key == "vision_config":  # Its windows are in pixels, and no image is made smaller.
                 continue
-            if isinstance(value, dict) and (inner := cut(value)):
+            is_length = _kind(key) == "length" or (dynamic and key == "max_position_embeddings")
+            if isinstance(value, dict) and (inner := shortened(value)):
                 found[key] = inner if "model_type" in value else value | inner
-            elif _kind(key) == "length" or (dynamic and key == "max_position_embeddings"):
-                found |= {key: most} if type(value) is int and most < value < below else {}
+            elif is_length and type(value) is int and most < value < below:
+                found[key] = most
         return found
 
-    return cut(config.to_dict())
+    return shortened(config.to_dict())
 
 
 def shortest_length(config: Any) -> int | None:
     """The shortest of the lengths that shrinking a model reduces."""
-    real, cuts = flatten_dict(config.to_dict()), flatten_dict(shorter_lengths(config, LENGTH))
-    return min((real[key] for key in cuts if cuts[key] != real[key]), default=None)
+    real, short = flatten_dict(config.to_dict()), flatten_dict(shorter_lengths(config, LENGTH))
+    return min((real[key] for key in short if short[key] != real[key]), default=None)
 
 
 def _kind(key: str) -> str | None:
     return next((kind for kind, words in _KINDS.items() if re.search(words, str(key))), None)
 
 
-def _sizes(config: Any, cut: _Cut, outer: Values | None = None) -> Values:
+def _sizes(config: Any, target: _Target, outer: Values | None = None) -> Values:
     values, parts = config.to_dict(), parts_of(config)
     text = config.get_text_config()
-    # A part without a width of its own is a group of the outer model's settings.
-    facts = _facts(config) if "hidden_size" in _facts(config) or not outer else outer
-    facts = facts or _facts(text)
-    facts = facts | {"text_width": (outer or {}).get("hidden_size", 0)}  # a tower's output has it
-    depth = facts.get("num_hidden_layers", 0)
-    layers = depth if cut.layers is None else _fewest_layers(config, values, depth, cut.layers)
-    sizes = _scaled({k: v for k, v in values.items() if k not in parts}, facts, cut, layers)
+    dims = _main_dims(config)
+    if outer and "hidden_size" not in dims:
+        dims = outer  # A sub-config without a width only groups the outer model's settings.
+    dims = dims or _main_dims(text)
+    # A tower's output is as wide as the language model.
+    dims = dims | {"text_width": (outer or {}).get("hidden_size", 0)}
+    layers = depth = dims.get("num_hidden_layers", 0)
+    if target.layers is not None:
+        layers = _fewest_layers(config, values, depth, target.layers)
+    sizes = _scaled({k: v for k, v in values.items() if k not in parts}, dims, target, layers)
     for name, part in parts.items():
         tower = part is not text and text is not config and not config.is_encoder_decoder
-        sizes[name] = _sizes(part, _Cut(1, cut.tensor, False, None) if tower else cut, facts)
+        part_target = _Target(1, target.tensor, False, None) if tower else target
+        sizes[name] = _sizes(part, part_target, dims)
     if by_layer := values.get("per_layer_config"):
-        kept = {number: own for number, own in by_layer.items() if int(number) < layers}
         sizes["per_layer_config"] = {
-            n: own | _scaled(own, facts | _heads_of(own), cut, layers) for n, own in kept.items()
+            number: layer | _scaled(layer, dims | _heads_of(layer), target, layers)
+            for number, layer in by_layer.items()
+            if int(number) < layers
         }
     if values.get("num_kv_shared_layers") and layers < depth:
         sizes["num_kv_shared_layers"] = layers // 2
-    if cut.vocabulary and "vocab_size" in sizes:
+    if target.vocabulary and "vocab_size" in sizes:
         for key in (*SPECIAL_IDS, "decoder_start_token_id"):
-            if values.get(key) is not None and np.max(values[key], initial=0) >= cut.vocabulary:
+            if values.get(key) is not None and np.max(values[key], initial=0) >= target.vocabulary:
                 sizes[key] = 0
     return sizes
 
@@ -117,8 +123,8 @@ def _heads_of(layer: Values) -> Values:
     return {key: value for key, value in layer.items() if key == "num_attention_heads"}
 
 
-def _facts(config: Any) -> Values:
-    """The main sizes, by the names that transformers maps each model's own to."""
+def _main_dims(config: Any) -> Values:
+    """The main sizes, under transformers' standard names."""
     values = config.to_dict()
     keys = ("hidden_size", "num_attention_heads", "num_hidden_layers", "head_dim", "vocab_size")
     found = {key: values.get(config.attribute_map.get(key, key)) for key in keys}
@@ -128,7 +134,7 @@ def _facts(config: Any) -> Values:
 
 
 def _fewest_layers(config: Any, values: Values, depth: int, least: int) -> int:
-    """The shortest start of the stack that has a layer of every kind."""
+    """How many of the first layers it takes to include a layer of every kind."""
     lists = [getattr(config, key, None) for key in ("layer_types", "layers_block_type")]
     for key, value in values.items():
         if isinstance(value, list) and len(value) == depth and len(set(map(str, value))) < 5:
@@ -136,63 +142,64 @@ def _fewest_layers(config: Any, values: Values, depth: int, least: int) -> int:
         elif isinstance(value, list) and _LAYER_NUMBERS.search(key):
             lists.append([layer in value for layer in range(depth)])
     needed = max((kinds.index(kind) + 1 for kinds in lists if kinds for kind in kinds), default=1)
-    if values.get("num_kv_shared_layers"):  # each kind once more, reading the first one's keys
+    if values.get("num_kv_shared_layers"):  # Each kind needs a second layer, to share its keys.
         needed *= 2
     return min(depth or least, max(least, needed))
 
 
-def _scaled(values: Values, facts: Values, cut: _Cut, layers: int) -> Values:
+def _scaled(values: Values, dims: Values, target: _Target, layers: int) -> Values:
     sizes: Values = {}
-    depth = facts.get("num_hidden_layers", 0)
+    depth = dims.get("num_hidden_layers", 0)
     for key, value in values.items():
         if type(value) is int and _kind(key) not in (None, "fixed", "length"):
-            sizes[key] = _size(key, value, facts, cut, layers)
+            sizes[key] = _size(key, value, dims, target, layers)
         elif isinstance(value, list) and len(value) == depth and not key.endswith("token_id"):
             sizes[key] = [
-                _size(key, one, facts, cut, layers)
-                if type(one) is int and _kind(key) in ("width", "heads")
-                else one
-                for one in value[:layers]
+                _size(key, item, dims, target, layers)
+                if type(item) is int and _kind(key) in ("width", "heads")
+                else item
+                for item in value[:layers]
             ]
         elif isinstance(value, list) and _LAYER_NUMBERS.search(key):
-            sizes[key] = [one for one in value if type(one) is not int or one < layers]
+            sizes[key] = [layer for layer in value if type(layer) is not int or layer < layers]
     if "axial_pos_embds_dim" in values:  # together, they are as wide as the model
         width = sizes["hidden_size"]
         sizes["axial_pos_embds_dim"] = [width // 2, width - width // 2]
     rope = values.get("rope_parameters") or {}
-    if factors := {key: rope[key] for key in ("short_factor", "long_factor") if key in rope}:
-        step = _head_scale(facts, cut)
-        sizes["rope_parameters"] = {key: one[::step] for key, one in factors.items()}
+    if factor_keys := [key for key in ("short_factor", "long_factor") if key in rope]:
+        step = _head_scale(dims, target)
+        sizes["rope_parameters"] = {key: rope[key][::step] for key in factor_keys}
     if sections := rope.get("mrope_section"):
-        others = [one // _head_scale(facts, cut) for one in sections[1:]]
-        first = sum(sections) // _head_scale(facts, cut) - sum(others)
+        others = [section // _head_scale(dims, target) for section in sections[1:]]
+        first = sum(sections) // _head_scale(dims, target) - sum(others)
         sizes["rope_parameters"] = {"mrope_section": [first, *others]}
     return sizes
 
 
-def _head_scale(facts: Values, cut: _Cut) -> int:
+def _head_scale(dims: Values, target: _Target) -> int:
     """By how much every size of a head is divided, so that their proportions hold."""
-    usual = facts.get("hidden_size", 0) // facts.get("num_attention_heads", 1)
-    return 1 if cut.real_heads else max(1, facts.get("head_dim", usual) // _HEAD_SIZE)
+    usual = dims.get("hidden_size", 0) // dims.get("num_attention_heads", 1)
+    return 1 if target.real_heads else max(1, dims.get("head_dim", usual) // _HEAD_SIZE)
 
 
-def _size(key: str, value: int, facts: Values, cut: _Cut, layers: int) -> int:
-    kind, depth = _kind(key), facts.get("num_hidden_layers", 0)
-    heads, width = facts.get("num_attention_heads", 0), facts.get("hidden_size", 0)
-    few_heads = min(4 * cut.tensor, heads or 4 * cut.tensor)
-    head_size = width // heads if cut.real_heads and heads else _HEAD_SIZE
+def _size(key: str, value: int, dims: Values, target: _Target, layers: int) -> int:
+    kind, depth = _kind(key), dims.get("num_hidden_layers", 0)
+    heads, width = dims.get("num_attention_heads", 0), dims.get("hidden_size", 0)
+    few_heads = min(4 * target.tensor, heads or 4 * target.tensor)
+    head_size = width // heads if target.real_heads and heads else _HEAD_SIZE
     narrow = few_heads * head_size
     if kind in ("heads", "key_heads", "head_size", "state_head_size") and 0 < width <= narrow:
         return value
-    if kind == "state_head_size" or (kind == "head_size" and not heads and "expand" in facts):
-        return head_size * facts.get("expand", 2)  # together, they are as wide as the mixer
+    if kind == "state_head_size" or (kind == "head_size" and not heads and "expand" in dims):
+        return head_size * dims.get("expand", 2)  # together, they are as wide as the mixer
     if kind == "head_size":
-        return min(value, max(2, value // _head_scale(facts, cut) // 2 * 2))
+        return min(value, max(2, value // _head_scale(dims, target) // 2 * 2))
     if kind == "key_heads" and heads <= few_heads:
         return value
     if kind == "table":
-        own = value == facts.get("vocab_size") or "unpadded" in key or "per_layer" in key
-        return min(value, (cut.vocabulary or facts.get("vocab_size", value)) if own else _TABLE)
+        if value == dims.get("vocab_size") or "unpadded" in key or "per_layer" in key:
+            return min(value, target.vocabulary or dims.get("vocab_size", value))
+        return min(value, _TABLE)
     limits = {
         "depth": value if layers == depth else layers,
         "dense_layers": value if layers == depth else layers - 1,
@@ -200,8 +207,8 @@ def _size(key: str, value: int, facts: Values, cut: _Cut, layers: int) -> int:
         "chosen_groups": 1,
         "experts": _EXPERTS,
         "heads": few_heads,
-        "key_heads": few_heads if value >= heads else max(2, cut.tensor),
+        "key_heads": few_heads if value >= heads else max(2, target.tensor),
         "rank": _HEAD_SIZE,
-        "width": narrow if value in (width, facts.get("text_width")) else 2 * narrow,
+        "width": narrow if value in (width, dims.get("text_width")) else 2 * narrow,
     }
     return min(value, limits[str(kind)])

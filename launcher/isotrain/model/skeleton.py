@@ -44,7 +44,7 @@ def build_skeleton(description: ModelDescription, dtype: torch.dtype = torch.flo
     mark_towers(model, options.train_towers)
     mark_experts(model)
     _untie(model, options.untie or [])
-    narrow = {name: one for name, one in model.named_buffers() if one.dtype == dtype}
+    narrow = {name: buffer for name, buffer in model.named_buffers() if buffer.dtype == dtype}
     for name in kept_in_fp32(model, narrow, dtype):
         narrow[name].data = narrow[name].float()
     freeze(model, options.freeze)
@@ -53,14 +53,14 @@ def build_skeleton(description: ModelDescription, dtype: torch.dtype = torch.flo
 
 
 def drop_weak_references(model: nn.Module) -> None:
-    """torch cannot give values to a parameter that a recurrent layer watches for replacement."""
+    """`swap_tensors` refuses a parameter to which a recurrent layer holds a weak reference."""
     for module in model.modules():
         if isinstance(module, nn.RNNBase):
             module._flat_weight_refs = [None] * len(module._flat_weights)
 
 
 def kept_in_fp32(model: Any, names: Iterable[str], dtype: torch.dtype) -> list[str]:
-    """Those of these tensors that `from_pretrained` holds in fp32, when asked for this type."""
+    """The names of the tensors that `from_pretrained` keeps in fp32 when it loads this dtype."""
     patterns = model._get_dtype_plan(dtype)
     return [name for name in names if any(re.search(pattern, name) for pattern in patterns)]
 
@@ -105,7 +105,7 @@ def _without_values(module: nn.Module, name: str, parameter: Any) -> Any:
 def layer_lists(model: nn.Module) -> list[nn.ModuleList]:
     """Each stack of transformer layers: one in a decoder, two in an encoder-decoder.
 
-    Those of a tower are left out, since text never passes through them.
+    A tower's layers are left out, since text never passes through them.
     """
     whole = {name for m in model.modules() for name in getattr(m, "_no_split_modules", None) or ()}
     found: list[nn.ModuleList] = []
@@ -139,7 +139,7 @@ def transformer_layers(model: nn.Module) -> list[nn.Module]:
 
 
 def trained_tower_layers(model: nn.Module) -> list[nn.Module]:
-    """The layers that `model.train_towers` adds to those that keep activations."""
+    """The towers' layers that train under `model.train_towers`, and so keep activations."""
     layers = (
         m for m in model.modules() if isinstance(m, GradientCheckpointingLayer) and in_tower(m)
     )

@@ -24,9 +24,9 @@ Spill = Callable[[Tensor], Tensor]  # moves a weight to other storage on the hos
 
 @contextmanager
 def spilling(folder: Path, room: int) -> Iterator[Spill]:
-    """Yields what leaves the first `room` bytes of weights in memory, and maps the rest.
+    """Yields a function that keeps `room` bytes of weights in memory, and the rest in mapped files.
 
-    Merging and saving touch every page, so a thread keeps handing them back to the file.
+    Merging and saving touch every page, so a thread keeps releasing the pages to the files.
     """
     segments: list[mmap.mmap] = []
     files, done = ExitStack(), threading.Event()
@@ -38,12 +38,12 @@ def spilling(folder: Path, room: int) -> Iterator[Spill]:
         if room >= 0 or not value.nbytes:
             return value
         if not segments or file.tell() + value.nbytes > len(segments[-1]):
-            # It is sparse and has no name, so it takes what is written, and leaves nothing.
+            # The file is sparse and unnamed: it uses only the disk that is written, until exit.
             file = files.enter_context(tempfile.TemporaryFile(dir=folder))  # noqa: SIM115
             file.truncate(max(_SEGMENT_BYTES, value.nbytes))
             segments.append(mmap.mmap(file.fileno(), 0))
         start = file.tell()
-        # Written, since a full disk would answer a store into the mapping with SIGBUS.
+        # On a full disk `write` raises, while a store into the mapping would die of SIGBUS.
         file.write(value.contiguous().view(-1).view(torch.uint8).numpy().data)
         file.seek(-value.nbytes % mmap.PAGESIZE, os.SEEK_CUR)
         file.flush()

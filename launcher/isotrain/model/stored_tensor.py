@@ -11,7 +11,7 @@ from isotrain.model.parameter_shard import Cut
 @dataclass(frozen=True)
 class StoredTensor:
     read: Callable[[], torch.Tensor]
-    shape: tuple[int, ...] | None = None  # None if only converting it would tell
+    shape: tuple[int, ...] | None = None  # None if it is known only after conversion
     read_rows: Callable[[Cut], torch.Tensor] | None = None
     coded: bool = False  # whether it holds 8-bit codes, which mean nothing without their scales
 

@@ -17,7 +17,7 @@ from isotrain.data.added_tokens import (
     tokens_to_add,
 )
 from isotrain.data.files.decoding import read_text
-from isotrain.model.hub import model_file
+from isotrain.model.hub import first_line, model_file
 from isotrain.support.errors import UserError
 
 BYTES = "bytes"
@@ -56,9 +56,9 @@ def load_tokenizer(model: ModelConfig) -> Any | None:
     if name == BYTES and (model.tokenizer or not model.name):
         tokenizer = byte_tokenizer()
     elif model.tokenizer is None and _is_folder_without_tokenizer(name):
-        for key in (key for key in _NEED_A_TOKENIZER if getattr(model, key)):
+        if given := [key for key in _NEED_A_TOKENIZER if getattr(model, key)]:
             raise UserError(
-                f"model.{key} needs a tokenizer, and {name} holds none. "
+                f"model.{given[0]} needs a tokenizer, and {name} holds none. "
                 "Name one with model.tokenizer=ID_OR_FOLDER, or model.tokenizer=bytes."
             )
         return None
@@ -69,8 +69,10 @@ def load_tokenizer(model: ModelConfig) -> Any | None:
             {"extra_special_tokens": tokens}, replace_extra_special_tokens=False
         )
         tokenizer.init_kwargs[ADDED_BEFORE] = all_added_tokens(model.add_tokens, tokenizer)
-    for key in (key for key in ("pad_token", "eos_token") if getattr(model, key) is not None):
-        if (token := getattr(model, key)) not in tokenizer.get_vocab():
+    for key in ("pad_token", "eos_token"):
+        if (token := getattr(model, key)) is None:
+            continue
+        if token not in tokenizer.get_vocab():
             raise UserError(
                 f"model.{key}={token} is not one of the tokenizer's tokens. Add it with "
                 f"{add_tokens_override([*model.add_tokens, token])}."
@@ -120,13 +122,13 @@ def _load(key: str, name: str, model: ModelConfig) -> Any:
             revision=model.revision if name == model.name else None,
             trust_remote_code=model.trust_remote_code,
         )
-    except Exception as error:  # each tokenizer class and the Hub client raise their own kinds
+    except Exception as error:  # Tokenizer classes and the Hub's client raise many types.
         if "trust_remote_code" in str(error):
             raise UserError(
                 f"The tokenizer of {key}={name} runs code that ships with it. "
                 "If you trust that code, set model.trust_remote_code=true."
             ) from error
-        cause = (str(error).strip() or type(error).__name__).splitlines()[0].rstrip(".")
+        cause = first_line(error).rstrip(".")
         raise UserError(
             f"Cannot load a tokenizer from {key}={name}: {cause}. Check the name, or give "
             "another tokenizer with model.tokenizer=ID_OR_FOLDER."

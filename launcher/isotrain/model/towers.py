@@ -1,4 +1,4 @@
-"""The parts of a multimodal model that read pictures or sound, which are frozen by default."""
+"""The parts of a multimodal model that read images or audio, which are frozen by default."""
 
 import re
 from collections.abc import Iterator
@@ -10,22 +10,22 @@ from isotrain.model.config_overrides import parts_of
 from isotrain.model.freezing import keep_frozen
 
 _MARK = "_isotrain_tower"
-_OTHER_SENSES = re.compile("vision|visual|image|video|audio|speech|vq")
-_HEARING = re.compile("audio|speech")
+_MODALITIES = re.compile("vision|visual|image|video|audio|speech|vq")
+_AUDIO = re.compile("audio|speech")
 
 
 def mark_towers(model: Any, train: bool) -> None:
-    """No row has sound, so a tower for that never trains."""
+    """An audio tower is frozen even with `train`, since no row has audio."""
     names = {module: name for name, module in model.named_modules()}
     for tower in _towers(model):
-        if not train or _HEARING.search(names[tower]):
+        if not train or _AUDIO.search(names[tower]):
             keep_frozen(tower, set(tower.parameters()))
         for module in tower.modules():
             vars(module)[_MARK] = True
 
 
 def in_tower(module: nn.Module) -> bool:
-    """Whether this module is part of a tower, or of what joins one to the language model."""
+    """Whether this module is part of a tower, or of its projector into the language model."""
     return _MARK in vars(module)
 
 
@@ -34,14 +34,14 @@ def _towers(model: Any) -> list[nn.Module]:
     embedding, head = model.get_input_embeddings(), model.get_output_embeddings()
     if text is not config and not config.is_encoder_decoder:
         # All that lies outside the language model serves the towers.
-        readers = [m for m in model.modules() if m is not model and _built_from(m, [text])]
-        if reader := next((m for m in readers if embedding in m.modules()), None):
-            return list(_beside(model, {reader, head}))
-    senses = [part for key, part in parts_of(config).items() if _OTHER_SENSES.search(key)]
-    if not senses:
+        text_models = [m for m in model.modules() if m is not model and _built_from(m, [text])]
+        if language_model := next((m for m in text_models if embedding in m.modules()), None):
+            return list(_beside(model, {language_model, head}))
+    configs = [part for key, part in parts_of(config).items() if _MODALITIES.search(key)]
+    if not configs:
         return []
     branches = _beside(model, {embedding, head})
-    return [branch for branch in branches if any(_built_from(m, senses) for m in branch.modules())]
+    return [branch for branch in branches if any(_built_from(m, configs) for m in branch.modules())]
 
 
 def _built_from(module: nn.Module, configs: list[Any]) -> bool:
@@ -49,7 +49,7 @@ def _built_from(module: nn.Module, configs: list[Any]) -> bool:
 
 
 def _beside(module: nn.Module, kept: set[Any]) -> Iterator[nn.Module]:
-    """The largest modules that neither hold one of those to keep nor lie within one."""
+    """The largest modules that neither contain a module in `kept` nor lie within one."""
     for child in module.children():
         if kept.isdisjoint(child.modules()):
             yield child

@@ -27,8 +27,9 @@ _NEW_TOKEN_SPREAD = 0.01  # of the old rows' spread: enough to tell new tokens a
 _COMPUTED = re.compile(r"(inv_freq|position_ids|attn\.bias|attention\.bias|masked_bias)$")
 
 
-def _some(names: list[str]) -> str:
-    return f"{len(names)} weights, such as {names[0]}, are" if names[1:] else f"{names[0]} is"
+def _weights_are(names: list[str]) -> str:
+    """The start of a sentence about these weights."""
+    return f"{len(names)} weights, such as {names[0]}, are" if len(names) > 1 else f"{names[0]} is"
 
 
 def initial_name(parameter: torch.Tensor) -> str | None:
@@ -48,12 +49,12 @@ class InitialWeights:
 
     @cached_property
     def _skeleton(self) -> Any:
-        # This is a separate copy, since plugins change the one that trains.
+        # This is a separate copy, since plugins change the model that trains.
         return build_skeleton(self._description)
 
     @cached_property
     def _aliases(self) -> dict[str, list[str]]:
-        """Each parameter's names, the first being its own. Tied ones have several."""
+        """Each parameter's names, with the main name first. A tied parameter has several."""
         names = defaultdict(list)
         for name, parameter in self._skeleton.named_parameters(remove_duplicate=False):
             names[parameter].append(name)
@@ -78,14 +79,15 @@ class InitialWeights:
 
     @cached_property
     def _class_rows(self) -> dict[str, list[int | None]]:
-        """For a stored classifier whose classes are not this run's, in this run's order."""
+        """Each class's stored row, by parameter, if the stored classifier has other classes."""
         found: dict[str, list[int | None]] = {}
         config = self._description.config
         for name in class_parameters(self._skeleton):
             if (stored := self._find(name)) and stored.shape:
                 names = [config.id2label[row] for row in range(config.num_labels)]
                 rows = stored_rows(names, self._stored_config, stored.shape[0])
-                found |= {name: rows} if rows != list(range(stored.shape[0])) else {}
+                if rows != list(range(stored.shape[0])):
+                    found[name] = rows
         return found
 
     def adopt(self, model: nn.Module) -> None:
@@ -117,7 +119,7 @@ class InitialWeights:
         return seeded_value(model, name, self._seed)
 
     def stored_part(self, parameter: nn.Parameter, cut: Cut | None) -> torch.Tensor | None:
-        """A part of its initial value in the stored type, if the files hold that value as it is."""
+        """A slice of the initial value in the stored dtype, or None if it is not stored as is."""
         name = initial_name(parameter)
         stored = self._find(name) if name and parameter.is_meta else None
         if name is None or stored is None or name in self._class_rows:
@@ -133,7 +135,7 @@ class InitialWeights:
             return self._with_new_tokens(name, stored.read().float())
         value = seeded_value(self._skeleton, name, self._seed)
         if stored:
-            kept = {row: own for row, own in enumerate(self._class_rows[name]) if own is not None}
+            kept = {new: old for new, old in enumerate(self._class_rows[name]) if old is not None}
             value[list(kept)] = stored.read().float()[list(kept.values())]
         return value
 
@@ -171,22 +173,23 @@ class InitialWeights:
                 )
         if missing and len(missing) == len(list(self._skeleton.parameters())):
             raise UserError(f"The weights in {options.name} are not those of its config.json.")
-        notes = self._left_aside()
+        notes = self._notes_on_unread()
         if stored_as := self._quantisation:
             notes.append(
                 f"{options.name} is stored quantised by {stored_as['quant_method']}, and is read "
                 "as floats. It stays small only under a plugin that quantises layers."
             )
         if missing:
-            notes.append(f"{_some(missing)} not stored, and will start at random.")
-        for rows in list(self._class_rows.values())[:1]:
+            notes.append(f"{_weights_are(missing)} not stored, and will start at random.")
+        if self._class_rows:
+            rows = next(iter(self._class_rows.values()))  # They are the same for weight and bias.
             kept = sum(row is not None for row in rows)
             notes.append(
                 f"{kept} of this run's {len(rows)} classes are those of {options.name}, and keep "
                 "their rows of its head. Any others start at random."
             )
         if options.untie:
-            notes.append(f"{_some(options.untie)} kept apart, though the config says tied.")
+            notes.append(f"{_weights_are(options.untie)} kept apart, though the config says tied.")
         return notes
 
     def stored_apart(self) -> list[str]:
@@ -195,17 +198,21 @@ class InitialWeights:
             return []
         apart = []
         for name, _ in self._skeleton.named_parameters():
-            first, *others = [alias for alias in self._aliases[name] if alias in stored] or [name]
-            apart += [one for one in others if not stored[one].read().equal(stored[first].read())]
+            aliases = [alias for alias in self._aliases[name] if alias in stored]
+            for alias in aliases[1:]:
+                if not stored[alias].read().equal(stored[aliases[0]].read()):
+                    apart.append(alias)
         return apart
 
-    def _left_aside(self) -> list[str]:
+    def _notes_on_unread(self) -> list[str]:
         notes = []
         if unused := [key for key in self._stored.unused if not _COMPUTED.search(key)]:
             kind = type(self._skeleton).__name__
-            notes.append(f"{_some(unused)} stored, but no part of {kind}, and will be left out.")
+            notes.append(
+                f"{_weights_are(unused)} stored, but no part of {kind}, and will be left out."
+            )
         if apart := self.stored_apart():
-            notes.append(f"{_some(apart)} tied in this run, and not read from the files.")
+            notes.append(f"{_weights_are(apart)} tied in this run, and not read from the files.")
         return notes
 
     def _find(self, name: str) -> StoredTensor | None:
@@ -214,6 +221,7 @@ class InitialWeights:
         return next((stored[alias] for alias in self._aliases[name] if alias in stored), None)
 
     def _grows(self, name: str, shape: tuple[int, ...]) -> bool:
+        """Whether the stored shape lacks only the rows of new tokens."""
         rows, *rest = self._skeleton.get_parameter(name).shape or (0,)
         vocabulary = self._description.config.get_text_config().vocab_size
         return rows == vocabulary and shape[0] < rows and list(shape[1:]) == rest

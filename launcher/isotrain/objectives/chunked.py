@@ -24,7 +24,7 @@ _NEUTRAL_HOOKS = ("deepspeed.", "isotrain.", "transformers.")
 
 def obstacle(model: Any) -> str | None:
     """What keeps this model's loss from being chunked, as far as its structure shows."""
-    if reason := _around_the_layer(model):
+    if reason := _model_obstacle(model):
         return reason
     layer = model.get_output_embeddings()
     if type(layer) is not nn.Linear or set(layer._parameters) != {"weight", "bias"}:
@@ -34,9 +34,9 @@ def obstacle(model: Any) -> str | None:
     return None
 
 
-def takes_any_positions(model: Any) -> bool:
-    """Whether `labelled_loss` suits this decoder: no third party has a hand in its output."""
-    if _around_the_layer(model):
+def allows_labelled_loss(model: Any) -> bool:
+    """Whether `labelled_loss` suits this decoder: no third party's code changes its output."""
+    if _model_obstacle(model):
         return False
     return not any(map(has_third_party_code, model.get_output_embeddings().modules()))
 
@@ -53,7 +53,7 @@ def labelled_loss(
 ) -> Tensor:
     """The cross-entropy, from an output layer that is called on the labelled positions alone."""
     targets = next_labels(batch).flatten()
-    # A filler takes its first position, which has no target either.
+    # A filler micro-batch has no labels, so it takes position 0, whose target is IGNORE.
     chosen = torch.nonzero_static(targets != IGNORE, size=max(1, batch.targets), fill_value=0)[:, 0]
 
     def select(layer: nn.Module, arguments: tuple[Tensor, ...]) -> Tensor:
@@ -76,31 +76,31 @@ class ChunkedLoss:
     summed: bool = True  # if not, it gives each position's loss
 
     def __call__(self, forward: Callable[..., Any], batch: MicroBatch) -> Tensor:
-        return self._run(forward, batch, self._decoy(batch))[0]
+        return self._run(forward, batch, self._dummy_output(batch))[0]
 
     def checked(self, forward: Callable[..., Any], batch: MicroBatch) -> Tensor | None:
         """The loss; None if this model does more to its logits than `head` says.
 
-        A small copy cannot show what depends on the real sizes or on stored values.
+        The probe's small copy cannot show what depends on the real sizes or on stored values.
         """
-        decoy = self._decoy(batch)
-        sample = decoy[0, 0, ::7]
+        dummy = self._dummy_output(batch)
+        sample = dummy[0, 0, ::7]
         sample.copy_(torch.linspace(-200, 200, len(sample)))
-        expected = self.head.logits(decoy.clone())
-        loss, logits = self._run(forward, batch, decoy)
+        expected = self.head.logits(dummy.clone())
+        loss, logits = self._run(forward, batch, dummy)
         if logits is None or logits.shape != expected.shape:
             return None
         return loss if torch.allclose(logits.float(), expected, rtol=1e-5, atol=1e-6) else None
 
-    def _decoy(self, batch: MicroBatch) -> Tensor:
-        """One position's logits, for the rest of the model's forward pass to work on."""
+    def _dummy_output(self, batch: MicroBatch) -> Tensor:
+        """Stands in for the output layer's result in the rest of the model's forward pass."""
         size = self.model.config.get_text_config().vocab_size
         return torch.zeros(1, 1, size, device=batch.labels.device)
 
     def _run(
-        self, forward: Callable[..., Any], batch: MicroBatch, decoy: Tensor
+        self, forward: Callable[..., Any], batch: MicroBatch, dummy: Tensor
     ) -> tuple[Tensor, Tensor | None]:
-        """The loss, and what the model made of the decoy."""
+        """The loss, and the logits that the model computed from the dummy output."""
         layer, inputs, targets = self.model.get_output_embeddings(), batch.inputs, batch.labels
         if self.task.aligned:
             targets = next_labels(batch)
@@ -118,11 +118,11 @@ class ChunkedLoss:
                 return cross_entropies(*given, self.multiply)
             return summed_cross_entropy(*given, self.multiply, criterion=batch.criterion)
 
-        def set_aside(module: nn.Module, args: Any, loss: Tensor) -> Tensor:
+        def keep_loss(module: nn.Module, args: Any, loss: Tensor) -> Tensor:
             losses.append(loss)
-            return decoy
+            return dummy
 
-        def hand_back(module: nn.Module, args: Any, output: Any) -> Any:
+        def return_loss(module: nn.Module, args: Any, output: Any) -> Any:
             loss = losses[0]
             if self.head.auxiliary:
                 loss = loss + output.aux_loss.float() * (self.head.auxiliary * batch.targets)
@@ -131,8 +131,8 @@ class ChunkedLoss:
         # The loss passes through DeepSpeed's hooks on both outputs, which start its backward pass.
         with (
             forward_replaced(layer, loss_of),
-            layer.register_forward_hook(set_aside),
-            self.model.register_forward_hook(hand_back, prepend=True),
+            layer.register_forward_hook(keep_loss),
+            self.model.register_forward_hook(return_loss, prepend=True),
         ):
             output = forward(**inputs, use_cache=False)
         return output.loss, output.logits
@@ -146,26 +146,26 @@ class ChunkedLoss:
 
 
 class CheckedOnce:
-    """The chunked loss, if the first micro-batch bears out what the probe found."""
+    """The chunked loss, if the first micro-batch confirms what the probe found."""
 
     def __init__(
         self, chunked: ChunkedLoss, fall_back: Callable[[str], Loss], device: torch.device
     ) -> None:
         self._chunked, self._fall_back, self._device = chunked, fall_back, device
-        self._settled: Loss | None = None
+        self._chosen: Loss | None = None
 
     def __call__(self, forward: Callable[..., Any], batch: MicroBatch) -> torch.Tensor:
-        if self._settled is None:
+        if self._chosen is None:
             reason = obstacle(self._chunked.model)  # a plugin may have added hooks since
             if reason is None and (loss := self._try(forward, batch)) is not None:
-                self._settled = self._chunked
+                self._chosen = self._chunked
                 return loss
             reason = reason or "the model changes its logits after the output layer"
-            self._settled = self._fall_back(reason)
-        return self._settled(forward, batch)
+            self._chosen = self._fall_back(reason)
+        return self._chosen(forward, batch)
 
     def _try(self, forward: Callable[..., Any], batch: MicroBatch) -> torch.Tensor | None:
-        """A pass that fails leaves the random state as it was, for the one that replaces it."""
+        """If the check fails, the random state is restored for the pass that the fallback runs."""
         generators = [torch.default_generator]
         if self._device.type == "cuda":
             generators.append(torch.cuda.default_generators[torch.cuda.current_device()])
@@ -185,7 +185,7 @@ def fallback_note(reason: str) -> str:
     return f"The model's own loss is used, which holds all the logits: {reason}."
 
 
-def _around_the_layer(model: Any) -> str | None:
+def _model_obstacle(model: Any) -> str | None:
     if not isinstance(model, PreTrainedModel) or not written_in(type(model), ("transformers",)):
         return "a plugin replaced the model"
     if "_loss_function" in vars(model) or is_altered(model, _NEUTRAL_HOOKS):

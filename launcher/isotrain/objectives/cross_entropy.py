@@ -18,7 +18,7 @@ from isotrain.support.devices import kernel_device
 _CHUNK_LOGITS = {"cpu": 2**23, "cuda": 2**26}
 _FEWEST_ROWS = 128  # below this, reading the weight costs more than multiplying by it
 _MOST_ROUNDINGS = 16  # each chunk rounds a 16-bit weight gradient once more
-_WORTH_A_PLUGIN = 2**19  # logits from which a faster product outweighs the chunks' bookkeeping
+_WORTH_A_PLUGIN = 2**19  # with more logits, a plugin's faster product outweighs chunking's overhead
 _WORTH_SELECTING = 0.9  # the labelled share below which a CPU gains by leaving positions out
 
 
@@ -45,11 +45,11 @@ class LossInputs:
     rows: int  # per chunk
     shard: LayerShare | None  # the rank's part of the vocabulary; None for all of it
     multiply: MatrixProduct | None
-    summed: bool = True  # if not, each position's loss is given, and has a gradient of its own
+    summed: bool = True  # if not, each position's loss is returned, and gets its own gradient
     criterion: "Criterion | None" = None
 
 
-# A loss other than the cross-entropy, which does what `_losses_in_place` does.
+# Replaces the cross-entropy of a chunk. It has the same contract as `_losses_in_place`.
 Criterion = Callable[[Tensor, slice, LossInputs, Tensor | None], Tensor]
 
 
@@ -65,14 +65,15 @@ def summed_cross_entropy(
     rows: int | None = None,
     criterion: Criterion | None = None,
 ) -> Tensor:
-    """In fp32. `labelled` counts the targets that are not IGNORE, which spares a GPU a wait."""
+    """In fp32. `labelled` counts the targets that are not IGNORE; passing it avoids a GPU sync."""
     hidden, targets = hidden.reshape(-1, hidden.shape[-1]), targets.reshape(-1)
     rows = rows or chunk_rows(labelled, weight, shard)
     at_once = shard is None and labelled <= rows and not criterion
     if multiply and labelled * len(weight) > _WORTH_A_PLUGIN:
         at_once = False
     nearly_all = hidden.is_cpu and labelled >= _WORTH_SELECTING * len(targets)
-    if not (at_once and len(targets) <= rows and nearly_all):
+    keeps_unlabelled = at_once and len(targets) <= rows and nearly_all
+    if not keeps_unlabelled:
         positions = torch.nonzero_static(targets != IGNORE, size=labelled).squeeze(1)
         hidden, targets = hidden.index_select(0, positions), targets.index_select(0, positions)
     if at_once:
@@ -92,7 +93,7 @@ def cross_entropies(
     shard: LayerShare | None = None,
     multiply: MatrixProduct | None = None,
 ) -> Tensor:
-    """Each position's, in one dimension. It is 0 where the target is IGNORE."""
+    """Each position's loss, flattened. It is 0 where the target is IGNORE."""
     hidden, targets = hidden.reshape(-1, hidden.shape[-1]), targets.reshape(-1)
     positions = torch.nonzero_static(targets != IGNORE, size=labelled).squeeze(1)
     rows = _evened(chunk_rows(labelled, weight, shard), labelled)
@@ -103,6 +104,7 @@ def cross_entropies(
 
 
 def _evened(rows: int, labelled: int) -> int:
+    """The chunk size that spreads the positions evenly over the same number of chunks."""
     return math.ceil(labelled / math.ceil(labelled / rows)) if labelled else 1
 
 
@@ -127,8 +129,9 @@ def chunk_rows(labelled: int, weight: Tensor, shard: LayerShare | None = None) -
 class _Chunked(torch.autograd.Function):
     """Takes the gradients while each chunk's logits are at hand, so none is computed twice.
 
-    fp16 cannot: without the loss scale, which arrives in the backward pass, they would underflow.
-    Nor can a trained layer whose positions each get their own factor there.
+    Two cases recompute the logits in the backward pass instead. In fp16, the gradients would
+    underflow without the loss scale, which arrives only then. With a loss for each position, the
+    layer's gradients need each position's incoming gradient.
     """
 
     @staticmethod
@@ -152,7 +155,7 @@ class _Chunked(torch.autograd.Function):
             hidden, weight, bias = ctx.saved_tensors
             wanted = ctx.needs_input_grad[:3]
             return *_sweep(hidden, weight, bias, ctx.inputs, wanted, factor)[1], None
-        return *(None if each is None else each.mul_(factor) for each in gradients), None
+        return *(None if grad is None else grad.mul_(factor) for grad in gradients), None
 
 
 def _sweep(
@@ -164,9 +167,10 @@ def _sweep(
     factor: Tensor | None = None,
 ) -> tuple[Tensor, list[Tensor | None]]:
     """The loss, and the wanted gradients of `factor` times it, for hidden, weight and bias."""
-    fresh = torch.empty_like if len(hidden) else torch.zeros_like
+    # The first chunk overwrites the weight's gradient, so it needs zeros only if there is no chunk.
+    allocate = torch.empty_like if len(hidden) else torch.zeros_like
     grad_hidden = torch.empty_like(hidden) if wanted[0] else None
-    grad_weight = fresh(weight) if wanted[1] else None
+    grad_weight = allocate(weight) if wanted[1] else None
     grad_bias = hidden.new_zeros(len(weight), dtype=torch.float32) if wanted[2] else None
     loss = hidden.new_zeros(() if inputs.summed else len(hidden), dtype=torch.float32)
     products = products_for(weight, inputs.rows, inputs.multiply)
@@ -197,7 +201,7 @@ def _sweep(
 def _losses_in_place(
     raw: Tensor, part: slice, inputs: LossInputs, gradient: Tensor | None
 ) -> Tensor:
-    """A chunk's losses, as a column. It overwrites `raw`, which `gradient` may be too."""
+    """A chunk's losses, as a column. It overwrites `raw`, and `gradient` may alias `raw`."""
     head, shard, targets = inputs.head, inputs.shard, inputs.targets[part]
     slope: Tensor | float = head.scale
     if head.cap:
@@ -209,17 +213,17 @@ def _losses_in_place(
         raw.mul_(head.scale)
 
     columns = (targets - shard.start if shard else targets)[:, None]
-    here = ((columns >= 0) & (columns < raw.shape[1])).float()
+    in_shard = ((columns >= 0) & (columns < raw.shape[1])).float()
     columns = columns.clamp(0, raw.shape[1] - 1)
     log_probs = _log_softmax_in_place(raw, shard)
     picked = log_probs.gather(1, columns)
     if gradient is not None:
         # The target's probability may be so near 1 that only fp32 holds the difference.
-        at_target = (picked.exp() - here).to(gradient.dtype)
+        at_target = (picked.exp() - in_shard).to(gradient.dtype)
         torch.exp(log_probs, out=gradient).scatter_(1, columns, at_target)
         if head.cap or head.scale != 1:
             gradient.mul_(slope)
-    return -(shard.peers.sum(picked * here) if shard else picked)
+    return -(shard.peers.sum(picked * in_shard) if shard else picked)
 
 
 def _log_softmax_in_place(logits: Tensor, shard: LayerShare | None) -> Tensor:
@@ -227,5 +231,5 @@ def _log_softmax_in_place(logits: Tensor, shard: LayerShare | None) -> Tensor:
         return torch.log_softmax(logits, 1, out=logits)
     # This finds the shard's log-sum-exp without a second tensor of its size.
     largest = logits.amax(1, keepdim=True)
-    own = largest - torch.log_softmax(logits, 1, out=logits).amax(1, keepdim=True)
-    return logits.add_(own - torch.stack(shard.peers.all(own)).logsumexp(0))
+    shard_lse = largest - torch.log_softmax(logits, 1, out=logits).amax(1, keepdim=True)
+    return logits.add_(shard_lse - torch.stack(shard.peers.all(shard_lse)).logsumexp(0))

@@ -1,4 +1,4 @@
-"""The objective of a task that compares the model's logits with a teacher's, a few at a time."""
+"""The objective of a task that compares the model's logits with a teacher's, chunk by chunk."""
 
 from dataclasses import dataclass, field, replace
 from functools import partial
@@ -19,7 +19,7 @@ from isotrain.runtime.loader import GlobalBatch
 from isotrain.support.devices import kernel_device
 
 # A task gets a chunk in pieces, since autograd keeps several tensors of the size that it is given.
-# A CPU's should stay in its cache, and a GPU's must outlast their launches.
+# On a CPU a piece should fit the cache. On a GPU it must be large enough to hide kernel launches.
 _PIECES = {"cpu": 8, "cuda": 2}
 
 
@@ -37,9 +37,9 @@ class FromTeacher(TaskObjective):
         return replace(batch, micro_batches=micro_batches)
 
     def _loss(self, head: dict[str, float] | None) -> Loss:
-        return partial(self._taught_loss, self._cross_entropy(head))
+        return partial(self._distillation_loss, self._cross_entropy(head))
 
-    def _taught_loss(self, summed: Loss, forward: Forward, batch: MicroBatch) -> Tensor:
+    def _distillation_loss(self, summed: Loss, forward: Forward, batch: MicroBatch) -> Tensor:
         """`summed` runs the student, and takes the loss with the batch's criterion."""
         output = batch.prepared or self.run.frozen_models["teacher"](batch)
         vocabulary = self.run.description.config.get_text_config().vocab_size
@@ -49,7 +49,7 @@ class FromTeacher(TaskObjective):
 
     def _from_all_logits(self, forward: Forward, batch: MicroBatch) -> Tensor:
         criterion, positions = batch.criterion, labelled_positions(batch)
-        criterion.sums.clear()  # The chunks may have been tried on this batch.
+        criterion.sums.clear()  # A failed try of the chunked loss may have added to them.
         logits = self.run.task.logits(forward, batch).flatten(0, 1).index_select(0, positions)
         teacher_logits = criterion.teacher.logits(criterion.teacher.raw(slice(None)))
         return criterion.loss(
@@ -73,10 +73,10 @@ class TeacherCriterion:
         pieces = _PIECES[kernel_device(raw.device)]
         rows = max(1, chunk_logits(raw.device) // (pieces * self.vocabulary))
         teacher_raw, labels = self.teacher.raw(part, inputs.multiply), inputs.targets[part]
-        for piece in (slice(start, start + rows) for start in range(0, len(raw), rows)):
-            whole = (
-                whole_vocabulary(raw[piece], shard, self.vocabulary).detach().requires_grad_(trains)
-            )
+        for start in range(0, len(raw), rows):
+            piece = slice(start, start + rows)
+            whole = whole_vocabulary(raw[piece], shard, self.vocabulary)
+            whole = whole.detach().requires_grad_(trains)
             teacher_logits = self.teacher.logits(teacher_raw[piece])
             with torch.set_grad_enabled(trains):
                 loss = self.loss(inputs.head.logits(whole), teacher_logits, labels[piece])

@@ -26,7 +26,7 @@ from isotrain.runtime.run import Run
 
 
 class FrozenModel:
-    """Every rank makes one, and makes the same calls."""
+    """Its methods run collectives, so every rank must build it and make the same calls."""
 
     def __init__(self, trained: Run, facts: FrozenFacts, sharder: Sharder | None = None) -> None:
         self._run = run = Run(
@@ -72,13 +72,13 @@ class FrozenModel:
         dist.recv(hidden, self._peer(-1))
         return hidden
 
-    def _peer(self, stages_on: int) -> int:
-        return self._run.grid.rank_at(self._run.grid.stage + stages_on)
+    def _peer(self, offset: int) -> int:
+        return self._run.grid.rank_at(self._run.grid.stage + offset)
 
 
 @dataclass(frozen=True)
 class FrozenOutput:
-    """All that a frozen model's logits follow from, at a micro-batch's labelled positions."""
+    """A frozen model's output layer, and its input at a micro-batch's labelled positions."""
 
     states: Tensor
     weight: Tensor
@@ -105,7 +105,7 @@ def frozen_output(model: Any, head: Head, forward: Forward, batch: MicroBatch) -
 
     def keep(hidden: Tensor) -> Tensor:
         states = hidden.flatten(0, 1).index_select(0, labelled_positions(batch))
-        # These outlive ZeRO-3's release of the layer, which empties only its parameters.
+        # ZeRO-3 releases a layer by emptying its parameters, but `.data` keeps the storage alive.
         weight, bias = layer.weight.data, None if layer.bias is None else layer.bias.data
         shard = getattr(layer, "vocabulary_shard", None)
         found.append(FrozenOutput(states, weight, bias, head, shard, size))

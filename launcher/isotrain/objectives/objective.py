@@ -1,4 +1,4 @@
-"""The next-token objective, which the others extend."""
+"""The next-token objective, which is the base class of the other objectives."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,12 +17,12 @@ from isotrain.model.moe_aux_loss import takes_aux_loss_by_example
 from isotrain.objectives.chunked import (
     CheckedOnce,
     ChunkedLoss,
+    allows_labelled_loss,
     chunks_refused,
     fallback_note,
     labelled_loss,
     next_labels,
     obstacle,
-    takes_any_positions,
 )
 from isotrain.objectives.cross_entropy import Head
 from isotrain.runtime.feeds.feed import Feed
@@ -31,7 +31,7 @@ from isotrain.runtime.run import Run
 
 
 class Objective:
-    """Turns a step's batch into a summed loss. Every rank makes one, and makes the same calls."""
+    """Turns a step's batch into a summed loss. Every rank must make the same calls on it."""
 
     sums_positions = True  # If not, the cross-entropy gives a loss for each position.
     can_select_positions = True  # whether the output layer may get the labelled positions alone
@@ -57,7 +57,7 @@ class Objective:
         return {}
 
     def needs_initial_weights(self, feeds: Sequence[Feed]) -> bool:
-        """Whether `before_training` has work to do, for which even a resume loads those."""
+        """Whether `before_training` has work to do. If so, even a resume loads those weights."""
         return False
 
     def before_training(self, feeds: Sequence[Feed]) -> None:
@@ -83,14 +83,13 @@ class Objective:
         return self._cross_entropy(head)
 
     def _cross_entropy(self, head: dict[str, float] | None) -> Loss:
-        """The leanest way to take it that suits the model. `head` is None if only its own does."""
+        """The leanest cross-entropy for the model. `head` is None if it cannot be chunked."""
         run = self.run
         if head is None:
             return self._from_all_logits
         if reason := obstacle(run.model):
-            may_select = run.config.train.loss == "auto" and run.task.aligned
-            may_select &= self.can_select_positions and not head["auxiliary"]
-            if may_select and takes_any_positions(run.model):
+            may_select = run.task.aligned and self.can_select_positions and not head["auxiliary"]
+            if run.config.train.loss == "auto" and may_select and allows_labelled_loss(run.model):
                 self.loss_used = "labelled"
                 return partial(labelled_loss, run.model, summed=self.sums_positions)
             return self._fall_back(reason)
@@ -123,7 +122,7 @@ class Objective:
 
 
 def model_loss(forward: Callable[..., Any], batch: MicroBatch) -> torch.Tensor:
-    """The model's own mean loss, times the tokens that it is the mean of."""
+    """The model's own mean loss, times the number of labelled tokens."""
     labels = batch.labels
     if batch.targets == 0:
         # The mean of nothing is NaN. One label with weight zero keeps the same graph.

@@ -17,7 +17,7 @@ def torch_product(left: Tensor, right: Tensor, addend: Tensor | None, out: Tenso
 
 
 class Products:
-    """Every chunk uses the same buffers: fresh ones this large would be paged in each time."""
+    """Every chunk reuses the same buffers, since new buffers this large would be paged in anew."""
 
     def __init__(self, weight: Tensor, rows: int, multiply: MatrixProduct) -> None:
         self._weight, self._multiply = weight, multiply
@@ -44,7 +44,7 @@ class Products:
         grad_weight: Tensor | None,
         first: bool,
     ) -> None:
-        """Write `grad_states`, and add to `grad_weight`, which holds nothing before the first."""
+        """Write `grad_states`, and add to `grad_weight`, which the `first` chunk overwrites."""
         if grad_scores.dtype != self._weight.dtype:
             grad_scores = self.gradient_buffer(grad_scores).copy_(grad_scores)
         if grad_states is not None:
@@ -54,13 +54,13 @@ class Products:
 
 
 class WidenedProducts:
-    """The same in fp32, a few words at a time, for CPUs that only emulate 16-bit products."""
+    """`Products` in fp32, a tile of the vocabulary at a time, for CPUs that emulate 16 bits."""
 
     def __init__(self, weight: Tensor, rows: int) -> None:
         self._weight = weight
         self._wide = weight.new_empty(rows, len(weight), dtype=torch.float32)
-        words = max(1, _TILE_ELEMENTS // weight.shape[1])
-        self._tiles = [slice(start, start + words) for start in range(0, len(weight), words)]
+        size = max(1, _TILE_ELEMENTS // weight.shape[1])
+        self._tiles = [slice(start, start + size) for start in range(0, len(weight), size)]
 
     def scores(self, states: Tensor) -> Tensor:
         wide, states = self._wide[: len(states)], states.float()

@@ -1,7 +1,7 @@
 """The objective of a task that compares with the untrained model's log-probabilities.
 
 The run's own model computes them before its first update, on the run's layout, so there is no
-second model. Every rank holds them as a table for each set of rows, and checkpoints keep those.
+second model. Every rank holds them as a table for each set of rows, which checkpoints save.
 """
 
 import math
@@ -41,15 +41,15 @@ class FromScoresAndReference(FromScores):
         self._tables = state
         if not identity:
             return
-        # A run that has taken no step may change its meaning, and the scores are then another's.
+        # A run that has taken no step may still change its config, which makes saved scores stale.
         self._file_metadata = {"made_from": digest_of([identity, chosen_meaning(run.config)])}
         if run.rank == 0 and (run.dir / REFERENCE).is_file():
             with safe_open(run.dir / REFERENCE, "pt") as file:
                 if file.metadata() == self._file_metadata:
                     saved = {key: file.get_tensor(key) for key in file.offset_keys()}
         for key, table in run.grid.gather_objects(saved)[0].items():
-            own = state.get(key, table)
-            state[key] = torch.where(own.isnan(), table, own)
+            known = state.get(key, table)
+            state[key] = torch.where(known.isnan(), table, known)
 
     def state_dict(self) -> dict[str, Tensor]:
         return self._tables
@@ -93,7 +93,7 @@ class FromScoresAndReference(FromScores):
     def _unscored(self, feed: Feed) -> Iterator[Ints]:
         """The rows that lack their scores, batch by batch as the steps will take them."""
         lacking = self._table(feed)[:, 0].isnan().numpy()
-        # A resume can start in the middle of an epoch, so it takes two to see every row.
+        # A resume can start in mid-epoch, so two epochs are scanned to see every row.
         for step in feed.steps[: 2 * feed.order.steps_per_epoch]:
             _, indices = feed.order.step_rows(step)
             if len(indices := indices[lacking[indices]]):
@@ -109,9 +109,8 @@ class FromScoresAndReference(FromScores):
     def _baseline_log_probs(self, feed: Feed, indices: Ints) -> Tensor:
         if feed.name not in self._baseline_rows:
             self._baseline_rows[feed.name] = _BaselineRows(self.run, feed.rows, feed.order)
-        return self.log_probs(
-            loader_for(self.run, self._baseline_rows[feed.name]).load_now(indices)
-        )
+        batch = loader_for(self.run, self._baseline_rows[feed.name]).load_now(indices)
+        return self.log_probs(batch)
 
     def _save(self) -> None:
         if self._file_metadata and self.run.rank == 0:
@@ -120,7 +119,10 @@ class FromScoresAndReference(FromScores):
 
 
 class _BaselineRows:
-    """The task's baseline row for each row. A row keeps its neighbour, and so its reference."""
+    """The task's baseline row for each row, made with the row's neighbour in the first epoch.
+
+    The pairing is the same in every epoch, so the reference's scores stay valid.
+    """
 
     def __init__(self, run: Run, rows: Rows, order: RowOrder) -> None:
         self._task, self._rows = run.task, rows

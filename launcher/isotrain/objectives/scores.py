@@ -35,8 +35,8 @@ class FromScores(TaskObjective):
         self._collected = None
         scores = torch.zeros(len(batch.indices), run.task.examples_per_row, dtype=torch.float64)
         if run.grid.counts_loss and collected:
-            own = [position for positions in batch.positions for position in positions]
-            scores[own] = torch.cat(collected).cpu()
+            local_rows = [position for positions in batch.positions for position in positions]
+            scores[local_rows] = torch.cat(collected).cpu()
         return scores.new_tensor(run.grid.add_up(*scores.flatten().tolist())).view_as(scores)
 
     def _loss(self, head: dict[str, float] | None) -> Loss:
@@ -74,13 +74,13 @@ class FromScores(TaskObjective):
 
 
 def _by_example(by_position: Tensor, batch: MicroBatch, grid: Grid) -> Tensor:
-    """In fp64, since a margin is a small difference of long sums."""
+    """Each example's sum. It is in fp64, since a margin is a small difference of long sums."""
     width, lengths = batch.labels.shape[1], []
     if part := batch.part:
-        others = part.rank * width, (part.ranks - part.rank - 1) * width
-        by_position, width = F.pad(by_position.view(-1, width), others), width * part.ranks
+        padding = part.rank * width, (part.ranks - part.rank - 1) * width
+        by_position, width = F.pad(by_position.view(-1, width), padding), width * part.ranks
     for *earlier, _ in batch.segments:  # A line's padding goes with its last example.
         lengths += [*earlier, width - sum(earlier)]
-    sums = torch.stack([one.sum() for one in by_position.flatten().double().split(lengths)])
+    sums = torch.stack([example.sum() for example in by_position.flatten().double().split(lengths)])
     peers = RankGroup(grid.context_rank, grid.context_ranks, grid.context_group)
     return exchange(sums, forward=peers.sum) if part else sums

@@ -19,13 +19,13 @@ class TaskObjective(Objective):
         self._sums: dict[str, Any] = {}
 
     def take_metrics(self, denominator: float) -> dict[str, float]:
-        own = {
+        local_sums = {
             name: total.cpu() if total.dim() else total.item() for name, total in self._sums.items()
         }
         self._sums = {}
         sums: Counter[str] = Counter()
         # They are gathered by name, since a rank that computed no loss does not know the names.
-        for of_rank in self.run.grid.gather_objects(own):
+        for of_rank in self.run.grid.gather_objects(local_sums):
             sums.update(of_rank)
         return self.run.task.metrics(sums, denominator)
 
@@ -52,5 +52,5 @@ class FromLogits(TaskObjective):
 
 def add_sums(totals: dict[str, Any], sums: Mapping[str, torch.Tensor]) -> None:
     for name, value in sums.items():
-        # They stay tensors, since reading one would wait for a GPU.
+        # The sums stay tensors, since reading a value would wait for the GPU.
         totals[name] = totals.get(name, 0) + torch.as_tensor(value).detach().double()

@@ -19,14 +19,14 @@ from support.tiny import make_rows, save_model
 
 TEXT = {"vocab_size": 264, "hidden_size": 32, "intermediate_size": 48, "num_hidden_layers": 2}
 TEXT |= {"num_attention_heads": 2, "num_key_value_heads": 2, "head_dim": 16, "pad_token_id": 0}
-EYES = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "image_size": 28}
-EYES |= {"num_attention_heads": 2, "patch_size": 14}
+VISION = {"hidden_size": 32, "intermediate_size": 32, "num_hidden_layers": 1, "image_size": 28}
+VISION |= {"num_attention_heads": 2, "patch_size": 14}
 MULTIMODAL = {
-    "gemma3": ({}, EYES),
-    "mistral3": ({"model_type": "mistral"}, EYES | {"model_type": "pixtral", "head_dim": 16}),
+    "gemma3": ({}, VISION),
+    "mistral3": ({"model_type": "mistral"}, VISION | {"model_type": "pixtral", "head_dim": 16}),
     "llama4": (
         {"intermediate_size_mlp": 48, "num_local_experts": 2},
-        EYES | {"vision_output_dim": 32, "projector_input_dim": 32, "projector_output_dim": 32},
+        VISION | {"vision_output_dim": 32, "projector_input_dim": 32, "projector_output_dim": 32},
     ),
     "qwen3_5": (
         {"layer_types": ["full_attention"] * 2, "head_dim": 256},
@@ -116,17 +116,17 @@ LINEAR = {"rope_type": "linear", "factor": 2.0}
 @pytest.mark.parametrize("older", [False, True], ids=["new file", "old file"])
 @pytest.mark.parametrize("key", ["rope_scaling", "rope_parameters"])
 def test_an_override_of_the_scaling_takes_effect_and_keeps_theta(tmp_path, older, key):
-    own = LLAMA3 | {"original_max_position_embeddings": 64}
-    folder = save_model(tmp_path, rope_parameters=own | {"rope_theta": 1e6})
+    stored = LLAMA3 | {"original_max_position_embeddings": 64}
+    folder = save_model(tmp_path, rope_parameters=stored | {"rope_theta": 1e6})
     if older:
-        edit(folder / "config.json", ["rope_parameters"], rope_theta=1e6, rope_scaling=own)
+        edit(folder / "config.json", ["rope_parameters"], rope_theta=1e6, rope_scaling=stored)
 
     def rope(**overrides):
         return describe(ModelConfig(name=str(folder), config=overrides)).config.rope_parameters
 
     assert rope(**{key: LINEAR}) == LINEAR | {"rope_theta": 1e6}
-    assert rope(**{key: {"factor": 16.0}}) == own | {"rope_theta": 1e6, "factor": 16.0}
-    assert rope(rope_theta=5.0) == own | {"rope_theta": 5.0}
+    assert rope(**{key: {"factor": 16.0}}) == stored | {"rope_theta": 1e6, "factor": 16.0}
+    assert rope(rope_theta=5.0) == stored | {"rope_theta": 5.0}
 
 
 @pytest.mark.slow

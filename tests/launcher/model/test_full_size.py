@@ -31,7 +31,7 @@ pytestmark = pytest.mark.slow
 def test_the_probe_of_a_full_size_config_runs(tmp_path, model_type, packs):
     AutoConfig.for_model(model_type).save_pretrained(tmp_path)
     probe = probe_model(describe(ModelConfig(name=str(tmp_path), pretrained=False)))
-    assert sum(one.numel() for one in probe.parameters() if one.requires_grad) < 3e6
+    assert sum(weight.numel() for weight in probe.parameters() if weight.requires_grad) < 3e6
     assert isinstance(proven_head(probe, Task()), Head)
     assert keeps_examples_apart(probe) == packs
 

@@ -49,7 +49,7 @@ def test_llama4_is_packed_only_within_its_chunks(tmp_path):
 
 
 def test_verify_shortens_a_models_lengths_with_its_rows(tmp_path):
-    """The planted fault is transformers' own way with a batch, which shows only past the limit."""
+    """The plugin restores transformers' per-batch RoPE, which is wrong only past the limit."""
     rope = {"rope_parameters": dict(LONGROPE), "original_max_position_embeddings": 400}
     meaning = tiny_meaning(tmp_path, "phi3", initializer_range=0.2, **rope)
     rows = [{"input_ids": [3 + n % 90 for n in range(size)]} for size in (30, 600) * 8]

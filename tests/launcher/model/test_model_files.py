@@ -56,10 +56,8 @@ def test_a_run_stays_on_its_commit_when_the_branch_moves(tmp_path, monkeypatch):
 @pytest.mark.slow
 def test_an_adapter_is_not_put_on_a_base_that_has_changed(tmp_path, capsys):
     meaning = tiny_meaning(tmp_path).but(steps=1)
-    adapted, full = (
-        train(meaning, tmp_path / "lora", LORA).dir,
-        train(meaning, tmp_path / "full").dir,
-    )
+    adapted = train(meaning, tmp_path / "lora", LORA).dir
+    full = train(meaning, tmp_path / "full").dir
     change_weights(meaning.model)
     for words in (
         ["export", adapted, tmp_path / "out"],
@@ -68,7 +66,7 @@ def test_an_adapter_is_not_put_on_a_base_that_has_changed(tmp_path, capsys):
         assert "is no longer the model that" in refusal(capsys, *words)
     assert main(["export", str(full), str(tmp_path / "whole")]) == 0
 
-    (adapted / "description/source.json").unlink()  # as in the first release's runs
+    (adapted / "description/source.json").unlink()  # A run may lack this file.
     assert "is no longer the model that" in refusal(capsys, "export", adapted, tmp_path / "out")
 
 
@@ -128,10 +126,8 @@ def test_a_rank_reads_its_part_and_a_resume_reads_nothing(tmp_path, split, share
     meaning = tiny_meaning(tmp_path, hidden_size=256, intermediate_size=768, head_dim=64).but(
         lr=0.05
     )
-    counter, size = (
-        local_plugin(tmp_path, "reads", COUNTER),
-        (meaning.model / "model.safetensors").stat().st_size,
-    )
+    counter = local_plugin(tmp_path, "reads", COUNTER)
+    size = (meaning.model / "model.safetensors").stat().st_size
     reads = []
     for steps in (1, 2):
         run = train(

@@ -193,10 +193,10 @@ def test_no_tensor_holds_all_the_logits(small_chunks, tmp_path):
 )
 def test_a_loss_with_another_term_is_found(tmp_path, monkeypatch, change):
     model = build(tmp_path, "llama")
-    own = model.loss_function
+    stock = model.loss_function
 
     def other(logits, **arguments):
-        return change(logits, own(logits, **arguments))
+        return change(logits, stock(logits, **arguments))
 
     monkeypatch.setattr(type(model), "loss_function", property(lambda _: other))
     assert "more than the cross-entropy" in proven_head(model, task_for(model))
@@ -297,9 +297,9 @@ def test_an_adapted_output_layer_sees_only_labelled_positions(tmp_path, layout):
     meaning = Meaning(save_model(tmp_path / "model"), save_rows(tmp_path / "rows.jsonl", rows))
     meaning = meaning.but(steps=2, global_batch=3, optimizer="sgd", lr=0.5)
     adapted = ["plugins.lora.enabled=true", "model.tokenizer=bytes", "model.add_tokens=[<new>]"]
-    own = train(meaning, tmp_path / "own", *adapted, "train.loss=model")
+    unchunked = train(meaning, tmp_path / "own", *adapted, "train.loss=model")
     ours = train(
         meaning, tmp_path / "ours", *adapted, "cluster.devices=2", layout, "train.micro_batch=1"
     )
     assert ours.summary["layout"]["loss"] == "labelled"
-    assert_follows(ours.dir, curve_of(own.dir))
+    assert_follows(ours.dir, curve_of(unchunked.dir))

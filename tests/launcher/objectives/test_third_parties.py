@@ -180,9 +180,10 @@ def test_a_task_with_another_model_class_exports_it(parity, model_type, capsys):
     classify = pipeline("text-classification", run.dir / "model", top_k=None)
     odd, losses = [], []
     for record in NUMBERS[12:]:
-        scores = {one["label"]: one["score"] for one in classify(record["text"])[0]}
+        scores = {entry["label"]: entry["score"] for entry in classify(record["text"])[0]}
         losses.append(-torch.tensor(scores[f"LABEL_{record['label']}"]).log().item())
-        odd += [scores["LABEL_1"] > 0.5] * record["label"]
+        if record["label"] == 1:
+            odd.append(scores["LABEL_1"] > 0.5)
     results = printed_json(capsys, "eval", run.dir)
     assert results["eval_loss"] == pytest.approx(sum(losses) / len(losses), abs=1e-4)
     assert results["eval_recall"] == sum(odd) / len(odd)

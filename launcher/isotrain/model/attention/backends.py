@@ -6,7 +6,7 @@ from torch import Tensor
 from torch.nn.attention import SDPBackend, sdpa_kernel
 
 FLASH, CUDNN = "flash", "cudnn"
-# cuDNN builds a plan for each new length, which only an example of this many tokens repays.
+# cuDNN builds a plan for each new length, which pays off only from this many tokens on.
 LONG = 2048
 
 _CUDNN_FIRST = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
@@ -36,7 +36,7 @@ def activate(name: str) -> None:
 def with_cudnn(query: Tensor, key: Tensor, value: Tensor, scale: float | None) -> Tensor:
     """Causal attention within one example. Tensors are [positions, heads, width].
 
-    The example is padded to one of eight lengths in each doubling, so that plans are used again.
+    The example is padded to one of eight lengths per power of two, so that plans are reused.
     No real position sees the padding.
     """
     length, inputs = len(query), [query, key, value]

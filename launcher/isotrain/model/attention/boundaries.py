@@ -47,7 +47,7 @@ class Boundaries:
 
     @cached_property
     def earliest(self) -> Tensor:
-        """For each token, the position of the first one that it sees."""
+        """For each token, the position of the first token that it attends to."""
         tokens = sum(self.lengths)
         starts = self.offsets[:-1].repeat_interleave(self.offsets.diff(), output_size=tokens)
         if self.window is None:
@@ -56,8 +56,8 @@ class Boundaries:
         return torch.maximum(starts, positions - (self.window - 1))
 
     @cached_property
-    def long_ones_apart(self) -> list["Boundaries"]:
-        """The examples in order: each long one alone, and the short ones between them together."""
+    def split_at_long_examples(self) -> list["Boundaries"]:
+        """The examples in order, with each long example alone and adjacent short ones together."""
         groups: list[tuple[int, ...]] = []
         for length in self.lengths:
             if groups and max(length, groups[-1][0]) < LONG:

@@ -1,6 +1,6 @@
 """Hands a micro-batch's boundaries to an unmodified model.
 
-The model still asks transformers for its masks, and passes each on to the layers that it is for.
+The model still asks transformers for its masks, and passes each mask to the layers that use it.
 Inside `with_boundaries` a plainly causal mask comes back as `Boundaries`, which the attention
 functions then take. Any other mask, and any other call of a model, stays as transformers has it.
 """
@@ -46,7 +46,7 @@ def is_flash(implementation: str | None) -> bool:
 def with_boundaries(
     forward: Forward, batch: MicroBatch, route: AttentionRoute, swap: Swap | None = None
 ) -> Forward:
-    """`forward`, for a call with this micro-batch's inputs. A part of one needs `swap`."""
+    """Wraps `forward` for a call on this micro-batch. Context parallelism needs `swap`."""
     lengths, context = batch.example_lengths, None
     if part := batch.part:
         assert swap and route in ("varlen", "by_example")
@@ -88,7 +88,8 @@ def _mask(stock: Forward, needs_mask: bool, *args: Any, **asked: Any) -> Any:
         return stock(*args, **asked)
     rules, (rows, width) = _rules_in(asked["mask_function"]) - _CAUSAL, boundaries.shape
     sizes = asked["batch_size"], asked["q_length"], asked["kv_length"]
-    width //= boundaries.context.ranks if boundaries.context else 1
+    if boundaries.context:
+        width //= boundaries.context.ranks
     if sizes != (rows, width, width) or rules not in (set(), {_WINDOW}, {_CHUNKS}):
         if boundaries.context:
             raise ValueError("the model asks for a mask that is not plainly causal")
@@ -98,7 +99,7 @@ def _mask(stock: Forward, needs_mask: bool, *args: Any, **asked: Any) -> Any:
         boundaries = local(asked["local_size"])
     if boundaries.packed or boundaries.context:
         return boundaries
-    # A model that refuses None reads its mask, and eager attention's scores are square anyway.
+    # A model that forbids skipping the mask reads it. Eager attention's scores are square anyway.
     if needs_mask or not asked.get("allow_is_causal_skip", True):
         return stock(**asked)
     # Left to itself on a GPU, sdpa might choose a kernel that holds all the scores.
@@ -108,14 +109,16 @@ def _mask(stock: Forward, needs_mask: bool, *args: Any, **asked: Any) -> Any:
 
 def _rules_in(function: Any) -> set[str]:
     """The names of the functions that a mask function was put together from."""
-    held = [cell.cell_contents for cell in getattr(function, "__closure__", None) or ()]
-    inner = [one for value in held for one in (value if isinstance(value, tuple) else (value,))]
+    held: list[Any] = []
+    for cell in getattr(function, "__closure__", None) or ():
+        value = cell.cell_contents
+        held.extend(value if isinstance(value, tuple) else [value])
     name = getattr(function, "__qualname__", "unknown").partition(".")[0]
-    return {name}.union(*(_rules_in(one) for one in inner if callable(one)))
+    return {name}.union(*(_rules_in(inner) for inner in held if callable(inner)))
 
 
 def _repeats_keys(boundaries: Boundaries) -> bool:
-    """Where a GPU has no flash kernel, sdpa takes shared keys only by holding all the scores."""
+    """Without a flash kernel, a GPU does grouped-query attention only by holding all the scores."""
     return kernel_device(boundaries.device) == "cuda" and not boundaries.varlen
 
 
@@ -146,7 +149,7 @@ def _within(
     options: dict[str, Any],
 ) -> Tensor:
     extras = (options.get(name) for name in ("position_bias", "softcap"))
-    plain = not (more or options.get("dropout")) and all(one is None for one in extras)
+    plain = not (more or options.get("dropout")) and all(extra is None for extra in extras)
     replaceable = plain and stock is sdpa_attention_forward
     if boundaries.varlen and replaceable and kernels.varlen_takes(query, value):
         return kernels.varlen(query, key, value, boundaries, options.get("scaling"))
@@ -157,14 +160,14 @@ def _within(
         if eager and mask is None:
             mask = boundaries.band(query.shape[2], key.shape[2], query.dtype)
         if _repeats_keys(boundaries) and use_gqa_in_sdpa(mask, key, value):
-            key, value = kernels.with_own_keys(query, key, value)
+            key, value = kernels.repeat_kv(query, key, value)
         return stock(module, query, key, value, mask, *more, **options)[0]
 
     return kernels.by_example(attend, query, key, value, boundaries)
 
 
 def _install() -> None:
-    """New names in transformers' registries would change what models decide by the old ones."""
+    """Wrap `sdpa` and `eager` under their own names, since models branch on those names."""
     look_up = AttentionInterface.get_interface
 
     def get_interface(registry: Any, name: str, default: Forward) -> Forward:

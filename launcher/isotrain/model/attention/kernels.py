@@ -16,7 +16,7 @@ Attend = Callable[[Tensor, Tensor, Tensor, Tensor | None], Tensor]
 
 _GROUPS_KEYS = "enable_gqa" in inspect.signature(varlen_attn).parameters  # not in torch 2.11
 _WIDEST_HEAD = 256
-_FEWEST_QUERIES = 256  # in a block under a sliding window; smaller ones would mostly cost calls
+_FEWEST_QUERIES = 256  # in a sliding window's block; with fewer, the calls' overhead dominates
 
 
 def varlen_takes(query: Tensor, value: Tensor) -> bool:
@@ -27,11 +27,11 @@ def varlen_takes(query: Tensor, value: Tensor) -> bool:
 def varlen(
     query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries, scale: float | None
 ) -> Tensor:
-    """All the examples in one call of a flash kernel, but for the long ones that cuDNN takes."""
+    """All the examples in one call of a flash kernel, except long examples, if cuDNN is active."""
     query, key, value = (_by_token(tensor).contiguous() for tensor in (query, key, value))
     if backends.active() != backends.CUDNN or boundaries.window:
         return _flash(query, key, value, boundaries, scale).unflatten(0, boundaries.shape)
-    groups = boundaries.long_ones_apart
+    groups = boundaries.split_at_long_examples
     sizes, outputs = [sum(group.lengths) for group in groups], []
     parts = [tensor.split(sizes) if len(groups) > 1 else [tensor] for tensor in (query, key, value)]
     for group, q, k, v in zip(groups, *parts, strict=True):
@@ -46,9 +46,11 @@ def varlen(
 def _flash(
     query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries, scale: float | None
 ) -> Tensor:
-    options = {"enable_gqa": True} if _GROUPS_KEYS and key.shape[1] < query.shape[1] else {}
-    if not options:
-        key, value = with_own_keys(query, key, value)
+    options: dict[str, bool] = {}
+    if _GROUPS_KEYS and key.shape[1] < query.shape[1]:
+        options["enable_gqa"] = True
+    else:
+        key, value = repeat_kv(query, key, value)
     offsets, longest, window = boundaries.offsets, boundaries.longest, boundaries.window
     output = varlen_attn(
         query,
@@ -78,16 +80,17 @@ def by_example(
             for q, k, v in zip(*parts, strict=True)
         ]
     outputs, first = [], 0
-    for block in (block for example in examples for block in _blocks(*example, boundaries)):
-        with queries_from(first):
-            outputs.append(attend(*block))
-        first += block[0].shape[2]
+    for example in examples:
+        for block in _blocks(*example, boundaries):
+            with queries_from(first):
+                outputs.append(attend(*block))
+            first += block[0].shape[2]
     joined = torch.cat(outputs, 1) if len(outputs) > 1 else outputs[0]
     return joined.reshape(*boundaries.shape, *joined.shape[2:])
 
 
-def with_own_keys(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
-    """Keys and values for every head, for the kernels that cannot share them."""
+def repeat_kv(query: Tensor, key: Tensor, value: Tensor) -> tuple[Tensor, Tensor]:
+    """Keys and values for every head, for kernels without grouped-query attention."""
     if (group := query.shape[1] // key.shape[1]) == 1:
         return key, value
     return key.repeat_interleave(group, 1), value.repeat_interleave(group, 1)
@@ -100,15 +103,15 @@ def _by_token(tensor: Tensor) -> Tensor:
 def _blocks(
     query: Tensor, key: Tensor, value: Tensor, boundaries: Boundaries
 ) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor | None]]:
-    """Under a sliding window, a block of queries needs only its own keys and the last block's."""
+    """Under a sliding window, a block of queries needs only its keys and the previous block's."""
     window = boundaries.window
     if window is None or query.shape[2] <= window:
         yield query, key, value, None
         return
     size = max(window, _FEWEST_QUERIES)
     queries, keys, values = (tensor.split(size, 2) for tensor in (query, key, value))
-    for number, own in enumerate(queries):
+    for number, block in enumerate(queries):
         reach = slice(max(0, number - 1), number + 1)
         seen = torch.cat(keys[reach], 2)
-        mask = boundaries.band(own.shape[2], seen.shape[2], own.dtype)
-        yield own, seen, torch.cat(values[reach], 2), mask
+        mask = boundaries.band(block.shape[2], seen.shape[2], block.dtype)
+        yield block, seen, torch.cat(values[reach], 2), mask

@@ -27,30 +27,31 @@ class ContextGroup:
     def attend(
         self, whole: Callable[..., Tensor], module: nn.Module, tensors: Any, options: dict[str, Any]
     ) -> Tensor:
-        """`whole` takes the module, the queries, keys and values, and the options."""
+        """`whole` attends over all positions, given module, query, key, value and options."""
         query, key, value = tensors
         heads, keys = query.shape[1], key.shape[1]
-        # Shared keys are repeated no more often than it takes for each rank to have its own.
+        # Key-value heads are repeated only as often as it takes to divide them among the ranks.
         wanted = math.lcm(keys, self.ranks)
-        wanted = heads if heads % wanted else wanted
+        if heads % wanted:
+            wanted = heads
         if wanted > keys:
-            key, value = (one.repeat_interleave(wanted // keys, 1) for one in (key, value))
+            key, value = (tensor.repeat_interleave(wanted // keys, 1) for tensor in (key, value))
         query, key, value = map(self._by_head, (query, key, value))
-        own = _OwnHeads(module, heads, self.rank, query.shape[1], heads // wanted)
-        options = {name: own.share_of(option) for name, option in options.items()}
+        local = _LocalHeads(module, heads, self.rank, query.shape[1], heads // wanted)
+        options = {name: local.share_of(option) for name, option in options.items()}
         with heads_from(self.rank * query.shape[1], heads):
-            output = whole(own, query, key, value, options)
+            output = whole(local, query, key, value, options)
         return self._by_position(output)[:, :, :heads].contiguous()
 
     def _by_head(self, part: Tensor) -> Tensor:
-        """Both are [rows, heads, positions, width]. Empty heads make up a count that is uneven."""
+        """In and out: [rows, heads, positions, width]. An uneven head count is zero-padded."""
         if missing := -part.shape[1] % self.ranks:
             part = F.pad(part, (0, 0, 0, 0, 0, missing))
         arrived = _Swapped.apply(part.unflatten(1, (self.ranks, -1)).permute(1, 3, 0, 2, 4), self)
         return arrived.flatten(0, 1).permute(1, 2, 0, 3)
 
     def _by_position(self, output: Tensor) -> Tensor:
-        """Both are [rows, positions, heads, width]."""
+        """In and out: [rows, positions, heads, width]."""
         arrived = _Swapped.apply(output.unflatten(1, (self.ranks, -1)).movedim(1, 0), self)
         return arrived.movedim(0, 2).flatten(2, 3)
 
@@ -66,18 +67,18 @@ class _Swapped(torch.autograd.Function):
         return ctx.swap(gradient.contiguous()), None
 
 
-class _OwnHeads:
-    """The attention module, as a function that works on this rank's heads must see it."""
+class _LocalHeads:
+    """A proxy for the attention module that shows only this rank's heads."""
 
-    def __init__(self, module: nn.Module, heads: int, rank: int, own: int, group: int) -> None:
-        self._module, self._heads, self._first, self._own = module, heads, rank * own, own
+    def __init__(self, module: nn.Module, heads: int, rank: int, count: int, group: int) -> None:
+        self._module, self._heads, self._first, self._count = module, heads, rank * count, count
         self.num_key_value_groups = group
 
     def __getattr__(self, name: str) -> Any:
         return self.share_of(getattr(self._module, name))
 
     def share_of(self, value: Any) -> Any:
-        """A number for each head, such as gpt-oss's sinks, goes with its head."""
+        """This rank's slice of a tensor with one value per head, such as gpt-oss's sinks."""
         if isinstance(value, Tensor) and value.shape == (self._heads,):
-            return F.pad(value, (0, self._first + self._own)).narrow(0, self._first, self._own)
+            return F.pad(value, (0, self._first + self._count)).narrow(0, self._first, self._count)
         return value

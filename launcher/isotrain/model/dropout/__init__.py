@@ -1,1 +1,1 @@
-"""Dropout whose masks follow from the example, and never from the rank or the neighbours."""
+"""Dropout whose masks are seeded by the example, never by the rank or the rest of the batch."""

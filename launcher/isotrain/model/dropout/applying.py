@@ -1,4 +1,4 @@
-"""Applies a mask's words to values, by the fastest means that works on their device."""
+"""Applies a keyed dropout mask, with the fastest kernel that works on the device."""
 
 import functools
 
@@ -9,7 +9,7 @@ from isotrain.model.dropout.masks import Masks, Share, Words, kept
 
 
 def dropped(values: Tensor, words: Words, rate: float) -> Tensor:
-    by_feature = words.columns.dim() == 1  # Attention's scores have other columns in each line.
+    by_feature = words.columns.dim() == 1  # For attention scores, the columns differ by line.
     if values.is_cuda and by_feature and values.numel() and kernel_fault(values.device) is None:
         from isotrain.model.dropout.triton_kernel import FusedDropout
 
@@ -33,6 +33,6 @@ def kernel_fault(device: torch.device) -> str | None:
         from isotrain.model.dropout.triton_kernel import FusedDropout
 
         same = FusedDropout.apply(values, words, 0.3).equal(_with_mask(values, words, 0.3))
-    except Exception as error:  # Triton, its C compiler and the driver each raise their own kinds.
+    except Exception as error:  # Triton, its C compiler and the driver raise many types.
         return f"it raised {type(error).__name__}: {' '.join(str(error).split())[:300]}"
     return None if same else "its result is not the plain path's"

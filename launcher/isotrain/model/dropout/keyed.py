@@ -1,11 +1,11 @@
-"""Puts keyed masks in the place of torch's, in an unmodified model.
+"""Replaces torch's dropout masks by keyed masks, in an unmodified model.
 
-The seed of torch's CPU generator says which pass is running, and how far it has come. Whatever
-recomputes a part of the pass restores that generator, and so gets the same masks again.
+The seed of torch's CPU generator identifies the forward pass, and how far it has come. Activation
+recomputation restores that generator, and so gets the same masks again.
 """
 
 from collections.abc import Callable, Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field, replace
 from functools import partial, update_wrapper
@@ -29,19 +29,19 @@ _routing: ContextVar[tuple[Tensor, Tensor] | None] = ContextVar("routing", defau
 
 
 @dataclass(frozen=True)
-class _Point:
-    """How far a pass has come."""
+class _PassState:
+    """How far a forward pass has come."""
 
     owner: "KeyedDropout"
     masks: Masks
-    number: int  # of the pass
-    place: int  # a hash of the modules entered and the masks drawn since the layer began
+    pass_key: int  # a hash of the seed, the step and the micro-batch's examples
+    site: int  # a hash of the modules entered and the masks drawn since the layer began
     module: str = "the model"
     share: Share | None = field(default_factory=Share)  # None where no token has a key
-    in_adapter: bool = False  # Its input has features, even where it is shaped like scores.
+    in_adapter: bool = False  # An adapter's input is never attention scores, even in 4D.
 
 
-_points: dict[int, _Point] = {}  # by seed, for the present step
+_states: dict[int, _PassState] = {}  # by seed, for the present step
 
 
 class KeyedDropout:
@@ -55,7 +55,7 @@ class KeyedDropout:
         note: Callable[[str], None],
     ) -> None:
         self._note, self._warned, self._step = note, False, -1
-        # The compiler takes a plain function by this name for torch's own, and never looks inside.
+        # Without the partial, torch.compile would take it for torch's own dropout and not trace it.
         F.dropout = update_wrapper(partial(_dropout), _dropout)
         F.scaled_dot_product_attention = _attention  # type: ignore[assignment]
         for name, module in model.named_modules():
@@ -66,7 +66,7 @@ class KeyedDropout:
     def begin(self, seed: int, step: int, batch: Any) -> None:
         """Start a pass over a `MicroBatch`."""
         if step != self._step:
-            _points.clear()
+            _states.clear()
             self._step = step
         lines, width = batch.inputs.get("input_ids", batch.labels).shape
         keys = [seed_of("dropout", seed, step, *example) for example in batch.examples]
@@ -74,11 +74,12 @@ class KeyedDropout:
         if len(segments) != lines or sum(map(len, segments)) != len(keys):
             if keys:
                 self.warn("a micro-batch whose examples a plugin has rearranged")
-            keys, segments = [*keys, *[0] * lines][:lines], [(width,)] * lines
+            # Each line then counts as one example, with key 0 if there are too few keys.
+            keys, segments = (keys + [0] * lines)[:lines], [(width,)] * lines
         rank, ranks = (batch.part.rank, batch.part.ranks) if batch.part else (0, 1)
-        own = slice(rank * width, (rank + 1) * width)
-        masks = Masks(keys, segments, width * ranks, batch.labels.device, own)
-        _go_to(_Point(self, masks, number=seed_of(seed, step, *keys), place=0))
+        local_positions = slice(rank * width, (rank + 1) * width)
+        masks = Masks(keys, segments, width * ranks, batch.labels.device, local_positions)
+        _set_state(_PassState(self, masks, pass_key=seed_of(seed, step, *keys), site=0))
 
     def warn(self, where: str) -> None:
         if not self._warned:
@@ -87,48 +88,42 @@ class KeyedDropout:
 
 
 def has_rate(module: nn.Module) -> bool:
-    """Whether it is a dropout layer, or holds a rate that it gives to a function."""
+    """Whether this module is a dropout layer, or holds a rate that it passes to a function."""
     rates = (v for key, v in vars(module).items() if "drop" in key and isinstance(v, float))
     return bool(isinstance(module, nn.Dropout) and module.p) or any(rates)
 
 
 @torch.compiler.disable
 def in_keyed_pass() -> bool:
-    return _here() is not None
+    return _current_state() is not None
 
 
-@contextmanager
-def queries_from(first: int) -> Iterator[None]:
-    """Around attention for a block of the pass's tokens."""
-    with _setting(_first_query, first):
-        yield
+def queries_from(first: int) -> AbstractContextManager[None]:
+    """Wraps attention for a block of queries, which starts at this token of the micro-batch."""
+    return _setting(_first_query, first)
 
 
-@contextmanager
-def heads_from(first: int, heads: int) -> Iterator[None]:
-    """Around attention for some of the heads that its module has."""
-    with _setting(_heads, (first, heads)):
-        yield
+def heads_from(first: int, heads: int) -> AbstractContextManager[None]:
+    """Wraps attention for the heads from `first` on, in a module that has `heads` in all."""
+    return _setting(_heads, (first, heads))
 
 
-@contextmanager
-def routed(tokens: Tensor, experts: Tensor) -> Iterator[None]:
-    """Around modules whose rows are these of the pass's tokens, for these experts."""
-    with _setting(_routing, (tokens, experts)):
-        yield
+def routed(tokens: Tensor, experts: Tensor) -> AbstractContextManager[None]:
+    """Wraps a module whose input rows are these tokens, routed to these experts."""
+    return _setting(_routing, (tokens, experts))
 
 
 class DropoutTiles:
-    """For a module that is called on its tokens a tile at a time. Make one before the first."""
+    """For a module that is called on its tokens a tile at a time. Make it before any tile."""
 
     def __init__(self, tokens: int) -> None:
-        self._start, self._tokens = _here(), tokens
+        self._start, self._tokens = _current_state(), tokens
 
     @contextmanager
     def from_token(self, first: int) -> Iterator[None]:
-        """Around the call for one line of tokens, which count from here in the flattened batch."""
+        """Wraps the call for one tile, which starts at this token of the flattened micro-batch."""
         if self._start:  # Each tile draws the masks that one call for all the tokens would draw.
-            _go_to(self._start)
+            _set_state(self._start)
         with _setting(_tile, (first, self._tokens)):
             yield
 
@@ -142,13 +137,13 @@ def _setting(variable: ContextVar[Any], value: Any) -> Iterator[None]:
         variable.reset(token)
 
 
-def _here() -> _Point | None:
-    return _points.get(torch.default_generator.initial_seed())
+def _current_state() -> _PassState | None:
+    return _states.get(torch.default_generator.initial_seed())
 
 
-def _go_to(point: _Point) -> None:
-    seed = _chained(point.number, point.place)
-    _points[seed] = point
+def _set_state(state: _PassState) -> None:
+    seed = _chained(state.pass_key, state.site)
+    _states[seed] = state
     torch.default_generator.manual_seed(seed)
 
 
@@ -161,15 +156,15 @@ def _chained(before: int, key: int) -> int:
 def _enter(
     name: str, key: int, is_layer: bool, is_foreign: bool, module: nn.Module, arguments: Any
 ) -> None:
-    if not module.training or (point := _here()) is None:
+    if not module.training or (state := _current_state()) is None:
         return
     in_adapter = ".lora_dropout." in name
     if isinstance(module, nn.Dropout) and arguments and arguments[0].dim() == 4 and not in_adapter:
         return  # Attention may call it once, or once for each example.
-    # A layer starts afresh, since a pipeline's stage has not seen the earlier ones.
-    place = key if is_layer else _chained(point.place, key)
+    # The hash restarts at each layer, since a pipeline stage has not run the earlier layers.
+    site = key if is_layer else _chained(state.site, key)
     share = None if is_foreign else vars(module).get(SHARE, Share())
-    _go_to(replace(point, place=place, module=name, share=share, in_adapter=in_adapter))
+    _set_state(replace(state, site=site, module=name, share=share, in_adapter=in_adapter))
 
 
 def _dropout(input: Tensor, p: float = 0.5, training: bool = True, inplace: bool = False) -> Tensor:
@@ -187,30 +182,30 @@ def _keyed_dropout(values: Tensor, rate: float, inplace: bool) -> Tensor:
 
 
 def _words(shape: torch.Size) -> Words | None:
-    if (point := _here()) is None:
+    if (state := _current_state()) is None:
         return None
-    masks, place, share, words = point.masks, point.place, point.share, None
+    masks, site, share, words = state.masks, state.site, state.share, None
     lines = len(masks.segments)
-    if share and len(shape) == 4 and not point.in_adapter:
-        words = masks.of_attention(shape, place, share, _first_query.get(), _heads.get())
+    if share and len(shape) == 4 and not state.in_adapter:
+        words = masks.of_attention(shape, site, share, _first_query.get(), _heads.get())
     elif share and len(shape) == 3 and shape[0] > lines and shape[0] % lines == 0:
         by_line = torch.Size((lines, shape[0] // lines, *shape[1:]))  # The heads were folded in.
-        words = masks.of_attention(by_line, place, share, None)
+        words = masks.of_attention(by_line, site, share, None)
     elif share:
         routing = _routing.get()
         if routing and shape[:-1] == routing[0].shape:
-            words = masks.of_routed(shape[-1], place, share, *routing)
+            words = masks.of_routed(shape[-1], site, share, *routing)
         elif tile := _tile.get():
-            words = masks.of_tile(shape, place, share, *tile)
+            words = masks.of_tile(shape, site, share, *tile)
         elif len(shape) == 4 and shape[1] == 1:  # Latent attention keeps its keys as one head.
-            words = masks.of_features(torch.Size((shape[0], *shape[2:])), place, share)
+            words = masks.of_features(torch.Size((shape[0], *shape[2:])), site, share)
         else:
-            words = masks.of_features(shape, place, share)
+            words = masks.of_features(shape, site, share)
         # The next mask may be for another module's tensor, which has all its features.
         share = replace(share, first_feature=0)
-        _go_to(replace(point, place=_chained(place, 0), share=share, in_adapter=False))
+        _set_state(replace(state, site=_chained(site, 0), share=share, in_adapter=False))
     if words is None:
-        point.owner.warn(point.module)
+        state.owner.warn(state.module)
     return words
 
 
@@ -223,7 +218,10 @@ def _attention(
     is_causal: bool = False,
     **options: Any,
 ) -> Tensor:
-    """With dropout, torch's kernel for the CPU holds all the scores too. A GPU's keeps its own."""
+    """sdpa with keyed dropout on the CPU, where torch's kernel would hold all the scores as well.
+
+    On a GPU, the fused kernel still draws its own masks.
+    """
     if not (dropout_p and query.is_cpu and query.dim() == 4 and in_keyed_pass()):
         return _STOCK_ATTENTION(query, key, value, attn_mask, dropout_p, is_causal, **options)
     if (group := query.shape[1] // key.shape[1]) > 1:
@@ -240,5 +238,5 @@ def _attention(
 
 
 def draws_at_random(module: nn.Module) -> bool:
-    """Whether it has any dropout, as a module or as a rate that an attention function is given."""
+    """Whether a module has any dropout, as a layer or as a rate for an attention function."""
     return any(map(has_rate, module.modules()))

@@ -1,7 +1,8 @@
-"""One forward pass's masks, as functions of each token's key and of the place that draws them.
+"""One forward pass's dropout masks, as functions of each token's key and of the call site.
 
-A value is kept if the product of its token's number and its feature's, in 32 bits, is high enough.
-That takes two operations for each value, and no state that a layout could change.
+Each token and each feature gets a random 32-bit number, and a value is kept if their product, in
+32 bits, is high enough. That takes two operations per value, and no state that a layout can change.
+`site` is a hash that identifies the dropout call within the model.
 """
 
 import functools
@@ -23,7 +24,7 @@ _MULTIPLIERS = {
 
 @dataclass(frozen=True)
 class Share:
-    """Where the tensors that a module sees lie in the whole model's, under a tensor split."""
+    """Under tensor parallelism, which slice of the unsplit activations a module sees."""
 
     first_feature: int = 0
     head_group: int = 0  # which of the equal groups of heads
@@ -43,17 +44,18 @@ class Words(NamedTuple):
 
 @dataclass(eq=False)
 class Masks:
-    examples: Sequence[int]  # a key for each, line after line
+    examples: Sequence[int]  # each example's key, line after line
     segments: Sequence[Sequence[int]]  # each line's examples' lengths
     width: int
     device: torch.device
-    own: slice = field(default_factory=lambda: slice(None))  # a context rank's positions
+    # This rank's slice of the sequence under context parallelism.
+    local_positions: slice = field(default_factory=lambda: slice(None))
     _tables: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
-    def of_features(self, shape: torch.Size, place: int, share: Share) -> Words | None:
+    def of_features(self, shape: torch.Size, site: int, share: Share) -> Words | None:
         """Random words for lines, positions and features. None for a shape that is unknown."""
         lines, groups = len(self.segments), share.position_group[1]
-        tokens = self._table(self.width)[0][:, self.own]
+        tokens = self._local_keys()
         if len(shape) == 3 and shape[0] == lines:
             if shape[1] * groups == tokens.shape[1]:
                 tokens = share.positions_of(tokens)
@@ -67,43 +69,42 @@ class Masks:
             tokens = tokens[:, 0]
         else:
             return None
-        return self._words(tokens, place, share.first_feature, shape[-1])
+        return self._words(tokens, site, share.first_feature, shape[-1])
 
-    def of_tile(self, shape: torch.Size, place: int, share: Share, first: int, whole: int) -> Words:
-        """For some of the `whole` tokens that the lines hold when they are laid end to end."""
-        tokens = self._table(self.width)[0][:, self.own]
+    def of_tile(self, shape: torch.Size, site: int, share: Share, first: int, whole: int) -> Words:
+        """For a tile that starts at token `first`, of the `whole` tokens in the flattened lines."""
+        tokens = self._local_keys()
         if tokens.numel() != whole:  # A decoder has a length of its own.
             tokens = self._table(whole // len(self.segments))[0]
-        own = tokens.flatten()[first : first + shape[:-1].numel()]
-        return self._words(own, place, share.first_feature, shape[-1])
+        tile = tokens.flatten()[first : first + shape[:-1].numel()]
+        return self._words(tile, site, share.first_feature, shape[-1])
 
     def of_routed(
-        self, features: int, place: int, share: Share, tokens: Tensor, experts: Tensor
+        self, features: int, site: int, share: Share, tokens: Tensor, experts: Tensor
     ) -> Words:
         """For rows that each stand for one of the pass's tokens on its way through an expert."""
-        keys = share.positions_of(self._table(self.width)[0][:, self.own]).flatten()
-        return self._words(
-            keys[tokens] * (2 * experts * _odd(place, "expert") + 1), place, 0, features
-        )
+        keys = share.positions_of(self._local_keys()).flatten()
+        by_expert = keys[tokens] * (2 * experts * _odd_factor(site, "expert") + 1)
+        return self._words(by_expert, site, 0, features)
 
     def of_attention(
         self,
         shape: torch.Size,
-        place: int,
+        site: int,
         share: Share,
         first_query: int | None,
         among: tuple[int, int] | None = None,
     ) -> Words | None:
-        """For lines, heads, queries and keys. `first_query` places a block among all the tokens.
+        """For lines, heads, queries and keys. `first_query` is the token at which a block starts.
 
-        `among` has the first of these heads and the count of their module's, if it has more.
+        For only some of a module's heads, `among` is the first head and the module's head count.
         """
         lines, heads, queries, keys = shape
         if first_query is None and lines != len(self.segments):
             return None
         if first_query is None:
             tokens, positions = self._table(queries)[0], self._table(keys)[1]
-        else:  # Its keys end where its queries do.
+        else:  # A block's keys end where its queries do.
             tokens, positions = (table.view(lines, -1) for table in self._table(self.width))
             end = first_query + queries
             tokens, positions = tokens[:, first_query:end], positions[:, end - keys : end]
@@ -111,21 +112,24 @@ class Masks:
         first = share.head_group * in_module + skipped
         by_head = tokens[:, None] * (_stream("heads", first + heads, self.device)[first:, None] | 1)
         by_key = _stream("features", max(keys, self.width), self.device)[positions]
-        return Words(_half(by_head, place, "row"), _half(by_key, place, "column")[:, None, None])
+        return Words(_hash32(by_head, site, "row"), _hash32(by_key, site, "column")[:, None, None])
 
-    def _words(self, tokens: Tensor, place: int, first: int, count: int) -> Words:
-        return Words(_half(tokens, place, "row"), _columns(place, first, count, self.device))
+    def _words(self, tokens: Tensor, site: int, first: int, count: int) -> Words:
+        return Words(_hash32(tokens, site, "row"), _columns(site, first, count, self.device))
+
+    def _local_keys(self) -> Tensor:
+        return self._table(self.width)[0][:, self.local_positions]
 
     def _table(self, width: int) -> tuple[Tensor, Tensor]:
-        """Each token's key, and its position in its example. Padding goes with the last one."""
+        """Each token's key and position in its example. Padding extends a line's last example."""
         if width not in self._tables:
-            keys, lines, places = iter(self.examples), [], np.arange(width)
+            keys, lines, offsets = iter(self.examples), [], np.arange(width)
             for lengths in self.segments:
-                own = np.array([next(keys) for _ in lengths], np.uint64)
+                line_keys = np.array([next(keys) for _ in lengths], np.uint64)
                 starts = np.cumsum([0, *lengths[:-1]])
-                numbers = np.searchsorted(starts, places, "right") - 1
-                positions = places - starts[numbers]
-                lines.append([hashed(own[numbers] + positions.astype(np.uint64)), positions])
+                numbers = np.searchsorted(starts, offsets, "right") - 1
+                positions = offsets - starts[numbers]
+                lines.append([hashed(line_keys[numbers] + positions.astype(np.uint64)), positions])
             tokens, positions = (
                 torch.from_numpy(np.stack(part).astype(np.int64)).to(self.device, non_blocking=True)
                 for part in zip(*lines, strict=True)
@@ -144,9 +148,9 @@ def threshold(rate: float) -> int:
 
 
 @functools.lru_cache(maxsize=4096)
-def _columns(place: int, first: int, count: int, device: torch.device) -> Tensor:
-    """They are the same in every pass."""
-    return _half(_stream("features", first + count, device)[first:], place, "column")
+def _columns(site: int, first: int, count: int, device: torch.device) -> Tensor:
+    """The features' numbers, which are the same in every pass."""
+    return _hash32(_stream("features", first + count, device)[first:], site, "column")
 
 
 def _stream(name: str, count: int, device: torch.device) -> Tensor:
@@ -158,10 +162,13 @@ def _whole_stream(name: str, count: int, device: torch.device) -> Tensor:
     return torch.from_numpy(raw(count, "dropout", name).view(np.int64)).to(device)
 
 
-def _odd(place: int, use: str) -> int:
-    return (place * _MULTIPLIERS[use] >> 64) % 2**63 | 1
+def _odd_factor(site: int, use: str) -> int:
+    return (site * _MULTIPLIERS[use] >> 64) % 2**63 | 1
 
 
-def _half(keys: Tensor, place: int, use: str) -> Tensor:
-    """The high half of a product, which every bit of the key reaches. An odd factor loses none."""
-    return (keys * _odd(place, use))[..., None].view(torch.int32)[..., 1] | 1
+def _hash32(keys: Tensor, site: int, use: str) -> Tensor:
+    """A multiplicative hash: the high 32 bits of the product depend on every bit of the key.
+
+    The result is odd, so that multiplying by it loses no bits of the other factor.
+    """
+    return (keys * _odd_factor(site, use))[..., None].view(torch.int32)[..., 1] | 1

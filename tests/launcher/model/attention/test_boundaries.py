@@ -50,8 +50,11 @@ def model_of(name, device=CPU):
 
 
 def batch_of(segments):
-    ids = [(3 + n + 5 * np.arange(sum(row))) % 64 for n, row in enumerate(segments)]
-    return Collator(0)([Row(one, one, tuple(row)) for one, row in zip(ids, segments, strict=True)])
+    rows = []
+    for number, lengths in enumerate(segments):
+        ids = (3 + number + 5 * np.arange(sum(lengths))) % 64
+        rows.append(Row(ids, ids, tuple(lengths)))
+    return Collator(0)(rows)
 
 
 def assert_as_alone(model, forward, batch):
@@ -59,7 +62,7 @@ def assert_as_alone(model, forward, batch):
     ours, alone = [], []
     for ids, row, lengths in zip(batch.inputs["input_ids"], logits, batch.segments, strict=True):
         ours.append(row[: sum(lengths)])
-        alone += [model(one[None]).logits[0] for one in ids[: sum(lengths)].split(lengths)]
+        alone += [model(example[None]).logits[0] for example in ids[: sum(lengths)].split(lengths)]
     ours, alone = torch.cat(ours), torch.cat(alone)
     torch.testing.assert_close(ours, alone, atol=1e-4, rtol=0)
     weight = model.get_input_embeddings().weight

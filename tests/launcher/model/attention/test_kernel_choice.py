@@ -52,7 +52,7 @@ def test_cudnn_takes_each_long_example_at_one_of_few_lengths(lengths, window):
 
 
 def chosen(monkeypatch, seconds, *overrides, longest=4096, wrong=False):
-    """`seconds` stands for the clock. FA3 is a stand-in, and FA4's package is missing."""
+    """`seconds` gives each kernel's timing. FA3 is a stand-in, and FA4's package is missing."""
 
     def activate():
         patch, right = pytest.MonkeyPatch(), kernels.varlen_attn
