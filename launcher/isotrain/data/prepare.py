@@ -15,7 +15,7 @@ from isotrain.data.builtin_shapes import BUILTIN_SHAPES
 from isotrain.data.cache import Facts
 from isotrain.data.encoding.vocabulary import Vocabulary, tokenizer_identity
 from isotrain.data.findings import EVENTS
-from isotrain.data.images.cache_stamp import NO_PACKING
+from isotrain.data.images.conflicts import NO_PACKING
 from isotrain.data.images.vision import Vision
 from isotrain.data.rows import PreparedData, Rows
 from isotrain.data.selection import Side, selection

@@ -6,7 +6,7 @@ from typing import Any
 import torch
 
 from isotrain.config.schema import Config
-from isotrain.data.images.cache_stamp import image_problems
+from isotrain.data.images.conflicts import image_problems
 from isotrain.data.rows import PreparedData
 from isotrain.data.settings import settle_seq_len
 from isotrain.model.description import ModelDescription

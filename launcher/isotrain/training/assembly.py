@@ -35,7 +35,7 @@ from isotrain.support.quantities import millions
 from isotrain.training.checkpoint.reader import load_plugin_states
 from isotrain.training.checkpoint.restore import Restorer
 from isotrain.training.layout_guards import check_optimizer
-from isotrain.training.optimizers.groups import parameter_groups
+from isotrain.training.parameter_groups import parameter_groups
 
 
 def assemble(run: Run, job: Job, feed: Feed, restorer: Restorer | None) -> Engine:

@@ -9,7 +9,7 @@ import torch
 from isotrain.config.schema import Config
 from isotrain.runtime.run import Run
 from isotrain.support.errors import UserError
-from isotrain.training.optimizers.groups import is_built_in, trial_step
+from isotrain.training.parameter_groups import is_built_in, trial_step
 
 _SHAPE = (8, 6)
 _SEE_DOCS = "See run.trained in docs/writing-a-plugin.md."

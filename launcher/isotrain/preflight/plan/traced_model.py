@@ -22,7 +22,7 @@ from isotrain.runtime.grid import Grid
 from isotrain.runtime.plugin_manager import Plugins
 from isotrain.runtime.run import Run
 from isotrain.support.errors import PluginError, UserError
-from isotrain.training.optimizers.groups import parameter_groups
+from isotrain.training.parameter_groups import parameter_groups
 
 
 @dataclass(eq=False)

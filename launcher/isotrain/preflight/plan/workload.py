@@ -9,7 +9,7 @@ import numpy as np
 
 from isotrain.config.schema import Config
 from isotrain.config.sections.training import AttentionRoute
-from isotrain.data.images.cache_stamp import image_problems
+from isotrain.data.images.conflicts import image_problems
 from isotrain.data.images.vision import without_sight
 from isotrain.data.rows import IGNORE, Row
 from isotrain.data.settings import settle_seq_len

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from isotrain.training.optimizers.groups import is_built_in, trial_step
+from isotrain.training.parameter_groups import is_built_in, trial_step
 
 _NUDGE = 1e-4  # of a tensor's typical gradient, and so a tenth of the limit on the gradient's norm
 _JUMP = 0.5  # of the learning rate

@@ -298,7 +298,7 @@ def test_mistakes_are_refused_as_train_refuses_them(verify, line, message):
 def test_the_plain_loop_imports_none_of_the_engines_arithmetic():
     import isotrain.tools.verify
 
-    shared = ("distributed", "objectives", "training.loop", "training.optimizers")
+    shared = ("distributed", "objectives", "training.loop", "training.parameter_groups")
     shared += ("runtime.loader", "runtime.feeds", "data.batches.micro")
     assert all(find_spec(f"isotrain.{module}") for module in shared)
     for name in ("plain_loop.py", "oracle.py"):

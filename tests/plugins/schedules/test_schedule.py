@@ -2,7 +2,7 @@ import pytest
 import torch
 import transformers
 
-from isotrain.training.optimizers.schedules import Constant, Cosine, Linear, WarmupStableDecay
+from isotrain_plugins.schedules import Constant, Cosine, Linear, WarmupStableDecay
 
 PEAK, STEPS = 1e-3, 20
 

@@ -14,7 +14,7 @@ import torch.distributed as dist
 import torch.nn.functional as F
 from torch import Tensor
 
-from isotrain.training.optimizers.blocks import BLOCK, Blocks
+from isotrain_plugins.optimizers.blocks import BLOCK, Blocks
 
 MOMENTS = ("state1", "state2")
 

@@ -4,9 +4,7 @@ import math
 from dataclasses import dataclass, replace
 from typing import Self
 
-from isotrain.config.options import option
-from isotrain.config.schema import Config
-from isotrain.config.sections.optimization import Schedule
+from isotrain import Config, Schedule, option
 
 _STRETCH = "Stretch the schedule over this many steps. Set when added steps would have a rate of 0."
 

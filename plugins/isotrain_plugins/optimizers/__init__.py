@@ -5,9 +5,7 @@ from __future__ import annotations
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any
 
-from isotrain.config.options import option
-from isotrain.config.schema import Config
-from isotrain.config.sections.optimization import Optimizer
+from isotrain import Config, Optimizer, option
 
 if TYPE_CHECKING:
     import torch
@@ -50,7 +48,7 @@ class AdamW8bit(AdamW):
     reference_rounds = True
 
     def build(self, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
-        from isotrain.training.optimizers import adam8bit
+        from isotrain_plugins.optimizers import adam8bit
 
         return adam8bit.BlockwiseAdamW(groups, self.lr, self.betas, self.eps)
 

@@ -13,7 +13,7 @@ from isotrain.model.parameter_shard import Cut
 from isotrain.testing import LAYOUTS, check_layouts, tiny_run
 from isotrain.training.checkpoint.catalog import checkpoint_at
 from isotrain.training.checkpoint.reader import CheckpointReader
-from isotrain.training.optimizers.blocks import BLOCK, Blocks
+from isotrain_plugins.optimizers.blocks import BLOCK, Blocks
 from support.faults import stop_after
 
 _, _, ZERO_3, TENSOR, PIPELINE = LAYOUTS

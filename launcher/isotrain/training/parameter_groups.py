@@ -31,6 +31,8 @@ def parameter_groups(
 
 def is_built_in(optimizer: torch.optim.Optimizer) -> bool:
     """Whether the optimizer is known to work element by element, and to take smooth steps."""
+    if hasattr(optimizer, "take_shards"):  # It is told where each of its shards lies.
+        return True
     kind = type(optimizer)
     if kind in (torch.optim.AdamW, torch.optim.SGD):
         return True

@@ -1,1 +1,0 @@
-"""The built-in optimizers and schedules. Loading a member imports no torch."""
