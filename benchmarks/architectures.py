@@ -139,7 +139,12 @@ def page(results: Results) -> str:
         "default seed and [a match with the next](verify.md#finding-the-fault)."
     )
     command = "isotrain verify model.name=Qwen/Qwen3-8B data.train=notes.txt data.pack=true"
-    lines = ["# Supported models", "", "```console", command, "```", ""]
+    purpose = (
+        "Look here before you train a model, to see which layouts and options its architecture "
+        "takes. Find it by the `model_type` in its `config.json`."
+    )
+    lines = ["# Supported models", "", textwrap.fill(purpose, 100), ""]
+    lines += ["```console", command, "```", ""]
     for paragraph in (introduction, legend):
         lines += [textwrap.fill(paragraph, 100, break_on_hyphens=False), ""]
     lines += [f"| {' | '.join(list(LAYOUTS)[1:])} | model types |", "|---" * len(LAYOUTS) + "|"]

@@ -111,6 +111,8 @@ def draw_mix(seed: int) -> Mix:
         words.append("train.exact=true")
     if rng.random() < 0.4:
         words.append(rng.choice(ADAPTERS))
+    if task == "span_corruption":
+        words.append("model.add_tokens=[<extra_id_{0..9}>]")
     if task == "distill":
         words.append("task.teacher=teacher")
     if task in ("causal", "distill"):
@@ -131,6 +133,8 @@ def draw_mix(seed: int) -> Mix:
     for layout in rng.sample(layouts, 2):
         # An exact run keeps its bits only under the same kernels.
         saving = rng.choice(SAVINGS[:2] if exact else SAVINGS)
+        if exact and records == "pairs" and "unpad" in saving:
+            saving = ""
         chosen.append(f"{layout} {saving} train.micro_batch={rng.choice([1, 2, 3])}".split())
     return Mix(records, " ".join(words).split(), *chosen)
 

@@ -45,6 +45,8 @@ PAGE = Path(__file__).parent.parent / "docs" / "combinations.md"
 INTRODUCTION = """\
 # What combines
 
+Look here before you turn on several plugins, to see whether they work together on your layout.
+
 ```console
 isotrain verify recipe=mine.yaml plugins.lora.enabled=true plugins.recompute.enabled=true
 ```

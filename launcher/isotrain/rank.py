@@ -46,6 +46,7 @@ def run_rank(job: Job, info: RankInfo, link: Link) -> Outcome:
         attention=job.agreement.attention,
         note=link.note if info.rank == 0 else print,
         phase=link.phase,
+        defer_stops=link.begin_training,
         stop_signalled=lambda: link.stop_requested,
     )
     with ExitStack() as cleanup:
@@ -84,7 +85,7 @@ def _train(run: Run, job: Job, link: Link, cleanup: ExitStack) -> Outcome:
     logged_steps = run.step - 1 if unevaluated else run.step
     log = MetricsLog(run.dir, logged_steps, config.run.tensorboard) if run.rank == 0 else None
     checkpointer = Checkpointer(run, job, feed, CheckpointWriter(run, shared_disk, log))
-    link.begin_training()
+    run.defer_stops()
     outcome = Loop(run, job, feed, checkpointer, log, link.progress).train(unevaluated)
     run.phase(f"step {run.step}, finishing the checkpoint")
     checkpointer.writer.close()

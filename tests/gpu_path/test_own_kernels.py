@@ -9,7 +9,7 @@ import pytest
 import torch
 
 from isotrain.model.dropout.applying import kernel_fault
-from isotrain.model.grouped_product import check_own_kernel
+from isotrain.model.grouped_product import check_triton_kernel
 from isotrain.testing import LAYOUTS, check_layouts, tiny_run
 from support.families import family
 from support.gpu_path import SMALLEST_SHARED_MEMORY, compiled, need_the_interpreter
@@ -64,6 +64,6 @@ def test_a_run_with_both_follows_one_without_them(monkeypatch, capfd):
 def test_they_work_on_this_gpu():
     device = torch.device("cuda")
     assert kernel_fault(device) is None
-    assert all(check_own_kernel(device, dtype).ok for dtype in TYPES.values())
+    assert all(check_triton_kernel(device, dtype).ok for dtype in TYPES.values())
     layout = "train.precision=fp32"
     assert check_layouts(*family("mixtral").split(), layouts=[layout]) == {layout: "matches"}

@@ -12,7 +12,7 @@ from isotrain.config.text import read_path
 from isotrain.flow import attempt, launch
 from isotrain.launch.attempts import run_host
 from isotrain.launch.failures import Failure
-from isotrain.launch.host import HostRequest, Launcher, Verdict
+from isotrain.launch.host import HostRequest, HostResult, Launcher
 from isotrain.launch.nodes import Node
 from isotrain.launch.progress import Display
 from isotrain.launch.signals import StopSignals
@@ -39,7 +39,7 @@ def run_request(
     *,
     restarts: int | None,
     listening: Callable[[int], None] | None = None,
-) -> Verdict:
+) -> HostResult:
     """Run this host for a cluster that wants the result or failure back, as ssh and Slurm do."""
     request["config"]["cluster"]["host_rank"] = node.rank
     try:

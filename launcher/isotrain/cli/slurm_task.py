@@ -11,7 +11,7 @@ from collections.abc import Callable
 from pathlib import Path
 
 from isotrain.cli.host import run_request
-from isotrain.launch.clusters.slurm import verdict_file
+from isotrain.launch.clusters.slurm import result_file_of
 from isotrain.launch.failures import OUTAGE, Failure
 from isotrain.launch.nodes import Node, slurm_node
 from isotrain.launch.progress import Display
@@ -27,7 +27,7 @@ def main() -> int:
     job = os.environ["SLURM_JOB_ID"]
     node = slurm_node(os.environ) or Node()
     folder = Path(request["workdir"], request["config"]["run"]["dir"])
-    file, at_start = verdict_file(folder, job), saved_work(folder)
+    file, at_start = result_file_of(folder, job), saved_work(folder)
     requeued = int(os.environ.get("SLURM_RESTART_COUNT", 0))
     display = Display()
 

@@ -22,7 +22,7 @@ from isotrain.config.suggest import children, nearest
 from isotrain.config.text import read_path
 from isotrain.config.validate import Problem, show, types_of
 from isotrain.launch.nodes import sized
-from isotrain.runtime.plugin_manager import check_plugins, completed
+from isotrain.runtime.plugin_manager import check_plugins, with_plugin_values
 from isotrain.support.credentials import is_secret
 from isotrain.support.errors import UserError
 
@@ -69,7 +69,7 @@ def checked(result: Draft) -> Config:
         result = _with_deepspeed(result)
     config, settings = result.config, result.layers.settings
     if not result.messages:
-        config = completed(config)
+        config = with_plugin_values(config)
     messages = [
         *result.messages,
         *_ineffective_options(result),

@@ -7,7 +7,7 @@ from isotrain.compose.deepspeed_file import read_deepspeed_file
 from isotrain.compose.layers import Setting
 from isotrain.config.merging import merged
 from isotrain.config.schema import Config
-from isotrain.config.sections.training import USUAL_ROWS
+from isotrain.config.sections.training import DEFAULT_MICRO_BATCH
 from isotrain.config.validate import show
 
 _OPTIMIZERS = {"adam": "adamw", "adamw": "adamw", "sgd": "sgd"}
@@ -153,7 +153,7 @@ class Translation:
         if total is None and "train.global_batch" in self.chosen:
             total = train.global_batch
         if micro is None and (total is None or "train.micro_batch" in self.chosen):
-            micro = train.micro_batch or USUAL_ROWS
+            micro = train.micro_batch or DEFAULT_MICRO_BATCH
             if micro == "auto" and "train.micro_batch" not in self.chosen:
                 micro = 1  # The global batch follows from it, and must not depend on the memory.
         if micro == "auto" or passes == 0:

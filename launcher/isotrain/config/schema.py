@@ -66,7 +66,7 @@ class Config:
     @property
     def replicas(self) -> int:
         """How many ranks compute with the same parameters. ZeRO shards over these."""
-        return self.cluster.world_size // self.parallel.per_copy
+        return self.cluster.world_size // self.parallel.model_parallel_size
 
     @property
     def degrees(self) -> dict[str, int]:

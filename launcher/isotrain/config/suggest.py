@@ -72,7 +72,7 @@ OTHER_WAYS = {
     **dict.fromkeys(
         ("assistant_only_loss", "completion_only_loss", "train_on_prompt"),
         "Replies and completions are trained, and prompts are not. To train on all of a record, "
-        'give it as "text".',
+        "set data.train_on_prompts=true.",
     ),
 }
 

@@ -16,7 +16,7 @@ from isotrain.data.encoding.vocabulary import Vocabulary
 from isotrain.data.findings import Findings
 from isotrain.data.images.image_file import ImageFile
 from isotrain.data.images.placement import listed_images, with_images
-from isotrain.data.images.vision import Vision, without_sight
+from isotrain.data.images.vision import Vision, why_no_images
 from isotrain.data.rows import IGNORE, Ints, Row
 from isotrain.data.settings import DataSettings
 from isotrain.support.errors import UserError
@@ -224,7 +224,7 @@ class Encoder:
         if not ((listed := listed_images(images)) or any(turn.parts for turn in turns)):
             return self._chats.encode(turns, context)
         if not self._vision:
-            raise UserError(f'"{column}" has an image, and {without_sight(self._settings.task)}.')
+            raise UserError(f'"{column}" has an image, and {why_no_images(self._settings.task)}.')
         turns, values = with_images(turns, listed)
         folder = Path(self._files[self._findings.place[0]]).parent
         found = [ImageFile.found(value, folder) for value in values]

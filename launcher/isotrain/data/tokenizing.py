@@ -19,7 +19,7 @@ from isotrain.data.files.megatron import TokenFile
 from isotrain.data.files.records import Record, column_key
 from isotrain.data.files.shard_files import ShardFile
 from isotrain.data.findings import Findings
-from isotrain.data.images.vision import Vision, without_sight
+from isotrain.data.images.vision import Vision, why_no_images
 from isotrain.data.rows import IGNORE, Ints, Row
 from isotrain.data.settings import DataSettings
 from isotrain.data.shapes import Columns, Shape
@@ -182,7 +182,7 @@ class SourceTokenizer:
             if shape is TOKEN_IDS and not is_blank(selected["labels"]):
                 names = [name for name in names if "mask" not in name]
             unread = {name: record.get(name) for name in names}
-            cause = "only a chat can show it" if self._vision else without_sight(settings.task)
+            cause = "only a chat can show it" if self._vision else why_no_images(settings.task)
             check_unread(unread, settings.ignored_columns, self._findings.remark, cause)
 
     def _check_shape(self, shape: Shape, name: str) -> None:

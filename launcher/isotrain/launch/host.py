@@ -27,7 +27,7 @@ from isotrain.support.version import __version__
 TOKEN = "ISOTRAIN_TOKEN"  # the variable with the secret that the hosts of a run share
 
 HostRequest = dict[str, Any]  # The JSON that a cluster sends to each host to start it.
-Verdict = dict[str, Any]  # The JSON that the host sends back, with a "result" or a "failure".
+HostResult = dict[str, Any]  # The JSON that the host sends back, with a "result" or a "failure".
 Prepare = Callable[[Config, Path, int], Job]
 Finish = Callable[[Job], str | None]
 
@@ -51,7 +51,7 @@ class LaunchResult:
     report: str  # This text goes to stdout, unless it is empty.
 
     @classmethod
-    def of(cls, reply: Verdict) -> "LaunchResult":
+    def of(cls, reply: HostResult) -> "LaunchResult":
         """Return the result that a host reported, or raise the `Failure` that it reported."""
         if "failure" in reply:
             raise Failure(**reply["failure"])

@@ -121,9 +121,6 @@ class RankLink:
         self._training = True
 
     def phase(self, text: str) -> None:
-        # objectives/reference_logprobs.py also saves its work on a stop, before the first step.
-        if text.startswith("reference batch "):
-            self.begin_training()
         self._heartbeat_file.post(Status(text, time.monotonic(), self._training, self._signalled))
 
     def watch(self, counts: Callable[[], dict[str, int]]) -> None:

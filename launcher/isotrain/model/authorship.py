@@ -40,7 +40,7 @@ def has_third_party_code(module: nn.Module) -> bool:
     return is_altered(module, known) or not all(written_in(code, known) for code in before)
 
 
-def reader_of_masks(model: nn.Module) -> str | None:
+def third_party_mask_reader(model: nn.Module) -> str | None:
     """The name of a module in which a third party's code may be handed an attention mask."""
     known = known_packages()
     for name, module in model.named_modules():

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from isotrain.model.dropout.keyed import routed
-from isotrain.model.grouped_product import check_own_kernel, grouped_product, takes_own_kernel
+from isotrain.model.grouped_product import check_triton_kernel, grouped_product, takes_own_kernel
 
 _MARK = "_isotrain_experts"
 
@@ -109,7 +109,7 @@ def use_fastest_product(model: nn.Module, device: torch.device, dtype: torch.dty
         for experts in stacks:
             if "forward" not in vars(experts):
                 experts.forward = MethodType(_forward, experts)
-    elif not (check := check_own_kernel(device, dtype)).ok:
+    elif not (check := check_triton_kernel(device, dtype)).ok:
         return f"Experts are multiplied one by one, since their fused kernel fails: {check.detail}"
     return None
 

@@ -24,12 +24,12 @@ def grouped_product(rows: Tensor, ends: Tensor, weight: Tensor) -> Tensor:
 
 @torch.compiler.assume_constant_result
 def takes_own_kernel(device: torch.device, dtype: torch.dtype) -> bool:
-    check = check_own_kernel(device, dtype)
+    check = check_triton_kernel(device, dtype)
     return check.ok and not check.skipped
 
 
 @functools.cache
-def check_own_kernel(device: torch.device, dtype: torch.dtype, timed: bool = False) -> Check:
+def check_triton_kernel(device: torch.device, dtype: torch.dtype, timed: bool = False) -> Check:
     if device.type != "cuda":
         return Check.skip(_NAME, "its kernel is for GPUs")
     if dtype == torch.bfloat16 and torch.cuda.get_device_capability(device)[0] in (9, 10):

@@ -12,7 +12,7 @@ from isotrain.config.schema import Config
 from isotrain.data.encoding.prompt_format import formatted
 from isotrain.data.encoding.vocabulary import Vocabulary
 from isotrain.data.images.image_file import ImageFile
-from isotrain.data.images.vision import Vision, without_sight
+from isotrain.data.images.vision import Vision, why_no_images
 from isotrain.data.rows import IGNORE, Row
 from isotrain.data.settings import text_config
 from isotrain.model.description import ModelDescription
@@ -52,7 +52,7 @@ def encode_prompt(
     if not raw:
         text = config.data.prefix + text
     if image_paths and not description.vision:
-        raise UserError(f"Remove --image, since {without_sight(task)}.")
+        raise UserError(f"Remove --image, since {why_no_images(task)}.")
     images = [ImageFile.found(path, Path()) for path in image_paths]
     if images or (tokenizer.chat_template and not raw and not formats and task.aligned):
         ids = _chat_ids(text, system, tokenizer, description.vision if images else None, images)

@@ -192,7 +192,7 @@ class InitialWeights:
             notes.append(f"{_weights_are(options.untie)} kept apart, though the config says tied.")
         return notes
 
-    def stored_apart(self) -> list[str]:
+    def untied_in_files(self) -> list[str]:
         """Tied parameters with stored values of their own. `from_pretrained` leaves them untied."""
         if not (stored := self._stored.tensors):
             return []
@@ -211,7 +211,7 @@ class InitialWeights:
             notes.append(
                 f"{_weights_are(unused)} stored, but no part of {kind}, and will be left out."
             )
-        if apart := self.stored_apart():
+        if apart := self.untied_in_files():
             notes.append(f"{_weights_are(apart)} tied in this run, and not read from the files.")
         return notes
 

@@ -22,7 +22,7 @@ from isotrain.support.errors import UserError
 _NEUTRAL_HOOKS = ("deepspeed.", "isotrain.", "transformers.")
 
 
-def obstacle(model: Any) -> str | None:
+def why_not_chunked(model: Any) -> str | None:
     """What keeps this model's loss from being chunked, as far as its structure shows."""
     if reason := _model_obstacle(model):
         return reason
@@ -156,7 +156,7 @@ class CheckedOnce:
 
     def __call__(self, forward: Callable[..., Any], batch: MicroBatch) -> torch.Tensor:
         if self._chosen is None:
-            reason = obstacle(self._chunked.model)  # a plugin may have added hooks since
+            reason = why_not_chunked(self._chunked.model)  # a plugin may have added hooks since
             if reason is None and (loss := self._try(forward, batch)) is not None:
                 self._chosen = self._chunked
                 return loss

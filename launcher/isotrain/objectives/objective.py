@@ -22,7 +22,7 @@ from isotrain.objectives.chunked import (
     fallback_note,
     labelled_loss,
     next_labels,
-    obstacle,
+    why_not_chunked,
 )
 from isotrain.objectives.cross_entropy import Head
 from isotrain.runtime.feeds.feed import Feed
@@ -87,7 +87,7 @@ class Objective:
         run = self.run
         if head is None:
             return self._from_all_logits
-        if reason := obstacle(run.model):
+        if reason := why_not_chunked(run.model):
             may_select = run.task.aligned and self.can_select_positions and not head["auxiliary"]
             if run.config.train.loss == "auto" and may_select and allows_labelled_loss(run.model):
                 self.loss_used = "labelled"

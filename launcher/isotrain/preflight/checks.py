@@ -129,7 +129,7 @@ def check_frozen_weights(model: CheckedModel) -> tuple[CheckedModel, list[str]]:
     """Download and check a frozen model's weights. Also returns the notes on them."""
     description = model.description
     with errors_about(model.role, description.options):
-        if untie := InitialWeights(description, 0).stored_apart():
+        if untie := InitialWeights(description, 0).untied_in_files():
             description = replace(description, options=replace(description.options, untie=untie))
         notes = InitialWeights(description, 0).check()
     notes = messages_about(model.role, description.options, notes)

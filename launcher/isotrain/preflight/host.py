@@ -9,7 +9,7 @@ from typing import Literal
 import torch
 
 from isotrain.config.schema import Config
-from isotrain.config.sections.training import USUAL_ROWS
+from isotrain.config.sections.training import DEFAULT_MICRO_BATCH
 from isotrain.preflight.repeatability import with_fixed_passes
 from isotrain.support.machine import nvidia_present, total_memory
 
@@ -32,7 +32,7 @@ def with_micro_batch(config: Config, device: Device) -> Config:
     """Fill in an unset micro-batch. GPUs get `auto`, since a few rows would leave them idle."""
     if config.train.one_row_per_pass:
         return with_fixed_passes(config)
-    rows = config.train.micro_batch or ("auto" if device == "cuda" else USUAL_ROWS)
+    rows = config.train.micro_batch or ("auto" if device == "cuda" else DEFAULT_MICRO_BATCH)
     return replace(config, train=replace(config.train, micro_batch=rows))
 
 

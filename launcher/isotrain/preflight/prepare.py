@@ -30,10 +30,10 @@ from isotrain.runtime.job import Agreement, Job
 from isotrain.runtime.plugin_manager import Plugins
 from isotrain.runtime.runs import migration
 from isotrain.runtime.runs.folder import has_model
-from isotrain.runtime.runs.stored_description import as_first_read, stored_commits
+from isotrain.runtime.runs.stored_description import pinned_to_commit, stored_commits
 from isotrain.support.errors import UserError
 from isotrain.training.checkpoint.catalog import Checkpoint, newest_checkpoint
-from isotrain.training.generation_metrics import check_scoring
+from isotrain.training.generation_metrics import check_generation_metrics
 
 
 @dataclass(frozen=True)
@@ -70,7 +70,7 @@ def prepare(config: Config, folder: Path) -> Job:
     model, data = checked.model, checked.data
     # The weights are downloaded only after the checks have passed.
     weights = InitialWeights(model.description, config.train.seed)
-    if config.model.untie is None and (untie := weights.stored_apart()):
+    if config.model.untie is None and (untie := weights.untied_in_files()):
         return prepare(replace(config, model=replace(config.model, untie=untie)), folder)
     notes += weights.check()
     frozen = []
@@ -124,7 +124,7 @@ def _check(config: Config, folder: Path, device: host.Device, resumes: bool) -> 
     try:
         commits = stored_commits(folder) if resumes else {}
         config = surveyed(config, commits)
-        options = as_first_read(folder, config.model) if resumes else config.model
+        options = pinned_to_commit(folder, config.model) if resumes else config.model
         description = describe(options, config.task)
         model = try_model(config, description, device)
         plugins, stood_down = active_plugins(config, model.facts, problems, model.probe)
@@ -133,7 +133,7 @@ def _check(config: Config, folder: Path, device: host.Device, resumes: bool) -> 
         if not resumes:
             problems += _adapter_problems(config, description)
         data = description.prepare_data(config, plugins.data_shapes(config), commits)
-        check_scoring(config, description, data.eval)
+        check_generation_metrics(config, description, data.eval)
         if data.image_tokens:
             model = model.with_images()
             plugins, stood_down = active_plugins(config, model.facts, problems, model.probe)

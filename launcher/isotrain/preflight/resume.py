@@ -93,7 +93,9 @@ def check_meaning(
         migrates = checkpoint.manifest["format_version"] == 1
     notes = [migration.NOTE] if migrates and migration.began_under_first_rules(folder) else []
     if migrates:
-        changed = {k: v for k, v in changed.items() if not migration.may_be_settled(folder, k)}
+        changed = {
+            k: v for k, v in changed.items() if not migration.may_change_on_resume(folder, k)
+        }
     for key in _LENGTH_KEYS:
         changed.pop(key, None)
     contents, inputs = [], inputs_of(earlier) | inputs_of(config)

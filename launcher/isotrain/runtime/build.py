@@ -8,7 +8,7 @@ from torch import nn
 
 from isotrain.model.config_overrides import is_random
 from isotrain.model.dropout.applying import kernel_fault
-from isotrain.model.dropout.keyed import KeyedDropout, draws_at_random
+from isotrain.model.dropout.keyed import KeyedDropout, has_dropout
 from isotrain.model.parameter_shard import Cut, LocalParameter
 from isotrain.model.skeleton import build_skeleton, drop_weak_references, transformer_layers
 from isotrain.model.spilling import Spill
@@ -42,7 +42,7 @@ def keyed_dropout(run: Run) -> KeyedDropout | None:
     settings = run.description.config.get_text_config().to_dict().items()
     has_task_head = not run.task.generates
     configured = any(is_random(key, value, has_task_head) for key, value in settings)
-    if not (configured or draws_at_random(run.model)):
+    if not (configured or has_dropout(run.model)):
         return None
     if run.device.type == "cuda" and (fault := kernel_fault(run.device)):
         run.note_once(f"Dropout does without its fused kernel, which fails on this device: {fault}")

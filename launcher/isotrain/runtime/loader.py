@@ -136,11 +136,11 @@ def loader_for(run: Run, rows: Rows) -> Loader:
         rows,
         run.grid.by_rows,
         run.micro_batch,
-        lambda rows: run.own_part(_transformed(run, run.collator(rows))),
+        lambda rows: run.context_slice(_transformed(run, run.collator(rows))),
         partial(_split, run),
         run.micro_tokens,
         # With attention masks, rows are not joined into one long line.
-        joined=run.plugins.declare("JOINS_ROWS") and run.attention != "mask",
+        joined=run.plugins.any_has_trait("JOINS_ROWS") and run.attention != "mask",
         examples_per_row=run.task.examples_per_row,
         threads=_threads(run),
         splitter=" or ".join(run.plugins.third_party_implementers("split_batch")),

@@ -50,7 +50,7 @@ class Plugins:
     def mark(self, name: str) -> Mark:
         return self._plugins[name].mark
 
-    def declare(self, trait: str) -> bool:
+    def any_has_trait(self, trait: str) -> bool:
         """Whether any of these plugins has this trait, such as `JOINS_ROWS`."""
         return any(has_trait(self._sections[name], trait) for name in self.names)
 
@@ -200,7 +200,7 @@ def plugins_with(trait: str, config: Config) -> list[str]:
     return [name for name, section in sections if section.enabled and has_trait(section, trait)]
 
 
-def completed(config: Config) -> Config:
+def with_plugin_values(config: Config) -> Config:
     """The config with the plugins' `complete_config` values. Load errors are left to the checks."""
     try:
         plugins = Plugins(config)

@@ -15,7 +15,7 @@ from isotrain.config.schema import Config
 from isotrain.config.sections.task import Task
 from isotrain.config.sections.training import AttentionRoute
 from isotrain.data.batches.collate import Collator, MicroBatch
-from isotrain.data.batches.context_slices import own_part
+from isotrain.data.batches.context_slices import context_slice
 from isotrain.data.rows import PreparedData, Row
 from isotrain.model.attention.dispatch import Forward, with_boundaries
 from isotrain.model.description import ModelDescription
@@ -61,6 +61,7 @@ class Run:
     note: Callable[[str], None] = to_stderr
     phase: Callable[[str], None] = lambda text: None  # reports progress, as a heartbeat
     stop_signalled: Callable[[], bool] = lambda: False  # whether to save and stop for now
+    defer_stops: Callable[[], None] = lambda: None  # From this call on, a stop waits for a save.
     attention: AttentionRoute = "mask"
     micro_batch: int = 1  # the most rows in a micro-batch, unless `micro_tokens` is set
     micro_tokens: int | None = None  # the most tokens in a micro-batch, if tokens limit it
@@ -149,10 +150,10 @@ class Run:
         """Pad rows into a micro-batch on this run's device."""
         return self.collator(rows).to(self.device)
 
-    def own_part(self, batch: MicroBatch) -> MicroBatch:
+    def context_slice(self, batch: MicroBatch) -> MicroBatch:
         """Under `parallel.context`, this rank's positions of a micro-batch that is on the CPU."""
         grid = self.grid
-        return own_part(batch, grid.context_rank, grid.context_ranks, self.collator.multiple)
+        return context_slice(batch, grid.context_rank, grid.context_ranks, self.collator.multiple)
 
     def with_boundaries(self, forward: Forward, batch: MicroBatch) -> Forward:
         """`forward`, such as the model, for a call that keeps this micro-batch's examples apart."""

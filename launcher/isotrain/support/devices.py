@@ -23,7 +23,7 @@ def free_bytes(device: torch.device, ranks_on_host: int) -> int:
     return torch.cuda.mem_get_info(device)[0] + cached
 
 
-def ready(device: torch.device) -> torch.device:
+def configure_device(device: torch.device) -> torch.device:
     if device.type == "cuda":
         # Recent GPUs prefer cuDNN's attention, which builds a plan for each new sequence length.
         # model/attention/backends.py turns it back on where it is faster.

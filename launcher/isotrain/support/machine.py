@@ -94,7 +94,7 @@ def _read(path: Path | str) -> str:
 
 
 @contextmanager
-def variable_set(name: str, value: str) -> Iterator[None]:
+def environment_variable(name: str, value: str) -> Iterator[None]:
     before = os.environ.get(name)
     os.environ[name] = value
     try:

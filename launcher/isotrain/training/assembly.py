@@ -17,7 +17,7 @@ from isotrain.distributed.splits.collectives import RankGroup
 from isotrain.distributed.splits.cut import add_up_partial_gradients
 from isotrain.distributed.splits.split import split_model
 from isotrain.distributed.update import Update
-from isotrain.model.authorship import reader_of_masks
+from isotrain.model.authorship import third_party_mask_reader
 from isotrain.model.experts import use_fastest_product
 from isotrain.model.labels import shift_labels
 from isotrain.model.parameter_shard import LocalParameter
@@ -90,6 +90,7 @@ def assemble(run: Run, job: Job, feed: Feed, restorer: Restorer | None) -> Engin
     run.trained = TrainedWeights(trained, run.engine.state, run.device)
     if objective_needs_weights:
         _keep_masks_for_third_parties(run)
+        run.defer_stops()
         objective.before_training(feeds)
     if restorer:
         restorer.restore(local_parameters, run.engine.state)
@@ -129,7 +130,7 @@ def _keep_masks_for_third_parties(run: Run) -> None:
     """Fall back to attention masks if a plugin's code may read them. Every rank must call this."""
     if run.config.train.packed_attention != "auto" or run.attention in ("flash", "mask"):
         return
-    reader = reader_of_masks(run.model)
+    reader = third_party_mask_reader(run.model)
     if run.grid.any(reader is not None)[0]:
         if run.grid.context_ranks > 1:
             raise UserError(

@@ -31,7 +31,9 @@ class _Case(NamedTuple):
         return plain_text(answer, description), plain_text(self.reply, description)
 
 
-def check_scoring(config: Config, description: ModelDescription, sets: Mapping[str, Rows]) -> None:
+def check_generation_metrics(
+    config: Config, description: ModelDescription, sets: Mapping[str, Rows]
+) -> None:
     if not config.eval.metrics:
         return
     try:

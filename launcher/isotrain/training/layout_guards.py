@@ -76,7 +76,7 @@ def check_saved_state(run: Run) -> None:
     and the first checkpoint may be hours away.
     """
     parallel = run.config.parallel
-    if parallel.per_copy == 1 and parallel.zero < 3:
+    if parallel.model_parallel_size == 1 and parallel.zero < 3:
         return
     states = run.plugins.by_plugin("save_state", run=run)
     for plugin in run.plugins.implementers("save_state"):

@@ -19,7 +19,7 @@ from isotrain.runtime.run import Purpose, Run, to_stderr
 from isotrain.runtime.runs.migration import first_model_digest, migrated
 from isotrain.runtime.runs.stored_description import check_base, stored_description
 from isotrain.runtime.trained_weights import StoredWeights
-from isotrain.support.devices import ready
+from isotrain.support.devices import configure_device
 from isotrain.support.errors import UserError
 from isotrain.training.checkpoint.catalog import Checkpoint, checkpoint_paths, result_checkpoint
 from isotrain.training.checkpoint.reader import CheckpointReader, load_buffers, load_plugin_states
@@ -35,7 +35,7 @@ def stored_run(folder: Path, config: Config, purpose: Purpose, on_host: bool = F
     """A run folder, as this one process sees it, without plugins or a model yet."""
     use_gpu = purpose != "export" and torch.cuda.is_available()
     config = config if use_gpu else without_flash(config)
-    device = ready(torch.device("cuda" if use_gpu and not on_host else "cpu"))
+    device = configure_device(torch.device("cuda" if use_gpu and not on_host else "cpu"))
     return Run(config, folder, lambda: stored_description(folder, config), device, purpose)
 
 

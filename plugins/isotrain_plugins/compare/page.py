@@ -112,7 +112,7 @@ def _settings(runs: Sequence[RunRecord], found: Sequence[Difference]) -> str:
                 runs_by_value.setdefault(tables.text(value), []).append(number)
         *rare, (usual, usual_runs) = sorted(runs_by_value.items(), key=lambda pair: len(pair[1]))
         lines = [f"{safe(value)} {badges(numbers)}" for value, numbers in rare]
-        if len(usual_runs) <= max(2, *(len(numbers) for _, numbers in rare)):
+        if len(usual_runs) <= max([2, *(len(numbers) for _, numbers in rare)]):
             lines.append(f"{safe(usual)} {badges(usual_runs)}")
         elif usual != tables.NOTHING:
             lines.append(f'<span class="quiet">{safe(usual)} in the rest</span>')

@@ -66,7 +66,7 @@ def _does_not_fit(config: Config, facts: ModelFacts) -> str | None:
         return None  # ZeRO-1 holds this gradient anyway
     if plugins_with("TRAINS_FEW_PARAMETERS", config):
         return None  # only the adapters have gradients
-    trained = facts.parameters / parallel.per_copy
+    trained = facts.parameters / parallel.model_parallel_size
     on_device = facts.device == "cpu" or not parallel.offloads_optimizer
     weights = trained * (4 if in_fp32 else 2)
     if parallel.zero == 3:

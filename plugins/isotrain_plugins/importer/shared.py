@@ -25,13 +25,13 @@ def set_batch(
     `context` is the context-parallel degree, and `copies` the data-parallel degree in the file.
     """
     split = (ours.get(f"parallel.{name}", 1) for name in ("tensor", "pipeline"))
-    per_copy = context * math.prod(degree for degree in split if isinstance(degree, int))
+    model_parallel_size = context * math.prod(degree for degree in split if isinstance(degree, int))
     if devices is None:
-        devices = per_copy * copies
+        devices = model_parallel_size * copies
         keys.note("--devices", f"this is the batch of {devices}. Give the number that you used.")
-    elif devices % per_copy:
-        keys.refuse("--devices", f"this file needs a multiple of {per_copy}.")
-    ours["train.global_batch"] = rows * max(1, devices // per_copy)
+    elif devices % model_parallel_size:
+        keys.refuse("--devices", f"this file needs a multiple of {model_parallel_size}.")
+    ours["train.global_batch"] = rows * max(1, devices // model_parallel_size)
     if context > 1:
         ours["parallel.context"] = context
     if devices > 1:

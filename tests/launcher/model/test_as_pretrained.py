@@ -57,7 +57,7 @@ def test_a_stored_output_layer_is_used_though_the_config_says_tied(tmp_path, lay
 @pytest.mark.hub
 def test_flan_t5_keeps_its_own_output_layer():
     weights = InitialWeights(describe(ModelConfig(name="google/flan-t5-small")), 0)
-    assert weights.stored_apart() == ["lm_head.weight"]
+    assert weights.untied_in_files() == ["lm_head.weight"]
 
 
 def test_what_a_folder_holds_is_used_or_named(tmp_path):

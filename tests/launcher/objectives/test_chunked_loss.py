@@ -17,7 +17,7 @@ from isotrain.data.batches.collate import Collator
 from isotrain.data.rows import IGNORE, Row
 from isotrain.objectives import cross_entropy
 from isotrain.objectives import products as loss_products
-from isotrain.objectives.chunked import ChunkedLoss, obstacle
+from isotrain.objectives.chunked import ChunkedLoss, why_not_chunked
 from isotrain.objectives.cross_entropy import Head, cross_entropies, summed_cross_entropy
 from isotrain.objectives.language import Auto
 from isotrain.objectives.objective import model_loss
@@ -170,7 +170,7 @@ def test_architectures(small_chunks, tmp_path, model_type, settings, head):
             value.backward()
             results.append([value, *(parameter.grad for parameter in model.parameters())])
         torch.testing.assert_close(*results, rtol=1e-4, atol=1e-4)
-    assert obstacle(model) is None, "the model must be left as it was"
+    assert why_not_chunked(model) is None, "the model must be left as it was"
 
 
 def test_no_tensor_holds_all_the_logits(small_chunks, tmp_path):
@@ -218,7 +218,7 @@ def test_a_loss_with_another_term_is_found(tmp_path, monkeypatch, change):
 def test_what_a_plugin_may_change_is_an_obstacle(tmp_path, change):
     model = build(tmp_path, "llama")
     change(model)
-    assert obstacle(model)
+    assert why_not_chunked(model)
 
 
 def train(meaning, folder, *overrides):

@@ -5,7 +5,7 @@ import torch
 
 from isotrain.compose.compose import compose
 from isotrain.preflight import host
-from isotrain.support.devices import ready
+from isotrain.support.devices import configure_device
 from isotrain.support.machine import memory_limits
 
 
@@ -39,7 +39,7 @@ def test_idle_gpus_and_a_slow_optimizer_are_mentioned(monkeypatch):
 
 def test_a_gpu_does_not_take_cudnns_attention():
     torch.backends.cuda.enable_cudnn_sdp(True)
-    ready(torch.device("cuda"))
+    configure_device(torch.device("cuda"))
     assert not torch.backends.cuda.cudnn_sdp_enabled()
 
 

@@ -14,6 +14,7 @@ from isotrain.testing import LAYOUTS, check_layouts, tiny_run
 from support.families import DEEPSEEK, family
 from support.faults import local_plugin, stop_after
 from support.planning import LLAMA_8B, config_only, plan_of
+from support.preferences import task_and_data
 from support.reference import read_metrics
 from support.tiny import save_rows
 
@@ -226,3 +227,11 @@ def test_the_plan_counts_the_sums_and_their_traffic(capsys):
 def test_what_cannot_be_exact_is_refused(words, cause):
     with pytest.raises(UserError, match=f"train.exact=true cannot run with .*{cause}"):
         exact(words)
+
+
+@pytest.mark.slow
+def test_pairs_that_are_no_longer_joined_are_a_changed_condition(tmp_path, capsys):
+    words = [*task_and_data(tmp_path, "simpo"), "train.exact=true", f"run.dir={tmp_path / 'run'}"]
+    tiny_run(*words)
+    tiny_run(*words, "train.steps=4", "plugins.unpad.enabled=false")
+    assert "changed in joined examples (True -> False)" in capsys.readouterr().err

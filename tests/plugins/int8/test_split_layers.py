@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 from isotrain import LayerShare
-from isotrain.preflight.probes.split_trial import _Meeting, _ThreadGroup
+from isotrain.preflight.probes.split_trial import _SharedState, _ThreadGroup
 from isotrain_plugins.int8.backends.choice import choose
 from isotrain_plugins.int8.layers import FrozenLinear, TrainedLinear
 from isotrain_plugins.nf4.layers import Nf4Linear
@@ -62,7 +62,7 @@ def test_the_parts_add_up_to_the_whole_layer(kind, of, inputs, outputs, ranks):
         uneven(7, inputs),
         uneven(7, outputs),
     )
-    meeting = _Meeting(threading.Barrier(ranks, timeout=60))
+    meeting = _SharedState(threading.Barrier(ranks, timeout=60))
 
     def part(rank):
         peers = _ThreadGroup(rank, ranks, meeting)

@@ -62,7 +62,7 @@ class ClusterConfig(Member):
         raise UserError(f"cluster={self.name} cannot start hosts. Give its class a `start` method.")
 
 
-def starter(default: Any, help: str, **limits: Any) -> Any:
+def launcher_option(default: Any, help: str, **limits: Any) -> Any:
     """Declare a key that only the machine that starts the hosts reads."""
     return option(default, help, mark=Mark.NEITHER, per_host=True, **limits)
 

@@ -8,7 +8,9 @@ from isotrain.config.options import Mark, option
 # How the examples of a row are kept apart: see docs/gpus.md.
 AttentionRoute = Literal["varlen", "by_example", "flash", "mask"]
 
-USUAL_ROWS = 2  # the default rows in a micro-batch, where the number that fits is not measured
+DEFAULT_MICRO_BATCH = (
+    2  # the default rows in a micro-batch, where the number that fits is not measured
+)
 
 
 @dataclass(frozen=True)
@@ -22,7 +24,7 @@ class TrainConfig:
     micro_batch: int | Literal["auto"] | None = option(
         None,
         "Most rows per forward pass on a rank. `auto` fills each pass with the tokens that fit. "
-        f"Default: `auto` on a GPU, and {USUAL_ROWS} on a CPU.",
+        f"Default: `auto` on a GPU, and {DEFAULT_MICRO_BATCH} on a CPU.",
         mark=Mark.LAYOUT,
         minimum=1,
     )
@@ -81,7 +83,7 @@ class ParallelConfig:
     expert: int = option(1, "Ranks that share a mixture's experts.", mark=Mark.LAYOUT, minimum=1)
 
     @property
-    def per_copy(self) -> int:
+    def model_parallel_size(self) -> int:
         """How many ranks hold one copy of the model."""
         return self.tensor * self.expert * self.pipeline
 

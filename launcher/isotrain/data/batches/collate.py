@@ -18,7 +18,7 @@ _FILLER_LENGTH = 2  # the shortest row that has a position to predict
 
 
 @dataclass(frozen=True)
-class Part:
+class ContextSlice:
     """This rank's slice of each sequence, under context parallelism. The slices are equal."""
 
     rank: int
@@ -38,7 +38,9 @@ class MicroBatch:
     prepared: Any = None  # what the objective has worked out for these rows before the passes
     criterion: Any = None  # what the chunked loss takes in place of the cross-entropy
     examples: tuple[tuple[int, int], ...] = ()  # each example's row in the step, and place in it
-    part: Part | None = None  # If set, `inputs`, `labels` and `targets` cover only that slice.
+    part: ContextSlice | None = (
+        None  # If set, `inputs`, `labels` and `targets` cover only that slice.
+    )
     blank_image: bool = False  # whether its only image is a blank, which keeps the ranks in step
 
     @cached_property

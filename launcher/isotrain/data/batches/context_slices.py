@@ -6,12 +6,12 @@ from itertools import accumulate
 import torch
 import torch.nn.functional as F
 
-from isotrain.data.batches.collate import MicroBatch, Part
+from isotrain.data.batches.collate import ContextSlice, MicroBatch
 from isotrain.data.rows import IGNORE
 from isotrain.support.errors import UserError
 
 
-def own_part(batch: MicroBatch, rank: int, ranks: int, multiple: int = 1) -> MicroBatch:
+def context_slice(batch: MicroBatch, rank: int, ranks: int, multiple: int = 1) -> MicroBatch:
     """This rank's slice. Padding gives all slices the same width, a multiple of `multiple`."""
     if ranks == 1:
         return batch
@@ -36,7 +36,10 @@ def own_part(batch: MicroBatch, rank: int, ranks: int, multiple: int = 1) -> Mic
     # The new padding joins each line's last example, whose tokens cannot attend to it.
     ends = zip(lengths, accumulate(lengths), strict=True)
     padded = tuple(length + missing if end % width == 0 else length for length, end in ends)
-    targets, part = int((next_labels != IGNORE).sum()), Part(rank, ranks, padded, next_labels)
+    targets, part = (
+        int((next_labels != IGNORE).sum()),
+        ContextSlice(rank, ranks, padded, next_labels),
+    )
     return replace(
         batch, inputs=inputs, labels=sliced(batch.labels, IGNORE), targets=targets, part=part
     )

@@ -151,7 +151,7 @@ class Vision:
         )
 
 
-def without_sight(task: Task) -> str:
+def why_no_images(task: Task) -> str:
     """Why a run has no `Vision`."""
     return f"{'this model' if task.takes_images else f'task={task.name}'} reads text alone"
 

@@ -10,7 +10,7 @@ import torch.distributed as dist
 from deepspeed.runtime import compiler
 
 from isotrain.runtime.job import RankInfo
-from isotrain.support.devices import ready
+from isotrain.support.devices import configure_device
 
 
 def join(place: RankInfo, device_type: str, store: Any) -> torch.device:
@@ -19,7 +19,7 @@ def join(place: RankInfo, device_type: str, store: Any) -> torch.device:
     _skip_unused_compilation()
     device = torch.device("cpu")
     if device_type == "cuda":
-        device = ready(torch.device("cuda", place.local_rank))
+        device = configure_device(torch.device("cuda", place.local_rank))
         torch.cuda.set_device(device)
     backend = "nccl" if device_type == "cuda" else "gloo"
     # Later process groups inherit these. NCCL's default timeout would end a run after 10 minutes.

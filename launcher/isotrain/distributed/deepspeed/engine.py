@@ -6,6 +6,8 @@ from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass
 from typing import Any
 
+import torch
+
 from isotrain.data.batches.collate import MicroBatch
 from isotrain.distributed.deepspeed.accumulation import GradientSums
 from isotrain.distributed.deepspeed.state import EngineState
@@ -50,6 +52,11 @@ class Engine(ABC):
     @abstractmethod
     def evaluate(self, batches: Sequence[MicroBatch]) -> float:
         """The summed loss of this rank's rows."""
+
+    def stored_buffers(self) -> dict[str, torch.Tensor]:
+        """The buffers that a checkpoint keeps. Every rank must call this."""
+        run = self._run
+        return {name: value for name, value in run.model.named_buffers() if name in run.own_buffers}
 
     @contextmanager
     def weights_resident(self) -> Iterator[None]:

@@ -55,6 +55,7 @@ class PipelineEngine(Engine):
         )[0]
         if grid.data_ranks == 1 and run.config.parallel.zero == 0:
             engine.pipeline_enable_backward_allreduce = False  # it would only copy the gradients
+        self._stage = stage
         self._headers = Headers(engine, grid)
         self._tied_group = _tied_weights_group(grid)
         super().__init__(run, engine, local_parameters, update)
@@ -81,6 +82,17 @@ class PipelineEngine(Engine):
         self._start(batches, training=False)
         self._execute(_commands(schedule), schedule)
         return self._pass.loss_sum.item()
+
+    def stored_buffers(self) -> dict[str, torch.Tensor]:
+        """A layer may change its buffers, and only the stage that runs it has those changes."""
+        buffers, grid = super().stored_buffers(), self._run.grid
+        if not self._run.own_buffers:
+            return buffers
+        of_layers = set(self._stage.own_layers.buffers())
+        own = {name: b.cpu() for name, b in buffers.items() if b in of_layers}
+        for of_stage in grid.gather_objects(own if grid.rank % grid.stage_ranks == 0 else {}):
+            buffers |= of_stage
+        return buffers
 
     def _start(self, batches: Sequence[MicroBatch], training: bool) -> None:
         """Set the engine up as `train_batch` would.

@@ -31,8 +31,11 @@ def conditions(run: Run) -> dict[str, Any]:
     """Everything that changes the result's bits, besides the settings that give the run meaning."""
     on_gpu = run.device.type == "cuda"
     cuda = {"CUDA": torch.version.cuda, "cuBLAS workspace": os.getenv("CUBLAS_WORKSPACE_CONFIG")}
+    # A pair's examples round differently in one line than in two padded ones.
+    pairs = {"joined examples": run.plugins.any_has_trait("JOINS_ROWS")}
     return {
         **(cuda if on_gpu else {}),
+        **(pairs if run.task.examples_per_row > 1 else {}),
         "device": torch.cuda.get_device_name(run.device) if on_gpu else _processor(),
         "threads": torch.get_num_threads(),
         **{library: version(library) for library in _LIBRARIES},

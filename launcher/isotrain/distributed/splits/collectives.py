@@ -54,7 +54,7 @@ class RankGroup:
         dist.all_gather(parts, local, group=self.group)
         return parts
 
-    def deal(self, rows: torch.Tensor, sent: list[int], expected: list[int]) -> torch.Tensor:
+    def all_to_all(self, rows: torch.Tensor, sent: list[int], expected: list[int]) -> torch.Tensor:
         """All-to-all: send `sent[n]` rows to rank n, and receive `expected[n]` rows from it."""
         incoming = rows.new_empty(sum(expected), *rows.shape[1:])
         dist.all_to_all_single(incoming, rows.contiguous(), expected, sent, group=self.group)
@@ -81,7 +81,7 @@ class RankGroup:
         # A view would keep the whole tensor's memory alive.
         return self.own(whole, SEQUENCE).clone(memory_format=torch.contiguous_format)
 
-    def sum_own_positions(self, term: torch.Tensor) -> torch.Tensor:
+    def reduce_scatter_positions(self, term: torch.Tensor) -> torch.Tensor:
         """This rank's positions of the ranks' sum, for half the traffic of `sum`."""
         outgoing = torch.stack(term.chunk(self.size, SEQUENCE))
         if term.is_cuda:

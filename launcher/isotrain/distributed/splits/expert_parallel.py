@@ -18,7 +18,7 @@ from isotrain.distributed.splits.calls import wrap_forward
 from isotrain.distributed.splits.collectives import RankGroup, exchange
 from isotrain.distributed.splits.regions import decoder_layers
 from isotrain.distributed.splits.tensor_parallel import TensorSplit
-from isotrain.model.dropout.keyed import draws_at_random
+from isotrain.model.dropout.keyed import has_dropout
 from isotrain.model.parameter_shard import Cut
 from isotrain.runtime.run import Run
 from isotrain.support.errors import UserError
@@ -47,7 +47,7 @@ def split_experts(model: Any, group: RankGroup) -> TensorSplit:
     cuts: dict[nn.Parameter, Cut] = {}
     for experts, attributes in planned_experts(model).items():
         count, cut = experts.num_experts, group.cut(0, experts.num_experts)
-        if draws_at_random(experts):
+        if has_dropout(experts):
             raise UserError(
                 "parallel.expert cannot key dropout inside the experts, whose tokens come from "
                 "other ranks. Set that dropout to 0, or use parallel.zero in its place."
@@ -86,8 +86,8 @@ def _dispatched(
     arriving = by_owner[group.rank]  # tokens by sending rank and local expert
     sent = [int(owner_loads[group.rank].sum()) for owner_loads in by_owner]
     expected = arriving.sum(1).tolist()
-    dispatch = partial(group.deal, sent=sent, expected=expected)
-    combine = partial(group.deal, sent=expected, expected=sent)
+    dispatch = partial(group.all_to_all, sent=sent, expected=expected)
+    combine = partial(group.all_to_all, sent=expected, expected=sent)
 
     rows = exchange(hidden_states[order // choices], forward=dispatch, backward=combine)
     # A rank that gets no token must still have gradients, so every rank adds a dummy row.

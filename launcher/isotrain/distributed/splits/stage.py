@@ -37,6 +37,7 @@ class Stage:
         if self.last:
             kept |= after
         self.parameters = kept
+        self.own_layers = nn.ModuleList(layers[index] for index in own_layers)
         for index, layer in enumerate(layers):
             if index not in own_layers:
                 layers[index] = _Earlier(layer) if index < own_layers.start else _Later(layer)

@@ -19,7 +19,7 @@ from isotrain.distributed.splits.random_streams import Streams, follow_output, s
 from isotrain.distributed.splits.regions import COLUMNS, ROWS, Region, decoder_layers, find_regions
 from isotrain.distributed.splits.shares import LayerShare
 from isotrain.distributed.splits.vocabulary_parallel import split_vocabulary
-from isotrain.model.dropout.keyed import draws_at_random
+from isotrain.model.dropout.keyed import has_dropout
 from isotrain.model.parameter_shard import Cut
 from isotrain.support.errors import UserError
 
@@ -55,7 +55,7 @@ def split_sequence(model: nn.Module, layers: nn.ModuleList, group: RankGroup) ->
     )
     change_output(layers[-1], lambda hidden: exchange(hidden, forward=gather, backward=scatter))
     set_share(layers, position_group=(group.rank, group.size))
-    if draws_at_random(layers):
+    if has_dropout(layers):
         streams = Streams(group.rank)
         layers[0].register_forward_pre_hook(streams.fork, prepend=True)
         layers[-1].register_forward_hook(streams.rejoin)
@@ -64,10 +64,12 @@ def split_sequence(model: nn.Module, layers: nn.ModuleList, group: RankGroup) ->
 
 
 def _split_region(region: Region, group: RankGroup, sequence: bool) -> dict[nn.Parameter, Cut]:
-    join, add = (group.join_positions, group.sum_own_positions) if sequence else (None, group.sum)
+    join, add = (
+        (group.join_positions, group.reduce_scatter_positions) if sequence else (None, group.sum)
+    )
     change_input(region.module, lambda hidden: exchange(hidden, forward=join, backward=add))
     streams = None
-    if not sequence and draws_at_random(region.module):
+    if not sequence and has_dropout(region.module):
         streams = Streams(group.rank)
         region.module.register_forward_pre_hook(streams.fork)
 

@@ -12,7 +12,7 @@ from isotrain.launch.nodes import joined_node, node_of
 from isotrain.launch.one_machine import run_all_hosts
 from isotrain.launch.progress import Display
 from isotrain.support.errors import UserError
-from isotrain.support.machine import variable_set
+from isotrain.support.machine import environment_variable
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class LocalConfig(ClusterConfig):
         node = node_of(launcher.config)
         if node.count < self.hosts:
             # Hosts on one machine would all take the same GPUs.
-            with variable_set("CUDA_VISIBLE_DEVICES", ""):
+            with environment_variable("CUDA_VISIBLE_DEVICES", ""):
                 return run_all_hosts(launcher)
         launcher = replace(launcher, node=node)
         if node.outer is None or node.rank == 0:

@@ -1,6 +1,6 @@
 """`cluster=slurm`: its options and checks."""
 
-# ruff: noqa: RUF009  (`starter` returns a field, as `option` does.)
+# ruff: noqa: RUF009  (`launcher_option` returns a field, as `option` does.)
 
 import re
 from dataclasses import dataclass
@@ -9,7 +9,7 @@ from typing import Any
 
 from isotrain.config.options import Mark, option
 from isotrain.config.schema import Config
-from isotrain.config.sections.cluster import ClusterConfig, starter
+from isotrain.config.sections.cluster import ClusterConfig, launcher_option
 from isotrain.launch.host import Launcher, LaunchResult
 
 FILES = Path("logs", "slurm")
@@ -30,23 +30,29 @@ _SBATCH_RESERVED = {
 @dataclass(frozen=True)
 class SlurmConfig(ClusterConfig):
     name: str = option("slurm", "How hosts start.", mark=Mark.LAYOUT, per_host=True)
-    partition: str | None = starter(None, "The partition. Default: the cluster's.")
-    account: str | None = starter(None, "The account to charge.")
-    minutes: int = starter(240, "Time limit. A run that needs longer is requeued.", minimum=1)
-    gpus: int | str | None = starter(
+    partition: str | None = launcher_option(None, "The partition. Default: the cluster's.")
+    account: str | None = launcher_option(None, "The account to charge.")
+    minutes: int = launcher_option(
+        240, "Time limit. A run that needs longer is requeued.", minimum=1
+    )
+    gpus: int | str | None = launcher_option(
         None, "GPUs per host, such as `8` or `h100:8`. Default: `devices`; 0 for CPUs.", minimum=0
     )
-    cpus: int | None = starter(None, "CPUs per host. Default: 4 per device.", minimum=1)
-    notice: int | None = starter(
+    cpus: int | None = launcher_option(None, "CPUs per host. Default: 4 per device.", minimum=1)
+    notice: int | None = launcher_option(
         None,
         "Seconds before the time limit at which to save. Default: 120, and more for a large model.",
         minimum=1,
         maximum=65535,
     )
-    requeues: int = starter(20, "Times to requeue after pre-emption or the limit.", minimum=0)
-    sbatch: dict[str, Any] = starter({}, "More sbatch options, such as `mem` or `qos`.")
-    wait: bool = starter(True, "Follow the job to its end. False returns once it is queued.")
-    print_script: bool = starter(False, "Print the batch script, and submit nothing.")
+    requeues: int = launcher_option(
+        20, "Times to requeue after pre-emption or the limit.", minimum=0
+    )
+    sbatch: dict[str, Any] = launcher_option({}, "More sbatch options, such as `mem` or `qos`.")
+    wait: bool = launcher_option(
+        True, "Follow the job to its end. False returns once it is queued."
+    )
+    print_script: bool = launcher_option(False, "Print the batch script, and submit nothing.")
 
     @property
     def on_gpus(self) -> bool:
@@ -96,5 +102,5 @@ class SlurmConfig(ClusterConfig):
         return run_on_slurm(self, launcher)
 
 
-def verdict_file(folder: Path, job: str) -> Path:
+def result_file_of(folder: Path, job: str) -> Path:
     return folder / FILES / f"{job}_result.json"

@@ -19,7 +19,7 @@ from submitit.core.utils import FailedJobError, FailedSubmissionError
 from isotrain.config.convert import run_name
 from isotrain.config.schema import Config
 from isotrain.launch import failures
-from isotrain.launch.clusters.slurm import FILES, SlurmConfig, verdict_file
+from isotrain.launch.clusters.slurm import FILES, SlurmConfig, result_file_of
 from isotrain.launch.clusters.slurm_needs import with_needs
 from isotrain.launch.host import TOKEN, Launcher, LaunchResult
 from isotrain.launch.network import TICK
@@ -28,7 +28,7 @@ from isotrain.launch.secrets import redact
 from isotrain.launch.signals import StopSignals
 from isotrain.runtime.runs import folder as run_folder
 from isotrain.support.errors import RunFailed, RunStopped, UserError
-from isotrain.support.machine import variable_set
+from isotrain.support.machine import environment_variable
 
 _LONGEST_POLL = 30.0  # Polls slow down to one in this many seconds, to spare Slurm's controller.
 
@@ -73,7 +73,7 @@ def run_on_slurm(cluster: SlurmConfig, launcher: Launcher) -> LaunchResult:
     with run_folder.claim(folder), run_folder.scratch(files):
         _refuse_a_second_job(folder, files)
         # The token goes in the job's environment, because other users may see the batch script.
-        with variable_set(TOKEN, launcher.token_for_hosts):
+        with environment_variable(TOKEN, launcher.token_for_hosts):
             job = _submit(executor, command, files)
     message = f"Submitted Slurm job {job}. Its output goes to {files / f'{job}_0_log.err'}"
     if not cluster.wait:
@@ -145,7 +145,7 @@ def _queue() -> dict[str, str] | None:
 
 def _follow(job: str, folder: Path, signals: StopSignals, display: Display) -> LaunchResult:
     log = _Tail(folder / FILES / f"{job}_0_log.err", display)
-    result_file = verdict_file(folder, job)
+    result_file = result_file_of(folder, job)
     state: str | None = "PENDING"
     began = polled = time.monotonic()
     stop_sent = cancelled = False

@@ -1,6 +1,6 @@
 """`cluster=ssh`: its options and checks, and its list of hosts."""
 
-# ruff: noqa: RUF009  (`starter` returns a field, as `option` does.)
+# ruff: noqa: RUF009  (`launcher_option` returns a field, as `option` does.)
 
 import re
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ from typing import Self
 
 from isotrain.config.options import Mark, option
 from isotrain.config.schema import Config
-from isotrain.config.sections.cluster import ClusterConfig, starter
+from isotrain.config.sections.cluster import ClusterConfig, launcher_option
 from isotrain.config.text import read_path
 from isotrain.launch.clusters.ssh_sessions import run_over_ssh
 from isotrain.launch.host import Launcher, LaunchResult
@@ -21,12 +21,18 @@ _VARIABLE = re.compile(r"[A-Za-z_]\w*", re.ASCII)
 @dataclass(frozen=True)
 class SshConfig(ClusterConfig):
     name: str = option("ssh", "How hosts start.", mark=Mark.LAYOUT, per_host=True)
-    nodes: list[str] = starter([], "The hosts, as ssh names them. The first is host 0.")
-    hostfile: str | None = starter(None, "A DeepSpeed hostfile, in place of `nodes`.")
-    python: str | None = starter(None, "Python on the hosts. Default: the path of this one.")
-    workdir: str | None = starter(None, "Working directory on the hosts. Default: this one.")
-    env: list[str] = starter([], "Environment variables to pass to the hosts, besides `NCCL_*`.")
-    ssh_config: str | None = starter(None, "A file for `ssh -F`: ports, users, keys.")
+    nodes: list[str] = launcher_option([], "The hosts, as ssh names them. The first is host 0.")
+    hostfile: str | None = launcher_option(None, "A DeepSpeed hostfile, in place of `nodes`.")
+    python: str | None = launcher_option(
+        None, "Python on the hosts. Default: the path of this one."
+    )
+    workdir: str | None = launcher_option(
+        None, "Working directory on the hosts. Default: this one."
+    )
+    env: list[str] = launcher_option(
+        [], "Environment variables to pass to the hosts, besides `NCCL_*`."
+    )
+    ssh_config: str | None = launcher_option(None, "A file for `ssh -F`: ports, users, keys.")
 
     def sized(self, hosts: int | None, devices: int | None) -> Self:
         try:

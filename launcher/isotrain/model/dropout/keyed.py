@@ -237,6 +237,6 @@ def _attention(
     return (_dropout(scores.softmax(-1), dropout_p) @ value.float()).to(query.dtype)
 
 
-def draws_at_random(module: nn.Module) -> bool:
+def has_dropout(module: nn.Module) -> bool:
     """Whether a module has any dropout, as a layer or as a rate for an attention function."""
     return any(map(has_rate, module.modules()))

@@ -78,7 +78,7 @@ def confirm_fit(job: Job, run: Run) -> None:
     rows_open = leaves_rows_open(config)
     if not rows_open and planned.choice is None:
         if run.rank == 0:
-            memory_limit.withdraw_offer(run.dir)
+            memory_limit.clear_fallback(run.dir)
         return
     rows, layout = planned.micro_batch, _layout_of(job)
     stored = memory_limit.stored_limit(run.dir, layout) if run.rank == 0 else None
@@ -117,7 +117,7 @@ def confirm_fit(job: Job, run: Run) -> None:
         )
     if run.rank == 0:
         smaller = _smaller(Fit(rows, choice), rows_open, len(trials.choices) - 1)
-        memory_limit.offer(run.dir, layout, smaller)
+        memory_limit.set_fallback(run.dir, layout, smaller)
         for note in notes:
             run.note(note)
 

@@ -146,7 +146,9 @@ class _Search:
                 if not self._planner.workload.divides(tensor, pipeline):
                     continue
                 family = replace(given, tensor=tensor, pipeline=pipeline)
-                zero_is_useless = cluster.world_size == family.per_copy and offload == "none"
+                zero_is_useless = (
+                    cluster.world_size == family.model_parallel_size and offload == "none"
+                )
                 stages = range(1 if zero_is_useless else 4)
                 for zero, switches in itertools.product(stages, itertools.product(*choices)):
                     yield replace(family, zero=zero), dict(switches)

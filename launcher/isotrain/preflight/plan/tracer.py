@@ -14,7 +14,7 @@ from torch.utils._pytree import tree_leaves
 from isotrain.data.batches.collate import MicroBatch
 from isotrain.distributed.splits.cut import add_up_partial_gradients
 from isotrain.model.attention.dispatch import is_flash
-from isotrain.model.authorship import reader_of_masks
+from isotrain.model.authorship import third_party_mask_reader
 from isotrain.objectives.choice import objective_for
 from isotrain.objectives.cross_entropy import Head
 from isotrain.objectives.frozen_model import FrozenOutput, frozen_output
@@ -49,7 +49,7 @@ class Tracer:
             model.set_attn_implementation("sdpa")  # It saves the same tensors, and needs no GPU.
             traced.run.attention = "varlen"
         may_mask = traced.run.attention != "flash" and traced.run.grid.context_ranks == 1
-        if may_mask and reader_of_masks(model):
+        if may_mask and third_party_mask_reader(model):
             traced.run.attention = "mask"
         run = traced.run
         run.frozen_models = {tracer._workload.role: tracer._latest_output for tracer in frozen}
@@ -64,7 +64,7 @@ class Tracer:
         traced, run = self.traced, self.traced.run
         frozen = tuple(tracer.trace(rows, limit) for tracer in self._frozen)
         self._output = None
-        batch = run.own_part(run.collator(self._workload.rows(rows))).to(run.device)
+        batch = run.context_slice(run.collator(self._workload.rows(rows))).to(run.device)
         self._recorder = Recorder(len(traced.layers), self._fakes, run.device.type, limit)
         for axis, group in traced.groups.items():
             group.count = partial(self._recorder.count_sent, axis)

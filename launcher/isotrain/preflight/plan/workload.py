@@ -10,7 +10,7 @@ import numpy as np
 from isotrain.config.schema import Config
 from isotrain.config.sections.training import AttentionRoute
 from isotrain.data.images.conflicts import image_problems
-from isotrain.data.images.vision import without_sight
+from isotrain.data.images.vision import why_no_images
 from isotrain.data.rows import IGNORE, Row
 from isotrain.data.settings import settle_seq_len
 from isotrain.distributed.splits.size_checks import size_problems
@@ -82,7 +82,7 @@ class Workload:
         built_in = options.tokenizer == BYTES or not (options.tokenizer or options.name)
         description = _without_weights(describe(options, config.task, with_tokenizer=built_in))
         if image_tokens and not description.vision:
-            raise UserError(f"Remove --image-tokens, since {without_sight(description.task)}.")
+            raise UserError(f"Remove --image-tokens, since {why_no_images(description.task)}.")
         model = try_model(config, description, device, planning=True)
         model = model.with_images() if image_tokens else model
         problems = image_problems(config, True) if image_tokens else []

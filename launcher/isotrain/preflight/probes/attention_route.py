@@ -25,7 +25,7 @@ from isotrain.model.skeleton import DTYPES
 from isotrain.runtime.job import ModelFacts
 from isotrain.support.check import Check
 from isotrain.support.comparison import check_kernel, random_inputs
-from isotrain.support.devices import ready
+from isotrain.support.devices import configure_device
 from isotrain.support.errors import UserError
 from isotrain.support.threads import one_thread
 
@@ -66,7 +66,7 @@ def choose_attention(
 ) -> Attention:
     """`probe` is a small copy of the model, or None. A plan trusts the device's kernels."""
     asked, task, model_config = config.train.packed_attention, description.task, description.config
-    device = ready(torch.device(facts.device))
+    device = configure_device(torch.device(facts.device))
     dtype = DTYPES.get(config.train.precision, torch.float32)
     if is_flash(facts.attention) and task.aligned and not facts.images:
         if asked != "auto":

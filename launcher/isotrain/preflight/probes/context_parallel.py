@@ -8,7 +8,7 @@ import torch
 
 from isotrain.config.schema import Config
 from isotrain.data.batches.collate import Collator
-from isotrain.data.batches.context_slices import own_part
+from isotrain.data.batches.context_slices import context_slice
 from isotrain.data.rows import Row
 from isotrain.distributed.splits.collectives import RankGroup
 from isotrain.model.attention.dispatch import is_flash, with_boundaries
@@ -71,7 +71,7 @@ def _trial_fault(description: ModelDescription, ranks: int) -> str | None:
         def swap(outgoing: torch.Tensor) -> torch.Tensor:
             return torch.stack([sent[peers.rank] for sent in peers.all(outgoing)])
 
-        model, part = copy.deepcopy(probe), own_part(batch, peers.rank, ranks)
+        model, part = copy.deepcopy(probe), context_slice(batch, peers.rank, ranks)
         whole = model(**batch.inputs, use_cache=False).logits
         forward = with_boundaries(model, part, "by_example", swap)
         logits = peers.join_positions(forward(**part.inputs, use_cache=False).logits)

@@ -12,7 +12,7 @@ from isotrain.config.sections.task import Task
 from isotrain.data.batches.collate import Collator, Loss, MicroBatch
 from isotrain.data.rows import IGNORE, Row
 from isotrain.model.skeleton import DTYPES
-from isotrain.objectives.chunked import ChunkedLoss, chunks_refused, fallback_note, obstacle
+from isotrain.objectives.chunked import ChunkedLoss, chunks_refused, fallback_note, why_not_chunked
 from isotrain.objectives.cross_entropy import Head, summed_cross_entropy
 from isotrain.objectives.objective import model_loss
 from isotrain.runtime.plugin_manager import Plugins
@@ -78,7 +78,7 @@ def proven_head(model: Any, task: Task) -> Head | str:
     """The head with which the chunked loss equals this small model's own, or why there is none."""
     if model is None:
         return "no small copy of the model could be built to compare the two on"
-    if reason := obstacle(model):
+    if reason := why_not_chunked(model):
         return reason
     ids = np.arange(3, 12) % model.config.get_text_config().vocab_size
     labels = np.concatenate([[IGNORE, IGNORE], ids[2:]])

@@ -21,7 +21,7 @@ def check_module_order(
 ) -> list[str]:
     """`probe` is a small copy of the model, or None."""
     stage, model_config = config.parallel.zero, description.config
-    plugin_reduces = plugins.declare("REDUCES_GRADIENTS")
+    plugin_reduces = plugins.any_has_trait("REDUCES_GRADIENTS")
     if stage == 0 or config.replicas == 1 or (stage < 3 and plugin_reduces):
         return []
     needs = f"parallel.zero={stage} needs every rank to run the same modules"

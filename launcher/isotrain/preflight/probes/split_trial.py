@@ -79,7 +79,7 @@ def split_fault(
 
 def in_threads(degree: int, trial: Callable[[RankGroup], str | None]) -> str | None:
     """Run `trial` with a thread for each rank. Returns the first fault that any reports."""
-    meeting = _Meeting(threading.Barrier(degree, timeout=_TIMEOUT))
+    meeting = _SharedState(threading.Barrier(degree, timeout=_TIMEOUT))
 
     def run(rank: int) -> str | None:
         try:
@@ -142,7 +142,7 @@ def _gradient(parameter: torch.Tensor) -> torch.Tensor:
 
 
 @dataclass(frozen=True)
-class _Meeting:
+class _SharedState:
     barrier: threading.Barrier
     offered: dict[int, torch.Tensor] = field(default_factory=dict)
     errors: list[str] = field(default_factory=list)
@@ -157,11 +157,11 @@ class _ThreadGroup(RankGroup):
         meeting.barrier.wait()
         return parts
 
-    def deal(self, rows: torch.Tensor, sent: list[int], expected: list[int]) -> torch.Tensor:
+    def all_to_all(self, rows: torch.Tensor, sent: list[int], expected: list[int]) -> torch.Tensor:
         pairs = zip(self.all(rows), self.all(torch.tensor(sent)), strict=True)
         return torch.cat([part.split(sizes.tolist())[self.rank] for part, sizes in pairs])
 
-    def sum_own_positions(self, term: torch.Tensor) -> torch.Tensor:
+    def reduce_scatter_positions(self, term: torch.Tensor) -> torch.Tensor:
         return self.own(self.sum(term), SEQUENCE).clone()
 
     def _reduced(self, term: torch.Tensor, operation: Any) -> torch.Tensor:

@@ -20,7 +20,7 @@ def stored_limit(folder: Path, layout: Any) -> Fit | None:
     return Fit(**stored["limit"]) if stored.get("layout") == layout and stored["limit"] else None
 
 
-def offer(folder: Path, layout: Any, smaller: Fit | None) -> None:
+def set_fallback(folder: Path, layout: Any, smaller: Fit | None) -> None:
     """Record what to try if memory runs out.
 
     Rank 0 does this in advance, because the kernel's OOM killer gives a rank no warning.
@@ -31,7 +31,7 @@ def offer(folder: Path, layout: Any, smaller: Fit | None) -> None:
     _write(folder, content)
 
 
-def withdraw_offer(folder: Path) -> None:
+def clear_fallback(folder: Path) -> None:
     if stored := _read(folder):
         _write(folder, stored | {"next": None})
 

@@ -49,7 +49,7 @@ def began_under_first_rules(folder: Path) -> bool:
     return had_first_rules(former_values(folder))
 
 
-def may_be_settled(folder: Path, key: str) -> bool:
+def may_change_on_resume(folder: Path, key: str) -> bool:
     """Whether a resume may change this key, because the run's data may now need it."""
     section, _, name = key.partition(".")
     is_new = section == "task" and name not in {"name", *former_values(folder).get("task", ())}

@@ -94,7 +94,7 @@ def _save_tokenizer(tokenizer: Any, folder: Path) -> None:
 
 
 def stored_description(folder: Path, config: Config) -> ModelDescription:
-    stored, options = folder / _FOLDER, as_first_read(folder, config.model)
+    stored, options = folder / _FOLDER, pinned_to_commit(folder, config.model)
     if options.trust_remote_code or not stored.is_dir():
         return describe(options, config.task)  # the model's code lives with its source
     has_tokenizer = (stored / "tokenizer_config.json").is_file()
@@ -111,7 +111,7 @@ def stored_model_config(folder: Path) -> dict[str, Any]:
     return json.loads(path.read_bytes()) if path.is_file() else {}
 
 
-def as_first_read(folder: Path, options: ModelConfig) -> ModelConfig:
+def pinned_to_commit(folder: Path, options: ModelConfig) -> ModelConfig:
     """The model's options, pinned to the commit that the run began from."""
     source = _source(folder)
     same = source and (source["name"], source["revision"]) == (options.name, options.revision)

@@ -6,7 +6,7 @@ import torch
 
 from isotrain.config import plugin_catalog
 from isotrain.model.dropout.applying import kernel_fault
-from isotrain.model.grouped_product import check_own_kernel
+from isotrain.model.grouped_product import check_triton_kernel
 from isotrain.model.skeleton import DTYPES
 from isotrain.preflight import host
 from isotrain.preflight.probes.attention_route import check_attention
@@ -14,7 +14,7 @@ from isotrain.preflight.probes.head import check_chunks
 from isotrain.runtime.plugin_manager import outside_a_run
 from isotrain.support.check import Check
 from isotrain.support.comparison import has_room_for_8b
-from isotrain.support.devices import ready
+from isotrain.support.devices import configure_device
 from isotrain.support.errors import IsotrainError
 from isotrain.support.machine import total_memory, usable_cores
 from isotrain.support.quantities import format_size
@@ -27,7 +27,7 @@ _SMALL = (8, 2, 64), (375, 9, 225, 1, 302, 112), (1024, 32768, 256)
 def examine() -> tuple[int, list[Check]]:
     """The number of GPUs, and the checks, of which torch's own is the first."""
     kind = host.device_type()
-    device, dtype = ready(torch.device(kind)), DTYPES[host.default_precision(kind)]
+    device, dtype = configure_device(torch.device(kind)), DTYPES[host.default_precision(kind)]
     torch.set_num_threads(usable_cores())
     heads, lengths, loss_sizes = _8B if has_room_for_8b(device) else _SMALL
     sizes = (device, dtype, heads, lengths)
@@ -37,7 +37,7 @@ def examine() -> tuple[int, list[Check]]:
     else:
         checks.append(Check.skip("attention, varlen", "it needs a GPU of compute capability 8.0"))
     checks.append(check_chunks(device, dtype, loss_sizes, rows=None, timed=True))
-    checks += [check_own_kernel(device, dtype, timed=True), _dropout(device)]
+    checks += [check_triton_kernel(device, dtype, timed=True), _dropout(device)]
     gpus = torch.cuda.device_count() if kind == "cuda" else 0
     return gpus, [*checks, *_plugins(device)]
 

@@ -15,13 +15,13 @@ from isotrain.config.content import inputs_of
 from isotrain.config.convert import flatten
 from isotrain.config.schema import Config
 from isotrain.config.sections.data import DataConfig
-from isotrain.config.sections.training import USUAL_ROWS
+from isotrain.config.sections.training import DEFAULT_MICRO_BATCH
 from isotrain.data import cache
 from isotrain.data.batches.collate import Loss, MicroBatch
 from isotrain.data.rows import PreparedData
 from isotrain.data.sources import held_out_fraction
 from isotrain.model.attention.dispatch import without_flash
-from isotrain.model.authorship import reader_of_masks
+from isotrain.model.authorship import third_party_mask_reader
 from isotrain.model.description import ModelDescription
 from isotrain.model.identity import model_digest
 from isotrain.model.labels import shift_labels, shifts_labels
@@ -42,7 +42,7 @@ from isotrain.tools.inference.loading import open_run
 from isotrain.tools.inference.placement import load_to_fit
 from isotrain.training import evaluation
 from isotrain.training.checkpoint.input_digests import check_files, refuse_changes, stored_digests
-from isotrain.training.generation_metrics import check_scoring
+from isotrain.training.generation_metrics import check_generation_metrics
 from isotrain.training.stored_model import model_plugins, saved_config, untrained_model
 
 # Each of these `data` options must apply to some source, and that may be a training file.
@@ -58,7 +58,7 @@ def evaluate(folder: Path, config: Config, step: int | None) -> dict[str, Any]:
     description = stored_description(folder, config)
     data = _held_out_data(config, description, plugins, stored_commits(folder))
     _check_split(folder, config, data)
-    check_scoring(config, description, data.eval)
+    check_generation_metrics(config, description, data.eval)
     model = try_model(config, description, device_type())
     model = model.with_images() if data.image_tokens else model
     if problems := model.problems(plugins) + model.row_problems(data):
@@ -99,10 +99,10 @@ class _LocalEngine:
 def _make_ready(run: Run, model: CheckedModel, data: PreparedData) -> None:
     asked, route = run.config.train.micro_batch, model.attention.route
     run.data = data
-    run.micro_batch = asked if isinstance(asked, int) else USUAL_ROWS
+    run.micro_batch = asked if isinstance(asked, int) else DEFAULT_MICRO_BATCH
     if shifts_labels(model.probe):
         shift_labels(run.model)
-    if data.segmented and (route == "flash" or not reader_of_masks(run.model)):
+    if data.segmented and (route == "flash" or not third_party_mask_reader(run.model)):
         run.attention = route
     head, _ = choose_head(model.probe, run.task, run.config, run.plugins)
     run.objective = objective_for(run)

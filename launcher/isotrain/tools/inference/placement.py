@@ -30,7 +30,7 @@ def load_to_fit(folder: Path, config: Config, load: Callable[[Spill | None], Run
     empty = stored_run(folder, config, "use")
     needed = _bytes(build_skeleton(empty.description, empty.dtype))
     # Quantised layers are made on the device that they stay on.
-    stays_whole = Plugins(config, model_plugins(config)).declare("SHRINKS_WEIGHTS")
+    stays_whole = Plugins(config, model_plugins(config)).any_has_trait("SHRINKS_WEIGHTS")
     budgets = _budgets(empty.device, config.cluster.memory_gb, 0 if stays_whole else needed)
     if needed <= budgets[0][1] or stays_whole:
         return load(None)

@@ -12,7 +12,7 @@ from isotrain.launch import workers
 from isotrain.launch.signals import Interrupted, StopSignals
 from isotrain.runtime.job import Job
 from isotrain.support.errors import UserError
-from isotrain.support.machine import variable_set
+from isotrain.support.machine import environment_variable
 from isotrain.tools.verify import no_dropout, worker_calls
 from isotrain.tools.verify.blame import Blame, Suspect, find_culprits, suspects_in, without
 from isotrain.tools.verify.request import Request, Scaled
@@ -65,7 +65,11 @@ def check(config: Config, request: Request, runner: TrialRunner, say: Say, progr
         progress(f"Without {names}: refused.")
         return None
 
-    with variable_set("CUDA_VISIBLE_DEVICES", "") if scaled.hide_gpus else contextlib.nullcontext():
+    with (
+        environment_variable("CUDA_VISIBLE_DEVICES", "")
+        if scaled.hide_gpus
+        else contextlib.nullcontext()
+    ):
         trial = runner.trial(small, scaled.row_tokens, lambda job: say(_heading(job, scaled)))
         if trial.comparison:
             say(f"\n{trial.comparison.table()}")

@@ -23,7 +23,7 @@ from isotrain.runtime.plugin_manager import Plugins, plugins_with
 from isotrain.runtime.run import Run
 from isotrain.runtime.runs.metrics_log import plain, read_metrics
 from isotrain.runtime.trained_weights import STATE_PREFIX, TrainedWeights
-from isotrain.support.devices import ready
+from isotrain.support.devices import configure_device
 from isotrain.tools.verify.comparison import ADAM_8BIT, FP32, ROUNDED, Comparison, Tolerances
 from isotrain.tools.verify.frozen_models import plain_frozen
 from isotrain.tools.verify.plain_loop import plain_loop
@@ -90,7 +90,7 @@ def _run(config: Config, plugins: Plugins, job: Job, steps: int, folder: Path) -
         config,
         folder,
         describe=lambda: describe(config.model, config.task),
-        device=ready(torch.device(job.facts.device)),
+        device=configure_device(torch.device(job.facts.device)),
         steps=job.agreement.steps,
         data=job.data,
         note=lambda text: None,

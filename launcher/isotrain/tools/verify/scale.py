@@ -13,7 +13,7 @@ from isotrain.config.options import Mark
 from isotrain.config.plugins import plugin_mark, plugin_of, to_plain
 from isotrain.config.schema import Config
 from isotrain.config.sections.cluster import ClusterConfig
-from isotrain.config.sections.training import USUAL_ROWS
+from isotrain.config.sections.training import DEFAULT_MICRO_BATCH
 from isotrain.data.settings import settle_seq_len
 from isotrain.data.survey import surveyed
 from isotrain.model.config_overrides import is_keyed, is_random
@@ -104,7 +104,7 @@ def _cluster(config: Config, request: Request, notes: list[str]) -> dict[str, An
         notes.append("hosts: all on this machine, over loopback")
     rows, micro_batch = train.global_batch, train.micro_batch
     if not request.full_size:
-        given = micro_batch if isinstance(micro_batch, int) else USUAL_ROWS
+        given = micro_batch if isinstance(micro_batch, int) else DEFAULT_MICRO_BATCH
         rows, micro_batch = smaller_batch(rows, given, real, small)
     if (rows, micro_batch) != (train.global_batch, train.micro_batch):
         notes.append(

@@ -68,7 +68,10 @@ def take_snapshot(run: Run, state: EngineState) -> Snapshot:
             }
     changing = list(tensors)
     plugin_states = run.plugins.by_plugin("save_state", run=run)
-    shared = _shared_state(run, plugin_states, state.loss_scaler, tensors) if run.rank == 0 else {}
+    buffers, shared = run.engine.stored_buffers(), {}
+    if run.rank == 0:
+        shared = _shared_state(run, plugin_states, state.loss_scaler, tensors)
+        shared["buffers"] = encode(buffers, "buffers", tensors)
     if state.by_parameter:
         shared["scales"] = encode(
             state.optimizer.gather_scales(run.trained.shapes), "scales", tensors
@@ -85,12 +88,10 @@ def _shared_state(
             plugins[name] = encode(value, f"plugins/{name}", tensors)
         except TypeError as error:
             raise PluginError(f"Plugin {name} failed in save_state: {error}") from error
-    buffers = {name: b for name, b in run.model.named_buffers() if name in run.own_buffers}
     return {
         "plugins": plugins,
         **({"parameter_state": run.trained.keys} if run.trained.keys else {}),
         "reference": encode(run.objective.state_dict(), "reference", tensors),
-        "buffers": encode(buffers, "buffers", tensors),
         "loss_scaler": {
             key: getattr(scaler, key) for key in _LOSS_SCALER_FIELDS if hasattr(scaler, key)
         },

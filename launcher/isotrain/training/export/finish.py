@@ -24,7 +24,7 @@ def finish(job: Job) -> str | None:
     run = export_model(job.dir, config, checkpoint, job.dir / "model")
     if config.run.sample is None:
         return None
-    if job.facts.device == "cuda" or Plugins(config).declare("SHRINKS_WEIGHTS"):
+    if job.facts.device == "cuda" or Plugins(config).any_has_trait("SHRINKS_WEIGHTS"):
         # Load it as `generate` does: that is faster on a GPU, and smaller over a quantised base.
         with contextlib.suppress(torch.OutOfMemoryError):
             run = trained_model(job.dir, config, checkpoint=checkpoint, note=lambda text: None)

@@ -40,7 +40,7 @@ def export_model(
     try:
         with _staging(target, must_be_empty) as staging:
             # The float model of a quantised run is larger than anything that its training held.
-            room = 0 if plugins.declare("SHRINKS_WEIGHTS") else free_memory() // 2
+            room = 0 if plugins.any_has_trait("SHRINKS_WEIGHTS") else free_memory() // 2
             with spilling(staging, room) as place:
                 run = trained_model(
                     folder,

@@ -11,7 +11,7 @@ from isotrain import IGNORE, Row, RunStopped, UserError
 from isotrain.cli.main import main
 from isotrain.compose.compose import compose
 from isotrain.data.batches.collate import Collator
-from isotrain.data.batches.context_slices import own_part
+from isotrain.data.batches.context_slices import context_slice
 from isotrain.runtime.grid import Grid
 from isotrain.testing import check_layouts, tiny_run
 from support.faults import local_plugin, stop_after
@@ -37,7 +37,7 @@ def test_the_parts_make_up_the_whole_and_share_its_targets(seed):
     ids = [rng.integers(1, 99, sum(segments)) for segments in lengths]
     labels = [np.where(rng.random(len(row_ids)) < 0.5, row_ids, IGNORE) for row_ids in ids]
     batch, ranks = Collator(0)(list(map(Row, ids, labels, lengths))), int(rng.integers(2, 6))
-    parts = [own_part(batch, rank, ranks, multiple=2) for rank in range(ranks)]
+    parts = [context_slice(batch, rank, ranks, multiple=2) for rank in range(ranks)]
     width = batch.labels.shape[1]
     joined = torch.cat([part.inputs["input_ids"] for part in parts], 1)
     following = torch.cat([part.part.next_labels for part in parts], 1)

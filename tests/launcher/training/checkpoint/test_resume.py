@@ -6,10 +6,19 @@ import pytest
 import torch
 
 import isotrain
+from isotrain.testing import tiny_run
 from isotrain.training.checkpoint.catalog import checkpoint_at
 from isotrain.training.checkpoint.reader import CheckpointReader
+from support.families import DEEPSEEK
 from support.faults import local_plugin, stop_after
-from support.reference import assert_follows, assert_identical, curve_of, plain_loop, read_metrics
+from support.reference import (
+    assert_follows,
+    assert_identical,
+    curve_of,
+    load_model,
+    plain_loop,
+    read_metrics,
+)
 from support.tiny import make_rows, save_rows
 
 pytestmark = pytest.mark.slow
@@ -172,3 +181,19 @@ def test_a_plugins_state_for_each_element_moves_between_layouts(meaning, tmp_pat
     for name in second.parameters:
         expected = first.whole(name) + second.whole(name)
         assert torch.equal(second.whole(name, "state/total"), expected)
+
+
+@pytest.mark.slow
+def test_a_buffer_that_a_later_stage_changes_is_saved(tmp_path):
+    count = """
+        @hookimpl
+        def transform_model(model):
+            def count(gate, inputs):
+                gate.e_score_correction_bias += 1
+
+            model.model.layers[-1].mlp.gate.register_forward_pre_hook(count)
+    """
+    words = f"{DEEPSEEK} cluster.devices=2 parallel.pipeline=2 train.micro_batch=7 data.eval=null"
+    run = tiny_run(*words.split(), *local_plugin(tmp_path, "count", count)).dir
+    gate = load_model(run / "model").model.layers[-1].mlp.gate
+    assert set(gate.e_score_correction_bias.tolist()) == {3}
