@@ -30,7 +30,7 @@ class Miniature:
 
 
 @contextmanager
-def _quietly() -> Iterator[None]:
+def quietly() -> Iterator[None]:
     """Hides warnings about the copy, such as that it has no GPU, which are untrue of the model."""
     verbosity = logging.get_verbosity()
     logging.set_verbosity_error()
@@ -40,7 +40,7 @@ def _quietly() -> Iterator[None]:
         logging.set_verbosity(verbosity)
 
 
-@_quietly()
+@quietly()
 def miniature(
     description: ModelDescription,
     layers: int = 2,

@@ -17,6 +17,7 @@ from isotrain.model.frozen import (
     frozen_options,
     messages_about,
 )
+from isotrain.model.miniature import quietly
 from isotrain.model.rotary import switch_length
 from isotrain.model.skeleton import DTYPES, build_skeleton
 from isotrain.model.weights import InitialWeights
@@ -136,6 +137,7 @@ def check_frozen_weights(model: CheckedModel) -> tuple[CheckedModel, list[str]]:
     return replace(model, description=description), notes
 
 
+@quietly()
 def _probe_and_check(
     config: Config, description: ModelDescription, skeleton: Any, facts: ModelFacts
 ) -> CheckedModel:

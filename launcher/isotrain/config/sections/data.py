@@ -20,7 +20,7 @@ class DataConfig:
         None, "Most tokens in a row. Default: 1024, or the model's limit if less.", minimum=2
     )
     limit: int | None = option(
-        None, "Read only the first N examples of each source in `data.train`.", minimum=1
+        None, "Read only the first N records of each source in `data.train`.", minimum=1
     )
     drop_long: bool = option(False, "Leave out a record longer than `seq_len`, and do not cut it.")
     train_on_prompts: bool = option(
