@@ -48,6 +48,7 @@ def run_rank(job: Job, info: RankInfo, link: Link) -> Outcome:
         phase=link.phase,
         defer_stops=link.begin_training,
         stop_signalled=lambda: link.stop_requested,
+        samples_folder=job.samples_folder,
     )
     with ExitStack() as cleanup:
         cleanup.callback(run.hook.close, run=run)

@@ -78,7 +78,5 @@ def _sets(
 
     if held_out:
         return [(name, rows, range(len(rows))) for name, rows in data.eval.items()]
-    order = RowOrder(
-        len(data.train), config.train.global_batch, config.train.seed, config.data.shuffle
-    )
+    order = RowOrder.for_training(len(data.train), config)
     return [("", data.train, order.epoch_rows(0).tolist())]

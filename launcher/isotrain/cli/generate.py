@@ -1,7 +1,6 @@
 """Continue a prompt with a run's model."""
 
 import argparse
-import dataclasses
 import json
 import math
 import sys
@@ -18,7 +17,7 @@ _EXAMPLES = """examples:
   isotrain generate runs/translate --file test.jsonl --beams 4 > answers.jsonl
 """
 _FILE_KEYS = ("data.columns", "data.format", "data.encoding")
-_BATCHES_AT_ONCE = 16  # Their prompts are sorted by length, and then printed in the file's order.
+_BATCHES_AT_ONCE = 32  # Their prompts are sorted by length, and then printed in the file's order.
 _CUT_SHORT = {
     "max_tokens": "Stopped after {} tokens. --max-tokens allows more.",
     "positions": "Stopped after {} tokens, at the model's last position.",
@@ -60,11 +59,12 @@ def main(arguments: list[str]) -> int:
     sampling = flags.max_tokens, flags.temperature, flags.top_p or 1.0
     decoding = Decoding(*sampling, flags.beams, flags.batch)
     run = open_run(folder, config, flags.step)
-    at_once = decoding.lines(run.device) * _BATCHES_AT_ONCE if flags.file else 1
+    at_once = decoding.lines(run.device) * _BATCHES_AT_ONCE if flags.file else flags.n
+    questions = [question for question in questions for _ in range(flags.n)]
     for start in range(0, len(questions), at_once):
         chunk = questions[start : start + at_once]
         # Each line of a file has a seed of its own, so that a repeated prompt gives new samples.
-        offsets = range(start, start + len(chunk)) if flags.file else [0] * len(chunk)
+        offsets = range(start, start + len(chunk)) if flags.file else range(flags.n)
         seeds = [(flags.seed or 0) + offset for offset in offsets]
         answers = generate(run, [question.prompt for question in chunk], decoding, seeds)
         for question, answer in zip(chunk, answers, strict=True):
@@ -74,7 +74,8 @@ def main(arguments: list[str]) -> int:
 
 def _show(fields: dict[str, object], answer: Any, as_json: bool) -> None:
     if as_json:
-        print(json.dumps(fields | dataclasses.asdict(answer)), flush=True)
+        shown = {name: getattr(answer, name) for name in ("text", "token_ids", "ended_by")}
+        print(json.dumps(fields | shown, default=str), flush=True)
         return
     print(answer.text, flush=True)
     if answer.ended_by in _CUT_SHORT:
@@ -96,8 +97,9 @@ def _parser() -> argparse.ArgumentParser:
         "--batch",
         type=int,
         metavar="N",
-        help="the file's prompts in one pass (default: 8; to 64 on a GPU)",
+        help="the most answers in one pass (default: as many as fit, to 64, or 256 on a GPU)",
     )
+    add("--n", type=int, default=1, metavar="K", help="sample K answers to each prompt")
     add("--trust", action="store_true", help=trust.FLAG_HELP)
     add("--beams", type=int, default=1, metavar="N", help="search with this many beams")
     add("--image", action="append", default=[], metavar="FILE", help="repeatable; goes first")
@@ -124,7 +126,7 @@ def _check(flags: argparse.Namespace) -> None:
         mistakes.append("--batch has no effect without --file. Remove it.")
     if flags.beams > 1 and flags.temperature:
         mistakes.append("--beams searches and --temperature samples. Remove one.")
-    for name in ("max_tokens", "beams", "batch"):
+    for name in ("max_tokens", "beams", "batch", "n"):
         if (value := getattr(flags, name)) is not None and value < 1:
             mistakes.append(f"--{name.replace('_', '-')} {value} must be 1 or more.")
     if not (flags.temperature == 0 or 1e-4 <= flags.temperature < math.inf):
@@ -133,6 +135,8 @@ def _check(flags: argparse.Namespace) -> None:
         mistakes.append(f"--top-p {flags.top_p} must be above 0 and at most 1.")
     if flags.seed is not None and not 0 <= flags.seed < 2**63:
         mistakes.append(f"--seed {flags.seed} must be from 0 to 2**63 - 1.")
+    if flags.temperature == 0 and flags.n > 1:
+        mistakes.append("--n would repeat one answer. Add --temperature, such as 0.8.")
     if flags.temperature == 0:
         mistakes += [
             f"{name} has no effect without sampling. Add --temperature, such as 0.8."

@@ -94,6 +94,7 @@ def _installed_code(config: Config) -> Iterator[tuple[str, tuple[Path, ...]]]:
         is_built_in = "isotrain" in entry_points(GROUPS[group].group).get(member.name, ())
         if _is_in_meaning(config, f"{group}.name") and not is_built_in:
             yield f"{group}={member.name}", _package_files(type(member).__module__)
+    yield f"task={config.task.name}'s functions", tuple(config.task.input_files())
     for name, section in (config.plugins or {}).items():
         if _is_in_meaning(config, f"plugins.{name}.enabled") and not section.file:
             source = plugin_of(section).source

@@ -19,7 +19,7 @@ from isotrain.support.errors import UserError, disk_advice
 from isotrain.support.user_cache import user_cache
 
 # Raise this when the stored layout changes, or when the same input would give other tokens.
-FORMAT = 3
+FORMAT = 4
 
 _MANIFEST = "manifest.json"
 _LEASES = "leases"

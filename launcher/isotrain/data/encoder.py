@@ -45,6 +45,7 @@ class Encoder:
         self.features_found: set[tuple[int, str]] = set()  # each a file's number and a feature
         self._features_denied: set[tuple[int, str]] = set()
         self.unread: dict[str, Any] = {}  # The record's columns that its shape does not take.
+        self.record: dict[str, Any] = {}  # All the record's columns, under the file's own names.
 
     @property
     def seq_len(self) -> int:

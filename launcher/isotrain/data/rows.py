@@ -1,6 +1,8 @@
 """What the data layer hands to training."""
 
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
+from statistics import fmean
 from typing import Any, Protocol
 
 import numpy as np
@@ -28,6 +30,8 @@ class Row:
     images: tuple[tuple[ImageFile, ...], ...] = ()  # each example's, if any example has one
     # In tokens. The held-out split keeps together the records that start with the same prompt.
     prompt_length: int = 0
+    record: Mapping[str, Any] | None = None  # what a task's `rollout` needs of it; stored as JSON
+    token_values: NDArray[Any] | None = None  # for `loss_from_tokens`; (tokens, values for each)
 
     def examples(self) -> list["Row"]:
         """Split the row into examples, without the values. Unaligned labels are split evenly."""
@@ -38,6 +42,17 @@ class Row:
         for number, images in enumerate(self.images):
             rows[number] = replace(rows[number], images=(images,) if images else ())
         return rows
+
+
+@dataclass(frozen=True)
+class Rollout:
+    """What a task's `rollout` makes of a global batch."""
+
+    rows: Sequence[Row]
+    denominator: float | None = None  # in place of the task's, such as to count rows left out
+    metrics: Mapping[str, Sequence[float]] = field(
+        default_factory=dict
+    )  # Each one's mean is logged.
 
 
 class Rows(Protocol):
@@ -74,3 +89,11 @@ class PreparedData:
     image_tokens: int = 0  # the most in one example; 0 if none has an image
     stream: Any = None  # a `Stream`; `train` and its counts then cover only its first window
     commits: dict[str, str] = field(default_factory=dict)  # of the Hub datasets
+
+
+def mean_metrics(rollouts: Iterable[Rollout | None]) -> dict[str, float]:
+    values: dict[str, list[float]] = {}
+    for rollout in filter(None, rollouts):
+        for name, more in rollout.metrics.items():
+            values.setdefault(name, []).extend(more)
+    return {name: fmean(found) for name, found in values.items() if found}

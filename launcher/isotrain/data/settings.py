@@ -67,7 +67,7 @@ def refuse_unusable_options(data: DataConfig, task: Task) -> None:
             f"data.pack=true does not work with task={task.name}, whose packed examples would "
             "attend to each other. Use data.pack=false."
         )
-    elif data.pack and (task.takes_scores or task.examples_per_row > 1):
+    elif data.pack and (task.takes_scores or task.takes_tokens or task.examples_per_row > 1):
         mistakes.append(
             f"data.pack=true does not work with task={task.name}, whose batches count records. "
             "Use data.pack=false."

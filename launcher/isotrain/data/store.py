@@ -1,10 +1,11 @@
 """Examples and rows on disk.
 
 A store is the cache entry of one shard, or of one piece of a streamed shard: files of tokens,
-labels, values and images, and an index. Rows are read from the stores of their sources, through a
-table of which examples each row holds.
+labels, values, records and images, and an index. Rows are read from the stores of their sources,
+through a table of which examples each row holds.
 """
 
+import json
 import mmap
 import os
 from bisect import bisect_left, bisect_right
@@ -38,6 +39,8 @@ INDEX = np.dtype(
         ("value_start", "<i8"),
         ("value_entries", "<i4"),
         ("value_count", "<i4"),
+        ("record_start", "<i8"),
+        ("record_size", "<i4"),
         ("joined", "?"),  # it shares a row with the example before it
     ]
 )
@@ -65,7 +68,7 @@ class StoreWriter(ExitStack):
         super().__init__()
         self._token_type = tokens
         self._first_target = 1 if decoder else 0  # Nothing predicts a decoder's first label.
-        names = ("tokens", "labels", "values", "index", "images", "image_data")
+        names = ("tokens", "labels", "values", "records", "index", "images", "image_data")
         self._files = {name: self.enter_context((folder / name).open("wb")) for name in names}
         self._tokens = self._labels = self._values = self._examples = 0
 
@@ -83,6 +86,11 @@ class StoreWriter(ExitStack):
             self._files["labels"].write(labels.astype(_LABEL).tobytes())
         if len(values := np.asarray(example.values, "<f8")):
             label_digest = xxhash.xxh3_64_intdigest(values.tobytes(), seed=label_digest)
+        record = b""
+        if example.record is not None:
+            record = json.dumps(example.record, default=str).encode()
+            label_digest = xxhash.xxh3_64_intdigest(record, seed=label_digest)
+        record_span = self._files["records"].tell(), self._files["records"].write(record)
         prompt_digest = _digest(input_ids[: example.prompt_length])
         for image in chain(*example.images):
             input_digest = xxhash.xxh3_64_intdigest(image.digest.to_bytes(8), seed=input_digest)
@@ -98,7 +106,7 @@ class StoreWriter(ExitStack):
             targets,
         )
         digests = input_digest, label_digest, prompt_digest if example.prompt_length else 0
-        entry = (*sizes, file, line, *digests, *self._add_values(values), joined)
+        entry = (*sizes, file, line, *digests, *self._add_values(values), *record_span, joined)
         self._files["index"].write(np.array(entry, INDEX).tobytes())
         if at is None:
             self._tokens += len(input_ids)
@@ -181,6 +189,8 @@ class Store:
         self._tokens = _Mapped(token_file or folder / "tokens", tokens)
         self._labels = _Mapped(folder / "labels", _LABEL)
         self._values = _Mapped(folder / "values", _VALUE)
+        self._records = _Mapped(folder / "records", "u1")
+        self._has_records = self._records.path.stat().st_size > 0
         self._images = _Mapped(folder / "images", IMAGE)
         self._image_data = _Mapped(folder / "image_data", "u1")
         self.has_images = self._images.path.stat().st_size > 0
@@ -212,6 +222,12 @@ class Store:
     def _has_values(self) -> bool:
         """Every example has as many values as the first."""
         return bool(self._index.array[0]["value_count"])
+
+    def record(self, number: int) -> Any:
+        if not self._has_records:
+            return None
+        start, size = self._index.span(number, 1)[["record_start", "record_size"]].item()
+        return json.loads(self._records.span(start, size).tobytes()) if size else None
 
     def images(self, number: int) -> tuple[ImageFile, ...]:
         if not self.has_images:
@@ -285,7 +301,8 @@ class StoredRows:
         images = tuple(store.images(number) for store, number in members)
         images = images if any(images) else ()
         if len(examples) == 1:
-            return Row(*examples[0], values=values, images=images)
+            store, number = members[0]
+            return Row(*examples[0], values=values, images=images, record=store.record(number))
         if self._aligned:  # No example may be predicted from the end of the one before it.
             for _, labels in examples:
                 labels[0] = IGNORE

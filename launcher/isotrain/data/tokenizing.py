@@ -176,6 +176,7 @@ class SourceTokenizer:
         if shape.name in self._task_shapes:
             names = self._columns.unused(shape, record)
             kept = (name for name in names if column_key(name) not in settings.ignored_columns)
+            self.encoder.record = record
             self.encoder.unread = {name: record.get(name) for name in kept}
         if (built_in or shape.name in self._task_shapes) and has_reserved_column(record):
             names = self._columns.unused(shape, record, withheld)
@@ -267,7 +268,7 @@ class SourceTokenizer:
 
     def _check_count(self, shape: Shape, examples: list[Row]) -> None:
         task, count = self._settings.task, len(examples)
-        if task.takes_scores or task.examples_per_row > 1:
+        if task.takes_scores or task.takes_tokens or task.examples_per_row > 1:
             if count not in (0, task.examples_per_row):
                 raise UserError(
                     f"the shape {shape.name} gives {counted(count, 'example')}, and "

@@ -67,13 +67,15 @@ def ignored_columns(names: Sequence[str]) -> tuple[str, ...]:
 
 def advice_on_tasks(task: Task, columns: Columns, record: Record) -> str:
     """Name the tasks that are made for such records, unless this task is one of them."""
-    fitting = []
+    taken: dict[str, int] = {}  # how many of the record's columns each fitting task needs
     for name, member in GROUPS["task"].working().items():
         # A task may have a required option, and the record's columns may be what is refused.
         with suppress(TypeError, UserError):
-            if columns.matches(member(name).shapes(), record):
-                fitting.append(name)
-    if not fitting or task.name in fitting:
+            if shapes := columns.matches(member(name).shapes(), record):
+                taken[name] = max(len(shape.columns) for shape in shapes)
+    # A task that needs one column, such as a prompt, is not made for a record that has more.
+    fitting = [name for name, count in taken.items() if count >= min(2, len(record))]
+    if not fitting or task.name in taken:
         return ""
     return f" These columns fit task={one_of(fitting)}."
 

@@ -76,6 +76,8 @@ class Display:
 
     def _figures(self, metrics: dict[str, Any]) -> str:
         figures = [f"loss {metrics['loss']:.4f}" if "loss" in metrics else "skipped"]
+        if "reward" in metrics:
+            figures.append(f"reward {metrics['reward']:.4f}")
         if "lr" in metrics:
             figures.append(f"lr {metrics['lr']:.3g}")
         seconds, tokens = map(sum, zip(*self._recent, strict=True))

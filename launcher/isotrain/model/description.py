@@ -164,7 +164,7 @@ def _stored_config(options: ModelConfig) -> Any:
 
 def _refuse_untrainable(description: ModelDescription) -> None:
     config, task, name = description.config, description.task, description.name
-    if asks_for_aux_loss(config) and (task.takes_scores or task.frozen_models):
+    if asks_for_aux_loss(config) and (task.takes_scores or task.takes_tokens or task.frozen_models):
         raise UserError(
             f"task={task.name} does not add the experts' balance loss, which {name} asks for. "
             "Set model.config.output_router_logits=false."

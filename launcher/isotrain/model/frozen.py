@@ -15,6 +15,8 @@ from isotrain.model.description import ModelDescription, describe
 from isotrain.model.moe_aux_loss import set_aux_loss
 from isotrain.support.errors import UserError
 
+REFERENCE = "reference"  # the role of the run's own model, as it was before training
+
 
 @dataclass(frozen=True)
 class _Inference(Task):
@@ -30,6 +32,8 @@ class _Inference(Task):
 
 
 def frozen_options(config: Config, role: str) -> ModelConfig:
+    if role == REFERENCE:
+        return config.model
     if not (name := getattr(config.task, role, None)):
         raise UserError(f"task={config.task.name} needs a {role}. Set task.{role}=ID_OR_FOLDER.")
     model = config.model
@@ -40,6 +44,8 @@ def describe_frozen(
     role: str, options: ModelConfig, with_tokenizer: bool = False
 ) -> ModelDescription:
     with errors_about(role, options):
+        # The run's own model may get the size of its vocabulary from its tokenizer.
+        with_tokenizer = with_tokenizer or role == REFERENCE
         return describe(options, _Inference(role), with_tokenizer=with_tokenizer)
 
 

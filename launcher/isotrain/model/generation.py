@@ -1,4 +1,4 @@
-"""What generating needs besides a run: its settings, batches, sampling and answers."""
+"""What generating needs besides a run: its settings, batches and answers."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
@@ -6,9 +6,9 @@ from itertools import groupby
 from typing import Any, Literal
 
 import torch
-from transformers import TopPLogitsWarper
 
 from isotrain.model.prompts import Prompt
+from isotrain.model.sampling import Sample, SampleRequest
 
 _USUAL_BATCH = 8
 # On a GPU, a decoding step for many prompts takes no longer than for a few. So short prompts get
@@ -23,6 +23,7 @@ class Decoding:
     top_p: float = 1.0
     beams: int = 1
     batch: int | None = None  # None: by the device, and the prompts' lengths
+    top_k: int = 0  # 0 sets no limit
 
     def lines(self, device: torch.device, cached_tokens: int = 1) -> int:
         """How many prompts go into a batch, if each takes this many tokens of the KV cache."""
@@ -33,12 +34,18 @@ class Decoding:
     def token_limit(self, prompt: Prompt) -> int:
         return min(self.max_tokens, prompt.room or self.max_tokens)
 
+    def request(self, prompt: Prompt, stops: list[int], seed: int) -> SampleRequest:
+        settings = self.temperature, self.top_p, self.top_k
+        return SampleRequest(prompt.ids, self.token_limit(prompt), stops, seed, *settings)
+
 
 @dataclass(frozen=True)
 class Answer:
     text: str
     token_ids: list[int]
     ended_by: Literal["stop_token", "max_tokens", "positions"]
+    log_probs: list[float]  # These two are as in `Sample`.
+    entropies: list[float]
 
 
 def prompt_batches(
@@ -58,37 +65,17 @@ def prompt_batches(
         yield limit, batches + [[number] for number in numbers if prompts[number].images]
 
 
-class SeededSampler:
-    """A logits processor that samples with a generator for each prompt, and masks other tokens."""
-
-    def __init__(self, decoding: Decoding, seeds: list[int], device: torch.device) -> None:
-        self._decoding = decoding
-        self._generators = [torch.Generator(device).manual_seed(seed) for seed in seeds]
-
-    def __call__(self, ids: torch.Tensor, scores: torch.Tensor) -> torch.Tensor:
-        temperature, top_p = self._decoding.temperature, self._decoding.top_p
-        if not temperature:
-            return scores
-        scores = scores / temperature
-        if top_p < 1:
-            scores = TopPLogitsWarper(top_p)(ids, scores)
-        # This is how `torch.multinomial` draws, but with only one kernel launch per prompt.
-        noise = torch.empty_like(scores)
-        for line, generator in zip(noise, self._generators, strict=True):
-            line.exponential_(generator=generator)
-        drawn = (scores.softmax(-1) / noise).argmax(-1, keepdim=True)
-        return torch.full_like(scores, -torch.inf).scatter(1, drawn, 0.0)
-
-
 def answer_from(
-    prompt: Prompt, new: list[int], stops: list[int], decoding: Decoding, tokenizer: Any
+    prompt: Prompt, sample: Sample, stops: list[int], decoding: Decoding, tokenizer: Any
 ) -> Answer:
-    end = next((at for at, token in enumerate(new) if token in stops), None)
-    text = _text(prompt.context, new[:end], tokenizer)
-    if end is not None:
-        return Answer(text, new[: end + 1], "stop_token")
-    had_room = decoding.token_limit(prompt) == decoding.max_tokens
-    return Answer(text, new, "max_tokens" if had_room else "positions")
+    new = sample.token_ids
+    figures = sample.log_probs, sample.entropies
+    if new and new[-1] in stops:
+        return Answer(_text(prompt.context, new[:-1], tokenizer), new, "stop_token", *figures)
+    text = _text(prompt.context, new, tokenizer)
+    if decoding.token_limit(prompt) == decoding.max_tokens:
+        return Answer(text, new, "max_tokens", *figures)
+    return Answer(text, new, "positions", *figures)
 
 
 def _text(context: list[int], new: list[int], tokenizer: Any) -> str:

@@ -9,14 +9,19 @@ import jinja2
 import numpy as np
 
 from isotrain.config.schema import Config
+from isotrain.data.added_tokens import all_added_tokens
+from isotrain.data.encoder import Encoder
 from isotrain.data.encoding.prompt_format import formatted
 from isotrain.data.encoding.vocabulary import Vocabulary
+from isotrain.data.findings import Findings
 from isotrain.data.images.image_file import ImageFile
 from isotrain.data.images.vision import Vision, why_no_images
 from isotrain.data.rows import IGNORE, Row
-from isotrain.data.settings import text_config
+from isotrain.data.settings import settings_for, text_config
 from isotrain.model.description import ModelDescription
 from isotrain.support.errors import UserError
+
+_UNCUT = 1 << 22  # tokens
 
 
 @dataclass(frozen=True)
@@ -25,6 +30,21 @@ class Prompt:
     context: list[int]  # the ids that the answer continues: none for an encoder-decoder
     room: int | None  # tokens that the model's positions leave for the answer
     images: Sequence[ImageFile] = ()
+
+
+def uncut_encoder(
+    config: Config,
+    description: ModelDescription,
+    findings: Findings,
+    prefix: str | None = None,
+    files: Sequence[str] = ("",),
+) -> Encoder:
+    """Encodes records as training does, whatever their length."""
+    settings = settings_for(config, description.task, description.config, _UNCUT)
+    added = all_added_tokens(config.model.add_tokens, description.tokenizer)
+    vocabulary = Vocabulary(description.tokenizer, added, config.data.parse_special_tokens)
+    prefix = config.data.prefix if prefix is None else prefix
+    return Encoder(settings, vocabulary, findings, prefix, description.vision, files)
 
 
 def check_takes_prompts(description: ModelDescription) -> None:

@@ -74,6 +74,7 @@ class ChunkedLoss:
     head: Head
     multiply: MatrixProduct | None = None
     summed: bool = True  # if not, it gives each position's loss
+    temperature: float = 1.0
 
     def __call__(self, forward: Callable[..., Any], batch: MicroBatch) -> Tensor:
         return self._run(forward, batch, self._dummy_output(batch))[0]
@@ -113,7 +114,8 @@ class ChunkedLoss:
             if hidden.shape[:-1] != targets.shape or losses:
                 raise ValueError("the output layer does not see each position once")
             shard = getattr(layer, "vocabulary_shard", None)
-            given = (hidden, layer.weight, layer.bias, targets, batch.targets, self.head, shard)
+            head = self.head.at_temperature(self.temperature)
+            given = (hidden, layer.weight, layer.bias, targets, batch.targets, head, shard)
             if not self.summed:
                 return cross_entropies(*given, self.multiply)
             return summed_cross_entropy(*given, self.multiply, criterion=batch.criterion)

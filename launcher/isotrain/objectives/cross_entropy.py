@@ -35,6 +35,9 @@ class Head:
             return torch.tanh(raw * (self.scale / self.cap)) * self.cap
         return raw if self.scale == 1 else raw * self.scale
 
+    def at_temperature(self, temperature: float) -> "Head":
+        return Head(self.scale / temperature, self.cap / temperature, self.auxiliary)
+
 
 @dataclass(frozen=True)
 class LossInputs:

@@ -70,6 +70,8 @@ class Objective:
     def denominator(self, batch: GlobalBatch) -> float:
         run, rows, tokens = self.run, len(batch.indices), batch.targets
         chosen = run.hook.loss_denominator(rows=rows, tokens=tokens, run=run)
+        if chosen is None and batch.rollout:
+            chosen = batch.rollout.denominator
         return float(run.task.denominator(rows, tokens) if chosen is None else chosen)
 
     def take_metrics(self, denominator: float) -> dict[str, float]:
@@ -95,7 +97,8 @@ class Objective:
             return self._fall_back(reason)
         self.loss_used = "chunked"
         multiply = run.hook.matrix_product(run=run)
-        chunked = ChunkedLoss(run.model, run.task, Head(**head), multiply, self.sums_positions)
+        options = multiply, self.sums_positions, run.task.logit_temperature
+        chunked = ChunkedLoss(run.model, run.task, Head(**head), *options)
         if run.purpose == "plan":  # A plan's tensors have no values to check.
             return chunked
         return CheckedOnce(chunked, self._fall_back, run.device)
@@ -133,4 +136,6 @@ def model_loss(forward: Callable[..., Any], batch: MicroBatch) -> torch.Tensor:
 
 def losses_from_logits(task: Task, forward: Forward, batch: MicroBatch) -> Tensor:
     logits = task.logits(forward, batch).float().flatten(0, 1)
+    if task.logit_temperature != 1:
+        logits = logits / task.logit_temperature
     return F.cross_entropy(logits, next_labels(batch).flatten(), reduction="none")

@@ -73,14 +73,20 @@ class FromScores(TaskObjective):
         return self._keep_sums(sums)
 
 
+def split_examples(by_position: Tensor, batch: MicroBatch, width: int) -> Sequence[Tensor]:
+    """Each example's values, in fp64. A line's padding goes with its last example."""
+    lengths = []
+    for *earlier, _ in batch.segments:
+        lengths += [*earlier, width - sum(earlier)]
+    return by_position.flatten().double().split(lengths)
+
+
 def _by_example(by_position: Tensor, batch: MicroBatch, grid: Grid) -> Tensor:
     """Each example's sum. It is in fp64, since a margin is a small difference of long sums."""
-    width, lengths = batch.labels.shape[1], []
+    width = batch.labels.shape[1]
     if part := batch.part:
         padding = part.rank * width, (part.ranks - part.rank - 1) * width
         by_position, width = F.pad(by_position.view(-1, width), padding), width * part.ranks
-    for *earlier, _ in batch.segments:  # A line's padding goes with its last example.
-        lengths += [*earlier, width - sum(earlier)]
-    sums = torch.stack([example.sum() for example in by_position.flatten().double().split(lengths)])
+    sums = torch.stack([example.sum() for example in split_examples(by_position, batch, width)])
     peers = RankGroup(grid.context_rank, grid.context_ranks, grid.context_group)
     return exchange(sums, forward=peers.sum) if part else sums

@@ -11,6 +11,7 @@ from isotrain.data.rows import PreparedData
 from isotrain.data.settings import settle_seq_len
 from isotrain.model.description import ModelDescription
 from isotrain.model.frozen import (
+    REFERENCE,
     check_tokens,
     describe_frozen,
     errors_about,
@@ -30,7 +31,7 @@ from isotrain.preflight.probes.row_isolation import check_rows, keeps_examples_a
 from isotrain.preflight.probes.splits import check_split
 from isotrain.preflight.repeatability import repeatability_problems
 from isotrain.runtime.job import FrozenFacts, ModelFacts
-from isotrain.runtime.plugin_manager import Plugins
+from isotrain.runtime.plugin_manager import Plugins, plugins_with
 from isotrain.support.errors import UserError
 
 
@@ -111,7 +112,10 @@ def try_model(
     skeleton = build_skeleton(description, DTYPES.get(config.train.precision, torch.float32))
     facts = replace(model_facts(config, description, skeleton, device), planning=planning)
     model = _probe_and_check(config, description, skeleton, facts)
-    frozen = tuple(_try_frozen(model, role) for role in description.task.frozen_models)
+    roles = list(description.task.frozen_models)
+    if REFERENCE in roles and plugins_with("RESTORES_INITIAL_MODEL", config):
+        roles.remove(REFERENCE)
+    frozen = tuple(_try_frozen(model, role) for role in roles)
     apart = all(checked.facts.keeps_examples_apart for checked in (model, *frozen))
     return replace(model, facts=replace(model.facts, keeps_examples_apart=apart), frozen=frozen)
 
@@ -152,7 +156,8 @@ def _try_frozen(student: CheckedModel, role: str) -> CheckedModel:
     config = student.config
     # A plan may have read no tokenizer, and then cannot compare the two models' tokens.
     compare_tokens = student.description.tokenizer is not None or not student.facts.planning
-    description = describe_frozen(role, frozen_options(config, role), compare_tokens)
+    pinned = replace(config, model=student.description.options)
+    description = describe_frozen(role, frozen_options(pinned, role), compare_tokens)
     if compare_tokens:
         check_tokens(student.description, description, role)
     with errors_about(role, description.options):

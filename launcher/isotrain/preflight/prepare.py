@@ -14,6 +14,7 @@ from isotrain.data.rows import PreparedData
 from isotrain.data.survey import surveyed
 from isotrain.distributed.deepspeed.settings import check_settings
 from isotrain.model.description import ModelDescription, describe
+from isotrain.model.frozen import REFERENCE
 from isotrain.model.hub import model_file
 from isotrain.model.identity import model_digest
 from isotrain.model.labels import shifts_labels
@@ -79,7 +80,8 @@ def prepare(config: Config, folder: Path) -> Job:
         notes += frozen_notes
 
     config, steps = _settle_steps(model.config, data)
-    models = {"model": model.description} | {other.role: other.description for other in frozen}
+    models = {"model": model.description}
+    models |= {other.role: other.description for other in frozen if other.role != REFERENCE}
     identity = _identity(config, data, models)
     if earlier.checkpoint and data.stream:
         resume.check_shards(folder, data.stream, earlier.checkpoint)
@@ -235,7 +237,7 @@ def _checkpoint_count(config: Config, data: PreparedData, steps: int) -> int:
 
 def _settle_steps(config: Config, data: PreparedData) -> tuple[Config, int]:
     train = config.train
-    order = RowOrder(len(data.train), train.global_batch, train.seed, config.data.shuffle)
+    order = RowOrder.for_training(len(data.train), config)
     steps = train.steps or order.steps_for(train.epochs or 1)
     if train.tokens:
         counts = data.counts["train"]

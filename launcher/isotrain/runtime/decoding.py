@@ -2,29 +2,27 @@
 
 import contextlib
 from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
 from typing import Any
 
 import torch
-from torch.nn.utils.rnn import pad_sequence
 from transformers import GenerationConfig
 
-from isotrain.model.generation import Answer, Decoding, SeededSampler, answer_from, prompt_batches
+from isotrain.model.generation import Answer, Decoding, answer_from
 from isotrain.model.moe_aux_loss import asks_for_aux_loss, set_aux_loss
 from isotrain.model.prompts import Prompt, encode_prompt
-from isotrain.model.rotary import switch_length
+from isotrain.model.sampling import Line, Sample, SampleRequest
+from isotrain.runtime.batch_sampling import batch_samples, can_sample_in_batches
 from isotrain.runtime.run import Run
 from isotrain.runtime.runs.stored_description import (
     eos_ids,
     generation_config,
     stored_generation_config,
 )
-from isotrain.support.comparison import relative_error
+from isotrain.runtime.stock_generation import stock_samples
 from isotrain.support.randomness import seed_of
 
-_TRIAL_TOKENS = 5
-_TRIAL = {"max_new_tokens": 3, "eos_token_id": None, "use_cache": True}
-_TRIAL |= {"output_logits": True, "return_dict_in_generate": True}
+# Every rank calls it with the same requests, and it returns a sample for each.
+Sampler = Callable[[Sequence[SampleRequest], Run], Sequence[Sample]]
 
 
 def generate_texts(
@@ -47,73 +45,29 @@ def generate(
     decoding: Decoding,
     seeds: Sequence[int] = (),
     between_batches: Callable[[], None] = lambda: None,
+    sampler: Sampler | None = None,
 ) -> list[Answer]:
-    """Every rank must call this, and gets all the answers. To sample, each prompt needs a seed.
-
-    The batches do not depend on the layout, which only decides which rank generates each batch.
-    """
-    model, grid = _language_model(run), run.grid
-    found: dict[int, list[int]] = {}
-    sharded = run.world_size > 1 and (run.config.parallel.zero == 3 or grid.split_ranks > 1)
-    # Under ZeRO-3, a rank without an image would skip the vision tower and leave the others
-    # waiting for its collectives. So with images, all ranks generate the same batch.
-    at_once = 1 if sharded and any(prompt.images for prompt in prompts) else grid.data_ranks
+    """Every rank must call this, and gets all the answers. To sample, each prompt needs a seed."""
+    model = _language_model(run)
     resident = run.engine.weights_resident() if run.engine else contextlib.nullcontext()
-    with _generation_mode(run, model) as tokens, resident:
-        texts = [prompt for prompt in prompts if not prompt.images]
-        model.generation_config = GenerationConfig(**tokens | _TRIAL)
-        if len(texts) < 2 or decoding.batch == 1 or not _can_batch(run, model, texts[0]):
-            decoding = replace(decoding, batch=1)
-        for most, batches in prompt_batches(prompts, decoding, run.device):
-            model.generation_config = GenerationConfig(
-                **tokens, max_new_tokens=most, num_beams=decoding.beams, use_cache=True
-            )
-            for start in range(0, len(batches), at_once):
-                # A rank with no batch left repeats the last, since a forward pass needs every rank.
-                batch = batches[min(start + grid.data_rank % at_once, len(batches) - 1)]
-                samplers = []
-                if seeds:
-                    samplers.append(SeededSampler(decoding, [seeds[n] for n in batch], run.device))
-                chosen = [prompts[n] for n in batch]
-                output = _output(run, model, chosen, logits_processor=samplers, synced_gpus=sharded)
-                # Without a context, the output opens with a start token.
-                given = max(len(prompt.context) for prompt in chosen) or 1
-                found |= dict(zip(batch, output[:, given:].tolist(), strict=True))
-                between_batches()
-    for found_by_rank in grid.gather_objects(found):
+    with _generation_mode(run, model), resident:
+        stops = eos_ids(model.generation_config.eos_token_id)
+        seeded = zip(prompts, seeds or [0] * len(prompts), strict=True)
+        lines = [Line(decoding.request(prompt, stops, seed)) for prompt, seed in seeded]
+        # For a single prompt, the batch sampler's trial would cost more than the sampler saves.
+        is_plain = len(lines) > 1 and decoding.beams == 1 and not any(p.images for p in prompts)
+        if sampler:
+            found = dict(enumerate(sampler([line.request for line in lines], run)))
+        elif is_plain and can_sample_in_batches(run, model, lines):
+            found = batch_samples(run, model, lines, decoding.batch, between_batches)
+        else:
+            found = stock_samples(run, model, prompts, lines, decoding, between_batches)
+    for found_by_rank in run.grid.gather_objects(found):
         found |= found_by_rank
-    stops = eos_ids(tokens["eos_token_id"])
     return [
         answer_from(prompt, found[number], stops, decoding, run.tokenizer)
         for number, prompt in enumerate(prompts)
     ]
-
-
-def _can_batch(run: Run, model: Any, prompt: Prompt) -> bool:
-    """Whether a prompt gets the same logits alone as when it is padded beside a longer prompt.
-
-    In some models padding enters a recurrent state, or shifts the positions.
-    """
-    if switch_length(model.config):  # A short trial would not reach its rotary scaling.
-        return False
-    short = replace(prompt, ids=prompt.ids[:_TRIAL_TOKENS])
-    longer = replace(prompt, ids=prompt.ids[-1:] * 2 * _TRIAL_TOKENS)
-    trials = [short], [short, longer]
-    outputs = [_output(run, model, batch, synced_gpus=False) for batch in trials]
-    alone, beside = (torch.stack(output.logits)[:, 0].float() for output in outputs)
-    rounding = 1e-4 if run.dtype == torch.float32 else 3e-2
-    agree = relative_error(beside - alone.mean(), alone - alone.mean()) <= rounding
-    return not run.grid.any(not agree)[0]
-
-
-def _output(run: Run, model: Any, prompts: list[Prompt], **options: Any) -> Any:
-    side = "left" if prompts[0].context else "right"
-    lines = [torch.tensor(prompt.ids, device=run.device) for prompt in prompts]
-    ids = pad_sequence(lines, batch_first=True, padding_side=side)
-    mask = pad_sequence(list(map(torch.ones_like, lines)), batch_first=True, padding_side=side)
-    images = run.collator.image_inputs([prompt.images for prompt in prompts], ids)
-    inputs = {key: value.to(run.device) for key, value in images.items()}
-    return model.generate(input_ids=ids, attention_mask=mask, **inputs, **options)
 
 
 def _language_model(run: Run) -> Any:
@@ -122,10 +76,10 @@ def _language_model(run: Run) -> Any:
 
 
 @contextlib.contextmanager
-def _generation_mode(run: Run, model: Any) -> Iterator[dict[str, Any]]:
+def _generation_mode(run: Run, model: Any) -> Iterator[None]:
     """Set the model up for generation, and afterwards restore it and the random state.
 
-    Yields the special token ids, which are all that is used of the run's generation config.
+    The special token ids are all that is used of the run's generation config.
     """
     if run.purpose == "train" and run.data:  # Only host 0 is sure to see the run's folder.
         settings = generation_config(run.description, run.data.stop_ids)
@@ -145,8 +99,9 @@ def _generation_mode(run: Run, model: Any) -> Iterator[dict[str, Any]]:
             set_aux_loss(model.config, False)
             stack.callback(set_aux_loss, model.config, True)
         run.model.eval()
+        model.generation_config = GenerationConfig(**tokens)
         try:
-            yield tokens
+            yield
         finally:
             model.generation_config = original_config
             for module, training in modes.items():

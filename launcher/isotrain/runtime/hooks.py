@@ -170,6 +170,14 @@ def wrap_step(run: Run) -> AbstractContextManager[Any] | None:
 
 
 @hookspec(firstresult=True)
+def initial_model(run: Run) -> AbstractContextManager[Any] | None:
+    """Every rank: return a context in which the model computes as it did before training.
+
+    A plugin that has it declares RESTORES_INITIAL_MODEL, and the run then holds no reference model.
+    """
+
+
+@hookspec(firstresult=True)
 def compute_loss(logits: torch.Tensor, batch: MicroBatch, run: Run) -> torch.Tensor | None:
     """Return this micro-batch's summed loss, in place of the cross-entropy.
 

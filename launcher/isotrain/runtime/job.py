@@ -75,6 +75,7 @@ class Job:
     notes: tuple[str, ...]
     revision: str | None = None  # the model's commit on the Hub
     frozen_models: tuple[FrozenFacts, ...] = ()
+    samples_folder: Path | None = None  # as in `Run`
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from itertools import chain
 
 from isotrain.data.batches.collate import MicroBatch
 from isotrain.data.batches.micro import fewest_for_pipeline, group_by_length, group_by_tokens
-from isotrain.data.rows import IGNORE, Ints, Row, Rows
+from isotrain.data.rows import IGNORE, Ints, Rollout, Row, Rows
 from isotrain.runtime.contracts import broken_contract
 from isotrain.runtime.grid import Grid
 from isotrain.runtime.run import Run
@@ -31,6 +31,7 @@ class GlobalBatch:
     input_tokens: int
     micro_batches: list[MicroBatch]
     positions: list[list[int]]  # for each micro-batch, its rows' positions in `indices`
+    rollout: Rollout | None = None  # if the task made the rows
 
 
 @dataclass(frozen=True)

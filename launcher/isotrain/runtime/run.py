@@ -73,6 +73,7 @@ class Run:
     frozen_models: dict[str, Any] = field(default_factory=dict)  # by the task's option
     dropout: KeyedDropout | None = None  # if the model has dropout, and it is keyed
     own_buffers: frozenset[str] = frozenset()  # stored buffers of the untransformed model
+    samples_folder: Path | None = None  # where a rollout's samples go, for `verify` to replay
     stop_wanted: bool = False
     chosen_step: int | None = None
     _states: dict[str, dict[str, Any]] = field(default_factory=dict)

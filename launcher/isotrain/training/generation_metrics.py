@@ -41,7 +41,8 @@ def check_generation_metrics(
     except UserError as error:
         raise UserError(f"eval.metrics: {error}") from None
     task = description.task
-    if (task.takes_scores and not task.has_rollout) or task.examples_per_row > 1:
+    lacks_replies = task.takes_tokens or (task.takes_scores and not task.has_rollout)
+    if lacks_replies or task.examples_per_row > 1:
         raise UserError(
             f"eval.metrics needs one right reply to each prompt, which task={task.name}"
             " does not have. Remove it."

@@ -10,6 +10,7 @@ from typing import Any, NoReturn
 
 import numpy as np
 
+from isotrain.data.rows import mean_metrics
 from isotrain.distributed.splits.expert_parallel import take_expert_load
 from isotrain.distributed.splits.random_streams import seed_torch
 from isotrain.runtime.feeds.feed import Feed, RowsUnavailable
@@ -87,6 +88,7 @@ class Loop:
             "lr": rate,
             "tokens": batch.targets,
             "input_tokens": batch.input_tokens,
+            **mean_metrics([batch.rollout]),
             **task_metrics,
             **take_expert_load(run),
         }
@@ -106,6 +108,10 @@ class Loop:
             self._record(metrics)
             checkpointer.save(last=True, unevaluated=metrics)  # A resume evaluates it.
             return "stopped"
+        except RowsUnavailable as error:
+            self._record(metrics)
+            message = f"{error}\nThe same command goes on with the evaluation of step {run.step}."
+            self._fail(message, error, unevaluated=metrics)
         run.hook.step_finished(metrics=metrics, run=run)
         self._record(metrics)
         stopped, chosen, due = run.grid.any(
@@ -164,8 +170,13 @@ class Loop:
             "run again with train.non_finite=skip to pass over such steps."
         )
 
-    def _fail(self, message: str, cause: Exception | None = None) -> NoReturn:
-        self.checkpointer.save(last=True)
+    def _fail(
+        self,
+        message: str,
+        cause: Exception | None = None,
+        unevaluated: dict[str, Any] | None = None,
+    ) -> NoReturn:
+        self.checkpointer.save(last=True, unevaluated=unevaluated)
         self.checkpointer.writer.wait()
         raise RunFailed(message) from cause
 

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, ClassVar, Literal
 
@@ -10,7 +11,7 @@ from isotrain import Task, option
 if TYPE_CHECKING:
     from torch import Tensor
 
-    from isotrain import Config
+    from isotrain import Config, Policy, Row
 
 
 @dataclass(frozen=True)
@@ -26,12 +27,24 @@ class Distill(Task):
         0.0, "The share of the loss that is the labels' cross-entropy.", minimum=0, below=1
     )
 
+    on_policy: bool = option(False, "Train on the student's own replies to the data's prompts.")
+    max_completion_length: int = option(512, "The most tokens of such a reply.", minimum=1)
+
     goals: ClassVar = {"kl": "min", "cross_entropy": "min", "agreement": "max"}
 
     def check(self, config: Config) -> list[str]:
-        if self.teacher:
-            return []
-        return ["task=distill needs a teacher. Set task.teacher to a model's id or folder."]
+        if not self.teacher:
+            return ["task=distill needs a teacher. Set task.teacher to a model's id or folder."]
+        if self.on_policy and self.sft_share:
+            return ["task.sft_share would reinforce the samples of task.on_policy. Remove one."]
+        return []
+
+    @property
+    def has_rollout(self) -> bool:
+        return self.on_policy
+
+    def rollout(self, rows: Sequence[Row], policy: Policy) -> list[Row]:
+        return [reply.row() for (reply,) in policy.sample(rows, 1, self.max_completion_length)]
 
     def loss_from_teacher(
         self, logits: Tensor, teacher_logits: Tensor, labels: Tensor

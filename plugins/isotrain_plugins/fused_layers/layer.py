@@ -15,6 +15,7 @@ from isotrain_plugins.fused_layers.kernels import Kernels, Positions
 from isotrain_plugins.fused_layers.parts import Unfusable, read_layer
 
 _UNDERSTOOD = {"attention_mask", "position_embeddings", "position_ids"}
+_SHARED_PROMPT = "rows share a prompt"  # That saves more than fusing does, so it gets no note.
 _EARLIEST = "isotrain_earliest"
 
 
@@ -68,6 +69,8 @@ class Fuser:
         if mask is None:
             starts = torch.arange(0, rows * length, length, dtype=torch.int32)
             return starts[:, None].expand(rows, length).flatten().contiguous()
+        if isinstance(mask, Boundaries) and mask.prefixes:
+            raise Unfusable(_SHARED_PROMPT)
         if isinstance(mask, Boundaries) and mask.shape == (rows, length):
             return mask.earliest
         shapes = [(1, 1, length, length), (rows, 1, length, length)]
@@ -81,7 +84,8 @@ class Fuser:
         return earliest
 
     def _count_stock(self, reason: str) -> None:
-        if torch.is_grad_enabled() and reason not in self.stock_passes:
+        is_news = reason != _SHARED_PROMPT and reason not in self.stock_passes
+        if torch.is_grad_enabled() and is_news:
             self._note(f"plugins.fused_layers leaves passes to the model's own code: {reason}.")
         self.stock_passes[reason] += 1
 

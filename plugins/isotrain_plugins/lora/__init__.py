@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import copy
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from operator import attrgetter
 from pathlib import Path
@@ -20,6 +21,13 @@ ORDER = 40  # before the plugins that quantise the layers under the adapters
 STATE_VERSION = 1
 TRAINS_FEW_PARAMETERS = HAS_ADAPTER = True
 ADDS_DROPOUT = attrgetter("dropout")
+
+
+def _only_adapters_change(options: Options) -> bool:
+    return not (options.also_train or options.dora)
+
+
+RESTORES_INITIAL_MODEL = _only_adapters_change
 
 
 @dataclass(frozen=True)
@@ -55,7 +63,14 @@ def complete_config(config: Config) -> dict[str, Any]:
 
 @hookimpl
 def check_config(config: Config) -> list[str]:
-    if not config.plugins.lora.dora:
+    options = config.plugins.lora
+    if "reference" in config.task.frozen_models and (options.adapter or config.model.add_tokens):
+        key = "plugins.lora.adapter" if options.adapter else "model.add_tokens"
+        return [
+            f"task={config.task.name} compares with the model before training, which with {key} is "
+            "not the model without its adapters. Start from a merged model that already has that."
+        ]
+    if not options.dora:
         return []
     causes = [f"plugins.{name}" for name in plugins_with("REPLACES_LINEAR_LAYERS", config)]
     if config.parallel.tensor > 1:
@@ -112,6 +127,13 @@ def transform_model(model: nn.Module, run: Run) -> None:
         trained_parameters=sum(p.numel() for p in model.parameters() if p.requires_grad),
         base_parameters=parameters,
     )
+
+
+@hookimpl
+def initial_model(run: Run) -> AbstractContextManager[None]:
+    from isotrain_plugins.lora.switching import adapters_off
+
+    return adapters_off(run.model)
 
 
 @hookimpl

@@ -15,4 +15,6 @@ def joined(batch: MicroBatch, run: Run) -> MicroBatch:
     # A row's first token is never a target, and must not be predicted from the row before it.
     labels[lengths.cumsum() - lengths] = IGNORE
     packed = run.collator.lines([Row(ids, labels, segments)])
-    return replace(packed, targets=batch.targets, values=batch.values)
+    return replace(
+        packed, targets=batch.targets, values=batch.values, token_values=batch.token_values
+    )

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar
 
 from isotrain.config.options import Member, option
@@ -25,6 +26,16 @@ class Scores:
     reference: Tensor  # the log_probs of the untrained model; 0 unless the task `needs_reference`
     values: Tensor  # the rows' `values`, one in each column
     baseline: float  # the global batch's mean of log_probs - reference, over its `baseline_row`s
+
+
+@dataclass(frozen=True)
+class TokenScores:
+    """How likely the model finds each token of a micro-batch's rows. Each tensor is in fp64."""
+
+    log_probs: Tensor  # (rows, tokens), at the task's `logit_temperature`; 0 where not labelled
+    mask: Tensor  # (rows, tokens), 1 where a token is labelled
+    token_values: Tensor  # (rows, tokens, values for each), from the rows' `token_values`
+    values: Tensor  # (rows, values for each), from the rows' `values`
 
 
 @dataclass(frozen=True)
@@ -120,6 +131,15 @@ class Task(Member):
         """In place of `loss`, where a decoder's `Scores` are enough. Full logits are never held."""
         raise NotImplementedError(f"{type(self).__name__} has no loss_from_scores method")
 
+    def loss_from_tokens(self, scores: TokenScores) -> Mapping[str, Tensor]:
+        """In place of `loss`, where each token's log-probability is enough."""
+        raise NotImplementedError(f"{type(self).__name__} has no loss_from_tokens method")
+
+    @property
+    def logit_temperature(self) -> float:
+        """What the logits are divided by for `loss_from_tokens`."""
+        return 1.0
+
     def loss_from_teacher(
         self, logits: Tensor, teacher_logits: Tensor, labels: Tensor
     ) -> Mapping[str, Tensor]:
@@ -136,8 +156,8 @@ class Task(Member):
         """
         raise NotImplementedError(f"{type(self).__name__} has no baseline_row method")
 
-    def rollout(self, rows: Sequence[Any], policy: Any) -> Sequence[Any]:
-        """The `Row`s to train or evaluate on in place of a global batch's stored `rows`.
+    def rollout(self, rows: Sequence[Any], policy: Any) -> Any:
+        """The `Row`s, or a `Rollout`, to train or evaluate on in place of a batch's stored `rows`.
 
         `policy` is the model with the weights of this step. Every rank makes this call, and must
         make the same calls to `policy`. Rank 0's rows are the ones that count.
@@ -150,12 +170,24 @@ class Task(Member):
         return 1
 
     @property
+    def steps_per_rollout(self) -> int:
+        """How many steps in a row train on what one call of `rollout` returns."""
+        return 1
+
+    def input_files(self) -> Sequence[Path]:
+        """Other files that decide the result, such as its rewards' code. A resume checks them."""
+        return ()
+
+    @property
     def has_rollout(self) -> bool:
         return type(self).rollout is not Task.rollout
 
     @property
     def frozen_models(self) -> tuple[str, ...]:
-        """The options that each name a frozen decoder, which runs beside the trained model."""
+        """The options that each name a frozen decoder, which runs beside the trained model.
+
+        "reference" is no option, and stands for the run's own model before training.
+        """
         return ("teacher",) if self.has_teacher else ()
 
     @property
@@ -167,12 +199,16 @@ class Task(Member):
         return type(self).loss_from_scores is not Task.loss_from_scores
 
     @property
+    def takes_tokens(self) -> bool:
+        return type(self).loss_from_tokens is not Task.loss_from_tokens
+
+    @property
     def has_teacher(self) -> bool:
         return type(self).loss_from_teacher is not Task.loss_from_teacher
 
     @property
     def has_own_loss(self) -> bool:
-        return self.takes_logits or self.takes_scores or self.has_teacher
+        return self.takes_logits or self.takes_scores or self.takes_tokens or self.has_teacher
 
     @property
     def has_baseline(self) -> bool:

@@ -147,7 +147,7 @@ class EvalConfig:
     )
     generation_batch: int | None = option(
         None,
-        "Replies that a rank generates at once. Default: 8, and up to 64 short ones on a GPU.",
+        "Replies that a rank generates at once. Default: those that fit, to 64, or 256 on a GPU.",
         mark=Mark.NEITHER,
         minimum=1,
     )

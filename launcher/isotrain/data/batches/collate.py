@@ -35,6 +35,9 @@ class MicroBatch:
     targets: int  # tokens that the cross-entropy counts
     segments: tuple[tuple[int, ...], ...]  # for each real row, the lengths of its examples
     values: tuple[float, ...] = ()  # the rows' values, concatenated
+    token_values: tuple[Any, ...] = ()  # each row's, if the rows have any
+    # For each example: an earlier one, and how many of that one's tokens come before its own.
+    prefixes: tuple[tuple[int, int], ...] = ()
     prepared: Any = None  # what the objective has worked out for these rows before the passes
     criterion: Any = None  # what the chunked loss takes in place of the cross-entropy
     examples: tuple[tuple[int, int], ...] = ()  # each example's row in the step, and place in it
@@ -106,9 +109,10 @@ class Collator:
 
     def __call__(self, rows: Sequence[Row]) -> MicroBatch:
         values = tuple(value for row in rows for value in row.values)
+        by_token = tuple(row.token_values for row in rows if row.token_values is not None)
         if self.task.examples_per_row > 1:
             rows = [example for row in rows for example in row.examples()]
-        return replace(self.lines(rows), values=values)
+        return replace(self.lines(rows), values=values, token_values=by_token)
 
     def lines(self, rows: Sequence[Row]) -> MicroBatch:
         """Collate one sequence for each row, even if the task would split a row into examples."""

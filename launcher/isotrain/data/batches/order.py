@@ -6,6 +6,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from isotrain.config.schema import Config
 from isotrain.data.rows import Ints
 from isotrain.support.randomness import permuted
 
@@ -18,10 +19,16 @@ class RowOrder:
     global_batch: int
     seed: int
     shuffle: bool
+    repeats: int = 1  # how many steps in a row train on one batch
+
+    @classmethod
+    def for_training(cls, rows: int, config: Config) -> "RowOrder":
+        train, repeats = config.train, config.task.steps_per_rollout
+        return cls(rows, train.global_batch, train.seed, config.data.shuffle, repeats)
 
     @property
     def steps_per_epoch(self) -> int:
-        return math.ceil(self.rows / self.global_batch)
+        return math.ceil(self.rows / self.global_batch) * self.repeats
 
     def steps_for(self, epochs: float) -> int:
         # Rounding first keeps 0.1 * 30 from becoming 4 steps.
@@ -40,7 +47,7 @@ class RowOrder:
     def step_rows(self, step: int) -> tuple[int, Ints]:
         """The epoch (from 0) and the rows of a step (from 1). An epoch's last may be short."""
         epoch, batch = divmod(step - 1, self.steps_per_epoch)
-        start = batch * self.global_batch
+        start = batch // self.repeats * self.global_batch
         span = math.ceil(_ROWS_AT_ONCE / self.global_batch) * self.global_batch
         first, offset = start - start % span, start % span
         ahead = _cached_rows(self, epoch, first, min(first + span, self.rows))

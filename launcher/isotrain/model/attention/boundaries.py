@@ -25,6 +25,7 @@ class Boundaries:
     varlen: bool = False  # whether torch's kernel for mixed lengths may be used
     window: int | None = None
     context: ContextGroup | None = None  # If it is set, the model holds only a part of each row.
+    prefixes: tuple[tuple[int, int], ...] = ()  # as in `MicroBatch`; an example also sees those
     _bands: dict[tuple[int, int], Tensor] = field(default_factory=dict, init=False, repr=False)
 
     @property

@@ -5,7 +5,8 @@ Inside `with_boundaries` a plainly causal mask comes back as `Boundaries`, which
 functions then take. Any other mask, and any other call of a model, stays as transformers has it.
 """
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
 from functools import partial
@@ -37,6 +38,17 @@ _CAUSAL = {
 }
 
 _current: ContextVar[Boundaries | None] = ContextVar("boundaries", default=None)
+_replacement: ContextVar[Forward | None] = ContextVar("attention", default=None)
+
+
+@contextmanager
+def attention_replaced(attend: Forward) -> Iterator[None]:
+    """Make every layer that looks up its attention function get this one."""
+    token = _replacement.set(attend)
+    try:
+        yield
+    finally:
+        _replacement.reset(token)
 
 
 def is_flash(implementation: str | None) -> bool:
@@ -54,7 +66,8 @@ def with_boundaries(
     if route == "mask" or lengths is None:
         return forward
     rows, device = len(batch.labels), batch.labels.device
-    boundaries = Boundaries(rows, lengths, device, varlen=route == "varlen", context=context)
+    varlen = route == "varlen" and not batch.prefixes
+    boundaries = Boundaries(rows, lengths, device, varlen, context=context, prefixes=batch.prefixes)
 
     def call(**inputs: Any) -> Any:
         if route == "flash":
@@ -171,6 +184,8 @@ def _install() -> None:
     look_up = AttentionInterface.get_interface
 
     def get_interface(registry: Any, name: str, default: Forward) -> Forward:
+        if not torch.compiler.is_compiling() and (replacement := _replacement.get()):
+            return replacement
         found = look_up(registry, name, default)
         return partial(_attend, found, name == "eager") if name in MASKED else found
 

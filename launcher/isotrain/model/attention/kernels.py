@@ -79,6 +79,14 @@ def by_example(
             (q.transpose(0, 1)[None], k.transpose(0, 1)[None], v.transpose(0, 1)[None])
             for q, k, v in zip(*parts, strict=True)
         ]
+    for number, (earlier, length) in enumerate(boundaries.prefixes):
+        if length:
+            (q, k, v), (_, shared_k, shared_v) = examples[number], examples[earlier]
+            k, v = (
+                torch.cat([shared_k[:, :, :length], k], 2),
+                torch.cat([shared_v[:, :, :length], v], 2),
+            )
+            examples[number] = q, k, v
     outputs, first = [], 0
     for example in examples:
         for block in _blocks(*example, boundaries):
@@ -105,6 +113,9 @@ def _blocks(
 ) -> Iterator[tuple[Tensor, Tensor, Tensor, Tensor | None]]:
     """Under a sliding window, a block of queries needs only its keys and the previous block's."""
     window = boundaries.window
+    if query.shape[2] < key.shape[2]:  # The example continues a shared prefix.
+        yield query, key, value, boundaries.band(query.shape[2], key.shape[2], query.dtype)
+        return
     if window is None or query.shape[2] <= window:
         yield query, key, value, None
         return

@@ -15,7 +15,7 @@ from isotrain.model.attention.dispatch import is_flash, with_boundaries
 from isotrain.model.description import ModelDescription
 from isotrain.model.moe_aux_loss import asks_for_aux_loss
 from isotrain.model.rotary import switch_length
-from isotrain.preflight.probes.probe import NO_SMALL_COPY, small_copy
+from isotrain.preflight.probes.probe import NO_SMALL_COPY, small_copy, unit_scale_values
 from isotrain.preflight.probes.split_trial import in_threads
 from isotrain.runtime.plugin_manager import Plugins
 from isotrain.support.comparison import relative_error
@@ -43,7 +43,7 @@ def context_problems(description: ModelDescription, config: Config) -> list[str]
 def _obstacles(description: ModelDescription, config: Config) -> Iterator[str]:
     task, attention = description.task, config.model.attention
     loss_plugins = Plugins(config).implementers("compute_loss")
-    if not task.aligned or task.takes_logits:
+    if not task.aligned or task.takes_logits or task.takes_tokens:
         yield f"cannot part the rows of task={task.name}. Use parallel.context=1"
     elif loss_plugins:
         yield f"cannot give the loss of plugins.{loss_plugins[0]} whole rows. Remove one of them"
@@ -59,7 +59,7 @@ def _obstacles(description: ModelDescription, config: Config) -> Iterator[str]:
 
 @one_thread()
 def _trial_fault(description: ModelDescription, ranks: int) -> str | None:
-    if (probe := small_copy(description)) is None:
+    if (probe := small_copy(description, values=unit_scale_values)) is None:
         return NO_SMALL_COPY
     size = probe.config.get_text_config().vocab_size
     ids = [(3 + 7 * np.arange(sum(lengths))) % size for lengths in _SEGMENTS]

@@ -15,10 +15,10 @@ def training_feed(run: Run, data: PreparedData, manifest: dict[str, Any]) -> Fee
     steps = range(run.step + 1, run.steps + 1)
     if data.stream:
         return StreamFeed(run, data, steps, manifest)
-    train = run.config.train
-    order = RowOrder(len(data.train), train.global_batch, train.seed, run.config.data.shuffle)
-    kind = RolloutFeed if run.task.has_rollout else Feed
-    return kind(run, "train", data.train, order, steps)
+    order = RowOrder.for_training(len(data.train), run.config)
+    if run.task.has_rollout:
+        return RolloutFeed(run, "train", data.train, order, steps, manifest.get("rollout"))
+    return Feed(run, "train", data.train, order, steps)
 
 
 def evaluation_feed(run: Run, name: str, rows: Rows) -> Feed:

@@ -8,9 +8,10 @@ from isotrain.data.batches.order import RowOrder
 from isotrain.data.rows import Rows
 from isotrain.runtime.loader import GlobalBatch, loader_for
 from isotrain.runtime.run import Run
+from isotrain.support.errors import RunFailed
 
 
-class RowsUnavailable(Exception):
+class RowsUnavailable(RunFailed):
     """The next step's rows cannot be read. The run can save, and resume once that is fixed."""
 
 

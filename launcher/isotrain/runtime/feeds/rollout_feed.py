@@ -2,32 +2,58 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import replace
+from typing import Any
 
 import numpy as np
 
 from isotrain.data.batches.listed_rows import ListedRows
-from isotrain.data.rows import Row
-from isotrain.runtime.feeds.feed import Feed
-from isotrain.runtime.loader import GlobalBatch, loader_for
+from isotrain.data.batches.order import RowOrder
+from isotrain.data.rows import Rollout, Row, Rows
+from isotrain.runtime.feeds.feed import Feed, RowsUnavailable
+from isotrain.runtime.loader import GlobalBatch
 from isotrain.runtime.policy import Policy
-from isotrain.support.errors import PluginError
+from isotrain.runtime.run import Run
+from isotrain.runtime.shared_prompts import load_made_rows
+from isotrain.support.errors import PluginError, UserError
 
 
 class RolloutFeed(Feed):
-    """It has no state: the rows follow from the weights, the seed and the step."""
+    """The rows follow from the weights, the seed and the step.
+
+    So it has a state only between steps that train on one rollout, whose weights are gone.
+    """
+
+    def __init__(
+        self, run: Run, name: str, rows: Rows, order: RowOrder, steps: range, saved: Any = None
+    ) -> None:
+        super().__init__(run, name, rows, order, steps)
+        self._rollout = _loaded(saved) if saved else Rollout([])
 
     def batch(self, step: int, save: Callable[[], None] = lambda: None) -> GlobalBatch:
+        epoch, indices = self.order.step_rows(step)
+        origins = [self.rows.origin(int(index)) for index in indices]
+        if (step - 1) % self.order.repeats == 0:
+            stored = [self.rows.row(int(index), epoch) for index in indices]
+            self._rollout = self._made(stored, Policy(self.run, self.name, step, origins))
+        made, origin = self._rollout.rows, f"made from the batch that starts at {origins[0]}"
+        rows = ListedRows(tuple(made), (origin,) * len(made), self.run.task)
+        return replace(load_made_rows(self.run, rows), rollout=self._rollout)
+
+    def state_dict(self) -> dict[str, Any]:
+        return {"rollout": _saved(self._rollout)} if self.run.step % self.order.repeats else {}
+
+    def _made(self, stored: list[Row], policy: Policy) -> Rollout:
         run = self.run
         run.phase(f"step {run.step + 1}, making its rows")
-        epoch, indices = self.order.step_rows(step)
-        stored = [self.rows.row(int(index), epoch) for index in indices]
-        made = run.task.rollout(stored, Policy(run, self.name, step))
+        try:
+            rollout = policy.rollout(stored)
+        except UserError as error:
+            raise RowsUnavailable(str(error)) from error
         # All ranks use rank 0's rows, because rewards may differ, as when they come from a server.
-        made = run.grid.gather_objects(list(made) if run.rank == 0 else None)[0]
-        self._check(made, len(stored))
-        origin = f"made from the batch that starts at {self.rows.origin(int(indices[0]))}"
-        rows = ListedRows(tuple(made), (origin,) * len(made), run.task)
-        return loader_for(run, rows).load_now(np.arange(len(made)))
+        rollout = run.grid.gather_objects(rollout if run.rank == 0 else None)[0]
+        self._check(list(rollout.rows), len(stored))
+        return rollout
 
     def _check(self, made: list[Row], given: int) -> None:
         """The memory plan and the range of exact sums assume rows within these limits."""
@@ -42,3 +68,32 @@ class RolloutFeed(Feed):
             )
         if any(max(row.segments or [len(row.input_ids)]) > limit for row in made):
             raise PluginError(f"{start} examples of at most data.seq_len={limit} tokens.")
+
+
+def _saved(rollout: Rollout) -> dict[str, Any]:
+    rows = [
+        {
+            "input_ids": row.input_ids.tolist(),
+            "labels": row.labels.tolist(),
+            "segments": list(map(int, row.segments)),
+            "values": list(map(float, row.values)),
+            "token_values": None if row.token_values is None else row.token_values.tolist(),
+        }
+        for row in rollout.rows
+    ]
+    metrics = {name: list(map(float, values)) for name, values in rollout.metrics.items()}
+    return {"rows": rows, "denominator": rollout.denominator, "metrics": metrics}
+
+
+def _loaded(saved: dict[str, Any]) -> Rollout:
+    rows = [
+        Row(
+            np.array(row["input_ids"]),
+            np.array(row["labels"]),
+            tuple(row["segments"]),
+            tuple(row["values"]),
+            token_values=None if row["token_values"] is None else np.array(row["token_values"]),
+        )
+        for row in saved["rows"]
+    ]
+    return Rollout(rows, saved["denominator"], saved["metrics"])

@@ -3,6 +3,7 @@
 import contextlib
 import hashlib
 import os
+import re
 from pathlib import Path
 from typing import Any
 
@@ -35,9 +36,12 @@ def check(config_file: Path, trusted: bool) -> None:
 
 
 def code_in(values: dict[str, Any]) -> list[str]:
-    """Plugins' files, and the models that bring code of their own."""
+    """The files of plugins and of a task's functions, and models with code of their own."""
     plugins = _section(values, "plugins")
     names = [_section(plugins, name).get("file") for name in plugins]
+    for value in _section(values, "task").values():
+        texts = map(str, value if isinstance(value, list) else [value])
+        names += [found[1] for text in texts if (found := re.fullmatch(r"(.+\.py):\w+", text))]
     model = _section(values, "model")
     if read_untyped(model.get("trust_remote_code")) not in (None, False):
         names += [model.get(key) for key in ("name", "tokenizer", "chat_template")]

@@ -4,16 +4,13 @@ from collections.abc import Callable, Iterator
 from dataclasses import dataclass, replace
 
 from isotrain.config.schema import Config
-from isotrain.data.added_tokens import all_added_tokens
 from isotrain.data.builtin_shapes import BUILTIN_SHAPES, PROMPT_CONTEXT, TEXT
 from isotrain.data.encoder import Encoder
 from isotrain.data.encoding.messages import read_turns
 from isotrain.data.encoding.values import as_list, as_text, is_blank, is_given
-from isotrain.data.encoding.vocabulary import Vocabulary
 from isotrain.data.files.records import Record, column_key
 from isotrain.data.findings import Findings
 from isotrain.data.rows import Row
-from isotrain.data.settings import settings_for
 from isotrain.data.shapes import Columns, Shape
 from isotrain.data.sources import Source, TextInput, find_sources
 from isotrain.data.unread import check_unread
@@ -24,13 +21,13 @@ from isotrain.model.prompts import (
     check_takes_prompts,
     plain_text,
     prompt_and_reply,
+    uncut_encoder,
 )
 from isotrain.runtime.plugin_manager import Plugins
 from isotrain.runtime.run import to_stderr
 from isotrain.support.errors import UserError
 from isotrain.training.stored_model import model_plugins
 
-_UNCUT = 1 << 22  # tokens
 _PLACEHOLDER_REPLY = "a"  # fills a missing reply, so that the prompt ends as in training
 _PROMPT_COLUMNS = (*PROMPT_CONTEXT, "image", "audio", "audios", "video", "videos")
 _IDS, _MESSAGES, _SHAREGPT, _PROMPT, _ALPACA, _SOURCE, _ = BUILTIN_SHAPES
@@ -53,7 +50,9 @@ _SHAPES = (
 @dataclass(frozen=True)
 class Question:
     prompt: Prompt
-    fields: dict[str, object]  # what the output repeats: `prompt`, and any `reference`
+    fields: dict[
+        str, object
+    ]  # what the output repeats: `prompt`, any `reference`, and other columns
 
 
 def read_questions(
@@ -73,24 +72,24 @@ def read_questions(
     shapes = [*Plugins(config, model_plugins(config)).data_shapes(config), *_SHAPES]
     known = {column for shape in shapes for column in (*shape.columns, *shape.optional)}
     columns = Columns(shapes, {k: v for k, v in source.columns.items() if k in known})
-    settings = settings_for(config, description.task, description.config, _UNCUT)
-    added, findings = all_added_tokens(config.model.add_tokens, description.tokenizer), Findings()
-    vocabulary = Vocabulary(description.tokenizer, added, config.data.parse_special_tokens)
-    names = [file.name for file in source.inputs]
-    encoder = Encoder(settings, vocabulary, findings, source.prefix, description.vision, names)
+    findings, names = Findings(), [file.name for file in source.inputs]
+    encoder = uncut_encoder(config, description, findings, source.prefix, names)
 
     def question(record: Record) -> Question:
         shape = columns.detect(record)
         if shape in _SHAPES:  # Of the other columns, only those that belong to a prompt matter.
             unused = columns.unused(shape, record)
             unread = {name: record[name] for name in unused if column_key(name) in _PROMPT_COLUMNS}
-            check_unread(unread, settings.ignored_columns, encoder.note, "only a chat can show it")
+            ignored = encoder.option("ignored_columns")
+            check_unread(unread, ignored, encoder.note, "only a chat can show it")
+        others = {name: record[name] for name in columns.unused(shape, record)}
         record = columns.select(shape, record)
         if (text := _bare_text(shape, record)) is not None:
-            return Question(encode_text(text), {"prompt": text})
+            return Question(encode_text(text), others | {"prompt": text})
         if text_only:
             raise UserError(f"{text_only} is for bare text, and this is {shape.name}. Remove it.")
-        return _as_trained(shape, record, encoder, description)
+        asked = _as_trained(shape, record, encoder, description)
+        return replace(asked, fields=others | asked.fields)
 
     found = list(_questions_in(source, columns, findings, question))
     if encoder.must_read_again:

@@ -1,5 +1,6 @@
 """Runs the plain loop beside a finished run, and measures how far apart they are."""
 
+import copy
 import hashlib
 import json
 import signal
@@ -14,6 +15,7 @@ from isotrain.config.convert import changed, saved_form
 from isotrain.config.schema import Config
 from isotrain.data.batches.order import RowOrder
 from isotrain.model.description import describe
+from isotrain.model.frozen import REFERENCE
 from isotrain.model.parameter_shard import Shard, whole_parameters
 from isotrain.model.skeleton import DTYPES
 from isotrain.model.weights import initial_name
@@ -46,7 +48,11 @@ def compare_with_plain_loop(job: Job, cache: Path) -> Comparison:
         name: meaning["plugins"][name] | {"enabled": True} for name in plugins.names
     }
     rows = [job.data.train.row(index).input_ids.tolist() for index in range(len(job.data.train))]
-    key = json.dumps([meaning, rows, job.identity, job.config.train.precision, len(metrics)])
+    sample_files = sorted(job.samples_folder.glob("*.json")) if job.samples_folder else []
+    samples = [file.read_text() for file in sample_files]
+    key = json.dumps(
+        [meaning, rows, samples, job.identity, job.config.train.precision, len(metrics)]
+    )
     path = cache / f"{hashlib.sha256(key.encode()).hexdigest()[:16]}.pt"
     if not path.exists():
         torch.save(vars(_run(config, plugins, job, len(metrics), path.with_suffix(""))), path)
@@ -95,9 +101,10 @@ def _run(config: Config, plugins: Plugins, job: Job, steps: int, folder: Path) -
         data=job.data,
         note=lambda text: None,
         plugins=plugins,
+        samples_folder=job.samples_folder,
     )
     rows, sets, rounded_to = job.data.train, job.data.eval, DTYPES[job.config.train.precision]
-    order = RowOrder(len(rows), config.train.global_batch, config.train.seed, shuffle=False)
+    order = replace(RowOrder.for_training(len(rows), config), shuffle=False)
     batches = [[rows.row(i) for i in order.step_rows(step)[1]] for step in range(1, steps + 1)]
     held_out = {name: [data.row(i) for i in range(len(data))] for name, data in sets.items()}
 
@@ -112,7 +119,10 @@ def _run(config: Config, plugins: Plugins, job: Job, steps: int, folder: Path) -
                 parameter.data.copy_(parameter.data.to(rounded_to))
         plugins.hook.weights_loaded(model=model, run=run)
         for facts in job.frozen_models:
-            run.frozen_models[facts.role] = plain_frozen(facts, rounded_to, run.device)
+            if facts.role != REFERENCE:
+                run.frozen_models[facts.role] = plain_frozen(facts, rounded_to, run.device)
+        if REFERENCE in run.task.frozen_models:
+            run.frozen_models[REFERENCE] = copy.deepcopy(model).requires_grad_(False)
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         start = {
             name: parameter.detach().to("cpu", copy=True) for name, parameter in trained.items()

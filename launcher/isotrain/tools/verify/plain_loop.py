@@ -3,22 +3,26 @@
 It shares no loss, split or reduction code with the engine, and a test keeps it so.
 """
 
+import json
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import accumulate, islice, pairwise
 from typing import Any
 
 import torch
-from torch.nn.functional import cross_entropy
+from torch.nn.functional import cross_entropy, pad
 from torch.nn.utils.rnn import pad_sequence
 
-from isotrain.config.sections.task import Scores, Task
+from isotrain.config.sections.task import Scores, Task, TokenScores
 from isotrain.data.batches.collate import MicroBatch
-from isotrain.data.rows import IGNORE, Row
+from isotrain.data.rows import IGNORE, Rollout, Row, mean_metrics
+from isotrain.model.frozen import REFERENCE
+from isotrain.model.generation import Answer, Decoding
+from isotrain.model.prompts import Prompt
 from isotrain.runtime.plugin_manager import Plugins
 from isotrain.runtime.policy import Policy
 from isotrain.runtime.run import Run
@@ -33,6 +37,24 @@ class _Batch:
     reference: list[torch.Tensor]
     baseline_rows: list[Row]
     baseline_reference: list[torch.Tensor]
+    rollout: Rollout | None = None
+
+
+class _ReplayingPolicy(Policy):
+    """Takes the samples that the checked run drew, since rounding may change a sampled token."""
+
+    def _answers(self, prompts: list[Prompt], decoding: Decoding, sampler: Any) -> list[Answer]:
+        assert self.run.samples_folder
+        saved = json.loads(self._samples_file(self.run.samples_folder).read_text())
+        return [Answer(**answer) for answer in saved]
+
+    @torch.no_grad()
+    def log_probs(self, rows: Sequence[Row], reference: bool = False) -> list[Any]:
+        run, training = self.run, self.run.model.training
+        model = (run.frozen_models[REFERENCE] if reference else run.model).eval()
+        found = [_token_log_probs(run, model, row)[0].cpu().numpy() for row in rows]
+        run.model.train(training)
+        return found
 
 
 def plain_loop(
@@ -50,11 +72,12 @@ def plain_loop(
         name: [_with_reference(run, rows[at : at + size]) for at in range(0, len(rows), size)]
         for name, rows in held_out.items()
     }
-    for step, batch in enumerate([_with_reference(run, rows) for rows in batches], 1):
+    for step, stored in enumerate([_with_reference(run, rows) for rows in batches], 1):
         started, decay = time.perf_counter(), 1 - (step - 1) / (2 * run.steps)
         for group, peak in zip(optimizer.param_groups, peaks, strict=True):
             group["lr"] = peak * decay
-        batch = _rolled_out(run, batch, "train", step)
+        if (step - 1) % run.task.steps_per_rollout == 0:
+            batch = _rolled_out(run, stored, "train", step)
         run.model.train()
         optimizer.zero_grad()
         with ExitStack() as stack:
@@ -70,7 +93,8 @@ def plain_loop(
             plugins.hook.after_update(rate=rate, run=run)
         metrics = {"step": step, **measured, "grad_norm": norm.item()}
         metrics["lr"] = rate
-        metrics["epoch"] = step / math.ceil(len(run.data.train) / size) if run.data else 0.0
+        batches_done = step / run.task.steps_per_rollout
+        metrics["epoch"] = batches_done / math.ceil(len(run.data.train) / size) if run.data else 0.0
         metrics["input_tokens"] = sum(len(row.input_ids) for row in batch.rows)
         metrics["step_seconds"] = time.perf_counter() - started
         if held_out and (step % (run.config.eval.every or step) == 0 or step == len(batches)):
@@ -101,10 +125,15 @@ def _measure(run: Run, plugins: Plugins, batches: list[_Batch]) -> dict[str, Any
     task, rows = run.task, [row for batch in batches for row in batch.rows]
     tokens = sum(_targets(task, row) for row in rows)
     chosen = plugins.hook.loss_denominator(rows=len(rows), tokens=tokens, run=run)
+    rollouts = [batch.rollout for batch in batches if batch.rollout]
+    if chosen is None and rollouts and rollouts[0].denominator is not None:
+        chosen = sum(rollout.denominator or 0 for rollout in rollouts)
     denominator = (task.denominator(len(rows), tokens) if chosen is None else chosen) or 1
     totals: dict[str, Any] = defaultdict(float)
     if task.takes_scores:
         each_row = (sums for batch in batches for sums in _scored_sums(run, batch))
+    elif task.takes_tokens:
+        each_row = (_token_sums(run, row, number) for number, row in enumerate(rows))
     else:
         each_row = (_sums(run, plugins, row, number) for number, row in enumerate(rows))
     for sums in each_row:
@@ -115,7 +144,7 @@ def _measure(run: Run, plugins: Plugins, batches: list[_Batch]) -> dict[str, Any
             totals[name] += value if value.dim() else value.item()
     loss = totals.pop("loss") / denominator
     metrics = task.metrics(totals, denominator) if task.has_own_loss else {}
-    return metrics | {"loss": loss, "tokens": tokens}
+    return mean_metrics(rollouts) | metrics | {"loss": loss, "tokens": tokens}
 
 
 def _sums(run: Run, plugins: Plugins, row: Row, number: int) -> Mapping[str, torch.Tensor]:
@@ -158,7 +187,23 @@ def _scored_sums(run: Run, batch: _Batch) -> Iterator[Mapping[str, torch.Tensor]
 def _rolled_out(run: Run, batch: _Batch, feed: str, step: int) -> _Batch:
     if not run.task.has_rollout:
         return batch
-    return replace(batch, rows=list(run.task.rollout(batch.rows, Policy(run, feed, step))))
+    policy = _ReplayingPolicy(run, feed, step, ["a row"] * len(batch.rows))
+    rollout = policy.rollout(batch.rows)
+    return replace(batch, rows=list(rollout.rows), rollout=rollout)
+
+
+def _token_sums(run: Run, row: Row, number: int) -> Mapping[str, torch.Tensor]:
+    log_probs = _token_log_probs(run, run.model, row, number)
+    mask = log_probs.new_tensor([False, *(row.labels[1:] != IGNORE).tolist()])[None]
+    by_token = [[]] * len(row.labels) if row.token_values is None else row.token_values.tolist()
+    given = log_probs.new_tensor([by_token]), log_probs.new_tensor([row.values])
+    return run.task.loss_from_tokens(TokenScores(log_probs, mask, *given))
+
+
+def _token_log_probs(run: Run, model: Any, row: Row, number: int = 0) -> torch.Tensor:
+    batch = _as_micro_batch(run, row, number)
+    logits = _logits(run, model, batch, row)[:, :-1] / run.task.logit_temperature
+    return -pad(cross_entropy(logits.mT, batch.labels[:, 1:], reduction="none").double(), (1, 0))
 
 
 def _with_reference(run: Run, rows: list[Row]) -> _Batch:

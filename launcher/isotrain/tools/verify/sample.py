@@ -58,6 +58,7 @@ def prepare_sample(config: Config, folder: Path, row_tokens: int | None) -> Job:
         config=replace(job.config, data=replace(job.config.data, shuffle=False)),
         data=replace(data, train=sample, eval=held_out, stream=None),
         notes=tuple(notes),
+        samples_folder=job.dir / "sampled",
     )
 
 
@@ -76,4 +77,4 @@ def shortened(row: Row, share: float, task: Task) -> Row:
             for pieces, tokens in ((ids, example.input_ids), (labels, example.labels)):
                 pieces.append(tokens[: max(_SHORTEST, math.ceil(len(tokens) * share))])
     segments = tuple(map(len, ids)) if row.segments else ()
-    return Row(np.concatenate(ids), np.concatenate(labels), segments, row.values)
+    return Row(np.concatenate(ids), np.concatenate(labels), segments, row.values, record=row.record)

@@ -19,6 +19,7 @@ from isotrain.data.survey import surveyed
 from isotrain.model.config_overrides import is_keyed, is_random
 from isotrain.model.description import ModelDescription, describe
 from isotrain.model.freezing import named_by
+from isotrain.model.frozen import REFERENCE
 from isotrain.model.miniature import miniature
 from isotrain.model.moe_aux_loss import SWITCH, takes_aux_loss_by_example
 from isotrain.model.shrink import shorter_lengths
@@ -68,7 +69,7 @@ def scale(config: Config, request: Request, scratch: Path) -> Scaled:
         config = _with_shorter_lengths(config, description, row_tokens, notes)
         if shrink:
             config = _with_smaller_model(config, parameters, notes)
-        for role in config.task.frozen_models:
+        for role in sorted(set(config.task.frozen_models) - {REFERENCE}):
             config = with_smaller_frozen(config, role, scratch / role, notes)
     gpus, cluster = torch.cuda.device_count(), config.cluster
     hide_gpus = gpus > 0 and (cluster.devices > gpus or cluster.hosts > 1)

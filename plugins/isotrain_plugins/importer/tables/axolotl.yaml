@@ -149,7 +149,7 @@ dropped:
 refused:
   Isotrain streams in an order of its own. Name the corpus under datasets, and set data.stream=true in the recipe.:
     [pretraining_dataset, streaming, streaming_*, pretrain_*]
-  Isotrain has no training on a model's own samples.: [trl, vllm, ebft]
+  Training on a model's own samples is not imported. Write a recipe with task=grpo.: [trl, vllm, ebft]
   Isotrain has no quantisation-aware training.: [qat, quantization, nvfp4_merge_aware, use_onebitllms]
   Isotrain does not read this quantised format. Name a float model.: [gptq, gptq_*, dsv4_fp4_*]
   Isotrain does not read Llama 4's linearised copies. Name the original model.: [llama4_linearized_experts]
