@@ -1,6 +1,5 @@
 """Runs the plain loop beside a finished run, and measures how far apart they are."""
 
-import copy
 import hashlib
 import json
 import signal
@@ -10,6 +9,7 @@ from typing import Any, NoReturn, cast
 
 import torch
 import torch.distributed as dist
+from torch.func import functional_call
 
 from isotrain.config.convert import changed, saved_form
 from isotrain.config.schema import Config
@@ -121,12 +121,15 @@ def _run(config: Config, plugins: Plugins, job: Job, steps: int, folder: Path) -
         for facts in job.frozen_models:
             if facts.role != REFERENCE:
                 run.frozen_models[facts.role] = plain_frozen(facts, rounded_to, run.device)
-        if REFERENCE in run.task.frozen_models:
-            run.frozen_models[REFERENCE] = copy.deepcopy(model).requires_grad_(False)
         trained = {name: p for name, p in model.named_parameters() if p.requires_grad}
         start = {
             name: parameter.detach().to("cpu", copy=True) for name, parameter in trained.items()
         }
+        if REFERENCE in run.task.frozen_models:
+            initial = {name: parameter.detach().clone() for name, parameter in trained.items()}
+            run.frozen_models[REFERENCE] = lambda **inputs: functional_call(
+                model, initial, (), inputs
+            )
         optimizer = _optimizer(run, plugins)
         marks = watch_thresholds(optimizer)
         shapes = {name: tuple(parameter.shape) for name, parameter in trained.items()}

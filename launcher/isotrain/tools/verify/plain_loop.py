@@ -51,7 +51,8 @@ class _ReplayingPolicy(Policy):
     @torch.no_grad()
     def log_probs(self, rows: Sequence[Row], reference: bool = False) -> list[Any]:
         run, training = self.run, self.run.model.training
-        model = (run.frozen_models[REFERENCE] if reference else run.model).eval()
+        model = run.frozen_models[REFERENCE] if reference else run.model
+        run.model.eval()
         found = [_token_log_probs(run, model, row)[0].cpu().numpy() for row in rows]
         run.model.train(training)
         return found
