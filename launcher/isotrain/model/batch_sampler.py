@@ -88,7 +88,7 @@ class BatchSampler:
                 logits_to_keep=self._tensor(last_places),
                 use_cache=False,
             )
-        return output.logits[0]
+        return output.logits[0].to(self._device)
 
     def _drop_ended(self) -> None:
         for number in reversed(range(len(self._slots))):
@@ -132,5 +132,6 @@ def trial(model: Any, device: torch.device, tolerance: float) -> int | None:
     found = torch.stack([sampler.step()[1][-1] for _ in range(2)]).float()
     ids = torch.tensor([prompts[-1] + pair[-1].sample.token_ids[:1]], device=device)
     alone = model(input_ids=ids, use_cache=False).logits[0, -2:].float()
+    alone = alone.to(found.device)
     agree = relative_error(found - alone.mean(), alone - alone.mean()) <= tolerance
     return sampler.cache.bytes_per_token if agree and sampler.cache.is_plain_attention else None

@@ -28,6 +28,7 @@ class KVCache:
         self.is_plain_attention = True  # False once a layer has asked for more than `attend` does
         self.bytes_per_token = 0
         self._device = device
+        self._masks: dict[tuple[int, torch.dtype], Tensor] = {}  # of this pass
         self._used: list[int] = []  # the tokens in each slot
         self._owners = np.empty((0, 0), np.int32)  # the line of each token in each slot
         self._layers: list[list[Tensor]] = []  # keys and values, as (slot, head, token, feature)
@@ -60,7 +61,7 @@ class KVCache:
         owners = self._owners[: self._running, None, : self._length]
         visible = (owners == readers[:, :, None]) | (owners == _PROMPT)
         self._visible = to_device(torch.from_numpy(visible), self._device)
-        self._masks: dict[tuple[int, torch.dtype], Tensor] = {}
+        self._masks = {}
 
     def free(self, slot: int) -> None:
         """The last slot takes this one's place, so that the slots in use stay together."""
@@ -84,6 +85,7 @@ class KVCache:
         self._layer += 1
         scale, outputs, start, slot = options.get("scaling"), [], 0, self._running
         if self._running:
+            self._move_to(query.device)
             start = len(self._slots)
             keys[self._slots, :, self._places] = key[0, :, :start].transpose(0, 1)
             values[self._slots, :, self._places] = value[0, :, :start].transpose(0, 1)
@@ -96,6 +98,13 @@ class KVCache:
             outputs.append(output[0].transpose(0, 1))
             start, slot = start + length, slot + slots
         return torch.cat(outputs)[None], None
+
+    def _move_to(self, device: torch.device) -> None:
+        """A model that is too large for one GPU has its layers on several."""
+        if self._slots.device != device:
+            indices = self._slots, self._columns, self._places
+            self._slots, self._columns, self._places = (index.to(device) for index in indices)
+            self._visible, self._masks = self._visible.to(device), {}
 
     def _read(self, query: Tensor, keys: Tensor, values: Tensor, scale: float | None) -> Tensor:
         """All of a slot's queries that use one key head go through attention as one sequence."""
