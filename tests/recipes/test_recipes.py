@@ -87,6 +87,7 @@ def write_data(folder):
     ]
     pairs = [{"source": ask, "target": reply} for ask, reply in sums]
     files = {"chats": chats, "pairs": pairs, "preferences": PAIRS, "judged": JUDGED}
+    files["problems"] = [{"question": ask, "answer": reply.rstrip(".")} for ask, reply in sums]
     files["labelled"] = [{"text": row["completion"], "label": row["label"]} for row in JUDGED]
     for name, rows in files.items():
         save_records(folder / f"{name}.jsonl", rows)
@@ -125,6 +126,8 @@ def test_a_shrunken_copy_trains(name, tmp_path):
         smaller += ["model.tokenizer=bytes", "data.eval=books"]
     if config.task.has_teacher:
         smaller += [f"task.teacher={save_model(tmp_path / 'teacher', vocab_size=261)}"]
+    if config.data.train == "problems.jsonl":
+        smaller += ["task.max_completion_length=4"]
     if config.data.train.startswith("builtin:"):
         smaller += ["data.eval=0.002"]
     if config.data.train == "chats.jsonl":
