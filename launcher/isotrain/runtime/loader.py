@@ -163,10 +163,14 @@ def _transformed(run: Run, batch: MicroBatch) -> MicroBatch:
     return run.plugins.chain("transform_batch", "batch", check=check, batch=batch, run=run)
 
 
+def third_party_sees_batches(run: Run) -> bool:
+    return any(map(run.plugins.third_party_implementers, ("transform_batch", "split_batch")))
+
+
 def _threads(run: Run) -> int:
     """One thread prepares far fewer images than a GPU trains on. Pillow releases the GIL."""
     # A third party may count on getting the batches one at a time, and in order.
-    hooked = any(map(run.plugins.third_party_implementers, ("transform_batch", "split_batch")))
+    hooked = third_party_sees_batches(run)
     if run.device.type != "cuda" or not (run.data and run.data.image_tokens) or hooked:
         return 1
     cores = usable_cores() // run.grid.devices

@@ -12,7 +12,7 @@ from isotrain.data.batches.collate import MicroBatch
 from isotrain.data.batches.listed_rows import ListedRows
 from isotrain.data.rows import IGNORE, Row
 from isotrain.runtime.batch_sampling import is_proven_for
-from isotrain.runtime.loader import GlobalBatch, loader_for
+from isotrain.runtime.loader import GlobalBatch, loader_for, third_party_sees_batches
 from isotrain.runtime.run import Run
 
 # Sharing takes a call of attention for each row, so it must save this much to be faster.
@@ -37,7 +37,7 @@ def load_made_rows(run: Run, listed: ListedRows) -> GlobalBatch:
 
 def _may_share(run: Run, rows: Sequence[Row]) -> bool:
     """The sampler's trial has shown that only attention and the positions link a model's tokens."""
-    hooked = any(map(run.plugins.third_party_implementers, ("transform_batch", "split_batch")))
+    hooked = third_party_sees_batches(run)
     needs_each_row = hooked or run.dropout or (run.micro_batch == 1 and not run.micro_tokens)
     if needs_each_row or not run.task.takes_tokens or run.attention not in ("by_example", "varlen"):
         return False
