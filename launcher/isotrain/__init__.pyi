@@ -74,6 +74,7 @@ from .support.comparison import check_kernel as check_kernel
 from .support.comparison import check_model_change as check_model_change
 from .support.comparison import has_room_for_8b as has_room_for_8b
 from .support.comparison import random_inputs as random_inputs
+from .support.devices import free_bytes as free_bytes
 from .support.errors import IsotrainError as IsotrainError
 from .support.errors import PluginError as PluginError
 from .support.errors import RunFailed as RunFailed

@@ -7,12 +7,11 @@ from pathlib import Path
 from isotrain.compose.overrides import parse_override, texts_of
 from isotrain.compose.recipe_text import compose_recipe
 from isotrain.config.convert import changed, load_saved, saved_form
-from isotrain.config.options import Mark
-from isotrain.config.plugins import plugin_mark
 from isotrain.config.schema import Config
 from isotrain.config.suggest import one_of
 from isotrain.config.text import read_path
 from isotrain.config.yaml_file import dump_yaml
+from isotrain.runtime.plugin_manager import serves_model
 from isotrain.support.errors import UserError
 from isotrain.training.checkpoint.input_digests import check_files
 
@@ -48,13 +47,13 @@ def config_for_use(folder: Path, overrides: Sequence[str], allowed: Sequence[str
     values["plugins"] = {
         name: options
         for name, options in values["plugins"].items()
-        if plugin_mark(saved.plugins[name]) is Mark.MEANING
+        if serves_model(saved.plugins[name])
     }
     config = compose_recipe(dump_yaml(values), overrides)
 
     named = {key.split(".")[1] for key in keys if key.startswith("plugins.")}
     named &= set(config.plugins)  # A plugin that is off has no section if it lacks a value.
-    if idle := sorted(n for n in named if plugin_mark(config.plugins[n]) is not Mark.MEANING):
+    if idle := sorted(n for n in named if not serves_model(config.plugins[n])):
         raise UserError(*(f"plugins.{n} serves training alone. Remove its settings." for n in idle))
     check_files(folder, config)
     cluster = dataclasses.replace(Config().cluster, memory_gb=config.cluster.memory_gb)

@@ -29,8 +29,11 @@ def written_in(code: Any, packages: tuple[str, ...]) -> bool:
 def is_altered(module: nn.Module, packages: tuple[str, ...]) -> bool:
     """Whether code from outside these packages may change the module's output or gradients."""
     changes: list[Any] = [*module._forward_hooks.values(), *module._backward_hooks.values()]
-    changes += [*module._backward_pre_hooks.values(), vars(module).get("forward")]
-    return not all(change is None or written_in(change, packages) for change in changes)
+    changes += module._backward_pre_hooks.values()
+    forward = vars(module).get("forward")
+    if forward and not hasattr(forward, "is_equivalent"):  # A fast path marks its own so.
+        changes.append(forward)
+    return not all(written_in(change, packages) for change in changes)
 
 
 def has_third_party_code(module: nn.Module) -> bool:

@@ -88,8 +88,13 @@ def _sample(
 def _lines_that_fit(run: Run, lines: Sequence[Line]) -> int:
     """The ranks agree on it, since those of a tensor split must run the same batches."""
     line_bytes = _longest(lines) * run.state("batch sampler")["bytes_per_token"]
-    fitting = _CACHE_SHARE * free_bytes(run.device, run.grid.devices) / line_bytes
-    return max(1, int(min(*run.grid.gather(fitting), _MOST_LINES[kernel_device(run.device)])))
+    free = free_bytes(run.device, run.grid.devices)
+    return int(min(run.grid.gather(lines_within(free, line_bytes, kernel_device(run.device)))))
+
+
+def lines_within(free: int, line_bytes: int, device_type: str) -> int:
+    """How many lines the sampler writes at once, with this many bytes of memory free."""
+    return max(1, min(int(_CACHE_SHARE * free / line_bytes), _MOST_LINES[device_type]))
 
 
 def _longest(lines: Sequence[Line]) -> int:

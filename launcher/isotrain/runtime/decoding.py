@@ -50,7 +50,9 @@ def generate(
     """Every rank must call this, and gets all the answers. To sample, each prompt needs a seed."""
     model = _language_model(run)
     resident = run.engine.weights_resident() if run.engine else contextlib.nullcontext()
-    with _generation_mode(run, model), resident:
+    with _generation_mode(run, model), resident, contextlib.ExitStack() as stack:
+        for context in () if sampler else run.hook.wrap_sampling(run=run):
+            stack.enter_context(context)
         stops = eos_ids(model.generation_config.eos_token_id)
         seeded = zip(prompts, seeds or [0] * len(prompts), strict=True)
         lines = [Line(decoding.request(prompt, stops, seed)) for prompt, seed in seeded]

@@ -177,6 +177,11 @@ def initial_model(run: Run) -> AbstractContextManager[Any] | None:
     """
 
 
+@hookspec
+def wrap_sampling(run: Run) -> AbstractContextManager[Any] | None:
+    """Every rank: return a context around the built-in sampler, in which no weight trains."""
+
+
 @hookspec(firstresult=True)
 def compute_loss(logits: torch.Tensor, batch: MicroBatch, run: Run) -> torch.Tensor | None:
     """Return this micro-batch's summed loss, in place of the cross-entropy.

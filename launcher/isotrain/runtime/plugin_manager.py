@@ -12,7 +12,7 @@ import pluggy
 from isotrain.config.convert import changed
 from isotrain.config.options import Mark
 from isotrain.config.plugin_catalog import Plugin, installed, load, marked
-from isotrain.config.plugins import plugin_of
+from isotrain.config.plugins import plugin_mark, plugin_of
 from isotrain.config.schema import Config
 from isotrain.config.suggest import one_of
 from isotrain.config.text import read_path
@@ -192,6 +192,11 @@ def has_trait(section: Any, trait: str) -> bool:
     """A trait is an attribute of the plugin: true, or a function of its options."""
     value = plugin_of(section).declared(trait, False)
     return bool(value(section) if callable(value) else value)
+
+
+def serves_model(section: Any) -> bool:
+    """Whether this plugin matters after training, when the run's model is built again."""
+    return plugin_mark(section) is Mark.MEANING or has_trait(section, "SERVES_INFERENCE")
 
 
 def plugins_with(trait: str, config: Config) -> list[str]:

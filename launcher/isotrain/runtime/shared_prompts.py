@@ -21,11 +21,12 @@ _LEAST_SHARE, _LEAST_TOKENS_PER_ROW = 0.3, 16
 
 def load_made_rows(run: Run, listed: ListedRows) -> GlobalBatch:
     rows, indices, grid = listed.rows, np.arange(len(listed)), run.grid.by_rows
+    if not _may_share(run, rows):
+        return loader_for(run, listed).load_now(indices)
     groups = [list(same) for _, same in groupby(range(len(rows)), lambda n: _prefix(rows[n]))]
     saved = sum((len(group) - 1) * len(_prefix(rows[group[0]])) for group in groups)
     tokens = int(listed.lengths(indices).sum())
-    is_worth_it = saved > max(_LEAST_SHARE * tokens, _LEAST_TOKENS_PER_ROW * len(rows))
-    if not is_worth_it or not _may_share(run, rows):
+    if saved <= max(_LEAST_SHARE * tokens, _LEAST_TOKENS_PER_ROW * len(rows)):
         return loader_for(run, listed).load_now(indices)
     filled = list(_filled(run, rows, groups))
     filled += [[] for _ in range(-len(filled) % grid.data_ranks)]  # These keep the ranks in step.

@@ -7,14 +7,13 @@ from typing import Any
 import torch
 
 from isotrain.config.convert import load_saved
-from isotrain.config.options import Mark
 from isotrain.config.schema import Config
 from isotrain.data.rows import PreparedData
 from isotrain.model.attention.dispatch import without_flash
 from isotrain.model.parameter_shard import LocalParameter, whole_parameters
 from isotrain.model.spilling import Spill
 from isotrain.runtime.build import load_weights, transformed_skeleton
-from isotrain.runtime.plugin_manager import Plugins
+from isotrain.runtime.plugin_manager import Plugins, serves_model
 from isotrain.runtime.run import Purpose, Run, to_stderr
 from isotrain.runtime.runs.migration import first_model_digest, migrated
 from isotrain.runtime.runs.stored_description import check_base, stored_description
@@ -99,6 +98,5 @@ def trained_model(
 
 
 def model_plugins(config: Config) -> list[str]:
-    """The enabled plugins that change the run's meaning. The others matter only in training."""
-    enabled = Plugins(config)
-    return [name for name in enabled.names if enabled.mark(name) is Mark.MEANING]
+    """The enabled plugins that a trained model uses. The others matter only in training."""
+    return [name for name in Plugins(config).names if serves_model(config.plugins[name])]

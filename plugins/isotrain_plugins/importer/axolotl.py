@@ -40,6 +40,8 @@ def translate(keys: Keys, ours: Values, devices: int | None) -> None:
             "axolotl averages the micro-batches' mean losses. Here every token of a step counts "
             "alike, so the losses differ a little.",
         )
+    if ours.get("task.name") == "grpo":
+        _grpo(keys, ours)
     shared.set_betas(keys, ours)
     shared.set_deepspeed(keys, ours, "deepspeed")
     _schedule(keys, ours)
@@ -47,6 +49,27 @@ def translate(keys: Keys, ours: Values, devices: int | None) -> None:
     added = ("special_tokens.additional_special_tokens", "tokens")
     if tokens := [token for key in added for token in keys.take(key, list[str], [])]:
         ours["model.add_tokens"] = tokens
+
+
+def _grpo(keys: Keys, ours: Values) -> None:
+    """axolotl's batch counts completions, and its `sequence_len` limits the prompt."""
+    completions, size = ours["train.global_batch"], keys.take("trl.num_generations", PositiveInt, 8)
+    if completions % size:
+        keys.refuse("trl.num_generations", f"it must divide a step's {completions} completions.")
+    ours["train.global_batch"] = max(1, completions // size)
+    longest = keys.take("trl.max_completion_length", PositiveInt, 512)
+    ours["data.seq_len"] = keys.take("sequence_len", PositiveInt) + longest
+    rewards = ours["task.reward_funcs"] = []
+    for name in keys.take("trl.reward_funcs", list[str], []):
+        module, _, function = name.rpartition(".")
+        if all(map(str.isidentifier, name.split("."))) and module:
+            rewards.append(f"{module.replace('.', '/')}.py:{function}")
+        elif Path(name).is_dir():
+            rewards.append(name)
+        else:
+            keys.refuse(
+                "trl.reward_funcs", f"download the reward model {name}, and name its folder."
+            )
 
 
 def _schedule(keys: Keys, ours: Values) -> None:

@@ -137,6 +137,18 @@ def initial_model(run: Run) -> AbstractContextManager[None]:
 
 
 @hookimpl
+def wrap_sampling(run: Run) -> AbstractContextManager[None] | None:
+    from isotrain import free_bytes
+    from isotrain_plugins.lora.switching import adapters_merged
+
+    # Merging changes the rounding, and whether it happens depends on the layout.
+    is_split = run.config.parallel.zero == 3 or run.config.parallel.tensor > 1
+    if run.config.train.exact or is_split:
+        return None
+    return adapters_merged(run.model, room=free_bytes(run.device, run.grid.devices) // 2)
+
+
+@hookimpl
 def save_state(run: Run) -> dict[str, Any]:
     options = run.config.plugins.lora
     shape = {"rank": options.rank, "targets": list(options.targets)}

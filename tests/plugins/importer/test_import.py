@@ -311,3 +311,17 @@ def test_an_imported_job_trains(tmp_path):
     assert run.summary["data"]["train"]["too_long"] == 1
     assert run.summary["plugins"]["lora"]["layers"] == 2
     assert (run.dir / "model/adapter_model.safetensors").is_file()
+
+
+def test_a_grpo_job_counts_prompts_and_names_its_rewards_files(imported):
+    trl = {"reward_funcs": ["mine.rewards.short"], "num_generations": 4, "use_vllm": True}
+    trl |= {"max_completion_length": 64, "scale_rewards": False, "beta": 0.01}
+    job = AXOLOTL | {"rl": "grpo", "trl": trl, "datasets": [{"path": "prompts.jsonl"}]}
+    job |= {"micro_batch_size": 6, "gradient_accumulation_steps": 2, "sequence_len": 100}
+    status, text, _ = imported(job | {"learning_rate": 1e-5, "vllm": {"port": 8000}})
+    config = isotrain.compose_recipe(text)
+    assert (status, config.train.global_batch, config.data.seq_len) == (0, 3, 164)
+    assert config.task.reward_funcs == ["mine/rewards.py:short"]
+    assert (config.task.scale_rewards, config.task.beta) == ("none", 0.01)
+    status, _, errors = imported(job | {"micro_batch_size": 5, "trl": trl | {"min_p": 0.1}})
+    assert status == 2 and "10 completions" in errors and "trl.min_p" in errors

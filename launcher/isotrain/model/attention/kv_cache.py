@@ -17,7 +17,7 @@ from isotrain.data.batches.collate import to_device
 from isotrain.model.attention.kernels import repeat_kv
 
 _PROMPT, _EMPTY, _NO_LINE = -1, -2, -3  # in place of a line's number
-_GROWTH = 1.25
+GROWTH = 1.25
 _NOT_PLAIN = ("softcap", "s_aux", "position_bias")
 
 
@@ -133,7 +133,7 @@ class KVCache:
     def _grow(self) -> None:
         slots, tokens = self._owners.shape
         more_slots, longest = max(0, len(self._used) - slots), max(self._used)
-        more_tokens = int(_GROWTH * longest) + 16 - tokens if longest > tokens else 0
+        more_tokens = int(GROWTH * longest) + 16 - tokens if longest > tokens else 0
         if not (more_slots or more_tokens):
             return
         padding = ((0, more_slots), (0, more_tokens))

@@ -11,6 +11,7 @@ import torch
 from isotrain.distributed.splits.pipeline_partition import stage_ranges
 from isotrain.preflight.host import GIB
 from isotrain.preflight.plan.fakes import Fakes
+from isotrain.preflight.plan.sampling import while_sampling
 from isotrain.preflight.plan.step import StageCost, simulate
 from isotrain.preflight.plan.trace import Trace
 from isotrain.preflight.plan.traced_model import (
@@ -22,6 +23,7 @@ from isotrain.preflight.plan.traced_model import (
 from isotrain.preflight.plan.tracer import Tracer
 from isotrain.preflight.plan.traffic import Wire, wire
 from isotrain.preflight.plan.workload import Layout, Workload
+from isotrain.runtime.cost import Memory
 from isotrain.runtime.grid import Grid
 from isotrain.runtime.plugin_manager import Plugins
 from isotrain.support.errors import UserError
@@ -38,10 +40,11 @@ class Prediction:
     usable_bytes: int
     loss: str  # chunked, labelled, model or plugin
     left_out: dict[str, str]  # plugin -> why its transform is not counted
+    sampling: Memory | None = None  # if the task samples its rows
 
     @property
     def peak_bytes(self) -> int:
-        return max(stage.peak.total for stage in self.stages)
+        return max((self.sampling or Memory()).total, *(stage.peak.total for stage in self.stages))
 
     @property
     def fits(self) -> bool:
@@ -89,7 +92,10 @@ class Planner:
             # Training goes on beside the copy from which a checkpoint is written.
             usable = max(0, usable - max(stage.checkpoint_bytes for stage in stages))
         loss = traced.objective.loss_used
-        return Prediction(layout, tuple(stages), usable, loss, traced.left_out)
+        sampling = None
+        if config.task.has_rollout:
+            sampling = while_sampling(self.workload, layout, stages[0].cost.passes, usable)
+        return Prediction(layout, tuple(stages), usable, loss, traced.left_out, sampling)
 
     def _trace(self, layout: Layout) -> tuple[Trace, PlannedRun]:
         tracer = self._tracer(layout)

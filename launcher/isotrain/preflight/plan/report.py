@@ -30,6 +30,7 @@ def as_json(plan: Plan) -> dict[str, Any]:
         "device_bytes": workload.facts.device_bytes,
         "usable_bytes": given.usable_bytes,
         "stages": [_stage(stage) for stage in given.stages],
+        "sampling": given.sampling and dataclasses.asdict(given.sampling),
         "assumed_speeds": dataclasses.asdict(plan.speeds),
         "best_overrides": ranked[0].overrides if ranked else None,
         "ranking": [
@@ -115,7 +116,9 @@ def _memory(prediction: Prediction) -> list[str]:
     for stage in prediction.stages:
         first, last = stage.ranks[0], stage.ranks[-1]
         ranks = f"{first}-{last}" if last > first else str(first)
-        for moment, memory in (("passes", stage.cost.passes), ("update", stage.cost.update)):
+        moments = {"sampling": prediction.sampling} if prediction.sampling else {}
+        moments |= {"passes": stage.cost.passes, "update": stage.cost.update}
+        for moment, memory in moments.items():
             sizes = [getattr(memory, part) for part in _PARTS]
             rows.append([ranks, moment, *map(format_size, sizes), format_size(memory.total)])
             ranks = ""

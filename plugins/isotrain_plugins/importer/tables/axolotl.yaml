@@ -4,7 +4,7 @@ start:
   data.parse_special_tokens: true
 notes:
   - "Rows come in another order, and an epoch keeps its last, smaller batch."
-sections: [special_tokens, fsdp_config, bnb_config_kwargs]
+sections: [special_tokens, fsdp_config, bnb_config_kwargs, trl]
 defaults:
   sequence_len: 512
   excess_length_strategy: drop
@@ -54,16 +54,35 @@ keys:
       orpo: {task.name: orpo}
       simpo: {task.name: simpo, task.beta: 0.1, note: "axolotl adds cpo_alpha times the cross-entropy, and Isotrain does not."}
       kto: {task.name: kto, note: "the baseline is taken over the global batch."}
+      grpo: {task.name: grpo}
   reward_model: {choices: {"true": {task.name: reward}, "false": {}}}
   num_labels: {choices: {"1": {}}}
   center_rewards_coefficient: {to: task.centering, needs: task.name=reward}
-  rl_beta: {to: task.beta, needs: task.name=dpo|kto|orpo|simpo}
+  rl_beta: {to: task.beta, needs: task.name=dpo|kto|orpo|simpo|grpo}
+  trl.beta: {to: task.beta, needs: task.name=dpo|kto|orpo|simpo|grpo}
   orpo_alpha: {to: task.beta, needs: task.name=orpo}
   simpo_gamma: {to: task.gamma, needs: task.name=simpo}
   dpo_label_smoothing: {to: task.label_smoothing, needs: task.name=dpo}
   dpo_loss_type: {needs: task.name=dpo, choices: {sigmoid: {}, ipo: {task.loss_type: ipo}}}
   kto_desirable_weight: {to: task.desirable_weight, needs: task.name=kto}
   kto_undesirable_weight: {to: task.undesirable_weight, needs: task.name=kto}
+  trl.reward_weights: {to: task.reward_weights, needs: task.name=grpo}
+  trl.num_generations: {to: task.num_generations, needs: task.name=grpo}
+  trl.max_completion_length: {to: task.max_completion_length, needs: task.name=grpo}
+  trl.temperature: {to: task.temperature, needs: task.name=grpo}
+  trl.top_p: {to: task.top_p, needs: task.name=grpo}
+  trl.top_k: {to: task.top_k, needs: task.name=grpo}
+  trl.num_iterations: {to: task.num_iterations, needs: task.name=grpo}
+  trl.epsilon: {to: task.epsilon, needs: task.name=grpo}
+  trl.epsilon_high: {to: task.epsilon_high, needs: task.name=grpo}
+  trl.importance_sampling_level: {to: task.importance_sampling_level, needs: task.name=grpo}
+  trl.mask_truncated_completions: {to: task.mask_truncated_completions, needs: task.name=grpo}
+  trl.loss_type:
+    needs: task.name=grpo
+    choices: {dapo: {}, grpo: {task.loss_type: grpo}, dr_grpo: {task.loss_type: dr_grpo}, cispo: {task.loss_type: cispo}}
+  trl.scale_rewards: {needs: task.name=grpo, choices: {true|group: {}, false|none: {task.scale_rewards: none}}}
+  trl.repetition_penalty: {choices: {1|1.0: {}}}
+  trl.multi_objective_aggregation: {choices: {sum_then_normalize: {}}}
 
   num_epochs: train.epochs
   bf16: {choices: {auto: {}, "true": {train.precision: bf16}, "false": {train.precision: fp32}}}
@@ -132,12 +151,14 @@ dropped:
      skip_prepare_dataset, experimental_skip_move_to_device, device_map, max_memory, gpu_memory_limit,
      gc_*, use_ray, resources_per_worker, deepcompile, lora_on_cpu, qlora_sharded_model_loading,
      embeddings_skip_upcast, bnb_config_kwargs.*, precompute_ref_log_probs, dpo_use_liger_kernel,
-     dpo_padding_free, heads_k_stride, ring_attn_func, tokenizer_use_fast]
+     dpo_padding_free, heads_k_stride, ring_attn_func, tokenizer_use_fast,
+     vllm, trl.use_vllm, trl.vllm_mode, trl.vllm_server_*, trl.vllm_enable_sleep_mode, trl.vllm_*sync*,
+     trl.use_liger_loss, trl.reward_num_workers, trl.skip_zero_advantage_batches]
   they concern only logs and files:
     [dataset_prepared_path, push_dataset_to_hub, hf_use_auth_token, wandb_*, trackio_*, use_trackio,
      comet_*, use_comet, otel_*, use_otel_metrics, hf_mlflow_*, use_tensorboard, include_tkps, debug,
      strict, eval_table_size, save_first_step, gradio_*, generate_samples, generation_*,
-     num_generation_samples, tokenizer_save_jinja_files]
+     num_generation_samples, tokenizer_save_jinja_files, trl.log_completions, trl.num_completions_to_print]
   Isotrain works them out from the model and the data:
     [model_type, tokenizer_type, cls_model_config, eot_tokens, lora_fan_in_fan_out, is_*_derived_model,
      quantize_moe_experts, model_quantization_config_kwargs, shuffle_merged_datasets,
@@ -149,13 +170,18 @@ dropped:
 refused:
   Isotrain streams in an order of its own. Name the corpus under datasets, and set data.stream=true in the recipe.:
     [pretraining_dataset, streaming, streaming_*, pretrain_*]
-  Training on a model's own samples is not imported. Write a recipe with task=grpo.: [trl, vllm, ebft]
+  Isotrain samples each step's completions from that step's weights.:
+    [trl.generation_batch_size, trl.use_data_producer, trl.async_prefetch, trl.prefetch_depth,
+     trl.streaming_*, trl.replay_*, trl.reroll_*, trl.vllm_importance_*, trl.off_policy_*]
+  Isotrain's reference is the model before training.: [trl.sync_ref_model, trl.ref_model_*]
+  Isotrain's own sampler does not have this. Give another in task.sampler.:
+    [trl.min_p, trl.generation_kwargs, trl.rollout_func, trl.vllm_guided_*]
   Isotrain has no quantisation-aware training.: [qat, quantization, nvfp4_merge_aware, use_onebitllms]
   Isotrain does not read this quantised format. Name a float model.: [gptq, gptq_*, dsv4_fp4_*]
   Isotrain does not read Llama 4's linearised copies. Name the original model.: [llama4_linearized_experts]
   Isotrain does not have this form of LoRA.: [peft, peft_*, relora*, jagged_restart_*, lora_*_pattern]
-  Isotrain does not have this way of training.: [lisa_*, diffusion, llmcompressor, process_reward_model, use_pose, pose_*]
+  Isotrain does not have this way of training.: [lisa_*, diffusion, llmcompressor, process_reward_model, use_pose, pose_*, ebft]
   Isotrain does not have this schedule.: [lr_quadratic_warmup, cosine_constant_lr_ratio, lr_div_factor]
   Isotrain keeps short examples. Remove them from the data.: [min_sample_len]
-  Isotrain takes these from each record's column of that name.: [chat_template_kwargs]
+  Isotrain takes these from each record's column of that name.: [chat_template_kwargs, trl.chat_template_kwargs]
   axolotl no longer takes this either.: [max_packed_sequence_len]

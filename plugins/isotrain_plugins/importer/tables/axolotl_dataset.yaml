@@ -29,6 +29,10 @@ keys:
       chat_template.argilla|chat_template.argilla_chat: {}
       bradley_terry*: {refuse: "for a reward model, Isotrain needs the prompts as messages."}
       stepwise_supervised: {refuse: "Isotrain has no process reward models."}
+      "*transform*":
+        refuse: >-
+          VALUE is a program that rewrites the records, which import does not run. Save the data
+          as it leaves that function, name that file in `path`, and remove `type`.
       "*":
         refuse: >-
           VALUE is a program of axolotl's, which import does not run. Isotrain reads alpaca,
