@@ -8,6 +8,7 @@ from .config.metrics import Metric as Metric
 from .config.metrics import check_judge as check_judge
 from .config.metrics import goal_of as goal_of
 from .config.options import Mark as Mark
+from .config.options import OptionInfo as OptionInfo
 from .config.options import option as option
 from .config.registry import Registry as Registry
 from .config.schema import Config as Config
@@ -17,6 +18,7 @@ from .config.sections.optimization import Schedule as Schedule
 from .config.sections.task import Scores as Scores
 from .config.sections.task import Task as Task
 from .config.sections.task import TokenScores as TokenScores
+from .config.user_files import import_file as import_file
 from .data.batches.collate import MicroBatch as MicroBatch
 from .data.builtin_shapes import alpaca_row as alpaca_row
 from .data.builtin_shapes import completion_row as completion_row
@@ -31,8 +33,6 @@ from .distributed.deepspeed.reduction import GradientShards as GradientShards
 from .distributed.deepspeed.reduction import Span as Span
 from .distributed.splits.collectives import reduce_scatter as reduce_scatter
 from .distributed.splits.shares import LayerShare as LayerShare
-from .flow import RunResult as RunResult
-from .flow import train as train
 from .launch.host import Launcher as Launcher
 from .launch.host import LaunchResult as LaunchResult
 from .model.attention.boundaries import Boundaries as Boundaries
@@ -84,5 +84,8 @@ from .support.native import CannotBuild as CannotBuild
 from .support.native import native_library as native_library
 from .support.quantities import format_size as format_size
 from .support.tables import format_table as format_table
+from .tools.scripting.result import RunResult as RunResult
+from .tools.scripting.result import open_run as open_run
+from .tools.scripting.training import train as train
 
 __version__: str

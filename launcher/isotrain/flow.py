@@ -1,10 +1,8 @@
 """A run from start to end: compose, launch, and on each host check, train and export."""
 
 from collections.abc import Sequence
-from pathlib import Path
-from typing import Any, NamedTuple
 
-from isotrain.compose.compose import compose
+from isotrain.compose.stages import compose_stages
 from isotrain.config.convert import flatten
 from isotrain.config.schema import Config
 from isotrain.config.text import read_path
@@ -15,26 +13,17 @@ from isotrain.launch.host import Host, Launcher, LaunchResult
 from isotrain.launch.progress import Display
 from isotrain.launch.secrets import refuse_secrets
 from isotrain.launch.signals import StopSignals
+from isotrain.launch.stages import Result, run_stages
 from isotrain.runtime.runs.naming import default_run_dir
 from isotrain.runtime.runs.savings import savings_table
 
 
-class RunResult(NamedTuple):
-    dir: Path
-    summary: dict[str, Any]
+def train(overrides: Sequence[str] = ()) -> Result:
+    """Do what `isotrain train` does with these `key=value` overrides."""
+    return run_stages(compose_stages(list(overrides)), launch)
 
 
-def train(overrides: Sequence[str] = ()) -> RunResult:
-    """Do what `isotrain train` does with these `key=value` overrides.
-
-    Raises UserError before anything starts, RunFailed, or RunStopped for a run that can resume.
-    """
-    if isinstance(overrides, str):
-        raise TypeError(f"train takes a list of overrides, such as {overrides.split()!r}")
-    return launch(compose(list(overrides)))
-
-
-def launch(config: Config) -> RunResult:
+def launch(config: Config) -> Result:
     """Train or resume on the config's cluster. The summary is empty if a job was only queued."""
     refuse_secrets(flatten(config))
     folder = read_path(str(config.run.dir or default_run_dir(config)))
@@ -47,7 +36,7 @@ def launch(config: Config) -> RunResult:
     if result.report:
         table = savings_table(result.summary) if config.run.savings else ""
         print(f"{result.report}\n\n{table}" if table else result.report, flush=True)
-    return RunResult(folder, result.summary)
+    return folder, result.summary
 
 
 def attempt(host: Host) -> None:

@@ -1,6 +1,7 @@
 """Everything that one rank does, from joining the others to the summary."""
 
 import gc
+from collections.abc import Callable
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -26,7 +27,7 @@ from isotrain.training.loop import Loop
 from isotrain.training.summary import write_summary
 
 
-def run_rank(job: Job, info: RankInfo, link: Link) -> Outcome:
+def run_rank(job: Job, info: RankInfo, link: Link, loop: Callable[..., Loop] = Loop) -> Outcome:
     config, model = job.config, replace(job.config.model, revision=job.revision)
     torch.set_num_threads(info.threads)
     link.phase("connecting to the other ranks")
@@ -53,12 +54,14 @@ def run_rank(job: Job, info: RankInfo, link: Link) -> Outcome:
     with ExitStack() as cleanup:
         cleanup.callback(run.hook.close, run=run)
         try:
-            return _train(run, job, link, cleanup)
+            return _train(run, job, link, cleanup, loop)
         except StopSignalled:  # The code that raises it has already saved what it could.
             return "stopped"
 
 
-def _train(run: Run, job: Job, link: Link, cleanup: ExitStack) -> Outcome:
+def _train(
+    run: Run, job: Job, link: Link, cleanup: ExitStack, loop: Callable[..., Loop]
+) -> Outcome:
     config = run.config
     choose_kernel(run, job.data.longest)
     confirm_fit(job, run)
@@ -87,7 +90,7 @@ def _train(run: Run, job: Job, link: Link, cleanup: ExitStack) -> Outcome:
     log = MetricsLog(run.dir, logged_steps, config.run.tensorboard) if run.rank == 0 else None
     checkpointer = Checkpointer(run, job, feed, CheckpointWriter(run, shared_disk, log))
     run.defer_stops()
-    outcome = Loop(run, job, feed, checkpointer, log, link.progress).train(unevaluated)
+    outcome = loop(run, job, feed, checkpointer, log, link.progress).train(unevaluated)
     run.phase(f"step {run.step}, finishing the checkpoint")
     checkpointer.writer.close()
     if log:

@@ -10,8 +10,9 @@ from pathlib import Path
 from typing import Any
 
 from isotrain.compose.compose import compose
-from isotrain.flow import RunResult, train
 from isotrain.support.errors import UserError
+from isotrain.tools.scripting.result import RunResult
+from isotrain.tools.scripting.training import train
 from isotrain.tools.verify.check import check, open_runner
 from isotrain.tools.verify.request import Request
 

@@ -228,6 +228,9 @@ class Hosts:
         """Drop the host's packets silently, as if it had lost power."""
         _run("ip", "-n", self._namespace("switch"), "link", "set", f"port{host}", "nomaster")
 
+    def plug_in(self, host):
+        _run("ip", "-n", self._namespace("switch"), "link", "set", f"port{host}", "master", "hub")
+
     def close(self):
         while self._launchers:
             self._launchers.pop().close()

@@ -1,11 +1,10 @@
-"""Evaluate a run's model."""
+"""Evaluate a run, or any model."""
 
 import json
 import math
 
 from isotrain.cli.flags import command_parser, parse_flags
-from isotrain.compose.stored import MODEL_KEYS, config_for_use, run_folder
-from isotrain.config.metrics import SCORING_KEYS
+from isotrain.compose.stored import EVAL_KEYS, open_target
 from isotrain.runtime.runs import trust
 from isotrain.support.errors import RunFailed, UserError
 from isotrain.support.tables import format_table
@@ -14,27 +13,29 @@ _EXAMPLES = """examples:
   isotrain eval runs/chat
   isotrain eval runs/chat data.eval=other.jsonl --json
   isotrain eval runs/chat 'eval.metrics=[bleu,rouge]'
+  isotrain eval HuggingFaceTB/SmolLM2-135M-Instruct data.eval=other.jsonl
 """
-_EVAL_KEYS = ("data.*", "train.micro_batch", "task.teacher", "eval.metrics", *SCORING_KEYS)
 
 
 def main(arguments: list[str]) -> int:
     parser = command_parser(
         "eval",
-        usage="RUN [--step N] [--json] [key=value ...]",
+        usage="RUN|MODEL [--step N] [--json] [key=value ...]",
         description="Measure a run's loss on its evaluation data, or on another data.eval.",
         examples=_EXAMPLES,
     )
-    parser.add_argument("run", metavar="RUN", help="a run's folder")
-    parser.add_argument("--step", type=int, metavar="N", help="use this step's checkpoint")
+    parser.add_argument("run", metavar="RUN", help="a run's folder, a model's, or a Hub id")
+    parser.add_argument(
+        "--step", type=int, metavar="N", help="a checkpoint's; 0 is before training"
+    )
     parser.add_argument("--json", action="store_true", help="print the results as JSON")
     parser.add_argument("--trust", action="store_true", help=trust.FLAG_HELP)
     flags, overrides = parse_flags(parser, arguments)
-    folder = run_folder(flags.run)
-    trust.check(folder / "config.yaml", flags.trust)
-    config = config_for_use(folder, overrides, _EVAL_KEYS + MODEL_KEYS)
+    folder, config = open_target(flags.run, overrides, EVAL_KEYS, flags.trust)
     if not config.data.eval:
-        raise UserError(f"{folder} has no evaluation data. Name some, as in data.eval=test.jsonl.")
+        raise UserError(
+            f"{flags.run} has no evaluation data. Name some, as in data.eval=test.jsonl."
+        )
 
     # This imports torch, which a mistake above should not wait for.
     from isotrain.tools.inference.held_out_loss import evaluate

@@ -2,17 +2,13 @@
 
 import argparse
 import re
-from dataclasses import replace
-from typing import Any
 
 from isotrain.cli.flags import parse_flags
-from isotrain.compose.overrides import texts_of
-from isotrain.compose.stored import relocated
+from isotrain.compose.stored import run_folder
 from isotrain.config.text import read_path
-from isotrain.runtime.plugin_manager import check_adapter
 from isotrain.runtime.runs import trust
+from isotrain.runtime.runs.records import STAGES
 from isotrain.support.errors import UserError
-from isotrain.training.checkpoint.catalog import checkpoint_at, result_checkpoint
 
 
 def main(arguments: list[str]) -> int:
@@ -42,6 +38,8 @@ def main(arguments: list[str]) -> int:
         if step is not None:
             raise UserError(f"{options.run} is one checkpoint already. Leave out --step.")
         folder, step = folder.parent.parent, int(named[1])
+    if (folder / STAGES).is_file():
+        folder = run_folder(str(folder))
     if not (folder / "config.yaml").is_file():
         raise UserError(f"{options.run} is not a run folder: it has no config.yaml.")
     if target.exists() and (not target.is_dir() or any(target.iterdir())):
@@ -49,19 +47,12 @@ def main(arguments: list[str]) -> int:
     trust.check(folder / "config.yaml", options.trust)
 
     # These import torch, which a mistake above should not wait for.
-    from isotrain.runtime.run import to_stderr
+    from isotrain.tools.export import what_to_export
     from isotrain.training.export.model_folder import export_model
     from isotrain.training.export.push import open_repo, push
-    from isotrain.training.stored_model import saved_config
 
-    config = relocated(folder, saved_config(folder, texts_of(overrides)), overrides)
-    kind: Any = "adapter" if options.adapter else "model"
-    config = replace(config, run=replace(config.run, export=kind))
-    if options.adapter and (problems := check_adapter(config)):
-        raise UserError(*problems)
-    if options.precision:
-        config = replace(config, train=replace(config.train, precision=options.precision))
-    chosen = result_checkpoint(folder, to_stderr) if step is None else checkpoint_at(folder, step)
+    config, chosen = what_to_export(folder, overrides, step, options.adapter, options.precision)
+    kind = config.run.export
     repo = None if options.push is None else open_repo(options.push, options.public)
     export_model(folder, config, chosen, target.resolve(), must_be_empty=True)
     print(f"The {kind} of step {chosen.step} is in {options.out}", flush=True)

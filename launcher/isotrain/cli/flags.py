@@ -35,6 +35,10 @@ def parse_flags(
     return flags, overrides
 
 
+def add_stage_flag(parser: argparse.ArgumentParser) -> None:
+    parser.add_argument("--stage", metavar="NAME", help="only this stage of the recipe")
+
+
 def parse_recipe_flags(
     parser: argparse.ArgumentParser, arguments: list[str]
 ) -> tuple[argparse.Namespace, list[str]]:

@@ -1,4 +1,4 @@
-"""Continue a prompt with a run's model."""
+"""Continue a prompt with a run, or any model."""
 
 import argparse
 import json
@@ -7,7 +7,7 @@ import sys
 from typing import Any
 
 from isotrain.cli.flags import command_parser, parse_flags
-from isotrain.compose.stored import MODEL_KEYS, config_for_use, run_folder
+from isotrain.compose.stored import MODEL_KEYS, open_target
 from isotrain.runtime.runs import trust
 from isotrain.support.errors import UserError
 
@@ -27,22 +27,19 @@ _CUT_SHORT = {
 def main(arguments: list[str]) -> int:
     flags, overrides = parse_flags(_parser(), arguments)
     _check(flags)
-    folder = run_folder(flags.run)
-    trust.check(folder / "config.yaml", flags.trust)
     allowed = MODEL_KEYS + _FILE_KEYS if flags.file else MODEL_KEYS
-    config = config_for_use(folder, overrides, allowed)
+    folder, config = open_target(flags.run, overrides, allowed, flags.trust)
     texts = [sys.stdin.read() if text == "-" else text for text in flags.prompt]
 
     # These import torch, which a mistake above should not wait for.
     from isotrain.model.generation import Decoding
     from isotrain.model.prompts import encode_prompt
     from isotrain.runtime.decoding import generate
-    from isotrain.runtime.runs.migration import migrated
     from isotrain.runtime.runs.stored_description import stored_description
-    from isotrain.tools.inference.loading import open_run
+    from isotrain.tools.inference.loading import open_model, settled_for_use
     from isotrain.tools.inference.prompt_file import Question, read_questions
 
-    config = migrated(folder, config)
+    config = settled_for_use(folder, config)
     description = stored_description(folder, config)
 
     def encode(text: str) -> Any:
@@ -58,7 +55,7 @@ def main(arguments: list[str]) -> int:
         questions = read_questions(flags.file, config, description, encode, text_only_flag)
     sampling = flags.max_tokens, flags.temperature, flags.top_p or 1.0
     decoding = Decoding(*sampling, flags.beams, flags.batch)
-    run = open_run(folder, config, flags.step)
+    run = open_model(folder, config, flags.step, description)
     at_once = decoding.lines(run.device) * _BATCHES_AT_ONCE if flags.file else flags.n
     questions = [question for question in questions for _ in range(flags.n)]
     for start in range(0, len(questions), at_once):
@@ -85,12 +82,12 @@ def _show(fields: dict[str, object], answer: Any, as_json: bool) -> None:
 def _parser() -> argparse.ArgumentParser:
     parser = command_parser(
         "generate",
-        usage="RUN (--prompt TEXT | --file FILE) [flags] [key=value ...]",
+        usage="RUN|MODEL (--prompt TEXT | --file FILE) [flags] [key=value ...]",
         description="Continue a prompt with a run's model, in its chat template if it has one.",
         examples=_EXAMPLES,
     )
     add = parser.add_argument
-    add("run", metavar="RUN", help="a run's folder")
+    add("run", metavar="RUN", help="a run's folder, a model's, or a Hub id")
     add("--prompt", action="append", default=[], metavar="TEXT", help="repeatable; - is stdin")
     add("--file", metavar="FILE", help="a prompt in each line or record; prints JSON lines")
     add(
@@ -109,7 +106,7 @@ def _parser() -> argparse.ArgumentParser:
     add("--temperature", type=float, default=0.0, metavar="T", help="default: 0, the likeliest")
     add("--top-p", type=float, metavar="P", help="sample from this much of the probability")
     add("--seed", type=int, metavar="N", help="seeds the sampling (default: 0)")
-    add("--step", type=int, metavar="N", help="use this step's checkpoint")
+    add("--step", type=int, metavar="N", help="a checkpoint's step; 0 is before training")
     add("--json", action="store_true", help="print a JSON line per prompt")
     return parser
 

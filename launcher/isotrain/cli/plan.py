@@ -7,8 +7,9 @@ import json
 import math
 import sys
 
-from isotrain.cli.flags import command_parser, parse_recipe_flags
-from isotrain.compose.compose import compose
+from isotrain.cli.flags import add_stage_flag, command_parser, parse_recipe_flags
+from isotrain.compose.stages import compose_stages, stages_to_show
+from isotrain.launch.stages import Stage
 from isotrain.support.errors import UserError
 
 _EXAMPLES = """examples:
@@ -43,17 +44,24 @@ def main(arguments: list[str]) -> int:
     for name, text in _SPEEDS.items():
         flag = f"--{name.replace('_', '-')}"
         parser.add_argument(flag, type=_speed, metavar="X", help=f"for the ranking: {text}")
+    add_stage_flag(parser)
     flags, overrides = parse_recipe_flags(parser, arguments)
     for flag, count in (("--top", flags.top), ("--image-tokens", flags.image_tokens)):
         if count < 0:
             raise UserError(f"{flag} {count} must be 0 or more.")
+    for stage in stages_to_show(overrides, flags.stage, only_one=flags.json):
+        print(stage.heading + _planned(stage, overrides, flags))
+    return 0
+
+
+def _planned(stage: Stage, overrides: list[str], flags: argparse.Namespace) -> str:
     speeds = {name: speed for name in _SPEEDS if (speed := getattr(flags, name))}
-    config = compose(overrides)
+    start = f"stages.{stage.name}." if stage.name else ""
 
     def accepts(more: list[str]) -> bool:
         """Whether a layout's overrides compose. A DeepSpeed file, say, may contradict them."""
         try:
-            compose([*overrides, *more])
+            compose_stages([*overrides, *(start + word for word in more)])
         except UserError:
             return False
         return True
@@ -68,9 +76,10 @@ def main(arguments: list[str]) -> int:
         from isotrain.preflight.plan.report import as_json, as_text
 
         asked = {"top": flags.top, "image_tokens": flags.image_tokens}
-        plan = make_plan(config, flags.device, speeds=speeds, accepts=accepts, **asked)
-    print(json.dumps(as_json(plan), indent=2) if flags.json else as_text(plan))
-    return 0
+        plan = make_plan(stage.config, flags.device, speeds=speeds, accepts=accepts, **asked)
+    if flags.json:
+        return json.dumps(as_json(plan), indent=2)
+    return as_text(plan, start)
 
 
 def _speed(text: str) -> float:

@@ -52,13 +52,14 @@ def main() -> None:
         request = json.loads(line)
         os.environ.update(request["environment"])
         threading.Thread(target=_watch_stdin, args=(requests,), daemon=True).start()
-        node = Node(**request["node"])
+        # Unless the run can go on without a dead host, the launching machine does the restarts.
+        node, cluster = Node(**request["node"]), request["config"]["cluster"]
         outcome = run_request(
             request,
             node,
             signals,
             Display(quiet=True) if node.rank else _Relay(send),
-            restarts=None,  # Only the launching machine can replace a dead host, so it restarts.
+            restarts=cluster["restarts"] if cluster["min_hosts"] else None,
             listening=lambda port: send("listening", port=port),
         )
         send("verdict", verdict=outcome)

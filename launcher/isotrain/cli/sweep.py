@@ -1,7 +1,6 @@
 """`isotrain train -m`: a run for each set of values, in folders under `run.dir`."""
 
 import contextlib
-import dataclasses
 import functools
 import hashlib
 import json
@@ -16,12 +15,13 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Literal
 
-from isotrain.compose.compose import Draft, checked, draft, with_defaults
+from isotrain.compose.compose import Draft, draft, with_defaults
 from isotrain.compose.hydra.sweeper import Sweeper
 from isotrain.compose.overrides import Override, parse_override
+from isotrain.compose.stages import compose_stages
 from isotrain.config.convert import escape
-from isotrain.config.schema import Config
 from isotrain.config.text import read_path, split_commas
+from isotrain.launch.stages import Stage, run_stages
 from isotrain.runtime.runs.naming import default_run_dir
 from isotrain.support.errors import IsotrainError, RunFailed, RunStopped, UserError
 from isotrain.support.files import replacing
@@ -37,7 +37,7 @@ _LONGEST_NAME = 120
 class _Job:
     values: dict[str, str]
     name: str  # of its folder
-    config: Config | None = None
+    stages: list[Stage] | None = None
     status: Literal["waiting", "finished", "refused", "failed", "stopped"] = "waiting"
     messages: tuple[str, ...] = ()
     eval_loss: float | None = None
@@ -74,13 +74,13 @@ def _folder_of(base: Draft) -> Path:
     return read_path(str(folder))
 
 
-def _train(job: _Job, config: Config, title: str) -> _Job:
+def _train(job: _Job, stages: list[Stage], title: str) -> _Job:
     """Return the job with its outcome. Under a parallel launcher this runs in another process."""
     from isotrain.flow import launch
 
     print(title, file=sys.stderr)
     try:
-        _, summary = launch(config)
+        _, summary = run_stages(stages, launch)
         job.status, job.eval_loss = "finished", summary.get("eval_loss")
     except Exception as error:
         if isinstance(error, RunStopped):
@@ -133,7 +133,7 @@ class _Sweep:
                     raise
             if self.keeps_record and (results := Path(scratch, _OPTIMIZER_RESULTS)).exists():
                 shutil.copyfile(results, self.folder / _OPTIMIZER_RESULTS)
-        if any(job.config for job in self.jobs.values()):
+        if any(job.stages for job in self.jobs.values()):
             self.write_record()
         self.show_errors()
         self.print_results()
@@ -165,7 +165,7 @@ class _Sweep:
             return {}
         return record if isinstance(record, dict) and "isotrain_sweep" in record else {}
 
-    def compose_job(self, values: dict[str, str]) -> tuple[str, Config]:
+    def compose_job(self, values: dict[str, str]) -> tuple[str, list[Stage]]:
         words = [f"{key}={value}" for key, value in values.items() if key not in self.swept]
         for override in self.overrides:
             start = override.word.partition("=")[0]
@@ -179,8 +179,9 @@ class _Sweep:
         if self.names_folders:
             words.append(f"hydra.sweep.subdir={folder_name(values)}")
         result = draft(words)
-        config, name = checked(result), str(result.sweep["subdir"])
-        if self.sweeper.optimizes and not config.data.eval:
+        name = str(result.sweep.get("subdir"))
+        stages = compose_stages(words, self.folder / name)
+        if self.sweeper.optimizes and not stages[-1].config.data.eval:
             raise UserError("This sweeper minimises the evaluation loss. Set data.eval.")
         taken = any(job.name == name for job in self.jobs.values())
         parts = Path(name).parts
@@ -189,8 +190,7 @@ class _Sweep:
                 f"hydra.sweep.subdir={name} is not a folder of this job's own within the sweep's."
                 " Put ${hydra.job.num} or the swept keys in it."
             )
-        run = dataclasses.replace(config.run, dir=str(self.folder / name))
-        return name, dataclasses.replace(config, run=run)
+        return name, stages
 
     def run_batch(self, batch: list[dict[str, str]]) -> list[float | None]:
         by_key = {folder_name(values): values for values in batch}
@@ -198,7 +198,7 @@ class _Sweep:
         for key in [key for key in by_key if key not in self.jobs]:
             job = _Job(by_key[key], key)
             try:
-                job.name, job.config = self.compose_job(job.values)
+                job.name, job.stages = self.compose_job(job.values)
                 valid.append(key)
             except IsotrainError as error:
                 job.status, job.messages = "refused", tuple(str(error).splitlines())
@@ -215,7 +215,7 @@ class _Sweep:
 
     def cannot_start(self) -> bool:
         """Whether a grid's jobs are all refused, or a search's first trials for the same reason."""
-        if any(job.config for job in self.jobs.values()):
+        if any(job.stages for job in self.jobs.values()):
             return False
         reasons = {job.messages for job in self.jobs.values()}
         return not self.sweeper.optimizes or (len(self.jobs) > 1 and len(reasons) == 1)
@@ -225,9 +225,9 @@ class _Sweep:
         self.write_record()
         total = "" if self.sweeper.optimizes else f" of {len(self.jobs)}"
         calls = [
-            functools.partial(_train, job, job.config, f"Job {number}{total}: {key}")
+            functools.partial(_train, job, job.stages, f"Job {number}{total}: {key}")
             for number, (key, job) in enumerate(self.jobs.items(), 1)
-            if key in keys and job.config
+            if key in keys and job.stages
         ]
         with _waiting_for_workers() if self.sweeper.is_parallel else contextlib.nullcontext():
             done = self.sweeper.launch(calls, self.folder)

@@ -30,10 +30,12 @@ def main(arguments: list[str]) -> int:
     if flags.cfg and flags.multirun:
         raise UserError("--cfg prints one job's config. Drop -m, and give each key one value.")
     if flags.cfg:
-        from isotrain.compose.compose import compose
+        from isotrain.compose.stages import compose_stages
         from isotrain.config.convert import recipe_text
 
-        print(recipe_text(compose(overrides)), end="")
+        for stage in compose_stages(overrides):
+            start = f"--- # {stage.heading}" if stage.name else ""
+            print(start + recipe_text(stage.config), end="")
     elif flags.multirun:
         from isotrain.cli.sweep import sweep
 

@@ -3,7 +3,7 @@
 import functools
 import sys
 
-from isotrain.cli.flags import command_parser, parse_recipe_flags
+from isotrain.cli.flags import add_stage_flag, command_parser, parse_recipe_flags
 from isotrain.support.errors import UserError
 from isotrain.tools.verify.request import Request
 
@@ -40,20 +40,25 @@ def main(arguments: list[str]) -> int:
         action="store_true",
         help="keep train.precision and the optimizer, at wider tolerances",
     )
+    add_stage_flag(parser)
     flags, overrides = parse_recipe_flags(parser, arguments)
     if not 2 <= flags.steps <= _MOST_STEPS:
         raise UserError(f"--steps {flags.steps} is outside what can be judged. Use 2 to 10.")
     if flags.ranks < 1:
         raise UserError(f"--ranks {flags.ranks} is no number of ranks. Use 1 or more.")
 
-    from isotrain.compose.compose import compose
+    from isotrain.compose.stages import stages_to_show
 
-    config = compose(overrides)
+    stages = stages_to_show(overrides, flags.stage)
 
     from isotrain.tools.verify.check import check, open_runner
 
     request = Request(flags.steps, flags.ranks, flags.full_size, flags.real_precision)
     say = functools.partial(print, flush=True)
     with open_runner() as runner:
-        matches = check(config, request, runner, say, functools.partial(say, file=sys.stderr))
-    return 0 if matches else 1
+        for stage in stages:
+            say(stage.heading, end="")
+            progress = functools.partial(say, file=sys.stderr)
+            if not check(stage.config, request, runner, say, progress):
+                return 1
+    return 0

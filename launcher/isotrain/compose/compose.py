@@ -57,14 +57,20 @@ class Draft:
 def compose(arguments: list[str]) -> Config:
     """Merge defaults, the recipe and overrides. A UserError holds all the mistakes found."""
     result = draft(arguments)
-    for word in arguments:
-        key = word.lstrip("+").partition("=")[0]
-        if key.startswith(("hydra.sweep.", "hydra.launcher", "hydra/launcher")):
-            result.messages.append(f"{key} has an effect only on a sweep. Add -m, or remove it.")
+    result.messages.extend(sweep_settings(arguments))
     return checked(result)
 
 
+def sweep_settings(arguments: list[str]) -> Iterator[str]:
+    for word in arguments:
+        key = word.lstrip("+").partition("=")[0]
+        if key.startswith(("hydra.sweep.", "hydra.launcher", "hydra/launcher")):
+            yield f"{key} has an effect only on a sweep. Add -m, or remove it."
+
+
 def checked(result: Draft) -> Config:
+    if result.layers.stages:
+        raise UserError("This recipe has stages, and only a single run's will do here.")
     if not result.messages and (result.config.deepspeed or result.config.deepspeed_file):
         result = _with_deepspeed(result)
     config, settings = result.config, result.layers.settings
@@ -89,7 +95,7 @@ def checked(result: Draft) -> Config:
 def draft(arguments: list[str]) -> Draft:
     messages: list[str] = []
     layers = gather(arguments, messages)
-    result = _build(layers, messages)
+    result = draft_of(layers, messages)
     keys = {path[0] for path, setting in layers.by_path.items() if setting.by == "recipe"}
     if result.messages and layers.recipe and any(keys >= marks for marks in _OTHER_TOOLS):
         raise UserError(
@@ -106,7 +112,7 @@ def with_defaults(layers: Layers) -> dict[str, Any]:
     return merged(to_dict(build_config(values, [])), layers.values)
 
 
-def _build(layers: Layers, messages: list[str]) -> Draft:
+def draft_of(layers: Layers, messages: list[str]) -> Draft:
     settings, values = layers.settings, layers.values
     problems: list[Problem] = []
     if layers.hydra or "hydra" in values or "${" in show(values):
@@ -171,7 +177,7 @@ def _with_deepspeed(before: Draft) -> Draft:
         chosen.pop("train.precision", None)
     found = Translation(before.config, chosen)
     layers.add([(tuple(key.split(".")), setting) for key, setting in found.moved.items()])
-    after = _build(layers, found.refusals)
+    after = draft_of(layers, found.refusals)
     old, new = flatten(before.config), flatten(after.config)
     for key in chosen:
         if key not in old or after.doubtful:

@@ -2,6 +2,7 @@
 
 import contextlib
 import importlib.resources
+import shlex
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -13,8 +14,11 @@ from isotrain.config.keys import core_keys
 from isotrain.config.schema import GROUPS
 from isotrain.config.suggest import one_of
 from isotrain.config.text import read_brackets, read_path, read_word
+from isotrain.config.user_files import file_and_name
 from isotrain.config.validate import Problem, show
 from isotrain.config.yaml_file import KeyPath
+from isotrain.runtime.runs import trust
+from isotrain.runtime.runs.folder import CONFIG
 from isotrain.support.errors import UserError
 
 DEFAULT_RECIPE = "tiny"
@@ -61,7 +65,10 @@ def _open_recipe(overrides: list[Override], layers: Layers) -> None:
             "recipe= or --config-name is given more than once. To combine recipes, list them under"
             " `defaults:` in a recipe of your own."
         )
-    if not named:
+    typed = {override.key: override.text for override in overrides}
+    if not named and (parent := read_word(typed.get("run.branch_from") or "")):
+        layers.recipe = _recipe_of_branch(read_path(parent), read_word(typed.get("run.dir") or ""))
+    elif not named:
         layers.recipe = library.find_user_file("config")
         if layers.recipe is None and not any(_names_model(o, library) for o in overrides):
             layers.recipe = library.recipes[DEFAULT_RECIPE]
@@ -71,6 +78,18 @@ def _open_recipe(overrides: list[Override], layers: Layers) -> None:
         layers.recipe = in_folders or library.find_recipe(name)
     if layers.recipe and layers.recipe not in library.recipes.values():
         library.user_folders.insert(0, layers.recipe.parent)
+
+
+def _recipe_of_branch(parent: Path, own_folder: str | None) -> Path:
+    """The parent's config, or once the parent is deleted, the branch's own."""
+    for folder in (parent, read_path(own_folder) if own_folder else parent):
+        if (recipe := folder / CONFIG).is_file():
+            trust.check(recipe, False, f"add recipe={shlex.quote(str(recipe))}")
+            return recipe
+    raise UserError(
+        f"run.branch_from={parent} is not a run folder: it has no config.yaml. To resume a branch "
+        "whose parent is gone, add the branch's run.dir."
+    )
 
 
 def _names_model(override: Override, library: Library) -> bool:
@@ -113,7 +132,8 @@ def _extend_search_path(overrides: list[Override], files: Files, layers: Layers)
 
 def _is_choice(override: Override, library: Library) -> bool:
     group = override.key.partition("@")[0]
-    if "." in group or (override.text or "").startswith("{"):
+    text = override.text or ""
+    if "." in group or text.startswith("{") or file_and_name(read_word(text) or ""):
         return False
     is_installed = group in library.installed and override.text is not None
     return is_installed or "@" in override.key or bool(library.user_choices(group))

@@ -44,6 +44,7 @@ class Layers:
     library: Library = field(default_factory=Library)
     choices: dict[str, Any] = field(default_factory=dict)  # by group
     references: set[str] = field(default_factory=set)  # in `${...}`, even of replaced settings
+    stages: dict[str, list[tuple[KeyPath, Setting]]] = field(default_factory=dict)  # in order
 
     @property
     def settings(self) -> dict[str, Setting]:
@@ -72,8 +73,15 @@ class Layers:
 
     def add(self, settings: list[tuple[KeyPath, Setting]]) -> None:
         for path, setting in settings:
+            if path[0] == "stages" and len(path) > 1:
+                self.stages.setdefault(path[1], []).append((path[2:], setting))
+        settings = [(path, s) for path, s in settings if path[0] != "stages" or len(path) == 1]
+        for path, setting in settings:
             if path[0] in GROUPS and path[1:] == ("name",):
                 self._switch_member(path[0], show(setting.value))
+            if path == ("run", "branch_from"):  # The recipe may be that of another branch.
+                self.remove(("run", "branch_step"))
+                self.remove(("run", "branch_place"))
         for path, setting in settings:
             if setting.value == {} and self.is_set(path):
                 continue  # mappings merge
@@ -105,13 +113,13 @@ def leaves(
     """Yield each value with its key, and with the keys that lead to it in its file."""
     if len(path) > MOST_DEPTH:
         raise UserError(f"The key {'.'.join(path)[:40]}... {TOO_DEEP}")
-    of_plugin = path[:1] == ("plugins",) and len(path) > 2  # its type is not known yet
-    if isinstance(value, str) and not of_plugin and isinstance(read_brackets(value), dict):
+    is_type_unknown = path[:1] in (("plugins",), ("stages",)) and len(path) > 2
+    if isinstance(value, str) and not is_type_unknown and isinstance(read_brackets(value), dict):
         kind = core_keys().get(".".join(path)) if path[0] in GROUPS else _type_of(path)
         value = value if is_text(kind) else read_brackets(value)
     if isinstance(value, dict) and (value or not path):
         # `train.steps: 5` may stand in a file, but dots in a free mapping's keys are literal.
-        dotted = path == ("plugins",) or is_section(_type_of(path))
+        dotted = path in (("plugins",), ("stages",)) or is_section(_type_of(path))
         for name, item in value.items():
             steps = name.split(".") if dotted else [name]
             yield from leaves((*path, *steps), item, (*written, name))

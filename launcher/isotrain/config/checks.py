@@ -19,6 +19,7 @@ def check_combinations(config: Config, doubtful: set[str]) -> list[str]:
         (config.schedule.check, {"optimizer", "schedule"}),
         (_stream, {"data", "train", "eval", "checkpoint"}),
         (_rollout, {"task", "data", "parallel"}),
+        (_branch, {"run"}),
         (_cluster, {"cluster"}),
         (_exact, {"train", "parallel", "optimizer", "model"}),
         (check_metrics, {"eval", "data", "parallel"}),
@@ -73,6 +74,12 @@ def _layout(config: Config) -> Iterator[str]:
         yield "parallel.offload=optimizer needs a sharded optimizer. Set parallel.zero=1, 2 or 3."
     elif parallel.offloads_parameters and zero != 3 and tensor == 1:
         yield f"{offload} cannot run with parallel.zero={zero}. Set parallel.zero=3."
+
+
+def _branch(config: Config) -> Iterator[str]:
+    for key in ("branch_step", "branch_place"):
+        if getattr(config.run, key) and not config.run.branch_from:
+            yield f"run.{key} has no effect without run.branch_from=RUN. Add that, or remove it."
 
 
 def _stream(config: Config) -> Iterator[str]:
@@ -137,6 +144,13 @@ def _cluster(config: Config) -> Iterator[str]:
             split_address(cluster.address)
         except ValueError as error:
             yield str(error)
+    if (cluster.min_hosts or 0) > cluster.hosts:
+        yield f"cluster.min_hosts={cluster.min_hosts} is more than cluster.hosts={cluster.hosts}."
+    elif cluster.min_hosts and cluster.hosts > 1 and not cluster.can_lose_hosts:
+        yield (
+            "cluster.min_hosts needs cluster=ssh, or hosts that are each started with "
+            "cluster.address. Remove it, and use cluster.restarts."
+        )
     if cluster.name != "local" and cluster.host_rank:
         yield f"cluster={cluster.name} numbers the hosts. Remove cluster.host_rank."
     elif cluster.host_rank >= cluster.hosts:

@@ -14,6 +14,7 @@ from isotrain.config.registry import entry_points
 from isotrain.config.schema import GROUPS, Config
 from isotrain.config.sections.task import Task
 from isotrain.config.text import read_path
+from isotrain.config.user_files import file_and_name, without_folder
 from isotrain.support.digests import files_digest
 
 
@@ -92,9 +93,11 @@ def _installed_code(config: Config) -> Iterator[tuple[str, tuple[Path, ...]]]:
     for group in GROUPS:
         member = getattr(config, group)
         is_built_in = "isotrain" in entry_points(GROUPS[group].group).get(member.name, ())
-        if _is_in_meaning(config, f"{group}.name") and not is_built_in:
+        if named := file_and_name(member.name):
+            yield f"{group}={without_folder(member.name)}", named[:1]
+        elif _is_in_meaning(config, f"{group}.name") and not is_built_in:
             yield f"{group}={member.name}", _package_files(type(member).__module__)
-    yield f"task={config.task.name}'s functions", tuple(config.task.input_files())
+    yield f"task={without_folder(config.task.name)}'s functions", tuple(config.task.input_files())
     for name, section in (config.plugins or {}).items():
         if _is_in_meaning(config, f"plugins.{name}.enabled") and not section.file:
             source = plugin_of(section).source

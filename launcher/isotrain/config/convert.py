@@ -12,6 +12,7 @@ from isotrain.config.merging import merged
 from isotrain.config.options import Mark, info_of, key_fields
 from isotrain.config.plugins import plugin_mark, to_plain
 from isotrain.config.schema import GROUPS, Config
+from isotrain.config.user_files import with_own_inputs, without_folder
 from isotrain.config.validate import Problem, default_of, types_of
 from isotrain.config.yaml_file import dump_yaml, read_yaml
 from isotrain.support.errors import UserError
@@ -62,7 +63,7 @@ def load_saved(path: Path | str, given: Mapping[str, Any] | None = None) -> Conf
 
     A `plugins.NAME.file` in `given` replaces the saved path, whose file may have been edited.
     """
-    values = read_yaml(Path(path)).values
+    values = with_own_inputs(read_yaml(Path(path)).values, Path(path).parent)
     for name, section in (values.get("plugins") or {}).items():
         if (file := (given or {}).get(f"plugins.{name}.file")) and "file" in section:
             section["file"] = escape(file)
@@ -125,7 +126,9 @@ def meaning_differences(old: Config, new: Config) -> dict[str, tuple[Any, Any]]:
                 values = states
             elif not all(states):
                 continue
-        if values[0] != values[1] and mark_of(new if key in after else old, key) is Mark.MEANING:
+        is_same = map_text(values[0], without_folder) == map_text(values[1], without_folder)
+        is_same = is_same if key.partition(".")[0] in GROUPS else values[0] == values[1]
+        if not is_same and mark_of(new if key in after else old, key) is Mark.MEANING:
             differences[key] = values
     return differences
 

@@ -41,7 +41,10 @@ def build_config(
     kinds = types_of(Config)
     settled: dict[str, Any] = {}
     for name in values:
-        if name not in kinds:
+        if name == "stages":
+            text = "stages takes a mapping from names to settings, as in {sft: {...}, dpo: {...}}."
+            problems.append(Problem(name, text))
+        elif name not in kinds:
             problems += [Problem(key, None) for key in _leaves(str(name), values[name])]
     for field in dataclasses.fields(Config):
         name, given = field.name, values.get(field.name)

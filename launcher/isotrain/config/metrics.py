@@ -8,9 +8,10 @@ from isotrain.config.plugins import plugin_of
 from isotrain.config.registry import Registry
 from isotrain.config.schema import Config
 from isotrain.config.suggest import one_of
+from isotrain.config.user_files import file_and_name
 from isotrain.support.errors import UserError
 
-METRICS = Registry("metric")
+METRICS = Registry("metric", files=True)
 SCORING_KEYS = ("eval.max_tokens", "eval.scored", "eval.generation_batch")
 
 
@@ -19,20 +20,33 @@ class Metric:
     """An entry point in the group `isotrain.metric`. Loading a metric should import no torch."""
 
     score: Callable[[list[str], list[str]], float]  # takes all generated texts and all references
-    goal: Literal["min", "max"] = "max"
+    goal: Literal["min", "max"] | None = "max"
+
+
+def metrics_of(config: Config) -> dict[str, Metric]:
+    """By the names that they are logged under. A file's bare function has no known goal."""
+    found: dict[str, Metric] = {}
+    for name in config.eval.metrics:
+        if name not in METRICS:
+            raise UserError(f"eval.metrics: {name} is unknown. Use {one_of(METRICS)}.")
+        metric = METRICS[name]
+        if named := file_and_name(name):
+            name = named[1] or named[0].stem
+            metric = Metric(metric, None) if callable(metric) else metric
+        if not isinstance(metric, Metric):
+            raise UserError(f"eval.metrics: {name} must be an isotrain.Metric.")
+        if found.setdefault(name, metric) != metric or name in ("loss", "tokens"):
+            raise UserError(f"eval.metrics: eval_{name} is taken. Rename your metric.")
+    return found
 
 
 def check_metrics(config: Config) -> Iterator[str]:
     if not config.eval.metrics:
         return
-    for name in config.eval.metrics:
-        try:
-            if name not in METRICS:
-                yield f"eval.metrics: {name} is unknown. Use {one_of(METRICS)}."
-            elif not isinstance(METRICS[name], Metric):
-                yield f"eval.metrics: the entry point {name} must be an isotrain.Metric."
-        except UserError as error:
-            yield from error.messages
+    try:
+        metrics_of(config)
+    except UserError as error:
+        yield from error.messages
     if not config.data.eval:
         yield "eval.metrics needs evaluation data. Set data.eval."
     if config.data.train_on_prompts:
@@ -53,7 +67,7 @@ def check_judge(config: Config, section: str, metric: str, goal: str) -> list[st
     stem = "loss" if name.startswith("los") else name
     set_names = sets if isinstance(sets, dict) else ()
     known = [f"eval_{stem}", *(f"eval_{stem}/{set_name}" for set_name in set_names)]
-    is_core_metric = metric.startswith("eval_") and (stem == "loss" or name in config.eval.metrics)
+    is_core_metric = metric.startswith("eval_") and (stem == "loss" or name in metrics_of(config))
     if is_core_metric and metric not in known:
         return [f"{section}.metric={metric} is not measured. Use {' or '.join(known)}."]
     if (wanted := goal_of(config, metric)) and goal not in ("auto", wanted):
@@ -70,6 +84,6 @@ def check_judge(config: Config, section: str, metric: str, goal: str) -> list[st
 def goal_of(config: Config, metric: str) -> str | None:
     """Whether "min" or "max" is better for this key of the metrics. None if that is unknown."""
     name = metric.removeprefix("eval_").partition("/")[0]
-    if name in config.eval.metrics and name in METRICS:
-        return getattr(METRICS[name], "goal", None)
+    if scored := metrics_of(config).get(name):
+        return scored.goal
     return "min" if name == "loss" else config.task.goals.get(name)

@@ -4,7 +4,10 @@ import copy
 import dataclasses
 import enum
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any
+
+from isotrain.config.user_files import import_file
 
 
 class Mark(enum.Enum):
@@ -69,3 +72,15 @@ class Member:
     def check(self, config: Any) -> list[str]:
         """Before launch: return messages that refuse the run."""
         return []
+
+    def __reduce_ex__(self, protocol: Any) -> Any:
+        """A class from a file travels with its source, so the ranks run what was checked."""
+        if loaded_from := vars(type(self)).get("_loaded_from"):
+            return _blank_member, loaded_from, vars(self)
+        return super().__reduce_ex__(protocol)
+
+
+def _blank_member(file: Path, source: bytes, name: str) -> Member:
+    kind = getattr(import_file(file, source), name)
+    kind._loaded_from = file, source, name
+    return object.__new__(kind)

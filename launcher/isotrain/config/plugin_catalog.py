@@ -1,10 +1,7 @@
 """Finds plugins, imports them, and checks what they declare."""
 
 import functools
-import hashlib
 import inspect
-import sys
-import types
 from dataclasses import dataclass
 from importlib.metadata import EntryPoint
 from pathlib import Path
@@ -14,6 +11,7 @@ from isotrain.config.options import Mark
 from isotrain.config.registry import entry_points
 from isotrain.config.suggest import did_you_mean, one_of
 from isotrain.config.text import read_path
+from isotrain.config.user_files import import_file
 from isotrain.config.validate import is_section, is_supported, types_of
 from isotrain.support.errors import UserError
 
@@ -105,18 +103,7 @@ def load(source: PluginSource) -> Plugin:
 def _import(source: PluginSource) -> Any:
     if source.file is None:
         return EntryPoint(source.name, str(source.module), ENTRY_POINT_GROUP).load()
-    code = Path(source.file).read_bytes()
-    # The module is named by its content, so that a long-lived process sees an edit.
-    name = "isotrain_local_" + hashlib.sha256(source.file.encode() + code).hexdigest()[:16]
-    if name not in sys.modules:
-        module = sys.modules[name] = types.ModuleType(name)
-        module.__file__ = source.file
-        try:
-            exec(compile(code, source.file, "exec", dont_inherit=True), vars(module))
-        except BaseException:
-            del sys.modules[name]
-            raise
-    return sys.modules[name]
+    return import_file(Path(source.file))
 
 
 @functools.cache
@@ -145,6 +132,8 @@ def _holders(module: Any) -> list[Any]:
     """Where a module keeps hooks: in itself, or in the classes that it defines."""
     if not inspect.ismodule(module):
         return [module]
+    if "PLUGIN" in vars(module):  # It names an object that may be defined elsewhere.
+        return [module.PLUGIN]
     classes = [kind for _, kind in inspect.getmembers(module, inspect.isclass)]
     defined = dict.fromkeys(kind for kind in classes if kind.__module__ == module.__name__)
     leaves = [kind for kind in defined if set(defined).isdisjoint(type.__subclasses__(kind))]

@@ -20,9 +20,9 @@ from isotrain.config.sections.training import (
 )
 
 GROUPS = {
-    "task": Registry("task", Task),
-    "optimizer": Registry("optimizer", Optimizer),
-    "schedule": Registry("schedule", Schedule),
+    "task": Registry("task", Task, files=True),
+    "optimizer": Registry("optimizer", Optimizer, files=True),
+    "schedule": Registry("schedule", Schedule, files=True),
     "cluster": Registry("cluster", ClusterConfig),
 }
 

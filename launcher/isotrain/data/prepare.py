@@ -3,6 +3,7 @@
 from collections.abc import Iterator, Sequence
 from dataclasses import asdict, dataclass, replace
 from importlib.metadata import version
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,7 +18,7 @@ from isotrain.data.encoding.vocabulary import Vocabulary, tokenizer_identity
 from isotrain.data.findings import EVENTS
 from isotrain.data.images.conflicts import NO_PACKING
 from isotrain.data.images.vision import Vision
-from isotrain.data.rows import PreparedData, Rows
+from isotrain.data.rows import PreparedData
 from isotrain.data.selection import Side, selection
 from isotrain.data.settings import (
     DataSettings,
@@ -28,6 +29,7 @@ from isotrain.data.settings import (
 )
 from isotrain.data.shapes import Shape, shape_identity
 from isotrain.data.shards import Preparer, Tokenized
+from isotrain.data.skipping import SkippingRows, check_places, skipped_places
 from isotrain.data.sources import Source, find_sources
 from isotrain.data.span_corruption import CorruptedRows, Noise, noise_for
 from isotrain.data.store import StoredRows
@@ -48,7 +50,7 @@ _WHERE_USED = {
 
 @dataclass(frozen=True)
 class _RowSet:
-    rows: Rows
+    rows: StoredRows
     facts: Facts  # from `write_selection`
     counts: dict[str, int]
     longest: int
@@ -81,7 +83,10 @@ def prepare_data(
         limited = replace(preparer, settings=replace(settings, limit=limit))
         return [_not_empty(limited.tokenize_source(source), seq_len) for source in group]
 
-    stream = Stream.of(sources.train, config.train.seed, data.shuffle) if data.stream else None
+    skipped = skipped_places(data.skip, [f.name for source in sources.train for f in source.inputs])
+    stream = (
+        Stream.of(sources.train, config.train.seed, data.shuffle, skipped) if data.stream else None
+    )
     if stream:
         train_sources = [_not_empty(window, seq_len) for window in stream.first_windows(preparer)]
         notes += _stream_notes(stream)
@@ -122,8 +127,13 @@ def prepare_data(
     faults = [fault for tokenized in everything for fault in tokenized.faults]
     notes += [f"Skipped {fault}" for fault in faults[:_FAULTS_SHOWN]]
     noise_key = asdict(noise) if noise else None
+    check_places(train.rows, () if stream else skipped)
+    skipping = SkippingRows.of(train.rows, skipped)
+    # Without labels, a record would still count in a loss that is taken by row.
+    by_token = task.generates and not task.has_rollout and (task.has_teacher or task.has_perplexity)
     return PreparedData(
-        train=train.rows,
+        train=skipping if skipped and by_token else train.rows,
+        dropped=frozenset(() if by_token else skipping.skipped),
         eval={name: row_set.rows for name, row_set in held_out.items()},
         task=task.name,
         seq_len=seq_len,
@@ -164,6 +174,8 @@ def preparer_for(
     tokenizer_key = [tokenizer_identity(tokenizer), added, data.parse_special_tokens]
     code_key = [
         [shape_identity(shape) for shape in (*shapes, *task_shapes)],
+        # A plugin from a notebook has no source to read, but its file is named by its content.
+        [Path(s.file).name for s in config.plugins.values() if s.file] if shapes else [],
         [version(package) for package in ("isotrain", "tokenizers", "transformers")],
     ]
     # Packing changes no token. It is in the key only where a plugin's or a task's shape is used,

@@ -11,6 +11,7 @@ from numpy.typing import NDArray
 from isotrain.data.images.image_file import ImageFile
 
 IGNORE = -100
+ENDLESS = 1 << 53  # the length of a stream
 
 Ints = NDArray[np.int64]
 
@@ -32,6 +33,7 @@ class Row:
     prompt_length: int = 0
     record: Mapping[str, Any] | None = None  # what a task's `rollout` needs of it; stored as JSON
     token_values: NDArray[Any] | None = None  # for `loss_from_tokens`; (tokens, values for each)
+    origin: str = ""  # of a row that a `rollout` makes: the stored row's, for messages
 
     def examples(self) -> list["Row"]:
         """Split the row into examples, without the values. Unaligned labels are split evenly."""
@@ -89,6 +91,7 @@ class PreparedData:
     image_tokens: int = 0  # the most in one example; 0 if none has an image
     stream: Any = None  # a `Stream`; `train` and its counts then cover only its first window
     commits: dict[str, str] = field(default_factory=dict)  # of the Hub datasets
+    dropped: frozenset[int] = frozenset()  # the rows that `data.skip` takes out of their batches
 
 
 def mean_metrics(rollouts: Iterable[Rollout | None]) -> dict[str, float]:

@@ -244,6 +244,12 @@ class Store:
         data = self._image_data.span(start, size).tobytes()
         return ImageFile(Path(os.fsdecode(data)) if is_path else data, digest)
 
+    def is_from(self, name: str, line: int | None) -> NDArray[np.bool_]:
+        """For each example, whether it starts in this file, and in this line if one is given."""
+        index = self._index.array
+        chosen = np.isin(index["file"], [n for n, file in enumerate(self.files) if file[0] == name])
+        return chosen if line is None else chosen & (index["line"] == line)
+
     def origin(self, number: int) -> str:
         (entry,) = self._index.span(number, 1)
         return _where(self.files[entry["file"]], entry["line"])
@@ -317,6 +323,17 @@ class StoredRows:
     def origin(self, index: int) -> str:
         origins = (store.origin(number) for store, number in self._members_of(index))
         return "; ".join(dict.fromkeys(origins))
+
+    def examples_at(self, name: str, line: int | None) -> list[tuple[int, int]]:
+        """The examples from this line of a file, or from all of it: each one's row and place."""
+        found, members, firsts = [], self._members.array, self._rows.array["first"]
+        for number, store in enumerate(self.stores):
+            chosen = np.concatenate([part.is_from(name, line) for part in store.parts])
+            own = np.flatnonzero(members["store"] == number)
+            for member in own[chosen[members["example"][own]]].tolist():
+                row = int(np.searchsorted(firsts, member, "right")) - 1
+                found.append((row, member - int(firsts[row])))
+        return found
 
     def _members_of(self, index: int) -> list[tuple[Store, int]]:
         if not 0 <= index < len(self):

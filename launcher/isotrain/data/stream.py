@@ -24,10 +24,11 @@ from isotrain.data.files.megatron import TokenFile
 from isotrain.data.files.pieces import Piece, TextPiece
 from isotrain.data.files.shard_files import ShardFile
 from isotrain.data.helpers import Helpers
-from isotrain.data.rows import Ints, Row
+from isotrain.data.rows import ENDLESS, Ints, Row, Rows
 from isotrain.data.selection import selection
 from isotrain.data.shard_log import ShardLog
 from isotrain.data.shards import Preparer, Tokenized
+from isotrain.data.skipping import Place, SkippingRows
 from isotrain.data.sources import Source
 from isotrain.data.store import StoredRows
 from isotrain.support.digests import digest_of
@@ -56,9 +57,12 @@ class Stream:
     sources: tuple[Source, ...]
     seed: int
     shuffle: bool
+    skipped: Sequence[Place] = ()
 
     @classmethod
-    def of(cls, sources: Sequence[Source], seed: int, shuffle: bool) -> "Stream":
+    def of(
+        cls, sources: Sequence[Source], seed: int, shuffle: bool, skipped: Sequence[Place] = ()
+    ) -> "Stream":
         """Without weights, each source has the share that its files have of the bytes."""
         weighted, found = any(source.weight for source in sources), []
         for source in sources:
@@ -67,7 +71,7 @@ class Stream:
             found.append(replace(source, inputs=files, weight=weight))
         if sum(file.size for source in found for file in source.inputs) <= _SMALL_CORPUS:
             found = list(map(_hashed, found))
-        return cls(tuple(found), seed, shuffle)
+        return cls(tuple(found), seed, shuffle, skipped)
 
     @property
     def digest(self) -> str | None:
@@ -140,7 +144,7 @@ def _piece(shard: ShardFile | TokenFile, offset: int, line: int) -> Piece | Toke
 class _Window:
     start: Cursor
     following: Cursor
-    rows: StoredRows | None
+    rows: Rows | None
     order: Ints
 
 
@@ -173,7 +177,7 @@ class StreamedRows:
             self._prepare_ahead(number, start)
 
     def __len__(self) -> int:
-        return 1 << 53
+        return ENDLESS
 
     def lengths(self, indices: Ints) -> Ints:
         found = map(self._find, indices.tolist())
@@ -184,10 +188,12 @@ class StreamedRows:
         return np.concatenate([rows.targets(np.array([index])) for rows, index in found])
 
     def row(self, index: int, epoch: int = 0) -> Row:
-        return StoredRows.row(*self._find(index))
+        rows, number = self._find(index)
+        return rows.row(number)
 
     def origin(self, index: int) -> str:
-        return StoredRows.origin(*self._find(index))
+        rows, number = self._find(index)
+        return rows.origin(number)
 
     def state(self, position: int) -> list[Any]:
         """For each source, the last known window that starts no later than this position."""
@@ -216,7 +222,7 @@ class StreamedRows:
             position -= counts[-1]
         return counts
 
-    def _find(self, position: int) -> tuple[StoredRows, int]:
+    def _find(self, position: int) -> tuple[Rows, int]:
         """The rows of the window that holds this position, and the position's index in them."""
         pairs = zip(self._rows_taken(position), self._rows_taken(position + 1), strict=True)
         number, row = next((n, row) for n, (row, after) in enumerate(pairs) if after > row)
@@ -236,10 +242,12 @@ class StreamedRows:
         if self.log:
             for shard, *_ in start.lanes:
                 self.log.opened(number, shard)
-        rows, stores = None, [piece.store for piece in pieces]
+        rows: Rows | None = None
+        stores = [piece.store for piece in pieces]
         if any(map(len, stores)):
             pack_to = settings.seq_len if settings.pack else None
-            rows = StoredRows(stores, selection(stores, "train", None, None, pack_to)[0])
+            stored = StoredRows(stores, selection(stores, "train", None, None, pack_to)[0])
+            rows = SkippingRows.of(stored, stream.skipped) if stream.skipped else stored
         count = len(rows) if rows else 0
         continued = zip(start.lanes, (piece.facts["following"] for piece in pieces), strict=True)
         lanes = tuple((lane[0], *place) for lane, place in continued if place)

@@ -1,5 +1,6 @@
 """What turns a step's gradients into new weights."""
 
+import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -19,6 +20,7 @@ class Update(ABC):
     def __init__(self, run: Run, manifest: dict[str, Any]) -> None:
         """`manifest` is empty unless the run resumes."""
         self._run, self._manifest = run, manifest
+        self.limit = math.inf  # A step whose gradient norm is above this changes nothing.
 
     def configure_deepspeed(self, settings: dict[str, Any]) -> dict[str, Any]:
         return settings

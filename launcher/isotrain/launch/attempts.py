@@ -12,6 +12,8 @@ from isotrain.launch.signals import Interrupted
 from isotrain.runtime.runs import folder as run_folder
 from isotrain.support.errors import IsotrainError
 
+_FREE = (failures.MEMORY, failures.HOSTS)
+
 
 class Attempt(Protocol):
     def run(self) -> LaunchResult: ...
@@ -36,8 +38,8 @@ def with_restarts(
 ) -> LaunchResult:
     """Restart at most `limit` times. Raises the last attempt's `Failure`.
 
-    A retry with less memory does not count as a restart. If `limit` is None there is only one
-    attempt, because whoever started this host does the retrying.
+    A retry with less memory or other hosts does not count as a restart. If `limit` is None there is
+    only one attempt, because whoever started this host does the retrying.
     """
     restarts, previous_message = 0, ""
     while True:
@@ -49,16 +51,20 @@ def with_restarts(
                 failure = failures.stopped(launcher.folder, "with nothing to save")
             else:
                 failure = Failure.of(error)
+            if failure.cause == failures.HOSTS and launcher.signals.requested:
+                relayed = failure.relayed
+                failure = failures.stopped(launcher.folder, "on request")
+                failure.relayed = relayed
             # An error that comes twice from the same place would come a third time.
             hopeless = failure.final or (failure.raised and failure.message == previous_message)
-            allowed = failure.cause == failures.MEMORY or restarts < (limit or 0)
+            allowed = failure.cause in _FREE or restarts < (limit or 0)
             if not failure.relayed:
                 failure.again = allowed and not hopeless and not launcher.signals.requested
         finally:
             attempt.close(failure)
         if not failure.again or limit is None:
             raise failure
-        if failure.cause == failures.MEMORY:
+        if failure.cause in _FREE:
             launcher.display.note(failure.message)
             continue
         restarts, previous_message = restarts + 1, failure.message

@@ -10,6 +10,7 @@ from typing import Any
 from isotrain.launch.secrets import redact
 from isotrain.support.errors import (
     IsotrainError,
+    OtherMeaning,
     Outage,
     PluginError,
     RunFailed,
@@ -19,14 +20,16 @@ from isotrain.support.errors import (
 )
 from isotrain.support.out_of_memory import MEMORY_ADVICE, is_out_of_memory
 
-MEMORY, OUTAGE = "memory", "outage"
+MEMORY, OUTAGE, HOSTS = "memory", "outage", "hosts"
 AT_ONCE = "at once; steps since the last save are lost"
 
 _BROKEN_CONNECTION = re.compile(
     r"Connection (closed|reset) by|Broken pipe|Socket closed|Timed out waiting|connectFullMesh"
     r"|remote process exited|ncclRemoteError|communicator was aborted|gloo/transport"
 )
-_ERRORS = {kind.__name__: kind for kind in (UserError, RunFailed, RunStopped, PluginError)}
+_ERRORS = {
+    kind.__name__: kind for kind in (OtherMeaning, UserError, RunFailed, RunStopped, PluginError)
+}
 
 
 @dataclass(eq=False)
@@ -37,7 +40,7 @@ class Failure(Exception):
     raised: bool = False  # The rank's own code raised it, unlike a kill, a hang or a lost host.
     echo: bool = False  # It is a broken connection, most likely caused by another rank.
     again: bool = False  # Another attempt follows.
-    cause: str = ""  # MEMORY or OUTAGE, which have remedies of their own.
+    cause: str = ""  # MEMORY, OUTAGE or HOSTS, which have remedies of their own.
     relayed: bool = False  # It came from host 0, which shows it too and has decided on `again`.
 
     def __str__(self) -> str:

@@ -17,12 +17,17 @@ from isotrain.launch.signals import Interrupted
 from isotrain.runtime.job import Job
 from isotrain.support.errors import IsotrainError, RunFailed
 
+_REJOIN_SECONDS = 3600.0  # A host that was cut off from its run tries this long to return.
+
 
 class Follower:
     def __init__(self, launcher: Launcher) -> None:
         self._launcher = launcher
         self._address = f"{launcher.node.host}:{launcher.node.port}"
         self._timeout = launcher.config.cluster.timeout
+        self._is_elastic = bool(launcher.config.cluster.min_hosts)
+        self._rejoins = self._is_elastic and launcher.roster.has_trained
+        self._patience = max(self._timeout, _REJOIN_SECONDS) if self._rejoins else self._timeout
         self._inbox = Inbox()
         self._leader: Peer | None = None
         self._connect_error = "no answer"
@@ -61,7 +66,10 @@ class Follower:
         address = command["address"] if same_machine else leader.local_address
         store = (leader.remote_address, command["store_port"])
         start = Start(run_rank, job, store, address, command["logs"])
-        rank_infos = launcher.node.rank_infos(job.config, command["neighbours"][launcher.node.rank])
+        place = command["members"].index(launcher.node.rank)
+        node = replace(launcher.node, rank=place)
+        rank_infos = node.rank_infos(job.config, command["neighbours"][place])
+        launcher.roster.has_trained = True
         with contextlib.closing(LocalRanks(start, rank_infos, post)) as ranks:
             launcher.display.note("Training. Host 0 shows the progress and keeps the logs.")
             while command["type"] != "halt":
@@ -88,7 +96,7 @@ class Follower:
             title = launcher.node.title(launcher.node.rank).capitalize()
             message = f"{title} ({socket.gethostname()}) cannot run:\n{failure.message}"
             failure = replace(failure, message=message)
-        if failure and not failure.relayed:
+        if failure and not failure.relayed and failure.cause != failures.HOSTS:
             self._leader.send(failure.event())
         self._leader.close(4)
 
@@ -124,13 +132,13 @@ class Follower:
         self._connector.join(min(2, self._timeout))
         if self._leader is None:
             self._launcher.display.note(f"Waiting for host 0 at {self._address}.")
-            self._connector.join(self._timeout)
+            self._connector.join(self._patience)
         if self._leader is None:
             self._given_up.set()
             raise RunFailed(
-                f"Could not reach host 0 at {self._address} within cluster.timeout="
-                f"{self._timeout:g} seconds ({self._connect_error}). Start it, and check "
-                "cluster.address and the firewall."
+                f"Could not reach host 0 at {self._address} within "
+                f"{self._patience:g} seconds ({self._connect_error}). Start it, and check "
+                "cluster.address, cluster.timeout and the firewall."
             )
         return self._leader
 
@@ -145,12 +153,13 @@ class Follower:
         event = self._inbox.take()
         if event["type"] == "failed":
             raise replace(Failure(**event["failure"]), relayed=True)
-        if event["type"] == "lost" and not event["peer"].greeted:
+        if event["type"] == "lost" and not (event["peer"].greeted or self._rejoins):
             raise RunFailed(
                 f"What listens at {self._address} did not answer as host 0 of an Isotrain run. "
                 "Choose a free port in cluster.address."
             )
         if event["type"] == "lost":
             loss = f"Host 0 {event['reason']}: it died, or the network failed."
-            raise Failure(loss + self._rank_failure)
+            cause = failures.HOSTS if self._is_elastic else ""
+            raise Failure(loss + self._rank_failure, cause=cause)
         return event

@@ -58,6 +58,15 @@ class LaunchResult:
         return cls(**reply["result"])
 
 
+@dataclass
+class Roster:
+    """What a launcher learns in one attempt for the next, under `cluster.min_hosts`."""
+
+    absent: set[int] = field(default_factory=set)  # Host 0 does not wait for these hosts.
+    port: int = 0  # Host 0 listens here again.
+    has_trained: bool = False
+
+
 @dataclass(frozen=True)
 class Launcher:
     """What stays the same over the attempts of one launch. It is passed to a cluster's `start`."""
@@ -71,6 +80,7 @@ class Launcher:
     listening: Callable[[int], None] | None = None  # It is called with host 0's port.
     prepared: Job | None = None  # A job that was checked beforehand is not checked again.
     token: str = field(default_factory=lambda: os.environ.get(TOKEN, ""), repr=False)
+    roster: Roster = field(default_factory=Roster)
 
     def prepare(self, prepare: Prepare, config: Config) -> Job:
         if self.prepared:

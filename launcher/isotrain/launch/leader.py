@@ -5,6 +5,7 @@ import re
 
 from isotrain.config.convert import saved_text
 from isotrain.launch import failures, handshake, network, workers
+from isotrain.launch.elastic import ElasticRendezvous
 from isotrain.launch.failures import Failure
 from isotrain.launch.host import Finish, Launcher, LaunchResult, Prepare
 from isotrain.launch.link import RunRank, Start
@@ -14,6 +15,7 @@ from isotrain.launch.supervise import Supervisor
 from isotrain.runtime.job import Job
 from isotrain.runtime.runs import folder as run_folder
 from isotrain.runtime.runs import memory_limit
+from isotrain.training.checkpoint.branching import take_over
 
 _CONTROL = re.compile(r"[\x00-\x08\x0b-\x1f\x7f-\x9f]")
 
@@ -23,9 +25,11 @@ class Leader:
 
     def __init__(self, launcher: Launcher, lock: int) -> None:
         self._launcher = launcher
-        self._rendezvous = Rendezvous(launcher)
+        is_elastic = launcher.config.cluster.min_hosts and launcher.node.count > 1
+        self._rendezvous = (ElasticRendezvous if is_elastic else Rendezvous)(launcher)
         self._lock = workers.Descriptor(lock)
         self._report = f"The model is in {launcher.folder / 'model'}"
+        self._has_begun = False  # A refusal before that leaves the folder as it was.
 
     def run(self) -> LaunchResult:
         self._launcher.attempt(self)
@@ -37,7 +41,7 @@ class Leader:
         launcher = self._launcher
         with launcher.signals.interruptible():
             self._rendezvous.open()
-            job = launcher.prepare(prepare, launcher.config)
+            job = launcher.prepare(prepare, self._rendezvous.config_for_members())
             self._rendezvous.gather(job)
         for note in job.notes:
             launcher.display.note(note)
@@ -51,7 +55,10 @@ class Leader:
 
     def launch_ranks(self, run_rank: RunRank, job: Job) -> None:
         node, rendezvous = self._launcher.node, self._rendezvous
-        run_folder.begin(self._launcher.folder, saved_text(job.config))
+        run_folder.begin(self._launcher.folder, saved_text(job.config), job.agreement.steps)
+        self._has_begun = True
+        if job.inherited:
+            take_over(self._launcher.folder, job.inherited)
         address, neighbours = rendezvous.own_address(), rendezvous.neighbours()
         # Rank 0 inherits this socket for the TCPStore, so no other run can take the port meanwhile.
         with network.listen(node.host, 0) as listener:
@@ -62,6 +69,7 @@ class Leader:
                     "terms": handshake.terms(job),
                     "store_port": port,
                     "address": address,
+                    "members": rendezvous.members,
                     "neighbours": neighbours,
                     "logs": str(job.dir),
                 }
@@ -87,4 +95,7 @@ class Leader:
             self._report = f"{_CONTROL.sub(chr(0xFFFD), sample)}\n\n{self._report}"
 
     def close(self, failure: Failure | None) -> None:
+        if failure and self._has_begun:
+            state = "stopped" if failure.error == "RunStopped" else "failed"
+            run_folder.record_end(self._launcher.folder, state, failure.message)
         self._rendezvous.close(failure)

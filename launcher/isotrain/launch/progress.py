@@ -10,6 +10,7 @@ from typing import Any
 from isotrain.launch.secrets import redact
 
 PLAIN_SECONDS = 10.0  # When stderr is not a terminal, a line is printed this often.
+_NOTEBOOK_SECONDS = 0.5  # A notebook's one line is written over this often.
 
 
 class Display:
@@ -18,6 +19,7 @@ class Display:
     def __init__(self, quiet: bool = False) -> None:
         self._quiet = quiet
         self._bar: Any = None
+        self._line_is_open = False
         self._steps = 0
         # Each entry holds a step's seconds and tokens.
         self._recent: deque[tuple[float, float]] = deque(maxlen=20)
@@ -30,6 +32,7 @@ class Display:
             if self._bar:
                 self._bar.console.out(redact(text), highlight=False)
             else:
+                self._close_line()
                 print(redact(text), file=sys.stderr, flush=True)
 
     def begin(self, done_steps: int, steps: int) -> None:
@@ -60,6 +63,11 @@ class Display:
         now = time.monotonic()
         if self._bar:
             self._bar.update(self._task, completed=step, description=self._figures(metrics))
+        elif "ipykernel" in sys.modules and not self._quiet:
+            if now - self._last_line >= _NOTEBOOK_SECONDS or step == self._steps:
+                self._last_line, self._line_is_open = now, True
+                line = f"step {step}/{self._steps}  {self._figures(metrics)}"
+                print(f"\r{line:<80}", end="", file=sys.stderr, flush=True)
         elif now - self._last_line >= PLAIN_SECONDS or step == self._steps:
             self._last_line = now
             self.note(f"step {step}/{self._steps}  {self._figures(metrics)}")
@@ -69,10 +77,16 @@ class Display:
             self.note(f"step {step}/{self._steps}  {figures}")
 
     def end(self) -> None:
+        self._close_line()
         bar, self._bar = self._bar, None
         if bar:
             with contextlib.suppress(OSError):
                 bar.stop()
+
+    def _close_line(self) -> None:
+        if self._line_is_open:
+            self._line_is_open = False
+            print(file=sys.stderr, flush=True)
 
     def _figures(self, metrics: dict[str, Any]) -> str:
         figures = [f"loss {metrics['loss']:.4f}" if "loss" in metrics else "skipped"]

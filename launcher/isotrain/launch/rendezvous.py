@@ -6,8 +6,9 @@ import socket
 import threading
 import time
 
+from isotrain.config.schema import Config
 from isotrain.launch import handshake, network, workers
-from isotrain.launch.failures import Failure
+from isotrain.launch.failures import HOSTS, Failure
 from isotrain.launch.host import TOKEN, Launcher
 from isotrain.launch.network import TICK, Event, Inbox, Peer
 from isotrain.launch.signals import Interrupted
@@ -24,6 +25,8 @@ class Rendezvous:
     def __init__(self, launcher: Launcher) -> None:
         self.inbox = Inbox()
         self.peers: dict[int, Peer] = {}  # These hosts are admitted, and are not lost.
+        self.members = list(range(launcher.node.count))  # These hosts train, in this order.
+        self._findings: dict[int, Event] = {}  # of the hosts that have passed their checks
         self._launcher = launcher
         self._node = launcher.node
         self._timeout = launcher.config.cluster.timeout
@@ -38,7 +41,7 @@ class Rendezvous:
         if node.count == 1:
             return
         try:
-            listener = network.listen(node.host, 0 if node.port_in_store else node.port)
+            listener = network.listen(node.host, 0 if node.port_in_store else self._port)
         except OSError as error:
             raise UserError(
                 f"Host 0 cannot listen on {node.host}:{node.port}: {error.strerror}. Choose "
@@ -53,12 +56,35 @@ class Rendezvous:
         if self._launcher.listening:
             self._launcher.listening(self._port)
 
+    def config_for_members(self) -> Config:
+        """Settle which hosts train in this attempt, and return the config for them."""
+        return self._launcher.config
+
+    def returned(self, job: Job) -> str | None:
+        """The title of a host that is ready to join the run, if there is one."""
+        return None
+
+    def lets_leave(self, host: int) -> bool:
+        """Whether the run goes on without this host, which is then no longer waited for."""
+        return False
+
+    def loss(self, host: int, failure: Failure) -> Failure:
+        """What it means for the attempt that this host has failed or is gone."""
+        if not self.lets_leave(host):
+            return failure
+        return Failure(f"{failure.message}\nThe run goes on without it.", cause=HOSTS)
+
     def gather(self, job: Job) -> None:
         """Wait until every host has passed its checks with our config, data and model."""
         node, address = self._node, f"{self._node.host}:{self._port}"
         ready, began, announced = {0}, time.monotonic(), False
-        while len(ready) < node.count:
-            absent = [node.title(host) for host in range(1, node.count) if host not in self.peers]
+        while True:
+            for host in self._findings.keys() & set(self.members) - ready:
+                handshake.compare_jobs(job, self._findings[host], node.title(host))
+                ready.add(host)
+            if len(ready) == len(self.members):
+                break
+            absent = [node.title(host) for host in self.members[1:] if host not in self.peers]
             who = ", ".join(absent[:8]) + (", ..." if len(absent) > 8 else "")
             waited = time.monotonic() - began
             if absent and waited > self._timeout:
@@ -73,14 +99,13 @@ class Rendezvous:
             match event["type"]:
                 case "hello":
                     handshake.compare_configs(self._hellos[0], event, node.title(host))
-                case "ready":
-                    handshake.compare_jobs(job, event, node.title(host))
-                    ready.add(host)
                 case "failed":
-                    raise Failure(**event["failure"])
+                    raise self.loss(host, Failure(**event["failure"]))
                 case "lost":
-                    raise Failure(f"{self.title(host)} {event['reason']} before the start.")
-        self._stop_accepting()
+                    message = f"{self.title(host)} {event['reason']} before the start."
+                    raise self.loss(host, Failure(message))
+        if len(self.members) == node.count:
+            self._stop_accepting()
 
     def take(self, seconds: float = TICK) -> tuple[int, Event]:
         """Return the next event and its host's node rank. An unknown caller's becomes a tick."""
@@ -92,6 +117,8 @@ class Rendezvous:
             self._admit(peer, event)
         if peer.node_rank is None:
             return 0, {"type": "tick"}
+        if event["type"] == "ready":
+            self._findings[peer.node_rank] = event
         if event["type"] == "lost":
             self.peers.pop(peer.node_rank, None)
         return peer.node_rank, event
@@ -105,7 +132,7 @@ class Rendezvous:
 
     def neighbours(self) -> list[int]:
         """For each launcher, count those that run on the same cores, itself included."""
-        cores = [self._hellos[host].get("cores") for host in range(self._node.count)]
+        cores = [self._hellos[host].get("cores") for host in self.members]
         return [cores.count(core_set) for core_set in cores]
 
     def own_address(self) -> str:
@@ -154,6 +181,9 @@ class Rendezvous:
             reason = f"The caller does not have the {TOKEN} of the run at this address."
         elif not (expected and handshake.is_of_this_run(self._hellos[0], hello)):
             reason = "The caller is not a host of the run at this address."
+        elif host in self._hellos and self._launcher.config.cluster.min_hosts:
+            peer.hang_up()  # It tries again, by when its former connection may count as lost.
+            return
         elif host in self._hellos:
             reason = f"Two launchers say that they are {self._node.title(host)}."
         else:

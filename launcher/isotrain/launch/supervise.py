@@ -35,28 +35,34 @@ class Supervisor:
         self._overdue = False
         self._stop_at: float | None = None
         self._step: int | None = None
+        self._regrouping = ""  # Why the ranks save and stop, for an attempt on other hosts.
 
     def watch(self, job: Job) -> None:
         """Return if the training finished, and raise a `Failure` if not."""
         self._launcher.display.begin(job.done_steps, job.agreement.steps)
         try:
-            self._watch(job.config.cluster.world_size)
+            self._watch(job)
         except Failure as failure:
             failure.final |= self._stop_at is not None
             raise
         finally:
             self._launcher.display.end()
+        if "stopped" in self._outcomes and self._regrouping and self._stop_at is None:
+            raise Failure(self._regrouping, cause=failures.HOSTS)
         if "stopped" in self._outcomes:
             after = f"after step {self._step}, with its state saved" if self._step else "on request"
             raise failures.stopped(self._folder, after)
 
-    def _watch(self, world_size: int) -> None:
+    def _watch(self, job: Job) -> None:
+        world_size = job.config.cluster.world_size
         try:
             while len(self._outcomes) < world_size:
                 self._ranks.report(self._launcher.signals.requested)
                 self._handle_event()
                 self._check_failures()
                 self._check_stop()
+                if not self._regrouping and (host := self._rendezvous.returned(job)):
+                    self._regroup(f"{host} is back. The run has saved, and goes on with it.")
                 if self._overdue and not self._failures:
                     self._diagnose_hang()
         finally:
@@ -85,10 +91,19 @@ class Supervisor:
                 self._overdue |= event["overdue"]
             case "answer":
                 self._answers[host] = [Heartbeat(*fields) for fields in event["heartbeats"]]
+            case "stop" if self._stop_at is None and self._rendezvous.lets_leave(host):
+                title = self._rendezvous.title(host)
+                self._regroup(
+                    f"{title} was told to stop. The run has saved, and goes on without it."
+                )
             case "stop" if self._stop_at is None:
                 self._stop_at = time.monotonic()
                 self._send_to_all({"type": "stop"})
                 display.note("Stopping: finishing the step and saving. Ctrl-C quits at once.")
+
+    def _regroup(self, why: str) -> None:
+        self._regrouping = why
+        self._send_to_all({"type": "stop"})
 
     def _send_to_all(self, command: Event) -> None:
         self._rendezvous.broadcast(command)
@@ -144,7 +159,7 @@ class Supervisor:
             f"Its log: {self._folder / failures.log_of(heartbeat.rank)}"
             for heartbeat in self._heartbeats.get(host, [])[:8]
         ]
-        return Failure("\n".join(lines))
+        return self._rendezvous.loss(host, Failure("\n".join(lines)))
 
 
 def _append(log: Path, text: str) -> None:

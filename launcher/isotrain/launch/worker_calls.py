@@ -17,6 +17,18 @@ def prepare(config: Config, folder: Path, gpu: int) -> Job:
     return prepare(config, folder)
 
 
+def check_ahead(config: Config) -> None:
+    from isotrain.preflight.prepare import check_ahead
+
+    check_ahead(config)
+
+
+def on_fewer_hosts(config: Config, hosts: int) -> Config:
+    from isotrain.preflight.plan.fewer_hosts import on_fewer_hosts
+
+    return on_fewer_hosts(config, hosts)
+
+
 def run_rank(job: Job, info: RankInfo, link: Link) -> Outcome:
     from isotrain.rank import run_rank
 

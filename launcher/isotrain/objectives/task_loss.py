@@ -17,6 +17,7 @@ class TaskObjective(Objective):
     def __init__(self, run: Run) -> None:
         super().__init__(run)
         self._sums: dict[str, Any] = {}
+        self._has_rows = False  # `data.skip` may leave a step without any.
 
     def take_metrics(self, denominator: float) -> dict[str, float]:
         local_sums = {
@@ -25,9 +26,11 @@ class TaskObjective(Objective):
         self._sums = {}
         sums: Counter[str] = Counter()
         # They are gathered by name, since a rank that computed no loss does not know the names.
-        for of_rank in self.run.grid.gather_objects(local_sums):
+        by_rank = self.run.grid.gather_objects(local_sums if self._has_rows else None)
+        self._has_rows = False
+        for of_rank in by_rank:
             sums.update(of_rank)
-        return self.run.task.metrics(sums, denominator)
+        return self.run.task.metrics(sums, denominator) if by_rank != [None] * len(by_rank) else {}
 
     def _keep_sums(self, returned: Mapping[str, Tensor]) -> Tensor:
         """Return a micro-batch's loss, and keep its other sums for `take_metrics`."""
@@ -35,6 +38,7 @@ class TaskObjective(Objective):
         loss = sums.pop("loss").float()
         if self.run.grid.counts_loss and self.run.purpose != "plan":
             add_sums(self._sums, sums)
+            self._has_rows = True
         return loss
 
 

@@ -20,6 +20,7 @@ from isotrain.model.identity import model_digest
 from isotrain.model.labels import shifts_labels
 from isotrain.model.weights import InitialWeights
 from isotrain.preflight import host, resume
+from isotrain.preflight.branch import Parent
 from isotrain.preflight.checks import CheckedModel, check_frozen_weights, try_model
 from isotrain.preflight.facts import active_plugins
 from isotrain.preflight.notes import layout_notes, precision_notes, resume_notes, schedule_notes
@@ -58,16 +59,19 @@ class _Checked:
 def prepare(config: Config, folder: Path) -> Job:
     """Runs once per host. It writes nothing in the folder."""
     notes: list[str] = []
-    config, earlier = migration.migrated(folder, config), _Earlier()
+    config, earlier, parent = migration.migrated(folder, config), _Earlier(), None
     if config.cluster.host_rank == 0:
         checkpoint = newest_checkpoint(folder, notes.append)
         earlier = _Earlier(resume.earlier_config(folder, config, checkpoint), checkpoint)
-    if earlier.config:
-        config = resume.inherit(config, earlier.config)
+        config = resume.inherit(config, earlier.config) if earlier.config else config
+        if config.run.branch_from and not (checkpoint or has_model(folder)):
+            parent = Parent.of(config, notes)
+            config = parent.inherited_by(config)
     device = host.device_type()
     config = host.with_precision(host.with_micro_batch(config, device), device)
 
-    checked = _check(config, folder, device, resumes=earlier.config is not None)
+    resumes = bool(parent or earlier.config)
+    checked = _check(config, parent.folder if parent else folder, device, resumes)
     model, data = checked.model, checked.data
     # The weights are downloaded only after the checks have passed.
     weights = InitialWeights(model.description, config.train.seed)
@@ -79,7 +83,8 @@ def prepare(config: Config, folder: Path) -> Job:
         frozen.append(frozen_model)
         notes += frozen_notes
 
-    config, steps = _settle_steps(model.config, data)
+    config = parent.placed(model.config, data) if parent else model.config
+    config, steps = _settle_steps(config, data)
     models = {"model": model.description}
     models |= {other.role: other.description for other in frozen if other.role != REFERENCE}
     identity = _identity(config, data, models)
@@ -90,6 +95,12 @@ def prepare(config: Config, folder: Path) -> Job:
         notes += resume.check_meaning(
             folder, earlier.config, config, earlier.checkpoint, as_stored, steps
         )
+    inherited = parent.checkpoints_for(config, identity, model.description, steps) if parent else []
+    if parent:
+        earlier = _Earlier(parent.config, inherited[-1])
+        if data.stream:
+            resume.check_shards(parent.folder, data.stream, inherited[-1])
+        notes.append(f"This run is a branch of {parent.folder}.")
     config, steps, done = _progress(config, folder, earlier, steps)
     agreement = Agreement(
         steps=steps,
@@ -114,10 +125,24 @@ def prepare(config: Config, folder: Path) -> Job:
         tuple(notes),
         model.description.options.revision,
         tuple(frozen_model.frozen_facts for frozen_model in frozen),
+        inherited=tuple(inherited),
     )
     if done < steps:
         job = plan_fit(job, model.description, model.skeleton, checked.plugins)
     return job
+
+
+def check_ahead(config: Config) -> None:
+    """For a run that starts later. If it trains elsewhere, only its model and data are checked."""
+    if config.cluster.name == "local":
+        device = host.device_type()
+        config = host.with_precision(host.with_micro_batch(config, device), device)
+        _check(config, Path(), device, resumes=False)
+    else:
+        config = surveyed(config)
+        describe(config.model, config.task).prepare_data(
+            config, Plugins(config).data_shapes(config)
+        )
 
 
 def _check(config: Config, folder: Path, device: host.Device, resumes: bool) -> _Checked:
@@ -237,11 +262,15 @@ def _checkpoint_count(config: Config, data: PreparedData, steps: int) -> int:
 
 def _settle_steps(config: Config, data: PreparedData) -> tuple[Config, int]:
     train = config.train
-    order = RowOrder.for_training(len(data.train), config)
+    order = RowOrder.for_training(data, config)
     steps = train.steps or order.steps_for(train.epochs or 1)
     if train.tokens:
         counts = data.counts["train"]
-        steps = math.ceil(train.tokens * counts["rows"] / counts["tokens"] / train.global_batch)
+        rows, (first_step, first_row) = (
+            train.tokens * counts["rows"] / counts["tokens"],
+            order.start,
+        )
+        steps = first_step + math.ceil((rows - first_row) / train.global_batch)
     settled_data = replace(config.data, seq_len=data.seq_len)
     schedule = config.schedule
     if schedule.warmup_ratio and not schedule.warmup_steps:  # A resume inherits warmup_steps.

@@ -21,7 +21,7 @@ from isotrain.runtime.runs.folder import (
     read_summary,
 )
 from isotrain.runtime.runs.metrics_log import read_metrics
-from isotrain.support.errors import UserError
+from isotrain.support.errors import OtherMeaning, UserError
 from isotrain.support.quantities import first_of
 from isotrain.training.checkpoint.catalog import CHECKPOINTS, Checkpoint
 from isotrain.training.checkpoint.input_digests import describe_change, stored_digests
@@ -47,7 +47,8 @@ def inherit(config: Config, earlier: Config) -> Config:
 
     config = config.with_task(earlier.task.name)
     task_options = [field.name for field in fields(config.task) if field.name != "name"]
-    schedule = filled(config.schedule, earlier.schedule, *_SCHEDULE_LENGTHS)
+    lengths = _SCHEDULE_LENGTHS if config.schedule.name == earlier.schedule.name else ()
+    schedule = filled(config.schedule, earlier.schedule, *lengths)
     if schedule.warmup_ratio and schedule.warmup_ratio == earlier.schedule.warmup_ratio:
         schedule = replace(schedule, warmup_steps=earlier.schedule.warmup_steps)
     return replace(
@@ -56,6 +57,7 @@ def inherit(config: Config, earlier: Config) -> Config:
         model=filled(config.model, earlier.model, "untie"),
         train=filled(config.train, earlier.train, "precision"),
         data=filled(config.data, earlier.data, "seq_len"),
+        run=filled(config.run, earlier.run, "branch_step", "branch_place"),
         schedule=schedule,
     )
 
@@ -123,16 +125,18 @@ def check_meaning(
     if not checkpoint and has_model(folder):
         advice = f"That run is finished. Give this one a new run.dir.\n{_from_model(folder)}"
     if checkpoint:
+        run = shlex.quote(str(folder))
         advice += (
-            f"\nTo start from its weights: isotrain export {shlex.quote(str(folder))} WEIGHTS, "
-            "then train with model.name=WEIGHTS model.pretrained=true run.dir=NEW."
+            f"\nTo go on from step {checkpoint.step} with the change, add run.branch_from={run} "
+            f"run.dir=NEW.\nTo start from its weights alone: isotrain export {run} WEIGHTS, then "
+            "train with model.name=WEIGHTS model.pretrained=true run.dir=NEW."
         )
-    raise UserError(f"{folder} holds a run with another meaning:", *lines, advice)
+    raise OtherMeaning(f"{folder} holds a run with another meaning:", *lines, advice)
 
 
 def check_shards(folder: Path, stream: Stream, checkpoint: Checkpoint) -> None:
     if changed := changed_shards(stream.sources, checkpoint.manifest.get("shards", {})):
-        raise UserError(
+        raise OtherMeaning(
             f"{folder} was made from other content:",
             f"  data.train: {first_of(changed)} is not as it was when the run listed it",
             "Put it back to resume the run, or give this run a new run.dir.",
@@ -150,7 +154,7 @@ def finished_steps(folder: Path, earlier: Config, config: Config, steps: int) ->
     old, new = earlier.train, config.train
     length_changed = (old.steps, old.epochs, old.tokens) != (new.steps, new.epochs, new.tokens)
     if not summary or (length_changed and steps != summary["steps"]):
-        raise UserError(
+        raise OtherMeaning(
             f"{folder} holds a finished model, and no checkpoint to train on from. Put "
             f"checkpoints/ back, or use a new run.dir.\n{_from_model(folder)}"
         )
@@ -169,7 +173,7 @@ def steps_done(folder: Path, checkpoint: Checkpoint | None, steps: int) -> int:
     if checkpoint is None:
         return 0
     if checkpoint.step > steps:
-        raise UserError(
+        raise OtherMeaning(
             f"{folder} has already trained {checkpoint.step} steps, and this config asks for "
             f"{steps}. Raise train.steps, or use a new run.dir."
         )

@@ -46,6 +46,8 @@ _RESULTS = {
     "split_batch": (_has("__len__", "__getitem__"), "a list of positions"),
     "transform_batch": (_has("inputs", "labels", "targets"), "a MicroBatch"),
     "wrap_step": (_is(AbstractContextManager), "a context manager"),
+    "wrap_sampling": (_is(AbstractContextManager), "a context manager"),
+    "grad_norm_limit": (_is(int | float), "a number"),
     "initial_model": (_is(AbstractContextManager), "a context manager"),
     "compute_loss": (_is_scalar, "the summed loss as a tensor of one element"),
     "loss_denominator": (_is_denominator, "a finite number that is not negative"),

@@ -13,6 +13,7 @@ from isotrain.model.prompts import Prompt, encode_prompt
 from isotrain.model.sampling import Line, Sample, SampleRequest
 from isotrain.runtime.batch_sampling import batch_samples, can_sample_in_batches
 from isotrain.runtime.run import Run
+from isotrain.runtime.runs.folder import NO_RUN
 from isotrain.runtime.runs.stored_description import (
     eos_ids,
     generation_config,
@@ -85,6 +86,8 @@ def _generation_mode(run: Run, model: Any) -> Iterator[None]:
     """
     if run.purpose == "train" and run.data:  # Only host 0 is sure to see the run's folder.
         settings = generation_config(run.description, run.data.stop_ids)
+    elif run.dir == NO_RUN:
+        settings = generation_config(run.description, ())
     else:
         settings = stored_generation_config(run.dir)
     tokens = {key: value for key, value in vars(settings).items() if key.endswith("_token_id")}

@@ -196,6 +196,14 @@ def loss_denominator(rows: int, tokens: int, run: Run) -> float | None:
 
 
 @hookspec
+def grad_norm_limit(run: Run) -> float | None:
+    """Every rank, before a step: return the gradient norm above which its update is skipped.
+
+    All ranks must return the same. A skipped step's metrics have `skipped` and `skipped_rows`.
+    """
+
+
+@hookspec
 def after_update(rate: float, run: Run) -> None:
     """Every rank, after the optimizer has moved the weights at this learning rate.
 

@@ -76,6 +76,7 @@ class Job:
     revision: str | None = None  # the model's commit on the Hub
     frozen_models: tuple[FrozenFacts, ...] = ()
     samples_folder: Path | None = None  # as in `Run`
+    inherited: tuple[Any, ...] = ()  # for a new branch, the parent's `Checkpoint`s to copy
 
 
 @dataclass(frozen=True)

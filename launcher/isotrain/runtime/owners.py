@@ -55,7 +55,12 @@ class Owners:
             dist.all_gather_object(by_rank, pieces)
         self._rounds = _rounds(by_rank, shapes)
 
-    def add(self, source: Callable[[Shard], Tensor], function: Callable[[Tensor], Tensor]) -> None:
+    def add(
+        self,
+        source: Callable[[Shard], Tensor],
+        function: Callable[[Tensor], Tensor],
+        scales: Mapping[str, float],
+    ) -> None:
         """Add `function(whole)` to each parameter, where `whole` joins its shards' `source`s."""
         for tasks in self._rounds:
             owned = next((task for task in tasks if task.owner == self._rank), None)
@@ -74,7 +79,8 @@ class Owners:
             received = self._exchange(results, {t.owner: t.holders[self._rank] for t in held})
             for task in held:
                 shard = self._shards[task.name]
-                shard.view_in(shard.master).add_(received[task.owner].to(shard.master.device))
+                result = received[task.owner].to(shard.master.device)
+                shard.view_in(shard.master).add_(result, alpha=scales.get(task.name, 1))
 
     def _exchange(
         self, outgoing: dict[int, Tensor], expected: dict[int, _Piece]

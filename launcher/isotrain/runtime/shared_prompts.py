@@ -21,7 +21,7 @@ _LEAST_SHARE, _LEAST_TOKENS_PER_ROW = 0.3, 16
 
 def load_made_rows(run: Run, listed: ListedRows) -> GlobalBatch:
     rows, indices, grid = listed.rows, np.arange(len(listed)), run.grid.by_rows
-    if not _may_share(run, rows):
+    if not (rows and _may_share(run, rows)):
         return loader_for(run, listed).load_now(indices)
     groups = [list(same) for _, same in groupby(range(len(rows)), lambda n: _prefix(rows[n]))]
     saved = sum((len(group) - 1) * len(_prefix(rows[group[0]])) for group in groups)

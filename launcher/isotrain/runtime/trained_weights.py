@@ -79,13 +79,17 @@ class TrainedWeights:
         self._assigned = True
 
     def add_whole(
-        self, names: Collection[str], key: str, function: Callable[[torch.Tensor], torch.Tensor]
+        self,
+        names: Collection[str],
+        key: str,
+        function: Callable[[torch.Tensor], torch.Tensor],
+        scales: Mapping[str, float] | None = None,
     ) -> None:
         """In `after_update`, add to each parameter the function of its whole state under `key`.
 
         Each parameter is computed on one rank. Every rank must call this, with the same names in
         each step, but may leave out other pipeline stages' parameters. A parameter that got no
-        gradient has a state of zero.
+        gradient has a state of zero. `scales` has factors on the results, by name.
         """
         if self._assigned is None:
             raise RuntimeError("run.trained.add_whole works only in after_update")
@@ -97,7 +101,7 @@ class TrainedWeights:
             state = shard.view_in(self._master_or_state(shard.master, key))
             return torch.zeros_like(state) if shard.local.name in self._unused else state
 
-        self._owners[key].add(state_of, function)
+        self._owners[key].add(state_of, function, scales or {})
         self._assigned = True
 
     @contextmanager

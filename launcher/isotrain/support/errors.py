@@ -24,6 +24,10 @@ class UserError(IsotrainError):
         return "\n".join(self.messages)
 
 
+class OtherMeaning(UserError):
+    """The run's folder holds a run that this config does not continue."""
+
+
 class Outage(UserError):
     """A data store that does not answer now, and may do so later."""
 

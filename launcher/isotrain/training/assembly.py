@@ -1,7 +1,7 @@
 """The order in which a rank puts its run together."""
 
 import math
-from collections.abc import Sequence
+from typing import Any
 
 import torch
 from torch import nn
@@ -36,6 +36,7 @@ from isotrain.training.checkpoint.reader import load_plugin_states
 from isotrain.training.checkpoint.restore import Restorer
 from isotrain.training.layout_guards import check_optimizer
 from isotrain.training.parameter_groups import parameter_groups
+from isotrain.training.rate_scales import rate_scales
 
 
 def assemble(run: Run, job: Job, feed: Feed, restorer: Restorer | None) -> Engine:
@@ -51,6 +52,7 @@ def assemble(run: Run, job: Job, feed: Feed, restorer: Restorer | None) -> Engin
     trained = {name: tuple(p.shape) for name, p in model.named_parameters() if p.requires_grad}
     count = millions(sum(map(math.prod, trained.values())))
     run.note_once(f"{count} parameters train. The model has {millions(job.facts.parameters)}.")
+    scales = rate_scales(model, config.optimizer)
     split = split_model(model, run)
     local_parameters = split.local_parameters
     settings = update.configure_deepspeed(
@@ -81,7 +83,8 @@ def assemble(run: Run, job: Job, feed: Feed, restorer: Restorer | None) -> Engin
         for layer in transformer_layers(model):
             layer.compile()
 
-    optimizer = _optimizer(run, update, local_parameters)
+    groups = parameter_groups(run.model, local_parameters, config.optimizer, scales)
+    optimizer = _optimizer(run, update, groups)
     parts = local_parameters, optimizer, settings, objective.build_loss(job.agreement.head), update
     add_up_partial_gradients(local_parameters, RankGroup.of(run.grid))
     run.engine = (
@@ -111,11 +114,8 @@ def _whole_model(run: Run, job: Job) -> nn.Module:
     return model
 
 
-def _optimizer(
-    run: Run, update: Update, local_parameters: Sequence[LocalParameter]
-) -> torch.optim.Optimizer:
+def _optimizer(run: Run, update: Update, groups: list[dict[str, Any]]) -> torch.optim.Optimizer:
     options = run.config.optimizer
-    groups = parameter_groups(run.model, local_parameters, options.weight_decay)
     optimizer = update.build_optimizer(groups)
     check_optimizer(optimizer, run.config)
     for group in optimizer.param_groups:

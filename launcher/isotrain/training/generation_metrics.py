@@ -4,7 +4,7 @@ from collections.abc import Iterator, Mapping
 from itertools import islice
 from typing import NamedTuple
 
-from isotrain.config.metrics import METRICS
+from isotrain.config.metrics import Metric, metrics_of
 from isotrain.config.schema import Config
 from isotrain.data.rows import Rows
 from isotrain.model.description import ModelDescription
@@ -80,8 +80,8 @@ def generation_metrics(run: Run, sets: Mapping[str, Rows]) -> dict[str, float]:
         if name:
             pairs[name] = texts
     return {
-        f"eval_{metric}/{name}".rstrip("/"): _score(metric, texts)
-        for metric in options.metrics
+        f"eval_{key}/{name}".rstrip("/"): _score(key, metric, texts)
+        for key, metric in metrics_of(run.config).items()
         for name, texts in pairs.items()
         if texts
     }
@@ -100,9 +100,9 @@ def _cases(rows: Rows, config: Config, description: ModelDescription) -> Iterato
                 yield _Case(*case, is_cut=len(example.labels) == config.data.seq_len)
 
 
-def _score(metric: str, pairs: list[tuple[str, str]]) -> float:
+def _score(name: str, metric: Metric, pairs: list[tuple[str, str]]) -> float:
     texts, references = map(list, zip(*pairs, strict=True))
     try:
-        return float(METRICS[metric].score(texts, references))
+        return float(metric.score(texts, references))
     except Exception as error:
-        raise PluginError(f"The metric {metric} failed: {type(error).__name__}: {error}") from error
+        raise PluginError(f"The metric {name} failed: {type(error).__name__}: {error}") from error

@@ -3,13 +3,14 @@
 import math
 import random
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, NoReturn
 
 import numpy as np
 
+from isotrain.data.batches.collate import MicroBatch
 from isotrain.data.rows import mean_metrics
 from isotrain.distributed.splits.expert_parallel import take_expert_load
 from isotrain.distributed.splits.random_streams import seed_torch
@@ -51,40 +52,53 @@ class Loop:
             except StopSignalled:
                 return "stopped"
             run.phase(f"step {step}, forward and backward")
-            metrics = self._train_step(step, run.objective.prepare(feed, batch))
-            updated = math.isfinite(metrics["grad_norm"])
-            if not updated:
-                self._skip_or_fail(metrics, batch)
-            run.step = step
-            if updated:
-                self._after_update(metrics["lr"])
-            metrics |= run.engine.update.metrics()
+            metrics = self.take_step(step, run.objective.prepare(feed, batch))
             metrics["step_seconds"] = time.perf_counter() - started
             if outcome := self._end_step(metrics):
                 return outcome
         return "finished"
 
-    def _train_step(self, step: int, batch: GlobalBatch) -> dict[str, Any]:
-        """The step's metrics. Its `grad_norm` is not finite if the weights were left alone."""
+    def take_step(self, step: int, batch: GlobalBatch) -> dict[str, Any]:
+        """The passes and the update. Returns the step's metrics, without an evaluation."""
+        run, update, rate = self.run, self.run.engine.update, self.rate(step)
+        run.engine.state.set_learning_rate(rate)
+        update.limit = min(run.hook.grad_norm_limit(run=run), default=math.inf)
+        metrics = self._train_step(step, batch, rate)
+        if not math.isfinite(metrics["grad_norm"]) or metrics["grad_norm"] > update.limit:
+            self._skip_or_fail(metrics, batch)
+        run.step = step
+        if not metrics.get("skipped"):
+            self._after_update(rate)
+        return metrics | update.metrics()
+
+    def rate(self, step: int) -> float:
+        return self.run.config.schedule.rate(self.run.config.optimizer.lr, step)
+
+    def passes(
+        self, step: int, micro_batches: Sequence[MicroBatch], divisor: float
+    ) -> tuple[float, float, dict[str, float]]:
+        """The summed loss of all ranks, the gradient's norm and the task's metrics."""
         run, engine = self.run, self.run.engine
-        rate = run.config.schedule.rate(run.config.optimizer.lr, step)
-        engine.state.set_learning_rate(rate)
-        divisor = run.objective.denominator(batch) or 1.0
         while True:
             _seed(run, step)
-            result = engine.train(batch.micro_batches, divisor)
+            result = engine.train(micro_batches, divisor)
             (loss,) = run.grid.add_up(result.loss_sum if run.grid.counts_loss else 0.0)
             task_metrics = run.objective.take_metrics(divisor)
             overflowed = math.isfinite(loss) and not math.isfinite(result.grad_norm)
             # After an overflow fp16 lowers its loss scale, and the step is retried. Skipping its
             # rows would make the run depend on luck.
             if not (result.retry or (overflowed and engine.state.loss_scale_can_fall)):
-                break
+                return loss, result.grad_norm, task_metrics
+
+    def _train_step(self, step: int, batch: GlobalBatch, rate: float) -> dict[str, Any]:
+        run = self.run
+        divisor = run.objective.denominator(batch) or 1.0
+        loss, grad_norm, task_metrics = self.passes(step, batch.micro_batches, divisor)
         return {
             "step": step,
             **self.feed.metrics(step),
             "loss": loss / divisor,
-            "grad_norm": result.grad_norm,
+            "grad_norm": grad_norm,
             "lr": rate,
             "tokens": batch.targets,
             "input_tokens": batch.input_tokens,
@@ -103,7 +117,7 @@ class Loop:
         """Evaluate, log and save. Returns how the run ends, if it ends here."""
         run, checkpointer = self.run, self.checkpointer
         try:
-            finished = self._complete_metrics(metrics)
+            finished = self.complete_metrics(metrics)
         except StopSignalled:
             self._record(metrics)
             checkpointer.save(last=True, unevaluated=metrics)  # A resume evaluates it.
@@ -127,7 +141,7 @@ class Loop:
             return "finished"
         return "stopped" if stopped else None
 
-    def _complete_metrics(self, metrics: dict[str, Any]) -> bool:
+    def complete_metrics(self, metrics: dict[str, Any]) -> bool:
         """Add the evaluation's keys and the plugins'. Returns whether the run is finished."""
         run = self.run
         options, last = run.config.eval, run.step == run.steps
@@ -156,18 +170,21 @@ class Loop:
             self.show_progress(plain(metrics))
 
     def _skip_or_fail(self, metrics: dict[str, Any], batch: GlobalBatch) -> None:
-        what = "gradient" if math.isfinite(metrics["loss"]) else "loss"
-        origins = [batch.rows.origin(int(index)) for index in batch.indices[:_ROWS_SHOWN]]
-        more = len(batch.indices) - len(origins)
-        rows = "; ".join(origins) + (f"; and {more} more" if more else "")
-        problem = f"The {what} is not finite at step {metrics['step']}, on these rows: {rows}."
-        if self.run.config.train.non_finite == "skip":
-            metrics["skipped"] = True
-            self.run.note(f"{problem} The step is skipped.")
+        origins = [batch.rows.origin(int(index)) for index in batch.indices]
+        more = len(origins) - _ROWS_SHOWN
+        rows = "; ".join(origins[:_ROWS_SHOWN]) + (f"; and {more} more" if more > 0 else "")
+        norm, limit = metrics["grad_norm"], self.run.engine.update.limit
+        fault = f"The {'gradient' if math.isfinite(metrics['loss']) else 'loss'} is not finite"
+        if math.isfinite(norm):
+            fault = f"The gradient's norm is {norm:.3g}, above the limit of {limit:.3g},"
+        problem = f"{fault} at step {metrics['step']}, on these rows: {rows}."
+        if math.isfinite(norm) or self.run.config.train.non_finite == "skip":
+            metrics |= {"skipped": True, "skipped_rows": origins}
+            self.run.note_once(f"{problem} The step is skipped.")
             return
         self._fail(
-            f"{problem}\nIt did not reach the weights. Check those rows or lower optimizer.lr, or "
-            "run again with train.non_finite=skip to pass over such steps."
+            f"{problem}\nIt did not reach the weights. Find the row with `isotrain replay`, lower "
+            "optimizer.lr, or run again with train.non_finite=skip to pass over such steps."
         )
 
     def _fail(

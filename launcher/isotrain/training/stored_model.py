@@ -10,6 +10,7 @@ from isotrain.config.convert import load_saved
 from isotrain.config.schema import Config
 from isotrain.data.rows import PreparedData
 from isotrain.model.attention.dispatch import without_flash
+from isotrain.model.description import ModelDescription
 from isotrain.model.parameter_shard import LocalParameter, whole_parameters
 from isotrain.model.spilling import Spill
 from isotrain.runtime.build import load_weights, transformed_skeleton
@@ -30,17 +31,36 @@ def saved_config(folder: Path, given: dict[str, Any] | None = None) -> Config:
     return migrated(folder, load_saved(folder / "config.yaml", given))
 
 
-def stored_run(folder: Path, config: Config, purpose: Purpose, on_host: bool = False) -> Run:
-    """A run folder, as this one process sees it, without plugins or a model yet."""
+def stored_run(
+    folder: Path,
+    config: Config,
+    purpose: Purpose,
+    on_host: bool = False,
+    description: ModelDescription | None = None,
+) -> Run:
+    """A run folder, as this one process sees it, without plugins or a model yet.
+
+    A `description` that is at hand saves loading the tokenizer again.
+    """
     use_gpu = purpose != "export" and torch.cuda.is_available()
     config = config if use_gpu else without_flash(config)
     device = configure_device(torch.device("cuda" if use_gpu and not on_host else "cpu"))
-    return Run(config, folder, lambda: stored_description(folder, config), device, purpose)
+    if description and description.options.attention != config.model.attention:
+        description = None
+    return Run(
+        config, folder, lambda: description or stored_description(folder, config), device, purpose
+    )
 
 
-def untrained_model(folder: Path, config: Config, data: PreparedData, place: Spill | None) -> Run:
+def untrained_model(
+    folder: Path,
+    config: Config,
+    data: PreparedData | None,
+    description: ModelDescription,
+    place: Spill | None,
+) -> Run:
     """The run's model as it was before the first step, in this one process."""
-    run = stored_run(folder, config, "train", on_host=bool(place))
+    run = stored_run(folder, config, "train", bool(place), description)
     run.data, run.plugins = data, Plugins(config, model_plugins(config))
     if checkpoint_paths(folder):
         checkpoint = result_checkpoint(folder, lambda text: None)
@@ -72,6 +92,7 @@ def trained_model(
     plugins: Plugins | None = None,
     place: Spill | None = None,
     note: Callable[[str], None] = to_stderr,
+    description: ModelDescription | None = None,
 ) -> Run:
     """A run's result in this one process, in evaluation mode, as `.model` of the returned run.
 
@@ -80,7 +101,7 @@ def trained_model(
     config = config or saved_config(folder)
     checkpoint = checkpoint or result_checkpoint(folder, to_stderr)
     reader = reader or CheckpointReader(checkpoint)
-    run = stored_run(folder, config, purpose, on_host=bool(place))
+    run = stored_run(folder, config, purpose, bool(place), description)
     run.step, run.note, run.trained = checkpoint.step, note, StoredWeights(reader)
     run.plugins = plugins or Plugins(config, model_plugins(config))
     run.weights.trained = reader.trained

@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Sequence
+from pathlib import Path
 from typing import Any, TypeGuard
 
 from isotrain import RunRecord
@@ -29,3 +30,28 @@ def tokens_per_second(run: RunRecord) -> float | None:
     tokens = sum(value for _, value in curve(steady, "input_tokens"))
     seconds = sum(value for _, value in curve(steady, "step_seconds"))
     return tokens / seconds if seconds > 0 else None
+
+
+def parent_of(run: RunRecord, runs: Sequence[RunRecord]) -> int | None:
+    """The number of the run from which this one branched, if that is among those shown.
+
+    Folders move, so the parent is the run of that name whose log has the same step as the fork.
+    """
+    step, name = run.settings.get("run.branch_step"), run.settings.get("run.branch_from")
+    if not (name and type(step) is int and 0 < step <= len(run.metrics)):
+        return None
+    for number, other in enumerate(runs):
+        is_named = other is not run and other.dir.resolve().name == Path(str(name)).resolve().name
+        if is_named and other.metrics[step - 1 : step] == [run.metrics[step - 1]]:
+            return number
+    return None
+
+
+def branch_step(run: RunRecord, runs: Sequence[RunRecord]) -> int:
+    """The step from which a run's curves are drawn. Before it, a branch's are its parent's."""
+    return 0 if parent_of(run, runs) is None else int(run.settings["run.branch_step"])
+
+
+def from_step(points: list[tuple[float, float]], step: int) -> list[tuple[float, float]]:
+    """It begins with the last point up to that step, so that a branch grows out of its parent."""
+    return [point for point in points if point[0] <= step][-1:] + [p for p in points if p[0] > step]

@@ -1,24 +1,32 @@
 """The comparison as one HTML page, which loads nothing and has no script."""
 
-import os
-import re
 from collections.abc import Sequence
 
 from isotrain import RunRecord
 from isotrain_plugins.compare import tables
 from isotrain_plugins.compare.chart import chart, rate_chart, stroke
-from isotrain_plugins.compare.figures import curve, evaluation_keys
+from isotrain_plugins.compare.figures import (
+    branch_step,
+    curve,
+    evaluation_keys,
+    from_step,
+    parent_of,
+)
 from isotrain_plugins.compare.markup import badges, safe
 from isotrain_plugins.compare.reports import reports
+from isotrain_plugins.compare.rollouts import samples
 from isotrain_plugins.compare.settings import Difference
 
 _CURVES = {
+    "reward": "Reward",
     "loss": "Training loss",
     "eval_loss": "Evaluation loss",
+    "completion_length": "Completion length",
+    "entropy": "Entropy",
+    "kl": "KL divergence",
     "grad_norm": "Gradient norm",
     "lr": "Learning rate",
 }
-_SHORTEST_PREFIX = 12  # characters
 _HEAD = """<!doctype html>
 <html lang="en">
 <meta charset="utf-8">
@@ -67,24 +75,17 @@ svg text { font-size: 12px; fill: currentColor; } .grid { stroke: #8884; }
 
 
 def page(runs: Sequence[RunRecord], found: Sequence[Difference]) -> str:
-    """Each run has a number, which stands for its name after the first table."""
-    start = _shared_prefix([run.name for run in runs])
+    """Each run has a number, which stands for its name after the legend."""
+    start = tables.shared_prefix([run.name for run in runs])
     parts = [_HEAD]
     if start:
         parts.append(f'<p class="quiet">Every name starts with {safe(start)}</p>')
-    parts.append(_results(runs, start))
+    parts += [*_curves(runs, start), "<h2>Results</h2>", _results(runs, start)]
     if found:
         parts += ["<h2>Settings that differ</h2>", _settings(runs, found)]
     if remark := tables.remark(runs, found):
         parts.append(f'<p class="quiet remark">{safe(remark)}</p>')
-    return "\n".join([*parts, *_curves(runs, start), *reports(runs), "</html>\n"])
-
-
-def _shared_prefix(names: list[str]) -> str:
-    """The whole words that all the names begin with, if they are long enough to leave out."""
-    shared = os.path.commonprefix([name[:-1] for name in names])  # noqa: RUF071 (not paths)
-    start = re.sub(r"[^-_/ ]*$", "", shared)
-    return start if len(names) > 1 and len(start) >= _SHORTEST_PREFIX else ""
+    return "\n".join([*parts, *samples(runs), *reports(runs), "</html>\n"])
 
 
 def _results(runs: Sequence[RunRecord], start: str) -> str:
@@ -106,10 +107,7 @@ def _settings(runs: Sequence[RunRecord], found: Sequence[Difference]) -> str:
     """A line for each value with the runs that have it, so the table never grows wider."""
     rows = []
     for difference in found:
-        runs_by_value: dict[str, list[int]] = {}
-        for number, (run, value) in enumerate(zip(runs, difference.values, strict=True)):
-            if run.settings:
-                runs_by_value.setdefault(tables.text(value), []).append(number)
+        runs_by_value = tables.runs_by_value(runs, difference)
         *rare, (usual, usual_runs) = sorted(runs_by_value.items(), key=lambda pair: len(pair[1]))
         lines = [f"{safe(value)} {badges(numbers)}" for value, numbers in rare]
         if len(usual_runs) <= max([2, *(len(numbers) for _, numbers in rare)]):
@@ -124,11 +122,17 @@ def _settings(runs: Sequence[RunRecord], found: Sequence[Difference]) -> str:
 
 def _curves(runs: Sequence[RunRecord], start: str) -> list[str]:
     titles = dict(_CURVES)
+    keys = {key for run in runs for line in run.metrics[-1:] for key in line}
+    titles |= {key: f"Reward: {key[7:]}" for key in sorted(keys) if key.startswith("reward/")}
+    starts = [branch_step(run, runs) for run in runs]
     for key in evaluation_keys(runs):
         titles[key] = f"Evaluation {key.removeprefix('eval_').replace('/', ' on ', 1)}"
     figures = []
     for key, title in titles.items():
-        curves = [(tables.visible(run.name), curve(run.metrics, key)) for run in runs]
+        curves = [
+            (tables.visible(run.name), from_step(curve(run.metrics, key), first))
+            for run, first in zip(runs, starts, strict=True)
+        ]
         if any(points for _, points in curves):
             draw = rate_chart if key == "lr" else chart
             drawing = draw(tables.visible(title), curves)
@@ -137,9 +141,15 @@ def _curves(runs: Sequence[RunRecord], start: str) -> list[str]:
         return []
     legend = "".join(
         f'<span><svg class="key"><path d="M0 5H30" {stroke(number)}/></svg>{badges([number])} '
-        f"{safe(run.name.removeprefix(start))}</span>"
+        f"{safe(run.name.removeprefix(start))}{_fork(run, runs)}</span>"
         for number, run in enumerate(runs)
         if run.metrics
     )
     cards = ['<div class="cards">', *figures, "</div>"]
     return ["<h2>Curves</h2>", f'<div class="legend">{legend}</div>', *cards]
+
+
+def _fork(run: RunRecord, runs: Sequence[RunRecord]) -> str:
+    if (parent := parent_of(run, runs)) is None:
+        return ""
+    return f' <span class="quiet">from</span> {badges([parent])} at step {branch_step(run, runs):,}'

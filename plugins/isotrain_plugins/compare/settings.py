@@ -6,7 +6,7 @@ from typing import Any
 
 from isotrain import Mark, RunRecord, mark_of_key
 
-_UNSHOWN = ("run.name",)
+_UNSHOWN = ("run.name", "run.branch_place")
 
 
 @dataclass(frozen=True)

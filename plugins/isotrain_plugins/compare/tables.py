@@ -1,17 +1,19 @@
 """The comparison's tables, as plain text in cells, and their form on a terminal."""
 
 import json
+import os
+import re
 import unicodedata
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Any
 
-from isotrain import Mark, RunRecord, format_size, format_table
+from isotrain import Mark, RunRecord, format_size
 from isotrain_plugins.compare.figures import curve, evaluation_keys, is_number, tokens_per_second
 from isotrain_plugins.compare.settings import Difference
 
 NOTHING = "-"
-_WIDEST = 60  # of a setting's value on a terminal
+_SHORTEST_PREFIX = 12  # characters
 
 
 @dataclass(frozen=True)
@@ -21,13 +23,16 @@ class Table:
     first_number: int | None = None  # the columns from here on are right-aligned
 
 
-def results(runs: Sequence[RunRecord]) -> Table:
+def results(runs: Sequence[RunRecord], also: str | None = None) -> Table:
+    """`also` is a metric that gets a column in any case."""
     evaluated = any(curve(run.metrics, "eval_loss") for run in runs)
     losses = {"loss": "loss", "eval_loss": "eval"} if evaluated else {"loss": "loss"}
     header = ["run", "status", "steps"]
     header += [f"{which} {name}" for name in losses.values() for which in ("final", "best")]
     scores = [key for key in evaluation_keys(runs) if "/" not in key]
-    header += [f"final {key.removeprefix('eval_')}" for key in scores]
+    if also and also not in (*losses, *scores, "tokens_per_second"):
+        scores.append(also)
+    header += map(title_of, scores)
     rows = []
     for run in runs:
         row = [run.name, run.status, f"{len(run.metrics):,}"]
@@ -42,6 +47,29 @@ def results(runs: Sequence[RunRecord]) -> Table:
         row.append(NOTHING if speed is None else f"{speed:,.0f}")
         rows.append([*row, format_size(round(peak)) if is_number(peak) else NOTHING])
     return Table([*header, "tokens/s", "peak memory"], rows, first_number=2)
+
+
+def title_of(key: str | None) -> str:
+    """The title of the column that has this metric's last value."""
+    if key in ("loss", "eval_loss"):
+        return f"final {key.removesuffix('_loss')}"
+    is_score = str(key).startswith("eval_")
+    return f"final {str(key).removeprefix('eval_')}" if is_score else f"last {key}"
+
+
+def shared_prefix(names: list[str]) -> str:
+    """The whole words that all the names begin with, if they are long enough to leave out."""
+    shared = os.path.commonprefix([name[:-1] for name in names])  # noqa: RUF071 (not paths)
+    start = re.sub(r"[^-_/ ]*$", "", shared)
+    return start if len(names) > 1 and len(start) >= _SHORTEST_PREFIX else ""
+
+
+def runs_by_value(runs: Sequence[RunRecord], difference: Difference) -> dict[str, list[int]]:
+    found: dict[str, list[int]] = {}
+    for number, (run, value) in enumerate(zip(runs, difference.values, strict=True)):
+        if run.settings:
+            found.setdefault(text(value), []).append(number)
+    return found
 
 
 def _final_loss(run: RunRecord, key: str) -> str:
@@ -113,14 +141,3 @@ def visible(cell: str, keep: str = "") -> str:
 def _is_control(char: str) -> bool:
     reorders = "\u202a" <= char <= "\u202e" or "\u2066" <= char <= "\u2069"
     return reorders or unicodedata.category(char) in ("Cc", "Cs", "Zl", "Zp")
-
-
-def for_terminal(shown: Table) -> str:
-    rows = [[visible(cell) for cell in shown.header]]
-    rows += [[visible(name), *map(_shortened, map(visible, rest))] for name, *rest in shown.rows]
-    return "\n".join(format_table(rows, left=range(shown.first_number or len(shown.header))))
-
-
-def _shortened(cell: str) -> str:
-    half = _WIDEST // 2
-    return cell if len(cell) <= _WIDEST else f"{cell[: half - 3]}...{cell[-half:]}"

@@ -46,4 +46,4 @@ class Episode:
     def row(self) -> Row:
         ids = np.array(self.prompt_ids + self.completion_ids)
         trained = [False] * len(self.prompt_ids) + self.is_sampled
-        return Row(ids, np.where(trained, ids, IGNORE))
+        return Row(ids, np.where(trained, ids, IGNORE), origin=self.origin)

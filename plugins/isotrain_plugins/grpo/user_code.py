@@ -4,18 +4,15 @@ from __future__ import annotations
 
 import asyncio
 import functools
-import hashlib
 import inspect
 import signal
-import sys
 import threading
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager, suppress
 from pathlib import Path
-from types import ModuleType
 from typing import TYPE_CHECKING, Any
 
-from isotrain import Registry, UserError
+from isotrain import Registry, UserError, import_file
 
 if TYPE_CHECKING:
     from isotrain_plugins.grpo import Grpo
@@ -37,7 +34,7 @@ def load(key: str, name: str) -> Any:
     if not file.is_file():
         raise UserError(f"task.{key}: there is no file {file}.")
     try:
-        module = _module(file.resolve(), file.read_bytes())
+        module = import_file(file)
     except (Exception, SystemExit) as error:
         raise UserError(f"task.{key}: {file} fails to import: {described(error)}") from error
     attribute = name.rpartition(":")[2]
@@ -126,15 +123,6 @@ def _time_limit(seconds: float) -> Iterator[None]:
 def _event_loop() -> asyncio.AbstractEventLoop:
     """One loop serves the whole run, since a user's client may be bound to it."""
     return asyncio.new_event_loop()
-
-
-@functools.cache
-def _module(file: Path, source: bytes) -> ModuleType:
-    module = ModuleType(f"{file.stem}_{hashlib.sha256(bytes(file)).hexdigest()[:8]}")
-    module.__file__ = str(file)
-    sys.modules[module.__name__] = module  # Dataclasses and pickle look their module up there.
-    exec(compile(source, file, "exec"), vars(module))
-    return module
 
 
 def _file_of(name: str) -> Path | None:

@@ -26,11 +26,13 @@ class Muon(Optimizer):
         from isotrain_plugins.muon.matrices import hidden_matrices
 
         matrices = hidden_matrices(run.model)
-        run.state("muon")["names"] = set(matrices.values())
+        scales = run.state("muon")["scales"] = {}
         divided = []
         for group in groups:
             for_adamw = [parameter for parameter in group["params"] if parameter not in matrices]
             for_muon = [parameter for parameter in group["params"] if parameter in matrices]
+            scale = group.get("lr", self.lr) / (self.lr or 1)
+            scales |= {matrices[parameter]: scale for parameter in for_muon}
             if for_adamw:
                 divided.append(group | {"params": for_adamw, "orthogonal": False})
             if for_muon:
@@ -49,7 +51,8 @@ class Muon(Optimizer):
         # A GPU's fp32 products are slow, and a run in bf16 agrees only to its rounding anyway.
         in_bf16 = run.device_type == "cuda" and run.config.train.precision == "bf16"
         step = partial(orthogonal_step, rate=rate, in_bf16=in_bf16)
-        run.trained.add_whole(run.state("muon").get("names", ()), DIRECTION, step)
+        scales = run.state("muon").get("scales", {})
+        run.trained.add_whole(scales, DIRECTION, step, scales)
 
     def estimate(self, cost: RankCost, run: Run) -> None:
         from isotrain_plugins.muon.cost import add_cost

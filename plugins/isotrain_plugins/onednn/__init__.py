@@ -50,7 +50,7 @@ def transform_model(model: nn.Module, run: Run) -> None:
 
     # `stand_down` is not asked when a stored run is used.
     is_unsuited = _obstacle(run.config, run.device_type, run.dtype == torch.float32)
-    if run.purpose == "train" or (run.purpose == "use" and not is_unsuited and check_linear().ok):
+    if run.purpose in ("train", "use") and not is_unsuited and check_linear().ok:
         use_in(model)
 
 

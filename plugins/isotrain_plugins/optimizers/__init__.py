@@ -62,7 +62,8 @@ class AdamW8bit(AdamW):
         return 2 * (1 + 4 / 256)  # a scale for each block of 256
 
     def unrounded(self) -> Optimizer:
-        return AdamW("adamw", self.lr, self.weight_decay, self.betas, self.eps)
+        options: dict[str, Any] = vars(self) | {"name": "adamw"}
+        return AdamW(**options)
 
     def notes(self, config: Config, device: str) -> list[str]:
         if device == "cpu" or not config.parallel.offloads_optimizer:

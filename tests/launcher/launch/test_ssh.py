@@ -1,5 +1,6 @@
 """cluster=ssh, against a real sshd."""
 
+import itertools
 import json
 import os
 import signal
@@ -11,7 +12,7 @@ from support import daemons
 from support.faults import local_plugin
 from support.hosts import Launcher, survivors
 from support.mishaps import planted
-from support.reference import assert_identical
+from support.reference import assert_identical, read_metrics
 
 pytestmark = pytest.mark.slow
 
@@ -116,3 +117,34 @@ def test_killing_the_starter_ends_the_hosts(over_ssh, tmp_path):
     os.kill(launcher.pid, signal.SIGKILL)
     assert not survivors(tmp_path)
     assert not (tmp_path / "run/model").exists()
+
+
+def test_setup_lines_run_first_and_a_failing_one_is_named(over_ssh, tmp_path):
+    body = "@hookimpl\ndef after_step(metrics):\n    metrics['set'] = os.environ['MODULE']"
+    words = ["cluster.nodes=[node-a]", *local_plugin(tmp_path, "reads", body)]
+    ended = over_ssh(*words, "cluster.setup=[cat,false]").wait()
+    assert ended.status == 2 and "this line failed: false" in ended.stderr
+    assert over_ssh(*words, "cluster.setup=[cat,export MODULE=cuda]").wait().status == 0
+    assert read_metrics(tmp_path / "run")[0]["set"] == "cuda"
+
+
+def test_a_lost_host_is_started_again_while_the_run_goes_on(over_ssh, tmp_path):
+    body = """
+        import pathlib, time
+
+        @hookimpl
+        def after_step(metrics, run):
+            metrics["ranks"] = run.world_size
+            time.sleep(0.2)
+            if run.rank == 1 and run.step == 3 and not pathlib.Path("struck").exists():
+                pathlib.Path("struck").touch()
+                os.kill(int(os.environ["LAUNCHER"]), signal.SIGKILL)
+            if run.rank == 1 and run.step > 4:
+                run.request_stop()
+    """
+    words = ["cluster.nodes=[node-a,node-b]", "cluster.min_hosts=1", "cluster.timeout=20"]
+    words += ["cluster.setup=[export LAUNCHER=$$]", "train.steps=1000", "checkpoint.every=2"]
+    ended = over_ssh(*words, *local_plugin(tmp_path, "dies", body)).wait()
+    assert ended.status == 0, ended.stderr
+    ranks = [line["ranks"] for line in read_metrics(tmp_path / "run")]
+    assert [count for count, _ in itertools.groupby(ranks)] in ([2, 1, 2], [1, 2])

@@ -19,7 +19,7 @@ SOMETIMES = """
 
         model.model.layers[0].mlp.register_forward_hook(cut_off)
 """
-TWO = "cluster.devices=2"
+TWO, FP32 = "cluster.devices=2", "train.precision=fp32"
 
 
 def expected_curve(meaning, used_in):
@@ -47,7 +47,9 @@ def meaning(tmp_path):
         (f"{TWO} parallel.zero=2", f"{TWO} parallel.tensor=2"),
         (f"{TWO} parallel.pipeline=2", f"{TWO} parallel.zero=1"),
         ("train.exact=true", f"train.exact=true {TWO} parallel.zero=2"),
-        pytest.param("", "parallel.zero=2 parallel.offload=optimizer", marks=pytest.mark.gpu),
+        pytest.param(
+            FP32, f"{FP32} parallel.zero=2 parallel.offload=optimizer", marks=pytest.mark.gpu
+        ),
     ],
 )
 def test_adamw_follows_plain_pytorch_across_a_resume(tmp_path, meaning, first, then):

@@ -4,17 +4,22 @@ import json
 import re
 import subprocess
 import sys
+import time
 from html.parser import HTMLParser
+from pathlib import Path
 
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 
+from isotrain import IsotrainError
 from isotrain.cli.main import main
 from isotrain.compose.compose import compose
 from isotrain.config.convert import saved_text
 from isotrain.testing import tiny_run
 from isotrain_plugins.compare.chart import chart, thinned
+from support.faults import local_plugin, stop_after
+from support.hosts import Launcher
 
 MARKUP = "<script>alert(1)</script>\"'><img src=x onerror=alert(2)>&amp;"
 
@@ -100,7 +105,7 @@ def test_a_sweep_with_unfinished_and_refused_jobs(tmp_path, compare):
     assert lines[:3] == [["run", "parallel.zero (layout)"], ["z0", "0"], ["z1", "1"]]
     assert lines[8:11] == [
         ["z1", "failed", "2", "nan", "3.0000", "2,000", "-"],
-        ["z2", "unfinished", "0", "-", "-", "-", "-"],
+        ["z2", "stopped", "0", "-", "-", "-", "-"],
         ["z9", "refused", "0", "-", "-", "-", "-"],
     ]
     assert "should agree" in lines[-1][0]
@@ -186,3 +191,57 @@ def test_a_long_curve_is_averaged():
     points = thinned([(step, step % 2) for step in range(100_000)])
     assert len(points) == 500
     assert [value for _, value in points] == pytest.approx([0.5] * 500)
+
+
+def test_thirty_runs_fit_a_terminal_and_sort_by_a_metric(tmp_path, capsys, monkeypatch):
+    monkeypatch.setenv("COLUMNS", "80")
+    for n in range(30):
+        words = [f"optimizer.lr={n + 1}e-4", f"train.seed={n % 3}", f"train.clip={1 + n % 2}"]
+        write_run(tmp_path / ",".join(words * 2), *words, losses=(3.0, (n - 7) ** 2))
+    assert main(["compare", str(tmp_path), "--sort", "loss"]) == 0
+    lines = capsys.readouterr().out.splitlines()
+    assert max(map(len, lines)) <= 80 and len(lines) < 50
+    assert lines[-30].split()[0] == "1" and "0.0000" in lines[-30] and "0.0008 in 1;" in lines[0]
+    assert main(["compare", str(tmp_path), "--sort", "loss", "--reverse", "--json"]) == 0
+    worst, *_ = json.loads(capsys.readouterr().out)
+    assert (worst["metrics"]["loss"], worst["settings"]["optimizer.lr"]) == (22**2, 30e-4)
+    assert main(["compare", str(tmp_path), "--sort", "los"]) == 2
+
+
+def test_the_page_opens_with_curves_and_draws_a_branch_from_its_parent(tmp_path, compare):
+    parent = write_run(tmp_path / "a", losses=(4.0, 3.0, 2.0, 9.0))
+    words = (f"run.branch_from={parent}", "run.branch_step=3", "recipe=tiny")
+    child = write_run(tmp_path / "b", *words, losses=(4.0, 3.0, 2.0, 1.0))
+    (child / "rollouts").mkdir()
+    lines = [{"reward": n, "prompt": "p", "completion": f"{n}{MARKUP}"} for n in (1, 3, 2)]
+    (child / "rollouts/step-4.jsonl").write_text("\n".join(map(json.dumps, lines)))
+    compare(tmp_path, "--html", tmp_path / "page.html")
+    html, page = (tmp_path / "page.html").read_text(), Page(tmp_path / "page.html")
+    assert html.index("<figure>") < html.index("<table") and "script" not in page.tags
+    whole, fork = (path.split("L") for path in re.findall(r'</title><path d="M([^"]*)"', html))
+    assert len(whole) == 4 and len(fork) == 2 and fork[0] == whole[2]
+    assert [text[0] for text in page.texts if MARKUP in text] == ["3", "1"]
+
+
+@pytest.mark.slow
+def test_runs_tells_each_state_and_the_cause_of_a_failure(tmp_path, capsys):
+    def states():
+        capsys.readouterr()
+        assert main(["runs", str(tmp_path / "runs"), "--json"]) == 0
+        return {Path(run["dir"]).name: run for run in json.loads(capsys.readouterr().out)}
+
+    body = "@hookimpl\ndef after_step(run):\n    assert run.step < 2, 'planted'"
+    for name, words in [
+        ("failed", local_plugin(tmp_path, "a", body)),
+        ("stopped", stop_after(tmp_path, 2)),
+    ]:
+        with pytest.raises(IsotrainError):
+            tiny_run(*words, f"run.dir={tmp_path / 'runs' / name}")
+    with Launcher(["train", "train.steps=100000", f"run.dir={tmp_path / 'runs/live'}"]) as live:
+        live.until((tmp_path / "runs/live/metrics.jsonl").exists)
+        assert states()["live"]["state"] == "running"
+    while (found := states())["live"]["state"] == "running":
+        time.sleep(0.1)
+    assert (found["live"]["state"], "was killed" in found["live"]["cause"]) == ("failed", True)
+    assert (found["failed"]["state"], "planted" in found["failed"]["cause"]) == ("failed", True)
+    assert [found["stopped"][key] for key in ("state", "step", "steps")] == ["stopped", 2, 3]

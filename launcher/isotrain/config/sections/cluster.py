@@ -7,6 +7,7 @@ from typing import Any, Self
 from isotrain.config.options import Mark, Member, option
 from isotrain.support.errors import UserError
 
+SETUP_HELP = "Shell lines that each host runs before it starts Python, such as `module load cuda`."
 _ADDRESS = re.compile(r"(?:\[([0-9A-Fa-f:.]+)\]|([\w.-]+)):(\d{1,5})", re.ASCII)
 
 
@@ -43,6 +44,12 @@ class ClusterConfig(Member):
         per_host=True,
     )
     restarts: int = option(0, "Times to resume after a failure.", mark=Mark.NEITHER, minimum=0)
+    min_hosts: int | None = option(
+        None,
+        "Go on while this many hosts are left, and take the others back when they return.",
+        mark=Mark.NEITHER,
+        minimum=1,
+    )
 
     @property
     def world_size(self) -> int:
@@ -51,6 +58,11 @@ class ClusterConfig(Member):
     @property
     def on_gpus(self) -> bool:
         """Whether `plan` should assume GPUs, even if this machine has none."""
+        return False
+
+    @property
+    def can_lose_hosts(self) -> bool:
+        """Whether the other hosts stay, and can reach host 0 again, after one is lost."""
         return False
 
     def sized(self, hosts: int | None, devices: int | None) -> Self:

@@ -22,6 +22,9 @@ class DataConfig:
     limit: int | None = option(
         None, "Read only the first N records of each source in `data.train`.", minimum=1
     )
+    skip: list[str] = option(
+        [], "Records that add nothing to the loss, each as `FILE:LINE`. No other row moves."
+    )
     drop_long: bool = option(False, "Leave out a record longer than `seq_len`, and do not cut it.")
     train_on_prompts: bool = option(
         False, "Train on all of a chat or a pair, not just the replies."

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import KW_ONLY, dataclass
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 from isotrain.config.options import Member, option
@@ -18,6 +18,13 @@ class Optimizer(Member):
     name: str = option("adamw", "Which optimizer.")
     lr: float = option(5e-5, "Peak learning rate.", minimum=0)
     weight_decay: float = option(0.0, "Weight decay. Biases and norms do not decay.", minimum=0)
+    _: KW_ONLY
+    lr_scales: dict[str, float] = option(
+        {}, "Factors on `lr`, by patterns as in `model.freeze`. The last that matches wins."
+    )
+    layer_decay: float = option(
+        1.0, "Each layer's rate is this times that of the layer after it.", above=0, maximum=1
+    )
 
     # What makes its result differ slightly between layouts, if anything does.
     rounding: ClassVar[str | None] = None

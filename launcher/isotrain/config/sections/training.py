@@ -161,6 +161,15 @@ class RunConfig:
     name: str | None = option(
         None, "NAME in the default folder. Default: the recipe's or the model's.", mark=Mark.NEITHER
     )
+    branch_from: str | None = option(
+        None, "A run to go on from. Without `recipe=`, its config is the recipe."
+    )
+    branch_step: int | None = option(
+        None, "The step of that run's checkpoint. Default: its newest.", minimum=1
+    )
+    branch_place: tuple[int, int] | None = option(
+        None, "Set as a branch starts: a step, and the row with which the data goes on after it."
+    )
     tensorboard: bool = option(True, "Write TensorBoard events under `logs/`.", mark=Mark.NEITHER)
     sample: str | None = option(
         None, "A prompt that the trained model continues at the end.", mark=Mark.NEITHER

@@ -2,7 +2,8 @@
 
 import itertools
 import math
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from typing import Any
 
 import torch
@@ -88,14 +89,33 @@ class GuardedUpdate(Update):
 
     def _step(self, *arguments: Any) -> None:
         engine, scale = self._engine, self._manual_loss_scale
-        self._take_step(*arguments)
+        with self._within_limit(scale):
+            self._take_step(*arguments)
         applied = engine.was_step_applied()
         self.norm = float(engine.get_global_grad_norm()) / scale if applied else math.nan
+
+    @contextmanager
+    def _within_limit(self, scale: float) -> Iterator[None]:
+        """DeepSpeed's wrappers know the norm only just before they call the optimizer's step."""
+        optimizer, wrapper = self._engine.basic_optimizer, self._engine.optimizer
+        step = optimizer.step
+
+        def limited_step() -> None:
+            if float(wrapper._global_grad_norm) / scale <= self.limit:
+                step()
+
+        if self.limit < math.inf:
+            optimizer.step = limited_step
+        try:
+            yield
+        finally:
+            if self.limit < math.inf:
+                del optimizer.step
 
     def _clip_and_step(self, *arguments: Any) -> None:
         parameters = [local.parameter for local in self._trainable]
         self.norm = self._clip(parameters, list(map(_gradient, parameters)), 1.0)
-        if math.isfinite(self.norm):
+        if math.isfinite(self.norm) and self.norm <= self.limit:
             self._take_step(*arguments)
         else:
             self._engine.zero_grad()

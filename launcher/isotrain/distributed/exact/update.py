@@ -155,7 +155,7 @@ class ExactUpdate(Update):
         if (status := self.sums.check_ranges()) != "good":
             return math.nan, status == "retry"
         self.sums.storage.reduce(self._shared, self._tied_group)
-        if math.isfinite(norm := self.sums.norm()):
+        if math.isfinite(norm := self.sums.norm()) and norm <= self.limit:
             limit = self._run.config.train.clip or math.inf
             self._state.optimizer.step(partial(self._update, min(1.0, limit / (norm + 1e-6))))
             self._state.refresh_model()

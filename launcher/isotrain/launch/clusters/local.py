@@ -17,6 +17,10 @@ from isotrain.support.machine import environment_variable
 
 @dataclass(frozen=True)
 class LocalConfig(ClusterConfig):
+    @property
+    def can_lose_hosts(self) -> bool:
+        return self.address is not None
+
     def sized(self, hosts: int | None, devices: int | None) -> Self:
         node = joined_node(self)
         if node is None:

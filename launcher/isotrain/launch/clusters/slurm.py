@@ -9,7 +9,7 @@ from typing import Any
 
 from isotrain.config.options import Mark, option
 from isotrain.config.schema import Config
-from isotrain.config.sections.cluster import ClusterConfig, launcher_option
+from isotrain.config.sections.cluster import SETUP_HELP, ClusterConfig, launcher_option
 from isotrain.launch.host import Launcher, LaunchResult
 
 FILES = Path("logs", "slurm")
@@ -49,6 +49,7 @@ class SlurmConfig(ClusterConfig):
         20, "Times to requeue after pre-emption or the limit.", minimum=0
     )
     sbatch: dict[str, Any] = launcher_option({}, "More sbatch options, such as `mem` or `qos`.")
+    setup: list[str] = launcher_option([], SETUP_HELP)
     wait: bool = launcher_option(
         True, "Follow the job to its end. False returns once it is queued."
     )

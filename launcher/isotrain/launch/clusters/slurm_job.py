@@ -19,6 +19,7 @@ from submitit.core.utils import FailedJobError, FailedSubmissionError
 from isotrain.config.convert import run_name
 from isotrain.config.schema import Config
 from isotrain.launch import failures
+from isotrain.launch.clusters.setup_lines import setup_lines
 from isotrain.launch.clusters.slurm import FILES, SlurmConfig, result_file_of
 from isotrain.launch.clusters.slurm_needs import with_needs
 from isotrain.launch.host import TOKEN, Launcher, LaunchResult
@@ -100,6 +101,7 @@ def _executor(config: Config, cluster: SlurmConfig, files: Path) -> _Executor:
         cpus_per_task=cpus,
         signal_delay_s=cluster.notice,
         wckey=None,
+        setup=setup_lines(cluster.setup),
         additional_parameters=sbatch_options,
         # Some versions of srun do not inherit the number of CPUs. srun must kill no task when
         # another exits, because the launchers stop each other themselves.

@@ -8,7 +8,7 @@ from typing import Self
 
 from isotrain.config.options import Mark, option
 from isotrain.config.schema import Config
-from isotrain.config.sections.cluster import ClusterConfig, launcher_option
+from isotrain.config.sections.cluster import SETUP_HELP, ClusterConfig, launcher_option
 from isotrain.config.text import read_path
 from isotrain.launch.clusters.ssh_sessions import run_over_ssh
 from isotrain.launch.host import Launcher, LaunchResult
@@ -33,6 +33,11 @@ class SshConfig(ClusterConfig):
         [], "Environment variables to pass to the hosts, besides `NCCL_*`."
     )
     ssh_config: str | None = launcher_option(None, "A file for `ssh -F`: ports, users, keys.")
+    setup: list[str] = launcher_option([], SETUP_HELP)
+
+    @property
+    def can_lose_hosts(self) -> bool:
+        return True
 
     def sized(self, hosts: int | None, devices: int | None) -> Self:
         try:

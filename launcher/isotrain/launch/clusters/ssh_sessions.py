@@ -19,6 +19,7 @@ from isotrain.config.sections.cluster import split_address
 from isotrain.config.text import read_path
 from isotrain.launch import failures, network
 from isotrain.launch.attempts import with_restarts
+from isotrain.launch.clusters.setup_lines import setup_lines
 from isotrain.launch.failures import Failure
 from isotrain.launch.forkserver import kill_group
 from isotrain.launch.host import TOKEN, HostRequest, Launcher, LaunchResult
@@ -32,6 +33,7 @@ if TYPE_CHECKING:
 
 MARK = "isotrain: "  # This prefix distinguishes our lines from whatever the login shell prints.
 _LEADER_SECONDS = 5.0  # After another host fails, wait this long for host 0 to report the failure.
+_RETRY_SECONDS = 60.0  # With `cluster.min_hosts`, a lost host is tried this often.
 
 
 def run_over_ssh(cluster: "SshConfig", launcher: Launcher) -> LaunchResult:
@@ -40,7 +42,8 @@ def run_over_ssh(cluster: "SshConfig", launcher: Launcher) -> LaunchResult:
     if unset := [name for name in cluster.env if name not in os.environ]:
         raise UserError(f"cluster.env names {', '.join(unset)}, which this shell does not set.")
     nodes = [node for node, _ in cluster.listed()[: cluster.hosts]]
-    result = with_restarts(launcher, cluster.restarts, lambda: _Attempt(cluster, launcher, nodes))
+    restarts = 0 if cluster.min_hosts else cluster.restarts  # The hosts then restart by themselves.
+    result = with_restarts(launcher, restarts, lambda: _Attempt(cluster, launcher, nodes))
     return dataclasses.replace(result, report=f"{result.report} on {nodes[0]}")
 
 
@@ -49,12 +52,16 @@ def command_for(cluster: "SshConfig", node: str) -> list[str]:
     python = cluster.python or sys.executable
     if python.startswith("~/"):
         python = f".{python[1:]}"  # A login starts at home, and a quoted `~` would stay as it is.
+    command = f"exec {shlex.quote(python)} -uP -m isotrain.cli.ssh_host"
+    if cluster.setup:  # `module` and `conda` are defined only in a login shell.
+        script = "\n".join([*setup_lines(cluster.setup), command])
+        command = f"exec bash -lc {shlex.quote(script)}"
     keepalive = math.ceil(cluster.timeout / 3)
     return [
         *_ssh(cluster),
         *("-T", "-o", "BatchMode=yes", "-o", f"ConnectTimeout={min(3 * keepalive, 60)}"),
         *("-o", f"ServerAliveInterval={keepalive}", "-o", "ServerAliveCountMax=3"),
-        *("--", node, f"exec {shlex.quote(python)} -uP -m isotrain.cli.ssh_host"),
+        *("--", node, command),
     ]
 
 
@@ -136,6 +143,7 @@ class _Attempt:
         self._reported: set[int] = set()  # These hosts have sent their result or their failure.
         self._follower_failures: list[Failure] = []
         self._training = False
+        self._start_again: dict[int, float] = {}  # For each lost host, when to try it next.
 
     def run(self) -> LaunchResult:
         signals = self._launcher.signals
@@ -149,6 +157,10 @@ class _Attempt:
                 self._sessions[0].send({"stop": True})
             if result := self._handle(self._inbox.take()):
                 return result
+            for host, due in list(self._start_again.items()):
+                if due < time.monotonic() and not stop_sent:
+                    del self._start_again[host]
+                    self._start(host, self._port)
             if self._follower_failures:
                 deadline = min(deadline, time.monotonic() + _LEADER_SECONDS)
         raise self._follower_failures[0]
@@ -175,9 +187,19 @@ class _Attempt:
     def _handle(self, event: Event) -> LaunchResult | None:
         host, display = event.get("host", 0), self._launcher.display
         match event["type"]:
-            case "listening":
+            case "listening" if len(self._sessions) == 1:  # With `min_hosts`, the port then stays.
+                self._port = event["port"]
                 for other in range(1, len(self._nodes)):
-                    self._start(other, event["port"])
+                    self._start(other, self._port)
+            case "verdict" if host and self._cluster.min_hosts:
+                self._reported.add(host)  # Host 0 has said why it left.
+            case "closed" if host and self._cluster.min_hosts:
+                if host not in self._reported:
+                    display.note(self._loss(host, event["status"], event["stderr"]).message)
+                self._reported.add(host)
+                self._start_again[host] = time.monotonic() + min(
+                    self._cluster.timeout, _RETRY_SECONDS
+                )
             case "note":
                 display.note(event["text"])
             case "begin":
@@ -208,6 +230,8 @@ class _Attempt:
         lines = [line for line in stderr.splitlines() if line.strip()]
         last_lines = "".join(f"\n  {line}" for line in lines[-20:])
         message = redact(f"ssh to host {host} ({node}) ended with status {status}.{last_lines}")
+        if "cluster.setup: this line failed" in last_lines:
+            return Failure(message, "UserError", final=True)
         if status in (126, 127) or "No module named" in last_lines:
             advice = "Install Isotrain there, and name its Python in cluster.python."
             return Failure(f"{message}\n{advice}", "UserError", final=True)

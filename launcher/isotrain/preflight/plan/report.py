@@ -83,8 +83,10 @@ def _stage(stage: StageCost) -> dict[str, Any]:
     }
 
 
-def as_text(plan: Plan) -> str:
-    sections = [_heading(plan), _memory(plan.given), _summary(plan), plan.notes, _ranking(plan)]
+def as_text(plan: Plan, key_start: str = "") -> str:
+    """`key_start` goes before each key that is proposed."""
+    ranking = _ranking(plan, key_start)
+    sections = [_heading(plan), _memory(plan.given), _summary(plan), plan.notes, ranking]
     return "\n\n".join(text for lines in sections if (text := "\n".join(lines)))
 
 
@@ -143,7 +145,7 @@ def _summary(plan: Plan) -> Iterator[str]:
     )
 
 
-def _ranking(plan: Plan) -> Iterator[str]:
+def _ranking(plan: Plan, key_start: str) -> Iterator[str]:
     if plan.ranked is None:
         return
     if not plan.ranked:
@@ -160,7 +162,7 @@ def _ranking(plan: Plan) -> Iterator[str]:
     names = ["data", "tensor", "pipeline", "zero", "micro", "peak", "within", "between", "bubble"]
     rows = [[*names, "time", "with"], *(_ranking_row(found, best) for found in plan.ranked)]
     yield from format_table(rows, left={len(names) + 1})
-    yield f"\nFor the best, add:\n  {' '.join(best.overrides)}"
+    yield f"\nFor the best, add:\n  {' '.join(key_start + word for word in best.overrides)}"
 
 
 def _ranking_row(found: Ranked, best: Ranked) -> list[str]:

@@ -101,7 +101,7 @@ class TracedModel:
                 "plan for it. Name their class in the model's _no_split_modules."
             )
         self.representatives = representatives(self.stacks)
-        by_decay = parameter_groups(model, self.local_parameters, config.optimizer.weight_decay)
+        by_decay = parameter_groups(model, self.local_parameters, config.optimizer, {})
         group_of = {p: number for number, group in enumerate(by_decay) for p in group["params"]}
         self.weights = {
             p: Weight(p.numel(), p.nbytes, p.requires_grad, group_of.get(p, 0), p in tied)

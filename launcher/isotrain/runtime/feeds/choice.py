@@ -15,7 +15,7 @@ def training_feed(run: Run, data: PreparedData, manifest: dict[str, Any]) -> Fee
     steps = range(run.step + 1, run.steps + 1)
     if data.stream:
         return StreamFeed(run, data, steps, manifest)
-    order = RowOrder.for_training(len(data.train), run.config)
+    order = RowOrder.for_training(data, run.config)
     if run.task.has_rollout:
         return RolloutFeed(run, "train", data.train, order, steps, manifest.get("rollout"))
     return Feed(run, "train", data.train, order, steps)

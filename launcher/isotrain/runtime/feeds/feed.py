@@ -30,7 +30,7 @@ class Feed:
         return next(self._batches)
 
     def metrics(self, step: int) -> dict[str, Any]:
-        return {"epoch": step / self.order.steps_per_epoch}
+        return {"epoch": self.order.taken(step) / self.order.steps_per_epoch}
 
     def state_dict(self) -> dict[str, Any]:
         """The feed's position, for a checkpoint's manifest. For stored rows the step is enough."""

@@ -33,15 +33,19 @@ class RolloutFeed(Feed):
     def batch(self, step: int, save: Callable[[], None] = lambda: None) -> GlobalBatch:
         epoch, indices = self.order.step_rows(step)
         origins = [self.rows.origin(int(index)) for index in indices]
-        if (step - 1) % self.order.repeats == 0:
+        if not origins:  # `data.skip` has taken the whole batch.
+            self._rollout = Rollout([])
+        elif (self.order.taken(step) - 1) % self.order.repeats == 0:
             stored = [self.rows.row(int(index), epoch) for index in indices]
             self._rollout = self._made(stored, Policy(self.run, self.name, step, origins))
-        made, origin = self._rollout.rows, f"made from the batch that starts at {origins[0]}"
-        rows = ListedRows(tuple(made), (origin,) * len(made), self.run.task)
+        made = tuple(self._rollout.rows)
+        named = (row.origin or f"made from the batch that starts at {origins[0]}" for row in made)
+        rows = ListedRows(made, tuple(named), self.run.task)
         return replace(load_made_rows(self.run, rows), rollout=self._rollout)
 
     def state_dict(self) -> dict[str, Any]:
-        return {"rollout": _saved(self._rollout)} if self.run.step % self.order.repeats else {}
+        is_midway = self.order.taken(self.run.step) % self.order.repeats
+        return {"rollout": _saved(self._rollout)} if is_midway else {}
 
     def _made(self, stored: list[Row], policy: Policy) -> Rollout:
         run = self.run
@@ -75,6 +79,7 @@ def _saved(rollout: Rollout) -> dict[str, Any]:
         {
             "input_ids": row.input_ids.tolist(),
             "labels": row.labels.tolist(),
+            "origin": row.origin,
             "segments": list(map(int, row.segments)),
             "values": list(map(float, row.values)),
             "token_values": None if row.token_values is None else row.token_values.tolist(),
@@ -92,6 +97,7 @@ def _loaded(saved: dict[str, Any]) -> Rollout:
             np.array(row["labels"]),
             tuple(row["segments"]),
             tuple(row["values"]),
+            origin=row["origin"],
             token_values=None if row["token_values"] is None else np.array(row["token_values"]),
         )
         for row in saved["rows"]

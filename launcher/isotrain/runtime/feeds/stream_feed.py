@@ -27,9 +27,7 @@ class StreamFeed(Feed):
             log = ShardLog(data.stream.sources, manifest.get("shards", {}))
             options |= {"note": run.note, "log": log}
         self._stream = stream = open_stream(run.config, data, run.description, shapes, **options)
-        # A stream shuffles its own rows.
-        order = RowOrder(len(stream), run.config.train.global_batch, seed=0, shuffle=False)
-        super().__init__(run, "train", stream, order, steps)
+        super().__init__(run, "train", stream, RowOrder.for_training(data, run.config), steps)
 
     def batch(self, step: int, save: Callable[[], None] = lambda: None) -> GlobalBatch:
         failure = self._read_failure()
@@ -54,7 +52,7 @@ class StreamFeed(Feed):
 
     @property
     def _position(self) -> int:
-        return self.run.step * self.order.global_batch
+        return self.order.position(self.run.step)
 
     def _wait_out(self, outage: Outage, save: Callable[[], None]) -> IsotrainError | None:
         """Returns why the rows still cannot be read, or None once they can."""

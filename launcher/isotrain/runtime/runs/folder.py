@@ -14,6 +14,7 @@ from typing import Any
 import yaml
 
 from isotrain.config.former_keys import is_former
+from isotrain.config.user_files import INPUTS, is_input
 from isotrain.config.yaml_file import read_yaml
 from isotrain.runtime.runs import trust
 from isotrain.support.errors import RunFailed, UserError, disk_advice
@@ -21,6 +22,7 @@ from isotrain.support.files import replacing
 
 CONFIG = "config.yaml"
 FORMER_CONFIG = "config-0.1.yaml"  # the original config of a resumed run from Isotrain 0.1
+NO_RUN = Path(os.devnull)  # stands for the folder of a model that is not a run's
 LOCK = ".lock"
 UNFINISHED = ".unfinished"  # It exists from the start of training until model/ is written.
 REFERENCE = ".reference.safetensors"  # Reference log-probabilities, saved before any checkpoint.
@@ -93,7 +95,7 @@ def check(folder: Path) -> None:
     )
 
 
-def begin(folder: Path, config_text: str) -> None:
+def begin(folder: Path, config_text: str, steps: int | None = None) -> None:
     """Write config.yaml, and note that model/ is now behind the training."""
     try:
         (folder / "logs").mkdir(exist_ok=True)
@@ -104,7 +106,7 @@ def begin(folder: Path, config_text: str) -> None:
             file.write(config_text)
             file.flush()
             os.fsync(file.fileno())
-        (folder / UNFINISHED).touch()
+        (folder / UNFINISHED).write_text(json.dumps({"state": "running", "steps": steps}))
         trust.remember(folder / CONFIG)
     except OSError as error:
         with contextlib.suppress(OSError):
@@ -113,6 +115,24 @@ def begin(folder: Path, config_text: str) -> None:
             f"Could not write {folder / CONFIG}: {error.strerror}. "
             f"{disk_advice(error)}, or choose another run.dir."
         ) from None
+
+
+def record_end(folder: Path, state: str, cause: str) -> None:
+    """Note why the run ended before it was finished. A full disk must not hide that cause."""
+    with contextlib.suppress(OSError, ValueError):
+        known = json.loads((folder / UNFINISHED).read_bytes())
+        with replacing(folder / UNFINISHED) as path:
+            path.write_text(json.dumps(known | {"state": state, "cause": cause}))
+
+
+def is_claimed(folder: Path) -> bool:
+    """Whether a launch holds the folder now. A launch that meets this look tries again."""
+    try:
+        with (folder / LOCK).open("rb") as lock:
+            fcntl.flock(lock, fcntl.LOCK_SH | fcntl.LOCK_NB)
+    except OSError as error:
+        return isinstance(error, BlockingIOError)
+    return False
 
 
 def former_values(folder: Path) -> dict[str, Any]:
@@ -167,11 +187,13 @@ def has_run_files(folder: Path) -> bool:
 
 
 def _is_blank(path: Path) -> bool:
-    """A scheduler's logs, and a link to another disk for checkpoints, may come before the run."""
+    """A scheduler's logs, a script's inputs and a link for checkpoints may come before the run."""
     if path.name == "logs" and path.is_dir():
         return all(inner.name == "slurm" for inner in path.iterdir())
     if path.name == "checkpoints" and path.is_dir():
         return all(map(_is_blank, path.iterdir()))
+    if path.name == INPUTS and path.is_dir():
+        return all(is_input(inner.name) for inner in path.iterdir())
     return path.name in _NOT_CONTENT or (path.name == "checkpoints" and path.is_symlink())
 
 

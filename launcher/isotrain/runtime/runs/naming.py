@@ -11,6 +11,7 @@ from isotrain.config import convert
 from isotrain.config.merging import merged
 from isotrain.config.options import Mark
 from isotrain.config.schema import Config
+from isotrain.config.user_files import without_inputs_folder
 from isotrain.runtime.runs.folder import former_values
 from isotrain.runtime.runs.trust import code_in
 from isotrain.support.errors import UserError
@@ -28,8 +29,9 @@ def default_run_dir(config: Config, ending: str = "") -> Path:
 
     The hash leaves out default values, so adding a key to Isotrain does not rename the folder.
     """
-    name = re.sub(r"[^\w.+-]+", "-", convert.run_name(config)).strip("-.")[:80] or "run"
-    folder = _RUNS / f"{name}-{_hash(convert.chosen_meaning(config))}{ending}"
+    name = _name(config)
+    meaning = convert.map_text(convert.chosen_meaning(config), without_inputs_folder)
+    folder = _RUNS / f"{name}-{_hash(meaning)}{ending}"
     if folder.exists():
         return folder
     if (same_command := _RUNS / f"{name}-{_former_hash(config)}{ending}").exists():
@@ -38,6 +40,15 @@ def default_run_dir(config: Config, ending: str = "") -> Path:
         return folder
     others = sorted(_RUNS.glob(f"{name}-{'[0-9a-f]' * 8}"))
     return next((other for other in others if _held_this_meaning(other, config)), folder)
+
+
+def staged_run_dir(config: Config) -> Path:
+    """It has no hash, since the same folder must be found after an edit to one stage."""
+    return _RUNS / f"{_name(config)}-stages"
+
+
+def _name(config: Config) -> str:
+    return re.sub(r"[^\w.+-]+", "-", convert.run_name(config)).strip("-.")[:80] or "run"
 
 
 def _hash(values: dict[str, Any]) -> str:

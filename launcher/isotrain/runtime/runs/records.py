@@ -20,7 +20,9 @@ from isotrain.support.credentials import without_credentials
 from isotrain.support.errors import UserError
 from isotrain.support.quantities import natural_order
 
+STAGES = "stages.json"  # in the folder that holds a recipe's stages
 _SWEEP = "sweep.json"
+_KILLED = "Its launcher was killed, or its machine went down."
 
 
 @dataclass(frozen=True)
@@ -28,11 +30,14 @@ class RunRecord:
     """A run's settings and results, as read from its folder."""
 
     name: str
-    status: str
+    status: str  # running, stopped, failed or finished; a sweep's job may not have started
     # By dotted key, without secrets. It is empty for a sweep's job that never started.
     settings: dict[str, Any]
     metrics: list[dict[str, Any]]
     summary: dict[str, Any]  # empty unless the run is finished
+    dir: Path = Path()
+    steps: int | None = None  # as planned
+    cause: str = ""  # of a failure
 
 
 def mark_of_key(key: str) -> Mark:
@@ -40,18 +45,18 @@ def mark_of_key(key: str) -> Mark:
     return mark_of(_default_config(), key)
 
 
-def read_runs(arguments: Sequence[str]) -> list[RunRecord]:
+def read_runs(arguments: Sequence[str], may_be_none: bool = False) -> list[RunRecord]:
     """Each argument is a run, a sweep, or a folder of those."""
     found: dict[Path, tuple[Path, str | None]] = {}
     problems = []
     for argument in arguments:
         path = read_path(argument)
         try:
-            inside = list(_folders_in(path, depth=2))
+            inside = list(_folders_in(path, depth=3))
         except OSError as error:
             problems.append(f"{argument} cannot be read: {error.strerror}. Check the path.")
             continue
-        if not inside:
+        if not (inside or may_be_none):
             problems.append(
                 f"{argument} holds no run. Give a run's folder, a sweep's, or their parent."
             )
@@ -59,6 +64,8 @@ def read_runs(arguments: Sequence[str]) -> list[RunRecord]:
             found.setdefault(folder.resolve(), (folder, status))
     if problems:
         raise UserError(*problems)
+    if not found:
+        return []
     shared = Path(os.path.commonpath([path.parent for path in found]))
     return [_read(*found[path], str(path.relative_to(shared))) for path in found]
 
@@ -75,7 +82,9 @@ def _folders_in(path: Path, depth: int) -> Iterator[tuple[Path, str | None]]:
         for name, job in jobs.items():
             is_inside = (path / name).resolve().is_relative_to(path.resolve())
             folder = path / (name if is_inside else Path(name).name)
-            yield folder, str(job.get("status")) if isinstance(job, dict) else None
+            status = str(job.get("status")) if isinstance(job, dict) else None
+            stages = list(_folders_in(folder, 1)) if (folder / STAGES).is_file() else []
+            yield from stages or [(folder, status)]
         for name in children:
             if name not in jobs and os.access(path / name, os.R_OK | os.X_OK):
                 yield from _folders_in(path / name, depth - 1)
@@ -83,7 +92,8 @@ def _folders_in(path: Path, depth: int) -> Iterator[tuple[Path, str | None]]:
 
 def _read(folder: Path, in_sweep: str | None, name: str) -> RunRecord:
     if not run_folder.has_run_files(folder):
-        return RunRecord(name, "missing" if in_sweep == "finished" else str(in_sweep), {}, [], {})
+        status = "missing" if in_sweep == "finished" else str(in_sweep)
+        return RunRecord(name, status, {}, [], {}, folder)
     config = read_untyped(without_former_keys(read_yaml(folder / run_folder.CONFIG).values))
     settings = _defaults() | flattened(map_text(config, without_credentials))
     try:
@@ -92,13 +102,16 @@ def _read(folder: Path, in_sweep: str | None, name: str) -> RunRecord:
         raise UserError(f"{error.filename} cannot be read: {error.strerror}.") from None
     # A run that is being extended still has the summary of its earlier end.
     summary = {} if (folder / run_folder.UNFINISHED).exists() else _json(folder / "summary.json")
+    left = _json(folder / run_folder.UNFINISHED)  # It is empty in a run of an earlier release.
+    status, cause = left.get("state", "failed" if in_sweep == "failed" else "stopped"), ""
     if summary:
         status = "finished"
-    elif in_sweep == "failed":
-        status = "failed"
-    else:
-        status = "unfinished"
-    return RunRecord(name, status, settings, metrics, summary)
+    elif run_folder.is_claimed(folder):
+        status = "running"
+    elif status != "stopped":
+        status, cause = "failed", str(left.get("cause", _KILLED if left else ""))
+    steps = summary.get("steps", left.get("steps"))
+    return RunRecord(name, status, settings, metrics, summary, folder, steps, cause)
 
 
 @functools.cache

@@ -53,8 +53,10 @@ def store_description(
 def complete_description(
     folder: Path, description: ModelDescription, data: PreparedData, asked: str | None
 ) -> None:
-    """Add a missing source.json on resume, once the checks have found the model unchanged."""
-    if (stored := folder / _FOLDER).is_dir() and not (stored / _SOURCE).exists():
+    """Add what a branch or an older run lacks, once the checks have found the model unchanged."""
+    if not (stored := folder / _FOLDER).is_dir():
+        store_description(folder, description, data, asked)
+    elif not (stored / _SOURCE).exists():
         with replacing(stored / _SOURCE) as path:
             _write_source(path, description.options, data, asked)
 

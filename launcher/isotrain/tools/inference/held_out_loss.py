@@ -34,11 +34,11 @@ from isotrain.runtime.feeds.choice import evaluation_feed
 from isotrain.runtime.job import FrozenFacts
 from isotrain.runtime.plugin_manager import Plugins
 from isotrain.runtime.run import Run, to_stderr
-from isotrain.runtime.runs.folder import former_values
-from isotrain.runtime.runs.migration import first_model_digest, migrated
+from isotrain.runtime.runs.folder import NO_RUN, former_values
+from isotrain.runtime.runs.migration import first_model_digest
 from isotrain.runtime.runs.stored_description import stored_commits, stored_description
 from isotrain.support.errors import UserError
-from isotrain.tools.inference.loading import open_run
+from isotrain.tools.inference.loading import open_model, settled_for_use
 from isotrain.tools.inference.placement import load_to_fit
 from isotrain.training import evaluation
 from isotrain.training.checkpoint.input_digests import check_files, refuse_changes, stored_digests
@@ -52,7 +52,7 @@ _RESHAPING_OPTIONS = ("columns", "prefix", "prompt_format", "input_separator")
 @cache.in_use()
 def evaluate(folder: Path, config: Config, step: int | None) -> dict[str, Any]:
     """The keys of an evaluating step in metrics.jsonl, and the perplexity."""
-    config = migrated(folder, config if device_type() == "cuda" else without_flash(config))
+    config = settled_for_use(folder, config if device_type() == "cuda" else without_flash(config))
     check_files(folder, config, untrained=config.task.needs_reference)
     plugins = Plugins(config, model_plugins(config))
     description = stored_description(folder, config)
@@ -68,7 +68,7 @@ def evaluate(folder: Path, config: Config, step: int | None) -> dict[str, Any]:
         to_stderr(note)
 
     prepared = _reference_state(folder, model, data) if config.task.needs_reference else {}
-    run = open_run(folder, config, step)
+    run = open_model(folder, config, step, description)
     run.plugins = plugins
     run.frozen_models = {facts.role: FrozenModel(run, facts) for facts in frozen}
     _make_ready(run, model, data)
@@ -111,7 +111,8 @@ def _make_ready(run: Run, model: CheckedModel, data: PreparedData) -> None:
 
 def _reference_state(folder: Path, model: CheckedModel, data: PreparedData) -> dict[str, Any]:
     """The objective's state for these rows. It frees the untrained model that computes it."""
-    run = load_to_fit(folder, model.config, partial(untrained_model, folder, model.config, data))
+    load = partial(untrained_model, folder, model.config, data, model.description)
+    run = load_to_fit(folder, model.config, model.description, load)
     _make_ready(run, model, data)
     feeds = [evaluation_feed(run, name, rows) for name, rows in data.eval.items()]
     run.objective.before_training(feeds)
@@ -131,8 +132,11 @@ def _same_as_trained(folder: Path, frozen: CheckedModel) -> FrozenFacts:
 
 def _check_split(folder: Path, config: Config, data: PreparedData) -> None:
     """If the training files changed, their held-out fraction may hold rows that were trained on."""
+    if folder == NO_RUN:
+        return
     saved = saved_config(folder, flatten(config))
-    is_runs_data = config.data == saved.data and not former_values(folder)
+    is_runs_data = (config.data, config.task) == (saved.data, saved.task)
+    is_runs_data = is_runs_data and not former_values(folder)
     stored = stored_digests(folder).get("evaluation data", data.eval_fingerprint)
     if is_runs_data and held_out_fraction(config.data.eval) and stored != data.eval_fingerprint:
         refuse_changes(folder, config, [inputs_of(config)["training data"]])
@@ -147,7 +151,9 @@ def _held_out_data(
     )
 
     def alone(sources: Any) -> PreparedData:
-        data = dataclasses.replace(config.data, train=sources, eval=None, limit=None, stream=False)
+        data = dataclasses.replace(
+            config.data, train=sources, eval=None, limit=None, stream=False, skip=[]
+        )
         train = dataclasses.replace(config.train, seed=0)  # as for held-out noise in training
         try:
             return prepared(dataclasses.replace(config, data=data, train=train))

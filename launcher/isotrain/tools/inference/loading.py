@@ -1,5 +1,6 @@
-"""Opens a run's model for use."""
+"""Opens a run's model, or any other, for use."""
 
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -9,32 +10,59 @@ from transformers.utils import logging
 
 from isotrain.config.convert import flatten, meaning_differences
 from isotrain.config.schema import Config
+from isotrain.data.survey import surveyed
+from isotrain.model.description import ModelDescription, describe
 from isotrain.model.experts import use_fastest_product
 from isotrain.model.rotary import rotate_by_example
+from isotrain.model.weights import InitialWeights
+from isotrain.preflight.host import device_type, with_precision
 from isotrain.runtime.run import Run
-from isotrain.runtime.runs.folder import has_model, read_summary
+from isotrain.runtime.runs.folder import NO_RUN, has_model, read_summary
+from isotrain.runtime.runs.migration import migrated
 from isotrain.support.errors import UserError
-from isotrain.tools.inference.placement import load_to_fit
+from isotrain.tools.inference import placement
 from isotrain.training.checkpoint.catalog import checkpoint_at, checkpoint_paths
-from isotrain.training.stored_model import saved_config, stored_run, trained_model
+from isotrain.training.stored_model import saved_config, stored_run, trained_model, untrained_model
 
 
-def open_run(folder: Path, config: Config, step: int | None) -> Run:
+def settled_for_use(folder: Path, config: Config) -> Config:
+    """A run's config has what its start settled. For any other model that is done here."""
+    if folder != NO_RUN:
+        return migrated(folder, config)
+    config = with_precision(surveyed(config), device_type())
+    description = describe(config.model, config.task, with_tokenizer=False)
+    untie = InitialWeights(description, config.train.seed).untied_in_files()
+    return replace(config, model=replace(config.model, untie=config.model.untie or untie or None))
+
+
+def open_model(
+    folder: Path, config: Config, step: int | None, description: ModelDescription
+) -> Run:
     """Load the checkpoint of that step, or by default the one that `model/` was made from.
 
-    A run without checkpoints is loaded from `model/` itself.
+    A run without checkpoints is loaded from `model/` itself. Step 0 is the untrained model.
     """
     logging.disable_progress_bar()
-    checkpoint = None if step is None else checkpoint_at(folder, step)
+    if folder == NO_RUN and step:
+        raise UserError(f"--step is for a run, and {config.model.name} is a model. Remove it.")
+    checkpoint = checkpoint_at(folder, step) if step else None
+    load_to_fit = partial(placement.load_to_fit, folder, config, description)
     try:
-        if step is None and has_model(folder) and not checkpoint_paths(folder):
-            run = load_to_fit(folder, config, lambda place: _exported(folder, config, bool(place)))
+        if folder == NO_RUN or step == 0:
+            run = load_to_fit(partial(untrained_model, folder, config, None, description))
+            run.purpose = "use"
+            for note in run.weights.check() if folder == NO_RUN else ():
+                run.note(note)
+        elif step is None and has_model(folder) and not checkpoint_paths(folder):
+            run = load_to_fit(lambda place: _exported(folder, config, bool(place)))
         else:
-            load = partial(trained_model, folder, config, checkpoint=checkpoint)
-            run = load_to_fit(folder, config, lambda place: load(place=place))
+            load = partial(
+                trained_model, folder, config, checkpoint=checkpoint, description=description
+            )
+            run = load_to_fit(lambda place: load(place=place))
     except torch.OutOfMemoryError as error:
         raise UserError(
-            f"The model of {folder} does not fit on the GPUs. A lower cluster.memory_gb keeps more "
+            "The model does not fit on the GPUs. A lower cluster.memory_gb keeps more "
             "of it on the host. Quantised layers need one GPU, so turn their plugin off first."
         ) from error
     if fault := use_fastest_product(run.model, run.device, run.dtype):

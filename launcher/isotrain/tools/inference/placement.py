@@ -9,6 +9,7 @@ from accelerate.hooks import AlignDevicesHook, add_hook_to_module
 from torch import nn
 
 from isotrain.config.schema import Config
+from isotrain.model.description import ModelDescription
 from isotrain.model.skeleton import build_skeleton, transformer_layers
 from isotrain.model.spilling import Spill, spilling
 from isotrain.runtime.plugin_manager import Plugins
@@ -25,9 +26,11 @@ _WITH_GAPS = 1.2
 Budget = tuple[torch.device, int]  # a device, and its bytes for weights
 
 
-def load_to_fit(folder: Path, config: Config, load: Callable[[Spill | None], Run]) -> Run:
+def load_to_fit(
+    folder: Path, config: Config, description: ModelDescription, load: Callable[[Spill | None], Run]
+) -> Run:
     """`load` reads the model onto one device, or with a `Spill` into the host's memory."""
-    empty = stored_run(folder, config, "use")
+    empty = stored_run(folder, config, "use", description=description)
     needed = _bytes(build_skeleton(empty.description, empty.dtype))
     # Quantised layers are made on the device that they stay on.
     stays_whole = Plugins(config, model_plugins(config)).any_has_trait("SHRINKS_WEIGHTS")

@@ -3,6 +3,7 @@
 import hashlib
 import json
 import signal
+from collections import defaultdict
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, NoReturn, cast
@@ -37,6 +38,7 @@ from isotrain.training.checkpoint.plugin_state import decode, encode
 from isotrain.training.checkpoint.reader import CheckpointReader
 from isotrain.training.checkpoint.snapshot import state_key
 from isotrain.training.export.model_folder import export_model
+from isotrain.training.rate_scales import rate_scales
 
 
 def compare_with_plain_loop(job: Job, cache: Path) -> Comparison:
@@ -104,7 +106,7 @@ def _run(config: Config, plugins: Plugins, job: Job, steps: int, folder: Path) -
         samples_folder=job.samples_folder,
     )
     rows, sets, rounded_to = job.data.train, job.data.eval, DTYPES[job.config.train.precision]
-    order = replace(RowOrder.for_training(len(rows), config), shuffle=False)
+    order = replace(RowOrder.for_training(job.data, config), shuffle=False)
     batches = [[rows.row(i) for i in order.step_rows(step)[1]] for step in range(1, steps + 1)]
     held_out = {name: [data.row(i) for i in range(len(data))] for name, data in sets.items()}
 
@@ -184,21 +186,18 @@ def _give_up(*_: object) -> NoReturn:
 
 
 def _optimizer(run: Run, plugins: Plugins) -> torch.optim.Optimizer:
-    options = run.config.optimizer
-    decaying: list[torch.Tensor] = []
-    exempt: list[torch.Tensor] = []
+    options, kinds = run.config.optimizer, defaultdict(list)
+    scales = rate_scales(run.model, options)
     for name, parameter in run.model.named_parameters():
         if parameter.requires_grad:
             module = run.model.get_submodule(name.rpartition(".")[0])
             in_norm = type(module).__name__.endswith("Norm")
-            if parameter.dim() > 1 and not in_norm and not name.endswith("bias"):
-                decaying.append(parameter)
-            else:
-                exempt.append(parameter)
+            decays = parameter.dim() > 1 and not in_norm and not name.endswith("bias")
+            kinds[options.weight_decay if decays else 0.0, scales[name]].append(parameter)
     groups: list[dict[str, Any]] = [
         {"params": group, "weight_decay": decay}
-        for group, decay in ((decaying, options.weight_decay), (exempt, 0.0))
-        if group
+        | ({} if scale == 1 else {"lr": options.lr * scale})
+        for (decay, scale), group in kinds.items()
     ]
     from_plugin = plugins.hook.build_optimizer(groups=groups, run=run)
     return from_plugin or options.reference(options.regroup(groups, run))

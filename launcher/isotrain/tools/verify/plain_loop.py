@@ -86,13 +86,17 @@ def plain_loop(
                 stack.enter_context(context)
             measured = _measure(run, plugins, [batch])
         norm = torch.nn.utils.clip_grad_norm_(trained, run.config.train.clip or float("inf"))
-        optimizer.step()
-        unused = [name for name, weight in run.model.named_parameters() if weight.grad is None]
+        is_skipped = norm > min(plugins.hook.grad_norm_limit(run=run), default=math.inf)
         run.step, rate = step, run.config.optimizer.lr * decay
-        with run.trained.updating(unused):
-            run.config.optimizer.after_update(rate, run)
-            plugins.hook.after_update(rate=rate, run=run)
         metrics = {"step": step, **measured, "grad_norm": norm.item()}
+        if is_skipped:
+            metrics |= {"skipped": True, "skipped_rows": []}
+        else:
+            optimizer.step()
+            unused = [name for name, weight in run.model.named_parameters() if weight.grad is None]
+            with run.trained.updating(unused):
+                run.config.optimizer.after_update(rate, run)
+                plugins.hook.after_update(rate=rate, run=run)
         metrics["lr"] = rate
         batches_done = step / run.task.steps_per_rollout
         metrics["epoch"] = batches_done / math.ceil(len(run.data.train) / size) if run.data else 0.0

@@ -68,7 +68,7 @@ def scale(config: Config, request: Request, scratch: Path) -> Scaled:
         row_tokens = _SHRUNKEN_ROW_TOKENS if shrink else _ROW_TOKENS
         config = _with_shorter_lengths(config, description, row_tokens, notes)
         if shrink:
-            config = _with_smaller_model(config, parameters, notes)
+            config = _with_smaller_model(config, skeleton, parameters, notes)
         for role in sorted(set(config.task.frozen_models) - {REFERENCE}):
             config = with_smaller_frozen(config, role, scratch / role, notes)
     gpus, cluster = torch.cuda.device_count(), config.cluster
@@ -242,7 +242,7 @@ def _with_shorter_lengths(
     return changed(config, changes)
 
 
-def _with_smaller_model(config: Config, parameters: int, notes: list[str]) -> Config:
+def _with_smaller_model(config: Config, skeleton: Any, parameters: int, notes: list[str]) -> Config:
     description = describe(replace(config.model, pretrained=False), config.task)
     parallel = config.parallel
     # One layer more than there are stages makes them unequal.
@@ -256,6 +256,12 @@ def _with_smaller_model(config: Config, parameters: int, notes: list[str]) -> Co
         )
     changes = {"model.config": merged(config.model.config, small.sizes), "model.pretrained": False}
     changes["model.freeze"] = [name for name in config.model.freeze if named_by(small.model, name)]
+    # A pattern for a layer that the small model lacks would be refused.
+    changes["optimizer.lr_scales"] = {
+        pattern: factor
+        for pattern, factor in config.optimizer.lr_scales.items()
+        if named_by(small.model, pattern) or not named_by(skeleton, pattern)
+    }
     for name in plugins_with("HAS_ADAPTER", config):
         if getattr(config.plugins[name], "adapter", None):
             changes[f"plugins.{name}.adapter"] = None

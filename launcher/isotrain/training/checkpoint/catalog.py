@@ -55,7 +55,7 @@ def _same_disk(folder: Path) -> Path:
 def checkpoint_paths(folder: Path) -> list[Path]:
     """Newest first. A step's evaluated checkpoint comes before its unevaluated one."""
     paths = [path for path in (folder / CHECKPOINTS).glob("step-*") if _NAME.fullmatch(path.name)]
-    return sorted(paths, key=lambda path: (-_step_of(path), path.name))
+    return sorted(paths, key=lambda path: (-step_of(path), path.name))
 
 
 def file_record(path: Path) -> dict[str, Any]:
@@ -130,12 +130,12 @@ def newest_checkpoint(folder: Path, warn: Callable[[str], None]) -> Checkpoint |
 def checkpoint_at(folder: Path, step: int) -> Checkpoint:
     paths = checkpoint_paths(folder)
     for path in paths:
-        if _step_of(path) == step:
+        if step_of(path) == step:
             try:
                 return verified_checkpoint(path)
             except Damaged as error:
                 raise UserError(f"{path} is damaged: {error}. Use another step.") from error
-    steps = ", ".join(str(step) for step in sorted({_step_of(path) for path in paths})) or "none"
+    steps = ", ".join(str(step) for step in sorted({step_of(path) for path in paths})) or "none"
     raise UserError(f"{folder} has no checkpoint of step {step}. It has: {steps}.")
 
 
@@ -189,11 +189,11 @@ def prune(folder: Path, keep: int) -> None:
             scheduled += 1
     spare = max(0, keep - len(kept))
     for path in [path for path in paths if path not in kept][spare:]:
-        if _step_of(path) not in chosen:
+        if step_of(path) not in chosen:
             # Rename it first, so that a kill leaves no half-deleted checkpoint to be found.
             doomed = path.rename(staging_folder(folder) / f"old-{path.name}")
             shutil.rmtree(doomed)
 
 
-def _step_of(path: Path) -> int:
+def step_of(path: Path) -> int:
     return int(path.name.split("-")[1])

@@ -9,6 +9,7 @@ from pathlib import Path
 from isotrain.config.content import RunInput, inputs_of
 from isotrain.config.convert import changed, flatten
 from isotrain.config.schema import Config
+from isotrain.config.user_files import file_and_name
 from isotrain.runtime.runs.folder import read_summary
 from isotrain.support.digests import files_digest
 from isotrain.support.errors import UserError
@@ -44,12 +45,15 @@ def with_own_plugin_files(folder: Path, config: Config) -> Config:
 
 
 def check_files(folder: Path, config: Config, untrained: bool = False) -> None:
-    """Refuse to use a run's model if a plugin's file has changed since training.
+    """Refuse to use a run's model if a plugin's or a task's file has changed since training.
 
     Other input files matter only where the `untrained` model is built again.
     """
     found = _changed_files(config, stored_digests(folder))
-    refuse_changes(folder, config, [item for item in found if untrained or _is_plugin_file(item)])
+    used = [item for item in found if (untrained and item.keys) or _is_plugin_file(item)]
+    if named := file_and_name(config.task.name):
+        used += [item for item in found if item.files == named[:1]]
+    refuse_changes(folder, config, used)
 
 
 def refuse_changes(folder: Path, config: Config, inputs: Iterable[RunInput]) -> None:
@@ -73,9 +77,7 @@ def _changed_files(config: Config, stored: Mapping[str, str]) -> list[RunInput]:
     return [
         item
         for item in inputs_of(config).values()
-        if item.keys
-        and item.files
-        and stored.get(item.name) not in (None, files_digest(item.files))
+        if item.files and stored.get(item.name) not in (None, files_digest(item.files))
     ]
 
 

@@ -12,6 +12,7 @@ from transformers import AutoConfig
 from isotrain import UserError
 from isotrain.compose.compose import compose
 from isotrain.model.attention import backends, boundaries, kernels
+from isotrain.preflight.host import with_micro_batch
 from isotrain.preflight.probes import attention_kernel
 from isotrain.preflight.probes.attention_route import check_attention
 from support.reference import Meaning, assert_follows
@@ -62,8 +63,9 @@ def chosen(monkeypatch, seconds, *overrides, longest=4096, wrong=False):
     implementations = {"FA3": activate, "FA4": lambda: __import__("a_missing_package")}
     monkeypatch.setattr(torch_attention._registry, "_FLASH_ATTENTION_IMPLS", implementations)
     monkeypatch.setattr(attention_kernel, "_seconds", lambda *_: seconds[backends.active()])
-    run = SimpleNamespace(config=compose(list(overrides)), attention="varlen", rank=0)
-    vars(run).update(device=CUDA, dtype=torch.bfloat16, phase=print, note=print)
+    config = with_micro_batch(compose(list(overrides)), "cuda")
+    run = SimpleNamespace(config=config, attention="varlen", rank=0)
+    vars(run).update(device=CUDA, dtype=torch.bfloat16, phase=print, note_once=print)
     run.description = SimpleNamespace(config=MODEL)
     attention_kernel.choose_kernel(run, longest)
     return backends.active()

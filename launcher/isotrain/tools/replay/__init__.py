@@ -1,0 +1,1 @@
+"""`isotrain replay`."""

@@ -1,0 +1,1 @@
+"""`isotrain.train` and `isotrain.open_run`, for scripts and notebooks."""
