@@ -23,6 +23,8 @@ from .data.batches.collate import MicroBatch as MicroBatch
 from .data.builtin_shapes import alpaca_row as alpaca_row
 from .data.builtin_shapes import completion_row as completion_row
 from .data.encoder import Encoder as Encoder
+from .data.encoding.cells import list_in as list_in
+from .data.encoding.cells import number_in as number_in
 from .data.rows import IGNORE as IGNORE
 from .data.rows import Rollout as Rollout
 from .data.rows import Row as Row
@@ -36,8 +38,11 @@ from .distributed.splits.shares import LayerShare as LayerShare
 from .launch.host import Launcher as Launcher
 from .launch.host import LaunchResult as LaunchResult
 from .model.attention.boundaries import Boundaries as Boundaries
+from .model.attention.dispatch import MaskStandIn as MaskStandIn
 from .model.authorship import has_third_party_code as has_third_party_code
 from .model.dropout.keyed import DropoutTiles as DropoutTiles
+from .model.dropout.keyed import join_lines as join_lines
+from .model.dropout.keyed import queries_from as queries_from
 from .model.experts import ExpertProjection as ExpertProjection
 from .model.experts import expert_product as expert_product
 from .model.experts import expert_projections as expert_projections

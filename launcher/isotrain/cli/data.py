@@ -65,8 +65,8 @@ def _show(config: Config, flags: argparse.Namespace) -> None:
     from isotrain.data.batches.order import RowOrder
     from isotrain.data.display import describe_counts, describe_row
     from isotrain.data.prepare import open_stream
-    from isotrain.data.survey import surveyed
     from isotrain.model.description import describe
+    from isotrain.model.survey import surveyed
     from isotrain.runtime.plugin_manager import Plugins
 
     config = surveyed(config)

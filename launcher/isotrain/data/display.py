@@ -28,8 +28,11 @@ def _describe_example(example: Row, tokenizer: Any, task: Task) -> str:
         if not names:
             return text
         return _REPEATED.sub(_abbreviated, text) + _printable(names)
-    target = _decoded(labels[labels != IGNORE].tolist(), tokenizer if task.generates else None)
-    return f"input:  {_decoded(ids, tokenizer)}\ntarget: ⟦{target}⟧"
+    if (target := task.describe_labels(labels)) is None:
+        are_tokens = task.generates or task.corrupts
+        target = _decoded(labels[labels != IGNORE].tolist(), tokenizer if are_tokens else None)
+    text = f"input:  {_decoded(ids, tokenizer)}"
+    return f"{text}\ntarget: ⟦{_printable(target)}⟧" if target else text
 
 
 def describe_counts(data: PreparedData) -> list[str]:

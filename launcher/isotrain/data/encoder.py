@@ -63,6 +63,24 @@ class Encoder:
         """The text's token ids, not truncated and without special tokens."""
         return self._tokens(as_text(text, "text"), None)
 
+    @property
+    def frame(self) -> tuple[list[int], list[int]]:
+        """The special tokens that the tokenizer puts before and after a text."""
+        return self._vocabulary.input_frame
+
+    def tokens_with_spans(self, text: str) -> tuple[Ints, Ints]:
+        """As `tokens`, and where in the text each token starts and ends."""
+        if not self._vocabulary.fast:
+            raise UserError("this tokenizer cannot say where its tokens are. Use a fast one.")
+        backend = self._vocabulary.backend_for([text])
+        encoding = backend.encode(as_text(text, "text"), add_special_tokens=False)
+        return _joined(encoding.ids), np.array(encoding.offsets, np.int64).reshape(-1, 2)
+
+    @staticmethod
+    def as_text(value: Any, column: str) -> str:
+        """A column's text. A number counts as it was written, and anything else is refused."""
+        return as_text(value, column)
+
     def text(self, text: str) -> Row:
         """A document for a decoder, ended with EOS and trained throughout."""
         if self.encoder_decoder:

@@ -18,7 +18,7 @@ from isotrain.data.encoding.vocabulary import Vocabulary, tokenizer_identity
 from isotrain.data.findings import EVENTS
 from isotrain.data.images.conflicts import NO_PACKING
 from isotrain.data.images.vision import Vision
-from isotrain.data.rows import PreparedData
+from isotrain.data.rows import Ints, PreparedData
 from isotrain.data.selection import Side, selection
 from isotrain.data.settings import (
     DataSettings,
@@ -75,7 +75,7 @@ def prepare_data(
     seq_len, notes = settle_seq_len(data, model_config, tokenizer)
     settings = settings_for(config, task, model_config, seq_len)
     preparer = preparer_for(config, settings, tokenizer, shapes, None if data.stream else vision)
-    noise = noise_for(data, preparer.vocabulary, seq_len) if task.corrupts else None
+    noise = noise_for(task, data, preparer.vocabulary, seq_len) if task.corrupts else None
     if noise:
         settings = replace(settings, text_length=noise.text_length(seq_len))
 
@@ -175,7 +175,7 @@ def preparer_for(
     code_key = [
         [shape_identity(shape) for shape in (*shapes, *task_shapes)],
         # A plugin from a notebook has no source to read, but its file is named by its content.
-        [Path(s.file).name for s in config.plugins.values() if s.file] if shapes else [],
+        [Path(s.file).name for s in (config.plugins or {}).values() if s.file and shapes],
         [version(package) for package in ("isotrain", "tokenizers", "transformers")],
     ]
     # Packing changes no token. It is in the key only where a plugin's or a task's shape is used,
@@ -312,9 +312,15 @@ def _unit(task: Task) -> str:
     return "record" if task.examples_per_row > 1 else "example"
 
 
+def _firsts(tokenized: Tokenized, task: Task) -> Ints:
+    """The first example of each of the task's units."""
+    joined = tokenized.store.column("joined")
+    return np.flatnonzero(~joined) if task.examples_per_row > 1 else np.arange(len(joined))
+
+
 def _source_notes(tokenized: Tokenized, seq_len: int, task: Task) -> Iterator[str]:
     source, facts, store = tokenized.source, tokenized.facts, tokenized.store
-    held = counted(len(store) // task.examples_per_row, _unit(task))
+    held = counted(len(_firsts(tokenized, task)), _unit(task))
     if len(store.files) > 1:
         held += f" in {len(store.files):,} files"
     shapes = "; ".join(facts["shapes"][:4])
@@ -360,13 +366,13 @@ def _selection_notes(
 def _overlap_notes(train: list[Tokenized], held_out: list[Tokenized], task: Task) -> Iterator[str]:
     def keys(tokenized: Tokenized) -> Any:
         prompts, whole = map(tokenized.store.column, ("prompt_digest", "input_digest"))
-        return np.where(prompts, prompts, whole)[:: task.examples_per_row]
+        return np.where(prompts, prompts, whole)[_firsts(tokenized, task)]
 
     what = "whose prompt is" if task.takes_scores or task.examples_per_row > 1 else "that are"
     for tokenized in held_out:
         seen = np.isin(keys(tokenized), np.concatenate(list(map(keys, train))))
         if seen.any():
-            store, example = tokenized.store.find(int(seen.argmax()) * task.examples_per_row)
+            store, example = tokenized.store.find(int(_firsts(tokenized, task)[seen.argmax()]))
             yield (
                 f"Evaluation {_unit(task)}s {what} also trained on: {seen.sum():,} "
                 f"(the first in {store.origin(example)})."

@@ -87,7 +87,8 @@ def refuse_unusable_options(data: DataConfig, task: Task) -> None:
     for key in ("noise_density", "noise_span"):
         if not task.corrupts and getattr(data, key) != getattr(DataConfig(), key):
             mistakes.append(
-                f"data.{key} is for span corruption, and the task is {task.name}. Remove it."
+                f"data.{key} is for span corruption or masks, and the task is {task.name}. "
+                "Remove it."
             )
     if mistakes:
         raise UserError(*mistakes)

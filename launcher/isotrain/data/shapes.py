@@ -4,6 +4,7 @@ from __future__ import annotations
 
 import functools
 import inspect
+import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
@@ -25,9 +26,11 @@ class Shape:
     """A file whose records have all of `columns` is read with `encode(record, encoder)`.
 
     The record holds `columns` and `optional` under these names, with None for an optional one
-    that is absent. `encode` returns one example, or several, which stay together in one row as
-    its `segments`. With none, the record is left out and counted. It refuses a record with a
-    `UserError`, which is given the file and the line.
+    that is absent. An optional name such as `negative_*` holds the list of the columns
+    `negative_1`, `negative_2` and so on. `encode` returns one example, or several, which stay
+    together in one row as its `segments` where the task's rows can hold several. With none, the
+    record is left out and counted. It refuses a record with a `UserError`, which is given the file
+    and the line.
 
     Its tokens are cached. The key covers the file that defines `encode` and the values that
     `encode` closes over; change `version` when anything else changes the result.
@@ -112,11 +115,15 @@ class Columns:
         """The record's columns that the shape does not take, or that are among its `unread`."""
         read = (name for name in _names(shape) if name not in unread)
         used = {path[0] for name in read if (path := self._path(record, name))}
+        used.update(key for name in shape.optional for key in _numbered(record, name))
         return [str(name) for name in record if name not in used]
 
     def select(self, shape: Shape, record: Record) -> Record:
         selected: Record = {}
         for name in _names(shape):
+            if name.endswith("*"):
+                selected[name] = [record[key] for key in _numbered(record, name)]
+                continue
             path = self._path(record, name)
             if path is None and name in shape.columns:
                 raise UserError(
@@ -154,6 +161,14 @@ class Columns:
             rest = self._find(record[start[0]], inner)
             return start + rest if rest else None
         return None
+
+
+def _numbered(record: Record, name: str) -> list[str]:
+    if not name.endswith("*"):
+        return []
+    pattern = re.escape(name.rstrip("_*")) + r"_?(\d{1,9})"
+    found = ((re.fullmatch(pattern, column_key(str(key))), key) for key in record)
+    return [key for _, key in sorted((int(match[1]), key) for match, key in found if match)]
 
 
 def _names(shape: Shape) -> list[str]:

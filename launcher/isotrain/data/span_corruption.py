@@ -14,6 +14,7 @@ from typing import Any
 import numpy as np
 
 from isotrain.config.sections.data import DataConfig
+from isotrain.config.sections.task import Task
 from isotrain.data.added_tokens import add_tokens_override
 from isotrain.data.encoding.vocabulary import Vocabulary
 from isotrain.data.rows import Ints, Row
@@ -76,10 +77,13 @@ def _partition(total: int, parts: int, *key: int | str) -> list[int]:
     return list(np.diff([0, *np.sort(cuts), total]).tolist())
 
 
-def noise_for(data: DataConfig, vocabulary: Vocabulary | None, seq_len: int) -> Noise:
+def noise_for(task: Task, data: DataConfig, vocabulary: Vocabulary | None, seq_len: int) -> Any:
+    """The task's own noise, which has the public methods of `Noise`, or else T5's."""
+    if vocabulary and (own := task.noise(data, vocabulary.tokenizer, vocabulary.input_frame)):
+        return own
     if vocabulary is None:
         raise UserError(
-            "Span corruption needs a tokenizer's <extra_id_N> tokens, and the model's folder "
+            f"task={task.name} needs a tokenizer's special tokens, and the model's folder "
             "holds no tokenizer. Name one with model.tokenizer=ID_OR_FOLDER."
         )
     known = vocabulary.tokenizer.get_vocab()

@@ -15,6 +15,7 @@ from isotrain.data.encoder import Encoder
 from isotrain.data.encoding.documents import Document, tokenize_documents
 from isotrain.data.encoding.values import is_blank, optional_text
 from isotrain.data.encoding.vocabulary import Vocabulary
+from isotrain.data.files.inputs import as_read_by
 from isotrain.data.files.megatron import TokenFile
 from isotrain.data.files.records import Record, column_key
 from isotrain.data.files.shard_files import ShardFile
@@ -125,6 +126,7 @@ class SourceTokenizer:
         findings = self._findings
         for number, file in enumerate(self._source.inputs):
             findings.place, self._record_number = (number, 1), 0
+            file = as_read_by(self._settings.task, file)
             if isinstance(file, TextInput):
                 self._check_shape(TEXT, file.name)
                 findings.shapes["plain text"] = None
@@ -252,8 +254,10 @@ class SourceTokenizer:
             return self._findings.count("left_out")
         if self._settings.train_on_prompts:
             examples = list(map(self._all_labelled, examples))
+        task = self._settings.task
+        share_a_row = task.aligned or task.examples_per_row > 1
         for number, example in enumerate(examples):
-            self._write(example, place, joined=number > 0)
+            self._write(example, place, joined=share_a_row and number > 0)
         self._count_written()
 
     def _count_written(self) -> None:
@@ -269,7 +273,8 @@ class SourceTokenizer:
     def _check_count(self, shape: Shape, examples: list[Row]) -> None:
         task, count = self._settings.task, len(examples)
         if task.takes_scores or task.takes_tokens or task.examples_per_row > 1:
-            if count not in (0, task.examples_per_row):
+            is_fewer = task.takes_batch and count < task.examples_per_row
+            if count not in (0, task.examples_per_row) and not is_fewer:
                 raise UserError(
                     f"the shape {shape.name} gives {counted(count, 'example')}, and "
                     f"task={task.name} takes {task.examples_per_row} from each record."
@@ -278,10 +283,10 @@ class SourceTokenizer:
             raise UserError(
                 f"the shape {shape.name} keeps several examples with images in one row."
             )
-        elif count > 1 and (self._settings.pack or not task.aligned):
+        elif count > 1 and self._settings.pack:
             raise UserError(
                 f"the shape {shape.name} keeps several examples in one row, which "
-                "needs a decoder and data.pack=false."
+                "needs data.pack=false."
             )
 
     def _encode(self, shape: Shape, record: Record) -> list[Row]:

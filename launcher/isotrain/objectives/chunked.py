@@ -105,7 +105,7 @@ class ChunkedLoss:
         layer, inputs, targets = self.model.get_output_embeddings(), batch.inputs, batch.labels
         if self.task.aligned:
             targets = next_labels(batch)
-        else:
+        elif self.task.encoder_decoder:
             inputs = {**inputs, "decoder_input_ids": self._decoder_inputs(targets)}
         losses: list[Tensor] = []
 

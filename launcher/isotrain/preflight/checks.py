@@ -64,7 +64,7 @@ class CheckedModel:
         """Why the model cannot run with this config and these plugins, whatever the rows are."""
         config, description, task = self.config, self.description, self.description.task
         found = split_problems(self, config) + plugins.model_problems(self.skeleton, config)
-        if config.train.micro_tokens and not task.aligned:
+        if config.train.micro_tokens and task.encoder_decoder:
             found.append(
                 f"train.micro_tokens needs a label for each token, which task={task.name} does not "
                 "have. Use train.micro_batch."

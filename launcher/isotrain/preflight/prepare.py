@@ -11,13 +11,13 @@ from isotrain.config.content import file_digests, inputs_of
 from isotrain.config.schema import Config
 from isotrain.data.batches.order import RowOrder
 from isotrain.data.rows import PreparedData
-from isotrain.data.survey import surveyed
 from isotrain.distributed.deepspeed.settings import check_settings
 from isotrain.model.description import ModelDescription, describe
 from isotrain.model.frozen import REFERENCE
 from isotrain.model.hub import model_file
 from isotrain.model.identity import model_digest
 from isotrain.model.labels import shifts_labels
+from isotrain.model.survey import surveyed
 from isotrain.model.weights import InitialWeights
 from isotrain.preflight import host, resume
 from isotrain.preflight.branch import Parent
@@ -150,8 +150,8 @@ def _check(config: Config, folder: Path, device: host.Device, resumes: bool) -> 
     problems = [*host.check_machine(config, device), *check_settings(config)]
     try:
         commits = stored_commits(folder) if resumes else {}
-        config = surveyed(config, commits)
         options = pinned_to_commit(folder, config.model) if resumes else config.model
+        config = surveyed(config, commits, options)
         description = describe(options, config.task)
         model = try_model(config, description, device)
         plugins, stood_down = active_plugins(config, model.facts, problems, model.probe)

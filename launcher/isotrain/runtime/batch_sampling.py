@@ -47,7 +47,7 @@ def batch_samples(
     """This rank's samples, by number."""
     grid = run.grid
     groups = [list(same) for _, same in groupby(lines, lambda line: line.request.prompt_ids)]
-    if run.config.train.exact:  # Rounding depends on the batch, so the batches must not vary.
+    if run.keeps_shapes:
         most_lines = batch or _FIXED_LINES
         size = max(1, most_lines // max(map(len, groups)))
         shares = [groups[start : start + size] for start in range(0, len(groups), size)]

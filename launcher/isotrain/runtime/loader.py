@@ -32,6 +32,7 @@ class GlobalBatch:
     micro_batches: list[MicroBatch]
     positions: list[list[int]]  # for each micro-batch, its rows' positions in `indices`
     rollout: Rollout | None = None  # if the task made the rows
+    epoch: int = 0
 
 
 @dataclass(frozen=True)
@@ -69,7 +70,8 @@ class Loader:
             micro_batches.append(replace(collated, examples=tuple(examples)))
         targets = int(self.rows.targets(indices).sum())
         positions = [[share[number] for number in group] for group in groups]
-        return GlobalBatch(self.rows, indices, targets, sum(lengths), micro_batches, positions)
+        counts = targets, sum(lengths)
+        return GlobalBatch(self.rows, indices, *counts, micro_batches, positions, epoch=epoch)
 
     def ahead(self, requests: Iterable[tuple[int, Ints]]) -> Iterator[GlobalBatch]:
         """Yield a batch for each (epoch, rows). The next ones load while the caller works."""
@@ -108,7 +110,7 @@ class Loader:
 
     def _padded_length(self, row: Row) -> int:
         if self.examples_per_row > 1 and not self.joined:
-            return self.examples_per_row * max(row.segments)
+            return max(len(row.input_ids), len(row.segments) * max(row.segments, default=0))
         return len(row.input_ids)
 
     def _groups(self, lengths: list[int], most_rows: int) -> list[list[int]]:

@@ -100,6 +100,11 @@ class Run:
     def dtype(self) -> torch.dtype:
         return DTYPES.get(self.config.train.precision, torch.float32)
 
+    @property
+    def keeps_shapes(self) -> bool:
+        """Whether each row must be computed in the same shapes, and so rounded alike, anywhere."""
+        return self.config.train.exact
+
     @cached_property
     def description(self) -> ModelDescription:
         return self.describe()
@@ -140,7 +145,7 @@ class Run:
         # blank one. That changes a row's shape and rounding, so `train.exact` always adds it.
         collective = self.world_size > 1 and (parallel.zero == 3 or self.config.model.train_towers)
         trains_on_images = bool(self.purpose == "train" and self.data and self.data.image_tokens)
-        always = trains_on_images and (collective or self.config.train.exact)
+        always = trains_on_images and (collective or self.keeps_shapes)
         vision = self.description.vision
         has_types = getattr(self.description.config, "type_vocab_size", 0) > 1
         if has_types and "token_type_ids" in getattr(self.tokenizer, "model_input_names", ()):

@@ -65,7 +65,7 @@ def check_model_change(
         size = model.config.get_text_config().vocab_size
         ids = torch.arange(3, 45, device=device).view(2, -1) % size
         if model.get_output_embeddings() is None:  # its labels are not tokens
-            loss = model(input_ids=ids, use_cache=False).logits.square().mean()
+            loss = model(input_ids=ids, use_cache=False)[0].square().mean()
         else:
             loss = model(input_ids=ids, labels=ids, use_cache=False).loss
         trained = [parameter for parameter in model.parameters() if parameter.requires_grad]

@@ -4,6 +4,7 @@ from __future__ import annotations
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from itertools import product
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
 from isotrain import Task, option
@@ -17,13 +18,16 @@ _PROBLEM_TYPES = {
     "single": "single_label_classification",
     "multi": "multi_label_classification",
     "number": "regression",
+    "binary": "multi_label_classification",
 }
 
 
 @dataclass(frozen=True)
 class Classify(Task):
-    problem: Literal["auto", "single", "multi", "number"] = option(
-        "auto", "`auto` is `multi` for lists of labels, and `number` where some have a fraction."
+    problem: Literal["auto", "single", "multi", "number", "binary"] = option(
+        "auto",
+        "`auto` is `multi` for lists of labels, and `number` where some have a fraction. "
+        "`binary` has one output for yes or no, as a reranker does.",
     )
     labels: list[str] | None = option(
         None, "The names, which whole numbers count into. Default: the training data's, sorted."
@@ -40,27 +44,27 @@ class Classify(Task):
     goals: ClassVar = {"accuracy": "max", "f1": "max", "mae": "min"}
 
     def check(self, config: Config) -> list[str]:
-        if self.labels is not None and self.problem == "number":
-            return ["task.problem=number has no labels. Remove task.labels."]
+        if self.labels is not None and self.problem in ("number", "binary"):
+            return [f"task.problem={self.problem} has no labels. Remove task.labels."]
         labels = self.labels
         if labels is not None and (len(labels) < 2 or len(set(labels)) < len(labels)):
             return ["task.labels needs two names or more, each given once."]
-        if (self.flags or self.separator) and self.problem in ("single", "number"):
+        if (self.flags or self.separator) and self.problem in ("single", "number", "binary"):
             return [f"task.flags and task.separator are for lists, and not for {self.problem}."]
         return []
 
     def surveyed(self, records: Iterator[dict[str, Any]]) -> Task:
         from isotrain_plugins.classify.survey import survey
 
-        if self.labels and self.problem == "single":
+        if self.problem == "binary" or (self.labels and self.problem == "single"):
             return self
         return survey(self, records)
 
     @property
     def names(self) -> list[str]:
         """The head's outputs. `plan` reads no data, so it assumes two labels if none are given."""
-        if self.problem == "number":
-            return ["number"]
+        if self.problem in ("number", "binary"):
+            return ["number" if self.problem == "number" else "yes"]
         return self.labels or ["0", "1"]
 
     def model_class(self) -> Any:
@@ -83,16 +87,14 @@ class Classify(Task):
         for name in COLUMNS:
             encode = Reader(self, ("text", "text_pair"), name).encode
             shapes.append(Shape("labelled text", ("text", name), encode, ("text_pair",)))
-        for pair in PAIRS:
-            shapes.append(
-                Shape("labelled pair", (*pair, "label"), Reader(self, pair, "label").encode)
-            )
+        for pair, name in product(PAIRS, ("label", "score")):
+            shapes.append(Shape("labelled pair", (*pair, name), Reader(self, pair, name).encode))
         return shapes
 
     def trial_row(self, row: Row) -> Row:
         count = len(self.names) if self.problem == "multi" else 1
         labels = (row.labels[:1] % 2).repeat(count)
-        if self.problem in ("multi", "number"):
+        if self.problem in ("multi", "number", "binary"):
             labels = labels.astype("float32")
         return replace(row, labels=labels, values=(0.0,) * count)
 
@@ -105,7 +107,7 @@ class Classify(Task):
         if self.problem == "number":
             errors = logits - values
             return {"loss": errors.square().sum(), "mae": errors.abs().sum()}
-        if self.problem == "multi":
+        if self.problem in ("multi", "binary"):
             losses = F.binary_cross_entropy_with_logits(logits, values, reduction="none").mean(1)
             actual, predicted = values > 0.5, logits > 0
         else:

@@ -7,11 +7,17 @@ from typing import Any
 
 import numpy as np
 
-from isotrain import Encoder, Row, UserError
+from isotrain import Encoder, Row, UserError, list_in, number_in
 from isotrain_plugins.classify import Classify, spelling
 
 COLUMNS = ("label", "labels")
-PAIRS = (("premise", "hypothesis"), ("sentence1", "sentence2"), ("question1", "question2"))
+PAIRS = (
+    ("premise", "hypothesis"),
+    ("sentence1", "sentence2"),
+    ("question1", "question2"),
+    *(("query", name) for name in ("document", "passage", "answer", "response")),
+    ("question", "answer"),
+)
 _DECIMAL_MARKS = {"auto": "auto", "point": ".", "comma": ","}
 
 
@@ -24,14 +30,16 @@ class Reader:
     def encode(self, record: dict[str, Any], encoder: Encoder) -> Row:
         """The labels go in `Row.values`. `Row.labels` is a dummy that counts as one target."""
         task, value = self.task, record[self.column]
-        items = spelling.list_in(value, task.separator)
+        items = list_in(value, task.separator)
         if items is not None and task.problem != "multi":
             raise UserError(f'"{self.column}" is a list, which needs task.problem=multi.')
-        among = "" if task.problem == "number" else f", with the labels {self._listed}"
+        among = "" if task.problem in ("number", "binary") else f", with the labels {self._listed}"
         encoder.note(f"read as task.problem={task.problem}{among}")
         values: Any
         if task.problem == "number":
             values = [self._number(value)]
+        elif task.problem == "binary":
+            values = [self._chance(value)]
         elif task.flags:
             values = self._flags(items or [])
         elif task.problem == "multi":
@@ -42,12 +50,22 @@ class Reader:
         return Row(ids, np.zeros(1, np.int64), values=values)
 
     def _number(self, value: Any) -> float:
-        if (number := spelling.number_in(value, _DECIMAL_MARKS[self.task.decimal])) is None:
+        if (number := number_in(value, _DECIMAL_MARKS[self.task.decimal])) is None:
             raise UserError(
                 f'"{self.column}" must be a number such as 1234.5, and is {value!r:.40}. If the '
                 "labels are names, set task.problem=single."
             )
         return number
+
+    def _chance(self, value: Any) -> float:
+        number = number_in(value, _DECIMAL_MARKS[self.task.decimal])
+        chance = spelling.TRUTHS.get(spelling.folded(spelling.name_of(value)), number)
+        if chance is None or not 0 <= chance <= 1:
+            raise UserError(
+                f'"{self.column}" must be yes, no or a number from 0 to 1, and is {value!r:.40}. '
+                "For other scores, set task.problem=number."
+            )
+        return float(chance)
 
     def _flags(self, items: list[Any]) -> list[float]:
         if len(flags := spelling.flags_in(items) or []) != len(self._indices):

@@ -7,7 +7,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field, replace
 from typing import Any
 
-from isotrain import UserError
+from isotrain import UserError, list_in, number_in
 from isotrain_plugins.classify import Classify, spelling
 from isotrain_plugins.classify.labels import COLUMNS
 
@@ -58,9 +58,9 @@ def survey(task: Classify, records: Iterable[dict[str, Any]]) -> Classify:
 def _read(task: Classify, records: Iterable[dict[str, Any]]) -> _Seen:
     seen = _Seen()
     for record in records:
-        value = next(record[column] for column in COLUMNS if column in record)
+        value = next(record[column] for column in (*COLUMNS, "score") if column in record)
         with suppress(UserError):  # Tokenizing reports a bad label, with its line number.
-            if (items := spelling.list_in(value, task.separator)) is not None:
+            if (items := list_in(value, task.separator)) is not None:
                 seen.flag_counts.add(len(spelling.flags_in(items) or ()))
             seen.names.update(map(spelling.name_of, [value] if items is None else items))
         if spelling.has_either_mark(value):
@@ -81,7 +81,7 @@ def _refuse_codes(names: list[str]) -> None:
     """Refuse labels that may only look like numbers: 1.1 beside 1.10, or a list such as 3,4."""
     by_number = defaultdict(list)
     for name in names:
-        by_number[spelling.number_in(name)].append(name)
+        by_number[number_in(name)].append(name)
     for number, alike in by_number.items():
         if number is not None and not number.is_integer() and len(alike) > 1:
             raise UserError(
@@ -100,7 +100,7 @@ def _refuse_either_mark(seen: _Seen) -> None:
     """Refuse a label such as 1,200, unless another label shows that its mark begins a fraction."""
     others = [name for name in seen.names if not spelling.has_either_mark(name)]
     for mark, example in seen.either_mark.items():
-        if not any(mark in name and spelling.number_in(name, mark) is not None for name in others):
+        if not any(mark in name and number_in(name, mark) is not None for name in others):
             raise UserError(
                 f"data.train has the label {example}, which is {example.replace(mark, '')} or "
                 f"{float(example.replace(mark, '.')):g}. Say which mark begins the fraction, with "
@@ -137,6 +137,6 @@ def _classes(counts: Counter[str]) -> list[str]:
         )
     if truths:
         return [chosen[False], chosen[True]]
-    numbers = {name: spelling.number_in(name, ".") for name in chosen.values()}
+    numbers = {name: number_in(name, ".") for name in chosen.values()}
     numeric = None not in numbers.values()
     return sorted(numbers, key=lambda name: (numbers[name] if numeric else 0, name))

@@ -53,7 +53,7 @@ def main(arguments: list[str]) -> int:
     if flags.json:
         print(json.dumps(as_json(runs, found), indent=2))
     else:
-        print(for_terminal(runs, found, shutil.get_terminal_size((160, 24)).columns, flags.sort))
+        print(for_terminal(runs, found, shutil.get_terminal_size((200, 24)).columns, flags.sort))
     if flags.html is not None:
         print(f"The page is in {flags.html}", file=sys.stderr)
     return 0

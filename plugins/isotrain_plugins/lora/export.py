@@ -35,7 +35,10 @@ def save_and_merge(model: Any, folder: Path, run: Run) -> nn.Module:
     options = run.config.plugins.lora
     config = peft_config(model, options)
     if task_head(model):
-        config.task_type = "SEQ_CLS"
+        by_token = type(model).__name__.endswith("ForTokenClassification")
+        config.task_type = "TOKEN_CLS" if by_token else "SEQ_CLS"
+    elif not run.task.generates:
+        config.task_type = None
     if stacked:  # PEFT refuses dropout with `target_parameters`, and an export needs none.
         config.target_parameters, config.lora_dropout = list(stacked), 0.0
         endings = {".".join(name.split(".")[-2:]): adapter for name, adapter in stacked.items()}

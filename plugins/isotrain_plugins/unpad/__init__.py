@@ -8,6 +8,8 @@ from typing import TYPE_CHECKING, Any
 from isotrain import NotNeeded, hookimpl
 
 if TYPE_CHECKING:
+    from torch import nn
+
     from isotrain import Config, MicroBatch, ModelFacts, Run
 
 API_VERSION = 1
@@ -21,9 +23,11 @@ _LONGEST_MASKED = 8192  # tokens, for a model that builds a full length x length
 
 
 @hookimpl
-def stand_down(config: Config, facts: ModelFacts) -> str | None:
+def stand_down(config: Config, facts: ModelFacts, probe: Any) -> str | None:
     if facts.encoder_decoder:
         return NotNeeded("an encoder-decoder does not keep the examples of one row apart")
+    if not config.task.aligned:
+        return _why_layers_stay_padded(config, facts, probe)
     if config.task.takes_logits:
         return NotNeeded(f"the loss of task={config.task.name} takes the rows as they are")
     if facts.images:
@@ -39,10 +43,38 @@ def stand_down(config: Config, facts: ModelFacts) -> str | None:
     return None
 
 
+def _why_layers_stay_padded(config: Config, facts: ModelFacts, probe: Any) -> str | None:
+    from isotrain_plugins.unpad.layers import check_layers
+
+    if facts.attention not in (None, "sdpa", "eager"):
+        return NotNeeded(f"it joins an encoder's lines for sdpa and eager, not {facts.attention}")
+    if config.train.compile or config.parallel.sequence:
+        return NotNeeded("train.compile and parallel.sequence need the padded shapes")
+    if facts.model_config.get("output_router_logits"):
+        return NotNeeded("the experts' balance loss needs the padded shapes")
+    if config.plugins.unpad.enabled is not True and facts.third_party_changes:
+        return f"{facts.third_party_changes[0]} may expect one row per example"
+    if probe is None:
+        return None if facts.planning else NotNeeded("no small copy of the model can be tried")
+    check = check_layers(probe)
+    return None if check.ok else NotNeeded(f"this model needs its padding: {check.detail}")
+
+
+@hookimpl
+def transform_model(model: nn.Module, run: Run) -> None:
+    # A plan keeps the padding, since the costliest micro-batch has none to remove.
+    if run.purpose == "train" and not run.task.aligned:
+        from isotrain_plugins.unpad.layers import unpad_layers
+
+        unpad_layers(model, _counts(run))
+
+
 @hookimpl
 def transform_batch(batch: MicroBatch, run: Run) -> MicroBatch | None:
     from isotrain_plugins.unpad.joining import joined
 
+    if not run.task.aligned:
+        return None
     padded, real = batch.labels.numel(), sum(map(sum, batch.segments))
     result = joined(batch, run) if _worth_joining(batch, padded, real, run) else batch
     _counts(run).update(real=real, padded=padded, computed=result.labels.numel())

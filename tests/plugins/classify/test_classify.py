@@ -12,7 +12,7 @@ from isotrain import UserError
 from isotrain.cli.main import main
 from isotrain.compose.compose import compose
 from isotrain.data.prepare import prepare_data
-from isotrain.data.survey import surveyed
+from isotrain.model.survey import surveyed
 from isotrain.testing import LAYOUTS, check_layouts, tiny_run
 from support.corpus import all_rows, save_records, tokenizer_of
 from support.plugin_packages import refusal

@@ -52,10 +52,11 @@ class Task(Member):
     aligned: ClassVar[bool] = True
     # Whether its model reads a source with an encoder, and writes a target with a decoder.
     encoder_decoder: ClassVar[bool] = False
-    # Whether each row is made from a text as it is read, by cutting spans out of it.
+    # Whether each row is made from a text as it is read, by hiding parts of it. See `noise`.
     corrupts: ClassVar[bool] = False
     # How many examples each record gives, such as 2 for a preference pair. No layout separates
     # them, and `data.seq_len` limits each. In a micro-batch each is a sequence, in their order.
+    # With `loss_from_batch` it is the most, and a record may give fewer.
     examples_per_row: ClassVar[int] = 1
     # Whether `loss_from_scores` compares with the untrained model. Its scores are computed before
     # the first step and kept in the checkpoints, so no second model is held.
@@ -75,6 +76,10 @@ class Task(Member):
                 "Use task=seq2seq or task=span_corruption."
             )
         return self
+
+    def completed(self, config: Any, model_file: Callable[[str], Path | None]) -> Any:
+        """The `Config`, with what follows from the model's own files. A missing file gives None."""
+        return config
 
     def surveyed(self, records: Iterator[dict[str, Any]]) -> Task:
         """The task, with the options that follow from the training records filled in.
@@ -98,6 +103,25 @@ class Task(Member):
     def shapes(self) -> Sequence[Any]:
         """The `Shape`s that the task reads in place of the built-in ones, if any."""
         return ()
+
+    def records_in(self, lines: Iterator[str]) -> Iterator[tuple[int, dict[str, Any]]]:
+        """The records of a plain text file, each with its line number, for the task's shapes."""
+        raise NotImplementedError(f"{type(self).__name__} has no records_in method")
+
+    def noise(self, data: Any, tokenizer: Any, frame: tuple[list[int], list[int]]) -> Any:
+        """What a task that `corrupts` does to a text. None means T5's span corruption.
+
+        `frame` has the special tokens before and after an input. docs/writing-a-task.md lists the
+        methods of the dataclass to return.
+        """
+        return None
+
+    def describe_labels(self, labels: Any) -> str | None:
+        """What `isotrain data` shows of one example's labels, if they are not tokens."""
+        return None
+
+    def export(self, folder: Path, run: Any) -> None:
+        """Add files to an exported model's folder. The tokenizer is saved afterwards."""
 
     def check_shape(self, shape: Any, file: str) -> None:
         """Raise a UserError if the task cannot train on a file of this `Shape`."""
@@ -134,6 +158,18 @@ class Task(Member):
     def loss_from_tokens(self, scores: TokenScores) -> Mapping[str, Tensor]:
         """In place of `loss`, where each token's log-probability is enough."""
         raise NotImplementedError(f"{type(self).__name__} has no loss_from_tokens method")
+
+    def loss_from_batch(self, outputs: Tensor, rows: Sequence[Any]) -> Mapping[str, Tensor]:
+        """In place of `loss`, where a row's loss depends on the other rows of the global batch.
+
+        `outputs` has what `logits` gave each example of all the `rows`, in order and in fp32.
+        "loss" has one value for each row, and the other entries are sums for `metrics`.
+        """
+        raise NotImplementedError(f"{type(self).__name__} has no loss_from_batch method")
+
+    def sums_over_set(self, outputs: Tensor, rows: Sequence[Any]) -> Mapping[str, Any]:
+        """With `loss_from_batch`: more sums for `metrics`, from a whole held-out set at once."""
+        return {}
 
     @property
     def logit_temperature(self) -> float:
@@ -203,12 +239,21 @@ class Task(Member):
         return type(self).loss_from_tokens is not Task.loss_from_tokens
 
     @property
+    def takes_batch(self) -> bool:
+        return type(self).loss_from_batch is not Task.loss_from_batch
+
+    @property
+    def reads_lines(self) -> bool:
+        return type(self).records_in is not Task.records_in
+
+    @property
     def has_teacher(self) -> bool:
         return type(self).loss_from_teacher is not Task.loss_from_teacher
 
     @property
     def has_own_loss(self) -> bool:
-        return self.takes_logits or self.takes_scores or self.takes_tokens or self.has_teacher
+        kinds = self.takes_logits, self.takes_scores, self.takes_tokens, self.takes_batch
+        return any(kinds) or self.has_teacher
 
     @property
     def has_baseline(self) -> bool:

@@ -40,10 +40,19 @@ def arrow_records(rows: Iterable[Record], name: str, first: int = 1) -> Records:
 
 
 def without_missing_labels(records: Records, features: dict[str, Any]) -> Records:
-    """Turn a `datasets` ClassLabel's -1 into None. `features` come from `Features.to_dict`."""
+    """Turn a `datasets` ClassLabel's -1 into None, and the numbers of tags into their names.
+
+    `features` come from `Features.to_dict`.
+    """
     kinds = {name: kind for name, kind in features.items() if isinstance(kind, dict)}
     columns = [name for name, kind in kinds.items() if kind.get("_type") == "ClassLabel"]
+    tags = {
+        name: dict(enumerate(names))
+        for name, kind in kinds.items()
+        if name.endswith("tags") and (names := dict(kind.get("feature") or {}).get("names"))
+    }
     for number, record in records:
+        record |= {name: list(map(names.get, record[name] or ())) for name, names in tags.items()}
         yield number, record | {name: None for name in columns if record.get(name) == -1}
 
 

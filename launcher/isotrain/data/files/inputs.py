@@ -4,7 +4,9 @@ import json
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path, PurePath
+from typing import Any
 
+from isotrain.config.sections.task import Task
 from isotrain.data.files.columnar import parquet_records
 from isotrain.data.files.decoding import (
     BLOCK,
@@ -21,7 +23,7 @@ from isotrain.support.digests import digest_of, file_digest
 from isotrain.support.errors import UserError
 
 FORMATS = {
-    **dict.fromkeys((".txt", ".text", ".md", ".rst"), "text"),
+    **dict.fromkeys((".txt", ".text", ".md", ".rst", ".conll", ".conllu"), "text"),
     **dict.fromkeys((".json", ".jsonl", ".ndjson"), "json"),
     **dict.fromkeys((".parquet", ".pq"), "parquet"),
     ".csv": "csv",
@@ -95,6 +97,21 @@ class RecordFile(_File):
                 yield from json_records(text, self.name, is_header)
         else:
             yield from table_records(self.path, encoding, is_header, remark)
+
+
+@dataclass(frozen=True)
+class _TaskRecords(_File):
+    task: Task
+
+    def records(self, is_header: IsHeader, remark: Remark, skip: Skip | None = None) -> Records:
+        with open_text(self.path, find_encoding(self.path, self.encoding, remark)) as text:
+            yield from self.task.records_in(lines_of(text, self.name))
+
+
+def as_read_by(task: Task, file: Any) -> Any:
+    """A text file holds records for a task that can find them in its lines."""
+    is_records = task.reads_lines and isinstance(file, TextFile)
+    return _TaskRecords(**vars(file), task=task) if is_records else file
 
 
 def file_input(path: Path, format: str, encoding: str | None) -> TextFile | RecordFile:

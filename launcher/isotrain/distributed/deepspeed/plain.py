@@ -60,10 +60,11 @@ class PlainEngine(Engine):
         return StepResult(total.item(), norm, retry)
 
     @torch.no_grad()
-    def evaluate(self, batches: Sequence[MicroBatch]) -> float:
+    def evaluate(self, batches: Sequence[MicroBatch], dropout: bool = False) -> float:
+        """With `dropout`, the passes are those of training, but for their gradients."""
         engine = self.deepspeed
-        if engine.module.training:
-            engine.eval()
+        if engine.module.training != dropout:
+            engine.train() if dropout else engine.eval()
         losses = [self._loss(engine, batch.to(self._run.device)) for batch in batches]
         return sum(torch.stack(losses).tolist())
 

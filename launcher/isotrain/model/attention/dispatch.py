@@ -5,6 +5,7 @@ Inside `with_boundaries` a plainly causal mask comes back as `Boundaries`, which
 functions then take. Any other mask, and any other call of a model, stays as transformers has it.
 """
 
+from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -49,6 +50,14 @@ def attention_replaced(attend: Forward) -> Iterator[None]:
         yield
     finally:
         _replacement.reset(token)
+
+
+class MaskStandIn(ABC):
+    """A plugin may give a layer this in place of its sdpa or eager mask, to decide the calls."""
+
+    @abstractmethod
+    def attend(self, stock: Forward, query: Tensor, key: Tensor, value: Tensor) -> Tensor:
+        """`stock` takes these three and a mask. The result is (rows, positions, heads, width)."""
 
 
 def is_flash(implementation: str | None) -> bool:
@@ -137,9 +146,13 @@ def _repeats_keys(boundaries: Boundaries) -> bool:
 
 def _attend(stock: Forward, eager: bool, module: nn.Module, *args: Any, **options: Any) -> Any:
     mask = args[3] if len(args) > 3 else options.get("attention_mask")
-    if not isinstance(mask, Boundaries):
+    if not isinstance(mask, Boundaries | MaskStandIn):
         return stock(module, *args, **options)
     options.pop("attention_mask", None)
+    if isinstance(mask, MaskStandIn):
+        return mask.attend(
+            lambda *parts: stock(module, *parts, *args[4:], **options)[0], *args[:3]
+        ), None
 
     def whole(module: nn.Module, query: Tensor, key: Tensor, value: Tensor, options: Any) -> Tensor:
         return _within(mask, stock, eager, module, query, key, value, args[4:], options)

@@ -22,7 +22,7 @@ from isotrain.support.randomness import seed_of
 SHARE = "_isotrain_dropout_share"  # the attribute under which a split leaves a module's `Share`
 
 _STOCK_DROPOUT, _STOCK_ATTENTION = F.dropout, F.scaled_dot_product_attention
-_first_query: ContextVar[int | None] = ContextVar("first_query", default=None)
+_first_query: ContextVar[int | Tensor | None] = ContextVar("first_query", default=None)
 _tile: ContextVar[tuple[int, int] | None] = ContextVar("tile", default=None)
 _heads: ContextVar[tuple[int, int] | None] = ContextVar("heads", default=None)
 _routing: ContextVar[tuple[Tensor, Tensor] | None] = ContextVar("routing", default=None)
@@ -39,6 +39,7 @@ class _PassState:
     module: str = "the model"
     share: Share | None = field(default_factory=Share)  # None where no token has a key
     in_adapter: bool = False  # An adapter's input is never attention scores, even in 4D.
+    padded: Masks | None = None  # the micro-batch's own masks, while its lines are joined
 
 
 _states: dict[int, _PassState] = {}  # by seed, for the present step
@@ -98,9 +99,21 @@ def in_keyed_pass() -> bool:
     return _current_state() is not None
 
 
-def queries_from(first: int) -> AbstractContextManager[None]:
-    """Wraps attention for a block of queries, which starts at this token of the micro-batch."""
+def queries_from(first: int | Tensor) -> AbstractContextManager[None]:
+    """Wraps attention for a block of queries, which starts at this token of the micro-batch.
+
+    For whole examples that are padded to lines, give the number of each line's each token.
+    """
     return _setting(_first_query, first)
+
+
+@torch.compiler.disable
+def join_lines(joined: bool) -> None:
+    """Say that the lines' real tokens lie end to end from here on, or are padded again."""
+    if (state := _current_state()) and (state.padded is not None) != joined:
+        masks, padded = state.padded or state.masks.joined, state.masks if joined else None
+        # The two forms get seeds of their own, so that a recomputation finds the right one.
+        _set_state(replace(state, masks=masks, padded=padded, pass_key=state.pass_key ^ 1))
 
 
 def heads_from(first: int, heads: int) -> AbstractContextManager[None]:

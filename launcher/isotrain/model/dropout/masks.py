@@ -52,6 +52,12 @@ class Masks:
     local_positions: slice = field(default_factory=lambda: slice(None))
     _tables: dict[int, tuple[Tensor, Tensor]] = field(default_factory=dict)
 
+    @functools.cached_property
+    def joined(self) -> "Masks":
+        """The same tokens' masks, for one line that has no padding."""
+        lengths = [length for line in self.segments for length in line]
+        return Masks(self.examples, [lengths], sum(lengths), self.device)
+
     def of_features(self, shape: torch.Size, site: int, share: Share) -> Words | None:
         """Random words for lines, positions and features. None for a shape that is unknown."""
         lines, groups = len(self.segments), share.position_group[1]
@@ -92,7 +98,7 @@ class Masks:
         shape: torch.Size,
         site: int,
         share: Share,
-        first_query: int | None,
+        first_query: int | Tensor | None,
         among: tuple[int, int] | None = None,
     ) -> Words | None:
         """For lines, heads, queries and keys. `first_query` is the token at which a block starts.
@@ -104,6 +110,8 @@ class Masks:
             return None
         if first_query is None:
             tokens, positions = self._table(queries)[0], self._table(keys)[1]
+        elif isinstance(first_query, Tensor):
+            tokens, positions = (table.flatten()[first_query] for table in self._table(self.width))
         else:  # A block's keys end where its queries do.
             tokens, positions = (table.view(lines, -1) for table in self._table(self.width))
             end = first_query + queries

@@ -105,7 +105,7 @@ def confirm_fit(job: Job, run: Run) -> None:
     notes += [f"{key}=auto is {value}." for key, value in chosen.items()]
     if rows_open:
         words = f"{rows}, for rows of up to {job.data.longest:,} tokens"
-        if run.task.aligned:  # otherwise the lengths of the labels are not known ahead
+        if not run.task.encoder_decoder:  # otherwise the lengths of the labels are not known ahead
             run.micro_tokens = rows * job.data.longest
             words += f". Shorter rows share those {run.micro_tokens:,} tokens"
         notes.append(f"train.micro_batch=auto is {words}.")

@@ -37,7 +37,7 @@ def choose_head(
         raise UserError(f"task={task.name} and {owners[0]} both compute the loss. Drop one.")
     if config.train.loss == "model":
         return None, []
-    if task.takes_logits:
+    if task.takes_logits or task.takes_batch:
         owners.append(f"task={task.name}")
     found = f"{owners[0]} computes the loss" if owners else proven_head(probe, task)
     if isinstance(found, Head) and device:

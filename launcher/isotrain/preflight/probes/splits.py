@@ -21,6 +21,14 @@ _DEEP_PROBE = 20_000_000  # parameters; a larger copy would hold up the launch
 def check_split(model: nn.Module, description: ModelDescription, config: Config) -> list[str]:
     """Why this model cannot be split as the config asks."""
     parallel = config.parallel
+    if (
+        description.task.takes_batch
+        and max(parallel.tensor, parallel.pipeline, parallel.expert) > 1
+    ):
+        return [
+            f"task={description.task.name} needs each rank to run the whole model. Use "
+            "parallel.zero to save memory, and 1 for parallel.tensor, pipeline and expert."
+        ]
     if problems := size_problems(model, parallel.tensor, parallel.pipeline):
         return problems
     if parallel.pipeline > 1:

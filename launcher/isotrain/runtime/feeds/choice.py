@@ -24,7 +24,7 @@ def training_feed(run: Run, data: PreparedData, manifest: dict[str, Any]) -> Fee
 def evaluation_feed(run: Run, name: str, rows: Rows) -> Feed:
     """One pass over a held-out set, in its own order."""
     size = run.config.train.global_batch
-    if not (run.task.has_baseline or run.task.has_rollout):
+    if not (run.task.has_baseline or run.task.has_rollout or run.task.takes_batch):
         # No row depends on the others of its batch, so the batch can give every rank some.
         size = max(size, run.grid.by_rows.data_ranks)
     order = RowOrder(len(rows), size, seed=0, shuffle=False)

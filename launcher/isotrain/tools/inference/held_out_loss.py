@@ -91,7 +91,7 @@ class _LocalEngine:
         self._run, self._loss = run, loss
 
     @torch.no_grad()
-    def evaluate(self, batches: Sequence[MicroBatch]) -> float:
+    def evaluate(self, batches: Sequence[MicroBatch], dropout: bool = False) -> float:
         run = self._run
         return sum(float(self._loss(run.model, batch.to(run.device))) for batch in batches)
 

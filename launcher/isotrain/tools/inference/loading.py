@@ -10,10 +10,10 @@ from transformers.utils import logging
 
 from isotrain.config.convert import flatten, meaning_differences
 from isotrain.config.schema import Config
-from isotrain.data.survey import surveyed
 from isotrain.model.description import ModelDescription, describe
 from isotrain.model.experts import use_fastest_product
 from isotrain.model.rotary import rotate_by_example
+from isotrain.model.survey import surveyed
 from isotrain.model.weights import InitialWeights
 from isotrain.preflight.host import device_type, with_precision
 from isotrain.runtime.run import Run

@@ -33,7 +33,7 @@ class ReplayLoop(Loop):
             metrics = self.take_step(step, self._batch(step))
             self._after_step(metrics | {"step_seconds": time.perf_counter() - started})
         batch = self._batch(self.last)
-        # The real step comes first, since measuring moves the scales of an exact run's sums.
+        # The real step comes first, since measuring moves the scales of fixed-point sums.
         before = {name: run.trained.whole(name).cpu() for name in run.trained.shapes}
         metrics = self.take_step(self.last, batch)
         with run.trained.updating():

@@ -7,7 +7,7 @@ import json
 import math
 import time
 from collections import defaultdict
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass, replace
 from itertools import accumulate, islice, pairwise
@@ -38,6 +38,7 @@ class _Batch:
     baseline_rows: list[Row]
     baseline_reference: list[torch.Tensor]
     rollout: Rollout | None = None
+    set_name: str = ""  # of a held-out set
 
 
 class _ReplayingPolicy(Policy):
@@ -70,7 +71,10 @@ def plain_loop(
     peaks = [group["lr"] for group in optimizer.param_groups]
     size = run.config.train.global_batch
     sets = {
-        name: [_with_reference(run, rows[at : at + size]) for at in range(0, len(rows), size)]
+        name: [
+            replace(_with_reference(run, rows[at : at + size]), set_name=name)
+            for at in range(0, len(rows), size)
+        ]
         for name, rows in held_out.items()
     }
     for step, stored in enumerate([_with_reference(run, rows) for rows in batches], 1):
@@ -135,7 +139,10 @@ def _measure(run: Run, plugins: Plugins, batches: list[_Batch]) -> dict[str, Any
         chosen = sum(rollout.denominator or 0 for rollout in rollouts)
     denominator = (task.denominator(len(rows), tokens) if chosen is None else chosen) or 1
     totals: dict[str, Any] = defaultdict(float)
-    if task.takes_scores:
+    each_row: Iterable[Mapping[str, torch.Tensor]]
+    if task.takes_batch:
+        each_row = _batch_sums(run, batches)
+    elif task.takes_scores:
         each_row = (sums for batch in batches for sums in _scored_sums(run, batch))
     elif task.takes_tokens:
         each_row = (_token_sums(run, row, number) for number, row in enumerate(rows))
@@ -176,6 +183,31 @@ def _sums(run: Run, plugins: Plugins, row: Row, number: int) -> Mapping[str, tor
             if aux_loss is not None:
                 loss = loss + weight * aux_loss * _targets(run.task, example)
     return {"loss": loss}
+
+
+def _batch_sums(run: Run, batches: list[_Batch]) -> Iterator[Mapping[str, torch.Tensor]]:
+    """One graph holds the whole global batch, so no gradient is cached."""
+    sets = defaultdict(list)
+    for batch in batches:
+        outputs = torch.cat([_outputs(run, row, number) for number, row in enumerate(batch.rows)])
+        sums = run.task.loss_from_batch(outputs, batch.rows)
+        yield {**sums, "loss": sums["loss"].sum()}
+        if not run.model.training:
+            sets[batch.set_name].append((outputs, batch.rows))
+    for parts in sets.values():
+        whole = torch.cat([outputs for outputs, _ in parts])
+        sums = run.task.sums_over_set(whole, [row for _, rows in parts for row in rows])
+        yield {**sums, "loss": torch.zeros(())}
+
+
+def _outputs(run: Run, row: Row, number: int) -> torch.Tensor:
+    examples, outputs = row.examples(), []
+    for place, example in enumerate(examples):
+        count = len(row.values) // len(examples)
+        example = replace(example, values=row.values[place * count : (place + 1) * count])
+        batch = replace(_as_micro_batch(run, example, number), examples=((number, place),))
+        outputs.append(_logits(run, run.model, batch, example).float())
+    return torch.cat(outputs)
 
 
 def _scored_sums(run: Run, batch: _Batch) -> Iterator[Mapping[str, torch.Tensor]]:
@@ -251,6 +283,9 @@ def _as_micro_batch(run: Run, row: Row, number: int) -> MicroBatch:
     inputs = {"input_ids": pad_sequence(ids, batch_first=True)}
     if not run.task.aligned:
         inputs["attention_mask"] = pad_sequence(list(map(torch.ones_like, ids)), batch_first=True)
+        if (separator := run.collator.separator) is not None:
+            marks = (inputs["input_ids"] == separator).long()
+            inputs["token_type_ids"] = (marks.cumsum(1) > marks) * inputs["attention_mask"]
     elif len(segments[0]) > 1:
         inputs["position_ids"] = torch.cat([torch.arange(length) for length in segments[0]])[None]
     if len(lines) == 1:

@@ -15,7 +15,6 @@ from isotrain.config.schema import Config
 from isotrain.config.sections.cluster import ClusterConfig
 from isotrain.config.sections.training import DEFAULT_MICRO_BATCH
 from isotrain.data.settings import settle_seq_len
-from isotrain.data.survey import surveyed
 from isotrain.model.config_overrides import is_keyed, is_random
 from isotrain.model.description import ModelDescription, describe
 from isotrain.model.freezing import named_by
@@ -23,6 +22,7 @@ from isotrain.model.frozen import REFERENCE
 from isotrain.model.miniature import miniature
 from isotrain.model.moe_aux_loss import SWITCH, takes_aux_loss_by_example
 from isotrain.model.shrink import shorter_lengths
+from isotrain.model.survey import surveyed
 from isotrain.preflight.checks import CheckedModel, try_model
 from isotrain.preflight.host import device_type, with_micro_batch
 from isotrain.preflight.plan.fitting import memory_choices, settings_of, with_choice
@@ -75,7 +75,7 @@ def scale(config: Config, request: Request, scratch: Path) -> Scaled:
     hide_gpus = gpus > 0 and (cluster.devices > gpus or cluster.hosts > 1)
     if hide_gpus:
         notes.append("device: the CPU, since each rank and each host would need its own GPUs")
-    if by_tokens and row_tokens and description.task.aligned:
+    if by_tokens and row_tokens and not description.task.encoder_decoder:
         tokens = 2 * min(row_tokens, config.data.seq_len or row_tokens)
         tokens = min(tokens, config.train.micro_tokens or tokens)
         config = changed(config, {"train.micro_tokens": tokens})

@@ -11,6 +11,7 @@ from isotrain.config.convert import chosen_meaning, escape, map_text, run_name
 from isotrain.config.schema import Config
 from isotrain.config.yaml_file import dump_yaml
 from isotrain.model.config_overrides import ROPE_KEYS
+from isotrain.model.skeleton import task_head
 from isotrain.runtime.run import Run, to_stderr
 from isotrain.runtime.runs.metrics_log import read_metrics
 from isotrain.support.credentials import without_credentials
@@ -78,7 +79,8 @@ def _loading_code(run: Run, folder: str) -> str:
     """Code that loads the adapter. It sets labels and config overrides, which adapters lack."""
     description, text = run.description, run.description.config.get_text_config()
     settings = _resolved(description.options.config, description.config.to_dict())
-    if not run.task.generates:
+    has_head = bool(task_head(run.model))
+    if has_head:
         settings |= {key: getattr(description.config, key) for key in ("id2label", "label2id")}
         settings["ignore_mismatched_sizes"] = True  # The adapter brings the head.
         settings["problem_type"] = description.config.problem_type
@@ -96,7 +98,7 @@ def _loading_code(run: Run, folder: str) -> str:
     ]
     if run.new_token_ids:
         lines.append(f"base.resize_token_embeddings({text.vocab_size})")
-    if not run.task.generates:
+    if has_head:
         lines.append(f"base.config.get_text_config().pad_token_id = {text.pad_token_id!r}")
     return "\n".join([*lines, "model = peft.PeftModel.from_pretrained(base, folder)\n"])
 

@@ -102,6 +102,7 @@ def _save(run: Run, plugins: Plugins, folder: Path) -> None:
             part.tie_word_embeddings = False
     if run.config.run.export == "model":
         run.model.save_pretrained(folder, max_shard_size=_SHARD_SIZE)
+    run.task.export(folder, run)
     export_preprocessing(run.dir, run.tokenizer, folder)
     for path in folder.rglob("*.safetensors"):
         # safetensors writes files that only their owner can read, whatever the umask.
