@@ -8,6 +8,6 @@ task:
 data:
   seq_len: 256
 train:
-  micro_batch: 16
+  micro_tokens: 4096
 optimizer:
   lr: 5e-5

@@ -1,4 +1,4 @@
-# isotrain train recipe=embed data.train=pairs.jsonl
+# isotrain train recipe=embed data.train=queries.jsonl
 # An embedding model from MiniLM. Needs "anchor" and "positive", and a 90 MB download.
 defaults: [base/finetune]
 model:

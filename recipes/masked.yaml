@@ -1,4 +1,4 @@
-# isotrain train recipe=masked data.train=corpus.txt
+# isotrain train recipe=masked data.train=notes.txt
 # DistilBERT goes on pretraining. Needs plain text, and a 270 MB download.
 defaults: [base/finetune]
 model:

@@ -1,4 +1,4 @@
-# isotrain train recipe=rerank data.train=judged.jsonl
+# isotrain train recipe=rerank data.train=relevance.jsonl
 # A cross-encoder from MiniLM. Needs "query", "document" and "label", and a 90 MB download.
 defaults: [base/finetune]
 model:

@@ -9,9 +9,10 @@ import pytest
 
 import isotrain
 from isotrain.cli.main import main
-from isotrain.compose.compose import compose
 from isotrain.compose.library import PARENTS, Library, data_folder
+from isotrain.compose.stages import compose_stages
 from support.corpus import save_records, save_shards
+from support.encoders import save_encoder
 from support.images import save_image_chats, save_image_model
 from support.preferences import JUDGED, PAIRS
 from support.tiny import save_model
@@ -41,6 +42,7 @@ def decoder(model_type, layers, width, inner, heads, groups, vocabulary, **more)
 MODELS = {
     "openai-community/gpt2": {"model_type": "gpt2"},
     "distilbert/distilbert-base-uncased": {"model_type": "distilbert"},
+    "sentence-transformers/all-MiniLM-L6-v2": decoder("bert", 6, 384, 1536, 12, 12, 30522),
     "google-t5/t5-small": {"model_type": "t5", "decoder_start_token_id": 0},
     "HuggingFaceTB/SmolLM2-135M-Instruct": decoder(
         "llama", 30, 576, 1536, 9, 3, 49152, tie_word_embeddings=True
@@ -71,6 +73,11 @@ def command_of(name):
     return [word for word in words[3:] if word != "-m"]
 
 
+def config_of(name):
+    """For a recipe with stages, that of the first."""
+    return compose_stages(command_of(name))[0].config
+
+
 @pytest.fixture(params=RECIPES)
 def name(request, tmp_path, monkeypatch):
     if "optuna" in request.param:
@@ -89,6 +96,11 @@ def write_data(folder):
     files = {"chats": chats, "pairs": pairs, "preferences": PAIRS, "judged": JUDGED}
     files["problems"] = [{"question": ask, "answer": reply.rstrip(".")} for ask, reply in sums]
     files["labelled"] = [{"text": row["completion"], "label": row["label"]} for row in JUDGED]
+    files["queries"] = [{"anchor": ask, "positive": reply} for ask, reply in sums]
+    files["relevance"] = [
+        {"query": ask, "document": reply, "label": len(reply) % 2} for ask, reply in sums
+    ]
+    (folder / "train.conll").write_text("".join(f"ba O\n{n} B-NUMBER\n\n" for n in range(60)))
     for name, rows in files.items():
         save_records(folder / f"{name}.jsonl", rows)
     for number, file in enumerate(("notes.txt", "train.txt", "val.txt")):
@@ -98,13 +110,14 @@ def write_data(folder):
 
 
 def test_the_opening_command_composes(name):
-    assert compose(command_of(name)).run.name == name
+    first = compose_stages(command_of(name))[0]
+    assert first.config.run.name == (f"{name}-{first.name}" if first.name else name)
     assert "Needs" in RECIPES[name].read_text().splitlines()[1]
 
 
 @pytest.mark.slow
 def test_a_shrunken_copy_trains(name, tmp_path):
-    config = compose(command_of(name))
+    config = config_of(name)
     write_data(tmp_path)
     splits = {axis: min(n, 2) for axis, n in config.degrees.items() if axis != "data"}
     devices = max(math.prod(splits.values()), min(config.cluster.devices, 2))
@@ -116,6 +129,8 @@ def test_a_shrunken_copy_trains(name, tmp_path):
     if config.data.train == "pictures.jsonl":
         smaller += [f"model.name={save_image_model(tmp_path / 'model', 'idefics3')}"]
         smaller += [f"data.train={save_image_chats(tmp_path)}", "data.eval=0.3"]
+    elif config.task.name in ("masked", "tag"):
+        smaller += [f"model.name={save_encoder(tmp_path / 'model', 'distilbert')}"]
     elif config.model.name:
         model_type = MODELS[config.model.name]["model_type"].removeprefix("distil")
         smaller += [f"model.name={save_model(tmp_path / 'model', model_type)}"]
@@ -143,7 +158,7 @@ def test_a_shrunken_copy_trains(name, tmp_path):
 
 @pytest.mark.slow
 def test_the_plan_fits_the_memory_that_the_recipe_names(name, tmp_path, capsys):
-    config = compose(command_of(name))
+    config, last = config_of(name), compose_stages(command_of(name))[-1].name
     words = [word for word in command_of(name) if not word.startswith("data.")]
     models = {
         "model.name": config.model.name,
@@ -159,6 +174,7 @@ def test_the_plan_fits_the_memory_that_the_recipe_names(name, tmp_path, capsys):
     words += (
         [f"cluster.memory_gb={needs[1]}", "--device=cuda"] if needs else ["cluster.memory_gb=8"]
     )
+    words += [f"--stage={last}"] if last else []
     assert main(["plan", *words, "--top=0", "--json"]) == 0
     plan = json.loads(capsys.readouterr().out)
     assert plan["fits"] is True, f"{plan['peak_bytes'] / 2**30:.1f} GiB"

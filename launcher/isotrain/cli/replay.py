@@ -16,7 +16,7 @@ from isotrain.support.errors import UserError
 
 _EXAMPLES = """examples:
   isotrain replay runs/chat --step 812
-  isotrain replay runs/chat --step 812 --json plugins.recompute.enabled=true
+  isotrain replay runs/chat --step 812 --json
 """
 _EXCERPT = 400  # characters
 

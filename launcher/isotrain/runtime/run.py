@@ -147,10 +147,17 @@ class Run:
         trains_on_images = bool(self.purpose == "train" and self.data and self.data.image_tokens)
         always = trains_on_images and (collective or self.keeps_shapes)
         vision = self.description.vision
+        collator = replace(collator, separator=self.pair_separator)
+        return replace(collator, vision=vision, pixel_type=self.dtype, always_an_image=always)
+
+    @property
+    def pair_separator(self) -> int | None:
+        """The token after which a pair's second text starts, for a model with token types."""
         has_types = getattr(self.description.config, "type_vocab_size", 0) > 1
         if has_types and "token_type_ids" in getattr(self.tokenizer, "model_input_names", ()):
-            collator = replace(collator, separator=self.tokenizer.sep_token_id)
-        return replace(collator, vision=vision, pixel_type=self.dtype, always_an_image=always)
+            separator: int | None = self.tokenizer.sep_token_id
+            return separator
+        return None
 
     def collate(self, rows: Sequence[Row]) -> MicroBatch:
         """Pad rows into a micro-batch on this run's device."""

@@ -121,7 +121,7 @@ def test_labels_are_found(tmp_path, labels, overrides, problem, names, values):
         (["sport, news", "news, sport"], "", "one name or several"),
         (["$4.50", "$3"], "", "line 1: .* must be a number"),
         (["[0 1 ... 0]", "[1 0 0]"], "", "line 1: numpy has cut this list"),
-        (["a", "b", {"a": 1}], "", "line 3: the label is an object"),
+        (["a", "b", {"a": 1}], "", "line 3: a value is an object"),
         (["a", ["b"]], "task.problem=single", "line 2: .* needs task.problem=multi"),
         ([0.5, "nan"], "task.problem=number", "line 2: .* must be a number"),
         ([0.5, 3, "n/a"], "", "line 3: .* must be a number"),

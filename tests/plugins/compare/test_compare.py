@@ -40,8 +40,9 @@ def write_run(folder, *overrides, losses=(3.0, 1.0, 2.0), finished=True, plugins
 
 
 @pytest.fixture
-def compare(capsys):
+def compare(capsys, monkeypatch):
     """Gives each printed line as its cells."""
+    monkeypatch.setenv("COLUMNS", "200")
 
     def run(*arguments):
         capsys.readouterr()

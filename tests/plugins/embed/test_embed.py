@@ -8,6 +8,7 @@ import torch
 
 import isotrain
 from isotrain import Row
+from isotrain.cli.main import main
 from isotrain.testing import check_layouts
 from isotrain_plugins.embed import Embed, losses
 from isotrain_plugins.embed.pooling import pooled
@@ -228,9 +229,12 @@ def test_an_adapter_alone_gives_the_merged_vectors(base, uneven, tmp_path):
 
 
 def test_a_plan_follows_the_micro_batch_and_not_the_global_one(base, capsys):
-    words = "plan", "task=embed", f"model.name={base}", "train.micro_batch=4"
-    small, large = (command(capsys, *words, f"train.global_batch={n}")[0] for n in (32, 1024))
-    assert small["peak_bytes"] == large["peak_bytes"] > 0
+    def peak(*words):
+        assert main(["plan", "--json", "task=embed", f"model.name={base}", *words]) == 0
+        return json.loads(capsys.readouterr().out)["peak_bytes"]
+
+    small, large = (peak("train.micro_batch=4", f"train.global_batch={n}") for n in (32, 1024))
+    assert small == large < peak("train.micro_batch=4", "train.global_batch=32", "task.texts=6")
 
 
 @pytest.mark.slow

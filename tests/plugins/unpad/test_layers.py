@@ -31,7 +31,7 @@ def test_only_a_model_whose_attention_is_its_own_keeps_its_padding(tmp_path, kin
     ("kind", "more"),
     [
         ("bert", "plugins.recompute.enabled=true"),
-        ("modernbert", "plugins.recompute.enabled=true plugins.recompute.mode=attention"),
+        ("modernbert", "plugins.recompute.enabled=true plugins.recompute.scope=attention"),
         ("llama", ""),
     ],
 )

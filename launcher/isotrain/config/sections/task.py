@@ -111,7 +111,7 @@ class Task(Member):
     def noise(self, data: Any, tokenizer: Any, frame: tuple[list[int], list[int]]) -> Any:
         """What a task that `corrupts` does to a text. None means T5's span corruption.
 
-        `frame` has the special tokens before and after an input. docs/writing-a-task.md lists the
+        `frame` has the special tokens before and after an input. docs/tasks.md lists the
         methods of the dataclass to return.
         """
         return None

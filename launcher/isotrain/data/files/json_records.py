@@ -120,8 +120,10 @@ def _unwrapped(whole: Any, is_header: IsHeader) -> list[Any] | None:
     if not all(isinstance(column, list) and len(column) == len(columns[0]) for column in columns):
         return None
     firsts = [cell for column in columns for cell in column[:1]]
-    # A single chat may have as many images as messages, so a text cell proves no table there.
-    cell_types = list if any(map(_is_message, firsts)) else str | list
+    # A single chat may have as many images as messages, and a sentence has a tag for each word.
+    # So a text cell proves no table there.
+    has_words = any(column_key(name) in ("tokens", "words") for name in whole)
+    cell_types = list if has_words or any(map(_is_message, firsts)) else str | list
     if any(isinstance(cell, cell_types) for cell in firsts):
         return [dict(zip(whole, row, strict=True)) for row in zip(*columns, strict=True)]
     return None

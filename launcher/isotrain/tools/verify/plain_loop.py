@@ -283,7 +283,7 @@ def _as_micro_batch(run: Run, row: Row, number: int) -> MicroBatch:
     inputs = {"input_ids": pad_sequence(ids, batch_first=True)}
     if not run.task.aligned:
         inputs["attention_mask"] = pad_sequence(list(map(torch.ones_like, ids)), batch_first=True)
-        if (separator := run.collator.separator) is not None:
+        if (separator := run.pair_separator) is not None:
             marks = (inputs["input_ids"] == separator).long()
             inputs["token_type_ids"] = (marks.cumsum(1) > marks) * inputs["attention_mask"]
     elif len(segments[0]) > 1:

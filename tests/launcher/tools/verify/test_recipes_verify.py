@@ -22,6 +22,7 @@ def decoder(model_type, *sizes, **more):
 MODELS = {
     "openai-community/gpt2": {"model_type": "gpt2"},
     "distilbert/distilbert-base-uncased": {"model_type": "distilbert"},
+    "sentence-transformers/all-MiniLM-L6-v2": decoder("bert", 6, 384, 1536, 12, 12),
     "google-t5/t5-small": {"model_type": "t5", "decoder_start_token_id": 0},
     "HuggingFaceTB/SmolLM2-135M-Instruct": decoder(
         "llama", 30, 576, 1536, 9, 3, tie_word_embeddings=True
@@ -45,6 +46,7 @@ CHECKED = {
     "mistral-7b": "2 ranks (data 2), ZeRO-3",
     "llama3-8b-lora-dpo": "recompute",
     "classify": "ZeRO-0",
+    "embed": "ZeRO-0",
     "distill": "teacher: 106.4M parameters shrink",
     "smolvlm-lora": "lora",
     "llama-1b-pretrain": "2 ranks (data 2), ZeRO-1",
@@ -76,6 +78,8 @@ def arguments(recipe, folder):
         rows = [{"text": text} for text in texts]
     elif config.task.name == "classify":
         rows = [{"text": text, "label": len(text) % 3} for text in texts]
+    elif config.task.name == "embed":
+        rows = [{"anchor": row["source"] + "?", "positive": row["target"]} for row in rows]
     elif config.task.name == "dpo":
         rows = [
             {"prompt": f"Q{text[:-5]}", "chosen": text[-5:], "rejected": " no"} for text in texts
