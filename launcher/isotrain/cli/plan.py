@@ -50,7 +50,7 @@ def main(arguments: list[str]) -> int:
         if count < 0:
             raise UserError(f"{flag} {count} must be 0 or more.")
     for stage in stages_to_show(overrides, flags.stage, only_one=flags.json):
-        print(stage.heading + _planned(stage, overrides, flags))
+        print(("" if flags.json else stage.heading) + _planned(stage, overrides, flags))
     return 0
 
 

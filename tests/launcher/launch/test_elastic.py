@@ -83,7 +83,7 @@ def test_a_split_shrinks_until_it_divides_the_ranks():
 
 
 def test_a_run_that_does_not_fit_fewer_hosts_takes_the_plans_layout():
-    words = "cluster.hosts=4 cluster.memory_gb=0.6 model.config.hidden_size=1024"
+    words = "cluster.hosts=4 cluster.memory_gb=0.3 model.config.hidden_size=1024"
     words += " model.config.intermediate_size=2048 plugins.fused_layers.enabled=false"
     config = on_fewer_hosts(compose(words.split()), 2)
     assert config.cluster.hosts == 2 and config.parallel != compose([]).parallel

@@ -49,6 +49,12 @@ def test_a_job_saves_and_requeues_at_the_notice_of_its_limit(slurm, start, tmp_p
     assert_identical(tmp_path / "run", unbroken)
 
 
+def test_setup_lines_run_in_the_job_before_python(slurm, start, tmp_path):
+    ended = start(*SLURM, "cluster.setup=[touch loaded,false]", env=slurm.env).wait()
+    assert ended.status and "this line failed: false" in ended.stderr
+    assert (tmp_path / "loaded").exists() and not (tmp_path / "run/metrics.jsonl").exists()
+
+
 def test_a_job_that_cannot_save_in_time_still_requeues(slurm, start, tmp_path, unbroken):
     stuck = [*planted("hold", step=3, once="true"), "checkpoint.every=2", "cluster.notice=4"]
     launcher = start(*SLURM, *stuck, env=slurm.env)

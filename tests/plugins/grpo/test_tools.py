@@ -1,13 +1,18 @@
 """Tools and environments over several turns."""
 
+import itertools
+import os
+import random
+import signal
+import time
+
 import pytest
 from transformers import AutoTokenizer
 
-from isotrain import IsotrainError
 from isotrain.testing import tiny_run
 from support.corpus import save_records
-from support.faults import stop_after
 from support.grpo import grpo_run, rollouts
+from support.hosts import Launcher
 from support.reference import read_metrics
 
 pytestmark = pytest.mark.slow
@@ -73,14 +78,24 @@ def test_results_enter_as_the_template_writes_them_and_do_not_train(tmp_path, wo
     assert read_metrics(run)[0]["tokens"] == trained
 
 
-def test_an_exact_run_keeps_its_tool_turns_on_another_layout(tmp_path, words):
-    words = (*words, "train.exact=true", "train.precision=bf16", "train.steps=2")
-    whole, here = grpo_run(tmp_path, *words, records=PROMPTS), f"run.dir={tmp_path / 'run'}"
-    with pytest.raises(IsotrainError, match="topped"):
-        grpo_run(tmp_path, *words, here, *stop_after(tmp_path, 1), records=PROMPTS)
-    resumed = grpo_run(
-        tmp_path, *words, here, "cluster.devices=2", "parallel.zero=2", records=PROMPTS
-    )
-    assert rollouts(whole, 2) == rollouts(resumed, 2)
-    assert read_metrics(whole)[-1]["digest"] == read_metrics(resumed)[-1]["digest"]
+def test_an_exact_run_is_killed_ten_times_and_keeps_its_tool_turns(tmp_path, words):
+    words = (*words, "train.exact=true", "train.precision=bf16", "train.steps=14")
+    words += ("task.max_completion_length=60", "task.num_generations=4", "checkpoint.every=1")
+    whole, run = grpo_run(tmp_path, *words, records=PROMPTS), tmp_path / "run"
+    layouts = ["cluster.devices=2 parallel.zero=2", "train.micro_batch=3"]
+    layouts += ["cluster.devices=2 parallel.zero=3", "cluster.devices=3 parallel.zero=1"]
+    draw = random.Random(0)
+    for step, layout in zip(range(1, 12), itertools.cycle(layouts)):
+        command = ["train", f"recipe={whole / 'config.yaml'}", f"run.dir={run}", *layout.split()]
+        with Launcher(command, cwd=tmp_path) as launcher:
+            if step > 10:
+                assert launcher.wait().status == 0
+                break
+            launcher.until((run / "rollouts" / f"step-{step + 1}.jsonl").exists)
+            time.sleep(draw.uniform(0, 0.05))
+            os.kill(launcher.pid, signal.SIGKILL)
+            assert launcher.wait().status == -signal.SIGKILL
+    for step in range(1, 15):
+        assert rollouts(whole, step) == rollouts(run, step)
+    assert read_metrics(whole)[-1]["digest"] == read_metrics(run)[-1]["digest"]
     assert any(0 in line["sampled"] for line in rollouts(whole, 2))

@@ -11,11 +11,14 @@ from support.adapting import command, refusal
 from support.corpus import save_records
 from support.faults import stop_after
 from support.grpo import grpo_run, grpo_words, rollouts
+from support.planning import config_only, plan_of
 from support.reference import load_model, read_metrics
 
 pytestmark = pytest.mark.slow
 
 KL = ("task.beta=0.1", "task.num_iterations=2", "task.temperature=0.8", "optimizer.lr=0.01")
+SIZES = {"num_hidden_layers": 2, "hidden_size": 32, "num_attention_heads": 4}
+SIZES |= {"num_key_value_heads": 2, "head_dim": 8}
 LONG_PROMPTS = [{"prompt": f"{n} and" * (5 + n % 3)} for n in range(9)]
 
 
@@ -183,3 +186,29 @@ def test_a_student_learns_from_the_teacher_on_its_own_samples():
     words += ("task.max_completion_length=4", "train.steps=8", "optimizer.lr=0.01")
     first, *_, last = read_metrics(tiny_run(*words).dir)
     assert first["tokens"] == 7 * 4 and last["kl"] < first["kl"] / 2
+
+
+@pytest.mark.parametrize("base", ["lora", "int8", "nf4"])
+def test_adapters_are_sampled_with_and_the_base_stays_as_it_was(tmp_path, base):
+    start = tiny_run("model.config.hidden_size=64", "model.config.intermediate_size=64").dir
+    words = (f"model.name={start / 'model'}", "model.pretrained=true", "model.tokenizer=null")
+    words += ("plugins.lora.enabled=true", f"plugins.{base}.enabled=true", "optimizer.lr=0.05")
+    words += ("schedule=constant", "task.beta=0.01")
+    model = load_model(grpo_run(tmp_path, *words, "train.steps=2") / "model")
+    run = grpo_run(tmp_path, *words, "train.steps=3")
+    first, _, third = read_metrics(run)
+    assert first["kl"] == pytest.approx(0, abs=1e-6) and third["kl"] > 1e-3
+    if base == "lora":  # The others export over the float base, which has other odds.
+        for line in rollouts(run, 3):
+            assert line["logprobs"] == pytest.approx(log_probs(model, line).tolist(), abs=1e-4)
+
+
+def test_the_plan_counts_the_samplers_cache(tmp_path):
+    words = grpo_words(tmp_path, *config_only(tmp_path / "model", **SIZES)[:1])
+    cache = [
+        plan_of([*words, f"task.num_generations={count}"])["sampling"]["activations"]
+        for count in (4, 8)
+    ]
+    # 12 lines of 48 positions, each with a key and a value of 2 heads of 8 floats, in 2 layers
+    least = 12 * 48 * 2 * 2 * 8 * 4 * 2
+    assert least <= cache[0] <= 2 * least and cache[1] == 2 * cache[0]

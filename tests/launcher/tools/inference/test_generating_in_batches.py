@@ -72,6 +72,16 @@ def test_a_sample_follows_its_line_and_not_its_batch(chat, tmp_path, capsys):
     assert alone["token_ids"] == together[1]["token_ids"]
 
 
+def test_several_answers_to_a_prompt_keep_its_other_columns(chat, tmp_path, capsys):
+    file = save_rows(tmp_path / "asked.jsonl", [{"prompt": text, "id": text * 2} for text in "ab"])
+    flags = ("--temperature", 2, "--max-tokens", 8)
+    lines = command(capsys, "generate", chat, "--file", file, "--n", 3, *flags)
+    assert [line["id"] for line in lines] == ["aa"] * 3 + ["bb"] * 3
+    assert len({tuple(line["token_ids"]) for line in lines}) == 6
+    (alone,) = command(capsys, "generate", chat, "--prompt", "b", *flags, "--seed", 4)
+    assert alone["token_ids"] == lines[4]["token_ids"]
+
+
 def test_each_form_of_a_record_asks_the_same_question(chat, tmp_path, capsys):
     ask, reply = {"role": "user", "content": "Sky?"}, {"role": "assistant", "content": "blue"}
     records = [

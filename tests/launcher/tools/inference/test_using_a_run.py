@@ -137,7 +137,7 @@ def test_an_encoder_decoder_gets_its_prefix_and_its_held_out_fraction(tmp_path, 
 @pytest.mark.parametrize(
     ("words", "message"),
     [
-        ("generate RUN/model --prompt a", "Give the run's own folder"),
+        ("generate RUN/checkpoints --prompt a", "Give the run's own folder"),
         ("generate RUN/../nowhere --prompt a", "no such folder"),
         ("generate RUN --prompt a optimizer.lr=1", "optimizer.lr has no effect here"),
         ("generate RUN --prompt a data.eval=x", "data.eval has no effect here"),

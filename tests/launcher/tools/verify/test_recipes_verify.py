@@ -79,6 +79,7 @@ def arguments(recipe, folder):
     elif config.task.name == "classify":
         rows = [{"text": text, "label": len(text) % 3} for text in texts]
     elif config.task.name == "embed":
+        words.append("model.pretrained=false")  # It is small enough to run as it is.
         rows = [{"anchor": row["source"] + "?", "positive": row["target"]} for row in rows]
     elif config.task.name == "dpo":
         rows = [
@@ -101,7 +102,7 @@ def test_a_recipe_passes(recipe, tmp_path, capsys):
     output = "".join(capsys.readouterr())
     assert status == 0, output
     assert CHECKED[recipe] in output and "dropout: off" not in output
-    assert ("parameters shrink to" in output) == (recipe != "shakespeare")
+    assert ("parameters shrink to" in output) == (recipe not in ("shakespeare", "embed"))
 
 
 def test_shrinking_does_not_hide_a_split_that_the_real_model_refuses(tmp_path, capsys):
