@@ -31,6 +31,10 @@ _BOOT = (
     "import os, sys; sys.path[:] = sys.argv[1].split(os.pathsep); "
     "from isotrain.launch.forkserver import serve; serve(*map(int, sys.argv[2:4]), *sys.argv[4:])"
 )
+# glibc's per-thread cache pins the scraps around torch's aligned blocks, so freed tensors cannot
+# merge, and the heap grows with every pass. The thresholds keep it from returning memory to the
+# kernel that the next pass would fault in again. glibc reads these only as a process starts.
+_MALLOC = {"tcache_count": 0, "mmap_threshold": 32 << 20, "trim_threshold": 1 << 30}
 _set_by_imports: dict[str, str] = {}
 
 
@@ -51,6 +55,7 @@ class Server(forkserver.ForkServer):
                 self._process: psutil.Process = psutil.Popen(
                     [sys.executable, "-u", "-c", _BOOT, path, *map(str, fds), folder, preload],
                     pass_fds=fds,
+                    env=_tuned(os.environ) if preload else None,
                     stdin=subprocess.DEVNULL,
                     process_group=0,
                 )
@@ -69,6 +74,14 @@ class Server(forkserver.ForkServer):
     def alive(self) -> bool:
         _, running = psutil.wait_procs([self._process], timeout=0)
         return bool(running) and Path(self._forkserver_address).exists()
+
+
+def _tuned(environment: Mapping[str, str]) -> Mapping[str, str]:
+    """For a server whose children keep their tensors on the CPU. A user's own settings win."""
+    if any(name.startswith(("GLIBC_TUNABLES", "MALLOC_")) for name in environment):
+        return environment
+    tunables = ":".join(f"glibc.malloc.{name}={value}" for name, value in _MALLOC.items())
+    return {**environment, "GLIBC_TUNABLES": tunables}
 
 
 def _stop(process: psutil.Process, alive: int, folder: str) -> None:

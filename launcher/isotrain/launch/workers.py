@@ -30,7 +30,7 @@ _Result = TypeVar("_Result")
 _READ_AT_IMPORT = (
     *("ATEN_", "BNB_", "CUDA_", "DATASETS_", "DEEPSPEED_", "DNNL_", "DS_", "GOMP_", "HF_", "HOME"),
     *("HUGGINGFACE_", "KMP_", "LD_", "MALLOC_", "MKL_", "OMP_", "ONEDNN_", "OPENBLAS_", "PYTHON"),
-    *("PYTORCH_", "TORCH", "TRANSFORMERS_", "TRITON_", "XDG_CACHE_HOME"),
+    *("PYTORCH_", "TORCH", "TRANSFORMERS_", "TRITON_", "XDG_CACHE_HOME", "GLIBC_"),
 )
 _servers: dict[frozenset[tuple[str, str]], forkserver.Server] = {}  # The keys are those variables.
 _lock = threading.Lock()

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import os
 from typing import TYPE_CHECKING
 
 from isotrain import NotNeeded, hookimpl
@@ -48,6 +49,10 @@ def transform_model(model: nn.Module, run: Run) -> None:
 
     from isotrain_plugins.onednn.products import check_linear, use_in
 
+    if run.purpose == "train":
+        # Each number of tokens gets kernels of its own, and both caches would keep 1,024 of them.
+        for variable in ("ONEDNN_PRIMITIVE_CACHE_CAPACITY", "LRU_CACHE_CAPACITY"):
+            os.environ.setdefault(variable, "64")
     # `stand_down` is not asked when a stored run is used.
     is_unsuited = _obstacle(run.config, run.device_type, run.dtype == torch.float32)
     if run.purpose in ("train", "use") and not is_unsuited and check_linear().ok:

@@ -20,6 +20,10 @@ def surroundings():
     print("to stdout")
     return os.getcwd(), os.environ.get("ISOTRAIN_TEST_VALUE")
 
+def tunables_at_start():
+    entries = open("/proc/self/environ").read().split(chr(0))
+    return [entry for entry in entries if entry.startswith("GLIBC_TUNABLES=")]
+
 def refuse():
     raise UserError("first", "second")
 
@@ -70,6 +74,13 @@ def test_a_variable_that_imports_read_gets_its_own_server(monkeypatch):
         psutil.Process(other).wait(120)
         assert workers.call(os.getppid) not in (server, other)
     assert workers.call(os.getppid) == server
+
+
+def test_the_allocator_is_tuned_unless_the_user_has_tuned_it(chores, monkeypatch):
+    assert "tcache_count=0" in workers.call(chores.tunables_at_start)[0]
+    monkeypatch.setattr(workers, "PRELOAD", "os")
+    monkeypatch.setenv("MALLOC_ARENA_MAX", "2")
+    assert workers.call(chores.tunables_at_start) == []
 
 
 def test_errors_cross_back(chores):

@@ -71,8 +71,9 @@ class Task(Member):
     def settled(self, model_config: Any, starts_with_text: Callable[[], bool]) -> Task:
         """The task to run on this model. A UserError refuses the model."""
         if getattr(model_config, "is_encoder_decoder", False):
+            needed = "a decoder" if self.aligned else "an encoder or a decoder alone"
             raise UserError(
-                f"task={self.name} needs a decoder, and this model is an encoder-decoder. "
+                f"task={self.name} needs {needed}, and this model is an encoder-decoder. "
                 "Use task=seq2seq or task=span_corruption."
             )
         return self
