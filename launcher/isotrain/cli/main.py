@@ -1,6 +1,7 @@
 """The `isotrain` command. Each subcommand is a registered `main(arguments) -> int`."""
 
 import ast
+import gc
 import io
 import os
 import signal
@@ -20,6 +21,9 @@ COMMANDS = Registry("command")
 def main(argv: list[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper) and sys.stdout.encoding.lower() != "utf-8":
         sys.stdout.reconfigure(errors="backslashreplace")  # a sample must not fail a finished run
+    # Imports and copies of a model make many objects and little garbage, so collect it less often.
+    thresholds = gc.get_threshold()
+    gc.set_threshold(200_000, 50, 50)
     try:
         status = _dispatch(sys.argv[1:] if argv is None else list(argv))
         sys.stdout.flush()
@@ -37,6 +41,8 @@ def main(argv: list[str] | None = None) -> int:
     except BrokenPipeError:  # as in `isotrain data --json | head`
         os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
         return 128 + signal.SIGPIPE
+    finally:
+        gc.set_threshold(*thresholds)
 
 
 def _dispatch(arguments: list[str]) -> int:

@@ -2,7 +2,6 @@
 
 import argparse
 import contextlib
-import gc
 import json
 import math
 import sys
@@ -67,10 +66,7 @@ def _planned(stage: Stage, overrides: list[str], flags: argparse.Namespace) -> s
         return True
 
     # DeepSpeed and plugins print to stdout.
-    with contextlib.redirect_stdout(sys.stderr), contextlib.ExitStack() as stack:
-        # Imports and copies of the model make many objects, which slow the garbage collector.
-        stack.callback(gc.set_threshold, *gc.get_threshold())
-        gc.set_threshold(200_000, 50, 50)
+    with contextlib.redirect_stdout(sys.stderr):
         # These import torch, which a mistyped key should not wait for.
         from isotrain.preflight.plan.planning import make_plan
         from isotrain.preflight.plan.report import as_json, as_text

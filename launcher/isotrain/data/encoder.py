@@ -250,9 +250,12 @@ class Encoder:
         return self._image_chats.encode(turns, context, found)
 
     def _tokens(self, text: str, enough: int | None, *, target: bool = False) -> Ints:
+        self._count_control_tokens(text)
+        return self._vocabulary.encode(text, enough, target=target)
+
+    def _count_control_tokens(self, text: str) -> None:
         typed = self._vocabulary.typed_special.findall(text)
         self._findings.count("typed_control_tokens", len(typed))
-        return self._vocabulary.encode(text, enough, target=target)
 
     def _with_bos(self, ids: Ints) -> Ints:
         before = self._vocabulary.input_frame[0]
@@ -267,13 +270,14 @@ class Encoder:
         """The prompt gets the tokens that it has at inference, when no completion follows it."""
         encode = self._vocabulary.encode
         context = self._tokens(prompt, self.seq_len)
-        rest = self._tokens(completion, self.seq_len)
+        self._count_control_tokens(completion)
         # Alone, a completion may get the space that SentencePiece puts at the start of a text.
-        for lead, lead_ids in ((prompt, context), ("\n", encode("\n"))):
+        for lead in (prompt, "\n", ""):
+            lead_ids = context if lead is prompt else encode(lead)
             ids = encode(lead + completion, self.seq_len + 8)
             if np.array_equal(ids[: len(lead_ids)], lead_ids):
-                rest = ids[len(lead_ids) :]
                 break
+        rest = ids[len(lead_ids) :]
         context, rest = self._with_bos(context), self._with_eos(rest)
         return Row(_joined(context, rest), _joined([IGNORE] * len(context), rest))
 

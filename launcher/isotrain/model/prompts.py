@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import lru_cache
 from pathlib import Path
 from typing import Any
 
@@ -80,7 +81,7 @@ def encode_prompt(
         why = "--raw turns it off" if raw else "this run used none"
         raise UserError(f"--system needs a chat template, and {why}. Put that text in the prompt.")
     else:
-        vocabulary = Vocabulary(tokenizer, (), parse_special_tokens=True)
+        vocabulary = _as_typed(tokenizer)
         before, after = vocabulary.input_frame
         ids = vocabulary.encode(text).tolist()
         if ids[: len(before)] != before:
@@ -131,6 +132,12 @@ def bounded_prompt(
     context = ids if task.aligned else []
     used = len(context) or 1  # An encoder-decoder's answer follows only its start token.
     return Prompt(ids, context, limit - used if limit else None, images)
+
+
+@lru_cache(maxsize=1)
+def _as_typed(tokenizer: Any) -> Vocabulary:
+    """A vocabulary copies its tokenizer, which takes too long to do for each prompt."""
+    return Vocabulary(tokenizer, (), parse_special_tokens=True)
 
 
 def _chat_ids(

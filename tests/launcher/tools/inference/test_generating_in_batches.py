@@ -7,6 +7,7 @@ import torch
 from transformers import AutoTokenizer
 
 import isotrain
+from isotrain.data.encoding.vocabulary import Vocabulary
 from support.adapting import command, refusal
 from support.reference import load_model
 from support.tiny import save_model, save_rows
@@ -70,6 +71,13 @@ def test_a_sample_follows_its_line_and_not_its_batch(chat, tmp_path, capsys):
     assert together[0]["token_ids"] != together[1]["token_ids"]
     (alone,) = command(capsys, "generate", chat, "--prompt", "a", *flags, "--seed", 6)
     assert alone["token_ids"] == together[1]["token_ids"]
+
+
+def test_the_tokenizer_is_not_copied_for_each_prompt(chat, prompts, capsys, monkeypatch):
+    made, make = [], Vocabulary.__init__
+    monkeypatch.setattr(Vocabulary, "__init__", lambda *a, **k: made.append(make(*a, **k)))
+    command(capsys, "generate", chat, "--file", prompts, "--raw", "--max-tokens", 1)
+    assert 0 < len(made) <= 2 < len(PROMPTS)
 
 
 def test_several_answers_to_a_prompt_keep_its_other_columns(chat, tmp_path, capsys):
