@@ -6,7 +6,7 @@ from typing import Any
 
 import numpy as np
 
-from isotrain import IGNORE, Row, UserError, seeded_uniform
+from isotrain import IGNORE, Row, UserError
 
 _MASKED, _REPLACED = 0.8, 0.1  # of the chosen tokens; the others stay as they are
 
@@ -33,6 +33,8 @@ class Masking:
         return np.maximum(1, np.rint(tokens * self.density)).astype(np.int64)
 
     def corrupt(self, text: Any, seed: int, epoch: int, index: int) -> Row:
+        from isotrain import seeded_uniform  # It imports torch, and the launcher loads this class.
+
         count, (before, after) = int(self.target_lengths(len(text))), self.frame
         order, fate, other = seeded_uniform((3, len(text)), seed, f"masks {epoch} {index}").numpy()
         # A special token, such as the one for unknown text, is chosen only if nothing else is left.
