@@ -15,6 +15,9 @@ _REPEATED = re.compile(r"(<[^<>]+>|\[\w+\])\1{2,}")  # such as an image's tokens
 
 
 def describe_row(row: Row, tokenizer: Any, task: Task) -> str:
+    if task.has_rollout and row.record:  # The model samples what follows the prompt.
+        prompt = row.input_ids[: (row.labels != IGNORE).argmax()]
+        return _decoded(prompt.tolist(), tokenizer) + "⟦...⟧"
     examples = (_describe_example(example, tokenizer, task) for example in row.examples())
     text = "\n--- next example in this row ---\n".join(examples)
     return f"{text}\nvalues: {', '.join(f'{v:g}' for v in row.values)}" if row.values else text

@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from isotrain import IsotrainError
+from isotrain.cli.main import main
 from isotrain.testing import LAYOUTS, check_layouts, tiny_run
 from support.adapting import command, refusal
 from support.corpus import save_records
@@ -212,3 +213,9 @@ def test_the_plan_counts_the_samplers_cache(tmp_path):
     # 12 lines of 48 positions, each with a key and a value of 2 heads of 8 floats, in 2 layers
     least = 12 * 48 * 2 * 2 * 8 * 4 * 2
     assert least <= cache[0] <= 2 * least and cache[1] == 2 * cache[0]
+
+
+def test_data_shows_a_prompt_as_it_is(capsys, tmp_path):
+    file = save_records(tmp_path / "prompts.jsonl", [{"prompt": "how far", "answer": "12"}])
+    assert main(["data", "recipe=grpo", f"data.train={file}", "data.eval=null"]) == 0
+    assert "\nhow far⟦...⟧\n" in capsys.readouterr().out

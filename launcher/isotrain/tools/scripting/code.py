@@ -43,7 +43,8 @@ def code_file(value: Any, name: str, folder: Path) -> str:
     except Exception as error:
         raise UserError(
             f"{getattr(value, '__name__', name)} cannot be sent to the ranks: {error}. Make "
-            "clients, open files and locks inside it, and not at the top of the script."
+            "clients, open files, locks and a GPU's tensors inside it, and not at the top of the "
+            "script."
         ) from error
     folder.mkdir(exist_ok=True)
     file = folder / f"code-{digest[:16]}.py"
@@ -64,6 +65,8 @@ class _Pickler(cloudpickle.Pickler):
     def reducer_override(self, obj: Any) -> Any:
         if obj is dataclasses.MISSING:  # A field has no default only if it holds this very object.
             return pkgutil.resolve_name, ("dataclasses:MISSING",)
+        if (torch := sys.modules.get("torch")) and torch.is_tensor(obj) and not obj.is_cpu:
+            raise ValueError(f"it holds a tensor on {obj.device}, and each rank has its own device")
         if not (inspect.isclass(obj) or inspect.isfunction(obj) or inspect.ismodule(obj)):
             return super().reducer_override(obj)
         module = obj if inspect.ismodule(obj) else sys.modules.get(obj.__module__)

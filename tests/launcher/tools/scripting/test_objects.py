@@ -138,6 +138,9 @@ def test_what_cannot_travel_is_refused(base):
 
     with pytest.raises(isotrain.UserError, match="Locked cannot be sent to the ranks"):
         isotrain.train(model=base, data=RECORDS, task=Locked)
+    weights = torch.ones(2, device="meta")
+    with pytest.raises(isotrain.UserError, match="holds a tensor on meta"):
+        isotrain.train(model=base, data=RECORDS, rewards=[lambda completions: weights])
     with pytest.raises(isotrain.UserError, match="may have no end"):
         isotrain.train(model=base, data=iter(RECORDS))
     with pytest.raises(isotrain.UserError, match="own models"):
