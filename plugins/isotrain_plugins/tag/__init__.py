@@ -23,7 +23,7 @@ class Tag(Task):
     column: int | None = option(
         None,
         "The tags' column in a CoNLL file, counted from 1. Default: the last, or UPOS in CoNLL-U.",
-        minimum=2,
+        minimum=1,
     )
 
     aligned = False

@@ -31,6 +31,11 @@ def test_every_spelling_gives_the_same_row(base, tmp_path, capsys):
     table.to_csv(tmp_path / "d.csv")
     numbered = datasets.List(datasets.ClassLabel(names=NAMES[::-1]))
     table.cast_column("ner_tags", numbered).to_parquet(tmp_path / "e.parquet")
+    table.to_csv(tmp_path / "f.tsv", sep="\t")
+    (tmp_path / "g.tsv").write_text("Word\tTag\n" + "".join(f"{w}\t{t}\n" for w, t in pairs))
+    (tmp_path / "h.bio").write_text("".join(f"{tag}\t{word}\n" for word, tag in pairs))
+    counted = "".join(f"{n}\t{word}\t{tag}\n" for n, (word, tag) in enumerate(pairs, 1))
+    (tmp_path / "i.tsv").write_text(f"#\tits source\t[2009-10-17]\n{counted}")
     for file in sorted(tmp_path.glob("?.*")):
         (row,) = rows_of(capsys, *words_for("tag", base, file))
         assert row["labels"] == [X, 3, X, 0, 1, X, X, 2, X], file
@@ -40,8 +45,31 @@ def test_conllu_gives_parts_of_speech():
     rest = "\t_" * 6
     lines = ["# text = al", f"1-2\tal\t_\t_{rest}", f"1\ta\ta\tADP{rest}", f"2\tel\tel\tDET{rest}"]
     assert list(sentences(iter(lines), None)) == [
-        (2, {"tokens": ["a", "el"], "tags": ["ADP", "DET"]})
+        (3, {"tokens": ["a", "el"], "tags": ["ADP", "DET"]})
     ]
+
+
+@pytest.mark.parametrize(
+    ("lines", "options"),
+    [
+        (["1 ba B-ORG B-LOC", "2 ca I-ORG O"], "3 or 4"),
+        (["1 ba B-ORG - eve", "2 ca I-ORG - -"], "3 or 5"),
+        (["ba NN B-ORG 0.9", "ca NN I-ORG 0.7"], "3 or 4"),
+    ],
+)
+def test_a_doubtful_column_is_the_users_choice(base, tmp_path, capsys, lines, options):
+    (file := tmp_path / "a.conll").write_text("\n".join(lines))
+    said = refusal(capsys, "data", *words_for("tag", base, file))
+    assert f"a.conll: its tags may be in column {options}. Choose with task.column" in said
+    assert list(sentences(iter(lines), 3)) == [
+        (1, {"tokens": ["ba", "ca"], "tags": ["B-ORG", "I-ORG"]})
+    ]
+
+
+def test_words_that_are_numbers_do_not_number_a_file():
+    lines = ["1 CD B-NUM", "2 CD O", "", "3 CD O", "ba NN B-PER"]
+    found = [record["tokens"] for _, record in sentences(iter(lines), None)]
+    assert found == [["1", "2"], ["3", "ba"]]
 
 
 def test_a_long_record_is_cut_outside_its_entities(base, tmp_path, capsys):

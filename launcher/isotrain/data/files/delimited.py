@@ -59,6 +59,11 @@ def table_records(path: Path, encoding: str, is_header: IsHeader, remark: Remark
         yield line, {column: messages_in(cell) for column, cell in named if column.strip()}
 
 
+def has_header(path: Path, encoding: str, is_header: IsHeader) -> bool:
+    layout = _find_layout(list(islice(_lines(path, encoding), _HEAD_LINES)), is_header)
+    return layout is not None and is_header(layout.header)
+
+
 def _repeats_header(cells: list[str], keys: list[str]) -> bool:
     return len(cells) == len(keys) and all(
         len(cell) < 200 and column_key(cell) == key for cell, key in zip(cells, keys, strict=True)

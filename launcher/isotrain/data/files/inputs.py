@@ -16,7 +16,7 @@ from isotrain.data.files.decoding import (
     open_text,
     refuse_other_kinds,
 )
-from isotrain.data.files.delimited import table_records
+from isotrain.data.files.delimited import has_header, table_records
 from isotrain.data.files.json_records import json_records, line_records
 from isotrain.data.files.records import IsHeader, Records, Remark, Skip
 from isotrain.support.digests import digest_of, file_digest
@@ -104,13 +104,21 @@ class _TaskRecords(_File):
     task: Task
 
     def records(self, is_header: IsHeader, remark: Remark, skip: Skip | None = None) -> Records:
-        with open_text(self.path, find_encoding(self.path, self.encoding, remark)) as text:
-            yield from self.task.records_in(lines_of(text, self.name))
+        encoding = find_encoding(self.path, self.encoding, remark)
+        if self.format == "tsv" and has_header(self.path, encoding, is_header):
+            yield from table_records(self.path, encoding, is_header, remark)
+            return
+        with open_text(self.path, encoding) as text:
+            try:
+                yield from self.task.records_in(lines_of(text, self.name))
+            except UserError as error:
+                is_named = str(error).startswith(self.name)
+                raise error if is_named else UserError(f"{self.name}: {error}") from None
 
 
 def as_read_by(task: Task, file: Any) -> Any:
-    """A text file holds records for a task that can find them in its lines."""
-    is_records = task.reads_lines and isinstance(file, TextFile)
+    """A task may find records in the lines of a text file, or of a TSV file without a header."""
+    is_records = task.reads_lines and isinstance(file, _File) and file.format in ("text", "tsv")
     return _TaskRecords(**vars(file), task=task) if is_records else file
 
 
