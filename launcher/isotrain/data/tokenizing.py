@@ -273,8 +273,7 @@ class SourceTokenizer:
     def _check_count(self, shape: Shape, examples: list[Row]) -> None:
         task, count = self._settings.task, len(examples)
         if task.takes_scores or task.takes_tokens or task.examples_per_row > 1:
-            is_fewer = task.takes_batch and count < task.examples_per_row
-            if count not in (0, task.examples_per_row) and not is_fewer:
+            if count not in (0, task.examples_per_row) and not task.takes_batch:
                 raise UserError(
                     f"the shape {shape.name} gives {counted(count, 'example')}, and "
                     f"task={task.name} takes {task.examples_per_row} from each record."

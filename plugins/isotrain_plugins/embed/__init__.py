@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Literal
 
-from isotrain import Task, UserError, option
+from isotrain import Mark, Task, UserError, option
 
 if TYPE_CHECKING:
     from torch import Tensor
@@ -42,8 +42,14 @@ class Embed(Task):
         None, "Whether the prompt's tokens are pooled too. Default: as the base, or else true."
     )
     lower_case: bool | None = option(None, "Whether texts are lowercased. Default: as the base.")
+    max_negatives: int | None = option(
+        None, "Take only this many of a record's hard negatives. Default: all.", minimum=0
+    )
     texts: int | None = option(
-        None, "The most texts to take from a record, with its query. Default: all.", minimum=2
+        None,
+        "The texts of one record that memory is planned for. Default: the training data's most.",
+        minimum=2,
+        mark=Mark.NEITHER,
     )
 
     aligned = False
@@ -70,9 +76,10 @@ class Embed(Task):
         return with_settings_of_base(self, config, model_file)
 
     def surveyed(self, records: Iterator[dict[str, Any]]) -> Task:
-        from isotrain_plugins.embed.shapes import most_texts
+        from isotrain_plugins.embed.shapes import survey
 
-        return self if self.texts else replace(self, texts=most_texts(records))
+        most = survey(records, self.max_negatives)
+        return self if self.texts else replace(self, texts=most)
 
     def model_class(self) -> Any:
         from transformers import AutoModel

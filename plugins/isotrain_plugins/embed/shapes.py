@@ -21,6 +21,7 @@ _PAIRS = (
 )
 _NEGATIVES = ("negative", "negatives", "neg", "hard_negative", "hard_negatives", "negative_*")
 _SCORES = ("score", "label")
+_NLI_CLASSES = {0, 1, 2}
 # A text may start with a bracket too, so only quoted texts in brackets make a list.
 _LIST = re.compile(r"""\s*\[\s*((np\.str_\()?["'].*["']\)?\s*)?\]\s*""", re.DOTALL)
 
@@ -56,13 +57,24 @@ def shapes_for(task: Embed) -> list[Shape]:
     return shapes
 
 
-def most_texts(records: Iterable[dict[str, Any]]) -> int:
-    most = 2
+def survey(records: Iterable[dict[str, Any]], max_negatives: int | None) -> int:
+    """Returns the most texts in one record. Labels that may be classes are refused."""
+    most, labels = 2, set()
     for record in records:
+        if "label" in record and len(labels) <= len(_NLI_CLASSES):
+            labels.add(number_in(record["label"]))
+            labels.discard(-1)  # NLI corpora mark a pair without a label so.
         if "negative_*" in record:
             with suppress(UserError):  # Tokenizing reports a bad record, with its line number.
                 second = next(pair[1] for pair in _PAIRS if record.keys() >= set(pair))
-                most = max(most, 1 + len(_texts(record[second], second)) + len(_negatives(record)))
+                others = _texts(record[second], second) + _negatives(record)[:max_negatives]
+                most = max(most, 1 + len(others))
+    if labels == _NLI_CLASSES:
+        raise UserError(
+            'In data.train, "label" is always 0, 1 or 2. If 2 marks the closest texts, set '
+            "data.columns.score=label. If they are classes, such as entailment, neutral and "
+            "contradiction, use task=classify, or keep only the pairs that entail."
+        )
     return most
 
 
@@ -88,14 +100,9 @@ class _Reader:
         if not positives:
             raise UserError(f'"{self.second}" has no text. Fill it in, or remove this record.')
         others = [(text, Role.POSITIVE) for text in positives]
-        others += [(text, Role.NEGATIVE) for text in _negatives(record)]
-        if len(others) >= (most := self.task.examples_per_row):
-            encoder.note(f"only a record's first {most} texts are read, as task.texts says")
-        rows = [self._example(query, "query", Role.QUERY, 0, encoder)]
-        rows += [
-            self._example(text, "document", role, 0, encoder) for text, role in others[: most - 1]
-        ]
-        return rows
+        others += [(text, Role.NEGATIVE) for text in _negatives(record)[: self.task.max_negatives]]
+        documents = [self._example(text, "document", role, 0, encoder) for text, role in others]
+        return [self._example(query, "query", Role.QUERY, 0, encoder), *documents]
 
     def scored(self, record: dict[str, Any], encoder: Encoder) -> list[Row]:
         column = next(name for name in _SCORES if name in record)

@@ -107,6 +107,35 @@ def test_negatives_are_read_as_every_tool_writes_them(base, tmp_path, capsys):
     assert first[0]["segments"] == [3, 3, 4, 6, 3] and all(rows == first for rows in others)
 
 
+def test_labels_that_may_be_nli_classes_need_the_users_word(base, tmp_path, capsys):
+    def pairs(*labels):
+        records = [{"sentence1": "ba", "sentence2": "ca", "label": label} for label in labels]
+        return words_for("embed", base, save_records(tmp_path / "pairs.jsonl", records))
+
+    assert "data.columns.score=label" in refusal(capsys, "data", *pairs(0, 1, -1, 2))
+    rows = rows_of(capsys, *pairs(0, 1, 2), "data.columns.score=label")
+    assert sorted(row["values"][2] for row in rows) == [0, 1, 2]
+    assert len(rows_of(capsys, *pairs(0, 1, 2, 2.5))) == 4
+
+
+def test_max_negatives_spares_the_positives(base, tmp_path, capsys):
+    record = {"query": "ba", "pos": ["ca", "da"], "neg": ["fa", "ga"]}
+    words = words_for("embed", base, save_records(tmp_path / "one.jsonl", [record]))
+    (row,) = rows_of(capsys, *words, "task.max_negatives=1")
+    assert row["values"][::3] == [0, 1, 1, 2]
+
+
+@pytest.mark.slow
+def test_a_held_out_record_keeps_more_texts_than_any_training_record_has(base, tmp_path):
+    pairs = [{"anchor": a, "positive": p} for a, p in zip(QUERIES, POSITIVES, strict=True)]
+    data = save_records(tmp_path / "pairs.jsonl", pairs)
+    held_out = save_records(tmp_path / "held.jsonl", [{"query": "ba", "pos": NEGATIVES[:4]}])
+    words = words_for("embed", base, data, f"data.eval={held_out} run.dir={tmp_path}/run")
+    run = isotrain.train(words)
+    # All four documents are relevant, so the first of them is a quarter of what there is to find.
+    assert run.metrics[-1]["eval_recall@1"] == run.evaluate()["eval_recall@1"] == 0.25
+
+
 @pytest.mark.parametrize(
     ("record", "words", "message"),
     [

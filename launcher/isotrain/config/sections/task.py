@@ -56,7 +56,7 @@ class Task(Member):
     corrupts: ClassVar[bool] = False
     # How many examples each record gives, such as 2 for a preference pair. No layout separates
     # them, and `data.seq_len` limits each. In a micro-batch each is a sequence, in their order.
-    # With `loss_from_batch` it is the most, and a record may give fewer.
+    # With `loss_from_batch` a record may give any number, and memory is planned for this many.
     examples_per_row: ClassVar[int] = 1
     # Whether `loss_from_scores` compares with the untrained model. Its scores are computed before
     # the first step and kept in the checkpoints, so no second model is held.
