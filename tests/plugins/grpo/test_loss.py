@@ -44,6 +44,10 @@ def test_replies_of_one_and_three_tokens(kind, expected):
 def test_the_built_in_rewards():
     chat = [{"role": "assistant", "content": " 12\n"}]
     assert builtin_rewards.exact_match([chat, "12.", "a"], [12, "12", None]) == [1, 0, None]
+    given = [["Rome", "Roma"], ["Rome"], 4.0, "4.0", 0, [], float("nan")]
+    rewards = builtin_rewards.exact_match(["Roma", "Roma", "4", "4.0", "0", "", "nan"], given)
+    assert rewards == [1, 0, 1, 1, 1, None, None]
+    assert builtin_rewards.math(["It is 3", "It is 5"], [["2", "3"]] * 2) == [1, 0]
     replies = ["So it is $\\boxed{0.5}$.", "The answer is 1,072.", "It is 71", "3"]
     answers = ["\\frac{1}{2}", "1000 + 72 = 1072\n#### 1,072", 72, ""]
     assert builtin_rewards.math(replies, answers) == [1, 1, 0, None]
