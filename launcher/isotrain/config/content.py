@@ -15,6 +15,7 @@ from isotrain.config.schema import GROUPS, Config
 from isotrain.config.sections.task import Task
 from isotrain.config.text import read_path
 from isotrain.config.user_files import file_and_name, without_folder
+from isotrain.config.user_modules import imported_files
 from isotrain.support.digests import files_digest
 
 
@@ -25,6 +26,15 @@ class RunInput:
     name: str
     keys: tuple[str, ...]  # These keys only locate the input, so a resume may change them.
     files: tuple[Path, ...] | None = None  # None if the input's loader computes the digest
+
+    @property
+    def is_plugin_file(self) -> bool:
+        return self.name.startswith("plugins.") and self.name.split(".")[2:] == ["file"]
+
+    @property
+    def name_of_imports(self) -> str:
+        """The name of the input that holds the user's own modules which this one imports."""
+        return f"code imported by {self.name.removeprefix('code of ')}"
 
 
 def options_of(section: Any, prefix: str = "") -> Iterator[tuple[str, Any, OptionInfo]]:
@@ -76,6 +86,10 @@ def inputs_of(config: Config) -> dict[str, RunInput]:
     for key, files in _installed_code(config):
         if files:
             found[f"code of {key}"] = RunInput(f"code of {key}", (), files)
+    for item in list(found.values()):
+        is_code = item.is_plugin_file or not item.keys
+        if is_code and (files := imported_files(item.files or ())):
+            found[item.name_of_imports] = RunInput(item.name_of_imports, (), files)
     return found
 
 

@@ -8,13 +8,13 @@ import io
 import pkgutil
 import platform
 import sys
-from importlib import metadata
 from pathlib import Path
 from types import ModuleType
 from typing import Any
 
 import cloudpickle
 
+from isotrain.config.user_modules import is_library
 from isotrain.support.digests import digest_of, files_digest
 from isotrain.support.errors import UserError
 
@@ -82,9 +82,5 @@ class _Pickler(cloudpickle.Pickler):
 
 def _own_file(module: ModuleType) -> Path | None:
     """The module's file, unless it is the script itself or a part of an installed package."""
-    top, file = module.__name__.partition(".")[0], Path(getattr(module, "__file__", None) or "")
-    if top in ("__main__", *sys.stdlib_module_names) or top.startswith("isotrain"):
-        return None
-    if not file.is_file() or {"site-packages", "dist-packages"} & set(file.parts):
-        return None
-    return None if any(metadata.distributions(name=top)) else file
+    name, file = module.__name__, Path(getattr(module, "__file__", None) or "")
+    return file if name != "__main__" and file.is_file() and not is_library(name, file) else None

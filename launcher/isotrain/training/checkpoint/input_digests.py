@@ -30,7 +30,7 @@ def stored_digests(folder: Path) -> dict[str, str]:
 
 def keep_plugin_files(folder: Path, config: Config) -> None:
     """Copy the plugins' files into the run, so that it still opens after a user edits them."""
-    for plugin in filter(_is_plugin_file, inputs_of(config).values()):
+    for plugin in (item for item in inputs_of(config).values() if item.is_plugin_file):
         (folder / _COPIES).mkdir(exist_ok=True)
         for file in plugin.files or ():
             with suppress(shutil.SameFileError):
@@ -39,8 +39,8 @@ def keep_plugin_files(folder: Path, config: Config) -> None:
 
 def with_own_plugin_files(folder: Path, config: Config) -> Config:
     """The config with the run's copy of each plugin file that was edited during training."""
-    edited = filter(_is_plugin_file, _changed_files(config, stored_digests(folder)))
-    copies = {plugin.name: str(_copy_of(folder, plugin)) for plugin in edited}
+    edited = _changed_files(config, stored_digests(folder))
+    copies = {item.name: str(_copy_of(folder, item)) for item in edited if item.is_plugin_file}
     return changed(config, copies) if copies else config
 
 
@@ -49,11 +49,13 @@ def check_files(folder: Path, config: Config, untrained: bool = False) -> None:
 
     Other input files matter only where the `untrained` model is built again.
     """
+    task_file = (file_and_name(config.task.name) or ())[:1]
+    names = set()
+    for item in inputs_of(config).values():
+        if (untrained and item.keys) or item.is_plugin_file or item.files == task_file:
+            names |= {item.name, item.name_of_imports}
     found = _changed_files(config, stored_digests(folder))
-    used = [item for item in found if (untrained and item.keys) or _is_plugin_file(item)]
-    if named := file_and_name(config.task.name):
-        used += [item for item in found if item.files == named[:1]]
-    refuse_changes(folder, config, used)
+    refuse_changes(folder, config, [item for item in found if item.name in names])
 
 
 def refuse_changes(folder: Path, config: Config, inputs: Iterable[RunInput]) -> None:
@@ -68,7 +70,7 @@ def describe_change(folder: Path, config: Config, item: RunInput) -> str:
     if item.files is None:
         return f"  {item.keys[0]}: the content of the {item.name} has changed"
     line = f"  {item.name}: the content of {flatten(config)[item.name]} has changed"
-    if _is_plugin_file(item) and (copy := _copy_of(folder, item)).is_file():
+    if item.is_plugin_file and (copy := _copy_of(folder, item)).is_file():
         line += f". The run's own copy is {item.name}={shlex.quote(str(copy))}"
     return line
 
@@ -79,10 +81,6 @@ def _changed_files(config: Config, stored: Mapping[str, str]) -> list[RunInput]:
         for item in inputs_of(config).values()
         if item.files and stored.get(item.name) not in (None, files_digest(item.files))
     ]
-
-
-def _is_plugin_file(item: RunInput) -> bool:
-    return item.name.startswith("plugins.") and item.name.split(".")[2:] == ["file"]
 
 
 def _copy_of(folder: Path, plugin: RunInput) -> Path:

@@ -10,6 +10,7 @@ from isotrain import UserError
 from isotrain.cli.main import main
 from isotrain.compose.compose import compose
 from isotrain.config.content import file_digests
+from isotrain.config.user_modules import imported_files
 from isotrain.testing import tiny_run
 from support.adapting import LORA, command, refusal, tiny_meaning, train
 from support.corpus import replace_keeping_size_and_time, save_records, save_shards
@@ -41,6 +42,40 @@ def test_a_declared_file_and_an_installed_plugins_helpers_are_hashed(tmp_path, m
     words.write_text("b")
     write(package / "helper.py", "LIMIT = 2")
     assert not set(digests().values()) & set(first.values())
+
+
+def test_a_files_own_imports_are_followed_and_libraries_are_not(tmp_path, monkeypatch):
+    monkeypatch.syspath_prepend(tmp_path)
+    (tmp_path / "kit/inner").mkdir(parents=True)
+    (tmp_path / "loose/nested").mkdir(parents=True)
+    used = [
+        write(tmp_path / "kit/__init__.py", "raise SystemExit('nothing may run')"),
+        write(tmp_path / "kit/first.py", "def later():\n    from .inner import second"),
+        write(tmp_path / "kit/inner/__init__.py", ""),
+        write(tmp_path / "kit/inner/second.py", "from .. import first\nimport loose.nested.last"),
+        write(tmp_path / "loose/nested/last.py", "this is not Python"),
+    ]
+    write(tmp_path / "kit/unused.py", "")
+    code = "import json, torch.nn, isotrain, absent\nfrom kit.first import later\nfrom . import x"
+    assert imported_files([write(tmp_path / "mine.py", code)]) == tuple(used)
+
+
+@pytest.mark.slow
+def test_an_edited_helper_of_a_plugins_file_is_refused(tmp_path, monkeypatch, capsys):
+    monkeypatch.syspath_prepend(tmp_path)
+    meaning, run = tiny_meaning(tmp_path), tmp_path / "run"
+    helper = write(tmp_path / "divisors.py", "DIVISOR = 10")
+    body = "@hookimpl\ndef loss_denominator():\n    import divisors\n    return divisors.DIVISOR"
+    plugin = local_plugin(tmp_path, "scale", body, "MEANING")
+    train(meaning.but(steps=2), run, *plugin)
+    write(helper, "DIVISOR = 200")
+    change = "the code imported by plugins.scale.file has changed"
+    for steps in (2, 4):
+        with pytest.raises(UserError, match=change):
+            train(meaning.but(steps=steps), run, *plugin)
+    assert change in refusal(capsys, "export", run, tmp_path / "out", "--trust")
+    write(helper, "DIVISOR = 10")
+    assert train(meaning, run, *plugin).summary["steps"] == 4
 
 
 @pytest.mark.slow
