@@ -13,12 +13,16 @@ from isotrain.support.errors import UserError
 def write_table(table: Any, path: Path, argument: str) -> str:
     """Returns the suffix that the file needs."""
     datasets = sys.modules.get("datasets")  # Whoever has such an object has imported it.
-    if datasets and isinstance(table, datasets.Dataset):
+    # `to_parquet` would leave out a transform, which applies only as the records are read.
+    if datasets and isinstance(table, datasets.Dataset) and table.format["type"] != "custom":
         table.to_parquet(path)
         return ".parquet"
     if isinstance(table, Mapping):
         keys = ", ".join(map(str, table))
-        raise UserError(f"{argument}= takes one table, and this maps {keys}. Give one of those.")
+        raise UserError(
+            f"{argument}= takes one table, and this maps {keys}. Give one of those, or if they "
+            "are its columns, datasets.Dataset.from_dict(...) of it."
+        )
     with path.open("w", encoding="utf-8") as file:
         for number, record in enumerate(_records(table, argument), 1):
             record = {"text": record} if isinstance(record, str) else record

@@ -59,6 +59,9 @@ def here(tmp_path, monkeypatch):
 def test_every_kind_of_table_trains_as_the_file_does(base):
     frame = pd.DataFrame(RECORDS, index=range(9, 1, -1)).assign(note=np.nan)
     tables = [save_records(Path("a.jsonl"), RECORDS), RECORDS, frame, Dataset.from_list(RECORDS)]
+    hidden = Dataset.from_list([{key: text[::-1] for key, text in r.items()} for r in RECORDS])
+    hidden.set_transform(lambda batch: {k: [text[::-1] for text in v] for k, v in batch.items()})
+    tables.append(hidden)
     runs = [isotrain.train(SHORT, model=base, data=table) for table in tables]
     assert len({run.summary["loss"] for run in runs}) == 1
 
