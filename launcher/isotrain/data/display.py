@@ -18,12 +18,17 @@ def describe_row(row: Row, tokenizer: Any, task: Task) -> str:
     if task.has_rollout and row.record:  # The model samples what follows the prompt.
         prompt = row.input_ids[: (row.labels != IGNORE).argmax()]
         return _decoded(prompt.tolist(), tokenizer) + "⟦...⟧"
-    examples = (_describe_example(example, tokenizer, task) for example in row.examples())
-    text = "\n--- next example in this row ---\n".join(examples)
-    return f"{text}\nvalues: {', '.join(f'{v:g}' for v in row.values)}" if row.values else text
+    targets = task.describe_labels(row)
+    text = "\n--- next example in this row ---\n".join(
+        _describe_example(example, targets[number] if targets else None, tokenizer, task)
+        for number, example in enumerate(row.examples())
+    )
+    if targets or not row.values:
+        return text
+    return f"{text}\nvalues: {', '.join(f'{value:g}' for value in row.values)}"
 
 
-def _describe_example(example: Row, tokenizer: Any, task: Task) -> str:
+def _describe_example(example: Row, target: str | None, tokenizer: Any, task: Task) -> str:
     ids, labels = example.input_ids.tolist(), example.labels
     if task.aligned:
         text = _marked(ids, [False, *(labels[1:] != IGNORE)], tokenizer)
@@ -31,7 +36,7 @@ def _describe_example(example: Row, tokenizer: Any, task: Task) -> str:
         if not names:
             return text
         return _REPEATED.sub(_abbreviated, text) + _printable(names)
-    if (target := task.describe_labels(labels)) is None:
+    if target is None:
         are_tokens = task.generates or task.corrupts
         target = _decoded(labels[labels != IGNORE].tolist(), tokenizer if are_tokens else None)
     text = f"input:  {_decoded(ids, tokenizer)}"

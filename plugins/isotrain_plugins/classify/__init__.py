@@ -91,6 +91,15 @@ class Classify(Task):
             shapes.append(Shape("labelled pair", (*pair, name), Reader(self, pair, name).encode))
         return shapes
 
+    def describe_labels(self, row: Row) -> list[str]:
+        if self.problem in ("number", "binary"):
+            return [f"{row.values[0]:g}"]
+        if self.problem != "multi":
+            return [self.names[int(row.values[0])]]
+        chances = zip(self.names, row.values, strict=True)
+        shown = [name if p == 1 else f"{name} ({p:g})" for name, p in chances if p]
+        return [", ".join(shown) or "(none)"]
+
     def trial_row(self, row: Row) -> Row:
         count = len(self.names) if self.problem == "multi" else 1
         labels = (row.labels[:1] % 2).repeat(count)

@@ -95,8 +95,13 @@ class Embed(Task):
 
         return shapes_for(self)
 
-    def describe_labels(self, labels: Any) -> str:
-        return ""
+    def describe_labels(self, row: Row) -> list[str]:
+        from isotrain_plugins.embed.shapes import Role, marks_in
+
+        return [
+            f"score {marks.score:g}" if marks.role == Role.SCORED else Role(marks.role).name.lower()
+            for marks in marks_in(row.values)
+        ]
 
     def trial_row(self, row: Row) -> Row:
         from isotrain_plugins.embed.shapes import Marks

@@ -36,6 +36,9 @@ class Reward(Task):
         # A decoder's head reads the last token before the padding.
         model_config.get_text_config().pad_token_id = pad_id
 
+    def describe_labels(self, row: Row) -> list[str]:
+        return ["chosen", "rejected"]
+
     def shapes(self) -> Sequence[Shape]:
         from isotrain_plugins.preferences.shapes import WHOLE_PAIRS
 

@@ -65,8 +65,8 @@ class Tag(Task):
 
         return sentences(lines, self.column)
 
-    def describe_labels(self, labels: Any) -> str:
-        return " ".join(self.names[label] for label in labels if label >= 0)
+    def describe_labels(self, row: Row) -> list[str]:
+        return [" ".join(self.names[label] for label in row.labels if label >= 0)]
 
     def trial_row(self, row: Row) -> Row:
         return replace(row, labels=row.labels % 2)

@@ -11,6 +11,7 @@ from transformers import AutoModelForSequenceClassification, AutoTokenizer, pipe
 from isotrain import UserError
 from isotrain.cli.main import main
 from isotrain.compose.compose import compose
+from isotrain.data.display import describe_row
 from isotrain.data.prepare import prepare_data
 from isotrain.model.survey import surveyed
 from isotrain.testing import LAYOUTS, check_layouts, tiny_run
@@ -35,6 +36,20 @@ def read(folder, labels, *overrides, text="Some text.", kind="bytes"):
     config, tokenizer = surveyed(config), tokenizer_of(kind)
     data = prepare_data(config, tokenizer, SimpleNamespace(vocab_size=len(tokenizer)))
     return config.task, all_rows(data.train)
+
+
+@pytest.mark.parametrize(
+    ("labels", "shown"),
+    [
+        (["spam", "ham"], ["spam", "ham"]),
+        ([["b", "a"], []], ["a, b", "(none)"]),
+        ([0.5, -2.25], ["0.5", "-2.25"]),
+    ],
+)
+def test_data_shows_each_rows_own_label(tmp_path, labels, shown):
+    task, rows = read(tmp_path, labels)
+    endings = [describe_row(row, None, task).splitlines()[-1] for row in rows]
+    assert endings == [f"target: ⟦{label}⟧" for label in shown]
 
 
 @pytest.mark.parametrize(

@@ -123,6 +123,10 @@ def test_max_negatives_spares_the_positives(base, tmp_path, capsys):
     words = words_for("embed", base, save_records(tmp_path / "one.jsonl", [record]))
     (row,) = rows_of(capsys, *words, "task.max_negatives=1")
     assert row["values"][::3] == [0, 1, 1, 2]
+    assert main(["data", *words]) == 0
+    shown = [line for line in capsys.readouterr().out.splitlines() if line.startswith("target")]
+    roles = ["query", "positive", "positive", "negative", "negative"]
+    assert shown == [f"target: ⟦{role}⟧" for role in roles]
 
 
 @pytest.mark.slow

@@ -117,8 +117,8 @@ class Task(Member):
         """
         return None
 
-    def describe_labels(self, labels: Any) -> str | None:
-        """What `isotrain data` shows of one example's labels, if they are not tokens."""
+    def describe_labels(self, row: Any) -> list[str] | None:
+        """What `isotrain data` shows as each example's target, if the `Row`'s are not tokens."""
         return None
 
     def export(self, folder: Path, run: Any) -> None:
