@@ -50,6 +50,10 @@ TASKS = {
     "kto": ("verdicts", list(DECODERS)),
     "reward": ("pairs", ["llama", "bert"]),
     "classify": ("labels", ["llama", "gpt2", "bert"]),
+    "grpo": ("prompts", list(DECODERS)),
+    "embed": ("queries", ["llama", "bert"]),
+    "masked": ("texts", ["bert"]),
+    "tag": ("tags", ["llama", "bert"]),
 }
 OPTIMIZERS = ["adamw", "sgd optimizer.momentum=0.9", "adamw_8bit", "muon"]
 LORA = "plugins.lora.enabled=true plugins.lora.rank=4"
@@ -60,6 +64,15 @@ ADAPTERS = [
     f"{LORA} plugins.nf4.enabled=true",
     "model.freeze=[*norm*]",
 ]
+GRPO_OPTIONS = [
+    "task.loss_type=dapo",
+    "task.loss_type=grpo task.beta=0.1",
+    "task.loss_type=dr_grpo task.num_iterations=2",
+    "task.importance_sampling_level=sequence task.num_iterations=3",
+]
+REWARDS = """def odd_tokens(completion_ids):
+    return [sum(token % 2 for token in ids) for ids in completion_ids]
+"""
 DATA_PARALLEL = ["cluster.devices=1", *(f"cluster.devices=2 parallel.zero={n}" for n in range(4))]
 PIPELINE = "cluster.devices=2 parallel.pipeline=2"
 SPLITS = [
@@ -113,6 +126,11 @@ def draw_mix(seed: int) -> Mix:
         words.append(rng.choice(ADAPTERS))
     if task == "span_corruption":
         words.append("model.add_tokens=[<extra_id_{0..9}>]")
+    if task == "grpo":
+        words.append("task.reward_funcs=[rewards.py:odd_tokens] task.num_generations=3")
+        words += ["task.max_completion_length=5", rng.choice(GRPO_OPTIONS)]
+    if task == "masked":
+        words.append("model.tokenizer=masking")
     if task == "distill":
         words.append("task.teacher=teacher")
     if task in ("causal", "distill"):
@@ -152,6 +170,9 @@ def _record(kind: str, number: int) -> dict[str, object]:
         "texts": {"text": f"{prompt}{reply} " * 3},
         "pairs": {"prompt": prompt, "chosen": reply, "rejected": " no" * (1 + number % 2)},
         "verdicts": {"prompt": prompt, "completion": reply, "label": number % 3 > 0},
+        "prompts": {"prompt": prompt},
+        "queries": {"anchor": prompt, "positive": reply, "negative": ["no"] * (number % 2)},
+        "tags": {"tokens": prompt.split(), "tags": ["O", "B-" + "ABC"[number % 3]]},
         "labels": {"text": prompt + reply, "label": "abc"[number % 3]},
     }[kind]
 
@@ -170,6 +191,13 @@ def write_inputs(mix: Mix) -> None:
         "run": {"tensorboard": False},
     }
     Path("mix.yaml").write_text(json.dumps(recipe))
+    Path("rewards.py").write_text(REWARDS)
+    if "model.tokenizer=masking" in mix.meaning:
+        from isotrain.model.tokenizer import byte_tokenizer
+
+        tokenizer = byte_tokenizer()
+        tokenizer.add_special_tokens({"mask_token": "<|mask|>"})
+        tokenizer.save_pretrained("masking")
     if "task.teacher=teacher" in mix.meaning:
         isotrain("train", "recipe=mix.yaml", *_model_words("llama"), "run.dir=taught")
         shutil.move("taught/model", "teacher")
