@@ -1,5 +1,6 @@
 """Reads CoNLL files: a word on each line, and an empty line after each sentence."""
 
+import csv
 import re
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -13,6 +14,7 @@ Lines = list[tuple[int, str]]  # each with its number
 _CONLLU_COLUMNS, _UPOS = 10, 4
 _SAMPLED_SENTENCES = 200
 _COMMENT = re.compile(r"#( |$)")
+_QUOTED_TAG = re.compile(r'\s"[\w-]{1,99}"\s*$')
 _SPAN_TAG = re.compile(r"O|[BIESLU]-.+")
 _WORD_HEADERS = {"word", "words", "token", "tokens", "form"}
 _TAG_HEADERS = {"tag", "tags", "label", "labels", "ner", "ner_tag", "ner_tags", "pos", "upos"}
@@ -53,7 +55,7 @@ def _blocks(lines: Iterator[str]) -> Iterator[Lines]:
 
 
 def _is_header(line: str) -> bool:
-    names = set(line.lower().split())
+    names = set(line.lower().replace('"', " ").split())
     return bool(names & _WORD_HEADERS and names & _TAG_HEADERS)
 
 
@@ -103,6 +105,8 @@ def _rows(block: Lines, is_numbered: bool) -> list[tuple[int, list[str]]]:
 
 
 def _cells(line: str) -> list[str]:
+    if _QUOTED_TAG.search(line):  # Otherwise a quotation mark is a word like any other.
+        return next(csv.reader([line.strip()], delimiter="\t" if "\t" in line else " "))
     return [cell.strip() for cell in line.rstrip().split("\t")] if "\t" in line else line.split()
 
 

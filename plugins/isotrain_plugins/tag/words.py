@@ -38,6 +38,12 @@ def names_in(records: Iterable[dict[str, Any]]) -> list[str] | None:
     names -= {"", str(IGNORE)}
     if len(names) == 1:
         raise UserError(f"data.train has only the tag {min(names)}, so there is nothing to learn.")
+    by_folded = {name.casefold(): name for name in sorted(names)}
+    if twins := sorted(names - set(by_folded.values())):
+        raise UserError(
+            f"data.train has the tags {twins[0]} and {by_folded[twins[0].casefold()]}. Spell them "
+            "alike if they are one tag, or else list all the tags in task.labels."
+        )
     if names and all(re.fullmatch("[0-9]{1,3}", name) for name in names):
         return list(map(str, range(max(map(int, names)) + 1)))
     return sorted(names, key=lambda name: (name != "O", name[2:], name)) or None

@@ -34,6 +34,9 @@ def test_every_spelling_gives_the_same_row(base, tmp_path, capsys):
     table.to_csv(tmp_path / "f.tsv", sep="\t")
     (tmp_path / "g.tsv").write_text("Word\tTag\n" + "".join(f"{w}\t{t}\n" for w, t in pairs))
     (tmp_path / "h.bio").write_text("".join(f"{tag}\t{word}\n" for word, tag in pairs))
+    (tmp_path / "j.tsv").write_text(
+        "".join(f'"{w}"\t"{t}"\n' for w, t in [("word", "tag"), *pairs])
+    )
     counted = "".join(f"{n}\t{word}\t{tag}\n" for n, (word, tag) in enumerate(pairs, 1))
     (tmp_path / "i.tsv").write_text(f"#\tits source\t[2009-10-17]\n{counted}")
     for file in sorted(tmp_path.glob("?.*")):
@@ -85,6 +88,7 @@ def test_a_long_record_is_cut_outside_its_entities(base, tmp_path, capsys):
     [
         ("a.conll", "ba O\nca B-X\n\nda O\nfa\nga O\n", "line 4: the word 'fa' has no tag"),
         ("a.conll", "ba O\nca B-X\n\nda O\nfa\n", "line 4: the word"),
+        ("a.conll", "ba O\nca B-X\nda b-x\n", "has the tags B-X and b-x"),
         ("a.jsonl", '{"tokens": ["ba"], "tags": ["O", "B-X"]}', "has 1 words"),
     ],
 )
