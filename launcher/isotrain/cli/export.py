@@ -5,9 +5,9 @@ import re
 
 from isotrain.cli.flags import parse_flags
 from isotrain.compose.stored import run_folder
+from isotrain.config.stage_folders import STAGES
 from isotrain.config.text import read_path
 from isotrain.runtime.runs import trust
-from isotrain.runtime.runs.records import STAGES
 from isotrain.support.errors import UserError
 
 

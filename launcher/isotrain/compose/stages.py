@@ -12,10 +12,11 @@ from isotrain.compose.layers import Layers, Setting, leaves
 from isotrain.config.convert import escape
 from isotrain.config.merging import merged
 from isotrain.config.sections.model import ModelConfig
+from isotrain.config.stage_folders import REPLACED
 from isotrain.config.suggest import one_of
 from isotrain.config.text import read_path
 from isotrain.config.yaml_file import KeyPath
-from isotrain.launch.stages import REPLACED, Stage
+from isotrain.launch.stages import Stage
 from isotrain.runtime.runs.folder import is_complete
 from isotrain.runtime.runs.naming import staged_run_dir
 from isotrain.support.errors import UserError

@@ -15,13 +15,13 @@ from isotrain.config.metrics import SCORING_KEYS
 from isotrain.config.options import Mark
 from isotrain.config.plugins import plugin_mark
 from isotrain.config.schema import Config
+from isotrain.config.stage_folders import STAGES
 from isotrain.config.suggest import one_of
 from isotrain.config.text import read_path
 from isotrain.config.yaml_file import dump_yaml
 from isotrain.runtime.plugin_manager import serves_model
 from isotrain.runtime.runs import trust
 from isotrain.runtime.runs.folder import NO_RUN
-from isotrain.runtime.runs.records import STAGES
 from isotrain.support.errors import UserError
 from isotrain.training.checkpoint.catalog import Damaged, checkpoint_paths, read_checkpoint
 from isotrain.training.checkpoint.input_digests import check_files

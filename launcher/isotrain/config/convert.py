@@ -12,6 +12,7 @@ from isotrain.config.merging import merged
 from isotrain.config.options import Mark, info_of, key_fields
 from isotrain.config.plugins import plugin_mark, to_plain
 from isotrain.config.schema import GROUPS, Config
+from isotrain.config.stage_folders import beside_stage
 from isotrain.config.user_files import with_own_inputs, without_folder
 from isotrain.config.validate import Problem, default_of, types_of
 from isotrain.config.yaml_file import dump_yaml, read_yaml
@@ -63,7 +64,9 @@ def load_saved(path: Path | str, given: Mapping[str, Any] | None = None) -> Conf
 
     A `plugins.NAME.file` in `given` replaces the saved path, whose file may have been edited.
     """
-    values = with_own_inputs(read_yaml(Path(path)).values, Path(path).parent)
+    folder = Path(path).parent
+    values = with_own_inputs(read_yaml(Path(path)).values, folder)
+    values = map_text(values, lambda text: beside_stage(text, folder))
     for name, section in (values.get("plugins") or {}).items():
         if (file := (given or {}).get(f"plugins.{name}.file")) and "file" in section:
             section["file"] = escape(file)

@@ -4,21 +4,20 @@ import json
 import sys
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from functools import partial
 from itertools import count
 from pathlib import Path
 from typing import Any
 
 from isotrain.config.convert import escape, flatten, map_text
 from isotrain.config.schema import Config
+from isotrain.config.stage_folders import REPLACED, STAGES, beside_stage
 from isotrain.config.text import read_path, read_untyped
 from isotrain.config.yaml_file import dump_yaml, read_yaml
 from isotrain.launch import worker_calls, workers
 from isotrain.runtime.runs import folder as run_folder
-from isotrain.runtime.runs.records import STAGES
 from isotrain.support.errors import OtherMeaning, UserError
 from isotrain.support.files import replacing
-
-REPLACED = "replaced"
 
 Result = tuple[Path, dict[str, Any]]  # a run's folder and its summary
 
@@ -100,11 +99,19 @@ def _set_aside(folder: Path, name: str) -> Path:
     places = (folder / REPLACED / f"{name}-{number}" for number in count(1))
     target = next(place for place in places if not place.exists())
     target.parent.mkdir(exist_ok=True)
-    (folder / name).rename(target)
-    moved = {escape(str(folder / name / "model")): escape(str(target / "model"))}
+    model = (folder / name / "model").resolve()
+
+    def followed(stage: Path, text: str) -> str:
+        is_moved = text.endswith("/model") and Path(beside_stage(text, stage)).resolve() == model
+        return escape(str(target / "model")) if is_moved else text
+
+    updates = {}
     for file in [*folder.glob("*/config.yaml"), *target.parent.glob("*/config.yaml")]:
         values = read_yaml(file).values
-        if (followed := map_text(values, lambda text: moved.get(text, text))) != values:
-            with replacing(file) as path:
-                path.write_text(dump_yaml(read_untyped(followed)), encoding="utf-8")
+        if (updated := map_text(values, partial(followed, file.parent))) != values:
+            updates[file] = updated
+    (folder / name).rename(target)
+    for file, values in updates.items():
+        with replacing(file) as path:
+            path.write_text(dump_yaml(read_untyped(values)), encoding="utf-8")
     return target

@@ -103,6 +103,23 @@ def test_an_edit_runs_that_stage_and_the_later_ones_again_and_loses_nothing(caps
 
 
 @pytest.mark.slow
+def test_moved_stages_find_each_others_models(capsys):
+    def loss(run):
+        return command(capsys, "eval", run, "data.eval=pairs.jsonl")[0]["eval_loss"]
+
+    isotrain.train(["recipe=two.yaml"])
+    first = loss(FOLDER)
+    FOLDER.rename("moved")
+    assert loss("moved") == first
+    isotrain.train(["recipe=two.yaml", "run.dir=moved", "stages.sft.train.seed=1"])
+    Path("moved").rename("again")
+    assert loss("again/replaced/dpo-1") == first != loss("again")
+    Path("again/dpo").rename("alone")
+    said = refusal(capsys, "generate", "alone", "--prompt", "Hi")
+    assert "model.name=moved/sft/model, which cannot be read" in said
+
+
+@pytest.mark.slow
 def test_plan_verify_and_sweeps_know_the_stages(capsys):
     assert main(["plan", "recipe=two.yaml", "--top=0"]) == 0
     assert capsys.readouterr().out.count("It fits") == 2

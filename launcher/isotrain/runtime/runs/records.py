@@ -12,6 +12,7 @@ from isotrain.config.convert import flatten, flattened, from_dict, map_text, mar
 from isotrain.config.former_keys import without_former_keys
 from isotrain.config.options import Mark
 from isotrain.config.schema import GROUPS, Config
+from isotrain.config.stage_folders import STAGES
 from isotrain.config.text import read_path, read_untyped
 from isotrain.config.yaml_file import read_yaml
 from isotrain.runtime.runs import folder as run_folder
@@ -20,7 +21,6 @@ from isotrain.support.credentials import without_credentials
 from isotrain.support.errors import UserError
 from isotrain.support.quantities import natural_order
 
-STAGES = "stages.json"  # in the folder that holds a recipe's stages
 _SWEEP = "sweep.json"
 _KILLED = "Its launcher was killed, or its machine went down."
 

@@ -13,7 +13,7 @@ from isotrain.config.schema import Config
 from isotrain.config.sections.model import ModelConfig
 from isotrain.data.rows import PreparedData
 from isotrain.model.description import ModelDescription, describe
-from isotrain.model.hub import model_file
+from isotrain.model.hub import first_line, model_file
 from isotrain.model.identity import weights_digest
 from isotrain.support.errors import UserError
 from isotrain.support.files import replacing
@@ -134,10 +134,17 @@ def check_base(
     """
     options, source = description.options, _source(folder)
     problem = f"model.name={options.name} is no longer the model that {folder} was trained over."
-    if source:
-        if source["weights"] not in (None, weights_digest(options)):
-            raise UserError(f"{problem} Put that one back; {folder / 'model'} does not need it.")
-    elif not is_unchanged():
+    try:
+        is_same = source["weights"] in (None, weights_digest(options)) if source else is_unchanged()
+    except (OSError, ValueError) as error:
+        raise UserError(
+            f"{folder} was trained over model.name={options.name}, which cannot be read. If it "
+            f"has moved, add model.name=ITS_PLACE. {folder / 'model'} does not need it.\n"
+            f"{first_line(error)}"
+        ) from error
+    if not is_same and source:
+        raise UserError(f"{problem} Put that one back; {folder / 'model'} does not need it.")
+    if not is_same:
         raise UserError(f"{problem} Put that one back, with its config.json and its tokenizer.")
 
 
