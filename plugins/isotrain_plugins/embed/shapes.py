@@ -59,7 +59,7 @@ def shapes_for(task: Embed) -> list[Shape]:
 
 def survey(records: Iterable[dict[str, Any]], max_negatives: int | None) -> int:
     """Returns the most texts in one record. Labels that may be classes are refused."""
-    most, labels = 2, set()
+    most, labels = 2, set[float | None]()
     for record in records:
         if "label" in record and len(labels) <= len(_NLI_CLASSES):
             labels.add(number_in(record["label"]))
