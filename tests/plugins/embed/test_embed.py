@@ -228,6 +228,7 @@ def test_layouts_follow_the_plain_loop_with_dropout(base, uneven, words, layouts
 @pytest.mark.slow
 def test_an_exact_run_keeps_its_bits_across_layouts_and_a_resume(base, uneven, tmp_path, capsys):
     more = f"train.exact=true train.global_batch=5 optimizer.lr=0.01 data.eval={uneven}"
+    more += " optimizer=adamw"  # BERT's pooler gets no gradient, and so no moments of its own.
 
     def train(name, *words):
         return isotrain.train(
@@ -235,6 +236,7 @@ def test_an_exact_run_keeps_its_bits_across_layouts_and_a_resume(base, uneven, t
         )
 
     whole = train("whole", "train.steps=4")
+    train("parts", "train.steps=1")
     train("parts", "train.steps=2", ZERO3)
     parts = train("parts", "train.steps=4", TWO)
     assert [m["digest"] for m in parts.metrics] == [m["digest"] for m in whole.metrics]

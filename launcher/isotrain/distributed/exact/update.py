@@ -168,11 +168,15 @@ class ExactUpdate(Update):
         for master in {shard.master for shard in self._state.shards}:
             optimizer.state[master]["step"] = optimizer.state[master].get("step", 0) + 1
         for shard in self._state.shards:
-            if shard.local.name in self.unused.names:
-                continue
             group, state = self._state.group_of(shard.master), optimizer.state[shard.master]
             step = state["step"] - self.unused.missed_steps[shard.local.name]
             decay = group["weight_decay"]
+            if shard.local.name in self.unused.names:
+                # Updating no element creates the state, so that every rank saves the same keys.
+                none = Shard(shard.local, shard.start, shard.start, shard.master, shard.offset)
+                empty = none.view_in(shard.master)
+                options.update_exactly(empty, empty, _PieceState(none, state), step, 0.0, decay)
+                continue
             for piece in pieces(shard.start, shard.stop, shard.master.device):
                 offset = shard.offset + piece.start - shard.start
                 part = Shard(shard.local, piece.start, piece.stop, shard.master, offset)

@@ -45,9 +45,14 @@ def take_snapshot(run: Run, state: EngineState) -> Snapshot:
     by_master = defaultdict(list)
     for shard in state.shards_to_save():
         by_master[shard.master].append(shard)
+    states = {master: read_state(state.optimizer, master) for master in by_master}
+    keys = sorted({key for moments, _ in states.values() for key in moments})
+    counters = {key: value for _, own in states.values() for key, value in own.items()}
     for master, shards in by_master.items():
-        moments, counters = read_state(state.optimizer, master)
-        optimizer = {"per_element": sorted(moments), "counters": counters}
+        # The manifest has one list of keys, and an optimizer may keep some for only some masters.
+        own = states[master][0]
+        moments = {key: own[key] if key in own else torch.zeros_like(master) for key in keys}
+        optimizer = {"per_element": keys, "counters": counters}
         extra = {STATE_PREFIX + key: run.trained.state(key)[master] for key in run.trained.keys}
         flats = {None: master} | moments | extra  # weights, optimizer state, plugins' state
         for shard in shards:

@@ -197,3 +197,17 @@ def test_a_buffer_that_a_later_stage_changes_is_saved(tmp_path):
     run = tiny_run(*words.split(), *local_plugin(tmp_path, "count", count)).dir
     gate = load_model(run / "model").model.layers[-1].mlp.gate
     assert set(gate.e_score_correction_bias.tolist()) == {3}
+
+
+def test_state_that_only_some_groups_have_is_saved(tmp_path):
+    (file := tmp_path / "mine.py").write_text(
+        "from dataclasses import dataclass\nimport isotrain, torch\n"
+        "@dataclass(frozen=True)\nclass Mine(isotrain.Optimizer):\n"
+        "    def build(self, groups):\n"
+        "        return torch.optim.SGD([groups[0] | {'momentum': 0.9}, *groups[1:]], self.lr)\n"
+    )
+    words = (f"optimizer={file}", "optimizer.weight_decay=0.1", "schedule=constant")
+    whole = tiny_run(*words, "train.steps=4")
+    tiny_run(*words, "train.steps=2", f"run.dir={tmp_path / 'parts'}")
+    parts = tiny_run(*words, "train.steps=4", f"run.dir={tmp_path / 'parts'}")
+    assert_identical(parts.dir, whole.dir)
