@@ -151,7 +151,7 @@ def draw_mix(seed: int) -> Mix:
     for layout in rng.sample(layouts, 2):
         # An exact run keeps its bits only under the same kernels.
         saving = rng.choice(SAVINGS[:2] if exact else SAVINGS)
-        if exact and records == "pairs" and "unpad" in saving:
+        if exact and records in ("pairs", "queries") and "unpad" in saving:
             saving = ""
         chosen.append(f"{layout} {saving} train.micro_batch={rng.choice([1, 2, 3])}".split())
     return Mix(records, " ".join(words).split(), *chosen)
