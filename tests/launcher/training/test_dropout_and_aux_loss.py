@@ -183,3 +183,10 @@ def test_the_balance_loss_is_that_of_transformers_at_a_micro_batch_of_1(tmp_path
     new = read_metrics(tiny_run(*words, "train.micro_batch=7").dir)[0]
     assert new["loss"] == pytest.approx(total.item() / tokens, abs=1e-5)
     assert new["grad_norm"] == pytest.approx(norm.item(), rel=1e-4)
+
+
+@pytest.mark.slow
+@pytest.mark.gpu
+def test_verify_keeps_eager_attention_for_its_dropout_on_a_gpu():
+    layout = "model.attention=eager"
+    assert check_layouts(GPT2, layouts=[layout]) == {layout: "matches"}

@@ -45,6 +45,9 @@ def compare_with_plain_loop(job: Job, cache: Path) -> Comparison:
     """Runs in a worker. The plain loop's result is kept in `cache`, and shared by all layouts."""
     metrics = read_metrics(job.dir)
     config = meaning_of(job.config, job.agreement.plugins)
+    if job.facts.device == "cuda" and job.config.model.attention == "eager":
+        # A GPU's fused attention would draw dropout masks of its own.
+        config = changed(config, {"model.attention": "eager"})
     plugins, meaning = Plugins(config), saved_form(config)
     meaning["plugins"] = {
         name: meaning["plugins"][name] | {"enabled": True} for name in plugins.names
