@@ -2,7 +2,7 @@
 
 import shlex
 import shutil
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from contextlib import suppress
 from pathlib import Path
 
@@ -30,7 +30,7 @@ def stored_digests(folder: Path) -> dict[str, str]:
 
 def keep_plugin_files(folder: Path, config: Config) -> None:
     """Copy the plugins' files into the run, so that it still opens after a user edits them."""
-    for plugin in (item for item in inputs_of(config).values() if item.is_plugin_file):
+    for plugin in _plugin_files(config):
         (folder / _COPIES).mkdir(exist_ok=True)
         for file in plugin.files or ():
             with suppress(shutil.SameFileError):
@@ -39,8 +39,8 @@ def keep_plugin_files(folder: Path, config: Config) -> None:
 
 def with_own_plugin_files(folder: Path, config: Config) -> Config:
     """The config with the run's copy of each plugin file that was edited during training."""
-    edited = _changed_files(config, stored_digests(folder))
-    copies = {item.name: str(_copy_of(folder, item)) for item in edited if item.is_plugin_file}
+    edited = _changed_files(folder, _plugin_files(config))
+    copies = {plugin.name: str(_copy_of(folder, plugin)) for plugin in edited}
     return changed(config, copies) if copies else config
 
 
@@ -50,12 +50,12 @@ def check_files(folder: Path, config: Config, untrained: bool = False) -> None:
     Other input files matter only where the `untrained` model is built again.
     """
     task_file = (file_and_name(config.task.name) or ())[:1]
-    names = set()
-    for item in inputs_of(config).values():
+    inputs, names = inputs_of(config).values(), set()
+    for item in inputs:
         if (untrained and item.keys) or item.is_plugin_file or item.files == task_file:
             names |= {item.name, item.name_of_imports}
-    found = _changed_files(config, stored_digests(folder))
-    refuse_changes(folder, config, [item for item in found if item.name in names])
+    used = [item for item in inputs if item.name in names]
+    refuse_changes(folder, config, _changed_files(folder, used))
 
 
 def refuse_changes(folder: Path, config: Config, inputs: Iterable[RunInput]) -> None:
@@ -75,10 +75,15 @@ def describe_change(folder: Path, config: Config, item: RunInput) -> str:
     return line
 
 
-def _changed_files(config: Config, stored: Mapping[str, str]) -> list[RunInput]:
+def _plugin_files(config: Config) -> list[RunInput]:
+    return [item for item in inputs_of(config).values() if item.is_plugin_file]
+
+
+def _changed_files(folder: Path, inputs: Iterable[RunInput]) -> list[RunInput]:
+    stored = stored_digests(folder)
     return [
         item
-        for item in inputs_of(config).values()
+        for item in inputs
         if item.files and stored.get(item.name) not in (None, files_digest(item.files))
     ]
 
