@@ -5,6 +5,7 @@ import ctypes
 import os
 import socket
 import struct
+import time
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -27,6 +28,7 @@ def transform_model(run):
         library = run.state("meter")["library"] = ctypes.CDLL(run.config.plugins.meter.allocator)
         library.take_peak.restype = ctypes.c_int64
         library.start_counting()
+        _wait_for_reduced_tensors()
 
 
 @hookimpl
@@ -62,6 +64,26 @@ def report(run):
         "wire_bytes_per_step": within + between,
         "wire_bytes_between_hosts": between,
     }
+
+
+def _wait_for_reduced_tensors():
+    """Makes a blocking all-reduce return only once gloo has let go of its tensor.
+
+    gloo's thread wakes the caller first and drops the tensor afterwards. On a busy machine, the
+    next bucket can be allocated in between, and the peak would then depend on the scheduler.
+    """
+    import torch.distributed
+
+    all_reduce = torch.distributed.all_reduce
+
+    def reduce_and_wait(tensor, *args, **options):
+        holders = tensor._use_count()
+        pending = all_reduce(tensor, *args, **options)
+        while pending is None and tensor._use_count() > holders:
+            time.sleep(0.0001)
+        return pending
+
+    torch.distributed.all_reduce = reduce_and_wait
 
 
 def _largest(run, own):
