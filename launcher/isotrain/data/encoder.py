@@ -43,7 +43,7 @@ class Encoder:
         self._settings, self._findings, self._prefix = settings, findings, prefix
         self._maybe_vocabulary = vocabulary
         self.features_found: set[tuple[int, str]] = set()  # each a file's number and a feature
-        self._features_denied: set[tuple[int, str]] = set()
+        self.features_denied: set[tuple[int, str]] = set()
         self.unread: dict[str, Any] = {}  # The record's columns that its shape does not take.
         self.record: dict[str, Any] = {}  # All the record's columns, under the file's own names.
 
@@ -193,13 +193,13 @@ class Encoder:
         if this_one:
             self.features_found.add(key)
         elif key not in self.features_found:
-            self._features_denied.add(key)
+            self.features_denied.add(key)
         return key in self.features_found
 
     @property
     def must_read_again(self) -> bool:
         """Whether `any_record_has` has denied a feature that a later record turned out to have."""
-        return bool(self.features_found & self._features_denied)
+        return bool(self.features_found & self.features_denied)
 
     def _goes_into_template(self, needs_template: bool, has_context: bool) -> bool:
         """All the text prompts of a file take the same form, so that the model learns only one."""

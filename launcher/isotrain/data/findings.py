@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from itertools import accumulate
 from typing import Any
 
@@ -62,6 +62,22 @@ class Findings:
         files = self.remarks.setdefault(text, [])
         if self.place[0] not in files[-1:]:
             files.append(self.place[0])
+
+    def take(self) -> "Findings":
+        """Return what was found so far, and start anew at the same place."""
+        taken = replace(self)
+        vars(self).update(vars(Findings(self.place)))
+        return taken
+
+    def add(self, other: "Findings") -> None:
+        """Add what another process found in encoding the current record."""
+        for event, times in other.counts.items():
+            self.count(event, times)
+        for remark in other.remarks:
+            self.remark(remark)
+        self.options_used |= other.options_used
+        self.stop_ids |= other.stop_ids
+        self.inner_ids |= other.inner_ids
 
     def as_facts(self) -> dict[str, Any]:
         return {

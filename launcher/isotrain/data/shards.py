@@ -75,14 +75,18 @@ class Preparer:
         """
         count, built = min(self.workers, len(parts)), {}
         orders = [sorted(range(len(parts)), key=lambda n: (n - w) % count) for w in range(count)]
-        with Helpers(count - 1, lambda n: self.tokenize_part(parts[n], wait=False)) as helpers:
+
+        def try_part(number: int) -> Tokenized:
+            return self.tokenize_part(parts[number], wait=False, processes=self.workers // count)
+
+        with Helpers(count - 1, try_part) as helpers:
             helpers.give(orders[1:])
             for number in orders[0]:
                 with suppress(Busy):
-                    built[number] = self.tokenize_part(parts[number], wait=False)
+                    built[number] = try_part(number)
             return [built.get(n) or self.tokenize_part(part) for n, part in enumerate(parts)]
 
-    def tokenize_part(self, source: Source, wait: bool = True) -> Tokenized:
+    def tokenize_part(self, source: Source, wait: bool = True, processes: int = 1) -> Tokenized:
         first, settings = source.inputs[0], self.settings
         tokens, token_file = token_type(settings.vocab_size), None
         if isinstance(first, TokenFile):
@@ -96,7 +100,7 @@ class Preparer:
                     source, self.shapes, settings, self.vocabulary, writer, self.vision
                 )
                 reader.encoder.features_found |= features_found
-                findings = reader.run()
+                findings = reader.run(processes)
             if reader.encoder.must_read_again:
                 return tokenize(folder, reader.encoder.features_found)
             return findings

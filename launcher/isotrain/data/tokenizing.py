@@ -4,7 +4,6 @@ import sys
 import time
 from collections.abc import Iterator, Sequence
 from contextlib import suppress
-from dataclasses import replace
 from itertools import groupby
 from typing import Any
 
@@ -15,20 +14,22 @@ from isotrain.data.encoder import Encoder
 from isotrain.data.encoding.documents import Document, tokenize_documents
 from isotrain.data.encoding.values import is_blank, optional_text
 from isotrain.data.encoding.vocabulary import Vocabulary
-from isotrain.data.files.inputs import as_read_by
+from isotrain.data.files.inputs import RecordFile, as_read_by
 from isotrain.data.files.megatron import TokenFile
 from isotrain.data.files.records import Record, column_key
 from isotrain.data.files.shard_files import ShardFile
 from isotrain.data.findings import Findings
+from isotrain.data.helpers import results_ahead
 from isotrain.data.images.vision import Vision, why_no_images
-from isotrain.data.rows import IGNORE, Ints, Row
+from isotrain.data.record_encoder import Encoded, RecordEncoder
+from isotrain.data.rows import Row
 from isotrain.data.settings import DataSettings
 from isotrain.data.shapes import Columns, Shape
 from isotrain.data.sources import Source, TextInput
 from isotrain.data.store import StoreWriter
 from isotrain.data.unread import IMAGE_COLUMNS, advice_on_tasks, check_unread, has_reserved_column
-from isotrain.support.errors import IsotrainError, PluginError, UserError
-from isotrain.support.quantities import counted
+from isotrain.support.digests import LARGE_FILE
+from isotrain.support.errors import UserError
 
 _PROGRESS_SECONDS = 20
 
@@ -72,23 +73,45 @@ class SourceTokenizer:
         self._record_number = 0  # in its file, if the record shares its line; otherwise 0
         self._raw_record: Record = {}  # the record being read, with all its columns
         self._written = 0
-        self._value_count: int | None = None
         self._task_shapes = {shape.name for shape in settings.task.shapes()}
         files = [file.name for file in source.inputs]
         self.encoder = Encoder(settings, vocabulary, self._findings, source.prefix, vision, files)
+        self._records = RecordEncoder(
+            self.encoder,
+            settings,
+            self._findings,
+            vision,
+            lambda: self._where(self._findings.place),
+        )
 
-    def run(self) -> Findings:
+    def run(self, processes: int = 1) -> Findings:
         items: Any
         if isinstance(first := self._source.inputs[0], TokenFile):
             return self._index_tokens(first)
-        with suppress(_LimitReached):
+        processes = processes if self._is_worth_dividing() else 1
+        helpers = results_ahead(self._builtin_records, self._records.encode_ahead, processes)
+        with helpers as ahead, suppress(_LimitReached):
             for is_text, items in groupby(self._items(), lambda item: isinstance(item, Document)):
                 if is_text:
                     self._write_documents(items)
                 else:
                     for shape, record in items:
-                        self._write_record(shape, record)
+                        self._write_record(shape, record, next(ahead))
         return self._findings
+
+    def _is_worth_dividing(self) -> bool:
+        """Each helper reads the whole source, and only files are cheap to read again."""
+        files = self._source.inputs
+        if self._vision or self._settings.limit or not all(type(f) is RecordFile for f in files):
+            return False
+        return sum(file.path.stat().st_size for file in files) >= LARGE_FILE
+
+    def _builtin_records(self) -> Iterator[tuple[Shape, Record]]:
+        """The records up to the first of another kind. A plugin's shape may keep state."""
+        for item in self._items():
+            if isinstance(item, Document) or item[0] not in BUILTIN_SHAPES:
+                return
+            yield item
 
     def _index_tokens(self, file: TokenFile) -> Findings:
         """A Megatron file's ids are read in place, so only the index is written."""
@@ -98,7 +121,7 @@ class SourceTokenizer:
         self._findings.shapes["Megatron's token ids"] = None
         for number, place, ids in file.read():
             try:
-                self._check_range(ids, "tokens")
+                self._records.check_range(ids, "tokens")
             except UserError as error:
                 self._findings.place = (0, number)
                 self._refuse(error)
@@ -216,7 +239,7 @@ class SourceTokenizer:
             place = passage.place_of(0)
             findings.count("typed_control_tokens", passage.typed_tokens, place)
             try:
-                self._check_range(np.concatenate([passage.ids, frame]), "text")
+                self._records.check_range(np.concatenate([passage.ids, frame]), "text")
             except UserError as error:
                 raise UserError(f"{self._where(place)}: {error}") from None
             if not len(held) and len(passage.ids) and passage.ids[: len(before)].tolist() != before:
@@ -237,119 +260,22 @@ class SourceTokenizer:
                     self._count_written()
             held = ids[stop:]
 
-    def _write_record(self, shape: Shape, record: Record) -> None:
-        place = self._findings.place
+    def _write_record(self, shape: Shape, record: Record, ahead: Encoded | None) -> None:
         try:
-            examples = self._encode(shape, record)
-            longest = max((len(example.input_ids) for example in examples), default=0)
-            if self._settings.drop_long and longest > self._settings.seq_len:
-                return self._findings.count("too_long")
-            for example in examples:
-                self._check_example(example)
-            examples = self._truncated(examples)
-            self._check_count(shape, examples)
+            examples = self._records.examples(shape, record, ahead)
         except UserError as error:
             return self._refuse(error)
-        if not examples:
-            return self._findings.count("left_out")
-        if self._settings.train_on_prompts:
-            examples = list(map(self._all_labelled, examples))
         task = self._settings.task
         share_a_row = task.aligned or task.examples_per_row > 1
         for number, example in enumerate(examples):
-            self._write(example, place, joined=share_a_row and number > 0)
-        self._count_written()
+            self._write(example, self._findings.place, joined=share_a_row and number > 0)
+        if examples:
+            self._count_written()
 
     def _count_written(self) -> None:
         self._written += 1
         if self._written == self._settings.limit:
             raise _LimitReached
-
-    def _all_labelled(self, example: Row) -> Row:
-        """An image's tokens stand for pixels, which a model does not predict."""
-        ids, image = example.input_ids, self._vision.token_id if self._vision else IGNORE
-        return replace(example, labels=np.where(ids == image, IGNORE, ids))
-
-    def _check_count(self, shape: Shape, examples: list[Row]) -> None:
-        task, count = self._settings.task, len(examples)
-        if task.takes_scores or task.takes_tokens or task.examples_per_row > 1:
-            if count not in (0, task.examples_per_row) and not task.takes_batch:
-                raise UserError(
-                    f"the shape {shape.name} gives {counted(count, 'example')}, and "
-                    f"task={task.name} takes {task.examples_per_row} from each record."
-                )
-        elif count > 1 and any(example.images for example in examples):
-            raise UserError(
-                f"the shape {shape.name} keeps several examples with images in one row."
-            )
-        elif count > 1 and self._settings.pack:
-            raise UserError(
-                f"the shape {shape.name} keeps several examples in one row, which "
-                "needs data.pack=false."
-            )
-
-    def _encode(self, shape: Shape, record: Record) -> list[Row]:
-        try:
-            encoded = shape.encode(record, self.encoder)
-            examples = [encoded] if isinstance(encoded, Row) else list(encoded)
-            if not all(isinstance(row, Row) and not row.segments for row in examples):
-                raise TypeError("encode must return a Row without segments, or a list of them")
-            return [
-                replace(
-                    row,
-                    input_ids=_ints(row.input_ids),
-                    labels=_ints(row.labels),
-                    values=self._values(row),
-                )
-                for row in examples
-            ]
-        except RecursionError:
-            raise UserError("this record is nested too deeply.") from None
-        except Exception as error:
-            if isinstance(error, IsotrainError) or shape in BUILTIN_SHAPES:
-                raise
-            raise PluginError(
-                f"The data shape {shape.name}, from a plugin or a task, failed on "
-                f"{self._where(self._findings.place)}: {type(error).__name__}: {error}"
-            ) from error
-
-    def _values(self, example: Row) -> Any:
-        if self._value_count not in (None, count := len(example.values)):
-            raise TypeError(f"an example has {count} values, and others have {self._value_count}")
-        self._value_count = count
-        return np.asarray(example.values, np.float64) if count else ()
-
-    def _check_example(self, example: Row) -> None:
-        input_ids, labels = example.input_ids, example.labels
-        if not len(input_ids) or not len(labels):
-            raise UserError(f"this record has no {'labels' if len(input_ids) else 'input tokens'}.")
-        task = self._settings.task
-        if task.aligned and len(labels) != len(input_ids):
-            raise UserError(
-                f'"labels" has {len(labels)} values, and "input_ids" has {len(input_ids)}. For a '
-                f"decoder they line up, unshifted, with {IGNORE} where nothing is trained."
-            )
-        task.check_example(example)
-        for column, ids in (("input_ids", input_ids), ("labels", labels[labels != IGNORE])):
-            self._check_range(ids, column)
-
-    def _truncated(self, examples: list[Row]) -> list[Row]:
-        limit = self._settings.text_length
-        if all(max(len(row.input_ids), len(row.labels)) <= limit for row in examples):
-            return examples
-        self._findings.count("truncated")
-        return [
-            replace(row, input_ids=row.input_ids[:limit], labels=row.labels[:limit])
-            for row in examples
-        ]
-
-    def _check_range(self, ids: Ints, column: str) -> None:
-        size = self._settings.vocab_size
-        if len(outside := ids[(ids < 0) | (ids >= size)]):
-            raise UserError(
-                f'"{column}" holds the token id {outside[0]}, outside the model\'s vocabulary of '
-                f"{size} (0 to {size - 1}). Use the tokenizer that belongs to this model."
-            )
 
     def _write(self, example: Row, place: tuple[int, int], joined: bool = False) -> None:
         targets = self._writer.add(example, *place, joined)
@@ -366,10 +292,3 @@ class SourceTokenizer:
             if self._settings.task.encoder_decoder and not np.array_equal(input_ids, labels):
                 found += np.count_nonzero(labels == unknown)
             self._findings.count("unknown_tokens", int(found), place)
-
-
-def _ints(values: Any) -> Ints:
-    array = np.asarray(values)
-    if array.ndim != 1 or (array.size and array.dtype.kind not in "iu"):
-        raise TypeError("input_ids and labels must be flat sequences of whole numbers")
-    return array.astype(np.int64, copy=False)

@@ -116,7 +116,7 @@ def test_a_damaged_entry_is_built_again(notes):
 def test_a_file_that_changes_while_it_is_read_is_not_cached(notes, monkeypatch):
     run = tokenizing.SourceTokenizer.run
     monkeypatch.setattr(
-        tokenizing.SourceTokenizer, "run", lambda self: notes.write_text("new") and run(self)
+        tokenizing.SourceTokenizer, "run", lambda *a: notes.write_text("new") and run(*a)
     )
     with pytest.raises(UserError, match="changed while it was read"):
         prepared(notes)

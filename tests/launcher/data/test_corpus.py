@@ -31,11 +31,11 @@ def read(tmp_path, monkeypatch):
     """Lists the shards that any process has tokenized since the last call, and those pids."""
     log, run = tmp_path / "read.log", tokenizing.SourceTokenizer.run
 
-    def logged(self):
+    def logged(self, processes):
         with log.open("a") as file:
             print(self._source.inputs[0].path.name, os.getpid(), file=file)
         time.sleep(0.02)
-        return run(self)
+        return run(self, processes)
 
     def taken():
         lines = [line.split() for line in log.read_text().splitlines()]

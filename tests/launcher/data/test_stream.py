@@ -82,7 +82,7 @@ def test_a_resume_reads_none_of_the_windows_behind_it(tmp_path, monkeypatch, sto
     state = json.loads(json.dumps(rows.state(stop)))
     monkeypatch.setenv("ISOTRAIN_CACHE", str(tmp_path / "another"))
     resumed, read, run = streamed(corpus, stored=state), [], tokenizing.SourceTokenizer.run
-    monkeypatch.setattr(tokenizing.SourceTokenizer, "run", lambda s: read.append(s) or run(s))
+    monkeypatch.setattr(tokenizing.SourceTokenizer, "run", lambda s, n: read.append(s) or run(s, n))
     assert numbers(resumed, stop, stop + 1) == expected[stop : stop + 1] and len(read) <= 8
     assert numbers(resumed, stop, 220) == expected[stop:]
 
