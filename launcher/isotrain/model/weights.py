@@ -4,6 +4,7 @@ import json
 import re
 from collections import defaultdict
 from collections.abc import Callable
+from dataclasses import replace
 from functools import cached_property
 from typing import Any
 
@@ -12,7 +13,7 @@ from torch import nn
 
 from isotrain.data.added_tokens import tokens_to_add
 from isotrain.model.class_rows import class_parameters, stored_rows
-from isotrain.model.description import ModelDescription
+from isotrain.model.description import ModelDescription, describe
 from isotrain.model.hub import model_file, weight_files
 from isotrain.model.parameter_shard import Cut
 from isotrain.model.pretrained import PretrainedWeights, open_weights
@@ -30,6 +31,18 @@ _COMPUTED = re.compile(r"(inv_freq|position_ids|attn\.bias|attention\.bias|maske
 def _weights_are(names: list[str]) -> str:
     """The start of a sentence about these weights."""
     return f"{len(names)} weights, such as {names[0]}, are" if len(names) > 1 else f"{names[0]} is"
+
+
+def _names_in_layers(model: Any) -> set[str]:
+    """The parameters of the model's stacks of layers, but for those that it says may be absent."""
+    stacks = (module for module in model.base_model.modules() if isinstance(module, nn.ModuleList))
+    inside = {parameter for stack in stacks for parameter in stack.parameters()}
+    optional = model._keys_to_ignore_on_load_missing or ()
+    return {
+        name
+        for name, parameter in model.named_parameters()
+        if parameter in inside and not any(re.search(pattern, name) for pattern in optional)
+    }
 
 
 def initial_name(parameter: torch.Tensor) -> str | None:
@@ -192,6 +205,24 @@ class InitialWeights:
             notes.append(f"{_weights_are(options.untie)} kept apart, though the config says tied.")
         return notes
 
+    def check_complete(self) -> None:
+        """Refuse files that lack a part of the model's layers. A head or a pooler may be new."""
+        description, options = self._description, self._description.options
+        in_layers = _names_in_layers(self._skeleton)
+        missing = [name for name in self.unstored() if name in in_layers]
+        if missing and options.config:  # An override may ask for new layers.
+            as_stored = describe(replace(options, config={}), description.chosen_task)
+            in_layers = _names_in_layers(build_skeleton(as_stored))
+            missing = [name for name in missing if name in in_layers]
+        if missing:
+            unused = self._unused()
+            found = f" It holds {unused[0]}, which has no place in the model." if unused else ""
+            raise UserError(
+                f"{_weights_are(missing)} missing from {options.name}.{found} Save or download "
+                "the model again, with any adapter merged. To start those weights at random, load "
+                "it with from_pretrained and write it with save_pretrained."
+            )
+
     def untied_in_files(self) -> list[str]:
         """Tied parameters with stored values of their own. `from_pretrained` leaves them untied."""
         if not (stored := self._stored.tensors):
@@ -204,9 +235,12 @@ class InitialWeights:
                     apart.append(alias)
         return apart
 
+    def _unused(self) -> list[str]:
+        return [key for key in self._stored.unused if not _COMPUTED.search(key)]
+
     def _notes_on_unread(self) -> list[str]:
         notes = []
-        if unused := [key for key in self._stored.unused if not _COMPUTED.search(key)]:
+        if unused := self._unused():
             kind = type(self._skeleton).__name__
             notes.append(
                 f"{_weights_are(unused)} stored, but no part of {kind}, and will be left out."

@@ -130,6 +130,13 @@ def split_problems(model: Any, config: Config) -> list[str]:
     return found
 
 
+def check_complete_weights(model: CheckedModel) -> None:
+    InitialWeights(model.description, 0).check_complete()
+    for frozen in model.frozen:
+        with errors_about(frozen.role, frozen.description.options):
+            check_complete_weights(frozen)
+
+
 def check_frozen_weights(model: CheckedModel) -> tuple[CheckedModel, list[str]]:
     """Download and check a frozen model's weights. Also returns the notes on them."""
     description = model.description

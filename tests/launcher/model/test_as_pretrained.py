@@ -69,6 +69,34 @@ def test_what_a_folder_holds_is_used_or_named(tmp_path):
     assert "value_head.weight is stored, but no part of LlamaForCausalLM" in notes(folder)
 
 
+def save_as_wrapped(folder):
+    """As a model is saved by mistake while PEFT's layers are still in it."""
+    stored = load_file(folder / "model.safetensors")
+    renamed = {key.replace("q_proj.", "q_proj.base_layer."): stored[key] for key in stored}
+    save_file(renamed, folder / "model.safetensors")
+
+
+def test_only_what_an_override_adds_to_the_layers_may_start_at_random(tmp_path):
+    def check(**config):
+        options = ModelConfig(name=str(folder), config=config)
+        InitialWeights(describe(options), 0).check_complete()
+
+    folder = save_model(tmp_path / "base")
+    check(attention_bias=True)
+    save_as_wrapped(folder)
+    for config in ({}, {"attention_bias": True}):
+        with pytest.raises(UserError, match=r"q_proj.weight, are missing .* holds .*base_layer"):
+            check(**config)
+
+
+@pytest.mark.slow
+def test_a_model_that_lacks_a_part_of_its_layers_is_not_trained(tmp_path):
+    meaning = tiny_meaning(tmp_path)
+    save_as_wrapped(meaning.model)
+    with pytest.raises(UserError, match="are missing from"):
+        train(meaning, tmp_path / "run")
+
+
 @pytest.mark.slow
 def test_weights_with_an_adapter_beside_them_are_refused_as_ambiguous(tmp_path):
     meaning = tiny_meaning(tmp_path)

@@ -51,8 +51,10 @@ def open_model(
         if folder == NO_RUN or step == 0:
             run = load_to_fit(partial(untrained_model, folder, config, None, description))
             run.purpose = "use"
-            for note in run.weights.check() if folder == NO_RUN else ():
-                run.note(note)
+            if folder == NO_RUN:
+                for note in run.weights.check():
+                    run.note(note)
+                run.weights.check_complete()
         elif step is None and has_model(folder) and not checkpoint_paths(folder):
             run = load_to_fit(lambda place: _exported(folder, config, bool(place)))
         else:
