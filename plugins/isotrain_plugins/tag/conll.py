@@ -15,6 +15,7 @@ _CONLLU_COLUMNS, _UPOS = 10, 4
 _SAMPLED_SENTENCES = 200
 _COMMENT = re.compile(r"#( |$)")
 _QUOTED_TAG = re.compile(r'\s"[\w-]{1,99}"\s*$')
+_LANGUAGE = re.compile(r"[a-z]{2,3}(-[a-z]+)*:")
 _SPAN_TAG = re.compile(r"O|[BIESLU]-.+")
 _WORD_HEADERS = {"word", "words", "token", "tokens", "form"}
 _TAG_HEADERS = {"tag", "tags", "label", "labels", "ner", "ner_tag", "ner_tags", "pos", "upos"}
@@ -25,6 +26,7 @@ class _Layout:
     is_numbered: bool  # whether each line starts with its word's place in the sentence
     word: int
     tag: int
+    prefix: str  # what every word starts with, such as WikiANN's `en:`
 
 
 def sentences(lines: Iterator[str], column: int | None) -> Iterator[tuple[int, dict[str, Any]]]:
@@ -36,6 +38,7 @@ def sentences(lines: Iterator[str], column: int | None) -> Iterator[tuple[int, d
         if rows := _rows(block, layout.is_numbered):
             width = max(len(cells) for _, cells in rows)
             words = [cells[min(layout.word, len(cells) - 1)] for _, cells in rows]
+            words = [word.removeprefix(layout.prefix) for word in words]
             tags = [
                 cells[layout.tag] if len(cells) == width > max(1, layout.tag) else None
                 for _, cells in rows
@@ -76,7 +79,14 @@ def _find_layout(sample: list[Lines], column: int | None) -> _Layout:
                 "with task.column=NUMBER."
             )
     tag = column - 1 if column else -1
-    return _Layout(is_numbered, int(is_numbered or tag == 0), tag)
+    word = int(is_numbered or tag == 0)
+    words = {cells[word] for cells in rows if len(cells) > word}
+    return _Layout(is_numbered, word, tag, _language_prefix(words))
+
+
+def _language_prefix(words: set[str]) -> str:
+    code = _LANGUAGE.match(min(words, default=""))
+    return code[0] if code and len(words) > 1 and all(w.startswith(code[0]) for w in words) else ""
 
 
 def _is_numbered(sample: list[Lines]) -> bool:

@@ -44,6 +44,15 @@ def test_every_spelling_gives_the_same_row(base, tmp_path, capsys):
         assert row["labels"] == [X, 3, X, 0, 1, X, X, 2, X], file
 
 
+@pytest.mark.parametrize(
+    ("words", "meant"),
+    [(["en:At", "en:10:30", "en::"], ["At", "10:30", ":"]), (["re:", "re:a", "you"], None)],
+)
+def test_a_language_code_before_every_word_is_no_part_of_it(words, meant):
+    ((_, sentence),) = sentences((f"{word}\tO" for word in words), None)
+    assert sentence["tokens"] == (meant or words)
+
+
 def test_conllu_gives_parts_of_speech():
     rest = "\t_" * 6
     lines = ["# text = al", f"1-2\tal\t_\t_{rest}", f"1\ta\ta\tADP{rest}", f"2\tel\tel\tDET{rest}"]
