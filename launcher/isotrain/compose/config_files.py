@@ -11,10 +11,10 @@ from pathlib import Path
 from typing import Any
 
 from isotrain.compose.library import SUFFIXES, Library
+from isotrain.config.convert import with_current_paths
 from isotrain.config.former_keys import without_former_keys
 from isotrain.config.schema import GROUPS, Config
 from isotrain.config.suggest import one_of
-from isotrain.config.user_files import with_own_inputs
 from isotrain.config.validate import is_section, show, types_of
 from isotrain.config.yaml_file import YamlDocument, read_yaml
 from isotrain.support.errors import UserError
@@ -48,7 +48,7 @@ class Files:
             try:
                 document = read_yaml(file)
                 values = without_former_keys(document.values)  # It may be a stored run's.
-                values = with_own_inputs(values, file.parent)
+                values = with_current_paths(values, file.parent)
                 self.documents[file] = YamlDocument(values, document.lines, document.text)
             except UserError as error:
                 self.messages += error.messages

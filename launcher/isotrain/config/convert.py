@@ -13,7 +13,7 @@ from isotrain.config.options import Mark, info_of, key_fields
 from isotrain.config.plugins import plugin_mark, to_plain
 from isotrain.config.schema import GROUPS, Config
 from isotrain.config.stage_folders import beside_stage
-from isotrain.config.user_files import with_own_inputs, without_folder
+from isotrain.config.user_files import own_input, without_folder
 from isotrain.config.validate import Problem, default_of, types_of
 from isotrain.config.yaml_file import dump_yaml, read_yaml
 from isotrain.support.errors import UserError
@@ -64,13 +64,16 @@ def load_saved(path: Path | str, given: Mapping[str, Any] | None = None) -> Conf
 
     A `plugins.NAME.file` in `given` replaces the saved path, whose file may have been edited.
     """
-    folder = Path(path).parent
-    values = with_own_inputs(read_yaml(Path(path)).values, folder)
-    values = map_text(values, lambda text: beside_stage(text, folder))
+    values = with_current_paths(read_yaml(Path(path)).values, Path(path).parent)
     for name, section in (values.get("plugins") or {}).items():
         if (file := (given or {}).get(f"plugins.{name}.file")) and "file" in section:
             section["file"] = escape(file)
     return from_saved(values, str(path))
+
+
+def with_current_paths(values: Any, folder: Path) -> Any:
+    """A saved config names its run's inputs and other stages' models, which move with the run."""
+    return map_text(values, lambda text: beside_stage(own_input(text, folder), folder))
 
 
 def from_saved(values: dict[str, Any], place: str) -> Config:

@@ -5,7 +5,6 @@ import re
 import sys
 import types
 from pathlib import Path
-from typing import Any
 
 from isotrain.config.text import read_path
 
@@ -51,13 +50,9 @@ def without_inputs_folder(text: str) -> str:
     return Path(text).name if _INPUT.fullmatch(text) else text
 
 
-def with_own_inputs(value: Any, folder: Path) -> Any:
-    """Point a saved config at the `inputs/` beside it, since the run may have been moved."""
-    if isinstance(value, dict):
-        return {key: with_own_inputs(item, folder) for key, item in value.items()}
-    if isinstance(value, list):
-        return [with_own_inputs(item, folder) for item in value]
-    match = isinstance(value, str) and _INPUT.fullmatch(value)
+def own_input(text: str, folder: Path) -> str:
+    """Find such a file in this run's `inputs/`. Any other value is returned as it is."""
+    match = _INPUT.fullmatch(text)
     if match and (own := folder / INPUTS / match[1]).exists():
         return f"{own}{match[2] or ''}"
-    return value
+    return text

@@ -39,8 +39,13 @@ def run_stages(stages: Sequence[Stage], launch: Callable[[Config], Result]) -> R
         return launch(stages[0].config)
     folder = read_path(str(stages[0].config.run.dir)).parent
     _check_folder(folder)
-    for stage in stages[1:]:
-        _check_ahead(stage, folder)
+    try:
+        for stage in stages[1:]:
+            _check_ahead(stage, folder)
+    except UserError:
+        # Later stages are checked on the first one's model, so the mistake may be the first's.
+        _check_ahead(stages[0], folder)
+        raise
     for number, stage in enumerate(stages, 1):
         print(f"Stage {number} of {len(stages)}: {stage.name}", file=sys.stderr, flush=True)
         try:

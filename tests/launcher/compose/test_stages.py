@@ -80,6 +80,12 @@ def test_a_later_stages_mistake_is_found_before_the_first_starts(capsys, word, m
 
 
 @pytest.mark.slow
+def test_a_mistake_in_the_first_stages_model_is_not_blamed_on_a_later_one(capsys):
+    said = refusal(capsys, "train", "recipe=two.yaml", "model.config.model_type=lama")
+    assert "Stage sft: model.config.model_type=lama" in said and "Stage dpo" not in said
+
+
+@pytest.mark.slow
 def test_an_edit_runs_that_stage_and_the_later_ones_again_and_loses_nothing(capsys):
     run = isotrain.train(["recipe=two.yaml"])
     tokenizer = AutoTokenizer.from_pretrained(run.dir / "model")
@@ -111,6 +117,8 @@ def test_moved_stages_find_each_others_models(capsys):
     first = loss(FOLDER)
     FOLDER.rename("moved")
     assert loss("moved") == first
+    (saved,) = compose_stages(["recipe=moved/dpo/config.yaml"])
+    assert Path(saved.config.model.name) == Path("moved/sft/model").resolve()
     isotrain.train(["recipe=two.yaml", "run.dir=moved", "stages.sft.train.seed=1"])
     Path("moved").rename("again")
     assert loss("again/replaced/dpo-1") == first != loss("again")

@@ -6,9 +6,10 @@ import os
 from pathlib import Path
 from typing import Any
 
+from isotrain.config.convert import with_current_paths
 from isotrain.config.schema import GROUPS
 from isotrain.config.text import read_path, read_untyped
-from isotrain.config.user_files import file_and_name, with_own_inputs
+from isotrain.config.user_files import file_and_name
 from isotrain.config.yaml_file import read_yaml
 from isotrain.support.errors import UserError
 from isotrain.support.user_cache import user_cache
@@ -37,7 +38,7 @@ def check(config_file: Path, trusted: bool, advice: str = "add --trust") -> None
 
 
 def _code_of(config_file: Path) -> list[str]:
-    return code_in(with_own_inputs(read_yaml(config_file).values, config_file.parent))
+    return code_in(with_current_paths(read_yaml(config_file).values, config_file.parent))
 
 
 def code_in(values: dict[str, Any]) -> list[str]:
