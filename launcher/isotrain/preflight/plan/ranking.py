@@ -101,7 +101,7 @@ class _Search:
         }
 
     def best_first(self, offload: Any) -> Iterator[Ranked]:
-        """Rough predictions order the candidates, and an exact prediction confirms each."""
+        """Rough predictions order the candidates, and a full prediction confirms each."""
         speeds, done = self._speeds, set()
         candidates = [
             (speeds.seconds(rough), rough.peak_bytes, number, rough.layout)
@@ -111,10 +111,10 @@ class _Search:
         for _, _, family, layout in sorted(candidates, key=lambda candidate: candidate[:2]):
             if family in done or not self._can_split(layout.config):
                 continue
-            if (exact := self._planner.predict(layout)).fits:
+            if (full := self._planner.predict(layout)).fits:
                 done.add(family)
-                exact = self._with_fitted_choices(layout) or exact
-                yield Ranked(exact, speeds.seconds(exact), overrides(self._config, exact.layout))
+                full = self._with_fitted_choices(layout) or full
+                yield Ranked(full, speeds.seconds(full), overrides(self._config, full.layout))
 
     def _with_fitted_choices(self, leanest: Layout) -> Prediction | None:
         """Predict with the choice and rows that a run would take; None if plugins offer none."""
