@@ -20,6 +20,7 @@ overrides = [*roofline.overrides_of("packed", folder), "data.seq_len=3001", *sys
 # A teacher has no weights either.
 with (
     mock.patch("isotrain.model.weights.InitialWeights.check", return_value=[]),
+    mock.patch("isotrain.model.weights.InitialWeights.check_complete"),
     mock.patch("isotrain.model.weights.InitialWeights.untied_in_files", return_value=[]),
     mock.patch("isotrain.preflight.prepare.model_digest", return_value=""),
 ):
