@@ -4,6 +4,11 @@ import tensorboard.summary.writer.record_writer  # noqa: F401
 import transformers.models.llama.modeling_llama  # noqa: F401  (Most models share its imports.)
 from transformers.conversion_mapping import get_checkpoint_conversion_mapping
 
+import isotrain.launch.link
+import isotrain.launch.worker_calls
+import isotrain.preflight.prepare
+import isotrain.rank
+import isotrain.training.export.finish  # noqa: F401
 from isotrain.config.plugins import build_plugins
 from isotrain.config.schema import Config
 from isotrain.runtime.plugin_manager import Plugins

@@ -135,3 +135,11 @@ def test_the_launcher_imports_no_torch():
     modules = "isotrain.flow, isotrain.launch.clusters.slurm_job, isotrain.cli.ssh_host"
     code = f"import sys, {modules}; print('torch' in sys.modules)"
     assert subprocess.check_output([sys.executable, "-c", code], text=True) == "False\n"
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux forks from a loaded server")
+def test_a_worker_starts_with_what_a_run_imports():
+    loaded = workers.call(eval, "list(__import__('sys').modules)")
+    steps = {"isotrain.preflight.prepare", "isotrain.rank", "isotrain.training.export.finish"}
+    assert steps | {"deepspeed", "transformers"} <= set(loaded)
