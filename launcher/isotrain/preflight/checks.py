@@ -130,20 +130,19 @@ def split_problems(model: Any, config: Config) -> list[str]:
     return found
 
 
-def check_complete_weights(model: CheckedModel) -> None:
-    InitialWeights(model.description, 0).check_complete()
-    for frozen in model.frozen:
-        with errors_about(frozen.role, frozen.description.options):
-            check_complete_weights(frozen)
-
-
-def check_frozen_weights(model: CheckedModel) -> tuple[CheckedModel, list[str]]:
+def check_frozen_weights(
+    model: CheckedModel, new_run: bool = False
+) -> tuple[CheckedModel, list[str]]:
     """Download and check a frozen model's weights. Also returns the notes on them."""
     description = model.description
     with errors_about(model.role, description.options):
-        if untie := InitialWeights(description, 0).untied_in_files():
+        weights = InitialWeights(description, 0)
+        if untie := weights.untied_in_files():
             description = replace(description, options=replace(description.options, untie=untie))
-        notes = InitialWeights(description, 0).check()
+            weights = InitialWeights(description, 0)
+        notes = weights.check()
+        if new_run:
+            weights.check_complete()
     notes = messages_about(model.role, description.options, notes)
     return replace(model, description=description), notes
 

@@ -21,12 +21,7 @@ from isotrain.model.survey import surveyed
 from isotrain.model.weights import InitialWeights
 from isotrain.preflight import host, resume
 from isotrain.preflight.branch import Parent
-from isotrain.preflight.checks import (
-    CheckedModel,
-    check_complete_weights,
-    check_frozen_weights,
-    try_model,
-)
+from isotrain.preflight.checks import CheckedModel, check_frozen_weights, try_model
 from isotrain.preflight.facts import active_plugins
 from isotrain.preflight.notes import layout_notes, precision_notes, resume_notes, schedule_notes
 from isotrain.preflight.plan.auto import plan_fit
@@ -84,9 +79,10 @@ def prepare(config: Config, folder: Path) -> Job:
         return prepare(replace(config, model=replace(config.model, untie=untie)), folder)
     notes += weights.check()
     if not resumes:  # A stored run goes on from the weights that it began with.
-        check_complete_weights(model)
+        weights.check_complete()
     frozen = []
-    for frozen_model, frozen_notes in map(check_frozen_weights, model.frozen):
+    for other in model.frozen:
+        frozen_model, frozen_notes = check_frozen_weights(other, new_run=not resumes)
         frozen.append(frozen_model)
         notes += frozen_notes
 
