@@ -102,7 +102,9 @@ class SourceTokenizer:
     def _is_worth_dividing(self) -> bool:
         """Each helper reads the whole source, and only files are cheap to read again."""
         files = self._source.inputs
-        if self._vision or self._settings.limit or not all(type(f) is RecordFile for f in files):
+        if self._vision or self._settings.limit or self._task_shapes:
+            return False
+        if not all(type(file) is RecordFile for file in files):
             return False
         return sum(file.path.stat().st_size for file in files) >= LARGE_FILE
 
